@@ -1,0 +1,22 @@
+/* What the library has to say beyond its errors. It is silent until a handler is set. */
+#ifndef TOWLINE_LOG_H
+#define TOWLINE_LOG_H
+
+#include <towline/base.h>
+
+/* The values are those of Python's logging module. */
+typedef enum tow_log_level {
+    TOW_LOG_DEBUG = 10,
+    TOW_LOG_INFO = 20,    /* Peers come and go. */
+    TOW_LOG_WARNING = 30, /* A peer was lost or refused; a slower path had to be taken. */
+} tow_log_level;
+
+/* Runs on any thread, the background thread included, with no lock held. It must not wait for an
+ * op or destroy a node. `text` is one line, valid during the call. */
+typedef void (*tow_log_handler)(tow_log_level level, const char *text, void *context);
+
+/* Sends records of `level` and above to `handler`, for the whole process; NULL silences them.
+ * Records that are under way may still reach the previous handler. */
+TOW_API void tow_log_set_handler(tow_log_level level, tow_log_handler handler, void *context);
+
+#endif

@@ -1,0 +1,70 @@
+/* Tagged messages.
+ *
+ * A message matches a receive when their tags agree on every bit of the receive's mask. It goes to
+ * the oldest such receive, or else waits for one. One peer's messages match in the order sent.
+ *
+ * A buffer is `count` pieces at `parts`. The array is read during the call; the memory that it
+ * describes is borrowed until the op has ended. */
+#ifndef TOWLINE_MESSAGE_H
+#define TOWLINE_MESSAGE_H
+
+#include <towline/op.h>
+
+/* Masks: every bit of the tag counts; none does. */
+#define TOW_EXACT_TAG UINT64_MAX
+#define TOW_ANY_TAG ((uint64_t)0)
+
+typedef struct tow_message {
+    tow_peer *peer;
+    uint64_t tag;
+    uint64_t size;
+} tow_message;
+
+/* Starts sending. The op ends when the buffer is free again: a message of up to 32 KiB as soon as
+ * the peer has room for it, a larger one when a receive has taken it.
+ * It may end with TOW_PEER_LOST, TOW_PEER_CLOSED, TOW_CLOSED, TOW_TIMEOUT or TOW_CANCELLED; after
+ * the last two, the peer never receives the message. */
+TOW_API tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t count,
+                                 uint64_t tag, const tow_op_options *options, tow_op **op);
+
+/* Starts receiving. With `parts` NULL, towline allocates: see tow_op_data().
+ *
+ * Messages that arrived before the peer left can still be received. The op may end like a send, or
+ * with TOW_TRUNCATED or TOW_NO_MEMORY. Unless the peer was lost, a receive that fails has consumed
+ * no message and written nothing. */
+TOW_API tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count,
+                                 uint64_t tag, uint64_t mask, const tow_op_options *options,
+                                 tow_op **op);
+
+/* The same, from any peer, departed ones included. Losing a peer fails the op only if it was moving
+ * that peer's message. */
+TOW_API tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count,
+                                 uint64_t tag, uint64_t mask, const tow_op_options *options,
+                                 tow_op **op);
+
+/* Describes the message that such a receive would take now, or returns false. Does not wait.
+ * The caller releases `message->peer`. */
+TOW_API bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, tow_message *message);
+TOW_API bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, tow_message *message);
+
+/* Gives an op that ends when all that was sent before has reached the peer, or is held there for a
+ * receive. It may end like a send. */
+TOW_API tow_status tow_peer_flush(tow_peer *peer, const tow_op_options *options, tow_op **op);
+
+/* The same, for every peer that is alive at the call. */
+TOW_API tow_status tow_node_flush(tow_node *node, const tow_op_options *options, tow_op **op);
+
+/* The message of a receive that ended with TOW_OK or TOW_TRUNCATED; otherwise NULL. */
+TOW_API const tow_message *tow_op_message(const tow_op *op);
+
+/* The writable bytes of a receive without a buffer that ended with TOW_OK; otherwise NULL. They
+ * last until the op is released. */
+TOW_API void *tow_op_data(const tow_op *op);
+
+/* Undoes a receive or an accept that ended with TOW_OK, for a caller that was cancelled too late:
+ * the message or the peer goes back to the front of its queue. The buffer must still hold the
+ * message, and is free again on return. The op is then fit only to be released.
+ * Fails with TOW_INVALID (another kind of op, or a second call) or TOW_NO_MEMORY. */
+TOW_API tow_status tow_op_put_back(tow_op *op);
+
+#endif

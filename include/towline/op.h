@@ -1,0 +1,70 @@
+/* Operations. Whatever can wait starts at once and gives an op, which ends exactly once.
+ *
+ * An op borrows its buffer until it has ended, also after a cancel or a release. From then on
+ * nothing touches the buffer, neither this process nor the peer.
+ *
+ * Ops advance by themselves, on the node's background thread. A thread that waits, spins or polls
+ * does that work in its place, which is faster. */
+#ifndef TOWLINE_OP_H
+#define TOWLINE_OP_H
+
+#include <math.h>
+#include <towline/base.h>
+
+#define TOW_FOREVER ((double)INFINITY)
+#define TOW_DEFAULT_TIMEOUT (-1.0)
+
+enum {
+    TOW_RETRY = 1 << 0, /* Connecting: try a refused port again until the timeout. */
+    TOW_ABORT = 1 << 1, /* Closing: do not wait for the peer. */
+};
+
+typedef struct tow_op_options {
+    size_t size;
+    /* Seconds, after which the op is cancelled and ends with TOW_TIMEOUT. The default is 30 for
+     * connecting, and otherwise TOW_FOREVER. */
+    double timeout;
+    uint64_t flags;
+} tow_op_options;
+
+#define TOW_OP_OPTIONS_INIT {sizeof(tow_op_options), TOW_DEFAULT_TIMEOUT, 0}
+
+/* TOW_PENDING, or how the op ended. Only reads; takes no lock. */
+TOW_API tow_status tow_op_status(const tow_op *op);
+
+/* The cause and the cure of an op that failed; otherwise "". */
+TOW_API const char *tow_op_error(const tow_op *op);
+
+/* Waits until the op has ended, and returns how. Several threads may wait for one op. */
+TOW_API tow_status tow_op_wait(tow_op *op);
+
+/* The same, but returns TOW_PENDING after `seconds`, or once a signal handler has interrupted its
+ * sleep. The op goes on. */
+TOW_API tow_status tow_op_wait_for(tow_op *op, double seconds);
+
+/* Advances the op's node for as long as that is likely to pay, and for at most `seconds`, but never
+ * sleeps. An event loop calls this before it falls back on tow_op_on_done(). */
+TOW_API tow_status tow_op_spin(tow_op *op, double seconds);
+
+/* Advances the op's node by one step, and returns the op's status. */
+TOW_API tow_status tow_op_poll(tow_op *op);
+
+/* Asks the op to end. It then ends with TOW_CANCELLED or with its result: a transfer that is
+ * already moving finishes first, unless its peer is lost. A cancelled close goes on unwatched. */
+TOW_API void tow_op_cancel(tow_op *op);
+
+/* Makes one op that ends when all of `ops` have, which may belong to several nodes.
+ *
+ * When one of them fails, or `*op` is cancelled or times out, the rest are cancelled; `*op` ends
+ * after them, with the first failure. The caller keeps its own references to `ops`. */
+TOW_API tow_status tow_op_gather(tow_op *const *ops, size_t count, const tow_op_options *options,
+                                 tow_op **op);
+
+/* The peer that a connect or accept gave, or that a receive's message came from; otherwise NULL.
+ * Borrowed from the op: keep it with tow_peer_retain(). */
+TOW_API tow_peer *tow_op_peer(const tow_op *op);
+
+/* Drops the caller's reference. A pending op runs on, and still borrows its buffer. */
+TOW_API void tow_op_release(tow_op *op);
+
+#endif
