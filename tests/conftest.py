@@ -1,0 +1,146 @@
+"""Fixtures. A test that uses `link`, itself or through another fixture, runs over both links.
+
+link        "shm" or "tcp". Every Node() of the test and of its children uses it.
+spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
+remote      remote(target=None, **options) is a node in a process: see harness.Remote.
+new_node    new_node(**options) is a node of this process, closed after the test.
+node        One such node, on `link`.
+connected   connected(**options) gives (peer, other): `other` is a Remote that `node` has accepted.
+pair        Two peers, the ends of one connection between two nodes of this process.
+network     Makes hosts out of network namespaces: see harness.Network.
+"""
+
+import contextlib
+import faulthandler
+import os
+import sys
+
+import pytest
+import towline
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Child, Network, Remote  # noqa: E402
+
+DEADLINE = 60  # Seconds, unless the test has a `timeout` mark.
+FAILED = pytest.StashKey()
+STDERR = pytest.StashKey()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "each_ucx: `make test` repeats it with the wheel's UCX")
+    config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
+    os.environ["TOWLINE_INTERFACES"] = "lo"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin, on cores that tests need.
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(DEADLINE))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    # pytest-timeout raises from a signal handler, which a deadlock in C would never reach.
+    seconds = item.get_closest_marker("timeout").args[0] + 60
+    faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[STDERR])
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def forbid_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"CI must run every test, but this one was skipped: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = forbid_skip_in_ci((yield))
+    if report.failed:
+        item.stash[FAILED] = True
+    return report
+
+
+@pytest.fixture(params=["shm", "tcp"])
+def link(request, monkeypatch):
+    monkeypatch.setenv("TOWLINE_TRANSPORTS", request.param)
+    return request.param
+
+
+@pytest.fixture
+def adopt(request):
+    """Ends and checks each adopted child after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def adopt(child):
+            stack.callback(lambda: child.finish(patient=FAILED not in request.node.stash))
+            return child
+
+        yield adopt
+
+
+@pytest.fixture
+def spawn(adopt):
+    return lambda function, *args, **options: adopt(Child(function, *args, **options))
+
+
+@pytest.fixture
+def remote(adopt):
+    def remote(target=None, **options):
+        other = adopt(Remote(target, **options))
+        other.hear()
+        return other
+
+    return remote
+
+
+@pytest.fixture
+def new_node(adopt):
+    # It names `adopt` so as to be torn down first: children may be waiting for its nodes to go.
+    nodes = []
+
+    def new_node(**options):
+        nodes.append(towline.Node(**options))
+        return nodes[-1]
+
+    yield new_node
+    for node in nodes:
+        node.close(abort=True).wait()
+
+
+@pytest.fixture
+def node(link, new_node):
+    return new_node()
+
+
+@pytest.fixture
+def connected(node, remote):
+    def connected(to=node, **options):
+        with to.listen() as listener:
+            other = remote(listener.address, **options)
+        return to.accept().wait(), other
+
+    return connected
+
+
+@pytest.fixture
+def pair(node, new_node):
+    with node.listen() as listener:
+        to_node = new_node().connect(listener.address).wait()
+    return node.accept().wait(), to_node
+
+
+@pytest.fixture
+def network():
+    with contextlib.closing(Network()) as network:
+        yield network

@@ -1,0 +1,73 @@
+"""Hosts on one machine: network namespaces, joined by veth pairs and by nothing else."""
+
+import itertools
+import os
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from harness.checks import eventually
+
+_numbers = itertools.count()
+
+
+def require(*command):
+    """Skips the test unless `command`, a probe for some tool or right, succeeds."""
+    if not shutil.which(command[0]):
+        pytest.skip(f"needs the program {command[0]}")
+    probe = subprocess.run(command, capture_output=True, text=True, check=False)
+    if probe.returncode:
+        pytest.skip(f"needs the right to run `{shlex.join(command)}`: {probe.stderr.strip()}")
+
+
+class Host:
+    """A network namespace. Pass it as `host=` to start a child there."""
+
+    def __init__(self):
+        self.name = f"towline-{os.getpid()}-{next(_numbers)}"
+        self.prefix = ["ip", "netns", "exec", self.name]
+        self.env = {"TOWLINE_INTERFACES": None}
+        require("ip", "netns", "add", self.name)
+
+    def run(self, command):
+        arguments = [*self.prefix, *shlex.split(command)]
+        return subprocess.run(arguments, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    def configure(self, device, address):
+        self.run(f"ip address add {address} dev {device} {'nodad' if ':' in address else ''}")
+        self.run(f"ip link set {device} up")
+
+    def drop_packets(self):
+        """Silently drops all that arrives, so that no sender learns of it."""
+        require(*self.prefix, "nft", "add table inet cut")
+        self.run("nft 'add chain inet cut in { type filter hook input priority 0; policy drop; }'")
+
+
+class Network:
+    def __init__(self):
+        self._hosts = []
+
+    def host(self):
+        """A new host, with loopback alone."""
+        self._hosts.append(host := Host())
+        host.run("ip link set lo up")
+        return host
+
+    def cable(self, a, a_address, b, b_address, device="eth0"):
+        """Joins two hosts. Addresses carry their prefix length; both ends are named `device`."""
+        a.run(f"ip link add {device} type veth peer name {device} netns {b.name}")
+        a.configure(device, a_address)
+        b.configure(device, b_address)
+        eventually(lambda: all("state UP" in h.run(f"ip link show {device}") for h in (a, b)))
+
+    def two_hosts(self):
+        """10.7.0.1 and 10.7.0.2."""
+        a, b = self.host(), self.host()
+        self.cable(a, "10.7.0.1/24", b, "10.7.0.2/24")
+        return a, b
+
+    def close(self):
+        for host in self._hosts:
+            subprocess.run(["ip", "netns", "delete", host.name], check=True)

@@ -1,0 +1,194 @@
+"""Child processes that run a function of a test, and that the test can freeze and kill."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import cloudpickle
+
+from harness.checks import eventually
+
+# Children fork from a server that has imported all this, and has made no node.
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["cloudpickle", "numpy", "pytest", "towline"])
+
+_TESTS = str(Path(__file__).parent.parent)
+_FRESH = f"import sys; sys.path.insert(0, {_TESTS!r}); from harness.process import _fresh; _fresh()"
+
+
+class Dismissed(BaseException):
+    """The test has ended while its child was waiting to hear from it."""
+
+
+class Parent:
+    """The child's end of the pipe to its test."""
+
+    def __init__(self, pipe):
+        self._pipe = pipe
+
+    def tell(self, value=None):
+        self._post("value", value)
+
+    def hear(self):
+        try:
+            kind, value = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise Dismissed from None
+        if kind == "dismissed":
+            raise Dismissed
+        return value
+
+    def _post(self, kind, value):
+        self._pipe.send_bytes(cloudpickle.dumps((kind, value)))
+
+
+def _main(pipe):
+    faulthandler.enable()
+    parent = Parent(pipe)
+    try:
+        environment = parent.hear()
+        os.environ.clear()
+        os.environ.update(environment)
+        function, args = parent.hear()
+        parent._post("returned", function(parent, *args))
+    except Dismissed:
+        pass
+    except BaseException:
+        parent._post("raised", traceback.format_exc())
+        sys.exit(1)
+
+
+def _fresh():
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    _main(Connection(descriptor))
+
+
+class Child:
+    """Runs `function(parent, *args)` in another process. Lambdas and closures work too.
+
+    `env` adds variables, or removes those that it maps to None. A child is forked, which takes
+    milliseconds, and leaves through os._exit(). With `fresh`, a `prefix` (a command that runs the
+    rest of its arguments) or a `host`, it is a new interpreter, which exits in the ordinary way.
+    """
+
+    def __init__(self, function, *args, env=None, fresh=False, prefix=(), host=None):
+        self.name = function.__name__
+        self._checked = self._frozen = False
+        environment = {**os.environ, **(host.env if host else {}), **(env or {})}
+        environment = {name: value for name, value in environment.items() if value is not None}
+        prefix = [*(host.prefix if host else ()), *prefix]
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            if fresh or prefix:
+                command = [*prefix, sys.executable, "-c", _FRESH, str(theirs.fileno())]
+                self._process = subprocess.Popen(
+                    command, env=environment, pass_fds=[theirs.fileno()]
+                )
+            else:
+                self._process = _forks.Process(target=_main, args=[theirs])
+                self._process.start()
+        self.pid = self._process.pid
+        self.tell(environment)
+        self.tell((function, args))
+
+    def tell(self, value=None):
+        # A child that has gone explains itself in hear() or join().
+        with contextlib.suppress(ConnectionError):
+            self._pipe.send_bytes(cloudpickle.dumps(("value", value)))
+
+    def hear(self):
+        """The next value that the child tells. Fails with its traceback if it has raised."""
+        kind, value = self._next()
+        if kind != "value":
+            self._checked = True
+            raise AssertionError(f"child {self.name} {kind}, with status {self.status()}: {value}")
+        return value
+
+    def has_news(self):
+        return self._pipe.poll()
+
+    def join(self, status=0):
+        """Waits for the child, checks how it ended, and gives what its function returned."""
+        result = None
+        while (news := self._next())[0] != "ended":
+            if news[0] == "returned":
+                result = news[1]
+                break
+        self._checked = True
+        ended = self.status()
+        assert ended == status, f"child {self.name} ended with status {ended}, not {status}"
+        return result
+
+    def status(self, seconds=10):
+        """Waits for the exit status, which is minus the signal's number after a signal."""
+        if isinstance(self._process, subprocess.Popen):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(seconds)
+            return self._process.returncode
+        self._process.join(seconds)
+        return self._process.exitcode
+
+    def signal(self, number):
+        if self.status(0) is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def freeze(self):
+        """Returns once every thread of the child has stopped."""
+        self._frozen = True
+        self.signal(signal.SIGSTOP)
+        eventually(self._stopped)
+
+    def thaw(self):
+        self._frozen = False
+        self.signal(signal.SIGCONT)
+
+    def kill(self):
+        """Returns once the child is dead. Fails if it had raised or crashed before."""
+        self.signal(signal.SIGKILL)
+        status = self.status()
+        checked, self._checked = self._checked, True
+        if not checked:
+            while self._pipe.poll() and self._next()[0] != "ended":
+                pass
+            assert status in (0, -signal.SIGKILL), f"child {self.name} ended with status {status}"
+
+    def finish(self, *, patient=True):
+        """Ends the child, and checks how it ended unless the test has done so."""
+        try:
+            if patient and not self._checked and not self._frozen:
+                with contextlib.suppress(ConnectionError):
+                    self._pipe.send_bytes(pickle.dumps(("dismissed", None)))
+                assert self.status() is not None, f"child {self.name} outlived its test"
+                self.join()
+        finally:
+            try:
+                self.kill()
+            finally:
+                self._pipe.close()
+
+    def _next(self):
+        try:
+            kind, value = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            return "ended", None
+        if kind == "raised":
+            self._checked = True
+            raise AssertionError(f"child {self.name} raised:\n{value}")
+        return kind, value
+
+    def _stopped(self):
+        try:
+            stats = [path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/stat")]
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+        return all(stat.rpartition(")")[2].split()[0] in "TtZX" for stat in stats)
