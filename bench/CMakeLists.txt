@@ -1,0 +1,2 @@
+add_executable(pingpong pingpong.c)
+target_link_libraries(pingpong PRIVATE towline)

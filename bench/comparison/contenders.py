@@ -1,0 +1,191 @@
+"""How each library is started for one measurement.
+
+Every process is pinned before it starts, with all its threads: rank 0 to one core, and rank 1 to
+another (or to the same, where the job says so). That is also what mpiexec does by default.
+"""
+
+import csv
+import ctypes.util
+import dataclasses
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from sides.job import Job
+
+from comparison.processes import Crew, Failed, free_port, open_crew
+from comparison.setting import Setting, ucx_wheel
+
+# By metric: "seconds" (of one message), "cpu_share", "peer_bytes".
+Figures = dict[str, float]
+
+Route = Literal["default", "tcp", "no single copy"]
+Ucx = Literal["system", "wheel"]
+
+
+class Missing(Failed):
+    """This machine lacks what the measurement needs."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One library doing one job. Equal contenders in a row are measured once a round."""
+
+    job: Job
+
+    library: ClassVar[str]
+    ours: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return self.library
+
+    def measure(self, setting: Setting) -> Figures:
+        try:
+            with open_crew(setting.seconds) as crew:
+                return self.run(crew, setting)
+        except OSError as error:
+            raise Failed(str(error)) from error
+
+    def run(self, crew: Crew, setting: Setting) -> Figures:
+        raise NotImplementedError
+
+    def pinned(self, setting: Setting, rank: int) -> list[object]:
+        return ["taskset", "-c", setting.cpus[0 if self.job.one_core else rank]]
+
+
+@dataclass(frozen=True)
+class PythonContender(Contender):
+    """Runs the library's module in sides/."""
+
+    def run(self, crew: Crew, setting: Setting) -> Figures:
+        order = {"job": dataclasses.asdict(self.job), "seconds": setting.seconds}
+        (crew.directory / "job.json").write_text(json.dumps(order))
+        python = sys.executable if self.ours else setting.peers / "bin/python"
+        side = [python, "-m", f"sides.with_{self.library.lower()}", crew.directory]
+        for rank in (0, 1):
+            os.mkfifo(crew.directory / f"from-{rank}")
+        self.start(crew, setting, [[*self.pinned(setting, rank), *side, rank] for rank in (0, 1)])
+        crew.wait()
+        return dict(json.loads((crew.directory / "result.json").read_text()))
+
+    def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
+        for command in ranks:
+            crew.start(command, self.environment())
+
+    def environment(self) -> dict[str, str]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Towline(PythonContender):
+    route: Route = "default"
+    ucx: Ucx | None = None
+
+    library = "towline"
+    ours = True
+
+    def environment(self) -> dict[str, str]:
+        env = {
+            "default": {},
+            "tcp": {"TOWLINE_TRANSPORTS": "tcp"},
+            "no single copy": {"TOWLINE_SINGLE_COPY": "off"},
+        }[self.route]
+        if self.ucx == "wheel":
+            env["TOWLINE_UCX_LIBRARY"] = str(ucx_wheel() / "lib/libucp.so.0")
+        if self.ucx == "system" and not ctypes.util.find_library("ucp"):
+            raise Missing("the system has no UCX")
+        return env
+
+
+@dataclass(frozen=True)
+class Mpi4py(PythonContender):
+    route: Route = "default"
+
+    library = "mpi4py"
+
+    def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
+        # Binding is left to taskset, as for the others. A user namespace makes anybody root.
+        mpiexec = [setting.peers / "bin/mpiexec", "--allow-run-as-root", "--bind-to", "none"]
+        crew.start([*mpiexec, "-n", 1, *ranks[0], ":", "-n", 1, *ranks[1]], self.environment())
+
+    def environment(self) -> dict[str, str]:
+        parameters = {
+            "default": {},
+            "tcp": {"pml": "ob1", "btl": "tcp,self", "btl_tcp_if_include": "lo"},
+            "no single copy": {"pml": "ob1", "btl": "sm,self", "smsc": "^cma,knem,xpmem"},
+        }[self.route]
+        return {f"OMPI_MCA_{name}": value for name, value in parameters.items()}
+
+
+class Pyzmq(PythonContender):
+    library = "pyzmq"
+
+    @property
+    def name(self) -> str:
+        return "pyzmq" if self.job.blocking else "zmq.asyncio"
+
+
+class Starway(PythonContender):
+    library = "Starway"
+
+
+class TowlineC(Contender):
+    """Runs pingpong.c."""
+
+    library = "towline"
+    ours = True
+
+    def run(self, crew: Crew, setting: Setting) -> Figures:
+        program = setting.build / "bench/pingpong"
+        if not program.exists():
+            raise Failed(f"{program} is not built: run `make`, or set TOWLINE_BUILD_DIR")
+        address = f"127.0.0.1:{free_port()}"
+        crew.start([*self.pinned(setting, 1), program, "listen", address], {})
+        command = [*self.pinned(setting, 0), program, "connect", address, setting.seconds]
+        client = crew.start(command, {})
+        crew.wait()
+        return dict(json.loads(client.output()))
+
+
+@dataclass(frozen=True)
+class Perftest(Contender):
+    """UCX's own benchmark, in C. It brings its own memory, and does not check the bytes."""
+
+    ucx: Ucx
+
+    library = "ucx_perftest"
+
+    @property
+    def name(self) -> str:
+        return f"{self.library} ({self.ucx})"
+
+    def run(self, crew: Crew, setting: Setting) -> Figures:
+        program, env = self.program()
+        port = free_port()
+        server = crew.start([*self.pinned(setting, 1), program, "-p", port], env)
+        crew.wait_for_listener(server, port)
+        command = [program, "127.0.0.1", "-p", port, *self.test(setting.seconds), "-f", "-v"]
+        client = crew.start([*self.pinned(setting, 0), *command], env)
+        crew.wait()
+        table = [line for line in client.output().splitlines() if line.count(",") >= 7]
+        if len(table) < 2:
+            raise client.failure()
+        return {"seconds": float(list(csv.DictReader(table))[-1]["overall_lat"]) * 1e-6}
+
+    def program(self) -> tuple[str, dict[str, str]]:
+        if self.ucx == "wheel":
+            wheel = ucx_wheel()
+            return str(wheel / "bin/ucx_perftest"), {"LD_LIBRARY_PATH": str(wheel / "lib")}
+        if program := shutil.which("ucx_perftest"):
+            return program, {}
+        raise Missing("the system has no ucx_perftest")
+
+    def test(self, seconds: float) -> list[object]:
+        # It takes a count and no duration, so the count assumes 0.5 µs a repeat and 8 GB/s.
+        count = max(8, round(seconds / (0.5e-6 + self.job.size / 8e9)))
+        test = {"pingpong": "tag_lat", "stream": "tag_bw"}[self.job.work]
+        return ["-t", test, "-s", self.job.size, "-n", count, "-w", count // 4]

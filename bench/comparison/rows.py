@@ -1,0 +1,154 @@
+"""The rows. Each function's docstring is its method; sides/job.py describes the loops."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from sides.job import Job
+
+from comparison.contenders import Contender, Mpi4py, Perftest, Pyzmq, Starway, Towline, TowlineC
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+PINGPONG = Job("pingpong")
+LARGE = Job("stream", 64 * MIB)
+
+
+@dataclass(frozen=True)
+class Line:
+    """towline against the fastest of `peers`, where `target` and `goal` are ratios to reach.
+
+    A line without peers is a figure of towline's alone, and `target` is a limit to stay under.
+    """
+
+    label: str
+    ours: Contender
+    peers: tuple[Contender, ...]
+    target: float | None
+    goal: float | None = None
+    metric: Literal["seconds", "cpu_share", "peer_bytes"] = "seconds"
+
+
+def blocking(job: Job) -> Job:
+    return replace(job, blocking=True)
+
+
+def p1() -> Iterator[Line]:
+    """8 B ping-pong from Python, against mpi4py's blocking Send and Recv.
+
+    The figure is the mean time of one way: the whole loop's time over twice its round trips.
+    Here and below, mpi4py gets (array, MPI.BYTE) pairs made beforehand, which is its faster form.
+    """
+    peers = (Mpi4py(blocking(PINGPONG)),)
+    yield Line("8 B ping-pong, await", Towline(PINGPONG), peers, 1.0, 1.6)
+    yield Line("8 B ping-pong, wait()", Towline(blocking(PINGPONG)), peers, 1.0, 1.6)
+
+
+def p2() -> Iterator[Line]:
+    """8 B ping-pong from C, against `ucx_perftest -t tag_lat`, the system's or the wheel's.
+
+    Both figures are the mean time of one way over the whole run (ucx_perftest's "overall"), and
+    both loops read the clock once a round trip. towline's is linked to the shared library, waits
+    with tow_op_wait() and checks every echo.
+    """
+    peers = (Perftest(PINGPONG, "system"), Perftest(PINGPONG, "wheel"))
+    yield Line("8 B ping-pong, C", TowlineC(PINGPONG), peers, 0.8, 1.0)
+
+
+def p3() -> Iterator[Line]:
+    """1 KiB messages, 64 in flight, against mpi4py.
+
+    Each side starts 64 operations on 64 arrays and waits for all: with towline.gather, or with
+    Isend, Irecv and Waitall. The receiver acknowledges each window, within the time.
+    """
+    job = Job("window", KIB, in_flight=64)
+    yield Line("1 KiB, 64 in flight", Towline(job), (Mpi4py(blocking(job)),), 1.5, 3)
+
+
+def p4() -> Iterator[Line]:
+    """A stream of 1 MiB or 64 MiB arrays, against the fastest of mpi4py, ucx_perftest and Starway.
+
+    One array is sent again and again into one array, a message at a time; the time ends when the
+    last is acknowledged. `ucx_perftest -t tag_bw` keeps its default of many messages in flight.
+    Starway spins a thread per object, which here shares its process's core.
+    """
+    for label, job in (("1 MiB", Job("stream", MIB)), ("64 MiB", LARGE)):
+        perftests = (Perftest(job, "system"), Perftest(job, "wheel"))
+        peers = (Mpi4py(blocking(job)), *perftests, Starway(job))
+        yield Line(f"{label} stream", Towline(job), peers, 1.5, 2.2)
+
+
+def over_tcp(label: str, job: Job, target: float, goal: float) -> Iterator[Line]:
+    peers = (Mpi4py(blocking(job), "tcp"),)
+    for ucx in ("system", "wheel"):
+        yield Line(f"{label}, {ucx} UCX", Towline(job, "tcp", ucx), peers, target, goal)
+
+
+def p5() -> Iterator[Line]:
+    """P1's await line over TCP on loopback, against mpi4py on Open MPI's own TCP transport.
+
+    towline has TOWLINE_TRANSPORTS=tcp, and runs once with the system's UCX and once with that of
+    the libucx-cu12 wheel. Open MPI has pml=ob1 and btl=tcp,self.
+    """
+    yield from over_tcp("8 B, TCP", PINGPONG, 1.0, 1.3)
+
+
+def p6() -> Iterator[Line]:
+    """P4's 64 MiB stream over TCP on loopback, with the settings of P5."""
+    yield from over_tcp("64 MiB, TCP", LARGE, 0.9, 1.2)
+
+
+def p7() -> Iterator[Line]:
+    """Ten idle peers: their cost in CPU, and a message after 10 ms of silence, against pyzmq.
+
+    The share is the CPU time of all threads of the busier process, over two seconds in which it
+    awaits a receive. The latency runs from just before the send to just after the receive, on the
+    host's monotonic clock; a round's figure is the median of its messages. pyzmq has ten idle
+    connections too. Await against blocking pyzmq has no target: only one side runs an event loop.
+    """
+    yield Line("idle CPU", Towline(Job("idle", idle_peers=10)), (), 0.005, metric="cpu_share")
+    job = Job("wake", idle_peers=10)
+    yield Line("after silence, await", Towline(job), (Pyzmq(job),), 1.0, 1.5)
+    yield Line("after silence, wait()", Towline(blocking(job)), (Pyzmq(blocking(job)),), 1.0, 1.5)
+    yield Line("after silence, await", Towline(job), (Pyzmq(blocking(job)),), None)
+
+
+def p8() -> Iterator[Line]:
+    """P1 with both processes pinned to one core, against blocking pyzmq."""
+    job = replace(PINGPONG, one_core=True)
+    peers = (Pyzmq(blocking(job)),)
+    yield Line("one core, await", Towline(job), peers, 2, 5)
+    yield Line("one core, wait()", Towline(blocking(job)), peers, 2, 5)
+
+
+def p9() -> Iterator[Line]:
+    """P1's await line with 200 idle peers and 10,000 other receives, against itself without them.
+
+    Both processes carry all of them. The receives have distinct tags; a third are on the busy
+    peer, a third on the node and a third on the idle peers. Memory is the larger growth of the two
+    resident sets, shared pages included, while the peers connect and pass 1 MiB each way.
+    """
+    crowded = Towline(replace(PINGPONG, idle_peers=200, other_receives=10_000))
+    yield Line("ping-pong in a crowd", crowded, (Towline(PINGPONG),), 0.7, 0.9)
+    yield Line("memory a peer", crowded, (), MIB, metric="peer_bytes")
+
+
+def p10() -> Iterator[Line]:
+    """P4's 64 MiB stream with copies across processes forbidden, against mpi4py likewise.
+
+    towline has TOWLINE_SINGLE_COPY=off, and its counters must show no such copy. Open MPI has its
+    shared-memory transport and no single-copy component (smsc).
+    """
+    peers = (Mpi4py(blocking(LARGE), "no single copy"),)
+    yield Line("64 MiB, no single copy", Towline(LARGE, "no single copy"), peers, 1.0, 1.5)
+
+
+ROWS: dict[str, Callable[[], Iterator[Line]]] = {
+    row.__name__.upper(): row for row in (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10)
+}
+
+
+def method(row: str) -> str:
+    return inspect.getdoc(ROWS[row]) or ""

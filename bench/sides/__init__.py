@@ -1,0 +1,1 @@
+"""One module per library. Each runs as two processes, and spells out the same loops."""

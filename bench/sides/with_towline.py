@@ -1,0 +1,143 @@
+"""towline, with `await` and with `wait()`."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import towline
+from sides.common import Channel, Side, main
+from sides.job import IDLE_SECONDS, SILENCE, Job
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+class Towline(Side):
+    def __init__(self, job: Job, channel: Channel) -> None:
+        super().__init__(job, channel)
+        self.node = towline.Node()
+        self.address = channel.exchange(self.node.listen().address if self.rank else None)[1]
+        self.peer = self.connect()
+        before = resident_bytes()
+        idle = [self.use(self.connect()) for _ in range(job.idle_peers)]
+        self.growth = max(channel.exchange(resident_bytes() - before))
+        self.others = [self.post_other(i, idle) for i in range(job.other_receives)]
+
+    def connect(self) -> towline.Peer:
+        return (self.node.accept() if self.rank else self.node.connect(self.address)).wait()
+
+    def use(self, peer: towline.Peer) -> towline.Peer:
+        """Passes 1 MiB of small messages each way, so that all of the peer's memory is resident."""
+        out, into = np.ones(16384, np.uint8), np.empty(16384, np.uint8)
+        for _ in range(64):
+            towline.gather([peer.recv(into), peer.send(out)]).wait()
+        return peer
+
+    def post_other(self, index: int, idle: list[towline.Peer]) -> towline.Op[towline.Message]:
+        source = (self.peer, self.node, idle[index % len(idle)])[index % 3]
+        return source.recv(np.empty(8, np.uint8), tag=1 + index)
+
+    def close(self) -> dict[str, Any]:
+        copied = sum(self.channel.exchange(self.node.stats()["single_copy_bytes"]))
+        if copied and os.environ.get("TOWLINE_SINGLE_COPY") == "off":
+            sys.exit("towline copied across processes although that was switched off")
+        transports = sorted({name for name, _ in self.peer.transports})
+        if transports != [os.environ.get("TOWLINE_TRANSPORTS", "shm")]:
+            sys.exit(f"towline used {transports}, which is not what this row measures")
+        if any(op.done() for op in self.others):
+            sys.exit("a receive that should have stayed posted has ended")
+        for op in self.others:
+            op.cancel()
+        self.channel.exchange()
+        self.node.close().wait()
+        return {"peer_bytes": self.growth / self.job.idle_peers} if self.job.idle_peers else {}
+
+
+class Blocking(Towline):
+    def pingpong(self, count: int) -> None:
+        send, recv, out, into = self.peer.send, self.peer.recv, self.outs[0], self.intos[0]
+        if self.rank == 0:
+            for _ in range(count):
+                send(out).wait()
+                recv(into, tag=0).wait()
+        else:
+            for _ in range(count):
+                recv(into, tag=0).wait()
+                send(out).wait()
+
+    def wake(self, count: int) -> list[float]:
+        send, recv, out, into = self.peer.send, self.peer.recv, self.outs[0], self.intos[0]
+        times = []
+        for _ in range(count):
+            if self.rank == 0:
+                time.sleep(SILENCE)
+                times.append(time.monotonic())
+                send(out).wait()
+            else:
+                recv(into, tag=0).wait()
+                times.append(time.monotonic())
+        return times
+
+
+class Awaiting(Towline):
+    async def pingpong(self, count: int) -> None:
+        send, recv, out, into = self.peer.send, self.peer.recv, self.outs[0], self.intos[0]
+        if self.rank == 0:
+            for _ in range(count):
+                await send(out)
+                await recv(into, tag=0)
+        else:
+            for _ in range(count):
+                await recv(into, tag=0)
+                await send(out)
+
+    async def stream(self, count: int) -> None:
+        send, recv, out, into = self.peer.send, self.peer.recv, self.outs[0], self.intos[0]
+        if self.rank == 0:
+            for _ in range(count):
+                await send(out)
+            await recv(self.ack, tag=0)
+        else:
+            for _ in range(count):
+                await recv(into, tag=0)
+            await send(self.ack)
+
+    async def window(self, count: int) -> None:
+        send, recv, outs, intos = self.peer.send, self.peer.recv, self.outs, self.intos
+        if self.rank == 0:
+            for _ in range(count):
+                await towline.gather([send(out) for out in outs])
+                await recv(self.ack, tag=0)
+        else:
+            for _ in range(count):
+                await towline.gather([recv(into, tag=0) for into in intos])
+                await send(self.ack)
+
+    async def wake(self, count: int) -> list[float]:
+        send, recv, out, into = self.peer.send, self.peer.recv, self.outs[0], self.intos[0]
+        times = []
+        for _ in range(count):
+            if self.rank == 0:
+                await asyncio.sleep(SILENCE)
+                times.append(time.monotonic())
+                await send(out)
+            else:
+                await recv(into, tag=0)
+                times.append(time.monotonic())
+        return times
+
+    async def idle(self, count: int) -> None:
+        with contextlib.suppress(towline.Timeout):
+            await self.node.recv(timeout=count * IDLE_SECONDS)
+            sys.exit("an idle peer sent a message")
+
+
+if __name__ == "__main__":
+    main(Blocking, Awaiting)
