@@ -1,0 +1,1 @@
+"""`towline bench`. One process, the driver, chooses and times; the other answers."""

@@ -1,0 +1,72 @@
+"""The `towline` command.
+
+A subcommand is a module with `configure(parser)` and `run(args) -> int`, listed in COMMANDS. Only
+the chosen one is imported. It reports what went wrong by raising, and main() makes one line of it.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+import towline
+
+COMMANDS = {
+    "bench": ("towline._bench.command", "measure latency and speed between two processes"),
+}
+
+FAILED = 1
+WRONG_USAGE = 2
+INTERRUPTED = 130
+
+
+class CommandError(Exception):
+    """The command ran and failed."""
+
+
+class UsageError(Exception):
+    """The command cannot start as it was typed."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="towline",
+        usage="%(prog)s [--version] COMMAND ...",
+        description="Moves memory between processes, over shared memory, TCP and RDMA.",
+        epilog="commands:\n" + "\n".join(f"  {n:<12}{text}" for n, (_, text) in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"towline {version('towline')}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    return parser
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    name = make_parser().parse_args(arguments[:1]).command
+    command = importlib.import_module(COMMANDS[name][0])
+    parser = Parser(prog=f"towline {name}")
+    command.configure(parser)
+    return int(command.run(parser.parse_intermixed_args(arguments[1:])))
+
+
+def complain(problem: object, status: int) -> int:
+    print("towline:", *str(problem).splitlines(), file=sys.stderr)
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return dispatch(sys.argv[1:] if arguments is None else arguments)
+    except (UsageError, ValueError) as error:  # The library refuses a wrong setting by ValueError.
+        return complain(error, WRONG_USAGE)
+    except (CommandError, towline.Error, OSError, MemoryError) as error:
+        return complain(str(error) or type(error).__name__, FAILED)
+    except KeyboardInterrupt:
+        return complain("interrupted", INTERRUPTED)
