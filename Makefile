@@ -1,0 +1,77 @@
+# Needs a C compiler and Python 3.11 or later. All else is installed into $(VENV).
+#
+#   make demo      move arrays between two processes
+#   make test      the C tests, then the Python tests (ARGS are passed to pytest)
+#   make soak      the chaos test, for MINUTES
+#   make lint      formatters, linters and the type checker
+#   make format    rewrite the code as the formatters want it
+
+PYTHON ?= python3
+VENV ?= .venv
+MINUTES ?= 20
+BUILD := build/c
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest
+FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
+
+# Folders count as sources, so that removing a file reinstalls too.
+SOURCES := pyproject.toml CMakeLists.txt \
+	$(shell find cmake include src python -name __pycache__ -prune -o -print)
+C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
+
+.PHONY: demo test test-c test-python soak lint format configure clean
+.NOTPARALLEL:
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/messaging.py
+	$(BIN)/towline bench pingpong large-array --sizes 8,1MiB,64MiB
+
+test: test-c test-python
+
+test-c: configure
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+
+# Where the system has a UCX, that is what the first run uses; the second covers the wheel's.
+test-python: $(VENV)/.tools $(VENV)/.installed
+	$(PYTEST) $(ARGS)
+	if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
+	    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
+	    $(PYTEST) -m each_ucx -k 'not shm and not ring'; \
+	fi
+
+soak: $(VENV)/.tools $(VENV)/.installed
+	TOWLINE_SOAK=$(MINUTES) $(PYTEST) --capture=no tests/test_chaos.py::test_chaos
+
+lint: configure $(VENV)/.installed
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict python/towline
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) $(BIN)/clang-tidy --quiet -p $(BUILD)
+
+format: $(VENV)/.tools
+	$(BIN)/clang-format -i $(C_FILES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+configure: $(VENV)/.tools
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DTOWLINE_DEVELOP=ON \
+	    -DTOWLINE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(SOURCES) | $(VENV)/pyvenv.cfg
+	$(PIP) .
+	touch $@
+
+$(VENV)/.tools: pyproject.toml | $(VENV)/pyvenv.cfg
+	$(PIP) '.[dev]'
+	touch $@ $(VENV)/.installed
