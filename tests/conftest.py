@@ -1,6 +1,7 @@
 """Fixtures. A test that uses `link`, itself or through another fixture, runs over both links.
 
 link        "shm" or "tcp". Every Node() of the test and of its children uses it.
+            harness.every_path adds "ring": shared memory without copies across processes.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
 remote      remote(target=None, **options) is a node in a process: see harness.Remote.
 new_node    new_node(**options) is a node of this process, closed after the test.
@@ -16,11 +17,12 @@ import os
 import sys
 
 import pytest
+
 import towline
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Child, Network, Remote  # noqa: E402
+from harness import TRANSPORTS, Child, Network, Remote  # noqa: E402
 
 DEADLINE = 60  # Seconds, unless the test has a `timeout` mark.
 FAILED = pytest.StashKey()
@@ -73,7 +75,9 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(params=["shm", "tcp"])
 def link(request, monkeypatch):
-    monkeypatch.setenv("TOWLINE_TRANSPORTS", request.param)
+    monkeypatch.setenv("TOWLINE_TRANSPORTS", TRANSPORTS[request.param][0][0])
+    if request.param == "ring":
+        monkeypatch.setenv("TOWLINE_SINGLE_COPY", "off")
     return request.param
 
 

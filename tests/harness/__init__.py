@@ -1,15 +1,26 @@
 """What the tests share: child processes, network namespaces and small checks."""
 
-from harness.checks import descriptors, eventually, pattern, resident, same, within
-from harness.network import Host, Network
+import pytest
+
+from harness.checks import eventually, outcome, pattern, same, within
+from harness.network import Host, Network, require
 from harness.process import Child, Parent
 from harness.remote import Remote
+from harness.system import descriptors, listening, resident
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 EAGER = 32 * KiB  # The largest message that goes without waiting for a receive.
 LARGE = 1 * MiB + 1
-TRANSPORTS = {"shm": [("shm", "memory")], "tcp": [("tcp", "lo")]}
+TRANSPORTS = {"shm": [("shm", "memory")], "ring": [("shm", "memory")], "tcp": [("tcp", "lo")]}
+
+every_path = pytest.mark.parametrize("link", ["shm", "ring", "tcp"], indirect=True)
+small_and_large = pytest.mark.parametrize("size", [100, LARGE], ids=["small", "large"])
+
+
+def only(link):
+    return pytest.mark.parametrize("link", [link], indirect=True)
+
 
 __all__ = [
     "EAGER",
@@ -25,8 +36,14 @@ __all__ = [
     "Remote",
     "descriptors",
     "eventually",
+    "every_path",
+    "listening",
+    "only",
+    "outcome",
     "pattern",
+    "require",
     "resident",
     "same",
+    "small_and_large",
     "within",
 ]

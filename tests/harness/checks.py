@@ -1,15 +1,15 @@
-"""Payloads, and checks on time and on the process."""
+"""Payloads, and checks on ops and on time."""
 
 import contextlib
-import os
 import time
-from pathlib import Path
 
 import numpy as np
 
+import towline
+
 
 def pattern(size, seed=0):
-    """`size` writable bytes, none of whose 8-byte words repeats, in this seed or in a nearby one."""
+    """`size` writable bytes, in which no 8-byte word repeats."""
     words = np.arange((size + 7) // 8, dtype=np.uint64)
     words += np.uint64((seed * 0x1000_0001_0001 + 1) % 2**64)
     words *= np.uint64(0x9E3779B97F4A7C15)
@@ -38,10 +38,10 @@ def within(seconds, *, at_least=0):
     assert at_least <= took <= seconds, f"took {took:.3f} s, not {at_least} to {seconds} s"
 
 
-def descriptors():
-    return len(os.listdir("/proc/self/fd"))
-
-
-def resident():
-    """This process's resident memory, in bytes."""
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def outcome(op):
+    """Waits for `op`, and gives the class of its error, or None."""
+    try:
+        op.wait()
+    except towline.Error as error:
+        return type(error)
+    return None

@@ -46,6 +46,9 @@ class Parent:
             raise Dismissed
         return value
 
+    def has_news(self):
+        return self._pipe.poll()
+
     def _post(self, kind, value):
         self._pipe.send_bytes(cloudpickle.dumps((kind, value)))
 

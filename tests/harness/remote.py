@@ -3,7 +3,6 @@
 import types
 
 import towline
-
 from harness.process import Child
 
 

@@ -1,0 +1,53 @@
+"""What the kernel says of this process."""
+
+import contextlib
+import ipaddress
+import os
+import sys
+from pathlib import Path
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def resident():
+    """Resident memory, in bytes."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def loaded(name):
+    """The paths of the loaded libraries whose file name starts with `name`."""
+    paths = {line.split(maxsplit=5)[-1] for line in _lines("maps")}
+    return {path for path in paths if Path(path).name.startswith(name)}
+
+
+def listening():
+    """The (address, port) of each TCP socket on which this process listens."""
+    found = []
+    for row in _own_sockets("net/tcp", 9) + _own_sockets("net/tcp6", 9):
+        host, port = row[1].split(":")
+        words = (int(host[i : i + 8], 16) for i in range(0, len(host), 8))
+        packed = b"".join(word.to_bytes(4, sys.byteorder) for word in words)
+        if row[3] == "0A":
+            found.append((ipaddress.ip_address(packed), int(port, 16)))
+    return found
+
+
+def listening_unix():
+    """The name of each abstract Unix socket on which this process listens."""
+    rows = _own_sockets("net/unix", 6)
+    return ["\0" + row[7][1:] for row in rows if int(row[3], 16) and row[7].startswith("@")]
+
+
+def _lines(name):
+    return Path("/proc/self", name).read_text(errors="replace").splitlines()
+
+
+def _own_sockets(table, inode_column):
+    own = set()
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(os.readlink(path))
+    rows = (line.split() for line in _lines(table)[1:])
+    return [row for row in rows if f"socket:[{row[inode_column]}]" in own]

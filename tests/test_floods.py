@@ -1,0 +1,122 @@
+"""Credits: a receiver that does not receive holds a bounded amount, and only its flooders wait."""
+
+import pytest
+
+import towline
+from harness import EAGER, LARGE, KiB, MiB, eventually, outcome, pattern, resident, same
+
+LIMIT = 2 * MiB
+
+
+def flood(side, size, count):
+    data = pattern(size)
+    side.sends = [side.peer.send(data, tag=number) for number in range(count)]
+    return outcome(side.peer.flush(timeout=0.3))
+
+
+def drain(peer, size, count):
+    data = pattern(size)
+    for number in range(count):
+        message = peer.recv().wait()
+        assert message.tag == number
+        assert same(message.data, data)
+
+
+@pytest.fixture
+def small(link, new_node):
+    return new_node(unexpected_limit=LIMIT)
+
+
+@pytest.mark.each_ucx
+@pytest.mark.parametrize(("size", "count"), [(0, 50_000), (KiB, 20_000), (EAGER, 2000)])
+def test_flood_is_held_back_and_then_arrives_whole(connected, small, size, count):
+    peer, other = connected(to=small)
+    before = resident()
+    assert other.run(flood, size, count) is towline.Timeout
+    assert resident() - before < LIMIT + 8 * MiB
+    assert small.stats()["unexpected_bytes"] <= LIMIT
+    assert 0 < small.stats()["unexpected_messages"] < count
+    assert other.run(lambda side: side.peer.stats()["queued_sends"]) > 0
+    drain(peer, size, count)
+    assert other.run(lambda side: {outcome(op) for op in side.sends}) == {None}
+    assert small.stats()["unexpected_bytes"] == 0
+
+
+def test_flood_of_large_messages_is_held_back_too(connected, small):
+    peer, other = connected(to=small)
+    assert other.run(flood, LARGE, 50_000) is towline.Timeout
+    assert 0 < peer.stats()["unexpected_messages"] < 50_000
+    drain(peer, LARGE, 10)
+
+
+def test_later_sends_wait_behind_a_flood_whatever_their_tag(connected, small):
+    peer, other = connected(to=small)
+    other.run(flood, KiB, 4000)
+    other.run(lambda side: side.sends.append(side.peer.send(b"late", tag=10**6)))
+    assert outcome(peer.recv(tag=10**6, timeout=0.1)) is towline.Timeout
+    drain(peer, KiB, 4000)
+    assert bytes(peer.recv().wait().data) == b"late"
+
+
+def test_flooders_share_one_limit_and_starve_nobody(connected, small):
+    flooders = [connected(to=small) for _ in range(4)]
+    for _, other in flooders:
+        other.start(flood, 4 * KiB, 1000)
+    assert [other.hear() for _, other in flooders] == [towline.Timeout] * 4
+    assert small.stats()["unexpected_bytes"] <= LIMIT
+    peer, other = connected(to=small)
+    for size in (8, EAGER, LARGE):
+        other.start(
+            lambda side, size: [side.peer.send(pattern(size), tag=n).wait() for n in range(20)],
+            size,
+        )
+        drain(peer, size, 20)
+        other.hear()
+    for peer, _ in flooders:
+        drain(peer, 4 * KiB, 1000)
+
+
+def test_flood_stops_neither_heartbeats_nor_the_other_direction(connected, new_node):
+    peer, other = connected(to=new_node(unexpected_limit=LIMIT, peer_timeout=0.4), peer_timeout=0.4)
+    other.run(flood, KiB, 4000)
+    assert outcome(peer.closed(timeout=0.8)) is towline.Timeout
+    op = peer.send(pattern(LARGE))
+    other.run(lambda side: drain(side.peer, LARGE, 1))
+    assert op.wait() is None
+
+
+def test_send_that_waits_for_room_can_be_cancelled(connected, small):
+    peer, other = connected(to=small)
+    other.run(flood, KiB, 4000)
+    assert (
+        other.run(lambda side: (side.sends[-1].cancel(), outcome(side.sends[-1]))[1])
+        is towline.Cancelled
+    )
+    other.start(lambda side: side.peer.send(b"end").wait())
+    drain(peer, KiB, 3999)
+    assert bytes(peer.recv().wait().data) == b"end"
+    other.hear()
+
+
+def test_close_delivers_exactly_the_sends_that_found_room(connected, small):
+    peer, other = connected(to=small)
+    other.run(flood, KiB, 4000)
+    outcomes = other.run(
+        lambda side: (side.peer.close().wait(), [outcome(op) for op in side.sends])[1]
+    )
+    sent = outcomes.count(None)
+    assert outcomes == [None] * sent + [towline.Closed] * (4000 - sent)
+    drain(peer, KiB, sent)
+    assert outcome(peer.recv()) is towline.PeerClosed
+
+
+def test_room_comes_back_when_a_flooder_is_dropped(connected, small):
+    held = []
+    for _ in range(3):
+        peer, other = connected(to=small)
+        other.run(flood, KiB, 4000)
+        held.append(small.stats()["unexpected_bytes"])
+        other.kill()
+        outcome(peer.close(abort=True))
+        eventually(lambda: small.stats()["unexpected_bytes"] == 0)
+    assert held[-1] >= held[0] // 2 > 0

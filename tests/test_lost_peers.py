@@ -1,0 +1,181 @@
+"""Peers that die, fall silent, or only look as if they had."""
+
+import ctypes
+import time
+
+import numpy as np
+import pytest
+
+import towline
+from harness import LARGE, MiB, eventually, every_path, outcome, pattern, same, within
+
+pytestmark = pytest.mark.each_ucx
+
+HOLDS = {
+    "recv": lambda peer: peer.recv(),
+    "send": lambda peer: peer.send(pattern(LARGE)),
+    "flush": lambda peer: (peer.send(b"x"), peer.flush())[1],
+    "close": lambda peer: (peer.send(b"x"), peer.close())[1],
+}
+
+
+def echo(side, count):
+    for _ in range(count):
+        side.peer.send(side.peer.recv().wait().data).wait()
+
+
+@pytest.mark.parametrize("held", HOLDS)
+def test_killed_peer_ends_what_is_held_on_it_within_a_second(connected, held):
+    peer, other = connected()
+    other.freeze()
+    op = HOLDS[held](peer)
+    assert not op.done()
+    with within(1):
+        other.kill()
+        assert outcome(op) is towline.PeerLost
+
+
+def test_killed_peer_is_gone_for_every_purpose(connected, node):
+    peer, other = connected()
+    gone, pending = peer.closed(), peer.recv()
+    name = peer.remote_address
+    other.kill()
+    assert gone.wait() is None
+    with pytest.raises(towline.PeerLost, match=name) as error:
+        pending.wait()
+    assert isinstance(error.value, ConnectionError)
+    assert not peer.alive
+    assert not node.peers
+    assert node.stats()["peers_lost"] == 1
+    for op in (peer.send(b"x"), peer.send(pattern(LARGE)), peer.recv(), peer.flush()):
+        assert outcome(op) is towline.PeerLost
+
+
+def test_killed_peer_leaves_its_small_messages_and_takes_its_large_ones(connected, node):
+    def send(side):
+        side.peer.send(pattern(LARGE), tag=1)
+        side.peer.send(b"one", tag=1)
+        side.peer.send(b"two", tag=1)
+        side.peer.flush().wait()
+
+    peer, other = connected()
+    other.run(send)
+    other.kill()
+    peer.closed().wait()
+    assert bytes(peer.recv().wait().data) == b"one"
+    assert bytes(node.recv().wait().data) == b"two"
+    assert outcome(peer.recv()) is towline.PeerLost
+
+
+@every_path
+@pytest.mark.parametrize("size", [8, 8000, 4 * MiB])
+def test_peer_killed_in_mid_stream_costs_the_others_nothing(connected, node, size):
+    def stream(side):
+        data = pattern(size)
+        while True:
+            side.peer.send(data).wait()
+
+    bystander, bystander_process = connected()
+    waiting = node.recv(tag=99)
+    for victims in range(3):
+        peer, other = connected()
+        bystander_process.start(echo, 1)
+        other.start(stream)
+        receives = [peer.recv() for _ in range(8 if size > MiB else 2000)]
+        receives[victims].wait()
+        ours = bystander.send(pattern(LARGE, victims))
+        other.kill()
+        with within(1):
+            peer.closed().wait()
+        data = pattern(size)
+        for op in receives:
+            assert outcome(op) is towline.PeerLost or same(op.result().data, data)
+        assert same(bystander.recv().wait().data, pattern(LARGE, victims))
+        ours.wait()
+        bystander_process.hear()
+    assert not waiting.done()
+
+
+@every_path
+def test_receiver_killed_in_mid_stream_ends_the_sends(connected):
+    peer, other = connected()
+    data = pattern(8 * MiB)
+    other.start(lambda side: [side.peer.recv(data).wait() for _ in range(10**6)])
+    sends = [peer.send(data) for _ in range(2000)]
+    sends[1].wait()
+    with within(1):
+        other.kill()
+        outcomes = {outcome(op) for op in sends}
+    assert outcomes == {None, towline.PeerLost}
+
+
+@pytest.mark.parametrize("held", ["recv", "send", "flush"])
+def test_frozen_peer_is_lost_after_peer_timeout(connected, new_node, held):
+    peer, other = connected(to=new_node(peer_timeout=0.5))
+    with within(1.5, at_least=0.25):
+        other.freeze()
+        with pytest.raises(towline.PeerLost, match="peer_timeout"):
+            HOLDS[held](peer).wait()
+    other.thaw()
+    assert other.run(lambda side: outcome(side.peer.recv(tag=99))) is towline.PeerLost
+
+
+def test_peer_frozen_for_less_than_peer_timeout_goes_on(connected, new_node):
+    peer, other = connected(to=new_node(peer_timeout=2), peer_timeout=2)
+    other.start(echo, 1)
+    other.freeze()
+    peer.send(pattern(LARGE))
+    assert outcome(peer.closed(timeout=0.5)) is towline.Timeout
+    other.thaw()
+    assert same(peer.recv().wait().data, pattern(LARGE))
+    other.hear()
+
+
+def test_peer_that_holds_its_gil_for_long_is_not_lost(connected, new_node):
+    # Only our timeout is short: the peer has to learn how often we need to hear from it.
+    peer, other = connected(to=new_node(peer_timeout=0.4))
+    with within(5, at_least=1.2):
+        other.run(lambda side: ctypes.PyDLL(None).usleep(1_200_000))
+    other.start(echo, 1)
+    peer.send(b"still here").wait()
+    assert bytes(peer.recv().wait().data) == b"still here"
+    other.hear()
+
+
+@every_path
+def test_peer_that_is_busy_with_bulk_data_is_not_lost(connected, new_node):
+    def stream(side):
+        data, end = np.ones(128 * MiB, np.uint8), time.monotonic() + 1
+        while time.monotonic() < end:
+            side.peer.send(data).wait()
+        side.peer.send(b"").wait()
+
+    peer, other = connected(to=new_node(peer_timeout=0.4), peer_timeout=0.4)
+    other.start(stream)
+    into = np.zeros(128 * MiB, np.uint8)
+    while peer.recv(into).wait().size:
+        pass
+    assert peer.alive
+    other.hear()
+
+
+def test_link_that_drops_every_packet_loses_the_peer_on_both_hosts(network, remote):
+    def hold(side):
+        ops = [hold(side.peer) for name, hold in HOLDS.items() if name != "close"]
+        eventually(lambda: all(op.done() for op in ops), 3)
+        return [outcome(op) for op in ops]
+
+    def hold_receive_and_close(side):
+        with within(3):
+            return outcome(side.peer.recv(tag=9)), outcome(side.node.close())
+
+    a, b = network.two_hosts()
+    server = remote(host=a, peer_timeout=1)
+    address = server.run(lambda side: side.node.listen("10.7.0.1:0").address)
+    client = remote(address, host=b, peer_timeout=1)
+    server.run(lambda side: setattr(side, "peer", side.node.accept().wait()))
+    a.drop_packets()
+    b.drop_packets()
+    client.start(hold)
+    assert server.run(hold_receive_and_close) == (towline.PeerLost, None)
+    assert client.hear() == [towline.PeerLost] * 3

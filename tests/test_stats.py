@@ -1,0 +1,91 @@
+"""What a node and a peer say of themselves."""
+
+import time
+
+from harness import LARGE, GiB, MiB, eventually, outcome, pattern
+
+
+def picked(stats, *names):
+    return [stats[name] for name in names]
+
+
+def test_traffic_is_counted_per_peer_and_per_node(connected, node):
+    def echo(side):
+        for _ in range(2):
+            side.peer.send(memoryview(side.peer.recv().wait().data)[1:]).wait()
+
+    names = "messages_sent", "bytes_sent", "messages_received", "bytes_received"
+    for _ in range(2):
+        peer, other = connected()
+        assert picked(peer.stats(), *names) == [0, 0, 0, 0]
+        other.start(echo)
+        for size in (100, LARGE):
+            peer.send(pattern(size)).wait()
+            peer.recv().wait()
+        other.hear()
+        assert picked(peer.stats(), *names) == [2, LARGE + 100, 2, LARGE + 98]
+    peer.close().wait()
+    assert picked(node.stats(), *names) == [4, 2 * (LARGE + 100), 4, 2 * (LARGE + 98)]
+
+
+def test_queue_depths_rise_and_fall(pair, node):
+    ours, theirs = pair
+    posted = ours.recv(tag=9)
+    for _ in range(3):
+        theirs.send(bytes(1000), tag=1)
+    theirs.flush().wait()
+    for stats in (ours.stats(), node.stats()):
+        assert picked(stats, "unexpected_messages", "posted_receives") == [3, 1]
+        assert 3000 <= stats["unexpected_bytes"] < 6000
+    for _ in range(3):
+        ours.recv().wait()
+    posted.cancel()
+    outcome(posted)
+    for stats in (ours.stats(), node.stats()):
+        assert (
+            picked(stats, "unexpected_messages", "unexpected_bytes", "posted_receives") == [0] * 3
+        )
+
+
+def test_peers_are_counted_until_accepted_and_until_gone(node, remote):
+    remote(node.listen().address)
+    assert picked(node.stats(), "peers", "unaccepted_peers") == [1, 1]
+    peer = node.accept().wait()
+    assert picked(node.stats(), "peers", "unaccepted_peers") == [1, 0]
+    peer.close().wait()
+    eventually(lambda: picked(node.stats(), "peers", "handshakes", "peers_lost") == [0, 0, 0])
+
+
+def test_stuck_program_can_be_asked_what_it_waits_for(pair, node):
+    peer, start = pair[0], time.monotonic()
+    ops = [peer.recv(bytearray(64), tag=7), peer.send(pattern(LARGE), tag=8), node.accept()]
+    outcome(peer.closed(timeout=0.1))
+    stats = node.stats()
+    receive, send, accept = stats["pending"]
+    assert stats["pending_ops"] == 3
+    assert picked(receive, "kind", "tag", "size") == ["recv", 7, 64]
+    assert picked(send, "kind", "tag", "size") == ["send", 8, LARGE]
+    assert accept["kind"] == "accept"
+    assert peer.remote_address in str(receive["peer"])
+    assert not accept["peer"]
+    assert 0.08 < send["age"] <= receive["age"] < time.monotonic() - start + 0.02
+    for op in ops:
+        op.cancel()
+        outcome(op)
+    assert node.stats()["pending"] == []
+
+
+def test_estimate_grows_with_size_and_is_of_the_right_order(connected):
+    peer, other = connected()
+    estimates = [peer.estimate(size) for size in (0, MiB, GiB)]
+    assert 0 < estimates[0] < estimates[1] < estimates[2]
+    assert estimates[0] < 0.001
+    assert peer.stats()["messages_sent"] == 0
+    data, times = pattern(32 * MiB), []
+    other.start(lambda side: [side.peer.recv(b).wait().size for b in [bytearray(32 * MiB)] * 4])
+    for _ in range(4):
+        start = time.monotonic()
+        peer.send(data).wait()
+        times.append(time.monotonic() - start)
+    assert 1 / 30 < peer.estimate(32 * MiB) / min(times) < 30
+    other.hear()
