@@ -1,0 +1,387 @@
+/* What the files of the extension share.
+ *
+ * Unless it says otherwise, a function needs the GIL, and reports a failure in CPython's way: NULL
+ * or -1 with an exception set. */
+#ifndef TOWLINE_EXT_H
+#define TOWLINE_EXT_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <towline/towline.h>
+
+#define UNUSED __attribute__((unused))
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+#define FAST_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
+#define FAST_ARGUMENTS PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames
+#define STATIC_TYPE .ob_base = {.ob_base = {.ob_refcnt = 1}}
+#define WITHOUT_GIL(statement)                                                                     \
+    do {                                                                                           \
+        PyThreadState *saved_thread = PyEval_SaveThread();                                         \
+        statement;                                                                                 \
+        PyEval_RestoreThread(saved_thread);                                                        \
+    } while (0)
+
+/* Keeps dead objects of one garbage-collected type for reuse. */
+typedef struct Freelist {
+    size_t count;
+    PyObject *items[256];
+} Freelist;
+
+/* The object is untracked, and its fields are undefined. */
+static inline void *freelist_take(Freelist *list, PyTypeObject *type)
+{
+    if (list->count == 0)
+        return PyObject_GC_New(PyObject, type);
+    return PyObject_Init(list->items[--list->count], type);
+}
+
+static inline void freelist_give(Freelist *list, void *object)
+{
+    if (list->count < sizeof list->items / sizeof(PyObject *))
+        list->items[list->count++] = object;
+    else
+        PyObject_GC_Del(object);
+}
+
+/* module.c */
+
+/* Grows in the child of a fork, so that objects can tell that they were inherited. */
+extern unsigned fork_count;
+
+#define INHERITED_TEXT "the op belongs to the parent process: after a fork, make a new Node"
+
+/* An attribute of one of the package's private modules, which is imported if need be. */
+PyObject *helper(const char *module, const char *name);
+
+/* Calls such an attribute. `format` is Py_BuildValue()'s, in parentheses. */
+PyObject *call_helper(const char *module, const char *name, const char *format, ...);
+
+/* arguments.c */
+
+/* clang-format off */
+#define NAME_TABLE(X)                                                                              \
+    X(abort) X(address) X(buffer) X(call_soon) X(context) X(dtype) X(fn) X(into) X(mask) X(msg)    \
+    X(ops) X(retry) X(size) X(stream) X(tag) X(target) X(timeout)
+
+typedef enum Name {
+    NO_NAME,
+#define NAME_CODE(name) NAME_##name,
+    NAME_TABLE(NAME_CODE)
+#undef NAME_CODE
+    NAME_COUNT
+} Name;
+/* clang-format on */
+
+/* Interned. */
+extern PyObject *names[NAME_COUNT];
+
+enum { MAX_PARAMETERS = 4 };
+
+typedef struct Signature {
+    const char *function;
+    int required;   /* How many of the first parameters must be given. */
+    int positional; /* How many of them may be given by position. */
+    Name parameters[MAX_PARAMETERS];
+} Signature;
+
+int arguments_init(void);
+
+/* Fills `values` with borrowed references, and with NULL for what was not given. */
+int parse_arguments(const Signature *signature, FAST_ARGUMENTS, PyObject *values[MAX_PARAMETERS]);
+
+/* These leave their output alone when `value` is NULL. */
+int parse_u64(PyObject *value, const char *name, uint64_t *number);
+int parse_timeout(PyObject *value, tow_op_options *options);
+int parse_flag(PyObject *value, uint64_t flag, tow_op_options *options);
+
+/* The `tag=` and `mask=` of a receive or a probe. */
+int parse_match(PyObject *tag_value, PyObject *mask_value, uint64_t *tag, uint64_t *mask);
+
+/* For the methods whose only parameter is `timeout`, and for those that also have `abort`. */
+int parse_only_timeout(const char *function, FAST_ARGUMENTS, tow_op_options *options);
+int parse_close(FAST_ARGUMENTS, tow_op_options *options);
+
+/* A string of the library's, which may hold any bytes; None for NULL. */
+PyObject *text_or_none(const char *text);
+
+/* errors.c */
+
+int errors_init(PyObject *module);
+
+/* Borrowed. */
+PyObject *error_class(tow_status status);
+
+/* Raises the failure of this thread's last call into the library. Returns NULL. */
+PyObject *raise_status(tow_status status);
+
+/* Raises `exception`, taking over the reference; NULL means that one is set already. */
+PyObject *raise_object(PyObject *exception);
+
+/* Clears the current exception and returns it. */
+PyObject *take_exception(void);
+
+/* lease.c */
+
+/* Holds the memory of a buffer, or of a list of them, in place. It may be moved by assignment. */
+typedef struct Lease {
+    size_t count;
+    Py_buffer *several; /* NULL unless the buffer is a list. */
+    Py_buffer one;
+} Lease;
+
+/* The same memory as the library wants it described. */
+typedef struct Parts {
+    tow_buffer *items;
+    size_t count;
+    tow_buffer one;
+} Parts;
+
+/* On success the caller frees `parts`, once the library has read them. */
+int lease_take(Lease *lease, PyObject *buffer, bool writable, Parts *parts);
+void lease_release(Lease *lease);
+int lease_traverse(const Lease *lease, visitproc visit, void *arg);
+
+/* Sums up the addresses and sizes. */
+uint64_t lease_fingerprint(const Lease *lease);
+
+static inline void parts_free(Parts *parts)
+{
+    if (parts->items != &parts->one)
+        PyMem_Free(parts->items);
+}
+
+/* buffer.c, numpy.c and dlpack.c: of a view, they fill in at least `obj`, `buf` and `len`. */
+
+int view_take(Py_buffer *view, PyObject *buffer, bool writable);
+PyObject *buffer_from_address(PyObject *module, FAST_ARGUMENTS);
+
+/* Each raises the error that names the cure, and returns -1. */
+int refuse_strided(PyObject *buffer);
+int refuse_read_only(PyObject *buffer);
+int refuse_objects(void);
+int refuse_gpu(void);
+
+/* Serves a plain, contiguous array of a dtype that was seen before; otherwise returns false. */
+bool numpy_quick_view(Py_buffer *view, PyObject *buffer, bool writable);
+bool numpy_owns(PyObject *buffer);
+int numpy_check_dtype(PyObject *buffer);
+
+int dlpack_view(Py_buffer *view, PyObject *buffer, bool writable);
+
+/* node.c, nodes.c, peer.c and listener.c */
+
+typedef struct Node {
+    PyObject ob_base;
+    tow_node *node;
+    struct Node *next, **link; /* In the list of this process's nodes. */
+    const void *spinner;       /* The turn that last spun on it without handing it over. */
+    bool closed;
+    PyObject *weak_references;
+} Node;
+
+extern PyTypeObject NodeType, PeerType, ListenerType;
+
+void nodes_add(Node *node);
+void nodes_remove(Node *node);
+void nodes_hand_over(const void *spinner);
+void nodes_close_all(void);
+void nodes_after_fork(void);
+
+/* The one Python object of a peer or a listener. They borrow the C object. */
+PyObject *peer_wrap(Node *node, tow_peer *peer);
+PyObject *listener_wrap(Node *node, tow_listener *listener);
+
+/* stats.c */
+
+PyObject *stats_of_node(tow_node *node);
+PyObject *stats_of_peer(tow_peer *peer);
+
+/* closing.c: `with` and `async with`, for any object whose close() gives an Op. */
+
+PyObject *closing_enter(PyObject *self, PyObject *unused);
+PyObject *closing_exit(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+PyObject *closing_aenter(PyObject *self, PyObject *unused);
+PyObject *closing_aexit(PyObject *self, PyObject *const *args, Py_ssize_t nargs);
+
+/* clang-format off */
+#define CLOSING_METHODS                                                                            \
+    {"__enter__", closing_enter, METH_NOARGS, "__enter__($self, /)\n--\n\nGives this object."},    \
+    {"__exit__", METHOD(closing_exit), METH_FASTCALL,                                              \
+     "__exit__($self, kind, error, traceback, /)\n--\n\nCloses it, and waits."},                   \
+    {"__aenter__", closing_aenter, METH_NOARGS, "__aenter__($self, /)\n--\n\nGives this object."}, \
+    {"__aexit__", METHOD(closing_aexit), METH_FASTCALL,                                            \
+     "__aexit__($self, kind, error, traceback, /)\n--\n\nCloses it."}
+/* clang-format on */
+
+/* op.c, outcome.c and gather.c */
+
+typedef enum OpKind {
+    OP_SEND,
+    OP_RECV,
+    OP_FLUSH,
+    OP_CONNECT,
+    OP_ACCEPT,
+    OP_CLOSE,
+    OP_CLOSED,
+    OP_GATHER,
+} OpKind;
+
+typedef struct OpState {
+    tow_op *op;
+    OpKind kind;
+    tow_status status;    /* TOW_PENDING until the op is settled. */
+    unsigned fork_count;  /* At its start. */
+    unsigned interrupts;  /* How many of asyncio's cancels it has accepted. */
+    unsigned char depth;  /* Of gathers within gathers. */
+    bool abandoned;       /* Its waiter has left: undo it, if it succeeds. */
+    bool delivered;       /* The program has the outcome, so there is nothing to undo or to log. */
+    bool forgiving;       /* A failure is logged, and the result is None all the same. */
+    bool reported;        /* A gather answers for its failure. */
+    uint64_t fingerprint; /* Of the lease of a receive that is settled. */
+    Node *node;           /* NULL for a gather. */
+    PyObject *members;    /* A gather's tuple of ops. */
+    PyObject *into;       /* A receive's buffer, as it was given. */
+    PyObject *payload;    /* Owns `op`, once a message's bytes have been handed out. */
+    PyObject *outcome;    /* The result or the exception, once it has been asked for. */
+    PyObject *cancel_message;
+    PyObject *idle_loop; /* The loop that asked for it while none was running. */
+    PyObject *weak_references;
+} OpState;
+
+typedef struct Op {
+    PyObject ob_base;
+    OpState state;
+    Lease lease;
+} Op;
+
+extern PyTypeObject OpType;
+
+/* Make an op, have the library fill in `state.op`, and pass its status to op_started(), which
+ * returns the op or drops it. */
+Op *op_new(Node *node, OpKind kind);
+PyObject *op_started(Op *op, tow_status status);
+
+const char *op_kind_name(OpKind kind);
+PyObject *op_wait(Op *op, PyObject *unused);
+
+/* Blocks until the op is settled, whatever signals come. */
+void op_wait_out(Op *op);
+
+/* Returns whether the op has ended; if so, its buffer has been let go. Never fails. */
+bool op_settle(Op *op);
+
+/* For a waiter that leaves: cancels the op, and undoes it if it succeeds or has succeeded unseen.
+ * Returns false if the op had ended and its outcome stands. Needs that no exception is set. */
+bool op_abandon(Op *op);
+
+/* Undoes a successful op of the library, if its kind allows. */
+bool op_undo(tow_op *op, OpKind kind);
+
+/* Of a settled op. op_exception() gives None for a success. */
+PyObject *op_result(Op *op);
+PyObject *op_exception(Op *op);
+
+/* Takes over the library's op and the lease from an Op that is being freed. */
+void orphan_adopt(Op *op);
+
+PyObject *gather_start(PyObject *module, FAST_ARGUMENTS);
+void gather_settle(Op *gather);
+bool gather_undo(Op *gather);
+PyObject *gather_results(Op *gather);
+
+/* The member whose failure is the gather's, or NULL. Borrowed. */
+Op *gather_culprit(Op *gather);
+
+/* message.c and transfer.c */
+
+extern PyTypeObject MessageType, PayloadType;
+
+/* `data` is what Message.data gives, or a payload. */
+PyObject *message_new(Node *node, const tow_message *message, PyObject *data);
+
+/* Takes over `op`, a successful receive without a buffer, unless it fails. */
+PyObject *payload_new(tow_op *op);
+
+/* Without a peer, these work on the whole node. */
+PyObject *transfer_send(Node *node, tow_peer *peer, FAST_ARGUMENTS);
+PyObject *transfer_recv(Node *node, tow_peer *peer, FAST_ARGUMENTS);
+PyObject *transfer_probe(Node *node, tow_peer *peer, FAST_ARGUMENTS);
+PyObject *transfer_flush(Node *node, tow_peer *peer, FAST_ARGUMENTS);
+
+/* awaiter.c, turn.c, future.c and watcher.c */
+
+extern PyTypeObject AwaiterType, WatcherType;
+
+PyObject *awaiter_new(Op *op);
+
+/* An awaitable that gives `value` at once. */
+PyObject *awaiter_ready(PyObject *value);
+
+/* Seconds on the monotonic clock. */
+double clock_now(void);
+
+/* Stores how long this task may still keep the loop. */
+int turn_time_left(double now, double *seconds);
+
+/* Notes a bare yield, and returns the ticket for turn_resume(). */
+uint64_t turn_yield(void);
+
+/* Notes that a task runs again: after a bare yield, or with ticket 0 after waiting for an op. */
+void turn_resume(uint64_t ticket);
+
+/* Notes that this thread is about to drive the op's nodes. */
+void turn_note_spin(Op *op);
+
+/* This thread's running loop, or None. */
+PyObject *running_loop(void);
+
+/* loop.call_soon(function, argument, context=context) */
+int loop_call_soon(PyObject *loop, PyObject *function, PyObject *argument, PyObject *context);
+
+PyObject *future_cancel(Op *op, FAST_ARGUMENTS);
+PyObject *future_cancelled(Op *op, PyObject *unused);
+PyObject *future_get_loop(Op *op, PyObject *unused);
+PyObject *future_add_done_callback(Op *op, FAST_ARGUMENTS);
+PyObject *future_remove_done_callback(Op *op, PyObject *function);
+PyObject *future_make_cancelled_error(Op *op, PyObject *unused);
+
+/* Has `loop` call `function(op)` in `context`, once the op has ended. */
+int watcher_add(PyObject *loop, Op *op, PyObject *function, PyObject *context);
+
+/* Returns how many calls it took back. */
+Py_ssize_t watcher_remove(PyObject *loop, Op *op, PyObject *function);
+
+bool watchers_are_waiting(void);
+
+/* callbacks.c */
+
+void callbacks_init(void);
+
+/* Runs `callback` on the callback thread, with the GIL, once the op has ended. */
+int callbacks_add(tow_op *op, tow_callback callback, void *context);
+
+/* Has the callback thread call log_drain(). Any thread, without the GIL. */
+void callbacks_wake(void);
+
+/* For good, as the interpreter exits. */
+void callbacks_stop(void);
+bool callbacks_stopped(void);
+
+void callbacks_after_fork(void);
+
+/* log.c: none of these raises. */
+
+/* Tells the library which records the logger now wants. */
+void log_follow_level(void);
+
+void log_drain(void);
+
+/* Logs that an op failed and nobody looked, unless the program itself ended it. */
+void log_unseen_failure(tow_op *op, OpKind kind);
+
+/* Logs and clears the current exception. */
+void log_callback_failure(PyObject *function);
+
+void log_after_fork(void);
+
+#endif

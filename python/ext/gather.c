@@ -1,0 +1,126 @@
+/* towline.gather(): one op that holds many. */
+#include "ext.h"
+
+/* Settling and freeing recurse through gathers of gathers. */
+enum { MAX_DEPTH = 100 };
+
+static Py_ssize_t count_of(const Op *gather)
+{
+    return PyTuple_GET_SIZE(gather->state.members);
+}
+
+static Op *member(const Op *gather, Py_ssize_t i)
+{
+    return (Op *)PyTuple_GET_ITEM(gather->state.members, i);
+}
+
+static int list_members(Op *gather, tow_op **ops)
+{
+    for (Py_ssize_t i = 0; i < count_of(gather); i++) {
+        const Op *op = member(gather, i);
+        if (!Py_IS_TYPE(op, &OpType)) {
+            PyErr_Format(PyExc_TypeError,
+                         "gather() takes towline's ops, but item %zd is of type %s: for other "
+                         "awaitables, use asyncio.gather()",
+                         i, Py_TYPE(op)->tp_name);
+            return -1;
+        }
+        if (op->state.depth == MAX_DEPTH) {
+            PyErr_Format(PyExc_ValueError, "gathers nest at most %d deep: gather one flat list",
+                         MAX_DEPTH);
+            return -1;
+        }
+        if (op->state.depth >= gather->state.depth)
+            gather->state.depth = op->state.depth + 1;
+        ops[i] = op->state.op;
+    }
+    return 0;
+}
+
+static PyObject *start(Op *gather, const tow_op_options *options)
+{
+    size_t count = (size_t)count_of(gather);
+    tow_op **ops = PyMem_New(tow_op *, count);
+    PyObject *started = NULL;
+    if (!ops)
+        PyErr_NoMemory();
+    if (ops && list_members(gather, ops) == 0)
+        started = op_started(gather, tow_op_gather(ops, count, options, &gather->state.op));
+    else
+        Py_DECREF(gather);
+    PyMem_Free((void *)ops);
+    return started;
+}
+
+PyObject *gather_start(PyObject *module UNUSED, FAST_ARGUMENTS)
+{
+    static const Signature signature = {"gather", 1, 1, {NAME_ops, NAME_timeout}};
+    PyObject *values[MAX_PARAMETERS];
+    tow_op_options options = TOW_OP_OPTIONS_INIT;
+    if (nargs > 1 || (nargs == 1 && Py_IS_TYPE(args[0], &OpType)))
+        return PyErr_Format(PyExc_TypeError, "gather() takes one list of ops: gather([a, b])");
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
+        parse_timeout(values[1], &options) < 0)
+        return NULL;
+    PyObject *members = PySequence_Tuple(values[0]);
+    Op *gather = members ? op_new(NULL, OP_GATHER) : NULL;
+    if (!gather) {
+        Py_XDECREF(members);
+        return NULL;
+    }
+    gather->state.members = members;
+    return start(gather, &options);
+}
+
+/* From last to first, since each message goes back to the front of its queue. */
+bool gather_undo(Op *gather)
+{
+    bool undone = false;
+    for (Py_ssize_t i = count_of(gather) - 1; i >= 0; i--) {
+        Op *op = member(gather, i);
+        if (op_abandon(op) && op->state.status == TOW_CANCELLED)
+            undone = true;
+    }
+    if (undone && gather->state.status == TOW_OK && !gather->state.delivered)
+        gather->state.status = TOW_CANCELLED;
+    return undone;
+}
+
+void gather_settle(Op *gather)
+{
+    if (gather->state.abandoned)
+        gather_undo(gather);
+    for (Py_ssize_t i = 0; i < count_of(gather); i++) {
+        Op *op = member(gather, i);
+        op_settle(op);
+        op->state.reported = true;
+        /* The library does not know that a member was undone by a waiter of its own. */
+        if (op->state.status != TOW_OK && gather->state.status == TOW_OK)
+            gather->state.status = op->state.status;
+    }
+}
+
+PyObject *gather_results(Op *gather)
+{
+    PyObject *results = PyList_New(count_of(gather));
+    for (Py_ssize_t i = 0; results && i < count_of(gather); i++) {
+        op_settle(member(gather, i));
+        PyObject *result = op_result(member(gather, i));
+        if (result)
+            PyList_SET_ITEM(results, i, result);
+        else
+            Py_CLEAR(results);
+    }
+    return results;
+}
+
+Op *gather_culprit(Op *gather)
+{
+    const char *text = tow_op_error(gather->state.op);
+    for (Py_ssize_t i = 0; gather->state.status != TOW_CANCELLED && i < count_of(gather); i++) {
+        Op *op = member(gather, i);
+        if (op->state.status == gather->state.status && strstr(text, tow_op_error(op->state.op)))
+            return op;
+    }
+    return NULL;
+}

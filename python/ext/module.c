@@ -1,0 +1,105 @@
+/* towline._core: the module, and its ties to the life of the process. */
+#include "ext.h"
+
+#include <pthread.h>
+
+unsigned fork_count;
+
+PyObject *helper(const char *module, const char *name)
+{
+    PyObject *imported = PyImport_ImportModule(module);
+    if (!imported)
+        return NULL;
+    PyObject *attribute = PyObject_GetAttrString(imported, name);
+    Py_DECREF(imported);
+    return attribute;
+}
+
+PyObject *call_helper(const char *module, const char *name, const char *format, ...)
+{
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *function = arguments ? helper(module, name) : NULL;
+    PyObject *result = function ? PyObject_Call(function, arguments, NULL) : NULL;
+    Py_XDECREF(function);
+    Py_XDECREF(arguments);
+    return result;
+}
+
+static void after_fork_in_child(void)
+{
+    fork_count++;
+    nodes_after_fork();
+    callbacks_after_fork();
+    log_after_fork();
+}
+
+static PyObject *shut_down(PyObject *module UNUSED, PyObject *unused UNUSED)
+{
+    log_drain();
+    callbacks_stop();
+    nodes_close_all();
+    Py_RETURN_NONE;
+}
+
+static PyObject *parse_size(PyObject *module UNUSED, PyObject *argument)
+{
+    const char *text;
+    uint64_t size;
+    if (!PyArg_Parse(argument, "s", &text))
+        return NULL;
+    tow_status status = tow_parse_size(text, &size);
+    return status == TOW_OK ? PyLong_FromUnsignedLongLong(size) : raise_status(status);
+}
+
+static PyMethodDef functions[] = {
+    {"gather", METHOD(gather_start), FAST_KEYWORDS,
+     "gather($module, /, ops, *, timeout=None)\n--\n\n"
+     "Makes one op of many, which gives the list of their results for one wake-up.\n\n"
+     "On a failure, a cancel or a timeout it cancels the rest, and ends only when all have ended."},
+    {"buffer", METHOD(buffer_from_address), FAST_KEYWORDS,
+     "buffer($module, /, address, size, *, stream=None)\n--\n\n"
+     "Wraps `size` bytes of host memory at `address` as a writable buffer.\n\n"
+     "It neither touches nor owns them: keep them valid until the ops that use them have ended.\n"
+     "`stream` has no effect on host memory."},
+    {"parse_size", parse_size, METH_O,
+     "parse_size($module, text, /)\n--\n\nThe bytes in a size such as \"4096\" or \"64MiB\"."},
+    {"_shut_down", shut_down, METH_NOARGS,
+     "_shut_down($module, /)\n--\n\nCloses every node, as the interpreter exits."},
+    {0},
+};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "towline._core",
+    .m_doc = "The C library's objects, for Python.",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+static int add_types(PyObject *module)
+{
+    PyTypeObject *hidden[] = {&AwaiterType, &PayloadType, &WatcherType, NULL};
+    PyTypeObject *shown[] = {&ListenerType, &MessageType, &NodeType, &OpType, &PeerType, NULL};
+    for (PyTypeObject **type = hidden; *type; type++)
+        if (PyType_Ready(*type) < 0)
+            return -1;
+    for (PyTypeObject **type = shown; *type; type++)
+        if (PyModule_AddType(module, *type) < 0)
+            return -1;
+    return 0;
+}
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    if (pthread_atfork(NULL, NULL, after_fork_in_child) != 0)
+        return PyErr_NoMemory();
+    callbacks_init();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (arguments_init() < 0 || errors_init(module) < 0 || add_types(module) < 0 ||
+                   PyModule_AddStringConstant(module, "__version__", tow_version()) < 0))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,53 @@
+/* Ops that the program dropped without looking at their outcome.
+ *
+ * A pending one keeps its buffer, but not its node, until the callback thread sees it end. */
+#include "ext.h"
+
+typedef struct Orphan {
+    OpKind kind;
+    bool abandoned;
+    Lease lease;
+} Orphan;
+
+static void conclude(tow_op *op, OpKind kind, bool undo)
+{
+    if (tow_op_status(op) != TOW_OK)
+        log_unseen_failure(op, kind);
+    else if (undo)
+        op_undo(op, kind);
+}
+
+static void on_end(tow_op *op, void *context)
+{
+    Orphan *orphan = context;
+    conclude(op, orphan->kind, orphan->abandoned);
+    lease_release(&orphan->lease);
+    PyMem_Free(orphan);
+}
+
+/* If the op cannot be watched, its buffer is never let go: a leak, where the other choice is
+ * corruption. */
+static void watch(Op *op)
+{
+    Orphan *orphan = PyMem_Malloc(sizeof *orphan);
+    if (orphan)
+        *orphan = (Orphan){op->state.kind, op->state.abandoned, op->lease};
+    op->lease.count = 0;
+    op->lease.several = NULL;
+    PyObject *kind, *exception, *traceback;
+    PyErr_Fetch(&kind, &exception, &traceback);
+    if (orphan && callbacks_add(op->state.op, on_end, orphan) < 0)
+        PyMem_Free(orphan);
+    PyErr_Restore(kind, exception, traceback);
+}
+
+void orphan_adopt(Op *op)
+{
+    const OpState *state = &op->state;
+    if (state->fork_count != fork_count)
+        return;
+    if (tow_op_status(state->op) == TOW_PENDING)
+        watch(op);
+    else if (!state->reported)
+        conclude(state->op, state->kind, state->abandoned && state->status == TOW_PENDING);
+}

@@ -1,0 +1,191 @@
+/* How the end of an op becomes its result or its exception.
+ *
+ * An op is pending, then settled (Python has seen it end, and let go of the buffer), then
+ * delivered (the program has the outcome). Until it is delivered, a waiter that leaves can abandon
+ * it: a receive, an accept or a connect that succeeded is then undone, and counts as cancelled.
+ *
+ * Letting go of a buffer and making an object can run any code, on any thread. So each step records
+ * itself before it does either, or looks again afterwards. */
+#include "ext.h"
+
+bool op_undo(tow_op *op, OpKind kind)
+{
+    tow_op *close;
+    if (kind == OP_RECV || kind == OP_ACCEPT)
+        return tow_op_put_back(op) == TOW_OK;
+    if (kind != OP_CONNECT || tow_peer_close(tow_op_peer(op), NULL, &close) != TOW_OK)
+        return false;
+    tow_op_release(close);
+    return true;
+}
+
+static void undo(OpState *state)
+{
+    if (state->status == TOW_OK && !state->delivered && op_undo(state->op, state->kind))
+        state->status = TOW_CANCELLED;
+}
+
+static void settle(Op *self, tow_status status)
+{
+    OpState *state = &self->state;
+    state->status = status;
+    if (state->kind == OP_GATHER) {
+        gather_settle(self);
+        return;
+    }
+    if (state->abandoned)
+        undo(state);
+    if (state->into)
+        state->fingerprint = lease_fingerprint(&self->lease);
+    lease_release(&self->lease);
+    if (state->status != TOW_OK)
+        Py_CLEAR(state->into);
+}
+
+bool op_settle(Op *self)
+{
+    if (self->state.status != TOW_PENDING)
+        return true;
+    tow_status status = tow_op_status(self->state.op);
+    if (status == TOW_PENDING && self->state.fork_count == fork_count)
+        return false;
+    settle(self, status == TOW_PENDING ? TOW_CLOSED : status);
+    return true;
+}
+
+/* The library reads the message back out of the buffer. That was let go when the op was settled, so
+ * it is taken again; if it has moved since, the program has used the message. */
+static void undo_settled_receive(OpState *state)
+{
+    Lease lease;
+    Parts parts;
+    PyObject *into = Py_NewRef(state->into);
+    if (lease_take(&lease, into, true, &parts) == 0) {
+        if (lease_fingerprint(&lease) == state->fingerprint)
+            undo(state);
+        parts_free(&parts);
+        lease_release(&lease);
+    }
+    PyErr_Clear();
+    Py_DECREF(into);
+}
+
+bool op_abandon(Op *self)
+{
+    OpState *state = &self->state;
+    if (state->delivered || state->fork_count != fork_count)
+        return false;
+    state->abandoned = true;
+    if (state->status == TOW_PENDING) {
+        tow_op_cancel(state->op);
+        op_settle(self);
+        return true;
+    }
+    if (state->kind == OP_GATHER)
+        return gather_undo(self);
+    if (state->status != TOW_OK)
+        return false;
+    if (state->into)
+        undo_settled_receive(state);
+    else
+        undo(state);
+    return state->status != TOW_OK;
+}
+
+static PyObject *make_message(OpState *state)
+{
+    if (!state->into && !state->payload) {
+        state->payload = payload_new(state->op);
+        if (!state->payload)
+            return NULL;
+    }
+    PyObject *data = state->into ? state->into : state->payload;
+    return message_new(state->node, tow_op_message(state->op), data);
+}
+
+static PyObject *make_result(Op *self)
+{
+    switch (self->state.kind) {
+    case OP_RECV:
+        return make_message(&self->state);
+    case OP_CONNECT:
+    case OP_ACCEPT:
+        return peer_wrap(self->state.node, tow_op_peer(self->state.op));
+    case OP_GATHER:
+        return gather_results(self);
+    default:
+        Py_RETURN_NONE;
+    }
+}
+
+static const char *failure_text(const OpState *state)
+{
+    tow_status own = tow_op_status(state->op);
+    if (own == state->status)
+        return tow_op_error(state->op);
+    return own == TOW_PENDING ? INHERITED_TEXT : "the op was undone, as its waiter had left";
+}
+
+static int add_size(PyObject *exception, const tow_message *message)
+{
+    PyObject *size = PyLong_FromUnsignedLongLong(message->size);
+    int outcome = size ? PyObject_SetAttr(exception, names[NAME_size], size) : -1;
+    Py_XDECREF(size);
+    return outcome;
+}
+
+static PyObject *make_exception(Op *self)
+{
+    const OpState *state = &self->state;
+    if (state->status == TOW_CANCELLED && state->interrupts > 0)
+        return call_helper("towline._asyncio", "Cancelled", "(N)",
+                           text_or_none(failure_text(state)));
+    Op *culprit = state->kind == OP_GATHER ? gather_culprit(self) : NULL;
+    if (culprit)
+        return op_exception(culprit);
+    PyObject *exception =
+        PyObject_CallFunction(error_class(state->status), "N", text_or_none(failure_text(state)));
+    const tow_message *message = state->status == TOW_TRUNCATED ? tow_op_message(state->op) : NULL;
+    if (exception && message && add_size(exception, message) < 0)
+        Py_CLEAR(exception);
+    return exception;
+}
+
+static PyObject *deliver(Op *self)
+{
+    OpState *state = &self->state;
+    state->delivered = true;
+    if (!state->outcome) {
+        PyObject *outcome = state->status == TOW_OK ? make_result(self) : make_exception(self);
+        if (!outcome)
+            return NULL;
+        if (state->outcome)
+            Py_DECREF(outcome);
+        else
+            state->outcome = outcome;
+    }
+    return Py_NewRef(state->outcome);
+}
+
+PyObject *op_result(Op *self)
+{
+    OpState *state = &self->state;
+    if (state->status == TOW_OK)
+        return deliver(self);
+    if (state->forgiving) {
+        if (!state->delivered)
+            log_unseen_failure(state->op, state->kind);
+        state->delivered = true;
+        Py_RETURN_NONE;
+    }
+    /* The traceback would otherwise grow with each raise. */
+    PyObject *exception = deliver(self);
+    if (exception)
+        PyException_SetTraceback(exception, Py_None);
+    return raise_object(exception);
+}
+
+PyObject *op_exception(Op *self)
+{
+    return self->state.status == TOW_OK ? Py_NewRef(Py_None) : deliver(self);
+}

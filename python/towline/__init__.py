@@ -1,0 +1,69 @@
+"""Moves memory between processes, over shared memory, TCP and RDMA.
+
+    with towline.Node() as a, towline.Node() as b:
+        to_a = b.connect(a.listen().address).wait()
+        to_a.send(b"hello", tag=7).wait()
+        message = a.recv(tag=7).wait()
+
+Whatever can wait starts at once and returns an `Op`: call its `wait()`, or `await` it.
+"""
+
+import atexit as _atexit
+
+# The extension logs from destructors, where it is too late to import.
+from towline import _log as _log
+from towline._core import (
+    AccessDenied,
+    AuthError,
+    Cancelled,
+    Closed,
+    ConnectError,
+    Error,
+    LimitExceeded,
+    Listener,
+    Message,
+    Mismatch,
+    Node,
+    NotFound,
+    Op,
+    OutOfBounds,
+    Peer,
+    PeerClosed,
+    PeerLost,
+    RemoteError,
+    Timeout,
+    Truncated,
+    Unsupported,
+    _shut_down,
+    buffer,
+    gather,
+)
+from towline._core import __version__ as __version__
+
+__all__ = [
+    "AccessDenied",
+    "AuthError",
+    "Cancelled",
+    "Closed",
+    "ConnectError",
+    "Error",
+    "LimitExceeded",
+    "Listener",
+    "Message",
+    "Mismatch",
+    "Node",
+    "NotFound",
+    "Op",
+    "OutOfBounds",
+    "Peer",
+    "PeerClosed",
+    "PeerLost",
+    "RemoteError",
+    "Timeout",
+    "Truncated",
+    "Unsupported",
+    "buffer",
+    "gather",
+]
+
+_atexit.register(_shut_down)
