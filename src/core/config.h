@@ -1,0 +1,47 @@
+/* A node's options, merged with the environment and checked. */
+#ifndef TOW_CORE_CONFIG_H
+#define TOW_CORE_CONFIG_H
+
+#include <towline/node.h>
+
+/* These values travel in the handshake. */
+enum {
+    TOW_USE_SHM = 1 << 0,
+    TOW_USE_TCP = 1 << 1,
+    TOW_USE_RDMA = 1 << 2,
+    TOW_USE_CUDA = 1 << 3,
+    TOW_USE_NETWORK = TOW_USE_TCP | TOW_USE_RDMA,
+    TOW_USE_ALL = TOW_USE_SHM | TOW_USE_NETWORK | TOW_USE_CUDA,
+};
+
+typedef enum tow_single_copy {
+    TOW_SINGLE_COPY_ON,
+    TOW_SINGLE_COPY_STRICT, /* Only where it needs no PR_SET_PTRACER. */
+    TOW_SINGLE_COPY_OFF,
+} tow_single_copy;
+
+/* A text that is NULL was not given. */
+typedef struct tow_config {
+    char *token, *interfaces, *ucx, *ucx_library, *ucx_fallback;
+    unsigned transports;
+    uint64_t peer_timeout, unexpected_limit;
+    tow_single_copy single_copy;
+} tow_config;
+
+/* The caller frees `config`, also after a failure. */
+tow_status tow_config_read(const tow_node_options *options, tow_config *config);
+void tow_config_free(tow_config *config);
+
+/* Whether `interfaces` lets the node use that interface, or that RDMA port ("mlx5_0:1"). */
+bool tow_config_allows(const tow_config *config, const char *device);
+
+/* Copies the next word of a list to `word`, and moves `*list` past it. False at the end. */
+bool tow_next_word(const char **list, char *word, size_t capacity);
+
+/* The same for "NAME=value;NAME=value". `*value` points into `setting`, or is NULL without a "=". */
+bool tow_next_setting(const char **list, char *setting, size_t capacity, char **value);
+
+/* Strips white space from both ends, in place. */
+char *tow_trim(char *text);
+
+#endif

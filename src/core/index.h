@@ -1,0 +1,49 @@
+/* Queues in order of rank, and a hash table of such queues. Neither can fail to take an entry. */
+#ifndef TOW_CORE_INDEX_H
+#define TOW_CORE_INDEX_H
+
+#include "core/list.h"
+
+#include <stdint.h>
+
+typedef struct tow_ranked {
+    tow_list link;
+    uint64_t rank;
+} tow_ranked;
+
+/* Keeps `queue` sorted. Quick at its end, and near its front. */
+static inline void tow_ranked_insert(tow_list *queue, tow_ranked *entry, uint64_t rank)
+{
+    tow_list *place = queue;
+    entry->rank = rank;
+    if (!tow_list_empty(queue) && TOW_OWNER(queue->prev, tow_ranked, link)->rank > rank)
+        for (place = queue->next; TOW_OWNER(place, tow_ranked, link)->rank < rank;)
+            place = place->next;
+    tow_list_append(place, &entry->link);
+}
+
+/* Entries with one key form a ring, whose lowest rank stands for it in the bucket. */
+typedef struct tow_keyed {
+    tow_ranked peers;
+    struct tow_keyed *chain;
+    const void *scope;
+    uint64_t key;
+} tow_keyed;
+
+typedef struct tow_index {
+    tow_keyed **buckets;
+    unsigned bits;
+    size_t keys;
+    tow_keyed *first_buckets[16];
+} tow_index;
+
+void tow_index_init(tow_index *index);
+void tow_index_free(tow_index *index);
+void tow_index_add(tow_index *index, tow_keyed *entry, const void *scope, uint64_t key,
+                   uint64_t rank);
+void tow_index_remove(tow_index *index, tow_keyed *entry);
+
+/* The entry of lowest rank with that scope and key, or NULL. */
+tow_keyed *tow_index_find(const tow_index *index, const void *scope, uint64_t key);
+
+#endif

@@ -1,0 +1,70 @@
+#include "core/engine.h"
+
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+typedef struct sink {
+    tow_log_handler handler;
+    void *context;
+} sink;
+
+typedef struct record {
+    tow_task task;
+    tow_log_level level;
+    char text[TOW_TEXT_MAX];
+} record;
+
+static _Atomic int threshold = INT_MAX;
+static pthread_mutex_t sink_mutex = PTHREAD_MUTEX_INITIALIZER;
+static sink current;
+
+static void lock_sink(void)
+{
+    pthread_mutex_lock(&sink_mutex);
+}
+
+static void unlock_sink(void)
+{
+    pthread_mutex_unlock(&sink_mutex);
+}
+
+static void guard_forks(void)
+{
+    pthread_atfork(lock_sink, unlock_sink, unlock_sink);
+}
+
+void tow_log_set_handler(tow_log_level level, tow_log_handler handler, void *context)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, guard_forks);
+    lock_sink();
+    current = (sink){handler, context};
+    threshold = handler ? (int)level : INT_MAX;
+    unlock_sink();
+}
+
+static void emit(tow_task *task)
+{
+    record *entry = TOW_OWNER(task, record, task);
+    lock_sink();
+    sink to = current;
+    unlock_sink();
+    if (to.handler)
+        to.handler(entry->level, entry->text, to.context);
+    free(entry);
+}
+
+void tow_log(tow_engine *engine, tow_log_level level, const char *format, ...)
+{
+    record *entry = (int)level >= threshold ? malloc(sizeof *entry) : NULL;
+    if (!entry)
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(entry->text, sizeof entry->text, format, arguments);
+    va_end(arguments);
+    tow_scrub(entry->text);
+    entry->level = level;
+    tow_engine_defer(engine, &entry->task, emit);
+}

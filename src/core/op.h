@@ -1,0 +1,115 @@
+/* The inside of an op. Each kind of op is a struct that begins with a tow_op.
+ *
+ * An op is pending from tow_op_begin() until tow_op_finish(), which its kind calls exactly once,
+ * and only when nothing can touch its buffer any more. Being pending holds a reference. */
+#ifndef TOW_CORE_OP_H
+#define TOW_CORE_OP_H
+
+#include "core/engine.h"
+
+#include <towline/message.h>
+
+/* What the core needs to know of a peer. */
+typedef struct tow_party {
+    tow_poller *poller; /* Brings its news; NULL once it has gone. */
+    bool same_process;
+    char name[64];
+} tow_party;
+
+typedef struct tow_op_kind {
+    const char *name;
+    /* A cancel or a timeout. Calls tow_op_stopped() now, or lets the op end later. */
+    void (*stop)(tow_op *op);
+    void (*dispose)(tow_op *op);        /* Optional. */
+    tow_status (*put_back)(tow_op *op); /* Optional. */
+} tow_op_kind;
+
+/* Told, under the lock, that an op has ended. It may defer a task, but not start or stop ops. */
+typedef struct tow_watch {
+    tow_list link;
+    void (*ended)(struct tow_watch *watch, tow_op *op);
+} tow_watch;
+
+struct tow_op {
+    _Atomic tow_status status;
+    tow_status stopping; /* TOW_CANCELLED or TOW_TIMEOUT, once asked; until then TOW_OK. */
+    unsigned references;
+    bool has_message;
+    tow_engine *engine; /* NULL for tow_op_done. */
+    const tow_op_kind *kind;
+    const tow_party *party; /* Whom it waits for, if that is one peer. */
+    tow_list link, watches;
+    tow_timer deadline;
+    uint64_t timeout, began_at;
+    uint64_t idle_at;         /* When a spinner that then gave up on it last saw work. */
+    uint64_t tag, mask, size; /* What was asked for. */
+    tow_message message;      /* The result. */
+    void *data;
+    char *error;
+};
+
+enum { TOW_OP_SIZE = 448 };
+
+/* Stands for every op that succeeds within the call and has no result. */
+extern tow_op tow_op_done;
+
+typedef struct tow_op_settings {
+    uint64_t timeout; /* TOW_NEVER for none. */
+    uint64_t flags;
+    bool has_timeout;
+} tow_op_settings;
+
+/* Checks a user's options, which may be NULL. Takes no lock. */
+tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *settings);
+
+/* The start of a public function that gives an op: checks the options and takes the lock. */
+static inline tow_status tow_op_enter(tow_engine *engine, const tow_op_options *options,
+                                      tow_op_settings *settings)
+{
+    *settings = (tow_op_settings){.timeout = TOW_NEVER};
+    tow_status status = options ? tow_op_read_options(options, settings) : TOW_OK;
+    return status == TOW_OK ? tow_engine_enter(engine) : status;
+}
+
+/* Its end: releases the lock, and hands out `started`, which is NULL if memory ran out. */
+static inline tow_status tow_op_leave(tow_engine *engine, tow_op *started, tow_op **op)
+{
+    tow_engine_unlock(engine);
+    if (!started)
+        return tow_fail_memory();
+    *op = started;
+    return TOW_OK;
+}
+
+/* Makes a pending op with a reference for the caller, or returns NULL. The kind sets whatever
+ * follows the tow_op, in up to TOW_OP_SIZE bytes. */
+tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_settings *settings);
+
+void tow_op_finish(tow_op *op, tow_status status);
+void tow_op_fail(tow_op *op, tow_status status, const char *format, ...) TOW_PRINTF(3);
+
+/* Ends an op for the reason that it was asked to stop. */
+void tow_op_stopped(tow_op *op);
+
+void tow_op_stop(tow_op *op, tow_status reason);
+void tow_op_unref(tow_op *op);
+
+static inline bool tow_op_pending(const tow_op *op)
+{
+    return atomic_load_explicit(&op->status, memory_order_acquire) == TOW_PENDING;
+}
+
+/* Whether a poller should leave the rest for later, since the waiter has what it came for. A
+ * message that stays in its ring until its receive is posted is copied once less. */
+static inline bool tow_engine_satisfied(const tow_engine *engine)
+{
+    return engine->awaited && !tow_op_pending(engine->awaited);
+}
+
+/* Whether the program waits for something, rather than computes. */
+static inline bool tow_engine_awaited(const tow_engine *engine)
+{
+    return engine->spinners || engine->lead || engine->watchers;
+}
+
+#endif

@@ -1,0 +1,75 @@
+/* A span is a buffer as the library sees it: one run of offsets over any number of pieces. */
+#ifndef TOW_CORE_SPAN_H
+#define TOW_CORE_SPAN_H
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <towline/base.h>
+
+typedef struct tow_piece {
+    char *data;
+    size_t start, size; /* No piece is empty. */
+} tow_piece;
+
+typedef struct tow_span {
+    char *data; /* Of a contiguous span, which has no `pieces`. */
+    size_t size;
+    tow_piece *pieces;
+    size_t count;
+} tow_span;
+
+static inline tow_span tow_span_of(const void *data, size_t size)
+{
+    return (tow_span){(char *)data, size, NULL, 1};
+}
+
+tow_status tow_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
+
+/* Checks a user's buffer. The span is freed with tow_span_free(). */
+static inline tow_status tow_span_init(tow_span *span, const tow_buffer *parts, size_t count)
+{
+    if (count != 1 || !parts || !parts->data || parts->memory != TOW_MEMORY_HOST ||
+        parts->size > PTRDIFF_MAX)
+        return tow_span_from_parts(span, parts, count);
+    *span = tow_span_of(parts->data, parts->size);
+    return TOW_OK;
+}
+
+static inline void tow_span_free(tow_span *span)
+{
+    if (span->pieces)
+        free(span->pieces);
+    *span = tow_span_of(NULL, 0);
+}
+
+/* Makes a span of another process's memory, from an unaligned array of iovecs. TOW_INVALID, unless
+ * they add up to `total`. */
+tow_status tow_span_from_wire(tow_span *span, const void *vectors, size_t bytes, size_t total);
+
+/* Describes the bytes from `offset` on, in at most `capacity` iovecs, and returns their number.
+ * `*size` says how many bytes are wanted, and is lowered to those that fit. */
+size_t tow_span_slice(const tow_span *span, size_t offset, size_t *size, struct iovec *vectors,
+                      size_t capacity);
+
+void tow_span_copy_pieces(const tow_span *span, size_t offset, char *flat, size_t size,
+                          bool into_span);
+
+static inline void tow_span_read(const tow_span *span, size_t offset, void *to, size_t size)
+{
+    if (span->pieces)
+        tow_span_copy_pieces(span, offset, to, size, false);
+    else if (size)
+        memcpy(to, span->data + offset, size);
+}
+
+static inline void tow_span_write(const tow_span *span, size_t offset, const void *from,
+                                  size_t size)
+{
+    if (span->pieces)
+        tow_span_copy_pieces(span, offset, (char *)from, size, true);
+    else if (size)
+        memcpy(span->data + offset, from, size);
+}
+
+#endif

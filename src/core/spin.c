@@ -1,0 +1,144 @@
+/* The spin: how long it lasts, and how it shares the core and the lock. */
+#include "core/progress.h"
+
+#include <sched.h>
+
+#define BUDGET_MAX (50 * TOW_US)
+/* A peer that is being woken, or is copying its share, answers within this. If both sides gave up
+ * sooner, each would keep finding the other asleep. */
+#define PATIENCE (250 * TOW_US)
+/* After this long without work, the core is offered to others on every turn. */
+#define POLITE_AFTER (3 * TOW_US)
+/* A yield that took longer let another thread run. */
+#define YIELD_ALONE (1200)
+#define HARVEST_EVERY (50 * TOW_US)
+#define HARVEST_EAGERLY_EVERY (4 * TOW_US)
+#define SWEEP_EVERY TOW_MS
+
+enum { TURNS_PER_CLOCK = 16 };
+
+typedef struct spin {
+    tow_engine *engine;
+    tow_op *op;
+    tow_habit *habit;
+    uint64_t now, idle_at; /* 0 while not known. */
+    unsigned found;        /* Since the clock was last read. */
+    bool polite;
+} spin;
+
+void tow_habit_learn(tow_habit *habit, uint64_t idle)
+{
+    habit->budget = idle < PATIENCE + BUDGET_MAX ? BUDGET_MAX : habit->budget / 2;
+}
+
+static void let_others_lock(tow_engine *engine)
+{
+    tow_engine_unlock(engine);
+    for (int tries = 0; engine->contenders && tries < 64; tries++)
+        sched_yield();
+    tow_engine_lock(engine);
+}
+
+static void yield_core(spin *s)
+{
+    uint64_t before = s->now;
+    tow_engine_unlock(s->engine);
+    sched_yield();
+    s->now = tow_now();
+    tow_engine_lock(s->engine);
+    s->habit->crowded = s->now - before > YIELD_ALONE;
+}
+
+/* The lead sleeper alone may harvest, or its wake-up could be taken from it. */
+static void look_around(spin *s)
+{
+    tow_engine *engine = s->engine;
+    bool eager = s->polite && !(s->op && s->op->party && s->op->party->poller);
+    uint64_t every = eager ? HARVEST_EAGERLY_EVERY : HARVEST_EVERY;
+    if (!engine->lead && (s->now - engine->harvested_at > every || tow_list_empty(&engine->hot))) {
+        engine->harvested_at = s->now;
+        if (tow_engine_harvest(engine, 0, NULL) && !tow_list_empty(&engine->hot))
+            s->found |= tow_engine_poll(engine);
+    }
+    if (s->now - engine->swept_at > SWEEP_EVERY) {
+        engine->swept_at = s->now;
+        tow_engine_sweep(engine);
+    }
+}
+
+static bool worth_going_on(spin *s)
+{
+    if (!s->idle_at || (s->found & TOW_WORKED))
+        s->idle_at = s->now;
+    uint64_t idle = s->now - s->idle_at, budget = s->habit->budget;
+    if ((s->found & TOW_EXPECTING) || ((s->found & TOW_ROUSING) && budget == BUDGET_MAX))
+        budget = PATIENCE;
+    s->polite = idle > POLITE_AFTER;
+    return (s->found & TOW_WORKED) || idle < budget;
+}
+
+static bool wanted(const spin *s)
+{
+    if (s->op)
+        return tow_op_pending(s->op);
+    return !s->engine->spinners && !s->engine->lead && !s->engine->background.stopping;
+}
+
+static unsigned take_turn(spin *s)
+{
+    tow_engine *engine = s->engine;
+    engine->awaited = s->op;
+    unsigned found = tow_engine_poll(engine);
+    engine->awaited = NULL;
+    if (s->op && !(found & TOW_COPIED)) {
+        unsigned activity = atomic_load_explicit(&engine->activity, memory_order_relaxed);
+        atomic_store_explicit(&engine->activity, activity + 1, memory_order_relaxed);
+    }
+    s->found |= found;
+    return found;
+}
+
+void tow_drive(tow_engine *engine, tow_op *op, tow_habit *habit, uint64_t allowed,
+               uint64_t *deadline)
+{
+    spin s = {.engine = engine, .op = op, .habit = habit};
+    while (wanted(&s)) {
+        unsigned found = take_turn(&s);
+        bool yielding = !(found & TOW_WORKED) && (s.polite || habit->crowded);
+        /* The count runs across waits, so that a run of quick ones still serves the sources. */
+        bool due = ++engine->turns % TURNS_PER_CLOCK == 0;
+        if (due || yielding || (found & TOW_COPIED)) {
+            s.now = tow_now();
+            look_around(&s);
+            if (!wanted(&s))
+                break;
+            if (!*deadline)
+                *deadline = s.now + allowed;
+            if (!worth_going_on(&s) || s.now >= *deadline) {
+                if (op)
+                    op->idle_at = s.idle_at;
+                if (!tow_list_empty(&engine->tasks))
+                    let_others_lock(engine);
+                return;
+            }
+            if (yielding && !(s.found & TOW_WORKED))
+                yield_core(&s);
+            s.found = TOW_IDLE;
+        } else if (!found) {
+            tow_relax();
+        }
+        if (atomic_load_explicit(&engine->contenders, memory_order_relaxed) ||
+            (!tow_list_empty(&engine->tasks) && wanted(&s)))
+            let_others_lock(engine);
+    }
+    /* Yielding to a thread that computes loses a whole time slice; sleeping would not have. */
+    if (op)
+        tow_habit_learn(habit, s.idle_at ? s.now - s.idle_at : 0);
+}
+
+void tow_drive_once(tow_op *op)
+{
+    spin s = {.engine = op->engine, .op = op, .now = tow_now(), .polite = true};
+    take_turn(&s);
+    look_around(&s);
+}

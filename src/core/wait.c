@@ -1,0 +1,154 @@
+/* Users' threads as drivers: polling, spinning and sleeping for an op. */
+#include "core/progress.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+typedef struct tow_sleeper {
+    tow_watch watch;
+    tow_list link;
+    pthread_t thread;
+    _Atomic uint32_t woken;
+} tow_sleeper;
+
+static void wake_follower(tow_sleeper *sleeper)
+{
+    sleeper->woken = 1;
+    syscall(SYS_futex, &sleeper->woken, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+static void wake_sleeper(tow_watch *watch, tow_op *op)
+{
+    tow_sleeper *sleeper = TOW_OWNER(watch, tow_sleeper, watch);
+    if (sleeper != op->engine->lead)
+        wake_follower(sleeper);
+    else if (!pthread_equal(sleeper->thread, pthread_self()))
+        tow_engine_wake(op->engine);
+}
+
+/* These two return whether a signal cut the sleep short. */
+static bool lead(tow_engine *engine, tow_sleeper *sleeper, uint64_t left)
+{
+    bool interrupted = false;
+    /* A task that ran on the way to sleep could end the op, and nobody would wake us. */
+    if (!tow_list_empty(&engine->tasks) || !tow_engine_cool(engine))
+        return false;
+    engine->lead = sleeper;
+    tow_engine_harvest(engine, (int)TOW_MIN((left + TOW_MS - 1) / TOW_MS, INT_MAX), &interrupted);
+    engine->lead = NULL;
+    engine->harvested_at = tow_now();
+    return interrupted;
+}
+
+static bool follow(tow_engine *engine, tow_sleeper *sleeper, uint64_t left)
+{
+    struct timespec timeout = tow_timespec(left);
+    tow_list_append(&engine->followers, &sleeper->link);
+    tow_engine_unlock(engine);
+    long result = syscall(SYS_futex, &sleeper->woken, FUTEX_WAIT_PRIVATE, 0, &timeout, NULL, 0);
+    bool interrupted = result != 0 && errno == EINTR;
+    tow_engine_lock(engine);
+    tow_list_remove(&sleeper->link);
+    return interrupted;
+}
+
+static bool sleep_for(tow_op *op, uint64_t left)
+{
+    tow_engine *engine = op->engine;
+    tow_sleeper sleeper = {.watch.ended = wake_sleeper, .thread = pthread_self()};
+    tow_list_append(&op->watches, &sleeper.watch.link);
+    engine->spinners--;
+    bool interrupted = engine->lead ? follow(engine, &sleeper, left) : lead(engine, &sleeper, left);
+    engine->spinners++;
+    tow_list_remove(&sleeper.watch.link);
+    return interrupted;
+}
+
+static void arrive(tow_op *op)
+{
+    tow_engine *engine = op->engine;
+    tow_engine_lock(engine);
+    engine->spinners++;
+    if (engine->background.watching || !engine->background.ticking)
+        tow_background_step_back(engine);
+    if (tow_op_pending(op) && op->party && op->party->poller)
+        tow_poller_warm(engine, op->party->poller);
+}
+
+static tow_status depart(tow_op *op)
+{
+    tow_engine *engine = op->engine;
+    engine->spinners--;
+    if (!engine->lead && !tow_list_empty(&engine->followers))
+        wake_follower(TOW_OWNER(engine->followers.next, tow_sleeper, link));
+    if (!engine->background.ticking)
+        tow_background_step_back(engine);
+    tow_engine_unlock(engine);
+    return tow_op_status(op);
+}
+
+tow_status tow_op_wait_for(tow_op *op, double seconds)
+{
+    tow_status status = tow_op_status(op);
+    if (status != TOW_PENDING)
+        return status;
+    tow_engine *engine = op->engine;
+    uint64_t allowed = tow_from_seconds(seconds), deadline = 0;
+    arrive(op);
+    for (;;) {
+        tow_drive(engine, op, &engine->habit, allowed, &deadline);
+        if (!tow_op_pending(op))
+            break;
+        uint64_t now = tow_now();
+        if (now >= deadline || sleep_for(op, deadline - now))
+            break;
+    }
+    return depart(op);
+}
+
+tow_status tow_op_wait(tow_op *op)
+{
+    tow_status status;
+    do
+        status = tow_op_wait_for(op, TOW_FOREVER);
+    while (status == TOW_PENDING);
+    return status;
+}
+
+tow_status tow_op_spin(tow_op *op, double seconds)
+{
+    tow_status status = tow_op_status(op);
+    if (status != TOW_PENDING)
+        return status;
+    tow_engine *engine = op->engine;
+    uint64_t deadline = 0;
+    arrive(op);
+    /* A peer in this process may need this very thread's event loop in order to answer. */
+    tow_habit impatient = {0};
+    bool nearby = tow_op_pending(op) && op->party && op->party->same_process;
+    tow_drive(engine, op, nearby ? &impatient : &engine->habit, tow_from_seconds(seconds),
+              &deadline);
+    return depart(op);
+}
+
+void tow_engine_catch_up(tow_engine *engine, const tow_party *party)
+{
+    if (party && party->poller)
+        tow_poller_warm(engine, party->poller);
+    if (!engine->lead)
+        tow_engine_harvest(engine, 0, NULL);
+    tow_engine_poll(engine);
+}
+
+tow_status tow_op_poll(tow_op *op)
+{
+    tow_status status = tow_op_status(op);
+    if (status != TOW_PENDING)
+        return status;
+    arrive(op);
+    tow_drive_once(op);
+    return depart(op);
+}

@@ -1,0 +1,197 @@
+/* Bulk transfers on a local link.
+ *
+ * If the receiver can read the sender's memory, the sender lends its buffer with a START frame, and
+ * the two copy it between them, one transfer at a time. Otherwise the bytes go through the ring. */
+#include "link/local/state.h"
+
+#include <errno.h>
+
+enum { CHUNK = TOW_PAYLOAD_MAX, CHUNKS_PER_POLL = 8 };
+
+static tow_transfer *first_of(const tow_list *list)
+{
+    return tow_list_empty(list) ? NULL : TOW_OWNER(list->next, tow_transfer, link);
+}
+
+void tow_mover_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket)
+{
+    tow_local *local = (tow_local *)link;
+    tow_link_enlist(&link->inbound, transfer);
+    ticket->count = 0;
+    if (local->neighbour.readable)
+        tow_ticket_fill(ticket, &transfer->span, transfer->size);
+    /* A buffer at no address says: lend me yours, but do not write to mine. */
+    if (ticket->count && !local->neighbour.watchable) {
+        ticket->count = 1;
+        ticket->pieces[0] = (struct iovec){NULL, transfer->size};
+    }
+}
+
+static bool lend(tow_local *local, tow_transfer *transfer)
+{
+    tow_ticket source;
+    tow_ticket_fill(&source, &transfer->span, transfer->size);
+    if (!source.count) {
+        tow_span_free(&transfer->remote);
+        return true;
+    }
+    tow_frame frame = {.kind = TOW_FRAME_START, .id = transfer->id};
+    tow_span pieces = tow_span_of(source.pieces, source.count * sizeof *source.pieces);
+    if (!tow_local_put(local, &frame, &pieces, 0, pieces.size))
+        return false;
+    transfer->serial = local->lent_serial = tow_copy_next_serial(local->lent_serial);
+    transfer->started = true;
+    tow_list_move(&local->lent, &transfer->link);
+    return true;
+}
+
+static bool stream(tow_local *local, tow_transfer *transfer)
+{
+    tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
+    size_t size = TOW_MIN(transfer->size - transfer->done, CHUNK);
+    if (!tow_local_put(local, &frame, &transfer->span, transfer->done, size))
+        return false;
+    transfer->done += size;
+    if (transfer->done == transfer->size)
+        tow_list_move(&local->lent, &transfer->link);
+    return true;
+}
+
+/* Frames from above go first, so that bulk data delays them by one ring at most. */
+static bool may_push(const tow_local *local)
+{
+    return !tow_list_empty(&local->link.outbound) && !local->refused && !local->link.wants_room;
+}
+
+static unsigned push(tow_local *local)
+{
+    unsigned found = TOW_IDLE;
+    for (int i = 0; i < CHUNKS_PER_POLL && may_push(local); i++) {
+        tow_transfer *transfer = first_of(&local->link.outbound);
+        if (transfer->remote.size ? lend(local, transfer) : stream(local, transfer))
+            found = TOW_WORKED | TOW_COPIED;
+    }
+    return found;
+}
+
+void tow_mover_deliver(tow_link *link)
+{
+    tow_poller_warm(link->engine, link->poller);
+}
+
+bool tow_mover_drop(tow_link *link, tow_transfer *transfer)
+{
+    (void)link;
+    tow_link_unlist(transfer);
+    return true;
+}
+
+void tow_mover_start(tow_local *local, const tow_frame *frame, const void *pieces, size_t size)
+{
+    tow_transfer *transfer = tow_link_destination(&local->link, frame->id, 0, 0);
+    if (!transfer)
+        return;
+    tow_status status = local->neighbour.readable && !transfer->done
+                            ? tow_span_from_wire(&transfer->remote, pieces, size, transfer->size)
+                            : TOW_INVALID;
+    if (status == TOW_OK)
+        tow_list_move(&local->reading, &transfer->link);
+    else
+        tow_link_break(&local->link, status == TOW_INVALID ? "it described its buffer wrongly"
+                                                           : "memory ran out on this side");
+}
+
+static tow_copy copy_of(tow_local *local, tow_half *owner, const tow_transfer *transfer)
+{
+    return (tow_copy){&local->neighbour, &owner->slot,      transfer->serial,
+                      &transfer->span,   &transfer->remote, transfer->size};
+}
+
+static unsigned pull(tow_local *local, tow_transfer *transfer)
+{
+    tow_link *link = &local->link;
+    if (!local->slot_open)
+        transfer->serial = local->read_serial = tow_copy_next_serial(local->read_serial);
+    tow_copy copy = copy_of(local, local->ours, transfer);
+    if (!local->slot_open) {
+        local->slot_open = true;
+        tow_copy_open(&copy);
+        tow_local_notify(local, TOW_BELL_SHARE);
+    }
+    tow_copy_result result =
+        tow_copy_read(&copy, local->neighbour.watchable, &link->single_copy_bytes);
+    if (result == TOW_COPY_NOTHING)
+        return TOW_IDLE;
+    int error = errno;
+    atomic_thread_fence(memory_order_seq_cst);
+    /* The frames that it sent before it left are still to be read; end-of-file ends the link. */
+    if (local->theirs->closed || (result == TOW_COPY_FAILED && error == ESRCH)) {
+        local->hung_up = local->source_gone = true;
+    } else if (result == TOW_COPY_FAILED) {
+        tow_link_break(link, "a copy from its memory failed (%s): was a buffer freed too soon?",
+                       strerror(error));
+    } else if (result == TOW_COPY_WHOLE) {
+        local->slot_open = false;
+        tow_link_arrived(link, transfer, transfer->size);
+    }
+    return TOW_WORKED | TOW_COPIED;
+}
+
+/* A sender that computes keeps its core: only one that waits takes a share. */
+bool tow_mover_would_share(const tow_local *local)
+{
+    return !tow_list_empty(&local->lent) && local->shares_writes &&
+           tow_engine_awaited(local->link.engine);
+}
+
+static tow_transfer *transfer_to_share(const tow_local *local)
+{
+    uint32_t serial;
+    if (!tow_mover_would_share(local) || !tow_copy_wanted(&local->theirs->slot, &serial))
+        return NULL;
+    TOW_LIST_EACH (entry, &local->lent) {
+        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        if (transfer->started && transfer->serial == serial)
+            return transfer->remote.data || transfer->remote.pieces ? transfer : NULL;
+    }
+    return NULL;
+}
+
+static unsigned share(tow_local *local, tow_transfer *transfer)
+{
+    tow_copy copy = copy_of(local, local->theirs, transfer);
+    tow_copy_result result = tow_copy_write(&copy, &local->link.single_copy_bytes);
+    if (result == TOW_COPY_NOTHING) {
+        tow_span_free(&transfer->remote);
+        return TOW_IDLE;
+    }
+    local->shares_writes = result != TOW_COPY_FAILED;
+    tow_local_notify(local, TOW_BELL_WORK);
+    return TOW_WORKED | TOW_COPIED;
+}
+
+unsigned tow_mover_poll(tow_local *local)
+{
+    unsigned found = push(local);
+    tow_transfer *transfer = first_of(&local->reading);
+    if (transfer && !local->source_gone && !tow_engine_satisfied(local->link.engine))
+        found |= pull(local, transfer);
+    if (!found && (transfer = transfer_to_share(local)))
+        found = share(local, transfer);
+    return found | TOW_EXPECTING;
+}
+
+bool tow_mover_has_work(const tow_local *local)
+{
+    return may_push(local) || transfer_to_share(local) ||
+           (!tow_list_empty(&local->reading) && !tow_copy_waits_for_writer(&local->ours->slot));
+}
+
+void tow_mover_clear(tow_local *local)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&local->reading));)
+        tow_list_append(&local->link.inbound, entry);
+    for (tow_list *entry; (entry = tow_list_pop(&local->lent));)
+        tow_list_append(&local->link.outbound, entry);
+    tow_link_unlist_all(&local->link);
+}

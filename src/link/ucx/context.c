@@ -1,0 +1,167 @@
+/* UCX contexts: which devices and settings a link gets. */
+#include "link/ucx/state.h"
+
+#include <glob.h>
+#include <net/if.h>
+
+void tow_ucx_init(tow_ucx *ucx, tow_engine *engine, const tow_config *config)
+{
+    *ucx = (tow_ucx){.engine = engine, .config = config};
+    tow_list_init(&ucx->contexts);
+}
+
+void tow_ucx_context_release(tow_ucx_context *context)
+{
+    if (--context->references)
+        return;
+    tow_ucx_api.ucp_cleanup(context->handle);
+    free(context);
+}
+
+void tow_ucx_shut_down(tow_ucx *ucx)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&ucx->contexts));)
+        tow_ucx_context_release(TOW_OWNER(entry, tow_ucx_context, link));
+}
+
+static void add_device(char *devices, const char *name)
+{
+    size_t length = strlen(devices);
+    tow_format(devices + length, TOW_UCX_DEVICES_MAX - length, "%s%s", length ? "," : "", name);
+}
+
+static void add_interfaces(const tow_config *config, const tow_route *route, char *devices)
+{
+    const char *list = config->interfaces;
+    if (!route->loopback && !tow_config_allows(config, route->interface))
+        for (char word[IF_NAMESIZE]; tow_next_word(&list, word, sizeof word);)
+            if (if_nametoindex(word) && strcmp(word, "lo") != 0)
+                add_device(devices, word);
+    if (!*devices)
+        add_device(devices, route->interface);
+}
+
+static bool add_rdma_ports(const tow_config *config, char *devices)
+{
+    static const char folder[] = "/sys/class/infiniband/";
+    glob_t ports;
+    bool any = false;
+    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) != 0)
+        return false;
+    for (size_t i = 0; i < ports.gl_pathc; i++) {
+        char name[96];
+        const char *device = ports.gl_pathv[i] + strlen(folder);
+        tow_format(name, sizeof name, "%.*s:%s", (int)strcspn(device, "/"), device,
+                   strrchr(device, '/') + 1);
+        if (tow_config_allows(config, name)) {
+            add_device(devices, name);
+            any = true;
+        }
+    }
+    globfree(&ports);
+    return any;
+}
+
+static ucs_status_t set(ucp_config_t *settings, const char *name, const char *value)
+{
+    /* Before 1.17, a transport's settings went by their names without its prefix. */
+    if (tow_ucx_api.minor < 17 && !strncmp(name, "TCP_", 4))
+        name += 4;
+    return tow_ucx_api.ucp_config_modify(settings, name, value);
+}
+
+/* Sets one of our defaults, unless the environment has a say. */
+static void suggest(ucp_config_t *settings, const char *name, const char *value)
+{
+    char variable[64];
+    tow_format(variable, sizeof variable, "UCX_%s", name);
+    if (!getenv(variable))
+        set(settings, name, value);
+}
+
+static tow_status apply_users_settings(const char *list, ucp_config_t *settings)
+{
+    for (char setting[1024], *value; tow_next_setting(&list, setting, sizeof setting, &value);) {
+        const char *name = setting + (strncmp(setting, "UCX_", 4) ? 0 : 4);
+        ucs_status_t status = set(settings, name, value);
+        if (status != UCS_OK)
+            return tow_fail(TOW_CONNECT_ERROR,
+                            "UCX refuses the setting %s=%s (%s): `ucx_info -f` lists what it takes",
+                            setting, value, tow_ucx_explain(status));
+    }
+    return TOW_OK;
+}
+
+static tow_status configure(const tow_config *config, const tow_ucx_context *context,
+                            ucp_config_t *settings)
+{
+    static const char *const layers[] = {
+        [TOW_USE_TCP] = "tcp", [TOW_USE_RDMA] = "ib", [TOW_USE_NETWORK] = "ib,tcp"};
+    suggest(settings, "TLS", layers[context->transports]);
+    suggest(settings, "NET_DEVICES", context->devices);
+    /* The node's own options outrank the environment. */
+    if (config->transports != TOW_USE_ALL)
+        set(settings, "TLS", layers[context->transports]);
+    if (config->interfaces)
+        set(settings, "NET_DEVICES", context->devices);
+    /* More rails would reorder frames. */
+    set(settings, "MAX_EAGER_RAILS", "1");
+    if (context->transports & TOW_USE_TCP) {
+        /* Without this, a silent host blocks the caller. */
+        suggest(settings, "TCP_CONN_NB", "y");
+        /* No more than the receiver's default segment, which only an assertion of UCX guards. */
+        suggest(settings, "TCP_TX_SEG_SIZE", "64k");
+        suggest(settings, "TCP_AF_PRIO", context->ipv6 ? "inet6,inet" : "inet,inet6");
+    }
+    return apply_users_settings(config->ucx, settings);
+}
+
+static tow_status start(const tow_config *config, tow_ucx_context *context)
+{
+    ucp_config_t *settings;
+    ucs_status_t result = tow_ucx_api.ucp_config_read(NULL, NULL, &settings);
+    if (result != UCS_OK)
+        return tow_fail(TOW_CONNECT_ERROR, "UCX refuses its settings (%s): check the UCX_ variables",
+                        tow_ucx_explain(result));
+    tow_status status = configure(config, context, settings);
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                           .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+    if (status == TOW_OK)
+        result = tow_ucx_api.ucp_init_version(tow_ucx_api.major, tow_ucx_api.minor, &params,
+                                              settings, &context->handle);
+    tow_ucx_api.ucp_config_release(settings);
+    return result == UCS_OK ? status : tow_ucx_fail("start", context->devices, result);
+}
+
+tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context)
+{
+    tow_ucx_context wanted = {.references = 1, .ipv6 = route->ipv6};
+    if (route->transports & TOW_USE_TCP) {
+        add_interfaces(ucx->config, route, wanted.devices);
+        wanted.transports |= TOW_USE_TCP;
+    }
+    if ((route->transports & TOW_USE_RDMA) && add_rdma_ports(ucx->config, wanted.devices))
+        wanted.transports |= TOW_USE_RDMA;
+    if (!wanted.transports)
+        return tow_fail(TOW_UNSUPPORTED, "only rdma is allowed, and this host has no RDMA device "
+                                         "that the node may use: add tcp to the transports");
+    TOW_LIST_EACH (entry, &ucx->contexts) {
+        *context = TOW_OWNER(entry, tow_ucx_context, link);
+        if ((*context)->ipv6 == wanted.ipv6 && !strcmp((*context)->devices, wanted.devices))
+            return TOW_OK;
+    }
+    *context = malloc(sizeof wanted);
+    if (!*context)
+        return tow_fail_memory();
+    **context = wanted;
+    tow_status status = start(ucx->config, *context);
+    if (status != TOW_OK) {
+        free(*context);
+        return status;
+    }
+    tow_list_init(&(*context)->workers);
+    tow_list_append(&ucx->contexts, &(*context)->link);
+    tow_log(ucx->engine, TOW_LOG_INFO, "started UCX %u.%u.%u (%s) on %s", tow_ucx_api.major,
+            tow_ucx_api.minor, tow_ucx_api.release, tow_ucx_api.path, wanted.devices);
+    return TOW_OK;
+}

@@ -1,0 +1,284 @@
+/* A UCX link's life.
+ *
+ * Beside its endpoint it keeps the handshake's TCP socket, since end-of-file there reports a death
+ * at once on any transport. It always closes by force: that is the only thing that stops a transfer,
+ * and an orderly close has been acknowledged by then. */
+#include "link/ucx/state.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+/* The socket's end-of-file can overtake the peer's last frames. */
+#define LAST_FRAMES_WAIT (100 * TOW_MS)
+
+/* A card is this, then the worker's address. UCX trusts an address blindly, hence the checksum. */
+typedef struct card_head {
+    uint32_t major, minor;
+    uint64_t key, checksum;
+} card_head;
+
+/* FNV-1a. */
+static uint64_t checksum(const char *bytes, size_t size)
+{
+    uint64_t sum = UINT64_C(0xcbf29ce484222325);
+    for (size_t i = 0; i < size; i++)
+        sum = (sum ^ (unsigned char)bytes[i]) * UINT64_C(0x100000001b3);
+    return sum;
+}
+
+void tow_ucx_link_activate(tow_ucx_link *link)
+{
+    if (tow_list_empty(&link->active))
+        tow_list_append(&link->worker->active, &link->active);
+    tow_poller_warm(link->link.engine, link->link.poller);
+}
+
+static void on_timer(tow_timer *timer)
+{
+    tow_ucx_link *link = TOW_OWNER(timer, tow_ucx_link, timer);
+    if (!link->link.closing && link->heard != link->heard_by_then) {
+        link->heard_by_then = link->heard;
+        tow_timer_start(link->link.engine, timer, link->patience, on_timer);
+        return;
+    }
+    tow_link_break(&link->link, "%s", link->ending_why);
+    tow_ucx_link_activate(link);
+}
+
+/* Breaks the link once nothing has come for `patience`. */
+static void begin_ending(tow_ucx_link *link, uint64_t patience, const char *why)
+{
+    if (link->link.closing || (link->patience && link->patience <= patience))
+        return;
+    if (!link->patience)
+        tow_format(link->ending_why, sizeof link->ending_why, "%s", why);
+    link->patience = patience;
+    link->heard_by_then = link->heard;
+    tow_timer_start(link->link.engine, &link->timer, patience, on_timer);
+}
+
+void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status)
+{
+    char why[sizeof link->ending_why];
+    tow_format(why, sizeof why, "its process ended, or the connection broke (UCX: %s)",
+               tow_ucx_api.ucs_status_string(status));
+    link->failed = true;
+    begin_ending(link, TOW_MS, why);
+}
+
+static void on_endpoint_error(void *link, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)endpoint;
+    tow_ucx_link_fail(link, status);
+}
+
+static void on_socket(tow_source *source)
+{
+    tow_ucx_link *link = TOW_OWNER(source, tow_ucx_link, socket);
+    char byte;
+    if (recv(source->fd, &byte, 1, MSG_DONTWAIT) < 0 && (errno == EAGAIN || errno == EINTR))
+        return;
+    tow_source_stop(link->link.engine, source);
+    begin_ending(link, LAST_FRAMES_WAIT, "its process ended, or it dropped the connection");
+}
+
+static void discard(tow_link *base)
+{
+    tow_ucx_link *link = (tow_ucx_link *)base;
+    tow_ucx_worker *worker = link->worker;
+    tow_list_remove(&link->active);
+    tow_index_remove(&worker->links, &link->keyed);
+    free(link);
+    tow_ucx_worker_release(worker);
+}
+
+static void close_link(tow_link *base)
+{
+    tow_ucx_link *link = (tow_ucx_link *)base;
+    base->closing = true;
+    tow_source_stop(base->engine, &link->socket);
+    tow_socket_close(&link->socket.fd);
+    tow_ucx_link_activate(link);
+}
+
+static bool endpoint_closed(tow_ucx_link *link)
+{
+    if (link->endpoint) {
+        ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
+        void *request = tow_ucx_api.ucp_ep_close_nbx(link->endpoint, &params);
+        link->close_request = UCS_PTR_IS_PTR(request) ? request : NULL;
+        link->endpoint = NULL;
+    }
+    if (link->close_request &&
+        tow_ucx_api.ucp_request_check_status(link->close_request) != UCS_INPROGRESS) {
+        tow_ucx_api.ucp_request_free(link->close_request);
+        link->close_request = NULL;
+    }
+    return !link->close_request;
+}
+
+static unsigned finish_closing(tow_ucx_link *link)
+{
+    tow_link *base = &link->link;
+    if (!endpoint_closed(link) || link->packets || link->chunks || link->receives) {
+        tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
+        return TOW_IDLE;
+    }
+    tow_timer_stop(base->engine, &link->timer);
+    tow_link_unlist_all(base);
+    base->events->closed(base->user);
+    discard(base);
+    return TOW_WORKED;
+}
+
+unsigned tow_ucx_link_tend(tow_ucx_link *link)
+{
+    unsigned found = tow_ucx_pump(link);
+    tow_link_report(&link->link);
+    return link->link.closing ? finish_closing(link) : found;
+}
+
+static void add_transport(tow_link *link, const char *name, const char *device)
+{
+    tow_transport entry = {0};
+    tow_format(entry.name, sizeof entry.name, "%s", name);
+    tow_format(entry.device, sizeof entry.device, "%s", device);
+    for (size_t i = 0; i < link->transport_count; i++)
+        if (!memcmp(&link->transports[i], &entry, sizeof entry))
+            return;
+    if (link->transport_count < TOW_TRANSPORTS_MAX)
+        link->transports[link->transport_count++] = entry;
+}
+
+/* Every version prints an endpoint's lanes as "lane[0]:  1:tcp/eth0.0 md[1] ...", while the call
+ * that lists them is missing from 1.13. */
+static void learn_transports(tow_ucx_link *link)
+{
+    char text[8192] = "";
+    FILE *stream = fmemopen(text, sizeof text - 1, "w");
+    if (!stream)
+        return;
+    tow_ucx_api.ucp_ep_print_info(link->endpoint, stream);
+    (void)fclose(stream);
+    for (const char *lane = text; (lane = strstr(lane + 1, " lane["));) {
+        char name[32], device[40];
+        if (sscanf(lane, " lane[%*[0-9]]: %*[0-9]:%31[^/]/%39s", name, device) != 2)
+            continue;
+        char *path = strrchr(device, '.');
+        if (path)
+            *path = '\0';
+        add_transport(&link->link, name, device);
+    }
+}
+
+static double ask_time(const tow_ucx_link *link, size_t size, double otherwise)
+{
+    ucp_ep_evaluate_perf_param_t params = {.field_mask = UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE,
+                                           .message_size = size};
+    ucp_ep_evaluate_perf_attr_t answer = {.field_mask = UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME};
+    bool known = tow_ucx_api.ucp_ep_evaluate_perf(link->endpoint, &params, &answer) == UCS_OK;
+    return known && answer.estimated_time > 0 ? answer.estimated_time : otherwise;
+}
+
+/* UCX's figures come from the devices' nominal speeds. Loopback has none, and UCX takes it for a
+ * slow network. */
+static void learn_speed(tow_ucx_link *link)
+{
+    const size_t large = 1 << 30;
+    link->link.latency = 10e-6;
+    link->link.bandwidth = 3e9;
+    if (!strcmp(link->link.transports[0].device, "lo"))
+        return;
+    link->link.latency = ask_time(link, 1, link->link.latency);
+    link->link.bandwidth = (double)large / ask_time(link, large, 1);
+}
+
+static tow_status read_card(const char *card, size_t size, card_head *head)
+{
+    if (size > sizeof *head)
+        memcpy(head, card, sizeof *head);
+    if (size <= sizeof *head || head->checksum != checksum(card + sizeof *head, size - sizeof *head))
+        return tow_fail(TOW_CONNECT_ERROR, "the other side's handshake is malformed");
+    /* Mixed versions can abort the older process. */
+    if (head->major != tow_ucx_api.major || head->minor != tow_ucx_api.minor)
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "one side has UCX %u.%u and the other %u.%u, which cannot be mixed. Install "
+                        "the same on both, or choose it with TOWLINE_UCX_LIBRARY",
+                        head->major, head->minor, tow_ucx_api.major, tow_ucx_api.minor);
+    return TOW_OK;
+}
+
+static tow_status attach(tow_link *base, int socket, const void *card, size_t size)
+{
+    tow_ucx_link *link = (tow_ucx_link *)base;
+    card_head head;
+    link->socket = (tow_source){socket, on_socket};
+    tow_status status = read_card(card, size, &head);
+    if (status == TOW_OK)
+        status = tow_source_watch(base->engine, &link->socket, EPOLLIN);
+    if (status != TOW_OK)
+        return status;
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                              .address = (const ucp_address_t *)((const char *)card + sizeof head),
+                              .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                              .err_handler = {on_endpoint_error, link}};
+    tow_ucx_forget_complaint();
+    tow_poller_warm(base->engine, base->poller);
+    ucs_status_t result = tow_ucx_api.ucp_ep_create(link->worker->handle, &params, &link->endpoint);
+    if (result != UCS_OK) {
+        tow_source_stop(base->engine, &link->socket);
+        return tow_ucx_fail("reach the other side", link->worker->context->devices, result);
+    }
+    link->their_key = head.key;
+    learn_transports(link);
+    learn_speed(link);
+    return TOW_OK;
+}
+
+static tow_status create(tow_ucx_worker *worker, tow_link **made)
+{
+    static const tow_link_methods methods = {
+        attach, discard, tow_ucx_send, tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop, close_link};
+    card_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
+                      checksum((const char *)worker->address, worker->address_size)};
+    size_t card_size = sizeof head + worker->address_size;
+    if (card_size > TOW_CARD_MAX)
+        return tow_fail(TOW_LIMIT_EXCEEDED, "UCX has too many devices: name some in interfaces");
+    tow_status status = tow_random(&head.key, sizeof head.key);
+    if (status != TOW_OK)
+        return status;
+    tow_ucx_link *link = calloc(1, sizeof *link + card_size);
+    if (!link)
+        return tow_fail_memory();
+    tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
+    link->worker = worker;
+    tow_list_init(&link->active);
+    tow_index_add(&worker->links, &link->keyed, NULL, head.key, 0);
+    memcpy(link->card, &head, sizeof head);
+    memcpy(link->card + sizeof head, worker->address, worker->address_size);
+    link->link.card = link->card;
+    link->link.card_size = card_size;
+    *made = &link->link;
+    return TOW_OK;
+}
+
+tow_status tow_ucx_prepare(tow_ucx *ucx, const tow_route *route, tow_link **link)
+{
+    tow_ucx_worker *worker;
+    tow_ucx_forget_complaint();
+    tow_status status = tow_ucx_check_descriptors();
+    if (status == TOW_OK)
+        status = tow_ucx_load(ucx->config);
+    if (status == TOW_OK)
+        status = tow_ucx_worker_get(ucx, route, &worker);
+    if (status != TOW_OK)
+        return status;
+    status = create(worker, link);
+    tow_ucx_worker_release(worker);
+    return status;
+}

@@ -1,0 +1,177 @@
+#include "link/ucx/library.h"
+
+#include "core/list.h"
+#include "core/process.h"
+#include "core/status.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <ucs/config/types.h>
+#include <unistd.h>
+
+#define INSTALL_HINT "Install UCX 1.13 or later (Debian: libucx0; pip: libucx-cu12)"
+
+tow_ucx_library tow_ucx_api;
+
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic unsigned started_in; /* The generation that began to load UCX, plus one. */
+static _Thread_local char complaint[256];
+
+/* ucs_log_func_t, from a header that not every UCX installs whole. 0 stops UCX from printing. */
+static int keep_complaint(const char *file, unsigned line, const char *function,
+                          ucs_log_level_t level, const void *component, const char *format,
+                          va_list arguments)
+{
+    (void)file, (void)line, (void)function, (void)component;
+    if (level == UCS_LOG_LEVEL_FATAL)
+        return 1;
+    if (level <= UCS_LOG_LEVEL_WARN)
+        (void)vsnprintf(complaint, sizeof complaint, format, arguments);
+    return 0;
+}
+
+void tow_ucx_forget_complaint(void)
+{
+    complaint[0] = '\0';
+}
+
+const char *tow_ucx_explain(ucs_status_t status)
+{
+    static _Thread_local char text[sizeof complaint + 64];
+    tow_format(text, sizeof text, "%s%s%s", tow_ucx_api.ucs_status_string(status),
+               *complaint ? "; " : "", complaint);
+    tow_ucx_forget_complaint();
+    return text;
+}
+
+tow_status tow_ucx_fail(const char *action, const char *devices, ucs_status_t status)
+{
+    return tow_fail(TOW_CONNECT_ERROR,
+                    "UCX could not %s on %s (%s). `towline doctor` shows what it can use", action,
+                    devices, tow_ucx_explain(status));
+}
+
+tow_status tow_ucx_check_descriptors(void)
+{
+    int fds[16];
+    size_t count = 0;
+    while (count < TOW_COUNT(fds) && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        count++;
+    tow_status status = count == TOW_COUNT(fds) ? TOW_OK : tow_fail_errno("make a UCX connection");
+    while (count)
+        close(fds[--count]);
+    return status;
+}
+
+static const char *file_of(void *library, const char *symbol)
+{
+    Dl_info info;
+    void *address = library ? dlsym(library, symbol) : NULL;
+    return address && dladdr(address, &info) ? info.dli_fname : NULL;
+}
+
+static bool same_folder(const char *a, const char *b)
+{
+    char first[PATH_MAX], second[PATH_MAX];
+    if (!realpath(a, first) || !realpath(b, second))
+        return false;
+    *strrchr(first, '/') = *strrchr(second, '/') = '\0';
+    return !strcmp(first, second);
+}
+
+/* Loading UCX installs handlers for these, which are the program's to handle. */
+static void *open_politely(const char *path)
+{
+    static const int signals[] = {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
+    struct sigaction before[TOW_COUNT(signals)];
+    for (size_t i = 0; i < TOW_COUNT(signals); i++)
+        sigaction(signals[i], NULL, &before[i]);
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    for (size_t i = 0; i < TOW_COUNT(signals); i++)
+        sigaction(signals[i], &before[i], NULL);
+    return library;
+}
+
+/* The parts of two UCX versions do not work together, and the loader would mix them by name. */
+static tow_status open_library(const tow_config *config, const char *present, void **library)
+{
+    char beside[PATH_MAX];
+    const char *path = config->ucx_library;
+    if (present && path && access(path, F_OK) == 0 && !same_folder(present, path))
+        return tow_fail(TOW_UNSUPPORTED,
+                        "TOWLINE_UCX_LIBRARY asks for %s, but this process has already loaded the "
+                        "UCX of %s. Unset it, or give both the same UCX",
+                        path, present);
+    if (present && !path && strrchr(present, '/')) {
+        tow_format(beside, sizeof beside, "%.*s/libucp.so.0",
+                   (int)(strrchr(present, '/') - present), present);
+        path = beside;
+    }
+    *library = open_politely(path ? path : "libucp.so.0");
+    if (!*library && !path && config->ucx_fallback)
+        *library = open_politely(config->ucx_fallback);
+    if (!*library)
+        return tow_fail(TOW_UNSUPPORTED,
+                        "UCX, which carries TCP and RDMA, cannot be loaded: %s. " INSTALL_HINT
+                        ", or name its libucp in TOWLINE_UCX_LIBRARY",
+                        dlerror());
+    return TOW_OK;
+}
+
+static tow_status bind_functions(void *library, tow_ucx_library *api)
+{
+    const char *missing = NULL;
+#define BIND(name)                                                                                 \
+    api->name = (__typeof__(name) *)dlsym(library, #name);                                         \
+    missing = api->name ? missing : #name;
+    TOW_UCX_FUNCTIONS(BIND)
+#undef BIND
+    if (missing)
+        return tow_fail(TOW_UNSUPPORTED, "the UCX that was found lacks %s. " INSTALL_HINT, missing);
+    api->path = file_of(library, "ucp_get_version");
+    api->ucp_get_version(&api->major, &api->minor, &api->release);
+    if (api->major != 1 || api->minor < 13)
+        return tow_fail(TOW_UNSUPPORTED, "%s is UCX %u.%u. " INSTALL_HINT, api->path, api->major,
+                        api->minor);
+    return TOW_OK;
+}
+
+static tow_status load(const tow_config *config)
+{
+    void *library;
+    tow_ucx_library api;
+    const char *present =
+        file_of(dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD), "ucs_status_string");
+    tow_status status = open_library(config, present, &library);
+    if (status == TOW_OK)
+        status = bind_functions(library, &api);
+    if (status != TOW_OK)
+        return status;
+    /* UCX prints every lost peer. Its log stays as it is if it is somebody else's, or asked for. */
+    void (*push_handler)(__typeof__(keep_complaint) *) =
+        (__typeof__(push_handler))dlsym(library, "ucs_log_push_handler");
+    if (push_handler && !present && !getenv("UCX_LOG_LEVEL"))
+        push_handler(keep_complaint);
+    tow_ucx_api = api;
+    return TOW_OK;
+}
+
+tow_status tow_ucx_load(const tow_config *config)
+{
+    unsigned ours = tow_watch_forks() + 1, first = 0;
+    if (!atomic_compare_exchange_strong(&started_in, &first, ours) && first != ours)
+        return tow_fail(TOW_UNSUPPORTED,
+                        "UCX does not work in a process that was forked after it had started, so "
+                        "only this host can be reached. Start processes with spawn or exec");
+    pthread_mutex_lock(&loading);
+    tow_status status = tow_ucx_api.path ? TOW_OK : load(config);
+    pthread_mutex_unlock(&loading);
+    return status;
+}

@@ -1,0 +1,94 @@
+/* The state of UCX links, for the files of this folder.
+ *
+ * A context serves one set of devices, so that ports open only where peers are. A worker serves the
+ * links of one context, but never two to the same node: UCX pairs up the endpoints of two workers
+ * in the order in which each made them, and closing one of a crossed pair would break another link.
+ * A worker goes with its last link.
+ *
+ * UCX calls back only inside the worker's poll, and nothing is destroyed inside such a call. */
+#ifndef TOW_LINK_UCX_STATE_H
+#define TOW_LINK_UCX_STATE_H
+
+#include "core/index.h"
+#include "link/ucx/library.h"
+#include "link/ucx/ucx.h"
+
+enum { TOW_UCX_AM_FRAME = 1, TOW_UCX_AM_CHUNK = 2, TOW_UCX_DEVICES_MAX = 1024 };
+
+typedef struct tow_ucx_context {
+    tow_list link, workers;
+    size_t references; /* The node's, and its workers'. */
+    ucp_context_h handle;
+    unsigned transports;
+    bool ipv6;
+    char devices[TOW_UCX_DEVICES_MAX];
+} tow_ucx_context;
+
+typedef struct tow_ucx_worker {
+    tow_poller poller;
+    tow_source events;
+    tow_engine *engine;
+    tow_ucx_context *context;
+    tow_list link;
+    ucp_worker_h handle;
+    ucp_address_t *address;
+    size_t address_size;
+    tow_index links; /* By key. */
+    tow_list active; /* Links that have something to do outside UCX's calls. */
+    uint64_t *met;   /* The nodes that it has had a link to. */
+    size_t met_count;
+    struct tow_ucx_packet *spare;
+    size_t chunks; /* Of bulk data, in UCX's hands. */
+    bool polling;
+} tow_ucx_worker;
+
+/* What precedes a frame, and is the header of a chunk. */
+typedef struct tow_ucx_label {
+    uint64_t key; /* Of the receiving link. It is random, and told only in the handshake. */
+    uint64_t sequence;
+    tow_frame frame;
+} tow_ucx_label;
+
+typedef struct tow_ucx_link {
+    tow_link link;
+    tow_ucx_worker *worker;
+    tow_keyed keyed;
+    tow_list active;
+    ucp_ep_h endpoint;
+    void *close_request;
+    uint64_t their_key, sent, received;
+    unsigned packets, chunks, receives; /* Requests in UCX's hands. */
+    bool failed;                        /* UCX takes no more sends. */
+    uint64_t patience;                  /* Once the peer has gone: for its last frames. */
+    char ending_why[128];
+    uint64_t heard, heard_by_then;      /* Counts frames and chunks. */
+    tow_source socket;
+    tow_timer timer;
+    char card[];
+} tow_ucx_link;
+
+tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context);
+void tow_ucx_context_release(tow_ucx_context *context);
+
+/* Finds or makes a worker for a link to `route`. tow_ucx_worker_release() frees it if it has none. */
+tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_worker **worker);
+void tow_ucx_worker_release(tow_ucx_worker *worker);
+
+/* Has the worker's poll call tow_ucx_link_tend(), which returns what it found. */
+void tow_ucx_link_activate(tow_ucx_link *link);
+unsigned tow_ucx_link_tend(tow_ucx_link *link);
+void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status);
+
+ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_size, void *data,
+                              size_t size, const ucp_am_recv_param_t *info);
+ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_size, void *data,
+                              size_t size, const ucp_am_recv_param_t *info);
+bool tow_ucx_send(tow_link *link, const tow_frame *frame, const tow_span *payload);
+void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket);
+void tow_ucx_deliver(tow_link *link);
+bool tow_ucx_drop(tow_link *link, tow_transfer *transfer);
+
+/* Sends what is waiting, as far as there is room. */
+unsigned tow_ucx_pump(tow_ucx_link *link);
+
+#endif

@@ -1,0 +1,148 @@
+/* UCX workers: their life, their poll and their sleep. */
+#include "link/ucx/state.h"
+
+#include <sys/epoll.h>
+
+/* A worker that has met this many nodes takes no new link, which bounds what it remembers. */
+enum { MET_MAX = 4096 };
+
+static void destroy(tow_ucx_worker *worker)
+{
+    tow_poller_remove(&worker->poller);
+    tow_source_stop(worker->engine, &worker->events);
+    if (worker->address)
+        tow_ucx_api.ucp_worker_release_address(worker->handle, worker->address);
+    if (worker->handle)
+        tow_ucx_api.ucp_worker_destroy(worker->handle);
+    tow_list_remove(&worker->link);
+    tow_ucx_context_release(worker->context);
+    tow_index_free(&worker->links);
+    free(worker->spare);
+    free(worker->met);
+    free(worker);
+}
+
+void tow_ucx_worker_release(tow_ucx_worker *worker)
+{
+    if (!worker->links.keys && !worker->polling)
+        destroy(worker);
+}
+
+static unsigned poll_worker(tow_poller *poller)
+{
+    tow_ucx_worker *worker = TOW_OWNER(poller, tow_ucx_worker, poller);
+    worker->polling = true;
+    unsigned found = tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
+    if (!tow_list_empty(&worker->active)) {
+        tow_list active;
+        tow_list_take(&active, &worker->active);
+        for (tow_list *entry; (entry = tow_list_pop(&active));)
+            found |= tow_ucx_link_tend(TOW_OWNER(entry, tow_ucx_link, active));
+    }
+    worker->polling = false;
+    if (worker->chunks)
+        found |= found ? TOW_COPIED | TOW_EXPECTING : TOW_EXPECTING;
+    poller->used |= found & TOW_WORKED;
+    tow_ucx_worker_release(worker);
+    return found | TOW_ROUSING;
+}
+
+static bool cool(tow_poller *poller)
+{
+    tow_ucx_worker *worker = TOW_OWNER(poller, tow_ucx_worker, poller);
+    return tow_list_empty(&worker->active) && tow_ucx_api.ucp_worker_arm(worker->handle) == UCS_OK;
+}
+
+static void on_event(tow_source *source)
+{
+    tow_ucx_worker *worker = TOW_OWNER(source, tow_ucx_worker, events);
+    tow_poller_warm(worker->engine, &worker->poller);
+}
+
+static ucs_status_t handle(tow_ucx_worker *worker, unsigned id, ucp_am_recv_callback_t callback)
+{
+    ucp_am_handler_param_t params = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = id,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = callback,
+        .arg = worker};
+    return tow_ucx_api.ucp_worker_set_am_recv_handler(worker->handle, &params);
+}
+
+static ucs_status_t start(tow_ucx_worker *worker)
+{
+    ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                  .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    /* UCX's shared memory stays out of the address, whatever the settings have turned on. */
+    ucp_worker_attr_t facts = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS |
+                                             UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+                               .address_flags = UCP_WORKER_ADDRESS_FLAG_NET_ONLY};
+    ucs_status_t status =
+        tow_ucx_api.ucp_worker_create(worker->context->handle, &params, &worker->handle);
+    if (status == UCS_OK)
+        status = handle(worker, TOW_UCX_AM_FRAME, tow_ucx_on_frame);
+    if (status == UCS_OK)
+        status = handle(worker, TOW_UCX_AM_CHUNK, tow_ucx_on_chunk);
+    if (status == UCS_OK)
+        status = tow_ucx_api.ucp_worker_get_efd(worker->handle, &worker->events.fd);
+    if (status == UCS_OK)
+        status = tow_ucx_api.ucp_worker_query(worker->handle, &facts);
+    worker->address = facts.address;
+    worker->address_size = facts.address_length;
+    return status;
+}
+
+static tow_status create(tow_engine *engine, tow_ucx_context *context, tow_ucx_worker **made)
+{
+    tow_ucx_worker *worker = malloc(sizeof *worker);
+    if (!worker)
+        return tow_fail_memory();
+    *worker = (tow_ucx_worker){.poller = {.poll = poll_worker, .cool = cool},
+                               .events = {-1, on_event},
+                               .engine = engine,
+                               .context = context,
+                               .met = malloc(MET_MAX * sizeof *worker->met)};
+    context->references++;
+    tow_list_append(&context->workers, &worker->link);
+    tow_list_init(&worker->active);
+    tow_index_init(&worker->links);
+    ucs_status_t result = worker->met ? start(worker) : UCS_ERR_NO_MEMORY;
+    tow_status status = result == UCS_OK ? tow_source_watch(engine, &worker->events, EPOLLIN)
+                                         : tow_ucx_fail("make a worker", context->devices, result);
+    if (status != TOW_OK) {
+        destroy(worker);
+        return status;
+    }
+    tow_poller_warm(engine, &worker->poller);
+    *made = worker;
+    return TOW_OK;
+}
+
+static bool may_meet(const tow_ucx_worker *worker, uint64_t instance)
+{
+    for (size_t i = 0; i < worker->met_count; i++)
+        if (worker->met[i] == instance)
+            return false;
+    return worker->met_count < MET_MAX;
+}
+
+tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_worker **worker)
+{
+    tow_ucx_context *context;
+    tow_status status = tow_ucx_context_get(ucx, route, &context);
+    if (status != TOW_OK)
+        return status;
+    tow_list *entry = context->workers.next;
+    while (entry != &context->workers &&
+           !may_meet(TOW_OWNER(entry, tow_ucx_worker, link), route->instance))
+        entry = entry->next;
+    if (entry != &context->workers)
+        *worker = TOW_OWNER(entry, tow_ucx_worker, link);
+    else
+        status = create(ucx->engine, context, worker);
+    if (status == TOW_OK)
+        (*worker)->met[(*worker)->met_count++] = route->instance;
+    return status;
+}
