@@ -1,0 +1,15 @@
+# Finds UCX's headers: the system's, or else those of the libucx wheel. The library itself is loaded
+# at run time, so nothing links against it.
+find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
+if(NOT UCX_INCLUDE_DIR)
+    find_package(Python 3.11 QUIET COMPONENTS Interpreter)
+    execute_process(
+        COMMAND ${Python_EXECUTABLE} -c
+                "import importlib.util as u; print(*u.find_spec('libucx').submodule_search_locations)"
+        OUTPUT_VARIABLE wheel OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    find_path(UCX_INCLUDE_DIR ucp/api/ucp.h HINTS "${wheel}/include")
+endif()
+if(NOT UCX_INCLUDE_DIR)
+    message(FATAL_ERROR "UCX's headers are missing. Install libucx-dev, or `pip install libucx-cu12`, "
+                        "or pass -DUCX_INCLUDE_DIR=...")
+endif()
