@@ -1,0 +1,97 @@
+#include "peer/address.h"
+
+#include "core/status.h"
+#include "peer/hmac.h"
+
+#include <string.h>
+
+enum { CHECKSUM = 8 };
+
+typedef struct wire_place {
+    uint8_t version, unused;
+    uint16_t port;
+    uint8_t host[16];
+} wire_place;
+
+typedef struct wire_address {
+    char magic[4];
+    uint8_t version, count, unused[2];
+    uint64_t instance, host;
+    uint8_t secret[TOW_SECRET_SIZE];
+    wire_place places[TOW_PLACES_MAX];
+} wire_address;
+
+_Static_assert(sizeof(wire_address) + CHECKSUM == TOW_ADDRESS_MAX, "the layout has no padding");
+
+static size_t checked_size(size_t count)
+{
+    return offsetof(wire_address, places) + count * sizeof(wire_place);
+}
+
+size_t tow_address_encode(const tow_address *address, uint8_t bytes[TOW_ADDRESS_MAX])
+{
+    wire_address wire = {.magic = {'T', 'O', 'W', 'A'},
+                         .version = TOW_ADDRESS_VERSION,
+                         .count = (uint8_t)address->places.count,
+                         .instance = address->instance,
+                         .host = address->host};
+    memcpy(wire.secret, address->secret, sizeof wire.secret);
+    for (size_t i = 0; i < wire.count; i++) {
+        const tow_place *place = &address->places.at[i];
+        bool v4 = place->any.sa_family == AF_INET;
+        wire.places[i] = (wire_place){.version = v4 ? 4 : 6, .port = tow_place_port(place)};
+        if (v4)
+            memcpy(wire.places[i].host, &place->v4.sin_addr, 4);
+        else
+            memcpy(wire.places[i].host, &place->v6.sin6_addr, 16);
+    }
+    size_t size = checked_size(wire.count);
+    tow_digest checksum = tow_sha256(&wire, size);
+    memcpy(bytes, &wire, size);
+    memcpy(bytes + size, &checksum, CHECKSUM);
+    return size + CHECKSUM;
+}
+
+static bool intact(const uint8_t *bytes, size_t size)
+{
+    if (!bytes || size < checked_size(0) + CHECKSUM || memcmp(bytes, "TOWA", 4) != 0)
+        return false;
+    tow_digest checksum = tow_sha256(bytes, size - CHECKSUM);
+    return memcmp(&checksum, bytes + size - CHECKSUM, CHECKSUM) == 0;
+}
+
+static tow_status refuse(void)
+{
+    return tow_fail(TOW_INVALID, "these bytes are not a node's address, or were cut or altered on "
+                                 "the way. Pass them on whole; write a host and port as text");
+}
+
+tow_status tow_address_decode(const void *bytes, size_t size, tow_address *address)
+{
+    wire_address wire;
+    if (!intact(bytes, size))
+        return refuse();
+    memcpy(&wire, bytes, checked_size(0));
+    if (wire.version != TOW_ADDRESS_VERSION)
+        return tow_fail(TOW_INVALID,
+                        "the address has format %u, and this towline reads %d. Install the same "
+                        "version on both sides",
+                        wire.version, TOW_ADDRESS_VERSION);
+    if (wire.count > TOW_PLACES_MAX || size != checked_size(wire.count) + CHECKSUM)
+        return refuse();
+    memcpy(&wire, bytes, size - CHECKSUM);
+    *address = (tow_address){wire.instance, wire.host, .places.count = wire.count};
+    memcpy(address->secret, wire.secret, sizeof wire.secret);
+    for (size_t i = 0; i < wire.count; i++) {
+        tow_place *place = &address->places.at[i];
+        bool v4 = wire.places[i].version == 4;
+        memset(place, 0, sizeof *place);
+        place->any.sa_family = v4 ? AF_INET : AF_INET6;
+        place->v4.sin_port = htons(wire.places[i].port);
+        if (v4)
+            memcpy(&place->v4.sin_addr, wire.places[i].host, 4);
+        else
+            memcpy(&place->v6.sin6_addr, wire.places[i].host, 16);
+    }
+    return TOW_OK;
+}

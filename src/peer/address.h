@@ -1,0 +1,24 @@
+/* A node's address, and its bytes:
+ *
+ *     "TOWA"  version  count  0 0   instance  host  secret   count x place   checksum
+ *        4       1       1     2       8       8      16      count x 20        8
+ *
+ * A place is its IP version, a zero, its port and its address. The checksum is the start of the
+ * SHA-256 of all that comes before it. */
+#ifndef TOW_PEER_ADDRESS_H
+#define TOW_PEER_ADDRESS_H
+
+#include "peer/net.h"
+
+enum { TOW_ADDRESS_VERSION = 1, TOW_SECRET_SIZE = 16, TOW_ADDRESS_MAX = 48 + 20 * TOW_PLACES_MAX };
+
+typedef struct tow_address {
+    uint64_t instance, host;
+    uint8_t secret[TOW_SECRET_SIZE];
+    tow_places places;
+} tow_address;
+
+size_t tow_address_encode(const tow_address *address, uint8_t bytes[TOW_ADDRESS_MAX]);
+tow_status tow_address_decode(const void *bytes, size_t size, tow_address *address);
+
+#endif

@@ -1,0 +1,228 @@
+/* A connect op: finding the places to call, trying again, and ending. */
+#include "peer/dial.h"
+
+#define DEFAULT_TIMEOUT (30 * TOW_SECOND)
+#define FIRST_PAUSE (10 * TOW_MS)
+#define LONGEST_PAUSE (200 * TOW_MS)
+
+typedef struct connect_op {
+    tow_op op;
+    tow_dial *dial;
+} connect_op;
+
+/* A name server cannot be interrupted, so it is asked on a thread that may outlast the dial. */
+typedef struct tow_lookup {
+    tow_engine *engine;
+    tow_dial *dial;
+    tow_target target;
+} tow_lookup;
+
+/* Returns the op, for the caller to end. */
+static tow_op *wind_up(tow_dial *dial)
+{
+    tow_op *op = dial->op;
+    tow_calls_hang_up(dial);
+    tow_timer_stop(op->engine, &dial->again);
+    tow_list_remove(&dial->link);
+    if (dial->lookup)
+        dial->lookup->dial = NULL;
+    if (dial->peer) {
+        dial->peer->opened = NULL;
+        tow_peer_start_closing(dial->peer, true);
+    }
+    free(dial);
+    return op;
+}
+
+static void fail(tow_dial *dial, tow_status status, const char *why)
+{
+    tow_set_error("cannot connect to %s: %s", dial->name, why);
+    tow_op_fail(wind_up(dial), status, "%s", tow_last_error());
+}
+
+void tow_dials_close(tow_roster *roster)
+{
+    TOW_LIST_EACH (entry, &roster->dials)
+        fail(TOW_OWNER(entry, tow_dial, link), TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+}
+
+static void stop(tow_op *op)
+{
+    tow_dial *dial = ((connect_op *)op)->dial;
+    const char *why =
+        dial->lookup     ? "the name server has not answered. Check it, or give an IP address"
+        : dial->peer     ? "the handshake worked, but no data passes. A firewall must let through "
+                           "UCX's ports too; UCX_TCP_PORT_RANGE chooses them"
+        : dial->answered ? "the port is open, but the handshake has stalled. Check that it is a "
+                           "towline node, and that it is not frozen"
+        : dial->pause    ? "the port is still refused. Start the listener, or allow more time"
+                         : "nothing answers. Check the address, and any firewall on the way";
+    tow_set_error("after %g s, %s", tow_to_seconds(op->timeout), why);
+    fail(dial, op->stopping, op->stopping == TOW_TIMEOUT ? tow_last_error() : "it was cancelled");
+}
+
+void tow_dial_note(tow_dial *dial, tow_status status, int weight)
+{
+    dial->refused |= weight == TOW_REFUSED;
+    if (dial->failure && weight <= dial->weight)
+        return;
+    dial->failure = status;
+    dial->weight = weight;
+    tow_format(dial->why, sizeof dial->why, "%s", tow_last_error());
+}
+
+/* On this host, loopback leads to the node; from another, it leads anywhere but there. */
+static void call_by_address(tow_dial *dial)
+{
+    const tow_places *places = &dial->address.places;
+    unsigned transports = dial->roster->config->transports;
+    if ((transports & TOW_USE_SHM) && (tow_call_neighbour(dial) || dial->failure))
+        return;
+    bool here = dial->address.host == tow_host_id(), tried = false;
+    for (size_t i = 0; i < places->count && !(here && tried); i++) {
+        if (!here && tow_place_is_loopback(&places->at[i]))
+            continue;
+        tow_call_place(dial, &places->at[i]);
+        tried = true;
+    }
+    if (tried)
+        return;
+    if (here && (transports & TOW_USE_SHM))
+        tow_set_error("its process has ended or closed the node. Get the new node's address");
+    else if (!places->count)
+        tow_set_error("its transports allow shm alone. Allow tcp there, or use shm on one host");
+    else
+        tow_set_error("it is on another host, and reachable only through loopback. Have it listen "
+                      "on another interface, or on none, before it gives its address, and check "
+                      "its interfaces option");
+    tow_dial_note(dial, TOW_CONNECT_ERROR, TOW_DECISIVE);
+}
+
+static void call(tow_dial *dial)
+{
+    dial->failure = TOW_OK;
+    dial->refused = dial->answered = false;
+    if (dial->by_address)
+        call_by_address(dial);
+    else
+        for (size_t i = 0; i < dial->address.places.count; i++)
+            tow_call_place(dial, &dial->address.places.at[i]);
+    tow_dial_review(dial);
+}
+
+static void call_again(tow_timer *timer)
+{
+    call(TOW_OWNER(timer, tow_dial, again));
+}
+
+void tow_dial_review(tow_dial *dial)
+{
+    if (!tow_list_empty(&dial->calls))
+        return;
+    bool busy = dial->failure == TOW_PENDING;
+    if (busy || (dial->retry && dial->refused && dial->weight == TOW_REFUSED)) {
+        dial->answered = busy;
+        dial->pause = dial->pause ? TOW_MIN(2 * dial->pause, LONGEST_PAUSE) : FIRST_PAUSE;
+        tow_timer_start(dial->op->engine, &dial->again, dial->pause, call_again);
+    } else {
+        fail(dial, dial->failure, dial->why);
+    }
+}
+
+static void on_opened(void *opener, tow_peer *peer)
+{
+    tow_dial *dial = opener;
+    dial->peer = NULL;
+    if (peer->state == TOW_PEER_OPEN) {
+        dial->op->message.peer = tow_peer_ref(peer);
+        tow_op_finish(wind_up(dial), TOW_OK);
+        return;
+    }
+    tow_set_error("the handshake worked, but then no data passed (%s). A firewall must let through "
+                  "UCX's ports too; UCX_TCP_PORT_RANGE chooses them",
+                  peer->why);
+    fail(dial, TOW_CONNECT_ERROR, strcmp(peer->transports[0].name, "shm") ? tow_last_error() : peer->why);
+}
+
+void tow_dial_await_opening(tow_dial *dial, tow_peer *peer)
+{
+    tow_calls_hang_up(dial);
+    dial->peer = peer;
+    peer->opened = on_opened;
+    peer->opener = dial;
+}
+
+static void *look_up(void *argument)
+{
+    tow_lookup *lookup = argument;
+    tow_engine *engine = lookup->engine;
+    tow_places places;
+    tow_status status = tow_target_resolve(&lookup->target, false, &places);
+    tow_engine_lock(engine);
+    tow_dial *dial = lookup->dial;
+    if (dial)
+        dial->lookup = NULL;
+    if (dial && status == TOW_OK) {
+        dial->address.places = places;
+        call(dial);
+    } else if (dial) {
+        fail(dial, status, tow_last_error());
+    }
+    free(lookup);
+    tow_engine_release(engine);
+    tow_engine_unlock(engine);
+    return NULL;
+}
+
+static void start_lookup(tow_dial *dial, const tow_target *target)
+{
+    pthread_t thread;
+    tow_lookup *lookup = malloc(sizeof *lookup);
+    if (lookup)
+        *lookup = (tow_lookup){dial->op->engine, dial, *target};
+    tow_status status = lookup ? tow_thread_start(look_up, lookup, &thread) : tow_fail_memory();
+    if (status != TOW_OK) {
+        free(lookup);
+        fail(dial, status, tow_last_error());
+        return;
+    }
+    pthread_detach(thread);
+    tow_engine_retain(lookup->engine);
+    dial->lookup = lookup;
+}
+
+tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
+                           const tow_op_settings *settings)
+{
+    static const tow_op_kind kind = {.name = "connect", .stop = stop, .dispose = tow_op_drop_peer};
+    tow_op_settings timed = *settings;
+    if (!timed.has_timeout)
+        timed.timeout = DEFAULT_TIMEOUT;
+    tow_dial *dial = calloc(1, sizeof *dial);
+    tow_op *op = dial ? tow_op_begin(roster->engine, &kind, &timed) : NULL;
+    if (!op) {
+        free(dial);
+        return NULL;
+    }
+    ((connect_op *)op)->dial = dial;
+    dial->op = op;
+    dial->roster = roster;
+    dial->retry = settings->flags & TOW_RETRY;
+    dial->by_address = address != NULL;
+    tow_list_init(&dial->calls);
+    tow_list_append(&roster->dials, &dial->link);
+    if (address) {
+        dial->address = *address;
+        tow_format(dial->name, sizeof dial->name, "node %08x", (uint32_t)(address->instance >> 32));
+    } else {
+        tow_format(dial->name, sizeof dial->name, strchr(target->host, ':') ? "[%s]:%u" : "%s:%u",
+                   target->host, target->port);
+    }
+    if (roster->closed)
+        fail(dial, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    else if (address || tow_target_resolve(target, true, &dial->address.places) == TOW_OK)
+        call(dial);
+    else
+        start_lookup(dial, target);
+    return op;
+}

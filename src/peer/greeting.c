@@ -1,0 +1,68 @@
+#include "peer/greeting.h"
+
+#include "peer/address.h"
+
+#define MAGIC "towline"
+
+enum { STABLE_SIZE = offsetof(tow_greeting, step) };
+
+tow_greeting tow_greeting_of(tow_step step, size_t tail_size)
+{
+    return (tow_greeting){MAGIC, TOW_PROTOCOL_VERSION, (uint32_t)tail_size, .step = step};
+}
+
+static void end_text(char *text, size_t length)
+{
+    text[length] = '\0';
+    tow_scrub(text);
+}
+
+tow_reading tow_letter_check(tow_letter *letter, size_t size, size_t *missing)
+{
+    tow_greeting *head = &letter->head;
+    size_t whole = sizeof *head;
+    if (memcmp(head->magic, MAGIC, TOW_MIN(size, sizeof head->magic)) != 0)
+        return TOW_READ_FOREIGN;
+    if (size >= STABLE_SIZE) {
+        if (head->version != TOW_PROTOCOL_VERSION)
+            return TOW_READ_OTHER_VERSION;
+        if (head->tail_size > TOW_CARD_MAX)
+            return TOW_READ_FOREIGN;
+        whole += head->tail_size;
+    }
+    if (size < whole) {
+        *missing = whole - size;
+        return TOW_READ_PART;
+    }
+    if (head->step < TOW_HELLO || head->step > TOW_REFUSAL)
+        return TOW_READ_FOREIGN;
+    letter->tail[head->tail_size] = '\0';
+    end_text(head->caller_end, sizeof head->caller_end - 1);
+    end_text(head->callee_end, sizeof head->callee_end - 1);
+    return TOW_READ_WHOLE;
+}
+
+void tow_greeting_sign(tow_greeting *greeting, const tow_transcript *transcript, const char *token,
+                       const uint8_t *secret)
+{
+    struct {
+        tow_transcript transcript;
+        uint64_t step;
+    } subject = {*transcript, greeting->step};
+    greeting->keys = (token ? TOW_HAS_TOKEN : 0) | (secret ? TOW_HAS_SECRET : 0);
+    if (token)
+        greeting->token_proof = tow_hmac(token, strlen(token), &subject, sizeof subject);
+    if (secret)
+        greeting->secret_proof = tow_hmac(secret, TOW_SECRET_SIZE, &subject, sizeof subject);
+}
+
+unsigned tow_greeting_verify(const tow_greeting *greeting, const tow_transcript *transcript,
+                             const char *token, const uint8_t *secret)
+{
+    tow_greeting expected = {.step = greeting->step};
+    tow_greeting_sign(&expected, transcript, token, secret);
+    unsigned equal =
+        (tow_digest_equal(&greeting->token_proof, &expected.token_proof) ? TOW_HAS_TOKEN : 0) |
+        (tow_digest_equal(&greeting->secret_proof, &expected.secret_proof) ? TOW_HAS_SECRET : 0);
+    return equal & expected.keys;
+}

@@ -1,0 +1,257 @@
+#include "peer/net.h"
+
+#include "core/list.h"
+#include "core/process.h"
+#include "core/status.h"
+#include "peer/hmac.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool read_port(char *text, uint16_t *port)
+{
+    text = tow_trim(text);
+    size_t digits = strspn(text, "0123456789");
+    unsigned long value = strtoul(text, NULL, 10);
+    *port = (uint16_t)value;
+    return digits && !text[digits] && value <= UINT16_MAX;
+}
+
+tow_status tow_target_parse(const char *text, tow_target *target)
+{
+    char copy[sizeof target->host];
+    if (strlen(text) >= sizeof copy)
+        return tow_fail(TOW_INVALID, "the address is too long: write \"host:port\"");
+    memcpy(copy, text, strlen(text) + 1);
+    char *host = tow_trim(copy), *colon = strrchr(host, ':');
+    bool valid = *host && !strchr(host, '/');
+    if (*host == '[') {
+        char *end = strchr(++host, ']');
+        valid = valid && end && end != host && (!end[1] || colon == end + 1);
+        colon = valid && end[1] ? colon : NULL;
+        if (valid)
+            *end = '\0';
+    } else if (colon != strchr(host, ':')) {
+        /* A bare IPv6 address has no port. */
+        valid = inet_pton(AF_INET6, host, &(struct in6_addr){0}) == 1;
+        colon = NULL;
+    }
+    if (!valid)
+        return tow_fail(TOW_INVALID,
+                        "\"%s\" is not an address: write \"host:port\", or \"[::1]:port\" for IPv6",
+                        text);
+    target->port = 0;
+    if (colon && !read_port(colon + 1, &target->port))
+        return tow_fail(TOW_INVALID,
+                        "\"%s\" has no valid port: write \"host:port\", with a port up to 65535",
+                        text);
+    if (colon)
+        *colon = '\0';
+    tow_format(target->host, sizeof target->host, "%s", tow_trim(host));
+    return TOW_OK;
+}
+
+static bool same_host(const tow_place *a, const tow_place *b)
+{
+    if (a->any.sa_family != b->any.sa_family)
+        return false;
+    return a->any.sa_family == AF_INET ? a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr
+                                       : IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr);
+}
+
+static bool take(const struct sockaddr *address, tow_place *place)
+{
+    if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
+        return false;
+    memset(place, 0, sizeof *place);
+    memcpy(place, address, address->sa_family == AF_INET ? sizeof place->v4 : sizeof place->v6);
+    if (address->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&place->v6.sin6_addr)) {
+        struct sockaddr_in plain = {.sin_family = AF_INET, .sin_port = place->v6.sin6_port};
+        memcpy(&plain.sin_addr, place->v6.sin6_addr.s6_addr + 12, sizeof plain.sin_addr);
+        place->v4 = plain;
+    }
+    return true;
+}
+
+static void add(tow_places *places, const tow_place *place)
+{
+    for (size_t i = 0; i < places->count; i++)
+        if (same_host(&places->at[i], place))
+            return;
+    if (places->count < TOW_PLACES_MAX)
+        places->at[places->count++] = *place;
+}
+
+tow_status tow_target_resolve(const tow_target *target, bool numeric, tow_places *places)
+{
+    struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM,
+                                     .ai_flags = numeric ? AI_NUMERICHOST : 0};
+    int error = getaddrinfo(target->host, NULL, &hints, &found);
+    if (error == EAI_MEMORY)
+        return tow_fail_memory();
+    if (error == EAI_SYSTEM && errno == EMFILE)
+        return tow_fail_errno("look a host up");
+    if (error)
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "the host \"%s\" is not known (%s). Check the name, or give an IP address",
+                        target->host, gai_strerror(error));
+    places->count = 0;
+    for (const struct addrinfo *each = found; each; each = each->ai_next) {
+        tow_place place;
+        if (!take(each->ai_addr, &place))
+            continue;
+        place.v4.sin_port = htons(target->port);
+        add(places, &place);
+    }
+    freeaddrinfo(found);
+    return TOW_OK;
+}
+
+bool tow_place_is_loopback(const tow_place *place)
+{
+    return place->any.sa_family == AF_INET ? ntohl(place->v4.sin_addr.s_addr) >> 24 == 127
+                                           : IN6_IS_ADDR_LOOPBACK(&place->v6.sin6_addr);
+}
+
+bool tow_place_is_wildcard(const tow_place *place)
+{
+    return place->any.sa_family == AF_INET ? !place->v4.sin_addr.s_addr
+                                           : IN6_IS_ADDR_UNSPECIFIED(&place->v6.sin6_addr);
+}
+
+void tow_place_host(const tow_place *place, char text[TOW_PLACE_TEXT])
+{
+    if (getnameinfo(&place->any, tow_place_size(place), text, TOW_PLACE_TEXT, NULL, 0,
+                    NI_NUMERICHOST) != 0)
+        tow_format(text, TOW_PLACE_TEXT, "?");
+}
+
+void tow_place_format(const tow_place *place, char text[TOW_PLACE_TEXT])
+{
+    char host[TOW_PLACE_TEXT];
+    tow_place_host(place, host);
+    tow_format(text, TOW_PLACE_TEXT, place->any.sa_family == AF_INET ? "%s:%u" : "[%s]:%u", host,
+               tow_place_port(place));
+}
+
+bool tow_socket_end(int socket, bool ours, tow_place *place)
+{
+    tow_place raw = {0};
+    socklen_t size = sizeof raw;
+    int result = ours ? getsockname(socket, &raw.any, &size) : getpeername(socket, &raw.any, &size);
+    return result == 0 && take(&raw.any, place);
+}
+
+tow_status tow_place_interface(const tow_place *place, char name[IF_NAMESIZE])
+{
+    struct ifaddrs *all;
+    tow_format(name, IF_NAMESIZE, "lo");
+    if (tow_place_is_loopback(place))
+        return TOW_OK;
+    if (getifaddrs(&all) != 0)
+        return tow_fail_errno("list the network interfaces");
+    for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+        tow_place own;
+        if (take(each->ifa_addr, &own) && same_host(&own, place))
+            tow_format(name, IF_NAMESIZE, "%.*s", (int)strcspn(each->ifa_name, ":"), each->ifa_name);
+    }
+    freeifaddrs(all);
+    return TOW_OK;
+}
+
+/* Connecting a datagram socket asks the routing table, and sends nothing. */
+static void find_default_routes(tow_places *routed)
+{
+    static const tow_target examples[] = {{"192.0.2.1", 9}, {"2001:db8:ffff::1", 9}};
+    routed->count = 0;
+    for (size_t i = 0; i < TOW_COUNT(examples); i++) {
+        tow_places far;
+        tow_place ours;
+        if (tow_target_resolve(&examples[i], true, &far) != TOW_OK || !far.count)
+            continue;
+        int fd = socket(far.at->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+        if (fd < 0)
+            continue;
+        if (connect(fd, &far.at->any, tow_place_size(far.at)) == 0 && tow_socket_end(fd, true, &ours))
+            add(routed, &ours);
+        close(fd);
+    }
+}
+
+/* Lower is better; -1 is of no use. */
+static int rank_of(const tow_config *config, const struct ifaddrs *interface,
+                   const tow_places *routed, tow_place *place)
+{
+    if (!(interface->ifa_flags & IFF_UP) || !take(interface->ifa_addr, place))
+        return -1;
+    if (tow_place_is_loopback(place))
+        return 0;
+    bool v6 = place->any.sa_family == AF_INET6;
+    if (!tow_config_allows(config, interface->ifa_name) ||
+        (v6 && IN6_IS_ADDR_LINKLOCAL(&place->v6.sin6_addr)))
+        return -1;
+    for (size_t i = 0; i < routed->count; i++)
+        if (same_host(&routed->at[i], place))
+            return 1 + v6;
+    return interface->ifa_flags & IFF_RUNNING ? 3 + v6 : 5;
+}
+
+tow_status tow_host_places(const tow_config *config, tow_places *places)
+{
+    struct ifaddrs *all;
+    tow_places routed;
+    if (getifaddrs(&all) != 0)
+        return tow_fail_errno("list the network interfaces");
+    find_default_routes(&routed);
+    places->count = 0;
+    for (int rank = 0; rank <= 5; rank++) {
+        for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+            tow_place place;
+            if (rank_of(config, each, &routed, &place) == rank && (rank || !places->count))
+                add(places, &place);
+        }
+    }
+    freeifaddrs(all);
+    return TOW_OK;
+}
+
+uint64_t tow_host_id(void)
+{
+    struct {
+        char boot[40];
+        uint64_t network;
+    } facts = {0};
+    struct stat network;
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || read(fd, facts.boot, sizeof facts.boot) <= 0)
+        gethostname(facts.boot, sizeof facts.boot);
+    if (fd >= 0)
+        close(fd);
+    if (stat("/proc/thread-self/ns/net", &network) == 0)
+        facts.network = network.st_ino;
+    uint64_t id;
+    tow_digest digest = tow_sha256(&facts, sizeof facts);
+    memcpy(&id, &digest, sizeof id);
+    return id;
+}
+
+socklen_t tow_unix_name(uint64_t instance, struct sockaddr_un *name)
+{
+    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
+    tow_format(name->sun_path + 1, sizeof name->sun_path - 1, "towline-%016llx",
+               (unsigned long long)instance);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name->sun_path + 1));
+}
+
+int tow_socket_open(int family)
+{
+    return tow_socket_adopt(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}

@@ -1,0 +1,185 @@
+/* A peer as the program sees it: its facts, its references, and the ops that wait for it to go. */
+#include "peer/peer.h"
+
+typedef struct farewell {
+    tow_op op;
+    tow_list link;
+    tow_peer *peer;
+    bool wants_verdict;
+} farewell;
+
+void tow_peer_fail(const tow_peer *peer, tow_op *op)
+{
+    const char *name = peer->party.name, *what = op->kind->name;
+    if (peer->fate == TOW_PEER_LOST)
+        tow_op_fail(op, TOW_PEER_LOST, "the %s failed, since the peer %s is lost: %s", what, name,
+                    peer->why);
+    else if (peer->fate == TOW_PEER_CLOSED)
+        tow_op_fail(op, TOW_PEER_CLOSED,
+                    "the %s failed, since the peer %s has closed the connection. Connect again to "
+                    "go on",
+                    what, name);
+    else
+        tow_op_fail(op, TOW_CLOSED,
+                    "the %s failed, since the connection to %s was closed on this side. Wait for "
+                    "ops before closing their peer or node",
+                    what, name);
+}
+
+static void settle(farewell *waiter)
+{
+    const tow_peer *peer = waiter->peer;
+    tow_status status = waiter->wants_verdict ? peer->verdict : TOW_OK;
+    if (status == TOW_OK)
+        tow_op_finish(&waiter->op, TOW_OK);
+    else if (status == TOW_TIMEOUT)
+        tow_op_fail(&waiter->op, status,
+                    "the peer %s did not finish closing within peer_timeout (%g s), and may lack "
+                    "the last messages",
+                    peer->party.name, tow_to_seconds(peer->roster->config->peer_timeout));
+    else if (status == TOW_PEER_LOST)
+        tow_op_fail(&waiter->op, status,
+                    "the peer %s was lost while closing, and may lack the last messages: %s",
+                    peer->party.name, peer->why);
+    else
+        tow_op_fail(&waiter->op, status,
+                    "closing the peer %s was aborted, so it may lack the last messages",
+                    peer->party.name);
+}
+
+void tow_peer_bid_farewell(tow_peer *peer)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&peer->farewells));)
+        settle(TOW_OWNER(entry, farewell, link));
+}
+
+static void stop(tow_op *op)
+{
+    tow_list_remove(&((farewell *)op)->link);
+    tow_op_stopped(op);
+}
+
+static void dispose(tow_op *op)
+{
+    tow_peer_unref(((farewell *)op)->peer);
+}
+
+static tow_op *await_departure(tow_peer *peer, const tow_op_kind *kind,
+                               const tow_op_settings *settings, bool wants_verdict)
+{
+    if (peer->state == TOW_PEER_GONE)
+        return &tow_op_done;
+    farewell *waiter = (farewell *)tow_op_begin(peer->engine, kind, settings);
+    if (!waiter)
+        return NULL;
+    waiter->op.party = &peer->party;
+    waiter->peer = tow_peer_ref(peer);
+    waiter->wants_verdict = wants_verdict;
+    tow_list_append(&peer->farewells, &waiter->link);
+    return &waiter->op;
+}
+
+tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op **op)
+{
+    static const tow_op_kind kind = {.name = "close", .stop = stop, .dispose = dispose};
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(peer->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    bool abort = settings.flags & TOW_ABORT;
+    bool in_good_time = peer->state < TOW_PEER_ENDING && !peer->heard_bye;
+    tow_op *started = await_departure(peer, &kind, &settings, in_good_time && !abort);
+    if (started)
+        tow_peer_start_closing(peer, abort);
+    return tow_op_leave(peer->engine, started, op);
+}
+
+tow_status tow_peer_closed(tow_peer *peer, const tow_op_options *options, tow_op **op)
+{
+    static const tow_op_kind kind = {.name = "closed", .stop = stop, .dispose = dispose};
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(peer->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    return tow_op_leave(peer->engine, await_departure(peer, &kind, &settings, false), op);
+}
+
+bool tow_peer_alive(const tow_peer *peer)
+{
+    return peer->state == TOW_PEER_OPEN && !tow_engine_inherited(peer->engine);
+}
+
+const char *tow_peer_name(const tow_peer *peer)
+{
+    return peer->party.name;
+}
+
+const char *tow_peer_local_address(const tow_peer *peer)
+{
+    return *peer->local_address ? peer->local_address : NULL;
+}
+
+const char *tow_peer_remote_address(const tow_peer *peer)
+{
+    return *peer->remote_address ? peer->remote_address : NULL;
+}
+
+tow_listener *tow_peer_listener(const tow_peer *peer)
+{
+    return peer->listener;
+}
+
+size_t tow_peer_transports(const tow_peer *peer, const tow_transport **transports)
+{
+    *transports = peer->transports;
+    return peer->transport_count;
+}
+
+double tow_peer_estimate(const tow_peer *peer, uint64_t size)
+{
+    return peer->latency + (double)size / peer->bandwidth;
+}
+
+void tow_peer_set_context(tow_peer *peer, void *context)
+{
+    peer->context = context;
+}
+
+void *tow_peer_context(const tow_peer *peer)
+{
+    return peer->context;
+}
+
+void tow_peer_free(tow_peer *peer)
+{
+    if (peer->listener)
+        tow_listener_unref(peer->listener);
+    tow_engine_release(peer->engine);
+    free(peer);
+}
+
+void tow_op_drop_peer(tow_op *op)
+{
+    if (op->message.peer)
+        tow_peer_unref(op->message.peer);
+}
+
+tow_peer *tow_peer_retain(tow_peer *peer)
+{
+    if (tow_engine_inherited(peer->engine))
+        return peer;
+    tow_engine_lock(peer->engine);
+    tow_peer_ref(peer);
+    tow_engine_unlock(peer->engine);
+    return peer;
+}
+
+void tow_peer_release(tow_peer *peer)
+{
+    if (!peer || tow_engine_inherited(peer->engine))
+        return;
+    tow_engine *engine = peer->engine;
+    tow_engine_lock(engine);
+    tow_peer_unref(peer);
+    tow_engine_unlock(engine);
+}

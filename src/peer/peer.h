@@ -1,0 +1,181 @@
+/* Peers, and the roster that holds a node's.
+ *
+ * A peer only moves forward through its states. However it leaves, it passes through
+ * TOW_PEER_ENDING. An orderly close is BYE both ways and then FIN both ways: after its BYE a side
+ * starts nothing, and its FIN says that nothing it had started is still under way.
+ *
+ * What the frames above TOW_MESSAGE_FRAMES mean is left to a service. */
+#ifndef TOW_PEER_PEER_H
+#define TOW_PEER_PEER_H
+
+#include "link/ucx/ucx.h"
+#include "peer/address.h"
+
+enum { TOW_HANDSHAKES_MAX = 256, TOW_UNACCEPTED_MAX = 4096 };
+
+typedef struct tow_roster tow_roster;
+
+typedef enum tow_peer_state {
+    TOW_PEER_OPENING,  /* The link is attached, and has not yet carried a frame both ways. */
+    TOW_PEER_OPEN,
+    TOW_PEER_DRAINING, /* One side closes; what was queued still goes. */
+    TOW_PEER_LEAVING,  /* Our BYE has gone; transfers finish. */
+    TOW_PEER_ENDING,   /* The link is closing, and may still touch the buffers that it has. */
+    TOW_PEER_GONE,
+} tow_peer_state;
+
+typedef struct tow_service {
+    size_t peer_size; /* Of a struct that begins with a tow_peer. It starts as zeros. */
+    void (*init)(tow_peer *peer);
+    void (*start)(tow_peer *peer); /* It may send from now on. */
+    void (*frame)(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
+    void (*room)(tow_peer *peer);
+    void (*moved)(tow_peer *peer, tow_transfer *transfer);
+    /* `state`, `closed_here` or `heard_bye` has changed. By TOW_PEER_GONE every op must end. */
+    void (*changed)(tow_peer *peer);
+    bool (*drained)(const tow_peer *peer); /* Nothing waits to be sent. */
+    bool (*quiet)(const tow_peer *peer);   /* Nothing is under way. */
+    tow_status (*admit)(const tow_roster *roster); /* Whether the node can take another peer. */
+} tow_service;
+
+struct tow_peer {
+    _Atomic tow_peer_state state;
+    tow_link *link;    /* NULL once gone. */
+    tow_engine *engine;
+    tow_roster *roster;
+    size_t references; /* One is the roster's, until it has gone. */
+    tow_list backlog;  /* Control frames that the link had no room for. */
+    size_t backlog_count;
+    bool heard, closed_here, heard_bye, heard_fin, sent_fin;
+    tow_party party;
+
+    tow_status fate;    /* What its ops end with, once it is no longer open. */
+    tow_status verdict; /* What a close ends with. */
+    char why[200];      /* How it was lost. */
+    tow_timer heartbeat, close_deadline;
+    uint64_t beat, silence;
+
+    tow_list member, unaccepted;
+    tow_list farewells; /* Ops that wait for it to go. */
+    /* Told once that it has opened, or else that it is ending. Set by whoever connected. */
+    void (*opened)(void *opener, tow_peer *peer);
+    void *opener;
+    bool called_us;
+
+    tow_listener *listener;
+    char local_address[TOW_PLACE_TEXT], remote_address[TOW_PLACE_TEXT];
+    double latency, bandwidth;
+    size_t transport_count;
+    tow_transport transports[TOW_TRANSPORTS_MAX];
+    void *context;
+};
+
+struct tow_listener {
+    tow_roster *roster;
+    size_t references;
+    uint64_t id;
+    struct tow_door *door; /* NULL once closed. */
+    char address[TOW_PLACE_TEXT], host[TOW_PLACE_TEXT];
+    uint16_t port;
+    void *context;
+};
+
+struct tow_roster {
+    tow_engine *engine;
+    const tow_config *config;
+    const tow_service *service;
+    void (*emptied)(tow_roster *roster); /* After tow_roster_close(), the last peer has gone. */
+    tow_ucx ucx;
+    uint64_t instance;
+    uint8_t secret[TOW_SECRET_SIZE];
+    bool closed;
+    char unanswered[TOW_PLACE_TEXT]; /* A peer that let the node's close time out. */
+
+    tow_list peers;      /* All that have not gone, oldest first. */
+    tow_list unaccepted; /* Each with a reference. */
+    tow_list accepts, dials;
+    size_t unaccepted_count, arriving_count;
+
+    tow_list doors, visitors;
+    size_t visitor_count;
+    int spare;        /* A descriptor to give up, in order to tell a caller that none is left. */
+    tow_timer reopen; /* Runs while the doors are not watched. */
+    uint8_t address[TOW_ADDRESS_MAX];
+    size_t address_size;
+
+    uint64_t refused_handshakes, peers_lost;
+};
+
+#define TOW_NODE_CLOSED_TEXT "this node was closed: make a new one"
+
+/* roster.c */
+tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_config *config,
+                           const tow_service *service, void (*emptied)(tow_roster *));
+void tow_roster_close(tow_roster *roster, bool abort);
+void tow_roster_announce(tow_roster *roster, tow_peer *peer);
+tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings);
+
+/* doors.c; the first two take the lock. */
+tow_status tow_roster_listen(tow_roster *roster, const char *address, tow_listener **listener);
+tow_status tow_roster_address(tow_roster *roster, const void **address, size_t *size);
+void tow_doors_close(tow_roster *roster);
+void tow_listener_unref(tow_listener *listener);
+
+/* dial.c; one of `target` and `address` is NULL. */
+tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
+                           const tow_op_settings *settings);
+void tow_dials_close(tow_roster *roster);
+
+/* What a handshake has found out. The texts are empty for a peer that came by an address. */
+typedef struct tow_meeting {
+    bool called_us;
+    uint64_t instance, peer_timeout;
+    const char *local_address, *remote_address;
+    tow_listener *listener;
+} tow_meeting;
+
+/* session.c */
+void tow_peer_begin(tow_peer *peer, tow_roster *roster, tow_link *link, const tow_meeting *meeting);
+void tow_peer_start_closing(tow_peer *peer, bool abort);
+void tow_peer_lose(tow_peer *peer, const char *why);
+
+/* Sends a control frame, now or as soon as there is room. */
+void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
+
+/* Takes a close as far as it can go. The service calls it when it may have become drained. */
+void tow_peer_advance(tow_peer *peer);
+
+/* Sends a frame, or returns false; the service is then told when there is room. */
+static inline bool tow_peer_try(tow_peer *peer, const tow_frame *frame, const tow_span *payload)
+{
+    return !peer->backlog_count && peer->link->methods->send(peer->link, frame, payload);
+}
+
+/* peer.c */
+void tow_peer_free(tow_peer *peer);
+void tow_peer_bid_farewell(tow_peer *peer);
+
+/* Ends an op with the peer's fate. */
+void tow_peer_fail(const tow_peer *peer, tow_op *op);
+
+static inline tow_peer *tow_peer_ref(tow_peer *peer)
+{
+    peer->references++;
+    return peer;
+}
+
+static inline void tow_peer_unref(tow_peer *peer)
+{
+    if (!--peer->references)
+        tow_peer_free(peer);
+}
+
+static inline tow_peer_state tow_peer_state_of(const tow_peer *peer)
+{
+    return atomic_load_explicit(&peer->state, memory_order_relaxed);
+}
+
+/* The `dispose` of an op whose result is a peer. */
+void tow_op_drop_peer(tow_op *op);
+
+#endif

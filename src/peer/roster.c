@@ -1,0 +1,96 @@
+/* A node's peers as a whole: accepting them, and closing them all. */
+#include "peer/peer.h"
+
+typedef struct accept_op {
+    tow_op op;
+    tow_list link;
+    bool returned;
+} accept_op;
+
+tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_config *config,
+                           const tow_service *service, void (*emptied)(tow_roster *))
+{
+    *roster = (tow_roster){engine, config, service, emptied, .spare = -1};
+    tow_ucx_init(&roster->ucx, engine, config);
+    tow_list *lists[] = {&roster->peers, &roster->unaccepted, &roster->accepts,
+                         &roster->dials, &roster->doors,      &roster->visitors};
+    for (size_t i = 0; i < TOW_COUNT(lists); i++)
+        tow_list_init(lists[i]);
+    tow_status status = tow_random(&roster->instance, sizeof roster->instance);
+    return status == TOW_OK ? tow_random(roster->secret, sizeof roster->secret) : status;
+}
+
+static tow_peer *take_unaccepted(tow_roster *roster)
+{
+    tow_list *entry = tow_list_pop(&roster->unaccepted);
+    roster->unaccepted_count -= entry != NULL;
+    return entry ? TOW_OWNER(entry, tow_peer, unaccepted) : NULL;
+}
+
+/* Gives the peer to the oldest accept, or else queues it before `place`. */
+static void offer(tow_roster *roster, tow_peer *peer, tow_list *place)
+{
+    tow_peer_ref(peer);
+    tow_list *entry = tow_list_pop(&roster->accepts);
+    if (entry) {
+        tow_op *op = &TOW_OWNER(entry, accept_op, link)->op;
+        op->message.peer = peer;
+        tow_op_finish(op, TOW_OK);
+    } else {
+        tow_list_append(place, &peer->unaccepted);
+        roster->unaccepted_count++;
+    }
+}
+
+void tow_roster_announce(tow_roster *roster, tow_peer *peer)
+{
+    offer(roster, peer, &roster->unaccepted);
+}
+
+static void stop(tow_op *op)
+{
+    tow_list_remove(&((accept_op *)op)->link);
+    tow_op_stopped(op);
+}
+
+static tow_status put_back(tow_op *op)
+{
+    accept_op *accepted = (accept_op *)op;
+    tow_roster *roster = op->message.peer->roster;
+    if (accepted->returned)
+        return tow_fail(TOW_INVALID, "this accept was put back already");
+    accepted->returned = true;
+    if (!roster->closed)
+        offer(roster, op->message.peer, roster->unaccepted.next);
+    return TOW_OK;
+}
+
+tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings)
+{
+    static const tow_op_kind kind = {"accept", stop, tow_op_drop_peer, put_back};
+    tow_op *op = tow_op_begin(roster->engine, &kind, settings);
+    if (!op)
+        return NULL;
+    ((accept_op *)op)->returned = false;
+    op->message.peer = take_unaccepted(roster);
+    if (op->message.peer)
+        tow_op_finish(op, TOW_OK);
+    else if (roster->closed)
+        tow_op_fail(op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    else
+        tow_list_append(&roster->accepts, &((accept_op *)op)->link);
+    return op;
+}
+
+void tow_roster_close(tow_roster *roster, bool abort)
+{
+    roster->closed = true;
+    tow_doors_close(roster);
+    tow_dials_close(roster);
+    for (tow_list *entry; (entry = tow_list_pop(&roster->accepts));)
+        tow_op_fail(&TOW_OWNER(entry, accept_op, link)->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    for (tow_peer *peer; (peer = take_unaccepted(roster));)
+        tow_peer_unref(peer);
+    TOW_LIST_EACH (entry, &roster->peers)
+        tow_peer_start_closing(TOW_OWNER(entry, tow_peer, member), abort);
+}

@@ -1,0 +1,299 @@
+/* A peer's life on its link: opening, heartbeats, control frames and the ways to leave. */
+#include "peer/peer.h"
+
+enum { OPEN = TOW_PEER_FRAMES, HEARTBEAT, BYE, FIN };
+enum { BEATS_PER_TIMEOUT = 4, BACKLOG_MAX = 1 << 20 };
+
+typedef struct delayed {
+    tow_list link;
+    tow_frame frame;
+    size_t size;
+    char payload[];
+} delayed;
+
+static void enter(tow_peer *peer, tow_peer_state state)
+{
+    if (peer->state == TOW_PEER_OPENING && peer->called_us)
+        peer->roster->arriving_count--;
+    peer->state = state;
+    void (*opened)(void *, tow_peer *) = peer->opened;
+    peer->opened = NULL;
+    if (opened)
+        opened(peer->opener, peer);
+}
+
+static void end(tow_peer *peer, tow_status verdict)
+{
+    if (peer->state >= TOW_PEER_ENDING)
+        return;
+    peer->verdict = verdict;
+    tow_timer_stop(peer->engine, &peer->heartbeat);
+    tow_timer_stop(peer->engine, &peer->close_deadline);
+    for (tow_list *entry; (entry = tow_list_pop(&peer->backlog));)
+        free(TOW_OWNER(entry, delayed, link));
+    peer->backlog_count = 0;
+    peer->link->methods->close(peer->link);
+    enter(peer, TOW_PEER_ENDING);
+    peer->roster->service->changed(peer);
+}
+
+void tow_peer_lose(tow_peer *peer, const char *why)
+{
+    if (peer->state >= TOW_PEER_ENDING)
+        return;
+    tow_format(peer->why, sizeof peer->why, "%s", why);
+    peer->fate = TOW_PEER_LOST;
+    peer->roster->peers_lost += peer->state != TOW_PEER_OPENING;
+    tow_log(peer->engine, TOW_LOG_WARNING, "lost the peer %s: %s", peer->party.name, why);
+    end(peer, TOW_PEER_LOST);
+}
+
+/* A failure here breaks the link, so that no caller sees the peer change under it. */
+void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_span span = tow_span_of(payload, size);
+    if (tow_peer_state_of(peer) >= TOW_PEER_ENDING || tow_peer_try(peer, frame, &span))
+        return;
+    bool too_many = peer->backlog_count == BACKLOG_MAX;
+    delayed *later = too_many ? NULL : malloc(sizeof *later + size);
+    if (!later) {
+        tow_link_break(peer->link,
+                       too_many ? "it does not read our answers" : "memory ran out on this side");
+        return;
+    }
+    later->frame = *frame;
+    later->size = size;
+    tow_span_read(&span, 0, later->payload, size);
+    tow_list_append(&peer->backlog, &later->link);
+    peer->backlog_count++;
+}
+
+static void say(tow_peer *peer, uint32_t kind)
+{
+    tow_peer_signal(peer, &(tow_frame){.kind = kind}, NULL, 0);
+}
+
+static bool finished(const tow_peer *peer)
+{
+    return peer->state == TOW_PEER_LEAVING && peer->heard_bye && peer->roster->service->quiet(peer);
+}
+
+void tow_peer_advance(tow_peer *peer)
+{
+    if (peer->state == TOW_PEER_DRAINING && peer->roster->service->drained(peer)) {
+        enter(peer, TOW_PEER_LEAVING);
+        say(peer, BYE);
+    }
+    if (!finished(peer))
+        return;
+    if (!peer->sent_fin)
+        say(peer, FIN);
+    peer->sent_fin = true;
+    if (peer->heard_fin && !peer->backlog_count)
+        end(peer, TOW_OK);
+}
+
+static void give_up_closing(tow_peer *peer)
+{
+    if (peer->roster->closed)
+        tow_format(peer->roster->unanswered, TOW_PLACE_TEXT, "%s", peer->party.name);
+    end(peer, TOW_TIMEOUT);
+}
+
+static void on_close_deadline(tow_timer *timer)
+{
+    give_up_closing(TOW_OWNER(timer, tow_peer, close_deadline));
+}
+
+void tow_peer_start_closing(tow_peer *peer, bool abort)
+{
+    tow_peer_state state = peer->state;
+    bool first = !peer->closed_here;
+    peer->closed_here = true;
+    peer->fate = TOW_CLOSED;
+    if (state < TOW_PEER_ENDING && (abort || state == TOW_PEER_OPENING)) {
+        end(peer, TOW_CLOSED);
+        return;
+    }
+    if (first && state < TOW_PEER_ENDING)
+        tow_timer_start(peer->engine, &peer->close_deadline, peer->roster->config->peer_timeout,
+                        on_close_deadline);
+    if (state == TOW_PEER_OPEN)
+        enter(peer, TOW_PEER_DRAINING);
+    peer->roster->service->changed(peer);
+    tow_peer_advance(peer);
+}
+
+/* Silence is counted in beats rather than by the clock, so that a process that was itself stopped
+ * does not blame its peers. */
+static void on_heartbeat(tow_timer *timer)
+{
+    tow_peer *peer = TOW_OWNER(timer, tow_peer, heartbeat);
+    uint64_t allowed = peer->roster->config->peer_timeout;
+    peer->silence = peer->heard ? 0 : peer->silence + peer->beat;
+    peer->heard = false;
+    if (peer->silence < allowed) {
+        if (peer->state != TOW_PEER_OPENING && !peer->backlog_count)
+            say(peer, HEARTBEAT);
+        tow_timer_start(peer->engine, timer, peer->beat, on_heartbeat);
+    } else if (peer->closed_here) {
+        give_up_closing(peer);
+    } else {
+        char why[sizeof peer->why];
+        tow_format(why, sizeof why,
+                   "nothing came from it for %g s, so it is frozen or cut off. If such pauses are "
+                   "normal, raise peer_timeout",
+                   tow_to_seconds(allowed));
+        tow_peer_lose(peer, why);
+    }
+}
+
+static void say_open(tow_peer *peer)
+{
+    peer->roster->service->start(peer);
+    say(peer, OPEN);
+}
+
+static void on_open(tow_peer *peer)
+{
+    tow_log(peer->engine, TOW_LOG_INFO, "connected with %s over %s", peer->party.name,
+            peer->transports[0].name);
+    enter(peer, TOW_PEER_OPEN);
+    if (!peer->called_us)
+        return;
+    say_open(peer);
+    tow_roster_announce(peer->roster, peer);
+}
+
+static void on_bye(tow_peer *peer)
+{
+    peer->heard_bye = true;
+    if (peer->state == TOW_PEER_OPEN) {
+        peer->fate = TOW_PEER_CLOSED;
+        enter(peer, TOW_PEER_DRAINING);
+    }
+    peer->roster->service->changed(peer);
+}
+
+static void on_own_frame(tow_peer *peer, uint32_t kind)
+{
+    bool opening = peer->state == TOW_PEER_OPENING;
+    if (kind == OPEN && opening)
+        on_open(peer);
+    else if (kind == BYE && !opening && !peer->heard_bye)
+        on_bye(peer);
+    else if (kind == FIN && peer->heard_bye)
+        peer->heard_fin = true;
+    else if (kind != HEARTBEAT)
+        tow_peer_lose(peer, "it sent a frame out of turn");
+}
+
+static void on_frame(void *user, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_peer *peer = user;
+    peer->heard = true;
+    if (frame->kind >= TOW_MESSAGE_FRAMES)
+        peer->roster->service->frame(peer, frame, payload, size);
+    else
+        on_own_frame(peer, frame->kind);
+    if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
+        tow_peer_advance(peer);
+}
+
+static void on_room(void *user)
+{
+    tow_peer *peer = user;
+    TOW_LIST_EACH (entry, &peer->backlog) {
+        delayed *later = TOW_OWNER(entry, delayed, link);
+        tow_span payload = tow_span_of(later->payload, later->size);
+        if (!peer->link->methods->send(peer->link, &later->frame, &payload))
+            return;
+        tow_list_remove(entry);
+        peer->backlog_count--;
+        free(later);
+    }
+    peer->roster->service->room(peer);
+    tow_peer_advance(peer);
+}
+
+static void on_moved(void *user, tow_transfer *transfer)
+{
+    tow_peer *peer = user;
+    peer->heard = true;
+    peer->roster->service->moved(peer, transfer);
+    tow_peer_advance(peer);
+}
+
+/* The side that hears FIN first closes its link, which may overtake its own FIN. */
+static void on_broken(void *user, const char *why)
+{
+    tow_peer *peer = user;
+    if (finished(peer))
+        end(peer, TOW_OK);
+    else
+        tow_peer_lose(peer, why);
+}
+
+static void on_closed(void *user)
+{
+    tow_peer *peer = user;
+    tow_roster *roster = peer->roster;
+    enter(peer, TOW_PEER_GONE);
+    roster->service->changed(peer);
+    peer->link = NULL;
+    peer->party.poller = NULL;
+    if (peer->closed_here)
+        peer->fate = TOW_CLOSED;
+    if (peer->verdict != TOW_PEER_LOST)
+        tow_log(peer->engine, TOW_LOG_INFO, "closed the peer %s", peer->party.name);
+    tow_list_remove(&peer->member);
+    tow_peer_bid_farewell(peer);
+    if (roster->closed && tow_list_empty(&roster->peers))
+        roster->emptied(roster);
+    tow_peer_unref(peer);
+}
+
+static void describe(tow_peer *peer, const tow_link *link, const tow_meeting *meeting)
+{
+    peer->party = (tow_party){.poller = link->poller, .same_process = link->same_process};
+    if (*meeting->remote_address)
+        tow_format(peer->party.name, sizeof peer->party.name, "%s", meeting->remote_address);
+    else
+        tow_format(peer->party.name, sizeof peer->party.name, "node %08x",
+                   (uint32_t)(meeting->instance >> 32));
+    tow_format(peer->local_address, TOW_PLACE_TEXT, "%s", meeting->local_address);
+    tow_format(peer->remote_address, TOW_PLACE_TEXT, "%s", meeting->remote_address);
+    peer->called_us = meeting->called_us;
+    peer->listener = meeting->listener;
+    if (peer->listener)
+        peer->listener->references++;
+    peer->latency = link->latency;
+    peer->bandwidth = link->bandwidth;
+    peer->transport_count = link->transport_count;
+    memcpy(peer->transports, link->transports, sizeof peer->transports);
+}
+
+void tow_peer_begin(tow_peer *peer, tow_roster *roster, tow_link *link, const tow_meeting *meeting)
+{
+    static const tow_link_events events = {on_frame, on_room, on_moved, on_broken, on_closed};
+    link->events = &events;
+    link->user = peer;
+    peer->link = link;
+    peer->engine = roster->engine;
+    peer->roster = roster;
+    peer->references = 1;
+    tow_engine_retain(peer->engine);
+    tow_list_init(&peer->backlog);
+    tow_list_init(&peer->unaccepted);
+    tow_list_init(&peer->farewells);
+    tow_list_append(&roster->peers, &peer->member);
+    describe(peer, link, meeting);
+    uint64_t shorter = TOW_MIN(roster->config->peer_timeout, meeting->peer_timeout);
+    peer->beat = TOW_MAX((shorter + BEATS_PER_TIMEOUT - 1) / BEATS_PER_TIMEOUT, TOW_MS);
+    tow_timer_start(peer->engine, &peer->heartbeat, peer->beat, on_heartbeat);
+    roster->service->init(peer);
+    if (peer->called_us)
+        roster->arriving_count++;
+    else
+        say_open(peer);
+}

@@ -1,0 +1,272 @@
+/* The callee's half of the handshake. Until its proof is checked, a visitor costs one block of
+ * memory and one descriptor, for a bounded time. */
+#include "peer/door.h"
+#include "peer/shake.h"
+
+#include <errno.h>
+#include <sys/epoll.h>
+
+/* When there are too many visitors, one may be shown out after this long. */
+#define SILENT_GRACE (250 * TOW_MS)
+#define GREETED_GRACE (2 * TOW_SECOND)
+
+enum { ADMISSIONS_PER_TURN = 32 };
+
+typedef struct visitor {
+    tow_list link;
+    tow_timer deadline;
+    uint64_t came_at;
+    uint64_t listener; /* The id of its door's, or 0. */
+    bool greeted;
+    char from[TOW_PLACE_TEXT];
+    tow_shake shake;
+} visitor;
+
+static void dismiss(visitor *guest)
+{
+    tow_roster *roster = guest->shake.roster;
+    tow_list_remove(&guest->link);
+    roster->visitor_count--;
+    tow_timer_stop(roster->engine, &guest->deadline);
+    tow_shake_end(&guest->shake);
+    free(guest);
+}
+
+void tow_visitors_dismiss(tow_roster *roster)
+{
+    TOW_LIST_EACH (entry, &roster->visitors)
+        dismiss(TOW_OWNER(entry, visitor, link));
+}
+
+/* Sends this thread's last error. */
+static void send_refusal(int socket, tow_status status)
+{
+    tow_greeting refusal = tow_greeting_of(TOW_REFUSAL, strlen(tow_last_error()));
+    refusal.status = status;
+    tow_letter_send(socket, &refusal, tow_last_error(), -1);
+}
+
+static void turn_away(visitor *guest, const char *why)
+{
+    tow_roster *roster = guest->shake.roster;
+    roster->refused_handshakes++;
+    tow_log(roster->engine, TOW_LOG_INFO, "refused a connection from %s: %s", guest->from, why);
+    dismiss(guest);
+}
+
+static void on_deadline(tow_timer *timer)
+{
+    turn_away(TOW_OWNER(timer, visitor, deadline), "it did not finish its handshake in time");
+}
+
+static tow_greeting introduce(const tow_roster *roster, tow_step step, size_t tail_size)
+{
+    tow_greeting greeting = tow_greeting_of(step, tail_size);
+    greeting.instance = roster->instance;
+    greeting.transports = roster->config->transports;
+    greeting.peer_timeout = roster->config->peer_timeout;
+    return greeting;
+}
+
+static tow_status challenge(visitor *guest)
+{
+    tow_shake *shake = &guest->shake;
+    tow_greeting greeting = introduce(shake->roster, TOW_CHALLENGE, 0);
+    tow_status status = tow_random(&greeting.nonce, sizeof greeting.nonce);
+    if (status != TOW_OK)
+        return status;
+    greeting.listener = guest->listener;
+    shake->transcript = (tow_transcript){shake->letter.head.nonce, greeting.nonce, greeting.instance};
+    guest->greeted = true;
+    if (!tow_letter_send(shake->source.fd, &greeting, NULL, -1))
+        return tow_fail(TOW_CONNECT_ERROR, "the handshake broke off");
+    return TOW_OK;
+}
+
+/* The address's secret stands in for the token, but does not make up for a wrong one. */
+static tow_status authenticate(const tow_shake *shake, unsigned *proved)
+{
+    const tow_greeting *request = &shake->letter.head;
+    const char *token = shake->roster->config->token;
+    *proved = tow_greeting_verify(request, &shake->transcript, token, shake->roster->secret);
+    if (!request->listener && !(*proved & TOW_HAS_SECRET))
+        return tow_fail(TOW_CONNECT_ERROR, "that port is not a listener's. Connect to a listener, "
+                                           "or pass the node's address");
+    if (!token || (*proved & TOW_HAS_TOKEN))
+        return TOW_OK;
+    if (request->keys & TOW_HAS_TOKEN)
+        return tow_fail(TOW_AUTH_ERROR, "the two nodes' tokens differ. Give both the same token");
+    if (!(*proved & TOW_HAS_SECRET))
+        return tow_fail(TOW_AUTH_ERROR, "a token is needed. Give both nodes the same token");
+    return TOW_OK;
+}
+
+static tow_status check_room(const tow_shake *shake)
+{
+    const tow_roster *roster = shake->roster;
+    if (roster->unaccepted_count + roster->arriving_count >= TOW_UNACCEPTED_MAX)
+        return tow_fail(TOW_LIMIT_EXCEEDED,
+                        "%d peers wait there to be accepted. Have that node call accept",
+                        TOW_UNACCEPTED_MAX);
+    if (shake->segment_lost) {
+        errno = EMFILE;
+        return tow_fail_errno("take another peer");
+    }
+    if (shake->local && shake->segment < 0)
+        return tow_fail(TOW_CONNECT_ERROR, "the request came without shared memory");
+    return roster->service->admit(roster);
+}
+
+static tow_status answer(visitor *guest)
+{
+    tow_shake *shake = &guest->shake;
+    tow_roster *roster = shake->roster;
+    tow_greeting *request = &shake->letter.head;
+    unsigned proved;
+    if (!shake->local)
+        request->listener = guest->listener;
+    tow_status status = authenticate(shake, &proved);
+    if (status != TOW_OK)
+        return status;
+    tow_meeting meeting = {true, request->instance, request->peer_timeout, "", "", NULL};
+    if (request->listener) {
+        meeting.listener = tow_doors_find_listener(roster, request->listener);
+        if (!meeting.listener)
+            return tow_fail(TOW_CONNECT_ERROR, "the listener has just closed, and so refused");
+        tow_place ours;
+        if (!shake->local && tow_socket_end(shake->source.fd, true, &ours))
+            tow_place_format(&ours, request->callee_end);
+        meeting.local_address = request->callee_end;
+        meeting.remote_address = shake->local ? request->caller_end : guest->from;
+    }
+    int socket = shake->source.fd;
+    tow_peer *peer;
+    if ((status = check_room(shake)) != TOW_OK ||
+        (status = tow_shake_prepare(shake, request)) != TOW_OK ||
+        (status = tow_shake_conclude(shake, &meeting, &peer)) != TOW_OK)
+        return status;
+    tow_greeting greeting = introduce(roster, TOW_ANSWER, peer->link->card_size);
+    tow_greeting_sign(&greeting, &shake->transcript,
+                      proved & TOW_HAS_TOKEN ? roster->config->token : NULL,
+                      proved & TOW_HAS_SECRET ? roster->secret : NULL);
+    if (!tow_letter_send(socket, &greeting, peer->link->card, -1))
+        tow_peer_start_closing(peer, true);
+    return TOW_OK;
+}
+
+static void on_letter(tow_source *source)
+{
+    visitor *guest = TOW_OWNER(source, visitor, shake.source);
+    const tow_greeting *head = &guest->shake.letter.head;
+    tow_reading reading = tow_shake_read(&guest->shake);
+    bool last = guest->greeted;
+    tow_status status;
+    if (reading == TOW_READ_PART)
+        return;
+    if (reading == TOW_READ_ENDED) {
+        dismiss(guest); /* As does a neighbour, on its way to the Unix socket. */
+        return;
+    }
+    if (reading == TOW_READ_OTHER_VERSION) {
+        status = tow_fail(TOW_CONNECT_ERROR, "it speaks version %u of the protocol, and we %d",
+                          head->version, TOW_PROTOCOL_VERSION);
+    } else if (reading == TOW_READ_FOREIGN || head->step != (last ? TOW_REQUEST : TOW_HELLO)) {
+        turn_away(guest, "it does not speak towline's protocol");
+        return;
+    } else {
+        status = last ? answer(guest) : challenge(guest);
+    }
+    if (status != TOW_OK) {
+        send_refusal(source->fd, status);
+        turn_away(guest, tow_last_error());
+    } else if (last) {
+        dismiss(guest);
+    }
+}
+
+static void receive(const tow_door *door, int socket)
+{
+    tow_roster *roster = door->roster;
+    visitor *guest = malloc(sizeof *guest);
+    if (!guest) {
+        send_refusal(socket, tow_fail_memory());
+        tow_socket_close(&socket);
+        return;
+    }
+    memset(guest, 0, offsetof(visitor, shake));
+    guest->came_at = tow_now();
+    guest->listener = door->listener ? door->listener->id : 0;
+    tow_place theirs;
+    if (tow_socket_end(socket, false, &theirs))
+        tow_place_format(&theirs, guest->from);
+    else
+        tow_format(guest->from, sizeof guest->from, "a process on this host");
+    tow_list_append(&roster->visitors, &guest->link);
+    roster->visitor_count++;
+    tow_timer_start(roster->engine, &guest->deadline, roster->config->peer_timeout, on_deadline);
+    tow_status status =
+        tow_shake_begin(&guest->shake, roster, socket, door->local, on_letter, EPOLLIN);
+    if (status != TOW_OK) {
+        send_refusal(socket, status);
+        turn_away(guest, tow_last_error());
+    }
+}
+
+static visitor *find_loiterer(const tow_roster *roster)
+{
+    uint64_t now = tow_now();
+    TOW_LIST_EACH (entry, &roster->visitors) {
+        visitor *guest = TOW_OWNER(entry, visitor, link);
+        if (now - guest->came_at > (guest->greeted ? GREETED_GRACE : SILENT_GRACE))
+            return guest;
+    }
+    return NULL;
+}
+
+static int accept_on(const tow_door *door)
+{
+    return tow_socket_adopt(accept4(door->source.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+}
+
+/* Out of descriptors, a caller would wait in the kernel's queue and never learn why. */
+static void refuse_on_spare(const tow_door *door)
+{
+    tow_roster *roster = door->roster;
+    tow_status status = tow_fail_errno("take another peer");
+    tow_socket_close(&roster->spare);
+    int socket = accept_on(door);
+    if (socket >= 0) {
+        send_refusal(socket, status);
+        roster->refused_handshakes++;
+        tow_log(roster->engine, TOW_LOG_WARNING, "%s", tow_last_error());
+    } else if (errno != EAGAIN) {
+        tow_doors_pause(roster);
+    }
+    tow_socket_close(&socket);
+    tow_doors_keep_spare(roster);
+}
+
+void tow_door_admit(tow_source *source)
+{
+    const tow_door *door = TOW_OWNER(source, tow_door, source);
+    tow_roster *roster = door->roster;
+    for (int i = 0; i < ADMISSIONS_PER_TURN; i++) {
+        bool full = roster->visitor_count == TOW_HANDSHAKES_MAX;
+        visitor *loiterer = full ? find_loiterer(roster) : NULL;
+        if (full && !loiterer) {
+            tow_doors_pause(roster);
+            return;
+        }
+        int socket = accept_on(door);
+        if (socket < 0) {
+            if (errno == EMFILE || errno == ENFILE)
+                refuse_on_spare(door);
+            else if (errno == ENOMEM || errno == ENOBUFS)
+                tow_doors_pause(roster);
+            return;
+        }
+        if (loiterer)
+            turn_away(loiterer, "it lingered while others waited");
+        receive(door, socket);
+    }
+}
