@@ -38,7 +38,8 @@ bool tow_config_allows(const tow_config *config, const char *device);
 /* Copies the next word of a list to `word`, and moves `*list` past it. False at the end. */
 bool tow_next_word(const char **list, char *word, size_t capacity);
 
-/* The same for "NAME=value;NAME=value". `*value` points into `setting`, or is NULL without a "=". */
+/* The same for "NAME=value;NAME=value". `*value` points into `setting`, or is NULL without a "=".
+ */
 bool tow_next_setting(const char **list, char *setting, size_t capacity, char **value);
 
 /* Strips white space from both ends, in place. */

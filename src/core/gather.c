@@ -144,7 +144,8 @@ static void attach_members(gather *all)
     count_down(all);
 }
 
-/* Lists the ops that have not succeeded yet. Returns an engine of theirs, or NULL if none is left. */
+/* Lists the ops that have not succeeded yet. Returns an engine of theirs, or NULL if none is left.
+ */
 static tow_engine *enlist(tow_op *const *ops, size_t count, member *members, size_t *listed)
 {
     tow_engine *home = NULL;

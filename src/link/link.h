@@ -99,7 +99,7 @@ struct tow_link {
     tow_list inbound, outbound; /* Transfers, oldest first. */
     uint64_t single_copy_bytes;
     double latency, bandwidth; /* Estimates: seconds, and bytes a second. */
-    const void *card; /* What the other side needs in order to attach. */
+    const void *card;          /* What the other side needs in order to attach. */
     size_t card_size;
     size_t transport_count;
     tow_transport transports[TOW_TRANSPORTS_MAX];

@@ -47,8 +47,9 @@ static tow_status explain(const tow_dial *dial, int error, int *weight)
     errno = error;
     *weight = error == ECONNREFUSED ? TOW_REFUSED : TOW_NO_ROUTE;
     if (error == ECONNREFUSED && dial->by_address)
-        return tow_fail(TOW_CONNECT_ERROR, "its port is refused, so its process has ended or closed "
-                                           "the node. Get the new node's address");
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "its port is refused, so its process has ended or closed "
+                        "the node. Get the new node's address");
     if (error == ECONNREFUSED)
         return tow_fail(TOW_CONNECT_ERROR, "the connection was refused, so nothing listens there. "
                                            "Start the listener first, or connect with retry");
@@ -87,8 +88,8 @@ static void say_hello(call *one)
     if (error == EINPROGRESS)
         return;
     tow_greeting hello = tow_greeting_of(TOW_HELLO, 0);
-    tow_status status = error ? explain(one->dial, error, &weight)
-                              : tow_random(&hello.nonce, sizeof hello.nonce);
+    tow_status status =
+        error ? explain(one->dial, error, &weight) : tow_random(&hello.nonce, sizeof hello.nonce);
     if (status == TOW_OK)
         status = tow_source_watch(shake->roster->engine, &shake->source, EPOLLIN);
     if (status != TOW_OK) {
@@ -98,7 +99,8 @@ static void say_hello(call *one)
     one->state = SAID_HELLO;
     one->dial->answered = true;
     shake->transcript.caller = hello.nonce;
-    tow_letter_send(shake->source.fd, &hello, NULL, -1); /* Reading shows a failure, with its reason. */
+    tow_letter_send(shake->source.fd, &hello, NULL,
+                    -1); /* Reading shows a failure, with its reason. */
 }
 
 static const uint8_t *secret_of(const tow_dial *dial)

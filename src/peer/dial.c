@@ -141,7 +141,8 @@ static void on_opened(void *opener, tow_peer *peer)
     tow_set_error("the handshake worked, but then no data passed (%s). A firewall must let through "
                   "UCX's ports too; UCX_TCP_PORT_RANGE chooses them",
                   peer->why);
-    fail(dial, TOW_CONNECT_ERROR, strcmp(peer->transports[0].name, "shm") ? tow_last_error() : peer->why);
+    fail(dial, TOW_CONNECT_ERROR,
+         strcmp(peer->transports[0].name, "shm") ? tow_last_error() : peer->why);
 }
 
 void tow_dial_await_opening(tow_dial *dial, tow_peer *peer)

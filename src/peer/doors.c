@@ -165,10 +165,9 @@ static tow_status find_places(const char *address, tow_places *places)
     if (status != TOW_OK)
         return status;
     if (!*target.host) {
-        *places = (tow_places){
-            2,
-            {{.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(target.port)}},
-             {.v4 = {.sin_family = AF_INET, .sin_port = htons(target.port)}}}};
+        *places = (tow_places){2,
+                               {{.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(target.port)}},
+                                {.v4 = {.sin_family = AF_INET, .sin_port = htons(target.port)}}}};
         return TOW_OK;
     }
     status = tow_target_resolve(&target, false, places);

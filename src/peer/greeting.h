@@ -18,7 +18,13 @@
 /* Covers the handshake, every frame and the layout of shared memory. */
 enum { TOW_PROTOCOL_VERSION = 1 };
 
-typedef enum tow_step { TOW_HELLO = 1, TOW_CHALLENGE, TOW_REQUEST, TOW_ANSWER, TOW_REFUSAL } tow_step;
+typedef enum tow_step {
+    TOW_HELLO = 1,
+    TOW_CHALLENGE,
+    TOW_REQUEST,
+    TOW_ANSWER,
+    TOW_REFUSAL
+} tow_step;
 
 enum { TOW_HAS_TOKEN = 1 << 0, TOW_HAS_SECRET = 1 << 1 };
 

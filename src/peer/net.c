@@ -92,8 +92,8 @@ static void add(tow_places *places, const tow_place *place)
 
 tow_status tow_target_resolve(const tow_target *target, bool numeric, tow_places *places)
 {
-    struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM,
-                                     .ai_flags = numeric ? AI_NUMERICHOST : 0};
+    struct addrinfo *found,
+        hints = {.ai_socktype = SOCK_STREAM, .ai_flags = numeric ? AI_NUMERICHOST : 0};
     int error = getaddrinfo(target->host, NULL, &hints, &found);
     if (error == EAI_MEMORY)
         return tow_fail_memory();
@@ -161,7 +161,8 @@ tow_status tow_place_interface(const tow_place *place, char name[IF_NAMESIZE])
     for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
         tow_place own;
         if (take(each->ifa_addr, &own) && same_host(&own, place))
-            tow_format(name, IF_NAMESIZE, "%.*s", (int)strcspn(each->ifa_name, ":"), each->ifa_name);
+            tow_format(name, IF_NAMESIZE, "%.*s", (int)strcspn(each->ifa_name, ":"),
+                       each->ifa_name);
     }
     freeifaddrs(all);
     return TOW_OK;
@@ -180,7 +181,8 @@ static void find_default_routes(tow_places *routed)
         int fd = socket(far.at->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
         if (fd < 0)
             continue;
-        if (connect(fd, &far.at->any, tow_place_size(far.at)) == 0 && tow_socket_end(fd, true, &ours))
+        if (connect(fd, &far.at->any, tow_place_size(far.at)) == 0 &&
+            tow_socket_end(fd, true, &ours))
             add(routed, &ours);
         close(fd);
     }

@@ -16,7 +16,7 @@ enum { TOW_HANDSHAKES_MAX = 256, TOW_UNACCEPTED_MAX = 4096 };
 typedef struct tow_roster tow_roster;
 
 typedef enum tow_peer_state {
-    TOW_PEER_OPENING,  /* The link is attached, and has not yet carried a frame both ways. */
+    TOW_PEER_OPENING, /* The link is attached, and has not yet carried a frame both ways. */
     TOW_PEER_OPEN,
     TOW_PEER_DRAINING, /* One side closes; what was queued still goes. */
     TOW_PEER_LEAVING,  /* Our BYE has gone; transfers finish. */
@@ -33,14 +33,14 @@ typedef struct tow_service {
     void (*moved)(tow_peer *peer, tow_transfer *transfer);
     /* `state`, `closed_here` or `heard_bye` has changed. By TOW_PEER_GONE every op must end. */
     void (*changed)(tow_peer *peer);
-    bool (*drained)(const tow_peer *peer); /* Nothing waits to be sent. */
-    bool (*quiet)(const tow_peer *peer);   /* Nothing is under way. */
+    bool (*drained)(const tow_peer *peer);         /* Nothing waits to be sent. */
+    bool (*quiet)(const tow_peer *peer);           /* Nothing is under way. */
     tow_status (*admit)(const tow_roster *roster); /* Whether the node can take another peer. */
 } tow_service;
 
 struct tow_peer {
     _Atomic tow_peer_state state;
-    tow_link *link;    /* NULL once gone. */
+    tow_link *link; /* NULL once gone. */
     tow_engine *engine;
     tow_roster *roster;
     size_t references; /* One is the roster's, until it has gone. */

@@ -76,7 +76,8 @@ static tow_status challenge(visitor *guest)
     if (status != TOW_OK)
         return status;
     greeting.listener = guest->listener;
-    shake->transcript = (tow_transcript){shake->letter.head.nonce, greeting.nonce, greeting.instance};
+    shake->transcript =
+        (tow_transcript){shake->letter.head.nonce, greeting.nonce, greeting.instance};
     guest->greeted = true;
     if (!tow_letter_send(shake->source.fd, &greeting, NULL, -1))
         return tow_fail(TOW_CONNECT_ERROR, "the handshake broke off");

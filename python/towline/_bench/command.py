@@ -9,7 +9,6 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from towline._core import parse_size
 
 import towline
 from towline._bench import report, session
@@ -17,6 +16,7 @@ from towline._bench.local import local_responder
 from towline._bench.scenarios import SCENARIOS
 from towline._bench.session import MAX_SIZE, Case, Result
 from towline._cli import CommandError, UsageError
+from towline._core import parse_size
 
 DEFAULT_SECONDS = 0.2
 MAX_SECONDS = 600

@@ -14,7 +14,8 @@
  * 3. To revoke, the owner clears OPEN and then zeroes the sizes from last to first, so that the
  *    kernel never sees a later piece without an earlier one and shifts bytes into it.
  * 4. It then waits until BUSY clears, or /proc shows that very thread stopped or dead. End-of-file
- *    and timeouts prove nothing. A frozen cgroup does not show as stopped, so that waits for a thaw.
+ *    and timeouts prove nothing. A frozen cgroup does not show as stopped, so that waits for a
+ * thaw.
  * 5. A slot is opened again only after BUSY has cleared, and never after it was revoked.
  * Where /proc cannot tell, the sender is not given the destination, and only the owner writes. */
 #include "link/local/copy.h"
@@ -39,7 +40,8 @@
 
 enum { UNIT_MIN = 16 << 10, SHARE_MAX = 2 << 20, UNITS_MAX = 0xffff };
 
-_Static_assert(sizeof(((tow_slot *)0)->vectors[0]) == sizeof(struct iovec), "the kernel reads them");
+_Static_assert(sizeof(((tow_slot *)0)->vectors[0]) == sizeof(struct iovec),
+               "the kernel reads them");
 
 typedef struct gate {
     uint64_t key;
@@ -72,7 +74,8 @@ static gate *open_gate(void)
 #ifdef TOW_SANITIZED
     hint = NULL; /* Sanitizers own most of the address space. */
 #endif
-    gate *made = mmap(hint, sizeof *made, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    gate *made =
+        mmap(hint, sizeof *made, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (made == MAP_FAILED)
         return NULL;
     made->key = random[1];
@@ -90,7 +93,8 @@ tow_identity tow_identity_get(tow_single_copy mode)
     gate *page = mode == TOW_SINGLE_COPY_OFF ? NULL : open_gate();
     if (!page)
         return identity;
-    /* Yama allows copies only from ancestors unless told otherwise. Without Yama this just fails. */
+    /* Yama allows copies only from ancestors unless told otherwise. Without Yama this just fails.
+     */
     if (mode == TOW_SINGLE_COPY_ON)
         prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
     identity.gate = (uintptr_t)page;

@@ -112,7 +112,8 @@ static unsigned poll_link(tow_poller *poller)
     tow_local *local = TOW_OWNER(poller, tow_local, poller);
     tow_link *link = &local->link;
     unsigned found = TOW_IDLE;
-    for (int i = 0; i < FRAMES_PER_POLL && usable(link) && !tow_engine_satisfied(link->engine); i++) {
+    for (int i = 0; i < FRAMES_PER_POLL && usable(link) && !tow_engine_satisfied(link->engine);
+         i++) {
         if (!read_frame(local)) {
             if (local->hung_up)
                 tow_link_break(link, "its process ended, or it dropped the connection");
@@ -246,9 +247,9 @@ static tow_status map_segment(int *fd, tow_segment **segment)
 tow_status tow_local_prepare(tow_engine *engine, const tow_config *config, int *segment,
                              tow_link **link)
 {
-    static const tow_link_methods methods = {
-        attach,         discard,    send_frame, tow_mover_expect, tow_mover_deliver,
-        tow_mover_drop, close_link};
+    static const tow_link_methods methods = {attach,           discard,           send_frame,
+                                             tow_mover_expect, tow_mover_deliver, tow_mover_drop,
+                                             close_link};
     bool accepting = *segment < 0;
     tow_local *local = calloc(1, sizeof *local);
     if (!local)

@@ -121,10 +121,12 @@ static tow_status start(const tow_config *config, tow_ucx_context *context)
     ucp_config_t *settings;
     ucs_status_t result = tow_ucx_api.ucp_config_read(NULL, NULL, &settings);
     if (result != UCS_OK)
-        return tow_fail(TOW_CONNECT_ERROR, "UCX refuses its settings (%s): check the UCX_ variables",
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "UCX refuses its settings (%s): check the UCX_ variables",
                         tow_ucx_explain(result));
     tow_status status = configure(config, context, settings);
-    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+    ucp_params_t params = {.field_mask =
+                               UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
     if (status == TOW_OK)
         result = tow_ucx_api.ucp_init_version(tow_ucx_api.major, tow_ucx_api.minor, &params,

@@ -1,8 +1,8 @@
 /* A UCX link's life.
  *
  * Beside its endpoint it keeps the handshake's TCP socket, since end-of-file there reports a death
- * at once on any transport. It always closes by force: that is the only thing that stops a transfer,
- * and an orderly close has been acknowledged by then. */
+ * at once on any transport. It always closes by force: that is the only thing that stops a
+ * transfer, and an orderly close has been acknowledged by then. */
 #include "link/ucx/state.h"
 
 #include <errno.h>
@@ -200,14 +200,16 @@ static tow_status read_card(const char *card, size_t size, card_head *head)
 {
     if (size > sizeof *head)
         memcpy(head, card, sizeof *head);
-    if (size <= sizeof *head || head->checksum != checksum(card + sizeof *head, size - sizeof *head))
+    if (size <= sizeof *head ||
+        head->checksum != checksum(card + sizeof *head, size - sizeof *head))
         return tow_fail(TOW_CONNECT_ERROR, "the other side's handshake is malformed");
     /* Mixed versions can abort the older process. */
     if (head->major != tow_ucx_api.major || head->minor != tow_ucx_api.minor)
-        return tow_fail(TOW_CONNECT_ERROR,
-                        "one side has UCX %u.%u and the other %u.%u, which cannot be mixed. Install "
-                        "the same on both, or choose it with TOWLINE_UCX_LIBRARY",
-                        head->major, head->minor, tow_ucx_api.major, tow_ucx_api.minor);
+        return tow_fail(
+            TOW_CONNECT_ERROR,
+            "one side has UCX %u.%u and the other %u.%u, which cannot be mixed. Install "
+            "the same on both, or choose it with TOWLINE_UCX_LIBRARY",
+            head->major, head->minor, tow_ucx_api.major, tow_ucx_api.minor);
     return TOW_OK;
 }
 

@@ -61,7 +61,7 @@ typedef struct tow_ucx_link {
     bool failed;                        /* UCX takes no more sends. */
     uint64_t patience;                  /* Once the peer has gone: for its last frames. */
     char ending_why[128];
-    uint64_t heard, heard_by_then;      /* Counts frames and chunks. */
+    uint64_t heard, heard_by_then; /* Counts frames and chunks. */
     tow_source socket;
     tow_timer timer;
     char card[];
@@ -70,7 +70,8 @@ typedef struct tow_ucx_link {
 tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context);
 void tow_ucx_context_release(tow_ucx_context *context);
 
-/* Finds or makes a worker for a link to `route`. tow_ucx_worker_release() frees it if it has none. */
+/* Finds or makes a worker for a link to `route`. tow_ucx_worker_release() frees it if it has none.
+ */
 tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_worker **worker);
 void tow_ucx_worker_release(tow_ucx_worker *worker);
 

@@ -1,8 +1,8 @@
 /* Frames and bulk data on a UCX link, as active messages.
  *
- * A frame is copied into a packet and sent eagerly. Bulk data goes in chunks by rendezvous, straight
- * from buffer to buffer; where either buffer is in small pieces, it goes in frames. Only a few of
- * each are in UCX's hands at a time, so that a control frame never queues behind much. */
+ * A frame is copied into a packet and sent eagerly. Bulk data goes in chunks by rendezvous,
+ * straight from buffer to buffer; where either buffer is in small pieces, it goes in frames. Only a
+ * few of each are in UCX's hands at a time, so that a control frame never queues behind much. */
 #include "link/ucx/state.h"
 
 enum { PACKETS_MAX = 16, CHUNKS_MAX = 4, CHUNK_MAX = 4 << 20, SENDS_PER_POLL = 8 };
@@ -49,13 +49,13 @@ static void on_packet_sent(void *request, ucs_status_t status, void *user)
 static void *send_message(tow_ucx_link *link, unsigned id, const tow_ucx_label *header,
                           const void *data, size_t size, ucp_send_nbx_callback_t sent, void *user)
 {
-    ucp_request_param_t params = {
-        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                        UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-        .flags = header ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER,
-        .cb.send = sent,
-        .user_data = user,
-        .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucp_request_param_t params = {.op_attr_mask =
+                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                      UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                  .flags = header ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER,
+                                  .cb.send = sent,
+                                  .user_data = user,
+                                  .memory_type = UCS_MEMORY_TYPE_HOST};
     void *request = tow_ucx_api.ucp_am_send_nbx(link->endpoint, id, header,
                                                 header ? sizeof *header : 0, data, size, &params);
     if (UCS_PTR_IS_ERR(request))
@@ -184,7 +184,8 @@ ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_si
     tow_ucx_link *link = header_size == sizeof label ? addressee(worker, header, &label) : NULL;
     if (!link || !size || !(info->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
-    tow_transfer *transfer = tow_link_destination(&link->link, label.frame.id, label.frame.tag, size);
+    tow_transfer *transfer =
+        tow_link_destination(&link->link, label.frame.id, label.frame.tag, size);
     struct iovec into = {0};
     size_t fits = size;
     if (transfer)

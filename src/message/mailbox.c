@@ -1,0 +1,215 @@
+/* Joins messages to peers, and serves what concerns a whole node. */
+#include "message/state.h"
+
+static void init_channel(tow_peer *peer)
+{
+    tow_channel *channel = (tow_channel *)peer;
+    channel->mailbox = tow_mailbox_of(peer->roster);
+    tow_inbox_init(&channel->inbox);
+    tow_list *lists[] = {&channel->queue,   &channel->offered, &channel->moving,
+                         &channel->flushes, &channel->claimed, &channel->starved};
+    for (size_t i = 0; i < TOW_COUNT(lists); i++)
+        tow_list_init(lists[i]);
+}
+
+static void start(tow_peer *peer)
+{
+    tow_credit_start((tow_channel *)peer);
+}
+
+static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_channel *channel = (tow_channel *)peer;
+    switch (frame->channel ? 0 : frame->kind) {
+    case TOW_FRAME_EAGER:
+    case TOW_FRAME_OFFER:
+        tow_recv_on_message(channel, frame, payload, size);
+        break;
+    case TOW_FRAME_TERMS:
+    case TOW_FRAME_CREDIT:
+        if (peer->state == TOW_PEER_OPENING)
+            channel->eager_max = TOW_MIN(frame->tag, TOW_PAYLOAD_MAX);
+        channel->credit += frame->size;
+        tow_send_pump(channel);
+        break;
+    case TOW_FRAME_CLAIM:
+    case TOW_FRAME_DONE:
+    case TOW_FRAME_WITHDRAWN:
+    case TOW_FRAME_FLUSHED:
+        tow_send_on_frame(channel, frame, payload, size);
+        break;
+    case TOW_FRAME_WITHDRAW:
+    case TOW_FRAME_GONE:
+        tow_recv_on_withdrawal(channel, frame);
+        break;
+    case TOW_FRAME_FLUSH:
+        tow_channel_say(channel, TOW_FRAME_FLUSHED, frame->id);
+        break;
+    default:
+        tow_peer_lose(peer, "it sent a frame of an unknown kind");
+    }
+}
+
+static void on_room(tow_peer *peer)
+{
+    tow_send_pump((tow_channel *)peer);
+}
+
+static void on_moved(tow_peer *peer, tow_transfer *transfer)
+{
+    tow_load *load = TOW_OWNER(transfer, tow_load, transfer);
+    if (load->inbound)
+        tow_recv_on_moved((tow_channel *)peer, TOW_OWNER(load, tow_receive, load));
+    else
+        tow_send_on_moved((tow_channel *)peer, load);
+}
+
+static void on_change(tow_peer *peer)
+{
+    tow_channel *channel = (tow_channel *)peer;
+    if (peer->state == TOW_PEER_GONE && peer->link)
+        TOW_TALLY(channel, single_copy_bytes, += peer->link->single_copy_bytes);
+    tow_recv_on_change(channel);
+    tow_send_on_change(channel);
+}
+
+static bool drained(const tow_peer *peer)
+{
+    return tow_list_empty(&((const tow_channel *)peer)->queue);
+}
+
+static bool quiet(const tow_peer *peer)
+{
+    const tow_channel *channel = (const tow_channel *)peer;
+    return tow_list_empty(&channel->moving) && tow_list_empty(&channel->claimed) &&
+           tow_list_empty(&channel->flushes);
+}
+
+/* Every new peer gets a quota, so a stream of them that send and leave must be stopped somewhere.
+ */
+static tow_status admit(const tow_roster *roster)
+{
+    if (tow_mailbox_of(roster)->tally.unexpected_bytes < roster->config->unexpected_limit)
+        return TOW_OK;
+    return tow_fail(TOW_LIMIT_EXCEEDED, "messages that await a receive fill its unexpected_limit. "
+                                        "Have that node receive them, or raise the limit");
+}
+
+static tow_index *index_at(tow_mailbox *mailbox, size_t i)
+{
+    tow_index *all[] = {&mailbox->receives, &mailbox->arrivals, &mailbox->offers,
+                        &mailbox->sends,    &mailbox->claims,   NULL};
+    return all[i];
+}
+
+tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
+                            void (*emptied)(tow_roster *))
+{
+    static const tow_service service = {
+        sizeof(tow_channel), init_channel, start, on_frame, on_room, on_moved,
+        on_change,           drained,      quiet, admit};
+    *mailbox = (tow_mailbox){0};
+    tow_inbox_init(&mailbox->any);
+    tow_list_init(&mailbox->starved);
+    for (size_t i = 0; index_at(mailbox, i); i++)
+        tow_index_init(index_at(mailbox, i));
+    tow_credit_init(mailbox, config->unexpected_limit);
+    return tow_roster_init(&mailbox->roster, engine, config, &service, emptied);
+}
+
+void tow_mailbox_free(tow_mailbox *mailbox)
+{
+    for (size_t i = 0; index_at(mailbox, i); i++)
+        tow_index_free(index_at(mailbox, i));
+    tow_pool_free(&mailbox->small_arrivals);
+}
+
+void tow_mailbox_close(tow_mailbox *mailbox, bool abort)
+{
+    tow_roster_close(&mailbox->roster, abort);
+    tow_recv_close(mailbox);
+}
+
+/* Starts a flush on every open peer. False if memory ran out; `*count` have started even so. */
+static bool flush_each(tow_mailbox *mailbox, tow_op ***flushes, size_t *count)
+{
+    const tow_list *peers = &mailbox->roster.peers;
+    size_t most = 1;
+    TOW_LIST_EACH (entry, peers)
+        most++;
+    *flushes = (tow_op **)calloc(most, sizeof **flushes);
+    if (!*flushes)
+        return false;
+    TOW_LIST_EACH (entry, peers) {
+        tow_channel *channel = TOW_OWNER(entry, tow_channel, peer.member);
+        if (channel->peer.state != TOW_PEER_OPEN)
+            continue;
+        (*flushes)[*count] = tow_send_flush(channel, &(tow_op_settings){.timeout = TOW_NEVER});
+        if (!(*flushes)[*count])
+            return false;
+        ++*count;
+    }
+    return true;
+}
+
+tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options, tow_op **op)
+{
+    static const tow_op_kind refused = {.name = "flush"};
+    tow_engine *engine = mailbox->roster.engine;
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    if (mailbox->roster.closed) {
+        tow_op *failed = tow_op_begin(engine, &refused, &settings);
+        if (failed)
+            tow_op_fail(failed, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+        return tow_op_leave(engine, failed, op);
+    }
+    tow_op **flushes;
+    size_t count = 0;
+    bool started = flush_each(mailbox, &flushes, &count);
+    tow_engine_unlock(engine);
+    status = started ? tow_op_gather(flushes, count, options, op) : tow_fail_memory();
+    for (size_t i = 0; i < count; i++)
+        tow_op_release(flushes[i]);
+    free((void *)flushes);
+    return status;
+}
+
+static void list_tally(const tow_tally *tally, tow_counter counters[TOW_TALLY_COUNTERS])
+{
+#define COUNTER(name)                                                                              \
+    {                                                                                              \
+        #name, tally->name                                                                         \
+    }
+    const tow_counter all[TOW_TALLY_COUNTERS] = {
+        COUNTER(messages_sent),    COUNTER(bytes_sent),        COUNTER(messages_received),
+        COUNTER(bytes_received),   COUNTER(single_copy_bytes), COUNTER(unexpected_messages),
+        COUNTER(unexpected_bytes), COUNTER(posted_receives),   COUNTER(queued_sends)};
+#undef COUNTER
+    memcpy(counters, all, sizeof all);
+}
+
+void tow_mailbox_count(const tow_mailbox *mailbox, tow_counter counters[TOW_TALLY_COUNTERS])
+{
+    tow_tally tally = mailbox->tally;
+    TOW_LIST_EACH (entry, &mailbox->roster.peers)
+        tally.single_copy_bytes += TOW_OWNER(entry, tow_peer, member)->link->single_copy_bytes;
+    list_tally(&tally, counters);
+}
+
+size_t tow_peer_stats(tow_peer *peer, tow_counter *counters, size_t capacity)
+{
+    tow_counter all[TOW_TALLY_COUNTERS];
+    if (tow_engine_enter(peer->engine) != TOW_OK)
+        return 0;
+    tow_tally tally = ((tow_channel *)peer)->tally;
+    if (peer->link)
+        tally.single_copy_bytes = peer->link->single_copy_bytes;
+    tow_engine_unlock(peer->engine);
+    list_tally(&tally, all);
+    for (size_t i = 0; i < TOW_MIN(capacity, TOW_COUNT(all)); i++)
+        counters[i] = all[i];
+    return TOW_COUNT(all);
+}

@@ -1,0 +1,57 @@
+/* Tagged messages, as the node sees them: one mailbox, and a channel for each peer. */
+#ifndef TOW_MESSAGE_MAILBOX_H
+#define TOW_MESSAGE_MAILBOX_H
+
+#include "core/index.h"
+#include "peer/peer.h"
+
+/* Where receives and messages wait for each other. A node has one for any peer, and each channel
+ * has its own. A message waits in both; a receive waits in one. */
+typedef struct tow_inbox {
+    tow_list receives; /* All of them. */
+    tow_list masked;   /* By rank: those that cannot be found by their tag. */
+    tow_list arrivals; /* By rank. */
+} tow_inbox;
+
+typedef struct tow_tally {
+    uint64_t messages_sent, bytes_sent, messages_received, bytes_received, single_copy_bytes;
+    uint64_t unexpected_messages, unexpected_bytes, posted_receives, queued_sends;
+} tow_tally;
+
+typedef struct tow_mailbox {
+    tow_roster roster;
+    tow_inbox any;
+    uint64_t rank;      /* Orders receives among themselves, and messages among themselves. */
+    tow_index receives; /* By inbox and tag. */
+    tow_index arrivals; /* By inbox and tag. */
+    tow_index offers;   /* Theirs that wait, by channel and id. */
+    tow_index sends;    /* Ours that are offered or moving, by channel and id. */
+    tow_index claims;   /* Receives that are moving, by channel and id. */
+    tow_pool small_arrivals;
+
+    uint64_t eager_max, cost_max, window_max, pool;
+    uint64_t committed; /* Credit that peers have, and the cost of what is held. */
+    tow_list starved;   /* Channels that got less credit than they should have. */
+    tow_tally tally;
+} tow_mailbox;
+
+tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
+                            void (*emptied)(tow_roster *));
+void tow_mailbox_free(tow_mailbox *mailbox);
+
+/* Closes the roster too. */
+void tow_mailbox_close(tow_mailbox *mailbox, bool abort);
+
+/* These take the lock. A `peer` of NULL is any. */
+tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
+                            size_t count, uint64_t tag, uint64_t mask,
+                            const tow_op_options *options, tow_op **op);
+bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t tag, uint64_t mask,
+                       tow_message *message);
+tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options, tow_op **op);
+
+enum { TOW_TALLY_COUNTERS = sizeof(tow_tally) / sizeof(uint64_t) };
+
+void tow_mailbox_count(const tow_mailbox *mailbox, tow_counter counters[TOW_TALLY_COUNTERS]);
+
+#endif

@@ -1,0 +1,155 @@
+/* The queues in which receives and messages wait. Finding by an exact tag takes constant time; only
+ * masks are searched. */
+#include "message/state.h"
+
+enum { SMALL_ARRIVAL = TOW_MESSAGE_COST, BYTES_AT = offsetof(tow_arrival, first_byte) };
+
+_Static_assert(sizeof(tow_arrival) <= SMALL_ARRIVAL, "credit covers what an arrival takes");
+
+void tow_inbox_init(tow_inbox *inbox)
+{
+    tow_list_init(&inbox->receives);
+    tow_list_init(&inbox->masked);
+    tow_list_init(&inbox->arrivals);
+}
+
+static tow_inbox *inbox_of(tow_mailbox *mailbox, tow_channel *from)
+{
+    return from ? &from->inbox : &mailbox->any;
+}
+
+void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
+{
+    tow_inbox *inbox = inbox_of(mailbox, receive->from);
+    tow_list_append(&inbox->receives, &receive->link);
+    if (receive->op.mask == TOW_EXACT_TAG)
+        tow_index_add(&mailbox->receives, &receive->keyed, inbox, receive->op.tag, receive->rank);
+    else
+        tow_ranked_insert(&inbox->masked, &receive->keyed.peers, receive->rank);
+    mailbox->tally.posted_receives++;
+    if (receive->from)
+        receive->from->tally.posted_receives++;
+}
+
+void tow_match_remove_receive(tow_mailbox *mailbox, tow_receive *receive)
+{
+    tow_list_remove(&receive->link);
+    if (receive->op.mask == TOW_EXACT_TAG)
+        tow_index_remove(&mailbox->receives, &receive->keyed);
+    else
+        tow_list_remove(&receive->keyed.peers.link);
+    mailbox->tally.posted_receives--;
+    if (receive->from)
+        receive->from->tally.posted_receives--;
+}
+
+static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inbox, uint64_t tag,
+                                tow_receive *best)
+{
+    if (tow_list_empty(&inbox->receives))
+        return best;
+    tow_keyed *exact = tow_index_find(&mailbox->receives, inbox, tag);
+    if (exact && (!best || exact->peers.rank < best->rank))
+        best = TOW_OWNER(exact, tow_receive, keyed);
+    TOW_LIST_EACH (entry, &inbox->masked) {
+        tow_receive *receive = TOW_OWNER(entry, tow_receive, keyed.peers.link);
+        if (best && best->rank < receive->rank)
+            break;
+        if (!((receive->op.tag ^ tag) & receive->op.mask))
+            return receive;
+    }
+    return best;
+}
+
+tow_receive *tow_match_find_receive(tow_channel *channel, uint64_t tag)
+{
+    const tow_mailbox *mailbox = channel->mailbox;
+    return older_match(mailbox, &mailbox->any, tag,
+                       older_match(mailbox, &channel->inbox, tag, NULL));
+}
+
+static bool is_small(const tow_envelope *envelope)
+{
+    return envelope->offer || envelope->size <= SMALL_ARRIVAL - BYTES_AT;
+}
+
+bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes)
+{
+    tow_channel *channel = envelope->channel;
+    tow_mailbox *mailbox = channel->mailbox;
+    tow_arrival *arrival = is_small(envelope)
+                               ? tow_pool_take(&mailbox->small_arrivals, SMALL_ARRIVAL)
+                               : malloc(BYTES_AT + envelope->size);
+    if (!arrival)
+        return false;
+    arrival->envelope = *envelope;
+    for (int i = 0; i < 2; i++) {
+        tow_inbox *inbox = inbox_of(mailbox, i ? channel : NULL);
+        struct tow_berth *berth = &arrival->berths[i];
+        tow_ranked_insert(&inbox->arrivals, &berth->listed, envelope->rank);
+        tow_index_add(&mailbox->arrivals, &berth->tagged, inbox, envelope->tag, envelope->rank);
+    }
+    if (envelope->offer)
+        tow_index_add(&mailbox->offers, &arrival->by_id, channel, envelope->offer, 0);
+    else
+        tow_span_read(bytes, 0, tow_arrival_bytes(arrival), envelope->size);
+    tow_peer_ref(&channel->peer);
+    tow_credit_hold(channel, tow_envelope_cost(envelope));
+    return true;
+}
+
+void tow_match_remove_arrival(tow_arrival *arrival)
+{
+    tow_envelope envelope = arrival->envelope;
+    tow_mailbox *mailbox = envelope.channel->mailbox;
+    for (int i = 0; i < 2; i++) {
+        tow_list_remove(&arrival->berths[i].listed.link);
+        tow_index_remove(&mailbox->arrivals, &arrival->berths[i].tagged);
+    }
+    if (envelope.offer)
+        tow_index_remove(&mailbox->offers, &arrival->by_id);
+    if (is_small(&envelope))
+        tow_pool_give(&mailbox->small_arrivals, arrival);
+    else
+        free(arrival);
+    tow_credit_release(envelope.channel, tow_envelope_cost(&envelope));
+    tow_peer_unref(&envelope.channel->peer);
+}
+
+static tow_arrival *arrival_of(struct tow_berth *berth, bool in_channel)
+{
+    return TOW_OWNER(berth - in_channel, tow_arrival, berths);
+}
+
+tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint64_t tag,
+                                    uint64_t mask)
+{
+    const tow_inbox *inbox = inbox_of(mailbox, from);
+    if (mask == TOW_EXACT_TAG) {
+        tow_keyed *exact = tow_index_find(&mailbox->arrivals, inbox, tag);
+        return exact ? arrival_of(TOW_OWNER(exact, struct tow_berth, tagged), from) : NULL;
+    }
+    TOW_LIST_EACH (entry, &inbox->arrivals) {
+        tow_arrival *arrival = arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), from);
+        if (!((arrival->envelope.tag ^ tag) & mask))
+            return arrival;
+    }
+    return NULL;
+}
+
+tow_arrival *tow_match_find_offer(tow_channel *channel, uint64_t id)
+{
+    tow_keyed *found = tow_index_find(&channel->mailbox->offers, channel, id);
+    return found ? TOW_OWNER(found, tow_arrival, by_id) : NULL;
+}
+
+void tow_match_drop_arrivals(tow_channel *channel, bool offers_alone)
+{
+    tow_peer_ref(&channel->peer);
+    TOW_LIST_EACH (entry, &channel->inbox.arrivals) {
+        tow_arrival *arrival = arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), true);
+        if (arrival->envelope.offer || !offers_alone)
+            tow_match_remove_arrival(arrival);
+    }
+    tow_peer_unref(&channel->peer);
+}

@@ -1,0 +1,335 @@
+/* Receives, from their posting to their end. */
+#include "core/progress.h"
+#include "message/state.h"
+
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* Huge pages spare a large buffer most of its page faults, and halve the cost of a copy into it. */
+static void *allocate(uint64_t size)
+{
+    void *data;
+    if (size < 2 * (uint64_t)HUGE_PAGE)
+        return malloc(TOW_MAX(size, 1));
+    if (size > PTRDIFF_MAX || posix_memalign(&data, HUGE_PAGE, size) != 0)
+        return NULL;
+    madvise(data, size, MADV_HUGEPAGE);
+    return data;
+}
+
+static void succeed(tow_receive *receive, tow_channel *channel)
+{
+    TOW_TALLY(channel, messages_received, ++);
+    TOW_TALLY(channel, bytes_received, += receive->op.message.size);
+    receive->op.has_message = true;
+    tow_op_finish(&receive->op, TOW_OK);
+}
+
+/* Ends the receive, unless it has room for the message. */
+static bool make_room(tow_receive *receive, const tow_envelope *envelope)
+{
+    tow_op *op = &receive->op;
+    const char *name = envelope->channel->peer.party.name;
+    unsigned long long tag = envelope->tag, size = envelope->size;
+    if (receive->allocates) {
+        op->data = allocate(size);
+        receive->load.transfer.span = tow_span_of(op->data, size);
+        if (op->data)
+            return true;
+        tow_op_fail(
+            op, TOW_NO_MEMORY,
+            "there is no memory for the %llu bytes of the message from %s (tag %llu). It is "
+            "still queued: free some memory, or receive it into a buffer",
+            size, name, tag);
+    } else if (size <= op->size) {
+        return true;
+    } else {
+        op->has_message = true;
+        tow_op_fail(op, TOW_TRUNCATED,
+                    "the message from %s (tag %llu) has %llu bytes, the buffer %llu. It is still "
+                    "queued: receive it into a larger buffer, or pass none",
+                    name, tag, size, (unsigned long long)op->size);
+    }
+    return false;
+}
+
+static void claim(tow_receive *receive, const tow_envelope *offer)
+{
+    tow_channel *channel = offer->channel;
+    tow_transfer *transfer = &receive->load.transfer;
+    tow_link *link = channel->peer.link;
+    tow_ticket ticket;
+    receive->claimed = receive->load.inbound = true;
+    transfer->id = offer->offer;
+    transfer->size = offer->size;
+    tow_list_append(&channel->claimed, &receive->link);
+    tow_index_add(&channel->mailbox->claims, &receive->keyed, channel, offer->offer, 0);
+    link->methods->expect(link, transfer, &ticket);
+    tow_peer_signal(&channel->peer, &(tow_frame){.kind = TOW_FRAME_CLAIM, .id = offer->offer},
+                    ticket.pieces, ticket.count * sizeof *ticket.pieces);
+}
+
+static void unclaim(tow_receive *receive, tow_channel *channel)
+{
+    receive->claimed = false;
+    tow_list_remove(&receive->link);
+    tow_index_remove(&channel->mailbox->claims, &receive->keyed);
+}
+
+/* Gives a message to a receive that is in no queue. False if that failed the receive instead. */
+static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_span *bytes)
+{
+    tow_channel *channel = envelope->channel;
+    const tow_span *into = &receive->load.transfer.span;
+    receive->op.message =
+        (tow_message){tow_peer_ref(&channel->peer), envelope->tag, envelope->size};
+    receive->message_rank = envelope->rank;
+    if (!make_room(receive, envelope))
+        return false;
+    if (envelope->offer) {
+        claim(receive, envelope);
+        return true;
+    }
+    struct iovec piece = {bytes->data, envelope->size};
+    for (size_t at = 0; at < envelope->size; at += piece.iov_len) {
+        if (bytes->pieces)
+            tow_span_slice(bytes, at, &(size_t){envelope->size - at}, &piece, 1);
+        tow_span_write(into, at, piece.iov_base, piece.iov_len);
+    }
+    succeed(receive, channel);
+    return true;
+}
+
+/* False if the message has to wait, and there is no memory for it. */
+static bool deliver(const tow_envelope *envelope, const tow_span *bytes)
+{
+    tow_channel *channel = envelope->channel;
+    for (tow_receive *receive; (receive = tow_match_find_receive(channel, envelope->tag));) {
+        tow_match_remove_receive(channel->mailbox, receive);
+        if (take(receive, envelope, bytes))
+            return true;
+    }
+    return tow_match_add_arrival(envelope, bytes);
+}
+
+static bool may_still_send(const tow_peer *peer)
+{
+    return tow_peer_state_of(peer) <= TOW_PEER_OPEN;
+}
+
+static void post(tow_receive *receive)
+{
+    tow_mailbox *mailbox = receive->mailbox;
+    tow_op *op = &receive->op;
+    tow_arrival *arrival = tow_match_find_arrival(mailbox, receive->from, op->tag, op->mask);
+    if (arrival) {
+        tow_span bytes = tow_span_of(tow_arrival_bytes(arrival), arrival->envelope.size);
+        if (take(receive, &arrival->envelope, &bytes))
+            tow_match_remove_arrival(arrival);
+    } else if (receive->from && !may_still_send(&receive->from->peer)) {
+        tow_peer_fail(&receive->from->peer, op);
+    } else if (mailbox->roster.closed) {
+        tow_op_fail(op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    } else {
+        tow_match_add_receive(mailbox, receive);
+    }
+}
+
+/* The offer that it claimed has come to nothing, and its buffer is untouched. */
+static void post_again(tow_receive *receive, tow_channel *channel)
+{
+    tow_op *op = &receive->op;
+    unclaim(receive, channel);
+    tow_op_drop_peer(op);
+    op->message.peer = NULL;
+    free(op->data);
+    op->data = NULL;
+    if (op->stopping)
+        tow_op_stopped(op);
+    else
+        post(receive);
+}
+
+void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const void *payload,
+                         size_t size)
+{
+    tow_mailbox *mailbox = channel->mailbox;
+    bool offer = frame->kind == TOW_FRAME_OFFER;
+    tow_envelope envelope = {channel, frame->tag, offer ? frame->size : size, ++mailbox->rank,
+                             offer ? frame->id : 0};
+    uint64_t cost = tow_envelope_cost(&envelope);
+    if (channel->peer.closed_here)
+        return;
+    if (cost > channel->granted || (offer && !(frame->id && frame->size)) ||
+        tow_peer_state_of(&channel->peer) != TOW_PEER_OPEN) {
+        tow_peer_lose(&channel->peer, "it sent a message that it had no right to");
+        return;
+    }
+    channel->granted -= cost;
+    mailbox->committed -= cost;
+    tow_span bytes = tow_span_of(payload, size);
+    if (!deliver(&envelope, &bytes))
+        tow_peer_lose(&channel->peer, "memory ran out on this side");
+    else if (channel->granted < channel->window / 2)
+        tow_credit_refill(channel);
+}
+
+void tow_recv_on_withdrawal(tow_channel *channel, const tow_frame *frame)
+{
+    tow_arrival *offer = tow_match_find_offer(channel, frame->id);
+    tow_keyed *claimed = tow_index_find(&channel->mailbox->claims, channel, frame->id);
+    if (offer)
+        tow_match_remove_arrival(offer);
+    if (frame->kind == TOW_FRAME_WITHDRAW && !claimed)
+        tow_channel_say(channel, TOW_FRAME_WITHDRAWN, frame->id);
+    if (frame->kind == TOW_FRAME_WITHDRAW || !claimed)
+        return;
+    tow_receive *receive = TOW_OWNER(claimed, tow_receive, keyed);
+    tow_link *link = channel->peer.link;
+    if (!receive->load.transfer.started && link->methods->drop(link, &receive->load.transfer))
+        post_again(receive, channel);
+    else
+        tow_peer_lose(&channel->peer, "it took back a message that was moving");
+}
+
+void tow_recv_on_moved(tow_channel *channel, tow_receive *receive)
+{
+    unclaim(receive, channel);
+    tow_channel_say(channel, TOW_FRAME_DONE, receive->load.transfer.id);
+    succeed(receive, channel);
+}
+
+void tow_recv_on_change(tow_channel *channel)
+{
+    tow_peer *peer = &channel->peer;
+    tow_credit_revoke(channel);
+    tow_match_drop_arrivals(channel, !peer->closed_here);
+    TOW_LIST_EACH (entry, &channel->inbox.receives) {
+        tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
+        tow_match_remove_receive(channel->mailbox, receive);
+        tow_peer_fail(peer, &receive->op);
+    }
+    if (peer->state != TOW_PEER_GONE)
+        return;
+    TOW_LIST_EACH (entry, &channel->claimed) {
+        tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
+        if (!receive->load.transfer.started) {
+            post_again(receive, channel);
+            continue;
+        }
+        unclaim(receive, channel);
+        tow_peer_fail(peer, &receive->op);
+    }
+}
+
+void tow_recv_close(tow_mailbox *mailbox)
+{
+    TOW_LIST_EACH (entry, &mailbox->any.receives) {
+        tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
+        tow_match_remove_receive(mailbox, receive);
+        tow_op_fail(&receive->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    }
+    for (tow_arrival *arrival; (arrival = tow_match_find_arrival(mailbox, NULL, 0, TOW_ANY_TAG));)
+        tow_match_remove_arrival(arrival);
+}
+
+static void stop(tow_op *op)
+{
+    tow_receive *receive = (tow_receive *)op;
+    if (receive->claimed)
+        return;
+    tow_match_remove_receive(receive->mailbox, receive);
+    tow_op_stopped(op);
+}
+
+static void dispose(tow_op *op)
+{
+    tow_receive *receive = (tow_receive *)op;
+    if (op->data)
+        free(op->data);
+    tow_span_free(&receive->load.transfer.span);
+    tow_op_drop_peer(op);
+    if (receive->from)
+        tow_peer_unref(&receive->from->peer);
+}
+
+static tow_status put_back(tow_op *op)
+{
+    tow_receive *receive = (tow_receive *)op;
+    tow_channel *channel = (tow_channel *)op->message.peer;
+    tow_envelope envelope = {channel, op->message.tag, op->message.size, receive->message_rank, 0};
+    if (receive->returned)
+        return tow_fail(TOW_INVALID, "this receive was put back already");
+    bool wanted = !channel->peer.closed_here && !channel->mailbox->roster.closed;
+    if (wanted && !deliver(&envelope, &receive->load.transfer.span))
+        return tow_fail_memory();
+    receive->returned = true;
+    TOW_TALLY(channel, messages_received, --);
+    TOW_TALLY(channel, bytes_received, -= envelope.size);
+    return TOW_OK;
+}
+
+tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
+                            size_t count, uint64_t tag, uint64_t mask,
+                            const tow_op_options *options, tow_op **op)
+{
+    static const tow_op_kind kind = {"recv", stop, dispose, put_back};
+    tow_engine *engine = mailbox->roster.engine;
+    tow_op_settings settings;
+    tow_span span = tow_span_of(NULL, 0);
+    tow_status status = parts ? tow_span_init(&span, parts, count) : TOW_OK;
+    if (status != TOW_OK)
+        return status;
+    status = tow_op_enter(engine, options, &settings);
+    tow_receive *receive =
+        status == TOW_OK ? (tow_receive *)tow_op_begin(engine, &kind, &settings) : NULL;
+    if (!receive) {
+        tow_span_free(&span);
+        return status == TOW_OK ? tow_op_leave(engine, NULL, op) : status;
+    }
+    receive->op.party = peer ? &peer->party : NULL;
+    receive->op.tag = tag;
+    receive->op.mask = mask;
+    receive->op.size = span.size;
+    receive->load.transfer.span = span;
+    receive->mailbox = mailbox;
+    receive->from = peer ? (tow_channel *)tow_peer_ref(peer) : NULL;
+    receive->rank = ++mailbox->rank;
+    receive->claimed = receive->returned = false;
+    receive->allocates = !parts;
+    post(receive);
+    return tow_op_leave(engine, &receive->op, op);
+}
+
+tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count, uint64_t tag,
+                         uint64_t mask, const tow_op_options *options, tow_op **op)
+{
+    return tow_mailbox_recv(tow_mailbox_of(peer->roster), peer, parts, count, tag, mask, options,
+                            op);
+}
+
+bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t tag, uint64_t mask,
+                       tow_message *message)
+{
+    tow_engine *engine = mailbox->roster.engine;
+    if (tow_engine_enter(engine) != TOW_OK)
+        return false;
+    const tow_arrival *arrival = tow_match_find_arrival(mailbox, (tow_channel *)peer, tag, mask);
+    if (!arrival) {
+        tow_engine_catch_up(engine, peer ? &peer->party : NULL);
+        arrival = tow_match_find_arrival(mailbox, (tow_channel *)peer, tag, mask);
+    }
+    if (arrival) {
+        const tow_envelope *envelope = &arrival->envelope;
+        *message =
+            (tow_message){tow_peer_ref(&envelope->channel->peer), envelope->tag, envelope->size};
+    }
+    tow_engine_unlock(engine);
+    return arrival != NULL;
+}
+
+bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, tow_message *message)
+{
+    return tow_mailbox_probe(tow_mailbox_of(peer->roster), peer, tag, mask, message);
+}

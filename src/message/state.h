@@ -1,0 +1,153 @@
+/* What the files of this folder share.
+ *
+ * A small message is one EAGER frame. A large one is
+ *
+ *     OFFER ->     <- CLAIM     (the link moves the bytes)     <- DONE
+ *
+ * and stays the sender's until the CLAIM reaches it. To cancel, the sender asks with WITHDRAW, and
+ * gets either WITHDRAWN or the CLAIM. If neither comes soon it ends the send anyway and says GONE,
+ * upon which a receive that had claimed the message waits again. BYE voids all unclaimed offers.
+ *
+ * No waiting receive ever matches a waiting message: whichever comes second looks for the other. */
+#ifndef TOW_MESSAGE_STATE_H
+#define TOW_MESSAGE_STATE_H
+
+#include "message/mailbox.h"
+
+enum {
+    TOW_FRAME_TERMS = TOW_MESSAGE_FRAMES, /* size: credit; tag: the longest EAGER payload. */
+    TOW_FRAME_CREDIT,                     /* size */
+    TOW_FRAME_EAGER,                      /* tag; the message */
+    TOW_FRAME_OFFER,                      /* id, tag, size */
+    TOW_FRAME_CLAIM,                      /* id; a ticket */
+    TOW_FRAME_DONE,                       /* id, as have the rest */
+    TOW_FRAME_WITHDRAW,
+    TOW_FRAME_WITHDRAWN,
+    TOW_FRAME_GONE,
+    TOW_FRAME_FLUSH,
+    TOW_FRAME_FLUSHED,
+};
+
+/* What a message costs in credit, beside the bytes that travel with it. */
+enum { TOW_MESSAGE_COST = 256 };
+
+typedef struct tow_channel {
+    tow_peer peer;
+    tow_mailbox *mailbox;
+    tow_tally tally;
+
+    tow_list queue;   /* Sends and flushes that have not gone, in order. */
+    tow_list offered; /* Sends. */
+    tow_list moving;  /* Sends. */
+    tow_list flushes; /* That have gone, in order. */
+    uint64_t credit, eager_max, last_id;
+    bool probing, advanced; /* While closing: see send.c. */
+
+    tow_inbox inbox;
+    tow_list claimed; /* Receives. */
+    uint64_t granted; /* Credit that the peer has, as far as we know. */
+    uint64_t held, window;
+    tow_list starved;
+} tow_channel;
+
+/* Changes a counter of a channel and of its mailbox. */
+#define TOW_TALLY(channel, counter, change)                                                        \
+    ((channel)->tally.counter change, (channel)->mailbox->tally.counter change)
+
+/* A message, wherever its bytes are. */
+typedef struct tow_envelope {
+    tow_channel *channel;
+    uint64_t tag, size, rank;
+    uint64_t offer; /* Its id; 0 if the bytes are here. */
+} tow_envelope;
+
+/* A message that waits for a receive. It holds a reference to its peer. */
+typedef struct tow_arrival {
+    tow_envelope envelope;
+    struct tow_berth {
+        tow_ranked listed;
+        tow_keyed tagged;
+    } berths[2]; /* In the node's inbox, and in the channel's. */
+    union {
+        tow_keyed by_id;
+        char first_byte; /* Of the message. */
+    };
+} tow_arrival;
+
+static inline char *tow_arrival_bytes(tow_arrival *arrival)
+{
+    return (char *)arrival + offsetof(tow_arrival, first_byte);
+}
+
+static inline uint64_t tow_envelope_cost(const tow_envelope *envelope)
+{
+    return TOW_MESSAGE_COST + (envelope->offer ? 0 : envelope->size);
+}
+
+/* A transfer, and which kind of op it is part of. */
+typedef struct tow_load {
+    tow_transfer transfer;
+    bool inbound;
+} tow_load;
+
+typedef struct tow_receive {
+    tow_op op;
+    tow_load load;
+    tow_list link;   /* In its inbox's receives, or its channel's claimed. */
+    tow_keyed keyed; /* While it waits, and while it is claimed. */
+    tow_mailbox *mailbox;
+    tow_channel *from; /* NULL for any. */
+    uint64_t rank, message_rank;
+    bool claimed, allocates, returned;
+} tow_receive;
+
+_Static_assert(sizeof(tow_receive) <= TOW_OP_SIZE, "a receive fits an op");
+
+static inline tow_mailbox *tow_mailbox_of(const tow_roster *roster)
+{
+    return (tow_mailbox *)roster;
+}
+
+static inline void tow_channel_say(tow_channel *channel, uint32_t kind, uint64_t id)
+{
+    tow_peer_signal(&channel->peer, &(tow_frame){.kind = kind, .id = id}, NULL, 0);
+}
+
+/* match.c */
+void tow_inbox_init(tow_inbox *inbox);
+void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive);
+void tow_match_remove_receive(tow_mailbox *mailbox, tow_receive *receive);
+tow_receive *tow_match_find_receive(tow_channel *channel, uint64_t tag);
+/* False if memory ran out. */
+bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes);
+void tow_match_remove_arrival(tow_arrival *arrival);
+tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint64_t tag,
+                                    uint64_t mask);
+tow_arrival *tow_match_find_offer(tow_channel *channel, uint64_t id);
+void tow_match_drop_arrivals(tow_channel *channel, bool offers_alone);
+
+/* credit.c */
+void tow_credit_init(tow_mailbox *mailbox, uint64_t limit);
+void tow_credit_start(tow_channel *channel);
+void tow_credit_refill(tow_channel *channel);
+void tow_credit_hold(tow_channel *channel, uint64_t cost);
+void tow_credit_release(tow_channel *channel, uint64_t cost);
+void tow_credit_revoke(tow_channel *channel);
+
+/* recv.c */
+void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const void *payload,
+                         size_t size);
+void tow_recv_on_withdrawal(tow_channel *channel, const tow_frame *frame);
+void tow_recv_on_moved(tow_channel *channel, tow_receive *receive);
+void tow_recv_on_change(tow_channel *channel);
+void tow_recv_close(tow_mailbox *mailbox);
+
+/* send.c */
+void tow_send_pump(tow_channel *channel);
+void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, const void *payload,
+                       size_t size);
+void tow_send_on_moved(tow_channel *channel, tow_load *load);
+void tow_send_on_change(tow_channel *channel);
+tow_op *tow_send_flush(tow_channel *channel, const tow_op_settings *settings);
+
+#endif

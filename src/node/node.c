@@ -1,0 +1,206 @@
+/* A node's life, and the calls that it passes down. */
+#include "node/node.h"
+
+#include "core/progress.h"
+
+/* Seconds that a destroy gives its peers, leaving the rest of one for the abort. */
+#define PATIENCE 0.8
+
+typedef struct closer {
+    tow_op op;
+    tow_list link;
+    bool aborts;
+} closer;
+
+static void free_node(tow_task *task)
+{
+    tow_node *node = TOW_OWNER(task, tow_node, engine.destroy);
+    tow_mailbox_free(&node->mailbox);
+    tow_config_free(&node->config);
+    tow_engine_free(&node->engine);
+    free(node);
+}
+
+/* A task, since the last peer leaves from inside its link, which UCX has to outlast. */
+static void finish_closing(tow_task *task)
+{
+    tow_node *node = TOW_OWNER(task, tow_node, last_step);
+    tow_roster *roster = &node->mailbox.roster;
+    tow_engine_lock(&node->engine);
+    tow_ucx_shut_down(&roster->ucx);
+    node->finished = true;
+    for (tow_list *entry; (entry = tow_list_pop(&node->closers));) {
+        closer *waiter = TOW_OWNER(entry, closer, link);
+        if (*roster->unanswered && !waiter->aborts)
+            tow_op_fail(&waiter->op, TOW_TIMEOUT,
+                        "the node is closed, but the peer %s did not finish closing within "
+                        "peer_timeout (%g s), and may lack the last messages",
+                        roster->unanswered, tow_to_seconds(node->config.peer_timeout));
+        else
+            tow_op_finish(&waiter->op, TOW_OK);
+    }
+    tow_background_stop(&node->engine);
+    tow_engine_release(&node->engine);
+    tow_engine_unlock(&node->engine);
+}
+
+static void on_emptied(tow_roster *roster)
+{
+    tow_node *node = TOW_OWNER(roster, tow_node, mailbox.roster);
+    if (node->finishing)
+        return;
+    node->finishing = true;
+    tow_engine_retain(&node->engine);
+    tow_engine_defer(&node->engine, &node->last_step, finish_closing);
+}
+
+tow_status tow_node_create(const tow_node_options *options, tow_node **node)
+{
+    tow_node *made = calloc(1, sizeof *made);
+    if (!made)
+        return tow_fail_memory();
+    tow_list_init(&made->closers);
+    tow_status status = tow_engine_init(&made->engine, free_node);
+    if (status == TOW_OK)
+        status = tow_config_read(options, &made->config);
+    if (status == TOW_OK)
+        status = tow_mailbox_init(&made->mailbox, &made->engine, &made->config, on_emptied);
+    if (status == TOW_OK)
+        status = tow_background_start(&made->engine);
+    if (status == TOW_OK)
+        *node = made;
+    else
+        free_node(&made->engine.destroy);
+    return status;
+}
+
+static void start_closing(tow_node *node, bool abort)
+{
+    tow_mailbox_close(&node->mailbox, abort);
+    if (tow_list_empty(&node->mailbox.roster.peers))
+        on_emptied(&node->mailbox.roster);
+}
+
+static void stop(tow_op *op)
+{
+    tow_list_remove(&((closer *)op)->link);
+    tow_op_stopped(op);
+}
+
+tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op **op)
+{
+    static const tow_op_kind kind = {.name = "close", .stop = stop};
+    tow_engine *engine = &node->engine;
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    if (node->finished)
+        return tow_op_leave(engine, &tow_op_done, op);
+    tow_op *started = tow_op_begin(engine, &kind, &settings);
+    if (started) {
+        closer *waiter = (closer *)started;
+        waiter->aborts = settings.flags & TOW_ABORT;
+        tow_list_append(&node->closers, &waiter->link);
+        start_closing(node, waiter->aborts);
+    }
+    return tow_op_leave(engine, started, op);
+}
+
+void tow_node_destroy(tow_node *node)
+{
+    if (!node || tow_engine_inherited(&node->engine))
+        return;
+    tow_op *closing;
+    if (tow_node_close(node, &(tow_op_options){sizeof(tow_op_options), PATIENCE, 0}, &closing) ==
+        TOW_OK) {
+        tow_op_wait(closing);
+        tow_op_release(closing);
+    }
+    /* With no op, which could fail for want of memory: the thread stops once the node has closed.
+     */
+    tow_engine_lock(&node->engine);
+    start_closing(node, true);
+    tow_background_take_over(&node->engine);
+    tow_engine_unlock(&node->engine);
+    tow_background_join(&node->engine);
+    tow_engine_lock(&node->engine);
+    tow_engine_release(&node->engine);
+    tow_engine_unlock(&node->engine);
+}
+
+tow_status tow_node_listen(tow_node *node, const char *address, tow_listener **listener)
+{
+    return tow_roster_listen(&node->mailbox.roster, address, listener);
+}
+
+tow_status tow_node_address(tow_node *node, const void **address, size_t *size)
+{
+    return tow_roster_address(&node->mailbox.roster, address, size);
+}
+
+static tow_status connect_to(tow_node *node, const tow_target *target, const tow_address *address,
+                             const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(&node->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    tow_op *started = tow_roster_connect(&node->mailbox.roster, target, address, &settings);
+    return tow_op_leave(&node->engine, started, op);
+}
+
+tow_status tow_node_connect(tow_node *node, const char *target, const tow_op_options *options,
+                            tow_op **op)
+{
+    tow_target parsed;
+    tow_status status = tow_target_parse(target ? target : "", &parsed);
+    if (status != TOW_OK)
+        return status;
+    if (!*parsed.host || !parsed.port)
+        return tow_fail(TOW_INVALID,
+                        "\"%s\" has no %s: write \"host:port\", as in a listener's address", target,
+                        *parsed.host ? "port" : "host");
+    return connect_to(node, &parsed, NULL, options, op);
+}
+
+tow_status tow_node_connect_address(tow_node *node, const void *address, size_t size,
+                                    const tow_op_options *options, tow_op **op)
+{
+    tow_address decoded;
+    tow_status status = tow_address_decode(address, size, &decoded);
+    return status == TOW_OK ? connect_to(node, NULL, &decoded, options, op) : status;
+}
+
+tow_status tow_node_accept(tow_node *node, const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(&node->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    return tow_op_leave(&node->engine, tow_roster_accept(&node->mailbox.roster, &settings), op);
+}
+
+tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count, uint64_t tag,
+                         uint64_t mask, const tow_op_options *options, tow_op **op)
+{
+    return tow_mailbox_recv(&node->mailbox, NULL, parts, count, tag, mask, options, op);
+}
+
+bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, tow_message *message)
+{
+    return tow_mailbox_probe(&node->mailbox, NULL, tag, mask, message);
+}
+
+tow_status tow_node_flush(tow_node *node, const tow_op_options *options, tow_op **op)
+{
+    return tow_mailbox_flush(&node->mailbox, options, op);
+}
+
+void tow_node_hand_over(tow_node *node)
+{
+    if (tow_engine_enter(&node->engine) != TOW_OK)
+        return;
+    tow_background_take_over(&node->engine);
+    tow_engine_unlock(&node->engine);
+}

@@ -1,0 +1,17 @@
+/* A node puts the layers together. Its memory lasts until the engine's last reference has gone. */
+#ifndef TOW_NODE_NODE_H
+#define TOW_NODE_NODE_H
+
+#include "message/mailbox.h"
+
+struct tow_node {
+    tow_engine engine;
+    tow_config config;
+    tow_mailbox mailbox;
+
+    tow_list closers; /* Ops that wait for it to close. */
+    tow_task last_step;
+    bool finishing, finished;
+};
+
+#endif

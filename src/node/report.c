@@ -1,0 +1,72 @@
+/* What a node says of itself: its peers, its counters and its pending ops. */
+#include "node/node.h"
+
+static size_t list_peers(tow_node *node, tow_peer **peers, size_t capacity)
+{
+    size_t count = 0;
+    TOW_LIST_EACH (entry, &node->mailbox.roster.peers) {
+        tow_peer *peer = TOW_OWNER(entry, tow_peer, member);
+        if (peer->state != TOW_PEER_OPEN)
+            continue;
+        if (count < capacity)
+            peers[count] = tow_peer_ref(peer);
+        count++;
+    }
+    return count;
+}
+
+size_t tow_node_peers(tow_node *node, tow_peer **peers, size_t capacity)
+{
+    if (tow_engine_enter(&node->engine) != TOW_OK)
+        return 0;
+    size_t count = list_peers(node, peers, capacity);
+    tow_engine_unlock(&node->engine);
+    return count;
+}
+
+static size_t list_pending(const tow_node *node, tow_pending *pending, size_t capacity)
+{
+    size_t count = 0;
+    uint64_t now = tow_clock(CLOCK_MONOTONIC_COARSE);
+    TOW_LIST_EACH (entry, &node->engine.ops) {
+        const tow_op *op = TOW_OWNER(entry, tow_op, link);
+        if (count++ >= capacity)
+            continue;
+        *pending = (tow_pending){op->kind->name, "",       op->tag,
+                                 op->mask,       op->size, tow_to_seconds(now - op->began_at)};
+        if (op->party)
+            tow_format(pending->peer, sizeof pending->peer, "%s", op->party->name);
+        pending++;
+    }
+    return count;
+}
+
+size_t tow_node_pending(tow_node *node, tow_pending *pending, size_t capacity)
+{
+    if (tow_engine_enter(&node->engine) != TOW_OK)
+        return 0;
+    size_t count = list_pending(node, pending, capacity);
+    tow_engine_unlock(&node->engine);
+    return count;
+}
+
+size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
+{
+    const tow_roster *roster = &node->mailbox.roster;
+    if (tow_engine_enter(&node->engine) != TOW_OK)
+        return 0;
+    enum { OWN = 6 };
+    tow_counter all[OWN + TOW_TALLY_COUNTERS] = {
+        {"peers", list_peers(node, NULL, 0)},
+        {"unaccepted_peers", roster->unaccepted_count},
+        {"peers_lost", roster->peers_lost},
+        {"handshakes", roster->visitor_count},
+        {"refused_handshakes", roster->refused_handshakes},
+        {"pending_ops", list_pending(node, NULL, 0)},
+    };
+    tow_mailbox_count(&node->mailbox, all + OWN);
+    tow_engine_unlock(&node->engine);
+    for (size_t i = 0; i < TOW_MIN(capacity, TOW_COUNT(all)); i++)
+        counters[i] = all[i];
+    return TOW_COUNT(all);
+}
