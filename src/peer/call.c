@@ -185,10 +185,11 @@ static void on_answer(call *one)
                            dial->our_end, dial->their_end,        NULL};
     tow_peer *peer;
     tow_status status;
-    if ((token || dial->by_address) &&
-        !tow_greeting_verify(answer, &shake->transcript, token, secret_of(dial)))
-        status = tow_fail(TOW_AUTH_ERROR, "this node has a token, and that one does not know it. "
-                                          "Give both the same token");
+    /* A node without a token lets anyone in, and so claims no proof of one. */
+    unsigned claimed = (answer->keys & TOW_HAS_TOKEN) | (dial->by_address ? TOW_HAS_SECRET : 0);
+    if (claimed & ~tow_greeting_verify(answer, &shake->transcript, token, secret_of(dial)))
+        status = tow_fail(TOW_AUTH_ERROR, "it could not prove the token or the address's secret, so "
+                                          "it is not the node that was meant");
     else
         status = tow_shake_conclude(shake, &meeting, &peer);
     if (status == TOW_OK)
