@@ -161,6 +161,26 @@ def test_truncated_message_stays_at_the_front_of_the_queue(connected, size, firs
     assert holds(peer.recv().wait(), 8, 1)
 
 
+@small_and_large
+@pytest.mark.parametrize("first", ["send", "receive"])
+def test_discarded_message_ends_its_send_and_spares_the_next_receive(pair, size, first):
+    a, b = pair
+
+    def receive():
+        return [b.recv(np.zeros(size - 1, np.uint8), discard=True) for _ in range(2)]
+
+    receives = receive() if first == "receive" else None
+    sends = [a.send(pattern(size, 7), tag=7), a.send(pattern(1, 8), tag=8)]
+    a.flush().wait()
+    too_short, fitting = receives or receive()
+    with pytest.raises(towline.Truncated, match="discarded") as error:
+        too_short.wait()
+    assert error.value.size == size
+    assert fitting.wait().tag == 8
+    towline.gather(sends).wait()
+    assert b.probe() is None
+
+
 def test_empty_buffer_is_not_the_same_as_none(pair):
     a, b = pair
     a.send(b"x").wait()

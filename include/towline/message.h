@@ -31,7 +31,8 @@ TOW_API tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
  *
  * Messages that arrived before the peer left can still be received. The op may end like a send, or
  * with TOW_TRUNCATED or TOW_NO_MEMORY. Unless the peer was lost, a receive that fails has consumed
- * no message and written nothing. */
+ * no message and written nothing. With TOW_DISCARD, though, TOW_TRUNCATED consumes the message, and
+ * its send ends as if it had been received. */
 TOW_API tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count,
                                  uint64_t tag, uint64_t mask, const tow_op_options *options,
                                  tow_op **op);

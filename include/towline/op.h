@@ -15,8 +15,9 @@
 #define TOW_DEFAULT_TIMEOUT (-1.0)
 
 enum {
-    TOW_RETRY = 1 << 0, /* Connecting: try a refused port again until the timeout. */
-    TOW_ABORT = 1 << 1, /* Closing: do not wait for the peer. */
+    TOW_RETRY = 1 << 0,   /* Connecting: try a refused port again until the timeout. */
+    TOW_ABORT = 1 << 1,   /* Closing: do not wait for the peer. */
+    TOW_DISCARD = 1 << 2, /* Receiving: drop a message that is too long, rather than keep it. */
 };
 
 typedef struct tow_op_options {

@@ -218,7 +218,7 @@ static PyMethodDef methods[] = {
      "accept($self, /, *, timeout=None)\n--\n\n"
      "The op gives the oldest peer that connected to this node and was not accepted yet."},
     {"recv", METHOD(node_recv), FAST_KEYWORDS,
-     "recv($self, /, into=None, *, tag=None, mask=None, timeout=None)\n--\n\n"
+     "recv($self, /, into=None, *, tag=None, mask=None, discard=False, timeout=None)\n--\n\n"
      "Like Peer.recv(), from any peer, departed ones included.\n\n"
      "Losing a peer fails it only if it was moving that peer's message."},
     {"probe", METHOD(node_probe), FAST_KEYWORDS,

@@ -144,11 +144,11 @@ static PyMethodDef methods[] = {
      "Sends a buffer, or a list of them, as one message. The op ends when it is free again.\n\n"
      "Messages match in the order sent. `tag` is any 64 bits."},
     {"recv", METHOD(peer_recv), FAST_KEYWORDS,
-     "recv($self, /, into=None, *, tag=None, mask=None, timeout=None)\n--\n\n"
+     "recv($self, /, into=None, *, tag=None, mask=None, discard=False, timeout=None)\n--\n\n"
      "Receives the next message whose tag equals `tag` on the bits of `mask`; the op gives a\n"
      "Message. With no tag it takes any, and without `into` towline allocates.\n\n"
-     "A message too long for `into` raises Truncated and stays queued. A receive that is\n"
-     "cancelled or times out consumes no message."},
+     "A message too long for `into` raises Truncated and stays queued, or with `discard` is\n"
+     "dropped. A receive that is cancelled or times out consumes no message."},
     {"probe", METHOD(peer_probe), FAST_KEYWORDS,
      "probe($self, /, *, tag=None, mask=None)\n--\n\n"
      "What recv() would take now, as a Message without data, or None. Does not wait."},

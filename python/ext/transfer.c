@@ -26,7 +26,7 @@ PyObject *transfer_send(Node *node, tow_peer *peer, FAST_ARGUMENTS)
 PyObject *transfer_recv(Node *node, tow_peer *peer, FAST_ARGUMENTS)
 {
     static const Signature signature = {
-        "recv", 0, 1, {NAME_into, NAME_tag, NAME_mask, NAME_timeout}};
+        "recv", 0, 1, {NAME_into, NAME_tag, NAME_mask, NAME_timeout, NAME_discard}};
     PyObject *values[MAX_PARAMETERS];
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     uint64_t tag, mask;
@@ -35,7 +35,7 @@ PyObject *transfer_recv(Node *node, tow_peer *peer, FAST_ARGUMENTS)
     parts.count = 0;
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
         parse_match(values[1], values[2], &tag, &mask) < 0 ||
-        parse_timeout(values[3], &options) < 0)
+        parse_timeout(values[3], &options) < 0 || parse_flag(values[4], TOW_DISCARD, &options) < 0)
         return NULL;
     PyObject *into = values[0] == Py_None ? NULL : values[0];
     Op *op = op_new(node, OP_RECV);

@@ -120,6 +120,7 @@ class Peer(_Closing):
         *,
         tag: SupportsIndex | None = None,
         mask: SupportsIndex | None = None,
+        discard: bool = False,
         timeout: float | None = None,
     ) -> Op[Message]: ...
     def probe(
@@ -158,6 +159,7 @@ class Node(_Closing):
         *,
         tag: SupportsIndex | None = None,
         mask: SupportsIndex | None = None,
+        discard: bool = False,
         timeout: float | None = None,
     ) -> Op[Message]: ...
     def probe(

@@ -12,8 +12,8 @@ tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *s
 {
     if (options->size < sizeof *options)
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_OP_OPTIONS_INIT");
-    if (options->flags & ~(uint64_t)(TOW_RETRY | TOW_ABORT))
-        return tow_fail(TOW_INVALID, "unknown flags: use TOW_RETRY or TOW_ABORT");
+    if (options->flags & ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD))
+        return tow_fail(TOW_INVALID, "unknown flags: use TOW_RETRY, TOW_ABORT or TOW_DISCARD");
     settings->flags = options->flags;
     if (options->timeout == TOW_DEFAULT_TIMEOUT)
         return TOW_OK;

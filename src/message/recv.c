@@ -47,9 +47,11 @@ static bool make_room(tow_receive *receive, const tow_envelope *envelope)
     } else {
         op->has_message = true;
         tow_op_fail(op, TOW_TRUNCATED,
-                    "the message from %s (tag %llu) has %llu bytes, the buffer %llu. It is still "
-                    "queued: receive it into a larger buffer, or pass none",
-                    name, tag, size, (unsigned long long)op->size);
+                    "the message from %s (tag %llu) has %llu bytes, the buffer %llu. %s", name, tag,
+                    size, (unsigned long long)op->size,
+                    receive->discards
+                        ? "It was discarded: use a larger buffer, or pass none"
+                        : "It is still queued: receive it into a larger buffer, or pass none");
     }
     return false;
 }
@@ -77,7 +79,14 @@ static void unclaim(tow_receive *receive, tow_channel *channel)
     tow_index_remove(&channel->mailbox->claims, &receive->keyed);
 }
 
-/* Gives a message to a receive that is in no queue. False if that failed the receive instead. */
+static bool discard(const tow_envelope *envelope)
+{
+    if (envelope->offer)
+        tow_channel_say(envelope->channel, TOW_FRAME_DONE, envelope->offer);
+    return true;
+}
+
+/* Gives a message to a receive that is in no queue. False if the message is still to be had. */
 static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_span *bytes)
 {
     tow_channel *channel = envelope->channel;
@@ -85,8 +94,9 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
     receive->op.message =
         (tow_message){tow_peer_ref(&channel->peer), envelope->tag, envelope->size};
     receive->message_rank = envelope->rank;
+    bool discards = receive->discards; /* A receive that fails may be freed. */
     if (!make_room(receive, envelope))
-        return false;
+        return discards && discard(envelope);
     if (envelope->offer) {
         claim(receive, envelope);
         return true;
@@ -298,6 +308,7 @@ tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buff
     receive->rank = ++mailbox->rank;
     receive->claimed = receive->returned = false;
     receive->allocates = !parts;
+    receive->discards = parts && (settings.flags & TOW_DISCARD);
     post(receive);
     return tow_op_leave(engine, &receive->op, op);
 }

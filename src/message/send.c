@@ -170,6 +170,8 @@ void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, const void 
     } else if (frame->kind == TOW_FRAME_DONE && send->stage == MOVING) {
         if (link->methods->drop(link, &send->load.transfer))
             tow_send_on_moved(channel, &send->load);
+    } else if (frame->kind == TOW_FRAME_DONE && send->stage == OFFERED) {
+        tow_send_on_moved(channel, &send->load); /* The peer has discarded it. */
     } else if (frame->kind == TOW_FRAME_WITHDRAWN && send->stage == OFFERED && send->op.stopping) {
         tow_op_stopped(detach(send));
     } else {
