@@ -18,6 +18,7 @@
 #define TOWLINE_TOWLINE_H
 
 #include <towline/base.h>
+#include <towline/doctor.h>
 #include <towline/log.h>
 #include <towline/message.h>
 #include <towline/node.h>

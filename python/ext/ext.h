@@ -104,6 +104,10 @@ int parse_close(FAST_ARGUMENTS, tow_op_options *options);
 /* A string of the library's, which may hold any bytes; None for NULL. */
 PyObject *text_or_none(const char *text);
 
+/* doctor.c */
+
+PyObject *doctor_examine(PyObject *module, PyObject *args);
+
 /* errors.c */
 
 int errors_init(PyObject *module);

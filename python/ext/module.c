@@ -66,6 +66,9 @@ static PyMethodDef functions[] = {
      "`stream` has no effect on host memory."},
     {"parse_size", parse_size, METH_O,
      "parse_size($module, text, /)\n--\n\nThe bytes in a size such as \"4096\" or \"64MiB\"."},
+    {"_examine", doctor_examine, METH_VARARGS,
+     "_examine($module, report, ucx_fallback, /)\n--\n\n"
+     "Calls report(verdict, topic, text, cure) for each finding. False if any has failed."},
     {"_shut_down", shut_down, METH_NOARGS,
      "_shut_down($module, /)\n--\n\nCloses every node, as the interpreter exits."},
     {0},

@@ -15,6 +15,7 @@ import towline
 
 COMMANDS = {
     "bench": ("towline._bench.command", "measure latency and speed between two processes"),
+    "doctor": ("towline._doctor", "say what works here, what is in the way and how to cure it"),
 }
 
 FAILED = 1

@@ -26,7 +26,7 @@ def node_options(
         _peer_timeout(peer_timeout),
         _limit(unexpected_limit),
         _ucx(ucx),
-        _wheel_ucx(),
+        wheel_ucx(),
     )
 
 
@@ -110,7 +110,7 @@ def _ucx_setting(name: object, value: object) -> str:
 
 
 @functools.cache
-def _wheel_ucx() -> bytes | None:
+def wheel_ucx() -> bytes | None:
     """The library in the UCX wheel, which is not imported since that could load it."""
     spec = importlib.util.find_spec("libucx")
     if spec is None or spec.origin is None:

@@ -1,0 +1,151 @@
+/* Whether one process may copy from and to another's memory, and if not, who forbids it.
+ *
+ * The two are siblings, as a job's processes are: Yama would let a parent through. */
+#include "doctor/exam.h"
+#include "link/local/copy.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define TOPIC "single-copy"
+#define TWICE ", so large messages on this host are copied twice"
+#define ALLOW_THE_CALLS                                                                            \
+    "Allow process_vm_readv and process_vm_writev in the seccomp profile (Docker: --cap-add "      \
+    "SYS_PTRACE; systemd: add them to SystemCallFilter)"
+
+/* The kernel gives the first PID namespace this inode. */
+#define HOST_PID_NAMESPACE 0xEFFFFFFCU
+
+typedef struct probe {
+    tow_identity owner;
+    int error;      /* Of a copy between the two; 0 if both directions worked. */
+    int own_error;  /* Of a copy within one process, which only a filter or the kernel refuses. */
+    bool watchable; /* See tow_neighbour. */
+} probe;
+
+/* At the same address in both children. */
+static char target;
+
+static tow_status own_memory(const tow_exam *exam, int socket, void *notes)
+{
+    ((probe *)notes)->owner = tow_identity_get(exam->config.single_copy);
+    tow_trial_ready(socket);
+    tow_trial_await(socket);
+    return TOW_OK;
+}
+
+static int try_copies(pid_t pid)
+{
+    char byte;
+    struct iovec local = {&byte, 1}, remote = {&target, 1};
+    bool worked = process_vm_readv(pid, &local, 1, &remote, 1, 0) == 1 &&
+                  process_vm_writev(pid, &local, 1, &remote, 1, 0) == 1;
+    return worked ? 0 : errno;
+}
+
+static tow_status reach_memory(const tow_exam *exam, int socket, void *notes)
+{
+    probe *seen = notes;
+    tow_status status = tow_trial_await(socket);
+    if (status != TOW_OK)
+        return status;
+    tow_identity ours = tow_identity_get(exam->config.single_copy);
+    tow_neighbour neighbour;
+    seen->own_error = try_copies(getpid());
+    seen->error = try_copies((pid_t)seen->owner.pid);
+    tow_neighbour_probe(&neighbour, (pid_t)seen->owner.pid, &ours, &seen->owner);
+    seen->watchable = neighbour.watchable;
+    return TOW_OK;
+}
+
+/* 0 without Yama. */
+static int yama_scope(void)
+{
+    FILE *file = fopen("/proc/sys/kernel/yama/ptrace_scope", "re");
+    if (!file)
+        return 0;
+    int digit = fgetc(file);
+    fclose(file);
+    return digit >= '0' && digit <= '9' ? digit - '0' : 0;
+}
+
+static void warn(tow_exam *exam, const char *who, int error, const char *cure)
+{
+    tow_exam_report(exam, TOW_VERDICT_WARNING, TOPIC, cure,
+                    "%s forbids copies between processes (%s)" TWICE, who, strerror(error));
+}
+
+static void explain_refusal(tow_exam *exam, const probe *seen)
+{
+    int scope = yama_scope(), error = seen->error;
+    if (seen->own_error && prctl(PR_GET_SECCOMP) != 0)
+        warn(exam, "a seccomp filter", error, ALLOW_THE_CALLS);
+    else if (seen->own_error)
+        warn(exam, "the kernel", error, "Use one that was built with CONFIG_CROSS_MEMORY_ATTACH");
+    else if (scope >= 3)
+        warn(exam, "Yama's ptrace_scope 3", error,
+             "Set kernel.yama.ptrace_scope to 1 in /etc/sysctl.d, and reboot");
+    else if (scope == 2)
+        warn(exam, "Yama's ptrace_scope 2", error,
+             "Run `sysctl kernel.yama.ptrace_scope=1`, or give the processes CAP_SYS_PTRACE");
+    else if (scope == 1 && exam->config.single_copy == TOW_SINGLE_COPY_STRICT)
+        warn(exam, "Yama's ptrace_scope 1", error,
+             "Unset TOWLINE_SINGLE_COPY, so that towline asks Yama for an exception");
+    else if (prctl(PR_GET_DUMPABLE) != 1)
+        warn(exam, "not being dumpable", error,
+             "A process loses that flag when it changes its user or has file capabilities. Start "
+             "it as its final user, or call prctl(PR_SET_DUMPABLE, 1)");
+    else
+        warn(exam, "a security policy", error,
+             "Allow ptrace between these processes in AppArmor or SELinux");
+}
+
+static void report_namespace(tow_exam *exam)
+{
+    struct stat namespace;
+    if (stat("/proc/self/ns/pid", &namespace) == 0 && namespace.st_ino != HOST_PID_NAMESPACE)
+        tow_exam_report(exam, TOW_VERDICT_NOTE, "container",
+                        "Share it among containers that talk (Docker: --pid; Kubernetes: "
+                        "shareProcessNamespace). Without one network namespace too, they use TCP",
+                        "this is a PID namespace of its own, so large messages from outside it are "
+                        "copied twice");
+}
+
+void tow_examine_copies(tow_exam *exam)
+{
+    if (exam->config.single_copy == TOW_SINGLE_COPY_OFF) {
+        tow_exam_report(exam, TOW_VERDICT_NOTE, TOPIC, "Unset TOWLINE_SINGLE_COPY",
+                        "turned off" TWICE);
+        return;
+    }
+    probe seen = {0};
+    tow_trial trial = {reach_memory, own_memory, &seen, sizeof seen, 0};
+    tow_status status = tow_trial_run(exam, &trial);
+    if (trial.signal == SIGSYS)
+        tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,
+                        "Set TOWLINE_SINGLE_COPY=off. Or: " ALLOW_THE_CALLS,
+                        "a seccomp filter kills a process that tries to copy from or to another");
+    else if (status != TOW_OK)
+        tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,
+                        "Check `ulimit -a`, or set TOWLINE_SINGLE_COPY=off",
+                        "could not be tried: %s", tow_last_error());
+    else if (seen.error)
+        explain_refusal(exam, &seen);
+    else if (!seen.watchable)
+        tow_exam_report(exam, TOW_VERDICT_WARNING, TOPIC,
+                        "Mount a /proc that belongs to this PID namespace",
+                        "allowed, but /proc does not show these processes, so a sender cannot help "
+                        "its receiver to copy");
+    else
+        tow_exam_report(exam, TOW_VERDICT_OK, TOPIC, NULL,
+                        "allowed between this user's processes%s",
+                        yama_scope() == 1 && exam->config.single_copy == TOW_SINGLE_COPY_ON
+                            ? ", by an exception to Yama (PR_SET_PTRACER)"
+                            : "");
+    report_namespace(exam);
+}

@@ -1,0 +1,185 @@
+/* Which UCX a node would load, and what that can use. */
+#include "doctor/exam.h"
+#include "link/ucx/survey.h"
+#include "node/node.h"
+
+#include <glob.h>
+#include <ifaddrs.h>
+#include <limits.h>
+#include <link.h>
+#include <net/if.h>
+
+typedef struct survey {
+    bool loaded;
+    bool shared; /* Another library had loaded this very UCX. */
+    char version[40], path[PATH_MAX];
+    char other[PATH_MAX]; /* A part of another UCX in the process. */
+    char devices[1536];
+} survey;
+
+static size_t folder_length(const char *path)
+{
+    return (size_t)(strrchr(path, '/') - path);
+}
+
+/* Every UCX has a libucs. A wheel that bundles one renames it, so the loader would not find it. */
+static int note_copy(struct dl_phdr_info *object, size_t size, void *notes)
+{
+    (void)size;
+    survey *seen = notes;
+    char path[PATH_MAX];
+    const char *name = strrchr(object->dlpi_name, '/');
+    if (!name || strncmp(name, "/libucs", 7) != 0 || !strchr(".-", name[7]) ||
+        !realpath(object->dlpi_name, path))
+        return 0;
+    if (!seen->loaded)
+        seen->shared = true;
+    else if (folder_length(path) != folder_length(seen->path) ||
+             strncmp(path, seen->path, folder_length(path)) != 0)
+        tow_format(seen->other, sizeof seen->other, "%s", path);
+    return 0;
+}
+
+static bool listed(const char *list, const char *name)
+{
+    for (char word[IF_NAMESIZE]; tow_next_word(&list, word, sizeof word);)
+        if (!strcmp(word, name))
+            return true;
+    return false;
+}
+
+/* Those through which a peer could come. A node may always use loopback. */
+static tow_status list_interfaces(const tow_config *config, char *list, size_t capacity)
+{
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return tow_fail_errno("list the network interfaces");
+    tow_format(list, capacity, "lo");
+    for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+        int family = each->ifa_addr ? each->ifa_addr->sa_family : AF_UNSPEC;
+        size_t length = strlen(list);
+        if ((family == AF_INET || family == AF_INET6) && (each->ifa_flags & IFF_UP) &&
+            tow_config_allows(config, each->ifa_name) && !listed(list, each->ifa_name) &&
+            length + IF_NAMESIZE < capacity)
+            tow_format(list + length, capacity - length, ",%s", each->ifa_name);
+    }
+    freeifaddrs(all);
+    return TOW_OK;
+}
+
+static tow_status list_devices(const tow_exam *exam, survey *seen)
+{
+    char interfaces[512];
+    tow_node *node;
+    tow_status status = list_interfaces(&exam->config, interfaces, sizeof interfaces);
+    if (status == TOW_OK)
+        status = tow_node_create(exam->options, &node);
+    if (status != TOW_OK)
+        return status;
+    /* A route's interfaces are taken as they are if it claims to be loopback. */
+    tow_route route = {interfaces, .loopback = true, .transports = exam->config.transports};
+    tow_engine_lock(&node->engine);
+    status = tow_ucx_list_devices(&node->mailbox.roster.ucx, &route, seen->devices,
+                                  sizeof seen->devices);
+    tow_engine_unlock(&node->engine);
+    return status;
+}
+
+static tow_status take_survey(const tow_exam *exam, int socket, void *notes)
+{
+    (void)socket;
+    survey *seen = notes;
+    tow_ucx_release release;
+    dl_iterate_phdr(note_copy, seen);
+    tow_status status = tow_ucx_identify(&exam->config, &release);
+    if (status != TOW_OK)
+        return status;
+    if (!realpath(release.path, seen->path))
+        return tow_fail_errno("find the file that UCX was loaded from");
+    tow_format(seen->version, sizeof seen->version, "%u.%u.%u", release.major, release.minor,
+               release.patch);
+    seen->loaded = true;
+    dl_iterate_phdr(note_copy, seen);
+    return list_devices(exam, seen);
+}
+
+static void report_library(tow_exam *exam, const survey *seen)
+{
+    if (*seen->other)
+        tow_exam_report(exam, TOW_VERDICT_WARNING, "ucx",
+                        "Two copies can disturb each other's memory hooks. Give both libraries "
+                        "the same UCX: TOWLINE_UCX_LIBRARY chooses towline's",
+                        "UCX %s from %s, while the process also holds the UCX of %s", seen->version,
+                        seen->path, seen->other);
+    else
+        tow_exam_report(exam, TOW_VERDICT_OK, "ucx", NULL, "UCX %s from %s%s", seen->version,
+                        seen->path, seen->shared ? ", which another library had loaded" : "");
+}
+
+static bool host_has_rdma(const tow_config *config)
+{
+    glob_t ports;
+    bool any = false;
+    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) != 0)
+        return false;
+    for (size_t i = 0; i < ports.gl_pathc; i++) {
+        char name[96];
+        const char *device = ports.gl_pathv[i] + strlen("/sys/class/infiniband/");
+        tow_format(name, sizeof name, "%.*s:%s", (int)strcspn(device, "/"), device,
+                   strrchr(device, '/') + 1);
+        any |= tow_config_allows(config, name);
+    }
+    globfree(&ports);
+    return any;
+}
+
+static void report_devices(tow_exam *exam, const char *devices)
+{
+    bool leaves_host = false;
+    const char *rest = devices;
+    for (char word[96]; tow_next_word(&rest, word, sizeof word);) {
+        bool rdma = !strncmp(word, "rc_", 3) || !strncmp(word, "dc_", 3) ||
+                    !strncmp(word, "ud_", 3) || !strncmp(word, "srd/", 4);
+        exam->has_rdma |= rdma;
+        leaves_host |= rdma || (!strncmp(word, "tcp/", 4) && strcmp(word, "tcp/lo") != 0);
+    }
+    tow_exam_report(exam, leaves_host ? TOW_VERDICT_OK : TOW_VERDICT_NOTE, "devices",
+                    "To reach other hosts, bring an interface up, and let TOWLINE_INTERFACES, "
+                    "UCX_NET_DEVICES and UCX_TLS allow it",
+                    "%s%s", devices, leaves_host ? "" : ": none leads to another host");
+    if (!exam->has_rdma && (exam->config.transports & TOW_USE_RDMA) && host_has_rdma(&exam->config))
+        tow_exam_report(exam, TOW_VERDICT_WARNING, "rdma",
+                        "Check that a port is active (`rdma link`), that /dev/infiniband is there, "
+                        "and that UCX has its verbs modules and drivers (Debian: libucx0, "
+                        "ibverbs-providers)",
+                        "the host has an RDMA device, but this UCX cannot use it");
+}
+
+bool tow_examine_ucx(tow_exam *exam)
+{
+    survey seen = {0};
+    tow_status status =
+        tow_trial_run(exam, &(tow_trial){take_survey, .notes = &seen, .notes_size = sizeof seen});
+    if (!seen.loaded) {
+        const char *chosen = exam->config.ucx_library;
+        bool explained = status == TOW_UNSUPPORTED;
+        tow_exam_report(exam, TOW_VERDICT_FAILED, "ucx",
+                        "Point TOWLINE_UCX_LIBRARY at a libucp that works, or unset it and "
+                        "reinstall UCX. On one host, TOWLINE_TRANSPORTS=shm needs none",
+                        "%s%s%s%s", explained ? "" : "while loading ",
+                        explained ? "" : (chosen ? chosen : "libucp.so.0"), explained ? "" : ", ",
+                        tow_last_error());
+        return false;
+    }
+    char why[TOW_TEXT_MAX];
+    tow_format(why, sizeof why, "%s", tow_last_error());
+    report_library(exam, &seen);
+    if (status == TOW_OK)
+        report_devices(exam, seen.devices);
+    else
+        tow_exam_report(exam, TOW_VERDICT_FAILED, "devices",
+                        "Check that an interface is up (`ip link`), then try without the UCX_ and "
+                        "TOWLINE_ variables. UCX_LOG_LEVEL=debug shows UCX's reasons",
+                        "%s", why);
+    return status == TOW_OK;
+}
