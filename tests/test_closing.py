@@ -149,7 +149,7 @@ def test_both_sides_may_close_at_once(node, remote):
     def close_each(side, address):
         for _ in range(50):
             peer = side.node.connect(address).wait()
-            peer.send(b"x").wait()
+            assert outcome(peer.send(b"x")) in (None, towline.PeerClosed)
             peer.close().wait()
 
     other = remote()

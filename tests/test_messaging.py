@@ -320,10 +320,12 @@ def test_large_send_that_nobody_receives_can_be_withdrawn(connected, how):
 @every_path
 def test_send_that_is_cancelled_as_it_matches_is_either_received_or_not(connected):
     def receive_until_empty(side):
-        tags = []
+        tags, rng = [], random.Random(2)
         while (message := side.peer.recv().wait()).size:
             assert holds(message, message.tag, 100 * KiB)
             tags.append(message.tag)
+            # A receive that is already posted always wins, so the next one comes late by a bit.
+            outcome(side.peer.closed(timeout=rng.uniform(0, 5e-4)))
         return tags
 
     peer, other = connected()
