@@ -118,8 +118,8 @@ def test_two_hundred_peers_at_once(remote, link):
         towline.gather(sends).wait()
 
     def echo(side):
-        for message in [side.node.recv().wait() for _ in range(200)]:
-            message.peer.send(message.data).wait()
+        messages = [side.node.recv().wait() for _ in range(200)]
+        towline.gather([message.peer.send(message.data) for message in messages]).wait()
         return len(side.node.peers)
 
     server, clients = remote(), [remote() for _ in range(4)]

@@ -32,6 +32,7 @@ enum { TOW_LINK_FRAMES = 0x00, TOW_PEER_FRAMES = 0x10, TOW_MESSAGE_FRAMES = 0x20
 enum {
     TOW_FRAME_DATA = TOW_LINK_FRAMES + 1, /* Bytes of transfer `id`, from offset `tag`. */
     TOW_FRAME_START,                      /* Local: copy transfer `id` from these iovecs. */
+    TOW_FRAME_DENIED, /* Local: that copy is forbidden; send the bytes in frames. */
 };
 
 enum {

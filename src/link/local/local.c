@@ -66,6 +66,8 @@ static bool read_frame(tow_local *local)
     memcpy(&frame, record, sizeof frame);
     if (frame.kind == TOW_FRAME_START)
         tow_mover_start(local, &frame, record + sizeof frame, length - sizeof frame);
+    else if (frame.kind == TOW_FRAME_DENIED)
+        tow_mover_restart(local, frame.id);
     else
         tow_link_dispatch(&local->link, &frame, record + sizeof frame, length - sizeof frame);
     if (tow_ring_consume(&local->reader, length))

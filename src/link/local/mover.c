@@ -18,7 +18,7 @@ void tow_mover_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket
     tow_local *local = (tow_local *)link;
     tow_link_enlist(&link->inbound, transfer);
     ticket->count = 0;
-    if (local->neighbour.readable)
+    if (local->neighbour.readable && !local->denied)
         tow_ticket_fill(ticket, &transfer->span, transfer->size);
     /* A buffer at no address says: lend me yours, but do not write to mine. */
     if (ticket->count && !local->neighbour.watchable) {
@@ -101,6 +101,35 @@ void tow_mover_start(tow_local *local, const tow_frame *frame, const void *piece
                                                            : "memory ran out on this side");
 }
 
+static void start_over(tow_list *list, tow_transfer *transfer)
+{
+    tow_span_free(&transfer->remote);
+    tow_list_move(list, &transfer->link);
+}
+
+void tow_mover_restart(tow_local *local, uint64_t id)
+{
+    TOW_LIST_EACH (entry, &local->lent) {
+        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        if (transfer->id == id && transfer->started) {
+            transfer->started = false;
+            start_over(&local->link.outbound, transfer);
+            return;
+        }
+    }
+    tow_link_break(&local->link, "it asked for data that it was not lent");
+}
+
+/* The sender has finished any write of its own by the time that it reads this. */
+static unsigned ask_for_frames(tow_local *local, tow_transfer *transfer)
+{
+    tow_frame frame = {.kind = TOW_FRAME_DENIED, .id = transfer->id};
+    if (local->refused || !tow_local_put(local, &frame, &(tow_span){0}, 0, 0))
+        return TOW_IDLE;
+    start_over(&local->link.inbound, transfer);
+    return TOW_WORKED;
+}
+
 static tow_copy copy_of(tow_local *local, tow_half *owner, const tow_transfer *transfer)
 {
     return (tow_copy){&local->neighbour, &owner->slot,      transfer->serial,
@@ -110,6 +139,8 @@ static tow_copy copy_of(tow_local *local, tow_half *owner, const tow_transfer *t
 static unsigned pull(tow_local *local, tow_transfer *transfer)
 {
     tow_link *link = &local->link;
+    if (local->denied)
+        return ask_for_frames(local, transfer);
     if (!local->slot_open)
         transfer->serial = local->read_serial = tow_copy_next_serial(local->read_serial);
     tow_copy copy = copy_of(local, local->ours, transfer);
@@ -127,6 +158,8 @@ static unsigned pull(tow_local *local, tow_transfer *transfer)
     /* The frames that it sent before it left are still to be read; end-of-file ends the link. */
     if (local->theirs->closed || (result == TOW_COPY_FAILED && error == ESRCH)) {
         local->hung_up = local->source_gone = true;
+    } else if (result == TOW_COPY_FAILED && (error == EPERM || error == ENOSYS)) {
+        local->denied = true;
     } else if (result == TOW_COPY_FAILED) {
         tow_link_break(link, "a copy from its memory failed (%s): was a buffer freed too soon?",
                        strerror(error));
@@ -183,8 +216,9 @@ unsigned tow_mover_poll(tow_local *local)
 
 bool tow_mover_has_work(const tow_local *local)
 {
+    bool stuck = local->denied ? local->refused : tow_copy_waits_for_writer(&local->ours->slot);
     return may_push(local) || transfer_to_share(local) ||
-           (!tow_list_empty(&local->reading) && !tow_copy_waits_for_writer(&local->ours->slot));
+           (!tow_list_empty(&local->reading) && !stuck);
 }
 
 void tow_mover_clear(tow_local *local)

@@ -39,6 +39,7 @@ typedef struct tow_local {
     tow_list reading, lent;
     uint32_t read_serial, lent_serial;
     bool slot_open, shares_writes, source_gone;
+    bool denied; /* Reading worked once, and no longer does: one side has changed its user, say. */
     tow_neighbour neighbour;
 
     tow_source socket;
@@ -65,6 +66,7 @@ void tow_mover_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket
 void tow_mover_deliver(tow_link *link);
 bool tow_mover_drop(tow_link *link, tow_transfer *transfer);
 void tow_mover_start(tow_local *local, const tow_frame *frame, const void *pieces, size_t size);
+void tow_mover_restart(tow_local *local, uint64_t id);
 unsigned tow_mover_poll(tow_local *local);
 bool tow_mover_has_work(const tow_local *local);
 bool tow_mover_would_share(const tow_local *local);
