@@ -4,7 +4,7 @@ file(STRINGS include/towline/base.h version_line REGEX "#define TOW_VERSION ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(towline VERSION ${version} LANGUAGES C)
 
-option(TOWLINE_PYTHON "Build the Python extension" ${SKBUILD})
+option(TOWLINE_PYTHON "Build the Python extension" OFF)
 option(TOWLINE_DEVELOP "Build the tests, examples and benchmarks, with warnings as errors" OFF)
 set(TOWLINE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
