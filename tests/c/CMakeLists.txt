@@ -1,5 +1,5 @@
 # The static library, so that tests reach its insides.
-add_library(test_support STATIC check.c)
+add_library(test_support STATIC check.c nodes.c)
 target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_support PUBLIC towline_static Threads::Threads)
@@ -11,3 +11,13 @@ foreach(suite ${suites})
     cmake_path(GET suite STEM name)
     add_test(NAME ${name} COMMAND c_tests ${name}.)
 endforeach()
+
+if(NOT TOWLINE_SANITIZE)
+    foreach(use exports headers pkg-config cmake)
+        add_test(NAME installed_${use}
+                 COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed/check.sh ${CMAKE_COMMAND}
+                         ${PROJECT_BINARY_DIR} ${CMAKE_INSTALL_LIBDIR} ${use})
+        set_tests_properties(installed_${use} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 120
+                                                         ENVIRONMENT CC=${CMAKE_C_COMPILER})
+    endforeach()
+endif()

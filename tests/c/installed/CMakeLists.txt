@@ -1,0 +1,6 @@
+# A project that knows towline only as an installed package.
+cmake_minimum_required(VERSION 3.22)
+project(consumer LANGUAGES C)
+find_package(towline 0.1 REQUIRED)
+add_executable(messaging ../../../examples/messaging.c)
+target_link_libraries(messaging PRIVATE towline::towline)

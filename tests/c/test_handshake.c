@@ -1,0 +1,232 @@
+/* Addresses and letters, as bytes and on a socket. */
+#include "nodes.h"
+#include "peer/address.h"
+#include "peer/greeting.h"
+
+#include <stdio.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+static tow_address sample_address(size_t count)
+{
+    tow_address address = {.instance = 0x0102030405060708, .host = 42, .places.count = count};
+    fill(address.secret, sizeof address.secret, 1);
+    for (size_t i = 0; i < count; i++) {
+        tow_places one;
+        tow_target target = {.port = (uint16_t)(7000 + i)};
+        snprintf(target.host, sizeof target.host, i % 2 ? "2001:db8::%zu" : "127.0.0.%zu", i + 1);
+        CHECK_OK(tow_target_resolve(&target, true, &one));
+        address.places.at[i] = one.at[0];
+    }
+    return address;
+}
+
+TEST(an_address_survives_its_bytes)
+{
+    for (size_t count = 0; count <= TOW_PLACES_MAX; count++) {
+        uint8_t bytes[TOW_ADDRESS_MAX];
+        tow_address address = sample_address(count), decoded;
+        size_t size = tow_address_encode(&address, bytes);
+        CHECK_EQUAL(size, 48 + 20 * count);
+        CHECK_OK(tow_address_decode(bytes, size, &decoded));
+        CHECK(decoded.instance == address.instance && decoded.host == address.host);
+        CHECK(!memcmp(decoded.secret, address.secret, sizeof address.secret));
+        CHECK_EQUAL(decoded.places.count, count);
+        for (size_t i = 0; i < count; i++) {
+            char before[TOW_PLACE_TEXT], after[TOW_PLACE_TEXT];
+            tow_place_format(&address.places.at[i], before);
+            tow_place_format(&decoded.places.at[i], after);
+            CHECK_TEXT(after, before);
+        }
+    }
+}
+
+TEST(an_address_that_is_cut_altered_or_newer_is_refused)
+{
+    uint8_t bytes[TOW_ADDRESS_MAX] = {0};
+    tow_address address = sample_address(2);
+    size_t size = tow_address_encode(&address, bytes);
+    for (size_t other = 0; other <= sizeof bytes; other++)
+        CHECK_FAILS(tow_address_decode(bytes, other, &address),
+                    other == size ? TOW_OK : TOW_INVALID);
+    for (size_t bit = 0; bit < 8 * size; bit++) {
+        bytes[bit / 8] ^= 1 << bit % 8;
+        CHECK_FAILS(tow_address_decode(bytes, size, &address), TOW_INVALID);
+        bytes[bit / 8] ^= 1 << bit % 8;
+    }
+    bytes[4]++;
+    tow_digest checksum = tow_sha256(bytes, size - 8);
+    memcpy(bytes + size - 8, &checksum, 8);
+    CHECK_FAILS(tow_address_decode(bytes, size, &address), TOW_INVALID);
+    CHECK_MENTIONS(tow_last_error(), "same version");
+}
+
+TEST(hosts_and_ports_are_read_as_people_write_them)
+{
+    static const struct {
+        const char *text, *host;
+        uint16_t port;
+    } good[] = {{"host:80", "host", 80},
+                {" host : 65535\n", "host", 65535},
+                {"host", "host", 0},
+                {":7", "", 7},
+                {"[::1]:80", "::1", 80},
+                {"[::1]", "::1", 0},
+                {"fe80::1:80", "fe80::1:80", 0}};
+    static const char *const bad[] = {"",
+                                      "host:",
+                                      "host:65536",
+                                      "host:-1",
+                                      "host:8x",
+                                      "[::1",
+                                      "[]:80",
+                                      "[::1]80",
+                                      "a:b:c",
+                                      "tcp://host:80",
+                                      "host:18446744073709551696"};
+    tow_target target;
+    for (size_t i = 0; i < COUNT(good); i++) {
+        CHECK_OK(tow_target_parse(good[i].text, &target));
+        CHECK_TEXT(target.host, good[i].host);
+        CHECK_EQUAL(target.port, good[i].port);
+    }
+    for (size_t i = 0; i < COUNT(bad); i++) {
+        if (tow_target_parse(bad[i], &target) != TOW_INVALID)
+            FAIL("\"%s\" was taken", bad[i]);
+        CHECK_MENTIONS(tow_last_error(), "host:port");
+    }
+}
+
+static tow_letter letter;
+
+TEST(a_letter_is_whole_at_its_last_byte_and_never_asks_for_more)
+{
+    const size_t whole = sizeof letter.head + 5;
+    size_t missing;
+    memset(&letter, '\n', sizeof letter);
+    letter.head = tow_greeting_of(TOW_REQUEST, 5);
+    memset(letter.head.caller_end, '\n', sizeof letter.head.caller_end);
+    for (size_t size = 0; size < whole; size++) {
+        CHECK_EQUAL(tow_letter_check(&letter, size, &missing), TOW_READ_PART);
+        CHECK(missing && size + missing <= whole);
+    }
+    CHECK_EQUAL(tow_letter_check(&letter, whole, &missing), TOW_READ_WHOLE);
+    CHECK_EQUAL(strlen(letter.tail), 5);
+    CHECK_EQUAL(strspn(letter.head.caller_end, "?"), TOW_PLACE_TEXT - 1);
+}
+
+TEST(a_stranger_or_a_malformed_letter_is_known_early)
+{
+    size_t missing;
+    letter.head.magic[0] = 'G';
+    CHECK_EQUAL(tow_letter_check(&letter, 1, &missing), TOW_READ_FOREIGN);
+    letter.head = tow_greeting_of(TOW_HELLO, TOW_CARD_MAX + 1);
+    CHECK_EQUAL(tow_letter_check(&letter, 16, &missing), TOW_READ_FOREIGN);
+    letter.head.version++;
+    CHECK_EQUAL(tow_letter_check(&letter, 16, &missing), TOW_READ_OTHER_VERSION);
+    letter.head = tow_greeting_of(TOW_HELLO, 0);
+    letter.head.step = TOW_REFUSAL + 1;
+    CHECK_EQUAL(tow_letter_check(&letter, sizeof letter.head, &missing), TOW_READ_FOREIGN);
+}
+
+TEST(a_proof_holds_for_one_key_one_handshake_and_one_direction)
+{
+    const uint8_t secret[TOW_SECRET_SIZE] = {1}, wrong[TOW_SECRET_SIZE] = {2};
+    const tow_transcript ours = {{{1}}, {{2}}, 3};
+    const tow_transcript others[] = {{{{9}}, {{2}}, 3}, {{{1}}, {{9}}, 3}, {{{1}}, {{2}}, 9}};
+    tow_greeting greeting = tow_greeting_of(TOW_REQUEST, 0);
+    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, NULL, NULL), 0);
+    tow_greeting_sign(&greeting, &ours, "token", secret);
+    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "token", secret),
+                TOW_HAS_TOKEN | TOW_HAS_SECRET);
+    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "other", secret), TOW_HAS_SECRET);
+    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "token", wrong), TOW_HAS_TOKEN);
+    for (size_t i = 0; i < COUNT(others); i++)
+        CHECK_EQUAL(tow_greeting_verify(&greeting, &others[i], "token", secret), 0);
+    greeting.step = TOW_ANSWER;
+    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "token", secret), 0);
+}
+
+static tow_place loopback(uint16_t port)
+{
+    return (tow_place){.v4 = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}}};
+}
+
+/* All that a later version is bound to share with this one. */
+static void send_future_letter(int fd)
+{
+    tow_greeting greeting = tow_greeting_of(TOW_HELLO, 0);
+    greeting.version = 77;
+    CHECK_EQUAL(write(fd, &greeting, offsetof(tow_greeting, step)), 16);
+}
+
+TEST(a_caller_of_another_version_is_told_why)
+{
+    tow_node *node = make_node();
+    tow_listener *listener;
+    CHECK_OK(tow_node_listen(node, NULL, &listener));
+    tow_place place = loopback(tow_listener_port(listener));
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(fd >= 0 && connect(fd, &place.any, sizeof place.v4) == 0);
+    send_future_letter(fd);
+    size_t missing;
+    ssize_t size = recv(fd, &letter, sizeof letter, MSG_WAITALL);
+    CHECK(size > 0);
+    CHECK_EQUAL(tow_letter_check(&letter, (size_t)size, &missing), TOW_READ_WHOLE);
+    CHECK(letter.head.step == TOW_REFUSAL && letter.head.status == TOW_CONNECT_ERROR);
+    CHECK_MENTIONS(letter.tail, "version 77");
+    CHECK_EQUAL(counter_of(node, "refused_handshakes"), 1);
+    close(fd);
+    tow_listener_release(listener);
+    tow_node_destroy(node);
+}
+
+/* A port of ours that refuses callers until it listens. */
+static int reserve_port(char address[TOW_PLACE_TEXT])
+{
+    tow_place place = loopback(0);
+    int fd = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(fd >= 0 && bind(fd, &place.any, sizeof place.v4) == 0);
+    CHECK(tow_socket_end(fd, true, &place));
+    tow_place_format(&place, address);
+    return fd;
+}
+
+TEST(a_connect_to_another_version_says_why)
+{
+    char address[TOW_PLACE_TEXT];
+    int door = reserve_port(address);
+    tow_node *node = make_node();
+    tow_op *op;
+    CHECK(listen(door, 1) == 0);
+    CHECK_OK(tow_node_connect(node, address, NULL, &op));
+    int fd = accept(door, NULL, NULL);
+    CHECK(fd >= 0);
+    CHECK_EQUAL(recv(fd, &letter, sizeof letter.head, MSG_WAITALL), sizeof letter.head);
+    send_future_letter(fd);
+    AWAIT(op, TOW_CONNECT_ERROR);
+    CHECK_MENTIONS(tow_op_error(op), "version 77");
+    CHECK_MENTIONS(tow_op_error(op), "same release");
+    close(fd);
+    close(door);
+    tow_op_release(op);
+    tow_node_destroy(node);
+}
+
+TEST(a_refused_port_fails_at_once_unless_the_connect_retries)
+{
+    char address[TOW_PLACE_TEXT];
+    int door = reserve_port(address);
+    tow_node *node = make_node();
+    tow_op *op;
+    CHECK_OK(tow_node_connect(node, address, NULL, &op));
+    AWAIT(op, TOW_CONNECT_ERROR);
+    CHECK_MENTIONS(tow_op_error(op), address);
+    CHECK_MENTIONS(tow_op_error(op), "refused");
+    tow_op_release(op);
+    CHECK_OK(tow_node_connect(node, address,
+                              &(tow_op_options){sizeof(tow_op_options), 0.05, TOW_RETRY}, &op));
+    FINISH(op, TOW_TIMEOUT);
+    close(door);
+    tow_node_destroy(node);
+}
