@@ -6,6 +6,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <link.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -77,6 +78,12 @@ static const char *file_of(void *library, const char *symbol)
     return address && dladdr(address, &info) ? info.dli_fname : NULL;
 }
 
+static const char *name_of(void *library)
+{
+    struct link_map *map;
+    return dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "the UCX that was found";
+}
+
 static bool same_folder(const char *a, const char *b)
 {
     char first[PATH_MAX], second[PATH_MAX];
@@ -137,7 +144,7 @@ static tow_status bind_functions(void *library, tow_ucx_library *api)
     TOW_UCX_FUNCTIONS(BIND)
 #undef BIND
     if (missing)
-        return tow_fail(TOW_UNSUPPORTED, "the UCX that was found lacks %s. " INSTALL_HINT, missing);
+        return tow_fail(TOW_UNSUPPORTED, "%s lacks %s. " INSTALL_HINT, name_of(library), missing);
     api->path = file_of(library, "ucp_get_version");
     api->ucp_get_version(&api->major, &api->minor, &api->release);
     if (api->major != 1 || api->minor < 13)
