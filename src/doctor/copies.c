@@ -128,7 +128,7 @@ void tow_examine_copies(tow_exam *exam)
     tow_status status = tow_trial_run(exam, &trial);
     if (trial.signal == SIGSYS)
         tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,
-                        "Set TOWLINE_SINGLE_COPY=off. Or: " ALLOW_THE_CALLS,
+                        ALLOW_THE_CALLS ", or set TOWLINE_SINGLE_COPY=off and UCX_MODULES=^cma",
                         "a seccomp filter kills a process that tries to copy from or to another");
     else if (status != TOW_OK)
         tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,

@@ -5,8 +5,8 @@
 #include <sched.h>
 #include <sys/resource.h>
 
-/* Descriptors: what a process with a node and UCX takes before its peers, and what a peer adds. */
-enum { FILES_AT_REST = 32, FILES_PER_TCP_PEER = 3, FILES_WANTED = 1024 };
+/* Descriptors: what a process with a node and UCX takes anyway, and what each other node adds. */
+enum { FILES_AT_REST = 48, FILES_PER_TCP_PEER = 2, FILES_WANTED = 1024 };
 
 enum { PROCESSES_WANTED = 256 };
 

@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <link.h>
 #include <net/if.h>
+#include <signal.h>
 
 typedef struct survey {
     bool loaded;
@@ -158,8 +159,8 @@ static void report_devices(tow_exam *exam, const char *devices)
 bool tow_examine_ucx(tow_exam *exam)
 {
     survey seen = {0};
-    tow_status status =
-        tow_trial_run(exam, &(tow_trial){take_survey, .notes = &seen, .notes_size = sizeof seen});
+    tow_trial trial = {take_survey, NULL, &seen, sizeof seen, 0};
+    tow_status status = tow_trial_run(exam, &trial);
     if (!seen.loaded) {
         const char *chosen = exam->config.ucx_library;
         bool explained = status == TOW_UNSUPPORTED;
@@ -176,6 +177,11 @@ bool tow_examine_ucx(tow_exam *exam)
     report_library(exam, &seen);
     if (status == TOW_OK)
         report_devices(exam, seen.devices);
+    else if (trial.signal == SIGSYS)
+        tow_exam_report(exam, TOW_VERDICT_FAILED, "devices",
+                        "Set UCX_MODULES=^cma, since that module tries process_vm_writev, or "
+                        "loosen the filter",
+                        "a seccomp filter kills a process that starts UCX");
     else
         tow_exam_report(exam, TOW_VERDICT_FAILED, "devices",
                         "Check that an interface is up (`ip link`), then try without the UCX_ and "
