@@ -49,8 +49,8 @@ static tow_status finish(tow_status started, tow_op **op)
 
 static tow_status publish_address(tow_node *node, test *run)
 {
-    const void *address;
-    tow_listener *listener;
+    const void *address = "";
+    tow_listener *listener = NULL;
     tow_status status = run->local ? tow_node_address(node, &address, &run->address_size)
                                    : tow_node_listen(node, "127.0.0.1:0", &listener);
     if (status == TOW_OK && run->local)
@@ -120,7 +120,8 @@ static tow_status call(const tow_exam *exam, int socket, void *notes)
         return status;
     status = run->local ? tow_node_connect_address(node, run->address, run->address_size, NULL, &op)
                         : tow_node_connect(node, run->address, NULL, &op);
-    if ((status = finish(status, &op)) != TOW_OK)
+    status = finish(status, &op);
+    if (status != TOW_OK)
         return status;
     const tow_transport *transports;
     if (tow_peer_transports(tow_op_peer(op), &transports))
