@@ -345,3 +345,12 @@ def test_send_that_is_cancelled_as_it_matches_is_either_received_or_not(connecte
             break
     peer.send(b"").wait()
     assert other.hear() == sent
+
+
+def test_poll_tells_whether_the_op_has_ended(pair):
+    here, there = pair
+    receive = here.recv()
+    assert receive.poll() is False
+    there.send(b"abc").wait()
+    assert eventually(receive.poll) is True
+    assert bytes(receive.result().data) == b"abc"

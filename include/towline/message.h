@@ -3,6 +3,10 @@
  * A message matches a receive when their tags agree on every bit of the receive's mask. It goes to
  * the oldest such receive, or else waits for one. One peer's messages match in the order sent.
  *
+ * A message matches only within its tag space, which is 0 unless the op's options say otherwise. So
+ * a library can share a connection with a program that uses every tag, or receives with any.
+ * The spaces share the node's unexpected_limit.
+ *
  * A buffer is `count` pieces at `parts`. The array is read during the call; the memory that it
  * describes is borrowed until the op has ended. */
 #ifndef TOWLINE_MESSAGE_H
@@ -47,6 +51,12 @@ TOW_API tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t
  * The caller releases `message->peer`. */
 TOW_API bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, tow_message *message);
 TOW_API bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, tow_message *message);
+
+/* The same, in the given tag space. There is no message in one that does not exist. */
+TOW_API bool tow_peer_probe_in(tow_peer *peer, uint64_t space, uint64_t tag, uint64_t mask,
+                               tow_message *message);
+TOW_API bool tow_node_probe_in(tow_node *node, uint64_t space, uint64_t tag, uint64_t mask,
+                               tow_message *message);
 
 /* Gives an op that ends when all that was sent before has reached the peer, or is held there for a
  * receive. It may end like a send. */

@@ -13,6 +13,7 @@
 
 #define TOW_FOREVER ((double)INFINITY)
 #define TOW_DEFAULT_TIMEOUT (-1.0)
+#define TOW_SPACES 8
 
 enum {
     TOW_RETRY = 1 << 0,   /* Connecting: try a refused port again until the timeout. */
@@ -26,9 +27,10 @@ typedef struct tow_op_options {
      * connecting, and otherwise TOW_FOREVER. */
     double timeout;
     uint64_t flags;
+    uint64_t space; /* Sending and receiving: the tag space, below TOW_SPACES. See message.h. */
 } tow_op_options;
 
-#define TOW_OP_OPTIONS_INIT {sizeof(tow_op_options), TOW_DEFAULT_TIMEOUT, 0}
+#define TOW_OP_OPTIONS_INIT {sizeof(tow_op_options), TOW_DEFAULT_TIMEOUT, 0, 0}
 
 /* TOW_PENDING, or how the op ended. Only reads; takes no lock. */
 TOW_API tow_status tow_op_status(const tow_op *op);

@@ -61,7 +61,7 @@ PyObject *call_helper(const char *module, const char *name, const char *format, 
 /* clang-format off */
 #define NAME_TABLE(X)                                                                              \
     X(abort) X(address) X(buffer) X(call_soon) X(context) X(discard) X(dtype) X(fn) X(into)        \
-    X(mask) X(msg) X(ops) X(retry) X(size) X(stream) X(tag) X(target) X(timeout)
+    X(mask) X(msg) X(ops) X(retry) X(size) X(space) X(stream) X(tag) X(target) X(timeout)
 
 typedef enum Name {
     NO_NAME,
@@ -75,7 +75,7 @@ typedef enum Name {
 /* Interned. */
 extern PyObject *names[NAME_COUNT];
 
-enum { MAX_PARAMETERS = 5 };
+enum { MAX_PARAMETERS = 6 };
 
 typedef struct Signature {
     const char *function;

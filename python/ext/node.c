@@ -218,11 +218,12 @@ static PyMethodDef methods[] = {
      "accept($self, /, *, timeout=None)\n--\n\n"
      "The op gives the oldest peer that connected to this node and was not accepted yet."},
     {"recv", METHOD(node_recv), FAST_KEYWORDS,
-     "recv($self, /, into=None, *, tag=None, mask=None, discard=False, timeout=None)\n--\n\n"
+     "recv($self, /, into=None, *, tag=None, mask=None, space=0, discard=False, timeout=None)"
+     "\n--\n\n"
      "Like Peer.recv(), from any peer, departed ones included.\n\n"
      "Losing a peer fails it only if it was moving that peer's message."},
     {"probe", METHOD(node_probe), FAST_KEYWORDS,
-     "probe($self, /, *, tag=None, mask=None)\n--\n\nLike Peer.probe(), from any peer."},
+     "probe($self, /, *, tag=None, mask=None, space=0)\n--\n\nLike Peer.probe(), from any peer."},
     {"flush", METHOD(node_flush), FAST_KEYWORDS,
      "flush($self, /, *, timeout=None)\n--\n\nLike Peer.flush(), for every live peer."},
     {"stats", METHOD(node_stats), METH_NOARGS,

@@ -38,7 +38,7 @@ void nodes_hand_over(const void *spinner)
 /* Starts closing every node before it waits for any. */
 static void close_together(uint64_t flags, double seconds)
 {
-    const tow_op_options options = {sizeof options, TOW_DEFAULT_TIMEOUT, flags};
+    const tow_op_options options = {sizeof options, TOW_DEFAULT_TIMEOUT, flags, 0};
     size_t count = 0;
     for (const Node *node = nodes; node; node = node->next)
         count++;

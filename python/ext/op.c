@@ -129,6 +129,13 @@ static PyObject *op_done(Op *self, PyObject *unused UNUSED)
     return PyBool_FromLong(op_settle(self));
 }
 
+static PyObject *op_poll(Op *self, PyObject *unused UNUSED)
+{
+    if (!op_settle(self))
+        WITHOUT_GIL(tow_op_poll(self->state.op));
+    return PyBool_FromLong(op_settle(self));
+}
+
 static PyObject *op_result_now(Op *self, PyObject *unused UNUSED)
 {
     return op_settle(self) ? op_result(self) : refuse_pending(self);
@@ -193,6 +200,10 @@ static PyMethodDef methods[] = {
      "Other threads run meanwhile. Ctrl-C cancels the op, and loses no message."},
     {"done", METHOD(op_done), METH_NOARGS,
      "done($self, /)\n--\n\nWhether the op has ended. Does not wait."},
+    {"poll", METHOD(op_poll), METH_NOARGS,
+     "poll($self, /)\n--\n\n"
+     "Like done(), after advancing the op's node by one step on this thread. Does not wait.\n\n"
+     "A loop that polls gets its news sooner than from the node's background thread."},
     {"result", METHOD(op_result_now), METH_NOARGS,
      "result($self, /)\n--\n\n"
      "Gives the result of an op that has ended, or raises its exception.\n\n"

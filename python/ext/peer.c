@@ -140,17 +140,19 @@ static PyObject *get_listener(Peer *self, void *closure UNUSED)
 
 static PyMethodDef methods[] = {
     {"send", METHOD(peer_send), FAST_KEYWORDS,
-     "send($self, /, buffer, *, tag=0, timeout=None)\n--\n\n"
+     "send($self, /, buffer, *, tag=0, space=0, timeout=None)\n--\n\n"
      "Sends a buffer, or a list of them, as one message. The op ends when it is free again.\n\n"
-     "Messages match in the order sent. `tag` is any 64 bits."},
+     "Messages match in the order sent. `tag` is any 64 bits. Only a receive with the same\n"
+     "`space` (0 to 7) matches, so a library can share a connection without reserving tags."},
     {"recv", METHOD(peer_recv), FAST_KEYWORDS,
-     "recv($self, /, into=None, *, tag=None, mask=None, discard=False, timeout=None)\n--\n\n"
+     "recv($self, /, into=None, *, tag=None, mask=None, space=0, discard=False, timeout=None)"
+     "\n--\n\n"
      "Receives the next message whose tag equals `tag` on the bits of `mask`; the op gives a\n"
      "Message. With no tag it takes any, and without `into` towline allocates.\n\n"
      "A message too long for `into` raises Truncated and stays queued, or with `discard` is\n"
      "dropped. A receive that is cancelled or times out consumes no message."},
     {"probe", METHOD(peer_probe), FAST_KEYWORDS,
-     "probe($self, /, *, tag=None, mask=None)\n--\n\n"
+     "probe($self, /, *, tag=None, mask=None, space=0)\n--\n\n"
      "What recv() would take now, as a Message without data, or None. Does not wait."},
     {"flush", METHOD(peer_flush), FAST_KEYWORDS,
      "flush($self, /, *, timeout=None)\n--\n\n"

@@ -48,6 +48,7 @@ class Op(Generic[_T_co]):
     def __await__(self) -> Generator[Any, None, _T_co]: ...
     def wait(self) -> _T_co: ...
     def done(self) -> bool: ...
+    def poll(self) -> bool: ...
     def result(self) -> _T_co: ...
     def exception(self) -> Exception | None: ...
     def cancel(self, msg: object = None) -> bool: ...
@@ -112,7 +113,12 @@ class Peer(_Closing):
     @property
     def listener(self) -> Listener | None: ...
     def send(
-        self, buffer: _Data, *, tag: SupportsIndex = 0, timeout: float | None = None
+        self,
+        buffer: _Data,
+        *,
+        tag: SupportsIndex = 0,
+        space: SupportsIndex = 0,
+        timeout: float | None = None,
     ) -> Op[None]: ...
     def recv(
         self,
@@ -120,11 +126,16 @@ class Peer(_Closing):
         *,
         tag: SupportsIndex | None = None,
         mask: SupportsIndex | None = None,
+        space: SupportsIndex = 0,
         discard: bool = False,
         timeout: float | None = None,
     ) -> Op[Message]: ...
     def probe(
-        self, *, tag: SupportsIndex | None = None, mask: SupportsIndex | None = None
+        self,
+        *,
+        tag: SupportsIndex | None = None,
+        mask: SupportsIndex | None = None,
+        space: SupportsIndex = 0,
     ) -> Message | None: ...
     def flush(self, *, timeout: float | None = None) -> Op[None]: ...
     def close(self, *, abort: bool = False, timeout: float | None = None) -> Op[None]: ...
@@ -159,11 +170,16 @@ class Node(_Closing):
         *,
         tag: SupportsIndex | None = None,
         mask: SupportsIndex | None = None,
+        space: SupportsIndex = 0,
         discard: bool = False,
         timeout: float | None = None,
     ) -> Op[Message]: ...
     def probe(
-        self, *, tag: SupportsIndex | None = None, mask: SupportsIndex | None = None
+        self,
+        *,
+        tag: SupportsIndex | None = None,
+        mask: SupportsIndex | None = None,
+        space: SupportsIndex = 0,
     ) -> Message | None: ...
     def flush(self, *, timeout: float | None = None) -> Op[None]: ...
     def stats(self) -> dict[str, Any]: ...

@@ -14,6 +14,10 @@ tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *s
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_OP_OPTIONS_INIT");
     if (options->flags & ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD))
         return tow_fail(TOW_INVALID, "unknown flags: use TOW_RETRY, TOW_ABORT or TOW_DISCARD");
+    if (options->space >= TOW_SPACES)
+        return tow_fail(TOW_INVALID, "there is no tag space %llu: choose from 0 to %d",
+                        (unsigned long long)options->space, TOW_SPACES - 1);
+    settings->space = (uint8_t)options->space;
     settings->flags = options->flags;
     if (options->timeout == TOW_DEFAULT_TIMEOUT)
         return TOW_OK;
@@ -40,6 +44,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     op->stopping = TOW_OK;
     op->references = 2;
     op->has_message = false;
+    op->space = settings->space;
     op->engine = engine;
     op->kind = kind;
     op->party = NULL;

@@ -35,6 +35,7 @@ struct tow_op {
     tow_status stopping; /* TOW_CANCELLED or TOW_TIMEOUT, once asked; until then TOW_OK. */
     unsigned references;
     bool has_message;
+    uint8_t space;
     tow_engine *engine; /* NULL for tow_op_done. */
     const tow_op_kind *kind;
     const tow_party *party; /* Whom it waits for, if that is one peer. */
@@ -57,6 +58,7 @@ typedef struct tow_op_settings {
     uint64_t timeout; /* TOW_NEVER for none. */
     uint64_t flags;
     bool has_timeout;
+    uint8_t space;
 } tow_op_settings;
 
 /* Checks a user's options, which may be NULL. Takes no lock. */

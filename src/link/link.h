@@ -23,7 +23,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
 /* The header of every frame. Each layer has its own range of kinds. */
 typedef struct tow_frame {
     uint32_t kind;
-    uint32_t channel; /* 0: user messages. */
+    uint32_t channel; /* Below TOW_SPACES: user messages, in that tag space. */
     uint64_t id, tag, size;
 } tow_frame;
 

@@ -5,7 +5,7 @@ static void init_channel(tow_peer *peer)
 {
     tow_channel *channel = (tow_channel *)peer;
     channel->mailbox = tow_mailbox_of(peer->roster);
-    tow_inbox_init(&channel->inbox);
+    tow_inboxes_init(channel->inboxes);
     tow_list *lists[] = {&channel->queue,   &channel->offered, &channel->moving,
                          &channel->flushes, &channel->claimed, &channel->starved};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
@@ -20,7 +20,7 @@ static void start(tow_peer *peer)
 static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_channel *channel = (tow_channel *)peer;
-    switch (frame->channel ? 0 : frame->kind) {
+    switch (frame->channel < TOW_SPACES ? frame->kind : 0) {
     case TOW_FRAME_EAGER:
     case TOW_FRAME_OFFER:
         tow_recv_on_message(channel, frame, payload, size);
@@ -109,7 +109,7 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
         sizeof(tow_channel), init_channel, start, on_frame, on_room, on_moved,
         on_change,           drained,      quiet, admit};
     *mailbox = (tow_mailbox){0};
-    tow_inbox_init(&mailbox->any);
+    tow_inboxes_init(mailbox->any);
     tow_list_init(&mailbox->starved);
     for (size_t i = 0; index_at(mailbox, i); i++)
         tow_index_init(index_at(mailbox, i));

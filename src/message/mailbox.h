@@ -5,8 +5,8 @@
 #include "core/index.h"
 #include "peer/peer.h"
 
-/* Where receives and messages wait for each other. A node has one for any peer, and each channel
- * has its own. A message waits in both; a receive waits in one. */
+/* Where receives and messages wait for each other. In each tag space, a node has one for any peer,
+ * and each channel has its own. A message waits in both; a receive waits in one. */
 typedef struct tow_inbox {
     tow_list receives; /* All of them. */
     tow_list masked;   /* By rank: those that cannot be found by their tag. */
@@ -20,7 +20,7 @@ typedef struct tow_tally {
 
 typedef struct tow_mailbox {
     tow_roster roster;
-    tow_inbox any;
+    tow_inbox any[TOW_SPACES];
     uint64_t rank;      /* Orders receives among themselves, and messages among themselves. */
     tow_index receives; /* By inbox and tag. */
     tow_index arrivals; /* By inbox and tag. */
@@ -46,8 +46,8 @@ void tow_mailbox_close(tow_mailbox *mailbox, bool abort);
 tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
                             size_t count, uint64_t tag, uint64_t mask,
                             const tow_op_options *options, tow_op **op);
-bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t tag, uint64_t mask,
-                       tow_message *message);
+bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uint64_t tag,
+                       uint64_t mask, tow_message *message);
 tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options, tow_op **op);
 
 enum { TOW_TALLY_COUNTERS = sizeof(tow_tally) / sizeof(uint64_t) };

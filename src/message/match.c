@@ -6,21 +6,23 @@ enum { SMALL_ARRIVAL = TOW_MESSAGE_COST, BYTES_AT = offsetof(tow_arrival, first_
 
 _Static_assert(sizeof(tow_arrival) <= SMALL_ARRIVAL, "credit covers what an arrival takes");
 
-void tow_inbox_init(tow_inbox *inbox)
+void tow_inboxes_init(tow_inbox inboxes[TOW_SPACES])
 {
-    tow_list_init(&inbox->receives);
-    tow_list_init(&inbox->masked);
-    tow_list_init(&inbox->arrivals);
+    for (tow_inbox *inbox = inboxes; inbox < inboxes + TOW_SPACES; inbox++) {
+        tow_list_init(&inbox->receives);
+        tow_list_init(&inbox->masked);
+        tow_list_init(&inbox->arrivals);
+    }
 }
 
-static tow_inbox *inbox_of(tow_mailbox *mailbox, tow_channel *from)
+static tow_inbox *inbox_of(tow_mailbox *mailbox, tow_channel *from, uint8_t space)
 {
-    return from ? &from->inbox : &mailbox->any;
+    return from ? &from->inboxes[space] : &mailbox->any[space];
 }
 
 void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
 {
-    tow_inbox *inbox = inbox_of(mailbox, receive->from);
+    tow_inbox *inbox = inbox_of(mailbox, receive->from, receive->op.space);
     tow_list_append(&inbox->receives, &receive->link);
     if (receive->op.mask == TOW_EXACT_TAG)
         tow_index_add(&mailbox->receives, &receive->keyed, inbox, receive->op.tag, receive->rank);
@@ -61,11 +63,12 @@ static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inb
     return best;
 }
 
-tow_receive *tow_match_find_receive(tow_channel *channel, uint64_t tag)
+tow_receive *tow_match_find_receive(const tow_envelope *envelope)
 {
-    const tow_mailbox *mailbox = channel->mailbox;
-    return older_match(mailbox, &mailbox->any, tag,
-                       older_match(mailbox, &channel->inbox, tag, NULL));
+    const tow_mailbox *mailbox = envelope->channel->mailbox;
+    const tow_inbox *own = &envelope->channel->inboxes[envelope->space];
+    return older_match(mailbox, &mailbox->any[envelope->space], envelope->tag,
+                       older_match(mailbox, own, envelope->tag, NULL));
 }
 
 static bool is_small(const tow_envelope *envelope)
@@ -84,7 +87,7 @@ bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes)
         return false;
     arrival->envelope = *envelope;
     for (int i = 0; i < 2; i++) {
-        tow_inbox *inbox = inbox_of(mailbox, i ? channel : NULL);
+        tow_inbox *inbox = inbox_of(mailbox, i ? channel : NULL, envelope->space);
         struct tow_berth *berth = &arrival->berths[i];
         tow_ranked_insert(&inbox->arrivals, &berth->listed, envelope->rank);
         tow_index_add(&mailbox->arrivals, &berth->tagged, inbox, envelope->tag, envelope->rank);
@@ -121,10 +124,10 @@ static tow_arrival *arrival_of(struct tow_berth *berth, bool in_channel)
     return TOW_OWNER(berth - in_channel, tow_arrival, berths);
 }
 
-tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint64_t tag,
-                                    uint64_t mask)
+tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint8_t space,
+                                    uint64_t tag, uint64_t mask)
 {
-    const tow_inbox *inbox = inbox_of(mailbox, from);
+    const tow_inbox *inbox = inbox_of(mailbox, from, space);
     if (mask == TOW_EXACT_TAG) {
         tow_keyed *exact = tow_index_find(&mailbox->arrivals, inbox, tag);
         return exact ? arrival_of(TOW_OWNER(exact, struct tow_berth, tagged), from) : NULL;
@@ -146,10 +149,13 @@ tow_arrival *tow_match_find_offer(tow_channel *channel, uint64_t id)
 void tow_match_drop_arrivals(tow_channel *channel, bool offers_alone)
 {
     tow_peer_ref(&channel->peer);
-    TOW_LIST_EACH (entry, &channel->inbox.arrivals) {
-        tow_arrival *arrival = arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), true);
-        if (arrival->envelope.offer || !offers_alone)
-            tow_match_remove_arrival(arrival);
+    for (int space = 0; space < TOW_SPACES; space++) {
+        TOW_LIST_EACH (entry, &channel->inboxes[space].arrivals) {
+            tow_arrival *arrival =
+                arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), true);
+            if (arrival->envelope.offer || !offers_alone)
+                tow_match_remove_arrival(arrival);
+        }
     }
     tow_peer_unref(&channel->peer);
 }

@@ -115,7 +115,7 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
 static bool deliver(const tow_envelope *envelope, const tow_span *bytes)
 {
     tow_channel *channel = envelope->channel;
-    for (tow_receive *receive; (receive = tow_match_find_receive(channel, envelope->tag));) {
+    for (tow_receive *receive; (receive = tow_match_find_receive(envelope));) {
         tow_match_remove_receive(channel->mailbox, receive);
         if (take(receive, envelope, bytes))
             return true;
@@ -132,7 +132,8 @@ static void post(tow_receive *receive)
 {
     tow_mailbox *mailbox = receive->mailbox;
     tow_op *op = &receive->op;
-    tow_arrival *arrival = tow_match_find_arrival(mailbox, receive->from, op->tag, op->mask);
+    tow_arrival *arrival =
+        tow_match_find_arrival(mailbox, receive->from, op->space, op->tag, op->mask);
     if (arrival) {
         tow_span bytes = tow_span_of(tow_arrival_bytes(arrival), arrival->envelope.size);
         if (take(receive, &arrival->envelope, &bytes))
@@ -166,8 +167,12 @@ void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const voi
 {
     tow_mailbox *mailbox = channel->mailbox;
     bool offer = frame->kind == TOW_FRAME_OFFER;
-    tow_envelope envelope = {channel, frame->tag, offer ? frame->size : size, ++mailbox->rank,
-                             offer ? frame->id : 0};
+    tow_envelope envelope = {channel,
+                             frame->tag,
+                             offer ? frame->size : size,
+                             ++mailbox->rank,
+                             offer ? frame->id : 0,
+                             (uint8_t)frame->channel};
     uint64_t cost = tow_envelope_cost(&envelope);
     if (channel->peer.closed_here)
         return;
@@ -215,10 +220,12 @@ void tow_recv_on_change(tow_channel *channel)
     tow_peer *peer = &channel->peer;
     tow_credit_revoke(channel);
     tow_match_drop_arrivals(channel, !peer->closed_here);
-    TOW_LIST_EACH (entry, &channel->inbox.receives) {
-        tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
-        tow_match_remove_receive(channel->mailbox, receive);
-        tow_peer_fail(peer, &receive->op);
+    for (int space = 0; space < TOW_SPACES; space++) {
+        TOW_LIST_EACH (entry, &channel->inboxes[space].receives) {
+            tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
+            tow_match_remove_receive(channel->mailbox, receive);
+            tow_peer_fail(peer, &receive->op);
+        }
     }
     if (peer->state != TOW_PEER_GONE)
         return;
@@ -235,13 +242,16 @@ void tow_recv_on_change(tow_channel *channel)
 
 void tow_recv_close(tow_mailbox *mailbox)
 {
-    TOW_LIST_EACH (entry, &mailbox->any.receives) {
-        tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
-        tow_match_remove_receive(mailbox, receive);
-        tow_op_fail(&receive->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    for (int space = 0; space < TOW_SPACES; space++) {
+        TOW_LIST_EACH (entry, &mailbox->any[space].receives) {
+            tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
+            tow_match_remove_receive(mailbox, receive);
+            tow_op_fail(&receive->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+        }
+        for (tow_arrival *arrival;
+             (arrival = tow_match_find_arrival(mailbox, NULL, (uint8_t)space, 0, TOW_ANY_TAG));)
+            tow_match_remove_arrival(arrival);
     }
-    for (tow_arrival *arrival; (arrival = tow_match_find_arrival(mailbox, NULL, 0, TOW_ANY_TAG));)
-        tow_match_remove_arrival(arrival);
 }
 
 static void stop(tow_op *op)
@@ -268,7 +278,8 @@ static tow_status put_back(tow_op *op)
 {
     tow_receive *receive = (tow_receive *)op;
     tow_channel *channel = (tow_channel *)op->message.peer;
-    tow_envelope envelope = {channel, op->message.tag, op->message.size, receive->message_rank, 0};
+    tow_envelope envelope = {channel, op->message.tag, op->message.size, receive->message_rank,
+                             0,       op->space};
     if (receive->returned)
         return tow_fail(TOW_INVALID, "this receive was put back already");
     bool wanted = !channel->peer.closed_here && !channel->mailbox->roster.closed;
@@ -320,16 +331,17 @@ tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count, 
                             op);
 }
 
-bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t tag, uint64_t mask,
-                       tow_message *message)
+bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uint64_t tag,
+                       uint64_t mask, tow_message *message)
 {
     tow_engine *engine = mailbox->roster.engine;
-    if (tow_engine_enter(engine) != TOW_OK)
+    if (space >= TOW_SPACES || tow_engine_enter(engine) != TOW_OK)
         return false;
-    const tow_arrival *arrival = tow_match_find_arrival(mailbox, (tow_channel *)peer, tag, mask);
+    const tow_arrival *arrival =
+        tow_match_find_arrival(mailbox, (tow_channel *)peer, (uint8_t)space, tag, mask);
     if (!arrival) {
         tow_engine_catch_up(engine, peer ? &peer->party : NULL);
-        arrival = tow_match_find_arrival(mailbox, (tow_channel *)peer, tag, mask);
+        arrival = tow_match_find_arrival(mailbox, (tow_channel *)peer, (uint8_t)space, tag, mask);
     }
     if (arrival) {
         const tow_envelope *envelope = &arrival->envelope;
@@ -342,5 +354,11 @@ bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t tag, uint6
 
 bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, tow_message *message)
 {
-    return tow_mailbox_probe(tow_mailbox_of(peer->roster), peer, tag, mask, message);
+    return tow_peer_probe_in(peer, 0, tag, mask, message);
+}
+
+bool tow_peer_probe_in(tow_peer *peer, uint64_t space, uint64_t tag, uint64_t mask,
+                       tow_message *message)
+{
+    return tow_mailbox_probe(tow_mailbox_of(peer->roster), peer, space, tag, mask, message);
 }

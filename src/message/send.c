@@ -44,10 +44,10 @@ static void count_sent(tow_channel *channel, uint64_t size)
     TOW_TALLY(channel, bytes_sent, += size);
 }
 
-static bool send_eagerly(tow_channel *channel, uint64_t tag, const tow_span *span)
+static bool send_eagerly(tow_channel *channel, uint8_t space, uint64_t tag, const tow_span *span)
 {
     uint64_t cost = TOW_MESSAGE_COST + span->size;
-    tow_frame frame = {.kind = TOW_FRAME_EAGER, .tag = tag};
+    tow_frame frame = {.kind = TOW_FRAME_EAGER, .channel = space, .tag = tag};
     if (cost > channel->credit || !tow_peer_try(&channel->peer, &frame, span))
         return false;
     channel->credit -= cost;
@@ -68,13 +68,13 @@ static bool dispatch(send_op *send)
     tow_op *op = &send->op;
     tow_transfer *transfer = &send->load.transfer;
     if (!send->is_flush && op->size <= channel->eager_max) {
-        if (!send_eagerly(channel, op->tag, &transfer->span))
+        if (!send_eagerly(channel, op->space, op->tag, &transfer->span))
             return false;
         tow_op_finish(detach(send), TOW_OK);
         return true;
     }
-    tow_frame frame = {send->is_flush ? TOW_FRAME_FLUSH : TOW_FRAME_OFFER, 0, channel->last_id + 1,
-                       op->tag, op->size};
+    tow_frame frame = {send->is_flush ? TOW_FRAME_FLUSH : TOW_FRAME_OFFER, op->space,
+                       channel->last_id + 1, op->tag, op->size};
     if (!tow_peer_try(&channel->peer, &frame, &(tow_span){0}))
         return false;
     channel->credit -= cost_of(send);
@@ -267,7 +267,8 @@ tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t count, 
     status = tow_op_enter(peer->engine, options, &settings);
     if (status == TOW_OK) {
         bool sent = span.size <= channel->eager_max && tow_list_empty(&channel->queue) &&
-                    tow_peer_state_of(peer) == TOW_PEER_OPEN && send_eagerly(channel, tag, &span);
+                    tow_peer_state_of(peer) == TOW_PEER_OPEN &&
+                    send_eagerly(channel, settings.space, tag, &span);
         tow_op *started = sent ? &tow_op_done : enqueue(channel, &span, tag, &settings);
         status = tow_op_leave(peer->engine, started, op);
     }

@@ -43,7 +43,7 @@ typedef struct tow_channel {
     uint64_t credit, eager_max, last_id;
     bool probing, advanced; /* While closing: see send.c. */
 
-    tow_inbox inbox;
+    tow_inbox inboxes[TOW_SPACES];
     tow_list claimed; /* Receives. */
     uint64_t granted; /* Credit that the peer has, as far as we know. */
     uint64_t held, window;
@@ -59,6 +59,7 @@ typedef struct tow_envelope {
     tow_channel *channel;
     uint64_t tag, size, rank;
     uint64_t offer; /* Its id; 0 if the bytes are here. */
+    uint8_t space;
 } tow_envelope;
 
 /* A message that waits for a receive. It holds a reference to its peer. */
@@ -114,15 +115,15 @@ static inline void tow_channel_say(tow_channel *channel, uint32_t kind, uint64_t
 }
 
 /* match.c */
-void tow_inbox_init(tow_inbox *inbox);
+void tow_inboxes_init(tow_inbox inboxes[TOW_SPACES]);
 void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive);
 void tow_match_remove_receive(tow_mailbox *mailbox, tow_receive *receive);
-tow_receive *tow_match_find_receive(tow_channel *channel, uint64_t tag);
+tow_receive *tow_match_find_receive(const tow_envelope *envelope);
 /* False if memory ran out. */
 bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes);
 void tow_match_remove_arrival(tow_arrival *arrival);
-tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint64_t tag,
-                                    uint64_t mask);
+tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint8_t space,
+                                    uint64_t tag, uint64_t mask);
 tow_arrival *tow_match_find_offer(tow_channel *channel, uint64_t id);
 void tow_match_drop_arrivals(tow_channel *channel, bool offers_alone);
 

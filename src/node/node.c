@@ -112,8 +112,8 @@ void tow_node_destroy(tow_node *node)
     if (!node || tow_engine_inherited(&node->engine))
         return;
     tow_op *closing;
-    if (tow_node_close(node, &(tow_op_options){sizeof(tow_op_options), PATIENCE, 0}, &closing) ==
-        TOW_OK) {
+    if (tow_node_close(node, &(tow_op_options){.size = sizeof(tow_op_options), .timeout = PATIENCE},
+                       &closing) == TOW_OK) {
         tow_op_wait(closing);
         tow_op_release(closing);
     }
@@ -189,7 +189,13 @@ tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count, 
 
 bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, tow_message *message)
 {
-    return tow_mailbox_probe(&node->mailbox, NULL, tag, mask, message);
+    return tow_node_probe_in(node, 0, tag, mask, message);
+}
+
+bool tow_node_probe_in(tow_node *node, uint64_t space, uint64_t tag, uint64_t mask,
+                       tow_message *message)
+{
+    return tow_mailbox_probe(&node->mailbox, NULL, space, tag, mask, message);
 }
 
 tow_status tow_node_flush(tow_node *node, const tow_op_options *options, tow_op **op)
