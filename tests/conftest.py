@@ -1,7 +1,8 @@
 """Fixtures. A test that uses `link`, itself or through another fixture, runs over both links.
 
 link        "shm" or "tcp". Every Node() of the test and of its children uses it.
-            harness.every_path adds "ring": shared memory without copies across processes.
+            harness.every_path adds "ring", shared memory without copies across processes, and
+            "rendezvous", TCP with bulk data through UCX, as it goes over RDMA.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
 remote      remote(target=None, **options) is a node in a process: see harness.Remote.
 new_node    new_node(**options) is a node of this process, closed after the test.
@@ -78,6 +79,8 @@ def link(request, monkeypatch):
     monkeypatch.setenv("TOWLINE_TRANSPORTS", TRANSPORTS[request.param][0][0])
     if request.param == "ring":
         monkeypatch.setenv("TOWLINE_SINGLE_COPY", "off")
+    if request.param == "rendezvous":
+        monkeypatch.setenv("TOWLINE_UCX", "MAX_RNDV_RAILS=1")
     return request.param
 
 

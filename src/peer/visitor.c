@@ -10,6 +10,9 @@
 #define SILENT_GRACE (250 * TOW_MS)
 #define GREETED_GRACE (2 * TOW_SECOND)
 
+/* A caller may have to start UCX before it can go on, however short peer_timeout is. */
+#define GREETED_PATIENCE (10 * TOW_SECOND)
+
 enum { ADMISSIONS_PER_TURN = 32 };
 
 typedef struct visitor {
@@ -79,6 +82,8 @@ static tow_status challenge(visitor *guest)
     shake->transcript =
         (tow_transcript){shake->letter.head.nonce, greeting.nonce, greeting.instance};
     guest->greeted = true;
+    tow_timer_start(shake->roster->engine, &guest->deadline,
+                    TOW_MAX(shake->roster->config->peer_timeout, GREETED_PATIENCE), on_deadline);
     if (!tow_letter_send(shake->source.fd, &greeting, NULL, -1))
         return tow_fail(TOW_CONNECT_ERROR, "the handshake broke off");
     return TOW_OK;

@@ -111,6 +111,8 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
         suggest(settings, "TCP_CONN_NB", "y");
         /* No more than the receiver's default segment, which only an assertion of UCX guards. */
         suggest(settings, "TCP_TX_SEG_SIZE", "64k");
+        /* Zero-copy sends complete twice if the peer resets the connection, which aborts UCX. */
+        suggest(settings, "TCP_MAX_IOV", "0");
         suggest(settings, "TCP_AF_PRIO", context->ipv6 ? "inet6,inet" : "inet,inet6");
     }
     return apply_users_settings(config->ucx, settings);

@@ -1,14 +1,10 @@
 /* A UCX link's life.
  *
- * Beside its endpoint it keeps the handshake's TCP socket, since end-of-file there reports a death
- * at once on any transport. It always closes by force: that is the only thing that stops a
- * transfer, and an orderly close has been acknowledged by then. */
+ * It always closes by force: that is the only thing that stops a transfer, and an orderly close has
+ * been acknowledged by then. */
 #include "link/ucx/state.h"
 
-#include <errno.h>
 #include <stdio.h>
-#include <sys/epoll.h>
-#include <sys/socket.h>
 
 /* The socket's end-of-file can overtake the peer's last frames. */
 #define LAST_FRAMES_WAIT (100 * TOW_MS)
@@ -74,13 +70,8 @@ static void on_endpoint_error(void *link, ucp_ep_h endpoint, ucs_status_t status
     tow_ucx_link_fail(link, status);
 }
 
-static void on_socket(tow_source *source)
+void tow_ucx_link_hung_up(tow_ucx_link *link)
 {
-    tow_ucx_link *link = TOW_OWNER(source, tow_ucx_link, socket);
-    char byte;
-    if (recv(source->fd, &byte, 1, MSG_DONTWAIT) < 0 && (errno == EAGAIN || errno == EINTR))
-        return;
-    tow_source_stop(link->link.engine, source);
     begin_ending(link, LAST_FRAMES_WAIT, "its process ended, or it dropped the connection");
 }
 
@@ -98,8 +89,8 @@ static void close_link(tow_link *base)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
     base->closing = true;
-    tow_source_stop(base->engine, &link->socket);
-    tow_socket_close(&link->socket.fd);
+    tow_source_stop(base->engine, &link->stream.source);
+    tow_socket_close(&link->stream.source.fd);
     tow_ucx_link_activate(link);
 }
 
@@ -123,7 +114,8 @@ static bool endpoint_closed(tow_ucx_link *link)
 static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
-    if (!endpoint_closed(link) || link->packets || link->chunks || link->receives) {
+    if (!endpoint_closed(link) || link->packets || link->chunks || link->receives ||
+        link->stream.poller.hot) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }
@@ -217,10 +209,9 @@ static tow_status attach(tow_link *base, int socket, const void *card, size_t si
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
     card_head head;
-    link->socket = (tow_source){socket, on_socket};
     tow_status status = read_card(card, size, &head);
     if (status == TOW_OK)
-        status = tow_source_watch(base->engine, &link->socket, EPOLLIN);
+        status = tow_ucx_stream_open(&link->stream, socket);
     if (status != TOW_OK)
         return status;
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
@@ -233,16 +224,20 @@ static tow_status attach(tow_link *base, int socket, const void *card, size_t si
     tow_poller_warm(base->engine, base->poller);
     ucs_status_t result = tow_ucx_api.ucp_ep_create(link->worker->handle, &params, &link->endpoint);
     if (result != UCS_OK) {
-        tow_source_stop(base->engine, &link->socket);
+        tow_source_stop(base->engine, &link->stream.source);
         return tow_ucx_fail("reach the other side", link->worker->context->devices, result);
     }
     link->their_key = head.key;
     learn_transports(link);
     learn_speed(link);
+    link->stream.carries &= base->transport_count == 1 &&
+                            !strcmp(base->transports[0].name, "tcp") &&
+                            !strcmp(base->transports[0].device, link->interface);
     return TOW_OK;
 }
 
-static tow_status create(tow_ucx_worker *worker, tow_link **made)
+static tow_status create(const tow_config *config, const tow_route *route, tow_ucx_worker *worker,
+                         tow_link **made)
 {
     static const tow_link_methods methods = {
         attach, discard, tow_ucx_send, tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop, close_link};
@@ -259,6 +254,9 @@ static tow_status create(tow_ucx_worker *worker, tow_link **made)
         return tow_fail_memory();
     tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
     link->worker = worker;
+    /* Whoever gives UCX settings means them to apply to all the data. */
+    link->stream.carries = !config->ucx;
+    tow_format(link->interface, sizeof link->interface, "%s", route->interface);
     tow_list_init(&link->active);
     tow_index_add(&worker->links, &link->keyed, NULL, head.key, 0);
     memcpy(link->card, &head, sizeof head);
@@ -280,7 +278,7 @@ tow_status tow_ucx_prepare(tow_ucx *ucx, const tow_route *route, tow_link **link
         status = tow_ucx_worker_get(ucx, route, &worker);
     if (status != TOW_OK)
         return status;
-    status = create(worker, link);
+    status = create(ucx->config, route, worker, link);
     tow_ucx_worker_release(worker);
     return status;
 }

@@ -13,6 +13,8 @@
 #include "link/ucx/library.h"
 #include "link/ucx/ucx.h"
 
+#include <net/if.h>
+
 enum { TOW_UCX_AM_FRAME = 1, TOW_UCX_AM_CHUNK = 2, TOW_UCX_DEVICES_MAX = 1024 };
 
 typedef struct tow_ucx_context {
@@ -49,6 +51,16 @@ typedef struct tow_ucx_label {
     tow_frame frame;
 } tow_ucx_label;
 
+typedef struct tow_ucx_stream {
+    tow_poller poller; /* Once hot, it alone removes itself. */
+    tow_source source;
+    uint32_t events;
+    bool carries; /* Our bulk data goes this way. */
+    bool signalled, ended;
+    uint64_t id; /* Of the transfer that is coming in. */
+    size_t id_read, id_written;
+} tow_ucx_stream;
+
 typedef struct tow_ucx_link {
     tow_link link;
     tow_ucx_worker *worker;
@@ -62,7 +74,8 @@ typedef struct tow_ucx_link {
     uint64_t patience;                  /* Once the peer has gone: for its last frames. */
     char ending_why[128];
     uint64_t heard, heard_by_then; /* Counts frames and chunks. */
-    tow_source socket;
+    tow_ucx_stream stream;
+    char interface[IF_NAMESIZE]; /* The stream's. */
     tow_timer timer;
     char card[];
 } tow_ucx_link;
@@ -79,6 +92,9 @@ void tow_ucx_worker_release(tow_ucx_worker *worker);
 void tow_ucx_link_activate(tow_ucx_link *link);
 unsigned tow_ucx_link_tend(tow_ucx_link *link);
 void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status);
+void tow_ucx_link_hung_up(tow_ucx_link *link);
+
+tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket);
 
 ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_size, void *data,
                               size_t size, const ucp_am_recv_param_t *info);
@@ -88,6 +104,8 @@ bool tow_ucx_send(tow_link *link, const tow_frame *frame, const tow_span *payloa
 void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket);
 void tow_ucx_deliver(tow_link *link);
 bool tow_ucx_drop(tow_link *link, tow_transfer *transfer);
+
+tow_transfer *tow_ucx_next_to_send(const tow_link *link);
 
 /* Sends what is waiting, as far as there is room. */
 unsigned tow_ucx_pump(tow_ucx_link *link);

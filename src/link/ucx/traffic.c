@@ -1,8 +1,9 @@
 /* Frames and bulk data on a UCX link, as active messages.
  *
- * A frame is copied into a packet and sent eagerly. Bulk data goes in chunks by rendezvous,
- * straight from buffer to buffer; where either buffer is in small pieces, it goes in frames. Only a
- * few of each are in UCX's hands at a time, so that a control frame never queues behind much. */
+ * A frame is copied into a packet and sent eagerly. Bulk data that does not take the stream goes in
+ * chunks by rendezvous, straight from buffer to buffer; where either buffer is in small pieces, it
+ * goes in frames. Only a few of each are in UCX's hands at a time, so that a control frame never
+ * queues behind much. */
 #include "link/ucx/state.h"
 
 enum { PACKETS_MAX = 16, CHUNKS_MAX = 4, CHUNK_MAX = 4 << 20, SENDS_PER_POLL = 8 };
@@ -132,6 +133,9 @@ ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_si
 
 void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket)
 {
+    tow_ucx_stream *stream = &((tow_ucx_link *)link)->stream;
+    if (stream->carries)
+        tow_poller_warm(link->engine, &stream->poller);
     tow_link_enlist(&link->inbound, transfer);
     tow_ticket_fill(ticket, &transfer->span, transfer->size);
     /* The sender needs only to know where the pieces end. At address 1, none adjoins the next. */
@@ -265,7 +269,7 @@ static bool send_next(tow_ucx_link *link, tow_transfer *transfer)
     return true;
 }
 
-static tow_transfer *next_to_send(const tow_link *link)
+tow_transfer *tow_ucx_next_to_send(const tow_link *link)
 {
     TOW_LIST_EACH (entry, &link->outbound) {
         tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
@@ -283,7 +287,8 @@ unsigned tow_ucx_pump(tow_ucx_link *link)
         base->events->room(base->user);
     }
     for (int i = 0; i < SENDS_PER_POLL; i++) {
-        tow_transfer *transfer = has_room(link) ? next_to_send(base) : NULL;
+        tow_transfer *transfer =
+            has_room(link) && !link->stream.carries ? tow_ucx_next_to_send(base) : NULL;
         if (!transfer || !send_next(link, transfer))
             return i ? TOW_WORKED | TOW_COPIED : TOW_IDLE;
     }
@@ -291,14 +296,21 @@ unsigned tow_ucx_pump(tow_ucx_link *link)
     return TOW_WORKED | TOW_COPIED;
 }
 
-void tow_ucx_deliver(tow_link *link)
+void tow_ucx_deliver(tow_link *base)
 {
-    tow_ucx_link_activate((tow_ucx_link *)link);
+    tow_ucx_link *link = (tow_ucx_link *)base;
+    if (link->stream.carries)
+        tow_poller_warm(base->engine, &link->stream.poller);
+    else
+        tow_ucx_link_activate(link);
 }
 
 bool tow_ucx_drop(tow_link *link, tow_transfer *transfer)
 {
-    (void)link;
+    if (transfer->done && transfer->done < transfer->size) {
+        tow_link_break(link, "it acknowledged data that it could not have");
+        tow_ucx_link_activate((tow_ucx_link *)link);
+    }
     transfer->dropped = true;
     if (transfer->requests)
         return false;

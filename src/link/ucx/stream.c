@@ -1,0 +1,142 @@
+/* The TCP socket that a UCX link keeps from its handshake. Its end-of-file reports a death at once,
+ * on any transport.
+ *
+ * Where UCX would only use a second socket over the same interface, bulk data takes this one: each
+ * transfer as its id and then its bytes, straight from buffer to buffer. UCX's TCP transport copies
+ * them once more, and its way round that can abort a process whose peer leaves in mid-message. The
+ * sender chooses; the receiver takes either. */
+#include "link/ucx/state.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+/* For one system call, during which the node is locked. */
+enum { BYTES_MAX = 1 << 20, PIECES_MAX = 256 };
+
+static tow_ucx_link *link_of(tow_ucx_stream *stream)
+{
+    return TOW_OWNER(stream, tow_ucx_link, stream);
+}
+
+/* Returns the bytes that moved, which are none if the socket is not ready or has ended. */
+static size_t outcome(tow_ucx_stream *stream, ssize_t result)
+{
+    if (result > 0) {
+        link_of(stream)->heard++;
+        return (size_t)result;
+    }
+    if (result == 0 || (errno != EAGAIN && errno != EINTR)) {
+        stream->ended = true;
+        tow_source_stop(link_of(stream)->link.engine, &stream->source);
+        tow_ucx_link_hung_up(link_of(stream));
+    }
+    return 0;
+}
+
+static bool write_some(tow_ucx_stream *stream, tow_transfer *transfer)
+{
+    struct iovec pieces[1 + PIECES_MAX] = {
+        {(char *)&transfer->id + stream->id_written, sizeof transfer->id - stream->id_written}};
+    size_t size = TOW_MIN(transfer->size - transfer->done, BYTES_MAX);
+    struct msghdr message = {.msg_iov = pieces};
+    message.msg_iovlen =
+        1 + tow_span_slice(&transfer->span, transfer->done, &size, pieces + 1, PIECES_MAX);
+    size_t count = outcome(stream, sendmsg(stream->source.fd, &message, MSG_NOSIGNAL));
+    size_t of_id = TOW_MIN(count, pieces[0].iov_len);
+    stream->id_written += of_id;
+    transfer->done += count - of_id;
+    if (transfer->done == transfer->size)
+        stream->id_written = 0;
+    return count;
+}
+
+static bool read_some(tow_ucx_stream *stream)
+{
+    tow_link *link = &link_of(stream)->link;
+    int fd = stream->source.fd;
+    if (stream->id_read < sizeof stream->id)
+        stream->id_read += outcome(stream, recv(fd, (char *)&stream->id + stream->id_read,
+                                                sizeof stream->id - stream->id_read, 0));
+    tow_transfer *transfer =
+        stream->id_read == sizeof stream->id ? tow_link_destination(link, stream->id, 0, 0) : NULL;
+    if (link->broken)
+        tow_ucx_link_activate(link_of(stream));
+    if (!transfer)
+        return false;
+    struct iovec pieces[PIECES_MAX];
+    size_t size = TOW_MIN(transfer->size - transfer->done, BYTES_MAX);
+    struct msghdr message = {.msg_iov = pieces};
+    message.msg_iovlen = tow_span_slice(&transfer->span, transfer->done, &size, pieces, PIECES_MAX);
+    size_t count = outcome(stream, recvmsg(fd, &message, 0));
+    if (count == transfer->size - transfer->done)
+        stream->id_read = 0;
+    tow_link_arrived(link, transfer, count);
+    return count;
+}
+
+static bool usable(tow_ucx_stream *stream)
+{
+    const tow_link *link = &link_of(stream)->link;
+    return !stream->ended && !link->broken && !link->closing;
+}
+
+static tow_transfer *next_to_write(tow_ucx_stream *stream)
+{
+    return stream->carries && usable(stream) ? tow_ucx_next_to_send(&link_of(stream)->link) : NULL;
+}
+
+static unsigned poll_stream(tow_poller *poller)
+{
+    tow_ucx_stream *stream = TOW_OWNER(poller, tow_ucx_stream, poller);
+    const tow_link *link = &link_of(stream)->link;
+    tow_transfer *transfer = next_to_write(stream);
+    bool moved = transfer && write_some(stream, transfer);
+    bool expecting = stream->carries && !tow_list_empty(&link->inbound);
+    if (usable(stream) && (stream->signalled || expecting)) {
+        stream->signalled = false;
+        moved |= read_some(stream);
+    }
+    if (!usable(stream)) {
+        tow_source_stop(link->engine, &stream->source);
+        tow_poller_remove(poller);
+    }
+    poller->used |= moved;
+    if (moved)
+        return TOW_WORKED | TOW_COPIED;
+    return transfer || expecting ? TOW_EXPECTING : TOW_IDLE;
+}
+
+static bool cool(tow_poller *poller)
+{
+    tow_ucx_stream *stream = TOW_OWNER(poller, tow_ucx_stream, poller);
+    uint32_t events = EPOLLIN | (next_to_write(stream) ? EPOLLOUT : 0);
+    if (stream->signalled && usable(stream))
+        return false;
+    if (usable(stream) && events != stream->events &&
+        tow_source_watch(link_of(stream)->link.engine, &stream->source, events) != TOW_OK)
+        return false;
+    stream->events = events;
+    return true;
+}
+
+static void on_ready(tow_source *source)
+{
+    tow_ucx_stream *stream = TOW_OWNER(source, tow_ucx_stream, source);
+    tow_engine *engine = link_of(stream)->link.engine;
+    if (stream->events != EPOLLIN && tow_source_watch(engine, source, EPOLLIN) == TOW_OK)
+        stream->events = EPOLLIN;
+    stream->signalled = true;
+    tow_poller_warm(engine, &stream->poller);
+}
+
+tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket)
+{
+    stream->source = (tow_source){socket, on_ready};
+    stream->poller = (tow_poller){.poll = poll_stream, .cool = cool};
+    stream->events = EPOLLIN;
+    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    return tow_source_watch(link_of(stream)->link.engine, &stream->source, EPOLLIN);
+}
