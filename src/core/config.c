@@ -5,6 +5,7 @@
 #include "core/status.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <net/if.h>
 #include <stdlib.h>
 #include <string.h>
@@ -151,7 +152,13 @@ static tow_status check_interfaces(const char *list)
         char path[2 * WORD_MAX];
         tow_format(path, sizeof path, "/sys/class/infiniband/%.*s/ports", (int)strcspn(word, ":"),
                    word);
-        if (!if_nametoindex(word) && (strchr(word, '/') || access(path, F_OK) != 0))
+        if (if_nametoindex(word))
+            continue;
+        if (errno != ENODEV) {
+            errno = errno == ENOENT ? EMFILE : errno; /* glibc's word for getting no socket. */
+            return tow_fail_errno("look an interface up");
+        }
+        if (strchr(word, '/') || access(path, F_OK) != 0)
             return tow_fail(TOW_INVALID,
                             "\"%s\" in interfaces is no network interface or RDMA device here: "
                             "`ip link` and `rdma link` list them",
