@@ -81,6 +81,15 @@ static int connection_error(const call *one)
     return strcmp(texts[0], texts[1]) ? 0 : ECONNREFUSED;
 }
 
+/* If the other side has gone, reading shows that, with its reason. */
+static tow_status send_letter(const tow_shake *shake, const tow_greeting *greeting,
+                              const void *tail)
+{
+    bool sent = tow_letter_send(shake->source.fd, greeting, tail, shake->segment);
+    return sent || errno == EPIPE || errno == ECONNRESET ? TOW_OK
+                                                         : tow_fail_errno("send the handshake");
+}
+
 static void say_hello(call *one)
 {
     tow_shake *shake = &one->shake;
@@ -92,6 +101,8 @@ static void say_hello(call *one)
         error ? explain(one->dial, error, &weight) : tow_random(&hello.nonce, sizeof hello.nonce);
     if (status == TOW_OK)
         status = tow_source_watch(shake->roster->engine, &shake->source, EPOLLIN);
+    if (status == TOW_OK)
+        status = send_letter(shake, &hello, NULL);
     if (status != TOW_OK) {
         give_up(one, status, weight);
         return;
@@ -99,8 +110,6 @@ static void say_hello(call *one)
     one->state = SAID_HELLO;
     one->dial->answered = true;
     shake->transcript.caller = hello.nonce;
-    tow_letter_send(shake->source.fd, &hello, NULL,
-                    -1); /* Reading shows a failure, with its reason. */
 }
 
 static const uint8_t *secret_of(const tow_dial *dial)
@@ -127,12 +136,10 @@ static void request(call *one)
     memcpy(greeting.callee_end, dial->their_end, TOW_PLACE_TEXT);
     tow_greeting_sign(&greeting, &shake->transcript, config->token, secret_of(dial));
     one->state = REQUESTED;
-    if (!tow_letter_send(shake->source.fd, &greeting, shake->link->card, shake->segment) &&
-        errno != EPIPE && errno != ECONNRESET) {
-        give_up(one, tow_fail_errno("send the handshake"), TOW_DECISIVE);
-        return;
-    }
+    status = send_letter(shake, &greeting, shake->link->card);
     tow_socket_close(&shake->segment);
+    if (status != TOW_OK)
+        give_up(one, status, TOW_DECISIVE);
 }
 
 static void learn_listener(call *one)

@@ -78,7 +78,13 @@ static void call_by_address(tow_dial *dial)
     unsigned transports = dial->roster->config->transports;
     if ((transports & TOW_USE_SHM) && (tow_call_neighbour(dial) || dial->failure))
         return;
-    bool here = dial->address.host == tow_host_id(), tried = false;
+    uint64_t host;
+    tow_status status = tow_host_id(&host);
+    if (status != TOW_OK) {
+        tow_dial_note(dial, status, TOW_DECISIVE);
+        return;
+    }
+    bool here = dial->address.host == host, tried = false;
     for (size_t i = 0; i < places->count && !(here && tried); i++) {
         if (!here && tow_place_is_loopback(&places->at[i]))
             continue;

@@ -133,7 +133,11 @@ static tow_status open_door(tow_roster *roster, tow_place *place, tow_door **doo
     int fd = bind_and_listen(&place->any, tow_place_size(place));
     if (fd < 0)
         return explain_binding(place);
-    tow_socket_end(fd, true, place);
+    if (!tow_socket_end(fd, true, place)) {
+        tow_status status = tow_fail_errno("learn a socket's address");
+        tow_socket_close(&fd);
+        return status;
+    }
     tow_status status = add_door(roster, fd, door);
     if (status == TOW_OK)
         (*door)->loopback = tow_place_is_loopback(place);
@@ -244,7 +248,9 @@ static tow_status make_address(tow_roster *roster)
     tow_status status = open_local_door(roster);
     if (status == TOW_OK && (roster->config->transports & TOW_USE_NETWORK))
         status = tow_host_places(roster->config, &own);
-    tow_address address = {.instance = roster->instance, .host = tow_host_id()};
+    tow_address address = {.instance = roster->instance};
+    if (status == TOW_OK)
+        status = tow_host_id(&address.host);
     bool loopback_alone = listens_on_loopback_alone(roster);
     for (size_t i = 0; status == TOW_OK && i < own.count; i++) {
         tow_door *door;
@@ -253,7 +259,7 @@ static tow_status make_address(tow_roster *roster)
         status = open_door(roster, &own.at[i], &door);
         if (status == TOW_OK)
             address.places.at[address.places.count++] = own.at[i];
-        else if (status == TOW_CONNECT_ERROR)
+        else if (status == TOW_CONNECT_ERROR && errno != EADDRINUSE)
             status = TOW_OK; /* An IPv6 address is listed before it can be used. */
     }
     for (size_t i = 0; status != TOW_OK && i < address.places.count; i++)

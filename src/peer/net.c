@@ -225,7 +225,7 @@ tow_status tow_host_places(const tow_config *config, tow_places *places)
     return TOW_OK;
 }
 
-uint64_t tow_host_id(void)
+tow_status tow_host_id(uint64_t *id)
 {
     struct {
         char boot[40];
@@ -233,16 +233,17 @@ uint64_t tow_host_id(void)
     } facts = {0};
     struct stat network;
     int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+        return tow_fail_errno("learn which host this is");
     if (fd < 0 || read(fd, facts.boot, sizeof facts.boot) <= 0)
         gethostname(facts.boot, sizeof facts.boot);
     if (fd >= 0)
         close(fd);
     if (stat("/proc/thread-self/ns/net", &network) == 0)
         facts.network = network.st_ino;
-    uint64_t id;
     tow_digest digest = tow_sha256(&facts, sizeof facts);
-    memcpy(&id, &digest, sizeof id);
-    return id;
+    memcpy(id, &digest, sizeof *id);
+    return TOW_OK;
 }
 
 socklen_t tow_unix_name(uint64_t instance, struct sockaddr_un *name)

@@ -59,7 +59,7 @@ tow_status tow_place_interface(const tow_place *place, char name[IF_NAMESIZE]);
 tow_status tow_host_places(const tow_config *config, tow_places *places);
 
 /* Equal for two processes that share a kernel and a network namespace. */
-uint64_t tow_host_id(void);
+tow_status tow_host_id(uint64_t *id);
 
 /* The abstract socket on which a node meets its neighbours. */
 socklen_t tow_unix_name(uint64_t instance, struct sockaddr_un *name);
