@@ -12,6 +12,16 @@ foreach(suite ${suites})
     add_test(NAME ${name} COMMAND c_tests ${name}.)
 endforeach()
 
+add_executable(c_faults faults.c under_faults.c)
+target_link_libraries(c_faults PRIVATE test_support)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS faults.c)
+file(STRINGS faults.c wrapped REGEX "^WRAP")
+list(TRANSFORM wrapped REPLACE "^[^,]*, ([a-z_0-9]+).*" "LINKER:--wrap=\\1")
+target_link_options(c_faults PRIVATE ${wrapped})
+foreach(link shm tcp)
+    add_test(NAME faults_${link} COMMAND c_faults [${link}])
+endforeach()
+
 if(NOT TOWLINE_SANITIZE)
     foreach(use exports headers pkg-config cmake)
         add_test(NAME installed_${use}
