@@ -62,5 +62,6 @@ if(TOWLINE_DEVELOP)
     # A release build is for benchmarks: it would optimise the whole library again for each test.
     if(NOT CMAKE_BUILD_TYPE STREQUAL Release)
         add_subdirectory(tests/c)
+        add_subdirectory(tests/fuzz)
     endif()
 endif()

@@ -3,18 +3,23 @@
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests (ARGS are passed to pytest)
 #   make soak      the chaos test, for MINUTES
+#   make sanitize  the C tests, under ASan with UBSan and under TSan
+#   make fuzz      each fuzz target, for SECONDS (needs FUZZ_CC, a clang with libFuzzer)
 #   make lint      formatters, linters and the type checker
 #   make format    rewrite the code as the formatters want it
 
 PYTHON ?= python3
 VENV ?= .venv
 MINUTES ?= 20
+SECONDS ?= 3
+FUZZ_CC ?= clang-14
 BUILD := build/c
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
+CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $$(nproc) --test-dir
 FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
 
 # Folders count as sources, so that removing a file reinstalls too.
@@ -22,7 +27,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
-.PHONY: demo test test-c test-python soak lint format configure clean
+.PHONY: demo test test-c test-python soak sanitize fuzz lint format configure clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -33,7 +38,7 @@ test: test-c test-python
 
 test-c: configure
 	$(BIN)/cmake --build $(BUILD)
-	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(CTEST) $(BUILD)
 
 # Where the system has a UCX, that is what the first run uses; the second covers the wheel's.
 test-python: $(VENV)/.tools $(VENV)/.installed
@@ -45,6 +50,23 @@ test-python: $(VENV)/.tools $(VENV)/.installed
 
 soak: $(VENV)/.tools $(VENV)/.installed
 	TOWLINE_SOAK=$(MINUTES) $(PYTEST) --capture=no tests/test_chaos.py::test_chaos
+
+# $(call instrumented,FOLDER,SANITIZERS,TARGETS,MORE OPTIONS)
+instrumented = $(BIN)/cmake -S . -B $1 -G Ninja --log-level=WARNING -Wno-unused-cli \
+    -DTOWLINE_DEVELOP=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-Og -DTOWLINE_SANITIZE=$2 \
+    -DPython_EXECUTABLE=$(BIN)/python $4 && $(BIN)/cmake --build $1 --target $3
+comma := ,
+
+sanitize: $(VENV)/.tools
+	$(call instrumented,build/address,address$(comma)undefined,c_tests c_faults)
+	$(CTEST) build/address
+	$(call instrumented,build/thread,thread,c_tests c_faults)
+	$(CTEST) build/thread
+
+fuzz: $(VENV)/.tools
+	$(call instrumented,build/fuzz,fuzzer-no-link$(comma)address$(comma)undefined,fuzzers,\
+	    -DCMAKE_C_COMPILER=$(FUZZ_CC))
+	tests/fuzz/run.sh build/fuzz/tests/fuzz $(SECONDS)
 
 lint: configure $(VENV)/.installed
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)

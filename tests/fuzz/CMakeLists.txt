@@ -1,0 +1,16 @@
+# The target `fuzzers` links only with clang, and with fuzzer-no-link in TOWLINE_SANITIZE.
+add_library(fuzz_rig OBJECT EXCLUDE_FROM_ALL rig.c neighbour.c)
+target_compile_definitions(fuzz_rig PUBLIC _GNU_SOURCE)
+target_include_directories(fuzz_rig PUBLIC ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(fuzz_rig PUBLIC towline_static)
+target_link_options(fuzz_rig INTERFACE -fsanitize=fuzzer
+                    LINKER:--wrap=posix_memalign,--wrap=process_vm_readv,--wrap=process_vm_writev)
+
+add_custom_target(fuzzers)
+file(GLOB targets CONFIGURE_DEPENDS fuzz_*.c)
+foreach(source ${targets})
+    cmake_path(GET source STEM name)
+    add_executable(${name} EXCLUDE_FROM_ALL ${source})
+    target_link_libraries(${name} PRIVATE fuzz_rig)
+    add_dependencies(fuzzers ${name})
+endforeach()

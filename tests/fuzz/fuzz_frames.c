@@ -1,0 +1,177 @@
+/* Any frames, from two peers, between any local ops. The links are stand-ins that do whatever
+ * link.h allows, at moments that the input picks. */
+#include "rig.h"
+
+typedef struct fake {
+    tow_link link;
+    tow_poller poller;
+    tow_peer *peer;
+    bool full;   /* Refuses frames. */
+    bool clings; /* Keeps outbound buffers past a drop, and all buffers past a close. */
+    bool gone;
+} fake;
+
+static char scratch[3 << 17];
+
+static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *payload)
+{
+    (void)frame;
+    REQUIRE(!link->closing && payload->size <= TOW_PAYLOAD_MAX);
+    tow_span_read(payload, 0, scratch, payload->size);
+    link->wants_room |= ((fake *)link)->full;
+    return !((fake *)link)->full;
+}
+
+static void expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket)
+{
+    REQUIRE(!link->closing && transfer->size <= transfer->span.size);
+    tow_link_enlist(&link->inbound, transfer);
+    tow_ticket_fill(ticket, &transfer->span, transfer->size);
+}
+
+static void deliver(tow_link *link)
+{
+    tow_transfer *transfer = TOW_OWNER(link->outbound.prev, tow_transfer, link);
+    REQUIRE(!transfer->remote.size || transfer->remote.size == transfer->size);
+    transfer->requests = ((fake *)link)->clings;
+}
+
+static bool drop(tow_link *link, tow_transfer *transfer)
+{
+    (void)link;
+    transfer->dropped = true;
+    if (!transfer->requests)
+        tow_link_unlist(transfer);
+    return !transfer->requests;
+}
+
+static void close_link(tow_link *link)
+{
+    REQUIRE(!link->closing);
+    link->closing = true;
+    tow_poller_warm(link->engine, link->poller);
+}
+
+/* Every buffer that a link still has must stand. */
+static void touch(const tow_list *transfers)
+{
+    TOW_LIST_EACH (entry, transfers) {
+        const tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        if (transfer->size)
+            tow_span_read(&transfer->span, transfer->size - 1, scratch, 1);
+    }
+}
+
+static bool usable(const fake *one)
+{
+    return !one->link.closing && !one->link.broken;
+}
+
+static void let_go(fake *one)
+{
+    TOW_LIST_EACH (entry, &one->link.outbound) {
+        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        transfer->requests = 0;
+        if (transfer->dropped && usable(one)) {
+            tow_link_unlist(transfer);
+            one->link.events->moved(one->link.user, transfer);
+        }
+    }
+}
+
+static unsigned poll_link(tow_poller *poller)
+{
+    fake *one = TOW_OWNER(poller, fake, poller);
+    tow_link *link = &one->link;
+    touch(&link->inbound);
+    touch(&link->outbound);
+    if (!one->clings)
+        let_go(one);
+    if (link->wants_room && !one->full && usable(one)) {
+        link->wants_room = false;
+        link->events->room(link->user);
+    }
+    tow_link_report(link);
+    if (!link->closing || one->clings)
+        return TOW_IDLE;
+    one->gone = true;
+    tow_link_unlist_all(link);
+    link->events->closed(link->user);
+    tow_poller_remove(poller);
+    return TOW_WORKED;
+}
+
+static bool cool(tow_poller *poller)
+{
+    (void)poller;
+    return true;
+}
+
+static void attach(fake *one, input *in)
+{
+    static const tow_link_methods methods = {.send = send_frame,
+                                             .expect = expect,
+                                             .deliver = deliver,
+                                             .drop = drop,
+                                             .close = close_link};
+    *one = (fake){.poller = {.poll = poll_link, .cool = cool}};
+    tow_engine_lock(&rig_node->engine);
+    tow_link_init(&one->link, &methods, &rig_node->engine, &one->poller);
+    one->peer = rig_add_peer(&one->link, choose(in, 2));
+    bool opens = choose(in, 8) != 7;
+    for (size_t i = 0; opens && i < TOW_COUNT(opening_frames); i++)
+        tow_link_dispatch(&one->link, &opening_frames[i], NULL, 0);
+    tow_engine_unlock(&rig_node->engine);
+}
+
+static void wake(fake *one)
+{
+    tow_engine_lock(&rig_node->engine);
+    if (!one->gone)
+        tow_poller_warm(&rig_node->engine, &one->poller);
+    tow_engine_unlock(&rig_node->engine);
+    rig_drive();
+}
+
+static void act_remotely(fake *one, input *in)
+{
+    unsigned choice = choose(in, 16);
+    tow_span payload;
+    tow_engine_lock(&rig_node->engine);
+    if (choice == 15) {
+        one->full = !one->full;
+    } else if (choice == 14) {
+        one->clings = !one->clings;
+    } else if (choice == 13 && usable(one)) {
+        tow_link_break(&one->link, "the input says so");
+    } else if (usable(one)) {
+        tow_frame frame = take_frame(in, &payload);
+        tow_link_dispatch(&one->link, &frame, payload.data, payload.size);
+    }
+    tow_engine_unlock(&rig_node->engine);
+    if (choice % 2)
+        wake(one);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
+{
+    input in = {bytes, size};
+    fake links[2];
+    rig_start(&in);
+    for (size_t i = 0; i < TOW_COUNT(links); i++)
+        attach(&links[i], &in);
+    while (in.left) {
+        unsigned choice = choose(&in, 8);
+        fake *one = &links[choice >= 6];
+        if (choice % 2)
+            rig_act(&in, one->peer);
+        else
+            act_remotely(one, &in);
+    }
+    for (size_t i = 0; i < TOW_COUNT(links); i++) {
+        links[i].clings = false;
+        wake(&links[i]);
+    }
+    rig_finish();
+    return 0;
+}

@@ -1,0 +1,236 @@
+#include "rig.h"
+
+#include "message/state.h"
+
+#include <errno.h>
+
+enum { SLOTS = 8, PEERS = 2, PARTS = 3, BUFFER_MAX = 1 << 17 };
+
+typedef struct slot {
+    tow_op *op;
+    tow_buffer parts[PARTS];
+} slot;
+
+tow_node *rig_node;
+static slot slots[SLOTS];
+static tow_peer *peers[PEERS];
+static size_t peer_count;
+
+const tow_frame opening_frames[] = {{.kind = TOW_FRAME_TERMS, .tag = 2048, .size = 5000},
+                                    {.kind = TOW_PEER_FRAMES}};
+
+/* Only large messages are allocated so, and an input may claim any size. */
+int __wrap_posix_memalign(void **block, size_t alignment, size_t size)
+{
+    (void)block, (void)alignment, (void)size;
+    return ENOMEM;
+}
+
+static void free_node(tow_task *task)
+{
+    (void)task;
+    tow_mailbox_free(&rig_node->mailbox);
+    tow_engine_free(&rig_node->engine);
+    free(rig_node);
+    rig_node = NULL;
+}
+
+static void on_emptied(tow_roster *roster)
+{
+    (void)roster;
+}
+
+void rig_start(input *in)
+{
+    rig_node = calloc(1, sizeof *rig_node);
+    REQUIRE(rig_node);
+    rig_node->config = (tow_config){.transports = TOW_USE_SHM,
+                                    .peer_timeout = 1000 * TOW_SECOND,
+                                    .unexpected_limit = choose(in, 2) ? 64 << 10 : 256 << 20};
+    REQUIRE(tow_engine_init(&rig_node->engine, free_node) == TOW_OK);
+    REQUIRE(tow_mailbox_init(&rig_node->mailbox, &rig_node->engine, &rig_node->config,
+                             on_emptied) == TOW_OK);
+}
+
+tow_peer *rig_add_peer(tow_link *link, bool called_us)
+{
+    tow_roster *roster = &rig_node->mailbox.roster;
+    tow_peer *peer = calloc(1, roster->service->peer_size);
+    REQUIRE(peer && peer_count < PEERS);
+    tow_peer_begin(peer, roster, link, &(tow_meeting){called_us, 1, TOW_NEVER, "", "", NULL});
+    return peers[peer_count++] = tow_peer_ref(peer);
+}
+
+static void free_buffers(slot *one)
+{
+    for (size_t i = 0; i < PARTS; i++)
+        free(one->parts[i].data);
+    memset(one->parts, 0, sizeof one->parts);
+}
+
+static void reap(bool put_back)
+{
+    for (slot *one = slots; one < slots + SLOTS; one++) {
+        if (!one->op || tow_op_status(one->op) == TOW_PENDING)
+            continue;
+        REQUIRE(!*tow_op_error(one->op) == (tow_op_status(one->op) == TOW_OK));
+        if (put_back)
+            tow_op_put_back(one->op);
+        free_buffers(one);
+        tow_op_release(one->op);
+        one->op = NULL;
+    }
+}
+
+static bool puts_back;
+
+void rig_drive(void)
+{
+    tow_engine *engine = &rig_node->engine;
+    bool busy = true;
+    for (int turn = 0; busy && turn < 16; turn++) {
+        tow_engine_lock(engine);
+        busy = tow_engine_harvest(engine, 0, NULL);
+        busy |= tow_engine_poll(engine) & TOW_WORKED;
+        busy |= !tow_engine_cool(engine);
+        tow_engine_unlock(engine);
+        reap(puts_back);
+    }
+}
+
+static size_t take_buffer(input *in, slot *one)
+{
+    size_t count = 1 + choose(in, PARTS);
+    for (size_t i = 0; i < count; i++) {
+        size_t size = take_number(in) % BUFFER_MAX;
+        one->parts[i] = tow_host_buffer(size ? malloc(size) : NULL, size);
+    }
+    return count;
+}
+
+typedef enum action {
+    SEND,
+    RECV,
+    RECV_ANY,
+    FLUSH,
+    CLOSE,
+    ACCEPT,
+    CANCEL,
+    PROBE,
+    TICK,
+    PUT_BACK,
+    SHUT,
+    ACTIONS
+} action;
+
+static tow_status start(input *in, action what, tow_peer *peer, slot *one)
+{
+    tow_op_options options = {sizeof options, choose(in, 4) ? TOW_FOREVER : 100, 0};
+    if (what == ACCEPT)
+        return tow_node_accept(rig_node, &options, &one->op);
+    if (what == FLUSH)
+        return choose(in, 2) ? tow_peer_flush(peer, &options, &one->op)
+                             : tow_node_flush(rig_node, &options, &one->op);
+    if (what == CLOSE) {
+        options.flags = choose(in, 2) ? TOW_ABORT : 0;
+        return tow_peer_close(peer, &options, &one->op);
+    }
+    uint64_t tag = take_number(in);
+    size_t count = take_buffer(in, one);
+    if (what == SEND)
+        return tow_peer_send(peer, one->parts, count, tag, &options, &one->op);
+    const tow_buffer *parts = choose(in, 2) ? one->parts : NULL;
+    return tow_mailbox_recv(&rig_node->mailbox, what == RECV ? peer : NULL, parts, count, tag,
+                            take_number(in), &options, &one->op);
+}
+
+/* Time jumps to the earliest deadline. */
+static void tick(void)
+{
+    tow_engine *engine = &rig_node->engine;
+    tow_engine_lock(engine);
+    tow_timer *timer = engine->timers;
+    if (timer) {
+        tow_timer_stop(engine, timer);
+        timer->fire(timer);
+    }
+    tow_engine_unlock(engine);
+}
+
+static void shut(bool abort)
+{
+    tow_engine_lock(&rig_node->engine);
+    tow_mailbox_close(&rig_node->mailbox, abort);
+    tow_engine_unlock(&rig_node->engine);
+}
+
+void rig_act(input *in, tow_peer *peer)
+{
+    action what = choose(in, ACTIONS);
+    slot *one = &slots[choose(in, SLOTS)];
+    tow_message message;
+    /* A program gets hold of a peer only once that has opened. */
+    bool known = peer && peer->state != TOW_PEER_OPENING;
+    if (what <= ACCEPT && !one->op && (known || what == RECV_ANY || what == ACCEPT))
+        REQUIRE(start(in, what, peer, one) == TOW_OK);
+    else if (what == CANCEL && one->op)
+        tow_op_cancel(one->op);
+    else if (what == PROBE && tow_node_probe(rig_node, take_number(in), 1, &message))
+        tow_peer_release(message.peer);
+    else if (what == TICK)
+        tick();
+    else if (what == PUT_BACK)
+        puts_back = !puts_back;
+    else if (what == SHUT)
+        shut(false);
+    reap(puts_back);
+}
+
+void rig_finish(void)
+{
+    tow_engine *engine = &rig_node->engine;
+    const tow_mailbox *mailbox = &rig_node->mailbox;
+    puts_back = false;
+    shut(true);
+    rig_drive();
+    for (int ticks = 0; !tow_list_empty(&mailbox->roster.peers); ticks++) {
+        REQUIRE(ticks < 100);
+        tick();
+        rig_drive();
+    }
+    while (peer_count)
+        tow_peer_release(peers[--peer_count]);
+    REQUIRE(tow_list_empty(&engine->ops) && tow_list_empty(&engine->hot) && !engine->timers);
+    REQUIRE(!mailbox->committed && !mailbox->roster.arriving_count);
+    REQUIRE(!mailbox->tally.unexpected_bytes && !mailbox->tally.posted_receives &&
+            !mailbox->tally.queued_sends);
+    REQUIRE(!mailbox->receives.keys && !mailbox->arrivals.keys && !mailbox->offers.keys &&
+            !mailbox->sends.keys && !mailbox->claims.keys);
+    tow_engine_lock(engine);
+    tow_engine_release(engine);
+    tow_engine_unlock(engine);
+    REQUIRE(!rig_node);
+}
+
+tow_frame take_frame(input *in, tow_span *payload)
+{
+    static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
+    tow_frame frame = {.kind = choose(in, TOW_FRAME_FLUSHED + 2)};
+    if (!frame.kind) {
+        take_bytes(in, &frame, sizeof frame);
+    } else {
+        frame.id = take_number(in);
+        frame.tag = take_number(in);
+        frame.size = take_number(in);
+    }
+    size_t count = choose(in, 4);
+    memset(vectors, 0, 4 * sizeof *vectors);
+    for (size_t i = 0; i < count; i++) {
+        vectors[i].iov_base = (void *)(uintptr_t)take_number(in);
+        vectors[i].iov_len = take_number(in);
+    }
+    size_t size = count ? count * sizeof *vectors : take_number(in) % (sizeof vectors + 1);
+    /* Bytes that are no list end with the array, so that reading past them shows. */
+    *payload = tow_span_of((char *)vectors + (count ? 0 : sizeof vectors - size), size);
+    return frame;
+}
