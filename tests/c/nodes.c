@@ -4,7 +4,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-const tow_op_options aborting = {sizeof aborting, TOW_DEFAULT_TIMEOUT, TOW_ABORT};
+const tow_op_options aborting = {
+    .size = sizeof aborting, .timeout = TOW_FOREVER, .flags = TOW_ABORT};
 
 tow_node_options node_options(void)
 {

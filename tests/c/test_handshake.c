@@ -224,8 +224,8 @@ TEST(a_refused_port_fails_at_once_unless_the_connect_retries)
     CHECK_MENTIONS(tow_op_error(op), address);
     CHECK_MENTIONS(tow_op_error(op), "refused");
     tow_op_release(op);
-    CHECK_OK(tow_node_connect(node, address,
-                              &(tow_op_options){sizeof(tow_op_options), 0.05, TOW_RETRY}, &op));
+    tow_op_options retrying = {.size = sizeof retrying, .timeout = 0.05, .flags = TOW_RETRY};
+    CHECK_OK(tow_node_connect(node, address, &retrying, &op));
     FINISH(op, TOW_TIMEOUT);
     close(door);
     tow_node_destroy(node);

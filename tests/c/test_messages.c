@@ -164,6 +164,47 @@ LINK_TEST(a_truncated_message_stays_queued_and_writes_nothing)
     close_side(b);
 }
 
+LINK_TEST(a_receive_may_discard_a_message_that_is_too_long)
+{
+    side a, b;
+    tow_op_options options = TOW_OP_OPTIONS_INIT;
+    tow_buffer into = tow_host_buffer(buffer, 1);
+    options.flags = TOW_DISCARD;
+    open_sides(&a, &b);
+    for (size_t i = 0; i < COUNT(both_sizes); i++) {
+        tow_op *recv;
+        CHECK_OK(tow_peer_recv(b.peer, &into, 1, 7, TOW_EXACT_TAG, &options, &recv));
+        FINISH(start_send(a.peer, buffer + 1, both_sizes[i] - 1, 7), TOW_OK);
+        FINISH(recv, TOW_TRUNCATED);
+        CHECK_EQUAL(counter_of(b.node, "unexpected_messages"), 0);
+    }
+    close_side(a);
+    close_side(b);
+}
+
+LINK_TEST(a_message_matches_only_in_its_tag_space)
+{
+    side a, b;
+    tow_op *op, *any;
+    tow_message message;
+    tow_op_options options = TOW_OP_OPTIONS_INIT;
+    options.space = TOW_SPACES - 1;
+    open_sides(&a, &b);
+    CHECK_OK(tow_node_recv(b.node, NULL, 0, 0, TOW_ANY_TAG, NULL, &any));
+    CHECK_OK(tow_peer_send(a.peer, NULL, 0, 7, &options, &op));
+    FINISH(op, TOW_OK);
+    FINISH(start_flush(a.peer), TOW_OK);
+    CHECK(tow_node_probe_in(b.node, options.space, 7, TOW_EXACT_TAG, &message));
+    tow_peer_release(message.peer);
+    CHECK_OK(tow_peer_recv(b.peer, NULL, 0, 7, TOW_EXACT_TAG, &options, &op));
+    FINISH(op, TOW_OK);
+    options.space++;
+    CHECK_FAILS(tow_peer_send(a.peer, NULL, 0, 7, &options, &op), TOW_INVALID);
+    close_side(a);
+    close_side(b);
+    FINISH(any, TOW_CLOSED);
+}
+
 LINK_TEST(a_message_that_is_put_back_comes_before_later_ones)
 {
     side a, b;

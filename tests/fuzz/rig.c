@@ -98,6 +98,13 @@ void rig_drive(void)
     }
 }
 
+/* Mostly 0, and sometimes one too many. */
+static uint32_t take_space(input *in)
+{
+    unsigned choice = choose(in, 256);
+    return choice <= TOW_SPACES ? choice : 0;
+}
+
 static size_t take_buffer(input *in, slot *one)
 {
     size_t count = 1 + choose(in, PARTS);
@@ -125,7 +132,7 @@ typedef enum action {
 
 static tow_status start(input *in, action what, tow_peer *peer, slot *one)
 {
-    tow_op_options options = {sizeof options, choose(in, 4) ? TOW_FOREVER : 100, 0};
+    tow_op_options options = {.size = sizeof options, .timeout = choose(in, 4) ? TOW_FOREVER : 100};
     if (what == ACCEPT)
         return tow_node_accept(rig_node, &options, &one->op);
     if (what == FLUSH)
@@ -135,10 +142,12 @@ static tow_status start(input *in, action what, tow_peer *peer, slot *one)
         options.flags = choose(in, 2) ? TOW_ABORT : 0;
         return tow_peer_close(peer, &options, &one->op);
     }
+    options.space = take_space(in) % TOW_SPACES;
     uint64_t tag = take_number(in);
     size_t count = take_buffer(in, one);
     if (what == SEND)
         return tow_peer_send(peer, one->parts, count, tag, &options, &one->op);
+    options.flags = choose(in, 2) ? TOW_DISCARD : 0;
     const tow_buffer *parts = choose(in, 2) ? one->parts : NULL;
     return tow_mailbox_recv(&rig_node->mailbox, what == RECV ? peer : NULL, parts, count, tag,
                             take_number(in), &options, &one->op);
@@ -215,10 +224,14 @@ void rig_finish(void)
 tow_frame take_frame(input *in, tow_span *payload)
 {
     static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
-    tow_frame frame = {.kind = choose(in, TOW_FRAME_FLUSHED + 2)};
+    static const uint32_t layers[] = {TOW_LINK_FRAMES, TOW_PEER_FRAMES, TOW_MESSAGE_FRAMES,
+                                      TOW_MESSAGE_FRAMES + 4, TOW_MESSAGE_FRAMES + 8};
+    unsigned choice = choose(in, 4 * TOW_COUNT(layers));
+    tow_frame frame = {.kind = layers[choice / 4] + choice % 4};
     if (!frame.kind) {
         take_bytes(in, &frame, sizeof frame);
     } else {
+        frame.channel = take_space(in);
         frame.id = take_number(in);
         frame.tag = take_number(in);
         frame.size = take_number(in);
