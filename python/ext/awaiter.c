@@ -46,8 +46,26 @@ PyObject *awaiter_ready(PyObject *value)
     return make(NULL, value);
 }
 
+/* The await itself has failed, and cannot count on the loop. The op must still end first. */
+static PySendResult break_off(Awaiter *self)
+{
+    PyObject *exception = take_exception();
+    self->stage = FRESH;
+    op_abandon(self->op);
+    op_wait_out(self->op);
+    raise_object(exception);
+    return PYGEN_ERROR;
+}
+
+/* A task whose future refuses a callback is never woken, so what could fail is done beforehand. */
 static PySendResult park(Awaiter *self, PyObject **out)
 {
+    PyObject *loop = running_loop();
+    bool ready = loop && (loop == Py_None || watcher_prepare(loop) == 0);
+    Py_XDECREF(loop);
+    *out = NULL;
+    if (!ready)
+        return break_off(self);
     self->stage = PARKED;
     self->interrupts = self->op->state.interrupts;
     *out = Py_NewRef(self->op);
@@ -79,7 +97,7 @@ static PySendResult drive(Awaiter *self, PyObject **out)
 {
     double start = clock_now(), seconds;
     if (turn_time_left(start, &seconds) < 0)
-        return PYGEN_ERROR;
+        return break_off(self);
     if (seconds <= 0 && self->stage == FRESH)
         return give_turn(self, out);
     if (op_settle(self->op))

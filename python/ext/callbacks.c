@@ -27,18 +27,22 @@ bool callbacks_stopped(void)
     return stopped;
 }
 
+/* Signals are blocked in the sleep, since the program may count on getting them itself, but not in
+ * callbacks, whose subprocesses would inherit that. */
 static void sleep_until_needed(void)
 {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, NULL);
     struct pollfd sources[] = {{wake_fd, POLLIN, 0}, {tow_queue_fd(queue), POLLIN, 0}};
     eventfd_t count;
     if (poll(sources, 2, -1) > 0 && sources[0].revents)
         eventfd_read(wake_fd, &count);
+    pthread_sigmask(SIG_SETMASK, &program_signals, NULL);
 }
 
 static void *run(void *unused UNUSED)
 {
-    /* The background thread blocks all signals, which a callback's subprocess must not inherit. */
-    pthread_sigmask(SIG_SETMASK, &program_signals, NULL);
     pthread_setname_np(pthread_self(), "towline-calls");
     PyGILState_Ensure();
     attaching = false;

@@ -48,7 +48,7 @@ static inline void freelist_give(Freelist *list, void *object)
 /* Grows in the child of a fork, so that objects can tell that they were inherited. */
 extern unsigned fork_count;
 
-#define INHERITED_TEXT "the op belongs to the parent process: after a fork, make a new Node"
+#define INHERITED_TEXT "it belongs to the parent process: after a fork, make a new Node"
 
 /* An attribute of one of the package's private modules, which is imported if need be. */
 PyObject *helper(const char *module, const char *name);
@@ -191,6 +191,9 @@ void nodes_hand_over(const void *spinner);
 void nodes_close_all(void);
 void nodes_after_fork(void);
 
+/* Raises Closed if the node came through a fork: for the library's calls that cannot fail. */
+int nodes_check_own(const Node *node);
+
 /* The one Python object of a peer or a listener. They borrow the C object. */
 PyObject *peer_wrap(Node *node, tow_peer *peer);
 PyObject *listener_wrap(Node *node, tow_listener *listener);
@@ -241,6 +244,7 @@ typedef struct OpState {
     bool delivered;       /* The program has the outcome, so there is nothing to undo or to log. */
     bool forgiving;       /* A failure is logged, and the result is None all the same. */
     bool reported;        /* A gather answers for its failure. */
+    bool finalized;       /* The collector has marked its memory, which is then not for reuse. */
     uint64_t fingerprint; /* Of the lease of a receive that is settled. */
     Node *node;           /* NULL for a gather. */
     PyObject *members;    /* A gather's tuple of ops. */
@@ -348,6 +352,9 @@ PyObject *future_get_loop(Op *op, PyObject *unused);
 PyObject *future_add_done_callback(Op *op, FAST_ARGUMENTS);
 PyObject *future_remove_done_callback(Op *op, PyObject *function);
 PyObject *future_make_cancelled_error(Op *op, PyObject *unused);
+
+/* Gives `loop` its watcher, which needs a descriptor, so that watcher_add() will need none. */
+int watcher_prepare(PyObject *loop);
 
 /* Has `loop` call `function(op)` in `context`, once the op has ended. */
 int watcher_add(PyObject *loop, Op *op, PyObject *function, PyObject *context);

@@ -48,6 +48,8 @@ static PyObject *start(Op *gather, const tow_op_options *options)
         started = op_started(gather, tow_op_gather(ops, count, options, &gather->state.op));
     else
         Py_DECREF(gather);
+    for (Py_ssize_t i = 0; started && i < count_of(gather); i++)
+        member(gather, i)->state.reported = true;
     PyMem_Free((void *)ops);
     return started;
 }
@@ -93,7 +95,6 @@ void gather_settle(Op *gather)
     for (Py_ssize_t i = 0; i < count_of(gather); i++) {
         Op *op = member(gather, i);
         op_settle(op);
-        op->state.reported = true;
         /* The library does not know that a member was undone by a waiter of its own. */
         if (op->state.status != TOW_OK && gather->state.status == TOW_OK)
             gather->state.status = op->state.status;

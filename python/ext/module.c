@@ -58,7 +58,8 @@ static PyMethodDef functions[] = {
     {"gather", METHOD(gather_start), FAST_KEYWORDS,
      "gather($module, /, ops, *, timeout=None)\n--\n\n"
      "Makes one op of many, which gives the list of their results for one wake-up.\n\n"
-     "On a failure, a cancel or a timeout it cancels the rest, and ends only when all have ended."},
+     "On a failure, a cancel or a timeout it cancels the rest, and ends only when all have ended.\n"
+     "Those that had succeeded keep their results, so keep the ops if those matter."},
     {"buffer", METHOD(buffer_from_address), FAST_KEYWORDS,
      "buffer($module, /, address, size, *, stream=None)\n--\n\n"
      "Wraps `size` bytes of host memory at `address` as a writable buffer.\n\n"

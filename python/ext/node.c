@@ -169,7 +169,7 @@ static PyObject *node_flush(Node *self, FAST_ARGUMENTS)
 
 static PyObject *node_stats(Node *self, PyObject *unused UNUSED)
 {
-    return stats_of_node(self->node);
+    return nodes_check_own(self) < 0 ? NULL : stats_of_node(self->node);
 }
 
 static PyObject *get_address(Node *self, void *closure UNUSED)
@@ -186,6 +186,8 @@ static PyObject *get_address(Node *self, void *closure UNUSED)
 /* Peers that come between the two calls are left out. */
 static PyObject *get_peers(Node *self, void *closure UNUSED)
 {
+    if (nodes_check_own(self) < 0)
+        return NULL;
     size_t capacity = tow_node_peers(self->node, NULL, 0);
     tow_peer **peers = PyMem_New(tow_peer *, capacity);
     if (!peers)

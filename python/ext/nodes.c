@@ -25,6 +25,14 @@ void nodes_remove(Node *node)
     node->link = NULL;
 }
 
+int nodes_check_own(const Node *node)
+{
+    if (node->link)
+        return 0;
+    PyErr_SetString(error_class(TOW_CLOSED), INHERITED_TEXT);
+    return -1;
+}
+
 void nodes_hand_over(const void *spinner)
 {
     for (Node *node = nodes; node; node = node->next) {

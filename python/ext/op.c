@@ -57,6 +57,14 @@ static int op_traverse(Op *self, visitproc visit, void *arg)
     return lease_traverse(&self->lease, visit, arg);
 }
 
+/* The buffer is let go before the collector clears it: a memoryview that is still lent out would
+ * not survive that. */
+static void op_finalize(Op *self)
+{
+    self->state.finalized = true;
+    op_settle(self);
+}
+
 static int op_clear(Op *self)
 {
     Py_CLEAR(self->state.into);
@@ -83,7 +91,10 @@ static void op_dealloc(Op *self)
         tow_op_release(state->op);
     op_clear(self);
     Py_XDECREF(state->members);
-    freelist_give(&freelist, self);
+    if (state->finalized)
+        PyObject_GC_Del(self);
+    else
+        freelist_give(&freelist, self);
 }
 
 static PyObject *op_repr(Op *self)
@@ -256,6 +267,7 @@ PyTypeObject OpType = {
     .tp_weaklistoffset = offsetof(Op, state.weak_references),
     .tp_dealloc = (destructor)op_dealloc,
     .tp_traverse = (traverseproc)op_traverse,
+    .tp_finalize = (destructor)op_finalize,
     .tp_clear = (inquiry)op_clear,
     .tp_repr = (reprfunc)op_repr,
     .tp_as_async = &async_methods,

@@ -6,21 +6,23 @@
 typedef struct Orphan {
     OpKind kind;
     bool abandoned;
+    bool reported;
     Lease lease;
 } Orphan;
 
-static void conclude(tow_op *op, OpKind kind, bool undo)
+static void conclude(tow_op *op, OpKind kind, bool undo, bool reported)
 {
-    if (tow_op_status(op) != TOW_OK)
-        log_unseen_failure(op, kind);
-    else if (undo)
+    bool succeeded = tow_op_status(op) == TOW_OK;
+    if (succeeded && undo)
         op_undo(op, kind);
+    if (!succeeded && !reported)
+        log_unseen_failure(op, kind);
 }
 
 static void on_end(tow_op *op, void *context)
 {
     Orphan *orphan = context;
-    conclude(op, orphan->kind, orphan->abandoned);
+    conclude(op, orphan->kind, orphan->abandoned, orphan->reported);
     lease_release(&orphan->lease);
     PyMem_Free(orphan);
 }
@@ -31,7 +33,7 @@ static void watch(Op *op)
 {
     Orphan *orphan = PyMem_Malloc(sizeof *orphan);
     if (orphan)
-        *orphan = (Orphan){op->state.kind, op->state.abandoned, op->lease};
+        *orphan = (Orphan){op->state.kind, op->state.abandoned, op->state.reported, op->lease};
     op->lease.count = 0;
     op->lease.several = NULL;
     PyObject *kind, *exception, *traceback;
@@ -48,6 +50,7 @@ void orphan_adopt(Op *op)
         return;
     if (tow_op_status(state->op) == TOW_PENDING)
         watch(op);
-    else if (!state->reported)
-        conclude(state->op, state->kind, state->abandoned && state->status == TOW_PENDING);
+    else
+        conclude(state->op, state->kind, state->abandoned && state->status == TOW_PENDING,
+                 state->reported);
 }

@@ -98,7 +98,7 @@ static PyObject *peer_estimate(Peer *self, FAST_ARGUMENTS)
 
 static PyObject *peer_stats(Peer *self, PyObject *unused UNUSED)
 {
-    return stats_of_peer(self->peer);
+    return nodes_check_own(self->node) < 0 ? NULL : stats_of_peer(self->peer);
 }
 
 static PyObject *get_alive(Peer *self, void *closure UNUSED)

@@ -73,7 +73,8 @@ PyObject *transfer_probe(Node *node, tow_peer *peer, FAST_ARGUMENTS)
     uint64_t tag, mask, space = 0;
     tow_message found;
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
-        parse_match(values[0], values[1], &tag, &mask) < 0 || parse_space(values[2], &space) < 0)
+        parse_match(values[0], values[1], &tag, &mask) < 0 || parse_space(values[2], &space) < 0 ||
+        nodes_check_own(node) < 0)
         return NULL;
     if (peer ? !tow_peer_probe_in(peer, space, tag, mask, &found)
              : !tow_node_probe_in(node->node, space, tag, mask, &found))

@@ -114,6 +114,15 @@ static Watcher *attach(PyObject *loop)
     return self;
 }
 
+int watcher_prepare(PyObject *loop)
+{
+    if (find(loop))
+        return 0;
+    Watcher *self = attach(loop);
+    Py_XDECREF(self);
+    return self ? 0 : -1;
+}
+
 /* Borrowed. */
 static PyObject *calls_for(Watcher *self, Op *op, PyObject *key)
 {

@@ -34,11 +34,11 @@ from towline._core import (
     Timeout,
     Truncated,
     Unsupported,
-    _shut_down,
     buffer,
     gather,
 )
 from towline._core import __version__ as __version__
+from towline._exit import shut_down as _shut_down
 
 __all__ = [
     "AccessDenied",

@@ -63,7 +63,7 @@ def _names(option: str, value: object) -> str | None:
         raise TypeError(f"{option} must be a string or a list of strings, not {value!r}")
     if not names:
         raise ValueError(f"{option} is empty: name at least one, or leave it out for all")
-    return ",".join(names)
+    return ",".join(map(str, names))
 
 
 def _peer_timeout(value: object) -> float:
