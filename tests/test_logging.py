@@ -1,0 +1,148 @@
+"""The logger "towline"."""
+
+import asyncio
+import gc
+import logging
+import queue
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import towline
+from harness import eventually, only, outcome
+
+
+@pytest.fixture
+def errors(caplog, new_node):
+    """errors() gives the texts of the errors so far, once the callback thread has caught up."""
+    gc.collect()
+
+    def errors():
+        idle = threading.Event()
+        towline.gather([]).on_done(lambda op: idle.set())
+        idle.wait()
+        return [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+
+    errors()
+    caplog.clear()
+    return errors
+
+
+def logged(caplog, text):
+    return eventually(lambda: [record for record in caplog.records if text in record.getMessage()])
+
+
+def test_lost_peer_is_a_warning(connected, caplog):
+    peer, other = connected()
+    other.kill()
+    [record] = logged(caplog, f"lost the peer {peer.remote_address}")
+    assert (record.name, record.levelname) == ("towline", "WARNING")
+    assert "connected with" not in caplog.text
+
+
+def test_peers_that_come_and_go_are_info(link, caplog):
+    caplog.set_level(logging.INFO, "towline")
+    with towline.Node() as node:
+        address = node.listen().address
+        node.connect(address).wait()
+    for text in (f"listening on {address}", f"with {address} over {link}", f"the peer {address}"):
+        assert [record.levelname for record in logged(caplog, text)] == ["INFO"]
+
+
+@pytest.mark.parametrize("dropped", ["pending", "ended"])
+def test_failure_that_nobody_looks_at_is_logged_once(pair, errors, dropped):
+    op = pair[0].recv(bytearray(1), tag=7)
+    if dropped == "pending":
+        del op
+    pair[1].send(b"long", tag=7)
+    eventually(pair[0].probe)
+    op = None
+    [text] = errors()
+    assert text.startswith("recv() failed and nobody looked: Truncated: ")
+    assert "(tag 7) has 4 bytes" in text
+
+
+@only("shm")
+@pytest.mark.parametrize("dropped", ["pending", "ended", "done"])
+def test_failure_in_a_gather_that_nobody_looks_at_is_logged_once(pair, errors, dropped):
+    op = towline.gather([pair[0].recv(bytearray(1)), pair[0].recv(tag=1)])
+    if dropped == "pending":
+        del op
+    pair[1].send(b"long")
+    eventually(pair[0].probe)
+    eventually(lambda: not pair[0].stats()["posted_receives"])
+    if dropped == "done":
+        eventually(op.done)
+    op = None
+    eventually(errors)
+    [text] = errors()
+    assert "failed and nobody looked: Truncated: " in text
+
+
+@only("shm")
+def test_failure_that_was_seen_or_asked_for_is_not_logged(pair, errors):
+    async def awaited():
+        with pytest.raises(towline.Timeout):
+            await pair[0].recv(timeout=0)
+
+    asyncio.run(awaited())
+    assert outcome(towline.gather([pair[0].recv(timeout=0)])) is towline.Timeout
+    seen = queue.SimpleQueue()
+    pair[0].recv(timeout=0).on_done(lambda op: seen.put(type(op.exception())))
+    assert seen.get() is towline.Timeout
+    pair[0].recv().cancel()
+    pair[0].recv()
+    pair[0].close().wait()
+    gc.collect()
+    assert errors() == []
+
+
+def test_callback_that_raises_is_logged_and_later_ones_run(errors, caplog):
+    def broken(op):
+        raise KeyError("the cause")
+
+    towline.gather([]).on_done(broken)
+    [text] = errors()
+    assert "broken" in text
+    assert "KeyError: 'the cause'" in caplog.text
+
+
+@only("shm")
+def test_flood_of_records_is_bounded_and_counted(node, caplog):
+    caplog.set_level(logging.INFO, "towline")
+    entered, resume = threading.Event(), threading.Event()
+    towline.gather([]).on_done(lambda op: entered.set() or resume.wait())
+    entered.wait()
+    try:
+        for _ in range(1100):
+            node.listen().close().wait()
+    finally:
+        resume.set()
+    [record] = logged(caplog, "were dropped")
+    assert caplog.text.count("listening on") + int(record.getMessage().split()[0]) == 1100
+
+
+TROUBLE = """
+import threading, towline
+a, b = towline.Node(), towline.Node()
+peer = b.connect(a.listen().address).wait()
+peer.send(b"long")
+a.accept().wait().recv(bytearray(1))
+peer.flush().wait()
+idle = threading.Event()
+peer.flush().on_done(lambda op: 1 / 0)
+b.close(abort=True).on_done(lambda op: idle.set())
+idle.wait()
+"""
+
+
+@pytest.mark.parametrize("setup", ["", "import logging", "import logging; logging.basicConfig()"])
+def test_nothing_is_printed_until_the_program_sets_up_logging(link, setup):
+    ran = subprocess.run([sys.executable, "-c", setup + TROUBLE], capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout) == (0, "")
+    if "basicConfig" in setup:
+        assert "ERROR:towline:recv() failed and nobody looked" in ran.stderr
+    else:
+        assert ran.stderr == ""
