@@ -26,7 +26,7 @@ typedef struct site {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static site sites[512];
-static bool armed;
+static bool planned, armed;
 static _Atomic bool struck;
 static _Atomic long blocks, mappings;
 
@@ -324,6 +324,13 @@ static void arm(bool on)
     pthread_mutex_unlock(&mutex);
 }
 
+void faults_begin(void)
+{
+    if (planned)
+        arm(true);
+    planned = false;
+}
+
 void faults_try_each(void (*scenario)(void))
 {
     scenario();
@@ -334,7 +341,7 @@ void faults_try_each(void (*scenario)(void))
     do {
         test_renew_deadline();
         struck = false;
-        arm(true);
+        planned = true;
         scenario();
         arm(false);
         await_return_to(before);

@@ -14,6 +14,9 @@
  * memory, mappings and descriptors must have been given back. */
 void faults_try_each(void (*scenario)(void));
 
+/* Faults happen only after the scenario has called this. Later calls do nothing. */
+void faults_begin(void);
+
 /* Whether this round's fault has happened. */
 bool faults_struck(void);
 

@@ -124,8 +124,8 @@ TEST(a_span_reads_writes_and_slices_any_range_of_its_pieces)
         size_t covered = size, at = offset;
         size_t count = tow_span_slice(&span, offset, &covered, vectors, COUNT(vectors));
         for (size_t i = 0; i < count; i++)
-            for (size_t j = 0; j < vectors[i].iov_len; j++)
-                CHECK(at < total && (char *)vectors[i].iov_base + j == places[at++]);
+            for (size_t j = 0; j < vectors[i].iov_len; j++, at++)
+                CHECK(at < total && (char *)vectors[i].iov_base + j == places[at]);
         CHECK(at == offset + covered && (covered == size || count == COUNT(vectors)));
         tow_span_free(&span);
     }

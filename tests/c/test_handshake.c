@@ -149,7 +149,7 @@ TEST(a_proof_holds_for_one_key_one_handshake_and_one_direction)
 
 static tow_place loopback(uint16_t port)
 {
-    return (tow_place){.v4 = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}}};
+    return (tow_place){.v4 = {AF_INET, htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}}};
 }
 
 /* All that a later version is bound to share with this one. */

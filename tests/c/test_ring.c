@@ -9,10 +9,11 @@ static tow_ring_end writer = {.ring = &ring}, reader = {.ring = &ring};
 
 static bool put(size_t length, unsigned seed)
 {
-    char *record = tow_ring_reserve(&writer, length);
-    if (!record)
+    if (!tow_ring_has_room(&writer, length)) {
+        CHECK(!tow_ring_reserve(&writer, length));
         return false;
-    fill(record, length, seed);
+    }
+    fill(tow_ring_reserve(&writer, length), length, seed);
     tow_ring_commit(&writer, length);
     return true;
 }

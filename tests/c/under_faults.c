@@ -120,6 +120,7 @@ static void listen_connect_and_close(void)
 {
     char target[64];
     tow_listener *listener;
+    faults_begin();
     make_nodes();
     INSIST(tow_node_listen(callee, NULL, &listener));
     snprintf(target, sizeof target, FAULTS_HOST ":%u", tow_listener_port(listener));
@@ -132,6 +133,25 @@ LINK_TEST(creating_listening_connecting_and_closing_survive_each_fault)
 {
     faults_try_each(listen_connect_and_close);
     CHECK(faults_of("malloc") && faults_of("pthread_create") && faults_of("accept4"));
+}
+
+static bool leave_open(tow_peer *near, tow_peer *far)
+{
+    return near && far;
+}
+
+static void connect_by_address(void)
+{
+    make_nodes();
+    faults_begin();
+    connect_and(NULL, leave_open);
+    destroy_nodes();
+}
+
+LINK_TEST(connecting_by_address_and_destroying_survive_each_fault)
+{
+    faults_try_each(connect_by_address);
+    CHECK(faults_of(strcmp(test_link, "shm") ? "getifaddrs" : "memfd_create"));
 }
 
 static bool move_allocated(tow_peer *near, tow_peer *far, size_t size)
@@ -211,11 +231,13 @@ static bool move_burst(tow_peer *near, tow_peer *far)
 
 static bool move_messages(tow_peer *near, tow_peer *far)
 {
-    return move_allocated(near, far, SMALL) && move_allocated(near, far, HUGE) &&
-           move_scattered(near, far) && move_burst(near, far);
+    faults_begin();
+    /* The huge message is slow under sanitizers, so it goes only while a fault can still hit it. */
+    return move_allocated(near, far, SMALL) && move_scattered(near, far) && move_burst(near, far) &&
+           (faults_struck() || move_allocated(near, far, HUGE));
 }
 
-static void connect_by_address_and_move(void)
+static void connect_and_move(void)
 {
     make_nodes();
     connect_and(NULL, move_messages);
@@ -226,7 +248,6 @@ LINK_TEST(sending_and_receiving_survive_each_fault)
 {
     for (size_t i = 0; i < sizeof source; i++)
         source[i] = (char)(i % 251);
-    faults_try_each(connect_by_address_and_move);
+    faults_try_each(connect_and_move);
     CHECK(faults_of("posix_memalign") && faults_of("reallocarray"));
-    CHECK(faults_of(strcmp(test_link, "shm") ? "getifaddrs" : "memfd_create"));
 }

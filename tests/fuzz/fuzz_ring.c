@@ -21,9 +21,9 @@ enum { THEIRS, OURS };
 static void put(neighbour *other, const tow_frame *frame, const tow_span *payload)
 {
     size_t length = sizeof *frame + payload->size;
-    char *record = tow_ring_reserve(&other->writer, length);
-    if (!record)
+    if (!tow_ring_has_room(&other->writer, length))
         return;
+    char *record = tow_ring_reserve(&other->writer, length);
     memcpy(record, frame, sizeof *frame);
     tow_span_read(payload, 0, record + sizeof *frame, payload->size);
     tow_ring_commit(&other->writer, length);
