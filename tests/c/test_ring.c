@@ -9,10 +9,8 @@ static tow_ring_end writer = {.ring = &ring}, reader = {.ring = &ring};
 
 static bool put(size_t length, unsigned seed)
 {
-    if (!tow_ring_has_room(&writer, length)) {
-        CHECK(!tow_ring_reserve(&writer, length));
+    if (!tow_ring_has_room(&writer, length))
         return false;
-    }
     fill(tow_ring_reserve(&writer, length), length, seed);
     tow_ring_commit(&writer, length);
     return true;
@@ -70,6 +68,13 @@ TEST(records_pass_whole_from_one_thread_to_another)
             sched_yield();
     CHECK(pthread_join(thread, NULL) == 0);
     CHECK_EQUAL(reader.position, writer.position);
+}
+
+TEST(no_place_is_given_over_unread_records)
+{
+    while (put(TOW_RING_RECORD_MAX, 1))
+        continue;
+    CHECK(!tow_ring_reserve(&writer, TOW_RING_RECORD_MAX));
 }
 
 TEST(a_record_does_not_show_before_its_commit)

@@ -145,7 +145,7 @@ static void act_remotely(fake *one, input *in)
     } else if (choice == 13 && usable(one)) {
         tow_link_break(&one->link, "the input says so");
     } else if (usable(one)) {
-        tow_frame frame = take_frame(in, &payload);
+        tow_frame frame = take_frame(one->peer, in, &payload);
         tow_link_dispatch(&one->link, &frame, payload.data, payload.size);
     }
     tow_engine_unlock(&rig_node->engine);

@@ -83,6 +83,14 @@ static void set_slot(tow_slot *slot, input *in)
     slot->state = state;
 }
 
+/* As a receiver does when the first or second buffer has been lent to it. */
+static void ask_for_share(neighbour *other, input *in)
+{
+    tow_copy copy = {.slot = &other->segment->halves[THEIRS].slot, .serial = 1 + choose(in, 2)};
+    copy.size = take_number(in) % (1 << 20);
+    tow_copy_open(&copy);
+}
+
 static void scribble(neighbour *other, input *in)
 {
     tow_half *half = &other->segment->halves[choose(in, 2)];
@@ -121,10 +129,12 @@ static void act_remotely(neighbour *other, input *in)
         neighbour_error = errors[choose(in, TOW_COUNT(errors))];
     } else if (choice == 13) {
         drain(other);
+    } else if (choice == 12) {
+        ask_for_share(other, in);
     } else if (choice >= 9) {
         scribble(other, in);
     } else {
-        tow_frame frame = take_frame(in, &payload);
+        tow_frame frame = take_frame(other->peer, in, &payload);
         put(other, &frame, &payload);
     }
 }

@@ -16,9 +16,6 @@ static slot slots[SLOTS];
 static tow_peer *peers[PEERS];
 static size_t peer_count;
 
-const tow_frame opening_frames[] = {{.kind = TOW_FRAME_TERMS, .tag = 2048, .size = 5000},
-                                    {.kind = TOW_PEER_FRAMES}};
-
 /* Only large messages are allocated so, and an input may claim any size. */
 int __wrap_posix_memalign(void **block, size_t alignment, size_t size)
 {
@@ -96,13 +93,6 @@ void rig_drive(void)
         tow_engine_unlock(engine);
         reap(puts_back);
     }
-}
-
-/* Mostly 0, and sometimes one too many. */
-static uint32_t take_space(input *in)
-{
-    unsigned choice = choose(in, 256);
-    return choice <= TOW_SPACES ? choice : 0;
 }
 
 static size_t take_buffer(input *in, slot *one)
@@ -219,31 +209,4 @@ void rig_finish(void)
     tow_engine_release(engine);
     tow_engine_unlock(engine);
     REQUIRE(!rig_node);
-}
-
-tow_frame take_frame(input *in, tow_span *payload)
-{
-    static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
-    static const uint32_t layers[] = {TOW_LINK_FRAMES, TOW_PEER_FRAMES, TOW_MESSAGE_FRAMES,
-                                      TOW_MESSAGE_FRAMES + 4, TOW_MESSAGE_FRAMES + 8};
-    unsigned choice = choose(in, 4 * TOW_COUNT(layers));
-    tow_frame frame = {.kind = layers[choice / 4] + choice % 4};
-    if (!frame.kind) {
-        take_bytes(in, &frame, sizeof frame);
-    } else {
-        frame.channel = take_space(in);
-        frame.id = take_number(in);
-        frame.tag = take_number(in);
-        frame.size = take_number(in);
-    }
-    size_t count = choose(in, 4);
-    memset(vectors, 0, 4 * sizeof *vectors);
-    for (size_t i = 0; i < count; i++) {
-        vectors[i].iov_base = (void *)(uintptr_t)take_number(in);
-        vectors[i].iov_len = take_number(in);
-    }
-    size_t size = count ? count * sizeof *vectors : take_number(in) % (sizeof vectors + 1);
-    /* Bytes that are no list end with the array, so that reading past them shows. */
-    *payload = tow_span_of((char *)vectors + (count ? 0 : sizeof vectors - size), size);
-    return frame;
 }

@@ -27,8 +27,11 @@ void rig_finish(void);
 /* The errno of every copy from or to a neighbour, or 0. */
 extern int neighbour_error;
 
+/* Mostly 0, and sometimes one too many. */
+uint32_t take_space(input *in);
+
 /* A frame that is likely to mean something, or any other. The payload lasts until the next call. */
-tow_frame take_frame(input *in, tow_span *payload);
+tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload);
 
 /* What a peer sends first, for inputs that do not want to spell it out. */
 extern const tow_frame opening_frames[2];

@@ -14,7 +14,7 @@ fi
 
 seconds=$2 target=$3
 mkdir -p "$target.corpus"
-if ! "$target" -seed=1 -max_total_time="$seconds" -max_len=512 -len_control=20 -timeout=20 \
+if ! "$target" -seed=1 -max_total_time="$seconds" -max_len=256 -len_control=0 -timeout=20 \
     -artifact_prefix="$target." "$target.corpus" >"$target.log" 2>&1; then
     grep -v '^#[0-9]' "$target.log"
     exit 1

@@ -1,0 +1,94 @@
+/* What a peer says. Chance alone would seldom take a transfer to its end, so an input can also ask
+ * for the frame that a sound peer might send next. */
+#include "rig.h"
+
+#include "message/state.h"
+
+static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
+
+const tow_frame opening_frames[] = {{.kind = TOW_FRAME_TERMS, .tag = 2048, .size = 5000},
+                                    {.kind = TOW_PEER_FRAMES}};
+
+uint32_t take_space(input *in)
+{
+    unsigned choice = choose(in, 256);
+    return choice <= TOW_SPACES ? choice : 0;
+}
+
+static tow_frame any_frame(input *in, tow_span *payload)
+{
+    static const uint32_t layers[] = {TOW_LINK_FRAMES, TOW_PEER_FRAMES, TOW_MESSAGE_FRAMES,
+                                      TOW_MESSAGE_FRAMES + 4, TOW_MESSAGE_FRAMES + 8};
+    unsigned choice = choose(in, 4 * TOW_COUNT(layers));
+    tow_frame frame = {.kind = layers[choice / 4] + choice % 4};
+    if (!frame.kind) {
+        take_bytes(in, &frame, sizeof frame);
+    } else {
+        frame.channel = take_space(in);
+        frame.id = take_number(in);
+        frame.tag = take_number(in);
+        frame.size = take_number(in);
+    }
+    size_t count = choose(in, 4);
+    memset(vectors, 0, 4 * sizeof *vectors);
+    for (size_t i = 0; i < count; i++) {
+        vectors[i].iov_base = (void *)(uintptr_t)take_number(in);
+        vectors[i].iov_len = take_number(in);
+    }
+    size_t size = count ? count * sizeof *vectors : take_number(in) % (sizeof vectors + 1);
+    /* Bytes that are no list end with the array, so that reading past them shows. */
+    *payload = tow_span_of((char *)vectors + (count ? 0 : sizeof vectors - size), size);
+    return frame;
+}
+
+static tow_span describe_buffer(uint64_t size, input *in)
+{
+    uint64_t cut = take_number(in) % (size + 1);
+    vectors[0] = (struct iovec){(void *)0x1000000, cut};
+    vectors[1] = (struct iovec){(void *)0x2000000, size - cut};
+    return tow_span_of(vectors, 2 * sizeof *vectors);
+}
+
+static const tow_op *newest(const char *kind)
+{
+    static const tow_op none = {.size = 40000};
+    const tow_op *found = &none;
+    TOW_LIST_EACH (entry, &rig_node->engine.ops)
+        if (!strcmp(TOW_OWNER(entry, tow_op, link)->kind->name, kind))
+            found = TOW_OWNER(entry, tow_op, link);
+    return found;
+}
+
+static tow_frame feed(const tow_transfer *transfer, bool lends, input *in, tow_span *payload)
+{
+    *payload = lends
+                   ? describe_buffer(transfer->size, in)
+                   : tow_span_of(vectors, TOW_MIN(transfer->size - transfer->done, sizeof vectors));
+    return (tow_frame){.kind = lends ? TOW_FRAME_START : TOW_FRAME_DATA,
+                       .id = transfer->id,
+                       .tag = transfer->done};
+}
+
+static tow_frame sound_frame(const tow_channel *channel, input *in, tow_span *payload)
+{
+    const tow_list *inbound = &channel->peer.link->inbound;
+    unsigned choice = choose(in, 4);
+    *payload = tow_span_of(vectors, 0);
+    if (choice < 2 && !tow_list_empty(inbound))
+        return feed(TOW_OWNER(inbound->next, tow_transfer, link), choice, in, payload);
+    if (choice > 1 && !tow_list_empty(&channel->offered)) {
+        *payload = describe_buffer(newest("send")->size, in);
+        return (tow_frame){.kind = TOW_FRAME_CLAIM, .id = channel->last_id};
+    }
+    if (choice > 1 && !tow_list_empty(&channel->moving))
+        return (tow_frame){.kind = TOW_FRAME_DONE, .id = channel->last_id};
+    const tow_op *recv = newest("recv");
+    return (tow_frame){TOW_FRAME_OFFER, recv->space, 1 + choose(in, 3), recv->tag,
+                       recv->size ? recv->size : 40000};
+}
+
+tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
+{
+    return choose(in, 2) && peer->link ? sound_frame((const tow_channel *)peer, in, payload)
+                                       : any_frame(in, payload);
+}
