@@ -26,7 +26,10 @@ typedef struct VersionedTensor {
 } VersionedTensor;
 
 enum { DEVICE_CPU = 1, DEVICE_CUDA_PINNED = 3, DEVICE_ROCM_PINNED = 11 };
-enum { FLAG_READ_ONLY = 1, FLAG_COPIED = 2, FLAG_PADDED = 4 };
+
+#define FLAG_READ_ONLY 0x1U
+#define FLAG_COPIED 0x2U
+#define FLAG_PADDED 0x4U
 
 static const Tensor *open_capsule(PyObject *capsule, uint64_t *flags)
 {

@@ -6,9 +6,9 @@ static tow_buffer part_of(const Py_buffer *view)
     return tow_host_buffer(view->buf, (size_t)view->len);
 }
 
-static const Py_buffer *views_of(const Lease *lease)
+static const Py_buffer *view_at(const Lease *lease, size_t i)
 {
-    return lease->several ? lease->several : &lease->one;
+    return lease->several ? &lease->several[i] : &lease->one;
 }
 
 static int take_pieces(Lease *lease, PyObject *pieces, bool writable, Parts *parts)
@@ -79,16 +79,17 @@ void lease_release(Lease *lease)
 int lease_traverse(const Lease *lease, visitproc visit, void *arg)
 {
     for (size_t i = 0; i < lease->count; i++)
-        Py_VISIT(views_of(lease)[i].obj);
+        Py_VISIT(view_at(lease, i)->obj);
     return 0;
 }
 
 uint64_t lease_fingerprint(const Lease *lease)
 {
     const uint64_t odd = 0x9e3779b97f4a7c15;
-    const Py_buffer *views = views_of(lease);
     uint64_t sum = lease->count;
-    for (size_t i = 0; i < lease->count; i++)
-        sum = ((sum * odd) + (uintptr_t)views[i].buf) * odd + (uint64_t)views[i].len;
+    for (size_t i = 0; i < lease->count; i++) {
+        const Py_buffer *view = view_at(lease, i);
+        sum = ((sum * odd) + (uintptr_t)view->buf) * odd + (uint64_t)view->len;
+    }
     return sum;
 }

@@ -148,7 +148,8 @@ static PyObject *node_close(Node *self, FAST_ARGUMENTS)
         return NULL;
     tow_status status;
     WITHOUT_GIL(status = tow_node_close(self->node, &options, &op->state.op));
-    self->closed |= status == TOW_OK;
+    if (status == TOW_OK)
+        self->closed = true;
     return op_started(op, status);
 }
 
