@@ -29,6 +29,11 @@ static void put(neighbour *other, const tow_frame *frame, const tow_span *payloa
     tow_ring_commit(&other->writer, length);
 }
 
+static void stamp(neighbour *other, uint64_t position, uint32_t length)
+{
+    *tow_ring_stamp_at(&other->writer, position) = (uint64_t)tow_ring_mark(position) << 32 | length;
+}
+
 /* Starts both rings near their ends, where a long conversation would have taken them. */
 static void wind_forward(tow_local *local, neighbour *other, uint64_t position)
 {
@@ -107,8 +112,7 @@ static void scribble(neighbour *other, input *in)
         half->closed = choose(in, 2);
         break;
     case 3:
-        *tow_ring_stamp_at(&other->writer, position) =
-            (uint64_t)tow_ring_mark(position) << 32 | (uint32_t)take_number(in);
+        stamp(other, position, (uint32_t)take_number(in));
         break;
     case 4:
         take_bytes(in, half->ring.bytes + (position + take_number(in)) % (TOW_RING_SIZE - 40), 40);
@@ -134,8 +138,12 @@ static void act_remotely(neighbour *other, input *in)
     } else if (choice >= 9) {
         scribble(other, in);
     } else {
+        uint64_t position = other->writer.position;
         tow_frame frame = take_frame(other->peer, in, &payload);
         put(other, &frame, &payload);
+        /* The record ends inside its frame. */
+        if (choice == 8)
+            stamp(other, position, choose(in, sizeof frame));
     }
 }
 

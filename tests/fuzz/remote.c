@@ -1,5 +1,5 @@
 /* What a peer says. Chance alone would seldom take a transfer to its end, so an input can also ask
- * for the frame that a sound peer might send next. */
+ * for the frame that a sound peer might send next, or for that with one number wrong. */
 #include "rig.h"
 
 #include "message/state.h"
@@ -89,6 +89,12 @@ static tow_frame sound_frame(const tow_channel *channel, input *in, tow_span *pa
 
 tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
 {
-    return choose(in, 2) && peer->link ? sound_frame((const tow_channel *)peer, in, payload)
-                                       : any_frame(in, payload);
+    if (!choose(in, 2) || !peer->link)
+        return any_frame(in, payload);
+    tow_frame frame = sound_frame((const tow_channel *)peer, in, payload);
+    uint64_t *numbers[] = {&frame.id, &frame.tag, &frame.size, &vectors[1].iov_len};
+    unsigned wrong = choose(in, 2 * TOW_COUNT(numbers));
+    if (wrong >= TOW_COUNT(numbers))
+        *numbers[wrong - TOW_COUNT(numbers)] += take_number(in);
+    return frame;
 }
