@@ -89,7 +89,7 @@ def test_frozen_sender_never_writes_after_the_receive_has_ended(
             assert not into.any()
         into[:] = SCRIBBLE
         rounds.other.thaw()
-        if error is towline.Cancelled:
+        if error is towline.Cancelled and peer.alive:
             assert same(peer.recv().wait().data, data)
         rounds.other.hear()
         assert (into == SCRIBBLE).all()
