@@ -2,27 +2,26 @@
 #include "core/progress.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #define BUDGET_MAX (50 * TOW_US)
 /* A peer that is being woken, or is copying its share, answers within this. If both sides gave up
  * sooner, each would keep finding the other asleep. */
 #define PATIENCE (250 * TOW_US)
-/* After this long without work, the core is offered to others on every turn. */
+/* After this long without work, the core is offered to others, and again as often. */
 #define POLITE_AFTER (3 * TOW_US)
-/* A yield that took longer let another thread run. */
-#define YIELD_ALONE (1200)
 #define HARVEST_EVERY (50 * TOW_US)
 #define HARVEST_EAGERLY_EVERY (4 * TOW_US)
 #define SWEEP_EVERY TOW_MS
 
-enum { TURNS_PER_CLOCK = 16 };
+enum { TURNS_PER_CLOCK = 16, YIELDS_PER_VERDICT = 8 };
 
 typedef struct spin {
     tow_engine *engine;
     tow_op *op;
     tow_habit *habit;
-    uint64_t now, idle_at; /* 0 while not known. */
-    unsigned found;        /* Since the clock was last read. */
+    uint64_t now, idle_at, yielded_at; /* 0 while not known. */
+    unsigned found;                    /* Since the clock was last read. */
     bool polite;
 } spin;
 
@@ -39,14 +38,30 @@ static void let_others_lock(tow_engine *engine)
     tow_engine_lock(engine);
 }
 
+/* Only the kernel's count tells whether yields let others run: what a yield to nobody takes varies
+ * too much between machines. */
+static void count_yield(tow_habit *habit)
+{
+    static _Thread_local long yields, switches;
+    struct rusage usage;
+    if (++yields % YIELDS_PER_VERDICT || getrusage(RUSAGE_THREAD, &usage) != 0)
+        return;
+    habit->crowded = usage.ru_nivcsw - switches >= YIELDS_PER_VERDICT / 2;
+    switches = usage.ru_nivcsw;
+}
+
 static void yield_core(spin *s)
 {
-    uint64_t before = s->now;
     tow_engine_unlock(s->engine);
     sched_yield();
-    s->now = tow_now();
+    s->now = s->yielded_at = tow_now();
     tow_engine_lock(s->engine);
-    s->habit->crowded = s->now - before > YIELD_ALONE;
+    count_yield(s->habit);
+}
+
+static bool owes_yield(const spin *s)
+{
+    return s->habit->crowded || (s->polite && s->now - s->yielded_at > POLITE_AFTER);
 }
 
 /* The lead sleeper alone may harvest, or its wake-up could be taken from it. */
@@ -104,10 +119,10 @@ void tow_drive(tow_engine *engine, tow_op *op, tow_habit *habit, uint64_t allowe
     spin s = {.engine = engine, .op = op, .habit = habit};
     while (wanted(&s)) {
         unsigned found = take_turn(&s);
-        bool yielding = !(found & TOW_WORKED) && (s.polite || habit->crowded);
+        bool slow = (found & TOW_COPIED) || (!(found & TOW_WORKED) && (s.polite || habit->crowded));
         /* The count runs across waits, so that a run of quick ones still serves the sources. */
         bool due = ++engine->turns % TURNS_PER_CLOCK == 0;
-        if (due || yielding || (found & TOW_COPIED)) {
+        if (due || slow) {
             s.now = tow_now();
             look_around(&s);
             if (!wanted(&s))
@@ -121,7 +136,7 @@ void tow_drive(tow_engine *engine, tow_op *op, tow_habit *habit, uint64_t allowe
                     let_others_lock(engine);
                 return;
             }
-            if (yielding && !(s.found & TOW_WORKED))
+            if (!(s.found & TOW_WORKED) && owes_yield(&s))
                 yield_core(&s);
             s.found = TOW_IDLE;
         } else if (!found) {
