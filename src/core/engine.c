@@ -21,8 +21,7 @@ static tow_status watch_new(tow_engine *engine, tow_source *source, int fd)
 
 tow_status tow_engine_init(tow_engine *engine, void (*destroy)(tow_task *task))
 {
-    *engine = (tow_engine){.mutex = PTHREAD_MUTEX_INITIALIZER,
-                           .generation = tow_watch_forks(),
+    *engine = (tow_engine){.generation = tow_watch_forks(),
                            .references = 1,
                            .waker = {-1, drain_waker},
                            .alarm = {-1, tow_timers_expire},
@@ -52,7 +51,6 @@ void tow_engine_free(tow_engine *engine)
             close(fds[i]);
     free((void *)engine->sources);
     tow_pool_free(&engine->op_pool);
-    pthread_mutex_destroy(&engine->mutex);
 }
 
 void tow_engine_contend(tow_engine *engine)
@@ -60,10 +58,10 @@ void tow_engine_contend(tow_engine *engine)
     engine->contenders++;
     /* A spinner gives the lock up within a turn, which is far quicker than a sleep. */
     int tries = 100;
-    for (; tries && pthread_mutex_trylock(&engine->mutex) != 0; tries--)
+    for (; tries && !tow_lock_try(&engine->lock); tries--)
         tow_relax();
     if (!tries)
-        pthread_mutex_lock(&engine->mutex);
+        tow_lock_wait(&engine->lock);
     engine->contenders--;
 }
 
@@ -73,7 +71,7 @@ void tow_engine_settle_and_unlock(tow_engine *engine)
         tow_engine_wake(engine);
     tow_list tasks;
     tow_list_take(&tasks, &engine->tasks);
-    pthread_mutex_unlock(&engine->mutex);
+    tow_lock_release(&engine->lock);
     for (tow_list *entry; (entry = tow_list_pop(&tasks));) {
         tow_task *task = TOW_OWNER(entry, tow_task, link);
         task->run(task);

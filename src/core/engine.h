@@ -17,6 +17,7 @@
 
 #include "core/clock.h"
 #include "core/list.h"
+#include "core/lock.h"
 #include "core/pool.h"
 #include "core/process.h"
 #include "core/status.h"
@@ -77,7 +78,7 @@ typedef struct tow_background {
 } tow_background;
 
 struct tow_engine {
-    pthread_mutex_t mutex;
+    tow_lock lock;
     _Atomic unsigned contenders; /* Threads that want the lock, which a spinner then gives up. */
     unsigned generation;
     size_t references;
@@ -148,7 +149,7 @@ void tow_engine_settle_and_unlock(tow_engine *engine);
 
 static inline void tow_engine_lock(tow_engine *engine)
 {
-    if (pthread_mutex_trylock(&engine->mutex) != 0)
+    if (!tow_lock_try(&engine->lock))
         tow_engine_contend(engine);
 }
 
@@ -160,7 +161,7 @@ static inline bool tow_engine_slept_on(const tow_engine *engine)
 static inline void tow_engine_unlock(tow_engine *engine)
 {
     if (tow_list_empty(&engine->tasks) && !tow_engine_slept_on(engine))
-        pthread_mutex_unlock(&engine->mutex);
+        tow_lock_release(&engine->lock);
     else
         tow_engine_settle_and_unlock(engine);
 }

@@ -4,7 +4,8 @@
 
 #include <towline/base.h>
 
-#define TOW_PRINTF(at) __attribute__((format(printf, at, (at) + 1)))
+/* Whatever makes a text is off the quick path. */
+#define TOW_PRINTF(at) __attribute__((cold, format(printf, at, (at) + 1)))
 
 enum { TOW_TEXT_MAX = 640 };
 

@@ -9,7 +9,7 @@
  * and each channel has its own. A message waits in both; a receive waits in one. */
 typedef struct tow_inbox {
     tow_list receives; /* All of them. */
-    tow_list masked;   /* By rank: those that cannot be found by their tag. */
+    tow_list listed;   /* By rank: those that are not in the index, masked ones above all. */
     tow_list arrivals; /* By rank. */
 } tow_inbox;
 

@@ -10,7 +10,7 @@ void tow_inboxes_init(tow_inbox inboxes[TOW_SPACES])
 {
     for (tow_inbox *inbox = inboxes; inbox < inboxes + TOW_SPACES; inbox++) {
         tow_list_init(&inbox->receives);
-        tow_list_init(&inbox->masked);
+        tow_list_init(&inbox->listed);
         tow_list_init(&inbox->arrivals);
     }
 }
@@ -24,10 +24,12 @@ void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
 {
     tow_inbox *inbox = inbox_of(mailbox, receive->from, receive->op.space);
     tow_list_append(&inbox->receives, &receive->link);
-    if (receive->op.mask == TOW_EXACT_TAG)
+    /* A receive that waits alone, as most do, is quicker to look at than to look up. */
+    receive->indexed = receive->op.mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->listed);
+    if (receive->indexed)
         tow_index_add(&mailbox->receives, &receive->keyed, inbox, receive->op.tag, receive->rank);
     else
-        tow_ranked_insert(&inbox->masked, &receive->keyed.peers, receive->rank);
+        tow_ranked_insert(&inbox->listed, &receive->keyed.peers, receive->rank);
     mailbox->tally.posted_receives++;
     if (receive->from)
         receive->from->tally.posted_receives++;
@@ -36,7 +38,7 @@ void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
 void tow_match_remove_receive(tow_mailbox *mailbox, tow_receive *receive)
 {
     tow_list_remove(&receive->link);
-    if (receive->op.mask == TOW_EXACT_TAG)
+    if (receive->indexed)
         tow_index_remove(&mailbox->receives, &receive->keyed);
     else
         tow_list_remove(&receive->keyed.peers.link);
@@ -53,7 +55,7 @@ static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inb
     tow_keyed *exact = tow_index_find(&mailbox->receives, inbox, tag);
     if (exact && (!best || exact->peers.rank < best->rank))
         best = TOW_OWNER(exact, tow_receive, keyed);
-    TOW_LIST_EACH (entry, &inbox->masked) {
+    TOW_LIST_EACH (entry, &inbox->listed) {
         tow_receive *receive = TOW_OWNER(entry, tow_receive, keyed.peers.link);
         if (best && best->rank < receive->rank)
             break;
@@ -128,7 +130,7 @@ tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uin
                                     uint64_t tag, uint64_t mask)
 {
     const tow_inbox *inbox = inbox_of(mailbox, from, space);
-    if (mask == TOW_EXACT_TAG) {
+    if (mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->arrivals)) {
         tow_keyed *exact = tow_index_find(&mailbox->arrivals, inbox, tag);
         return exact ? arrival_of(TOW_OWNER(exact, struct tow_berth, tagged), from) : NULL;
     }

@@ -86,6 +86,16 @@ static bool discard(const tow_envelope *envelope)
     return true;
 }
 
+/* A message that is put back may be in pieces. */
+static void copy_pieces(const tow_span *into, const tow_span *from, size_t size)
+{
+    struct iovec piece;
+    for (size_t at = 0; at < size; at += piece.iov_len) {
+        tow_span_slice(from, at, &(size_t){size - at}, &piece, 1);
+        tow_span_write(into, at, piece.iov_base, piece.iov_len);
+    }
+}
+
 /* Gives a message to a receive that is in no queue. False if the message is still to be had. */
 static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_span *bytes)
 {
@@ -101,12 +111,10 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
         claim(receive, envelope);
         return true;
     }
-    struct iovec piece = {bytes->data, envelope->size};
-    for (size_t at = 0; at < envelope->size; at += piece.iov_len) {
-        if (bytes->pieces)
-            tow_span_slice(bytes, at, &(size_t){envelope->size - at}, &piece, 1);
-        tow_span_write(into, at, piece.iov_base, piece.iov_len);
-    }
+    if (bytes->pieces)
+        copy_pieces(into, bytes, envelope->size);
+    else
+        tow_span_write(into, 0, bytes->data, envelope->size);
     succeed(receive, channel);
     return true;
 }

@@ -99,7 +99,7 @@ typedef struct tow_receive {
     tow_mailbox *mailbox;
     tow_channel *from; /* NULL for any. */
     uint64_t rank, message_rank;
-    bool claimed, allocates, discards, returned;
+    bool indexed, claimed, allocates, discards, returned;
 } tow_receive;
 
 _Static_assert(sizeof(tow_receive) <= TOW_OP_SIZE, "a receive fits an op");
