@@ -53,7 +53,7 @@ void tow_engine_free(tow_engine *engine)
     tow_pool_free(&engine->op_pool);
 }
 
-void tow_engine_contend(tow_engine *engine)
+TOW_APART void tow_engine_contend(tow_engine *engine)
 {
     engine->contenders++;
     /* A spinner gives the lock up within a turn, which is far quicker than a sleep. */
@@ -65,7 +65,7 @@ void tow_engine_contend(tow_engine *engine)
     engine->contenders--;
 }
 
-void tow_engine_settle_and_unlock(tow_engine *engine)
+TOW_APART void tow_engine_settle_and_unlock(tow_engine *engine)
 {
     if (tow_engine_slept_on(engine) && !engine->spinners && !tow_engine_cool(engine))
         tow_engine_wake(engine);

@@ -8,6 +8,9 @@
 #define TOW_OWNER(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 #define TOW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TOW_MAX(a, b) ((a) > (b) ? (a) : (b))
+/* For the few functions that every small message passes: all that they call is inlined. */
+#define TOW_HOT __attribute__((hot, flatten))
+#define TOW_APART __attribute__((noinline))
 #define TOW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 typedef struct tow_list {

@@ -151,7 +151,7 @@ void tow_op_cancel(tow_op *op)
     tow_engine_unlock(engine);
 }
 
-void tow_op_release(tow_op *op)
+TOW_HOT void tow_op_release(tow_op *op)
 {
     tow_engine *engine = op ? op->engine : NULL;
     if (!engine || tow_engine_inherited(engine))

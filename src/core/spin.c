@@ -30,7 +30,7 @@ void tow_habit_learn(tow_habit *habit, uint64_t idle)
     habit->budget = idle < PATIENCE + BUDGET_MAX ? BUDGET_MAX : habit->budget / 2;
 }
 
-static void let_others_lock(tow_engine *engine)
+TOW_APART static void let_others_lock(tow_engine *engine)
 {
     tow_engine_unlock(engine);
     for (int tries = 0; engine->contenders && tries < 64; tries++)
@@ -50,7 +50,7 @@ static void count_yield(tow_habit *habit)
     switches = usage.ru_nivcsw;
 }
 
-static void yield_core(spin *s)
+TOW_APART static void yield_core(spin *s)
 {
     tow_engine_unlock(s->engine);
     sched_yield();
@@ -65,7 +65,7 @@ static bool owes_yield(const spin *s)
 }
 
 /* The lead sleeper alone may harvest, or its wake-up could be taken from it. */
-static void look_around(spin *s)
+TOW_APART static void look_around(spin *s)
 {
     tow_engine *engine = s->engine;
     bool eager = s->polite && !(s->op && s->op->party && s->op->party->poller);

@@ -5,7 +5,7 @@
 #include <towline/base.h>
 
 /* Whatever makes a text is off the quick path. */
-#define TOW_PRINTF(at) __attribute__((cold, format(printf, at, (at) + 1)))
+#define TOW_PRINTF(at) __attribute__((cold, noinline, format(printf, at, (at) + 1)))
 
 enum { TOW_TEXT_MAX = 640 };
 

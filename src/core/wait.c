@@ -55,7 +55,7 @@ static bool follow(tow_engine *engine, tow_sleeper *sleeper, uint64_t left)
     return interrupted;
 }
 
-static bool sleep_for(tow_op *op, uint64_t left)
+TOW_APART static bool sleep_for(tow_op *op, uint64_t left)
 {
     tow_engine *engine = op->engine;
     tow_sleeper sleeper = {.watch.ended = wake_sleeper, .thread = pthread_self()};
@@ -90,7 +90,7 @@ static tow_status depart(tow_op *op)
     return tow_op_status(op);
 }
 
-tow_status tow_op_wait_for(tow_op *op, double seconds)
+TOW_HOT tow_status tow_op_wait_for(tow_op *op, double seconds)
 {
     tow_status status = tow_op_status(op);
     if (status != TOW_PENDING)

@@ -40,7 +40,7 @@ void tow_credit_start(tow_channel *channel)
     grant(channel, TOW_FRAME_TERMS, channel->window);
 }
 
-void tow_credit_refill(tow_channel *channel)
+TOW_APART void tow_credit_refill(tow_channel *channel)
 {
     tow_mailbox *mailbox = channel->mailbox;
     if (channel->granted >= channel->window / 2 || channel->peer.state != TOW_PEER_OPEN)

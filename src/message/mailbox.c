@@ -17,7 +17,8 @@ static void start(tow_peer *peer)
     tow_credit_start((tow_channel *)peer);
 }
 
-static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
+TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload,
+                             size_t size)
 {
     tow_channel *channel = (tow_channel *)peer;
     switch (frame->channel < TOW_SPACES ? frame->kind : 0) {

@@ -78,7 +78,7 @@ static bool is_small(const tow_envelope *envelope)
     return envelope->offer || envelope->size <= SMALL_ARRIVAL - BYTES_AT;
 }
 
-bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes)
+TOW_APART bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes)
 {
     tow_channel *channel = envelope->channel;
     tow_mailbox *mailbox = channel->mailbox;
@@ -103,7 +103,7 @@ bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes)
     return true;
 }
 
-void tow_match_remove_arrival(tow_arrival *arrival)
+TOW_APART void tow_match_remove_arrival(tow_arrival *arrival)
 {
     tow_envelope envelope = arrival->envelope;
     tow_mailbox *mailbox = envelope.channel->mailbox;

@@ -56,7 +56,7 @@ static bool make_room(tow_receive *receive, const tow_envelope *envelope)
     return false;
 }
 
-static void claim(tow_receive *receive, const tow_envelope *offer)
+TOW_APART static void claim(tow_receive *receive, const tow_envelope *offer)
 {
     tow_channel *channel = offer->channel;
     tow_transfer *transfer = &receive->load.transfer;
@@ -87,7 +87,7 @@ static bool discard(const tow_envelope *envelope)
 }
 
 /* A message that is put back may be in pieces. */
-static void copy_pieces(const tow_span *into, const tow_span *from, size_t size)
+TOW_APART static void copy_pieces(const tow_span *into, const tow_span *from, size_t size)
 {
     struct iovec piece;
     for (size_t at = 0; at < size; at += piece.iov_len) {
@@ -198,7 +198,7 @@ void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const voi
         tow_credit_refill(channel);
 }
 
-void tow_recv_on_withdrawal(tow_channel *channel, const tow_frame *frame)
+TOW_APART void tow_recv_on_withdrawal(tow_channel *channel, const tow_frame *frame)
 {
     tow_arrival *offer = tow_match_find_offer(channel, frame->id);
     tow_keyed *claimed = tow_index_find(&channel->mailbox->claims, channel, frame->id);
@@ -332,8 +332,9 @@ tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buff
     return tow_op_leave(engine, &receive->op, op);
 }
 
-tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count, uint64_t tag,
-                         uint64_t mask, const tow_op_options *options, tow_op **op)
+TOW_HOT tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count,
+                                 uint64_t tag, uint64_t mask, const tow_op_options *options,
+                                 tow_op **op)
 {
     return tow_mailbox_recv(tow_mailbox_of(peer->roster), peer, parts, count, tag, mask, options,
                             op);

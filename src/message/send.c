@@ -87,7 +87,7 @@ static bool dispatch(send_op *send)
     return true;
 }
 
-void tow_send_pump(tow_channel *channel)
+TOW_APART void tow_send_pump(tow_channel *channel)
 {
     while (!tow_list_empty(&channel->queue)) {
         send_op *send = send_at(channel->queue.next);
@@ -151,8 +151,8 @@ void tow_send_on_moved(tow_channel *channel, tow_load *load)
     settle_flushes(channel);
 }
 
-void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, const void *payload,
-                       size_t size)
+TOW_APART void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, const void *payload,
+                                 size_t size)
 {
     if (frame->kind == TOW_FRAME_FLUSHED) {
         on_flushed(channel, frame->id);
@@ -224,8 +224,8 @@ static void dispose(tow_op *op)
 }
 
 /* Takes the span over. Without one, it is a flush. */
-static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t tag,
-                       const tow_op_settings *settings)
+TOW_APART static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t tag,
+                                 const tow_op_settings *settings)
 {
     static const tow_op_kind kinds[] = {{.name = "send", .stop = stop, .dispose = dispose},
                                         {.name = "flush", .stop = stop, .dispose = dispose}};
@@ -255,8 +255,8 @@ static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t tag,
     return &send->op;
 }
 
-tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t count, uint64_t tag,
-                         const tow_op_options *options, tow_op **op)
+TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t count,
+                                 uint64_t tag, const tow_op_options *options, tow_op **op)
 {
     tow_channel *channel = (tow_channel *)peer;
     tow_op_settings settings;

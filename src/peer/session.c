@@ -37,7 +37,7 @@ static void end(tow_peer *peer, tow_status verdict)
     peer->roster->service->changed(peer);
 }
 
-void tow_peer_lose(tow_peer *peer, const char *why)
+TOW_APART void tow_peer_lose(tow_peer *peer, const char *why)
 {
     if (peer->state >= TOW_PEER_ENDING)
         return;
@@ -49,7 +49,8 @@ void tow_peer_lose(tow_peer *peer, const char *why)
 }
 
 /* A failure here breaks the link, so that no caller sees the peer change under it. */
-void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
+TOW_APART void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload,
+                               size_t size)
 {
     tow_span span = tow_span_of(payload, size);
     if (tow_peer_state_of(peer) >= TOW_PEER_ENDING || tow_peer_try(peer, frame, &span))
@@ -175,7 +176,7 @@ static void on_bye(tow_peer *peer)
     peer->roster->service->changed(peer);
 }
 
-static void on_own_frame(tow_peer *peer, uint32_t kind)
+TOW_APART static void on_own_frame(tow_peer *peer, uint32_t kind)
 {
     bool opening = peer->state == TOW_PEER_OPENING;
     if (kind == OPEN && opening)

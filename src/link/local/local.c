@@ -15,7 +15,7 @@ enum { FRAMES_PER_POLL = 64 };
 
 _Static_assert(sizeof(tow_frame) + TOW_PAYLOAD_MAX <= TOW_RING_RECORD_MAX, "a frame fits a record");
 
-void tow_local_ring_bell(tow_local *local)
+TOW_APART void tow_local_ring_bell(tow_local *local)
 {
     if (!atomic_exchange(&local->theirs->bell, 0))
         return;
@@ -42,7 +42,7 @@ bool tow_local_put(tow_local *local, const tow_frame *frame, const tow_span *spa
     return true;
 }
 
-static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *payload)
+TOW_HOT static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *payload)
 {
     if (tow_local_put((tow_local *)link, frame, payload, 0, payload->size))
         return true;

@@ -203,7 +203,7 @@ static unsigned share(tow_local *local, tow_transfer *transfer)
     return TOW_WORKED | TOW_COPIED;
 }
 
-unsigned tow_mover_poll(tow_local *local)
+TOW_APART unsigned tow_mover_poll(tow_local *local)
 {
     unsigned found = push(local);
     tow_transfer *transfer = first_of(&local->reading);
