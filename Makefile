@@ -5,6 +5,7 @@
 #   make soak      the chaos test, for MINUTES
 #   make sanitize  the C tests, under ASan with UBSan and under TSan
 #   make fuzz      each fuzz target, for SECONDS (needs FUZZ_CC, a clang with libFuzzer)
+#   make compare   measure towline beside its peers (ARGS are passed to bench/compare.py)
 #   make lint      formatters, linters and the type checker
 #   make format    rewrite the code as the formatters want it
 
@@ -27,7 +28,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
-.PHONY: demo test test-c test-python soak sanitize fuzz lint format configure clean
+.PHONY: demo test test-c test-python soak sanitize fuzz compare lint format configure clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -67,6 +68,12 @@ fuzz: $(VENV)/.tools
 	$(call instrumented,build/fuzz,fuzzer-no-link$(comma)address$(comma)undefined,fuzzers,\
 	    -DCMAKE_C_COMPILER=$(FUZZ_CC))
 	tests/fuzz/run.sh build/fuzz/tests/fuzz $(SECONDS)
+
+compare: $(VENV)/.tools $(VENV)/.installed
+	$(BIN)/cmake -S . -B build/release -G Ninja --log-level=WARNING -DTOWLINE_DEVELOP=ON \
+	    -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python
+	$(BIN)/cmake --build build/release --target pingpong
+	TOWLINE_BUILD_DIR=build/release $(BIN)/python bench/compare.py $(ARGS)
 
 lint: configure $(VENV)/.installed
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)

@@ -11,7 +11,6 @@
 #include <towline/towline.h>
 
 #define WARM_UP_SECONDS 0.05
-#define TRIPS_PER_CLOCK 64
 
 /* The number that asks the other side to stop. */
 #define LAST UINT64_MAX
@@ -69,7 +68,7 @@ static double ping(tow_peer *peer, double seconds)
         send_number(peer, trips);
         if (receive_number(peer) != trips)
             fail("the echo differs from what was sent");
-        double elapsed = trips % TRIPS_PER_CLOCK ? 0 : now() - start;
+        double elapsed = now() - start;
         if (elapsed >= seconds)
             return elapsed / (double)trips / 2;
     }

@@ -19,6 +19,7 @@ from harness import (
     pattern,
     same,
     small_and_large,
+    within,
 )
 
 pytestmark = pytest.mark.each_ucx
@@ -354,3 +355,35 @@ def test_poll_tells_whether_the_op_has_ended(pair):
     there.send(b"abc").wait()
     assert eventually(receive.poll) is True
     assert bytes(receive.result().data) == b"abc"
+
+
+def test_cancelled_send_to_a_frozen_peer_ends_soon_and_is_never_received(connected):
+    def post(side):
+        side.ops = [side.peer.recv() for _ in range(2)]
+
+    peer, other = connected()
+    other.run(post)
+    other.freeze()
+    with within(1):
+        sends = [peer.send(pattern(LARGE), timeout=0.01) for _ in range(2)]
+        assert [outcome(op) for op in sends] == [towline.Timeout] * 2
+    peer.send(b"1").wait()
+    peer.send(b"2").wait()
+    other.thaw()
+    assert other.run(lambda side: [bytes(op.wait().data) for op in side.ops]) == [b"1", b"2"]
+
+
+def test_cancelled_send_to_a_frozen_peer_never_swaps_later_messages(connected):
+    def post(side):
+        side.ops = [side.peer.recv() for _ in range(2)]
+
+    peer, other = connected()
+    other.run(post)
+    other.freeze()
+    first = peer.send(pattern(LARGE), tag=1, timeout=0.01)
+    peer.send(b"", tag=2).wait()
+    assert outcome(peer.closed(timeout=0.3)) is towline.Timeout
+    peer.send(b"", tag=3).wait()
+    other.thaw()
+    tags = other.run(lambda side: [op.wait().tag for op in side.ops])
+    assert tags == ([2, 3] if outcome(first) else [1, 2])

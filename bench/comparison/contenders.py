@@ -142,7 +142,7 @@ class TowlineC(Contender):
     def run(self, crew: Crew, setting: Setting) -> Figures:
         program = setting.build / "bench/pingpong"
         if not program.exists():
-            raise Failed(f"{program} is not built: run `make`, or set TOWLINE_BUILD_DIR")
+            raise Failed(f"{program} is not built: run `make compare`, or set TOWLINE_BUILD_DIR")
         address = f"127.0.0.1:{free_port()}"
         crew.start([*self.pinned(setting, 1), program, "listen", address], {})
         command = [*self.pinned(setting, 0), program, "connect", address, setting.seconds]

@@ -27,7 +27,9 @@ typedef struct tow_message {
 /* Starts sending. The op ends when the buffer is free again: a message of up to 32 KiB as soon as
  * the peer has room for it, a larger one when a receive has taken it.
  * It may end with TOW_PEER_LOST, TOW_PEER_CLOSED, TOW_CLOSED, TOW_TIMEOUT or TOW_CANCELLED; after
- * the last two, the peer never receives the message. */
+ * the last two, the peer never receives the message. Cancelling a large send waits for the peer's
+ * answer: for 0.1 s, or, if later messages follow it and order is at stake, until the peer is lost.
+ */
 TOW_API tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t count,
                                  uint64_t tag, const tow_op_options *options, tow_op **op);
 

@@ -69,8 +69,12 @@ static inline tow_list *tow_list_pop(tow_list *list)
 /* Moves every entry of `from` to `to`, which need not be initialised. */
 static inline void tow_list_take(tow_list *to, tow_list *from)
 {
-    tow_list_append(from, to);
-    tow_list_remove(from);
+    tow_list_init(to);
+    if (tow_list_empty(from))
+        return;
+    *to = *from;
+    to->next->prev = to->prev->next = to;
+    tow_list_init(from);
 }
 
 #endif

@@ -39,8 +39,8 @@ static inline void tow_pool_give(tow_pool *pool, void *block)
 
 static inline void tow_pool_free(tow_pool *pool)
 {
-    while (pool->first)
-        free(tow_pool_take(pool, 1));
+    for (void *block; (block = pool->first); free(block))
+        pool->first = *(void **)block;
 }
 
 #endif

@@ -70,16 +70,16 @@ void tow_credit_hold(tow_channel *channel, uint64_t cost)
 {
     channel->held += cost;
     channel->mailbox->committed += cost;
-    TOW_TALLY(channel, unexpected_messages, ++);
-    TOW_TALLY(channel, unexpected_bytes, += cost);
+    TOW_TALLY(channel, unexpected_messages, 1);
+    TOW_TALLY(channel, unexpected_bytes, cost);
 }
 
 void tow_credit_release(tow_channel *channel, uint64_t cost)
 {
     channel->held -= cost;
     channel->mailbox->committed -= cost;
-    TOW_TALLY(channel, unexpected_messages, --);
-    TOW_TALLY(channel, unexpected_bytes, -= cost);
+    TOW_TALLY(channel, unexpected_messages, -1);
+    TOW_TALLY(channel, unexpected_bytes, -cost);
     feed_the_starved(channel->mailbox);
     tow_credit_refill(channel);
 }

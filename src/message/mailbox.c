@@ -69,7 +69,7 @@ static void on_change(tow_peer *peer)
 {
     tow_channel *channel = (tow_channel *)peer;
     if (peer->state == TOW_PEER_GONE && peer->link)
-        TOW_TALLY(channel, single_copy_bytes, += peer->link->single_copy_bytes);
+        TOW_TALLY(channel, single_copy_bytes, peer->link->single_copy_bytes);
     tow_recv_on_change(channel);
     tow_send_on_change(channel);
 }

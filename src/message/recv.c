@@ -20,8 +20,8 @@ static void *allocate(uint64_t size)
 
 static void succeed(tow_receive *receive, tow_channel *channel)
 {
-    TOW_TALLY(channel, messages_received, ++);
-    TOW_TALLY(channel, bytes_received, += receive->op.message.size);
+    TOW_TALLY(channel, messages_received, 1);
+    TOW_TALLY(channel, bytes_received, receive->op.message.size);
     receive->op.has_message = true;
     tow_op_finish(&receive->op, TOW_OK);
 }
@@ -294,8 +294,8 @@ static tow_status put_back(tow_op *op)
     if (wanted && !deliver(&envelope, &receive->load.transfer.span))
         return tow_fail_memory();
     receive->returned = true;
-    TOW_TALLY(channel, messages_received, --);
-    TOW_TALLY(channel, bytes_received, -= envelope.size);
+    TOW_TALLY(channel, messages_received, -1);
+    TOW_TALLY(channel, bytes_received, -envelope.size);
     return TOW_OK;
 }
 

@@ -32,7 +32,7 @@ static tow_op *detach(send_op *send)
 {
     tow_list_remove(&send->link);
     if (send->stage == QUEUED && !send->is_flush)
-        TOW_TALLY(send->channel, queued_sends, --);
+        TOW_TALLY(send->channel, queued_sends, -1);
     if (send->stage == OFFERED || send->stage == MOVING)
         tow_index_remove(&send->channel->mailbox->sends, &send->by_id);
     return &send->op;
@@ -40,8 +40,8 @@ static tow_op *detach(send_op *send)
 
 static void count_sent(tow_channel *channel, uint64_t size)
 {
-    TOW_TALLY(channel, messages_sent, ++);
-    TOW_TALLY(channel, bytes_sent, += size);
+    TOW_TALLY(channel, messages_sent, 1);
+    TOW_TALLY(channel, bytes_sent, size);
 }
 
 static bool send_eagerly(tow_channel *channel, uint8_t space, uint64_t tag, const tow_span *span)
@@ -51,6 +51,7 @@ static bool send_eagerly(tow_channel *channel, uint8_t space, uint64_t tag, cons
     if (cost > channel->credit || !tow_peer_try(&channel->peer, &frame, span))
         return false;
     channel->credit -= cost;
+    channel->followed_id = channel->last_id;
     count_sent(channel, span->size);
     return true;
 }
@@ -193,13 +194,18 @@ void tow_send_on_change(tow_channel *channel)
     tow_send_pump(channel);
 }
 
+/* A receive that had claimed one of these waits again. Had a later message gone to a later receive
+ * meanwhile, the two would be swapped; so only the last messages sent can be taken back unheard. */
 static void withdraw_unheard(tow_timer *timer)
 {
-    send_op *send = TOW_OWNER(timer, send_op, op.deadline);
-    if (send->stage != OFFERED)
-        return;
-    tow_channel_say(send->channel, TOW_FRAME_GONE, send->load.transfer.id);
-    tow_op_stopped(detach(send));
+    tow_channel *channel = TOW_OWNER(timer, send_op, op.deadline)->channel;
+    while (!tow_list_empty(&channel->offered)) {
+        send_op *last = send_at(channel->offered.prev);
+        if (!last->op.stopping || last->load.transfer.id <= channel->followed_id)
+            return;
+        tow_channel_say(channel, TOW_FRAME_GONE, last->load.transfer.id);
+        tow_op_stopped(detach(last));
+    }
 }
 
 static void stop(tow_op *op)
@@ -244,7 +250,7 @@ TOW_APART static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t 
         send->op.mask = TOW_EXACT_TAG;
         send->op.size = send->load.transfer.size = span->size;
         *span = tow_span_of(NULL, 0);
-        TOW_TALLY(channel, queued_sends, ++);
+        TOW_TALLY(channel, queued_sends, 1);
     }
     bool first = tow_list_empty(&channel->queue);
     tow_list_append(&channel->queue, &send->link);

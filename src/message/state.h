@@ -41,6 +41,7 @@ typedef struct tow_channel {
     tow_list moving;  /* Sends. */
     tow_list flushes; /* That have gone, in order. */
     uint64_t credit, eager_max, last_id;
+    uint64_t followed_id;   /* Offers up to this one were followed by an eager message. */
     bool probing, advanced; /* While closing: see send.c. */
 
     tow_inbox inboxes[TOW_SPACES];
@@ -50,9 +51,9 @@ typedef struct tow_channel {
     tow_list starved;
 } tow_channel;
 
-/* Changes a counter of a channel and of its mailbox. */
+/* Adds to a counter of a channel and of its mailbox. */
 #define TOW_TALLY(channel, counter, change)                                                        \
-    ((channel)->tally.counter change, (channel)->mailbox->tally.counter change)
+    ((channel)->tally.counter += (change), (channel)->mailbox->tally.counter += (change))
 
 /* A message, wherever its bytes are. */
 typedef struct tow_envelope {

@@ -255,9 +255,9 @@ static void on_socket(tow_source *source)
 static int start(tow_dial *dial, const struct sockaddr *address, socklen_t size)
 {
     int fd = tow_socket_open(address->sa_family);
-    call *one = NULL;
-    if (fd < 0 || (connect(fd, address, size) != 0 && errno != EINPROGRESS) ||
-        !(one = malloc(sizeof *one))) {
+    bool calling = fd >= 0 && (connect(fd, address, size) == 0 || errno == EINPROGRESS);
+    call *one = calling ? malloc(sizeof *one) : NULL;
+    if (!one) {
         int error = errno;
         tow_socket_close(&fd);
         return error;

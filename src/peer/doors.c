@@ -219,7 +219,9 @@ tow_status tow_roster_listen(tow_roster *roster, const char *address, tow_listen
     *made = (tow_listener){.roster = roster, .references = 2};
     status = tow_random(&made->id, sizeof made->id);
     made->id |= 1; /* 0 stands for none. */
-    if (status == TOW_OK && (status = tow_engine_enter(roster->engine)) == TOW_OK) {
+    if (status == TOW_OK)
+        status = tow_engine_enter(roster->engine);
+    if (status == TOW_OK) {
         status = open_listener(roster, &places, &own, made);
         tow_engine_unlock(roster->engine);
     }
@@ -242,6 +244,15 @@ static bool listens_on_loopback_alone(const tow_roster *roster)
     return any;
 }
 
+static void close_address_doors(tow_roster *roster)
+{
+    TOW_LIST_EACH (entry, &roster->doors) {
+        tow_door *door = TOW_OWNER(entry, tow_door, link);
+        if (!door->local && !door->listener)
+            close_door(door);
+    }
+}
+
 static tow_status make_address(tow_roster *roster)
 {
     tow_places own = {0};
@@ -262,8 +273,8 @@ static tow_status make_address(tow_roster *roster)
         else if (status == TOW_CONNECT_ERROR && errno != EADDRINUSE)
             status = TOW_OK; /* An IPv6 address is listed before it can be used. */
     }
-    for (size_t i = 0; status != TOW_OK && i < address.places.count; i++)
-        close_door(TOW_OWNER(roster->doors.prev, tow_door, link));
+    if (status != TOW_OK)
+        close_address_doors(roster);
     memcpy(address.secret, roster->secret, sizeof address.secret);
     if (status == TOW_OK)
         roster->address_size = tow_address_encode(&address, roster->address);

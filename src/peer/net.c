@@ -168,29 +168,31 @@ tow_status tow_place_interface(const tow_place *place, char name[IF_NAMESIZE])
     return TOW_OK;
 }
 
-/* Connecting a datagram socket asks the routing table, and sends nothing. */
-static void find_default_routes(tow_places *routed)
+/* The interface of the first default route: IPv4's, or else IPv6's. Empty if there is none. */
+static void find_default_route(char name[IF_NAMESIZE])
 {
-    static const tow_target examples[] = {{"192.0.2.1", 9}, {"2001:db8:ffff::1", 9}};
-    routed->count = 0;
-    for (size_t i = 0; i < TOW_COUNT(examples); i++) {
-        tow_places far;
-        tow_place ours;
-        if (tow_target_resolve(&examples[i], true, &far) != TOW_OK || !far.count)
-            continue;
-        int fd = socket(far.at->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-        if (fd < 0)
-            continue;
-        if (connect(fd, &far.at->any, tow_place_size(far.at)) == 0 &&
-            tow_socket_end(fd, true, &ours))
-            add(routed, &ours);
-        close(fd);
+    char line[256], to[33], prefix[9];
+    for (int v6 = 0; v6 < 2; v6++) {
+        FILE *table =
+            fopen(v6 ? "/proc/thread-self/net/ipv6_route" : "/proc/thread-self/net/route", "re");
+        bool found = false;
+        while (table && !found && fgets(line, sizeof line, table)) {
+            int fields =
+                v6 ? sscanf(line, "%32s %8s %*s %*s %*s %*s %*s %*s %*s %15s", to, prefix, name)
+                   : sscanf(line, "%15s %32s %*s %*s %*s %*s %*s %8s", name, to, prefix);
+            found = fields == 3 && !prefix[strspn(prefix, "0")] && strcmp(name, "lo") != 0;
+        }
+        if (table)
+            (void)fclose(table);
+        if (found)
+            return;
     }
+    *name = '\0';
 }
 
 /* Lower is better; -1 is of no use. */
-static int rank_of(const tow_config *config, const struct ifaddrs *interface,
-                   const tow_places *routed, tow_place *place)
+static int rank_of(const tow_config *config, const struct ifaddrs *interface, const char *routed,
+                   tow_place *place)
 {
     if (!(interface->ifa_flags & IFF_UP) || !take(interface->ifa_addr, place))
         return -1;
@@ -200,24 +202,23 @@ static int rank_of(const tow_config *config, const struct ifaddrs *interface,
     if (!tow_config_allows(config, interface->ifa_name) ||
         (v6 && IN6_IS_ADDR_LINKLOCAL(&place->v6.sin6_addr)))
         return -1;
-    for (size_t i = 0; i < routed->count; i++)
-        if (same_host(&routed->at[i], place))
-            return 1 + v6;
+    if (!strcmp(interface->ifa_name, routed))
+        return 1 + v6;
     return interface->ifa_flags & IFF_RUNNING ? 3 + v6 : 5;
 }
 
 tow_status tow_host_places(const tow_config *config, tow_places *places)
 {
     struct ifaddrs *all;
-    tow_places routed;
+    char routed[IF_NAMESIZE];
     if (getifaddrs(&all) != 0)
         return tow_fail_errno("list the network interfaces");
-    find_default_routes(&routed);
+    find_default_route(routed);
     places->count = 0;
     for (int rank = 0; rank <= 5; rank++) {
         for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
             tow_place place;
-            if (rank_of(config, each, &routed, &place) == rank && (rank || !places->count))
+            if (rank_of(config, each, routed, &place) == rank && (rank || !places->count))
                 add(places, &place);
         }
     }

@@ -147,9 +147,12 @@ static tow_status answer(visitor *guest)
     }
     int socket = shake->source.fd;
     tow_peer *peer;
-    if ((status = check_room(shake)) != TOW_OK ||
-        (status = tow_shake_prepare(shake, request)) != TOW_OK ||
-        (status = tow_shake_conclude(shake, &meeting, &peer)) != TOW_OK)
+    status = check_room(shake);
+    if (status == TOW_OK)
+        status = tow_shake_prepare(shake, request);
+    if (status == TOW_OK)
+        status = tow_shake_conclude(shake, &meeting, &peer);
+    if (status != TOW_OK)
         return status;
     tow_greeting greeting = introduce(roster, TOW_ANSWER, peer->link->card_size);
     tow_greeting_sign(&greeting, &shake->transcript,
@@ -218,6 +221,8 @@ static void receive(const tow_door *door, int socket)
     }
 }
 
+/* The analyzer cannot see that a visitor leaves the list before it is freed. */
+// NOLINTBEGIN(clang-analyzer-unix.Malloc)
 static visitor *find_loiterer(const tow_roster *roster)
 {
     uint64_t now = tow_now();
@@ -228,6 +233,8 @@ static visitor *find_loiterer(const tow_roster *roster)
     }
     return NULL;
 }
+
+// NOLINTEND(clang-analyzer-unix.Malloc)
 
 static int accept_on(const tow_door *door)
 {

@@ -120,7 +120,7 @@ def remote_responder(address: str, transports: str | None) -> Iterator[towline.P
 
 
 def measure_all(peer: towline.Peer, cases: list[Case], seconds: float) -> list[Result]:
-    results = []
+    results: list[Result] = []
     # Redrawn only between cases: a thread that did it would take time from the measurement.
     with Progress(
         BarColumn(),

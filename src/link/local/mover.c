@@ -209,7 +209,8 @@ TOW_APART unsigned tow_mover_poll(tow_local *local)
     tow_transfer *transfer = first_of(&local->reading);
     if (transfer && !local->source_gone && !tow_engine_satisfied(local->link.engine))
         found |= pull(local, transfer);
-    if (!found && (transfer = transfer_to_share(local)))
+    transfer = found ? NULL : transfer_to_share(local);
+    if (transfer)
         found = share(local, transfer);
     return found | TOW_EXPECTING;
 }

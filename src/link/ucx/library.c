@@ -117,7 +117,8 @@ static tow_status open_library(const tow_config *config, const char *present, vo
                         "UCX of %s. Unset it, or give both the same UCX",
                         path, present);
     /* By its soname, since a wheel holds one library as several files. */
-    if (present && (*library = dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD)))
+    *library = present ? dlopen("libucp.so.0", RTLD_NOW | RTLD_NOLOAD) : NULL;
+    if (*library)
         return TOW_OK;
     if (present && !path && strrchr(present, '/')) {
         tow_format(beside, sizeof beside, "%.*s/libucp.so.0",
