@@ -15,7 +15,9 @@ import towline
 
 COMMANDS = {
     "bench": ("towline._bench.command", "measure latency and speed between two processes"),
+    "compat": ("towline.compat._command", "run a Starway or UCX-Py program on towline"),
 }
+RUN_A_PROGRAM = {"compat"}  # Options that follow the program's name are its own.
 
 FAILED = 1
 WRONG_USAGE = 2
@@ -53,7 +55,8 @@ def dispatch(arguments: Sequence[str]) -> int:
     command = importlib.import_module(COMMANDS[name][0])
     parser = Parser(prog=f"towline {name}")
     command.configure(parser)
-    return int(command.run(parser.parse_intermixed_args(arguments[1:])))
+    parse = parser.parse_args if name in RUN_A_PROGRAM else parser.parse_intermixed_args
+    return int(command.run(parse(arguments[1:])))
 
 
 def complain(problem: object, status: int) -> int:

@@ -35,7 +35,9 @@ def pytest_collection_finish():
 def pytest_pyfunc_call(pyfuncitem):
     if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
         return None
-    asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}))
+    asyncio.run(
+        test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})
+    )
     return True
 
 
@@ -44,4 +46,6 @@ def _environment(request, monkeypatch):
     """Keeps traffic on loopback, and lets new interpreters import what the test does."""
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setenv("UCXPY_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([*LAYERS, str(request.path.parent)]), prepend=os.pathsep)
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([*LAYERS, str(request.path.parent)]), prepend=os.pathsep
+    )
