@@ -2,6 +2,7 @@
 #
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests (ARGS are passed to pytest)
+#   make test-peers  the layers' tests, on the real libraries (LIBRARIES="starway ucp")
 #   make soak      the chaos test, for MINUTES
 #   make lint      formatters, linters and the type checker
 #   make format    rewrite the code as the formatters want it
@@ -9,6 +10,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MINUTES ?= 20
+LIBRARIES ?= starway ucp
 BUILD := build/c
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -22,7 +24,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
-.PHONY: demo test test-c test-python soak lint format configure clean
+.PHONY: demo test test-c test-python test-peers soak lint format configure clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -42,6 +44,16 @@ test-python: $(VENV)/.tools $(VENV)/.installed
 	    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
 	    $(PYTEST) -m each_ucx -k 'not shm and not ring'; \
 	fi
+
+# Each library has an environment of its own, and a network with only lo. Starway needs a newer
+# UCX than Debian's.
+test-peers: $(LIBRARIES:%=build/real-%/.installed)
+	for library in $(LIBRARIES); do \
+	    REAL_LIBRARY=$$library STARWAY_USE_SYSTEM_UCX=false \
+	    unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+	    build/real-$$library/bin/python -m pytest -m 'not ours' \
+	        tests/compat/test_$$library*.py $(ARGS) || exit; \
+	done
 
 soak: $(VENV)/.tools $(VENV)/.installed
 	TOWLINE_SOAK=$(MINUTES) $(PYTEST) --capture=no tests/test_chaos.py::test_chaos
@@ -75,3 +87,9 @@ $(VENV)/.installed: $(SOURCES) | $(VENV)/pyvenv.cfg
 $(VENV)/.tools: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(PIP) '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# towline is there for the tests' harness.
+build/real-%/.installed: tests/compat/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check '.[test]' -r $<
+	touch $@

@@ -42,8 +42,13 @@ class Server(Worker):
 
     def _accept_next(self, node: towline.Node) -> None:
         alive = weakref.ref(self)
+
+        def admit(_: object) -> None:
+            if server := alive():
+                server._admit(node)
+
         self._accepting = node.accept()
-        self._accepting.on_done(lambda _: (server := alive()) and server._admit(node))
+        self._accepting.on_done(admit)
 
     def _admit(self, node: towline.Node) -> None:
         """Lists the clients that have arrived. Whichever thread comes first does it."""
