@@ -16,6 +16,7 @@ import towline
 COMMANDS = {
     "bench": ("towline._bench.command", "measure latency and speed between two processes"),
     "compat": ("towline.compat._command", "run a Starway or UCX-Py program on towline"),
+    "doctor": ("towline._doctor", "say what works here, what is in the way and how to cure it"),
 }
 RUN_A_PROGRAM = {"compat"}  # Options that follow the program's name are its own.
 
