@@ -1,0 +1,208 @@
+"""The asyncio interface's endpoints and listeners."""
+
+import asyncio
+import contextlib
+import operator
+import struct
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import towline
+from towline.compat.ucp._libs._inflow import AM, SPACE
+from towline.compat.ucp._libs._request import Function, length_mismatch, receive_error
+from towline.compat.ucp._libs.arr import _memory
+from towline.compat.ucp._libs.exceptions import UCXBaseException, UCXCanceled, UCXError
+from towline.compat.ucp._libs.ucx_api import UCXEndpoint, UCXListener
+from towline.compat.ucp._tags import digest
+
+if TYPE_CHECKING:
+    from towline.compat.ucp.core import ApplicationContext
+
+_SIZE = struct.Struct("Q")
+
+
+class Listener:
+    """Closing it, or dropping it, spares the endpoints that it has made."""
+
+    def __init__(self, listener: UCXListener, ctx: "ApplicationContext") -> None:
+        self.ip, self.port = listener.ip, listener.port
+        self._listener = listener
+        self._ctx = ctx
+
+    def closed(self) -> bool:
+        return not self._listener.initialized
+
+    def close(self) -> None:
+        self._listener.close()
+
+
+class Endpoint:
+    """A connection. One that was made from a worker's address has no private tags."""
+
+    def __init__(
+        self, endpoint: UCXEndpoint, ctx: "ApplicationContext", tags: dict[str, int]
+    ) -> None:
+        self._ep, self._ctx, self._tags = endpoint, ctx, tags
+        self._connection = endpoint._connection
+        assert self._connection.peer
+        self._peer = self._connection.peer
+        self._received = 0
+        self._close_after: int | None = None
+        self._am_turn = asyncio.Lock()
+
+    @property
+    def uid(self) -> int:
+        return self._ep.handle
+
+    def closed(self) -> bool:
+        """Whether either side has closed."""
+        return self._connection.ended
+
+    def abort(self) -> None:
+        """Closes, without a turn of the loop."""
+        self._connection.close()
+
+    async def close(self) -> None:
+        """Closes. The peer can still receive all that was sent."""
+        try:
+            with contextlib.suppress(towline.Error):
+                if flush := self._connection.start_last_flush():
+                    await flush
+        finally:
+            closing = self._connection.start_closing()
+        with contextlib.suppress(towline.Error):
+            if closing:
+                await closing
+        await asyncio.sleep(0)  # Tasks that were receiving hear of it before we return.
+
+    async def send(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
+        """Sends with this connection's private tag, mixed with `tag`; or with `tag` alone."""
+        if self._connection.ended:
+            raise self._connection.error("Send")
+        if tag is None or not force_tag:
+            tag = self._private("msg_send", tag)
+        try:
+            await self._peer.send(_memory(buffer), tag=tag)
+        except towline.Error as error:
+            raise self._send_error(f"[Send] ep: {self.uid:#x}, tag: {tag:#x}", error) from None
+
+    async def recv(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
+        """Fills `buffer` with a message of exactly its size. Tags are as for send()."""
+        connection, memory = self._connection, _memory(buffer, writable=True)
+        raw = force_tag and tag is not None
+        tag = operator.index(tag) if raw else self._private("msg_recv", tag)
+        # Only this peer knows the private tag, and a receive from a peer ends when that does.
+        source = connection.hub.node if raw else self._peer
+        if connection.ended and not source.probe(tag=tag):
+            raise connection.error("Recv")
+        op = source.recv(memory, tag=tag, discard=True)
+        if raw:
+            self._ctx.driver.attach()
+            connection.receives.add(op)
+        try:
+            size = (await op).size
+        except towline.Error as error:
+            connection.inflow.pump()
+            raise receive_error(self._recv_name(tag), error) from None
+        finally:
+            if raw:
+                connection.receives.discard(op)
+        if size != memory.nbytes:
+            raise length_mismatch(self._recv_name(tag), size, memory.nbytes)
+        self._count_receive()
+
+    async def send_obj(self, obj: Any, tag: Hashable = None) -> None:
+        """Sends a buffer's size and then the buffer. Nothing is pickled."""
+        memory = _memory(obj)
+        await self.send(_SIZE.pack(memory.nbytes), tag)
+        await self.send(memory, tag)
+
+    async def recv_obj(
+        self, tag: Hashable = None, allocator: Callable[[int], Any] = bytearray
+    ) -> Any:
+        """Gives `allocator(size)`, filled with what send_obj() sent."""
+        size = bytearray(_SIZE.size)
+        await self.recv(size, tag)
+        obj = allocator(*_SIZE.unpack(size))
+        await self.recv(obj, tag)
+        return obj
+
+    async def am_send(self, buffer: Any) -> None:
+        self._ep.raise_on_error()
+        try:
+            await self._peer.send(_memory(buffer), tag=self._connection.own_id | AM, space=SPACE)
+        except towline.Error as error:
+            raise self._send_error(f"[AM Send] ep: {self.uid:#x}", error) from None
+
+    async def am_recv(self) -> Any:
+        """The next active message, in an object from the registered allocator."""
+        inflow = self._connection.inflow
+        if not inflow.messages:
+            self._ep.raise_on_error()
+            self._ctx.driver.attach()
+        # One task at a time awaits the connection's op, since a task's cancel reaches all who do.
+        async with self._am_turn:
+            while not inflow.messages:
+                if inflow.op is None:
+                    raise UCXCanceled(f"<am_recv> ep: {self.uid:#x}: the endpoint has closed")
+                with contextlib.suppress(towline.Error):
+                    await inflow.op
+                inflow.pump()
+            obj, error = inflow.messages.popleft()
+        if error:
+            raise error
+        self._count_receive()
+        return obj
+
+    async def flush(self) -> None:
+        self._ep.raise_on_error()
+        try:
+            await self._peer.flush()
+        except towline.Error as error:
+            raise self._send_error("flush", error) from None
+
+    def close_after_n_recv(self, n: int, count_from_ep_creation: bool = False) -> None:
+        """Closes once `n` more receives have finished, or `n` in all."""
+        if self._close_after is not None:
+            raise UCXError(f"close_after_n_recv has already been set to: {self._close_after}")
+        total = n if count_from_ep_creation else n + self._received
+        if total < self._received:
+            raise UCXError(
+                f"`n` cannot be less than current recv_count: {total} < {self._received}"
+            )
+        if total == self._received:
+            self.abort()
+        else:
+            self._close_after = total
+
+    def set_close_callback(self, callback_func: Function) -> None:
+        """callback_func() runs once, whichever side closes."""
+        self._ep.set_close_callback(callback_func)
+
+    def get_ucp_endpoint(self) -> int:
+        return self._ep.handle
+
+    def get_ucp_worker(self) -> int:
+        return self._ctx.worker.handle
+
+    def ucx_info(self) -> str:
+        return self._ep.info()
+
+    def _private(self, direction: str, tag: Hashable) -> int:
+        if not self._tags:
+            raise TypeError(
+                "an endpoint made from a worker's address needs a tag and force_tag=True"
+            )
+        return self._tags[direction] if tag is None else self._tags[direction] ^ digest(tag)
+
+    def _count_receive(self) -> None:
+        self._received += 1
+        if self._received == self._close_after:
+            self.abort()
+
+    def _recv_name(self, tag: int) -> str:
+        return f"[Recv #{self._received:03}] ep: {self.uid:#x}, tag: {tag:#x}"
+
+    def _send_error(self, name: str, cause: Exception) -> UCXBaseException:
+        self._connection.inflow.pump()
+        return self._connection.error(name, cause)

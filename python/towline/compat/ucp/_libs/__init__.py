@@ -1,0 +1,1 @@
+"""UCX-Py's low-level interface. Programs import these modules, despite the underscore."""

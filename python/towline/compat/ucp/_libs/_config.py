@@ -1,0 +1,50 @@
+"""UCX's settings, read without starting UCX."""
+
+import functools
+import os
+import re
+from collections.abc import Mapping
+
+from towline.compat.ucp._libs.exceptions import UCXConfigError
+
+_SIZE = r"auto|inf|\d+ ?([kmgt]b?|b)?", "a size, such as 8K"
+_SIZES = rf"(\w+:)?({_SIZE[0]})(,(\w+:)?({_SIZE[0]}))*", _SIZE[1]
+_COUNT = r"auto|inf|\d+", "a number"
+_NAMES = r".+", "a list of names"
+
+# The settings that programs commonly set or read, with UCX's default and the form of a value.
+_KNOWN = {
+    "TLS": ("all", _NAMES),
+    "NET_DEVICES": ("all", _NAMES),
+    "SEG_SIZE": ("8K", _SIZE),
+    "BCOPY_THRESH": ("auto", _SIZE),
+    "ZCOPY_THRESH": ("auto", _SIZE),
+    "RNDV_THRESH": ("auto", _SIZES),
+    "RNDV_SCHEME": ("auto", _NAMES),
+    "MAX_EAGER_RAILS": ("1", _COUNT),
+    "MAX_RNDV_RAILS": ("2", _COUNT),
+}
+
+
+def read(options: Mapping[str, object]) -> dict[str, str]:
+    """The defaults, then the environment, then `options`."""
+    config = {name: default for name, (default, _) in _KNOWN.items()}
+    config |= {name[4:]: text for name, text in os.environ.items() if name[:4] == "UCX_" and text}
+    config |= {name: str(value) for name, value in options.items()}
+    for name, (_, (pattern, form)) in _KNOWN.items():
+        if not re.fullmatch(pattern, config[name].strip(), re.IGNORECASE):
+            raise UCXConfigError(f"the UCX setting {name} must be {form}, not {config[name]!r}")
+    return config
+
+
+def get_current_options() -> dict[str, str]:
+    return read({})
+
+
+@functools.cache
+def get_ucx_version() -> tuple[int, int, int]:
+    """That of the UCX which is installed with towline."""
+    from importlib.metadata import version  # Too slow for every program to pay.
+
+    major, minor, release = [*re.findall(r"\d+", version("libucx-cu12")), "0"][:3]
+    return int(major), int(minor), int(release)

@@ -1,0 +1,171 @@
+"""What stands behind an endpoint: a peer, once there is one, and the receives tied to its fate."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import towline
+from towline import Op, Peer
+from towline.compat.ucp._libs._hub import PATIENCE, Hub
+from towline.compat.ucp._libs._inflow import Inflow
+from towline.compat.ucp._libs._request import Function, UCXRequest, call
+from towline.compat.ucp._libs.exceptions import (
+    UCXBaseException,
+    UCXCanceled,
+    UCXCloseError,
+    UCXConnectionReset,
+    UCXError,
+)
+
+Start: TypeAlias = Callable[[Peer], Op[None]]
+
+
+class Connection:
+    """`remote_id` is that of the worker whose address it was made from, and otherwise 0."""
+
+    def __init__(
+        self, hub: Hub, peer: Peer | Op[Peer], error_handling: bool, remote_id: int = 0
+    ) -> None:
+        self.hub, self.remote_id = hub, remote_id
+        self.own_id = hub.id if remote_id else 0
+        self.peer: Peer | None = None
+        self.opening: Op[Peer] | None = None
+        self.backlog: list[Callable[[], object]] = []  # Runs once `opening` has ended.
+        self.inflow = Inflow(hub, self._lose)
+        self.receives: set[Op[towline.Message]] = set()
+        self.ended = False  # As far as the program has been told.
+        self.closed = False
+        self.on_close: Function | None = None
+        self._error_handling = error_handling
+        self._loss: Exception | None = None
+        hub.connections.add(self)
+        if isinstance(peer, Peer):
+            self._adopt(peer)
+        else:
+            self.opening = peer
+            hub.watch(peer, self.opened)
+
+    def opened(self, op: Op[Peer]) -> None:
+        if self.opening is None:
+            return
+        self.opening = None
+        self.hub.pending.pop(op, None)
+        error = op.exception()
+        if error is None:
+            self._adopt(op.result())
+        self._loss = error
+        backlog, self.backlog = self.backlog, []
+        for work in backlog:
+            work()
+        if error:
+            self._lose(error)
+
+    def error(self, name: str = "Endpoint", cause: Exception | None = None) -> UCXBaseException:
+        """For a send that failed with `cause`, or for using a connection that has ended."""
+        cause = cause or self._loss
+        match cause:
+            case None:
+                return UCXCloseError(f"<{name}>: Endpoint closed")
+            case towline.Cancelled() | towline.Closed():
+                return UCXCanceled(f"<{name}>: {cause}")
+            case towline.PeerLost() if not self.remote_id:
+                return UCXConnectionReset(f"<{name}>: Connection reset by remote peer: {cause}")
+            case towline.PeerLost() | towline.Timeout():
+                return UCXError(f"<{name}>: Endpoint timeout: {cause}")
+        return UCXError(f"<{name}>: Destination is unreachable: {cause}")
+
+    def follow(self, op: Op[None], request: UCXRequest, handle: object) -> None:
+        """Ends the request with the op, and keeps the endpoint from being collected until then."""
+
+        def end(op: Op[None], handle: object = handle) -> None:
+            error = op.exception()
+            request._end(error and self.error(request.info["name"], error))
+
+        self.hub.watch(op, end)
+
+    def postpone(self, start: Start, request: UCXRequest, handle: object) -> None:
+        """Starts a send or a flush for which there is no peer yet."""
+
+        def work() -> None:
+            try:
+                if self.peer is None:
+                    raise self.error(request.info["name"])
+                self.follow(start(self.peer), request, handle)
+            except Exception as error:
+                self.hub.later(lambda error=error: request._end(error))  # type: ignore[misc]
+
+        if self.opening:
+            self.backlog.append(work)
+        else:
+            work()
+
+    def expect_receive(self) -> None:
+        if self.closed:
+            raise self.error()
+        if self.ended:
+            self.hub.failed.add(self)
+
+    def cancel_receives(self) -> int:
+        receives, self.receives = self.receives, set()
+        return sum(op.cancel() for op in receives) + self.inflow.cancel_waiters()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Returns once the peer has what was sent, or has failed to answer."""
+        if self.closed:
+            return
+        if opening := self.opening:
+            with contextlib.suppress(towline.Error):
+                towline.gather([opening], timeout=timeout).wait()
+            self.opened(opening)
+        with contextlib.suppress(towline.Error):
+            if flush := self.start_last_flush():
+                flush.wait()
+        with contextlib.suppress(towline.Error):
+            if closing := self.start_closing(timeout):
+                closing.wait()
+
+    def start_last_flush(self) -> Op[None] | None:
+        """Lets the receives that the peer has posted claim their large messages."""
+        return self.peer.flush(timeout=PATIENCE) if self.peer and self.peer.alive else None
+
+    def start_closing(self, timeout: float | None = None) -> Op[None] | None:
+        if self.closed:
+            return None
+        self.closed = self.ended = True
+        self.hub.connections.discard(self)
+        self.hub.failed.discard(self)
+        self.inflow.stop()
+        # Closing a peer that has left would drop its messages, which are the worker's.
+        closing = self.peer.close(timeout=timeout) if self.peer and self.peer.alive else None
+        if self.remote_id and self.peer:
+            self._departure.cancel()
+        self.cancel_receives()
+        self.announce_end()
+        return closing
+
+    def announce_end(self) -> None:
+        function, self.on_close = self.on_close, None
+        if function:
+            call(function, ())
+
+    def _adopt(self, peer: Peer) -> None:
+        self.peer = peer
+        self.inflow.start(self.hub.node if self.remote_id else peer, self.remote_id)
+        if self.remote_id:
+            self._departure = peer.closed()
+            self.hub.watch(self._departure, self._departed)
+
+    def _departed(self, op: Op[Any]) -> None:
+        if op.exception() is None:
+            self.inflow.pump()
+            self.inflow.stop()
+            self._lose(towline.PeerLost("the worker at that address has gone"))
+
+    def _lose(self, cause: Exception) -> None:
+        if self.closed:
+            return
+        self._loss = cause
+        if self._error_handling:
+            self.ended = True
+            self.hub.failed.add(self)
+            self.announce_end()

@@ -1,0 +1,123 @@
+"""What stands behind a worker.
+
+towline advances by itself, but a UCX-Py program hears of nothing outside its own calls. So each op
+that somebody cares about waits here with a handler, which runs in progress().
+
+The objects that programs hold are handles: they refer to a Hub or a Connection, and never the
+other way round, so that dropping one closes it at once.
+"""
+
+import contextlib
+import os
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import towline
+from towline import Op
+
+if TYPE_CHECKING:
+    from towline.compat.ucp._libs._connection import Connection
+
+Handler: TypeAlias = Callable[[Op[Any]], object]
+
+PATIENCE = 1.0  # Seconds that a collected object waits for its peers.
+
+
+class Hub:
+    def __init__(self, node: towline.Node) -> None:
+        self.node = node
+        self.id = (secrets.randbits(62) | 1 << 62) << 1  # Even, and not 0: see _inflow.py.
+        self.closed = False
+        self.pending: dict[Op[Any], Handler] = {}
+        self.listeners: dict[towline.Listener | None, Callable[[towline.Peer], object]] = {}
+        self.connections: set[Connection] = set()
+        self.failed: set[Connection] = set()  # Those that may have receives to cancel.
+        self.allocator: Callable[[int], Any] = bytearray
+        self.nudge: Callable[[], object] = lambda: None  # Told that there is more to look after.
+        self._later: deque[Callable[[], object]] = deque()
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._accept()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is the child of a fork, which must leave its parent's peers alone."""
+        return os.getpid() != self._process
+
+    def watch(self, op: Op[Any], handler: Handler) -> None:
+        self.pending[op] = handler
+        self.nudge()
+
+    def later(self, work: Callable[[], object]) -> None:
+        self._later.append(work)
+        self.nudge()
+
+    def progress(self) -> None:
+        self._thread = threading.get_ident()
+        self._accepting.poll()
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        # Ops end while we look. Going from the newest, none is seen before one that it followed.
+        ended = list(filter(Op.done, reversed(list(self.pending))))
+        for op in reversed(ended):
+            if handler := self.pending.pop(op, None):
+                handler(op)
+        for _ in range(len(self._later)):
+            if self._later:
+                self._later.popleft()()
+
+    def cancel_failed(self) -> int:
+        count = 0
+        while self.failed:
+            count += self.failed.pop().cancel_receives()
+        if count:
+            self.dispatch()
+        return count
+
+    def collect(self, close: Callable[[float], object]) -> None:
+        """Closes what the program has dropped. The collector may run on any thread."""
+        if self.inherited:
+            return
+        if threading.get_ident() == self._thread:
+            close(PATIENCE)
+        else:
+            self.later(lambda: close(PATIENCE))
+
+    def close(self, timeout: float | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self.listeners.clear()
+        for connection in list(self.connections):
+            connection.close(timeout)
+        self.close_node(timeout)
+        self.dispatch()
+
+    def close_node(self, timeout: float | None) -> None:
+        with contextlib.suppress(towline.Error):
+            self.node.close(timeout=timeout).wait()
+
+    def abandon(self) -> None:
+        """Closes a worker that was collected. Nobody will call progress() again."""
+        self.collect(self.close)
+        self.close_node(PATIENCE)
+
+    def _accept(self) -> None:
+        self._accepting = self.node.accept()
+        self.watch(self._accepting, self._welcome)
+
+    def _welcome(self, op: Op[towline.Peer]) -> None:
+        # A peer that came by our address needs no endpoint here: node.recv() takes its messages.
+        while op.done() and op.exception() is None:
+            peer = op.result()
+            self._accept()
+            if welcome := self.listeners.get(peer.listener):
+                welcome(peer)
+            elif peer.listener:
+                peer.close().on_done(Op.exception)
+            op = self._accepting
+            if not op.done() or not self.pending.pop(op, None):
+                return

@@ -1,0 +1,126 @@
+"""Active messages and streams, on their way in.
+
+Every tag is the program's, so these travel in a tag space of their own. There the lowest bit of a
+tag tells the two apart. The rest is 0, or between worker addresses the sender's id: each side has
+then made its own connection, and receives from the other's.
+
+UCX takes both kinds without waiting to be asked, so one receive is always posted. It is empty, and
+learns the next message's size by being too short; the next one fills an object of that size.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import towline
+from towline import Op
+from towline.compat.ucp._libs._hub import Hub
+from towline.compat.ucp._libs._request import Args, Function, Kwargs, UCXRequest, call
+from towline.compat.ucp._libs.arr import _bytes, _memory
+from towline.compat.ucp._libs.exceptions import UCXCanceled, UCXError
+
+SPACE = 1
+AM, STREAM, GREETING = 0, 1, 2
+_EITHER = 2**64 - 2
+_NO_ROOM = bytearray()
+
+
+class Inflow:
+    def __init__(self, hub: Hub, dried_up: Callable[[Exception], object]) -> None:
+        self.op: Op[towline.Message] | None = None  # None while nothing can come.
+        self.messages: deque[tuple[Any, UCXError | None]] = deque()
+        self.message_waiters: deque[tuple[Function, Args, Kwargs]] = deque()
+        self.stream_waiters: deque[tuple[memoryview, UCXRequest]] = deque()
+        self._stream = bytearray()
+        self._hub, self._dried_up = hub, dried_up
+        self._target: Any = None  # What `op` fills.
+        self._stopped = False
+
+    def start(self, source: towline.Peer | towline.Node, sender: int) -> None:
+        self._source, self._sender = source, sender
+        self._knock()
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self.op:
+            self.op.cancel()
+
+    def pump(self, _: object = None) -> None:
+        """Takes all that has come, and serves those who wait for it."""
+        while (op := self.op) and op.done():
+            self._hub.pending.pop(op, None)
+            self.op = None
+            error = op.exception()
+            if error is None:
+                self._keep(op.result())
+                self._knock()
+            elif isinstance(error, towline.Truncated):
+                self._fetch()
+            elif isinstance(error, towline.PeerLost) and isinstance(self._source, towline.Peer):
+                self.serve()
+                self._dried_up(error)
+            elif not isinstance(error, towline.Closed):
+                self._knock()
+        self.serve()
+
+    def serve(self) -> None:
+        while self.messages and self.message_waiters:
+            function, args, kwargs = self.message_waiters.popleft()
+            call(function, self.messages.popleft(), args, kwargs)
+        while self.stream_waiters and len(self.stream_waiters[0][0]) <= len(self._stream):
+            into, request = self.stream_waiters.popleft()
+            with memoryview(self._stream) as stream:
+                into[:] = stream[: len(into)]
+            del self._stream[: len(into)]
+            request._end(None)
+
+    def cancel_waiters(self) -> int:
+        self.serve()
+        messages, self.message_waiters = self.message_waiters, deque()
+        streams, self.stream_waiters = self.stream_waiters, deque()
+        for function, args, kwargs in messages:
+            call(function, (None, UCXCanceled("<am_recv>: the endpoint has closed")), args, kwargs)
+        for _, request in streams:
+            request._end(UCXCanceled(f"<{request.info['name']}>: the endpoint has closed"))
+        return len(messages) + len(streams)
+
+    def _post(self, op: Op[towline.Message], target: Any) -> None:
+        self.op, self._target = op, target
+        self._hub.watch(op, self.pump)
+
+    def _knock(self) -> None:
+        if not self._stopped:
+            op = self._source.recv(_NO_ROOM, tag=self._sender, mask=_EITHER, space=SPACE)
+            self._post(op, None)
+
+    def _fetch(self) -> None:
+        if found := self._source.probe(tag=self._sender, mask=_EITHER, space=SPACE):
+            if made := self._allocate(found):
+                self._post(found.peer.recv(made[1], tag=found.tag, space=SPACE), made[0])
+                return
+            found.peer.recv(_NO_ROOM, tag=found.tag, space=SPACE, discard=True).exception()
+        self._knock()
+
+    def _allocate(self, message: towline.Message) -> tuple[Any, Any] | None:
+        """An object for the message, and its memory. A failure is queued in the message's place."""
+        try:
+            target = (bytearray if message.tag & STREAM else self._hub.allocator)(message.size)
+            return target, _memory(target, message.size, writable=True)
+        except Exception as cause:
+            error = UCXError(f"<am_recv>: the allocator failed for {message.size} bytes: {cause!r}")
+            error.__cause__ = cause
+            self.messages.append((None, error))
+            return None
+
+    def _keep(self, message: towline.Message) -> None:
+        target = self._target
+        # It was empty, or came in place of a longer one whose send was cancelled.
+        if target is None or message.size < message.data.nbytes:
+            if not (made := self._allocate(message)):
+                return
+            target = made[0]
+            _bytes(made[1])[:] = _bytes(message.data)[: message.size]
+        if message.tag & STREAM:
+            self._stream += target
+        else:
+            self.messages.append((target, None))

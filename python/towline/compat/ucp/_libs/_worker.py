@@ -1,0 +1,217 @@
+"""Contexts, workers, addresses and listeners."""
+
+import enum
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import towline
+from towline.compat._settings import node_options
+from towline.compat.ucp._libs import _config
+from towline.compat.ucp._libs._hub import Hub
+from towline.compat.ucp._libs._request import Args, Function, Kwargs, UCXRequest, call
+from towline.compat.ucp._libs.exceptions import UCXCloseError, UCXConfigError, UCXError
+
+
+class Feature(enum.Enum):
+    TAG = 1
+    RMA = 2
+    AMO32 = 4
+    AMO64 = 8
+    WAKEUP = 16
+    STREAM = 32
+    AM = 64
+
+
+class AllocatorType(enum.Enum):
+    HOST = 0
+    CUDA = 1
+    UNSUPPORTED = -1
+
+
+_USUAL_FEATURES = (Feature.TAG, Feature.WAKEUP, Feature.STREAM, Feature.AM, Feature.RMA)
+
+
+class UCXContext:
+    """The settings and features that its workers get."""
+
+    def __init__(
+        self,
+        config_dict: Mapping[str, object] = {},
+        feature_flags: Iterable[Feature] = _USUAL_FEATURES,
+    ) -> None:
+        self._config = _config.read(config_dict)
+        try:
+            self._node_options = node_options({name: self._config[name] for name in config_dict})
+        except ValueError as error:
+            raise UCXConfigError(str(error)) from None
+        self._features = tuple(map(Feature, feature_flags))
+        self._workers: weakref.WeakSet[UCXWorker] = weakref.WeakSet()
+        self.initialized = True
+
+    @property
+    def handle(self) -> int:
+        return id(self)
+
+    def get_config(self) -> dict[str, str]:
+        return dict(self._config)
+
+    def info(self) -> str:
+        features = ", ".join(feature.name for feature in self._features)
+        return f"UCP context on towline {towline.__version__}, with {features}: {self._config}"
+
+    def close(self) -> None:
+        self.initialized = False
+        for worker in list(self._workers):
+            worker.close()
+
+
+class UCXAddress(bytes):
+    """Enough to reach a worker: its id in 8 bytes, then its node's address."""
+
+    @classmethod
+    def from_buffer(cls, buffer: Any) -> Self:
+        return cls(memoryview(buffer))
+
+    @classmethod
+    def from_worker(cls, worker: "UCXWorker") -> Self:
+        hub = worker._open()
+        try:
+            return cls(hub.id.to_bytes(8) + hub.node.address)
+        except towline.Error as error:
+            raise UCXError(str(error)) from error
+
+    @property
+    def length(self) -> int:
+        return len(self)
+
+    def __repr__(self) -> str:
+        return f"<UCXAddress of {len(self)} bytes>"  # They hold a secret.
+
+    __str__ = __repr__
+
+
+class UCXWorker:
+    """A towline node. Its callbacks run in progress(), and in calls that close or cancel."""
+
+    def __init__(self, context: UCXContext) -> None:
+        if not context.initialized:
+            raise UCXCloseError("the context is closed: make a new one")
+        try:
+            self._hub = Hub(towline.Node(**context._node_options))
+        except ValueError as error:
+            raise UCXConfigError(str(error)) from None
+        except towline.Error as error:
+            raise UCXError(str(error)) from error
+        self._context = context
+        context._workers.add(self)
+        weakref.finalize(self, self._hub.abandon)
+
+    @property
+    def initialized(self) -> bool:
+        return not self._hub.closed
+
+    @property
+    def handle(self) -> int:
+        return id(self)
+
+    def progress(self) -> None:
+        self._open().progress()
+
+    def get_address(self) -> UCXAddress:
+        return UCXAddress.from_worker(self)
+
+    def tag_probe(self, tag: int) -> bool:
+        return self._open().node.probe(tag=tag) is not None
+
+    def register_am_allocator(
+        self, allocator: Callable[[int], Any], allocator_type: AllocatorType
+    ) -> None:
+        if allocator_type not in (AllocatorType.HOST, AllocatorType.CUDA):
+            raise UCXError(f"Allocator type not supported: {allocator_type!r} is not HOST or CUDA")
+        if allocator_type is AllocatorType.HOST:  # No message comes from GPU memory.
+            self._open().allocator = allocator
+
+    def cancel_inflight_messages(self) -> int:
+        """Fails the receives that are tied to a failed endpoint, and returns their number."""
+        return self._open().cancel_failed()
+
+    def fence(self) -> None:
+        """Does nothing more, since an endpoint's messages always keep their order."""
+        self._open()
+
+    def flush(
+        self, cb_func: Function, cb_args: Args = None, cb_kwargs: Kwargs = None
+    ) -> UCXRequest:
+        hub, request = self._open(), UCXRequest("flush", cb_func, cb_args, cb_kwargs)
+
+        def end(op: towline.Op[None]) -> None:
+            error = op.exception()
+            lost = error is None or isinstance(error, towline.PeerLost)  # Its endpoint will say.
+            request._end(None if lost else UCXError(f"<flush>: {error}"))
+
+        def start() -> None:
+            if opening := next((each for each in hub.connections if each.opening), None):
+                opening.backlog.append(start)
+            else:
+                hub.watch(hub.node.flush(), end)
+
+        start()
+        return request
+
+    def info(self) -> str:
+        return f"UCP worker on towline {towline.__version__}: {self._open().node.stats()}"
+
+    def close(self) -> None:
+        self._hub.close()
+
+    def _open(self, feature: Feature | None = None) -> Hub:
+        if self._hub.closed:
+            raise UCXCloseError("the worker is closed: make a new one")
+        if feature and feature not in self._context._features:
+            raise ValueError(f"UCXContext must be created with `Feature.{feature.name}`")
+        return self._hub
+
+
+class ConnectionRequest:
+    """A client, for UCXEndpoint.create_from_conn_request()."""
+
+    def __init__(self, hub: Hub, peer: towline.Peer) -> None:
+        self._hub = hub
+        self._peer: towline.Peer | None = peer
+
+
+class UCXListener:
+    """Listens on all interfaces, and calls cb_func(conn_request) for each client."""
+
+    def __init__(
+        self,
+        worker: UCXWorker,
+        port: int,
+        cb_func: Function,
+        cb_args: Args = None,
+        cb_kwargs: Kwargs = None,
+    ) -> None:
+        hub = worker._open()
+        try:
+            listener = hub.node.listen(f":{port}")
+        except towline.Error as error:
+            raise UCXError(str(error)) from error
+        hub.listeners[listener] = lambda peer: call(
+            cb_func, (ConnectionRequest(hub, peer),), cb_args, cb_kwargs
+        )
+        self.ip, self.port = listener.host, listener.port
+        self._worker = worker
+        self._close = weakref.finalize(self, _stop_listening, hub, listener)
+
+    @property
+    def initialized(self) -> bool:
+        return self._close.alive and self._worker.initialized
+
+    def close(self) -> None:
+        self._close()
+
+
+def _stop_listening(hub: Hub, listener: towline.Listener) -> None:
+    if hub.listeners.pop(listener, None) and not hub.inherited:
+        listener.close().wait()

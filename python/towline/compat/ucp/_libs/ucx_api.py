@@ -1,0 +1,40 @@
+"""UCX-Py's interface of workers and callbacks."""
+
+from towline.compat.ucp._libs._config import get_current_options, get_ucx_version
+from towline.compat.ucp._libs._endpoint import (
+    UCXEndpoint,
+    am_recv_nb,
+    am_send_nbx,
+    stream_recv_nb,
+    stream_send_nb,
+    tag_recv_nb,
+    tag_send_nb,
+)
+from towline.compat.ucp._libs._request import UCXRequest
+from towline.compat.ucp._libs._worker import (
+    AllocatorType,
+    Feature,
+    UCXAddress,
+    UCXContext,
+    UCXListener,
+    UCXWorker,
+)
+
+__all__ = [
+    "AllocatorType",
+    "Feature",
+    "UCXAddress",
+    "UCXContext",
+    "UCXEndpoint",
+    "UCXListener",
+    "UCXRequest",
+    "UCXWorker",
+    "am_recv_nb",
+    "am_send_nbx",
+    "get_current_options",
+    "get_ucx_version",
+    "stream_recv_nb",
+    "stream_send_nb",
+    "tag_recv_nb",
+    "tag_send_nb",
+]

@@ -1,0 +1,221 @@
+"""The asyncio interface's one worker, and the functions that act on it."""
+
+import asyncio
+import contextlib
+import gc
+import inspect
+import operator
+import os
+import secrets
+import struct
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import towline
+from towline.compat.ucp._driver import Driver
+from towline.compat.ucp._endpoint import Endpoint, Listener
+from towline.compat.ucp._libs import ucx_api
+from towline.compat.ucp._libs._inflow import GREETING, SPACE
+from towline.compat.ucp._libs._request import Function, length_mismatch, logger, receive_error
+from towline.compat.ucp._libs._worker import ConnectionRequest
+from towline.compat.ucp._libs.arr import _memory
+from towline.compat.ucp._libs.exceptions import UCXError
+from towline.compat.ucp._libs.ucx_api import AllocatorType, UCXAddress, UCXEndpoint
+
+_GREETING = struct.Struct("<QQ")  # The private tags: towards the listener, and from it.
+_ALLOCATOR_TYPES = {"host": AllocatorType.HOST, "cuda": AllocatorType.CUDA}
+
+
+class ApplicationContext:
+    def __init__(self, options: Mapping[str, object], connect_timeout: float) -> None:
+        self.context = ucx_api.UCXContext(options)
+        self.worker = ucx_api.UCXWorker(self.context)
+        self.node = self.worker._hub.node
+        self.driver = Driver(self.worker._hub)
+        self.connect_timeout = connect_timeout
+        self.children: weakref.WeakSet[Endpoint | Listener] = weakref.WeakSet()
+
+    def adopt(self, endpoint: UCXEndpoint, tags: dict[str, int]) -> Endpoint:
+        child = Endpoint(endpoint, self, tags)
+        self.children.add(child)
+        return child
+
+
+_ctx: ApplicationContext | None = None
+
+
+def _get_ctx() -> ApplicationContext:
+    if _ctx is None:
+        init()
+    assert _ctx
+    _ctx.driver.attach()
+    return _ctx
+
+
+def init(
+    options: Mapping[str, object] = {},
+    env_takes_precedence: bool = False,
+    blocking_progress_mode: bool | None = None,
+    connect_timeout: float | None = None,
+) -> None:
+    """Makes the worker. `options` are UCX's settings, without `UCX_`.
+
+    The progress mode is accepted and changes nothing: towline spins briefly, and then sleeps.
+    """
+    global _ctx
+    if _ctx is not None:
+        raise RuntimeError(
+            "UCX is already initiated. Call reset() and init() to change its options"
+        )
+    if env_takes_precedence:
+        options = {key: value for key, value in options.items() if f"UCX_{key}" not in os.environ}
+    _ctx = ApplicationContext(options, 5.0 if connect_timeout is None else connect_timeout)
+    logger.info("UCP initiated using config: %s", _ctx.context.get_config())
+
+
+def reset() -> None:
+    """Destroys the worker. Endpoints and listeners that are still open keep it, and it raises."""
+    global _ctx
+    ctx, _ctx = _ctx, None
+    if ctx is None:
+        return
+    if any(not child.closed() for child in ctx.children):
+        gc.collect()
+    if remaining := [child for child in ctx.children if not child.closed()]:
+        raise UCXError(
+            "Trying to reset UCX but not all Endpoints and/or Listeners are closed(). "
+            f"These are still open: {remaining}"
+        )
+    ctx.context.close()
+
+
+def create_listener(
+    callback_func: Function, port: int | None = None, endpoint_error_handling: bool = True
+) -> Listener:
+    """Calls callback_func(endpoint) for each client; as a task, if it is async."""
+    ctx = _get_ctx()
+    arguments = ctx, callback_func, endpoint_error_handling
+    listener = Listener(ucx_api.UCXListener(ctx.worker, port or 0, _welcome, arguments), ctx)
+    ctx.children.add(listener)
+    return listener
+
+
+def _welcome(
+    request: ConnectionRequest, ctx: ApplicationContext, callback: Function, error_handling: bool
+) -> None:
+    endpoint = UCXEndpoint.create_from_conn_request(ctx.worker, request, error_handling)
+    greeting = secrets.token_bytes(_GREETING.size)
+    endpoint._send(greeting, GREETING, SPACE, "greeting", lambda *_: None, None, None)
+    tags = dict(zip(("msg_recv", "msg_send"), _GREETING.unpack(greeting), strict=True))
+    result = callback(ctx.adopt(endpoint, tags))
+    if inspect.isawaitable(result):
+        ctx.driver.spawn(result)
+
+
+async def create_endpoint(
+    ip_address: str, port: int, endpoint_error_handling: bool = True
+) -> Endpoint:
+    """Connects to a listener. It returns once the listener's callback has been called."""
+    ctx = _get_ctx()
+    endpoint = UCXEndpoint.create(
+        ctx.worker, ip_address, port, endpoint_error_handling, timeout=ctx.connect_timeout
+    )
+    try:
+        peer = await _peer_of(endpoint)
+        greeting = await peer.recv(tag=GREETING, space=SPACE, timeout=ctx.connect_timeout)
+    except towline.Error as error:
+        endpoint._connection.close(0)
+        raise endpoint._connection.error(f"connecting to {ip_address}:{port}", error) from None
+    tags = dict(zip(("msg_send", "msg_recv"), _GREETING.unpack(greeting.data), strict=True))
+    return ctx.adopt(endpoint, tags)
+
+
+async def create_endpoint_from_worker_address(
+    address: UCXAddress, endpoint_error_handling: bool = True
+) -> Endpoint:
+    """Connects to a worker, whose program need not take part. Use it with force_tag=True."""
+    ctx = _get_ctx()
+    endpoint = UCXEndpoint.create_from_worker_address(
+        ctx.worker, address, endpoint_error_handling, timeout=ctx.connect_timeout
+    )
+    try:
+        await _peer_of(endpoint)
+    except towline.Error as error:
+        raise endpoint._connection.error("connecting to a worker", error) from None
+    return ctx.adopt(endpoint, {})
+
+
+async def _peer_of(endpoint: UCXEndpoint) -> towline.Peer:
+    opening = endpoint._connection.opening
+    assert opening
+    peer = await opening
+    endpoint._connection.opened(opening)
+    return peer
+
+
+async def recv(buffer: Any, tag: int) -> None:
+    """Receives a message with this raw tag, from any sender."""
+    memory = _memory(buffer, writable=True)
+    try:
+        size = (await _get_ctx().node.recv(memory, tag=operator.index(tag), discard=True)).size
+    except towline.Error as error:
+        raise receive_error(f"[Worker Recv] tag: {tag:#x}", error) from None
+    if size != memory.nbytes:
+        raise length_mismatch(f"[Worker Recv] tag: {tag:#x}", size, memory.nbytes)
+
+
+def get_worker_address() -> UCXAddress:
+    return _get_ctx().worker.get_address()
+
+
+def get_ucx_address_from_buffer(buffer: Any) -> UCXAddress:
+    return UCXAddress.from_buffer(buffer)
+
+
+def register_am_allocator(allocator: Callable[[int], Any], allocator_type: str) -> None:
+    """allocator(nbytes) makes the objects that am_recv() gives. The type is "host" or "cuda"."""
+    kind = _ALLOCATOR_TYPES.get(allocator_type, AllocatorType.UNSUPPORTED)
+    _get_ctx().worker.register_am_allocator(allocator, kind)
+
+
+def progress() -> None:
+    _get_ctx().driver.progress()
+
+
+def fence() -> None:
+    _get_ctx().worker.fence()
+
+
+async def flush() -> None:
+    with contextlib.suppress(towline.PeerLost, towline.Closed):  # Their endpoints will say.
+        await _get_ctx().node.flush()
+
+
+def continuous_ucx_progress(event_loop: asyncio.AbstractEventLoop | None = None) -> None:
+    """Has this loop, or the running one, look after the worker. Using the worker does so too."""
+    _get_ctx().driver.attach(event_loop)
+
+
+def get_config() -> dict[str, str]:
+    return _ctx.context.get_config() if _ctx else ucx_api.get_current_options()
+
+
+def get_active_transports() -> set[str]:
+    """Those that the worker's peers use, and of "shm" and "tcp" those that it may use."""
+    ctx = _get_ctx()
+    usual = {"shm", "tcp"}
+    allowed = usual.intersection(ctx.context._node_options["transports"] or usual)
+    return allowed | {name for peer in ctx.node.peers for name, _ in peer.transports}
+
+
+def get_ucp_worker() -> int:
+    return _get_ctx().worker.handle
+
+
+def get_ucp_context_info() -> str:
+    return _get_ctx().context.info()
+
+
+def get_ucp_worker_info() -> str:
+    return _get_ctx().worker.info()

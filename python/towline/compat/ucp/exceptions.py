@@ -1,0 +1,3 @@
+"""UCX-Py's exceptions."""
+
+from towline.compat.ucp._libs.exceptions import *  # noqa: F403
