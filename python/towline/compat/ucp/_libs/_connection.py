@@ -145,7 +145,7 @@ class Connection:
 
     def announce_end(self) -> None:
         function, self.on_close = self.on_close, None
-        if function:
+        if function is not None:
             call(function, ())
 
     def _adopt(self, peer: Peer) -> None:

@@ -12,9 +12,9 @@ class Array:
     __slots__ = ("_view", "cuda", "obj")
 
     def __init__(self, obj: Any) -> None:
-        self.obj: Any = obj.obj if isinstance(obj, Array) else obj
-        self.cuda = hasattr(self.obj, "__cuda_array_interface__")
-        self._view = _view_of(_stand_in(self.obj) if self.cuda else self.obj)
+        self.cuda = hasattr(obj, "__cuda_array_interface__")
+        self._view = _view_of(_stand_in(obj) if self.cuda else obj)
+        self.obj: Any = obj.obj if isinstance(obj, memoryview) else obj
 
     @property
     def ptr(self) -> int:

@@ -1,0 +1,215 @@
+"""`ucp`: settings, the worker's life, exceptions and helpers."""
+
+import asyncio
+import hashlib
+import importlib
+import logging
+import subprocess
+import sys
+
+import pytest
+import ucp
+from ucp import exceptions
+from ucp._libs import ucx_api
+from ucp_kit import HOST, connect, fresh_worker, received  # noqa: F401
+
+
+def test_exceptions_are_siblings():
+    siblings = "Error CloseError Canceled ConnectionReset MsgTruncated NotConnected Unreachable"
+    for name in siblings.split():
+        kind = getattr(exceptions, f"UCX{name}")
+        assert kind.__bases__ == (exceptions.UCXBaseException,)
+        assert getattr(importlib.import_module("ucp._libs.exceptions"), f"UCX{name}") is kind
+    assert exceptions.UCXBaseException.__bases__ == (Exception,)
+    assert exceptions.UCXConfigError.__bases__ == (exceptions.UCXError,)
+    assert exceptions.UCXWarning.__bases__ == (UserWarning,)
+    for name in "UCXError", "UCXCloseError", "UCXCanceled":
+        assert getattr(ucp, name) is getattr(exceptions, name)
+
+
+def test_worker_is_made_on_first_use():
+    program = """
+import ucp
+ucp.get_config(), ucp.get_ucx_version(), ucp.utils.hash64bits()
+assert ucp.core._ctx is None
+worker = ucp.get_ucp_worker()
+assert ucp.core._ctx is not None and ucp.get_ucp_worker() == worker
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(("env_first", "expected"), [(False, "3M"), (True, "4M")])
+def test_options_beat_the_environment_unless_told_otherwise(monkeypatch, env_first, expected):
+    monkeypatch.setenv("UCX_SEG_SIZE", "4M")
+    assert ucp.get_config()["SEG_SIZE"] == "4M"
+    options = {"SEG_SIZE": "3M"}
+    ucp.init(options, env_takes_precedence=env_first)
+    assert ucp.get_config()["SEG_SIZE"] == expected
+    assert options == {"SEG_SIZE": "3M"}
+
+
+def test_config_maps_text_to_text(monkeypatch):
+    monkeypatch.delenv("UCX_TLS", raising=False)
+    for config in ucp.get_config(), ucx_api.get_current_options():
+        assert config["TLS"] == "all"
+        assert {type(text) for pair in config.items() for text in pair} == {str}
+
+
+def test_bad_option_is_refused_and_leaves_no_worker():
+    with pytest.raises(exceptions.UCXConfigError):
+        ucp.init({"SEG_SIZE": "roomy"})
+    assert ucp.core._ctx is None
+
+
+@pytest.mark.ours
+def test_transports_that_reach_nobody_are_refused():
+    with pytest.raises(exceptions.UCXConfigError, match="reaches no peer"):
+        ucp.init({"TLS": "pigeon"})
+
+
+def test_second_init_is_refused():
+    ucp.init()
+    with pytest.raises(RuntimeError):
+        ucp.init()
+
+
+def test_init_logs_the_config(caplog):
+    with caplog.at_level(logging.INFO, "ucx"):
+        ucp.init({"SEG_SIZE": "3M"})
+    assert any(r.name == "ucx" and r.levelno == logging.INFO for r in caplog.records)
+    assert "SEG_SIZE" in caplog.text
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+async def test_progress_mode_changes_no_result(blocking):
+    ucp.init(blocking_progress_mode=blocking)
+    client, server = await connect()
+    await client.send(b"abc")
+    assert await received(server, 3) == b"abc"
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize(("layers", "path"), [("all", "shm"), ("tcp", "tcp/lo"), ("^sm", "tcp/lo")])
+@pytest.mark.parametrize("by", ["environment", "options"])
+async def test_ucx_tls_and_net_devices_choose_the_path(monkeypatch, layers, path, by):
+    monkeypatch.delenv("TOWLINE_INTERFACES")
+    monkeypatch.setenv("UCX_TLS", layers if by == "environment" else "sm")
+    ucp.init({"TLS": layers, "SEG_SIZE": "16K"} if by == "options" else {})
+    client, _ = await connect()
+    assert path in client.ucx_info()
+    assert ("shm" in ucp.get_active_transports()) == (path == "shm")
+
+
+async def test_reset_works_before_init_and_with_addresses_and_closed_things():
+    ucp.reset()
+    address = ucp.get_worker_address()
+    client, server = await connect()
+    await client.close()
+    await server.close()
+    ucp.reset()
+    assert ucp.core._ctx is None
+    assert address.length > 0
+
+
+async def test_reset_collects_garbage_first():
+    cycle = [ucp.create_listener(print)]
+    cycle.append(cycle)
+    del cycle
+    ucp.reset()
+    assert ucp.core._ctx is None
+
+
+@pytest.mark.parametrize("kind", ["listener", "endpoint"])
+async def test_reset_refuses_once_while_something_is_open(kind):
+    kept = ucp.create_listener(print) if kind == "listener" else await connect()
+    text = r"Trying to reset UCX but not all Endpoints and/or Listeners are closed\(\)"
+    with pytest.raises(ucp.UCXError, match=text):
+        ucp.reset()
+    ucp.reset()
+    del kept
+
+
+def test_address_is_that_of_the_named_interface(monkeypatch):
+    from ucp._libs.utils import get_address
+
+    assert ucp.get_address() == get_address() == HOST
+    monkeypatch.setenv("UCXPY_IFNAME", "absent0")
+    assert ucp.get_address(ifname="lo") == HOST
+    with pytest.raises(OSError):
+        ucp.get_address()
+
+
+@pytest.mark.ours
+def test_address_prefers_fast_interfaces_and_falls_back_on_loopback(network, spawn):
+    def ask(parent):
+        while parent.hear():
+            parent.tell(importlib.import_module("ucp").get_address())
+
+    here, there = network.host(), network.host()
+    child = spawn(ask, host=here, env={"UCXPY_IFNAME": None})
+    for number, device in enumerate(["wan0", "docker0", "enp1", "eth0", "ib0"]):
+        network.cable(here, f"10.7.{number}.1/24", there, f"10.7.{number}.2/24", device)
+        child.tell(True)
+        assert child.hear() == (f"10.7.{number}.1" if number else HOST)
+
+
+def test_hash64bits_is_the_start_of_a_sha1():
+    expected = hashlib.sha1("('größe', 7, b'x')".encode()).hexdigest()[:16]
+    assert ucp.utils.hash64bits("größe", 7, b"x") == int(expected, 16)
+
+
+def test_get_event_loop_gives_the_running_one_or_a_new_one():
+    async def ask():
+        return ucp.utils.get_event_loop()
+
+    loop, other = ucp.utils.get_event_loop(), ucp.utils.get_event_loop()
+    assert loop.run_until_complete(ask()) is loop is not other
+    loop.close()
+    other.close()
+
+
+def test_worker_describes_itself():
+    version = ucp.get_ucx_version()
+    assert [type(part) for part in version] == [int] * 3
+    assert version == ucx_api.get_ucx_version() >= (1, 13, 0)
+    assert ucp.__ucx_version__ == "{}.{}.{}".format(*version)
+    assert ucp.__version__.startswith("0.45")
+    assert isinstance(ucp.__git_commit__, str)
+    assert isinstance(ucp.get_active_transports(), set)
+    assert "tcp" in ucp.get_active_transports()
+    assert ucp.get_ucp_worker() > 0
+    assert "context" in ucp.get_ucp_context_info()
+    assert "worker" in ucp.get_ucp_worker_info()
+
+
+async def test_flush_delivers_what_was_sent():
+    client, server = await connect()
+    await client.send(b"abc")
+    ucp.fence()
+    await ucp.flush()
+    while not server._ctx.worker.tag_probe(server._tags["msg_recv"]):
+        ucp.progress()
+    assert await received(server, 3) == b"abc"
+
+
+def test_listener_serves_in_a_later_loop_that_is_given_the_worker(spawn):
+    def call(parent, port):
+        async def main():
+            await (await ucp.create_endpoint(HOST, port)).send(b"abc")
+
+        asyncio.run(main())
+
+    async def listen():
+        return ucp.create_listener(accepted.append)
+
+    async def serve():
+        while not accepted:
+            await asyncio.sleep(0.001)
+        return await received(accepted.pop(), 3)
+
+    accepted = []
+    listener = asyncio.run(listen())
+    with asyncio.Runner() as runner:
+        ucp.continuous_ucx_progress(runner.get_loop())
+        spawn(call, listener.port)
+        assert runner.run(serve()) == b"abc"
