@@ -133,6 +133,31 @@ class Starway(PythonContender):
     library = "Starway"
 
 
+class StarwayOnWheel(Starway):
+    """Starway prefers the system's UCX, which may be older than the one that it was built for."""
+
+    @property
+    def name(self) -> str:
+        return "Starway (wheel)"
+
+    def environment(self) -> dict[str, str]:
+        return {"STARWAY_USE_SYSTEM_UCX": "false"}
+
+
+class Layer(PythonContender):
+    """Runs the library's own module in sides/, unchanged, under `towline compat`."""
+
+    ours = True
+
+    def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
+        compat = [sys.executable, "-m", "towline", "compat", "--"]
+        super().start(crew, setting, [[*compat, *command] for command in ranks])
+
+
+class StarwayLayer(Layer):
+    library = "Starway"
+
+
 class TowlineC(Contender):
     """Runs pingpong.c."""
 

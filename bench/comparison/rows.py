@@ -7,7 +7,17 @@ from typing import Literal
 
 from sides.job import Job
 
-from comparison.contenders import Contender, Mpi4py, Perftest, Pyzmq, Starway, Towline, TowlineC
+from comparison.contenders import (
+    Contender,
+    Mpi4py,
+    Perftest,
+    Pyzmq,
+    Starway,
+    StarwayLayer,
+    StarwayOnWheel,
+    Towline,
+    TowlineC,
+)
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -145,8 +155,30 @@ def p10() -> Iterator[Line]:
     yield Line("64 MiB, no single copy", Towline(LARGE, "no single copy"), peers, 1.0, 1.5)
 
 
+# The work of P1, P3 and P4, with the target and the goal of a layer.
+THROUGH_A_LAYER = (
+    ("8 B ping-pong", PINGPONG, 3, 10),
+    ("1 KiB, 64 in flight", Job("window", KIB, in_flight=64), 3, 10),
+    ("1 MiB stream", Job("stream", MIB), 1.2, 2),
+    ("64 MiB stream", LARGE, 1.2, 2),
+)
+
+
+def p11() -> Iterator[Line]:
+    """P1, P3 and P4 through the compatibility layers, against the real libraries.
+
+    One program runs on the real library and under `towline compat`; it waits for a window with
+    asyncio.gather. Starway connects by a worker address, which lets it use shared memory, and runs
+    with the system's UCX and with the wheel's. It spins a thread per object, which here shares its
+    process's core: with cores to spare, it is much faster than it is here.
+    """
+    for label, job, target, goal in THROUGH_A_LAYER:
+        peers = (Starway(job), StarwayOnWheel(job))
+        yield Line(f"starway {label}", StarwayLayer(job), peers, target, goal)
+
+
 ROWS: dict[str, Callable[[], Iterator[Line]]] = {
-    row.__name__.upper(): row for row in (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10)
+    row.__name__.upper(): row for row in (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11)
 }
 
 

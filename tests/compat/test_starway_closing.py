@@ -42,11 +42,11 @@ async def test_buffer_is_free_once_the_send_has_finished(to, size):
 async def test_flush_waits_for_no_receive():
     async with Pair() as pair:
         pending = [end.arecv(blank(), 1, EXACT) for end in (pair.server, pair.client)]
-        sending = pair.client.asend(data := blank(LARGE), 2)
+        sending = pair.client.asend(blank(LARGE), 2)
         for flush in (pair.client.aflush(), pair.server.aflush(), pair.server.aflush_ep(pair.ep)):
             assert await flush is None
         assert not any(future.done() for future in pending)
-        await asyncio.gather(pair.server.arecv(data.copy(), 2, EXACT), sending)
+        await asyncio.gather(pair.server.arecv(blank(LARGE), 2, EXACT), sending)
     await asyncio.gather(*pending, return_exceptions=True)
 
 
@@ -64,12 +64,13 @@ async def idle_server(parent):
         await server.aclose()
 
 
-@pytest.mark.ours  # Over TCP, UCX's flush is content with the peer's kernel.
 async def test_flush_waits_for_the_clients_in_its_scope(spawn):
     async with Pair() as pair:
         child = spawn(in_loop(idle_client), pair.target)
         child.hear()
-        (frozen,) = pair.server.list_clients() - {pair.ep}
+        (frozen,) = (
+            ep for ep in pair.server.list_clients() if ep.remote_port != pair.ep.remote_port
+        )
         child.freeze()
         await pair.server.asend(frozen, blank(), 0)
         flushes = [pair.server.aflush(), pair.server.aflush_ep(frozen)]
@@ -129,15 +130,15 @@ async def test_close_cancels_pending_receives(side):
         assert reasons.get(timeout=10) == "Request canceled"
 
 
+@pytest.mark.ours  # Starway leaves it pending for good.
 @both_directions
 async def test_close_cancels_a_send_that_nothing_receives(to):
     async with Pair() as pair:
-        sending = pair.towards(to)[0](data := blank(LARGE), 0)
+        sending = pair.towards(to)[0](blank(LARGE), 0)
         assert await stays_pending(sending)
         await (pair.client if to == "server" else pair.server).aclose()
         with pytest.raises(Exception, match=r"^Request canceled$"):
             await asyncio.wait_for(sending, 5)
-        del data
 
 
 @pytest.mark.parametrize("side", ["server", "client"])
@@ -186,20 +187,21 @@ async def test_close_succeeds_when_a_client_does_not_answer(spawn, monkeypatch):
     assert await server.aclose() is None
 
 
+@pytest.mark.ours  # Starway leaves it pending for good.
 async def test_send_to_a_dead_client_fails_with_a_status_string(spawn):
     server = Server()
     child = spawn(in_loop(idle_client), listen(server))
     child.hear()
-    sending = server.asend(server.list_clients().pop(), data := blank(LARGE), 0)
+    sending = server.asend(server.list_clients().pop(), blank(LARGE), 0)
     assert await stays_pending(sending)
     child.kill()
     with pytest.raises(Exception, match=r"^Connection reset by remote peer$"):
         await sending
     await server.aclose()
-    del data
 
 
-@pytest.mark.parametrize("when", ["collection", "exit"])
+# Starway can abort at exit.
+@pytest.mark.parametrize("when", ["collection", pytest.param("exit", marks=pytest.mark.ours)])
 def test_running_objects_may_be_dropped(spawn, when):
     async def leave(parent):
         server = Server()

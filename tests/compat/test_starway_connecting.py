@@ -73,19 +73,19 @@ async def test_accept_callback_runs_once_for_each_later_client(style, when):
     server, calls, clients = Server(), queue.Queue(), []
 
     def on_accept(ep):
-        calls.put((ep, ep in server.list_clients()))
+        calls.put((ep.remote_port, [listed.remote_port for listed in server.list_clients()]))
 
     if when == "before":
         server.set_accept_cb(on_accept)
     target = listen(server, style)
-    earlier = set()
     if when == "after":
         clients.append(await connect(target))
-        earlier = eventually(server.list_clients)
+        eventually(server.list_clients)
         server.set_accept_cb(on_accept)
-    clients += [await connect(target), await connect(target)]
-    seen = {calls.get(timeout=10), calls.get(timeout=10)}
-    assert seen == {(ep, True) for ep in server.list_clients() - earlier}
+    for _ in range(2):
+        clients.append(await connect(target))
+        port, listed = calls.get(timeout=10)
+        assert port in listed and len(listed) == len(clients)
     await close(*clients, server)
     assert calls.empty()
 
