@@ -73,7 +73,7 @@ def print_outcome(row: str, outcome: Outcome) -> None:
     print(COLUMNS.format(*cells).rstrip())
     for name, values in outcome.peers.items():
         if name != fastest:
-            note = "(its spinning thread shares the core)" if name == "Starway" else ""
+            note = "(its spinning thread shares the core)" if name.startswith("Starway") else ""
             print(f"{figure(line, values):>50}  {name} {note}".rstrip())
     for contender, failure in outcome.failures.items():
         print(textwrap.indent(f"{contender.name} did not run: {failure}", " " * 6))

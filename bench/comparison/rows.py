@@ -158,7 +158,7 @@ def p10() -> Iterator[Line]:
 # The work of P1, P3 and P4, with the target and the goal of a layer.
 THROUGH_A_LAYER = (
     ("8 B ping-pong", PINGPONG, 3, 10),
-    ("1 KiB, 64 in flight", Job("window", KIB, in_flight=64), 3, 10),
+    ("1 KiB, 64 at once", Job("window", KIB, in_flight=64), 3, 10),
     ("1 MiB stream", Job("stream", MIB), 1.2, 2),
     ("64 MiB stream", LARGE, 1.2, 2),
 )

@@ -1,8 +1,10 @@
 """Starway's names, and its choice of UCX and of paths."""
 
 import ctypes.util
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import starway
@@ -119,3 +121,15 @@ def test_ucx_net_devices_chooses_the_path_between_hosts(spawn, network):
     spawn(in_loop(call), server.hear(), host=b, env=env).join()
     server.tell()
     assert server.join() == [("eth1", "tcp")]
+
+
+@pytest.mark.parametrize("api", ["starway", pytest.param("towline", marks=pytest.mark.ours)])
+def test_programs_in_the_manual_print_what_it_says(api):
+    manual = (Path(__file__).parents[2] / "docs/compatibility.md").read_text()
+    section = manual.partition("\n## Starway\n")[2].partition("\n## ")[0]
+    programs = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    (program,) = (program for program in programs if api in program)
+    output = subprocess.run(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, text=True
+    ).stdout
+    assert re.search(r"Both print `(.*)`", section)[1] in output.splitlines()
