@@ -2,7 +2,7 @@
 #
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests (ARGS are passed to pytest)
-#   make test-peers  the layers' tests, on the real libraries (LIBRARIES="starway ucp")
+#   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, or ucp)
 #   make soak      the chaos test, for MINUTES
 #   make lint      formatters, linters and the type checker
 #   make format    rewrite the code as the formatters want it
@@ -10,7 +10,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 MINUTES ?= 20
-LIBRARIES ?= starway ucp
+LIBRARIES ?= starway
 BUILD := build/c
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)

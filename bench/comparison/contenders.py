@@ -158,6 +158,23 @@ class StarwayLayer(Layer):
     library = "Starway"
 
 
+class UcxPy(PythonContender):
+    library = "ucp"
+
+    @property
+    def name(self) -> str:
+        return "UCX-Py"
+
+    def run(self, crew: Crew, setting: Setting) -> Figures:
+        if not any(setting.peers.glob("lib/python*/site-packages/ucp")):
+            raise Missing(f"PyPI has no wheel of ucx-py-cu12: install yours in {setting.peers}")
+        return super().run(crew, setting)
+
+
+class UcpLayer(Layer):
+    library = "ucp"
+
+
 class TowlineC(Contender):
     """Runs pingpong.c."""
 

@@ -71,6 +71,8 @@ class Outcome:
         if not line.peers:
             return "met" if statistics.median(self.ours) < line.target else "MISSED"
         if not self.ratios:
+            if all(isinstance(self.failures.get(peer), Missing) for peer in line.peers):
+                return "skipped"
             return "FAILED" if self.failures else ""
         ratio = statistics.median(self.ratios)
         if line.goal is not None and ratio >= line.goal:

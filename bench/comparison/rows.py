@@ -17,6 +17,8 @@ from comparison.contenders import (
     StarwayOnWheel,
     Towline,
     TowlineC,
+    UcpLayer,
+    UcxPy,
 )
 
 KIB = 1 << 10
@@ -171,10 +173,17 @@ def p11() -> Iterator[Line]:
     asyncio.gather. Starway connects by a worker address, which lets it use shared memory, and runs
     with the system's UCX and with the wheel's. It spins a thread per object, which here shares its
     process's core: with cores to spare, it is much faster than it is here.
+
+    UCX-Py connects by host and port, and is measured only where somebody has installed it among
+    the peers. Lines without a target set the ucp layer beside other users of UCX.
     """
     for label, job, target, goal in THROUGH_A_LAYER:
         peers = (Starway(job), StarwayOnWheel(job))
         yield Line(f"starway {label}", StarwayLayer(job), peers, target, goal)
+        yield Line(f"ucp {label}", UcpLayer(job), (UcxPy(job),), target, goal)
+        if job.work == "stream":
+            peers += (Perftest(job, "system"), Perftest(job, "wheel"))
+        yield Line(f"ucp {label}", UcpLayer(job), peers, None)
 
 
 ROWS: dict[str, Callable[[], Iterator[Line]]] = {

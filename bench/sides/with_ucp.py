@@ -1,0 +1,64 @@
+"""UCX-Py: rank 0 is its client, and rank 1 its server. It runs towline's layer too."""
+
+import asyncio
+from typing import Any
+
+import ucp
+
+from sides.common import Channel, Side, main
+from sides.job import Job
+
+
+class Awaiting(Side):
+    def __init__(self, job: Job, channel: Channel) -> None:
+        super().__init__(job, channel)
+        self.ep = self.runner.run(self.connect())
+
+    async def connect(self) -> Any:
+        if self.rank == 0:
+            return await ucp.create_endpoint("127.0.0.1", self.channel.exchange()[1])
+        accepted: asyncio.Queue[Any] = asyncio.Queue()
+        self.listener = ucp.create_listener(accepted.put)
+        self.channel.exchange(self.listener.port)
+        return await accepted.get()
+
+    async def pingpong(self, count: int) -> None:
+        send, recv, out, into = self.ep.send, self.ep.recv, self.outs[0], self.intos[0]
+        if self.rank == 0:
+            for _ in range(count):
+                await send(out)
+                await recv(into)
+        else:
+            for _ in range(count):
+                await recv(into)
+                await send(out)
+
+    async def window(self, count: int) -> None:
+        send, recv, outs, intos = self.ep.send, self.ep.recv, self.outs, self.intos
+        if self.rank == 0:
+            for _ in range(count):
+                await asyncio.gather(*map(send, outs))
+                await recv(self.ack)
+        else:
+            for _ in range(count):
+                await asyncio.gather(*map(recv, intos))
+                await send(self.ack)
+
+    async def stream(self, count: int) -> None:
+        send, recv, out, into = self.ep.send, self.ep.recv, self.outs[0], self.intos[0]
+        if self.rank == 0:
+            for _ in range(count):
+                await send(out)
+            await recv(self.ack)
+        else:
+            for _ in range(count):
+                await recv(into)
+            await send(self.ack)
+
+    def close(self) -> dict[str, Any]:
+        self.ep.abort()
+        return {}
+
+
+if __name__ == "__main__":
+    main(None, Awaiting)
