@@ -14,7 +14,7 @@ from ucp._libs.arr import Array
 
 HOST = "127.0.0.1"
 PATIENCE = 20
-SIZES = [0, 1, 1000, 100_000, 3 << 20]
+SIZES = [0, 1, 4096, 4097, 100_000, 3 << 20]
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ Every tag is the program's, so these travel in a tag space of their own. There t
 tag tells the two apart. The rest is 0, or between worker addresses the sender's id: each side has
 then made its own connection, and receives from the other's.
 
-UCX takes both kinds without waiting to be asked, so one receive is always posted. It is empty, and
-learns the next message's size by being too short; the next one fills an object of that size.
+UCX takes both kinds without waiting to be asked, so one receive is always posted. A small message
+is copied out of its buffer. A larger one fails it, which tells the size of the object to fill.
 """
 
 from collections import deque
@@ -22,7 +22,7 @@ from towline.compat.ucp._libs.exceptions import UCXCanceled, UCXError
 SPACE = 1
 AM, STREAM, GREETING = 0, 1, 2
 _EITHER = 2**64 - 2
-_NO_ROOM = bytearray()
+_SMALL = 4096
 
 
 class Inflow:
@@ -32,8 +32,9 @@ class Inflow:
         self.message_waiters: deque[tuple[Function, Args, Kwargs]] = deque()
         self.stream_waiters: deque[tuple[memoryview, UCXRequest]] = deque()
         self._stream = bytearray()
+        self._doorstep = memoryview(bytearray(_SMALL))
         self._hub, self._dried_up = hub, dried_up
-        self._target: Any = None  # What `op` fills.
+        self._target: Any = None  # What `op` fills, unless that is the doorstep.
         self._stopped = False
 
     def start(self, source: towline.Peer | towline.Node, sender: int) -> None:
@@ -90,7 +91,7 @@ class Inflow:
 
     def _knock(self) -> None:
         if not self._stopped:
-            op = self._source.recv(_NO_ROOM, tag=self._sender, mask=_EITHER, space=SPACE)
+            op = self._source.recv(self._doorstep, tag=self._sender, mask=_EITHER, space=SPACE)
             self._post(op, None)
 
     def _fetch(self) -> None:
@@ -98,7 +99,7 @@ class Inflow:
             if made := self._allocate(found):
                 self._post(found.peer.recv(made[1], tag=found.tag, space=SPACE), made[0])
                 return
-            found.peer.recv(_NO_ROOM, tag=found.tag, space=SPACE, discard=True).exception()
+            found.peer.recv(bytearray(), tag=found.tag, space=SPACE, discard=True).exception()
         self._knock()
 
     def _allocate(self, message: towline.Message) -> tuple[Any, Any] | None:
@@ -114,8 +115,10 @@ class Inflow:
 
     def _keep(self, message: towline.Message) -> None:
         target = self._target
-        # It was empty, or came in place of a longer one whose send was cancelled.
-        if target is None or message.size < message.data.nbytes:
+        if target is None and (message.tag & STREAM or self._hub.allocator is bytearray):
+            target = bytearray(self._doorstep[: message.size])
+        # A shorter message comes in place of one whose send was cancelled.
+        elif target is None or message.size < message.data.nbytes:
             if not (made := self._allocate(message)):
                 return
             target = made[0]

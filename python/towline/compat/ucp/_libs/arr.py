@@ -81,6 +81,8 @@ def _memory(buffer: Any, nbytes: int | None = None, *, writable: bool = False) -
     """The first `nbytes` of a buffer, or all, in C order. The result has `nbytes` too."""
     if nbytes is None and type(buffer) is np.ndarray and buffer.flags.carray:
         return buffer
+    if nbytes is None and (type(buffer) is bytearray or (type(buffer) is bytes and not writable)):
+        return memoryview(buffer)
     array = buffer if type(buffer) is Array else Array(buffer)
     view = array._view
     if array.cuda:
