@@ -6,6 +6,7 @@ import gc
 import mmap
 import os
 import queue
+import time
 import weakref
 
 import numpy as np
@@ -140,6 +141,22 @@ async def test_cancelled_receive_takes_no_message(how):
         assert receive.cancelled()
         assert await pair.server.arecv(into := blank(), 0, 0) == (4, SMALL)
         assert same(into, data)
+
+
+@pytest.mark.ours
+async def test_task_that_is_cancelled_while_it_lets_the_loop_turn_cancels_its_receive():
+    async def busy():
+        await pair.client.asend(blank(), 1)
+        asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+        time.sleep(0.005)  # More than its share of the turn.
+        await receive
+
+    async with Pair() as pair:
+        receive = pair.server.arecv(blank(), 1, EXACT)
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(busy())
+        assert receive.cancelled()
+        assert await pair.server.arecv(blank(), 1, EXACT) == (1, SMALL)
 
 
 @both_directions

@@ -17,7 +17,6 @@ NOT_CONNECTED = "Endpoint is not connected"
 _REASONS = {
     towline.Truncated: "Message truncated",
     towline.Closed: "Request canceled",
-    towline.Cancelled: "Request canceled",
     towline.PeerLost: "Connection reset by remote peer",
     towline.Timeout: "Operation timed out",
     towline.ConnectError: NOT_CONNECTED,
@@ -83,10 +82,9 @@ class OpFuture(asyncio.Future[Any]):
             try:
                 yield from op.__await__()
             except towline.Error:
-                if op.cancelled():
-                    self.cancel()
+                pass
             except asyncio.CancelledError:
-                self.cancel()
+                self._settle(op)
                 raise
             self._settle(op)
         return _Base.result(self)
@@ -105,7 +103,10 @@ class OpFuture(asyncio.Future[Any]):
             self.set_result(None)
 
     def _fail(self, error: Exception) -> None:
-        self.set_exception(failure(error))
+        if isinstance(error, towline.Cancelled):
+            _Base.cancel(self)
+        else:
+            self.set_exception(failure(error))
 
     def done(self) -> bool:
         if (op := self.op) and op.done():
@@ -125,7 +126,7 @@ class OpFuture(asyncio.Future[Any]):
     def cancel(self, msg: Any = None) -> bool:
         op = self.op
         # With a message, even None, the op cancels its awaiters and gives back what it received.
-        if op and (op.cancel(msg) or op.cancelled()):
+        if op and op.cancel(msg):
             self.op = None
             return _Base.cancel(self, msg)
         self.done()
