@@ -12,6 +12,24 @@ foreach(suite ${suites})
     add_test(NAME ${name} COMMAND c_tests ${name}.)
 endforeach()
 
+add_executable(c_faults faults.c under_faults.c)
+target_link_libraries(c_faults PRIVATE test_support)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS faults.c)
+file(STRINGS faults.c wrapped REGEX "^WRAP")
+list(TRANSFORM wrapped REPLACE "^[^,]*, ([a-z_0-9]+).*" "LINKER:--wrap=\\1")
+target_link_options(c_faults PRIVATE ${wrapped})
+foreach(link tcp shm)
+    foreach(stage receiving closing destroying)
+        add_test(NAME faults_${stage}_${link} COMMAND c_faults ${stage}_survive_each_fault[${link}])
+    endforeach()
+endforeach()
+
+# UCX patches madvise, which libc calls in a dying thread after ThreadSanitizer has let go of it.
+if(TOWLINE_SANITIZE MATCHES thread)
+    get_directory_property(tests TESTS)
+    set_tests_properties(${tests} PROPERTIES ENVIRONMENT UCX_MEM_EVENTS=no)
+endif()
+
 if(NOT TOWLINE_SANITIZE)
     foreach(use exports headers pkg-config cmake)
         add_test(NAME installed_${use}
