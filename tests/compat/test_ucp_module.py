@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import importlib
 import logging
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import ucp
@@ -213,3 +215,14 @@ def test_listener_serves_in_a_later_loop_that_is_given_the_worker(spawn):
         ucp.continuous_ucx_progress(runner.get_loop())
         spawn(call, listener.port)
         assert runner.run(serve()) == b"abc"
+
+
+@pytest.mark.parametrize("api", ["ucp", pytest.param("towline", marks=pytest.mark.ours)])
+def test_programs_in_the_manual_print_what_it_says(api):
+    manual = (Path(__file__).parents[2] / "docs/compatibility.md").read_text()
+    section = manual.partition("\n## UCX-Py\n")[2].partition("\n## ")[0]
+    (program,) = (p for p in re.findall(r"```python\n(.*?)```", section, re.DOTALL) if api in p)
+    command = [sys.executable, "-W", "error", "-c", program]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert re.search(r"Both print `(.*)`", section)[1] in ran.stdout.splitlines()
+    assert "Traceback" not in ran.stderr
