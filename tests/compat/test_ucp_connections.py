@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import time
+import weakref
 
 import pytest
 import ucp
@@ -340,3 +341,15 @@ def test_child_of_a_fork_leaves_its_parents_endpoints_alone(spawn):
             return runner.run(use())
 
     assert spawn(main).join() == b"abc"
+
+
+async def test_endpoint_whose_peer_has_left_is_collected():
+    client, server = await connect()
+    receives = await start_receives(server)
+    await client.close()
+    await check_cancelled(receives)
+    watched = weakref.ref(server)
+    del server, receives
+    await asyncio.sleep(0)
+    gc.collect()
+    assert watched() is None

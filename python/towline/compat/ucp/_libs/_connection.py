@@ -1,6 +1,7 @@
 """What stands behind an endpoint: a peer, once there is one, and the receives tied to its fate."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -37,7 +38,7 @@ class Connection:
         self.closed = False
         self.on_close: Function | None = None
         self._error_handling = error_handling
-        self._loss: Exception | None = None
+        self._loss: Exception | None = None  # A copy: a traceback would hold the endpoint.
         hub.connections.add(self)
         if isinstance(peer, Peer):
             self._adopt(peer)
@@ -53,7 +54,7 @@ class Connection:
         error = op.exception()
         if error is None:
             self._adopt(op.result())
-        self._loss = error
+        self._loss = copy.copy(error)
         backlog, self.backlog = self.backlog, []
         for work in backlog:
             work()
@@ -164,7 +165,7 @@ class Connection:
     def _lose(self, cause: Exception) -> None:
         if self.closed:
             return
-        self._loss = cause
+        self._loss = copy.copy(cause)
         if self._error_handling:
             self.ended = True
             self.hub.failed.add(self)

@@ -90,6 +90,7 @@ class Hub:
         if self.closed:
             return
         self.closed = True
+        self.nudge = lambda: None  # Or a cycle would keep the node's descriptors open.
         self.listeners.clear()
         for connection in list(self.connections):
             connection.close(timeout)
