@@ -51,7 +51,8 @@ class Driver:
         while self._resting:
             with contextlib.suppress(KeyError, RuntimeError):  # Taken by another thread; closed.
                 loop = self._resting.pop()
-                loop.call_soon_threadsafe(self._visit, loop)
+                here = loop is asyncio._get_running_loop()
+                (loop.call_soon if here else loop.call_soon_threadsafe)(self._visit, loop)
 
     def _visit(self, loop: asyncio.AbstractEventLoop) -> None:
         self._resting.add(loop)

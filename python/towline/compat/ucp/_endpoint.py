@@ -145,9 +145,7 @@ class Endpoint:
             while not inflow.messages:
                 if inflow.op is None:
                     raise UCXCanceled(f"<am_recv> ep: {self.uid:#x}: the endpoint has closed")
-                with contextlib.suppress(towline.Error):  # pump() looks at it.
-                    await inflow.op
-                inflow.pump()
+                await inflow.advance()
             obj, error = inflow.messages.popleft()
         if error:
             raise error

@@ -104,7 +104,7 @@ class Connection:
         if self.closed:
             raise self.error()
         if self.ended:
-            self.hub.failed.add(self)
+            self.hub.note_failed(self)
 
     def cancel_receives(self) -> int:
         receives, self.receives = self.receives, set()
@@ -168,5 +168,5 @@ class Connection:
         self._loss = copy.copy(cause)
         if self._error_handling:
             self.ended = True
-            self.hub.failed.add(self)
+            self.hub.note_failed(self)
             self.announce_end()

@@ -69,6 +69,10 @@ class Hub:
             if self._later:
                 self._later.popleft()()
 
+    def note_failed(self, connection: "Connection") -> None:
+        self.failed.add(connection)
+        self.nudge()
+
     def cancel_failed(self) -> int:
         count = 0
         while self.failed:

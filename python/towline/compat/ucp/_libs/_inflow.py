@@ -64,6 +64,17 @@ class Inflow:
                 self._knock()
         self.serve()
 
+    async def advance(self) -> None:
+        """Waits for `op` in the hub's place, which spares a trip through the callback thread."""
+        assert self.op
+        self._hub.pending.pop(self.op, None)
+        try:
+            await self.op
+        except towline.Error:
+            pass  # pump() looks at it.
+        finally:
+            self.pump()
+
     def serve(self) -> None:
         while self.messages and self.message_waiters:
             function, args, kwargs = self.message_waiters.popleft()
