@@ -64,6 +64,7 @@ async def idle_server(parent):
         await server.aclose()
 
 
+@pytest.mark.ours  # Starway's flush does not wait for a stopped process.
 async def test_flush_waits_for_the_clients_in_its_scope(spawn):
     async with Pair() as pair:
         child = spawn(in_loop(idle_client), pair.target)
