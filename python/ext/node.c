@@ -148,7 +148,8 @@ static PyObject *node_close(Node *self, FAST_ARGUMENTS)
         return NULL;
     tow_status status;
     WITHOUT_GIL(status = tow_node_close(self->node, &options, &op->state.op));
-    self->closed |= status == TOW_OK;
+    if (status == TOW_OK)
+        self->closed = true;
     return op_started(op, status);
 }
 
@@ -169,7 +170,7 @@ static PyObject *node_flush(Node *self, FAST_ARGUMENTS)
 
 static PyObject *node_stats(Node *self, PyObject *unused UNUSED)
 {
-    return stats_of_node(self->node);
+    return nodes_check_own(self) < 0 ? NULL : stats_of_node(self->node);
 }
 
 static PyObject *get_address(Node *self, void *closure UNUSED)
@@ -186,6 +187,8 @@ static PyObject *get_address(Node *self, void *closure UNUSED)
 /* Peers that come between the two calls are left out. */
 static PyObject *get_peers(Node *self, void *closure UNUSED)
 {
+    if (nodes_check_own(self) < 0)
+        return NULL;
     size_t capacity = tow_node_peers(self->node, NULL, 0);
     tow_peer **peers = PyMem_New(tow_peer *, capacity);
     if (!peers)

@@ -149,7 +149,7 @@ TEST(a_proof_holds_for_one_key_one_handshake_and_one_direction)
 
 static tow_place loopback(uint16_t port)
 {
-    return (tow_place){.v4 = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}}};
+    return (tow_place){.v4 = {AF_INET, htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}}};
 }
 
 /* All that a later version is bound to share with this one. */
@@ -224,8 +224,8 @@ TEST(a_refused_port_fails_at_once_unless_the_connect_retries)
     CHECK_MENTIONS(tow_op_error(op), address);
     CHECK_MENTIONS(tow_op_error(op), "refused");
     tow_op_release(op);
-    CHECK_OK(tow_node_connect(node, address,
-                              &(tow_op_options){sizeof(tow_op_options), 0.05, TOW_RETRY}, &op));
+    tow_op_options retrying = {.size = sizeof retrying, .timeout = 0.05, .flags = TOW_RETRY};
+    CHECK_OK(tow_node_connect(node, address, &retrying, &op));
     FINISH(op, TOW_TIMEOUT);
     close(door);
     tow_node_destroy(node);
