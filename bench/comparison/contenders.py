@@ -133,6 +133,48 @@ class Starway(PythonContender):
     library = "Starway"
 
 
+class StarwayOnWheel(Starway):
+    """Starway prefers the system's UCX, which may be older than the one that it was built for."""
+
+    @property
+    def name(self) -> str:
+        return "Starway (wheel)"
+
+    def environment(self) -> dict[str, str]:
+        return {"STARWAY_USE_SYSTEM_UCX": "false"}
+
+
+class Layer(PythonContender):
+    """Runs the library's own module in sides/, unchanged, under `towline compat`."""
+
+    ours = True
+
+    def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
+        compat = [sys.executable, "-m", "towline", "compat", "--"]
+        super().start(crew, setting, [[*compat, *command] for command in ranks])
+
+
+class StarwayLayer(Layer):
+    library = "Starway"
+
+
+class UcxPy(PythonContender):
+    library = "ucp"
+
+    @property
+    def name(self) -> str:
+        return "UCX-Py"
+
+    def run(self, crew: Crew, setting: Setting) -> Figures:
+        if not any(setting.peers.glob("lib/python*/site-packages/ucp")):
+            raise Missing(f"PyPI has no wheel of ucx-py-cu12: install yours in {setting.peers}")
+        return super().run(crew, setting)
+
+
+class UcpLayer(Layer):
+    library = "ucp"
+
+
 class TowlineC(Contender):
     """Runs pingpong.c."""
 
