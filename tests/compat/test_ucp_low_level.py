@@ -4,6 +4,7 @@ import array
 import concurrent.futures
 import pickle
 import threading
+import time
 import types
 
 import numpy as np
@@ -43,7 +44,7 @@ from ucp_kit import (  # noqa: F401
     post,
 )
 
-from harness import pattern, same
+from harness import pattern, same, within
 
 # ruff: noqa: F811
 
@@ -208,7 +209,7 @@ def test_misuse_is_refused(low):
             use()
 
 
-def test_callbacks_run_in_order_inside_progress_and_may_post(spawn):
+def test_callbacks_run_inside_progress_and_may_post(spawn):
     def send(parent, worker, ep):
         for number in range(100):
             blocking_send(worker, ep, bytes([number]))
@@ -325,6 +326,7 @@ def test_address_is_a_read_only_buffer_that_pickles_and_hashes():
         copies = [pickle.loads(pool.submit(pickle.dumps, address).result())]
     for copy in [*copies, UCXAddress.from_buffer(bytearray(raw))]:
         assert (type(copy), bytes(copy), hash(copy)) == (UCXAddress, raw, hash(raw))
+    assert address.close() is None
 
 
 def test_worker_reaches_itself_by_its_address():
@@ -537,3 +539,94 @@ def test_array_describes_gpu_memory_without_touching_it():
         True,
         False,
     )
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize("dtype", [object, [("count", "u8"), ("thing", object)]])
+def test_array_of_python_objects_is_refused(low, dtype):
+    objects = Array(np.empty(4, dtype))
+    for nbytes in 8, objects.nbytes:
+        with pytest.raises(ValueError, match="Python objects"):
+            ucx_api.tag_recv_nb(low.worker, objects, nbytes, 0, print)
+        with pytest.raises(ValueError, match="Python objects"):
+            ucx_api.stream_recv_nb(low.server, objects, nbytes, print)
+        with pytest.raises(ValueError, match="Python objects"):
+            ucx_api.tag_send_nb(low.client, objects, nbytes, 0, print)
+    blocking_send(low.worker, low.client, b"\7")
+    blocking_recv(low.worker, low.server, named := np.zeros(1, [("O", "u1")]))
+    assert named["O"] == 7
+
+
+@pytest.mark.ours
+def test_callback_that_asks_for_the_next_active_message_drains_a_long_queue(low):
+    def take(message, exception):
+        heard.append(int.from_bytes(message))
+        if len(heard) < count:
+            ucx_api.am_recv_nb(low.server, take)
+
+    count, heard = 2000, []
+    for number in range(count):
+        blocking_am_send(low.worker, low.client, number.to_bytes(2))
+    blocking_flush(low.client)
+    low.worker.progress()
+    ucx_api.am_recv_nb(low.server, take)
+    drive(low.worker, lambda: len(heard) == count)
+    assert heard == list(range(count))
+
+
+@pytest.mark.ours
+def test_receive_that_a_cancelled_one_posts_waits_for_the_next_cancel(low):
+    def again(message, exception):
+        errors.append(type(exception))
+        if len(errors) < 10:
+            ucx_api.am_recv_nb(low.server, again)
+
+    errors = []
+    ucx_api.am_recv_nb(low.server, again)
+    low.client.close()
+    drive(low.worker, lambda: not low.server.is_alive())
+    assert [low.worker.cancel_inflight_messages() for _ in range(2)] == [1, 1]
+    assert errors == [UCXCanceled] * 2
+
+
+@pytest.mark.ours
+@pytest.mark.usefixtures("each_transport")
+@pytest.mark.parametrize("kind", ["active", "stream", "tagged"])
+def test_close_flushes_a_large_send_that_the_peer_takes_a_moment_later(spawn, kind):
+    def send_and_close(parent, worker, ep):
+        data = Array(pattern(LARGE))
+        if kind == "tagged":
+            ucx_api.tag_send_nb(ep, data, LARGE, 0, calls := Calls())
+        else:
+            send = ucx_api.am_send_nbx if kind == "active" else ucx_api.stream_send_nb
+            send(ep, data, LARGE, calls := Calls())
+        parent.tell()
+        ep.close()
+        return [error for _, error in calls]
+
+    worker = new_worker()
+    ep, child = link_child(worker, spawn, send_and_close)
+    child.hear()
+    time.sleep(0.05)  # A close that does not wait is over by now.
+    into = bytearray(LARGE)
+    if kind == "active":
+        into = blocking_am_recv(worker, ep)
+    elif kind == "tagged":
+        blocking_recv(worker, ep, into)
+    else:
+        ucx_api.stream_recv_nb(ep, Array(into), LARGE, calls := Calls())
+        drive(worker, lambda: calls or not ep.is_alive())
+    assert same(into, pattern(LARGE))
+    assert child.join() == [None]
+
+
+@pytest.mark.ours
+def test_sends_that_nobody_takes_delay_closing_by_one_second_in_all():
+    worker, calls = new_worker(), Calls()
+    links = [link(worker) for _ in range(5)]
+    for client, _ in links:
+        ucx_api.tag_send_nb(client, Array(pattern(LARGE)), LARGE, 0, calls)
+    with within(3):
+        for client, _ in links:
+            client.close()
+    assert [type(error) for _, error in calls] == [UCXCanceled] * 5

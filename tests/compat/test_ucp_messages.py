@@ -214,7 +214,10 @@ async def test_cancelled_receives_lose_no_message():
 
 
 @pytest.mark.ours
-@pytest.mark.parametrize("allocator", [lambda size: 1 / 0, lambda size: bytearray(1), bytes])
+@pytest.mark.parametrize(
+    "allocator",
+    [lambda size: 1 / 0, lambda size: bytearray(1), bytes, lambda size: np.empty(size, object)],
+)
 async def test_failing_allocator_costs_only_its_message(allocator):
     client, server = await connect()
     ucp.register_am_allocator(allocator, "host")
@@ -267,3 +270,15 @@ async def test_active_message_that_its_sender_takes_back_leaves_no_trace(spawn):
     child.tell()
     child.hear()
     assert await ep.am_recv() == b"short"
+
+
+@pytest.mark.ours
+def test_tasks_share_an_endpoints_active_messages_in_one_loop_after_another():
+    async def exchange():
+        waiting = [await started(server.am_recv()) for _ in range(2)]
+        for message in b"1", b"2":
+            await client.am_send(message)
+        return await asyncio.gather(*waiting)
+
+    client, server = asyncio.run(connect())
+    assert [asyncio.run(exchange()) for _ in range(2)] == [[b"1", b"2"]] * 2

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-import importlib
+import importlib.util
 import logging
 import re
 import subprocess
@@ -13,7 +13,7 @@ import pytest
 import ucp
 from ucp import exceptions
 from ucp._libs import ucx_api
-from ucp_kit import HOST, connect, fresh_worker, received  # noqa: F401
+from ucp_kit import HOST, connect, connect_child, fresh_worker, heard, received  # noqa: F401
 
 
 def test_exceptions_are_siblings():
@@ -57,9 +57,10 @@ def test_config_maps_text_to_text(monkeypatch):
         assert {type(text) for pair in config.items() for text in pair} == {str}
 
 
-def test_bad_option_is_refused_and_leaves_no_worker():
+@pytest.mark.parametrize("name", ["SEG_SIZE", "RNDV_THRESH", "RNDV_SCHEME", "MAX_RNDV_RAILS"])
+def test_bad_option_is_refused_and_leaves_no_worker(name):
     with pytest.raises(exceptions.UCXConfigError):
-        ucp.init({"SEG_SIZE": "roomy"})
+        ucp.init({name: "roomy"})
     assert ucp.core._ctx is None
 
 
@@ -226,3 +227,39 @@ def test_programs_in_the_manual_print_what_it_says(api):
     ran = subprocess.run(command, capture_output=True, text=True, check=True)
     assert re.search(r"Both print `(.*)`", section)[1] in ran.stdout.splitlines()
     assert "Traceback" not in ran.stderr
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize("whose", ["default", "named", "imported"])
+def test_version_is_that_of_the_ucx_which_carries_tcp(monkeypatch, whose):
+    program = """
+import ctypes, os, sys, ucp, ucp_kit
+if sys.argv[1] == "imported":
+    import libucx
+    libucx.load_library()
+version = ucp.get_ucx_version()
+assert ("libucs" in open("/proc/self/maps").read()) == (sys.argv[1] == "imported")
+ucp_kit.link(ucp_kit.new_worker(config_dict={"TLS": "tcp"}))
+parts = [ctypes.c_uint() for _ in range(3)]
+ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD).ucp_get_version(*map(ctypes.byref, parts))
+assert version == tuple(part.value for part in parts), (version, parts)
+"""
+    if whose == "named":
+        wheel = Path(importlib.util.find_spec("libucx").origin).parent
+        monkeypatch.setenv("TOWLINE_UCX_LIBRARY", str(wheel / "lib/libucp.so.0"))
+    subprocess.run([sys.executable, "-c", program, whose], check=True)
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize("whose", ["endpoint", "worker"])
+async def test_flush_waits_for_a_stopped_peer(spawn, whose):
+    async def idle(parent, ep):
+        await heard(parent)
+
+    ep, child = await connect_child(spawn, idle)
+    child.freeze()
+    await ep.send(b"abc")
+    flush = asyncio.create_task((ep if whose == "endpoint" else ucp).flush())
+    assert (await asyncio.wait([flush], timeout=0.05))[1] == {flush}
+    child.thaw()
+    await flush

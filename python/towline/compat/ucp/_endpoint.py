@@ -49,6 +49,7 @@ class Endpoint:
         self._received = 0
         self._close_after: int | None = None
         self._am_turn = asyncio.Lock()
+        self._am_loop = asyncio._get_running_loop()  # A lock serves only one.
 
     @property
     def uid(self) -> int:
@@ -140,6 +141,8 @@ class Endpoint:
         if not inflow.messages:
             self._ep.raise_on_error()
             self._ctx.driver.attach()
+        if (loop := asyncio.get_running_loop()) is not self._am_loop:
+            self._am_loop, self._am_turn = loop, asyncio.Lock()
         # One task at a time awaits the connection's op, since a task's cancel reaches all who do.
         async with self._am_turn:
             while not inflow.messages:

@@ -1,6 +1,5 @@
 """UCX's settings, read without starting UCX."""
 
-import functools
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ _SIZE = r"auto|inf|\d+ ?([kmgt]b?|b)?", "a size, such as 8K"
 _SIZES = rf"(\w+:)?({_SIZE[0]})(,(\w+:)?({_SIZE[0]}))*", _SIZE[1]
 _COUNT = r"auto|inf|\d+", "a number"
 _NAMES = r".+", "a list of names"
+_SCHEMES = "auto|get_zcopy|put_zcopy|get_ppln|put_ppln|am|rkey_ptr"
 
 # The settings that programs commonly set or read, with UCX's default and the form of a value.
 _KNOWN = {
@@ -20,7 +20,7 @@ _KNOWN = {
     "BCOPY_THRESH": ("auto", _SIZE),
     "ZCOPY_THRESH": ("auto", _SIZE),
     "RNDV_THRESH": ("auto", _SIZES),
-    "RNDV_SCHEME": ("auto", _NAMES),
+    "RNDV_SCHEME": ("auto", (_SCHEMES, f"one of {_SCHEMES}")),
     "MAX_EAGER_RAILS": ("1", _COUNT),
     "MAX_RNDV_RAILS": ("2", _COUNT),
 }
@@ -39,12 +39,3 @@ def read(options: Mapping[str, object]) -> dict[str, str]:
 
 def get_current_options() -> dict[str, str]:
     return read({})
-
-
-@functools.cache
-def get_ucx_version() -> tuple[int, int, int]:
-    """That of the UCX which is installed with towline."""
-    from importlib.metadata import version  # Too slow for every program to pay.
-
-    major, minor, release = [*re.findall(r"\d+", version("libucx-cu12")), "0"][:3]
-    return int(major), int(minor), int(release)

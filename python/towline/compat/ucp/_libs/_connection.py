@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -38,6 +40,7 @@ class Connection:
         self.closed = False
         self.on_close: Function | None = None
         self._error_handling = error_handling
+        self._sends: dict[Op[None], float] = {}  # Those still to end, and when each began.
         self._loss: Exception | None = None  # A copy: a traceback would hold the endpoint.
         hub.connections.add(self)
         if isinstance(peer, Peer):
@@ -79,9 +82,11 @@ class Connection:
         """Ends the request with the op, and keeps the endpoint from being collected until then."""
 
         def end(op: Op[None], handle: object = handle) -> None:
+            del self._sends[op]
             error = op.exception()
             request._end(error and self.error(request.info["name"], error))
 
+        self._sends[op] = time.monotonic()
         self.hub.watch(op, end)
 
     def postpone(self, start: Start, request: UCXRequest, handle: object) -> None:
@@ -118,12 +123,25 @@ class Connection:
             with contextlib.suppress(towline.Error):
                 towline.gather([opening], timeout=timeout).wait()
             self.opened(opening)
+        self._linger()
         with contextlib.suppress(towline.Error):
             if flush := self.start_last_flush():
                 flush.wait()
         with contextlib.suppress(towline.Error):
             if closing := self.start_closing(timeout):
                 closing.wait()
+
+    def _linger(self) -> None:
+        """Gives the peer a moment to take large sends, which closing would cancel.
+
+        It counts from each send's start, so that closing many endpoints costs it only once. An op's
+        own timeout will not do: that cancels, and a cancel can wait long for a stopped peer.
+        """
+        for op, began in list(self._sends.items()):
+            if not op.done() and (left := began + PATIENCE - time.monotonic()) > 0:
+                ended = threading.Event()
+                op.on_done(lambda _, ended=ended: ended.set())  # type: ignore[misc]
+                ended.wait(left)
 
     def start_last_flush(self) -> Op[None] | None:
         """Lets the receives that the peer has posted claim their large messages."""

@@ -227,8 +227,7 @@ def am_recv_nb(
     inflow = ep._connection.inflow
     if not inflow.messages:
         ep._connection.expect_receive()
-    inflow.message_waiters.append((cb_func, cb_args, cb_kwargs))
-    inflow.serve()
+    inflow.ask(cb_func, cb_args, cb_kwargs)
 
 
 def stream_recv_nb(

@@ -74,9 +74,11 @@ class Hub:
         self.nudge()
 
     def cancel_failed(self) -> int:
-        count = 0
-        while self.failed:
-            count += self.failed.pop().cancel_receives()
+        if not self.failed:
+            return 0
+        # What the callbacks post is left for the next call, or this one might never return.
+        failed, self.failed = self.failed, set()
+        count = sum(connection.cancel_receives() for connection in failed)
         if count:
             self.dispatch()
         return count

@@ -23,6 +23,7 @@ SPACE = 1
 AM, STREAM, GREETING = 0, 1, 2
 _EITHER = 2**64 - 2
 _SMALL = 4096
+_DEEPEST = 16  # Callbacks within callbacks.
 
 
 class Inflow:
@@ -36,6 +37,7 @@ class Inflow:
         self._hub, self._dried_up = hub, dried_up
         self._target: Any = None  # What `op` fills, unless that is the doorstep.
         self._stopped = False
+        self._depth = 0
 
     def start(self, source: towline.Peer | towline.Node, sender: int) -> None:
         self._source, self._sender = source, sender
@@ -74,6 +76,18 @@ class Inflow:
             pass  # pump() looks at it.
         finally:
             self.pump()
+
+    def ask(self, function: Function, args: Args, kwargs: Kwargs) -> None:
+        """A callback that asks again would otherwise nest once for each queued message."""
+        self.message_waiters.append((function, args, kwargs))
+        if self._depth == _DEEPEST:
+            self._hub.later(self.serve)
+            return
+        self._depth += 1
+        try:
+            self.serve()
+        finally:
+            self._depth -= 1
 
     def serve(self) -> None:
         while self.messages and self.message_waiters:

@@ -85,6 +85,9 @@ class UCXAddress(bytes):
     def length(self) -> int:
         return len(self)
 
+    def close(self) -> None:
+        """Has nothing to release."""
+
     def __repr__(self) -> str:
         return f"<UCXAddress of {len(self)} bytes>"  # They hold a secret.
 

@@ -1,5 +1,6 @@
 """Buffers, as UCX-Py describes them."""
 
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -87,6 +88,9 @@ def _memory(buffer: Any, nbytes: int | None = None, *, writable: bool = False) -
     view = array._view
     if array.cuda:
         raise ValueError("the buffer is in GPU memory, and towline moves only host memory: copy it")
+    # In a format, O is a Python object, unless it is in a field's name.
+    if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
+        raise ValueError("the array holds Python objects: use a plain dtype, or pickle it")
     if writable and view.readonly:
         raise ValueError("writing to readonly buffer: pass a bytearray, or a copy of the array")
     if not view.c_contiguous:

@@ -1,6 +1,6 @@
 """UCX-Py's interface of workers and callbacks."""
 
-from towline.compat.ucp._libs._config import get_current_options, get_ucx_version
+from towline.compat.ucp._libs._config import get_current_options
 from towline.compat.ucp._libs._endpoint import (
     UCXEndpoint,
     am_recv_nb,
@@ -11,6 +11,7 @@ from towline.compat.ucp._libs._endpoint import (
     tag_send_nb,
 )
 from towline.compat.ucp._libs._request import UCXRequest
+from towline.compat.ucp._libs._version import get_ucx_version
 from towline.compat.ucp._libs._worker import (
     AllocatorType,
     Feature,
