@@ -3,7 +3,7 @@
 import pytest
 
 import towline
-from harness import EAGER, LARGE, KiB, MiB, eventually, outcome, pattern, resident, same
+from harness import EAGER, LARGE, KiB, MiB, eventually, every_path, outcome, pattern, resident, same
 
 LIMIT = 2 * MiB
 
@@ -120,3 +120,18 @@ def test_room_comes_back_when_a_flooder_is_dropped(connected, small):
         outcome(peer.close(abort=True))
         eventually(lambda: small.stats()["unexpected_bytes"] == 0)
     assert held[-1] >= held[0] // 2 > 0
+
+
+def test_peers_that_have_gone_idle_leave_room_for_another(link, new_node):
+    node, sender, data = new_node(unexpected_limit=16 * MiB), new_node(), pattern(EAGER)
+    address = node.listen().address
+    for _ in range(24):
+        theirs, ours = sender.connect(address).wait(), node.accept().wait()
+        receives = [ours.recv() for _ in range(100)]
+        towline.gather([theirs.send(data) for _ in receives] + receives).wait()
+    assert node.stats()["unexpected_bytes"] == 0
+    theirs = sender.connect(address).wait()
+    sends = [theirs.send(data) for _ in range(2 * MiB // EAGER)]
+    sends += [theirs.send(b"wanted first", tag=1)]
+    assert outcome(node.recv(tag=1, timeout=2)) is None
+    towline.gather(sends).wait()

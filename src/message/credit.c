@@ -3,7 +3,8 @@
  * A peer sends only what it has credit for. Each channel may always have a quota of two of the
  * longest eager messages, held or on their way, so that another's flood cannot stop it. Beyond
  * that it draws on a pool of three quarters of the node's limit. A busy channel's window doubles
- * until credit is never what it waits for. */
+ * until credit is never what it waits for. Credit cannot be taken back from a peer that has gone
+ * idle, so windows widen only into half of the pool. */
 #include "message/state.h"
 
 enum { WINDOW_MAX = 1 << 20 };
@@ -46,12 +47,16 @@ TOW_APART void tow_credit_refill(tow_channel *channel)
     if (channel->granted >= channel->window / 2 || channel->peer.state != TOW_PEER_OPEN)
         return;
     uint64_t window = TOW_MIN(2 * channel->window, mailbox->window_max);
+    if (mailbox->widened + window - channel->window > mailbox->pool / 2)
+        window = channel->window;
     uint64_t wanted = window - channel->granted;
     uint64_t room = TOW_MAX(left_of(quota(mailbox), channel->granted + channel->held),
                             left_of(mailbox->pool, mailbox->committed));
     tow_list_remove(&channel->starved);
-    if (room >= wanted)
+    if (room >= wanted) {
+        mailbox->widened += window - channel->window;
         channel->window = window;
+    }
     /* Crumbs are worth a frame only to a peer whose messages are being received. */
     if (room >= mailbox->cost_max || (room && channel->held < quota(mailbox)))
         grant(channel, TOW_FRAME_CREDIT, TOW_MIN(room, wanted));
@@ -87,7 +92,8 @@ void tow_credit_release(tow_channel *channel, uint64_t cost)
 void tow_credit_revoke(tow_channel *channel)
 {
     channel->mailbox->committed -= channel->granted;
-    channel->granted = 0;
+    channel->mailbox->widened -= left_of(channel->window, quota(channel->mailbox));
+    channel->granted = channel->window = 0;
     tow_list_remove(&channel->starved);
     feed_the_starved(channel->mailbox);
 }

@@ -31,6 +31,7 @@ typedef struct tow_mailbox {
 
     uint64_t eager_max, cost_max, window_max, pool;
     uint64_t committed; /* Credit that peers have, and the cost of what is held. */
+    uint64_t widened;   /* What the channels' windows have beyond their quotas. */
     tow_list starved;   /* Channels that got less credit than they should have. */
     tow_tally tally;
 } tow_mailbox;
