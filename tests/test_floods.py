@@ -135,3 +135,30 @@ def test_peers_that_have_gone_idle_leave_room_for_another(link, new_node):
     sends += [theirs.send(b"wanted first", tag=1)]
     assert outcome(node.recv(tag=1, timeout=2)) is None
     towline.gather(sends).wait()
+
+
+@every_path
+def test_large_message_does_not_wait_for_a_stream_of_small_ones_to_end(connected):
+    count = 16_000
+
+    def post(side):
+        into = bytearray(EAGER)
+        side.small = [side.peer.recv(into, tag=0) for _ in range(count)]
+
+    def count_those_that_overtake(side):
+        side.peer.recv(tag=1).wait()
+        overtook = side.peer.stats()["messages_received"]
+        towline.gather(side.small).wait()
+        return overtook
+
+    peer, other = connected()
+    other.run(post)
+    other.freeze()
+    data = pattern(EAGER)
+    sends = [peer.send(data) for _ in range(100)]
+    sends += [peer.send(pattern(LARGE), tag=1)]
+    sends += [peer.send(data) for _ in range(count - 100)]
+    other.start(count_those_that_overtake)
+    other.thaw()
+    towline.gather(sends).wait()
+    assert other.hear() < count

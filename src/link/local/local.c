@@ -44,8 +44,11 @@ bool tow_local_put(tow_local *local, const tow_frame *frame, const tow_span *spa
 
 TOW_HOT static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *payload)
 {
-    if (tow_local_put((tow_local *)link, frame, payload, 0, payload->size))
+    tow_local *local = (tow_local *)link;
+    if (tow_local_put(local, frame, payload, 0, payload->size)) {
+        local->movers_turn = true;
         return true;
+    }
     link->wants_room = true;
     return false;
 }
@@ -127,12 +130,12 @@ static unsigned poll_link(tow_poller *poller)
         found = TOW_WORKED;
         local->refused = 0;
     }
+    if (tow_mover_active(local) && usable(link))
+        found |= tow_mover_poll(local);
     if (link->wants_room && !local->refused && usable(link)) {
         link->wants_room = false;
         link->events->room(link->user);
     }
-    if (tow_mover_active(local) && usable(link))
-        found |= tow_mover_poll(local);
     if (!usable(link)) {
         tow_link_report(link);
         return finish_closing(local);

@@ -57,10 +57,12 @@ static bool stream(tow_local *local, tow_transfer *transfer)
     return true;
 }
 
-/* Frames from above go first, so that bulk data delays them by one ring at most. */
+/* While frames from above wait for room, bulk data takes turns with them, a frame at a time. So
+ * neither can keep the other out of the ring. */
 static bool may_push(const tow_local *local)
 {
-    return !tow_list_empty(&local->link.outbound) && !local->refused && !local->link.wants_room;
+    return !tow_list_empty(&local->link.outbound) && !local->refused &&
+           (!local->link.wants_room || local->movers_turn);
 }
 
 static unsigned push(tow_local *local)
@@ -68,8 +70,10 @@ static unsigned push(tow_local *local)
     unsigned found = TOW_IDLE;
     for (int i = 0; i < CHUNKS_PER_POLL && may_push(local); i++) {
         tow_transfer *transfer = first_of(&local->link.outbound);
-        if (transfer->remote.size ? lend(local, transfer) : stream(local, transfer))
+        if (transfer->remote.size ? lend(local, transfer) : stream(local, transfer)) {
+            local->movers_turn = false;
             found = TOW_WORKED | TOW_COPIED;
+        }
     }
     return found;
 }

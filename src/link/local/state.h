@@ -34,6 +34,7 @@ typedef struct tow_local {
     tow_half *ours, *theirs;
     size_t refused; /* The length of the record that last found no room; else 0. */
     bool rousing, hung_up;
+    bool movers_turn; /* Frames from above have had room since bulk data last did. */
 
     /* A transfer leaves the link's lists for these once its START or last DATA has passed. */
     tow_list reading, lent;
