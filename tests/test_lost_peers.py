@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import towline
-from harness import LARGE, MiB, eventually, every_path, outcome, pattern, same, within
+from harness import LARGE, MiB, eventually, every_path, outcome, pattern, require, same, within
 
 pytestmark = pytest.mark.each_ucx
 
@@ -65,6 +65,26 @@ def test_killed_peer_leaves_its_small_messages_and_takes_its_large_ones(connecte
     assert bytes(peer.recv().wait().data) == b"one"
     assert bytes(node.recv().wait().data) == b"two"
     assert outcome(peer.recv()) is towline.PeerLost
+
+
+@pytest.mark.parametrize("source", ["peer", "node"])
+def test_receive_that_a_killed_peer_leaves_empty_takes_nothing_out_of_order(
+    connected, node, source
+):
+    def send(side):
+        for tag, size in enumerate([LARGE, 8, 8]):
+            side.peer.send(pattern(size), tag=tag)
+        side.peer.flush().wait()
+
+    peer, other = connected()
+    other.run(send)
+    other.freeze()
+    source = peer if source == "peer" else node
+    first, second = source.recv(), source.recv()
+    assert second.wait().tag == 1
+    other.kill()
+    assert outcome(first) is towline.PeerLost
+    assert source.recv().wait().tag == 2
 
 
 @every_path

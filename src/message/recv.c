@@ -22,6 +22,7 @@ static void succeed(tow_receive *receive, tow_channel *channel)
 {
     TOW_TALLY(channel, messages_received, 1);
     TOW_TALLY(channel, bytes_received, receive->op.message.size);
+    channel->received_rank = TOW_MAX(channel->received_rank, receive->message_rank);
     receive->op.has_message = true;
     tow_op_finish(&receive->op, TOW_OK);
 }
@@ -223,6 +224,16 @@ void tow_recv_on_moved(tow_channel *channel, tow_receive *receive)
     succeed(receive, channel);
 }
 
+/* Posted again, it would get a later message of this peer than a later receive has got. */
+static bool would_swap(const tow_receive *receive, const tow_channel *channel)
+{
+    const tow_op *op = &receive->op;
+    const tow_arrival *next =
+        tow_match_find_arrival(receive->mailbox, receive->from, op->space, op->tag, op->mask);
+    return channel->received_rank > receive->message_rank && next &&
+           next->envelope.channel == channel && !op->stopping;
+}
+
 void tow_recv_on_change(tow_channel *channel)
 {
     tow_peer *peer = &channel->peer;
@@ -239,7 +250,7 @@ void tow_recv_on_change(tow_channel *channel)
         return;
     TOW_LIST_EACH (entry, &channel->claimed) {
         tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
-        if (!receive->load.transfer.started) {
+        if (!receive->load.transfer.started && !would_swap(receive, channel)) {
             post_again(receive, channel);
             continue;
         }

@@ -45,8 +45,9 @@ typedef struct tow_channel {
     bool probing, advanced; /* While closing: see send.c. */
 
     tow_inbox inboxes[TOW_SPACES];
-    tow_list claimed; /* Receives. */
-    uint64_t granted; /* Credit that the peer has, as far as we know. */
+    tow_list claimed;       /* Receives. */
+    uint64_t received_rank; /* Of the latest message that a receive has ended with. */
+    uint64_t granted;       /* Credit that the peer has, as far as we know. */
     uint64_t held, window;
     tow_list starved;
 } tow_channel;
