@@ -89,6 +89,7 @@ static void close_link(tow_link *base)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
     base->closing = true;
+    tow_timer_stop(base->engine, &link->stream.check);
     tow_source_stop(base->engine, &link->stream.source);
     tow_socket_close(&link->stream.source.fd);
     tow_ucx_link_activate(link);
@@ -256,6 +257,7 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
     link->worker = worker;
     /* Whoever gives UCX settings means them to apply to all the data. */
     link->stream.carries = !config->ucx;
+    link->stream.check_every = config->peer_timeout;
     tow_format(link->interface, sizeof link->interface, "%s", route->interface);
     tow_list_init(&link->active);
     tow_index_add(&worker->links, &link->keyed, NULL, head.key, 0);

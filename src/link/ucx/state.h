@@ -59,6 +59,9 @@ typedef struct tow_ucx_stream {
     bool signalled, ended;
     uint64_t id; /* Of the transfer that is coming in. */
     size_t id_read, id_written;
+    tow_timer check; /* Runs while we send. */
+    uint64_t check_every;
+    bool unanswered; /* At the last check. */
 } tow_ucx_stream;
 
 typedef struct tow_ucx_link {
@@ -95,6 +98,7 @@ void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status);
 void tow_ucx_link_hung_up(tow_ucx_link *link);
 
 tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket);
+void tow_ucx_stream_deliver(tow_ucx_stream *stream);
 
 ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_size, void *data,
                               size_t size, const ucp_am_recv_param_t *info);

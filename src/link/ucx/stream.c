@@ -132,6 +132,33 @@ static void on_ready(tow_source *source)
     tow_poller_warm(engine, &stream->poller);
 }
 
+/* Heartbeats take UCX's socket, so they go on when a firewall forgets this one. TCP_USER_TIMEOUT
+ * would also end a transfer between two stopped processes, whose kernels still answer. */
+static void check(tow_timer *timer)
+{
+    tow_ucx_stream *stream = TOW_OWNER(timer, tow_ucx_stream, check);
+    tow_link *link = &link_of(stream)->link;
+    struct tcp_info tcp = {0};
+    getsockopt(stream->source.fd, IPPROTO_TCP, TCP_INFO, &tcp, &(socklen_t){sizeof tcp});
+    bool before = stream->unanswered;
+    stream->unanswered = tcp.tcpi_retransmits || tcp.tcpi_probes;
+    if (before && stream->unanswered && tcp.tcpi_last_ack_recv * TOW_MS >= stream->check_every) {
+        tow_link_break(link, "the connection for large messages passed nothing for peer_timeout. "
+                             "Check for a firewall that drops idle connections");
+        tow_ucx_link_activate(link_of(stream));
+    } else if (stream->unanswered || !tow_list_empty(&link->outbound)) {
+        tow_timer_start(link->engine, timer, stream->check_every, check);
+    }
+}
+
+void tow_ucx_stream_deliver(tow_ucx_stream *stream)
+{
+    tow_engine *engine = link_of(stream)->link.engine;
+    if (!stream->check.due)
+        tow_timer_start(engine, &stream->check, stream->check_every, check);
+    tow_poller_warm(engine, &stream->poller);
+}
+
 tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket)
 {
     stream->source = (tow_source){socket, on_ready};

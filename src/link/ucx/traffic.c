@@ -300,7 +300,7 @@ void tow_ucx_deliver(tow_link *base)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
     if (link->stream.carries)
-        tow_poller_warm(base->engine, &link->stream.poller);
+        tow_ucx_stream_deliver(&link->stream);
     else
         tow_ucx_link_activate(link);
 }
