@@ -9,7 +9,8 @@
  * that were moving have finished; with TOW_ABORT, as soon as the peer cannot touch our memory.
  *
  * Pending receives, large sends that nothing has matched and sends that the peer has no room for
- * end with TOW_CLOSED. Messages from the peer that were not received are dropped.
+ * end with TOW_CLOSED. Messages from the peer that were not received are dropped; with TOW_KEEP,
+ * those that have arrived whole stay, as if the peer had left.
  * May be called again, also on a peer that has gone. The op may end with TOW_PEER_LOST, or with
  * TOW_TIMEOUT after the node's peer_timeout; the peer is closed either way. */
 TOW_API tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op **op);

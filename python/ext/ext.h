@@ -60,7 +60,7 @@ PyObject *call_helper(const char *module, const char *name, const char *format, 
 
 /* clang-format off */
 #define NAME_TABLE(X)                                                                              \
-    X(abort) X(address) X(buffer) X(call_soon) X(context) X(discard) X(dtype) X(fn) X(into)        \
+    X(abort) X(address) X(buffer) X(call_soon) X(context) X(discard) X(dtype) X(fn) X(into) X(keep)        \
     X(mask) X(msg) X(ops) X(retry) X(size) X(space) X(stream) X(tag) X(target) X(timeout)
 
 typedef enum Name {

@@ -68,8 +68,12 @@ static PyObject *peer_flush(Peer *self, FAST_ARGUMENTS)
 
 static PyObject *peer_close(Peer *self, FAST_ARGUMENTS)
 {
+    static const Signature signature = {"close", 0, 0, {NAME_abort, NAME_keep, NAME_timeout}};
+    PyObject *values[MAX_PARAMETERS];
     tow_op_options options = TOW_OP_OPTIONS_INIT;
-    if (parse_close(args, nargs, kwnames, &options) < 0)
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
+        parse_flag(values[0], TOW_ABORT, &options) < 0 ||
+        parse_flag(values[1], TOW_KEEP, &options) < 0 || parse_timeout(values[2], &options) < 0)
         return NULL;
     log_follow_level();
     Op *op = op_new(self->node, OP_CLOSE);
@@ -159,10 +163,11 @@ static PyMethodDef methods[] = {
      "The op ends when all that was sent before has reached the peer, or is held there for a\n"
      "receive."},
     {"close", METHOD(peer_close), FAST_KEYWORDS,
-     "close($self, /, *, abort=False, timeout=None)\n--\n\n"
+     "close($self, /, *, abort=False, keep=False, timeout=None)\n--\n\n"
      "Closes the connection. The op ends when the peer has every message whose send had ended;\n"
      "with `abort`, it does not wait for that. May be called again.\n\n"
-     "Pending receives, and large sends that nothing has matched, end with Closed."},
+     "Pending receives, and large sends that nothing has matched, end with Closed. The peer's\n"
+     "messages that were not received are dropped; with `keep`, they can still be received."},
     {"closed", METHOD(peer_closed), FAST_KEYWORDS,
      "closed($self, /, *, timeout=None)\n--\n\n"
      "The op ends when the peer has gone, by whichever way."},

@@ -223,11 +223,16 @@ void tow_recv_on_moved(tow_channel *channel, tow_receive *receive)
     succeed(receive, channel);
 }
 
+static bool keeps_messages(const tow_peer *peer)
+{
+    return !peer->closed_here || peer->keeps_messages;
+}
+
 void tow_recv_on_change(tow_channel *channel)
 {
     tow_peer *peer = &channel->peer;
     tow_credit_revoke(channel);
-    tow_match_drop_arrivals(channel, !peer->closed_here);
+    tow_match_drop_arrivals(channel, keeps_messages(peer));
     for (int space = 0; space < TOW_SPACES; space++) {
         TOW_LIST_EACH (entry, &channel->inboxes[space].receives) {
             tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
@@ -290,7 +295,7 @@ static tow_status put_back(tow_op *op)
                              0,       op->space};
     if (receive->returned)
         return tow_fail(TOW_INVALID, "this receive was put back already");
-    bool wanted = !channel->peer.closed_here && !channel->mailbox->roster.closed;
+    bool wanted = keeps_messages(&channel->peer) && !channel->mailbox->roster.closed;
     if (wanted && !deliver(&envelope, &receive->load.transfer.span))
         return tow_fail_memory();
     receive->returned = true;

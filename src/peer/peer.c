@@ -89,8 +89,10 @@ tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op 
     bool abort = settings.flags & TOW_ABORT;
     bool in_good_time = peer->state < TOW_PEER_ENDING && !peer->heard_bye;
     tow_op *started = await_departure(peer, &kind, &settings, in_good_time && !abort);
-    if (started)
+    if (started) {
+        peer->keeps_messages = settings.flags & TOW_KEEP;
         tow_peer_start_closing(peer, abort);
+    }
     return tow_op_leave(peer->engine, started, op);
 }
 

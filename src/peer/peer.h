@@ -46,7 +46,7 @@ struct tow_peer {
     size_t references; /* One is the roster's, until it has gone. */
     tow_list backlog;  /* Control frames that the link had no room for. */
     size_t backlog_count;
-    bool heard, closed_here, heard_bye, heard_fin, sent_fin;
+    bool heard, closed_here, keeps_messages, heard_bye, heard_fin, sent_fin;
     tow_party party;
 
     tow_status fate;    /* What its ops end with, once it is no longer open. */

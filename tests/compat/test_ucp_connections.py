@@ -10,6 +10,8 @@ import weakref
 
 import pytest
 import ucp
+from ucp._libs import ucx_api
+from ucp._libs.arr import Array
 from ucp.exceptions import UCXBaseException, UCXConnectionReset
 from ucp_kit import (  # noqa: F401
     HOST,
@@ -353,3 +355,33 @@ async def test_endpoint_whose_peer_has_left_is_collected():
     await asyncio.sleep(0)
     gc.collect()
     assert watched() is None
+
+
+@pytest.mark.usefixtures("each_transport")
+@pytest.mark.parametrize("how", ["close", "abort", "collection"])
+async def test_tagged_messages_stay_with_the_worker_when_their_endpoint_closes(how):
+    client, server = await connect()
+    for message in b"1", b"2":
+        await client.send(message, tag=9, force_tag=True)
+    await client.flush()
+    if how == "collection":
+        del server
+    else:
+        await server.close() if how == "close" else server.abort()
+    await until(client.closed)
+    for message in b"1", b"2":
+        await asyncio.wait_for(ucp.recv(into := bytearray(1), 9), 5)
+        assert into == message
+
+
+@pytest.mark.ours
+async def test_closed_endpoint_gives_its_tagged_messages_and_holds_no_active_ones():
+    client, server = await connect()
+    await client.send(b"abc")
+    for _ in range(5):
+        ucx_api.am_send_nbx(client._ep, Array(b"x"), 1, print)
+    server.abort()
+    assert await received(server, 3) == b"abc"
+    with pytest.raises(ucp.UCXCloseError):
+        await received(server, 3)
+    assert server._ctx.node.stats()["unexpected_messages"] == 0

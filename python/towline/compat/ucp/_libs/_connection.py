@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import towline
 from towline import Op, Peer
 from towline.compat.ucp._libs._hub import PATIENCE, Hub
-from towline.compat.ucp._libs._inflow import Inflow
+from towline.compat.ucp._libs._inflow import SPACE, Inflow
 from towline.compat.ucp._libs._request import Function, UCXRequest, call
 from towline.compat.ucp._libs.exceptions import (
     UCXBaseException,
@@ -154,8 +154,11 @@ class Connection:
         self.hub.connections.discard(self)
         self.hub.failed.discard(self)
         self.inflow.stop()
-        # Closing a peer that has left would drop its messages, which are the worker's.
-        closing = self.peer.close(timeout=timeout) if self.peer and self.peer.alive else None
+        closing = None
+        if self.peer and self.peer.alive:
+            closing = self.peer.close(keep=True, timeout=timeout)  # Tags belong to the worker.
+            while self.peer.probe(space=SPACE):
+                self.peer.recv(bytearray(), space=SPACE, discard=True).exception()
         if self.remote_id and self.peer:
             self._departure.cancel()
         self.cancel_receives()
