@@ -15,6 +15,7 @@ network     Makes hosts out of network namespaces: see harness.Network.
 import contextlib
 import faulthandler
 import os
+import signal
 import sys
 
 import pytest
@@ -24,6 +25,9 @@ import towline
 pytest.register_assert_rewrite("harness")
 
 from harness import TRANSPORTS, Child, Network, Remote  # noqa: E402
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 DEADLINE = 60  # Seconds, unless the test has a `timeout` mark.
 FAILED = pytest.StashKey()

@@ -201,3 +201,17 @@ def test_closing_a_node_ends_all_that_it_holds(connected, node):
         assert outcome(op) is towline.Closed
     with pytest.raises(towline.Closed):
         node.listen()
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_messages_that_had_arrived_outlast_a_close_only_if_kept(pair, node, keep):
+    ours, theirs = pair
+    theirs.send(b"small")
+    large = theirs.send(pattern(LARGE))
+    theirs.flush().wait()
+    ours.close(keep=keep).wait()
+    assert outcome(large) is towline.PeerClosed
+    assert node.stats()["unexpected_messages"] == keep
+    if keep:
+        assert bytes(ours.recv().wait().data) == b"small"
+    assert outcome(ours.recv()) is towline.Closed

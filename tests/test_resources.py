@@ -224,9 +224,12 @@ def test_peer_past_the_unaccepted_limit_is_refused_and_none_is_lost(node, remote
     other.run(fill)
     with within(1), pytest.raises(towline.LimitExceeded, match="accept"):
         node.connect(address).wait()
-    tags = [node.accept().wait().recv().wait().tag for _ in range(4096)]
-    assert tags == list(range(4096))
+    # A program that never accepts makes room by receiving.
+    assert node.recv().wait().tag == 0
     assert node.connect(address).wait().alive
+    tags = [node.accept().wait().recv().wait().tag for _ in range(4095)]
+    assert tags == list(range(1, 4096))
+    assert node.accept().wait().alive
 
 
 def test_longest_token_works_and_a_longer_one_is_refused(link, new_node):

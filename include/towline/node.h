@@ -54,7 +54,8 @@ TOW_API tow_status tow_node_connect_address(tow_node *node, const void *address,
                                             const tow_op_options *options, tow_op **op);
 
 /* Starts waiting for the oldest peer that connected to this node and was not accepted yet, even if
- * it has left since. tow_op_peer() gives it. */
+ * it has left since. tow_op_peer() gives it. Once 4096 wait, those that have left and of which no
+ * message is held are forgotten, oldest first. */
 TOW_API tow_status tow_node_accept(tow_node *node, const tow_op_options *options, tow_op **op);
 
 /* Returns the number of live peers, and stores up to `capacity` of them, oldest first. The caller

@@ -92,6 +92,7 @@ tow_transfer *tow_link_destination(tow_link *link, uint64_t id, uint64_t offset,
 void tow_link_arrived(tow_link *link, tow_transfer *transfer, uint64_t size)
 {
     transfer->done += size;
+    link->heard |= size != 0;
     if (transfer->done < transfer->size || transfer->requests)
         return;
     tow_link_unlist(transfer);

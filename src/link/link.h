@@ -95,6 +95,7 @@ struct tow_link {
     bool same_process;
     bool wants_room; /* `send` was refused, and `room` is owed. */
     bool closing;
+    bool heard; /* Bulk data has come. The user clears it. */
     bool broken, reported;
     char why[160];
     tow_list inbound, outbound; /* Transfers, oldest first. */

@@ -86,6 +86,11 @@ static bool quiet(const tow_peer *peer)
            tow_list_empty(&channel->flushes);
 }
 
+static bool holds(const tow_peer *peer)
+{
+    return ((const tow_channel *)peer)->tally.unexpected_messages;
+}
+
 /* Every new peer gets a quota, so a stream of them that send and leave must be stopped somewhere.
  */
 static tow_status admit(const tow_roster *roster)
@@ -108,7 +113,7 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
 {
     static const tow_service service = {
         sizeof(tow_channel), init_channel, start, on_frame, on_room, on_moved,
-        on_change,           drained,      quiet, admit};
+        on_change,           drained,      quiet, holds,    admit};
     *mailbox = (tow_mailbox){0};
     tow_inboxes_init(mailbox->any);
     tow_list_init(&mailbox->starved);

@@ -35,6 +35,7 @@ typedef struct tow_service {
     void (*changed)(tow_peer *peer);
     bool (*drained)(const tow_peer *peer);         /* Nothing waits to be sent. */
     bool (*quiet)(const tow_peer *peer);           /* Nothing is under way. */
+    bool (*holds)(const tow_peer *peer);           /* Something of its waits for the program. */
     tow_status (*admit)(const tow_roster *roster); /* Whether the node can take another peer. */
 } tow_service;
 
@@ -46,7 +47,7 @@ struct tow_peer {
     size_t references; /* One is the roster's, until it has gone. */
     tow_list backlog;  /* Control frames that the link had no room for. */
     size_t backlog_count;
-    bool heard, closed_here, heard_bye, heard_fin, sent_fin;
+    bool heard, closed_here, keeps_messages, heard_bye, heard_fin, sent_fin;
     tow_party party;
 
     tow_status fate;    /* What its ops end with, once it is no longer open. */
@@ -112,6 +113,7 @@ struct tow_roster {
 tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_config *config,
                            const tow_service *service, void (*emptied)(tow_roster *));
 void tow_roster_close(tow_roster *roster, bool abort);
+bool tow_roster_make_room(tow_roster *roster);
 void tow_roster_announce(tow_roster *roster, tow_peer *peer);
 tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings);
 

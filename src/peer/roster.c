@@ -42,6 +42,23 @@ static void offer(tow_roster *roster, tow_peer *peer, tow_list *place)
     }
 }
 
+/* A program that only receives from any peer never accepts, and must not fill the queue by that. */
+bool tow_roster_make_room(tow_roster *roster)
+{
+    if (roster->unaccepted_count + roster->arriving_count < TOW_UNACCEPTED_MAX)
+        return true;
+    TOW_LIST_EACH (entry, &roster->unaccepted) {
+        tow_peer *peer = TOW_OWNER(entry, tow_peer, unaccepted);
+        if (peer->state == TOW_PEER_GONE && !roster->service->holds(peer)) {
+            tow_list_remove(entry);
+            roster->unaccepted_count--;
+            tow_peer_unref(peer);
+            return true;
+        }
+    }
+    return false;
+}
+
 void tow_roster_announce(tow_roster *roster, tow_peer *peer)
 {
     offer(roster, peer, &roster->unaccepted);

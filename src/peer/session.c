@@ -131,8 +131,8 @@ static void on_heartbeat(tow_timer *timer)
 {
     tow_peer *peer = TOW_OWNER(timer, tow_peer, heartbeat);
     uint64_t allowed = peer->roster->config->peer_timeout;
-    peer->silence = peer->heard ? 0 : peer->silence + peer->beat;
-    peer->heard = false;
+    peer->silence = peer->heard || peer->link->heard ? 0 : peer->silence + peer->beat;
+    peer->heard = peer->link->heard = false;
     if (peer->silence < allowed) {
         if (peer->state != TOW_PEER_OPENING && !peer->backlog_count)
             say(peer, HEARTBEAT);

@@ -109,8 +109,8 @@ static tow_status authenticate(const tow_shake *shake, unsigned *proved)
 
 static tow_status check_room(const tow_shake *shake)
 {
-    const tow_roster *roster = shake->roster;
-    if (roster->unaccepted_count + roster->arriving_count >= TOW_UNACCEPTED_MAX)
+    tow_roster *roster = shake->roster;
+    if (!tow_roster_make_room(roster))
         return tow_fail(TOW_LIMIT_EXCEEDED,
                         "%d peers wait there to be accepted. Have that node call accept",
                         TOW_UNACCEPTED_MAX);

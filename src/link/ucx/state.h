@@ -73,8 +73,9 @@ typedef struct tow_ucx_link {
     void *close_request;
     uint64_t their_key, sent, received;
     unsigned packets, chunks, receives; /* Requests in UCX's hands. */
-    bool failed;                        /* UCX takes no more sends. */
-    uint64_t patience;                  /* Once the peer has gone: for its last frames. */
+    bool bulk_first;
+    bool failed;       /* UCX takes no more sends. */
+    uint64_t patience; /* Once the peer has gone: for its last frames. */
     char ending_why[128];
     uint64_t heard, heard_by_then; /* Counts frames and chunks. */
     tow_ucx_stream stream;

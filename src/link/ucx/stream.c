@@ -164,6 +164,9 @@ tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket)
     stream->source = (tow_source){socket, on_ready};
     stream->poller = (tow_poller){.poll = poll_stream, .cool = cool};
     stream->events = EPOLLIN;
+    /* It may be idle for hours, and firewalls forget such connections. */
+    setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){60}, sizeof(int));
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     return tow_source_watch(link_of(stream)->link.engine, &stream->source, EPOLLIN);
 }

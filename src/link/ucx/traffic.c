@@ -279,19 +279,26 @@ tow_transfer *tow_ucx_next_to_send(const tow_link *link)
     return NULL;
 }
 
+static bool send_bulk(tow_ucx_link *link)
+{
+    bool able = has_room(link) && !link->stream.carries;
+    tow_transfer *transfer = able ? tow_ucx_next_to_send(&link->link) : NULL;
+    return transfer && send_next(link, transfer);
+}
+
 unsigned tow_ucx_pump(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
+    /* Bulk data and frames from above take turns to go first, so that neither starves. */
+    link->bulk_first = !link->bulk_first;
+    bool sent = link->bulk_first && send_bulk(link);
     if (base->wants_room && has_room(link)) {
         base->wants_room = false;
         base->events->room(base->user);
     }
-    for (int i = 0; i < SENDS_PER_POLL; i++) {
-        tow_transfer *transfer =
-            has_room(link) && !link->stream.carries ? tow_ucx_next_to_send(base) : NULL;
-        if (!transfer || !send_next(link, transfer))
-            return i ? TOW_WORKED | TOW_COPIED : TOW_IDLE;
-    }
+    for (int i = 0; i < SENDS_PER_POLL; i++, sent = true)
+        if (!send_bulk(link))
+            return sent ? TOW_WORKED | TOW_COPIED : TOW_IDLE;
     tow_ucx_link_activate(link);
     return TOW_WORKED | TOW_COPIED;
 }
