@@ -83,7 +83,7 @@ fuzz: $(VENV)/.tools
 
 compare: $(VENV)/.tools $(VENV)/.installed
 	$(BIN)/cmake -S . -B build/release -G Ninja --log-level=WARNING -DTOWLINE_DEVELOP=ON \
-	    -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(BIN)/python
+	    -DCMAKE_BUILD_TYPE=Release
 	$(BIN)/cmake --build build/release --target pingpong
 	TOWLINE_BUILD_DIR=build/release $(BIN)/python bench/compare.py $(ARGS)
 
