@@ -89,3 +89,16 @@ def test_large_messages_are_copied_once_unless_a_side_forbids_it(
     other.hear()
     both = [peer.stats(), other.run(lambda side: side.peer.stats())]
     assert sum(stats["single_copy_bytes"] for stats in both) == (8 * MiB if copied else 0)
+
+
+@only("ring")
+@pytest.mark.parametrize("offset", [0, 5])
+def test_message_larger_than_the_cache_fills_just_its_place(connected, offset):
+    size = 32 * MiB + 7
+    peer, other = connected()
+    other.start(lambda side: side.peer.send(pattern(size)).wait())
+    into = np.zeros(size + 64, np.uint8)
+    peer.recv(into[offset:]).wait()
+    assert np.array_equal(into[offset : offset + size], pattern(size))
+    assert not into[:offset].any() and not into[offset + size :].any()
+    other.hear()

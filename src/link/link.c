@@ -7,6 +7,9 @@
 /* Below this, handling a piece on its own costs more than copying it into a frame. */
 enum { PIECE_MIN = 4096 };
 
+/* A message of this size would push its own start out of the cache. */
+enum { PAST_CACHE = 32 << 20 };
+
 void tow_link_init(tow_link *link, const tow_link_methods *methods, tow_engine *engine,
                    tow_poller *poller)
 {
@@ -108,6 +111,9 @@ void tow_link_dispatch(tow_link *link, const tow_frame *frame, const void *paylo
     tow_transfer *transfer = tow_link_destination(link, frame->id, frame->tag, size);
     if (!transfer)
         return;
-    tow_span_write(&transfer->span, frame->tag, payload, size);
+    if (transfer->size >= PAST_CACHE && !transfer->span.pieces)
+        tow_copy_past_cache(transfer->span.data + frame->tag, payload, size);
+    else
+        tow_span_write(&transfer->span, frame->tag, payload, size);
     tow_link_arrived(link, transfer, size);
 }

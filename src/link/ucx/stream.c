@@ -13,8 +13,8 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-/* For one system call, during which the node is locked. */
-enum { BYTES_MAX = 1 << 20, PIECES_MAX = 256 };
+/* For one system call, during which the node is locked. At 1 MiB, loopback is a quarter slower. */
+enum { BYTES_MAX = 8 << 20, PIECES_MAX = 256 };
 
 static tow_ucx_link *link_of(tow_ucx_stream *stream)
 {
