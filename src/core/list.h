@@ -9,7 +9,11 @@
 #define TOW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TOW_MAX(a, b) ((a) > (b) ? (a) : (b))
 /* For the few functions that every small message passes: all that they call is inlined. */
+#ifdef TOW_SANITIZED
+#define TOW_HOT
+#else
 #define TOW_HOT __attribute__((hot, flatten))
+#endif
 #define TOW_APART __attribute__((noinline))
 #define TOW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
