@@ -48,7 +48,7 @@ test-python: $(VENV)/.tools $(VENV)/.installed
 	$(PYTEST) $(ARGS)
 	if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
 	    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
-	    $(PYTEST) -m each_ucx -k 'not (shm or ring or ten_thousand or five_gibibytes)'; \
+	    $(PYTEST) -m each_ucx -k 'not shm and not ring'; \
 	fi
 
 # Each library has an environment of its own, and a network with only lo. Starway needs a newer
