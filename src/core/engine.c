@@ -72,6 +72,7 @@ TOW_APART void tow_engine_settle_and_unlock(tow_engine *engine)
     tow_list tasks;
     tow_list_take(&tasks, &engine->tasks);
     tow_lock_release(&engine->lock);
+    // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each task is unlinked as it is run.
     for (tow_list *entry; (entry = tow_list_pop(&tasks));) {
         tow_task *task = TOW_OWNER(entry, tow_task, link);
         task->run(task);

@@ -101,11 +101,13 @@ static tow_status admit(const tow_roster *roster)
                                         "Have that node receive them, or raise the limit");
 }
 
-static tow_index *index_at(tow_mailbox *mailbox, size_t i)
+static void each_index(tow_mailbox *mailbox, void (*apply)(tow_index *))
 {
-    tow_index *all[] = {&mailbox->receives, &mailbox->arrivals, &mailbox->offers,
-                        &mailbox->sends,    &mailbox->claims,   NULL};
-    return all[i];
+    apply(&mailbox->receives);
+    apply(&mailbox->arrivals);
+    apply(&mailbox->offers);
+    apply(&mailbox->sends);
+    apply(&mailbox->claims);
 }
 
 tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
@@ -117,16 +119,14 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
     *mailbox = (tow_mailbox){0};
     tow_inboxes_init(mailbox->any);
     tow_list_init(&mailbox->starved);
-    for (size_t i = 0; index_at(mailbox, i); i++)
-        tow_index_init(index_at(mailbox, i));
+    each_index(mailbox, tow_index_init);
     tow_credit_init(mailbox, config->unexpected_limit);
     return tow_roster_init(&mailbox->roster, engine, config, &service, emptied);
 }
 
 void tow_mailbox_free(tow_mailbox *mailbox)
 {
-    for (size_t i = 0; index_at(mailbox, i); i++)
-        tow_index_free(index_at(mailbox, i));
+    each_index(mailbox, tow_index_free);
     tow_pool_free(&mailbox->small_arrivals);
 }
 
