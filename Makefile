@@ -43,12 +43,13 @@ test-c: configure
 	$(BIN)/cmake --build $(BUILD)
 	$(CTEST) $(BUILD)
 
-# Where the system has a UCX, that is what the first run uses; the second covers the wheel's.
+# Where the system has a UCX, that is what the first run uses; the second covers the wheel's,
+# without the memory hooks that cost each of its processes 0.4 s.
 test-python: $(VENV)/.tools $(VENV)/.installed
 	$(PYTEST) $(ARGS)
 	if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
 	    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
-	    $(PYTEST) -m each_ucx -k 'not shm and not ring'; \
+	    UCX_MEM_EVENTS=no $(PYTEST) -m each_ucx -k 'not shm and not ring'; \
 	fi
 
 # Each library has an environment of its own, and a network with only lo. Starway needs a newer
