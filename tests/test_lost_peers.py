@@ -218,3 +218,21 @@ def test_firewall_that_forgets_the_connection_for_large_messages_loses_the_peer(
     server.start(lambda side: outcome(side.node.accept().wait().recv()))
     client.run(send)
     assert server.hear() is towline.PeerLost
+
+
+def test_receive_from_any_that_matched_a_dead_peer_never_swaps_another_peers_messages(
+    connected, node
+):
+    def offer(side):
+        side.op = side.peer.send(pattern(LARGE))
+        side.peer.flush().wait()
+
+    (_, doomed), (_, other) = connected(), connected()
+    doomed.run(offer)
+    doomed.freeze()
+    first, second = node.recv(), node.recv()
+    other.run(lambda side: [side.peer.send(b"", tag=tag).wait() for tag in (1, 2)])
+    assert second.wait().tag == 1
+    doomed.kill()
+    assert outcome(first) is towline.PeerLost
+    assert node.recv().wait().tag == 2

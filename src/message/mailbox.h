@@ -28,6 +28,11 @@ typedef struct tow_mailbox {
     tow_index sends;    /* Ours that are offered or moving, by channel and id. */
     tow_index claims;   /* Receives that are moving, by channel and id. */
     tow_pool small_arrivals;
+    /* The latest receive to have taken a message, and the latest to have taken another peer's. */
+    struct tow_taker {
+        uint64_t rank;
+        const void *channel;
+    } takers[2];
 
     uint64_t eager_max, cost_max, window_max, pool;
     uint64_t committed; /* Credit that peers have, and the cost of what is held. */

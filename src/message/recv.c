@@ -97,6 +97,27 @@ TOW_APART static void copy_pieces(const tow_span *into, const tow_span *from, si
     }
 }
 
+static void note_taker(const tow_receive *receive, const tow_channel *channel)
+{
+    struct tow_taker *takers = receive->mailbox->takers, taker = {receive->rank, channel};
+    bool other = channel != takers[0].channel;
+    if (taker.rank > takers[0].rank) {
+        if (other)
+            takers[1] = takers[0];
+        takers[0] = taker;
+    } else if (other && taker.rank > takers[1].rank) {
+        takers[1] = taker;
+    }
+}
+
+/* Whether a receive from any peer, were it posted again, could get a later message of another peer
+ * than a later receive has got. */
+static bool overtaken(const tow_receive *receive, const tow_channel *channel)
+{
+    const struct tow_taker *takers = receive->mailbox->takers;
+    return !receive->from && takers[takers[0].channel == channel].rank > receive->rank;
+}
+
 /* Gives a message to a receive that is in no queue. False if the message is still to be had. */
 static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_span *bytes)
 {
@@ -105,6 +126,7 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
     receive->op.message =
         (tow_message){tow_peer_ref(&channel->peer), envelope->tag, envelope->size};
     receive->message_rank = envelope->rank;
+    note_taker(receive, channel);
     bool discards = receive->discards; /* A receive that fails may be freed. */
     if (!make_room(receive, envelope))
         return discards && discard(envelope);
@@ -167,8 +189,15 @@ static void post_again(tow_receive *receive, tow_channel *channel)
     op->data = NULL;
     if (op->stopping)
         tow_op_stopped(op);
-    else
+    else if (!overtaken(receive, channel))
         post(receive);
+    else if (channel->peer.state == TOW_PEER_GONE)
+        tow_peer_fail(&channel->peer, op);
+    else
+        tow_op_fail(op, TOW_CANCELLED,
+                    "the peer %s took back the message that this recv had matched, and later "
+                    "receives have gone ahead. Nothing is lost: receive again",
+                    channel->peer.party.name);
 }
 
 void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const void *payload,
