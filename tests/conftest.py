@@ -35,7 +35,6 @@ STDERR = pytest.StashKey()
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "each_ucx: `make test` repeats it with the wheel's UCX")
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
     os.environ["TOWLINE_INTERFACES"] = "lo"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin, on cores that tests need.
