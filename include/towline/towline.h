@@ -1,4 +1,4 @@
-/* towline: tagged messages between processes, over shared memory and UCX.
+/* towline: messages, regions, calls and collectives between processes, over shared memory and UCX.
  *
  * These rules hold for every header.
  *
@@ -18,12 +18,17 @@
 #define TOWLINE_TOWLINE_H
 
 #include <towline/base.h>
+#include <towline/call.h>
+#include <towline/directory.h>
 #include <towline/doctor.h>
+#include <towline/group.h>
 #include <towline/log.h>
 #include <towline/message.h>
 #include <towline/node.h>
 #include <towline/op.h>
 #include <towline/peer.h>
 #include <towline/queue.h>
+#include <towline/region.h>
+#include <towline/store.h>
 
 #endif

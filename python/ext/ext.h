@@ -56,12 +56,24 @@ PyObject *helper(const char *module, const char *name);
 /* Calls such an attribute. `format` is Py_BuildValue()'s, in parentheses. */
 PyObject *call_helper(const char *module, const char *name, const char *format, ...);
 
+/* Gives a type further methods. */
+int add_methods(PyTypeObject *type, PyMethodDef *methods);
+
+/* Each folder adds its own types and functions to the module. */
+int calls_init(PyObject *module);
+int groups_init(PyObject *module);
+int regions_init(PyObject *module);
+int stores_init(PyObject *module);
+
 /* arguments.c */
 
 /* clang-format off */
 #define NAME_TABLE(X)                                                                              \
-    X(abort) X(address) X(buffer) X(call_soon) X(context) X(discard) X(dtype) X(fn) X(into) X(keep)        \
-    X(mask) X(msg) X(ops) X(retry) X(size) X(space) X(stream) X(tag) X(target) X(timeout)
+    X(abort) X(address) X(algorithm) X(blocks) X(buffer) X(call_soon) X(color) X(context)          \
+    X(counts) X(data) X(discard) X(dtype) X(expected) X(fn) X(handler) X(into) X(keep) X(key)      \
+    X(mask) X(msg) X(name) X(notify) X(offset) X(op) X(ops) X(out) X(rank) X(recv_counts)          \
+    X(retry) X(root) X(send_counts) X(size) X(space) X(stream) X(tag) X(target) X(timeout)         \
+    X(value) X(wait) X(writable)
 
 typedef enum Name {
     NO_NAME,
@@ -75,7 +87,7 @@ typedef enum Name {
 /* Interned. */
 extern PyObject *names[NAME_COUNT];
 
-enum { MAX_PARAMETERS = 6 };
+enum { MAX_PARAMETERS = 7 };
 
 typedef struct Signature {
     const char *function;
@@ -183,6 +195,13 @@ typedef struct Node {
     PyObject *weak_references;
 } Node;
 
+typedef struct Peer {
+    PyObject ob_base;
+    tow_peer *peer;
+    Node *node;
+    PyObject *weak_references;
+} Peer;
+
 extern PyTypeObject NodeType, PeerType, ListenerType;
 
 void nodes_add(Node *node);
@@ -222,16 +241,18 @@ PyObject *closing_aexit(PyObject *self, PyObject *const *args, Py_ssize_t nargs)
 
 /* op.c, outcome.c and gather.c */
 
-typedef enum OpKind {
-    OP_SEND,
-    OP_RECV,
-    OP_FLUSH,
-    OP_CONNECT,
-    OP_ACCEPT,
-    OP_CLOSE,
-    OP_CLOSED,
-    OP_GATHER,
-} OpKind;
+struct Op;
+
+typedef struct OpClass {
+    const char *name;
+    PyObject *(*result)(struct Op *op); /* Of a success, made once. Without it, None. */
+    bool (*undo)(tow_op *op);           /* Of a success whose waiter has left. Optional. */
+} OpClass;
+
+typedef const OpClass *OpKind;
+
+extern const OpClass OP_SEND[1], OP_RECV[1], OP_FLUSH[1], OP_CONNECT[1], OP_ACCEPT[1], OP_CLOSE[1],
+    OP_CLOSED[1], OP_GATHER[1];
 
 typedef struct OpState {
     tow_op *op;
@@ -251,6 +272,7 @@ typedef struct OpState {
     PyObject *into;       /* A receive's buffer, as it was given. */
     PyObject *payload;    /* Owns `op`, once a message's bytes have been handed out. */
     PyObject *outcome;    /* The result or the exception, once it has been asked for. */
+    PyObject *subject;    /* Whatever else its kind needs in order to make the result. */
     PyObject *cancel_message;
     PyObject *idle_loop; /* The loop that asked for it while none was running. */
     PyObject *weak_references;
@@ -260,6 +282,7 @@ typedef struct Op {
     PyObject ob_base;
     OpState state;
     Lease lease;
+    Lease second; /* Of an op that has two buffers. */
 } Op;
 
 extern PyTypeObject OpType;
@@ -269,7 +292,6 @@ extern PyTypeObject OpType;
 Op *op_new(Node *node, OpKind kind);
 PyObject *op_started(Op *op, tow_status status);
 
-const char *op_kind_name(OpKind kind);
 PyObject *op_wait(Op *op, PyObject *unused);
 
 /* Blocks until the op is settled, whatever signals come. */

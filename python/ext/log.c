@@ -86,7 +86,7 @@ void log_unseen_failure(tow_op *op, OpKind kind)
     PyObject *type, *exception, *traceback;
     PyErr_Fetch(&type, &exception, &traceback);
     emit(LEVEL_ERROR,
-         PyUnicode_FromFormat("%s() failed and nobody looked: %s: %s", op_kind_name(kind),
+         PyUnicode_FromFormat("%s() failed and nobody looked: %s: %s", kind->name,
                               tow_status_name(status), tow_op_error(op)),
          Py_None);
     PyErr_Restore(type, exception, traceback);

@@ -28,6 +28,19 @@ PyObject *call_helper(const char *module, const char *name, const char *format, 
     return result;
 }
 
+int add_methods(PyTypeObject *type, PyMethodDef *methods)
+{
+    for (; methods->ml_name; methods++) {
+        PyObject *method = PyDescr_NewMethod(type, methods);
+        int outcome = method ? PyDict_SetItemString(type->tp_dict, methods->ml_name, method) : -1;
+        Py_XDECREF(method);
+        if (outcome < 0)
+            return -1;
+    }
+    PyType_Modified(type);
+    return 0;
+}
+
 static void after_fork_in_child(void)
 {
     fork_count++;
@@ -92,6 +105,10 @@ static int add_types(PyObject *module)
             return -1;
     for (PyTypeObject **type = shown; *type; type++)
         if (PyModule_AddType(module, *type) < 0)
+            return -1;
+    int (*const folders[])(PyObject *) = {regions_init, stores_init, groups_init, calls_init};
+    for (size_t i = 0; i < sizeof folders / sizeof *folders; i++)
+        if (folders[i](module) < 0)
             return -1;
     return 0;
 }

@@ -8,16 +8,6 @@
 
 static Freelist freelist;
 
-const char *op_kind_name(OpKind kind)
-{
-    static const char *const kinds[] = {
-        [OP_SEND] = "send",       [OP_RECV] = "recv",     [OP_FLUSH] = "flush",
-        [OP_CONNECT] = "connect", [OP_ACCEPT] = "accept", [OP_CLOSE] = "close",
-        [OP_CLOSED] = "closed",   [OP_GATHER] = "gather",
-    };
-    return kinds[kind];
-}
-
 Op *op_new(Node *node, OpKind kind)
 {
     Op *self = freelist_take(&freelist, &OpType);
@@ -28,8 +18,8 @@ Op *op_new(Node *node, OpKind kind)
     self->state.kind = kind;
     self->state.fork_count = fork_count;
     self->state.node = (Node *)Py_XNewRef(node);
-    self->lease.count = 0;
-    self->lease.several = NULL;
+    self->lease.count = self->second.count = 0;
+    self->lease.several = self->second.several = NULL;
     return self;
 }
 
@@ -50,11 +40,13 @@ static int op_traverse(Op *self, visitproc visit, void *arg)
     Py_VISIT(self->state.members);
     Py_VISIT(self->state.into);
     Py_VISIT(self->state.outcome);
+    Py_VISIT(self->state.subject);
     Py_VISIT(self->state.cancel_message);
     Py_VISIT(self->state.idle_loop);
     if (self->lease.count == 0 || tow_op_status(self->state.op) == TOW_PENDING)
         return 0;
-    return lease_traverse(&self->lease, visit, arg);
+    int stop = lease_traverse(&self->lease, visit, arg);
+    return stop ? stop : lease_traverse(&self->second, visit, arg);
 }
 
 /* The buffer is let go before the collector clears it: a memoryview that is still lent out would
@@ -69,6 +61,7 @@ static int op_clear(Op *self)
 {
     Py_CLEAR(self->state.into);
     Py_CLEAR(self->state.outcome);
+    Py_CLEAR(self->state.subject);
     Py_CLEAR(self->state.cancel_message);
     Py_CLEAR(self->state.idle_loop);
     return 0;
@@ -85,6 +78,7 @@ static void op_dealloc(Op *self)
     if (state->op && !state->delivered)
         orphan_adopt(self);
     lease_release(&self->lease);
+    lease_release(&self->second);
     if (state->payload)
         Py_DECREF(state->payload);
     else
@@ -99,7 +93,7 @@ static void op_dealloc(Op *self)
 
 static PyObject *op_repr(Op *self)
 {
-    const char *kind = op_kind_name(self->state.kind);
+    const char *kind = self->state.kind->name;
     if (!op_settle(self))
         return PyUnicode_FromFormat("<towline.Op %s pending>", kind);
     tow_status status = self->state.status;
@@ -131,8 +125,7 @@ PyObject *op_wait(Op *self, PyObject *unused UNUSED)
 
 static PyObject *refuse_pending(Op *self)
 {
-    return raise_object(
-        call_helper("towline._asyncio", "NotDone", "(s)", op_kind_name(self->state.kind)));
+    return raise_object(call_helper("towline._asyncio", "NotDone", "(s)", self->state.kind->name));
 }
 
 static PyObject *op_done(Op *self, PyObject *unused UNUSED)

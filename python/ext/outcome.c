@@ -10,13 +10,7 @@
 
 bool op_undo(tow_op *op, OpKind kind)
 {
-    tow_op *close;
-    if (kind == OP_RECV || kind == OP_ACCEPT)
-        return tow_op_put_back(op) == TOW_OK;
-    if (kind != OP_CONNECT || tow_peer_close(tow_op_peer(op), NULL, &close) != TOW_OK)
-        return false;
-    tow_op_release(close);
-    return true;
+    return kind->undo && kind->undo(op);
 }
 
 static void undo(OpState *state)
@@ -38,6 +32,7 @@ static void settle(Op *self, tow_status status)
     if (state->into)
         state->fingerprint = lease_fingerprint(&self->lease);
     lease_release(&self->lease);
+    lease_release(&self->second);
     if (state->status != TOW_OK)
         Py_CLEAR(state->into);
 }
@@ -92,30 +87,9 @@ bool op_abandon(Op *self)
     return state->status != TOW_OK;
 }
 
-static PyObject *make_message(OpState *state)
-{
-    if (!state->into && !state->payload) {
-        state->payload = payload_new(state->op);
-        if (!state->payload)
-            return NULL;
-    }
-    PyObject *data = state->into ? state->into : state->payload;
-    return message_new(state->node, tow_op_message(state->op), data);
-}
-
 static PyObject *make_result(Op *self)
 {
-    switch (self->state.kind) {
-    case OP_RECV:
-        return make_message(&self->state);
-    case OP_CONNECT:
-    case OP_ACCEPT:
-        return peer_wrap(self->state.node, tow_op_peer(self->state.op));
-    case OP_GATHER:
-        return gather_results(self);
-    default:
-        Py_RETURN_NONE;
-    }
+    return self->state.kind->result ? self->state.kind->result(self) : Py_NewRef(Py_None);
 }
 
 static const char *failure_text(const OpState *state)

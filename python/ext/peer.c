@@ -5,13 +5,6 @@
 
 #include <stddef.h>
 
-typedef struct Peer {
-    PyObject ob_base;
-    tow_peer *peer;
-    Node *node;
-    PyObject *weak_references;
-} Peer;
-
 PyObject *peer_wrap(Node *node, tow_peer *peer)
 {
     Peer *self = tow_peer_context(peer);

@@ -39,6 +39,8 @@ from towline._core import (
 )
 from towline._core import __version__ as __version__
 from towline._exit import shut_down as _shut_down
+from towline._groups import *  # noqa: F403
+from towline._stores import *  # noqa: F403
 
 __all__ = [
     "AccessDenied",

@@ -15,10 +15,13 @@ import towline
 
 COMMANDS = {
     "bench": ("towline._bench.command", "measure latency and speed between two processes"),
-    "compat": ("towline.compat._command", "run a Starway or UCX-Py program on towline"),
+    "compat": ("towline.compat._command", "run a Starway, UCX-Py, DLSlime or xoscar program"),
     "doctor": ("towline._doctor", "say what works here, what is in the way and how to cure it"),
+    "members": ("towline._stores.members_command", "list who has joined a store"),
+    "run": ("towline._launch.command", "start the ranks of a group on this host"),
+    "serve": ("towline._stores.serve_command", "run a store"),
 }
-RUN_A_PROGRAM = {"compat"}  # Options that follow the program's name are its own.
+RUN_A_PROGRAM = {"compat", "run"}  # Options that follow the program's name are its own.
 
 FAILED = 1
 WRONG_USAGE = 2

@@ -7,7 +7,9 @@
  *
  * A transfer: the receiver calls `expect`, and sends the ticket that it gets to the sender, which
  * calls `deliver`. The receiver's link reports `moved`. The receiver tells the sender, which calls
- * `drop`. Until `moved`, a successful `drop` or `closed`, the buffer is the link's. */
+ * `drop`. Until `moved`, a successful `drop` or `closed`, the buffer is the link's. No two
+ * transfers in one direction have the same id, so layers above messages make theirs with
+ * TOW_TRANSFER_ID. */
 #ifndef TOW_LINK_LINK_H
 #define TOW_LINK_LINK_H
 
@@ -27,7 +29,14 @@ typedef struct tow_frame {
     uint64_t id, tag, size;
 } tow_frame;
 
-enum { TOW_LINK_FRAMES = 0x00, TOW_PEER_FRAMES = 0x10, TOW_MESSAGE_FRAMES = 0x20 };
+enum {
+    TOW_LINK_FRAMES = 0x00,
+    TOW_PEER_FRAMES = 0x10,
+    TOW_MESSAGE_FRAMES = 0x20,
+    TOW_REGION_FRAMES = 0x40,
+    TOW_CALL_FRAMES = 0x60,
+    TOW_GROUP_FRAMES = 0x80,
+};
 
 enum {
     TOW_FRAME_DATA = TOW_LINK_FRAMES + 1, /* Bytes of transfer `id`, from offset `tag`. */
@@ -48,9 +57,12 @@ typedef struct tow_ticket {
     struct iovec pieces[TOW_TICKET_PIECES];
 } tow_ticket;
 
+#define TOW_TRANSFER_ID(layer, number) ((uint64_t)(layer) << 56 | ((number) & (UINT64_MAX >> 8)))
+
 typedef struct tow_transfer {
     uint64_t id, size;
-    tow_span span; /* At least `size` bytes. */
+    tow_span span;  /* At least `size` bytes. */
+    uint32_t layer; /* The first frame kind of the layer that it belongs to. */
     /* The rest is the link's. */
     tow_list link;
     tow_span remote;

@@ -126,6 +126,7 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
 
 void tow_mailbox_free(tow_mailbox *mailbox)
 {
+    tow_desks_free(&mailbox->roster);
     each_index(mailbox, tow_index_free);
     tow_pool_free(&mailbox->small_arrivals);
 }
@@ -148,7 +149,7 @@ static bool flush_each(tow_mailbox *mailbox, tow_op ***flushes, size_t *count)
         return false;
     TOW_LIST_EACH (entry, peers) {
         tow_channel *channel = TOW_OWNER(entry, tow_channel, peer.member);
-        if (channel->peer.state != TOW_PEER_OPEN)
+        if (channel->peer.state != TOW_PEER_OPEN || channel->peer.purpose.hidden)
             continue;
         (*flushes)[*count] = tow_send_flush(channel, &(tow_op_settings){.timeout = TOW_NEVER});
         if (!(*flushes)[*count])

@@ -48,6 +48,10 @@ void tow_mailbox_free(tow_mailbox *mailbox);
 /* Closes the roster too. */
 void tow_mailbox_close(tow_mailbox *mailbox, bool abort);
 
+/* For the layers above. Takes the span over, unless memory runs out and it returns NULL. */
+tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
+                         const tow_op_settings *settings);
+
 /* These take the lock. A `peer` of NULL is any. */
 tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
                             size_t count, uint64_t tag, uint64_t mask,

@@ -64,6 +64,7 @@ TOW_APART static void claim(tow_receive *receive, const tow_envelope *offer)
     tow_link *link = channel->peer.link;
     tow_ticket ticket;
     receive->claimed = receive->load.inbound = true;
+    transfer->layer = TOW_MESSAGE_FRAMES;
     transfer->id = offer->offer;
     transfer->size = offer->size;
     tow_list_append(&channel->claimed, &receive->link);

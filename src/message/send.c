@@ -244,6 +244,7 @@ TOW_APART static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t 
     send->stage = QUEUED;
     send->is_flush = !span;
     send->load.inbound = false;
+    send->load.transfer.layer = TOW_MESSAGE_FRAMES;
     send->load.transfer.span = span ? *span : tow_span_of(NULL, 0);
     if (span) {
         send->op.tag = tag;
@@ -280,6 +281,12 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
     }
     tow_span_free(&span);
     return status;
+}
+
+tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
+                         const tow_op_settings *settings)
+{
+    return enqueue((tow_channel *)peer, span, tag, settings);
 }
 
 tow_op *tow_send_flush(tow_channel *channel, const tow_op_settings *settings)

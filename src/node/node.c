@@ -1,7 +1,10 @@
 /* A node's life, and the calls that it passes down. */
 #include "node/node.h"
 
+#include "call/call.h"
+#include "collective/group.h"
 #include "core/progress.h"
+#include "region/region.h"
 
 /* Seconds that a destroy gives its peers, leaving the rest of one for the abort. */
 #define PATIENCE 0.8
@@ -65,6 +68,10 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
         status = tow_config_read(options, &made->config);
     if (status == TOW_OK)
         status = tow_mailbox_init(&made->mailbox, &made->engine, &made->config, on_emptied);
+    tow_roster *roster = &made->mailbox.roster;
+    roster->desks[TOW_REGION_DESK] = tow_region_desk();
+    roster->desks[TOW_CALL_DESK] = tow_call_desk();
+    roster->desks[TOW_GROUP_DESK] = tow_group_desk();
     if (status == TOW_OK)
         status = tow_background_start(&made->engine);
     if (status == TOW_OK)
@@ -146,7 +153,7 @@ static tow_status connect_to(tow_node *node, const tow_target *target, const tow
     tow_status status = tow_op_enter(&node->engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    tow_op *started = tow_roster_connect(&node->mailbox.roster, target, address, &settings);
+    tow_op *started = tow_roster_connect(&node->mailbox.roster, target, address, NULL, &settings);
     return tow_op_leave(&node->engine, started, op);
 }
 

@@ -6,7 +6,7 @@ static size_t list_peers(tow_node *node, tow_peer **peers, size_t capacity)
     size_t count = 0;
     TOW_LIST_EACH (entry, &node->mailbox.roster.peers) {
         tow_peer *peer = TOW_OWNER(entry, tow_peer, member);
-        if (peer->state != TOW_PEER_OPEN)
+        if (peer->state != TOW_PEER_OPEN || peer->purpose.hidden)
             continue;
         if (count < capacity)
             peers[count] = tow_peer_ref(peer);

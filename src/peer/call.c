@@ -188,8 +188,11 @@ static void on_answer(call *one)
     tow_shake *shake = &one->shake;
     const tow_greeting *answer = &shake->letter.head;
     const char *token = dial->roster->config->token;
-    tow_meeting meeting = {false,         dial->address.instance, answer->peer_timeout,
-                           dial->our_end, dial->their_end,        NULL};
+    tow_meeting meeting = {.instance = dial->address.instance,
+                           .peer_timeout = answer->peer_timeout,
+                           .local_address = dial->our_end,
+                           .remote_address = dial->their_end,
+                           .purpose = dial->purpose};
     tow_peer *peer;
     tow_status status;
     /* A node without a token lets anyone in, and so claims no proof of one. */

@@ -144,6 +144,11 @@ static void on_opened(void *opener, tow_peer *peer)
         tow_op_finish(wind_up(dial), TOW_OK);
         return;
     }
+    if (dial->purpose.key) {
+        tow_set_error("it no longer expects this connection, or no data passed (%s)", peer->why);
+        fail(dial, TOW_CONNECT_ERROR, tow_last_error());
+        return;
+    }
     tow_set_error("the handshake worked, but then no data passed (%s). A firewall must let through "
                   "UCX's ports too; UCX_TCP_PORT_RANGE chooses them",
                   peer->why);
@@ -199,7 +204,7 @@ static void start_lookup(tow_dial *dial, const tow_target *target)
 }
 
 tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
-                           const tow_op_settings *settings)
+                           const tow_purpose *purpose, const tow_op_settings *settings)
 {
     static const tow_op_kind kind = {.name = "connect", .stop = stop, .dispose = tow_op_drop_peer};
     tow_op_settings timed = *settings;
@@ -216,6 +221,8 @@ tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const t
     dial->roster = roster;
     dial->retry = settings->flags & TOW_RETRY;
     dial->by_address = address != NULL;
+    if (purpose)
+        dial->purpose = *purpose;
     tow_list_init(&dial->calls);
     tow_list_append(&roster->dials, &dial->link);
     if (address) {

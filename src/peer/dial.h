@@ -13,6 +13,7 @@ typedef struct tow_dial {
     uint64_t pause;
     bool retry, by_address;
     tow_address address; /* For a host and port: its places, and the instance once it is known. */
+    tow_purpose purpose;
     char name[280];
 
     /* Of the listener that sent us on to the Unix socket. */

@@ -156,6 +156,8 @@ void tow_peer_free(tow_peer *peer)
 {
     if (peer->listener)
         tow_listener_unref(peer->listener);
+    for (int i = 0; i < TOW_DESKS; i++)
+        free(peer->desk_states[i]);
     tow_engine_release(peer->engine);
     free(peer);
 }

@@ -4,7 +4,8 @@
  * TOW_PEER_ENDING. An orderly close is BYE both ways and then FIN both ways: after its BYE a side
  * starts nothing, and its FIN says that nothing it had started is still under way.
  *
- * What the frames above TOW_MESSAGE_FRAMES mean is left to a service. */
+ * What the frames from TOW_MESSAGE_FRAMES on mean is left to a service, which every peer has, and
+ * to desks, which most peers never use. */
 #ifndef TOW_PEER_PEER_H
 #define TOW_PEER_PEER_H
 
@@ -39,6 +40,39 @@ typedef struct tow_service {
     tow_status (*admit)(const tow_roster *roster); /* Whether the node can take another peer. */
 } tow_service;
 
+enum { TOW_REGION_DESK, TOW_CALL_DESK, TOW_GROUP_DESK, TOW_DESKS };
+
+/* A layer beside messages, with 32 kinds of frames of its own. It allocates its state for a peer or
+ * a node when it first needs one. But for `frame`, a method is called only once that state exists.
+ * Those that a service has too mean the same; only `frame` is needed. */
+typedef struct tow_desk {
+    void (*frame)(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
+    void (*room)(tow_peer *peer);
+    void (*moved)(tow_peer *peer, tow_transfer *transfer);
+    void (*changed)(tow_peer *peer);
+    bool (*drained)(const tow_peer *peer);
+    bool (*quiet)(const tow_peer *peer);
+    void (*close)(tow_roster *roster, bool abort); /* Before the peers. May be called again. */
+    void (*free)(tow_roster *roster);              /* Unlocked, as the node's memory goes. */
+} tow_desk;
+
+/* What a connection is for. A `key` of 0 is the program's own; any other names a reception. */
+typedef struct tow_purpose {
+    uint64_t key, detail;
+    bool hidden; /* From the program's list of peers, on both sides. */
+} tow_purpose;
+
+/* Takes the connections that come with its key, in place of an accept. Its owner appends it to the
+ * roster's `receptions`, and removes it. */
+typedef struct tow_reception {
+    tow_list link;
+    uint64_t key;
+    /* The peer is still opening, and may be used once `opened` is called. False turns it away. */
+    bool (*admits)(struct tow_reception *reception, const tow_peer *peer);
+    void (*opened)(struct tow_reception *reception, tow_peer *peer);
+    void (*closed)(struct tow_reception *reception); /* The node closes, and has removed it. */
+} tow_reception;
+
 struct tow_peer {
     _Atomic tow_peer_state state;
     tow_link *link; /* NULL once gone. */
@@ -62,6 +96,11 @@ struct tow_peer {
     void (*opened)(void *opener, tow_peer *peer);
     void *opener;
     bool called_us;
+    bool trusted;      /* It has proved this node's token, or is the same user on the same host. */
+    uint64_t instance; /* Of its node. */
+    tow_purpose purpose;
+    void *desk_states[TOW_DESKS]; /* Freed with the peer. */
+    unsigned turn;                /* Which layer is the first to hear of room. */
 
     tow_listener *listener;
     char local_address[TOW_PLACE_TEXT], remote_address[TOW_PLACE_TEXT];
@@ -94,7 +133,9 @@ struct tow_roster {
 
     tow_list peers;      /* All that have not gone, oldest first. */
     tow_list unaccepted; /* Each with a reference. */
-    tow_list accepts, dials;
+    tow_list accepts, dials, receptions;
+    const tow_desk *desks[TOW_DESKS];
+    void *desk_states[TOW_DESKS];
     size_t unaccepted_count, arriving_count;
 
     tow_list doors, visitors;
@@ -115,6 +156,7 @@ tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_con
 void tow_roster_close(tow_roster *roster, bool abort);
 bool tow_roster_make_room(tow_roster *roster);
 void tow_roster_announce(tow_roster *roster, tow_peer *peer);
+tow_reception *tow_roster_reception(tow_roster *roster, uint64_t key);
 tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings);
 
 /* doors.c; the first two take the lock. */
@@ -123,9 +165,19 @@ tow_status tow_roster_address(tow_roster *roster, const void **address, size_t *
 void tow_doors_close(tow_roster *roster);
 void tow_listener_unref(tow_listener *listener);
 
-/* dial.c; one of `target` and `address` is NULL. */
+/* desks.c: these tell or ask the service and the desks. */
+void tow_desks_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
+void tow_desks_room(tow_peer *peer);
+void tow_desks_moved(tow_peer *peer, tow_transfer *transfer);
+void tow_desks_changed(tow_peer *peer);
+bool tow_desks_drained(const tow_peer *peer);
+bool tow_desks_quiet(const tow_peer *peer);
+void tow_desks_close(tow_roster *roster, bool abort);
+void tow_desks_free(tow_roster *roster);
+
+/* dial.c; one of `target` and `address` is NULL, and `purpose` may be. */
 tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
-                           const tow_op_settings *settings);
+                           const tow_purpose *purpose, const tow_op_settings *settings);
 void tow_dials_close(tow_roster *roster);
 
 /* What a handshake has found out. The texts are empty for a peer that came by an address. */
@@ -134,6 +186,8 @@ typedef struct tow_meeting {
     uint64_t instance, peer_timeout;
     const char *local_address, *remote_address;
     tow_listener *listener;
+    tow_purpose purpose; /* The caller's. */
+    bool trusted;
 } tow_meeting;
 
 /* session.c */

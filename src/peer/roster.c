@@ -12,8 +12,8 @@ tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_con
 {
     *roster = (tow_roster){engine, config, service, emptied, .spare = -1};
     tow_ucx_init(&roster->ucx, engine, config);
-    tow_list *lists[] = {&roster->peers, &roster->unaccepted, &roster->accepts,
-                         &roster->dials, &roster->doors,      &roster->visitors};
+    tow_list *lists[] = {&roster->peers, &roster->unaccepted, &roster->accepts,   &roster->dials,
+                         &roster->doors, &roster->visitors,   &roster->receptions};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     tow_status status = tow_random(&roster->instance, sizeof roster->instance);
@@ -64,6 +64,14 @@ void tow_roster_announce(tow_roster *roster, tow_peer *peer)
     offer(roster, peer, &roster->unaccepted);
 }
 
+tow_reception *tow_roster_reception(tow_roster *roster, uint64_t key)
+{
+    TOW_LIST_EACH (entry, &roster->receptions)
+        if (TOW_OWNER(entry, tow_reception, link)->key == key)
+            return TOW_OWNER(entry, tow_reception, link);
+    return NULL;
+}
+
 static void stop(tow_op *op)
 {
     tow_list_remove(&((accept_op *)op)->link);
@@ -104,6 +112,11 @@ void tow_roster_close(tow_roster *roster, bool abort)
     roster->closed = true;
     tow_doors_close(roster);
     tow_dials_close(roster);
+    tow_desks_close(roster, abort);
+    for (tow_list *entry; (entry = tow_list_pop(&roster->receptions));) {
+        tow_reception *reception = TOW_OWNER(entry, tow_reception, link);
+        reception->closed(reception);
+    }
     for (tow_list *entry; (entry = tow_list_pop(&roster->accepts));)
         tow_op_fail(&TOW_OWNER(entry, accept_op, link)->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     for (tow_peer *peer; (peer = take_unaccepted(roster));)

@@ -34,7 +34,7 @@ static void end(tow_peer *peer, tow_status verdict)
     peer->backlog_count = 0;
     peer->link->methods->close(peer->link);
     enter(peer, TOW_PEER_ENDING);
-    peer->roster->service->changed(peer);
+    tow_desks_changed(peer);
 }
 
 TOW_APART void tow_peer_lose(tow_peer *peer, const char *why)
@@ -76,12 +76,12 @@ static void say(tow_peer *peer, uint32_t kind)
 
 static bool finished(const tow_peer *peer)
 {
-    return peer->state == TOW_PEER_LEAVING && peer->heard_bye && peer->roster->service->quiet(peer);
+    return peer->state == TOW_PEER_LEAVING && peer->heard_bye && tow_desks_quiet(peer);
 }
 
 void tow_peer_advance(tow_peer *peer)
 {
-    if (peer->state == TOW_PEER_DRAINING && peer->roster->service->drained(peer)) {
+    if (peer->state == TOW_PEER_DRAINING && tow_desks_drained(peer)) {
         enter(peer, TOW_PEER_LEAVING);
         say(peer, BYE);
     }
@@ -121,7 +121,7 @@ void tow_peer_start_closing(tow_peer *peer, bool abort)
                         on_close_deadline);
     if (state == TOW_PEER_OPEN)
         enter(peer, TOW_PEER_DRAINING);
-    peer->roster->service->changed(peer);
+    tow_desks_changed(peer);
     tow_peer_advance(peer);
 }
 
@@ -152,18 +152,32 @@ static void on_heartbeat(tow_timer *timer)
 static void say_open(tow_peer *peer)
 {
     peer->roster->service->start(peer);
-    say(peer, OPEN);
+    const tow_purpose *purpose = &peer->purpose;
+    tow_frame frame = {OPEN, 0, purpose->detail, purpose->key, purpose->hidden};
+    tow_peer_signal(peer, &frame, NULL, 0);
 }
 
-static void on_open(tow_peer *peer)
+static void on_open(tow_peer *peer, const tow_frame *frame)
 {
+    tow_reception *reception = NULL;
+    if (peer->called_us && frame->tag) {
+        peer->purpose = (tow_purpose){frame->tag, frame->id, frame->size != 0};
+        reception = tow_roster_reception(peer->roster, frame->tag);
+        if (!reception || !reception->admits(reception, peer)) {
+            tow_peer_start_closing(peer, true);
+            return;
+        }
+    }
     tow_log(peer->engine, TOW_LOG_INFO, "connected with %s over %s", peer->party.name,
             peer->transports[0].name);
     enter(peer, TOW_PEER_OPEN);
     if (!peer->called_us)
         return;
     say_open(peer);
-    tow_roster_announce(peer->roster, peer);
+    if (reception)
+        reception->opened(reception, peer);
+    else
+        tow_roster_announce(peer->roster, peer);
 }
 
 static void on_bye(tow_peer *peer)
@@ -173,14 +187,15 @@ static void on_bye(tow_peer *peer)
         peer->fate = TOW_PEER_CLOSED;
         enter(peer, TOW_PEER_DRAINING);
     }
-    peer->roster->service->changed(peer);
+    tow_desks_changed(peer);
 }
 
-TOW_APART static void on_own_frame(tow_peer *peer, uint32_t kind)
+TOW_APART static void on_own_frame(tow_peer *peer, const tow_frame *frame)
 {
+    uint32_t kind = frame->kind;
     bool opening = peer->state == TOW_PEER_OPENING;
     if (kind == OPEN && opening)
-        on_open(peer);
+        on_open(peer, frame);
     else if (kind == BYE && !opening && !peer->heard_bye)
         on_bye(peer);
     else if (kind == FIN && peer->heard_bye)
@@ -193,10 +208,12 @@ static void on_frame(void *user, const tow_frame *frame, const void *payload, si
 {
     tow_peer *peer = user;
     peer->heard = true;
-    if (frame->kind >= TOW_MESSAGE_FRAMES)
+    if (frame->kind >= TOW_REGION_FRAMES)
+        tow_desks_frame(peer, frame, payload, size);
+    else if (frame->kind >= TOW_MESSAGE_FRAMES)
         peer->roster->service->frame(peer, frame, payload, size);
     else
-        on_own_frame(peer, frame->kind);
+        on_own_frame(peer, frame);
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
         tow_peer_advance(peer);
 }
@@ -213,7 +230,7 @@ static void on_room(void *user)
         peer->backlog_count--;
         free(later);
     }
-    peer->roster->service->room(peer);
+    tow_desks_room(peer);
     tow_peer_advance(peer);
 }
 
@@ -221,7 +238,7 @@ static void on_moved(void *user, tow_transfer *transfer)
 {
     tow_peer *peer = user;
     peer->heard = true;
-    peer->roster->service->moved(peer, transfer);
+    tow_desks_moved(peer, transfer);
     tow_peer_advance(peer);
 }
 
@@ -240,7 +257,7 @@ static void on_closed(void *user)
     tow_peer *peer = user;
     tow_roster *roster = peer->roster;
     enter(peer, TOW_PEER_GONE);
-    roster->service->changed(peer);
+    tow_desks_changed(peer);
     peer->link = NULL;
     peer->party.poller = NULL;
     if (peer->closed_here)
@@ -265,6 +282,9 @@ static void describe(tow_peer *peer, const tow_link *link, const tow_meeting *me
     tow_format(peer->local_address, TOW_PLACE_TEXT, "%s", meeting->local_address);
     tow_format(peer->remote_address, TOW_PLACE_TEXT, "%s", meeting->remote_address);
     peer->called_us = meeting->called_us;
+    peer->instance = meeting->instance;
+    peer->purpose = meeting->purpose;
+    peer->trusted = meeting->trusted;
     peer->listener = meeting->listener;
     if (peer->listener)
         peer->listener->references++;

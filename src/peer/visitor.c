@@ -134,7 +134,8 @@ static tow_status answer(visitor *guest)
     tow_status status = authenticate(shake, &proved);
     if (status != TOW_OK)
         return status;
-    tow_meeting meeting = {true, request->instance, request->peer_timeout, "", "", NULL};
+    tow_meeting meeting = {true, request->instance, request->peer_timeout, "",
+                           "",   .listener = NULL};
     if (request->listener) {
         meeting.listener = tow_doors_find_listener(roster, request->listener);
         if (!meeting.listener)

@@ -54,7 +54,8 @@ tow_peer *rig_add_peer(tow_link *link, bool called_us)
     tow_roster *roster = &rig_node->mailbox.roster;
     tow_peer *peer = calloc(1, roster->service->peer_size);
     REQUIRE(peer && peer_count < PEERS);
-    tow_peer_begin(peer, roster, link, &(tow_meeting){called_us, 1, TOW_NEVER, "", "", NULL});
+    tow_peer_begin(peer, roster, link,
+                   &(tow_meeting){called_us, 1, TOW_NEVER, "", "", .listener = NULL});
     return peers[peer_count++] = tow_peer_ref(peer);
 }
 

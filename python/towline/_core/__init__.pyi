@@ -6,6 +6,14 @@ from typing import Any, Generic, Protocol, Self, SupportsIndex, TypeAlias, TypeV
 
 from typing_extensions import Buffer
 
+from .calls import *  # noqa: F403
+from .calls import _NodeCalls, _PeerCalls
+from .groups import *  # noqa: F403
+from .regions import *  # noqa: F403
+from .regions import _NodeRegions, _PeerRegions
+from .stores import *  # noqa: F403
+from .stores import _NodeStores
+
 __version__: str
 
 _T = TypeVar("_T")
@@ -101,7 +109,7 @@ class Listener(_Closing):
     def close(self, *, timeout: float | None = None) -> Op[None]: ...
 
 @final
-class Peer(_Closing):
+class Peer(_Closing, _PeerCalls, _PeerRegions):
     @property
     def alive(self) -> bool: ...
     @property
@@ -146,7 +154,7 @@ class Peer(_Closing):
     def stats(self) -> dict[str, int]: ...
 
 @final
-class Node(_Closing):
+class Node(_Closing, _NodeCalls, _NodeRegions, _NodeStores):
     def __new__(
         cls,
         *,
