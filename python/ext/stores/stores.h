@@ -1,0 +1,32 @@
+/* Stores and directories, for the files of the extension. */
+#ifndef TOWLINE_EXT_STORES_H
+#define TOWLINE_EXT_STORES_H
+
+#include "../ext.h"
+
+#include <towline/store.h>
+
+/* Gives a reference to the store behind `object`: one of ours, a subclass of towline.Store, or
+ * anything with set(), get() and add(), such as a store of torch's. NULL with an exception set.
+ *
+ * Its calls take the GIL when they need it, from any thread. Releasing it may wait for a server, so
+ * do that without the GIL. */
+tow_store *store_from_object(PyObject *object);
+
+/* A stretch of store calls on behalf of Python. */
+typedef struct StoreCall {
+    struct StoreCall *outer;
+    PyThreadState *thread;
+    PyObject *exception; /* From a signal handler, or from the last method written in Python. */
+    tow_status status;   /* What the library was told of that exception. */
+} StoreCall;
+
+/* Releases the GIL. Until store_call_end(), this thread's store calls answer Ctrl-C, by failing
+ * with TOW_CANCELLED. */
+void store_call_begin(StoreCall *call);
+
+/* Takes the GIL again. Unless `status` is TOW_OK, raises and returns -1: the exception that caused
+ * the failure, if there is one, and otherwise this thread's last error. */
+int store_call_end(StoreCall *call, tow_status status);
+
+#endif
