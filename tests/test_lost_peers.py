@@ -236,3 +236,31 @@ def test_receive_from_any_that_matched_a_dead_peer_never_swaps_another_peers_mes
     doomed.kill()
     assert outcome(first) is towline.PeerLost
     assert node.recv().wait().tag == 2
+
+
+def test_receive_from_any_whose_message_is_taken_back_never_swaps_another_peers(network, remote):
+    def offer(side):
+        side.op = side.peer.send(pattern(LARGE))
+        side.peer.flush().wait()
+
+    def overtake(side, address):
+        side.first, second = side.node.recv(), side.node.recv()
+        side.other = towline.Node().connect(address).wait()
+        for tag in (1, 2):
+            side.other.send(b"", tag=tag).wait()
+        return second.wait().tag
+
+    def receive_again(side):
+        with pytest.raises(towline.Cancelled, match="receive again"):
+            side.first.wait()
+        return side.node.recv().wait().tag
+
+    a, b = network.two_hosts()
+    receiver = remote(host=a)
+    address = receiver.run(lambda side: side.node.listen("10.7.0.1:0").address)
+    sender = remote(address, host=b)
+    sender.run(offer)
+    b.drop_packets()  # So the sender takes its offer back unaware of the claim.
+    assert receiver.run(overtake, address) == 1
+    assert sender.run(lambda side: (side.op.cancel(), outcome(side.op))[1]) is towline.Cancelled
+    assert receiver.run(receive_again) == 2

@@ -12,6 +12,7 @@ from harness import MiB, descriptors, eventually, only, outcome, resident, withi
 from harness.system import listening_unix
 
 MOST_HANDSHAKES = 256
+VERSION = slice(8, 12)  # Where every version of the handshake has its number.
 NOISE = {
     "http": b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n",
     "zeros": bytes(4096),
@@ -115,3 +116,35 @@ def test_wrong_token_is_told_why_and_others_still_get_in(server, new_node):
     assert stat(server, "refused_handshakes") == 1
     assert stat(server, "peers") == stat(server, "unaccepted_peers") == 0
     assert welcomes(server, new_node)
+
+
+def test_another_protocol_version_is_told_why_and_others_still_get_in(server, new_node):
+    hello = bytearray(first_words(new_node()))
+    ours = int.from_bytes(hello[VERSION], "little")
+    hello[VERSION] = (77).to_bytes(4, "little")
+    with socket.create_connection(server.address) as connection:
+        connection.sendall(hello)
+        refusal = b""
+        while b"and we" not in refusal:
+            refusal += (more := connection.recv(4096))
+            assert more
+    assert f"version 77 of the protocol, and we {ours}".encode() in refusal
+    eventually(lambda: stat(server, "refused_handshakes") == 1)
+    assert stat(server, "peers") == 0
+    assert welcomes(server, new_node)
+
+
+@only("shm")
+def test_connect_to_a_listener_of_another_version_says_why(server, node):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as relay,
+        socket.create_connection(server.address) as onward,
+    ):
+        op = node.connect(relay.getsockname())
+        with relay.accept()[0] as connection:
+            onward.sendall(connection.recv(4096))
+            challenge = bytearray(onward.recv(4096))
+            challenge[VERSION] = (77).to_bytes(4, "little")
+            connection.sendall(challenge)
+            with pytest.raises(towline.ConnectError, match=r"version 77 .* same release"):
+                op.wait()

@@ -3,7 +3,6 @@
 #include "link/ucx/survey.h"
 #include "node/node.h"
 
-#include <glob.h>
 #include <ifaddrs.h>
 #include <limits.h>
 #include <link.h>
@@ -117,23 +116,6 @@ static void report_library(tow_exam *exam, const survey *seen)
                         seen->path, seen->shared ? ", which another library had loaded" : "");
 }
 
-static bool host_has_rdma(const tow_config *config)
-{
-    glob_t ports;
-    bool any = false;
-    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) != 0)
-        return false;
-    for (size_t i = 0; i < ports.gl_pathc; i++) {
-        char name[96];
-        const char *device = ports.gl_pathv[i] + strlen("/sys/class/infiniband/");
-        tow_format(name, sizeof name, "%.*s:%s", (int)strcspn(device, "/"), device,
-                   strrchr(device, '/') + 1);
-        any |= tow_config_allows(config, name);
-    }
-    globfree(&ports);
-    return any;
-}
-
 static void report_devices(tow_exam *exam, const char *devices)
 {
     bool leaves_host = false;
@@ -148,7 +130,8 @@ static void report_devices(tow_exam *exam, const char *devices)
                     "To reach other hosts, bring an interface up, and let TOWLINE_INTERFACES, "
                     "UCX_NET_DEVICES and UCX_TLS allow it",
                     "%s%s", devices, leaves_host ? "" : ": none leads to another host");
-    if (!exam->has_rdma && (exam->config.transports & TOW_USE_RDMA) && host_has_rdma(&exam->config))
+    if (!exam->has_rdma && (exam->config.transports & TOW_USE_RDMA) &&
+        tow_ucx_sees_rdma(&exam->config))
         tow_exam_report(exam, TOW_VERDICT_WARNING, "rdma",
                         "Check that a port is active (`rdma link`), that /dev/infiniband is there, "
                         "and that UCX has its verbs modules and drivers (Debian: libucx0, "

@@ -26,6 +26,7 @@ int __wrap_posix_memalign(void **block, size_t alignment, size_t size)
 static void free_node(tow_task *task)
 {
     (void)task;
+    tow_ucx_shut_down(&rig_node->mailbox.roster.ucx);
     tow_mailbox_free(&rig_node->mailbox);
     tow_engine_free(&rig_node->engine);
     free(rig_node);

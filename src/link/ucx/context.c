@@ -1,5 +1,6 @@
 /* UCX contexts: which devices and settings a link gets. */
 #include "link/ucx/state.h"
+#include "link/ucx/survey.h"
 
 #include <glob.h>
 #include <net/if.h>
@@ -60,6 +61,12 @@ static bool add_rdma_ports(const tow_config *config, char *devices)
     }
     globfree(&ports);
     return any;
+}
+
+bool tow_ucx_sees_rdma(const tow_config *config)
+{
+    char devices[TOW_UCX_DEVICES_MAX] = "";
+    return add_rdma_ports(config, devices);
 }
 
 static ucs_status_t set(ucp_config_t *settings, const char *name, const char *value)

@@ -16,4 +16,7 @@ tow_status tow_ucx_identify(const tow_config *config, tow_ucx_release *release);
  * worker, so no port opens. */
 tow_status tow_ucx_list_devices(tow_ucx *ucx, const tow_route *route, char *list, size_t capacity);
 
+/* Whether the host has an RDMA port that a link would ask UCX for. */
+bool tow_ucx_sees_rdma(const tow_config *config);
+
 #endif
