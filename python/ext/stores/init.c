@@ -1,6 +1,14 @@
-#include "ext.h"
+#include "stores.h"
 
-int stores_init(PyObject *module UNUSED)
+#include <pthread.h>
+
+int stores_init(PyObject *module)
 {
-    return 0;
+    if (pthread_atfork(NULL, NULL, bridge_after_fork) != 0) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    if (PyModule_AddType(module, &StoreType) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, store_functions);
 }

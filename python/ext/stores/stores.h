@@ -2,7 +2,7 @@
 #ifndef TOWLINE_EXT_STORES_H
 #define TOWLINE_EXT_STORES_H
 
-#include "../ext.h"
+#include "ext.h"
 
 #include <towline/store.h>
 
@@ -28,5 +28,22 @@ void store_call_begin(StoreCall *call);
 /* Takes the GIL again. Unless `status` is TOW_OK, raises and returns -1: the exception that caused
  * the failure, if there is one, and otherwise this thread's last error. */
 int store_call_end(StoreCall *call, tow_status status);
+
+/* bridge.c */
+
+/* Makes a store of a towline._stores.adapter.Adapter. */
+tow_status bridge_create(PyObject *adapter, tow_store **store);
+
+/* From now on, only threads that Python knows call into it. */
+PyObject *bridge_stop(PyObject *module, PyObject *unused);
+void bridge_after_fork(void);
+
+/* store.c and directory.c */
+
+extern PyTypeObject StoreType, DirectoryType;
+extern PyMethodDef store_functions[];
+
+/* Frees `bytes`. */
+PyObject *bytes_from_store(tow_bytes bytes);
 
 #endif

@@ -1,1 +1,6 @@
-__all__: list[str] = []
+"""Stores, and the directory that is kept in one."""
+
+from towline._stores.opening import open_store, serve_store
+from towline._stores.store import Store
+
+__all__ = ["Store", "open_store", "serve_store"]

@@ -1,0 +1,60 @@
+"""Opening and serving stores, and closing them as the interpreter exits."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from weakref import WeakSet
+
+from towline import _core
+from towline._stores.store import Native, Store, seconds, text
+
+_opened: WeakSet[Store] = WeakSet()
+
+
+def open_store(
+    url: str, *, token: str | bytes | None = None, timeout: float | None = 10.0
+) -> Store:
+    """Opens `memory://`, `file:///directory`, `tcp://host:port` or `redis://host:port`.
+
+    `token` is that of a TCP store; by default TOWLINE_TOKEN. This call and each later one wait up
+    to `timeout` seconds for a server that is away or silent.
+    """
+    from towline._options import _token, wheel_ucx
+
+    patience = seconds("timeout", timeout)
+    if not patience > 0:
+        raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
+    scheme, colon, rest = text("url", url).strip().partition("://")
+    if colon and scheme.lower() in ("redis", "rediss"):
+        from towline._stores.redis import open_redis
+
+        return _keep(open_redis(f"{scheme.lower()}://{rest}", patience))
+    return _keep(Native(_core._open_store(os.fsencode(url), _token(token), patience, wheel_ucx())))
+
+
+def serve_store(
+    address: str | tuple[str, int] = "127.0.0.1:0", *, token: str | bytes | None = None
+) -> Store:
+    """Makes a store in memory, and serves it at its `url` until it is closed or collected.
+
+    `address` is as for Node.listen(). With a `token`, by default TOWLINE_TOKEN, only those who know
+    it get in. It is served by a thread that never takes the GIL.
+    """
+    from towline._options import _token, endpoint, wheel_ucx
+
+    where = os.fsencode(endpoint(address))
+    return _keep(Native(_core._serve_store(where, _token(token), 0.0, wheel_ucx())))
+
+
+def _keep(store: Store) -> Store:
+    _opened.add(store)
+    return store
+
+
+@atexit.register
+def _shut_down() -> None:
+    """Runs after the nodes have closed, since it is registered first."""
+    for store in list(_opened):
+        store.close()
+    _core._stop_bridges()

@@ -1,0 +1,156 @@
+"""A store in Redis or Valkey. The layout, which docs/discovery.md also gives, never changes:
+
+towline:format     "1"
+towline:key:KEY    A string with the value, and with Redis's own expiry.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from towline import _core
+from towline._stores.adapter import Adapter
+from towline._stores.store import Native, Store
+
+if TYPE_CHECKING:
+    from towline._stores.store import Value
+
+try:
+    import redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+except ImportError as error:
+    raise _core.Unsupported("a Redis store needs redis-py: pip install 'towline[redis]'") from error
+
+T = TypeVar("T")
+
+FORMAT = 1
+FORMAT_KEY = "towline:format"
+PREFIX = "towline:key:"
+PAUSE = 0.05  # Seconds between two tries at a server that is away.
+
+# ARGV: whether a value is expected, that value, whether one is stored, that value, milliseconds.
+SWAP = """
+if redis.call('GET', KEYS[1]) ~= (ARGV[1] == '1' and ARGV[2]) then return 0 end
+if ARGV[3] == '0' then redis.call('DEL', KEYS[1])
+elseif ARGV[5] == '0' then redis.call('SET', KEYS[1], ARGV[4])
+else redis.call('SET', KEYS[1], ARGV[4], 'PX', ARGV[5]) end
+return 1
+"""
+
+
+def open_redis(url: str, patience: float) -> Store:
+    store = Native(_core._bridge_store(Adapter(Redis(url, patience), owned=True)))
+    store.url = url
+    return store
+
+
+def milliseconds(ttl: float | None) -> int:
+    return 0 if ttl is None else max(1, math.ceil(ttl * 1000))
+
+
+class Redis(Store):
+    """The library checks what reaches this, and asks again for a key that it waits for."""
+
+    def __init__(self, url: str, patience: float) -> None:
+        self._patience = patience
+        self._name = re.sub(r"//.*@|\?.*", lambda m: "//" if m[0][0] == "/" else "", url)
+        self._closed = self._checked = False
+        limit = min(patience, 1e6)
+        self._client: Any = redis.Redis.from_url(
+            url,
+            socket_timeout=limit,
+            socket_connect_timeout=limit,
+            max_connections=1 << 20,
+            retry=Retry(NoBackoff(), 0),  # Its own retries would repeat an add.
+        )
+        try:
+            self._call(lambda: None)
+        except BaseException:
+            self.close()
+            raise
+
+    def set(self, key: str, value: Value, *, ttl: float | None = None) -> None:
+        self._call(lambda: self._client.set(PREFIX + key, value, px=milliseconds(ttl) or None))
+
+    def get(self, key: str, *, timeout: float | None = 0) -> bytes:
+        value: bytes | None = self._call(lambda: self._client.get(PREFIX + key))
+        if value is None:
+            raise _core.NotFound(key)
+        return value
+
+    def add(self, key: str, n: int) -> int:
+        return int(self._call(lambda: self._client.incrby(PREFIX + key, n), repeatable=False))
+
+    def _swap(
+        self, key: str, expected: bytes | None, value: bytes | None, ttl: float | None
+    ) -> bool:
+        before = (int(expected is not None), expected or b"")
+        after = (int(value is not None), value or b"", milliseconds(ttl))
+        arguments = (SWAP, 1, PREFIX + key, *before, *after)
+        return bool(self._call(lambda: self._client.eval(*arguments), repeatable=False))
+
+    def delete(self, key: str) -> None:
+        self._call(lambda: self._client.delete(PREFIX + key))
+
+    def keys(self, prefix: str = "") -> list[str]:
+        pattern = PREFIX + re.sub(r"[\\*?\[\]]", r"\\\g<0>", prefix) + "*"
+        found = self._call(lambda: list(self._client.scan_iter(match=pattern, count=1000)))
+        return [key[len(PREFIX) :].decode(errors="replace") for key in found]
+
+    def close(self) -> None:
+        self._closed = True
+        self._client.close()
+
+    def _check_format(self) -> None:
+        """Also after each outage, since the server may be another."""
+        found = self._client.get(FORMAT_KEY)
+        if found is None:
+            self._client.set(FORMAT_KEY, FORMAT, nx=True)
+        elif found != b"%d" % FORMAT:
+            raise _core.Unsupported(
+                f"the store at {self._name} has format {found[:20].decode(errors='replace')}, and "
+                f"this towline reads {FORMAT}. Upgrade towline, or use another database"
+            )
+        self._checked = True
+
+    def _call(self, command: Callable[[], T], *, repeatable: bool = True) -> T:
+        deadline = time.monotonic() + self._patience
+        while True:
+            sent = False
+            try:
+                # What must not be repeated goes only to a server that has just answered.
+                if not (self._checked and repeatable):
+                    self._check_format()
+                sent = True
+                return command()
+            except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+                raise _core.AuthError(
+                    f"the store at {self._name} refused us ({error}). Give the password in the "
+                    "URL, as in redis://:password@host:port"
+                ) from None
+            except redis.TimeoutError:
+                raise _core.Timeout(
+                    f"the store at {self._name} did not answer within {self._patience:g} s, so a "
+                    "change may or may not have been made. Check that it is not frozen"
+                ) from None
+            except redis.ConnectionError as error:
+                self._checked = False
+                if sent and not repeatable:
+                    raise _core.PeerLost(
+                        f"the store at {self._name} went away before it answered, so the change "
+                        "may or may not have been made"
+                    ) from None
+                if self._closed or time.monotonic() >= deadline:
+                    raise _core.ConnectError(f"no store answers at {self._name}: {error}") from None
+            except redis.exceptions.OutOfMemoryError as error:
+                raise _core.LimitExceeded(f"the store at {self._name} is full: {error}") from None
+            except redis.RedisError as error:
+                if "not an integer" in str(error) or "overflow" in str(error):
+                    raise ValueError(f"cannot add to that key: {error}") from None
+                raise _core.Error(f"the store at {self._name} failed: {error}") from None
+            time.sleep(PAUSE)

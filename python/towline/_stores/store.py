@@ -1,0 +1,155 @@
+"""The Store class, and the one subclass that stands for all of the library's stores."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Self, TypeAlias
+
+from towline import _core
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+    Value: TypeAlias = str | ReadableBuffer
+
+FOREVER = float("inf")
+
+
+class Store:
+    """Small values under text keys, through which processes find each other. Calls block.
+
+    `open_store()` and `serve_store()` give one. For your own, subclass this: a Group needs `set`,
+    `get` and `add`, and a Directory all but `add`. They are called from several threads.
+    """
+
+    __module__ = "towline"
+
+    url: str | None = None
+    """What others open in order to reach this store, if they can."""
+
+    def set(self, key: str, value: Value, *, ttl: float | None = None) -> None:
+        """Stores bytes, or a text as UTF-8. The key is removed after `ttl` seconds."""
+        raise self._lacks("set")
+
+    def get(self, key: str, *, timeout: float | None = 0) -> bytes:
+        """Waits up to `timeout` seconds for the key (None: for ever), then raises NotFound."""
+        raise self._lacks("get")
+
+    def add(self, key: str, n: int) -> int:
+        """Adds to the key's value, a number in decimal or else absent for 0, and gives the sum."""
+        raise self._lacks("add")
+
+    def compare_set(self, key: str, expected: Value | None, value: Value) -> bool:
+        """Stores `value` only if the key holds `expected` (None: is absent). Says if it did."""
+        raise self._lacks("compare_set")
+
+    def delete(self, key: str) -> None:
+        """Removes the key, if it is there."""
+        raise self._lacks("delete")
+
+    def keys(self, prefix: str = "") -> list[str]:
+        """The keys that begin with `prefix`, sorted."""
+        raise self._lacks("keys")
+
+    def prefixed(self, prefix: str) -> Store:
+        """The part of this store whose keys begin with `prefix`, as a store without that prefix."""
+        return Native(handle_of(self).prefixed(text("prefix", prefix)), whole=self)
+
+    def close(self) -> None:
+        """Stops using or serving the store. Calls that wait raise Closed. May be called again."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def _swap(
+        self, key: str, expected: bytes | None, value: bytes | None, ttl: float | None
+    ) -> bool:
+        """compare_set() that can also give a ttl, or delete. Ours do so in one step."""
+        if not self.compare_set(key, expected, (expected or b"") if value is None else value):
+            return False
+        if value is None:
+            self.delete(key)
+        elif ttl is not None:
+            self.set(key, value, ttl=ttl)
+        return True
+
+    def _lacks(self, method: str) -> Exception:
+        return _core.Unsupported(f"{type(self).__name__} has no {method}(): define it there")
+
+
+class Native(Store):
+    """A store of the library's, which checks limits and does the waiting."""
+
+    def __init__(self, handle: _core._Store, *, whole: Store | None = None) -> None:
+        self._handle = handle
+        self._whole = whole  # So that it is still closed at exit.
+        self.url = handle.url()
+
+    def __repr__(self) -> str:
+        url = self.url or f"at {id(self):#x}"
+        return f"<towline.Store {url if url.startswith('file:') else url.rpartition('@')[2]}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("a store cannot be pickled: pass its url, and open that")
+
+    def set(self, key: str, value: Value, *, ttl: float | None = None) -> None:
+        self._handle.set(text("key", key), encode("value", value), seconds("ttl", ttl))
+
+    def get(self, key: str, *, timeout: float | None = 0) -> bytes:
+        return self._handle.get(text("key", key), seconds("timeout", timeout))
+
+    def add(self, key: str, n: int) -> int:
+        if not -(1 << 63) <= operator.index(n) < 1 << 63:
+            raise ValueError(f"n must fit in 64 bits, and {n} does not")
+        return self._handle.add(text("key", key), n)
+
+    def compare_set(self, key: str, expected: Value | None, value: Value) -> bool:
+        before = None if expected is None else encode("expected", expected)
+        return self._handle.swap(text("key", key), before, encode("value", value), FOREVER)
+
+    def delete(self, key: str) -> None:
+        self._handle.delete(text("key", key))
+
+    def keys(self, prefix: str = "") -> list[str]:
+        listing = self._handle.keys(text("prefix", prefix))
+        return listing.decode(errors="replace").split("\0")[:-1]
+
+    def close(self) -> None:
+        self._handle.close()
+
+
+def handle_of(store: object) -> _core._Store:
+    """The library's store for one of ours, a subclass, or anything with set, get and add."""
+    if isinstance(store, Native):
+        return store._handle
+    from towline._stores.adapter import adapt
+
+    return _core._bridge_store(adapt(store))
+
+
+def text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {type(value).__name__}")
+    if "\0" in value:
+        raise ValueError(f"{what} must not hold a null character")
+    return value
+
+
+def encode(what: str, value: Value) -> bytes:
+    if isinstance(value, str):
+        return value.encode()
+    try:
+        return value if type(value) is bytes else memoryview(value).tobytes()
+    except TypeError:
+        raise TypeError(f"{what} must be bytes or a string, not {type(value).__name__}") from None
+
+
+def seconds(what: str, value: float | None) -> float:
+    if value is None:
+        return FOREVER
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{what} must be a number of seconds, not {value!r}")
+    return float(value)

@@ -1,0 +1,341 @@
+/* A store in a directory. The layout, which docs/discovery.md also gives, never changes:
+ *
+ *     format      "towline store 1\n"
+ *     lock        Empty. Whoever changes a key holds a lock on one byte of it.
+ *     HASH        One key: "EXPIRY KEY_SIZE VALUE_SIZE\n", the key, and the value.
+ *     HASH.new    Its next state, until that is renamed.
+ *
+ * HASH is the key's SHA-256 in hexadecimal, so no key is ever a path; its first six bytes choose
+ * the lock's byte. EXPIRY is in nanoseconds since 1970, or 0 for never. Readers take no lock, and
+ * the kernel frees a dead writer's. */
+#include "core/process.h"
+#include "peer/hmac.h"
+#include "store/store.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FORMAT_WORDS "towline store "
+#define HEAD_FORMAT "%" PRIu64 " %zu %zu\n"
+
+enum { FORMAT = 1, HASH_TEXT = 64, HEAD_MAX = 64, NAME_ROOM = HASH_TEXT + 8 };
+
+typedef struct file_store {
+    tow_store store;
+    uint64_t patience;
+    char *url;
+    char path[PATH_MAX - NAME_ROOM];
+} file_store;
+
+/* A key's file. Its key is NULL if there is none. */
+typedef struct record {
+    char *bytes;
+    const char *key;
+    tow_entry entry;
+} record;
+
+static const char *path_of(const file_store *files, const char *name, char path[PATH_MAX])
+{
+    stpcpy(stpcpy(stpcpy(path, files->path), "/"), name);
+    return path;
+}
+
+static tow_status fail_on(const char *action, const char *path)
+{
+    char text[TOW_TEXT_MAX / 2];
+    int error = errno;
+    tow_format(text, sizeof text, "%s %s, for the store", action, path);
+    errno = error;
+    return tow_fail_errno(text);
+}
+
+static void name_of(const char *key, char name[HASH_TEXT + 1])
+{
+    tow_digest hash = tow_sha256(key, strlen(key));
+    for (size_t i = 0; i < sizeof hash.bytes; i++)
+        (void)snprintf(name + 2 * i, 3, "%02x", hash.bytes[i]);
+}
+
+/* Gives the first `most` bytes and the whole size; no bytes if the file is absent. */
+static tow_status read_file(const char *path, size_t most, tow_bytes *bytes, size_t *size)
+{
+    struct stat facts;
+    *bytes = (tow_bytes){0};
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return errno == ENOENT ? TOW_OK : fail_on("open", path);
+    tow_status status = fstat(fileno(file), &facts) == 0 ? TOW_OK : fail_on("examine", path);
+    if (status == TOW_OK) {
+        *size = (size_t)facts.st_size;
+        size_t wanted = TOW_MIN(*size, most);
+        char *data = calloc(1, wanted + 1);
+        if (data && fread(data, 1, wanted, file) == wanted) {
+            *bytes = (tow_bytes){data, wanted};
+        } else {
+            status = data ? fail_on("read", path) : tow_fail_memory();
+            free(data);
+        }
+    }
+    (void)fclose(file);
+    return status;
+}
+
+/* Readers see the whole file, or what was there before. */
+static tow_status replace_file(const char *path, const char *draft, const char *text,
+                               tow_bytes bytes)
+{
+    FILE *file = fopen(draft, "we");
+    if (!file)
+        return fail_on("create", draft);
+    bool written = fputs(text, file) >= 0 && fwrite(bytes.data, 1, bytes.size, file) == bytes.size;
+    if (fclose(file) == 0 && written && rename(draft, path) == 0)
+        return TOW_OK;
+    tow_status status = fail_on("write", path);
+    unlink(draft);
+    return status;
+}
+
+static bool parse(tow_bytes bytes, size_t size, record *found)
+{
+    char *text = bytes.data, *end, head[HEAD_MAX];
+    uint64_t expiry = strtoull(text, &end, 10);
+    size_t key_size = strtoull(end, &end, 10), value_size = strtoull(end, &end, 10);
+    size_t length = (size_t)snprintf(head, sizeof head, HEAD_FORMAT, expiry, key_size, value_size);
+    if (key_size > TOW_KEY_MAX || value_size > TOW_VALUE_MAX ||
+        size != length + key_size + value_size || memcmp(text, head, length) != 0)
+        return false;
+    /* The key moves back by one, to make room for its null byte. */
+    char *key = memmove(text + length - 1, text + length, key_size);
+    key[key_size] = 0;
+    *found = (record){text, key, {{key + key_size + 1, value_size}, expiry ? expiry : TOW_NEVER}};
+    return true;
+}
+
+/* The value may be used only if it was read. The caller frees `found->bytes`. */
+static tow_status read_record(const file_store *files, const char *name, bool with_value,
+                              record *found)
+{
+    char path[PATH_MAX];
+    tow_bytes bytes;
+    size_t size, most = HEAD_MAX + TOW_KEY_MAX + (with_value ? TOW_VALUE_MAX : 0);
+    *found = (record){0};
+    tow_status status = read_file(path_of(files, name, path), most, &bytes, &size);
+    if (status != TOW_OK || !bytes.data || parse(bytes, size, found))
+        return status;
+    free(bytes.data);
+    return tow_fail(TOW_MISMATCH, "the store's file %s is damaged. Delete it, or set its key again",
+                    path);
+}
+
+static bool lives(const record *found)
+{
+    return found->key && found->entry.expiry > tow_clock(CLOCK_REALTIME);
+}
+
+static tow_status make_directories(const char *whole)
+{
+    char path[PATH_MAX];
+    stpcpy(path, whole);
+    for (char *slash = path; (slash = strchr(slash + 1, '/')) && slash[1];) {
+        *slash = 0;
+        mkdir(path, 0777);
+        *slash = '/';
+    }
+    /* Members' records hold their nodes' secrets. */
+    return mkdir(path, 0700) == 0 || errno == EEXIST ? TOW_OK : fail_on("create", path);
+}
+
+static tow_status write_format(const file_store *files, const char *path)
+{
+    char draft[PATH_MAX], name[NAME_ROOM], text[32];
+    uint64_t unique;
+    tow_status status = tow_random(&unique, sizeof unique);
+    if (status == TOW_OK)
+        status = make_directories(files->path);
+    if (status != TOW_OK)
+        return status;
+    (void)snprintf(name, sizeof name, "format.%016" PRIx64 ".new", unique);
+    (void)snprintf(text, sizeof text, FORMAT_WORDS "%d\n", FORMAT);
+    return replace_file(path, path_of(files, name, draft), text, (tow_bytes){"", 0});
+}
+
+/* Also before each change, since the directory may have been removed or made anew. */
+static tow_status check_format(const file_store *files)
+{
+    char path[PATH_MAX];
+    tow_bytes text;
+    size_t size, words = strlen(FORMAT_WORDS);
+    tow_status status = read_file(path_of(files, "format", path), HEAD_MAX, &text, &size);
+    if (status != TOW_OK || !text.data)
+        return status == TOW_OK ? write_format(files, path) : status;
+    bool ours = strncmp(text.data, FORMAT_WORDS, words) == 0;
+    long format = ours ? strtol((char *)text.data + words, NULL, 10) : 0;
+    free(text.data);
+    if (format > FORMAT)
+        return tow_fail(TOW_UNSUPPORTED,
+                        "the store in %s has format %ld, and this towline reads %d. Upgrade "
+                        "towline, or use another directory",
+                        files->path, format, FORMAT);
+    if (format < 1)
+        return tow_fail(TOW_INVALID, "%s is not a store's: use another directory", path);
+    return TOW_OK;
+}
+
+/* A forked child closes its copy of `*fd`, which would keep the lock if we died. */
+static tow_status lock(const file_store *files, const char *name, uint64_t patience, int *fd)
+{
+    char path[PATH_MAX], digits[13] = "";
+    memcpy(digits, name, 12);
+    struct flock range = {F_WRLCK, SEEK_SET, .l_start = strtoll(digits, NULL, 16), .l_len = 1};
+    *fd = tow_socket_adopt(open(path_of(files, "lock", path), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+    tow_status status = *fd < 0 ? fail_on("open", path) : TOW_OK;
+    uint64_t deadline = tow_now() + patience, pause = 0;
+    while (status == TOW_OK && fcntl(*fd, F_OFD_SETLK, &range) != 0) {
+        if (errno != EAGAIN && errno != EACCES)
+            status = fail_on("lock", path);
+        else if (tow_now() >= deadline)
+            status = tow_fail(TOW_TIMEOUT,
+                              "another process has held a key of the store in %s for %g s. Check "
+                              "that it is not frozen",
+                              files->path, tow_to_seconds(patience));
+        else
+            status = tow_store_pause(&pause, deadline);
+    }
+    return status;
+}
+
+static void unlock(int fd)
+{
+    if (fd >= 0)
+        fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK});
+    tow_socket_close(&fd);
+}
+
+static tow_status write_record(const file_store *files, const char *name, const char *key,
+                               tow_entry entry)
+{
+    char path[PATH_MAX], draft[PATH_MAX], head[HEAD_MAX + TOW_KEY_MAX];
+    stpcpy(stpcpy(draft, path_of(files, name, path)), ".new");
+    if (!entry.value.data) {
+        unlink(draft);
+        return unlink(path) == 0 || errno == ENOENT ? TOW_OK : fail_on("remove", path);
+    }
+    (void)snprintf(head, sizeof head, HEAD_FORMAT "%s",
+                   entry.expiry == TOW_NEVER ? 0 : entry.expiry, strlen(key), entry.value.size,
+                   key);
+    return replace_file(path, draft, head, entry.value);
+}
+
+static tow_status write_key(const file_store *files, const char *name, const tow_request *request,
+                            tow_reply *reply)
+{
+    record old = {0};
+    tow_change change;
+    int fd = -1;
+    tow_status status = check_format(files);
+    if (status == TOW_OK)
+        status = lock(files, name, files->patience, &fd);
+    if (status == TOW_OK && request->verb != TOW_SET)
+        status = read_record(files, name, true, &old);
+    if (status == TOW_OK)
+        status = tow_request_apply(request, lives(&old) ? old.entry : (tow_entry){0},
+                                   tow_clock(CLOCK_REALTIME), &change, reply);
+    if (status == TOW_OK && change.made)
+        status = write_record(files, name, request->key, change.entry);
+    free(old.bytes);
+    unlock(fd);
+    return status;
+}
+
+/* If it can: the key is as good as gone either way. */
+static void remove_expired(const file_store *files, const char *name)
+{
+    record old = {0};
+    int fd;
+    if (lock(files, name, 0, &fd) == TOW_OK && read_record(files, name, false, &old) == TOW_OK &&
+        !lives(&old))
+        write_record(files, name, "", (tow_entry){0});
+    free(old.bytes);
+    unlock(fd);
+}
+
+static tow_status list_keys(const file_store *files, const char *prefix, tow_bytes *listing)
+{
+    DIR *directory = opendir(files->path);
+    if (!directory)
+        return errno == ENOENT ? TOW_OK : fail_on("list", files->path);
+    size_t capacity = 0;
+    tow_status status = TOW_OK;
+    /* NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread reads this stream. */
+    for (const struct dirent *file; status == TOW_OK && (file = readdir(directory));) {
+        const char *name = file->d_name;
+        if (strspn(name, "0123456789abcdef") != HASH_TEXT || name[HASH_TEXT])
+            continue;
+        record found;
+        status = read_record(files, name, false, &found);
+        if (status == TOW_MISMATCH)
+            status = TOW_OK;
+        if (found.key && !lives(&found))
+            remove_expired(files, name);
+        else if (found.key && strncmp(found.key, prefix, strlen(prefix)) == 0)
+            status = tow_listing_add(listing, &capacity, found.key);
+        free(found.bytes);
+    }
+    closedir(directory);
+    if (status != TOW_OK)
+        free(listing->data);
+    return status;
+}
+
+static tow_status answer(tow_store *store, const tow_request *request, tow_reply *reply)
+{
+    const file_store *files = (file_store *)store;
+    if (request->verb == TOW_KEYS)
+        return list_keys(files, request->key, &reply->bytes);
+    char name[HASH_TEXT + 1];
+    name_of(request->key, name);
+    if (request->verb != TOW_GET)
+        return write_key(files, name, request, reply);
+    record found;
+    tow_status status = read_record(files, name, true, &found);
+    if (status == TOW_OK)
+        status = lives(&found) ? tow_bytes_copy(found.entry.value, &reply->bytes)
+                               : tow_fail(TOW_NOT_FOUND, "no such key");
+    free(found.bytes);
+    return status;
+}
+
+static void destroy(tow_store *store)
+{
+    free(((file_store *)store)->url);
+    free(store);
+}
+
+tow_status tow_file_store_open(const char *url, const char *path, uint64_t patience,
+                               tow_store **store)
+{
+    static const tow_store_kind kind = {answer, NULL, destroy};
+    file_store *files = malloc(sizeof *files);
+    if (!files)
+        return tow_fail_memory();
+    files->url = strdup(url);
+    files->patience = patience;
+    tow_store_init(&files->store, &kind, files->url);
+    tow_status status = files->url ? TOW_OK : tow_fail_memory();
+    if (status == TOW_OK && !memccpy(files->path, path, 0, sizeof files->path))
+        status = tow_fail(TOW_INVALID, "the store's path is too long: use at most %zu bytes",
+                          sizeof files->path - 1);
+    if (status == TOW_OK)
+        status = check_format(files);
+    if (status == TOW_OK)
+        *store = &files->store;
+    else
+        destroy(&files->store);
+    return status;
+}

@@ -1,0 +1,212 @@
+/* The calls of every store, and how they wait. */
+#include "store/store.h"
+
+#include "core/process.h"
+
+#define LONGEST_PAUSE (50 * TOW_MS)
+
+/* The stores that this thread is inside of, innermost first. */
+typedef struct visit {
+    const tow_store *store;
+    const struct visit *outer;
+} visit;
+
+static _Thread_local struct {
+    const visit *innermost;
+    bool (*interrupted)(void *context);
+    void *context;
+} here;
+
+void tow_store_init(tow_store *store, const tow_store_kind *kind, const char *url)
+{
+    *store = (tow_store){kind, 1, false, tow_watch_forks(), url};
+}
+
+void tow_store_set_interrupt(bool (*interrupted)(void *context), void *context)
+{
+    here.interrupted = interrupted;
+    here.context = context;
+}
+
+static tow_status check_open(const tow_store *store)
+{
+    if (store->generation != tow_generation)
+        return tow_fail(TOW_CLOSED, "this store belongs to the process that forked this one: open "
+                                    "it again here");
+    return store->closed ? tow_fail(TOW_CLOSED, "this store was closed: open it again") : TOW_OK;
+}
+
+tow_status tow_store_stopped(void)
+{
+    if (here.interrupted && here.interrupted(here.context))
+        return tow_fail(TOW_CANCELLED, "the wait for the store was interrupted");
+    for (const visit *inside = here.innermost; inside; inside = inside->outer)
+        if (inside->store->closed)
+            return check_open(inside->store);
+    return TOW_OK;
+}
+
+tow_status tow_store_pause(uint64_t *pause, uint64_t deadline)
+{
+    uint64_t now = tow_now();
+    *pause = TOW_MIN(*pause + *pause / 2 + TOW_MS / 4, LONGEST_PAUSE);
+    struct timespec time = tow_timespec(deadline > now ? TOW_MIN(*pause, deadline - now) : 0);
+    nanosleep(&time, NULL);
+    return tow_store_stopped();
+}
+
+tow_status tow_store_await(tow_op *op)
+{
+    tow_status status;
+    while ((status = tow_op_wait_for(op, tow_to_seconds(TOW_STORE_SLICE))) == TOW_PENDING) {
+        status = tow_store_stopped();
+        if (status != TOW_OK)
+            return status;
+    }
+    return status == TOW_OK ? status : tow_fail(status, "%s", tow_op_error(op));
+}
+
+tow_status tow_store_ask(tow_store *store, const tow_request *request, tow_reply *reply)
+{
+    tow_status status = tow_request_check(request);
+    if (status == TOW_OK)
+        status = check_open(store);
+    if (status != TOW_OK)
+        return status;
+    visit inside = {store, here.innermost};
+    here.innermost = &inside;
+    *reply = (tow_reply){0};
+    status = store->kind->answer(store, request, reply);
+    here.innermost = inside.outer;
+    return status != TOW_OK && store->closed ? check_open(store) : status;
+}
+
+static tow_status take_value(const tow_bytes *given, tow_bytes *value)
+{
+    if (given && given->size && !given->data)
+        return tow_fail(TOW_INVALID, "the value has a size, but its data is NULL");
+    if (given)
+        *value = (tow_bytes){given->size ? given->data : "", given->size};
+    return TOW_OK;
+}
+
+static tow_status write_key(tow_store *store, tow_request request, const tow_bytes *value,
+                            double ttl, tow_reply *reply)
+{
+    if (!(ttl > 0))
+        return tow_fail(TOW_INVALID, "the ttl is %g: give more than 0 seconds, or none", ttl);
+    request.number = (int64_t)tow_from_seconds(ttl);
+    tow_status status = take_value(value, &request.value);
+    return status == TOW_OK ? tow_store_ask(store, &request, reply) : status;
+}
+
+tow_status tow_store_set(tow_store *store, const char *key, tow_bytes value, double ttl)
+{
+    return write_key(store, (tow_request){TOW_SET, .key = key}, &value, ttl, &(tow_reply){0});
+}
+
+tow_status tow_store_delete(tow_store *store, const char *key)
+{
+    return write_key(store, (tow_request){TOW_SET, .key = key}, NULL, TOW_FOREVER, &(tow_reply){0});
+}
+
+tow_status tow_store_compare_set(tow_store *store, const char *key, const tow_bytes *expected,
+                                 const tow_bytes *value, double ttl, bool *swapped)
+{
+    tow_request request = {TOW_SWAP, .key = key};
+    tow_reply reply;
+    tow_status status = take_value(expected, &request.expected);
+    if (status == TOW_OK)
+        status = write_key(store, request, value, ttl, &reply);
+    if (status == TOW_OK)
+        *swapped = reply.number != 0;
+    return status;
+}
+
+tow_status tow_store_add(tow_store *store, const char *key, int64_t amount, int64_t *sum)
+{
+    tow_reply reply;
+    tow_status status =
+        tow_store_ask(store, &(tow_request){TOW_ADD, key, .number = amount}, &reply);
+    if (status == TOW_OK)
+        *sum = reply.number;
+    return status;
+}
+
+static tow_status not_found(const char *key, double timeout)
+{
+    if (timeout > 0)
+        return tow_fail(
+            TOW_NOT_FOUND,
+            "nobody set the key \"%.200s\" within %g s. Check that its writer uses this "
+            "store, or allow more time",
+            key, timeout);
+    return tow_fail(TOW_NOT_FOUND, "the store has no key \"%.200s\". Give a timeout to wait for it",
+                    key);
+}
+
+tow_status tow_store_get(tow_store *store, const char *key, double timeout, tow_bytes *value)
+{
+    if (!(timeout >= 0))
+        return tow_fail(TOW_INVALID, "the timeout is %g: give seconds, 0 or more", timeout);
+    uint64_t now = tow_now(), deadline = now + tow_from_seconds(timeout), pause = 0;
+    for (;;) {
+        uint64_t began = now, wait = TOW_MIN(deadline - now, TOW_SECOND);
+        tow_reply reply;
+        tow_status status =
+            tow_store_ask(store, &(tow_request){TOW_GET, key, .number = (int64_t)wait}, &reply);
+        if (status == TOW_OK)
+            *value = reply.bytes;
+        if (status != TOW_NOT_FOUND && !tow_store_away(status))
+            return status;
+        now = tow_now();
+        if (now >= deadline)
+            return status == TOW_NOT_FOUND ? not_found(key, timeout) : status;
+        /* A store that does its own waiting is asked again at once. */
+        if (now - began > LONGEST_PAUSE)
+            pause = 0;
+        status = tow_store_pause(&pause, deadline);
+        if (status != TOW_OK)
+            return status;
+        now = tow_now();
+        now = TOW_MIN(now, deadline);
+    }
+}
+
+tow_status tow_store_keys(tow_store *store, const char *prefix, tow_bytes *keys)
+{
+    tow_request request = {TOW_KEYS, .key = prefix ? prefix : ""};
+    tow_reply reply;
+    tow_status status = tow_store_ask(store, &request, &reply);
+    if (status == TOW_OK)
+        status = tow_listing_sort(&reply.bytes, request.key);
+    if (status == TOW_OK)
+        *keys = reply.bytes;
+    return status;
+}
+
+const char *tow_store_url(const tow_store *store)
+{
+    return store->url;
+}
+
+void tow_store_close(tow_store *store)
+{
+    if (store->generation == tow_generation && !atomic_exchange(&store->closed, true) &&
+        store->kind->close)
+        store->kind->close(store);
+}
+
+tow_store *tow_store_retain(tow_store *store)
+{
+    store->references++;
+    return store;
+}
+
+void tow_store_release(tow_store *store)
+{
+    if (!store || store->generation != tow_generation || --store->references)
+        return;
+    tow_store_close(store);
+    store->kind->destroy(store);
+}

@@ -1,0 +1,69 @@
+/* The inside of a store. Each kind is a struct that begins with a tow_store, and answers requests
+ * that have been checked. Waiting for a key beyond a second, and sorting keys, is done above it. */
+#ifndef TOW_STORE_STORE_H
+#define TOW_STORE_STORE_H
+
+#include "core/clock.h"
+#include "core/list.h"
+#include "core/status.h"
+#include "store/request.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <towline/node.h>
+
+/* The longest that anything waits without asking tow_store_stopped(). */
+#define TOW_STORE_SLICE (100 * TOW_MS)
+
+typedef struct tow_store_kind {
+    /* The bytes of the reply are the caller's to free. */
+    tow_status (*answer)(tow_store *store, const tow_request *request, tow_reply *reply);
+    void (*close)(tow_store *store);   /* Optional. Requests may be under way. */
+    void (*destroy)(tow_store *store); /* Frees it. */
+} tow_store_kind;
+
+struct tow_store {
+    const tow_store_kind *kind;
+    _Atomic size_t references;
+    _Atomic bool closed;
+    unsigned generation;
+    const char *url; /* The kind's. */
+};
+
+void tow_store_init(tow_store *store, const tow_store_kind *kind, const char *url);
+
+/* Checks a request, and has the store answer it. */
+tow_status tow_store_ask(tow_store *store, const tow_request *request, tow_reply *reply);
+
+/* Fails if this thread is to stop waiting: it was interrupted, or its store closed. It may run a
+ * user's code, so no lock is held. */
+tow_status tow_store_stopped(void);
+
+/* Sleeps between two tries, longer each time, but not past `deadline`. `*pause` begins as 0. */
+tow_status tow_store_pause(uint64_t *pause, uint64_t deadline);
+
+/* Returns how the op ended, with its text as the last error, or else why this thread stopped. */
+tow_status tow_store_await(tow_op *op);
+
+/* Whether a failure says that the server is away or silent. */
+static inline bool tow_store_away(tow_status status)
+{
+    return status == TOW_CONNECT_ERROR || status == TOW_PEER_LOST || status == TOW_TIMEOUT;
+}
+
+/* A user's options, checked. */
+typedef struct tow_store_settings {
+    uint64_t patience;
+    tow_node_options node;
+} tow_store_settings;
+
+tow_status tow_memory_store_open(tow_store **store);
+tow_status tow_file_store_open(const char *url, const char *path, uint64_t patience,
+                               tow_store **store);
+tow_status tow_client_open(const char *target, const tow_store_settings *settings,
+                           tow_store **store);
+tow_status tow_server_open(const char *address, const tow_store_settings *settings,
+                           tow_store **store);
+
+#endif
