@@ -5,6 +5,7 @@ static void init_channel(tow_peer *peer)
 {
     tow_channel *channel = (tow_channel *)peer;
     channel->mailbox = tow_mailbox_of(peer->roster);
+    channel->commons = &channel->mailbox->commons;
     tow_inboxes_init(channel->inboxes);
     tow_list *lists[] = {&channel->queue,   &channel->offered, &channel->moving,
                          &channel->flushes, &channel->claimed, &channel->starved};
@@ -117,7 +118,7 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
         sizeof(tow_channel), init_channel, start, on_frame, on_room, on_moved,
         on_change,           drained,      quiet, holds,    admit};
     *mailbox = (tow_mailbox){0};
-    tow_inboxes_init(mailbox->any);
+    tow_commons_init(&mailbox->commons);
     tow_list_init(&mailbox->starved);
     each_index(mailbox, tow_index_init);
     tow_credit_init(mailbox, config->unexpected_limit);

@@ -5,13 +5,23 @@
 #include "core/index.h"
 #include "peer/peer.h"
 
-/* Where receives and messages wait for each other. In each tag space, a node has one for any peer,
- * and each channel has its own. A message waits in both; a receive waits in one. */
+/* Where receives and messages wait for each other. In each tag space, a channel has its own, and
+ * shares one with other channels. A message waits in both; a receive waits in one. */
 typedef struct tow_inbox {
     tow_list receives; /* All of them. */
     tow_list listed;   /* By rank: those that are not in the index, masked ones above all. */
     tow_list arrivals; /* By rank. */
 } tow_inbox;
+
+/* For receives from any peer. A channel shares the node's, unless a layer above gives it others. */
+typedef struct tow_commons {
+    tow_inbox inboxes[TOW_SPACES];
+    /* The latest receive to have taken a message, and the latest to have taken another peer's. */
+    struct tow_taker {
+        uint64_t rank;
+        const void *channel;
+    } takers[2];
+} tow_commons;
 
 typedef struct tow_tally {
     uint64_t messages_sent, bytes_sent, messages_received, bytes_received, single_copy_bytes;
@@ -20,7 +30,7 @@ typedef struct tow_tally {
 
 typedef struct tow_mailbox {
     tow_roster roster;
-    tow_inbox any[TOW_SPACES];
+    tow_commons commons;
     uint64_t rank;      /* Orders receives among themselves, and messages among themselves. */
     tow_index receives; /* By inbox and tag. */
     tow_index arrivals; /* By inbox and tag. */
@@ -28,11 +38,6 @@ typedef struct tow_mailbox {
     tow_index sends;    /* Ours that are offered or moving, by channel and id. */
     tow_index claims;   /* Receives that are moving, by channel and id. */
     tow_pool small_arrivals;
-    /* The latest receive to have taken a message, and the latest to have taken another peer's. */
-    struct tow_taker {
-        uint64_t rank;
-        const void *channel;
-    } takers[2];
 
     uint64_t eager_max, cost_max, window_max, pool;
     uint64_t committed; /* Credit that peers have, and the cost of what is held. */
@@ -51,6 +56,24 @@ void tow_mailbox_close(tow_mailbox *mailbox, bool abort);
 /* For the layers above. Takes the span over, unless memory runs out and it returns NULL. */
 tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
                          const tow_op_settings *settings);
+
+/* What a receive matches. Without a `peer`, it takes from any that shares `commons`. */
+typedef struct tow_wanted {
+    tow_peer *peer;
+    tow_commons *commons;
+    uint64_t tag, mask;
+    uint64_t rank; /* Its place among receives: a value of ++mailbox->rank. */
+} tow_wanted;
+
+/* Like tow_send_message(). Without a span, it allocates. */
+tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_span *span,
+                         const tow_op_settings *settings);
+
+void tow_commons_init(tow_commons *commons);
+
+/* Keeps a peer's messages from the program. None has come yet, and `commons` lasts until the peer
+ * has been closed on this side. */
+void tow_commons_add(tow_commons *commons, tow_peer *peer);
 
 /* These take the lock. A `peer` of NULL is any. */
 tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,

@@ -15,14 +15,21 @@ void tow_inboxes_init(tow_inbox inboxes[TOW_SPACES])
     }
 }
 
-static tow_inbox *inbox_of(tow_mailbox *mailbox, tow_channel *from, uint8_t space)
+void tow_commons_init(tow_commons *commons)
 {
-    return from ? &from->inboxes[space] : &mailbox->any[space];
+    *commons = (tow_commons){0};
+    tow_inboxes_init(commons->inboxes);
+}
+
+void tow_commons_add(tow_commons *commons, tow_peer *peer)
+{
+    tow_channel *channel = (tow_channel *)peer;
+    channel->commons = commons;
 }
 
 void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
 {
-    tow_inbox *inbox = inbox_of(mailbox, receive->from, receive->op.space);
+    tow_inbox *inbox = receive->inbox;
     tow_list_append(&inbox->receives, &receive->link);
     /* A receive that waits alone, as most do, is quicker to look at than to look up. */
     receive->indexed = receive->op.mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->listed);
@@ -69,8 +76,8 @@ tow_receive *tow_match_find_receive(const tow_envelope *envelope)
 {
     const tow_mailbox *mailbox = envelope->channel->mailbox;
     const tow_inbox *own = &envelope->channel->inboxes[envelope->space];
-    return older_match(mailbox, &mailbox->any[envelope->space], envelope->tag,
-                       older_match(mailbox, own, envelope->tag, NULL));
+    return older_match(mailbox, &envelope->channel->commons->inboxes[envelope->space],
+                       envelope->tag, older_match(mailbox, own, envelope->tag, NULL));
 }
 
 static bool is_small(const tow_envelope *envelope)
@@ -89,7 +96,7 @@ TOW_APART bool tow_match_add_arrival(const tow_envelope *envelope, const tow_spa
         return false;
     arrival->envelope = *envelope;
     for (int i = 0; i < 2; i++) {
-        tow_inbox *inbox = inbox_of(mailbox, i ? channel : NULL, envelope->space);
+        tow_inbox *inbox = tow_inbox_of(channel->commons, i ? channel : NULL, envelope->space);
         struct tow_berth *berth = &arrival->berths[i];
         tow_ranked_insert(&inbox->arrivals, &berth->listed, envelope->rank);
         tow_index_add(&mailbox->arrivals, &berth->tagged, inbox, envelope->tag, envelope->rank);
@@ -126,16 +133,16 @@ static tow_arrival *arrival_of(struct tow_berth *berth, bool in_channel)
     return TOW_OWNER(berth - in_channel, tow_arrival, berths);
 }
 
-tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint8_t space,
+tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, const tow_inbox *inbox, bool in_channel,
                                     uint64_t tag, uint64_t mask)
 {
-    const tow_inbox *inbox = inbox_of(mailbox, from, space);
     if (mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->arrivals)) {
         tow_keyed *exact = tow_index_find(&mailbox->arrivals, inbox, tag);
-        return exact ? arrival_of(TOW_OWNER(exact, struct tow_berth, tagged), from) : NULL;
+        return exact ? arrival_of(TOW_OWNER(exact, struct tow_berth, tagged), in_channel) : NULL;
     }
     TOW_LIST_EACH (entry, &inbox->arrivals) {
-        tow_arrival *arrival = arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), from);
+        tow_arrival *arrival =
+            arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), in_channel);
         if (!((arrival->envelope.tag ^ tag) & mask))
             return arrival;
     }

@@ -100,7 +100,7 @@ TOW_APART static void copy_pieces(const tow_span *into, const tow_span *from, si
 
 static void note_taker(const tow_receive *receive, const tow_channel *channel)
 {
-    struct tow_taker *takers = receive->mailbox->takers, taker = {receive->rank, channel};
+    struct tow_taker *takers = channel->commons->takers, taker = {receive->rank, channel};
     bool other = channel != takers[0].channel;
     if (taker.rank > takers[0].rank) {
         if (other)
@@ -109,14 +109,6 @@ static void note_taker(const tow_receive *receive, const tow_channel *channel)
     } else if (other && taker.rank > takers[1].rank) {
         takers[1] = taker;
     }
-}
-
-/* Whether a receive from any peer, were it posted again, could get a later message of another peer
- * than a later receive has got. */
-static bool overtaken(const tow_receive *receive, const tow_channel *channel)
-{
-    const struct tow_taker *takers = receive->mailbox->takers;
-    return !receive->from && takers[takers[0].channel == channel].rank > receive->rank;
 }
 
 /* Gives a message to a receive that is in no queue. False if the message is still to be had. */
@@ -160,12 +152,17 @@ static bool may_still_send(const tow_peer *peer)
     return tow_peer_state_of(peer) <= TOW_PEER_OPEN;
 }
 
+static tow_arrival *next_match(const tow_receive *receive)
+{
+    return tow_match_find_arrival(receive->mailbox, receive->inbox, receive->from, receive->op.tag,
+                                  receive->op.mask);
+}
+
 static void post(tow_receive *receive)
 {
     tow_mailbox *mailbox = receive->mailbox;
     tow_op *op = &receive->op;
-    tow_arrival *arrival =
-        tow_match_find_arrival(mailbox, receive->from, op->space, op->tag, op->mask);
+    tow_arrival *arrival = next_match(receive);
     if (arrival) {
         tow_span bytes = tow_span_of(tow_arrival_bytes(arrival), arrival->envelope.size);
         if (take(receive, &arrival->envelope, &bytes))
@@ -179,6 +176,18 @@ static void post(tow_receive *receive)
     }
 }
 
+/* Whether, posted again, it could get a later message of some peer than a later receive has got:
+ * of another peer, or of the one whose message it had claimed. */
+static bool would_swap(const tow_receive *receive, const tow_channel *channel)
+{
+    const struct tow_taker *takers = channel->commons->takers;
+    if (!receive->from && takers[takers[0].channel == channel].rank > receive->rank)
+        return true;
+    const tow_arrival *next = next_match(receive);
+    return channel->received_rank > receive->message_rank && next &&
+           next->envelope.channel == channel;
+}
+
 /* The offer that it claimed has come to nothing, and its buffer is untouched. */
 static void post_again(tow_receive *receive, tow_channel *channel)
 {
@@ -190,7 +199,7 @@ static void post_again(tow_receive *receive, tow_channel *channel)
     op->data = NULL;
     if (op->stopping)
         tow_op_stopped(op);
-    else if (!overtaken(receive, channel))
+    else if (!would_swap(receive, channel))
         post(receive);
     else if (channel->peer.state == TOW_PEER_GONE)
         tow_peer_fail(&channel->peer, op);
@@ -254,16 +263,6 @@ void tow_recv_on_moved(tow_channel *channel, tow_receive *receive)
     succeed(receive, channel);
 }
 
-/* Posted again, it would get a later message of this peer than a later receive has got. */
-static bool would_swap(const tow_receive *receive, const tow_channel *channel)
-{
-    const tow_op *op = &receive->op;
-    const tow_arrival *next =
-        tow_match_find_arrival(receive->mailbox, receive->from, op->space, op->tag, op->mask);
-    return channel->received_rank > receive->message_rank && next &&
-           next->envelope.channel == channel && !op->stopping;
-}
-
 static bool keeps_messages(const tow_peer *peer)
 {
     return !peer->closed_here || peer->keeps_messages;
@@ -285,7 +284,7 @@ void tow_recv_on_change(tow_channel *channel)
         return;
     TOW_LIST_EACH (entry, &channel->claimed) {
         tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
-        if (!receive->load.transfer.started && !would_swap(receive, channel)) {
+        if (!receive->load.transfer.started) {
             post_again(receive, channel);
             continue;
         }
@@ -297,13 +296,14 @@ void tow_recv_on_change(tow_channel *channel)
 void tow_recv_close(tow_mailbox *mailbox)
 {
     for (int space = 0; space < TOW_SPACES; space++) {
-        TOW_LIST_EACH (entry, &mailbox->any[space].receives) {
+        tow_inbox *inbox = &mailbox->commons.inboxes[space];
+        TOW_LIST_EACH (entry, &inbox->receives) {
             tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
             tow_match_remove_receive(mailbox, receive);
             tow_op_fail(&receive->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
         }
         for (tow_arrival *arrival;
-             (arrival = tow_match_find_arrival(mailbox, NULL, (uint8_t)space, 0, TOW_ANY_TAG));)
+             (arrival = tow_match_find_arrival(mailbox, inbox, false, 0, TOW_ANY_TAG));)
             tow_match_remove_arrival(arrival);
     }
 }
@@ -345,11 +345,36 @@ static tow_status put_back(tow_op *op)
     return TOW_OK;
 }
 
+tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_span *span,
+                         const tow_op_settings *settings)
+{
+    static const tow_op_kind kind = {"recv", stop, dispose, put_back};
+    tow_peer *peer = wanted->peer;
+    tow_receive *receive = (tow_receive *)tow_op_begin(mailbox->roster.engine, &kind, settings);
+    if (!receive)
+        return NULL;
+    receive->op.party = peer ? &peer->party : NULL;
+    receive->op.tag = wanted->tag;
+    receive->op.mask = wanted->mask;
+    receive->load.transfer.span = span ? *span : tow_span_of(NULL, 0);
+    receive->op.size = receive->load.transfer.span.size;
+    receive->mailbox = mailbox;
+    receive->from = peer ? (tow_channel *)tow_peer_ref(peer) : NULL;
+    receive->inbox = tow_inbox_of(wanted->commons, receive->from, settings->space);
+    receive->rank = wanted->rank;
+    receive->claimed = receive->returned = false;
+    receive->allocates = !span;
+    receive->discards = span && (settings->flags & TOW_DISCARD);
+    if (span)
+        *span = tow_span_of(NULL, 0);
+    post(receive);
+    return &receive->op;
+}
+
 tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
                             size_t count, uint64_t tag, uint64_t mask,
                             const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {"recv", stop, dispose, put_back};
     tow_engine *engine = mailbox->roster.engine;
     tow_op_settings settings;
     tow_span span = tow_span_of(NULL, 0);
@@ -357,25 +382,13 @@ tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buff
     if (status != TOW_OK)
         return status;
     status = tow_op_enter(engine, options, &settings);
-    tow_receive *receive =
-        status == TOW_OK ? (tow_receive *)tow_op_begin(engine, &kind, &settings) : NULL;
-    if (!receive) {
-        tow_span_free(&span);
-        return status == TOW_OK ? tow_op_leave(engine, NULL, op) : status;
+    if (status == TOW_OK) {
+        tow_wanted wanted = {peer, &mailbox->commons, tag, mask, ++mailbox->rank};
+        tow_op *started = tow_recv_message(mailbox, &wanted, parts ? &span : NULL, &settings);
+        status = tow_op_leave(engine, started, op);
     }
-    receive->op.party = peer ? &peer->party : NULL;
-    receive->op.tag = tag;
-    receive->op.mask = mask;
-    receive->op.size = span.size;
-    receive->load.transfer.span = span;
-    receive->mailbox = mailbox;
-    receive->from = peer ? (tow_channel *)tow_peer_ref(peer) : NULL;
-    receive->rank = ++mailbox->rank;
-    receive->claimed = receive->returned = false;
-    receive->allocates = !parts;
-    receive->discards = parts && (settings.flags & TOW_DISCARD);
-    post(receive);
-    return tow_op_leave(engine, &receive->op, op);
+    tow_span_free(&span);
+    return status;
 }
 
 TOW_HOT tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count,
@@ -392,11 +405,11 @@ bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uin
     tow_engine *engine = mailbox->roster.engine;
     if (space >= TOW_SPACES || tow_engine_enter(engine) != TOW_OK)
         return false;
-    const tow_arrival *arrival =
-        tow_match_find_arrival(mailbox, (tow_channel *)peer, (uint8_t)space, tag, mask);
+    const tow_inbox *inbox = tow_inbox_of(&mailbox->commons, (tow_channel *)peer, (uint8_t)space);
+    const tow_arrival *arrival = tow_match_find_arrival(mailbox, inbox, peer, tag, mask);
     if (!arrival) {
         tow_engine_catch_up(engine, peer ? &peer->party : NULL);
-        arrival = tow_match_find_arrival(mailbox, (tow_channel *)peer, (uint8_t)space, tag, mask);
+        arrival = tow_match_find_arrival(mailbox, inbox, peer, tag, mask);
     }
     if (arrival) {
         const tow_envelope *envelope = &arrival->envelope;

@@ -34,6 +34,7 @@ enum { TOW_MESSAGE_COST = 256 };
 typedef struct tow_channel {
     tow_peer peer;
     tow_mailbox *mailbox;
+    tow_commons *commons;
     tow_tally tally;
 
     tow_list queue;   /* Sends and flushes that have not gone, in order. */
@@ -70,7 +71,7 @@ typedef struct tow_arrival {
     struct tow_berth {
         tow_ranked listed;
         tow_keyed tagged;
-    } berths[2]; /* In the node's inbox, and in the channel's. */
+    } berths[2]; /* In the shared inbox, and in the channel's. */
     union {
         tow_keyed by_id;
         char first_byte; /* Of the message. */
@@ -100,6 +101,7 @@ typedef struct tow_receive {
     tow_keyed keyed; /* While it waits, and while it is claimed. */
     tow_mailbox *mailbox;
     tow_channel *from; /* NULL for any. */
+    tow_inbox *inbox;
     uint64_t rank, message_rank;
     bool indexed, claimed, allocates, discards, returned;
 } tow_receive;
@@ -109,6 +111,11 @@ _Static_assert(sizeof(tow_receive) <= TOW_OP_SIZE, "a receive fits an op");
 static inline tow_mailbox *tow_mailbox_of(const tow_roster *roster)
 {
     return (tow_mailbox *)roster;
+}
+
+static inline tow_inbox *tow_inbox_of(tow_commons *commons, tow_channel *from, uint8_t space)
+{
+    return from ? &from->inboxes[space] : &commons->inboxes[space];
 }
 
 static inline void tow_channel_say(tow_channel *channel, uint32_t kind, uint64_t id)
@@ -124,7 +131,7 @@ tow_receive *tow_match_find_receive(const tow_envelope *envelope);
 /* False if memory ran out. */
 bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes);
 void tow_match_remove_arrival(tow_arrival *arrival);
-tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, tow_channel *from, uint8_t space,
+tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, const tow_inbox *inbox, bool in_channel,
                                     uint64_t tag, uint64_t mask);
 tow_arrival *tow_match_find_offer(tow_channel *channel, uint64_t id);
 void tow_match_drop_arrivals(tow_channel *channel, bool offers_alone);

@@ -1,0 +1,127 @@
+/* Picks a kernel by processor, type and operator. */
+#include "collective/kernel/kernel.h"
+
+#include "core/status.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+size_t tow_kernels_list(const tow_kernels *sets[TOW_KERNEL_SETS])
+{
+    size_t count = 0;
+    sets[count++] = &tow_scalar_kernels;
+    sets[count++] = &tow_baseline_kernels;
+#ifdef __x86_64__
+    /* Every processor with AVX2 has F16C. */
+    if (__builtin_cpu_supports("avx2"))
+        sets[count++] = &tow_avx2_kernels;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))
+        sets[count++] = &tow_avx512_kernels;
+#endif
+    return count;
+}
+
+const tow_kernels *tow_kernels_best(void)
+{
+    const tow_kernels *sets[TOW_KERNEL_SETS];
+    return sets[tow_kernels_list(sets) - 1];
+}
+
+size_t tow_type_size(tow_type type)
+{
+#define SIZE(code, name, bytes) bytes,
+    static const uint8_t sizes[] = {TOW_TYPE_TABLE(SIZE)};
+#undef SIZE
+    return sizes[type];
+}
+
+const char *tow_type_name(tow_type type)
+{
+#define NAME(code, name, bytes) name,
+    static const char *const names[] = {TOW_TYPE_TABLE(NAME)};
+#undef NAME
+    return (unsigned)type < TOW_TYPES ? names[type] : "?";
+}
+
+const char *tow_operator_name(tow_operator how)
+{
+    static const char *const names[] = {"sum", "product", "min", "max",
+                                        "avg", "band",    "bor", "bxor"};
+    return (unsigned)how < TOW_OPERATORS ? names[how] : "?";
+}
+
+tow_status tow_operator_check(tow_type type, tow_operator how)
+{
+    if ((unsigned)how >= TOW_OPERATORS)
+        return tow_fail(TOW_INVALID, "there is no operator %d: pass a tow_operator", (int)how);
+    if (type >= TOW_FLOAT16 && how >= TOW_BIT_AND)
+        return tow_fail(TOW_INVALID, "%s works on integers and bool, not on %s: view them as such",
+                        tow_operator_name(how), tow_type_name(type));
+    if (type == TOW_BOOL && how == TOW_AVERAGE)
+        return tow_fail(TOW_INVALID, "bool has no average: convert it to a float type");
+    return TOW_OK;
+}
+
+/* A thread may flush denormals or round otherwise, as torch.set_flush_denormal() makes it do. The
+ * result must not depend on which thread drives. */
+#if defined(__x86_64__)
+enum { USUAL_MODE = 0x1f80, MODE_BITS = 0xffc0 };
+#define GET_MODE() _mm_getcsr()
+#define SET_MODE(mode) _mm_setcsr(mode)
+#elif defined(__aarch64__)
+enum { USUAL_MODE = 0, MODE_BITS = 0x7c80000 };
+#define GET_MODE()                                                                                 \
+    __extension__({                                                                                \
+        uint64_t mode_;                                                                            \
+        __asm__ volatile("mrs %0, fpcr" : "=r"(mode_));                                            \
+        (unsigned)mode_;                                                                           \
+    })
+#define SET_MODE(mode) __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)(mode)) : "memory")
+#else
+enum { USUAL_MODE = 0, MODE_BITS = 0 };
+#define GET_MODE() 0
+#define SET_MODE(mode) (void)(mode)
+#endif
+
+static void change_mode(unsigned theirs, unsigned mode)
+{
+    if ((theirs & MODE_BITS) != USUAL_MODE)
+        SET_MODE(mode);
+}
+
+static tow_combiner *combiner(const tow_kernels *kernels, tow_type type, tow_operator how)
+{
+    bool compares = how == TOW_MINIMUM || how == TOW_MAXIMUM;
+    if (type == TOW_BOOL && how < TOW_BIT_AND)
+        how = how == TOW_SUM || how == TOW_MAXIMUM ? TOW_BIT_OR : TOW_BIT_AND;
+    if (type == TOW_BOOL)
+        return kernels->combine[TOW_UINT8][how];
+    /* Each signed type comes just before its unsigned one. */
+    bool borrows = type < TOW_FLOAT16 && (type - TOW_INT8) % 2 == 0 && !compares;
+    return kernels->combine[type + borrows][how == TOW_AVERAGE ? TOW_SUM : how];
+}
+
+void tow_combine(const tow_arithmetic *arithmetic, char *out, const char *a, const char *b,
+                 size_t size)
+{
+    tow_combiner *quick = combiner(arithmetic->kernels, arithmetic->type, arithmetic->how);
+    unsigned mode = GET_MODE();
+    change_mode(mode, USUAL_MODE);
+    size_t done = quick ? quick(out, a, b, size) : 0;
+    if (done < size)
+        combiner(&tow_scalar_kernels, arithmetic->type, arithmetic->how)(out + done, a + done,
+                                                                         b + done, size - done);
+    change_mode(mode, mode);
+}
+
+void tow_divide(const tow_arithmetic *arithmetic, char *data, size_t size, int divisor)
+{
+    tow_divider *quick = arithmetic->kernels->divide[arithmetic->type];
+    unsigned mode = GET_MODE();
+    change_mode(mode, USUAL_MODE);
+    size_t done = quick ? quick(data, size, divisor) : 0;
+    if (done < size)
+        tow_scalar_kernels.divide[arithmetic->type](data + done, size - done, divisor);
+    change_mode(mode, mode);
+}
