@@ -20,6 +20,7 @@ enum {
     TOW_ABORT = 1 << 1,   /* Closing: do not wait for the peer. */
     TOW_DISCARD = 1 << 2, /* Receiving: drop a message that is too long, rather than keep it. */
     TOW_KEEP = 1 << 3,    /* Closing a peer: its messages that have arrived stay receivable. */
+    TOW_WAIT = 1 << 4,    /* Looking a region up: wait until it is exposed. */
 };
 
 typedef struct tow_op_options {

@@ -192,6 +192,7 @@ typedef struct Node {
     struct Node *next, **link; /* In the list of this process's nodes. */
     const void *spinner;       /* The turn that last spun on it without handing it over. */
     bool closed;
+    PyObject *exposures; /* A set of what holds its regions' buffers, or NULL. */
     PyObject *weak_references;
 } Node;
 
@@ -203,6 +204,9 @@ typedef struct Peer {
 } Peer;
 
 extern PyTypeObject NodeType, PeerType, ListenerType;
+
+/* Lets go of the buffers of a closed node's regions. */
+void exposures_release(Node *node);
 
 void nodes_add(Node *node);
 void nodes_remove(Node *node);

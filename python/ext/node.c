@@ -43,6 +43,8 @@ static void node_dealloc(Node *self)
     if (self->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
     WITHOUT_GIL(tow_node_destroy(self->node));
+    exposures_release(self);
+    Py_XDECREF(self->exposures);
     PyObject_Free(self);
 }
 
@@ -137,13 +139,20 @@ static PyObject *node_accept(Node *self, FAST_ARGUMENTS)
     return op ? op_started(op, tow_node_accept(self->node, &options, &op->state.op)) : NULL;
 }
 
+static PyObject *after_close(Op *op)
+{
+    exposures_release(op->state.node);
+    Py_RETURN_NONE;
+}
+
 static PyObject *node_close(Node *self, FAST_ARGUMENTS)
 {
+    static const OpClass kind = {.name = "close", .result = after_close};
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     if (parse_close(args, nargs, kwnames, &options) < 0)
         return NULL;
     log_follow_level();
-    Op *op = op_new(self, OP_CLOSE);
+    Op *op = op_new(self, &kind);
     if (!op)
         return NULL;
     tow_status status;

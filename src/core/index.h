@@ -37,6 +37,15 @@ typedef struct tow_index {
     tow_keyed *first_buckets[16];
 } tow_index;
 
+/* FNV-1a. */
+static inline uint64_t tow_hash(const char *bytes, size_t size)
+{
+    uint64_t sum = UINT64_C(0xcbf29ce484222325);
+    for (size_t i = 0; i < size; i++)
+        sum = (sum ^ (unsigned char)bytes[i]) * UINT64_C(0x100000001b3);
+    return sum;
+}
+
 void tow_index_init(tow_index *index);
 void tow_index_free(tow_index *index);
 void tow_index_add(tow_index *index, tow_keyed *entry, const void *scope, uint64_t key,

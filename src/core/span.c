@@ -126,6 +126,36 @@ size_t tow_span_slice(const tow_span *span, size_t offset, size_t *size, struct 
     return count;
 }
 
+static bool make_room(tow_span *view, size_t *capacity)
+{
+    if (view->pieces && view->count < *capacity)
+        return true;
+    size_t more = TOW_MAX(2 * *capacity, 64);
+    tow_piece *pieces = realloc(view->pieces, more * sizeof *pieces);
+    if (!pieces)
+        return false;
+    if (!view->pieces)
+        *pieces = (tow_piece){view->data, 0, view->size};
+    *view = (tow_span){NULL, view->size, pieces, view->count};
+    *capacity = more;
+    return true;
+}
+
+bool tow_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
+                     size_t size)
+{
+    for (struct iovec piece; size; offset += piece.iov_len, size -= piece.iov_len) {
+        tow_span_slice(whole, offset, &(size_t){size}, &piece, 1);
+        if (!view->size)
+            *view = tow_span_of(piece.iov_base, piece.iov_len);
+        else if (make_room(view, capacity))
+            add_piece(view, piece.iov_base, piece.iov_len);
+        else
+            return false;
+    }
+    return true;
+}
+
 void tow_span_copy_pieces(const tow_span *span, size_t offset, char *flat, size_t size,
                           bool into_span)
 {

@@ -52,6 +52,11 @@ tow_status tow_span_from_wire(tow_span *span, const void *vectors, size_t bytes,
 size_t tow_span_slice(const tow_span *span, size_t offset, size_t *size, struct iovec *vectors,
                       size_t capacity);
 
+/* Adds `size` bytes of `whole`, from `offset`, to the end of `view`. A view and its `*capacity`
+ * begin as zeros. False if memory ran out. */
+bool tow_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
+                     size_t size);
+
 void tow_span_copy_pieces(const tow_span *span, size_t offset, char *flat, size_t size,
                           bool into_span);
 

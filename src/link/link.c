@@ -42,7 +42,7 @@ void tow_link_enlist(tow_list *list, tow_transfer *transfer)
 {
     transfer->remote = tow_span_of(NULL, 0);
     transfer->done = transfer->requests = 0;
-    transfer->started = transfer->dropped = false;
+    transfer->started = transfer->dropped = transfer->divertible = transfer->diverted = false;
     tow_list_append(list, &transfer->link);
 }
 

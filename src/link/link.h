@@ -69,6 +69,8 @@ typedef struct tow_transfer {
     uint64_t done;
     uint32_t serial, requests;
     bool started, dropped;
+    bool divertible; /* Set by a sender after `deliver`, if it may want to `divert`. */
+    bool diverted;
 } tow_transfer;
 
 typedef struct tow_link tow_link;
@@ -96,10 +98,14 @@ typedef struct tow_link_methods {
     /* Takes a transfer back. False if its buffer is still in use: `moved` then follows. */
     bool (*drop)(tow_link *link, tow_transfer *transfer);
     void (*close)(tow_link *link);
+    /* The user has put another span of the same size in the transfer, whose bytes no longer matter.
+     * False while the first may still be touched: ask again, or wait for the transfer's end. */
+    bool (*divert)(tow_link *link, tow_transfer *transfer);
 } tow_link_methods;
 
 struct tow_link {
     const tow_link_methods *methods;
+    const struct tow_window_methods *windows; /* NULL if it has none. */
     const tow_link_events *events;
     void *user;
     tow_engine *engine;

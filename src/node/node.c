@@ -4,7 +4,6 @@
 #include "call/call.h"
 #include "collective/group.h"
 #include "core/progress.h"
-#include "region/region.h"
 
 /* Seconds that a destroy gives its peers, leaving the rest of one for the abort. */
 #define PATIENCE 0.8
@@ -30,6 +29,7 @@ static void finish_closing(tow_task *task)
     tow_node *node = TOW_OWNER(task, tow_node, last_step);
     tow_roster *roster = &node->mailbox.roster;
     tow_engine_lock(&node->engine);
+    tow_regions_shut_down(&node->regions);
     tow_ucx_shut_down(&roster->ucx);
     node->finished = true;
     for (tow_list *entry; (entry = tow_list_pop(&node->closers));) {
@@ -69,7 +69,7 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
     if (status == TOW_OK)
         status = tow_mailbox_init(&made->mailbox, &made->engine, &made->config, on_emptied);
     tow_roster *roster = &made->mailbox.roster;
-    roster->desks[TOW_REGION_DESK] = tow_region_desk();
+    tow_regions_init(&made->regions, roster);
     roster->desks[TOW_CALL_DESK] = tow_call_desk();
     roster->desks[TOW_GROUP_DESK] = tow_group_desk();
     if (status == TOW_OK)
@@ -208,6 +208,12 @@ bool tow_node_probe_in(tow_node *node, uint64_t space, uint64_t tag, uint64_t ma
 tow_status tow_node_flush(tow_node *node, const tow_op_options *options, tow_op **op)
 {
     return tow_mailbox_flush(&node->mailbox, options, op);
+}
+
+tow_status tow_node_expose(tow_node *node, const char *name, const tow_buffer *parts, size_t count,
+                           bool writable, tow_region **region)
+{
+    return tow_regions_expose(&node->regions, name, parts, count, writable, region);
 }
 
 void tow_node_hand_over(tow_node *node)

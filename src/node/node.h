@@ -3,11 +3,13 @@
 #define TOW_NODE_NODE_H
 
 #include "message/mailbox.h"
+#include "region/region.h"
 
 struct tow_node {
     tow_engine engine;
     tow_config config;
     tow_mailbox mailbox;
+    tow_regions regions;
 
     tow_list closers; /* Ops that wait for it to close. */
     tow_task last_step;

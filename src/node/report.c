@@ -55,7 +55,7 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
     const tow_roster *roster = &node->mailbox.roster;
     if (tow_engine_enter(&node->engine) != TOW_OK)
         return 0;
-    enum { OWN = 6 };
+    enum { OWN = 10 };
     tow_counter all[OWN + TOW_TALLY_COUNTERS] = {
         {"peers", list_peers(node, NULL, 0)},
         {"unaccepted_peers", roster->unaccepted_count},
@@ -63,6 +63,10 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
         {"handshakes", roster->visitor_count},
         {"refused_handshakes", roster->refused_handshakes},
         {"pending_ops", list_pending(node, NULL, 0)},
+        {"regions", node->regions.count},
+        {"region_bytes_read", node->regions.bytes_read},
+        {"region_bytes_written", node->regions.bytes_written},
+        {"one_sided_bytes", node->regions.one_sided_bytes},
     };
     tow_mailbox_count(&node->mailbox, all + OWN);
     tow_engine_unlock(&node->engine);

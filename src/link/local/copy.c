@@ -14,9 +14,8 @@
  * 3. To revoke, the owner clears OPEN and then zeroes the sizes from last to first, so that the
  *    kernel never sees a later piece without an earlier one and shifts bytes into it.
  * 4. It then waits until BUSY clears, or /proc shows that very thread stopped or dead. End-of-file
- *    and timeouts prove nothing. A frozen cgroup does not show as stopped, so that waits for a
- * thaw.
- * 5. A slot is opened again only after BUSY has cleared, and never after it was revoked.
+ *    and timeouts prove nothing. A frozen cgroup never shows as stopped: that waits for a thaw.
+ * 5. A slot is opened again only after BUSY has cleared, and with another serial.
  * Where /proc cannot tell, the sender is not given the destination, and only the owner writes. */
 #include "link/local/copy.h"
 
@@ -181,22 +180,29 @@ void tow_copy_open(const tow_copy *copy)
     copy->slot->state = OPEN | (uint64_t)copy->serial << 32 | units_in(copy);
 }
 
+bool tow_neighbour_read(const tow_neighbour *neighbour, struct iovec *local, size_t locals,
+                        struct iovec *remote, size_t remotes, size_t size)
+{
+    uint64_t key = 0;
+    local[locals++] = (struct iovec){&key, sizeof key};
+    remote[remotes++] = in_gate(neighbour, offsetof(gate, key), sizeof key);
+    ssize_t got = process_vm_readv(neighbour->pid, local, locals, remote, remotes, 0);
+    if (got == (ssize_t)(size + sizeof key) && key == neighbour->key)
+        return true;
+    errno = got < 0 ? errno : EFAULT;
+    return false;
+}
+
 static bool read_range(const tow_copy *copy, size_t offset, size_t end)
 {
     while (offset < end) {
         struct iovec local[TOW_SLOT_VECTORS + 1], remote[TOW_SLOT_VECTORS + 1];
         size_t size = end - offset;
-        uint64_t key = 0;
         tow_span_slice(copy->local, offset, &size, local, TOW_SLOT_VECTORS);
         size_t remotes = tow_span_slice(copy->remote, offset, &size, remote, TOW_SLOT_VECTORS);
         size_t locals = tow_span_slice(copy->local, offset, &size, local, TOW_SLOT_VECTORS);
-        local[locals++] = (struct iovec){&key, sizeof key};
-        remote[remotes++] = in_gate(copy->neighbour, offsetof(gate, key), sizeof key);
-        ssize_t got = process_vm_readv(copy->neighbour->pid, local, locals, remote, remotes, 0);
-        if (got != (ssize_t)(size + sizeof key) || key != copy->neighbour->key) {
-            errno = got < 0 ? errno : EFAULT;
+        if (!tow_neighbour_read(copy->neighbour, local, locals, remote, remotes, size))
             return false;
-        }
         offset += size;
     }
     return true;
@@ -205,7 +211,7 @@ static bool read_range(const tow_copy *copy, size_t offset, size_t end)
 bool tow_copy_waits_for_writer(const tow_slot *slot)
 {
     uint64_t state = slot->state;
-    return (state & BUSY) && FRONT(state) >= BACK(state);
+    return (state & BUSY) && (FRONT(state) >= BACK(state) || !(state & OPEN));
 }
 
 tow_copy_result tow_copy_read(const tow_copy *copy, bool shared, uint64_t *copied)
@@ -298,9 +304,9 @@ tow_copy_result tow_copy_write(const tow_copy *copy, uint64_t *copied)
                                         (const struct iovec *)copy->slot->vectors, plan.remotes, 0);
     bool whole = written == (ssize_t)plan.size + 1;
     /* A share that was not written goes back to the reader. */
-    atomic_fetch_sub(&copy->slot->state, BUSY - (whole ? 0 : plan.units));
+    uint64_t state = atomic_fetch_sub(&copy->slot->state, BUSY - (whole ? 0 : plan.units));
     *copied += whole ? plan.size : 0;
-    return whole ? TOW_COPY_SOME : TOW_COPY_FAILED;
+    return whole || !(state & OPEN) ? TOW_COPY_SOME : TOW_COPY_FAILED;
 }
 
 void tow_copy_revoke(tow_slot *slot)

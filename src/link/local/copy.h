@@ -42,6 +42,11 @@ tow_identity tow_identity_get(tow_single_copy mode);
 void tow_neighbour_probe(tow_neighbour *neighbour, pid_t pid, const tow_identity *ours,
                          const tow_identity *theirs);
 
+/* Reads `size` bytes, and checks that they came from that process. Each array needs room for one
+ * more entry. Fails with errno set. */
+bool tow_neighbour_read(const tow_neighbour *neighbour, struct iovec *local, size_t locals,
+                        struct iovec *remote, size_t remotes, size_t size);
+
 /* One transfer as one side sees it. */
 typedef struct tow_copy {
     const tow_neighbour *neighbour;
@@ -72,7 +77,7 @@ static inline uint32_t tow_copy_next_serial(uint32_t serial)
     return (serial + 1) & ((UINT32_C(1) << 30) - 1);
 }
 
-/* Shuts the slot for good. Our memory is safe once tow_copy_quiet() has returned true after it. */
+/* Shuts the slot. Our memory is safe once tow_copy_quiet() has returned true after it. */
 void tow_copy_revoke(tow_slot *slot);
 bool tow_copy_quiet(const tow_slot *slot, const tow_neighbour *neighbour);
 

@@ -70,7 +70,8 @@ static unsigned push(tow_local *local)
     unsigned found = TOW_IDLE;
     for (int i = 0; i < CHUNKS_PER_POLL && may_push(local); i++) {
         tow_transfer *transfer = first_of(&local->link.outbound);
-        if (transfer->remote.size ? lend(local, transfer) : stream(local, transfer)) {
+        bool lends = transfer->remote.size && !transfer->divertible;
+        if (lends ? lend(local, transfer) : stream(local, transfer)) {
             local->movers_turn = false;
             found = TOW_WORKED | TOW_COPIED;
         }
@@ -88,6 +89,17 @@ bool tow_mover_drop(tow_link *link, tow_transfer *transfer)
     (void)link;
     tow_link_unlist(transfer);
     return true;
+}
+
+/* Once reading is denied, the slot stays open for a transfer that has left `reading`. */
+bool tow_mover_divert(tow_link *link, tow_transfer *transfer)
+{
+    tow_local *local = (tow_local *)link;
+    transfer->diverted = true;
+    if (!local->slot_open || !(local->denied || transfer == first_of(&local->reading)))
+        return true;
+    tow_copy_revoke(&local->ours->slot);
+    return tow_copy_quiet(&local->ours->slot, &local->neighbour);
 }
 
 void tow_mover_start(tow_local *local, const tow_frame *frame, const void *pieces, size_t size)
@@ -140,6 +152,16 @@ static tow_copy copy_of(tow_local *local, tow_half *owner, const tow_transfer *t
                       &transfer->span,   &transfer->remote, transfer->size};
 }
 
+/* The sender knows where the first buffer was, so the slot must not open for it. */
+static unsigned pass_over(tow_local *local, tow_transfer *transfer)
+{
+    if (local->slot_open && tow_copy_waits_for_writer(&local->ours->slot))
+        return TOW_IDLE;
+    local->slot_open = false;
+    tow_link_arrived(&local->link, transfer, transfer->size);
+    return TOW_WORKED;
+}
+
 static unsigned pull(tow_local *local, tow_transfer *transfer)
 {
     tow_link *link = &local->link;
@@ -147,6 +169,8 @@ static unsigned pull(tow_local *local, tow_transfer *transfer)
         return ask_for_frames(local, transfer);
     if (!local->slot_open)
         transfer->serial = local->read_serial = tow_copy_next_serial(local->read_serial);
+    if (transfer->diverted)
+        return pass_over(local, transfer);
     tow_copy copy = copy_of(local, local->ours, transfer);
     if (!local->slot_open) {
         local->slot_open = true;

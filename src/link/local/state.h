@@ -9,18 +9,21 @@
 #ifndef TOW_LINK_LOCAL_STATE_H
 #define TOW_LINK_LOCAL_STATE_H
 
-#include "link/link.h"
+#include "link/window.h"
 #include "link/local/copy.h"
 #include "link/local/ring.h"
 
 /* What a side wants to be woken for. */
 enum { TOW_BELL_WORK = 1 << 0, TOW_BELL_ROOM = 1 << 1, TOW_BELL_SHARE = 1 << 2 };
 
+enum { TOW_SEALS = 4096 };
+
 typedef struct tow_half {
     alignas(128) _Atomic uint32_t bell;
     _Atomic uint32_t closed; /* Its buffers no longer stand. */
     tow_slot slot;           /* For transfers to this side. */
     tow_ring ring;           /* For frames to this side. */
+    _Atomic uint64_t seals[TOW_SEALS]; /* The regions of this side that the other may read. */
 } tow_half;
 
 typedef struct tow_segment {
@@ -49,6 +52,8 @@ typedef struct tow_local {
     tow_segment *segment;
 } tow_local;
 
+extern const tow_window_methods tow_local_windows;
+
 void tow_local_ring_bell(tow_local *local);
 
 /* Follows whatever the other side may be waiting for. */
@@ -66,6 +71,7 @@ bool tow_local_put(tow_local *local, const tow_frame *frame, const tow_span *spa
 void tow_mover_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket);
 void tow_mover_deliver(tow_link *link);
 bool tow_mover_drop(tow_link *link, tow_transfer *transfer);
+bool tow_mover_divert(tow_link *link, tow_transfer *transfer);
 void tow_mover_start(tow_local *local, const tow_frame *frame, const void *pieces, size_t size);
 void tow_mover_restart(tow_local *local, uint64_t id);
 unsigned tow_mover_poll(tow_local *local);

@@ -15,15 +15,6 @@ typedef struct card_head {
     uint64_t key, checksum;
 } card_head;
 
-/* FNV-1a. */
-static uint64_t checksum(const char *bytes, size_t size)
-{
-    uint64_t sum = UINT64_C(0xcbf29ce484222325);
-    for (size_t i = 0; i < size; i++)
-        sum = (sum ^ (unsigned char)bytes[i]) * UINT64_C(0x100000001b3);
-    return sum;
-}
-
 void tow_ucx_link_activate(tow_ucx_link *link)
 {
     if (tow_list_empty(&link->active))
@@ -194,7 +185,7 @@ static tow_status read_card(const char *card, size_t size, card_head *head)
     if (size > sizeof *head)
         memcpy(head, card, sizeof *head);
     if (size <= sizeof *head ||
-        head->checksum != checksum(card + sizeof *head, size - sizeof *head))
+        head->checksum != tow_hash(card + sizeof *head, size - sizeof *head))
         return tow_fail(TOW_CONNECT_ERROR, "the other side's handshake is malformed");
     /* Mixed versions can abort the older process. */
     if (head->major != tow_ucx_api.major || head->minor != tow_ucx_api.minor)
@@ -241,9 +232,9 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
                          tow_link **made)
 {
     static const tow_link_methods methods = {
-        attach, discard, tow_ucx_send, tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop, close_link};
+        attach, discard, tow_ucx_send, tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop, close_link, tow_ucx_divert};
     card_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
-                      checksum((const char *)worker->address, worker->address_size)};
+                      tow_hash((const char *)worker->address, worker->address_size)};
     size_t card_size = sizeof head + worker->address_size;
     if (card_size > TOW_CARD_MAX)
         return tow_fail(TOW_LIMIT_EXCEEDED, "UCX has too many devices: name some in interfaces");

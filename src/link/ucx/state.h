@@ -109,6 +109,7 @@ bool tow_ucx_send(tow_link *link, const tow_frame *frame, const tow_span *payloa
 void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket);
 void tow_ucx_deliver(tow_link *link);
 bool tow_ucx_drop(tow_link *link, tow_transfer *transfer);
+bool tow_ucx_divert(tow_link *link, tow_transfer *transfer);
 
 tow_transfer *tow_ucx_next_to_send(const tow_link *link);
 

@@ -324,3 +324,9 @@ bool tow_ucx_drop(tow_link *link, tow_transfer *transfer)
     tow_link_unlist(transfer);
     return true;
 }
+
+bool tow_ucx_divert(tow_link *link, tow_transfer *transfer)
+{
+    (void)link;
+    return !transfer->requests;
+}

@@ -1,0 +1,199 @@
+/* The Region type.
+ *
+ * A region lasts whether or not the program keeps it, so its buffer is held by an exposure, which
+ * is in its node's set. An exposure leaves the set once the region or the node has closed. */
+#include "regions.h"
+
+#include <stddef.h>
+
+typedef struct Exposure {
+    PyObject ob_base;
+    Lease lease;
+    PyObject *set; /* NULL once it has left. */
+} Exposure;
+
+typedef struct Region {
+    PyObject ob_base;
+    tow_region *region;
+    Node *node;
+    Exposure *exposure;
+    PyObject *weak_references;
+} Region;
+
+static void let_go(Exposure *self)
+{
+    PyObject *set = self->set;
+    self->set = NULL;
+    if (set)
+        PySet_Discard(set, (PyObject *)self);
+    lease_release(&self->lease);
+    Py_XDECREF(set);
+}
+
+void exposures_release(Node *node)
+{
+    while (node->exposures && PySet_GET_SIZE(node->exposures)) {
+        PyObject *exposure = PySet_Pop(node->exposures);
+        let_go((Exposure *)exposure);
+        Py_DECREF(exposure);
+    }
+}
+
+PyTypeObject ExposureType = {
+    STATIC_TYPE,
+    .tp_name = "towline._core._Exposure",
+    .tp_basicsize = sizeof(Exposure),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+};
+
+static int expose(Region *self, const char *name, PyObject *buffer, bool writable)
+{
+    Node *node = self->node;
+    Parts parts;
+    if (!node->exposures)
+        node->exposures = PySet_New(NULL);
+    self->exposure = node->exposures ? (Exposure *)PyType_GenericAlloc(&ExposureType, 0) : NULL;
+    if (!self->exposure || lease_take(&self->exposure->lease, buffer, writable, &parts) < 0)
+        return -1;
+    self->exposure->set = Py_NewRef(node->exposures);
+    if (PySet_Add(node->exposures, (PyObject *)self->exposure) == 0) {
+        tow_status status =
+            tow_node_expose(node->node, name, parts.items, parts.count, writable, &self->region);
+        if (status != TOW_OK)
+            raise_status(status);
+    }
+    parts_free(&parts);
+    if (self->region)
+        return 0;
+    PyObject *failure = take_exception();
+    let_go(self->exposure);
+    raise_object(failure);
+    return -1;
+}
+
+PyObject *node_expose(Node *node, FAST_ARGUMENTS)
+{
+    static const Signature signature = {"expose", 2, 2, {NAME_name, NAME_buffer, NAME_writable}};
+    PyObject *values[MAX_PARAMETERS];
+    const char *name;
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
+        parse_region_name(values[0], &name) < 0)
+        return NULL;
+    int writable = values[2] ? PyObject_IsTrue(values[2]) : 0;
+    Region *self = writable < 0 ? NULL : (Region *)PyType_GenericAlloc(&RegionType, 0);
+    if (!self)
+        return NULL;
+    self->node = (Node *)Py_NewRef(node);
+    if (expose(self, name, values[1], writable) < 0)
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void dealloc(Region *self)
+{
+    if (self->weak_references)
+        PyObject_ClearWeakRefs((PyObject *)self);
+    tow_region_release(self->region);
+    Py_XDECREF(self->exposure);
+    Py_DECREF(self->node);
+    PyObject_Free(self);
+}
+
+static PyObject *after_close(Op *op)
+{
+    let_go((Exposure *)op->state.subject);
+    Py_RETURN_NONE;
+}
+
+static void on_closed(tow_op *op UNUSED, void *exposure)
+{
+    let_go(exposure);
+    Py_DECREF(exposure);
+}
+
+/* The program's own op may be cancelled or dropped, so a second one watches. If that fails, the
+ * buffer is held until the node closes. */
+static void let_go_later(Region *self)
+{
+    tow_op *watch;
+    if (tow_region_close(self->region, NULL, &watch) != TOW_OK)
+        return;
+    if (callbacks_add(watch, on_closed, self->exposure) == 0)
+        Py_INCREF(self->exposure);
+    PyErr_Clear();
+    tow_op_release(watch);
+}
+
+static PyObject *region_close(Region *self, FAST_ARGUMENTS)
+{
+    static const OpClass kind = {.name = "close", .result = after_close};
+    tow_op_options options = TOW_OP_OPTIONS_INIT;
+    if (parse_only_timeout("close", args, nargs, kwnames, &options) < 0)
+        return NULL;
+    Op *op = op_new(self->node, &kind);
+    if (!op)
+        return NULL;
+    op->state.subject = Py_NewRef(self->exposure);
+    tow_status status = tow_region_close(self->region, &options, &op->state.op);
+    if (status == TOW_OK && tow_op_status(op->state.op) == TOW_OK)
+        let_go(self->exposure);
+    else if (status == TOW_OK)
+        let_go_later(self);
+    return op_started(op, status);
+}
+
+static PyObject *get_name(Region *self, void *closure UNUSED)
+{
+    return text_or_none(tow_region_name(self->region));
+}
+
+static PyObject *get_size(Region *self, void *closure UNUSED)
+{
+    return PyLong_FromUnsignedLongLong(tow_region_size(self->region));
+}
+
+static PyObject *get_writable(Region *self, void *closure UNUSED)
+{
+    return PyBool_FromLong(tow_region_writable(self->region));
+}
+
+static PyObject *repr(Region *self)
+{
+    PyObject *name = get_name(self, NULL);
+    PyObject *text = name ? PyUnicode_FromFormat("<towline.Region %R of %llu bytes%s>", name,
+                                                 (unsigned long long)tow_region_size(self->region),
+                                                 self->exposure->set ? "" : ", closed")
+                          : NULL;
+    Py_XDECREF(name);
+    return text;
+}
+
+static PyMethodDef methods[] = {
+    {"close", METHOD(region_close), FAST_KEYWORDS,
+     "close($self, /, *, timeout=None)\n--\n\n"
+     "Frees the name. The op ends when no peer can touch the memory any more.\n\n"
+     "Accesses that are under way end with NotFound. May be called again."},
+    CLOSING_METHODS,
+    {0},
+};
+
+static PyGetSetDef attributes[] = {
+    {"name", (getter)get_name, NULL, "The name by which peers find it.", NULL},
+    {"size", (getter)get_size, NULL, "Its length in bytes.", NULL},
+    {"writable", (getter)get_writable, NULL, "Whether peers may write it.", NULL},
+    {0},
+};
+
+PyTypeObject RegionType = {
+    STATIC_TYPE,
+    .tp_name = "towline.Region",
+    .tp_doc = "Memory of ours that peers can reach, from Node.expose().\n\n"
+              "It lasts until it or its node is closed. Holding it keeps its node alive.",
+    .tp_basicsize = sizeof(Region),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_weaklistoffset = offsetof(Region, weak_references),
+    .tp_dealloc = (destructor)dealloc,
+    .tp_repr = (reprfunc)repr,
+    .tp_methods = methods,
+    .tp_getset = attributes,
+};

@@ -1,0 +1,234 @@
+/* Reading a neighbour's region without its help: out of a mapping of our own where the region is
+ * allocated memory, and otherwise through the kernel.
+ *
+ * The owner keeps the region's id in a seal in the link's shared memory, and clears that to revoke.
+ * A reader looks at the seal after each copy, so the owner never waits for it.
+ *
+ * No write comes this way, since a memcpy that was frozen would go on after the region had closed.
+ * Writes are transfers, whose writer can be revoked (copy.c). */
+#include "link/local/allocation.h"
+#include "link/local/state.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* The node is locked during a step. */
+enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
+
+/* The kernel pins pages block by block. For many small blocks, the owner packs them faster. */
+enum { FEW_BLOCKS = 64, BLOCK_MIN = 4096 };
+
+/* A key is the seal's number, and then one of these for each piece of the region. */
+typedef struct key_piece {
+    struct iovec place;
+    tow_backing backing;
+} key_piece;
+
+enum { PIECES_MAX = (TOW_KEY_MAX - sizeof(uint64_t)) / sizeof(key_piece) };
+
+typedef struct local_window {
+    tow_window base;
+    const _Atomic uint64_t *seal;
+    uint64_t id;
+    tow_span span; /* In our address space if there are mappings, and otherwise in theirs. */
+    size_t mapping_count;
+    struct iovec mappings[];
+} local_window;
+
+static size_t grant(tow_link *link, tow_exposure *exposure, uint32_t *number, char *key)
+{
+    _Atomic uint64_t *seals = ((tow_local *)link)->ours->seals;
+    const tow_span *span = &exposure->span;
+    uint64_t seal = 0;
+    if (!((tow_local *)link)->identity.gate || !span->size || span->count > PIECES_MAX)
+        return 0;
+    while (seal < TOW_SEALS && seals[seal])
+        seal++;
+    if (seal == TOW_SEALS)
+        return 0;
+    seals[seal] = exposure->id;
+    *number = (uint32_t)seal;
+    memcpy(key, &seal, sizeof seal);
+    size_t size = sizeof seal;
+    key_piece piece;
+    for (size_t at = 0; at < span->size; at += piece.place.iov_len, size += sizeof piece) {
+        tow_span_slice(span, at, &(size_t){span->size - at}, &piece.place, 1);
+        piece.backing = tow_backing_of(piece.place.iov_base, piece.place.iov_len);
+        memcpy(key + size, &piece, sizeof piece);
+    }
+    return size;
+}
+
+static bool revoke_seal(tow_link *link, uint32_t number)
+{
+    ((tow_local *)link)->ours->seals[number] = 0;
+    atomic_thread_fence(memory_order_seq_cst);
+    return true;
+}
+
+static void unmap_all(local_window *window)
+{
+    for (; window->mapping_count; window->mapping_count--)
+        munmap(window->mappings[window->mapping_count - 1].iov_base,
+               window->mappings[window->mapping_count - 1].iov_len);
+}
+
+static bool backs(int fd, const key_piece *piece)
+{
+    struct stat facts;
+    int seals = fcntl(fd, F_GET_SEALS);
+    return seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &facts) == 0 &&
+           facts.st_ino == piece->backing.inode && piece->place.iov_len <= (size_t)facts.st_size &&
+           piece->backing.offset <= (size_t)facts.st_size - piece->place.iov_len;
+}
+
+/* The kernel lets us open the file only if we may look into the owner's process anyway. */
+static bool map_piece(local_window *window, pid_t owner, const key_piece *piece, struct iovec *here)
+{
+    char path[64];
+    tow_format(path, sizeof path, "/proc/%d/fd/%d", owner, (int)piece->backing.descriptor);
+    int fd = piece->backing.inode ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
+    if (fd < 0)
+        return false;
+    size_t skip = piece->backing.offset % (size_t)getpagesize(), size = skip + piece->place.iov_len;
+    char *data = backs(fd, piece) ? mmap(NULL, size, PROT_READ, MAP_SHARED, fd,
+                                         (off_t)(piece->backing.offset - skip))
+                                  : MAP_FAILED;
+    close(fd);
+    if (data == MAP_FAILED)
+        return false;
+    madvise(data, size, MADV_DONTFORK);
+    window->mappings[window->mapping_count++] = (struct iovec){data, size};
+    *here = (struct iovec){data + skip, piece->place.iov_len};
+    return true;
+}
+
+static void close_window(tow_window *base)
+{
+    local_window *window = (local_window *)base;
+    unmap_all(window);
+    tow_span_free(&window->span);
+    free(window);
+}
+
+static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const char *key,
+                               size_t key_size)
+{
+    tow_local *local = (tow_local *)link;
+    uint64_t seal = TOW_SEALS;
+    if (key_size >= sizeof seal)
+        memcpy(&seal, key, sizeof seal);
+    size_t count = (key_size - sizeof seal) / sizeof(key_piece);
+    if (seal >= TOW_SEALS || count > PIECES_MAX || !local->identity.gate)
+        return NULL;
+    local_window *window = malloc(sizeof *window + count * sizeof *window->mappings);
+    if (!window)
+        return NULL;
+    *window = (local_window){{link}, &local->theirs->seals[seal], .id = id};
+    struct iovec there[PIECES_MAX], here[PIECES_MAX];
+    bool mapped = true;
+    for (size_t i = 0; i < count; i++) {
+        key_piece piece;
+        memcpy(&piece, key + sizeof seal + i * sizeof piece, sizeof piece);
+        there[i] = piece.place;
+        mapped = mapped && map_piece(window, local->neighbour.pid, &piece, &here[i]);
+    }
+    if (!mapped)
+        unmap_all(window);
+    if (tow_span_from_wire(&window->span, mapped ? here : there, count * sizeof *here, size) ==
+        TOW_OK)
+        return &window->base;
+    window->span = tow_span_of(NULL, 0);
+    close_window(&window->base);
+    return NULL;
+}
+
+static bool suits(const tow_window *base, const tow_batch *batch)
+{
+    const tow_local *local = (const tow_local *)base->link;
+    if (batch->verb != TOW_READ)
+        return false;
+    return ((const local_window *)base)->mapping_count ||
+           (local->neighbour.readable && !local->denied &&
+            (batch->count <= FEW_BLOCKS || batch->size / batch->count >= BLOCK_MIN));
+}
+
+static size_t copy_mapped(const local_window *window, tow_batch *batch)
+{
+    size_t done = 0;
+    while (batch->at < batch->count && done < STEP_BYTES) {
+        const tow_block *block = &batch->blocks[batch->at];
+        size_t length = TOW_MIN(block->length, STEP_BYTES);
+        struct iovec from;
+        tow_span_slice(&window->span, block->remote_offset, &length, &from, 1);
+        tow_span_write(&batch->local, block->local_offset, from.iov_base, length);
+        tow_batch_advance(batch, length);
+        done += length;
+    }
+    return done;
+}
+
+/* Returns 0 after a failure, with errno set and the batch as it was. */
+static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
+{
+    struct iovec local[VECTORS + 1], remote[VECTORS + 1];
+    tow_block block = batch->blocks[batch->at];
+    size_t at = batch->at, count = 0, done = 0;
+    for (; at < batch->count && count < VECTORS && done < STEP_BYTES; count++) {
+        size_t length = TOW_MIN(block.length, STEP_BYTES);
+        tow_span_slice(&window->span, block.remote_offset, &length, &remote[count], 1);
+        tow_span_slice(&batch->local, block.local_offset, &length, &local[count], 1);
+        remote[count].iov_len = length;
+        done += length;
+        block = (tow_block){block.local_offset + length, block.remote_offset + length,
+                            block.length - length};
+        if (!block.length && ++at < batch->count)
+            block = batch->blocks[at];
+    }
+    const tow_neighbour *owner = &((tow_local *)window->base.link)->neighbour;
+    if (!tow_neighbour_read(owner, local, count, remote, count, done))
+        return 0;
+    batch->at = at;
+    if (at < batch->count)
+        batch->blocks[at] = block;
+    return done;
+}
+
+/* An owner that has left is reported by the link, after the frames that it sent before. */
+static tow_step explain(tow_local *local, int error)
+{
+    struct iovec nothing[2];
+    if (error == EPERM || error == ENOSYS || error == ENOMEM)
+        return TOW_STEP_REFUSED;
+    bool lives = tow_neighbour_read(&local->neighbour, nothing, 0, nothing + 1, 0, 0);
+    return lives ? TOW_STEP_FAULT : TOW_STEP_WAIT;
+}
+
+static tow_step step(tow_window *base, tow_batch *batch, bool halt)
+{
+    local_window *window = (local_window *)base;
+    tow_local *local = (tow_local *)base->link;
+    if (halt)
+        return TOW_STEP_HALTED;
+    size_t done = 0;
+    if (*window->seal == window->id && !local->theirs->closed)
+        done = window->mapping_count ? copy_mapped(window, batch)
+                                     : copy_through_kernel(window, batch);
+    int error = errno;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (local->theirs->closed)
+        return TOW_STEP_WAIT;
+    if (*window->seal != window->id)
+        return TOW_STEP_REVOKED;
+    if (!done)
+        return explain(local, error);
+    local->link.single_copy_bytes += done;
+    return batch->at < batch->count ? TOW_STEP_AGAIN : TOW_STEP_DONE;
+}
+
+const tow_window_methods tow_local_windows = {grant, revoke_seal, open_window,
+                                              suits, step,        close_window};

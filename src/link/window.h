@@ -1,0 +1,81 @@
+/* Access to a peer's memory without that peer's help, on links that can do it.
+ *
+ * The owner grants an exposure, which gives a key. With the key, the other side opens a window, and
+ * steps batches through it. Bounds and rights have been checked before a batch gets here. */
+#ifndef TOW_LINK_WINDOW_H
+#define TOW_LINK_WINDOW_H
+
+#include "link/link.h"
+
+#include <towline/region.h>
+
+enum { TOW_KEY_MAX = 30 << 10 };
+
+/* What a link has set up for an exposure, and shares with other links. */
+typedef struct tow_registration {
+    tow_list link;
+    void (*release)(struct tow_registration *registration);
+} tow_registration;
+
+typedef struct tow_exposure {
+    uint64_t id; /* Never 0, and never used again. */
+    tow_span span;
+    bool writable;
+    tow_list registrations; /* Its owner releases them, after the last grant was revoked. */
+} tow_exposure;
+
+typedef enum tow_verb { TOW_READ, TOW_WRITE, TOW_FETCH_ADD, TOW_COMPARE_SWAP } tow_verb;
+
+/* An atomic has one block of 8 bytes, and no local buffer. */
+typedef struct tow_batch {
+    tow_span local;
+    tow_block *blocks; /* None is empty. */
+    size_t count, at;  /* What has been started is cut from the block at `at`. */
+    uint64_t size;
+    uint64_t operands[2]; /* The value, which becomes the old one; what a swap expects. */
+    tow_verb verb;
+    unsigned requests;
+    bool unflushed;
+    void (*resume)(struct tow_batch *batch); /* After TOW_STEP_WAIT. May only schedule a step. */
+} tow_batch;
+
+static inline void tow_batch_advance(tow_batch *batch, uint64_t length)
+{
+    tow_block *block = &batch->blocks[batch->at];
+    block->local_offset += length;
+    block->remote_offset += length;
+    block->length -= length;
+    batch->at += !block->length;
+}
+
+/* After any but the first two, the batch is no longer the window's. */
+typedef enum tow_step {
+    TOW_STEP_AGAIN,
+    TOW_STEP_WAIT, /* For `resume`, or for the link to end. */
+    TOW_STEP_DONE,
+    TOW_STEP_HALTED,
+    TOW_STEP_REVOKED,
+    TOW_STEP_FAULT,   /* The memory is not there. */
+    TOW_STEP_REFUSED, /* Ask the owner for the rest. */
+} tow_step;
+
+/* Each link's own struct begins with this. */
+typedef struct tow_window {
+    tow_link *link;
+} tow_window;
+
+typedef struct tow_window_methods {
+    /* Writes up to TOW_KEY_MAX bytes and returns their number: 0 if there is to be no window. */
+    size_t (*grant)(tow_link *link, tow_exposure *exposure, uint32_t *grant, char *key);
+    /* False if the memory stays within reach until the other side has closed its window. */
+    bool (*revoke)(tow_link *link, uint32_t grant);
+    /* NULL if the key is of no use here. */
+    tow_window *(*open)(tow_link *link, uint64_t id, uint64_t size, const char *key,
+                        size_t key_size);
+    bool (*suits)(const tow_window *window, const tow_batch *batch);
+    /* Does a bounded amount of work. With `halt`, only sees out what has been started. */
+    tow_step (*step)(tow_window *window, tow_batch *batch, bool halt);
+    void (*close)(tow_window *window); /* No later than in the link's `closed`. */
+} tow_window_methods;
+
+#endif

@@ -1,0 +1,378 @@
+/* Reads, writes and atomics, from their start to their end. Each goes through its region's window
+ * if that suits it, and otherwise in legs. */
+#include "message/mailbox.h"
+#include "region/state.h"
+
+/* A read of up to this many bytes is tried within the call. */
+enum { AT_ONCE = 64 << 10 };
+
+typedef struct tow_notice {
+    tow_watch watch;
+    tow_access *access;
+    tow_op *send;
+    uint64_t tag;
+    size_t size;
+    char bytes[];
+} tow_notice;
+
+static tow_side *side_of(const tow_access *access)
+{
+    return tow_side_of(access->remote->peer);
+}
+
+static bool must_halt(const tow_access *access)
+{
+    return access->failure || access->op.stopping || access->remote->revoked ||
+           tow_peer_state_of(access->remote->peer) != TOW_PEER_OPEN;
+}
+
+static bool whole(const tow_access *access)
+{
+    return access->batch.at == access->batch.count && !access->failure && !access->cut_short &&
+           !access->legs && !access->direct;
+}
+
+static void fail(tow_access *access)
+{
+    static const char *const causes[] = {
+        [TOW_NOT_FOUND] = "its owner has closed it. Look the name up again for a later one",
+        [TOW_ACCESS_DENIED] = "it is read-only. Have its owner expose it as writable",
+        [TOW_OUT_OF_BOUNDS] = "an atomic needs 8 bytes in one piece of the region, at an address "
+                              "that is a multiple of 8",
+        [TOW_NO_MEMORY] = "memory ran out on one side",
+        [TOW_SYSTEM] = "the memory of the region or of the buffer is not there. Was it freed?",
+    };
+    tow_op *op = &access->op;
+    const tow_remote *remote = access->remote;
+    if (!access->failure && op->stopping)
+        tow_op_stopped(op);
+    else if (!access->failure && tow_peer_state_of(remote->peer) != TOW_PEER_OPEN)
+        tow_peer_fail(remote->peer, op);
+    else
+        tow_op_fail(op, access->failure ? access->failure : TOW_NOT_FOUND,
+                    "the %s on the region \"%.300s\" of %s failed: %s", op->kind->name, remote->name,
+                    remote->peer->party.name,
+                    causes[access->failure ? access->failure : TOW_NOT_FOUND]);
+}
+
+static void succeed(tow_access *access)
+{
+    tow_regions *regions = side_of(access)->regions;
+    if (access->batch.verb == TOW_READ)
+        regions->bytes_read += access->batch.size;
+    if (access->batch.verb == TOW_WRITE)
+        regions->bytes_written += access->batch.size;
+    tow_op_finish(&access->op, TOW_OK);
+}
+
+static void on_notified(tow_watch *watch, tow_op *send)
+{
+    tow_access *access = TOW_OWNER(watch, tow_notice, watch)->access;
+    if (send->status == TOW_OK)
+        succeed(access);
+    else
+        tow_op_fail(&access->op, send->status,
+                    "the %s is complete, but its owner was not notified: %s", access->op.kind->name,
+                    tow_op_error(send));
+}
+
+static void notify(tow_access *access)
+{
+    tow_notice *notice = access->notice;
+    tow_span span = tow_span_of(notice->bytes, notice->size);
+    tow_op_settings settings = {.timeout = TOW_NEVER, .space = access->op.space};
+    tow_list_remove(&access->link);
+    notice->watch.ended = on_notified;
+    notice->access = access;
+    notice->send = tow_send_message(access->remote->peer, &span, notice->tag, &settings);
+    if (!notice->send) {
+        access->failure = TOW_NO_MEMORY;
+        fail(access);
+    } else if (tow_op_pending(notice->send)) {
+        tow_list_append(&notice->send->watches, &notice->watch.link);
+    } else {
+        on_notified(&notice->watch, notice->send);
+    }
+}
+
+void tow_access_pump(tow_side *side)
+{
+    tow_legs_send(side);
+    TOW_LIST_EACH (entry, &side->accesses) {
+        if (!whole(TOW_OWNER(entry, tow_access, link)))
+            break;
+        notify(TOW_OWNER(entry, tow_access, link));
+    }
+}
+
+static void resume(tow_batch *batch)
+{
+    tow_access *access = TOW_OWNER(batch, tow_access, batch);
+    tow_regions *regions = side_of(access)->regions;
+    tow_list_move(&regions->runnable, &access->turn);
+    tow_poller_warm(access->op.engine, &regions->poller);
+}
+
+static void leave_window(tow_access *access)
+{
+    access->direct = false;
+    tow_remote_leave_window(access->remote);
+}
+
+static void take_step(tow_access *access)
+{
+    tow_window *window = access->remote->window;
+    tow_step step = access->remote->peer->state == TOW_PEER_GONE
+                        ? TOW_STEP_HALTED
+                        : window->link->windows->step(window, &access->batch, must_halt(access));
+    tow_list_remove(&access->turn);
+    if (step == TOW_STEP_AGAIN)
+        resume(&access->batch);
+    if (step == TOW_STEP_AGAIN || step == TOW_STEP_WAIT)
+        return;
+    leave_window(access);
+    if (step == TOW_STEP_DONE)
+        side_of(access)->regions->one_sided_bytes += access->batch.size;
+    else if (step == TOW_STEP_REFUSED)
+        tow_list_append(&side_of(access)->queue, &access->turn);
+    else if (step == TOW_STEP_HALTED)
+        access->cut_short = true;
+    else
+        access->failure = step == TOW_STEP_REVOKED ? TOW_NOT_FOUND : TOW_SYSTEM;
+}
+
+void tow_access_review(tow_access *access)
+{
+    bool halt = must_halt(access);
+    if (halt && access->direct)
+        take_step(access);
+    else if (halt)
+        tow_legs_give_up(access);
+    if (access->direct || access->legs || !(halt || whole(access)))
+        return;
+    tow_list_remove(&access->turn);
+    if (whole(access) && access->notice && !access->op.stopping)
+        return; /* Its turn to notify will come. */
+    tow_list_remove(&access->link);
+    if (whole(access) && !access->notice)
+        succeed(access);
+    else
+        fail(access);
+}
+
+void tow_access_review_all(tow_side *side)
+{
+    TOW_LIST_EACH (entry, &side->accesses)
+        tow_access_review(TOW_OWNER(entry, tow_access, link));
+    tow_access_pump(side);
+}
+
+/* The access may hold the last reference to its peer. */
+static void move_on(tow_access *access)
+{
+    tow_peer *peer = tow_peer_ref(access->remote->peer);
+    tow_access_review(access);
+    tow_access_pump(tow_side_of(peer));
+    tow_peer_advance(peer);
+    tow_peer_unref(peer);
+}
+
+static unsigned poll_windows(tow_poller *poller)
+{
+    tow_regions *regions = TOW_OWNER(poller, tow_regions, poller);
+    if (tow_list_empty(&regions->runnable)) {
+        tow_poller_remove(poller);
+        return TOW_IDLE;
+    }
+    tow_access *access = TOW_OWNER(regions->runnable.next, tow_access, turn);
+    take_step(access);
+    move_on(access);
+    return TOW_WORKED | TOW_COPIED;
+}
+
+static bool cool(tow_poller *poller)
+{
+    return tow_list_empty(&TOW_OWNER(poller, tow_regions, poller)->runnable);
+}
+
+void tow_access_init_poller(tow_regions *regions)
+{
+    tow_list_init(&regions->runnable);
+    regions->poller = (tow_poller){.poll = poll_windows, .cool = cool};
+}
+
+static void stop(tow_op *op)
+{
+    tow_access *access = (tow_access *)op;
+    if (access->notice && access->notice->send)
+        tow_op_stop(access->notice->send, op->stopping);
+    else
+        move_on(access);
+}
+
+static void dispose(tow_op *op)
+{
+    tow_access *access = (tow_access *)op;
+    if (access->notice && access->notice->send)
+        tow_op_unref(access->notice->send);
+    free(access->notice);
+    if (access->batch.blocks != &access->only_block)
+        free(access->batch.blocks);
+    tow_span_free(&access->batch.local);
+    tow_remote_unref(access->remote);
+}
+
+static const tow_op_kind kinds[] = {
+    [TOW_READ] = {.name = "read", .stop = stop, .dispose = dispose},
+    [TOW_WRITE] = {.name = "write", .stop = stop, .dispose = dispose},
+    [TOW_FETCH_ADD] = {.name = "fetch_add", .stop = stop, .dispose = dispose},
+    [TOW_COMPARE_SWAP] = {.name = "compare_swap", .stop = stop, .dispose = dispose},
+};
+
+static void launch(tow_access *access)
+{
+    tow_remote *remote = access->remote;
+    tow_window *window = remote->window;
+    tow_side *side = side_of(access);
+    tow_batch *batch = &access->batch;
+    if (batch->verb != TOW_READ && !remote->writable)
+        access->failure = TOW_ACCESS_DENIED;
+    if (must_halt(access)) {
+        fail(access);
+        return;
+    }
+    tow_list_append(&side->accesses, &access->link);
+    access->direct = batch->count && window && window->link->windows->suits(window, batch);
+    remote->users += access->direct;
+    if (access->direct && batch->size <= AT_ONCE)
+        take_step(access);
+    else if (access->direct)
+        resume(batch);
+    else if (batch->count)
+        tow_list_append(&side->queue, &access->turn);
+    tow_access_review(access);
+    tow_access_pump(side);
+}
+
+/* Takes over what `plan` owns, unless it returns NULL. `verdict` is that of tow_batch_plan(). */
+static tow_op *begin(tow_access *plan, tow_status verdict, const tow_op_settings *settings)
+{
+    tow_remote *remote = plan->remote;
+    tow_op *op = tow_op_begin(remote->peer->engine, &kinds[plan->batch.verb], settings);
+    tow_access *access = (tow_access *)op;
+    if (!op)
+        return NULL;
+    memcpy(&access->batch, &plan->batch, sizeof *access - offsetof(tow_access, batch));
+    if (plan->batch.blocks == &plan->only_block)
+        access->batch.blocks = &access->only_block;
+    access->batch.resume = resume;
+    tow_list_init(&access->turn);
+    op->party = &remote->peer->party;
+    op->size = plan->batch.size;
+    remote->references++;
+    if (verdict == TOW_OK)
+        launch(access);
+    else
+        tow_op_fail(op, verdict, "%s", tow_last_error());
+    return op;
+}
+
+static tow_status submit(tow_access *plan, tow_status verdict, const tow_op_options *options,
+                         tow_op **op)
+{
+    tow_engine *engine = plan->remote->peer->engine;
+    tow_op_settings settings;
+    tow_status status = verdict == TOW_NO_MEMORY ? verdict : tow_op_enter(engine, options, &settings);
+    if (status == TOW_OK)
+        status = tow_op_leave(engine, begin(plan, verdict, &settings), op);
+    if (status == TOW_OK)
+        return TOW_OK;
+    free(plan->notice);
+    if (plan->batch.blocks != &plan->only_block)
+        free(plan->batch.blocks);
+    tow_span_free(&plan->batch.local);
+    return status;
+}
+
+static tow_status check_options(const tow_access_options *access)
+{
+    if (access->size < sizeof *access)
+        return tow_fail(TOW_INVALID, "the options have no size: start from TOW_ACCESS_OPTIONS_INIT");
+    if (access->notify && access->notify_size > TOW_NOTIFY_MAX)
+        return tow_fail(TOW_INVALID,
+                        "a notification has at most %d bytes, not %zu: send the rest as a message",
+                        TOW_NOTIFY_MAX, access->notify_size);
+    return TOW_OK;
+}
+
+static tow_status copy_notice(tow_access *plan, const tow_access_options *access)
+{
+    plan->notice = malloc(sizeof *plan->notice + access->notify_size);
+    if (!plan->notice)
+        return tow_fail_memory();
+    *plan->notice = (tow_notice){.tag = access->tag, .size = access->notify_size};
+    memcpy(plan->notice->bytes, access->notify, access->notify_size);
+    return TOW_OK;
+}
+
+static tow_status transfer(tow_verb verb, tow_remote *remote, const tow_buffer *parts, size_t count,
+                           const tow_access_options *access, const tow_op_options *options,
+                           tow_op **op)
+{
+    static const tow_access_options plain = TOW_ACCESS_OPTIONS_INIT;
+    tow_access plan = {.batch.verb = verb, .remote = remote};
+    access = access ? access : &plain;
+    tow_status status = check_options(access);
+    if (status == TOW_OK)
+        status = tow_span_init(&plan.batch.local, parts, count);
+    if (status != TOW_OK)
+        return status;
+    status = tow_batch_plan(&plan.batch, &plan.only_block, remote, access);
+    if (status == TOW_OK && access->notify)
+        status = copy_notice(&plan, access);
+    return submit(&plan, status, options, op);
+}
+
+tow_status tow_remote_read(tow_remote *remote, const tow_buffer *parts, size_t count,
+                           const tow_access_options *access, const tow_op_options *options,
+                           tow_op **op)
+{
+    return transfer(TOW_READ, remote, parts, count, access, options, op);
+}
+
+tow_status tow_remote_write(tow_remote *remote, const tow_buffer *parts, size_t count,
+                            const tow_access_options *access, const tow_op_options *options,
+                            tow_op **op)
+{
+    return transfer(TOW_WRITE, remote, parts, count, access, options, op);
+}
+
+static tow_status atomic(tow_access *plan, uint64_t offset, const tow_op_options *options,
+                         tow_op **op)
+{
+    tow_access_options access = {sizeof access, .offset = offset};
+    plan->batch.local = tow_span_of(NULL, sizeof(uint64_t));
+    return submit(plan, tow_batch_plan(&plan->batch, &plan->only_block, plan->remote, &access),
+                  options, op);
+}
+
+tow_status tow_remote_fetch_add(tow_remote *remote, uint64_t offset, uint64_t value,
+                                const tow_op_options *options, tow_op **op)
+{
+    tow_access plan = {.batch = {.verb = TOW_FETCH_ADD, .operands = {value}}, .remote = remote};
+    return atomic(&plan, offset, options, op);
+}
+
+tow_status tow_remote_compare_swap(tow_remote *remote, uint64_t offset, uint64_t expected,
+                                   uint64_t value, const tow_op_options *options, tow_op **op)
+{
+    tow_access plan = {.batch = {.verb = TOW_COMPARE_SWAP, .operands = {value, expected}},
+                       .remote = remote};
+    return atomic(&plan, offset, options, op);
+}
+
+uint64_t tow_op_old_value(const tow_op *op)
+{
+    bool is_atomic = op->kind == &kinds[TOW_FETCH_ADD] || op->kind == &kinds[TOW_COMPARE_SWAP];
+    return is_atomic && tow_op_status(op) == TOW_OK ? ((const tow_access *)op)->batch.operands[0] : 0;
+}

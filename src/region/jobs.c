@@ -1,0 +1,225 @@
+/* The owner's side of an access: checking a leg, moving its bytes, and answering. */
+#include "region/state.h"
+
+typedef struct job {
+    tow_haul haul;
+    tow_list link; /* In its side's jobs or answers. */
+    tow_list of_region;
+    tow_side *side;
+    tow_region *region; /* For as long as the job may touch it. */
+    tow_status status;
+    uint64_t old_value;
+    bool carries; /* Its answer has the bytes of the span. */
+} job;
+
+static void leave_region(job *one)
+{
+    tow_region *region = one->region;
+    one->region = NULL;
+    tow_list_remove(&one->of_region);
+    if (region)
+        tow_region_review(region);
+}
+
+static void drop(job *one)
+{
+    leave_region(one);
+    tow_list_remove(&one->link);
+    one->side->job_count--;
+    tow_haul_free(&one->haul);
+}
+
+void tow_jobs_on_room(tow_side *side)
+{
+    TOW_LIST_EACH (entry, &side->answers) {
+        job *one = TOW_OWNER(entry, job, link);
+        tow_frame frame = {TOW_FRAME_ANSWER, 0, one->haul.id, one->status, one->old_value};
+        bool carries = one->carries && one->status == TOW_OK;
+        if (!tow_peer_try(side->peer, &frame, carries ? &one->haul.transfer.span : &(tow_span){0}))
+            return;
+        drop(one);
+    }
+}
+
+static void answer(job *one)
+{
+    tow_side *side = one->side;
+    bool first = tow_list_empty(&side->answers);
+    if (!one->carries)
+        leave_region(one);
+    tow_list_move(&side->answers, &one->link);
+    if (first)
+        tow_jobs_on_room(side);
+}
+
+void tow_jobs_on_moved(tow_side *side, tow_haul *haul)
+{
+    (void)side;
+    answer((job *)haul);
+}
+
+void tow_jobs_on_gone(tow_side *side)
+{
+    TOW_LIST_EACH (entry, &side->jobs)
+        drop(TOW_OWNER(entry, job, link));
+    TOW_LIST_EACH (entry, &side->answers)
+        drop(TOW_OWNER(entry, job, link));
+}
+
+void tow_jobs_evict(tow_region *region)
+{
+    TOW_LIST_EACH (entry, &region->jobs) {
+        job *one = TOW_OWNER(entry, job, of_region);
+        one->status = TOW_NOT_FOUND;
+        if (!tow_haul_divert(&one->haul, one->side->peer->link))
+            continue;
+        one->region = NULL;
+        tow_list_remove(entry);
+    }
+}
+
+static tow_status enter_region(job *one, uint64_t id)
+{
+    tow_region *region = tow_region_find(one->side->regions, id);
+    if (!region)
+        return TOW_NOT_FOUND;
+    if (one->haul.verb != TOW_READ && !region->exposure.writable)
+        return TOW_ACCESS_DENIED;
+    one->region = region;
+    tow_list_append(&region->jobs, &one->of_region);
+    return TOW_OK;
+}
+
+static tow_status apply_atomic(job *one, uint64_t offset, const void *payload)
+{
+    const tow_span *span = &one->region->exposure.span;
+    uint64_t operands[2];
+    struct iovec word;
+    size_t size = sizeof(uint64_t);
+    if (span->size < size || offset > span->size - size)
+        return TOW_OUT_OF_BOUNDS;
+    tow_span_slice(span, offset, &size, &word, 1);
+    if (size != sizeof(uint64_t) || (uintptr_t)word.iov_base % size)
+        return TOW_OUT_OF_BOUNDS;
+    memcpy(operands, payload, sizeof operands);
+    _Atomic uint64_t *target = word.iov_base;
+    one->old_value = operands[1];
+    if (one->haul.verb == TOW_FETCH_ADD)
+        one->old_value = atomic_fetch_add(target, operands[0]);
+    else
+        atomic_compare_exchange_strong(target, &one->old_value, operands[0]);
+    return TOW_OK;
+}
+
+/* Each row is read once, since the peer may be able to change it. */
+static tow_status read_rows(job *one, const tow_frame *frame, const char *rows)
+{
+    const tow_span *whole = &one->region->exposure.span;
+    tow_span *view = &one->haul.transfer.span;
+    size_t capacity = 0;
+    for (size_t i = 0; i < frame->channel; i++) {
+        tow_row row;
+        memcpy(&row, rows + i * sizeof row, sizeof row);
+        if (row.length > frame->size - view->size || row.length > whole->size ||
+            row.offset > whole->size - row.length)
+            return TOW_OUT_OF_BOUNDS;
+        if (!tow_span_append(view, &capacity, whole, row.offset, row.length))
+            return TOW_NO_MEMORY;
+    }
+    one->haul.transfer.size = view->size;
+    return view->size == frame->size ? TOW_OK : TOW_OUT_OF_BOUNDS;
+}
+
+static void start_moving(job *one, const char *ticket, size_t ticket_size)
+{
+    tow_peer *peer = one->side->peer;
+    tow_transfer *transfer = &one->haul.transfer;
+    one->haul.moving = true;
+    if (one->haul.verb == TOW_READ) {
+        tow_link_deliver(peer->link, transfer, ticket, ticket_size);
+        transfer->divertible = true;
+        return;
+    }
+    tow_ticket ours;
+    peer->link->methods->expect(peer->link, transfer, &ours);
+    tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_GO, .id = one->haul.id}, ours.pieces,
+                    ours.count * sizeof *ours.pieces);
+}
+
+static void serve(job *one, const tow_frame *frame, const char *payload, size_t size)
+{
+    tow_verb verb = one->haul.verb;
+    size_t rows_size = frame->channel * sizeof(tow_row);
+    one->status = enter_region(one, frame->tag);
+    if (one->status == TOW_OK)
+        one->status = verb > TOW_WRITE ? apply_atomic(one, frame->size, payload)
+                                       : read_rows(one, frame, payload);
+    if (one->status == TOW_OK && verb <= TOW_WRITE) {
+        if (!tow_leg_is_small(verb, frame->channel, frame->size)) {
+            start_moving(one, payload + rows_size, size - rows_size);
+            return;
+        }
+        if (verb == TOW_WRITE)
+            tow_span_write(&one->haul.transfer.span, 0, payload + rows_size, frame->size);
+        one->carries = verb == TOW_READ;
+    }
+    answer(one);
+}
+
+static bool well_formed(const tow_frame *frame, tow_verb verb, size_t size)
+{
+    size_t rows = frame->channel, rows_size = rows * sizeof(tow_row);
+    if (frame->kind == TOW_FRAME_ATOMIC)
+        return (verb == TOW_FETCH_ADD || verb == TOW_COMPARE_SWAP) && size == 2 * sizeof(uint64_t);
+    if (rows > TOW_LEG_ROWS || rows_size > size || !frame->size || frame->size > TOW_LEG_BYTES)
+        return false;
+    return verb == TOW_READ ||
+           size - rows_size == (tow_leg_is_small(verb, rows, frame->size) ? frame->size : 0);
+}
+
+static job *find_moving(const tow_side *side, uint64_t id)
+{
+    TOW_LIST_EACH (entry, &side->jobs)
+        if (TOW_OWNER(entry, job, link)->haul.id == id)
+            return TOW_OWNER(entry, job, link);
+    return NULL;
+}
+
+static void on_read_done(tow_side *side, uint64_t id)
+{
+    tow_link *link = side->peer->link;
+    job *one = find_moving(side, id);
+    if (!one || one->haul.verb != TOW_READ) {
+        tow_peer_lose(side->peer, "it finished a read that it had not begun");
+    } else if (link->methods->drop(link, &one->haul.transfer)) {
+        one->haul.moving = false;
+        answer(one);
+    }
+}
+
+void tow_jobs_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size)
+{
+    if (frame->kind == TOW_FRAME_READ_DONE) {
+        on_read_done(side, frame->id);
+        return;
+    }
+    tow_verb verb = frame->kind == TOW_FRAME_READ    ? TOW_READ
+                    : frame->kind == TOW_FRAME_WRITE ? TOW_WRITE
+                                                     : (tow_verb)frame->channel;
+    if (!well_formed(frame, verb, size) || side->job_count == TOW_LEGS_MAX ||
+        side->peer->heard_bye) {
+        tow_peer_lose(side->peer, "it asked wrongly for a region's bytes");
+        return;
+    }
+    job *one = malloc(sizeof *one);
+    if (!one) {
+        tow_side_out_of_memory(side);
+        return;
+    }
+    *one = (job){.side = side};
+    tow_haul_init(&one->haul, frame->id, verb, true);
+    tow_list_init(&one->of_region);
+    tow_list_append(&side->jobs, &one->link);
+    side->job_count++;
+    serve(one, frame, payload, size);
+}

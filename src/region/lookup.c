@@ -1,0 +1,256 @@
+/* Finding a peer's region, and the handle that stands for it. */
+#include "region/state.h"
+
+typedef struct lookup {
+    tow_op op;
+    tow_list link;
+    tow_peer *peer;
+    tow_remote *remote;
+    uint64_t id;
+    char *name;
+} lookup;
+
+void tow_remote_unref(tow_remote *remote)
+{
+    if (--remote->references)
+        return;
+    tow_peer_unref(remote->peer);
+    free(remote);
+}
+
+static tow_remote *find_remote(tow_side *side, uint64_t id)
+{
+    tow_keyed *found = tow_index_find(&side->regions->remotes, side, id);
+    return found ? TOW_OWNER(found, tow_remote, by_id) : NULL;
+}
+
+/* The side counts as a user of the window, until the region or the peer has gone. */
+void tow_remote_leave_window(tow_remote *remote)
+{
+    tow_window *window = remote->window;
+    if (--remote->users || !window)
+        return;
+    remote->window = NULL;
+    window->link->windows->close(window);
+    tow_side_say(tow_side_of(remote->peer), TOW_FRAME_RELEASED, 0, remote->id);
+}
+
+static void forget_remote(tow_side *side, tow_remote *remote)
+{
+    tow_list_remove(&remote->link);
+    tow_index_remove(&side->regions->remotes, &remote->by_id);
+    tow_remote_leave_window(remote);
+    tow_remote_unref(remote);
+}
+
+static tow_remote *add_remote(tow_side *side, const tow_frame *frame, const char *name,
+                              const char *key, size_t key_size)
+{
+    tow_link *link = side->peer->link;
+    size_t name_size = strlen(name) + 1;
+    tow_remote *made = malloc(sizeof *made + name_size);
+    if (!made)
+        return NULL;
+    *made = (tow_remote){.peer = tow_peer_ref(side->peer),
+                         .references = 1,
+                         .id = frame->tag,
+                         .size = frame->size,
+                         .writable = frame->channel,
+                         .users = 1};
+    memcpy(made->name, name, name_size);
+    tow_list_append(&side->remotes, &made->link);
+    tow_index_add(&side->regions->remotes, &made->by_id, side, made->id, 0);
+    if (key_size && link->windows)
+        made->window = link->windows->open(link, made->id, made->size, key, key_size);
+    return made;
+}
+
+/* Returns the op, for the caller to end. */
+static tow_op *detach(lookup *one)
+{
+    tow_list_remove(&one->link);
+    tow_side_of(one->peer)->lookup_count--;
+    return &one->op;
+}
+
+/* NULL if it was cancelled. */
+static lookup *find_lookup(tow_side *side, uint64_t id)
+{
+    TOW_LIST_EACH (entry, &side->lookups)
+        if (TOW_OWNER(entry, lookup, link)->id == id)
+            return TOW_OWNER(entry, lookup, link);
+    return NULL;
+}
+
+static void on_found(tow_side *side, const tow_frame *frame, const char *payload, size_t size)
+{
+    char name[TOW_REGION_NAME_MAX + 1];
+    size_t length = tow_name_read(payload, size, name);
+    if (!length || frame->id > side->last_id || frame->size > PTRDIFF_MAX) {
+        tow_peer_lose(side->peer, "it described a region wrongly");
+        return;
+    }
+    tow_remote *remote = find_remote(side, frame->tag);
+    if (!remote)
+        remote = add_remote(side, frame, name, payload + length + 1, size - length - 1);
+    lookup *one = find_lookup(side, frame->id);
+    if (!remote) {
+        tow_side_out_of_memory(side);
+    } else if (one) {
+        one->remote = remote;
+        remote->references++;
+        tow_op_finish(detach(one), TOW_OK);
+    }
+}
+
+static void on_missing(tow_side *side, uint64_t id)
+{
+    lookup *one = find_lookup(side, id);
+    if (one)
+        tow_op_fail(detach(one), TOW_NOT_FOUND,
+                    "the peer %s exposes no region named \"%.300s\": check the name, or ask to wait "
+                    "for it (wait=True)",
+                    side->peer->party.name, one->name);
+}
+
+static void on_revoke(tow_side *side, uint64_t id)
+{
+    tow_remote *remote = find_remote(side, id);
+    if (!remote || !remote->window)
+        tow_side_say(side, TOW_FRAME_RELEASED, 0, id);
+    if (!remote)
+        return;
+    remote->revoked = true;
+    tow_access_review_all(side);
+    forget_remote(side, remote);
+}
+
+void tow_lookup_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size)
+{
+    if (frame->kind == TOW_FRAME_FOUND)
+        on_found(side, frame, payload, size);
+    else if (frame->kind == TOW_FRAME_MISSING)
+        on_missing(side, frame->id);
+    else
+        on_revoke(side, frame->tag);
+}
+
+void tow_lookup_on_change(tow_side *side)
+{
+    TOW_LIST_EACH (entry, &side->lookups)
+        tow_peer_fail(side->peer, detach(TOW_OWNER(entry, lookup, link)));
+    if (side->peer->state == TOW_PEER_GONE)
+        TOW_LIST_EACH (entry, &side->remotes)
+            forget_remote(side, TOW_OWNER(entry, tow_remote, link));
+}
+
+static void stop(tow_op *op)
+{
+    lookup *one = (lookup *)op;
+    tow_side_say(tow_side_of(one->peer), TOW_FRAME_FORGET, one->id, 0);
+    detach(one);
+    if (op->stopping == TOW_CANCELLED)
+        tow_op_stopped(op);
+    else
+        tow_op_fail(op, TOW_TIMEOUT,
+                    "the peer %s did not expose \"%.300s\" within %g s: check the name, or allow "
+                    "more time",
+                    one->peer->party.name, one->name, tow_to_seconds(op->timeout));
+}
+
+static void dispose(tow_op *op)
+{
+    lookup *one = (lookup *)op;
+    free(one->name);
+    if (one->remote)
+        tow_remote_unref(one->remote);
+    tow_peer_unref(one->peer);
+}
+
+static const tow_op_kind kind = {.name = "region", .stop = stop, .dispose = dispose};
+
+static tow_op *start(tow_peer *peer, const char *name, const tow_op_settings *settings)
+{
+    tow_side *side = tow_side_get(peer);
+    char *copy = side ? strdup(name) : NULL;
+    lookup *one = copy ? (lookup *)tow_op_begin(peer->engine, &kind, settings) : NULL;
+    if (!one) {
+        free(copy);
+        return NULL;
+    }
+    one->op.party = &peer->party;
+    one->peer = tow_peer_ref(peer);
+    one->remote = NULL;
+    one->id = ++side->last_id;
+    one->name = copy;
+    tow_list_append(&side->lookups, &one->link);
+    side->lookup_count++;
+    tow_frame frame = {TOW_FRAME_LOOKUP, 0, one->id, 0, settings->flags & TOW_WAIT};
+    if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
+        tow_peer_fail(peer, detach(one));
+    else if (side->lookup_count > TOW_LOOKUPS_MAX)
+        tow_op_fail(detach(one), TOW_LIMIT_EXCEEDED,
+                    "%d lookups are pending on the peer %s, which is the most: wait for some",
+                    TOW_LOOKUPS_MAX, peer->party.name);
+    else
+        tow_peer_signal(peer, &frame, name, strlen(name) + 1);
+    return &one->op;
+}
+
+tow_status tow_peer_region(tow_peer *peer, const char *name, const tow_op_options *options,
+                           tow_op **op)
+{
+    tow_op_settings settings;
+    tow_status status = tow_name_check(name);
+    if (status == TOW_OK)
+        status = tow_op_enter(peer->engine, options, &settings);
+    return status == TOW_OK ? tow_op_leave(peer->engine, start(peer, name, &settings), op) : status;
+}
+
+tow_remote *tow_op_remote(const tow_op *op)
+{
+    return op->kind == &kind && tow_op_status(op) == TOW_OK ? ((const lookup *)op)->remote : NULL;
+}
+
+tow_remote *tow_remote_retain(tow_remote *remote)
+{
+    tow_engine *engine = remote->peer->engine;
+    if (tow_engine_inherited(engine))
+        return remote;
+    tow_engine_lock(engine);
+    remote->references++;
+    tow_engine_unlock(engine);
+    return remote;
+}
+
+void tow_remote_release(tow_remote *remote)
+{
+    tow_engine *engine = remote ? remote->peer->engine : NULL;
+    if (!engine || tow_engine_inherited(engine))
+        return;
+    tow_engine_lock(engine);
+    tow_remote_unref(remote);
+    tow_engine_unlock(engine);
+}
+
+const char *tow_remote_name(const tow_remote *remote)
+{
+    return remote->name;
+}
+
+uint64_t tow_remote_size(const tow_remote *remote)
+{
+    return remote->size;
+}
+
+bool tow_remote_writable(const tow_remote *remote)
+{
+    return remote->writable;
+}
+
+/* No other kind can be exposed. */
+tow_memory tow_remote_memory(const tow_remote *remote)
+{
+    (void)remote;
+    return TOW_MEMORY_HOST;
+}

@@ -1,0 +1,196 @@
+/* What the files of this folder share.
+ *
+ * A lookup is LOOKUP, then FOUND or MISSING. The first FOUND of a region carries the key to a
+ * window, if the link has one; the owner then counts that peer as a holder, and tells it with
+ * REVOKE when the region closes.
+ *
+ * An access that suits no window is cut into legs, which the owner serves as jobs:
+ *
+ *     small:  READ or WRITE or ATOMIC ->   <- ANSWER               (the bytes are in the frames)
+ *     large:  READ ->    (the link moves the bytes)    DONE ->     <- ANSWER
+ *             WRITE ->   <- GO    (the link moves the bytes)       <- ANSWER
+ *
+ * Only an ANSWER says that a leg has succeeded. When a region closes under a job that is moving,
+ * the job goes on in scratch memory and is answered with a failure; so neither side waits for the
+ * other, and the link stays in step. The owner checks the id, the rights and the bounds of every
+ * leg, whatever the other side has checked. */
+#ifndef TOW_REGION_STATE_H
+#define TOW_REGION_STATE_H
+
+#include "link/window.h"
+#include "region/region.h"
+
+/* `id` is that of a lookup or a leg, and `tag` that of a region, unless it says otherwise. */
+enum {
+    TOW_FRAME_LOOKUP = TOW_REGION_FRAMES, /* size: whether to wait; the name */
+    TOW_FRAME_FORGET,
+    TOW_FRAME_FOUND, /* size; channel: whether it is writable; the name, a zero byte, a key */
+    TOW_FRAME_MISSING,
+    TOW_FRAME_REVOKE,
+    TOW_FRAME_RELEASED,
+    TOW_FRAME_READ,   /* size; channel: how many rows; the rows, then a ticket */
+    TOW_FRAME_WRITE,  /* size; channel: how many rows; the rows, then the bytes if they fit */
+    TOW_FRAME_ATOMIC, /* size: the offset; channel: the verb; the two operands */
+    TOW_FRAME_GO,     /* A ticket. */
+    TOW_FRAME_READ_DONE,
+    TOW_FRAME_ANSWER, /* tag: a status; size: an atomic's old value; the bytes of a small read */
+};
+
+typedef struct tow_row {
+    uint64_t offset, length;
+} tow_row;
+
+enum { TOW_LEG_ROWS = 1024, TOW_LEG_BYTES = 8 << 20, TOW_LEGS_MAX = 64 };
+
+_Static_assert(TOW_LEG_ROWS * sizeof(tow_row) + TOW_TICKET_PIECES * sizeof(struct iovec) <=
+                   TOW_PAYLOAD_MAX,
+               "a read's rows and ticket fit a frame");
+
+static inline bool tow_leg_is_small(tow_verb verb, size_t rows, uint64_t size)
+{
+    return size + (verb == TOW_WRITE ? rows * sizeof(tow_row) : 0) <= TOW_PAYLOAD_MAX;
+}
+
+/* What a leg and a job begin with. */
+typedef struct tow_haul {
+    tow_transfer transfer;
+    uint64_t id;
+    tow_verb verb;
+    bool is_job;
+    bool moving;   /* The transfer is the link's. */
+    void *scratch; /* Stands in for a buffer that was taken away. */
+} tow_haul;
+
+/* An entry of an index by name. */
+typedef struct tow_named {
+    tow_keyed keyed;
+    const char *name;
+} tow_named;
+
+struct tow_region {
+    tow_exposure exposure;
+    tow_regions *regions;
+    size_t references; /* One is the node's, until the memory is free. */
+    enum { TOW_REGION_OPEN, TOW_REGION_CLOSING, TOW_REGION_CLOSED } state;
+    uint64_t size;
+    tow_list link;
+    tow_named named;
+    tow_keyed by_id;
+    tow_list holders, jobs, closers;
+    tow_timer recheck;
+    char name[];
+};
+
+struct tow_remote {
+    tow_peer *peer;
+    size_t references; /* One is its side's, until the region or the peer has gone. */
+    tow_list link;
+    tow_keyed by_id;
+    uint64_t id, size;
+    bool writable, revoked;
+    tow_window *window;
+    size_t users; /* Of the window. */
+    char name[];
+};
+
+/* One peer's part in all this. */
+typedef struct tow_side {
+    tow_peer *peer;
+    tow_regions *regions;
+    /* As the owner. */
+    tow_list waiters, holders;
+    tow_list jobs, answers; /* Those that move, and those that wait for room. */
+    size_t waiter_count, job_count;
+    /* As the one that asks. */
+    tow_list lookups, remotes;
+    tow_list accesses; /* In the order of their start. */
+    tow_list queue;    /* Accesses with legs yet to send. */
+    tow_list legs;
+    size_t lookup_count, leg_count;
+    uint64_t leg_bytes, last_id;
+} tow_side;
+
+typedef struct tow_access {
+    tow_op op;
+    tow_batch batch;
+    tow_block only_block;
+    tow_remote *remote;
+    struct tow_notice *notice;
+    tow_list link; /* In its side's accesses. */
+    tow_list turn; /* In its side's queue, or among the runnable. */
+    unsigned legs;
+    tow_status failure; /* The first that the owner or the window reported. */
+    bool direct;        /* It uses the window. */
+    bool cut_short;     /* A leg was given up. */
+} tow_access;
+
+_Static_assert(sizeof(tow_access) <= TOW_OP_SIZE, "an access fits an op");
+
+static inline tow_side *tow_side_of(const tow_peer *peer)
+{
+    return peer->desk_states[TOW_REGION_DESK];
+}
+
+static inline void tow_side_say(tow_side *side, uint32_t kind, uint64_t id, uint64_t tag)
+{
+    tow_peer_signal(side->peer, &(tow_frame){.kind = kind, .id = id, .tag = tag}, NULL, 0);
+}
+
+static inline void tow_side_out_of_memory(tow_side *side)
+{
+    tow_link_break(side->peer->link, "memory ran out on this side");
+}
+
+/* desk.c */
+tow_side *tow_side_get(tow_peer *peer); /* NULL if memory ran out. */
+tow_status tow_name_check(const char *name);
+/* Copies the name at the start of a payload, and returns its length: 0 if there is none. */
+size_t tow_name_read(const char *payload, size_t size, char name[TOW_REGION_NAME_MAX + 1]);
+void tow_named_add(tow_index *index, tow_named *entry, const char *name);
+tow_named *tow_named_find(const tow_index *index, const char *name);
+void tow_haul_init(tow_haul *haul, uint64_t id, tow_verb verb, bool is_job);
+/* Moves a transfer into scratch memory. True once nothing can touch its first buffer any more. */
+bool tow_haul_divert(tow_haul *haul, tow_link *link);
+void tow_haul_free(tow_haul *haul);
+
+/* expose.c */
+tow_region *tow_region_find(const tow_regions *regions, uint64_t id);
+void tow_region_review(tow_region *region); /* A job or a holder has left it. */
+
+/* holders.c */
+void tow_holders_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
+void tow_holders_on_change(tow_side *side);
+void tow_holders_welcome(tow_region *region);
+void tow_holders_dismiss(tow_region *region);
+
+/* jobs.c */
+void tow_jobs_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
+void tow_jobs_on_moved(tow_side *side, tow_haul *haul);
+void tow_jobs_on_room(tow_side *side);
+void tow_jobs_on_gone(tow_side *side);
+void tow_jobs_evict(tow_region *region); /* Those that can leave now do. */
+
+/* lookup.c */
+void tow_lookup_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
+void tow_lookup_on_change(tow_side *side);
+void tow_remote_unref(tow_remote *remote);
+void tow_remote_leave_window(tow_remote *remote);
+
+/* batch.c. TOW_OUT_OF_BOUNDS and TOW_LIMIT_EXCEEDED are the op's to end with. Takes no lock. */
+tow_status tow_batch_plan(tow_batch *batch, tow_block *only_block, const tow_remote *remote,
+                          const tow_access_options *options);
+
+/* access.c */
+void tow_access_init_poller(tow_regions *regions);
+void tow_access_review(tow_access *access); /* Ends it, if it can. It may be gone on return. */
+void tow_access_review_all(tow_side *side);
+void tow_access_pump(tow_side *side); /* Follows every review. */
+
+/* legs.c */
+void tow_legs_send(tow_side *side);
+void tow_legs_give_up(tow_access *access);
+void tow_legs_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
+void tow_legs_on_moved(tow_side *side, tow_haul *haul);
+void tow_legs_on_gone(tow_side *side);
+
+#endif
