@@ -140,14 +140,14 @@ static PySendResult awaiter_send(Awaiter *self, PyObject *sent UNUSED, PyObject 
     return self->stage == PARKED ? finish_or_park(self, out) : drive(self, out);
 }
 
-/* No result is a tuple or an exception, which PyErr_SetObject() would take apart. */
+/* A result may be a tuple or an exception, which PyErr_SetObject() would take apart. */
 static PyObject *as_iteration(PySendResult how, PyObject *value)
 {
     if (how != PYGEN_RETURN)
         return value;
-    PyErr_SetObject(PyExc_StopIteration, value);
+    PyObject *stop = PyObject_CallOneArg(PyExc_StopIteration, value);
     Py_DECREF(value);
-    return NULL;
+    return raise_object(stop);
 }
 
 /* From Python 3.12 `await` comes here, where None can be returned without an exception. */

@@ -269,6 +269,7 @@ typedef struct OpState {
     bool delivered;       /* The program has the outcome, so there is nothing to undo or to log. */
     bool forgiving;       /* A failure is logged, and the result is None all the same. */
     bool reported;        /* A gather answers for its failure. */
+    bool fallible;        /* Making its result can fail, as unpickling can. */
     bool finalized;       /* The collector has marked its memory, which is then not for reuse. */
     uint64_t fingerprint; /* Of the lease of a receive that is settled. */
     Node *node;           /* NULL for a gather. */

@@ -32,6 +32,7 @@ static int list_members(Op *gather, tow_op **ops)
         }
         if (op->state.depth >= gather->state.depth)
             gather->state.depth = op->state.depth + 1;
+        gather->state.fallible |= op->state.fallible;
         ops[i] = op->state.op;
     }
     return 0;

@@ -161,5 +161,11 @@ PyObject *op_result(Op *self)
 
 PyObject *op_exception(Op *self)
 {
+    if (self->state.status == TOW_OK && self->state.fallible) {
+        PyObject *result = deliver(self);
+        if (!result)
+            return take_exception();
+        Py_DECREF(result);
+    }
     return self->state.status == TOW_OK ? Py_NewRef(Py_None) : deliver(self);
 }
