@@ -13,8 +13,9 @@ tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *s
     if (options->size < sizeof *options)
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_OP_OPTIONS_INIT");
     if (options->flags & ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD | TOW_KEEP | TOW_WAIT))
-        return tow_fail(TOW_INVALID,
-                        "unknown flags: use TOW_RETRY, TOW_ABORT, TOW_DISCARD, TOW_KEEP or TOW_WAIT");
+        return tow_fail(
+            TOW_INVALID,
+            "unknown flags: use TOW_RETRY, TOW_ABORT, TOW_DISCARD, TOW_KEEP or TOW_WAIT");
     if (options->space >= TOW_SPACES)
         return tow_fail(TOW_INVALID, "there is no tag space %llu: choose from 0 to %d",
                         (unsigned long long)options->space, TOW_SPACES - 1);

@@ -50,8 +50,8 @@ static void fail(tow_access *access)
         tow_peer_fail(remote->peer, op);
     else
         tow_op_fail(op, access->failure ? access->failure : TOW_NOT_FOUND,
-                    "the %s on the region \"%.300s\" of %s failed: %s", op->kind->name, remote->name,
-                    remote->peer->party.name,
+                    "the %s on the region \"%.300s\" of %s failed: %s", op->kind->name,
+                    remote->name, remote->peer->party.name,
                     causes[access->failure ? access->failure : TOW_NOT_FOUND]);
 }
 
@@ -282,7 +282,8 @@ static tow_status submit(tow_access *plan, tow_status verdict, const tow_op_opti
 {
     tow_engine *engine = plan->remote->peer->engine;
     tow_op_settings settings;
-    tow_status status = verdict == TOW_NO_MEMORY ? verdict : tow_op_enter(engine, options, &settings);
+    tow_status status =
+        verdict == TOW_NO_MEMORY ? verdict : tow_op_enter(engine, options, &settings);
     if (status == TOW_OK)
         status = tow_op_leave(engine, begin(plan, verdict, &settings), op);
     if (status == TOW_OK)
@@ -297,7 +298,8 @@ static tow_status submit(tow_access *plan, tow_status verdict, const tow_op_opti
 static tow_status check_options(const tow_access_options *access)
 {
     if (access->size < sizeof *access)
-        return tow_fail(TOW_INVALID, "the options have no size: start from TOW_ACCESS_OPTIONS_INIT");
+        return tow_fail(TOW_INVALID,
+                        "the options have no size: start from TOW_ACCESS_OPTIONS_INIT");
     if (access->notify && access->notify_size > TOW_NOTIFY_MAX)
         return tow_fail(TOW_INVALID,
                         "a notification has at most %d bytes, not %zu: send the rest as a message",
@@ -374,5 +376,6 @@ tow_status tow_remote_compare_swap(tow_remote *remote, uint64_t offset, uint64_t
 uint64_t tow_op_old_value(const tow_op *op)
 {
     bool is_atomic = op->kind == &kinds[TOW_FETCH_ADD] || op->kind == &kinds[TOW_COMPARE_SWAP];
-    return is_atomic && tow_op_status(op) == TOW_OK ? ((const tow_access *)op)->batch.operands[0] : 0;
+    return is_atomic && tow_op_status(op) == TOW_OK ? ((const tow_access *)op)->batch.operands[0]
+                                                    : 0;
 }

@@ -1,4 +1,5 @@
-/* From a user's blocks to a batch: all are checked before a byte moves, and neighbours are merged. */
+/* From a user's blocks to a batch: all are checked before a byte moves, and neighbours are merged.
+ */
 #include "region/state.h"
 
 static bool fits(uint64_t offset, uint64_t length, uint64_t size)
@@ -19,12 +20,12 @@ static tow_status refuse(const tow_batch *batch, const tow_remote *remote,
                         "bytes, so nothing was moved. Offsets and lengths count bytes",
                         which, (long long)block.length, (long long)block.local_offset,
                         batch->local.size);
-    return tow_fail(TOW_OUT_OF_BOUNDS,
-                    "%s (%lld bytes at remote offset %lld) lies outside the %llu bytes of the "
-                    "region \"%.300s\" of %s, so nothing was moved. Offsets and lengths count bytes",
-                    which, (long long)block.length,
-                    (long long)(options->offset + block.remote_offset),
-                    (unsigned long long)remote->size, remote->name, remote->peer->party.name);
+    return tow_fail(
+        TOW_OUT_OF_BOUNDS,
+        "%s (%lld bytes at remote offset %lld) lies outside the %llu bytes of the "
+        "region \"%.300s\" of %s, so nothing was moved. Offsets and lengths count bytes",
+        which, (long long)block.length, (long long)(options->offset + block.remote_offset),
+        (unsigned long long)remote->size, remote->name, remote->peer->party.name);
 }
 
 static tow_status take_blocks(tow_batch *batch, const tow_remote *remote,

@@ -9,8 +9,9 @@ tow_side *tow_side_get(tow_peer *peer)
     if (!side)
         return NULL;
     *side = (tow_side){.peer = peer, .regions = peer->roster->desk_states[TOW_REGION_DESK]};
-    tow_list *lists[] = {&side->waiters, &side->holders,  &side->jobs,  &side->answers, &side->legs,
-                         &side->lookups, &side->remotes, &side->accesses, &side->queue};
+    tow_list *lists[] = {&side->waiters, &side->holders,  &side->jobs,
+                         &side->answers, &side->legs,     &side->lookups,
+                         &side->remotes, &side->accesses, &side->queue};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     peer->desk_states[TOW_REGION_DESK] = side;

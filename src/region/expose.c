@@ -31,9 +31,9 @@ static tow_status check_room(const tow_regions *regions, const char *name)
     if (regions->roster->closed)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     if (tow_named_find(&regions->by_name, name))
-        return tow_fail(TOW_INVALID,
-                        "a region named \"%s\" is exposed already: close it, or choose another name",
-                        name);
+        return tow_fail(
+            TOW_INVALID,
+            "a region named \"%s\" is exposed already: close it, or choose another name", name);
     if (regions->count == TOW_REGIONS_MAX)
         return tow_fail(TOW_LIMIT_EXCEEDED,
                         "a node exposes at most %d regions: close some, or expose a list of "

@@ -107,10 +107,11 @@ static void on_missing(tow_side *side, uint64_t id)
 {
     lookup *one = find_lookup(side, id);
     if (one)
-        tow_op_fail(detach(one), TOW_NOT_FOUND,
-                    "the peer %s exposes no region named \"%.300s\": check the name, or ask to wait "
-                    "for it (wait=True)",
-                    side->peer->party.name, one->name);
+        tow_op_fail(
+            detach(one), TOW_NOT_FOUND,
+            "the peer %s exposes no region named \"%.300s\": check the name, or ask to wait "
+            "for it (wait=True)",
+            side->peer->party.name, one->name);
 }
 
 static void on_revoke(tow_side *side, uint64_t id)

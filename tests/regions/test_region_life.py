@@ -125,7 +125,6 @@ def test_allocated_memory_is_returned_by_owner_and_reader(pair, node):
     eventually(lambda: (descriptors(), mappings()) == before)
 
 
-@only("shm")
 def test_impossible_allocations_are_explained(remote):
     def attempt(side):
         with pytest.raises(MemoryError, match="this machine has"):
@@ -280,7 +279,6 @@ def test_region_over_unmapped_memory_fails_a_read_on_one_host(pair, node):
     assert pair[1].alive
 
 
-@only("shm")
 def test_forked_child_gets_errors_from_regions(remote):
     def fork(side):
         region = side.node.expose("kv", side.node.allocate(8))

@@ -140,7 +140,8 @@ static PyObject *fetch_add(Remote *self, FAST_ARGUMENTS)
     Op *op = op_new(self->node, &kind);
     if (!op)
         return NULL;
-    return op_started(op, tow_remote_fetch_add(self->remote, offset, value, &options, &op->state.op));
+    return op_started(op,
+                      tow_remote_fetch_add(self->remote, offset, value, &options, &op->state.op));
 }
 
 static PyObject *compare_swap(Remote *self, FAST_ARGUMENTS)
@@ -159,8 +160,8 @@ static PyObject *compare_swap(Remote *self, FAST_ARGUMENTS)
     Op *op = op_new(self->node, &kind);
     if (!op)
         return NULL;
-    return op_started(
-        op, tow_remote_compare_swap(self->remote, offset, expected, value, &options, &op->state.op));
+    return op_started(op, tow_remote_compare_swap(self->remote, offset, expected, value, &options,
+                                                  &op->state.op));
 }
 
 static PyObject *get_name(Remote *self, void *closure UNUSED)
@@ -180,7 +181,8 @@ static PyObject *get_writable(Remote *self, void *closure UNUSED)
 
 static PyObject *get_device(Remote *self, void *closure UNUSED)
 {
-    return PyUnicode_FromString(tow_remote_memory(self->remote) == TOW_MEMORY_HOST ? "cpu" : "cuda");
+    return PyUnicode_FromString(tow_remote_memory(self->remote) == TOW_MEMORY_HOST ? "cpu"
+                                                                                   : "cuda");
 }
 
 static PyObject *repr(Remote *self)

@@ -1,4 +1,5 @@
-/* Memory in files of its own, which neighbours can map. It belongs to the process, not to a node. */
+/* Memory in files of its own, which neighbours can map. It belongs to the process, not to a node.
+ */
 #include "link/local/allocation.h"
 
 #include "core/list.h"

@@ -9,9 +9,9 @@
 #ifndef TOW_LINK_LOCAL_STATE_H
 #define TOW_LINK_LOCAL_STATE_H
 
-#include "link/window.h"
 #include "link/local/copy.h"
 #include "link/local/ring.h"
+#include "link/window.h"
 
 /* What a side wants to be woken for. */
 enum { TOW_BELL_WORK = 1 << 0, TOW_BELL_ROOM = 1 << 1, TOW_BELL_SHARE = 1 << 2 };
@@ -20,9 +20,9 @@ enum { TOW_SEALS = 4096 };
 
 typedef struct tow_half {
     alignas(128) _Atomic uint32_t bell;
-    _Atomic uint32_t closed; /* Its buffers no longer stand. */
-    tow_slot slot;           /* For transfers to this side. */
-    tow_ring ring;           /* For frames to this side. */
+    _Atomic uint32_t closed;           /* Its buffers no longer stand. */
+    tow_slot slot;                     /* For transfers to this side. */
+    tow_ring ring;                     /* For frames to this side. */
     _Atomic uint64_t seals[TOW_SEALS]; /* The regions of this side that the other may read. */
 } tow_half;
 

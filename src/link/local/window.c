@@ -216,8 +216,8 @@ static tow_step step(tow_window *base, tow_batch *batch, bool halt)
         return TOW_STEP_HALTED;
     size_t done = 0;
     if (*window->seal == window->id && !local->theirs->closed)
-        done = window->mapping_count ? copy_mapped(window, batch)
-                                     : copy_through_kernel(window, batch);
+        done =
+            window->mapping_count ? copy_mapped(window, batch) : copy_through_kernel(window, batch);
     int error = errno;
     atomic_thread_fence(memory_order_seq_cst);
     if (local->theirs->closed)

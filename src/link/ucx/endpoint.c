@@ -231,8 +231,9 @@ static tow_status attach(tow_link *base, int socket, const void *card, size_t si
 static tow_status create(const tow_config *config, const tow_route *route, tow_ucx_worker *worker,
                          tow_link **made)
 {
-    static const tow_link_methods methods = {
-        attach, discard, tow_ucx_send, tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop, close_link, tow_ucx_divert};
+    static const tow_link_methods methods = {attach,         discard,         tow_ucx_send,
+                                             tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop,
+                                             close_link,     tow_ucx_divert};
     card_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
                       tow_hash((const char *)worker->address, worker->address_size)};
     size_t card_size = sizeof head + worker->address_size;
