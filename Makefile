@@ -1,7 +1,7 @@
 # Needs a C compiler and Python 3.11 or later. All else is installed into $(VENV).
 #
 #   make demo      move arrays between two processes
-#   make test      the C tests, then the Python tests (ARGS are passed to pytest)
+#   make test      the C tests, then the Python tests, JOBS at a time
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, or ucp)
 #   make soak      the chaos test, for MINUTES
 #   make sanitize  the C tests, under ASan with UBSan and under TSan
@@ -12,6 +12,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 4
 MINUTES ?= 20
 LIBRARIES ?= starway
 SECONDS ?= 3
@@ -19,9 +20,13 @@ FUZZ_CC ?= clang-14
 BUILD := build/c
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of interpreters, which would each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
+# A file stays with one worker, so that its tests can share processes and memory is not outgrown.
+TOGETHER := $(PYTEST) --numprocesses $(JOBS) --dist loadfile --max-worker-restart 0
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $$(nproc) --test-dir
 FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
 
@@ -30,14 +35,15 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
-.PHONY: demo test test-c test-python test-peers soak sanitize fuzz compare lint format configure clean
+.PHONY: demo test test-c test-together test-alone test-peers soak sanitize fuzz compare lint format \
+    configure clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/messaging.py
 	$(BIN)/towline bench pingpong large-array --sizes 8,1MiB,64MiB
 
-test: test-c test-python
+test: test-c test-together test-alone
 
 test-c: configure
 	$(BIN)/cmake --build $(BUILD)
@@ -45,12 +51,16 @@ test-c: configure
 
 # Where the system has a UCX, that is what the first run uses; the second covers the wheel's,
 # without the memory hooks that cost each of its processes 0.4 s.
-test-python: $(VENV)/.tools $(VENV)/.installed
-	$(PYTEST) $(ARGS)
+test-together: $(VENV)/.tools $(VENV)/.installed
+	$(TOGETHER) -m 'not alone'
 	if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
 	    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
-	    UCX_MEM_EVENTS=no $(PYTEST) -m each_ucx -k 'not shm and not ring'; \
+	    UCX_MEM_EVENTS=no $(TOGETHER) -m 'each_ucx and not alone' -k 'not shm and not ring' \
+	        $$(grep -rl --include='test_*.py' each_ucx tests); \
 	fi
+
+test-alone: $(VENV)/.tools $(VENV)/.installed
+	$(PYTEST) -m alone
 
 # Each library has an environment of its own, and a network with only lo. Starway needs a newer
 # UCX than Debian's.
@@ -67,8 +77,8 @@ soak: $(VENV)/.tools $(VENV)/.installed
 
 # $(call instrumented,FOLDER,SANITIZERS,TARGETS,MORE OPTIONS)
 instrumented = $(BIN)/cmake -S . -B $1 -G Ninja --log-level=WARNING -Wno-unused-cli \
-    -DTOWLINE_DEVELOP=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-Og -DTOWLINE_SANITIZE=$2 \
-    -DPython_EXECUTABLE=$(BIN)/python $4 && $(BIN)/cmake --build $1 --target $3
+    -DTOWLINE_DEVELOP=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG='-Og -g1' \
+    -DTOWLINE_SANITIZE=$2 -DPython_EXECUTABLE=$(BIN)/python $4 && $(BIN)/cmake --build $1 --target $3
 comma := ,
 
 sanitize: $(VENV)/.tools

@@ -25,11 +25,12 @@ import towline
 pytest.register_assert_rewrite("harness")
 
 from harness import TRANSPORTS, Child, Network, Remote  # noqa: E402
+from harness.process import start_fork_server  # noqa: E402
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-DEADLINE = 60  # Seconds, unless the test has a `timeout` mark.
+DEADLINE = 120  # Seconds, unless the test has a `timeout` mark.
 FAILED = pytest.StashKey()
 STDERR = pytest.StashKey()
 
@@ -75,6 +76,11 @@ def pytest_runtest_makereport(item):
     if report.failed:
         item.stash[FAILED] = True
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    start_fork_server()
 
 
 @pytest.fixture(params=["shm", "tcp"])

@@ -366,6 +366,7 @@ def echo(side):
         side.peer.send(message.data).wait()
 
 
+@pytest.mark.alone
 @on_each_loop
 @pytest.mark.parametrize("partner", ["coroutine", "process"])
 async def test_timer_is_on_time_while_coroutines_ping_pong(new_loop, pair, connected, partner):

@@ -103,6 +103,7 @@ async def race(peer, give_up, races):
     return in_time
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("give_up", [by_cancel, by_timeout, by_wait_for, by_task_cancel])
 def test_each_message_is_received_once_and_in_order(link, connected, give_up):
     peer, other = connected()

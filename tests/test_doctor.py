@@ -214,7 +214,7 @@ def test_devices_are_listed_and_only_loopback_is_used(doctor, network):
 def test_loopback_that_is_down_fails_tcp_alone(doctor, network):
     host, _ = network.two_hosts()
     host.run("ip link set lo down")
-    findings = doctor(host=host, works=False)
+    findings = doctor(host=host, env={"TOWLINE_PEER_TIMEOUT": "3"}, works=False)
     check(findings["test-tcp"], "failed", cure="ip link set lo up")
     check(findings["test-shm"], "ok")
 

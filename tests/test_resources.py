@@ -66,6 +66,10 @@ def descriptors_left(count):
             os.close(descriptor)
 
 
+# Beside busy processes, each round trip can cost a time slice. Over TCP, the time is capped.
+@pytest.mark.parametrize(
+    "link", [pytest.param("shm", marks=pytest.mark.alone), "tcp"], indirect=True
+)
 @pytest.mark.timeout(600 if SOAK else 90)
 def test_ten_thousand_connections_leave_memory_and_descriptors_flat(remote, link):
     def visits(side, count, seconds):

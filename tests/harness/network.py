@@ -1,5 +1,6 @@
 """Hosts on one machine: network namespaces, joined by veth pairs and by nothing else."""
 
+import ctypes
 import itertools
 import os
 import shlex
@@ -11,6 +12,8 @@ import pytest
 from harness.checks import eventually
 
 _numbers = itertools.count()
+_NEWNET, _NEWNS = 0x4000_0000, 0x2_0000
+_SLAVE_TREE = 1 << 19 | 1 << 14  # MS_SLAVE | MS_REC
 
 
 def require(*command):
@@ -30,6 +33,18 @@ class Host:
         self.prefix = ["ip", "netns", "exec", self.name]
         self.env = {"TOWLINE_INTERFACES": None}
         require("ip", "netns", "add", self.name)
+
+    def enter(self):
+        """Moves this process there, as `ip netns exec` would. It must have only one thread."""
+        libc, word = ctypes.CDLL(None, use_errno=True), ctypes.c_ulong
+        with open(f"/run/netns/{self.name}") as namespace:
+            if (
+                libc.setns(namespace.fileno(), _NEWNET)
+                or libc.unshare(_NEWNS)
+                or libc.mount(None, b"/", None, word(_SLAVE_TREE), None)
+                or libc.mount(self.name.encode(), b"/sys", b"sysfs", word(0), None)
+            ):
+                raise OSError(ctypes.get_errno(), f"could not enter {self.name}")
 
     def run(self, command):
         arguments = [*self.prefix, *shlex.split(command)]

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -11,6 +12,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 
@@ -18,10 +20,17 @@ from harness.checks import eventually
 
 # Children fork from a server that has imported all this, and has made no node.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["cloudpickle", "numpy", "pytest", "towline"])
+_forks.set_forkserver_preload(["asyncio", "harness"])
 
 _TESTS = str(Path(__file__).parent.parent)
 _FRESH = f"import sys; sys.path.insert(0, {_TESTS!r}); from harness.process import _fresh; _fresh()"
+
+
+def start_fork_server():
+    """The server takes no notice of sys.path, and passes over modules that it cannot find."""
+    path = os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        multiprocessing.forkserver.ensure_running()
 
 
 class Dismissed(BaseException):
@@ -53,10 +62,12 @@ class Parent:
         self._pipe.send_bytes(cloudpickle.dumps((kind, value)))
 
 
-def _main(pipe):
+def _main(pipe, host=None):
     faulthandler.enable()
     parent = Parent(pipe)
     try:
+        if host:
+            host.enter()
         environment = parent.hear()
         os.environ.clear()
         os.environ.update(environment)
@@ -79,8 +90,8 @@ class Child:
     """Runs `function(parent, *args)` in another process. Lambdas and closures work too.
 
     `env` adds variables, or removes those that it maps to None. A child is forked, which takes
-    milliseconds, and leaves through os._exit(). With `fresh`, a `prefix` (a command that runs the
-    rest of its arguments) or a `host`, it is a new interpreter, which exits in the ordinary way.
+    milliseconds, and leaves through os._exit(). With `fresh` or a `prefix` (a command that runs
+    the rest of its arguments), it is a new interpreter, which exits in the ordinary way.
     """
 
     def __init__(self, function, *args, env=None, fresh=False, prefix=(), host=None):
@@ -88,16 +99,16 @@ class Child:
         self._checked = self._frozen = False
         environment = {**os.environ, **(host.env if host else {}), **(env or {})}
         environment = {name: value for name, value in environment.items() if value is not None}
-        prefix = [*(host.prefix if host else ()), *prefix]
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
             if fresh or prefix:
+                prefix = [*(host.prefix if host else ()), *prefix]
                 command = [*prefix, sys.executable, "-c", _FRESH, str(theirs.fileno())]
                 self._process = subprocess.Popen(
                     command, env=environment, pass_fds=[theirs.fileno()]
                 )
             else:
-                self._process = _forks.Process(target=_main, args=[theirs])
+                self._process = _forks.Process(target=_main, args=[theirs, host])
                 self._process.start()
         self.pid = self._process.pid
         self.tell(environment)
