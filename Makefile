@@ -49,18 +49,22 @@ test-c: configure
 	$(BIN)/cmake --build $(BUILD)
 	$(CTEST) $(BUILD)
 
-# Where the system has a UCX, that is what the first run uses; the second covers the wheel's,
-# without the memory hooks that cost each of its processes 0.4 s.
+# $(call on_each_ucx,PYTEST,MARKERS). Where the system has a UCX, that is what the first run uses;
+# the second covers the wheel's, without the memory hooks that cost each of its processes 0.4 s.
+define on_each_ucx
+$1 -m '$2'
+if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
+    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
+    UCX_MEM_EVENTS=no $1 -m 'each_ucx and $2' -k 'not shm and not ring' \
+        $$(grep -rl --include='test_*.py' each_ucx tests); \
+fi
+endef
+
 test-together: $(VENV)/.tools $(VENV)/.installed
-	$(TOGETHER) -m 'not alone'
-	if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
-	    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
-	    UCX_MEM_EVENTS=no $(TOGETHER) -m 'each_ucx and not alone' -k 'not shm and not ring' \
-	        $$(grep -rl --include='test_*.py' each_ucx tests); \
-	fi
+	$(call on_each_ucx,$(TOGETHER),not alone)
 
 test-alone: $(VENV)/.tools $(VENV)/.installed
-	$(PYTEST) -m alone
+	$(call on_each_ucx,$(PYTEST),alone)
 
 # Each library has an environment of its own, and a network with only lo. Starway needs a newer
 # UCX than Debian's.

@@ -72,6 +72,7 @@ def leave(parent, address, prepare):
 
 
 @pytest.mark.parametrize("prepare", [pending_ops, closed_loop, waiting_threads, blocked_callback])
+@pytest.mark.alone
 def test_exit_without_closing_is_quick_silent_and_orderly(node, spawn, capfd, prepare):
     child = spawn(leave, node.listen().address, prepare, fresh=True)
     peer = node.accept().wait()
@@ -84,6 +85,7 @@ def test_exit_without_closing_is_quick_silent_and_orderly(node, spawn, capfd, pr
     assert outcome(peer.recv()) is towline.PeerClosed
 
 
+@pytest.mark.alone
 def test_exit_waits_a_second_in_all_for_frozen_peers(link, remote, spawn, capfd):
     def leave(parent, address):
         peers = [towline.Node().connect(address).wait() for _ in range(3)]
@@ -114,6 +116,7 @@ def test_killed_process_leaves_nothing_in_shared_memory(connected):
 
 
 @pytest.mark.parametrize("how", ["wait", "await"])
+@pytest.mark.alone
 def test_ctrl_c_interrupts_at_once_and_loses_nothing(connected, how):
     def interrupted(side):
         async def receive():

@@ -117,6 +117,7 @@ def test_peer_killed_in_mid_stream_costs_the_others_nothing(connected, node, siz
 
 
 @every_path
+@pytest.mark.alone
 def test_receiver_killed_in_mid_stream_ends_the_sends(connected):
     peer, other = connected()
     data = pattern(8 * MiB)

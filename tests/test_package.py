@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
+import towline
 from harness import require
 
 IMPORT = """
@@ -27,6 +29,9 @@ def test_import_starts_no_thread_opens_nothing_and_loads_no_library():
 
 def test_stub_agrees_with_the_extension(tmp_path):
     require(sys.executable, "-c", "import mypy")
-    command = [sys.executable, "-m", "mypy.stubtest", "towline._core"]
+    # The stub's parts are no modules at run time. What they declare is checked in the whole.
+    parts = (Path(towline.__file__).parent / "_core").glob("[!_]*.pyi")
+    (tmp_path / "absent").write_text("".join(f"towline._core.{part.stem}\n" for part in parts))
+    command = [sys.executable, "-m", "mypy.stubtest", "--allowlist=absent", "towline._core"]
     checked = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
