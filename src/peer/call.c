@@ -197,7 +197,9 @@ static void on_answer(call *one)
     tow_status status;
     /* A node without a token lets anyone in, and so claims no proof of one. */
     unsigned claimed = (answer->keys & TOW_HAS_TOKEN) | (dial->by_address ? TOW_HAS_SECRET : 0);
-    if (claimed & ~tow_greeting_verify(answer, &shake->transcript, token, secret_of(dial)))
+    unsigned proved = tow_greeting_verify(answer, &shake->transcript, token, secret_of(dial));
+    meeting.trusted = (proved & TOW_HAS_TOKEN) || tow_shake_same_user(shake);
+    if (claimed & ~proved)
         status =
             tow_fail(TOW_AUTH_ERROR, "it could not prove the token or the address's secret, so "
                                      "it is not the node that was meant");

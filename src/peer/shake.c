@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <stdalign.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 typedef struct one_descriptor {
     alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(int))];
@@ -104,6 +105,17 @@ tow_status tow_shake_prepare(tow_shake *shake, const tow_greeting *theirs)
     tow_route route = {interface, ours.any.sa_family == AF_INET6, tow_place_is_loopback(&ours),
                        common, theirs->instance};
     return tow_ucx_prepare(&roster->ucx, &route, &shake->link);
+}
+
+bool tow_shake_same_user(const tow_shake *shake)
+{
+    /* Every user that our user namespace does not map is shown as this one. */
+    const uid_t unmapped = 65534;
+    struct ucred theirs;
+    socklen_t size = sizeof theirs;
+    return shake->local &&
+           getsockopt(shake->source.fd, SOL_SOCKET, SO_PEERCRED, &theirs, &size) == 0 &&
+           theirs.uid == geteuid() && theirs.uid != unmapped;
 }
 
 tow_status tow_shake_conclude(tow_shake *shake, const tow_meeting *meeting, tow_peer **peer)

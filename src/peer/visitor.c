@@ -134,8 +134,12 @@ static tow_status answer(visitor *guest)
     tow_status status = authenticate(shake, &proved);
     if (status != TOW_OK)
         return status;
-    tow_meeting meeting = {true, request->instance, request->peer_timeout, "",
-                           "",   .listener = NULL};
+    tow_meeting meeting = {.called_us = true,
+                           .instance = request->instance,
+                           .peer_timeout = request->peer_timeout,
+                           .local_address = "",
+                           .remote_address = "",
+                           .trusted = (proved & TOW_HAS_TOKEN) || tow_shake_same_user(shake)};
     if (request->listener) {
         meeting.listener = tow_doors_find_listener(roster, request->listener);
         if (!meeting.listener)

@@ -1,6 +1,55 @@
-#include "ext.h"
+#include "calls/calls.h"
 
-int calls_init(PyObject *module UNUSED)
+const char *parse_call_name(PyObject *value)
 {
-    return 0;
+    Py_ssize_t size;
+    if (!PyUnicode_Check(value)) {
+        PyErr_Format(PyExc_TypeError, "a call's name is a string, not %s", Py_TYPE(value)->tp_name);
+        return NULL;
+    }
+    const char *name = PyUnicode_AsUTF8AndSize(value, &size);
+    if (!name || strlen(name) == (size_t)size)
+        return name;
+    PyErr_SetString(PyExc_ValueError, "a call's name must not hold a null character");
+    return NULL;
+}
+
+PyObject *view_of_data(Op *op)
+{
+    if (!op->state.payload)
+        op->state.payload = payload_new(op->state.op);
+    return op->state.payload ? PyMemoryView_FromObject(op->state.payload) : NULL;
+}
+
+int check_count(Py_ssize_t given, Py_ssize_t wanted)
+{
+    if (given == wanted)
+        return 0;
+    PyErr_Format(PyExc_TypeError, "%zd arguments are needed, not %zd", wanted, given);
+    return -1;
+}
+
+static PyObject *get_trusted(Peer *self, void *closure UNUSED)
+{
+    return PyBool_FromLong(tow_peer_trusted(self->peer));
+}
+
+static int add_trusted(void)
+{
+    static PyGetSetDef definition = {
+        "trusted", (getter)get_trusted, NULL,
+        "Whether it has proved this node's token, or is the same user connected by shared memory.",
+        NULL};
+    PyObject *attribute = PyDescr_NewGetSet(&PeerType, &definition);
+    int outcome = attribute ? PyDict_SetItemString(PeerType.tp_dict, "trusted", attribute) : -1;
+    Py_XDECREF(attribute);
+    return outcome;
+}
+
+int calls_init(PyObject *module)
+{
+    if (add_trusted() < 0 || add_methods(&PeerType, calling_methods) < 0 ||
+        add_methods(&PeerType, object_methods) < 0 || add_methods(&NodeType, serving_methods) < 0)
+        return -1;
+    return PyModule_AddFunctions(module, serving_functions);
 }

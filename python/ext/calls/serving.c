@@ -1,0 +1,133 @@
+/* Taking calls and answering them. Running the handlers is left to towline._calls. */
+#include "calls/calls.h"
+
+#define SPIN_SECONDS 1e-3
+
+static PyObject *make_request(Op *op)
+{
+    return OP_RECV->result(op);
+}
+
+static const OpClass take_kind = {.name = "serve", .result = make_request};
+static const OpClass reply_kind = {.name = "reply"};
+static const OpClass watch_kind = {.name = "watch"};
+
+static PyObject *node_serve(Node *self, FAST_ARGUMENTS)
+{
+    static const Signature signature = {"serve", 2, 2, {NAME_name, NAME_handler}};
+    PyObject *values[MAX_PARAMETERS];
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0)
+        return NULL;
+    return call_helper("towline._calls", "serve", "(OOO)", self, values[0], values[1]);
+}
+
+static PyObject *node_start_serving(Node *self, PyObject *name_value)
+{
+    const char *name = parse_call_name(name_value);
+    if (!name)
+        return NULL;
+    tow_status status = tow_node_serve(self->node, name);
+    return status == TOW_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+static PyObject *node_stop_serving(Node *self, PyObject *name_value)
+{
+    const char *name = parse_call_name(name_value);
+    if (!name)
+        return NULL;
+    tow_node_stop_serving(self->node, name);
+    Py_RETURN_NONE;
+}
+
+static PyObject *node_take_call(Node *self, PyObject *name_value)
+{
+    const char *name = parse_call_name(name_value);
+    Op *op = name ? op_new(self, &take_kind) : NULL;
+    return op ? op_started(op, tow_node_take_call(self->node, name, NULL, &op->state.op)) : NULL;
+}
+
+static Op *as_take(PyObject *value)
+{
+    if (Py_IS_TYPE(value, &OpType) && ((Op *)value)->state.kind == &take_kind)
+        return (Op *)value;
+    return (Op *)PyErr_Format(PyExc_TypeError, "%R is not a take", value);
+}
+
+/* A caller that leaves before its reply is no fault of this side's, so that is not logged. */
+static PyObject *reply(PyObject *module UNUSED, PyObject *const *args, Py_ssize_t nargs)
+{
+    Parts parts;
+    Op *take = check_count(nargs, 2) < 0 ? NULL : as_take(args[0]);
+    Op *op = take ? op_new(take->state.node, &reply_kind) : NULL;
+    if (!op || lease_take(&op->lease, args[1], false, &parts) < 0) {
+        Py_XDECREF(op);
+        return NULL;
+    }
+    op->state.reported = true;
+    tow_status status = tow_call_reply(take->state.op, parts.items, parts.count, &op->state.op);
+    parts_free(&parts);
+    PyObject *started = op_started(op, status);
+    if (started && op_settle(op))
+        Py_SETREF(started, Py_NewRef(Py_None));
+    return started;
+}
+
+static PyObject *refuse(PyObject *module UNUSED, PyObject *arguments)
+{
+    PyObject *take;
+    const char *why;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "Oy#", &take, &why, &size) || !as_take(take))
+        return NULL;
+    tow_status status = tow_call_refuse(((Op *)take)->state.op, why);
+    return status == TOW_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+static PyObject *abandoned(PyObject *module UNUSED, PyObject *value)
+{
+    Op *take = as_take(value), *op = take ? op_new(take->state.node, &watch_kind) : NULL;
+    if (!op)
+        return NULL;
+    tow_status status = tow_call_abandoned(take->state.op, &op->state.op);
+    if (status != TOW_INVALID)
+        return op_started(op, status);
+    Py_DECREF(op);
+    Py_RETURN_NONE;
+}
+
+static PyObject *spin(PyObject *module UNUSED, PyObject *value)
+{
+    Op *take = as_take(value);
+    if (!take)
+        return NULL;
+    if (!op_settle(take))
+        WITHOUT_GIL(tow_op_spin(take->state.op, SPIN_SECONDS));
+    return PyBool_FromLong(op_settle(take));
+}
+
+PyMethodDef serving_methods[] = {
+    {"serve", METHOD(node_serve), FAST_KEYWORDS,
+     "serve($self, /, name, handler)\n--\n\n"
+     "Answers peers' calls to `name` with handler(message), which gives a buffer or None.\n\n"
+     "A plain handler runs on towline's callback thread, one call at a time. An async one runs on\n"
+     "the loop that calls this, many at a time. Serving lasts until the node is closed, or this "
+     "is\n"
+     "called with None as the handler."},
+    {"_start_serving", METHOD(node_start_serving), METH_O,
+     "_start_serving($self, name, /)\n--\n\n"},
+    {"_stop_serving", METHOD(node_stop_serving), METH_O, "_stop_serving($self, name, /)\n--\n\n"},
+    {"_take_call", METHOD(node_take_call), METH_O, "_take_call($self, name, /)\n--\n\n"},
+    {0},
+};
+
+PyMethodDef serving_functions[] = {
+    {"_reply", METHOD(reply), METH_FASTCALL,
+     "_reply($module, take, buffer, /)\n--\n\nGives an op, or None if the buffer is free already."},
+    {"_refuse", refuse, METH_VARARGS, "_refuse($module, take, why, /)\n--\n\n"},
+    {"_abandoned", abandoned, METH_O,
+     "_abandoned($module, take, /)\n--\n\n"
+     "Gives an op that succeeds if the caller gives up, or None if the call is answered."},
+    {"_spin", spin, METH_O,
+     "_spin($module, take, /)\n--\n\nWaits while that pays, and gives whether the take has ended."},
+    {0},
+};

@@ -1,0 +1,186 @@
+"""Running the handlers of Node.serve(): on the callback thread, or on an event loop."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import logging
+import threading
+import time
+import traceback
+import types
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, TypeAlias
+
+from towline import _core, _log
+from towline._core import Message, Node, Op
+
+Take: TypeAlias = Op[Message]
+Work: TypeAlias = Coroutine[Any, Any, None]
+
+_TURN_SECONDS = 1e-3  # Then other callbacks get the thread.
+
+_servers: dict[tuple[Node, str], "_Server"] = {}
+
+
+def serve(node: Node, name: str, handler: Any) -> None:
+    if handler is None:
+        if server := _servers.get((node, name)):
+            server.stop()
+    elif not callable(handler):
+        raise TypeError(f"serve() needs a function of a message, or None, not {handler!r}")
+    elif any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__))):
+        if asyncio._get_running_loop() is None:
+            raise RuntimeError("an async handler runs on the loop that calls serve(): use one")
+        LoopServer(node, name, functools.partial(_answer_later, name, handler))
+    else:
+        _ThreadServer(node, name, handler)
+
+
+class _Server:
+    def __init__(self, node: Node, name: str) -> None:
+        node._start_serving(name)
+        self.node, self.name = node, name
+        self.stopped = False
+        self.lock = threading.RLock()
+        _servers[node, name] = self
+
+    def stop(self) -> None:
+        """Once this returns it takes no more calls, since the name may have a new handler."""
+        with self.lock:
+            if not self.stopped:
+                self.stopped = True
+                del _servers[self.node, self.name]
+                self.node._stop_serving(self.name)
+
+
+def _refuse(take: Take, name: str, error: BaseException) -> None:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    what = "".join(traceback.format_exception_only(error)).strip().replace("\n", " ")
+    why = f"{what[:250]} ({place.filename}, line {place.lineno})"
+    _core._refuse(take, why.replace("\0", "?").encode(errors="replace"))
+    _log.emit(logging.INFO, f"the handler of {name!r} failed", error)
+
+
+class _ThreadServer(_Server):
+    """The next call waits until the last reply has left, so a handler may reuse its buffer."""
+
+    def __init__(self, node: Node, name: str, handler: Callable[[Message], Any]) -> None:
+        super().__init__(node, name)
+        self.handler = handler
+        node._take_call(name).on_done(self._run)
+
+    def _next(self) -> Take | None:
+        with self.lock:
+            return None if self.stopped else self.node._take_call(self.name)
+
+    def _go_on(self, _reply: object) -> None:
+        if take := self._next():
+            take.on_done(self._run)
+
+    def _run(self, take: Take) -> None:
+        deadline = time.monotonic() + _TURN_SECONDS
+        while not take.exception():
+            if reply := self._answer(take):
+                reply.on_done(self._go_on)
+                return
+            if not (following := self._next()):
+                return
+            take = following
+            if time.monotonic() > deadline or not _core._spin(take):
+                take.on_done(self._run)
+                return
+        self.stop()
+
+    def _answer(self, take: Take) -> Op[None] | None:
+        try:
+            result = self.handler(take.result())
+            if inspect.iscoroutine(result):
+                result.close()
+                raise TypeError("the handler gave a coroutine: make it an `async def` itself")
+            reply = _core._reply(take, b"" if result is None else result)
+        except BaseException as error:
+            _refuse(take, self.name, error)
+            return None
+        return None if type(result) is bytes else reply
+
+
+async def _answer_later(name: str, handler: Any, take: Take, message: Message) -> None:
+    try:
+        result = await handler(message)
+        _core._reply(take, b"" if result is None else result)
+    except Exception as error:
+        _refuse(take, name, error)
+    except asyncio.CancelledError:
+        _core._refuse(take, b"it was cancelled")
+        raise
+
+
+class LoopServer(_Server):
+    """Runs `handle(take, message)` for each call, in order, as if each had a task of its own.
+
+    A task costs more than the rest of a call. So the task that takes a call also runs it, and only
+    if that has to wait does a new task take over the taking. Each call has its own context.
+    """
+
+    def __init__(self, node: Node, name: str, handle: Callable[[Take, Message], Work]) -> None:
+        super().__init__(node, name)
+        self.waiting: dict[asyncio.Task[None], tuple[contextvars.Context, Work]] = {}
+        self._handle = handle
+        self._context = contextvars.copy_context()
+        self._appoint()
+
+    def _appoint(self) -> None:
+        self._taker = asyncio.create_task(self._take_calls(), name=f"towline serves {self.name}")
+        self._taker.add_done_callback(self._on_end)
+
+    def _on_end(self, task: asyncio.Task[None]) -> None:
+        if task is self._taker:
+            self.stop()
+
+    async def _take_calls(self) -> None:
+        take_call, name, handle = self.node._take_call, self.name, self._handle
+        new_context = self._context.copy
+        while not self.stopped:
+            take = take_call(name)
+            try:
+                work = handle(take, await take)
+            except _core.Closed:
+                return
+            context = new_context()
+            try:
+                awaited = context.run(work.send, None)
+            except (StopIteration, asyncio.CancelledError):
+                del take, context
+                continue
+            return await self._see_through(take, context, work, awaited)
+
+    async def _see_through(
+        self, take: Take, context: contextvars.Context, work: Work, awaited: object
+    ) -> None:
+        task = self._taker
+        self._appoint()
+        self.waiting[task] = context, work
+        if watch := _core._abandoned(take):
+            watch.add_done_callback(lambda _: watch.exception() or task.cancel())
+        try:
+            await _resume(context, work, awaited)
+        finally:
+            del self.waiting[task]
+
+
+@types.coroutine
+def _resume(context: contextvars.Context, work: Work, awaited: object) -> Generator[Any, Any, None]:
+    """Awaits a coroutine that has already yielded `awaited`."""
+    while True:
+        step: Callable[[Any], object] = work.send
+        try:
+            news = yield awaited
+        except BaseException as error:
+            step, news = work.throw, error
+        try:
+            awaited = context.run(step, news)
+        except StopIteration:
+            return
+        finally:
+            news = None

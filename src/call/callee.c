@@ -1,0 +1,328 @@
+/* A peer's calls, from their arrival until their answers have gone. */
+#include "call/state.h"
+
+/* A stream of peers that tell and leave must be stopped somewhere. */
+#define LEFT_BEHIND_MAX ((uint64_t)1 << 30)
+
+static uint64_t cost_of(const tow_request *request)
+{
+    return sizeof *request + request->size;
+}
+
+static void free_request(tow_request *request)
+{
+    if (request->data)
+        tow_block_give(request->data, request->size);
+    tow_peer_unref(request->line->peer);
+    free(request);
+}
+
+static void write_off(tow_request *request)
+{
+    tow_list_remove(&request->member);
+    if (!request->owed)
+        return;
+    request->owed = false;
+    tow_window_leave(&request->line->owed, request->size);
+    tow_index_remove(&request->line->exchange->requests, &request->by_id);
+}
+
+void tow_request_unqueue(tow_request *request)
+{
+    if (request->stage == TOW_REQUEST_WAITING && !request->owed)
+        request->line->exchange->left_behind -= cost_of(request);
+    tow_list_remove(&request->queued);
+}
+
+static tow_op *take_watch(tow_request *request)
+{
+    tow_op *watch = request->watch;
+    request->watch = NULL;
+    return watch;
+}
+
+static void conclude(tow_request *request)
+{
+    tow_request_unqueue(request);
+    write_off(request);
+    request->stage = TOW_REQUEST_OVER;
+    if (request->watch)
+        tow_op_fail(take_watch(request), TOW_CLOSED, "the call has been answered");
+    if (!request->take)
+        free_request(request);
+}
+
+/* A node that closes refuses nothing: its callers learn more from their peer's end. */
+static void say_refusal(tow_line *line, uint64_t id, tow_status status, const char *why)
+{
+    tow_frame frame = {.kind = TOW_FRAME_REFUSAL, .id = id, .tag = status};
+    if (tow_peer_state_of(line->peer) == TOW_PEER_OPEN && !line->peer->roster->closed)
+        tow_peer_signal(line->peer, &frame, why, TOW_MIN(strlen(why), TOW_REFUSAL_MAX));
+}
+
+void tow_request_refuse(tow_request *request, tow_status status, const char *why)
+{
+    say_refusal(request->line, request->id, status, why);
+    conclude(request);
+}
+
+void tow_request_let_go(tow_request *request)
+{
+    request->take = NULL;
+    if (request->stage == TOW_REQUEST_TAKEN)
+        tow_request_refuse(request, TOW_REMOTE_ERROR, "it dropped the call without an answer");
+    else if (request->stage == TOW_REQUEST_OVER)
+        free_request(request);
+}
+
+static void abandon(tow_request *request)
+{
+    request->abandoned = true;
+    if (request->watch)
+        tow_op_finish(take_watch(request), TOW_OK);
+}
+
+static void end_reply(tow_request *request, bool delivered)
+{
+    tow_op *reply = request->reply;
+    tow_peer *peer = request->line->peer;
+    request->line->parcels -= request->stage >= TOW_REQUEST_OFFERED;
+    tow_span_free(&request->parcel.transfer.span);
+    if (delivered)
+        tow_op_finish(reply, TOW_OK);
+    else
+        tow_peer_fail(peer, reply);
+    conclude(request);
+}
+
+static void on_reply_moved(tow_parcel *parcel)
+{
+    end_reply(TOW_OWNER(parcel, tow_request, parcel), true);
+}
+
+static bool send_small(const tow_request *request, const tow_span *span)
+{
+    tow_frame frame = {.kind = TOW_FRAME_REPLY, .id = request->id};
+    return tow_peer_try(request->line->peer, &frame, span);
+}
+
+void tow_callee_pump(tow_line *line)
+{
+    TOW_LIST_EACH (entry, &line->replies) {
+        tow_request *request = TOW_OWNER(entry, tow_request, queued);
+        const tow_span *span = &request->parcel.transfer.span;
+        tow_frame offer = {.kind = TOW_FRAME_REPLY_OFFER, .id = request->id, .size = span->size};
+        if (span->size <= TOW_PAYLOAD_MAX) {
+            if (!send_small(request, span))
+                return;
+            end_reply(request, true);
+        } else {
+            if (!tow_peer_try(line->peer, &offer, &(tow_span){0}))
+                return;
+            tow_list_remove(entry);
+            request->stage = TOW_REQUEST_OFFERED;
+            line->parcels++;
+        }
+    }
+}
+
+static void go_on(tow_op *op)
+{
+    (void)op;
+}
+
+tow_op *tow_request_reply(tow_request *request, tow_span *span)
+{
+    static const tow_op_kind kind = {.name = "reply", .stop = go_on, .dispose = tow_op_drop_peer};
+    tow_line *line = request->line;
+    tow_peer *peer = line->peer;
+    if (request->told || request->abandoned) {
+        tow_request_refuse(request, TOW_CANCELLED, "");
+        return &tow_op_done;
+    }
+    if (span->size <= TOW_PAYLOAD_MAX && tow_list_empty(&line->replies) &&
+        send_small(request, span)) {
+        conclude(request);
+        return &tow_op_done;
+    }
+    tow_op *reply = tow_op_begin(peer->engine, &kind, &(tow_op_settings){.timeout = TOW_NEVER});
+    if (!reply)
+        return NULL;
+    reply->party = &peer->party;
+    reply->message.peer = tow_peer_ref(peer);
+    reply->size = span->size;
+    request->reply = reply;
+    request->stage = TOW_REQUEST_REPLYING;
+    tow_parcel_init(&request->parcel, request->id, true, *span, on_reply_moved);
+    *span = tow_span_of(NULL, 0);
+    tow_list_append(&line->replies, &request->queued);
+    tow_callee_pump(line);
+    return reply;
+}
+
+/* The peer of a request that waits is no longer open. */
+static void leave_behind(tow_request *request)
+{
+    tow_exchange *exchange = request->line->exchange;
+    tow_peer *peer = request->line->peer;
+    if (!request->told || (peer->closed_here && !peer->keeps_messages)) {
+        conclude(request);
+    } else if (exchange->left_behind >= LEFT_BEHIND_MAX) {
+        tow_log(peer->engine, TOW_LOG_WARNING,
+                "dropped a call that %s told: 1 GiB of such calls from departed peers is waiting",
+                peer->party.name);
+        conclude(request);
+    } else {
+        exchange->left_behind += cost_of(request);
+        write_off(request);
+    }
+}
+
+static void on_request_moved(tow_parcel *parcel)
+{
+    tow_request *request = TOW_OWNER(parcel, tow_request, parcel);
+    tow_line *line = request->line;
+    bool open = line->peer->state == TOW_PEER_OPEN;
+    line->parcels--;
+    tow_line_say(line, TOW_FRAME_REQUEST_HAVE, request->id);
+    if (open || request->told)
+        tow_names_deliver(request);
+    else
+        conclude(request);
+}
+
+static tow_request *admit(tow_line *line, const tow_frame *frame, uint64_t size)
+{
+    tow_request *request = malloc(sizeof *request);
+    void *data = request ? tow_block_take(size) : NULL;
+    if (!data) {
+        free(request);
+        return NULL;
+    }
+    request->line = line;
+    request->stage = TOW_REQUEST_ARRIVING;
+    request->told = frame->channel;
+    request->abandoned = false;
+    request->owed = true;
+    request->id = frame->id;
+    request->name = frame->size;
+    request->tag = frame->tag;
+    request->size = size;
+    request->data = data;
+    request->take = request->reply = request->watch = NULL;
+    tow_peer_ref(line->peer);
+    tow_list_init(&request->queued);
+    tow_list_append(&line->requests, &request->member);
+    tow_index_add(&line->exchange->requests, &request->by_id, line, frame->id, 0);
+    tow_window_enter(&line->owed, size);
+    return request;
+}
+
+/* False if the peer had no right to send it. */
+static bool on_request(tow_line *line, const tow_frame *frame, const void *payload, size_t bytes)
+{
+    bool large = frame->kind == TOW_FRAME_REQUEST_OFFER;
+    uint64_t size = bytes;
+    if (large && bytes == sizeof size)
+        memcpy(&size, payload, sizeof size);
+    if (large != (size > TOW_PAYLOAD_MAX) || frame->id > TOW_CALL_ID_MAX || line->peer->heard_bye ||
+        !tow_window_admits(&line->owed, size, TOW_LANES_IN_WINDOW))
+        return false;
+    if (line->peer->closed_here)
+        return true;
+    bool served = tow_names_serve(line->exchange, frame->size);
+    tow_request *request = served ? admit(line, frame, size) : NULL;
+    if (!request) {
+        say_refusal(line, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
+    } else if (large) {
+        line->parcels++;
+        tow_parcel_init(&request->parcel, frame->id, false, tow_span_of(request->data, size),
+                        on_request_moved);
+        tow_parcel_claim(&request->parcel, line->peer, TOW_FRAME_REQUEST_CLAIM, frame->id);
+    } else {
+        if (size)
+            memcpy(request->data, payload, size);
+        tow_names_deliver(request);
+    }
+    return true;
+}
+
+static bool on_cancel(tow_request *request)
+{
+    tow_link *link = request->line->peer->link;
+    tow_transfer *transfer = &request->parcel.transfer;
+    if (request->stage == TOW_REQUEST_ARRIVING) {
+        if (transfer->started || !link->methods->drop(link, transfer))
+            return false;
+        request->line->parcels--;
+    }
+    if (request->stage <= TOW_REQUEST_WAITING)
+        tow_request_refuse(request, TOW_CANCELLED, "");
+    else
+        abandon(request);
+    return true;
+}
+
+/* False if the frame is out of turn. */
+static bool note(tow_request *request, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_link *link = request->line->peer->link;
+    tow_transfer *transfer = &request->parcel.transfer;
+    if (frame->kind == TOW_FRAME_CANCEL)
+        return on_cancel(request);
+    if (frame->kind == TOW_FRAME_REPLY_CLAIM && request->stage == TOW_REQUEST_OFFERED) {
+        request->stage = TOW_REQUEST_LEAVING;
+        tow_link_deliver(link, transfer, payload, size);
+        return true;
+    }
+    if (frame->kind != TOW_FRAME_REPLY_HAVE ||
+        (request->stage != TOW_REQUEST_OFFERED && request->stage != TOW_REQUEST_LEAVING))
+        return false;
+    if (request->stage == TOW_REQUEST_OFFERED || link->methods->drop(link, transfer)) {
+        end_reply(request, true);
+        return true;
+    }
+    /* Its place in the window is free now, since the caller counts on that. */
+    request->stage = TOW_REQUEST_DELIVERED;
+    write_off(request);
+    tow_list_append(&request->line->requests, &request->member);
+    return true;
+}
+
+TOW_HOT void tow_callee_on_frame(tow_line *line, const tow_frame *frame, const void *payload,
+                                 size_t size)
+{
+    tow_keyed *found = tow_index_find(&line->exchange->requests, line, frame->id);
+    bool in_turn;
+    if (frame->kind <= TOW_FRAME_REQUEST_OFFER)
+        in_turn = !found && on_request(line, frame, payload, size);
+    else if (found)
+        in_turn = note(TOW_OWNER(found, tow_request, by_id), frame, payload, size);
+    else
+        in_turn = frame->kind == TOW_FRAME_CANCEL; /* It crossed the answer. */
+    if (!in_turn)
+        tow_peer_lose(line->peer, "it made a call that it had no right to, or out of turn");
+}
+
+void tow_callee_on_change(tow_line *line)
+{
+    const tow_peer *peer = line->peer;
+    bool ending = peer->state >= TOW_PEER_ENDING, gone = peer->state == TOW_PEER_GONE;
+    TOW_LIST_EACH (entry, &line->requests) {
+        tow_request *request = TOW_OWNER(entry, tow_request, member);
+        tow_request_stage stage = request->stage;
+        if (stage == TOW_REQUEST_ARRIVING) {
+            if (gone)
+                conclude(request);
+        } else if (stage == TOW_REQUEST_WAITING) {
+            leave_behind(request);
+        } else if (stage == TOW_REQUEST_TAKEN) {
+            write_off(request);
+            if (!request->told)
+                abandon(request);
+        } else if (gone || (ending && stage <= TOW_REQUEST_OFFERED) ||
+                   (peer->heard_bye && stage == TOW_REQUEST_REPLYING)) {
+            end_reply(request, stage == TOW_REQUEST_DELIVERED);
+        }
+    }
+}

@@ -1,0 +1,430 @@
+/* Our calls, from their start to their answer.
+ *
+ * A call that has left holds a reference to its op, so that the op can end before the answer comes.
+ * Each event records what has happened and calls settle(), which draws the conclusions. */
+#include "call/state.h"
+
+typedef enum request_stage {
+    QUEUED,
+    OFFERED,
+    MOVING,
+    DELIVERED, /* The callee has it, and the link has yet to let go. */
+    SENT,
+} request_stage;
+
+/* The calls with one name and tag. It lasts while there are any. */
+typedef struct call_lane {
+    tow_keyed keyed;
+    tow_list waiting; /* In its line's list, unless the queue is empty. */
+    tow_list queue;
+    tow_window asked;
+    tow_line *line;
+    uint64_t name_key, tag;
+    bool blocked; /* By a large request. */
+    char name[];
+} call_lane;
+
+typedef struct arrival {
+    tow_parcel parcel;
+    struct call_op *call;
+} arrival;
+
+typedef struct call_op {
+    tow_op op;
+    tow_parcel parcel;
+    tow_list link; /* In its lane's queue, or its line's calls. */
+    tow_keyed by_id;
+    call_lane *lane;
+    arrival *arriving; /* A large reply. */
+    request_stage stage;
+    tow_status answer; /* TOW_PENDING until it is whole. `op.data` is the reply, or why not. */
+    bool told;
+} call_op;
+
+_Static_assert(sizeof(call_op) <= TOW_OP_SIZE, "a call fits an op");
+
+static call_lane *lane_for(tow_line *line, const char *name, uint64_t name_key, uint64_t tag)
+{
+    tow_index *lanes = &line->exchange->lanes;
+    uint64_t key = name_key + (tag * UINT64_C(0x9e3779b97f4a7c15));
+    call_lane *lane = (call_lane *)tow_index_find(lanes, line, key);
+    for (; lane; lane = (call_lane *)tow_index_find(lanes, line, ++key))
+        if (lane->name_key == name_key && lane->tag == tag)
+            return lane;
+    size_t size = strlen(name) + 1;
+    lane = malloc(sizeof *lane + size);
+    if (!lane)
+        return NULL;
+    tow_index_add(lanes, &lane->keyed, line, key, 0);
+    tow_list_init(&lane->waiting);
+    tow_list_init(&lane->queue);
+    lane->asked = (tow_window){0};
+    lane->line = line;
+    lane->name_key = name_key;
+    lane->tag = tag;
+    lane->blocked = false;
+    memcpy(lane->name, name, size);
+    return lane;
+}
+
+static void tidy(call_lane *lane)
+{
+    if (!tow_list_empty(&lane->queue))
+        return;
+    tow_list_remove(&lane->waiting);
+    if (lane->asked.calls)
+        return;
+    tow_index_remove(&lane->line->exchange->lanes, &lane->keyed);
+    free(lane);
+}
+
+static void report(call_op *call)
+{
+    tow_op *op = &call->op;
+    const char *peer = op->party->name, *name = call->lane->name;
+    if (call->answer == TOW_OK) {
+        op->has_message = true;
+        tow_op_finish(op, TOW_OK);
+    } else if (call->answer == TOW_NOT_FOUND) {
+        tow_op_fail(op, TOW_NOT_FOUND,
+                    "the peer %s does not serve '%s'. Check the name, and have that node serve it "
+                    "before it is called",
+                    peer, name);
+    } else if (call->answer == TOW_NO_MEMORY) {
+        tow_op_fail(op, TOW_NO_MEMORY,
+                    "the call of '%s' with %s failed, since there was no memory for its %s. Free "
+                    "some, or send less at a time",
+                    name, peer, op->message.size ? "reply here" : "request there");
+    } else {
+        tow_op_fail(op, TOW_REMOTE_ERROR, "the handler of '%s' at %s failed: %s", name, peer,
+                    op->data ? (const char *)op->data : "its reason was lost");
+    }
+}
+
+/* Whether the answer can no longer come, or is no longer waited for. */
+static bool cut_off(const call_op *call, const tow_peer *peer)
+{
+    return peer->closed_here || peer->state >= TOW_PEER_ENDING ||
+           (peer->heard_bye && !call->arriving);
+}
+
+static void end_if_due(call_op *call, tow_line *line)
+{
+    tow_op *op = &call->op;
+    bool answered = call->answer != TOW_PENDING;
+    if (answered) {
+        report(call);
+    } else if (call->told && call->stage == SENT) {
+        tow_op_finish(op, TOW_OK);
+    } else if (op->stopping) {
+        tow_line_say(line, TOW_FRAME_CANCEL, call->by_id.key);
+        tow_op_stopped(op);
+    } else if (cut_off(call, line->peer)) {
+        if (call->stage == OFFERED)
+            tow_line_say(line, TOW_FRAME_CANCEL, call->by_id.key);
+        tow_peer_fail(line->peer, op);
+    }
+}
+
+static void retire(call_op *call)
+{
+    call_lane *lane = call->lane;
+    tow_window_leave(&lane->asked, call->op.size);
+    tow_window_leave(&lane->line->asked, call->op.size);
+    tow_index_remove(&lane->line->exchange->calls, &call->by_id);
+    tow_list_remove(&call->link);
+    tidy(lane);
+    tow_op_unref(&call->op);
+}
+
+static void settle(call_op *call)
+{
+    if (call->stage == MOVING || call->stage == DELIVERED)
+        return;
+    if (tow_op_pending(&call->op))
+        end_if_due(call, call->lane->line);
+    if (call->answer != TOW_PENDING)
+        retire(call);
+}
+
+static void on_request_moved(tow_parcel *parcel)
+{
+    call_op *call = TOW_OWNER(parcel, call_op, parcel);
+    tow_line *line = call->lane->line;
+    line->parcels--;
+    call->stage = SENT;
+    settle(call);
+    tow_caller_pump(line);
+}
+
+/* False if the link has no room. */
+static bool dispatch(call_op *call)
+{
+    call_lane *lane = call->lane;
+    tow_line *line = lane->line;
+    const tow_span *span = &call->parcel.transfer.span;
+    uint64_t size = call->op.size, id = line->last_id + 1;
+    bool large = size > TOW_PAYLOAD_MAX;
+    tow_frame frame = {large ? TOW_FRAME_REQUEST_OFFER : TOW_FRAME_REQUEST, call->told, id,
+                       lane->tag, lane->name_key};
+    tow_span offer = tow_span_of(&size, sizeof size);
+    if (!tow_peer_try(line->peer, &frame, large ? &offer : span))
+        return false;
+    line->last_id = id;
+    if (large)
+        tow_parcel_init(&call->parcel, id, false, *span, on_request_moved);
+    lane->blocked = large;
+    call->stage = large ? OFFERED : SENT;
+    call->op.references++;
+    tow_window_enter(&lane->asked, size);
+    tow_window_enter(&line->asked, size);
+    tow_list_move(&line->calls, &call->link);
+    tow_index_add(&line->exchange->calls, &call->by_id, line, id, 0);
+    if (call->told && !large)
+        tow_op_finish(&call->op, TOW_OK);
+    return true;
+}
+
+/* False if the link has no room. */
+static bool pump_lane(call_lane *lane)
+{
+    while (!tow_list_empty(&lane->queue)) {
+        call_op *call = TOW_OWNER(lane->queue.next, call_op, link);
+        if (lane->blocked || !tow_window_admits(&lane->asked, call->op.size, 1) ||
+            !tow_window_admits(&lane->line->asked, call->op.size, TOW_LANES_IN_WINDOW))
+            return true;
+        if (!dispatch(call))
+            return false;
+    }
+    tow_list_remove(&lane->waiting);
+    return true;
+}
+
+/* A lane that has had a turn goes to the back, so that none can keep the others waiting. */
+void tow_caller_pump(tow_line *line)
+{
+    if (tow_list_empty(&line->waiting) || tow_peer_state_of(line->peer) != TOW_PEER_OPEN)
+        return;
+    const tow_list *last = line->waiting.prev;
+    TOW_LIST_EACH (entry, &line->waiting) {
+        uint64_t before = line->last_id;
+        bool room = pump_lane(TOW_OWNER(entry, call_lane, waiting));
+        if (line->last_id != before && !tow_list_empty(entry))
+            tow_list_move(&line->waiting, entry);
+        if (!room || entry == last)
+            return;
+    }
+}
+
+static void on_reply_moved(tow_parcel *parcel)
+{
+    call_op *call = ((arrival *)parcel)->call;
+    tow_line *line = call->lane->line;
+    free(call->arriving);
+    call->arriving = NULL;
+    call->answer = TOW_OK;
+    line->parcels--;
+    tow_line_say(line, TOW_FRAME_REPLY_HAVE, call->by_id.key);
+    settle(call);
+    tow_caller_pump(line);
+}
+
+static void on_reply_offer(call_op *call, tow_line *line, uint64_t size)
+{
+    tow_op *op = &call->op;
+    uint64_t id = call->by_id.key;
+    op->message.size = size;
+    op->data = tow_op_pending(op) ? tow_block_take(size) : NULL;
+    call->arriving = op->data ? malloc(sizeof *call->arriving) : NULL;
+    if (!call->arriving) {
+        call->answer = TOW_NO_MEMORY;
+        tow_line_say(line, TOW_FRAME_REPLY_HAVE, id);
+        return;
+    }
+    call->arriving->call = call;
+    line->parcels++;
+    tow_parcel_init(&call->arriving->parcel, id, true, tow_span_of(op->data, size), on_reply_moved);
+    tow_parcel_claim(&call->arriving->parcel, line->peer, TOW_FRAME_REPLY_CLAIM, id);
+}
+
+static void on_reply(call_op *call, const void *payload, size_t size)
+{
+    tow_op *op = &call->op;
+    op->message.size = size;
+    op->data = tow_op_pending(op) ? tow_block_take(size) : NULL;
+    call->answer = op->data ? TOW_OK : TOW_NO_MEMORY;
+    if (op->data && size)
+        memcpy(op->data, payload, size);
+}
+
+static void on_refusal(call_op *call, uint64_t status, const void *why, size_t size)
+{
+    bool known = status == TOW_NOT_FOUND || status == TOW_NO_MEMORY;
+    call->answer = known ? (tow_status)status : TOW_REMOTE_ERROR;
+    if (size)
+        call->op.data = strndup(why, TOW_MIN(size, TOW_REFUSAL_MAX));
+    if (call->stage == OFFERED) {
+        call->stage = SENT;
+        call->lane->blocked = false;
+    } else if (call->told) {
+        call->answer = TOW_OK; /* It was delivered, which is all that a tell waits for. */
+    }
+}
+
+/* False if the frame is out of turn. */
+static bool note(call_op *call, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_line *line = call->lane->line;
+    tow_link *link = line->peer->link;
+    bool unanswered = call->answer == TOW_PENDING && !call->arriving;
+    bool may_reply = unanswered && call->stage >= DELIVERED;
+    if (frame->kind == TOW_FRAME_REPLY && may_reply) {
+        on_reply(call, payload, size);
+    } else if (frame->kind == TOW_FRAME_REPLY_OFFER && may_reply && frame->size > TOW_PAYLOAD_MAX) {
+        on_reply_offer(call, line, frame->size);
+    } else if (frame->kind == TOW_FRAME_REFUSAL && unanswered && call->stage != MOVING) {
+        on_refusal(call, frame->tag, payload, size);
+    } else if (frame->kind == TOW_FRAME_REQUEST_CLAIM && call->stage == OFFERED) {
+        if (!tow_op_pending(&call->op))
+            return true;
+        call->stage = MOVING;
+        line->parcels++;
+        tow_link_deliver(link, &call->parcel.transfer, payload, size);
+    } else if (frame->kind == TOW_FRAME_REQUEST_HAVE && call->stage == MOVING) {
+        bool dropped = link->methods->drop(link, &call->parcel.transfer);
+        call->lane->blocked = false;
+        call->stage = dropped ? SENT : DELIVERED;
+        line->parcels -= dropped;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+TOW_HOT void tow_caller_on_frame(tow_line *line, const tow_frame *frame, const void *payload,
+                                 size_t size)
+{
+    tow_keyed *found = tow_index_find(&line->exchange->calls, line, frame->id);
+    call_op *call = found ? TOW_OWNER(found, call_op, by_id) : NULL;
+    if (!call || !note(call, frame, payload, size)) {
+        tow_peer_lose(line->peer, "it answered a call out of turn");
+        return;
+    }
+    settle(call);
+    tow_caller_pump(line);
+}
+
+static void fail_queued(call_lane *lane)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&lane->queue));)
+        tow_peer_fail(lane->line->peer, &TOW_OWNER(entry, call_op, link)->op);
+    tidy(lane);
+}
+
+void tow_caller_on_change(tow_line *line)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&line->waiting));)
+        fail_queued(TOW_OWNER(entry, call_lane, waiting));
+    TOW_LIST_EACH (entry, &line->calls) {
+        call_op *call = TOW_OWNER(entry, call_op, link);
+        if (line->peer->state != TOW_PEER_GONE) {
+            settle(call);
+            continue;
+        }
+        free(call->arriving);
+        if (tow_op_pending(&call->op) && call->answer != TOW_PENDING)
+            report(call);
+        else if (tow_op_pending(&call->op))
+            tow_peer_fail(line->peer, &call->op);
+        retire(call);
+    }
+}
+
+static void stop(tow_op *op)
+{
+    call_op *call = (call_op *)op;
+    tow_line *line = call->lane->line;
+    if (call->stage != QUEUED) {
+        settle(call);
+        return;
+    }
+    tow_list_remove(&call->link);
+    tidy(call->lane);
+    tow_op_stopped(op);
+    tow_caller_pump(line);
+}
+
+static void dispose(tow_op *op)
+{
+    tow_span_free(&((call_op *)op)->parcel.transfer.span);
+    if (op->data)
+        tow_block_give(op->data, op->message.size);
+    tow_op_drop_peer(op);
+}
+
+/* Takes the span over, unless memory runs out. */
+static tow_op *begin(call_lane *lane, tow_span *span, bool told, const tow_op_settings *settings)
+{
+    static const tow_op_kind kinds[] = {{.name = "call", .stop = stop, .dispose = dispose},
+                                        {.name = "tell", .stop = stop, .dispose = dispose}};
+    tow_line *line = lane->line;
+    tow_peer *peer = line->peer;
+    call_op *call = (call_op *)tow_op_begin(peer->engine, &kinds[told], settings);
+    if (!call) {
+        tidy(lane);
+        return NULL;
+    }
+    call->op.party = &peer->party;
+    call->op.message = (tow_message){tow_peer_ref(peer), lane->tag, 0};
+    call->op.size = span->size;
+    call->parcel.transfer.span = *span;
+    *span = tow_span_of(NULL, 0);
+    call->lane = lane;
+    call->arriving = NULL;
+    call->stage = QUEUED;
+    call->answer = TOW_PENDING;
+    call->told = told;
+    bool first = tow_list_empty(&lane->queue);
+    tow_list_append(&lane->queue, &call->link);
+    if (tow_peer_state_of(peer) != TOW_PEER_OPEN) {
+        fail_queued(lane);
+    } else if (first) {
+        tow_list_append(&line->waiting, &lane->waiting);
+        pump_lane(lane);
+    }
+    return &call->op;
+}
+
+static tow_status start(tow_peer *peer, const char *name, uint64_t tag, const tow_buffer *parts,
+                        size_t count, bool told, const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    tow_span span;
+    uint64_t key;
+    tow_status status = tow_name_key(name, &key);
+    if (status == TOW_OK)
+        status = tow_span_init(&span, parts, count);
+    if (status != TOW_OK)
+        return status;
+    status = tow_op_enter(peer->engine, options, &settings);
+    if (status == TOW_OK) {
+        tow_line *line = tow_line_of(peer);
+        call_lane *lane = line ? lane_for(line, name, key, tag) : NULL;
+        status = tow_op_leave(peer->engine, lane ? begin(lane, &span, told, &settings) : NULL, op);
+    }
+    tow_span_free(&span);
+    return status;
+}
+
+TOW_HOT tow_status tow_peer_call(tow_peer *peer, const char *name, uint64_t tag,
+                                 const tow_buffer *parts, size_t count,
+                                 const tow_op_options *options, tow_op **op)
+{
+    return start(peer, name, tag, parts, count, false, options, op);
+}
+
+tow_status tow_peer_tell(tow_peer *peer, const char *name, uint64_t tag, const tow_buffer *parts,
+                         size_t count, const tow_op_options *options, tow_op **op)
+{
+    return start(peer, name, tag, parts, count, true, options, op);
+}

@@ -1,0 +1,116 @@
+/* Joins calls to peers. */
+#include "call/state.h"
+
+static void each_index(tow_exchange *exchange, void (*apply)(tow_index *))
+{
+    apply(&exchange->names);
+    apply(&exchange->lanes);
+    apply(&exchange->calls);
+    apply(&exchange->requests);
+}
+
+tow_exchange *tow_exchange_of(tow_roster *roster)
+{
+    tow_exchange *exchange = roster->desk_states[TOW_CALL_DESK];
+    if (exchange || !(exchange = calloc(1, sizeof *exchange)))
+        return exchange;
+    exchange->roster = roster;
+    tow_list_init(&exchange->served);
+    each_index(exchange, tow_index_init);
+    return roster->desk_states[TOW_CALL_DESK] = exchange;
+}
+
+tow_line *tow_line_of(tow_peer *peer)
+{
+    tow_line *line = peer->desk_states[TOW_CALL_DESK];
+    if (line)
+        return line;
+    tow_exchange *exchange = tow_exchange_of(peer->roster);
+    if (!exchange || !(line = calloc(1, sizeof *line)))
+        return NULL;
+    line->peer = peer;
+    line->exchange = exchange;
+    tow_list *lists[] = {&line->calls, &line->waiting, &line->requests, &line->replies};
+    for (size_t i = 0; i < TOW_COUNT(lists); i++)
+        tow_list_init(lists[i]);
+    return peer->desk_states[TOW_CALL_DESK] = line;
+}
+
+/* FNV-1a. */
+tow_status tow_name_key(const char *name, uint64_t *key)
+{
+    size_t size = name ? strnlen(name, TOW_CALL_NAME_MAX + 1) : 0;
+    if (!size || size > TOW_CALL_NAME_MAX)
+        return tow_fail(TOW_INVALID, "a call's name has from 1 to %d bytes", TOW_CALL_NAME_MAX);
+    *key = UINT64_C(0xcbf29ce484222325);
+    for (size_t i = 0; i < size; i++)
+        *key = (*key ^ (uint8_t)name[i]) * UINT64_C(0x100000001b3);
+    return TOW_OK;
+}
+
+static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_line *line = tow_line_of(peer);
+    if (!line)
+        tow_peer_lose(peer, "memory ran out on this side");
+    else if (frame->kind < TOW_FRAME_REQUEST_CLAIM)
+        tow_callee_on_frame(line, frame, payload, size);
+    else
+        tow_caller_on_frame(line, frame, payload, size);
+}
+
+static void on_room(tow_peer *peer)
+{
+    tow_callee_pump(peer->desk_states[TOW_CALL_DESK]);
+    tow_caller_pump(peer->desk_states[TOW_CALL_DESK]);
+}
+
+static void on_moved(tow_peer *peer, tow_transfer *transfer)
+{
+    (void)peer;
+    tow_parcel *parcel = TOW_OWNER(transfer, tow_parcel, transfer);
+    parcel->moved(parcel);
+}
+
+static void on_change(tow_peer *peer)
+{
+    tow_callee_on_change(peer->desk_states[TOW_CALL_DESK]);
+    tow_caller_on_change(peer->desk_states[TOW_CALL_DESK]);
+}
+
+static bool drained(const tow_peer *peer)
+{
+    const tow_line *line = peer->desk_states[TOW_CALL_DESK];
+    return tow_list_empty(&line->replies);
+}
+
+static bool quiet(const tow_peer *peer)
+{
+    const tow_line *line = peer->desk_states[TOW_CALL_DESK];
+    return !line->parcels;
+}
+
+static void on_close(tow_roster *roster, bool abort)
+{
+    (void)abort;
+    tow_names_close(roster->desk_states[TOW_CALL_DESK]);
+}
+
+static void free_exchange(tow_roster *roster)
+{
+    each_index(roster->desk_states[TOW_CALL_DESK], tow_index_free);
+    free(roster->desk_states[TOW_CALL_DESK]);
+}
+
+const tow_desk *tow_call_desk(void)
+{
+    static const tow_desk desk = {.frame = on_frame,
+                                  .room = on_room,
+                                  .moved = on_moved,
+                                  .changed = on_change,
+                                  .drained = drained,
+                                  .quiet = quiet,
+                                  .close = on_close,
+                                  .free = free_exchange};
+    return &desk;
+}

@@ -1,0 +1,226 @@
+/* The names that a node serves, and the takes through which its program gets and answers calls. */
+#include "call/state.h"
+
+/* At most one of its two lists has entries. */
+typedef struct served_name {
+    tow_keyed keyed;
+    tow_list link, takes, requests;
+} served_name;
+
+typedef struct take_op {
+    tow_op op;
+    tow_list link;
+    tow_request *request;
+} take_op;
+
+typedef struct watch_op {
+    tow_op op;
+    tow_request *request;
+} watch_op;
+
+static served_name *find(const tow_exchange *exchange, uint64_t key)
+{
+    return exchange ? (served_name *)tow_index_find(&exchange->names, NULL, key) : NULL;
+}
+
+bool tow_names_serve(const tow_exchange *exchange, uint64_t key)
+{
+    return find(exchange, key);
+}
+
+static tow_status add(tow_roster *roster, const char *name, uint64_t key)
+{
+    if (roster->closed)
+        return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    tow_exchange *exchange = tow_exchange_of(roster);
+    if (find(exchange, key))
+        return tow_fail(TOW_INVALID, "this node serves '%s' already: stop that first", name);
+    served_name *served = exchange ? malloc(sizeof *served) : NULL;
+    if (!served)
+        return tow_fail_memory();
+    tow_list_init(&served->takes);
+    tow_list_init(&served->requests);
+    tow_list_append(&exchange->served, &served->link);
+    tow_index_add(&exchange->names, &served->keyed, NULL, key, 0);
+    return TOW_OK;
+}
+
+tow_status tow_names_add(tow_roster *roster, const char *name)
+{
+    uint64_t key;
+    tow_status status = tow_name_key(name, &key);
+    if (status == TOW_OK)
+        status = tow_engine_enter(roster->engine);
+    if (status != TOW_OK)
+        return status;
+    status = add(roster, name, key);
+    tow_engine_unlock(roster->engine);
+    return status;
+}
+
+static void fail_take(tow_op *op, const tow_roster *roster)
+{
+    tow_op_fail(op, TOW_CLOSED,
+                roster->closed ? TOW_NODE_CLOSED_TEXT : "this node does not serve that name");
+}
+
+static void withdraw(tow_exchange *exchange, served_name *served)
+{
+    tow_list_remove(&served->link);
+    tow_index_remove(&exchange->names, &served->keyed);
+    for (tow_list *entry; (entry = tow_list_pop(&served->takes));)
+        fail_take(&TOW_OWNER(entry, take_op, link)->op, exchange->roster);
+    for (tow_list *entry; (entry = tow_list_pop(&served->requests));)
+        tow_request_refuse(TOW_OWNER(entry, tow_request, queued), TOW_NOT_FOUND, "");
+    free(served);
+}
+
+void tow_names_remove(tow_roster *roster, const char *name)
+{
+    uint64_t key;
+    if (tow_name_key(name, &key) != TOW_OK || tow_engine_enter(roster->engine) != TOW_OK)
+        return;
+    tow_exchange *exchange = roster->desk_states[TOW_CALL_DESK];
+    served_name *served = find(exchange, key);
+    if (served)
+        withdraw(exchange, served);
+    tow_engine_unlock(roster->engine);
+}
+
+void tow_names_close(tow_exchange *exchange)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&exchange->served));)
+        withdraw(exchange, TOW_OWNER(entry, served_name, link));
+}
+
+static void hand_over(tow_request *request, take_op *take)
+{
+    tow_op *op = &take->op;
+    tow_request_unqueue(request);
+    request->stage = TOW_REQUEST_TAKEN;
+    request->take = op;
+    take->request = request;
+    op->message = (tow_message){request->line->peer, request->tag, request->size};
+    op->has_message = true;
+    op->data = request->data;
+    request->data = NULL;
+    tow_op_finish(op, TOW_OK);
+}
+
+void tow_names_deliver(tow_request *request)
+{
+    served_name *served = find(request->line->exchange, request->name);
+    tow_list *take = served ? tow_list_pop(&served->takes) : NULL;
+    if (take) {
+        hand_over(request, TOW_OWNER(take, take_op, link));
+    } else if (served) {
+        request->stage = TOW_REQUEST_WAITING;
+        tow_list_append(&served->requests, &request->queued);
+    } else {
+        tow_request_refuse(request, TOW_NOT_FOUND, "");
+    }
+}
+
+static void stop_take(tow_op *op)
+{
+    tow_list_remove(&((take_op *)op)->link);
+    tow_op_stopped(op);
+}
+
+static void dispose_take(tow_op *op)
+{
+    tow_request *request = ((take_op *)op)->request;
+    if (!request)
+        return;
+    tow_block_give(op->data, op->message.size);
+    tow_request_let_go(request);
+}
+
+static const tow_op_kind take_kind = {.name = "take", .stop = stop_take, .dispose = dispose_take};
+
+TOW_HOT tow_status tow_names_take(tow_roster *roster, const char *name,
+                                  const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    uint64_t key;
+    tow_status status = tow_name_key(name, &key);
+    if (status == TOW_OK)
+        status = tow_op_enter(roster->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    take_op *take = (take_op *)tow_op_begin(roster->engine, &take_kind, &settings);
+    if (!take)
+        return tow_op_leave(roster->engine, NULL, op);
+    served_name *served = find(roster->desk_states[TOW_CALL_DESK], key);
+    take->request = NULL;
+    if (!served)
+        fail_take(&take->op, roster);
+    else if (tow_list_empty(&served->requests))
+        tow_list_append(&served->takes, &take->link);
+    else
+        hand_over(TOW_OWNER(served->requests.next, tow_request, queued), take);
+    return tow_op_leave(roster->engine, &take->op, op);
+}
+
+/* Takes the lock, unless it fails. */
+static tow_status enter_call(tow_op *call, tow_request **request)
+{
+    if (call->kind != &take_kind || tow_op_status(call) != TOW_OK)
+        return tow_fail(TOW_INVALID, "this op is no call: pass a take that has succeeded");
+    tow_status status = tow_engine_enter(call->engine);
+    *request = ((take_op *)call)->request;
+    if (status != TOW_OK || (*request)->stage == TOW_REQUEST_TAKEN)
+        return status;
+    tow_engine_unlock(call->engine);
+    return tow_fail(TOW_INVALID, "this call has been answered already");
+}
+
+TOW_HOT tow_status tow_call_reply(tow_op *call, const tow_buffer *parts, size_t count, tow_op **op)
+{
+    tow_request *request;
+    tow_span span;
+    tow_status status = tow_span_init(&span, parts, count);
+    if (status != TOW_OK)
+        return status;
+    status = enter_call(call, &request);
+    if (status == TOW_OK)
+        status = tow_op_leave(call->engine, tow_request_reply(request, &span), op);
+    tow_span_free(&span);
+    return status;
+}
+
+tow_status tow_call_refuse(tow_op *call, const char *why)
+{
+    tow_request *request;
+    tow_status status = enter_call(call, &request);
+    if (status != TOW_OK)
+        return status;
+    tow_request_refuse(request, TOW_REMOTE_ERROR, why && *why ? why : "it gave no reason");
+    tow_engine_unlock(call->engine);
+    return TOW_OK;
+}
+
+static void stop_watch(tow_op *op)
+{
+    ((watch_op *)op)->request->watch = NULL;
+    tow_op_stopped(op);
+}
+
+tow_status tow_call_abandoned(tow_op *call, tow_op **op)
+{
+    static const tow_op_kind kind = {.name = "watch", .stop = stop_watch};
+    tow_request *request;
+    tow_status status = enter_call(call, &request);
+    if (status != TOW_OK)
+        return status;
+    if (request->abandoned)
+        return tow_op_leave(call->engine, &tow_op_done, op);
+    if (request->watch) {
+        tow_engine_unlock(call->engine);
+        return tow_fail(TOW_INVALID, "this call is watched already: use that op");
+    }
+    request->watch = tow_op_begin(call->engine, &kind, &(tow_op_settings){.timeout = TOW_NEVER});
+    if (request->watch)
+        ((watch_op *)request->watch)->request = request;
+    return tow_op_leave(call->engine, request->watch, op);
+}

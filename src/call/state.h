@@ -1,0 +1,177 @@
+/* What the files of this folder share.
+ *
+ * A small request is one REQUEST frame, and a small reply one REPLY. A large one of either is
+ *
+ *     OFFER ->     <- CLAIM     (the link moves the bytes)     <- HAVE
+ *
+ * and is claimed as it arrives, into memory of towline's. No later call of its lane leaves before
+ * the HAVE, so the callee keeps order by doing nothing.
+ *
+ * Every request is answered exactly once, by a reply or a REFUSAL, even if it was cancelled or
+ * wants no reply. The caller keeps its record until then, though the op may have ended: that is
+ * what drops a late reply, and what frees the call's place in the windows. The callee frees its own
+ * count no later than the caller does, so a caller that overruns it is at fault.
+ *
+ * A caller may cancel an offer until it has read the CLAIM, which it then ignores. */
+#ifndef TOW_CALL_STATE_H
+#define TOW_CALL_STATE_H
+
+#include "call/call.h"
+#include "core/index.h"
+
+#include <towline/call.h>
+
+/* `id` is always the call's, which the caller chooses. */
+enum {
+    /* To the callee. */
+    TOW_FRAME_REQUEST = TOW_CALL_FRAMES, /* channel: 1 if told; tag; size: the name's key; bytes */
+    TOW_FRAME_REQUEST_OFFER,             /* The same, with the size in place of the bytes. */
+    TOW_FRAME_CANCEL,
+    TOW_FRAME_REPLY_CLAIM, /* A ticket. */
+    TOW_FRAME_REPLY_HAVE,  /* Also without a claim, for a reply that is not wanted. */
+    /* To the caller. */
+    TOW_FRAME_REQUEST_CLAIM,
+    TOW_FRAME_REQUEST_HAVE,
+    TOW_FRAME_REPLY,       /* The bytes. */
+    TOW_FRAME_REPLY_OFFER, /* size */
+    TOW_FRAME_REFUSAL,     /* tag: a status; a text */
+};
+
+enum { TOW_LANES_IN_WINDOW = 4, TOW_REFUSAL_MAX = 400 };
+
+#define TOW_CALL_ID_MAX (UINT64_MAX >> 9)
+
+/* Unanswered calls, and the bytes of their requests. */
+typedef struct tow_window {
+    uint64_t calls, small, large;
+} tow_window;
+
+static inline bool tow_window_admits(const tow_window *window, uint64_t size, uint64_t lanes)
+{
+    return window->calls < lanes * TOW_CALLS_IN_FLIGHT &&
+           (size <= TOW_PAYLOAD_MAX ? window->small < lanes * TOW_SMALL_CALL_BYTES
+                                    : window->large < lanes * TOW_LARGE_CALL_BYTES);
+}
+
+static inline void tow_window_enter(tow_window *window, uint64_t size)
+{
+    window->calls++;
+    *(size <= TOW_PAYLOAD_MAX ? &window->small : &window->large) += size;
+}
+
+static inline void tow_window_leave(tow_window *window, uint64_t size)
+{
+    window->calls--;
+    *(size <= TOW_PAYLOAD_MAX ? &window->small : &window->large) -= size;
+}
+
+/* The bytes of a large request or reply, on their way in or out. */
+typedef struct tow_parcel {
+    tow_transfer transfer;
+    void (*moved)(struct tow_parcel *parcel);
+} tow_parcel;
+
+/* A node's state. */
+typedef struct tow_exchange {
+    tow_roster *roster;
+    tow_list served;
+    tow_index names;      /* By key. */
+    tow_index lanes;      /* By line, and name and tag. */
+    tow_index calls;      /* By line and id. */
+    tow_index requests;   /* By line and id. */
+    uint64_t left_behind; /* The cost of told requests whose peers have gone. */
+} tow_exchange;
+
+/* A peer's state. */
+typedef struct tow_line {
+    tow_peer *peer;
+    tow_exchange *exchange;
+    size_t parcels; /* That the link has, or that we offered as replies. */
+
+    tow_list calls;   /* Ours that have left, until they are answered. */
+    tow_list waiting; /* Lanes with calls that have not. */
+    tow_window asked;
+    uint64_t last_id;
+
+    tow_list requests; /* Theirs, until the answer has gone. */
+    tow_list replies;  /* Those whose replies wait for room. */
+    tow_window owed;
+} tow_line;
+
+typedef enum tow_request_stage {
+    TOW_REQUEST_ARRIVING,
+    TOW_REQUEST_WAITING, /* For a take. */
+    TOW_REQUEST_TAKEN,
+    TOW_REQUEST_REPLYING, /* The reply waits for room. */
+    TOW_REQUEST_OFFERED,
+    TOW_REQUEST_LEAVING,   /* The reply moves. */
+    TOW_REQUEST_DELIVERED, /* The caller has it, and the link has yet to let go. */
+    TOW_REQUEST_OVER,
+} tow_request_stage;
+
+/* A peer's call. It holds a reference to the peer, and lasts until it is over and no take has it.
+ */
+typedef struct tow_request {
+    tow_line *line;
+    tow_request_stage stage;
+    bool told, abandoned;
+    bool owed; /* It is in the line's index and window. */
+    uint64_t id, name, tag, size;
+    void *data; /* Until it is taken. */
+    tow_list member;
+    tow_list queued; /* For a take, or for room. */
+    tow_keyed by_id;
+    tow_op *take, *reply, *watch;
+    tow_parcel parcel; /* Its own bytes, and later those of its reply. */
+} tow_request;
+
+/* desk.c; the first two give NULL if memory ran out. */
+tow_exchange *tow_exchange_of(tow_roster *roster);
+tow_line *tow_line_of(tow_peer *peer);
+
+/* Names travel as 64-bit hashes. Fails with TOW_INVALID. */
+tow_status tow_name_key(const char *name, uint64_t *key);
+
+/* parcel.c */
+
+/* Memory for a request or a reply, or NULL. */
+void *tow_block_take(uint64_t size);
+void tow_block_give(void *block, uint64_t size);
+
+void tow_parcel_init(tow_parcel *parcel, uint64_t call, bool is_reply, tow_span span,
+                     void (*moved)(tow_parcel *));
+
+/* Has the link expect it, and sends a claim of that `kind`. */
+void tow_parcel_claim(tow_parcel *parcel, tow_peer *peer, uint32_t kind, uint64_t call);
+
+static inline void tow_line_say(tow_line *line, uint32_t kind, uint64_t id)
+{
+    tow_peer_signal(line->peer, &(tow_frame){.kind = kind, .id = id}, NULL, 0);
+}
+
+/* caller.c */
+void tow_caller_pump(tow_line *line);
+void tow_caller_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
+void tow_caller_on_change(tow_line *line);
+
+/* callee.c */
+void tow_callee_pump(tow_line *line);
+void tow_callee_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
+void tow_callee_on_change(tow_line *line);
+void tow_request_unqueue(tow_request *request);
+void tow_request_refuse(tow_request *request, tow_status status, const char *why);
+
+/* Gives an op that has the span, or NULL. */
+tow_op *tow_request_reply(tow_request *request, tow_span *span);
+
+/* Its take is being freed. */
+void tow_request_let_go(tow_request *request);
+
+/* names.c */
+bool tow_names_serve(const tow_exchange *exchange, uint64_t key);
+
+/* Hands a whole request to a take, has it wait for one, or refuses it. */
+void tow_names_deliver(tow_request *request);
+void tow_names_close(tow_exchange *exchange);
+
+#endif
