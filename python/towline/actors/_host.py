@@ -1,0 +1,237 @@
+"""The actors of one process, behind one listener."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Callable, Coroutine
+from types import CoroutineType
+from typing import Any
+
+from towline._calls import LoopServer, Take
+from towline._core import Cancelled, Error, Message, Node, _refuse, _reply
+from towline._objects import decode, encode
+from towline.actors import _cycles, _wire
+from towline.actors._copies import Loans, lenders
+from towline.actors._line import line_to
+from towline.actors._ref import Call, Method
+from towline.actors._slot import CONCURRENT, Slot, Visit, current, missing
+from towline.actors._streams import Stream
+from towline.actors._wire import CALL, CLOSE, OPEN, STOP, TELL
+
+_AWAITED = {CoroutineType, Call}
+
+
+class Host:
+    """Without a `pool`, it is the pool's owner. Calls to `expected` actors wait for them."""
+
+    def __init__(self, address: str, pool: str | None, token: bytes, expected: list[str]) -> None:
+        self.node = Node(token=token)
+        self.address = self.node.listen(address).address
+        self.pool, self.token = pool or self.address, token
+        self.slots = {name: Slot(self, name) for name in expected}
+        self.loans = Loans(self.node, self.address, self.pool)
+        lenders.append(self.loans)
+        self.dismissed = asyncio.Event()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.install(_wire.HOST, _Services(self))
+        self.install(_wire.LOANS, self.loans)
+        self.server = LoopServer(self.node, _wire.SERVICE, self._handle)
+
+    def install(self, name: str, services: object) -> None:
+        """Adds an actor of towline's own, all of whose methods are concurrent."""
+        slot = self.slots[name] = Slot(self, name)
+        slot.actor, slot.ready, slot.holder, slot.takes_turns = services, True, None, False
+
+    def ask_keeper(self, method: str) -> Method:
+        return Method(line_to(self.pool, self.pool, self.token), _wire.KEEPER, method)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def watch(self, slot: Slot) -> None:
+        if not slot.watched:
+            _cycles.watch(slot)
+
+    async def _handle(self, take: Take, message: Message) -> None:
+        peer = message.peer
+        if not peer.trusted:
+            _refuse(take, b"the caller has not proved the pool's token")
+            return
+        kind, visit, result = TELL, None, None  # What cannot be read may have been told.
+        try:
+            kind, serial, name, subject, args, kwargs = decode(message.data)
+            slot = self.slots.get(name)
+            if slot is None:
+                raise missing(name, self.address)
+            visit = Visit(slot, peer, serial, subject)
+            current.set(visit)
+            if not slot.ready:
+                await slot.enter(visit)
+            if kind <= TELL:
+                method = slot.find(subject)
+                exclusive = slot.takes_turns and not hasattr(method, CONCURRENT)
+            else:
+                method, exclusive = self._special(kind, visit, subject, args, kwargs)
+                args, kwargs = (), {}
+            if not exclusive:
+                if slot.holder is visit:
+                    slot.leave(visit)
+            elif slot.holder is None:
+                slot.holder = visit
+            elif slot.holder is not visit:
+                await slot.enter(visit)
+            result = method(*args, **kwargs)
+            if type(result) in _AWAITED:
+                result = await result
+            reply = b"" if kind == TELL else encode((True, result))
+            leaving = _reply(take, reply)
+        except (Exception, asyncio.CancelledError) as error:
+            self._fail(take, kind, visit, result, error)
+        else:
+            # The next call must not change arrays that the reply has borrowed.
+            if leaving and type(reply) is list:
+                with contextlib.suppress(Error):
+                    await leaving
+        finally:
+            if visit:
+                visit.slot.leave(visit)
+
+    def _special(
+        self, kind: int, visit: Visit, subject: Any, args: Any, kwargs: Any
+    ) -> tuple[Callable[[], Any], bool]:
+        slot, peer = visit.slot, visit.peer
+        assert peer
+        if kind == STOP:
+            return lambda: self._stop(slot), True
+        if kind == OPEN:
+            stream = Stream(slot, peer, visit.serial, subject, args, kwargs)
+        elif (peer, subject) in slot.streams:
+            stream = slot.streams[peer, subject]
+        elif kind == CLOSE:
+            return lambda: None, False
+        else:
+            raise Cancelled(f"the stream has ended, since the actor {slot.name!r} was made anew")
+        visit.method = stream.name
+        return stream.close if kind == CLOSE else stream.step, stream.exclusive
+
+    def _fail(
+        self, take: Take, kind: int, visit: Visit | None, result: object, error: BaseException
+    ) -> None:
+        what = f"{visit.slot.name}.{visit.method}()" if visit else "a call"
+        if isinstance(error, asyncio.CancelledError):
+            error = Cancelled(f"{what} was cancelled in its own process, or its actor stopped")
+        elif kind == CALL and (inspect.isgenerator(result) or inspect.isasyncgen(result)):
+            error = TypeError(f"{what} is a generator: iterate over its stream(...)")
+        elif kind == TELL or (kind == CLOSE and visit):
+            report = {"message": f"{what} failed at {self.address}", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(report)
+        _reply(take, encode((False, _wire.pack(error, self.address))))
+
+    async def create(self, name: str, recipe: bytes) -> None:
+        """The call that asks for this holds the slot, so a cycle through `on_start` is found."""
+        slot = self.slots.setdefault(name, Slot(self, name))
+        visit = slot.holder = current.get()
+        visit.slot, visit.method = slot, "on_start"
+        try:
+            cls, args, kwargs = decode(recipe)
+            slot.actor = cls(*args, **kwargs)
+            vars(slot.actor).setdefault("ref", slot.ref)
+            if hasattr(slot.actor.on_start, CONCURRENT):
+                slot.ready = True
+                slot.leave(visit)
+            await _run_hook(slot.actor.on_start)
+            slot.ready = True
+        except BaseException:
+            self._remove(slot)
+            raise
+
+    async def _stop(self, slot: Slot) -> None:
+        try:
+            await self._wind_up(slot)
+        finally:
+            with contextlib.suppress(Error):
+                await asyncio.shield(self.ask_keeper("forget")(slot.name))
+
+    async def _wind_up(self, slot: Slot) -> None:
+        try:
+            self._cancel_calls(slot)
+            for stream in list(slot.streams.values()):
+                await stream.close()
+            await _run_hook(slot.actor.on_stop)
+        finally:
+            self._remove(slot)
+
+    def _remove(self, slot: Slot) -> None:
+        """Calls that wait for their turn get NotFound."""
+        slot.removed = True
+        if self.slots.get(slot.name) is slot:
+            del self.slots[slot.name]
+        self.loans._end_all(slot)
+        self._cancel_calls(slot)
+
+    def _cancel_calls(self, slot: Slot) -> None:
+        """Those that run, but for the one that asks."""
+        for task, (context, _) in self.server.waiting.items():
+            visit = context.get(current)
+            if visit and visit.slot is slot and not visit.turn and visit is not current.get():
+                task.cancel()
+
+    async def dismiss(self, slot: Slot) -> None:
+        """Stops an actor without waiting for its calls."""
+        visit = Visit(slot, None, 0, "on_stop")
+        current.set(visit)
+        for waiting in slot.queue:
+            if waiting.turn and not waiting.turn.done():
+                waiting.turn.set_exception(missing(slot.name, self.address))
+        self._cancel_calls(slot)
+        try:
+            await slot.enter(visit)
+            await self._wind_up(slot)
+        except Exception as error:
+            if slot.ready and slot.holder is visit:
+                report = {"message": f"{slot.name}.on_stop() failed", "exception": error}
+                asyncio.get_running_loop().call_exception_handler(report)
+        finally:
+            slot.leave(visit)
+
+    async def close(self) -> None:
+        lenders.remove(self.loans)
+        with contextlib.suppress(Error):
+            await self.node.close()
+
+    async def dismiss_all(self) -> None:
+        slots = [slot for name, slot in self.slots.items() if not name.startswith("\0")]
+        await asyncio.gather(*(self.dismiss(slot) for slot in slots if slot.actor is not None))
+
+
+async def _run_hook(hook: Callable[[], Any]) -> None:
+    if inspect.isawaitable(result := hook()):
+        await result
+
+
+class _Services:
+    """What others ask of a process, rather than of one of its actors."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def pool(self) -> str:
+        return self._host.pool
+
+    def has(self, name: str) -> bool:
+        return name in self._host.slots
+
+    async def create(self, name: str, recipe: bytes) -> None:
+        await self._host.create(name, recipe)
+
+    async def discard(self, name: str) -> None:
+        if slot := self._host.slots.get(name):
+            await self._host.dismiss(slot)
+
+    def probe(self, serial: int, trail: _cycles.Trail) -> None:
+        _cycles.on_probe(self._host, serial, trail)
+
+    def dismiss(self) -> None:
+        self._host.dismissed.set()

@@ -1,0 +1,316 @@
+"""The pool itself, in its owner's process: it keeps processes running, and knows every actor.
+
+Calls to actors never pass through it.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import logging
+import os
+import secrets
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from towline import _log
+from towline._core import Closed, ConnectError, NotFound, PeerLost
+from towline._options import endpoint
+from towline.actors._host import Host
+from towline.actors._line import line_to, node_for
+from towline.actors._process import Child
+from towline.actors._ref import ActorRef, Method, ask_host
+
+GRACE_SECONDS = 5.0  # For `on_stop`, before a process that is being closed is killed.
+FAILED_STARTS = 3  # In a row, after which a process stays dead.
+
+Restart = bool | Literal["empty"]
+Hook = Callable[[int], object] | None
+
+
+@dataclass(eq=False)
+class _Process:
+    index: int | Literal["owner"]
+    env: dict[str, str]
+    address: str = ""
+    state: Literal["starting", "running", "dead"] = "starting"
+    why: str = ""  # It is dead.
+    leaving: bool = False
+    restarts: int = 0
+    child: Child | None = None
+    supervisor: asyncio.Task[None] | None = None
+    recovering: asyncio.Task[None] | None = None  # The pool's hook.
+    listening: asyncio.Event = field(default_factory=asyncio.Event)
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # Running or dead.
+    recipes: dict[str, bytes | None] = field(default_factory=dict)  # None while it is being made.
+
+
+class Keeper:
+    """Its public methods are those that any process with the token can call."""
+
+    def __init__(
+        self, host: Host, interface: str, restart: Restart, on_lost: Hook, on_recovered: Hook
+    ) -> None:
+        self._host, self._interface, self._restart = host, interface, restart
+        self._on_lost, self._on_recovered = on_lost, on_recovered
+        self._owner = _Process("owner", {}, host.address, "running")
+        self._owner.settled.set()
+        self._processes: dict[int, _Process] = {}
+        self._homes: dict[str, _Process] = {}  # By actor's name.
+        self._indexes = itertools.count()
+        self._closing = False
+
+    def _ask(self, process: _Process, method: str) -> Method:
+        return ask_host(line_to(process.address, self._host.address, self._host.token), method)
+
+    def _process(self, index: int | str) -> _Process:
+        if index == "owner":
+            return self._owner
+        if index not in self._processes:
+            raise NotFound(f"the pool has no process {index!r}: it has {list(self._processes)}")
+        return self._processes[int(index)]
+
+    def _at(self, address: str) -> _Process:
+        for process in self._owner, *self._processes.values():
+            if process.address == address:
+                return process
+        raise NotFound(f"the pool at {self._host.address} no longer has a process at {address}")
+
+    def _check_open(self) -> None:
+        if self._closing:
+            raise Closed(f"the pool at {self._host.address} is closed: start a new one")
+
+    def config(self) -> dict[str, Any]:
+        def describe(process: _Process) -> dict[str, Any]:
+            return {
+                "index": process.index,
+                "address": process.address,
+                "pid": process.child.pid if process.child else os.getpid(),
+                "env": process.env,
+                "state": process.state,
+                "restarts": process.restarts,
+                "actors": list(process.recipes),
+            }
+
+        return {
+            "address": self._host.address,
+            "restart": self._restart,
+            "owner": describe(self._owner),
+            "processes": [describe(each) for each in self._processes.values() if each.address],
+        }
+
+    # Actors
+
+    async def spawn(self, recipe: bytes, kind: str, name: str | None, index: Any) -> ActorRef:
+        self._check_open()
+        name = name or f"{kind}-{secrets.token_hex(4)}"
+        if name in self._homes:
+            raise ValueError(f"the pool has an actor named {name!r}: get() it, or use another name")
+        process = self._least_used() if index is None else self._process(index)
+        self._homes[name], process.recipes[name] = process, None
+        try:
+            await self._until_running(process)
+            await self._ask(process, "create")(name, recipe)
+        except BaseException as error:
+            self.forget(name)
+            if isinstance(error, asyncio.CancelledError) and process.state == "running":
+                self._ask(process, "discard").tell(name)
+            raise
+        if name in self._homes:
+            process.recipes[name] = recipe if self._restart is True and process.child else b""
+        return self._ref(process, name)
+
+    def _least_used(self) -> _Process:
+        alive = [p for p in self._processes.values() if p.state != "dead" and not p.leaving]
+        if self._processes and not alive:
+            raise PeerLost("every process of the pool is dead: add one with add_process()")
+        return min(alive, key=lambda process: len(process.recipes), default=self._owner)
+
+    def _ref(self, process: _Process, name: str) -> ActorRef:
+        return ActorRef(process.address, name, self._host.address)
+
+    def get(self, name: str) -> ActorRef:
+        if name not in self._homes or self._homes[name].recipes[name] is None:
+            raise NotFound(
+                f"the pool at {self._host.address} has no actor {name!r}: spawn it first"
+            )
+        return self._ref(self._homes[name], name)
+
+    def forget(self, name: str) -> None:
+        if process := self._homes.pop(name, None):
+            del process.recipes[name]
+
+    def _forget_made(self, process: _Process) -> None:
+        for name in [name for name, recipe in process.recipes.items() if recipe is not None]:
+            self.forget(name)
+
+    # Processes
+
+    async def add_process(self, env: dict[str, str], port: int) -> int:
+        self._check_open()
+        index = next(self._indexes)
+        reservation = _reserve(self._interface, port)
+        process = self._processes[index] = _Process(index, env)
+        process.supervisor = asyncio.create_task(self._supervise(process, reservation))
+        try:
+            await self._until_running(process)
+        except BaseException:
+            process.supervisor.cancel()
+            self._processes.pop(index, None)
+            raise
+        return index
+
+    def started(self, index: int, address: str) -> None:
+        process = self._process(index)
+        process.address = address
+        process.listening.set()
+
+    async def _until_running(self, process: _Process) -> None:
+        while process.state == "starting":
+            await process.settled.wait()
+        if process.state == "dead":
+            raise PeerLost(f"process {process.index} of the pool is dead: it {process.why}")
+
+    async def _supervise(self, process: _Process, reservation: socket.socket) -> None:
+        failures = 0
+        try:
+            while True:
+                await self._run(process, endpoint(reservation.getsockname()[:2]))
+                failures = 0 if process.state == "running" else failures + 1
+                first_start_failed = failures and not process.restarts
+                if process.leaving or first_start_failed:
+                    process.why += "" if process.leaving else " as it started: see its stderr"
+                    return
+                _log.emit(logging.WARNING, f"process {process.index} {process.why}", None)
+                process.state = "starting"
+                process.settled.clear()
+                await _notify(self._on_lost, process)
+                if not self._restart or failures == FAILED_STARTS or process.leaving:
+                    return
+                if self._restart == "empty":
+                    self._forget_made(process)
+                process.restarts += 1
+        except (OSError, ValueError) as error:
+            process.why = f"could not be started ({error})"
+        finally:
+            reservation.close()
+            self._forget_made(process)
+            process.state = "dead"
+            process.settled.set()
+
+    async def _run(self, process: _Process, address: str) -> None:
+        """One life of a process."""
+        recipes = {name: recipe for name, recipe in process.recipes.items() if recipe}
+        settings = {"address": address, "pool": self._host.address, "token": self._host.token}
+        process.listening.clear()
+        process.child = child = Child(
+            process.env, {**settings, "index": process.index, "expected": list(recipes)}
+        )
+        setting_up = asyncio.create_task(self._set_up(process, recipes))
+        try:
+            process.why = await child.ended()
+        except asyncio.CancelledError:
+            child.kill()
+            process.why = await child.ended()
+            raise
+        finally:
+            setting_up.cancel()
+
+    async def _set_up(self, process: _Process, recipes: dict[str, bytes]) -> None:
+        await process.listening.wait()
+        create = self._ask(process, "create")
+        made = [create(name, recipe) for name, recipe in recipes.items()]
+        errors = await asyncio.gather(*made, return_exceptions=True)
+        if any(isinstance(error, ConnectionError) for error in errors):
+            await self._reach(process)  # If it has died again, this is cancelled.
+        for name, error in zip(recipes, errors, strict=True):
+            if error:
+                _report(f"the actor {name!r} could not be made anew, and is gone", error)
+                self.forget(name)
+        process.state = "running"
+        if process.restarts:
+            process.recovering = asyncio.create_task(_notify(self._on_recovered, process))
+        process.settled.set()
+
+    async def _reach(self, process: _Process) -> None:
+        """Waits until the process answers, which it does even while its actors compute."""
+        while True:
+            with contextlib.suppress(ConnectError):
+                peer = await node_for(self._host.token).connect(process.address)
+                await peer.close(abort=True)
+                return
+            if process.state == "dead":
+                return
+            await asyncio.sleep(0.02)
+
+    async def await_process(self, address: str) -> None:
+        """Its death may not have been noticed here yet, so its state alone proves nothing."""
+        process = self._at(address)
+        await self._reach(process)
+        if process.state == "dead":
+            await self._until_running(process)
+
+    async def recovered(self) -> None:
+        for process in list(self._processes.values()):
+            if process.address:
+                await self._reach(process)
+            await process.settled.wait()
+            if process.recovering:
+                await asyncio.shield(process.recovering)
+
+    async def kill(self, address: str) -> None:
+        process = self._at(address)
+        if not (child := process.child):
+            raise ValueError("that actor lives in the pool's owner, which kill() spares: stop() it")
+        child.kill()
+        await child.ended()
+
+    async def remove_process(self, index: int) -> None:
+        process = self._process(index)
+        if process is self._owner:
+            raise ValueError("the pool's owner cannot be removed: close the pool")
+        assert process.supervisor
+        process.leaving = True
+        if process.state == "running":
+            self._ask(process, "dismiss").tell()
+        else:
+            process.supervisor.cancel()
+        deadline = asyncio.get_running_loop().call_later(GRACE_SECONDS, process.supervisor.cancel)
+        process.supervisor.add_done_callback(lambda _: deadline.cancel())
+        process.supervisor.add_done_callback(lambda _: self._processes.pop(index, None))
+        await asyncio.wait([process.supervisor])
+
+    async def _close(self) -> None:
+        self._closing = True
+        ours = asyncio.create_task(self._host.dismiss_all())
+        removals = [self.remove_process(index) for index in self._processes]
+        await asyncio.gather(asyncio.wait([ours], timeout=GRACE_SECONDS), *removals)
+        ours.cancel()
+        await self._host.close()
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """A socket that is bound but does not listen keeps a port free for each life of a process."""
+    family, kind, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    reservation = socket.socket(family, kind)
+    try:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(place)
+    except OSError as error:
+        reservation.close()
+        raise ConnectError(f"cannot use port {port} of {host} ({error}): choose another") from None
+    return reservation
+
+
+async def _notify(hook: Hook, process: _Process) -> None:
+    try:
+        if hook and inspect.isawaitable(result := hook(int(process.index))):
+            await result
+    except Exception as error:
+        _report(f"the pool's hook {hook!r} failed", error)
+
+
+def _report(message: str, error: BaseException) -> None:
+    asyncio.get_running_loop().call_exception_handler({"message": message, "exception": error})

@@ -1,0 +1,129 @@
+"""This process's connections to the processes of pools.
+
+A line belongs to no event loop, so refs work from any thread and outlast a loop. It connects when
+it is first used, and again after it has lost its peer; calls made meanwhile wait in order.
+"""
+
+import os
+import threading
+import weakref
+from concurrent.futures import Future
+from typing import Any, TypeAlias
+
+from towline import _objects
+from towline._core import AuthError, ConnectError, Node, Op, Peer
+from towline.actors import _token, _wire
+
+Started: TypeAlias = Op[Any] | Future[Op[Any]]
+
+_lock = threading.RLock()
+_nodes: weakref.WeakValueDictionary[bytes, Node] = weakref.WeakValueDictionary()
+_lines: weakref.WeakValueDictionary[tuple[str, bytes], "Line"] = weakref.WeakValueDictionary()
+
+
+def line_to(address: str, pool: str | None, token: bytes | None = None) -> "Line":
+    token = token or _token.known.get(pool or address) or _token.choose()
+    with _lock:
+        line = _lines.get((address, token))
+        if line is None:
+            line = _lines[address, token] = Line(address, token)
+        line.pool = pool or line.pool
+        return line
+
+
+class Line:
+    def __init__(self, address: str, token: bytes) -> None:
+        self.address, self.token = address, token
+        self.pool: str | None = None
+        self.peer: Peer | None = None  # Set once nothing waits for it.
+        self._backlog: list[tuple[Future[Op[Any]], int, Any, bool]] = []
+
+    def send(self, tag: int, request: Any, tell: bool) -> Started:
+        peer = self.peer
+        if peer is not None and peer.alive:
+            return peer._call(_wire.SERVICE, tag, request, tell)
+        with _lock:
+            if self.peer is not None and self.peer.alive:
+                return self.peer._call(_wire.SERVICE, tag, request, tell)
+            self.peer = None
+            if not self._backlog:
+                threading.Thread(target=self._open, name="towline-connect", daemon=True).start()
+            started: Future[Op[Any]] = Future()
+            self._backlog.append((started, tag, request, tell))
+            return started
+
+    def connected(self) -> Peer | None:
+        """The peer, if it lives. It is known here once a call has started on it."""
+        with _lock:
+            return self.peer if self.peer and self.peer.alive else None
+
+    def _open(self) -> None:
+        outcome: Peer | Exception
+        try:
+            outcome = self._reach()
+        except Exception as error:
+            outcome = error
+        with _lock:
+            for entry in self._backlog:
+                _start(outcome, *entry)
+            self._backlog = []
+            if isinstance(outcome, Peer):
+                self.peer = outcome
+
+    def _reach(self) -> Peer:
+        try:
+            return self._connect()
+        except ConnectError:
+            if self.pool in (None, self.address):
+                raise
+        question: object = _wire.CALL, 0, _wire.KEEPER, "await_process", (self.address,), {}
+        keeper = line_to(self.pool, self.pool, self.token)
+        asked = keeper.send(0, _objects.encode(question), False)
+        _wire.outcome((asked if isinstance(asked, Op) else asked.result()).wait())
+        return self._connect()
+
+    def _connect(self) -> Peer:
+        peer = node_for(self.token).connect(self.address).wait()
+        if not peer.trusted:
+            peer.close(abort=True)
+            raise AuthError(f"what listens at {self.address} has no token, so it is not a pool")
+        # This also keeps the line, and so its connection, for as long as that lasts.
+        peer.closed().on_done(lambda _: self._forget(peer))
+        return peer
+
+    def _forget(self, peer: Peer) -> None:
+        with _lock:
+            if self.peer is peer:
+                self.peer = None
+
+
+def _start(to: Peer | Exception, started: Future[Op[Any]], tag: int, data: Any, tell: bool) -> None:
+    if not started.set_running_or_notify_cancel():
+        return
+    if isinstance(to, Exception):
+        started.set_exception(to)
+        return
+    try:
+        started.set_result(to._call(_wire.SERVICE, tag, data, tell))
+    except Exception as error:
+        started.set_exception(error)
+
+
+def node_for(token: bytes) -> Node:
+    """The node that makes this process's calls with that token. It lasts while it has peers."""
+    with _lock:
+        node = _nodes.get(token)
+        if node is None:
+            node = _nodes[token] = Node(token=token)
+        return node
+
+
+def _start_afresh() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _nodes.clear()
+    for line in _lines.values():
+        line.peer, line._backlog = None, []
+
+
+os.register_at_fork(after_in_child=_start_afresh)

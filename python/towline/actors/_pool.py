@@ -1,0 +1,169 @@
+"""A pool, as programs see it."""
+
+import asyncio
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Self
+
+from towline import _objects
+from towline._core import Closed
+from towline._options import endpoint
+from towline.actors import _token, _wire
+from towline.actors._actor import Actor
+from towline.actors._host import Host
+from towline.actors._keeper import Keeper
+from towline.actors._line import line_to
+from towline.actors._ref import ActorRef, Method, ask_host
+
+
+class Pool:
+    """Processes that hold actors, from start_pool() or connect(). Works with `async with`."""
+
+    def __init__(self, address: str, token: bytes, keeper: Keeper | None = None) -> None:
+        _token.known[address] = token
+        self._address, self._line = address, line_to(address, address, token)
+        self._keeper = keeper
+        self._closing: asyncio.Future[None] | None = None
+
+    @property
+    def address(self) -> str:
+        """Where connect() reaches it, as "host:port"."""
+        return self._address
+
+    def _ask(self, method: str) -> Method:
+        if self._closing:
+            raise Closed(f"the pool at {self._address} was closed: start or connect to one")
+        return Method(self._line, _wire.KEEPER, method)
+
+    async def spawn(
+        self,
+        cls: type[Actor],
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        process: int | Literal["owner"] | None = None,
+    ) -> ActorRef:
+        """Makes `cls(*args, **kwargs)` in a process of the pool, and waits for its `on_start`.
+
+        `process` is an index, or "owner" for the process that started the pool; by default it is
+        the one with the fewest actors. A `name` that is taken is a ValueError.
+        """
+        if not (isinstance(cls, type) and issubclass(cls, Actor)):
+            raise TypeError(f"spawn() needs a subclass of towline.actors.Actor, not {cls!r}")
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"args is a tuple of arguments, not a {type(args).__name__}: use (x,)")
+        if name is not None:
+            _check_name(name)
+        recipe = _objects.snapshot((cls, args, dict(kwargs or {})))
+        ref: ActorRef = await self._ask("spawn")(recipe, cls.__name__, name, process)
+        return ref
+
+    async def get(self, name: str) -> ActorRef:
+        """The actor of that name, or NotFound."""
+        ref: ActorRef = await self._ask("get")(_check_name(name))
+        return ref
+
+    async def config(self) -> dict[str, Any]:
+        """The pool's "address", its "restart", its "owner" and a list of its "processes".
+
+        Each of those has an "index", "address", "pid", "env", "state" ("starting", "running" or
+        "dead"), a count of "restarts", and the names of its "actors".
+        """
+        config: dict[str, Any] = await self._ask("config")()
+        return config
+
+    async def add_process(self, env: Mapping[str, str] | None = None, *, port: int = 0) -> int:
+        """Starts another process, with `env` added to the owner's environment. Gives its index."""
+        if not all(isinstance(text, str) for item in (env or {}).items() for text in item):
+            raise TypeError(f"env maps strings to strings, unlike {env!r}")
+        index: int = await self._ask("add_process")(dict(env or {}), operator.index(port))
+        return index
+
+    async def remove_process(self, i: int) -> None:
+        """Stops the actors of process `i`, and ends it. Other processes keep their indexes."""
+        await self._ask("remove_process")(i)
+
+    async def recovered(self) -> None:
+        """Waits until every process that has died is back with its actors, or is given up."""
+        await self._ask("recovered")()
+
+    async def close(self) -> None:
+        """Stops every actor and process, if this is the Pool that start_pool() gave.
+
+        Running calls are cancelled, and `on_stop` has 5 s. A Pool from connect() only lets go.
+        """
+        if not self._closing:
+            self._closing = asyncio.create_task(
+                self._keeper._close() if self._keeper else asyncio.sleep(0)
+            )
+        await asyncio.shield(self._closing)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<towline.actors.Pool at {self._address}>"
+
+
+def _check_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"an actor's name is a string, not {name!r}")
+    if not name or "\0" in name:
+        raise ValueError(f"an actor's name is not empty and has no null character, unlike {name!r}")
+    return name
+
+
+def _interface(place: str) -> str:
+    """The host of an address that a node has listened on. A wildcard stays one."""
+    if place.startswith("["):
+        return place[1 : place.index("]")]
+    return place if place.count(":") > 1 else place.partition(":")[0].strip() or "0.0.0.0"
+
+
+async def start_pool(
+    address: str | tuple[str, int] = "127.0.0.1:0",
+    *,
+    processes: int = 1,
+    restart: bool | Literal["empty"] = True,
+    token: str | bytes | None = None,
+    on_lost: Callable[[int], object] | None = None,
+    on_recovered: Callable[[int], object] | None = None,
+) -> Pool:
+    """Starts a pool that listens at `address`. It lasts until it is closed, or this loop ends.
+
+    A process that dies is restarted, and its actors are made anew from their first arguments; with
+    `restart="empty"` it comes back without them. `on_lost(index)` and `on_recovered(index)`, plain
+    or async, run here before and after that.
+
+    Without a `token`, it uses TOWLINE_TOKEN, or else the one in ~/.config/towline/token.
+    """
+    if operator.index(processes) < 0:
+        raise ValueError(f"processes must be 0 or more, not {processes}")
+    if restart not in (True, False, "empty"):
+        raise ValueError(f'restart is True, False or "empty", not {restart!r}')
+    place, secret = endpoint(address).strip(), _token.choose(token)
+    host = Host(place, None, secret, [])
+    policy = restart if restart == "empty" else bool(restart)
+    keeper = Keeper(host, _interface(place), policy, on_lost, on_recovered)
+    host.install(_wire.KEEPER, keeper)
+    pool = Pool(host.address, secret, keeper)
+    try:
+        await asyncio.gather(*(keeper.add_process({}, 0) for _ in range(processes)))
+    except BaseException:
+        await pool.close()
+        raise
+    return pool
+
+
+async def connect(address: str | tuple[str, int], *, token: str | bytes | None = None) -> Pool:
+    """Reaches the pool that listens at `address`, or that has a process there.
+
+    `token` is found as for start_pool(). A wrong one is an AuthError.
+    """
+    place = endpoint(address).strip()
+    secret = (token is None and _token.known.get(place)) or _token.choose(token)
+    return Pool(await ask_host(line_to(place, None, secret), "pool")(), secret)

@@ -1,0 +1,86 @@
+"""Starting a pool's process, and tying its life to its owner's."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+_BOOT = """\
+import pickle, sys
+sys.path[:], settings = pickle.load(sys.stdin.buffer)
+from towline.actors._worker import main
+main(**settings)
+"""
+
+_lifelines: set[int] = set()
+
+
+class Child:
+    """The kernel kills it when its lifeline, a pipe that only the owner can write to, closes. That
+    needs no help from the child, which may be frozen or hold the GIL.
+
+    It has its own session, so that Ctrl-C reaches the owner alone.
+    """
+
+    def __init__(self, env: dict[str, str], settings: dict[str, Any]) -> None:
+        theirs, self._lifeline = os.pipe()
+        _lifelines.add(self._lifeline)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _BOOT],
+                stdin=subprocess.PIPE,
+                env={**os.environ, **env},
+                pass_fds=[theirs],
+                start_new_session=True,
+            )
+            fcntl.fcntl(theirs, fcntl.F_SETOWN, self._process.pid)
+            fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
+        except BaseException:
+            _cut(self._lifeline)
+            raise
+        finally:
+            os.close(theirs)
+        self.pid = self._process.pid
+        self._status: Future[int] = Future()
+        self._status.set_running_or_notify_cancel()
+        letter = pickle.dumps(([os.fspath(entry) for entry in sys.path], settings))
+        threading.Thread(
+            target=self._attend, args=[letter], name="towline-pool", daemon=True
+        ).start()
+
+    def _attend(self, letter: bytes) -> None:
+        self._process.communicate(letter)
+        _cut(self._lifeline)
+        self._status.set_result(self._process.returncode)
+
+    def kill(self) -> None:
+        if not self._status.done():
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
+
+    async def ended(self) -> str:
+        """Waits, and tells how it ended."""
+        status = await asyncio.wrap_future(self._status)
+        return f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+
+
+def _cut(lifeline: int) -> None:
+    _lifelines.discard(lifeline)
+    os.close(lifeline)
+
+
+def _disown() -> None:
+    """A fork of the owner must not keep the pool alive."""
+    for lifeline in list(_lifelines):
+        _cut(lifeline)
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,188 @@
+"""The caller's side: refs, their methods, and calls that have started."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator, Generator
+from concurrent.futures import Future
+from typing import Any
+
+from towline import _log
+from towline._core import NotFound, Op
+from towline._objects import encode
+from towline.actors._line import Line, Started, line_to
+from towline.actors._wire import CALL, CLOSE, HOST, KEEPER, NEXT, OPEN, STOP, TELL, outcome
+
+next_serial = itertools.count(1).__next__
+
+awaited: dict[object, "Call"] = {}  # By op. Cycles are found by following these.
+
+
+class Call:
+    """A call that has started. To asyncio it is a coroutine, but it need not be awaited."""
+
+    __slots__ = "_steps", "line", "serial", "started"
+
+    def __init__(self, line: Line, serial: int, started: Started) -> None:
+        self.line, self.serial, self.started = line, serial, started
+        self._steps: Generator[Any, Any, Any] | None = None
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        op: Any = self.started
+        if type(op) is not Op:
+            try:
+                op = yield from asyncio.wrap_future(op)
+            except asyncio.CancelledError:
+                self._cancel()
+                raise
+        awaited[op] = self
+        try:
+            reply = yield from op.__await__()
+        finally:
+            awaited.pop(op, None)
+        return None if reply is None else outcome(reply)
+
+    def _cancel(self) -> None:
+        if isinstance(self.started, Op):
+            self.started.cancel()
+        elif not self.started.cancel():
+            self.started.add_done_callback(lambda done: done.exception() or done.result().cancel())
+
+    def send(self, value: Any) -> Any:
+        if self._steps is None:
+            self._steps = self.__await__()
+        return self._steps.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        if self._steps is None:
+            self._cancel()
+            self._steps = self.__await__()
+        return self._steps.throw(*error)
+
+    def close(self) -> None:
+        if self._steps is None:
+            self._cancel()
+        else:
+            self._steps.close()
+
+
+def _log_failure(started: Future[Op[Any]]) -> None:
+    if not started.cancelled() and (error := started.exception()):
+        _log.emit(logging.ERROR, f"tell() failed: {error}", None)
+
+
+class Method:
+    """A method of an actor. Calling it starts the call; awaiting that gives the result."""
+
+    __slots__ = "_actor", "_line", "_name", "_tag"
+
+    def __init__(self, line: Line, actor: str, name: str) -> None:
+        self._line, self._actor, self._name = line, actor, name
+        self._tag = abs(hash(actor))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        serial, line = next_serial(), self._line
+        request = encode((CALL, serial, self._actor, self._name, args, kwargs))
+        return Call(line, serial, line.send(self._tag, request, False))
+
+    def _start(self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None) -> Call:
+        serial, line = next_serial(), self._line
+        request = encode((kind, serial, self._actor, subject, args, kwargs or {}))
+        return Call(line, serial, line.send(self._tag, request, kind in (TELL, CLOSE)))
+
+    def tell(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Starts the call, and wants no reply. If the method fails, its process logs that.
+
+        Awaiting what this gives is optional: it waits until the arguments have left.
+        """
+        call = self._start(TELL, self._name, args, kwargs)
+        if isinstance(call.started, Future):
+            call.started.add_done_callback(_log_failure)
+        return call
+
+    async def stream(self, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        """Iterates over what the method yields. It runs a step only when an item is asked for."""
+        step = self._start(OPEN, self._name, args, kwargs)
+        stream, over = step.serial, False
+        try:
+            while item := await step:
+                yield item.pop()
+                step = self._start(NEXT, stream)
+            over = True
+        finally:
+            if not over and self._line.connected():
+                self._start(CLOSE, stream)
+
+    def __repr__(self) -> str:
+        return f"<method {self._name} of the actor {self._actor!r} at {self._line.address}>"
+
+
+class ActorRef:
+    """Stands for the actor called `name` in the process at `address`. Its attributes are the
+    actor's methods. It can be pickled, compared and hashed, and still works after a restart.
+
+    Pools make refs. One that is made by hand is not checked, and needs the address of the `pool`
+    in order to wait out a restart.
+    """
+
+    def __init__(self, address: str, name: str, pool: str | None = None) -> None:
+        self._address, self._name, self._pool = address, name, pool
+
+    def __getattr__(self, name: str) -> Method:
+        if name.startswith("_"):
+            raise AttributeError(f"{name!r} is private: only public methods can be called")
+        method = vars(self)[name] = Method(line_of(self), self._name, name)
+        return method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorRef, (self._address, self._name, self._pool)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorRef) and locate(self) == locate(other)
+
+    def __hash__(self) -> int:
+        return hash(locate(self))
+
+    def __repr__(self) -> str:
+        return f"<ActorRef {self._name!r} at {self._address}>"
+
+
+def locate(ref: ActorRef) -> tuple[str, str]:
+    """The address of the actor's process, and the actor's name."""
+    if not isinstance(ref, ActorRef):
+        raise TypeError(f"an ActorRef is needed, as pool.spawn() gives, not {ref!r}")
+    return ref._address, ref._name
+
+
+def line_of(ref: ActorRef) -> Line:
+    return line_to(locate(ref)[0], ref._pool)
+
+
+def ask_host(line: Line, method: str) -> Method:
+    return Method(line, HOST, method)
+
+
+async def stop(ref: ActorRef) -> None:
+    """Ends the actor, after the calls that were made before. Raises what `on_stop` raised."""
+    await Method(line_of(ref), ref._name, "")._start(STOP, "stop")
+
+
+async def exists(ref: ActorRef) -> bool:
+    """Whether the actor is there. If its process is restarting, this waits for that."""
+    line = line_of(ref)
+    for _ in range(2):  # A process that has just died may come back.
+        try:
+            return bool(await ask_host(line, "has")(ref._name))
+        except (ConnectionError, NotFound):
+            continue
+    return False
+
+
+async def kill(ref: ActorRef) -> None:
+    """Kills the actor's process, and every actor in it. If the pool restarts, they come back."""
+    line = line_of(ref)
+    pool = line.pool or await ask_host(line, "pool")()
+    peer = line.peer
+    await Method(line_to(pool, pool, line.token), KEEPER, "kill")(ref._address)
+    if peer:
+        await peer.close(abort=True)  # The next call must not go to the dead process.
