@@ -1,0 +1,301 @@
+"""Pools: their processes, restarts, owners, tokens and hosts."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from cast import Puppet, hog, is_running
+
+import towline
+from harness import LARGE, eventually, outcome, pattern, same, within
+from towline import _objects, actors
+from towline.actors import _wire
+
+
+async def pids(pool):
+    return [process["pid"] for process in (await pool.config())["processes"]]
+
+
+async def test_a_dead_process_fails_its_calls_once_and_comes_back_with_its_actors(tmp_path):
+    """A2."""
+    events = []
+
+    async def on_recovered(index):
+        await asyncio.sleep(0.01)
+        events.append(("recovered", index))
+
+    async def run_once(self):
+        with (tmp_path / "runs").open("a") as runs:
+            runs.write("ran\n")
+        await self.hold()
+
+    options = {"on_lost": lambda i: events.append(("lost", i)), "on_recovered": on_recovered}
+    async with await actors.start_pool(**options) as pool:
+        ref, other, stopped = [await pool.spawn(Puppet, [start]) for start in (10, 20, 30)]
+        await actors.stop(stopped)
+        assert await ref.add() == 11
+        pid = await ref.pid()
+        calls = [ref.do(run_once), ref.do(run_once)]
+        await ref.until("held")
+        os.kill(pid, signal.SIGKILL)
+        for call in calls:
+            with pytest.raises(towline.PeerLost):
+                await call
+        assert await asyncio.gather(ref.add(), ref.add(), other.add()) == [11, 12, 21]
+        await pool.recovered()
+        assert events == [("lost", 0), ("recovered", 0)]
+        assert (tmp_path / "runs").read_text() == "ran\n"
+        assert not await actors.exists(stopped)
+
+        await actors.kill(ref)
+        assert await ref.add() == 11
+        with pytest.raises(towline.PeerLost):
+            await ref.do(lambda _: sys.exit(3))
+        await pool.recovered()
+        [process] = (await pool.config())["processes"]
+        assert (process["state"], process["restarts"]) == ("running", 3)
+        assert (process["address"], process["pid"]) == (actors.locate(ref)[0], await ref.pid())
+    assert not is_running(process["pid"])
+    with pytest.raises(ConnectionError):
+        await ref.add()
+    with pytest.raises(towline.Closed):
+        await pool.spawn(Puppet)
+
+
+async def test_without_restart_a_process_stays_dead():
+    async with await actors.start_pool(restart=False) as pool:
+        ref = await pool.spawn(Puppet, name="once")
+        await actors.kill(ref)
+        await pool.recovered()
+        assert not await actors.exists(ref)
+        for attempt in ref.add(), pool.spawn(Puppet, process=0), pool.spawn(Puppet):
+            with pytest.raises(towline.PeerLost, match="dead"):
+                await attempt
+        with pytest.raises(towline.NotFound):
+            await pool.get("once")
+
+
+async def test_a_process_can_come_back_empty():
+    async with await actors.start_pool(restart="empty") as pool:
+        ref = await pool.spawn(Puppet, name="once")
+        await actors.kill(ref)
+        assert not await actors.exists(ref)
+        assert await pool.spawn(Puppet, name="once") == ref
+
+
+async def test_actors_that_cannot_be_made_anew_do_not_keep_the_pool_busy(tmp_path):
+    class Fragile(Puppet):
+        def __init__(self, mark, fail):
+            if mark.exists():
+                fail()
+            mark.touch()
+
+    async with await actors.start_pool() as pool:
+        raising = await pool.spawn(Fragile, [tmp_path / "a", lambda: 1 / 0])
+        sound = await pool.spawn(Puppet)
+        await actors.kill(sound)
+        with pytest.raises(towline.NotFound):
+            await raising.pid()
+        assert await sound.add() == 1
+
+        await pool.spawn(Fragile, [tmp_path / "b", lambda: os._exit(7)])
+        await actors.kill(sound)
+        await pool.recovered()
+        with pytest.raises(towline.PeerLost, match="status 7"):
+            await sound.add()
+
+
+async def test_processes_come_and_go_and_actors_are_spread_over_them(tmp_path):
+    class Tidy(Puppet):
+        def on_stop(self):
+            (tmp_path / actors.locate(self.ref)[1]).write_text(" ".join(self.log))
+
+    async with await actors.start_pool(processes=0) as pool:
+        here = await pool.spawn(Tidy, name="here")
+        assert await here.pid() == os.getpid()
+        with pytest.raises(ValueError, match="owner"):
+            await actors.kill(here)
+        assert await asyncio.gather(pool.add_process(), pool.add_process({"ROLE": "a b"})) == [0, 1]
+        refs = [await pool.spawn(Tidy, name=name) for name in "wxyz"]
+        assert [await ref.pid() for ref in refs] == 2 * (first := await pids(pool))
+        assert await refs[1].do(lambda _: os.environ["ROLE"]) == "a b"
+        assert await refs[1].do(lambda _: here.add()) == 1
+
+        guest = await actors.connect(actors.locate(refs[1])[0])
+        assert guest.address == pool.address
+        calls = [refs[0].hold(), refs[0].add()]
+        await refs[0].until("held")
+        await guest.remove_process(0)
+        await guest.close()
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+        assert [type(error) for error in errors] == [towline.Cancelled, towline.NotFound]
+        assert (tmp_path / "w").read_text() == "held cancelled"
+        assert await pids(pool) == first[1:]
+        assert not is_running(first[0])
+        assert not await actors.exists(refs[2])
+        with pytest.raises(towline.NotFound, match="no process 0"):
+            await pool.spawn(Puppet, process=0)
+        with pytest.raises(towline.PeerLost, match="as it started"):
+            await pool.add_process({"PYTHONHOME": str(tmp_path)})
+    assert {path.name for path in tmp_path.iterdir()} == {"here", *"wxyz"}
+
+
+async def test_wrong_arguments_name_their_cure():
+    for options in {"processes": -1}, {"restart": "yes"}, {"address": "tcp://x"}:
+        with pytest.raises(ValueError, match=next(iter(options))):
+            await actors.start_pool(**options)
+    async with await actors.start_pool("localhost", processes=0) as pool:
+        with pytest.raises(TypeError, match="subclass"):
+            await pool.spawn(dict)
+        with pytest.raises(TypeError, match="tuple"):
+            await pool.spawn(Puppet, "text")
+        with pytest.raises(ValueError, match="name"):
+            await pool.spawn(Puppet, name="\0keeper")
+        with pytest.raises(towline.ConnectError, match="port"):
+            await pool.add_process(port=int(pool.address.rpartition(":")[2]))
+
+
+def own_a_pool(parent, mark):
+    async def main():
+        pool = await actors.start_pool(processes=2)
+        ref = await pool.spawn(Puppet)
+        await ref.do.tell(hog, mark)
+        if (fork := os.fork()) == 0:
+            time.sleep(60)
+            os._exit(0)
+        parent.tell((fork, await pids(pool)))
+        await asyncio.Future()
+
+    asyncio.run(main())
+
+
+def test_processes_end_with_their_owner_even_if_busy_or_frozen(spawn, tmp_path):
+    """A3."""
+    owner = spawn(own_a_pool, tmp_path / "busy")
+    fork, processes = owner.hear()
+    try:
+        eventually((tmp_path / "busy").exists)
+        os.kill(processes[1], signal.SIGSTOP)
+        with within(2):
+            owner.signal(signal.SIGKILL)
+            eventually(lambda: not any(map(is_running, processes)))
+    finally:
+        os.kill(fork, signal.SIGKILL)
+    owner.kill()
+
+
+PROGRAM = """
+import asyncio, os, sys
+from towline import actors
+
+class Point:
+    pass
+
+class Shop(actors.Actor):
+    def make(self):
+        print("made")
+        return Point(), os.getpid()
+
+async def main():
+    pool = await actors.start_pool()
+    point, pid = await (await pool.spawn(Shop)).make()
+    print(isinstance(point, Point), pid)
+
+asyncio.run(main())
+"""
+
+
+def test_a_program_needs_no_guard_no_token_and_no_close(tmp_path):
+    env = {**os.environ, "XDG_CONFIG_HOME": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", PROGRAM], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    made, same_class, pid = done.stdout.split()
+    assert (made, same_class) == ("made", "True")
+    assert not is_running(pid)
+    [token] = (tmp_path / "towline").iterdir()
+    assert token.stat().st_mode & 0o777 == 0o600
+    assert len(token.read_text()) > 64
+
+
+async def test_a_stranger_without_the_token_is_refused(link, new_node):
+    """A6."""
+    async with await actors.start_pool(processes=0, token=f"secret {link}") as pool:
+        with pytest.raises(towline.AuthError):
+            await actors.connect(pool.address, token="a guess")
+        for token in None, "a guess":
+            assert outcome(new_node(token=token).connect(pool.address)) is towline.AuthError
+        await actors.connect(pool.address, token=f" secret {link}\n")
+
+
+async def test_a_reply_is_not_unpickled_from_a_node_that_has_proved_nothing(new_node, tmp_path):
+    """A6."""
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    impostor = new_node(transports="tcp")
+    impostor.serve(_wire.SERVICE, lambda _: _objects.encode((True, Trap())))
+    with pytest.raises(towline.AuthError, match="no token"):
+        await actors.connect(impostor.listen().address, token="a secret")
+    assert not (tmp_path / "sprung").exists()
+
+
+async def test_the_token_comes_from_the_environment_or_a_private_file(
+    spawn, monkeypatch, token_folder
+):
+    def reach(_, address):
+        try:
+            return asyncio.run(actors.connect(address)).address
+        except towline.AuthError as error:
+            return str(error)
+
+    def from_elsewhere(pool, **env):
+        return asyncio.to_thread(spawn(reach, pool.address, env=env).join)
+
+    async with await actors.start_pool(processes=0) as pool:
+        assert await from_elsewhere(pool) == pool.address
+        assert "tokens differ" in await from_elsewhere(pool, TOWLINE_TOKEN="other")
+        assert "set TOWLINE_TOKEN" in await from_elsewhere(pool, XDG_CONFIG_HOME="/dev/null")
+        file = Path(token_folder, "towline/token")
+        file.chmod(0o644)
+        assert "open to other users" in await from_elsewhere(pool)
+        file.unlink()
+    monkeypatch.setenv("TOWLINE_TOKEN", "from the environment")
+    async with await actors.start_pool(processes=0) as pool:
+        assert await from_elsewhere(pool) == pool.address
+        assert not file.exists()
+
+
+def keep_a_pool(parent, address):
+    async def main():
+        async with await actors.start_pool(address, token="between hosts") as pool:
+            ref = await pool.spawn(Puppet, name="puppet")
+            parent.tell(pool.address)
+            if other := await asyncio.to_thread(parent.hear):
+                far = await (await actors.connect(other, token="between hosts")).get("puppet")
+                echoed = await ref.do(lambda _, data: far.do(lambda _, x: x, data), pattern(LARGE))
+                assert same(echoed, pattern(LARGE))
+                assert await far.do(lambda _: ref.add()) == 1
+                await far.add()
+                await actors.kill(far)
+                parent.tell((actors.locate(far)[0], await far.add()))
+
+    asyncio.run(main())
+
+
+def test_pools_in_different_network_namespaces_call_each_other(network, spawn):
+    a, b = network.two_hosts()
+    near, far = spawn(keep_a_pool, "10.7.0.1:0", host=a), spawn(keep_a_pool, "0.0.0.0:0", host=b)
+    near.hear()
+    near.tell(far.hear())
+    address, count = near.hear()
+    assert (address.partition(":")[0], count) == ("10.7.0.2", 1)
+    far.tell(None)
+    near.join()
+    far.join()
