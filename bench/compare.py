@@ -10,6 +10,7 @@ To profile: perf record -g bench/compare.py P1 --match await --towline-only --ro
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import json
 import os
@@ -18,8 +19,9 @@ import sys
 from pathlib import Path
 
 from comparison import report
+from comparison.line import Line
 from comparison.rounds import Outcome, run_rounds
-from comparison.rows import ROWS, Line, method
+from comparison.rows import ROWS, method
 from comparison.setting import ROOT, Setting, install_peers, raise_loopback, run_in_namespace
 
 
@@ -32,6 +34,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="default: all")
     add("--match", default="", metavar="TEXT", help="only the lines whose label holds TEXT")
+    add("--against", default="", metavar="TEXT", help="only the peers whose name holds TEXT")
     add("--rounds", type=int, default=5, metavar="N", help="default: 5")
     add("--seconds", type=float, default=0.25, metavar="S", help="of a measurement; default: 0.25")
     add("--cpus", type=int, nargs=2, metavar="CPU", help="the two cores; default: the first two")
@@ -51,8 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     args.cpus = args.cpus or allowed[:2]
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]}: choose from {', '.join(ROWS)}")
-    if not any(chosen_lines(row, args.match) for row in args.rows):
-        parser.error(f"no line of those rows has {args.match!r} in its label")
+    if not any(chosen_lines(row, args) for row in args.rows):
+        parser.error("no line of those rows fits --match and --against")
     if args.rounds < 1 or not 0 < args.seconds <= 3600:
         parser.error("--rounds must be at least 1, and --seconds above 0 and at most 3600")
     if len(set(args.cpus).intersection(allowed)) != 2:
@@ -62,14 +65,22 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def chosen_lines(row: str, text: str) -> list[Line]:
-    return [line for line in ROWS[row]() if text.lower() in line.label.lower()]
+def chosen_lines(row: str, args: argparse.Namespace) -> list[Line]:
+    lines = []
+    for line in ROWS[row]():
+        peers = tuple(peer for peer in line.peers if args.against.lower() in peer.name.lower())
+        if args.match.lower() in line.label.lower() and (peers or not args.against):
+            lines.append(dataclasses.replace(line, peers=peers))
+    return lines
 
 
 def measure_row(row: str, args: argparse.Namespace, setting: Setting) -> list[Outcome]:
-    lines = chosen_lines(row, args.match)
-    everyone = [contender for line in lines for contender in (line.ours, *line.peers)]
-    contenders = [contender for contender in everyone if contender.ours or not args.towline_only]
+    lines = chosen_lines(row, args)
+    contenders = [
+        contender
+        for line in lines
+        for contender in (line.ours, *(() if args.towline_only else line.peers))
+    ]
     rounds = run_rounds(contenders, args.rounds, setting)
     return [Outcome.of(line, rounds) for line in lines]
 

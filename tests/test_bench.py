@@ -322,7 +322,7 @@ def test_compare_measures_towline_alone(tmp_path):
 def test_compare_judges_by_the_median_ratio_to_the_fastest_peer(monkeypatch, ours, ratios, verdict):
     monkeypatch.syspath_prepend(ROOT / "bench")
     from comparison.rounds import Outcome
-    from comparison.rows import p4
+    from comparison.rows.messages import p4
 
     outcome = Outcome(next(p4()), ours, {"erratic": [1, 9, 9], "steady": [2, 4, 3]}, {})
     assert (outcome.fastest, outcome.ratios, outcome.verdict) == ("steady", ratios, verdict)

@@ -7,6 +7,7 @@ another (or to the same, where the job says so). That is also what mpiexec does 
 import csv
 import ctypes.util
 import dataclasses
+import itertools
 import json
 import os
 import shutil
@@ -54,7 +55,7 @@ class Contender:
         raise NotImplementedError
 
     def pinned(self, setting: Setting, rank: int) -> list[object]:
-        return ["taskset", "-c", setting.cpus[0 if self.job.one_core else rank]]
+        return ["taskset", "-c", setting.cpus[0 if self.job.one_core else rank % 2]]
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,11 @@ class PythonContender(Contender):
         order = {"job": dataclasses.asdict(self.job), "seconds": setting.seconds}
         (crew.directory / "job.json").write_text(json.dumps(order))
         python = sys.executable if self.ours else setting.peers / "bin/python"
-        side = [python, "-m", f"sides.with_{self.library.lower()}", crew.directory]
-        for rank in (0, 1):
-            os.mkfifo(crew.directory / f"from-{rank}")
-        self.start(crew, setting, [[*self.pinned(setting, rank), *side, rank] for rank in (0, 1)])
+        side = [python, "-m", f"sides.{self.job.area}.with_{self.library.lower()}", crew.directory]
+        ranks = range(self.job.ranks)
+        for a, b in itertools.permutations(ranks, 2):
+            os.mkfifo(crew.directory / f"from-{a}-to-{b}")
+        self.start(crew, setting, [[*self.pinned(setting, rank), *side, rank] for rank in ranks])
         crew.wait()
         return dict(json.loads((crew.directory / "result.json").read_text()))
 
@@ -173,6 +175,34 @@ class UcxPy(PythonContender):
 
 class UcpLayer(Layer):
     library = "ucp"
+
+
+@dataclass(frozen=True)
+class Nixl(PythonContender):
+    route: Route = "default"
+    errors: Literal["peer", "none"] = "peer"
+
+    library = "NIXL"
+
+    @property
+    def name(self) -> str:
+        return "NIXL" if self.errors == "peer" else "NIXL (errors off)"
+
+    def environment(self) -> dict[str, str]:
+        route = {"default": {}, "tcp": {"UCX_TLS": "tcp"}}[self.route]
+        return {"BENCH_NIXL_ERRORS": self.errors, **route}
+
+
+class Mooncake(PythonContender):
+    library = "Mooncake"
+
+    def environment(self) -> dict[str, str]:
+        # By default it refuses a batch of more than 2,048 blocks over TCP.
+        return {"MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": str(2 * self.job.blocks)}
+
+
+class Memcpy(PythonContender):
+    library = "memcpy"
 
 
 class TowlineC(Contender):

@@ -6,18 +6,18 @@ import statistics
 import textwrap
 from typing import Any
 
+from comparison.line import KIB, Line
 from comparison.rounds import Outcome
-from comparison.rows import KIB, Line
 from comparison.setting import Setting
 
 JSON_FORMAT = 1
 
-COLUMNS = "{:<4}{:<24}{:>11}{:>11}  {:<22}{:>6} {:<12}{:>10}{:>5}  {}"
+COLUMNS = "{:<4}{:<26}{:>11}{:>11}  {:<22}{:>6} {:<12}{:>10}{:>5}  {}"
 
 
 def overrides() -> dict[str, str]:
     """Variables that move a library off its default settings."""
-    prefixes = ("TOWLINE_", "UCX_", "OMPI_MCA_", "STARWAY_")
+    prefixes = ("TOWLINE_", "UCX_", "OMPI_MCA_", "STARWAY_", "NIXL_", "MC_", "GLOO_", "RAY_")
     harmless = ("TOWLINE_BUILD_DIR", "TOWLINE_TOKEN")
     return {k: v for k, v in os.environ.items() if k.startswith(prefixes) and k not in harmless}
 
@@ -43,8 +43,8 @@ def figure(line: Line, values: list[float]) -> str:
         return f"{value:.3%}"
     if line.metric == "peer_bytes":
         return f"{value / KIB:.0f} KiB"
-    if job.work == "stream":
-        return f"{job.size / value / 1e9:.2f} GB/s"
+    if job.work in ("stream", "read", "write"):
+        return f"{job.size * job.blocks / value / 1e9:.2f} GB/s"
     if job.work == "window":
         return f"{1e-6 / value:.2f} M/s"
     return f"{value * 1e6:.{3 if value < 1e-6 else 2}f} µs"
@@ -74,7 +74,7 @@ def print_outcome(row: str, outcome: Outcome) -> None:
     for name, values in outcome.peers.items():
         if name != fastest:
             note = "(its spinning thread shares the core)" if name.startswith("Starway") else ""
-            print(f"{figure(line, values):>50}  {name} {note}".rstrip())
+            print(f"{figure(line, values):>52}  {name} {note}".rstrip())
     for contender, failure in outcome.failures.items():
         print(textwrap.indent(f"{contender.name} did not run: {failure}", " " * 6))
     print(end="", flush=True)

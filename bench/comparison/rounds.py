@@ -4,8 +4,8 @@ import statistics
 from dataclasses import dataclass, field
 
 from comparison.contenders import Contender, Figures, Missing
+from comparison.line import Line
 from comparison.processes import Failed
-from comparison.rows import Line
 from comparison.setting import Setting
 
 

@@ -1,1 +1,1 @@
-"""One module per library. Each runs as two processes, and spells out the same loops."""
+"""One package per area, one module per library. Each runs once a rank, and has the same loops."""

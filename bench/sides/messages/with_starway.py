@@ -6,13 +6,14 @@ from typing import Any
 
 import starway
 
-from sides.common import Channel, Side, main
+from sides.common import Channel, main
 from sides.job import Job
+from sides.messages import MessageSide
 
 EXACT_TAG = 2**64 - 1
 
 
-class Awaiting(Side):
+class Awaiting(MessageSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         self.end = starway.Server() if self.rank else starway.Client()

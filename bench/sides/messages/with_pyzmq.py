@@ -7,11 +7,12 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
-from sides.common import Channel, Side, main
+from sides.common import Channel, main
 from sides.job import SILENCE, Job
+from sides.messages import MessageSide
 
 
-class Pyzmq(Side):
+class Pyzmq(MessageSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         self.context = zmq.Context()

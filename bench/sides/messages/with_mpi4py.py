@@ -4,13 +4,14 @@ from typing import Any
 
 from mpi4py import MPI
 
-from sides.common import Channel, Side, main
+from sides.common import Channel, main
 from sides.job import Job
+from sides.messages import MessageSide
 
 WORLD = MPI.COMM_WORLD
 
 
-class Blocking(Side):
+class Blocking(MessageSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         # Naming the type saves mpi4py about a tenth of a small message's time.

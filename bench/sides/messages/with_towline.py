@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 import towline
-from sides.common import Channel, Side, main
+from sides.common import Channel, main
 from sides.job import IDLE_SECONDS, SILENCE, Job
+from sides.messages import MessageSide
+from sides.routes import check_transports
 
 
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-class Towline(Side):
+class Towline(MessageSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         self.node = towline.Node()
@@ -48,9 +50,7 @@ class Towline(Side):
         copied = sum(self.channel.exchange(self.node.stats()["single_copy_bytes"]))
         if copied and os.environ.get("TOWLINE_SINGLE_COPY") == "off":
             sys.exit("towline copied across processes although that was switched off")
-        transports = sorted({name for name, _ in self.peer.transports})
-        if transports != [os.environ.get("TOWLINE_TRANSPORTS", "shm")]:
-            sys.exit(f"towline used {transports}, which is not what this row measures")
+        check_transports(self.peer)
         if any(op.done() for op in self.others):
             sys.exit("a receive that should have stayed posted has ended")
         for op in self.others:

@@ -1,14 +1,11 @@
-"""The rows. Each function's docstring is its method; sides/job.py describes the loops."""
+"""The rows of messages."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import replace
 
 from sides.job import Job
 
 from comparison.contenders import (
-    Contender,
     Mpi4py,
     Perftest,
     Pyzmq,
@@ -20,31 +17,10 @@ from comparison.contenders import (
     UcpLayer,
     UcxPy,
 )
-
-KIB = 1 << 10
-MIB = 1 << 20
+from comparison.line import KIB, MIB, Line, blocking
 
 PINGPONG = Job("pingpong")
 LARGE = Job("stream", 64 * MIB)
-
-
-@dataclass(frozen=True)
-class Line:
-    """towline against the fastest of `peers`, where `target` and `goal` are ratios to reach.
-
-    A line without peers is a figure of towline's alone, and `target` is a limit to stay under.
-    """
-
-    label: str
-    ours: Contender
-    peers: tuple[Contender, ...]
-    target: float | None
-    goal: float | None = None
-    metric: Literal["seconds", "cpu_share", "peer_bytes"] = "seconds"
-
-
-def blocking(job: Job) -> Job:
-    return replace(job, blocking=True)
 
 
 def p1() -> Iterator[Line]:
@@ -186,10 +162,4 @@ def p11() -> Iterator[Line]:
         yield Line(f"ucp {label}", UcpLayer(job), peers, None)
 
 
-ROWS: dict[str, Callable[[], Iterator[Line]]] = {
-    row.__name__.upper(): row for row in (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11)
-}
-
-
-def method(row: str) -> str:
-    return inspect.getdoc(ROWS[row]) or ""
+ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11)

@@ -5,11 +5,12 @@ from typing import Any
 
 import ucp
 
-from sides.common import Channel, Side, main
+from sides.common import Channel, main
 from sides.job import Job
+from sides.messages import MessageSide
 
 
-class Awaiting(Side):
+class Awaiting(MessageSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         self.ep = self.runner.run(self.connect())

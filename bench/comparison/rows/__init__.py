@@ -1,0 +1,15 @@
+"""The rows. Each function's docstring is its method; the packages in sides/ describe the loops."""
+
+import inspect
+from collections.abc import Callable, Iterator
+
+from comparison.line import Line
+from comparison.rows import messages, regions
+
+ROWS: dict[str, Callable[[], Iterator[Line]]] = {
+    row.__name__.upper(): row for area in (messages, regions) for row in area.ROWS
+}
+
+
+def method(row: str) -> str:
+    return inspect.getdoc(ROWS[row]) or ""

@@ -1,0 +1,73 @@
+"""The rows of one-sided transfers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sides.job import Job
+
+from comparison.contenders import Contender, Memcpy, Mooncake, Nixl, Route, Towline
+from comparison.line import KIB, Line, blocking
+from comparison.rows.messages import LARGE
+
+READ = Job("read", 16 * KIB, blocks=4096)
+WRITE = replace(READ, work="write")
+
+
+def engines(job: Job, route: Route) -> tuple[Contender, ...]:
+    job = blocking(job)
+    return Nixl(job, route), Nixl(job, route, "none"), Mooncake(job)
+
+
+def p12() -> Iterator[Line]:
+    """4,096 scattered blocks of 16 KiB, read and written, against the faster of NIXL and Mooncake.
+
+    The blocks lie at random places in two arrays of 128 MiB, and the owner's program sleeps. Each
+    library gets the list of blocks made beforehand, in its own form, and one batch is in flight.
+    The lines against memcpy (see P13) show the goal.
+
+    NIXL posts one prepared request again and again, and polls. Only the owner has its progress
+    thread: with one in the polling process too, it is half as fast. It runs with its default
+    handling of lost peers, and with none. Mooncake uses batch_transfer_sync_read and _write on its
+    TCP transport, with its queue made long enough for the batch.
+    """
+    for job in (READ, WRITE):
+        yield Line(f"{job.work} 16 KiB", Towline(job), engines(job, "default"), 1.5)
+        yield Line(f"{job.work} 16 KiB, goal", Towline(job), (Memcpy(blocking(READ)),), None, 1.0)
+
+
+def p13() -> Iterator[Line]:
+    """P12's reads from node.allocate memory, also with blocks of 512 B, against memcpy.
+
+    The baseline is a C loop that calls memcpy for each of the same blocks, between two ordinary
+    arrays of one process. With 512 B, the arrays have 4 MiB. towline reads into an ordinary array.
+    """
+    for label, job in (("16 KiB", READ), ("512 B", replace(READ, size=512))):
+        ours = Towline(replace(job, allocated=True))
+        yield Line(f"allocated, {label}", ours, (Memcpy(blocking(job)),), 0.9, 1.5)
+
+
+def p14() -> Iterator[Line]:
+    """P12 over TCP on loopback, against the faster of NIXL and Mooncake.
+
+    towline has the settings of P5, and NIXL has UCX_TLS=tcp. The lines against towline's own
+    stream of as many bytes (P6) show the goal.
+    """
+    for job in (READ, WRITE):
+        for ucx in ("system", "wheel"):
+            label, ours = f"{job.work}, {ucx} UCX", Towline(job, "tcp", ucx)
+            yield Line(label, ours, engines(job, "tcp"), 1.5)
+            yield Line(f"{label}, goal", ours, (Towline(LARGE, "tcp", ucx),), None, 0.9)
+
+
+def p15() -> Iterator[Line]:
+    """An 8 B read of an ordinary array while its owner computes, against NIXL.
+
+    The owner runs a Python loop, which holds the GIL and fills the core that all of its threads
+    share. The figure is the mean time of a read. NIXL runs as in P12.
+    """
+    job = Job("peek")
+    peers = (Nixl(blocking(job)), Nixl(blocking(job), "default", "none"))
+    yield Line("8 B read, owner busy", Towline(job), peers, 1.5, 5)
+
+
+ROWS = (p12, p13, p14, p15)
