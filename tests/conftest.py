@@ -2,7 +2,8 @@
 
 link        "shm" or "tcp". Every Node() of the test and of its children uses it.
             harness.every_path adds "ring", shared memory without copies across processes, and
-            "rendezvous", TCP with bulk data through UCX, as it goes over RDMA.
+            "rendezvous", TCP with bulk data through UCX, as it goes over RDMA. Regions also
+            have "rma": their RDMA path, on the put and get that UCX emulates over TCP.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
 remote      remote(target=None, **options) is a node in a process: see harness.Remote.
 new_node    new_node(**options) is a node of this process, closed after the test.
@@ -90,6 +91,8 @@ def link(request, monkeypatch):
         monkeypatch.setenv("TOWLINE_SINGLE_COPY", "off")
     if request.param == "rendezvous":
         monkeypatch.setenv("TOWLINE_UCX", "MAX_RNDV_RAILS=1")
+    if request.param == "rma":
+        monkeypatch.setenv("TOWLINE_EMULATE_RMA", "1")
     return request.param
 
 

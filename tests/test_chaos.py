@@ -1,4 +1,4 @@
-"""Processes send, receive, cancel and close at random, while the test freezes and kills them.
+"""Processes send, receive, read, write, cancel and close at random, and are frozen and killed.
 
 TOWLINE_SOAK=MINUTES repeats the test with new seeds; TOWLINE_SEED gives the first. A seed fixes
 each process's random choices, but not how the processes interleave.
@@ -16,6 +16,7 @@ import pytest
 
 from harness import EAGER, Child
 from harness.chaos import CHANNEL, LONGEST_FREEZE, stream_of, work
+from harness.chaos_regions import RegionWorker
 
 SOAK = 60 * float(os.environ.get("TOWLINE_SOAK", 0))
 KINDS = [
@@ -37,7 +38,8 @@ class Troupe:
 
     def start(self, kind):
         number, (env, options) = next(self.numbers), KINDS[kind]
-        child = Child(work, number, self.seed, self.folder / str(number), options, env=env)
+        log = self.folder / str(number)
+        child = Child(work, RegionWorker, number, self.seed, log, options, env=env)
         self.stack.callback(child.finish, patient=False)
         self.children[kind], self.targets[kind] = child, child.hear()
         self.announce()
@@ -131,6 +133,7 @@ def play(seed, seconds, folder):
     counts = {event: len(sizes) for event, sizes in ledger.sizes.items()}
     print(counts, flush=True)
     assert min(counts.values()) >= 10, "too little happened to prove anything"
+    assert ledger.marks["region"] == {"read", "notified", "closed"}
     assert ledger.marks["link"] == {"shm", "tcp"}
     shutil.rmtree(folder)
 

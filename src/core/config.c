@@ -246,6 +246,7 @@ tow_status tow_config_read(const tow_node_options *options, tow_config *config)
         return tow_fail_memory();
     if (config->token && strlen(config->token) > TOKEN_MAX)
         return tow_fail(TOW_INVALID, "the token is too long: use at most %d bytes", TOKEN_MAX);
+    config->emulates_rma = pick(NULL, "TOWLINE_EMULATE_RMA");
     tow_status status =
         read_transports(pick(options->transports, "TOWLINE_TRANSPORTS"), &config->transports);
     if (status == TOW_OK)

@@ -26,6 +26,7 @@ typedef struct tow_config {
     unsigned transports;
     uint64_t peer_timeout, unexpected_limit;
     tow_single_copy single_copy;
+    bool emulates_rma; /* For tests: regions take their RDMA path over TCP. */
 } tow_config;
 
 /* The caller frees `config`, also after a failure. */

@@ -28,6 +28,7 @@ typedef enum tow_verb { TOW_READ, TOW_WRITE, TOW_FETCH_ADD, TOW_COMPARE_SWAP } t
 
 /* An atomic has one block of 8 bytes, and no local buffer. */
 typedef struct tow_batch {
+    struct tow_window *window; /* While it goes through one. */
     tow_span local;
     tow_block *blocks; /* None is empty. */
     size_t count, at;  /* What has been started is cut from the block at `at`. */

@@ -50,7 +50,7 @@ static void finish_closing(tow_task *task)
 static void on_emptied(tow_roster *roster)
 {
     tow_node *node = TOW_OWNER(roster, tow_node, mailbox.roster);
-    if (node->finishing)
+    if (node->finishing || roster->memberships)
         return;
     node->finishing = true;
     tow_engine_retain(&node->engine);

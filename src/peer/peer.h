@@ -145,6 +145,7 @@ struct tow_roster {
     uint8_t address[TOW_ADDRESS_MAX];
     size_t address_size;
 
+    size_t memberships; /* Directories that have yet to leave, for which a close waits. */
     uint64_t refused_handshakes, peers_lost;
 };
 

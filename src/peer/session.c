@@ -44,7 +44,8 @@ TOW_APART void tow_peer_lose(tow_peer *peer, const char *why)
     tow_format(peer->why, sizeof peer->why, "%s", why);
     peer->fate = TOW_PEER_LOST;
     peer->roster->peers_lost += peer->state != TOW_PEER_OPENING;
-    tow_log(peer->engine, TOW_LOG_WARNING, "lost the peer %s: %s", peer->party.name, why);
+    tow_log(peer->engine, peer->state == TOW_PEER_OPENING ? TOW_LOG_INFO : TOW_LOG_WARNING,
+            "lost the peer %s: %s", peer->party.name, why);
     end(peer, TOW_PEER_LOST);
 }
 

@@ -29,7 +29,7 @@ static bool must_halt(const tow_access *access)
 static bool whole(const tow_access *access)
 {
     return access->batch.at == access->batch.count && !access->failure && !access->cut_short &&
-           !access->legs && !access->direct;
+           !access->legs && !access->batch.window;
 }
 
 static void fail(tow_access *access)
@@ -115,13 +115,13 @@ static void resume(tow_batch *batch)
 
 static void leave_window(tow_access *access)
 {
-    access->direct = false;
+    access->batch.window = NULL;
     tow_remote_leave_window(access->remote);
 }
 
 static void take_step(tow_access *access)
 {
-    tow_window *window = access->remote->window;
+    tow_window *window = access->batch.window;
     tow_step step = access->remote->peer->state == TOW_PEER_GONE
                         ? TOW_STEP_HALTED
                         : window->link->windows->step(window, &access->batch, must_halt(access));
@@ -144,11 +144,11 @@ static void take_step(tow_access *access)
 void tow_access_review(tow_access *access)
 {
     bool halt = must_halt(access);
-    if (halt && access->direct)
+    if (halt && access->batch.window)
         take_step(access);
     else if (halt)
         tow_legs_give_up(access);
-    if (access->direct || access->legs || !(halt || whole(access)))
+    if (access->batch.window || access->legs || !(halt || whole(access)))
         return;
     tow_list_remove(&access->turn);
     if (whole(access) && access->notice && !access->op.stopping)
@@ -242,11 +242,13 @@ static void launch(tow_access *access)
         return;
     }
     tow_list_append(&side->accesses, &access->link);
-    access->direct = batch->count && window && window->link->windows->suits(window, batch);
-    remote->users += access->direct;
-    if (access->direct && batch->size <= AT_ONCE)
+    if (batch->count && window && window->link->windows->suits(window, batch)) {
+        batch->window = window;
+        remote->users++;
+    }
+    if (batch->window && batch->size <= AT_ONCE)
         take_step(access);
-    else if (access->direct)
+    else if (batch->window)
         resume(batch);
     else if (batch->count)
         tow_list_append(&side->queue, &access->turn);

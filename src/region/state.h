@@ -120,7 +120,6 @@ typedef struct tow_access {
     tow_list turn; /* In its side's queue, or among the runnable. */
     unsigned legs;
     tow_status failure; /* The first that the owner or the window reported. */
-    bool direct;        /* It uses the window. */
     bool cut_short;     /* A leg was given up. */
 } tow_access;
 

@@ -251,3 +251,58 @@ LINK_TEST(sending_and_receiving_survive_each_fault)
     faults_try_each(connect_and_move);
     CHECK(faults_of("posix_memalign") && faults_of("reallocarray"));
 }
+
+static bool access_all(tow_remote *remote, const char *memory)
+{
+    enum { HALF = MEDIUM / 2 };
+    const tow_block blocks[] = {{0, HALF, HALF}, {HALF, 0, HALF}};
+    tow_access_options access = {sizeof access, 0, blocks, COUNT(blocks), "", 0, 1};
+    tow_buffer from = tow_host_buffer(source, MEDIUM), into = tow_host_buffer(destination, MEDIUM);
+    tow_op *op;
+    INSIST(tow_remote_write(remote, &from, 1, &access, NULL, &op));
+    if (!succeeds(op))
+        return false;
+    CHECK(!memcmp(memory, source + HALF, HALF));
+    memset(destination, 0, MEDIUM);
+    INSIST(tow_remote_read(remote, &into, 1, &access, NULL, &op));
+    if (!succeeds(op))
+        return false;
+    CHECK(!memcmp(destination, source, MEDIUM));
+    INSIST(tow_remote_fetch_add(remote, 0, 1, NULL, &op));
+    return succeeds(op);
+}
+
+static bool use_region(tow_peer *near, tow_peer *far)
+{
+    tow_buffer memory = tow_host_buffer(NULL, MEDIUM);
+    tow_region *region;
+    tow_op *op;
+    (void)far;
+    faults_begin();
+    INSIST(tow_allocate(MEDIUM, &memory.data));
+    INSIST(tow_peer_region(near, "kv", &(tow_op_options){sizeof(tow_op_options), 20, TOW_WAIT, 0},
+                           &op));
+    INSIST(tow_node_expose(callee, "kv", &memory, 1, true, &region));
+    bool used = outcome(op) == TOW_OK && access_all(tow_op_remote(op), memory.data);
+    tow_op_release(op);
+    INSIST(tow_region_close(region, NULL, &op));
+    CHECK(succeeds(op));
+    tow_region_release(region);
+    tow_deallocate(memory.data);
+    return used;
+}
+
+static void connect_and_use_region(void)
+{
+    make_nodes();
+    connect_and(NULL, use_region);
+    destroy_nodes();
+}
+
+LINK_TEST(exposing_and_accessing_survive_each_fault)
+{
+    for (size_t i = 0; i < sizeof source; i++)
+        source[i] = (char)(i % 251);
+    faults_try_each(connect_and_use_region);
+    CHECK(faults_of("memfd_create") && faults_of("malloc"));
+}

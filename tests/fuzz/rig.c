@@ -48,6 +48,7 @@ void rig_start(input *in)
     REQUIRE(tow_engine_init(&rig_node->engine, free_node) == TOW_OK);
     REQUIRE(tow_mailbox_init(&rig_node->mailbox, &rig_node->engine, &rig_node->config,
                              on_emptied) == TOW_OK);
+    tow_regions_init(&rig_node->regions, &rig_node->mailbox.roster);
 }
 
 tow_peer *rig_add_peer(tow_link *link, bool called_us)
@@ -199,6 +200,9 @@ void rig_finish(void)
         tick();
         rig_drive();
     }
+    tow_engine_lock(engine);
+    tow_regions_shut_down(&rig_node->regions);
+    tow_engine_unlock(engine);
     while (peer_count)
         tow_peer_release(peers[--peer_count]);
     REQUIRE(tow_list_empty(&engine->ops) && tow_list_empty(&engine->hot) && !engine->timers);

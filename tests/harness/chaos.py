@@ -57,6 +57,7 @@ class Task:
     error: towline.Error = None
     lines: list = dataclasses.field(default_factory=list)
     callbacks: list = dataclasses.field(default_factory=list)
+    detail: object = None
 
 
 class Worker:
@@ -239,10 +240,10 @@ class Worker:
             assert type(task.op.exception()) is type(task.error), task
 
 
-def work(parent, number, seed, path, options):
+def work(parent, cast, number, seed, path, options):
     """Hears lists of targets to connect to, and then None."""
     with open(path, "w", buffering=1) as log:
-        worker = Worker(number, seed, log, options)
+        worker = cast(number, seed, log, options)
         parent.tell([worker.node.listen().address, worker.node.address])
         while worker.targets is not None:
             for _ in range(10):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from harness import pattern
+from harness import TRANSPORTS, pattern
 
+every_path = pytest.mark.parametrize("link", list(TRANSPORTS), indirect=True)
 each_memory = pytest.mark.parametrize("memory", ["ordinary", "allocated"])
 
 

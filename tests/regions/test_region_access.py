@@ -6,10 +6,10 @@ import random
 
 import numpy as np
 import pytest
-from region_kit import apply, each_memory, expose, filled, scatter
+from region_kit import apply, each_memory, every_path, expose, filled, scatter
 
 import towline
-from harness import KiB, MiB, every_path, only, outcome, pattern, same, within
+from harness import KiB, MiB, only, outcome, pattern, same, within
 
 
 def found(trio, buffer, **options):
@@ -291,6 +291,15 @@ def test_read_on_one_host_needs_nothing_of_the_owner(node, connected, memory):
     other.thaw()
     apply(blocks, expected, pattern(8 * MiB), reads=True)
     assert same(into, expected) and node.stats()["one_sided_bytes"] == 8 * MiB
+
+
+@only("rma")
+def test_rdma_path_carries_reads_writes_and_atomics(node, new_node):
+    reader = new_node()
+    node.expose("kv", np.zeros(100, np.uint64), writable=True)
+    kv = reader.connect(node.address).wait().region("kv").wait()
+    towline.gather([kv.read(bytearray(100)), kv.write(bytes(20)), kv.fetch_add(64, 1)]).wait()
+    assert reader.stats()["one_sided_bytes"] == 128
 
 
 def test_regions_go_on_under_a_flood_of_messages(link, new_node):

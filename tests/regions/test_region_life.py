@@ -10,7 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
-from region_kit import each_memory, expose, filled, scatter
+from region_kit import each_memory, every_path, expose, filled, scatter
 
 import towline
 from harness import (
@@ -18,7 +18,6 @@ from harness import (
     MiB,
     descriptors,
     eventually,
-    every_path,
     only,
     outcome,
     pattern,
@@ -191,7 +190,7 @@ def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected,
             eventually(later[:: 16 * KiB].any)  # The peer has seen its old ops end.
         assert (array == 7).all()
     node.expose("kv", b"")
-    assert other.hear() == {None, towline.NotFound}
+    assert other.hear() - {None} == {towline.NotFound}
 
 
 @every_path

@@ -136,7 +136,9 @@ static tow_status start(const tow_config *config, tow_ucx_context *context)
     tow_status status = configure(config, context, settings);
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                           .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+                           .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP |
+                                       (context->one_sided ? UCP_FEATURE_RMA : 0) |
+                                       (context->atomics ? UCP_FEATURE_AMO64 : 0)};
     if (status == TOW_OK)
         result = tow_ucx_api.ucp_init_version(tow_ucx_api.major, tow_ucx_api.minor, &params,
                                               settings, &context->handle);
@@ -156,6 +158,11 @@ tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_con
     if (!wanted.transports)
         return tow_fail(TOW_UNSUPPORTED, "only rdma is allowed, and this host has no RDMA device "
                                          "that the node may use: add tcp to the transports");
+    /* A card's atomics and the processor's do not exclude each other, so the card's serve only a
+     * node whose peers all come that way. */
+    bool emulated = ucx->config->emulates_rma;
+    wanted.one_sided = emulated || (wanted.transports & TOW_USE_RDMA);
+    wanted.atomics = emulated || (ucx->config->transports & ~TOW_USE_CUDA) == TOW_USE_RDMA;
     TOW_LIST_EACH (entry, &ucx->contexts) {
         *context = TOW_OWNER(entry, tow_ucx_context, link);
         if ((*context)->ipv6 == wanted.ipv6 && !strcmp((*context)->devices, wanted.devices))

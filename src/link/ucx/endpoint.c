@@ -107,7 +107,7 @@ static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
     if (!endpoint_closed(link) || link->packets || link->chunks || link->receives ||
-        link->stream.poller.hot) {
+        link->accesses || link->stream.poller.hot) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }
@@ -197,6 +197,18 @@ static tow_status read_card(const char *card, size_t size, card_head *head)
     return TOW_OK;
 }
 
+/* Closing a reliable connection stops a peer's accesses. With DC, one that was given up for lost
+ * could come back and write. */
+static bool closes_for_good(const tow_link *link)
+{
+    bool reliable = false, dynamic = false;
+    for (size_t i = 0; i < link->transport_count; i++) {
+        reliable |= !strncmp(link->transports[i].name, "rc", 2);
+        dynamic |= !strncmp(link->transports[i].name, "dc", 2);
+    }
+    return reliable && !dynamic;
+}
+
 static tow_status attach(tow_link *base, int socket, const void *card, size_t size)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
@@ -222,6 +234,8 @@ static tow_status attach(tow_link *base, int socket, const void *card, size_t si
     link->their_key = head.key;
     learn_transports(link);
     learn_speed(link);
+    if (link->worker->context->one_sided && (link->emulates_rma || closes_for_good(base)))
+        base->windows = &tow_ucx_windows;
     link->stream.carries &= base->transport_count == 1 &&
                             !strcmp(base->transports[0].name, "tcp") &&
                             !strcmp(base->transports[0].device, link->interface);
@@ -247,6 +261,7 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
         return tow_fail_memory();
     tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
     link->worker = worker;
+    link->emulates_rma = config->emulates_rma;
     /* Whoever gives UCX settings means them to apply to all the data. */
     link->stream.carries = !config->ucx;
     link->stream.check_every = config->peer_timeout;

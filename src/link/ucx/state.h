@@ -12,6 +12,7 @@
 #include "core/index.h"
 #include "link/ucx/library.h"
 #include "link/ucx/ucx.h"
+#include "link/window.h"
 
 #include <net/if.h>
 
@@ -23,6 +24,7 @@ typedef struct tow_ucx_context {
     ucp_context_h handle;
     unsigned transports;
     bool ipv6;
+    bool one_sided, atomics; /* It has UCX's put and get; UCX's atomics. */
     char devices[TOW_UCX_DEVICES_MAX];
 } tow_ucx_context;
 
@@ -72,8 +74,8 @@ typedef struct tow_ucx_link {
     ucp_ep_h endpoint;
     void *close_request;
     uint64_t their_key, sent, received;
-    unsigned packets, chunks, receives; /* Requests in UCX's hands. */
-    bool bulk_first;
+    unsigned packets, chunks, receives, accesses; /* Requests in UCX's hands. */
+    bool bulk_first, emulates_rma;
     bool failed;       /* UCX takes no more sends. */
     uint64_t patience; /* Once the peer has gone: for its last frames. */
     char ending_why[128];
@@ -83,6 +85,8 @@ typedef struct tow_ucx_link {
     tow_timer timer;
     char card[];
 } tow_ucx_link;
+
+extern const tow_window_methods tow_ucx_windows;
 
 tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context);
 void tow_ucx_context_release(tow_ucx_context *context);
