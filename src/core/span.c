@@ -131,7 +131,7 @@ static bool make_room(tow_span *view, size_t *capacity)
     if (view->pieces && view->count < *capacity)
         return true;
     size_t more = TOW_MAX(2 * *capacity, 64);
-    tow_piece *pieces = realloc(view->pieces, more * sizeof *pieces);
+    tow_piece *pieces = reallocarray(view->pieces, more, sizeof *pieces);
     if (!pieces)
         return false;
     if (!view->pieces)

@@ -35,6 +35,10 @@ def run(args: argparse.Namespace) -> int:
     try:
         os.execvpe(program[0], program, {**os.environ, "PYTHONPATH": path})
     except OSError as error:
-        cure = f": try `python {program[0]}`" if program[0].endswith(".py") else ""
-        status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
-        return complain(f"cannot run {program[0]} ({error.strerror}){cure}", status)
+        return cannot_run(program[0], error)
+
+
+def cannot_run(program: str, error: OSError) -> int:
+    cure = f": try `python {program}`" if program.endswith(".py") else ""
+    status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+    return complain(f"cannot run {program} ({error.strerror}){cure}", status)
