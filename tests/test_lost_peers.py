@@ -164,6 +164,7 @@ def test_peer_that_holds_its_gil_for_long_is_not_lost(connected, new_node):
 
 
 @every_path
+@pytest.mark.alone
 def test_peer_that_is_busy_with_bulk_data_is_not_lost(connected, new_node):
     def stream(side):
         data, end = np.ones(128 * MiB, np.uint8), time.monotonic() + 1
