@@ -28,6 +28,8 @@ void tow_link_break(tow_link *link, const char *format, ...)
     va_end(arguments);
     link->broken = true;
     tow_poller_warm(link->engine, link->poller);
+    if (link->methods->attend)
+        link->methods->attend(link);
 }
 
 void tow_link_report(tow_link *link)

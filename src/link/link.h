@@ -101,6 +101,8 @@ typedef struct tow_link_methods {
     /* The user has put another span of the same size in the transfer, whose bytes no longer matter.
      * False while the first may still be touched: ask again, or wait for the transfer's end. */
     bool (*divert)(tow_link *link, tow_transfer *transfer);
+    void (*attend)(
+        tow_link *link); /* It has broken. Needed if its poller serves other links too. */
 } tow_link_methods;
 
 struct tow_link {

@@ -254,7 +254,7 @@ tow_status tow_local_prepare(tow_engine *engine, const tow_config *config, int *
 {
     static const tow_link_methods methods = {attach,           discard,           send_frame,
                                              tow_mover_expect, tow_mover_deliver, tow_mover_drop,
-                                             close_link,       tow_mover_divert};
+                                             close_link,       tow_mover_divert,  NULL};
     bool accepting = *segment < 0;
     tow_local *local = calloc(1, sizeof *local);
     if (!local)

@@ -22,6 +22,11 @@ void tow_ucx_link_activate(tow_ucx_link *link)
     tow_poller_warm(link->link.engine, link->link.poller);
 }
 
+static void attend(tow_link *link)
+{
+    tow_ucx_link_activate((tow_ucx_link *)link);
+}
+
 static void on_timer(tow_timer *timer)
 {
     tow_ucx_link *link = TOW_OWNER(timer, tow_ucx_link, timer);
@@ -247,7 +252,7 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
 {
     static const tow_link_methods methods = {attach,         discard,         tow_ucx_send,
                                              tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop,
-                                             close_link,     tow_ucx_divert};
+                                             close_link,     tow_ucx_divert,  attend};
     card_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
                       tow_hash((const char *)worker->address, worker->address_size)};
     size_t card_size = sizeof head + worker->address_size;

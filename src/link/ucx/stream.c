@@ -62,8 +62,6 @@ static bool read_some(tow_ucx_stream *stream)
                                                 sizeof stream->id - stream->id_read, 0));
     tow_transfer *transfer =
         stream->id_read == sizeof stream->id ? tow_link_destination(link, stream->id, 0, 0) : NULL;
-    if (link->broken)
-        tow_ucx_link_activate(link_of(stream));
     if (!transfer)
         return false;
     struct iovec pieces[PIECES_MAX];
@@ -145,7 +143,6 @@ static void check(tow_timer *timer)
     if (before && stream->unanswered && tcp.tcpi_last_ack_recv * TOW_MS >= stream->check_every) {
         tow_link_break(link, "the connection for large messages passed nothing for peer_timeout. "
                              "Check for a firewall that drops idle connections");
-        tow_ucx_link_activate(link_of(stream));
     } else if (stream->unanswered || !tow_list_empty(&link->outbound)) {
         tow_timer_start(link->engine, timer, stream->check_every, check);
     }

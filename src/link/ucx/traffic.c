@@ -32,7 +32,6 @@ static bool usable(const tow_ucx_link *link)
 static void out_of_memory(tow_ucx_link *link)
 {
     tow_link_break(&link->link, "memory ran out on this side");
-    tow_ucx_link_activate(link);
 }
 
 static void on_packet_sent(void *request, ucs_status_t status, void *user)
@@ -126,8 +125,6 @@ ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_si
     else
         tow_link_dispatch(&link->link, &label.frame, (char *)data + sizeof label,
                           size - sizeof label);
-    if (link->link.broken)
-        tow_ucx_link_activate(link);
     return UCS_OK;
 }
 
@@ -197,7 +194,6 @@ ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_si
     chunk *part = into.iov_len == size ? malloc(sizeof *part) : NULL;
     if (!part) {
         tow_link_break(&link->link, "a part of its message could not be received");
-        tow_ucx_link_activate(link);
         return UCS_OK;
     }
     *part = (chunk){.link = link, .transfer = transfer, .size = size};
@@ -314,10 +310,8 @@ void tow_ucx_deliver(tow_link *base)
 
 bool tow_ucx_drop(tow_link *link, tow_transfer *transfer)
 {
-    if (transfer->done && transfer->done < transfer->size) {
+    if (transfer->done && transfer->done < transfer->size)
         tow_link_break(link, "it acknowledged data that it could not have");
-        tow_ucx_link_activate((tow_ucx_link *)link);
-    }
     transfer->dropped = true;
     if (transfer->requests)
         return false;
