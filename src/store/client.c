@@ -225,10 +225,13 @@ tow_status tow_client_open(const char *target, const tow_store_settings *setting
     tow_format(self->url, sizeof self->url, "tcp://%s", target);
     tow_store_init(&self->store, &kind, self->url);
     tow_status status = tow_node_create(&settings->node, &self->node);
-    if (status == TOW_OK)
-        status = connect_by(self, tow_now() + self->patience, &self->idle[0]);
     if (status != TOW_OK) {
-        destroy(&self->store);
+        free(self);
+        return status;
+    }
+    status = connect_by(self, tow_now() + self->patience, &self->idle[0]);
+    if (status != TOW_OK) {
+        tow_store_release(&self->store);
         return status;
     }
     self->idle_count = 1;

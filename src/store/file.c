@@ -236,7 +236,7 @@ static tow_status write_key(const file_store *files, const char *name, const tow
                             tow_reply *reply)
 {
     record old = {0};
-    tow_change change;
+    tow_update change;
     int fd = -1;
     tow_status status = check_format(files);
     if (status == TOW_OK)

@@ -141,7 +141,7 @@ static tow_status write_key(memory_store *memory, const tow_request *request, to
         memory->cost + cost_of(request->key, request->value) > TOW_STORE_BYTES_MAX)
         sweep(memory, now);
     item *old = find(memory, request->key, now);
-    tow_change change;
+    tow_update change;
     tow_status status =
         tow_request_apply(request, old ? old->entry : (tow_entry){0}, now, &change, reply);
     if (status != TOW_OK || !change.made)

@@ -56,7 +56,7 @@ static bool read_number(tow_bytes value, int64_t *number)
     return tow_bytes_equal(value, (tow_bytes){again, (size_t)length});
 }
 
-static tow_status add(const tow_request *request, tow_entry current, tow_change *change,
+static tow_status add(const tow_request *request, tow_entry current, tow_update *change,
                       int64_t *sum)
 {
     int64_t before = 0;
@@ -74,7 +74,7 @@ static tow_status add(const tow_request *request, tow_entry current, tow_change 
 }
 
 tow_status tow_request_apply(const tow_request *request, tow_entry current, uint64_t now,
-                             tow_change *change, tow_reply *reply)
+                             tow_update *change, tow_reply *reply)
 {
     change->made = request->verb != TOW_SWAP || tow_bytes_equal(current.value, request->expected);
     if (request->verb == TOW_ADD)

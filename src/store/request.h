@@ -45,15 +45,15 @@ typedef struct tow_entry {
     uint64_t expiry;
 } tow_entry;
 
-typedef struct tow_change {
+typedef struct tow_update {
     bool made;
     tow_entry entry; /* Its value is borrowed, from the request or from `digits`. */
     char digits[TOW_NUMBER_TEXT];
-} tow_change;
+} tow_update;
 
 /* Works out what a request that writes makes of `current`. */
 tow_status tow_request_apply(const tow_request *request, tow_entry current, uint64_t now,
-                             tow_change *change, tow_reply *reply);
+                             tow_update *change, tow_reply *reply);
 
 /* Fills `head`, and describes the message as four parts. */
 void tow_request_encode(const tow_request *request, uint8_t head[TOW_REQUEST_HEAD],

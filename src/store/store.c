@@ -207,6 +207,9 @@ void tow_store_release(tow_store *store)
 {
     if (!store || store->generation != tow_generation || --store->references)
         return;
+    char why[TOW_TEXT_MAX];
+    tow_format(why, sizeof why, "%s", tow_last_error());
     tow_store_close(store);
     store->kind->destroy(store);
+    tow_set_error("%s", why);
 }

@@ -80,7 +80,9 @@ static tow_status status_of(PyObject *exception)
     for (int status = TOW_UNSUPPORTED; status >= TOW_INVALID; status--)
         if (PyErr_GivenExceptionMatches(exception, error_class((tow_status)status)))
             return (tow_status)status;
-    return TOW_SYSTEM;
+    if (PyErr_GivenExceptionMatches(exception, PyExc_ConnectionError))
+        return TOW_CONNECT_ERROR;
+    return PyErr_GivenExceptionMatches(exception, PyExc_TimeoutError) ? TOW_TIMEOUT : TOW_SYSTEM;
 }
 
 static tow_status note_failure(void)

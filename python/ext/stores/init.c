@@ -8,7 +8,10 @@ int stores_init(PyObject *module)
         PyErr_NoMemory();
         return -1;
     }
-    if (PyModule_AddType(module, &StoreType) < 0)
+    if (PyModule_AddType(module, &StoreType) < 0 || PyModule_AddType(module, &DirectoryType) < 0 ||
+        PyModule_AddType(module, &ChangesType) < 0 ||
+        PyModule_AddFunctions(module, store_functions) < 0 ||
+        PyModule_AddFunctions(module, directory_functions) < 0)
         return -1;
-    return PyModule_AddFunctions(module, store_functions);
+    return add_methods(&NodeType, join_methods);
 }

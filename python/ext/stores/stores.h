@@ -40,8 +40,8 @@ void bridge_after_fork(void);
 
 /* store.c and directory.c */
 
-extern PyTypeObject StoreType, DirectoryType;
-extern PyMethodDef store_functions[];
+extern PyTypeObject StoreType, DirectoryType, ChangesType;
+extern PyMethodDef store_functions[], directory_functions[], join_methods[];
 
 /* Frees `bytes`. */
 PyObject *bytes_from_store(tow_bytes bytes);

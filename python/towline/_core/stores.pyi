@@ -1,6 +1,23 @@
-from typing import final
+from typing import Literal, TypeAlias, final
 
-__all__ = ["_Store", "_bridge_store", "_open_store", "_serve_store", "_stop_bridges"]
+from towline._stores.directory import Directory
+from towline._stores.store import Store
+
+from . import Node, Op, Peer
+
+__all__ = [
+    "_Changes",
+    "_Directory",
+    "_Store",
+    "_bridge_store",
+    "_join",
+    "_members",
+    "_open_store",
+    "_serve_store",
+    "_stop_bridges",
+]
+
+_Row: TypeAlias = tuple[str, str, bytes, str]
 
 @final
 class _Store:
@@ -25,4 +42,31 @@ def _serve_store(
 def _bridge_store(adapter: object, /) -> _Store: ...
 def _stop_bridges() -> None: ...
 
-class _NodeStores: ...
+@final
+class _Changes:
+    def next(self, timeout: float | None, /) -> Op[tuple[Literal["joined", "left"], str]]: ...
+
+@final
+class _Directory:
+    def name(self) -> str: ...
+    def members(self) -> list[_Row]: ...
+    def update(self, metadata: bytes, /) -> None: ...
+    def connect(self, name: str, timeout: float | None, /) -> Op[Peer]: ...
+    def changes(self) -> _Changes: ...
+    def close(self, timeout: float | None, /) -> Op[None]: ...
+
+def _join(
+    node: Node, store: object, scope: str, name: str | None, metadata: bytes, lease: float, /
+) -> _Directory: ...
+def _members(store: object, scope: str | None, /) -> list[_Row]: ...
+
+class _NodeStores:
+    def join(
+        self,
+        store_or_url: Store | str,
+        *,
+        scope: str = "default",
+        name: str | None = None,
+        metadata: object = None,
+        lease: float = 10.0,
+    ) -> Directory: ...

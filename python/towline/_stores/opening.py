@@ -25,10 +25,10 @@ def open_store(
     patience = seconds("timeout", timeout)
     if not patience > 0:
         raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
-    scheme, colon, rest = text("url", url).strip().partition("://")
-    if colon and scheme.lower() in ("redis", "rediss"):
+    if is_redis(text("url", url)):
         from towline._stores.redis import open_redis
 
+        scheme, _, rest = url.strip().partition("://")
         return _keep(open_redis(f"{scheme.lower()}://{rest}", patience))
     return _keep(Native(_core._open_store(os.fsencode(url), _token(token), patience, wheel_ucx())))
 
@@ -45,6 +45,10 @@ def serve_store(
 
     where = os.fsencode(endpoint(address))
     return _keep(Native(_core._serve_store(where, _token(token), 0.0, wheel_ucx())))
+
+
+def is_redis(url: str) -> bool:
+    return url.strip().lower().startswith(("redis://", "rediss://"))
 
 
 def _keep(store: Store) -> Store:

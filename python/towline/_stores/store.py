@@ -68,6 +68,15 @@ class Store:
         self, key: str, expected: bytes | None, value: bytes | None, ttl: float | None
     ) -> bool:
         """compare_set() that can also give a ttl, or delete. Ours do so in one step."""
+        if value is not None and value == expected:
+            # A renewal must not leave the key without a ttl, even for a moment.
+            try:
+                if self.get(key, timeout=0) != expected:
+                    return False
+            except _core.NotFound:
+                return False
+            self.set(key, value, ttl=ttl)
+            return True
         if not self.compare_set(key, expected, (expected or b"") if value is None else value):
             return False
         if value is None:

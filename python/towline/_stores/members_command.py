@@ -1,0 +1,43 @@
+"""`towline members`: lists who has joined."""
+
+import argparse
+import json
+
+import towline
+from towline import _core
+from towline._stores.directory import member_of
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Lists the members in a store. A TCP store's token is TOWLINE_TOKEN."
+    parser.add_argument("url", metavar="URL", help="tcp://host:port, file:///dir or redis://...")
+    parser.add_argument("--scope", help="list only this scope (default: all)")
+    parser.add_argument("--json", action="store_true", help="print JSON, with each topology")
+    parser.add_argument(
+        "--timeout", type=float, default=3.0, metavar="SECONDS", help="for the server (default: 3)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    with towline.open_store(args.url, timeout=args.timeout) as store:
+        rows = sorted(_core._members(store, args.scope))
+    members = [{"scope": scope, **vars(member_of(*rest))} for scope, *rest in rows]
+    if args.json:
+        print(json.dumps(members, indent=2, default=repr))
+    elif not members:
+        print("no members")
+    else:
+        table = [["SCOPE", "NAME", "HOST", "METADATA"]]
+        for member in members:
+            metadata = json.dumps(member["metadata"], default=repr, ensure_ascii=False)
+            cells = member["scope"], member["name"], str(member["topology"].get("host")), metadata
+            table.append([printable(cell) for cell in cells])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        for row in table:
+            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return 0
+
+
+def printable(text: str) -> str:
+    """Members' texts must not move the cursor, or pass for another row."""
+    return text if text and text.isprintable() else repr(text)

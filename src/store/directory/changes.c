@@ -1,0 +1,208 @@
+/* Feeds of changes: the keeper looks into the store for each, and ops take what it finds. */
+#include "store/directory/directory.h"
+#include "store/directory/view.h"
+
+#define SHORTEST_PAUSE (100 * TOW_MS)
+#define LONGEST_PAUSE (2 * TOW_SECOND)
+
+/* A feed with this many unread changes is not looked after until some are read. */
+enum { BACKLOG_MAX = 4096 };
+
+struct tow_changes {
+    tow_directory *directory;
+    size_t references;
+    tow_list link; /* In the directory's feeds, until it is closed. */
+    tow_view view;
+    uint64_t look_at;
+    tow_list events, readers;
+    size_t backlog;
+};
+
+typedef struct reader {
+    tow_op op;
+    tow_list link;
+    tow_changes *feed;
+} reader;
+
+static void free_events(tow_list *events)
+{
+    for (tow_list *entry; (entry = tow_list_pop(events));)
+        free(TOW_OWNER(entry, tow_event, link));
+}
+
+static void unref(tow_changes *feed)
+{
+    if (--feed->references)
+        return;
+    free_events(&feed->events);
+    tow_view_free(&feed->view);
+    tow_directory_unref(feed->directory);
+    free(feed);
+}
+
+static bool is_closed(const tow_changes *feed)
+{
+    return tow_list_empty(&feed->link);
+}
+
+static void hand_out(tow_changes *feed)
+{
+    while (!tow_list_empty(&feed->readers) && (feed->backlog || is_closed(feed))) {
+        tow_op *op = &TOW_OWNER(tow_list_pop(&feed->readers), reader, link)->op;
+        if (!feed->backlog) {
+            tow_op_fail(op, TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
+            continue;
+        }
+        op->data = &TOW_OWNER(tow_list_pop(&feed->events), tow_event, link)->change;
+        feed->backlog--;
+        tow_op_finish(op, TOW_OK);
+    }
+}
+
+static void close_feed(tow_changes *feed)
+{
+    tow_list_remove(&feed->link);
+    hand_out(feed);
+}
+
+void tow_feeds_close(tow_directory *directory)
+{
+    TOW_LIST_EACH (entry, &directory->feeds)
+        close_feed(TOW_OWNER(entry, tow_changes, link));
+}
+
+/* A large scope is looked at less often, so that its members do not keep the store busy. */
+static void look(tow_directory *directory, tow_changes *feed)
+{
+    tow_list events;
+    uint64_t began = tow_now(), doubted_at = directory->doubted_at;
+    tow_list_init(&events);
+    tow_engine_unlock(directory->engine);
+    tow_status status =
+        tow_view_look(&feed->view, directory->store, &directory->doubted_at, &events);
+    tow_engine_lock(directory->engine);
+    uint64_t now = tow_now(), pause = TOW_MIN(feed->view.keys.size * 2 * TOW_US, LONGEST_PAUSE);
+    feed->look_at = now + TOW_MAX(pause, SHORTEST_PAUSE);
+    if (directory->doubted_at != doubted_at)
+        directory->renew_at = began;
+    for (tow_list *entry; (entry = tow_list_pop(&events)); feed->backlog++)
+        tow_list_append(&feed->events, entry);
+    if (status == TOW_CLOSED)
+        tow_list_remove(&feed->link);
+    hand_out(feed);
+}
+
+uint64_t tow_feeds_step(tow_directory *directory)
+{
+    tow_changes *first = NULL;
+    TOW_LIST_EACH (entry, &directory->feeds) {
+        tow_changes *each = TOW_OWNER(entry, tow_changes, link);
+        if (each->backlog < BACKLOG_MAX && (!first || each->look_at < first->look_at))
+            first = each;
+    }
+    if (!first || first->look_at > tow_now())
+        return first ? first->look_at : TOW_NEVER;
+    first->references++;
+    look(directory, first);
+    unref(first);
+    return 0;
+}
+
+static tow_status take_first_look(tow_directory *directory, tow_view *view)
+{
+    tow_store *store;
+    tow_list events;
+    tow_list_init(&events);
+    tow_status status = tow_directory_store(directory, &store);
+    if (status != TOW_OK)
+        return status;
+    status = tow_view_look(view, store, &(uint64_t){0}, &events);
+    free_events(&events);
+    tow_store_release(store);
+    return status;
+}
+
+tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes)
+{
+    tow_changes *feed = malloc(sizeof *feed);
+    if (!feed)
+        return tow_fail_memory();
+    *feed = (tow_changes){directory, .references = 1, .look_at = tow_now() + SHORTEST_PAUSE};
+    tow_list_init(&feed->link);
+    tow_list_init(&feed->events);
+    tow_list_init(&feed->readers);
+    tow_view_init(&feed->view, directory->scope, directory->name);
+    tow_status status = take_first_look(directory, &feed->view);
+    if (status != TOW_OK) {
+        tow_view_free(&feed->view);
+        free(feed);
+        return status;
+    }
+    tow_engine_lock(directory->engine);
+    directory->references++;
+    if (directory->standing == TOW_JOINED)
+        tow_list_append(&directory->feeds, &feed->link);
+    sem_post(&directory->news);
+    tow_engine_unlock(directory->engine);
+    *changes = feed;
+    return TOW_OK;
+}
+
+static void stop(tow_op *op)
+{
+    tow_list_remove(&((reader *)op)->link);
+    if (op->stopping == TOW_TIMEOUT)
+        tow_op_fail(op, TOW_TIMEOUT, "no member joined or left within %g s",
+                    tow_to_seconds(op->timeout));
+    else
+        tow_op_stopped(op);
+}
+
+static void dispose(tow_op *op)
+{
+    if (op->data)
+        free(TOW_OWNER(op->data, tow_event, change));
+    unref(((reader *)op)->feed);
+}
+
+static tow_status put_back(tow_op *op)
+{
+    tow_changes *feed = ((reader *)op)->feed;
+    if (!op->data)
+        return tow_fail(TOW_INVALID, "this change was put back already");
+    tow_list_append(feed->events.next, &TOW_OWNER(op->data, tow_event, change)->link);
+    op->data = NULL;
+    feed->backlog++;
+    hand_out(feed);
+    return TOW_OK;
+}
+
+tow_status tow_changes_next(tow_changes *changes, const tow_op_options *options, tow_op **op)
+{
+    static const tow_op_kind kind = {"change", stop, dispose, put_back};
+    tow_engine *engine = changes->directory->engine;
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    tow_op *started = tow_op_begin(engine, &kind, &settings);
+    if (started) {
+        if (changes->backlog >= BACKLOG_MAX)
+            sem_post(&changes->directory->news);
+        changes->references++;
+        ((reader *)started)->feed = changes;
+        tow_list_append(&changes->readers, &((reader *)started)->link);
+        hand_out(changes);
+    }
+    return tow_op_leave(engine, started, op);
+}
+
+void tow_changes_destroy(tow_changes *changes)
+{
+    tow_engine *engine = changes ? changes->directory->engine : NULL;
+    if (!engine || tow_engine_enter(engine) != TOW_OK)
+        return;
+    close_feed(changes);
+    unref(changes);
+    tow_engine_unlock(engine);
+}

@@ -1,0 +1,353 @@
+/* Connecting by name.
+ *
+ * A tie is what two members share: one peer, or a call that may become it. A call names the
+ * callee's id and the caller's, and the callee alone decides. It turns the call away if the two
+ * have a live peer, or if its own call is under way and it is the senior of the two. So of two
+ * calls that cross, exactly one gets through.
+ *
+ * A connect looks its name up again and again until it has a peer, and so moves on to a member's
+ * successor. A call outlasts the connects that wanted it, since the callee may be using it. */
+#include "store/directory/directory.h"
+
+#include "core/progress.h"
+
+#define DEFAULT_TIMEOUT (30 * TOW_SECOND)
+#define LONGEST_PAUSE (200 * TOW_MS)
+/* After this, a connect goes by what it knows rather than wait for the store. */
+#define STORE_PATIENCE (500 * TOW_MS)
+
+typedef struct tie {
+    tow_list link;
+    tow_directory *directory;
+    uint64_t instance, id;
+    tow_peer *peer;
+    tow_op *call;
+    tow_watch watch;
+    tow_timer called;
+} tie;
+
+typedef struct connect_op {
+    tow_op op;
+    tow_list link;
+    tow_directory *directory;
+    struct wish *wish;
+} connect_op;
+
+typedef struct wish {
+    char name[TOW_MEMBER_NAME_MAX + 1];
+    uint64_t hash;
+    uint64_t lookup_at, pause;
+    tow_timer impatience; /* Runs until the store has answered. */
+    connect_op *connect;
+    /* Of the member that was last found. */
+    uint64_t instance, id, lease;
+    uint64_t failing_since;
+    char hindrance[TOW_TEXT_MAX / 2];
+} wish;
+
+static bool is_live(const tow_peer *peer)
+{
+    return peer && peer->state == TOW_PEER_OPEN;
+}
+
+static void untie(tie *old)
+{
+    tow_timer_stop(old->directory->engine, &old->called);
+    if (old->call) {
+        tow_list_remove(&old->watch.link);
+        tow_op_stop(old->call, TOW_CANCELLED);
+        tow_op_unref(old->call);
+    }
+    if (old->peer)
+        tow_peer_unref(old->peer);
+    tow_list_remove(&old->link);
+    free(old);
+}
+
+/* Makes it if need be, or returns NULL. Forgets on its way those that have come to nothing. */
+static tie *tie_to(tow_directory *directory, uint64_t instance, uint64_t id)
+{
+    TOW_LIST_EACH (entry, &directory->ties) {
+        tie *each = TOW_OWNER(entry, tie, link);
+        if (each->instance == instance && each->id == id)
+            return each;
+        if (!each->call && !is_live(each->peer))
+            untie(each);
+    }
+    tie *made = malloc(sizeof *made);
+    if (made) {
+        *made = (tie){.directory = directory, .instance = instance, .id = id};
+        tow_list_append(&directory->ties, &made->link);
+    }
+    return made;
+}
+
+static void hold(tie *with, tow_peer *peer)
+{
+    if (with->peer)
+        tow_peer_unref(with->peer);
+    with->peer = tow_peer_ref(peer);
+}
+
+/* Returns the op, for the caller to end. */
+static tow_op *wind_up(connect_op *connect)
+{
+    tow_timer_stop(connect->op.engine, &connect->wish->impatience);
+    tow_list_remove(&connect->link);
+    return &connect->op;
+}
+
+static void succeed(connect_op *connect, tow_peer *peer)
+{
+    connect->op.message.peer = tow_peer_ref(peer);
+    tow_op_finish(wind_up(connect), TOW_OK);
+}
+
+static void fail(connect_op *connect, tow_status status, const char *why)
+{
+    tow_op_fail(wind_up(connect), status, "cannot connect to the member \"%.100s\": %s",
+                connect->wish->name, why);
+}
+
+/* A dead member refuses calls until its lease ends, and a live one until it has seen our last
+ * connection go. Only a member that does so for longer cannot be reached. */
+static void note_failure(connect_op *connect, const tow_op *call)
+{
+    wish *asked = connect->wish;
+    uint64_t now = tow_now(), peer_timeout = connect->directory->roster->config->peer_timeout;
+    uint64_t excused = TOW_MAX(asked->lease, peer_timeout);
+    if (!asked->failing_since)
+        asked->failing_since = now;
+    tow_format(asked->hindrance, sizeof asked->hindrance, "%s", tow_op_error(call));
+    if (!tow_store_away(call->status) || now - asked->failing_since > excused + excused / 2)
+        fail(connect, call->status, tow_op_error(call));
+}
+
+static void on_called(tow_timer *timer)
+{
+    tie *with = TOW_OWNER(timer, tie, called);
+    tow_op *call = with->call;
+    with->call = NULL;
+    TOW_LIST_EACH (entry, &with->directory->connects) {
+        connect_op *connect = TOW_OWNER(entry, connect_op, link);
+        if (connect->wish->instance != with->instance || connect->wish->id != with->id)
+            continue;
+        if (call->status == TOW_OK)
+            succeed(connect, call->message.peer);
+        else
+            note_failure(connect, call);
+    }
+    tow_op_unref(call);
+}
+
+static void on_call_ended(tow_watch *watch, tow_op *call)
+{
+    tie *with = TOW_OWNER(watch, tie, watch);
+    if (call->status == TOW_OK)
+        hold(with, call->message.peer);
+    tow_timer_start(call->engine, &with->called, 0, on_called);
+}
+
+static bool start_call(tie *with, const tow_address *address)
+{
+    tow_directory *directory = with->directory;
+    tow_purpose purpose = {.key = with->id, .detail = directory->own.id};
+    with->call = tow_roster_connect(directory->roster, NULL, address, &purpose,
+                                    &(tow_op_settings){.timeout = TOW_NEVER});
+    if (!with->call)
+        return false;
+    with->watch.ended = on_call_ended;
+    tow_list_init(&with->watch.link);
+    if (tow_op_pending(with->call))
+        tow_list_append(&with->call->watches, &with->watch.link);
+    else
+        on_call_ended(&with->watch, with->call);
+    return true;
+}
+
+/* Whether it is a would-be successor that asks if we live, or this member itself. */
+static bool needs_no_tie(const tow_directory *directory, const tow_peer *peer)
+{
+    return peer->purpose.hidden || (peer->instance == directory->own.address.instance &&
+                                    peer->purpose.detail == directory->own.id);
+}
+
+bool tow_ties_admit(tow_reception *reception, const tow_peer *peer)
+{
+    tow_directory *directory = TOW_OWNER(reception, tow_directory, reception);
+    if (directory->standing >= TOW_LEAVING)
+        return false;
+    if (needs_no_tie(directory, peer))
+        return true;
+    const tie *with = tie_to(directory, peer->instance, peer->purpose.detail);
+    if (!with || is_live(with->peer))
+        return false;
+    uint64_t instance = directory->own.address.instance;
+    bool senior =
+        instance == with->instance ? directory->own.id < with->id : instance < with->instance;
+    return !(senior && with->call && tow_op_pending(with->call));
+}
+
+void tow_ties_opened(tow_reception *reception, tow_peer *peer)
+{
+    tow_directory *directory = TOW_OWNER(reception, tow_directory, reception);
+    bool wanted = peer->purpose.hidden;
+    if (!needs_no_tie(directory, peer)) {
+        tie *with = tie_to(directory, peer->instance, peer->purpose.detail);
+        if (with)
+            hold(with, peer);
+        TOW_LIST_EACH (entry, &directory->connects) {
+            connect_op *connect = TOW_OWNER(entry, connect_op, link);
+            if (connect->wish->hash != peer->purpose.detail >> TOW_JOIN_BITS)
+                continue;
+            succeed(connect, peer);
+            wanted = true;
+        }
+    }
+    if (!wanted)
+        tow_roster_announce(directory->roster, peer);
+}
+
+static void on_found(connect_op *connect, const tow_record *record)
+{
+    wish *asked = connect->wish;
+    if (asked->instance != record->address.instance || asked->id != record->id) {
+        asked->instance = record->address.instance;
+        asked->id = record->id;
+        asked->lease = record->lease;
+        asked->failing_since = 0;
+        tow_format(asked->hindrance, sizeof asked->hindrance,
+                   "it is listed, but does not answer. Check that it is not frozen or cut off");
+    }
+    tie *with = tie_to(connect->directory, asked->instance, asked->id);
+    if (with && is_live(with->peer))
+        succeed(connect, with->peer);
+    else if (!with || (!with->call && !start_call(with, &record->address)))
+        fail(connect, TOW_NO_MEMORY, "out of memory");
+}
+
+static void go_by_memory(tow_timer *timer)
+{
+    wish *asked = TOW_OWNER(timer, wish, impatience);
+    tow_peer *latest = NULL;
+    TOW_LIST_EACH (entry, &asked->connect->directory->ties) {
+        const tie *each = TOW_OWNER(entry, tie, link);
+        if (each->id >> TOW_JOIN_BITS == asked->hash && is_live(each->peer))
+            latest = each->peer;
+    }
+    if (latest)
+        succeed(asked->connect, latest);
+}
+
+static void on_looked_up(connect_op *connect, tow_status status, const tow_record *record)
+{
+    wish *asked = connect->wish;
+    asked->pause = TOW_MIN(asked->pause + asked->pause / 2 + 2 * TOW_MS, LONGEST_PAUSE);
+    asked->lookup_at = tow_now() + asked->pause;
+    if (status == TOW_OK || status == TOW_NOT_FOUND)
+        tow_timer_stop(connect->op.engine, &asked->impatience);
+    if (status == TOW_OK) {
+        on_found(connect, record);
+    } else if (status == TOW_NOT_FOUND) {
+        asked->id = 0;
+        tow_format(asked->hindrance, sizeof asked->hindrance,
+                   "the scope \"%.100s\" has no such member. Check the name, and that both use the "
+                   "same store and scope",
+                   connect->directory->scope);
+    } else if (tow_store_away(status) || status == TOW_SYSTEM) {
+        tow_format(asked->hindrance, sizeof asked->hindrance, "%s", tow_last_error());
+    } else {
+        fail(connect, status, tow_last_error());
+    }
+}
+
+uint64_t tow_connects_step(tow_directory *directory)
+{
+    connect_op *first = NULL;
+    TOW_LIST_EACH (entry, &directory->connects) {
+        connect_op *each = TOW_OWNER(entry, connect_op, link);
+        if (!first || each->wish->lookup_at < first->wish->lookup_at)
+            first = each;
+    }
+    if (!first || first->wish->lookup_at > tow_now())
+        return first ? first->wish->lookup_at : TOW_NEVER;
+    tow_bytes bytes;
+    tow_record record;
+    first->op.references++;
+    tow_engine_unlock(directory->engine);
+    tow_status status =
+        tow_record_read(directory->store, directory->scope, first->wish->name, &bytes, &record);
+    tow_engine_lock(directory->engine);
+    /* So that a peer which has just died is not given out. */
+    if (status == TOW_OK && tow_op_pending(&first->op))
+        tow_engine_catch_up(directory->engine, NULL);
+    if (tow_op_pending(&first->op))
+        on_looked_up(first, status, &record);
+    free(bytes.data);
+    tow_op_unref(&first->op);
+    return 0;
+}
+
+void tow_connects_close(tow_directory *directory)
+{
+    TOW_LIST_EACH (entry, &directory->connects)
+        fail(TOW_OWNER(entry, connect_op, link), TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
+    TOW_LIST_EACH (entry, &directory->ties)
+        untie(TOW_OWNER(entry, tie, link));
+}
+
+static void stop(tow_op *op)
+{
+    connect_op *connect = (connect_op *)op;
+    char why[TOW_TEXT_MAX];
+    tow_format(why, sizeof why, "after %g s, %s", tow_to_seconds(op->timeout),
+               connect->wish->hindrance);
+    fail(connect, op->stopping, op->stopping == TOW_TIMEOUT ? why : "it was cancelled");
+}
+
+static void dispose(tow_op *op)
+{
+    tow_op_drop_peer(op);
+    free(((connect_op *)op)->wish);
+}
+
+static tow_op *begin(tow_directory *directory, const char *name, tow_op_settings settings)
+{
+    static const tow_op_kind kind = {.name = "connect", .stop = stop, .dispose = dispose};
+    if (!settings.has_timeout)
+        settings.timeout = DEFAULT_TIMEOUT;
+    wish *asked = malloc(sizeof *asked);
+    tow_op *op = asked ? tow_op_begin(directory->engine, &kind, &settings) : NULL;
+    if (!op) {
+        free(asked);
+        return NULL;
+    }
+    connect_op *connect = (connect_op *)op;
+    *asked = (wish){.hash = tow_name_hash(name),
+                    .lookup_at = tow_now(),
+                    .connect = connect,
+                    .hindrance = "the store has not answered. Check that it runs"};
+    stpcpy(asked->name, name);
+    connect->wish = asked;
+    connect->directory = directory;
+    tow_list_append(&directory->connects, &connect->link);
+    tow_timer_start(directory->engine, &asked->impatience,
+                    TOW_MIN(STORE_PATIENCE, settings.timeout / 2), go_by_memory);
+    if (directory->standing == TOW_JOINED)
+        sem_post(&directory->news);
+    else
+        fail(connect, TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
+    return op;
+}
+
+tow_status tow_directory_connect(tow_directory *directory, const char *name,
+                                 const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    tow_status status = tow_name_check("name", name);
+    if (status == TOW_OK)
+        status = tow_op_enter(directory->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    return tow_op_leave(directory->engine, begin(directory, name, settings), op);
+}

@@ -1,0 +1,169 @@
+/* One listing of keys tells most: who is there, and who has joined of late, be it for a moment or
+ * in another's place. Records are read only where it differs from the view. That also covers for
+ * stores whose listings can miss a key that is being written. */
+#include "store/directory/view.h"
+
+#include "store/directory/directory.h"
+
+#include <search.h>
+
+/* Begins with its name, so that a pointer to any name can be looked up in the tree. */
+typedef struct known {
+    const char *name;
+    tow_list link;
+    uint64_t incarnation, lease;
+    bool present; /* As far as the events have told. */
+    bool listed, unread;
+    char text[];
+} known;
+
+static int compare(const void *a, const void *b)
+{
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+void tow_view_init(tow_view *view, const char *scope, const char *own_name)
+{
+    *view = (tow_view){.scope = scope, .own_name = own_name};
+    tow_list_init(&view->members);
+}
+
+void tow_view_free(tow_view *view)
+{
+    tdestroy(view->tree, free);
+    free(view->keys.data);
+}
+
+/* Makes it if need be, or returns NULL. */
+static known *member_of(tow_view *view, const char *name)
+{
+    known **found = (known **)tfind((const void *)&name, &view->tree, compare);
+    if (found)
+        return *found;
+    known *made = malloc(sizeof *made + strlen(name) + 1);
+    if (!made)
+        return NULL;
+    *made = (known){.name = made->text, .unread = true};
+    stpcpy(made->text, name);
+    if (!tsearch(made, &view->tree, compare)) {
+        free(made);
+        return NULL;
+    }
+    tow_list_append(&view->members, &made->link);
+    return made;
+}
+
+static tow_status tell(known *member, bool present, tow_list *events)
+{
+    if (member->present == present)
+        return TOW_OK;
+    tow_event *event = malloc(sizeof *event);
+    if (!event)
+        return tow_fail_memory();
+    event->change.joined = member->present = present;
+    stpcpy(event->change.name, member->name);
+    tow_list_append(events, &event->link);
+    return TOW_OK;
+}
+
+static tow_status meet(known *member, uint64_t incarnation, tow_list *events)
+{
+    tow_status status = member->incarnation == incarnation ? TOW_OK : tell(member, false, events);
+    if (status != TOW_OK)
+        return status;
+    member->incarnation = incarnation;
+    return tell(member, true, events);
+}
+
+/* Both listings are sorted, so `*old` only moves forward. */
+static bool is_new(const tow_view *view, const char *key, const char **old)
+{
+    while (*old && strcmp(*old, key) < 0)
+        *old = tow_listing_next(view->keys, *old);
+    return !*old || strcmp(*old, key) != 0;
+}
+
+static tow_status take_in(tow_view *view, tow_bytes keys, bool *forgotten, tow_list *events)
+{
+    const char *old = tow_listing_next(view->keys, NULL);
+    TOW_LIST_EACH (entry, &view->members)
+        TOW_OWNER(entry, known, link)->listed = false;
+    for (const char *key = NULL; (key = tow_listing_next(keys, key));) {
+        tow_key_parts parts;
+        if (!tow_key_parse(key, &parts) || (parts.joined && !is_new(view, key, &old)))
+            continue;
+        known *member = member_of(view, parts.name);
+        if (!member)
+            return tow_fail_memory();
+        if (!parts.joined) {
+            member->listed = true;
+            *forgotten &= strcmp(parts.name, view->own_name) != 0;
+        } else if (parts.incarnation != member->incarnation) {
+            member->unread = true;
+            tow_status status = meet(member, parts.incarnation, events);
+            if (status != TOW_OK)
+                return status;
+        }
+    }
+    return TOW_OK;
+}
+
+static tow_status read_again(tow_view *view, tow_store *store, known *member, uint64_t doubted_at,
+                             tow_list *events)
+{
+    tow_bytes bytes;
+    tow_record record;
+    tow_status status = tow_record_read(store, view->scope, member->name, &bytes, &record);
+    free(bytes.data);
+    member->unread = status != TOW_OK;
+    if (status == TOW_OK) {
+        member->lease = record.lease;
+        return meet(member, tow_record_incarnation(&record), events);
+    }
+    if (status != TOW_NOT_FOUND && status != TOW_MISMATCH && status != TOW_UNSUPPORTED)
+        return status;
+    if (doubted_at && tow_now() < doubted_at + member->lease)
+        return TOW_OK;
+    status = tell(member, false, events);
+    if (status == TOW_OK) {
+        tdelete(member, &view->tree, compare);
+        tow_list_remove(&member->link);
+        free(member);
+    }
+    return status;
+}
+
+static tow_status look(tow_view *view, tow_store *store, uint64_t *doubted_at, tow_list *events)
+{
+    tow_key prefix;
+    tow_bytes keys;
+    bool forgotten = true;
+    uint64_t began = tow_now();
+    tow_status status = tow_store_keys(store, tow_key_of(view->scope, "", "", prefix), &keys);
+    if (status != TOW_OK)
+        return status;
+    status = take_in(view, keys, &forgotten, events);
+    free(view->keys.data);
+    view->keys = keys;
+    if (forgotten)
+        *doubted_at = tow_now();
+    /* The signs of a restart may have been lost, or have come and gone. */
+    bool thorough =
+        *doubted_at >= view->looked_at || tow_now() - view->looked_at > TOW_JOINED_LIFE / 2;
+    TOW_LIST_EACH (entry, &view->members) {
+        known *member = TOW_OWNER(entry, known, link);
+        if (status == TOW_OK && (thorough || member->unread || !member->listed))
+            status = read_again(view, store, member, *doubted_at, events);
+    }
+    if (status == TOW_OK)
+        view->looked_at = began;
+    return status;
+}
+
+tow_status tow_view_look(tow_view *view, tow_store *store, uint64_t *doubted_at, tow_list *events)
+{
+    tow_status status = look(view, store, doubted_at, events);
+    if (status != TOW_OK)
+        *doubted_at = tow_now();
+    return status;
+}
