@@ -135,7 +135,7 @@ static tow_status call_method(void *adapter, const char *name, Result result, co
     PyGILState_STATE gil;
     if (!attach(&gil))
         return tow_store_fail(TOW_CLOSED, "the interpreter is exiting");
-    if (current && current->status != TOW_CANCELLED)
+    if (current && current->status != TOW_CANCELLED && strcmp(name, "close") != 0)
         keep_exception(current, NULL, TOW_OK);
     va_list values;
     va_start(values, format);

@@ -1,8 +1,9 @@
 """`towline serve`: runs a store."""
 
 import argparse
+import contextlib
 import signal
-import threading
+import time
 
 import towline
 
@@ -22,11 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with towline.serve_store(args.address) as store:
-            print(store.url, flush=True)
-            threading.Event().wait()
-    except KeyboardInterrupt:
-        pass
+    with towline.serve_store(args.address) as store, contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        print(store.url, flush=True)
+        while True:
+            time.sleep(1)  # A signal that another thread took would not end a longer sleep.
     return 0

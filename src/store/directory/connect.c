@@ -50,14 +50,20 @@ static bool is_live(const tow_peer *peer)
     return peer && peer->state == TOW_PEER_OPEN;
 }
 
+static void drop_call(tie *with)
+{
+    tow_timer_stop(with->directory->engine, &with->called);
+    if (!with->call)
+        return;
+    tow_list_remove(&with->watch.link);
+    tow_op_stop(with->call, TOW_CANCELLED);
+    tow_op_unref(with->call);
+    with->call = NULL;
+}
+
 static void untie(tie *old)
 {
-    tow_timer_stop(old->directory->engine, &old->called);
-    if (old->call) {
-        tow_list_remove(&old->watch.link);
-        tow_op_stop(old->call, TOW_CANCELLED);
-        tow_op_unref(old->call);
-    }
+    drop_call(old);
     if (old->peer)
         tow_peer_unref(old->peer);
     tow_list_remove(&old->link);
@@ -148,6 +154,12 @@ static void on_call_ended(tow_watch *watch, tow_op *call)
     tow_timer_start(call->engine, &with->called, 0, on_called);
 }
 
+/* Left to itself, a slow call could arrive after the peer that overtook it has closed. */
+static void on_overtaken(tow_timer *timer)
+{
+    drop_call(TOW_OWNER(timer, tie, called));
+}
+
 static bool start_call(tie *with, const tow_address *address)
 {
     tow_directory *directory = with->directory;
@@ -196,6 +208,8 @@ void tow_ties_opened(tow_reception *reception, tow_peer *peer)
         tie *with = tie_to(directory, peer->instance, peer->purpose.detail);
         if (with)
             hold(with, peer);
+        if (with && with->call && tow_op_pending(with->call))
+            tow_timer_start(directory->engine, &with->called, 0, on_overtaken);
         TOW_LIST_EACH (entry, &directory->connects) {
             connect_op *connect = TOW_OWNER(entry, connect_op, link);
             if (connect->wish->hash != peer->purpose.detail >> TOW_JOIN_BITS)
@@ -344,7 +358,7 @@ tow_status tow_directory_connect(tow_directory *directory, const char *name,
                                  const tow_op_options *options, tow_op **op)
 {
     tow_op_settings settings;
-    tow_status status = tow_name_check("name", name);
+    tow_status status = tow_member_name_check("name", name);
     if (status == TOW_OK)
         status = tow_op_enter(directory->engine, options, &settings);
     if (status != TOW_OK)

@@ -81,9 +81,9 @@ static tow_status describe(tow_directory *directory, const tow_join_options *opt
                         tow_to_seconds(TOW_LEASE_MIN), tow_to_seconds(TOW_LEASE_MAX));
     const void *address;
     size_t size;
-    tow_status status = tow_name_check("scope", scope);
+    tow_status status = tow_member_name_check("scope", scope);
     if (status == TOW_OK && options->name)
-        status = tow_name_check("name", options->name);
+        status = tow_member_name_check("name", options->name);
     if (status == TOW_OK)
         status = tow_roster_address(directory->roster, &address, &size);
     if (status == TOW_OK)

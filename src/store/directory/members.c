@@ -60,7 +60,7 @@ tow_status tow_store_members(tow_store *store, const char *scope, tow_member ***
 {
     tow_key prefix = TOW_DIRECTORY_ROOT;
     tow_bytes keys;
-    tow_status status = scope ? tow_name_check("scope", scope) : TOW_OK;
+    tow_status status = scope ? tow_member_name_check("scope", scope) : TOW_OK;
     if (status == TOW_OK && scope)
         tow_key_of(scope, TOW_MEMBER_KEYS, "", prefix);
     if (status == TOW_OK)

@@ -25,7 +25,7 @@ uint64_t tow_name_hash(const char *name)
     return hash >> TOW_JOIN_BITS | 1;
 }
 
-tow_status tow_name_check(const char *what, const char *name)
+tow_status tow_member_name_check(const char *what, const char *name)
 {
     if (!name || (!*name && strcmp(what, "name") == 0))
         return tow_fail(TOW_INVALID, "the %s is empty: give it at least one character", what);

@@ -44,7 +44,7 @@ static inline uint64_t tow_record_incarnation(const tow_record *record)
 uint64_t tow_name_hash(const char *name);
 
 /* `what` is "name" or "scope"; only a scope may be empty. */
-tow_status tow_name_check(const char *what, const char *name);
+tow_status tow_member_name_check(const char *what, const char *name);
 
 tow_status tow_record_encode(const tow_record *record, tow_bytes *bytes);
 
