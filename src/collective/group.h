@@ -1,11 +1,15 @@
+/* Groups, as the node sees them. */
 #ifndef TOW_COLLECTIVE_GROUP_H
 #define TOW_COLLECTIVE_GROUP_H
 
-#include "peer/peer.h"
+#include "message/mailbox.h"
 
-static inline const tow_desk *tow_group_desk(void)
-{
-    return NULL;
-}
+#include <towline/group.h>
+
+const tow_desk *tow_group_desk(void);
+
+/* tow_group_create(), on that mailbox's node. Takes the lock. */
+tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int size,
+                          const tow_group_options *options, tow_group **group);
 
 #endif

@@ -1,0 +1,187 @@
+/* Picks the algorithm for a job. Every rank must pick alike, so this looks only at what they all
+ * know: the signature, the tag, and which ranks share a host. */
+#include "collective/algorithm/algorithms.h"
+#include "collective/stage.h"
+
+enum {
+    DOUBLING_MAX = 32 << 10, /* Up to here the steps cost more than the bytes. */
+    RING_SHARE_MIN = 64 << 10
+};
+
+/* Stages serve tag 0 alone, since all seats must use them in one order. */
+typedef enum way { BY_MESSAGES, ON_ONE_STAGE, IN_TWO_LEVELS } way;
+
+typedef struct call {
+    tow_plan *plan;
+    tow_team team;
+    way way;
+    tow_shares data, out;
+    int root;
+} call;
+
+/* On a cube, halving and doubling move as few bytes as the ring, in fewer steps. */
+static bool suits_ring(const tow_team *team, size_t size)
+{
+    return (team->size & (team->size - 1)) && size / (size_t)team->size >= RING_SHARE_MIN;
+}
+
+void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data, tow_run out,
+                          tow_algorithm algorithm)
+{
+    tow_shares sums = {out.data, out.size, NULL, (uint32_t)tow_type_size(plan->arithmetic.type),
+                       team->size};
+    tow_shares ours = tow_shares_at(&sums, (char *)data);
+    if (algorithm == TOW_AUTO && out.size <= DOUBLING_MAX)
+        algorithm = TOW_DOUBLING;
+    if (algorithm == TOW_AUTO)
+        algorithm = suits_ring(team, out.size) ? TOW_RING : TOW_HALVING;
+    if (algorithm == TOW_DOUBLING) {
+        tow_doubling_allreduce(plan, team, data, out);
+    } else if (algorithm == TOW_RING) {
+        tow_ring_reduce_scatter(plan, team, &ours, out.data, tow_share(&sums, team->index));
+        tow_ring_allgather(plan, team, &sums);
+    } else {
+        tow_halving_reduce_scatter(plan, team, data, &sums);
+        tow_doubling_allgather(plan, team, &sums);
+    }
+}
+
+static void allreduce(const call *c)
+{
+    tow_run data = tow_whole(&c->data), out = tow_whole(&c->out);
+    if (c->way == ON_ONE_STAGE)
+        tow_staged_reduce(c->plan, data, out.data, TOW_EVERY_SEAT);
+    else if (c->way == IN_TWO_LEVELS)
+        tow_two_level_allreduce(c->plan, data, out.data);
+    else
+        tow_choose_allreduce(c->plan, &c->team, data.data, out, c->plan->job->signature.algorithm);
+    tow_plan_divide(c->plan, out);
+}
+
+static void reduce(const call *c)
+{
+    tow_run data = tow_whole(&c->data);
+    char *out = c->team.index == c->root ? c->out.data : NULL;
+    if (c->way == ON_ONE_STAGE)
+        tow_staged_reduce(c->plan, data, out, c->root);
+    else if (c->way == IN_TWO_LEVELS)
+        tow_two_level_reduce(c->plan, data, out, c->root);
+    else
+        tow_tree_reduce(c->plan, &c->team, data, out, c->root);
+    tow_plan_divide(c->plan, tow_whole(&c->out));
+}
+
+static void reduce_scatter(const call *c)
+{
+    tow_run out = tow_whole(&c->out);
+    if (c->way == ON_ONE_STAGE) {
+        tow_staged_reduce_scatter(c->plan, &c->data, out);
+    } else if (c->team.size < 4 || c->data.size / (size_t)c->team.size >= RING_SHARE_MIN) {
+        tow_ring_reduce_scatter(c->plan, &c->team, &c->data, NULL, out);
+    } else {
+        tow_shares work = tow_shares_at(&c->data, tow_plan_scratch(c->plan, c->data.size));
+        if (!work.data)
+            return;
+        tow_halving_reduce_scatter(c->plan, &c->team, c->data.data, &work);
+        tow_plan_copy(c->plan, out, tow_share(&work, c->team.index).data);
+    }
+    tow_plan_divide(c->plan, out);
+}
+
+static void broadcast(const call *c)
+{
+    tow_run data = tow_whole(&c->data);
+    if (c->way == ON_ONE_STAGE)
+        tow_staged_gather(c->plan, data, &c->out, c->root, TOW_EVERY_SEAT);
+    else if (c->way == IN_TWO_LEVELS)
+        tow_two_level_broadcast(c->plan, data, c->root);
+    else
+        tow_tree_broadcast(c->plan, &c->team, data, c->root);
+}
+
+static void allgather(const call *c)
+{
+    if (c->way == ON_ONE_STAGE)
+        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_SEAT, TOW_EVERY_SEAT);
+    tow_plan_copy(c->plan, tow_share(&c->out, c->team.index), c->data.data);
+    if (c->way == ON_ONE_STAGE)
+        return;
+    if (suits_ring(&c->team, c->out.size))
+        tow_ring_allgather(c->plan, &c->team, &c->out);
+    else
+        tow_doubling_allgather(c->plan, &c->team, &c->out);
+}
+
+static void gather(const call *c)
+{
+    tow_run data = tow_whole(&c->data);
+    if (c->way != ON_ONE_STAGE) {
+        tow_direct_gather(c->plan, &c->team, data, &c->out, c->root);
+        return;
+    }
+    if (c->team.index == c->root)
+        tow_plan_copy(c->plan, tow_share(&c->out, c->root), data.data);
+    tow_staged_gather(c->plan, data, &c->out, TOW_EVERY_SEAT, c->root);
+}
+
+static void scatter(const call *c)
+{
+    tow_run out = tow_whole(&c->out);
+    if (c->way != ON_ONE_STAGE) {
+        tow_direct_scatter(c->plan, &c->team, &c->data, out, c->root);
+        return;
+    }
+    tow_staged_scatter(c->plan, &c->data, &c->out, c->root);
+    if (c->team.index == c->root)
+        tow_plan_copy(c->plan, out, tow_share(&c->data, c->root).data);
+}
+
+static void all_to_all(const call *c)
+{
+    int own = c->team.index;
+    if (c->way != ON_ONE_STAGE) {
+        tow_direct_all_to_all(c->plan, &c->team, &c->data, &c->out);
+        return;
+    }
+    tow_staged_scatter(c->plan, &c->data, &c->out, TOW_EVERY_SEAT);
+    tow_plan_copy(c->plan, tow_share(&c->out, own), tow_share(&c->data, own).data);
+}
+
+/* The algorithms allow only this: that a rank's own part is at one place in both buffers. */
+static bool clash(const call *c, tow_job_kind kind)
+{
+    uintptr_t data = (uintptr_t)c->data.data, out = (uintptr_t)c->out.data;
+    if (!c->data.size || !c->out.size || data + c->data.size <= out || out + c->out.size <= data)
+        return false;
+    data += tow_share_start(&c->data, c->data.parts > 1 ? c->team.index : 0);
+    out += tow_share_start(&c->out, c->out.parts > 1 ? c->team.index : 0);
+    return data != out || (kind == TOW_ALL_TO_ALL && c->team.size > 1);
+}
+
+void tow_choose(tow_plan *plan, const tow_job *job)
+{
+    static void (*const planners[])(const call *) = {
+        allreduce, reduce,  reduce_scatter, broadcast, allgather,
+        gather,    scatter, all_to_all,     allreduce, allgather};
+    const tow_group *group = job->group;
+    tow_job_kind kind = job->signature.kind;
+    call c = {plan,        {group->size, group->rank, NULL, -1, 0},
+              BY_MESSAGES, job->data,
+              job->out,    job->signature.root};
+    if (kind == TOW_FORMING) {
+        tow_hosts_plan(plan);
+        return;
+    }
+    if (!tow_job_tag(job) && !job->signature.algorithm && group->leaders.size < group->size)
+        c.way = group->leaders.size == 1 ? ON_ONE_STAGE : IN_TWO_LEVELS;
+    if (clash(&c, kind)) {
+        c.data.data = tow_plan_scratch(plan, c.data.size);
+        if (!c.data.data)
+            return;
+        tow_plan_copy(plan, tow_whole(&c.data), job->data.data);
+    }
+    if (group->size == 1)
+        tow_plan_copy(plan, tow_whole(&c.out), c.data.data);
+    else
+        planners[kind](&c);
+}

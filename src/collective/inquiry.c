@@ -1,0 +1,179 @@
+/* Why a job has stalled. On every tick it asks the rank that it waits for, which compares their
+ * signatures and answers where it stands. A rank that is itself held up names its own culprit, so
+ * the blame travels back along a chain of waits, one hop a tick. */
+#include "collective/state.h"
+
+#define TICK (50 * TOW_MS)
+
+/* A short stall is not worth a new connection. */
+enum { STALLS_BEFORE_CALLING = 3, TEXT = 150 };
+
+static void ask(tow_job *job)
+{
+    tow_group *group = job->group;
+    tow_plan *plan = job->plan;
+    int rank = plan ? tow_plan_awaits(plan) : -1;
+    if (rank < 0)
+        return;
+    if (plan->moves != plan->moves_at_tick) {
+        plan->moves_at_tick = plan->moves;
+        plan->stalls = plan->finished_answers = 0;
+        plan->culprit = rank;
+        plan->standing = TOW_SILENT;
+    }
+    plan->stalls++;
+    tow_frame frame = {TOW_FRAME_ASK, 0, job->number, tow_job_tag(job), (uint64_t)group->gone};
+    if (tow_line_peer(group, rank, TOW_JOB_LANE))
+        tow_line_say(group->members[rank].lines[TOW_JOB_LANE], &frame, &job->signature,
+                     sizeof job->signature);
+    else if (plan->stalls >= STALLS_BEFORE_CALLING)
+        tow_line_call(group, rank, TOW_JOB_LANE);
+}
+
+static void on_tick(tow_timer *timer)
+{
+    tow_group *group = TOW_OWNER(timer, tow_group, tick);
+    tow_lines_review(group, true);
+    if (group->stage)
+        tow_group_stir(group);
+    TOW_LIST_EACH (entry, &group->busy)
+        ask(tow_track_front(TOW_OWNER(entry, tow_track, link)));
+    if (tow_mail_tick(group) || !tow_list_empty(&group->busy) || group->shrink)
+        tow_group_keep_ticking(group);
+}
+
+void tow_group_keep_ticking(tow_group *group)
+{
+    if (!group->tick.due && !group->closed)
+        tow_timer_start(group->engine, &group->tick, TICK, on_tick);
+}
+
+static void describe(const tow_signature *call, char text[TEXT])
+{
+    static const char *const algorithms[] = {"", ", algorithm ring", ", algorithm doubling",
+                                             ", algorithm halving"};
+    unsigned kind = call->kind;
+    char count[32] = "", how[32] = "", root[32] = "";
+    if (kind >= TOW_BARRIER) {
+        tow_format(text, TEXT, "%s()", tow_job_kind_name(kind));
+        return;
+    }
+    if (kind <= TOW_ALLGATHER)
+        tow_format(count, sizeof count, "%llu x ", (unsigned long long)call->count);
+    if (kind <= TOW_REDUCE_SCATTER)
+        tow_format(how, sizeof how, ", op %s", tow_operator_name(call->how));
+    if (kind == TOW_REDUCE || kind == TOW_BROADCAST || kind == TOW_GATHER || kind == TOW_SCATTER)
+        tow_format(root, sizeof root, ", root %d", call->root);
+    tow_format(text, TEXT, "%s(%s%s%s%s%s%s)", tow_job_kind_name(kind), count,
+               tow_type_name(call->type), how, root,
+               algorithms[call->algorithm % TOW_COUNT(algorithms)],
+               call->counts ? ", uneven counts" : "");
+}
+
+static void disagree(const tow_line *line, const tow_frame *frame, const tow_signature *ours,
+                     const tow_signature *theirs)
+{
+    tow_group *group = line->group;
+    bool we_lead = group->rank < line->rank;
+    char first[TEXT], second[TEXT];
+    describe(we_lead ? ours : theirs, first);
+    describe(we_lead ? theirs : ours, second);
+    tow_alarm(group, frame->tag, frame->id, TOW_MISMATCH,
+              "rank %d called %s, but rank %d called %s%s. Make the same calls on every rank, in "
+              "the same order",
+              TOW_MIN(group->rank, line->rank), first, TOW_MAX(group->rank, line->rank), second,
+              strcmp(first, second) ? "" : " with other counts");
+}
+
+static tow_job *find_job(const tow_track *track, uint64_t number)
+{
+    TOW_LIST_EACH (entry, &track->jobs)
+        if (TOW_OWNER(entry, tow_job, link)->number == number)
+            return TOW_OWNER(entry, tow_job, link);
+    return NULL;
+}
+
+static const tow_signature *recall(const tow_group *group, uint64_t tag, uint64_t number)
+{
+    for (size_t i = 0; i < TOW_MIN(group->finished, TOW_HISTORY); i++)
+        if (group->history[i].tag == tag && group->history[i].number == number)
+            return &group->history[i].signature;
+    return NULL;
+}
+
+/* Whether the plan's culprit is still the one that holds it up. */
+static bool stalled(const tow_plan *plan)
+{
+    return plan && plan->stalls && plan->moves == plan->moves_at_tick;
+}
+
+void tow_inquiry_on_ask(tow_line *line, const tow_frame *frame, const tow_signature *theirs)
+{
+    tow_group *group = line->group;
+    const tow_track *track = tow_track_find(group, frame->tag);
+    const tow_job *job = track ? find_job(track, frame->id) : NULL;
+    const tow_signature *ours = job ? &job->signature : recall(group, frame->tag, frame->id);
+    if (ours && memcmp(ours, theirs, sizeof *ours) != 0) {
+        disagree(line, frame, ours, theirs);
+        return;
+    }
+    tow_frame answer = {TOW_FRAME_ANSWER, (uint32_t)group->rank, frame->id, frame->tag, TOW_BUSY};
+    const tow_plan *plan = job ? tow_track_front(track)->plan : NULL;
+    if (!track || frame->id >= track->started) {
+        answer.size = frame->size ? TOW_TOO_LATE : TOW_ABSENT;
+    } else if (!job && !ours && !group->fate) {
+        answer.size = TOW_FINISHED;
+    } else if (stalled(plan) && plan->standing != TOW_FINISHED) {
+        answer.channel = (uint32_t)plan->culprit;
+        answer.size = (uint64_t)plan->standing;
+    }
+    tow_line_say(line, &answer, NULL, 0);
+}
+
+/* No rank can finish such a job before all have started it. */
+static bool needs_everyone(const tow_job *job)
+{
+    unsigned kind = job->signature.kind;
+    return kind != TOW_REDUCE && kind != TOW_BROADCAST && kind != TOW_GATHER && kind != TOW_SCATTER;
+}
+
+void tow_inquiry_on_answer(tow_line *line, const tow_frame *frame)
+{
+    tow_group *group = line->group;
+    const tow_track *track = tow_track_find(group, frame->tag);
+    tow_job *job = track ? find_job(track, frame->id) : NULL;
+    if (!job || !stalled(job->plan) || tow_plan_awaits(job->plan) != line->rank ||
+        frame->size > TOW_FINISHED || frame->channel >= (uint32_t)group->size)
+        return;
+    tow_plan *plan = job->plan;
+    plan->culprit = (int)frame->channel;
+    plan->standing = frame->size == TOW_TOO_LATE ? TOW_ABSENT : (int)frame->size;
+    /* All that it sent for the job came before its first such answer, and was of no use. */
+    if (frame->size == TOW_FINISHED && plan->finished_answers++) {
+        char ours[TEXT];
+        describe(&job->signature, ours);
+        tow_job_alarm(job, TOW_MISMATCH,
+                      "rank %d called %s, where rank %d has long finished another call. Make the "
+                      "same calls on every rank, in the same order",
+                      group->rank, ours, line->rank);
+    }
+    /* A rank that has gone cannot have done its part, so the latecomer is not worth the wait. */
+    if (frame->size == TOW_TOO_LATE && needs_everyone(job))
+        for (int rank = 0; rank < group->size; rank++)
+            if (group->members[rank].presence)
+                tow_alarm_for_member(job, rank);
+}
+
+void tow_inquiry_blame(const tow_job *job, char *text, size_t capacity)
+{
+    const tow_plan *plan = tow_track_front(job->track)->plan;
+    int rank = plan ? tow_plan_awaits(plan) : -1;
+    const char *which = "";
+    if (stalled(plan)) {
+        rank = plan->culprit;
+        which = plan->standing == TOW_ABSENT ? ", which has not started it" : "";
+    }
+    *text = '\0';
+    if (rank >= 0)
+        tow_format(text, capacity, ": it waits for rank %d%s", rank, which);
+}

@@ -1,0 +1,242 @@
+/* A group's connections: at most one to each rank in each lane.
+ *
+ * Either side may call. The callee decides: it welcomes the call, or closes it because there is a
+ * line already or its own call is under way. Of two calls that cross, the lower rank's wins. */
+#include "collective/state.h"
+
+/* What a peer that is, or may become, a line keeps at its desk. */
+typedef struct plug {
+    tow_line *line;
+} plug;
+
+static tow_line *line_of(const tow_peer *peer)
+{
+    const plug *state = peer->desk_states[TOW_GROUP_DESK];
+    return state ? state->line : NULL;
+}
+
+static bool plug_in(tow_peer *peer, tow_line *line)
+{
+    plug *state = malloc(sizeof *state);
+    if (state)
+        state->line = line;
+    peer->desk_states[TOW_GROUP_DESK] = state;
+    return state;
+}
+
+static void unplug(tow_peer *peer)
+{
+    free(peer->desk_states[TOW_GROUP_DESK]);
+    peer->desk_states[TOW_GROUP_DESK] = NULL;
+}
+
+static tow_line *find_or_make(tow_group *group, int rank, tow_lane lane)
+{
+    tow_line **line = &group->members[rank].lines[lane];
+    if (!*line && (*line = malloc(sizeof **line))) {
+        **line = (tow_line){.group = group, .rank = rank, .lane = lane};
+        tow_list_append(&group->lines, &(*line)->link);
+    }
+    return *line;
+}
+
+static void drop_dial(tow_line *line)
+{
+    tow_op *dial = line->dial;
+    if (!dial)
+        return;
+    line->dial = NULL;
+    tow_list_remove(&line->dialled.link);
+    tow_op_stop(dial, TOW_CANCELLED);
+    tow_peer *candidate = dial->message.peer;
+    if (candidate && candidate != line->peer) {
+        unplug(candidate);
+        tow_peer_start_closing(candidate, false);
+    }
+    tow_op_unref(dial);
+}
+
+static void adopt(tow_line *line, tow_peer *peer)
+{
+    line->peer = tow_peer_ref(peer);
+    tow_commons_add(&line->group->commons, peer);
+    drop_dial(line);
+    tow_alarm_brief(line);
+    tow_group_note(line->group);
+}
+
+static void on_dialled(tow_watch *watch, tow_op *dial)
+{
+    tow_line *line = TOW_OWNER(watch, tow_line, dialled);
+    if (dial->status == TOW_OK)
+        plug_in(dial->message.peer, line);
+    else
+        tow_group_note(line->group);
+}
+
+void tow_line_call(tow_group *group, int rank, tow_lane lane)
+{
+    const tow_member *member = &group->members[rank];
+    tow_line *line = find_or_make(group, rank, lane);
+    if (line && (line->peer || line->dial || member->presence || group->closed))
+        return;
+    tow_address address;
+    tow_purpose purpose = {tow_group_door(group, member->card->nonce),
+                           (uint64_t)group->rank * TOW_LANES + lane, true};
+    if (line &&
+        tow_address_decode(member->card->address, member->card->address_size, &address) == TOW_OK)
+        line->dial = tow_roster_connect(&group->mailbox->roster, NULL, &address, &purpose,
+                                        &(tow_op_settings){.timeout = TOW_NEVER});
+    if (!line || !line->dial) {
+        tow_alarm(group, 0, 0, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
+        return;
+    }
+    line->dialled.ended = on_dialled;
+    tow_list_init(&line->dialled.link);
+    if (tow_op_pending(line->dial))
+        tow_list_append(&line->dial->watches, &line->dialled.link);
+    else
+        on_dialled(&line->dialled, line->dial);
+}
+
+bool tow_line_hopeless(const tow_group *group, int rank, tow_lane lane)
+{
+    const tow_line *line = group->members[rank].lines[lane];
+    return group->members[rank].presence && !(line && (line->peer || line->dial));
+}
+
+/* A call that was not welcomed, or that goes to a rank which has gone, is kept until a tick. That
+ * leaves time for the other side's call, or for its welcome. */
+void tow_lines_review(tow_group *group, bool ticked)
+{
+    TOW_LIST_EACH (entry, &group->lines) {
+        tow_line *line = TOW_OWNER(entry, tow_line, link);
+        const tow_op *dial = line->dial;
+        if (!dial)
+            continue;
+        tow_status status = dial->status;
+        if (status == TOW_CONNECT_ERROR || status == TOW_TIMEOUT || status == TOW_PEER_LOST)
+            tow_member_goes(group, line->rank, TOW_UNREACHABLE, tow_op_error(dial));
+        else if (status != TOW_OK && status != TOW_PENDING)
+            tow_alarm(group, 0, 0, status, "rank %d could not call rank %d: %s", group->rank,
+                      line->rank, tow_op_error(dial));
+        else if (!ticked || (status == TOW_OK ? dial->message.peer->state == TOW_PEER_OPEN
+                                              : !group->members[line->rank].presence))
+            continue;
+        drop_dial(line);
+        tow_group_note(group);
+    }
+}
+
+void tow_line_say(const tow_line *line, const tow_frame *frame, const void *payload, size_t size)
+{
+    if (line->peer && line->peer->state == TOW_PEER_OPEN)
+        tow_peer_signal(line->peer, frame, payload, size);
+}
+
+static bool admits(tow_reception *reception, const tow_peer *peer)
+{
+    const tow_group *group = TOW_OWNER(reception, tow_group, reception);
+    uint64_t rank = peer->purpose.detail / TOW_LANES;
+    if (!group->size)
+        return rank < (uint64_t)group->capacity;
+    return rank < (uint64_t)group->size && rank != (uint64_t)group->rank;
+}
+
+static void on_called(tow_reception *reception, tow_peer *peer)
+{
+    tow_group *group = TOW_OWNER(reception, tow_group, reception);
+    int rank = (int)(peer->purpose.detail / TOW_LANES);
+    tow_line *line = find_or_make(group, rank, (tow_lane)(peer->purpose.detail % TOW_LANES));
+    if (!line || line->peer || (line->dial && group->rank < rank) || !plug_in(peer, line)) {
+        tow_peer_start_closing(peer, false);
+        return;
+    }
+    tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_WELCOME}, NULL, 0);
+    adopt(line, peer);
+}
+
+static void on_node_closed(tow_reception *reception)
+{
+    tow_group_leave(TOW_OWNER(reception, tow_group, reception), false);
+}
+
+void tow_lines_open(tow_group *group)
+{
+    tow_roster *roster = &group->mailbox->roster;
+    group->reception = (tow_reception){.key = tow_group_door(group, group->nonce),
+                                       .admits = admits,
+                                       .opened = on_called,
+                                       .closed = on_node_closed};
+    tow_list_append(&roster->receptions, &group->reception.link);
+    if (roster->closed)
+        tow_group_leave(group, true);
+}
+
+void tow_lines_close(tow_group *group, bool abort)
+{
+    tow_list_remove(&group->reception.link);
+    TOW_LIST_EACH (entry, &group->lines)
+        drop_dial(TOW_OWNER(entry, tow_line, link));
+    TOW_LIST_EACH (entry, &group->lines) {
+        tow_peer *peer = TOW_OWNER(entry, tow_line, link)->peer;
+        if (peer)
+            tow_peer_start_closing(peer, abort);
+    }
+}
+
+void tow_lines_free(tow_group *group)
+{
+    TOW_LIST_EACH (entry, &group->lines) {
+        tow_line *line = TOW_OWNER(entry, tow_line, link);
+        if (line->peer) {
+            unplug(line->peer);
+            tow_commons_add(&group->mailbox->commons, line->peer);
+            tow_peer_unref(line->peer);
+        }
+        free(line);
+    }
+}
+
+static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_line *line = line_of(peer);
+    tow_signature signature;
+    if (peer->closed_here)
+        return;
+    if (line && frame->kind == TOW_FRAME_WELCOME && !line->peer) {
+        adopt(line, peer);
+    } else if (!line || line->peer != peer) {
+        tow_peer_lose(peer, "it sent a frame of a group that it has no place in");
+    } else if (frame->kind == TOW_FRAME_ASK && size == sizeof signature) {
+        memcpy(&signature, payload, size);
+        tow_inquiry_on_ask(line, frame, &signature);
+    } else if (frame->kind == TOW_FRAME_ANSWER) {
+        tow_inquiry_on_answer(line, frame);
+    } else if (frame->kind == TOW_FRAME_ALARM || frame->kind == TOW_FRAME_LOST) {
+        tow_alarm_on_frame(line, frame, payload, size);
+    } else if (frame->kind == TOW_FRAME_JOIN || frame->kind == TOW_FRAME_SURVIVORS) {
+        tow_shrink_on_frame(line, frame, payload, size);
+    } else {
+        tow_peer_lose(peer, "it sent a frame out of turn");
+    }
+}
+
+static void on_change(tow_peer *peer)
+{
+    tow_line *line = line_of(peer);
+    tow_group *group = line->group;
+    if (line->peer != peer)
+        return;
+    if (!peer->closed_here)
+        tow_member_goes(group, line->rank, peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT,
+                        peer->why);
+    else if (peer->state == TOW_PEER_GONE && group->closed)
+        tow_group_advance(group);
+}
+
+const tow_desk *tow_group_desk(void)
+{
+    static const tow_desk desk = {.frame = on_frame, .changed = on_change};
+    return &desk;
+}

@@ -1,0 +1,151 @@
+/* Making a plan. A group keeps its last one, so that a steady flow of jobs never calls malloc. */
+#include "collective/state.h"
+
+enum { SCRATCH_KEPT = 8 << 20, STEPS_KEPT = 4096 };
+
+static uint64_t stamp_of(const tow_job *job)
+{
+    uint64_t words[3], stamp = tow_mix(tow_job_tag(job), 0);
+    _Static_assert(sizeof words == sizeof job->signature, "a signature has no padding");
+    memcpy(words, &job->signature, sizeof words);
+    for (size_t i = 0; i < TOW_COUNT(words); i++)
+        stamp = tow_mix(stamp, words[i]);
+    return tow_mix(stamp, job->number);
+}
+
+tow_plan *tow_plan_new(tow_job *job)
+{
+    tow_group *group = job->group;
+    tow_plan *plan = group->spare ? group->spare : calloc(1, sizeof *plan);
+    if (!plan)
+        return NULL;
+    group->spare = NULL;
+    plan->job = job;
+    plan->stamp = stamp_of(job);
+    plan->arithmetic = (tow_arithmetic){group->kernels, job->signature.type, job->signature.how};
+    plan->count = plan->awaited = plan->next = plan->progress = 0;
+    plan->scratches = plan->acts = 0;
+    plan->starved = plan->halted = false;
+    plan->moves++;
+    plan->stalls = 0;
+    return plan;
+}
+
+void tow_plan_free(tow_plan *plan)
+{
+    if (!plan)
+        return;
+    for (size_t i = 0; i < TOW_PLAN_SCRATCHES; i++)
+        free(plan->scratch[i].data);
+    free(plan->steps);
+    free(plan);
+}
+
+void tow_plan_retire(tow_plan *plan)
+{
+    tow_group *group = plan->job->group;
+    size_t held = 0;
+    for (size_t i = 0; i < TOW_PLAN_SCRATCHES; i++)
+        held += plan->scratch[i].size;
+    if (group->spare || group->fate || held > SCRATCH_KEPT || plan->capacity > STEPS_KEPT)
+        tow_plan_free(plan);
+    else
+        group->spare = plan;
+}
+
+char *tow_plan_scratch(tow_plan *plan, size_t size)
+{
+    if (plan->scratches == TOW_PLAN_SCRATCHES)
+        abort();
+    tow_run *scratch = &plan->scratch[plan->scratches++];
+    if (!scratch->data || scratch->size < size) {
+        free(scratch->data);
+        scratch->size = size / 64 * 64 + 64;
+        scratch->data = aligned_alloc(64, scratch->size);
+    }
+    plan->starved |= !scratch->data;
+    return scratch->data;
+}
+
+TOW_APART static void grow(tow_plan *plan)
+{
+    size_t capacity = 2 * plan->capacity + 16;
+    tow_step *steps = realloc(plan->steps, capacity * sizeof *steps);
+    plan->starved |= !steps;
+    if (steps) {
+        plan->steps = steps;
+        plan->capacity = capacity;
+    }
+}
+
+static size_t add(tow_plan *plan, tow_step step)
+{
+    if (plan->count == plan->capacity && !plan->starved)
+        grow(plan);
+    if (plan->starved)
+        return 0;
+    plan->steps[plan->count] = step;
+    return plan->count++;
+}
+
+/* The lower rank calls, so that two ranks seldom call each other at once. */
+static size_t add_message(tow_plan *plan, tow_step_kind kind, int rank, tow_run run)
+{
+    tow_group *group = plan->job->group;
+    if (group->rank < rank)
+        tow_line_call(group, rank, TOW_JOB_LANE);
+    return add(plan, (tow_step){kind, rank, run, .plan = plan});
+}
+
+size_t tow_plan_send(tow_plan *plan, int rank, tow_run run)
+{
+    return add_message(plan, TOW_STEP_SEND, rank, run);
+}
+
+size_t tow_plan_recv(tow_plan *plan, int rank, tow_run run)
+{
+    return add_message(plan, TOW_STEP_RECV, rank, run);
+}
+
+void tow_plan_await(tow_plan *plan, size_t step)
+{
+    add(plan, (tow_step){TOW_STEP_AWAIT, .target = step});
+}
+
+void tow_plan_await_all(tow_plan *plan)
+{
+    for (size_t end = plan->count; plan->awaited < end; plan->awaited++)
+        if (plan->steps[plan->awaited].kind <= TOW_STEP_RECV)
+            tow_plan_await(plan, plan->awaited);
+}
+
+void tow_plan_copy(tow_plan *plan, tow_run to, const char *from)
+{
+    if (to.data != from && to.size)
+        add(plan, (tow_step){TOW_STEP_COPY, .run = to, .a = from});
+}
+
+void tow_plan_combine(tow_plan *plan, tow_run to, const char *a, const char *b)
+{
+    if (to.size)
+        add(plan, (tow_step){TOW_STEP_COMBINE, .run = to, .a = a, .b = b});
+}
+
+void tow_plan_divide(tow_plan *plan, tow_run run)
+{
+    if (plan->arithmetic.how == TOW_AVERAGE && run.size)
+        add(plan, (tow_step){TOW_STEP_DIVIDE, .run = run});
+}
+
+void tow_plan_act(tow_plan *plan, const tow_act *act)
+{
+    if (plan->acts == TOW_PLAN_ACTS)
+        abort();
+    plan->act[plan->acts] = *act;
+    add(plan, (tow_step){TOW_STEP_ACT, .target = plan->acts++});
+}
+
+void tow_plan_call(tow_plan *plan, void (*call)(tow_group *group))
+{
+    add(plan, (tow_step){TOW_STEP_CALL, .call = call});
+}

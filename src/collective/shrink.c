@@ -1,0 +1,167 @@
+/* Agreeing on who has survived, with no help from the store.
+ *
+ * The coordinator is the lowest rank that has not gone. Every other rank reports to it: that it
+ * joins, or the list of survivors, if an earlier coordinator gave it one before going. The
+ * coordinator takes such a list over. Otherwise it waits until each rank has reported or gone,
+ * calling them all to find out, and makes the list. It answers each report with it. A rank takes
+ * no list from one that it knows to have gone, since it may have reported to the next already. */
+#include "collective/state.h"
+
+static size_t list_size(const tow_group *group)
+{
+    return ((size_t)group->size + 7) / 8;
+}
+
+static bool survives(const tow_group *group, int rank)
+{
+    return group->survivors[rank / 8] >> rank % 8 & 1;
+}
+
+static int find_coordinator(const tow_group *group)
+{
+    int rank = 0;
+    while (rank < group->rank && group->members[rank].presence)
+        rank++;
+    return rank;
+}
+
+/* Returns false if the line is not open yet. */
+static bool report(tow_group *group, int rank)
+{
+    tow_frame frame = {.kind = group->survivors ? TOW_FRAME_SURVIVORS : TOW_FRAME_JOIN};
+    tow_line_call(group, rank, TOW_JOB_LANE);
+    if (!tow_line_peer(group, rank, TOW_JOB_LANE))
+        return false;
+    tow_line_say(group->members[rank].lines[TOW_JOB_LANE], &frame, group->survivors,
+                 group->survivors ? list_size(group) : 0);
+    return true;
+}
+
+static bool awaited(const tow_group *group, int rank)
+{
+    return rank != group->rank && !group->members[rank].joined && !group->members[rank].presence;
+}
+
+/* If memory runs out, the next news tries again. */
+static void decide(tow_group *group)
+{
+    bool complete = true;
+    for (int rank = 0; rank < group->size; rank++) {
+        if (awaited(group, rank)) {
+            tow_line_call(group, rank, TOW_JOB_LANE);
+            complete = false;
+        }
+    }
+    group->survivors = complete ? calloc(list_size(group), 1) : NULL;
+    for (int rank = 0; group->survivors && rank < group->size; rank++)
+        if (rank == group->rank || !group->members[rank].presence)
+            group->survivors[rank / 8] |= (uint8_t)(1 << rank % 8);
+}
+
+static void coordinate(tow_group *group)
+{
+    if (!group->survivors)
+        decide(group);
+    for (int rank = 0; group->survivors && rank < group->size; rank++) {
+        tow_member *member = &group->members[rank];
+        if (member->joined && !member->answered)
+            member->answered = report(group, rank);
+    }
+}
+
+static void conclude(tow_group *group, tow_founding *founding)
+{
+    int own = 0, size = 0;
+    if (!survives(group, group->rank)) {
+        tow_op_fail(&founding->op, TOW_PEER_LOST,
+                    "the shrink failed: the others have taken rank %d for lost, and go on without "
+                    "it. If it had only paused, raise peer_timeout",
+                    group->rank);
+        return;
+    }
+    for (int rank = 0; rank < group->size; rank++) {
+        own = rank == group->rank ? size : own;
+        if (survives(group, rank))
+            founding->child->members[size++].card = group->members[rank].card;
+    }
+    tow_founding_seat(founding, own, size);
+}
+
+void tow_shrink_review(tow_group *group)
+{
+    tow_founding *founding = group->shrink;
+    if (group->closed && founding) {
+        group->shrink = NULL;
+        tow_group_fail(group, &founding->op);
+    }
+    if (group->closed || !(founding || (group->shrunk && group->survivors)))
+        return;
+    int coordinator = find_coordinator(group);
+    if (coordinator == group->rank)
+        coordinate(group);
+    else if (coordinator != group->coordinator && report(group, coordinator))
+        group->coordinator = coordinator;
+    if (founding && group->survivors) {
+        group->shrink = NULL;
+        conclude(group, founding);
+    }
+}
+
+void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_group *group = line->group;
+    tow_member *member = &group->members[line->rank];
+    bool lists = frame->kind == TOW_FRAME_SURVIVORS;
+    if (lists && (!group->size || size != list_size(group))) {
+        tow_peer_lose(line->peer, "it sent a malformed list of ranks");
+        return;
+    }
+    member->joined = true;
+    member->answered = lists;
+    if (lists && !group->survivors && !member->presence && (group->survivors = malloc(size)))
+        memcpy(group->survivors, payload, size);
+    tow_group_note(group);
+}
+
+void tow_shrink_stop(tow_founding *founding)
+{
+    tow_group *group = founding->parent;
+    tow_op *op = &founding->op;
+    int rank = find_coordinator(group);
+    bool ours = rank == group->rank;
+    group->shrink = NULL;
+    while (ours && rank < group->size - 1 && !awaited(group, rank))
+        rank++;
+    if (op->stopping == TOW_CANCELLED)
+        tow_op_stopped(op);
+    else
+        tow_op_fail(op, TOW_TIMEOUT,
+                    "the shrink did not end within %g s: it waits for rank %d%s. Every rank that "
+                    "is alive must call shrink(), or close the group",
+                    tow_to_seconds(op->timeout), rank, ours ? "" : ", which waits for all");
+}
+
+tow_status tow_group_shrink(tow_group *group, const tow_collective_options *options, tow_op **op)
+{
+    tow_collective_options asked;
+    tow_op_settings settings;
+    tow_status status = tow_group_enter(group, options, &asked, &settings);
+    if (status != TOW_OK)
+        return status;
+    if (group->shrunk) {
+        tow_engine_unlock(group->engine);
+        return tow_fail(TOW_INVALID, "this group was shrunk already: use the group that that gave");
+    }
+    tow_founding *founding = tow_founding_begin(group, false, 0, &settings);
+    if (founding) {
+        if (!group->fate)
+            tow_alarm(group, 0, group->first.started, group->gone ? TOW_PEER_LOST : TOW_CANCELLED,
+                      "rank %d has called shrink()", group->rank);
+        group->shrink = founding;
+        group->shrunk = true;
+        tow_group_keep_ticking(group);
+        tow_group_note(group);
+        tow_group_advance(group);
+    }
+    return tow_op_leave(group->engine, founding ? &founding->op : NULL, op);
+}

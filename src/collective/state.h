@@ -1,0 +1,301 @@
+/* What the files of this folder share.
+ *
+ * A group has connections of its own, its lines, which it opens when it first needs them. A
+ * collective is a job. When it reaches the front of its tag's track, it gets a plan, which the
+ * group's poller carries out.
+ *
+ * All that a job sends bears its stamp: a hash of its tag, its number on the track and its
+ * signature. So ranks that disagree never take each other's data, but stall, and checking costs
+ * nothing until then. A stalled job asks the rank that it waits for (inquiry.c).
+ *
+ * The first failure of a job is an alarm, which spreads along the lines and breaks the group. The
+ * earlier jobs of its track are spared, since some rank has already finished them. A rank that
+ * goes is no failure until a job needs it: it may have done its part.
+ *
+ * Events only take notes and stir the group. Jobs start, advance and end in tow_group_advance(). */
+#ifndef TOW_COLLECTIVE_STATE_H
+#define TOW_COLLECTIVE_STATE_H
+
+#include "collective/group.h"
+#include "collective/plan.h"
+
+enum {
+    TOW_FRAME_WELCOME = TOW_GROUP_FRAMES, /* The callee takes this connection as the line. */
+    TOW_FRAME_ASK,                        /* tag, id: a job; size: ranks gone; its signature */
+    TOW_FRAME_ANSWER,                     /* tag, id: the job; size: a standing; channel: a rank */
+    TOW_FRAME_ALARM,                      /* tag, id: the job; size: a status; the cause */
+    TOW_FRAME_LOST,                       /* id: a rank; the cause */
+    TOW_FRAME_JOIN,                       /* The sender has called shrink. */
+    TOW_FRAME_SURVIVORS,                  /* A bit for each rank. */
+};
+
+/* Sends and receives have lines of their own, so that a flood of them cannot stall collectives.
+ * These are the tag spaces too. */
+typedef enum tow_lane { TOW_JOB_LANE, TOW_MAIL_LANE, TOW_LANES } tow_lane;
+
+typedef struct tow_card {
+    uint64_t nonce, process, host;
+    bool shares_memory;
+    const void *address;
+    size_t address_size;
+} tow_card;
+
+/* The ranks that met in a store. Every group that descends from theirs refers to it. */
+typedef struct tow_book {
+    size_t references;
+    void *bytes;
+    tow_card cards[];
+} tow_book;
+
+typedef struct tow_line {
+    tow_list link;
+    tow_group *group;
+    int rank;
+    tow_lane lane;
+    tow_peer *peer; /* For good, once there is one. */
+    tow_op *dial;   /* Until it has failed, or the callee has decided. */
+    tow_watch dialled;
+} tow_line;
+
+typedef enum tow_presence { TOW_HERE, TOW_LEFT, TOW_LOST, TOW_UNREACHABLE } tow_presence;
+
+typedef struct tow_member {
+    const tow_card *card;
+    tow_line *lines[TOW_LANES];
+    char *why; /* It has gone; may be NULL. */
+    tow_presence presence;
+    int host;              /* Its place among the leaders. */
+    bool joined, answered; /* In a shrink. */
+} tow_member;
+
+typedef enum tow_job_kind {
+    TOW_ALLREDUCE,
+    TOW_REDUCE,
+    TOW_REDUCE_SCATTER,
+    TOW_BROADCAST,
+    TOW_ALLGATHER,
+    TOW_GATHER,
+    TOW_SCATTER,
+    TOW_ALL_TO_ALL,
+    TOW_BARRIER,
+    TOW_SPLIT,
+    TOW_FORMING,
+    TOW_JOB_KINDS,
+} tow_job_kind;
+
+/* What all ranks must agree on. What only two of them know is checked as their data moves. */
+typedef struct tow_signature {
+    uint8_t kind, type, how, algorithm;
+    int32_t root;
+    uint64_t count;  /* Elements. */
+    uint64_t counts; /* A hash of uneven shares; otherwise 0. */
+} tow_signature;
+
+/* Where a rank stands with a job. */
+typedef enum tow_standing {
+    TOW_SILENT,
+    TOW_ABSENT,
+    TOW_TOO_LATE, /* Absent still, after another rank had gone. */
+    TOW_BUSY,
+    TOW_FINISHED, /* So long ago that it has forgotten the signature. */
+} tow_standing;
+
+typedef struct tow_track {
+    tow_keyed keyed; /* By tag. */
+    tow_list link;   /* Among the group's busy or idle ones. */
+    tow_list jobs;
+    uint64_t started;
+} tow_track;
+
+struct tow_job {
+    tow_op op;
+    tow_list link;
+    tow_group *group;
+    tow_track *track;
+    tow_plan *plan; /* Once it runs. */
+    uint64_t number;
+    tow_signature signature;
+    tow_shares data, out;
+    size_t *starts; /* Holds those of both. */
+};
+
+_Static_assert(sizeof(tow_job) <= TOW_OP_SIZE, "a job fits an op");
+
+enum { TOW_HISTORY = 256, TOW_CAUSE_MAX = 480 };
+
+typedef struct tow_memento {
+    uint64_t tag, number;
+    tow_signature signature;
+} tow_memento;
+
+struct tow_group {
+    tow_engine *engine;
+    tow_mailbox *mailbox;
+    size_t references; /* The program's, and those of its ops. */
+    int rank, size;    /* `size` is 0 until it is seated, though others may call before. */
+    uint64_t id, nonce, timeout;
+    const tow_kernels *kernels;
+    tow_poller poller;
+    tow_party party;
+    bool stirred; /* There may be work. */
+    bool news;    /* Of lines, members or the fate. */
+
+    tow_track first; /* Of tag 0. */
+    tow_list busy, idle;
+    tow_index tracks;
+    tow_plan *spare;
+    tow_timer tick;
+
+    int capacity, gone;
+    tow_member *members;
+    tow_book *book;
+    tow_list lines;
+    tow_reception reception;
+    tow_commons commons;
+    tow_list mail, unposted; /* Sends and receives: under way, and waiting for their line. */
+
+    /* Ranks on one host share a stage. Without stages, every rank is a leader. */
+    struct tow_stage *stage;
+    tow_team leaders, column; /* The first rank of each host; those in our seat, if all match. */
+    uint8_t staged;           /* While forming: whether all has gone well so far. */
+    bool formed;
+
+    tow_status fate;
+    uint64_t spared_tag, spared_below;
+    char cause[TOW_CAUSE_MAX];
+
+    struct tow_founding *shrink;
+    bool shrunk;
+    int coordinator; /* Whom we last told. */
+    uint8_t *survivors;
+
+    bool closed;
+    tow_list closers;
+    tow_task last_step;
+
+    uint64_t finished;
+    tow_memento history[TOW_HISTORY];
+};
+
+static inline uint64_t tow_mix(uint64_t hash, uint64_t value)
+{
+    hash = (hash ^ value) * UINT64_C(0xbf58476d1ce4e5b9) + UINT64_C(0x9e3779b97f4a7c15);
+    hash = (hash ^ hash >> 31) * UINT64_C(0x94d049bb133111eb);
+    return hash ^ hash >> 29;
+}
+
+/* The key of a member's reception. */
+static inline uint64_t tow_group_door(const tow_group *group, uint64_t nonce)
+{
+    return tow_mix(nonce, group->id) | 1;
+}
+
+static inline void tow_group_stir(tow_group *group)
+{
+    group->stirred = true;
+    if (group->references)
+        tow_poller_warm(group->engine, &group->poller);
+}
+
+static inline void tow_group_note(tow_group *group)
+{
+    group->news = true;
+    tow_group_stir(group);
+}
+
+static inline tow_peer *tow_line_peer(const tow_group *group, int rank, tow_lane lane)
+{
+    const tow_line *line = group->members[rank].lines[lane];
+    return line ? line->peer : NULL;
+}
+
+/* group.c. A new group takes calls from up to `capacity` ranks. NULL if memory ran out. */
+tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int capacity,
+                         uint64_t timeout);
+/* Once its members have their cards. Returns the job that forms it, or NULL. */
+tow_op *tow_group_seat(tow_group *group, tow_book *book, int rank, int size, uint64_t timeout);
+void tow_group_unref(tow_group *group);
+void tow_group_leave(tow_group *group, bool abort);
+unsigned tow_group_advance(tow_group *group);
+
+/* request.c. Like tow_op_enter(). `*asked` gets the options, or their defaults. */
+tow_status tow_group_enter(tow_group *group, const tow_collective_options *options,
+                           tow_collective_options *asked, tow_op_settings *settings);
+
+/* job.c. The caller fills in the buffers before the group next advances. */
+tow_job *tow_job_begin(tow_group *group, uint64_t tag, const tow_signature *signature,
+                       const tow_op_settings *settings);
+tow_track *tow_track_find(tow_group *group, uint64_t tag);
+void tow_track_init(tow_group *group, tow_track *track, uint64_t tag);
+unsigned tow_track_advance(tow_group *group, tow_track *track);
+const char *tow_job_kind_name(unsigned kind);
+
+static inline tow_job *tow_track_front(const tow_track *track)
+{
+    return TOW_OWNER(track->jobs.next, tow_job, link);
+}
+
+static inline uint64_t tow_job_tag(const tow_job *job)
+{
+    return job->track->keyed.key;
+}
+
+/* choice.c */
+void tow_choose(tow_plan *plan, const tow_job *job);
+
+/* hosts.c */
+void tow_hosts_plan(tow_plan *plan);
+
+/* line.c. Starts to open a line, unless it is open or opening, or the rank has gone. */
+void tow_line_call(tow_group *group, int rank, tow_lane lane);
+/* Whether the line is not open, and never will be. */
+bool tow_line_hopeless(const tow_group *group, int rank, tow_lane lane);
+void tow_line_say(const tow_line *line, const tow_frame *frame, const void *payload, size_t size);
+void tow_lines_open(tow_group *group);
+void tow_lines_review(tow_group *group, bool ticked);
+void tow_lines_close(tow_group *group, bool abort);
+void tow_lines_free(tow_group *group);
+
+/* alarm.c. Breaks the group from that job on. */
+void tow_alarm(tow_group *group, uint64_t tag, uint64_t number, tow_status status,
+               const char *format, ...) TOW_PRINTF(5);
+#define tow_job_alarm(job, ...)                                                                    \
+    tow_alarm((job)->group, tow_job_tag(job), (job)->number, __VA_ARGS__)
+void tow_alarm_for_member(const tow_job *job, int rank);
+void tow_alarm_on_frame(tow_line *line, const tow_frame *frame, const char *text, size_t size);
+/* Tells a new line what has happened so far. */
+void tow_alarm_brief(const tow_line *line);
+/* Ends an op with the group's fate. */
+void tow_group_fail(const tow_group *group, tow_op *op);
+void tow_member_goes(tow_group *group, int rank, tow_presence presence, const char *why);
+tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX]);
+
+/* inquiry.c */
+void tow_group_keep_ticking(tow_group *group);
+void tow_inquiry_on_ask(tow_line *line, const tow_frame *frame, const tow_signature *theirs);
+void tow_inquiry_on_answer(tow_line *line, const tow_frame *frame);
+void tow_inquiry_blame(const tow_job *job, char *text, size_t capacity);
+
+/* mail.c */
+void tow_mail_review(tow_group *group);
+/* Returns whether the next tick has to look again. */
+bool tow_mail_tick(tow_group *group);
+
+/* founding.c and shrink.c. A founding is an op that makes a group. */
+typedef struct tow_founding {
+    tow_op op;
+    tow_group *parent, *child;
+    tow_op *inner; /* A job of either. */
+    tow_watch watch;
+    struct tow_wish *wishes; /* A split's. */
+} tow_founding;
+
+tow_founding *tow_founding_begin(tow_group *parent, bool splits, uint64_t id,
+                                 const tow_op_settings *settings);
+/* The child's members have their cards. */
+void tow_founding_seat(tow_founding *founding, int rank, int size);
+void tow_shrink_review(tow_group *group);
+void tow_shrink_stop(tow_founding *founding);
+void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
+
+#endif

@@ -1,0 +1,188 @@
+/* Carrying a plan out, a little at a time, so that the rest of the node never waits long. */
+#include "collective/stage.h"
+
+enum { SLICE = 256 << 10, BULK = 32 << 10, STEPS_PER_POLL = 256 };
+
+typedef enum outcome { BLOCKED, TAKEN, TIRED } outcome;
+
+void tow_plan_misfit(tow_plan *plan, int rank, size_t given, size_t expected)
+{
+    const tow_job *job = plan->job;
+    size_t unit = tow_type_size(job->signature.type);
+    tow_job_alarm(job, TOW_MISMATCH,
+                  "in the %s, rank %d sends %zu elements to rank %d, which expects %zu. Pass "
+                  "counts and buffers that agree",
+                  job->op.kind->name, rank, given / unit, job->group->rank, expected / unit);
+    plan->halted = true;
+}
+
+static void conclude(tow_step *step, const tow_op *op)
+{
+    tow_plan *plan = step->plan;
+    const tow_job *job = plan->job;
+    plan->moves++;
+    if (plan->halted)
+        return;
+    if (op->has_message && op->message.size != step->run.size) {
+        tow_plan_misfit(plan, step->rank, op->message.size, step->run.size);
+    } else if (op->status != TOW_OK) {
+        plan->halted = true;
+        const tow_peer *peer = tow_line_peer(job->group, step->rank, TOW_JOB_LANE);
+        if (peer->fate == TOW_PEER_LOST || peer->fate == TOW_PEER_CLOSED) {
+            tow_member_goes(job->group, step->rank,
+                            peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT, peer->why);
+            tow_alarm_for_member(job, step->rank);
+        } else {
+            tow_job_alarm(job, op->status, "on rank %d, %s", job->group->rank, tow_op_error(op));
+        }
+    }
+}
+
+static void on_ended(tow_watch *watch, tow_op *op)
+{
+    tow_step *step = TOW_OWNER(watch, tow_step, watch);
+    conclude(step, op);
+    step->op = NULL;
+    step->plan->pending--;
+    tow_group_stir(step->plan->job->group);
+    tow_op_unref(op);
+}
+
+static outcome give_up_on(tow_plan *plan, int rank)
+{
+    tow_alarm_for_member(plan->job, rank);
+    plan->halted = true;
+    return BLOCKED;
+}
+
+static outcome start_message(tow_plan *plan, tow_step *step)
+{
+    static const tow_op_settings settings = {.timeout = TOW_NEVER, .space = TOW_JOB_LANE};
+    tow_group *group = plan->job->group;
+    tow_peer *peer = tow_line_peer(group, step->rank, TOW_JOB_LANE);
+    if (!peer)
+        return tow_line_hopeless(group, step->rank, TOW_JOB_LANE) ? give_up_on(plan, step->rank)
+                                                                  : BLOCKED;
+    tow_span span = tow_span_of(step->run.data, step->run.size);
+    tow_wanted wanted = {peer, &group->commons, plan->stamp, TOW_EXACT_TAG, ++group->mailbox->rank};
+    tow_op *op = step->kind == TOW_STEP_SEND
+                     ? tow_send_message(peer, &span, plan->stamp, &settings)
+                     : tow_recv_message(group->mailbox, &wanted, &span, &settings);
+    if (!op) {
+        tow_job_alarm(plan->job, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
+        plan->halted = true;
+    } else if (tow_op_pending(op)) {
+        step->op = op;
+        step->watch.ended = on_ended;
+        tow_list_append(&op->watches, &step->watch.link);
+        plan->pending++;
+        if (peer->party.poller)
+            tow_poller_warm(group->engine, peer->party.poller);
+    } else {
+        conclude(step, op);
+        tow_op_unref(op);
+    }
+    return TAKEN;
+}
+
+static outcome compute(tow_plan *plan, const tow_step *step)
+{
+    size_t at = plan->progress, size = TOW_MIN(step->run.size - at, SLICE);
+    char *out = step->run.data + at;
+    if (step->kind == TOW_STEP_COPY)
+        memcpy(out, step->a + at, size);
+    else if (step->kind == TOW_STEP_COMBINE)
+        tow_combine(&plan->arithmetic, out, step->a + at, step->b + at, size);
+    else
+        tow_divide(&plan->arithmetic, out, size, plan->job->group->size);
+    plan->progress += size;
+    return plan->progress < step->run.size ? TIRED : TAKEN;
+}
+
+static bool is_bulky(const tow_act *act)
+{
+    return act->data.size > BULK || act->out.size > BULK;
+}
+
+static outcome perform(tow_plan *plan, const tow_act *act)
+{
+    tow_group *group = plan->job->group;
+    tow_stage *stage = group->stage;
+    for (;;) {
+        if (plan->progress && !tow_stage_arrived(stage)) {
+            int rank = stage->ranks[stage->seen];
+            /* What it wrote before it went is there by the time that we hear of its going. */
+            return group->members[rank].presence ? give_up_on(plan, rank) : BLOCKED;
+        }
+        plan->moves++;
+        stage->waiting = false;
+        if (!act->turn(plan, act, plan->progress++))
+            return TAKEN;
+        tow_stage_publish(stage, plan->stamp, is_bulky(act));
+        if (is_bulky(act))
+            return TIRED;
+    }
+}
+
+static outcome take(tow_plan *plan, tow_step *step)
+{
+    switch (step->kind) {
+    case TOW_STEP_SEND:
+    case TOW_STEP_RECV:
+        return start_message(plan, step);
+    case TOW_STEP_AWAIT:
+        return plan->steps[step->target].op ? BLOCKED : TAKEN;
+    case TOW_STEP_ACT:
+        return perform(plan, &plan->act[step->target]);
+    case TOW_STEP_CALL:
+        step->call(plan->job->group);
+        return TAKEN;
+    default:
+        return compute(plan, step);
+    }
+}
+
+unsigned tow_plan_advance(tow_plan *plan)
+{
+    uint64_t before = plan->moves;
+    size_t computed = 0;
+    for (int taken = 0; plan->next < plan->count && !plan->halted; taken++) {
+        tow_step *step = &plan->steps[plan->next];
+        bool rested = taken < STEPS_PER_POLL && computed < SLICE;
+        outcome result = rested ? take(plan, step) : TIRED;
+        if (result == BLOCKED)
+            break;
+        plan->moves++;
+        if (result == TIRED) {
+            tow_group_stir(plan->job->group);
+            return TOW_WORKED | TOW_COPIED;
+        }
+        computed += step->kind > TOW_STEP_RECV ? step->run.size : 0;
+        plan->next++;
+        plan->progress = 0;
+    }
+    return plan->moves != before ? TOW_WORKED : TOW_IDLE;
+}
+
+void tow_plan_halt(tow_plan *plan)
+{
+    plan->halted = true;
+    if (plan->next < plan->count && plan->steps[plan->next].kind == TOW_STEP_ACT)
+        plan->job->group->stage->waiting = false;
+    for (size_t i = plan->next; i-- && plan->pending;)
+        if (plan->steps[i].kind <= TOW_STEP_RECV && plan->steps[i].op)
+            tow_op_stop(plan->steps[i].op, TOW_CANCELLED);
+}
+
+int tow_plan_awaits(const tow_plan *plan)
+{
+    if (plan->next == plan->count || plan->halted)
+        return -1;
+    const tow_step *step = &plan->steps[plan->next];
+    const tow_stage *stage = plan->job->group->stage;
+    if (step->kind == TOW_STEP_ACT)
+        return stage->waiting && stage->seen < stage->size ? stage->ranks[stage->seen] : -1;
+    if (step->kind == TOW_STEP_AWAIT)
+        step = &plan->steps[step->target];
+    return step->kind <= TOW_STEP_RECV ? step->rank : -1;
+}
