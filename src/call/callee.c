@@ -12,7 +12,7 @@ static uint64_t cost_of(const tow_request *request)
 static void free_request(tow_request *request)
 {
     if (request->data)
-        tow_block_give(request->data, request->size);
+        tow_block_give(request->line->exchange, request->data, request->size);
     tow_peer_unref(request->line->peer);
     free(request);
 }
@@ -194,7 +194,7 @@ static void on_request_moved(tow_parcel *parcel)
 static tow_request *admit(tow_line *line, const tow_frame *frame, uint64_t size)
 {
     tow_request *request = malloc(sizeof *request);
-    void *data = request ? tow_block_take(size) : NULL;
+    void *data = request ? tow_block_take(line->exchange, size) : NULL;
     if (!data) {
         free(request);
         return NULL;

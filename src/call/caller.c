@@ -234,7 +234,7 @@ static void on_reply_offer(call_op *call, tow_line *line, uint64_t size)
     tow_op *op = &call->op;
     uint64_t id = call->by_id.key;
     op->message.size = size;
-    op->data = tow_op_pending(op) ? tow_block_take(size) : NULL;
+    op->data = tow_op_pending(op) ? tow_block_take(call->lane->line->exchange, size) : NULL;
     call->arriving = op->data ? malloc(sizeof *call->arriving) : NULL;
     if (!call->arriving) {
         call->answer = TOW_NO_MEMORY;
@@ -251,7 +251,7 @@ static void on_reply(call_op *call, const void *payload, size_t size)
 {
     tow_op *op = &call->op;
     op->message.size = size;
-    op->data = tow_op_pending(op) ? tow_block_take(size) : NULL;
+    op->data = tow_op_pending(op) ? tow_block_take(call->lane->line->exchange, size) : NULL;
     call->answer = op->data ? TOW_OK : TOW_NO_MEMORY;
     if (op->data && size)
         memcpy(op->data, payload, size);
@@ -358,7 +358,7 @@ static void dispose(tow_op *op)
 {
     tow_span_free(&((call_op *)op)->parcel.transfer.span);
     if (op->data)
-        tow_block_give(op->data, op->message.size);
+        tow_block_give(tow_line_of(op->message.peer)->exchange, op->data, op->message.size);
     tow_op_drop_peer(op);
 }
 

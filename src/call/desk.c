@@ -94,6 +94,7 @@ static void on_close(tow_roster *roster, bool abort)
 {
     (void)abort;
     tow_names_close(roster->desk_states[TOW_CALL_DESK]);
+    tow_block_drop_spare(roster->desk_states[TOW_CALL_DESK]);
 }
 
 static void free_exchange(tow_roster *roster)

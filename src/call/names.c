@@ -132,7 +132,7 @@ static void dispose_take(tow_op *op)
     tow_request *request = ((take_op *)op)->request;
     if (!request)
         return;
-    tow_block_give(op->data, op->message.size);
+    tow_block_give(request->line->exchange, op->data, op->message.size);
     tow_request_let_go(request);
 }
 

@@ -80,6 +80,9 @@ typedef struct tow_exchange {
     tow_index calls;      /* By line and id. */
     tow_index requests;   /* By line and id. */
     uint64_t left_behind; /* The cost of told requests whose peers have gone. */
+    void *spare;          /* A huge block. */
+    uint64_t spare_size;
+    tow_timer spare_deadline;
 } tow_exchange;
 
 /* A peer's state. */
@@ -132,12 +135,12 @@ tow_line *tow_line_of(tow_peer *peer);
 /* Names travel as 64-bit hashes. Fails with TOW_INVALID. */
 tow_status tow_name_key(const char *name, uint64_t *key);
 
+/* block.c; the first gives NULL if memory ran out. */
+void *tow_block_take(tow_exchange *exchange, uint64_t size);
+void tow_block_give(tow_exchange *exchange, void *block, uint64_t size);
+void tow_block_drop_spare(tow_exchange *exchange);
+
 /* parcel.c */
-
-/* Memory for a request or a reply, or NULL. */
-void *tow_block_take(uint64_t size);
-void tow_block_give(void *block, uint64_t size);
-
 void tow_parcel_init(tow_parcel *parcel, uint64_t call, bool is_reply, tow_span span,
                      void (*moved)(tow_parcel *));
 
