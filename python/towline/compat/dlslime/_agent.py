@@ -1,0 +1,364 @@
+"""An agent: a node that has joined a directory, with its memory and its links."""
+
+import atexit
+import contextlib
+import json
+import threading
+import time
+from typing import Any, Self
+
+import towline
+from towline import Message, Op, Peer
+from towline.compat.dlslime import _registry
+from towline.compat.dlslime._connection import AgentEndpoint, PeerConnection
+from towline.compat.dlslime._endpoint import CONTROL, FORMAT, Assign, Chunk, Stream
+from towline.compat.dlslime._futures import ImmRecvFuture, MessageFuture, ReadWriteFuture
+from towline.compat.dlslime._pool import Host, RDMAMemoryPool, Registration, by_name
+from towline.compat.dlslime._topology import record_of
+
+_CATALOGUE = "dlslime.regions"
+_CONNECTING = 5.0  # Seconds that a transfer waits for a link that is being made.
+
+Nic = str | None
+
+
+class PeerAgent:
+    """Lasts until shutdown() or the interpreter's exit. The hardware arguments are only hints."""
+
+    def __init__(
+        self,
+        nanoctrl_url: str = "http://127.0.0.1:3000",
+        alias: str | None = None,
+        device: str | None = None,
+        scope: str | None = None,
+    ) -> None:
+        place = _registry.locate(nanoctrl_url)
+        self.nanoctrl_url, self.device, self.scope = nanoctrl_url, device, scope
+        self._lock = threading.RLock()
+        self._connections: dict[str, PeerConnection] = {}
+        self._pool, self._host = RDMAMemoryPool(), Host()
+        self._pool._attach(self._host)
+        self._host.node.serve(_CATALOGUE, lambda _: json.dumps(self._catalogue()).encode())
+        self._control: Op[Message] | None = None
+        epoch = int(time.time())
+        about = {"dlslime": FORMAT, "device": device, "epoch": epoch}
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._host.close)
+            try:
+                self._store = undo.enter_context(_registry.open_registry(self._host.node, *place))
+                self._directory = self._join(alias, about)
+                self.alias = self._directory.name
+                topology = self._directory.members()[self.alias].topology
+            except towline.Error as error:
+                raise RuntimeError(f"cannot register at {nanoctrl_url}: {error}") from error
+            undo.pop_all()
+        self._record = json.dumps(record_of(topology, device, epoch))
+        nic = json.loads(self._record)["nics"][0]
+        self._nic: str = device or nic["name"]
+        self._place = {
+            "agent_name": self.alias,
+            "device": self._nic,
+            "ib_port": nic["ports"][0]["port"],
+            "link_type": nic["ports"][0]["link_type"],
+        }
+        self._listen()
+        atexit.register(self.shutdown)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.shutdown()
+
+    def shutdown(self) -> None:
+        """Frees the alias and wakes every waiter. Afterwards no peer can touch the memory."""
+        atexit.unregister(self.shutdown)
+        with contextlib.suppress(towline.Error):  # A forked child leaves its parent's agent alone.
+            self._directory.close().wait()
+        self._pool._detach(self._host)
+        self._host.close()
+        self._store.close()
+        with self._lock:
+            connections, self._connections = self._connections, {}
+            self._pool = RDMAMemoryPool()
+        for connection in connections.values():
+            connection._settle(towline.Closed("the agent has shut down"))
+            connection.endpoint._down.set()
+
+    def list_agents(self) -> list[str]:
+        """The live aliases of the scope, sorted. It includes this agent's."""
+        return sorted(self._members())
+
+    def get_resource(self, peer_alias: str | None = None) -> dict[str, Any] | None:
+        """The resource record of this agent or of a peer. None for an unknown alias."""
+        if peer_alias in (None, self.alias):
+            return {**json.loads(self._record), "memory_keys": self.list_mem_keys()}
+        if (member := self._members().get(peer_alias)) is None:
+            return None
+        record = record_of(member.topology, member.metadata["device"], member.metadata["epoch"])
+        with contextlib.suppress(towline.Error):
+            record["memory_keys"] = sorted(self._ask_catalogue(member.name, 1.0))
+        return record
+
+    def connect_to(
+        self,
+        peer_alias: str,
+        local_device: Nic = None,
+        peer_device: Nic = None,
+        ib_port: int | None = 1,
+        qp_num: int | None = 1,
+        min_bw: object = None,
+    ) -> PeerConnection:
+        """Starts a link, which both sides can then use. The peer may register later."""
+        if not isinstance(peer_alias, str) or not peer_alias:
+            raise TypeError(f"peer_alias must be a non-empty str, not {peer_alias!r}")
+        if peer_alias == self.alias:
+            raise ValueError(f"connect_to cannot target this agent's own alias, {peer_alias!r}")
+        qp_num = qp_num or 1
+        with self._lock:
+            self._catch_up()
+            connection = self._connections.get(peer_alias)
+            if connection is None or connection.state == "failed":
+                connecting = self._directory.connect(peer_alias, timeout=None)
+                made = connection = self._replace(peer_alias)
+                connecting.on_done(lambda op: self._greet(made, op))
+            if connection._qp_num is None:
+                connection._qp_num = qp_num
+                connection.local_nic = local_device or connection.local_nic
+                connection.remote_nic = peer_device or connection.remote_nic
+            elif connection._qp_num != qp_num:
+                raise RuntimeError(
+                    f"the link to {peer_alias!r} exists with qp_num={connection._qp_num}, so it "
+                    f"cannot have qp_num={qp_num}"
+                )
+        return connection
+
+    def query_connection(
+        self, peer_alias: str, *, local_nic: Nic = None, remote_nic: Nic = None
+    ) -> PeerConnection | None:
+        self._catch_up()
+        return self._connections.get(peer_alias)
+
+    def get_connections(self) -> dict[str, dict[str, PeerConnection]]:
+        with self._lock:
+            self._catch_up()
+            return {alias: {each.conn_id: each} for alias, each in self._connections.items()}
+
+    def register_memory_region(self, mr_name: str, ptr: int, offset: int, length: int) -> int:
+        """Registers `offset + length` bytes at `ptr`. A known name keeps its handle and memory."""
+        return self._pool.register_memory_region(ptr, offset + length, mr_name)
+
+    def unregister_memory_region(self, mr_name: str) -> bool:
+        """Whether it was registered. Afterwards no peer can touch the memory."""
+        if self._pool.unregister_memory_region(str(mr_name)) != 0:
+            return False
+        with self._lock:
+            self._catch_up()
+            peers = [each.endpoint._peer for each in self._connections.values()]
+        for told in [_tell(peer, withdrawn=mr_name) for peer in peers if peer and peer.alive]:
+            with contextlib.suppress(towline.Error):
+                told.wait()
+        return True
+
+    def get_handle(self, mr_name: str, peer_alias: str | None = None) -> int:
+        """The handle of a local region, or of a connected peer's."""
+        if peer_alias in (None, self.alias):
+            return self._registered(mr_name).handle
+        endpoint = self._endpoint(peer_alias)
+        self._catch_up()
+        try:
+            endpoint._published(mr_name)
+        except towline.Error as error:
+            raise RuntimeError(f"cannot look {mr_name!r} up: {error}") from error
+        return endpoint._remote_handle(mr_name, by_name(mr_name))
+
+    def get_mr_info(self, peer_alias: str, mr_name: str) -> dict[str, Any] | None:
+        return self._regions_of(peer_alias).get(mr_name)
+
+    def list_mem_keys(self, peer_alias: str | None = None) -> list[str]:
+        return sorted(self._regions_of(peer_alias))
+
+    def read(
+        self,
+        peer_alias: str,
+        assign: Assign,
+        stream: Stream = None,
+        *,
+        local_nic: Nic = None,
+        remote_nic: Nic = None,
+    ) -> ReadWriteFuture:
+        """`assign`: (name, local offset, remote offset, length) tuples.
+
+        They may also have a local and a remote name, or be as for RDMAEndpoint.read().
+        """
+        return self._endpoint(peer_alias).read(assign, stream)
+
+    def write(
+        self,
+        peer_alias: str,
+        assign: Assign,
+        stream: Stream = None,
+        *,
+        local_nic: Nic = None,
+        remote_nic: Nic = None,
+    ) -> ReadWriteFuture:
+        return self._endpoint(peer_alias).write(assign, stream)
+
+    def write_with_imm(
+        self,
+        peer_alias: str,
+        assign: Assign,
+        imm_data: int = 0,
+        stream: Stream = None,
+        *,
+        local_nic: Nic = None,
+        remote_nic: Nic = None,
+    ) -> ReadWriteFuture:
+        return self._endpoint(peer_alias).write_with_imm(assign, imm_data, stream)
+
+    def imm_recv(
+        self,
+        peer_alias: str,
+        stream: Stream = None,
+        *,
+        local_nic: Nic = None,
+        remote_nic: Nic = None,
+    ) -> ImmRecvFuture:
+        return self._endpoint(peer_alias).imm_recv(stream)
+
+    def send(
+        self,
+        peer_alias: str,
+        chunk: Chunk,
+        stream: Stream = None,
+        *,
+        local_nic: Nic = None,
+        remote_nic: Nic = None,
+    ) -> MessageFuture:
+        return self._endpoint(peer_alias).send(chunk, stream)
+
+    def recv(
+        self,
+        peer_alias: str,
+        chunk: Chunk,
+        stream: Stream = None,
+        *,
+        local_nic: Nic = None,
+        remote_nic: Nic = None,
+    ) -> MessageFuture:
+        return self._endpoint(peer_alias).recv(chunk, stream)
+
+    def _join(self, alias: str | None, about: object) -> towline.Directory:
+        scope = f"dlslime:{self.scope}" if self.scope else "dlslime"
+        while True:
+            name = alias or f"agent-{self._store.add(_registry.COUNTERS + scope, 1):x}"
+            try:
+                return self._host.node.join(self._store, scope=scope, name=name, metadata=about)
+            except towline.AccessDenied as error:
+                if alias:
+                    raise RuntimeError(f"registration conflict: {error}") from error
+
+    def _members(self) -> dict[str, towline.Member]:
+        try:
+            return self._directory.members()
+        except towline.Error as error:
+            raise RuntimeError(f"cannot ask the registry {self.nanoctrl_url}: {error}") from error
+
+    def _registered(self, name: str) -> Registration:
+        if (entry := self._pool._by_name.get(name)) is None:
+            raise RuntimeError(f"memory region {name!r} is not registered on {self.alias!r}")
+        return entry
+
+    def _catalogue(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {**self._place, "mr_name": name, **info, "lkey": info["rkey"]}
+            for name, info in self._pool.mr_info().items()
+        }
+
+    def _ask_catalogue(self, alias: str, timeout: float) -> dict[str, dict[str, Any]]:
+        peer = self._directory.connect(alias, timeout=timeout).wait()
+        return dict(json.loads(bytes(peer.call(_CATALOGUE, timeout=timeout).wait())))
+
+    def _regions_of(self, alias: str | None) -> dict[str, dict[str, Any]]:
+        if alias is None or alias == self.alias:
+            return self._catalogue()
+        try:
+            return (
+                self._ask_catalogue(alias, _registry.PATIENCE) if alias in self._members() else {}
+            )
+        except towline.Error as error:
+            raise RuntimeError(f"cannot ask {alias!r} for its regions: {error}") from error
+
+    def _endpoint(self, alias: str) -> AgentEndpoint:
+        connection = self._connections.get(alias)
+        if connection is None or not connection.is_connected():
+            if connection := self.query_connection(alias):
+                connection._settled.wait(_CONNECTING)
+            if connection is None or connection.endpoint._peer is None:
+                raise RuntimeError(
+                    f"connection to {alias!r} not found: call connect_to(), and wait for it"
+                )
+        return connection.endpoint
+
+    def _replace(self, alias: str) -> PeerConnection:
+        if before := self._connections.get(alias):
+            before.endpoint._down.set()
+        connection = self._connections[alias] = PeerConnection(self, alias)
+        return connection
+
+    def _greet(self, connection: PeerConnection, connecting: Op[Peer]) -> None:
+        """The link is usable once the peer holds our alias, whether or not it has looked."""
+        if error := connecting.exception():
+            connection._settle(error)
+            return
+        peer = connecting.result()
+        with self._lock:  # The peer may use the link at once, so it must hear of withdrawals.
+            connection.endpoint._peer = connection.endpoint._peer or peer
+
+        def settle(told: Op[Any]) -> None:
+            told.exception()  # A peer that has left shows in the connection's state.
+            connection._settle(peer)
+
+        _tell(peer, alias=self.alias, nic=connection.local_nic).on_done(settle)
+
+    def _listen(self) -> None:
+        self._control = self._host.node.recv(space=CONTROL)
+        self._control.on_done(lambda _: self._catch_up())
+
+    def _catch_up(self) -> None:
+        """Heeds what peers have said. Calls do this too, so as not to trail the callback thread."""
+        with self._lock:
+            while (op := self._control) and op.done():
+                self._control = None
+                if op.exception() is None:  # Otherwise the node has closed.
+                    self._listen()
+                    self._heed(op.result().peer, json.loads(bytes(op.result().data)))
+
+    def _heed(self, peer: Peer, news: dict[str, Any]) -> None:
+        if "withdrawn" in news:
+            for each in self._connections.values():
+                if each.endpoint._peer == peer:
+                    each.endpoint._withdrawn(news["withdrawn"])
+            return
+        connection = self._connections.get(news["alias"])
+        if connection is None or (
+            connection._settled.is_set() and connection.endpoint._peer != peer
+        ):
+            connection = self._replace(news["alias"])
+        connection.remote_nic = news["nic"]
+        connection._settle(peer)
+
+
+def _tell(peer: Peer, **news: str) -> Op[Any]:
+    """Ends when the peer's node has it."""
+    return towline.gather([peer.send(json.dumps(news).encode(), space=CONTROL), peer.flush()])
+
+
+def start_peer_agent(
+    nanoctrl_url: str = "http://127.0.0.1:3000",
+    alias: str | None = None,
+    device: str | None = None,
+    scope: str | None = None,
+) -> PeerAgent:
+    """Gives an agent that others can see. If this host should run the registry, it starts one."""
+    return PeerAgent(nanoctrl_url, alias, device, scope)
