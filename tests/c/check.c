@@ -100,3 +100,10 @@ int main(int argc, char **argv)
     printf("%d of %d tests passed\n", ran - failed, ran);
     return ran && !failed ? EXIT_SUCCESS : EXIT_FAILURE;
 }
+
+/* LeakSanitizer's guess at the thread-local blocks of a loaded library, such as UCX, can crash it.
+ * Without the guess, it still follows whatever the loader has allocated. */
+__attribute__((visibility("default"))) const char *__asan_default_options(void)
+{
+    return "intercept_tls_get_addr=0";
+}
