@@ -188,6 +188,7 @@ def fence() -> None:
 
 
 async def flush() -> None:
+    fence()
     with contextlib.suppress(towline.PeerLost, towline.Closed):  # Their endpoints will say.
         await _get_ctx().node.flush()
 

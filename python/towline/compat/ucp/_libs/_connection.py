@@ -39,6 +39,8 @@ class Connection:
         self.ended = False  # As far as the program has been told.
         self.closed = False
         self.on_close: Function | None = None
+        self.access_error: Exception | None = None  # Of a put or get that has no callback.
+        self._accesses: set[Op[None]] = set()
         self._error_handling = error_handling
         self._sends: dict[Op[None], float] = {}  # Those still to end, and when each began.
         self._loss: Exception | None = None  # A copy: a traceback would hold the endpoint.
@@ -72,6 +74,10 @@ class Connection:
                 return UCXCloseError(f"<{name}>: Endpoint closed")
             case towline.Cancelled() | towline.Closed():
                 return UCXCanceled(f"<{name}>: {cause}")
+            case towline.NotFound():
+                return UCXError(f"<{name}>: the peer has no mapped memory with that rkey")
+            case towline.AccessDenied():
+                return UCXError(f"<{name}>: the peer's memory is a read-only buffer")
             case towline.PeerLost() if not self.remote_id:
                 return UCXConnectionReset(f"<{name}>: Connection reset by remote peer: {cause}")
             case towline.PeerLost() | towline.Timeout():
@@ -83,11 +89,27 @@ class Connection:
 
         def end(op: Op[None], handle: object = handle) -> None:
             del self._sends[op]
+            self._accesses.discard(op)
             error = op.exception()
             request._end(error and self.error(request.info["name"], error))
 
         self._sends[op] = time.monotonic()
         self.hub.watch(op, end)
+
+    def follow_access(self, op: Op[None], request: UCXRequest, handle: object) -> None:
+        self._accesses.add(op)
+        self.follow(op, request, handle)
+
+    def finish_accesses(self) -> None:
+        """Waits for puts and gets, which need no call by the peer. Raises what nobody was told."""
+        for op in list(self._accesses):
+            with contextlib.suppress(towline.Error):
+                op.wait()
+        if self._accesses:
+            self.hub.dispatch()
+        error, self.access_error = self.access_error, None
+        if error:
+            raise error
 
     def postpone(self, start: Start, request: UCXRequest, handle: object) -> None:
         """Starts a send or a flush for which there is no peer yet."""

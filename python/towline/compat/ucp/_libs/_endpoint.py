@@ -8,6 +8,7 @@ import towline
 from towline import Op, Peer
 from towline.compat.ucp._libs._connection import Connection
 from towline.compat.ucp._libs._inflow import AM, SPACE, STREAM
+from towline.compat.ucp._libs._remote import UCXRkey
 from towline.compat.ucp._libs._request import (
     Args,
     Function,
@@ -99,9 +100,14 @@ class UCXEndpoint:
         self, cb_func: Function, cb_args: Args = None, cb_kwargs: Kwargs = None
     ) -> UCXRequest:
         self.raise_on_error()
+        self._connection.finish_accesses()
         request = UCXRequest("flush", cb_func, cb_args, cb_kwargs)
         self._connection.postpone(Peer.flush, request, self)
         return request
+
+    def unpack_rkey(self, rkey: Any) -> UCXRkey:
+        """Takes what the peer's pack_rkey() gave. Waits for the connection."""
+        return UCXRkey(self, rkey)
 
     def info(self) -> str:
         peer = self._connection.peer

@@ -9,6 +9,7 @@ import towline
 from towline.compat._settings import node_options
 from towline.compat.ucp._libs import _config
 from towline.compat.ucp._libs._hub import Hub
+from towline.compat.ucp._libs._mapping import UCXMemoryHandle
 from towline.compat.ucp._libs._request import Args, Function, Kwargs, UCXRequest, call
 from towline.compat.ucp._libs.exceptions import UCXCloseError, UCXConfigError, UCXError
 
@@ -47,11 +48,18 @@ class UCXContext:
             raise UCXConfigError(str(error)) from None
         self._features = tuple(map(Feature, feature_flags))
         self._workers: weakref.WeakSet[UCXWorker] = weakref.WeakSet()
+        self._mappings: weakref.WeakSet[UCXMemoryHandle] = weakref.WeakSet()
         self.initialized = True
 
     @property
     def handle(self) -> int:
         return id(self)
+
+    def alloc(self, size: int) -> UCXMemoryHandle:
+        return UCXMemoryHandle.alloc(self, size)
+
+    def map(self, buffer: Any) -> UCXMemoryHandle:
+        return UCXMemoryHandle.map(self, buffer)
 
     def get_config(self) -> dict[str, str]:
         return dict(self._config)
@@ -109,6 +117,8 @@ class UCXWorker:
         self._context = context
         context._workers.add(self)
         weakref.finalize(self, self._hub.abandon)
+        for mapping in list(context._mappings):
+            mapping._offer(self)
 
     @property
     def initialized(self) -> bool:
@@ -140,12 +150,14 @@ class UCXWorker:
         return self._open().cancel_failed()
 
     def fence(self) -> None:
-        """Does nothing more, since an endpoint's messages always keep their order."""
-        self._open()
+        """Waits for puts and gets. An endpoint's messages always keep their order."""
+        for connection in list(self._open().connections):
+            connection.finish_accesses()
 
     def flush(
         self, cb_func: Function, cb_args: Args = None, cb_kwargs: Kwargs = None
     ) -> UCXRequest:
+        self.fence()
         hub, request = self._open(), UCXRequest("flush", cb_func, cb_args, cb_kwargs)
 
         def end(op: towline.Op[None]) -> None:

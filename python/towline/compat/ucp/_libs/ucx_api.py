@@ -10,6 +10,8 @@ from towline.compat.ucp._libs._endpoint import (
     tag_recv_nb,
     tag_send_nb,
 )
+from towline.compat.ucp._libs._mapping import PackedRemoteKey, UCXMemoryHandle
+from towline.compat.ucp._libs._remote import UCXIO, RemoteMemory, UCXRkey
 from towline.compat.ucp._libs._request import UCXRequest
 from towline.compat.ucp._libs._version import get_ucx_version
 from towline.compat.ucp._libs._worker import (
@@ -22,13 +24,18 @@ from towline.compat.ucp._libs._worker import (
 )
 
 __all__ = [
+    "UCXIO",
     "AllocatorType",
     "Feature",
+    "PackedRemoteKey",
+    "RemoteMemory",
     "UCXAddress",
     "UCXContext",
     "UCXEndpoint",
     "UCXListener",
+    "UCXMemoryHandle",
     "UCXRequest",
+    "UCXRkey",
     "UCXWorker",
     "am_recv_nb",
     "am_send_nbx",
