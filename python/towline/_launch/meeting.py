@@ -50,9 +50,9 @@ def _store_url(place: Place) -> str | None:
 def _torch_store(place: Place, timeout: float | None) -> object:
     """The store with which torchrun, or init_process_group(), has taken MASTER_PORT."""
     dist: Any = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
-        if (dist.get_rank(), dist.get_world_size()) == (place.rank, place.size):
-            return dist.distributed_c10d._get_default_store()
+    initialized = dist and dist.is_available() and dist.is_initialized()
+    if initialized and (dist.get_rank(), dist.get_world_size()) == (place.rank, place.size):
+        return dist.distributed_c10d._get_default_store()
     if setting("TORCHELASTIC_USE_AGENT_STORE") == "True":
         from torch.distributed import TCPStore
 

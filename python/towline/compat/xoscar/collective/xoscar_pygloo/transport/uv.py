@@ -1,0 +1,1 @@
+"""Empty, as it is in xoscar on Linux."""
