@@ -16,7 +16,7 @@ typedef struct memory_store {
     pthread_mutex_t mutex;
     void *tree;
     tow_list items;
-    size_t count, cost;
+    size_t count, cost, capacity;
     size_t writes;     /* Since the last sweep. */
     uint64_t earliest; /* Nothing expires before. */
     tow_index waiters; /* By the hash of their key. */
@@ -108,10 +108,10 @@ static void wake_waiters(memory_store *memory, const char *key)
 static tow_status put(memory_store *memory, const char *key, item *old, tow_entry entry)
 {
     size_t length = strlen(key) + 1, cost = cost_of(key, entry.value);
-    if (memory->cost - (old ? cost_of(key, old->entry.value) : 0) + cost > TOW_STORE_BYTES_MAX)
+    if (memory->cost - (old ? cost_of(key, old->entry.value) : 0) + cost > memory->capacity)
         return tow_fail(TOW_LIMIT_EXCEEDED,
                         "the store is full, at %zu MiB. Delete keys, or give them a ttl",
-                        TOW_STORE_BYTES_MAX >> 20);
+                        memory->capacity >> 20);
     item *made = malloc(sizeof *made + length + entry.value.size);
     if (!made)
         return tow_fail_memory();
@@ -138,7 +138,7 @@ static tow_status write_key(memory_store *memory, const tow_request *request, to
 {
     uint64_t now = tow_now();
     if (++memory->writes > memory->count ||
-        memory->cost + cost_of(request->key, request->value) > TOW_STORE_BYTES_MAX)
+        memory->cost + cost_of(request->key, request->value) > memory->capacity)
         sweep(memory, now);
     item *old = find(memory, request->key, now);
     tow_update change;
@@ -246,13 +246,14 @@ static void destroy(tow_store *store)
     free(memory);
 }
 
-tow_status tow_memory_store_open(tow_store **store)
+tow_status tow_memory_store_open(size_t capacity, tow_store **store)
 {
     static const tow_store_kind kind = {answer, NULL, destroy};
     memory_store *memory = malloc(sizeof *memory);
     if (!memory)
         return tow_fail_memory();
-    *memory = (memory_store){.mutex = PTHREAD_MUTEX_INITIALIZER, .earliest = TOW_NEVER};
+    *memory = (memory_store){
+        .mutex = PTHREAD_MUTEX_INITIALIZER, .capacity = capacity, .earliest = TOW_NEVER};
     tow_store_init(&memory->store, &kind, NULL);
     tow_list_init(&memory->items);
     tow_index_init(&memory->waiters);

@@ -5,8 +5,6 @@
 #include "core/index.h"
 #include "store/store.h"
 
-#define TOW_STORE_BYTES_MAX ((size_t)1 << 30)
-
 enum { TOW_KEY_COST = 128, TOW_WAITERS_MAX = 16384 };
 
 /* `wake` is called under the store's mutex, at most once, when the key may have been set. */

@@ -72,7 +72,7 @@ static tow_status open_url(char *url, const tow_store_settings *settings, tow_st
     char *memory = after(url, "memory://"), *file = after(url, "file://");
     char *tcp = after(url, "tcp://");
     if (memory && !*memory)
-        return tow_memory_store_open(store);
+        return tow_memory_store_open(TOW_STORE_CAPACITY, store);
     if (file)
         return open_file(url, file, settings->patience, store);
     if (tcp)

@@ -283,7 +283,7 @@ tow_status tow_server_open(const char *address, const tow_store_settings *settin
     self->stop = eventfd(0, EFD_CLOEXEC);
     tow_status status = self->stop < 0 ? tow_fail_errno("serve a store") : TOW_OK;
     if (status == TOW_OK)
-        status = tow_memory_store_open(&self->memory);
+        status = tow_memory_store_open(TOW_STORE_CAPACITY, &self->memory);
     if (status == TOW_OK)
         status = tow_queue_create(&self->queue);
     if (status == TOW_OK)

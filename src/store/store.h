@@ -16,6 +16,8 @@
 /* The longest that anything waits without asking tow_store_stopped(). */
 #define TOW_STORE_SLICE (100 * TOW_MS)
 
+#define TOW_STORE_CAPACITY ((size_t)1 << 30)
+
 typedef struct tow_store_kind {
     /* The bytes of the reply are the caller's to free. */
     tow_status (*answer)(tow_store *store, const tow_request *request, tow_reply *reply);
@@ -58,7 +60,7 @@ typedef struct tow_store_settings {
     tow_node_options node;
 } tow_store_settings;
 
-tow_status tow_memory_store_open(tow_store **store);
+tow_status tow_memory_store_open(size_t capacity, tow_store **store);
 tow_status tow_file_store_open(const char *url, const char *path, uint64_t patience,
                                tow_store **store);
 tow_status tow_client_open(const char *target, const tow_store_settings *settings,

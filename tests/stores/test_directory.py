@@ -1,0 +1,249 @@
+"""Members, their leases and their changes."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+
+import pytest
+from store_kit import AWKWARD, across_processes, kinds
+
+import towline
+from harness import KiB, eventually, within
+
+
+def join(side, url, name, lease=30):
+    side.directory = side.node.join(url, name=name, lease=lease, metadata={"pid": os.getpid()})
+
+
+def test_members_see_each_other_until_they_leave(store, new_node):
+    node = new_node()
+    a = new_node().join(store, name="a", metadata={"role": "prefill", "layers": [0, 1]})
+    with node.join(store, name="b") as b:
+        assert b.members() == a.members()
+        assert [(n, m.name, m.metadata) for n, m in b.members().items()] == [
+            ("a", "a", {"role": "prefill", "layers": [0, 1]}),
+            ("b", "b", {}),
+        ]
+        a.update(["anything", None])
+        assert b.members()["a"].metadata == ["anything", None]
+    assert list(a.members()) == ["a"]
+    b.close().wait()
+    for call in (b.members, b.changes, lambda: b.update({}), b.connect("a").wait):
+        with pytest.raises(towline.Closed):
+            call()
+    node.join(store, name="b")
+    node.close().wait()
+    assert list(a.members()) == ["a"]
+    with pytest.raises(towline.Closed):
+        node.join(store)
+
+
+def test_names_and_scopes_are_only_text_and_no_scope_sees_another(store, new_node):
+    node = new_node()
+    scopes = [*AWKWARD, "", "a/member", "a/member/"]
+    pairs = list(zip(scopes, AWKWARD[::-1] + AWKWARD, strict=False))
+    directories = [node.join(store, scope=scope, name=name) for scope, name in pairs]
+    assert [list(each.members()) for each in directories] == [[name] for _, name in pairs]
+
+
+def test_live_members_name_is_refused_and_made_names_differ(store, new_node):
+    node = new_node()
+    first = node.join(store, name="taken", metadata=1, lease=50)
+    for other in (node, new_node()):
+        with within(5), pytest.raises(towline.AccessDenied, match='"taken"'):
+            other.join(store, name="taken", metadata=2)
+    assert (first.members()["taken"].metadata, node.peers) == (1, [])
+    assert (
+        len({node.join(store).name for _ in range(3)} | {first.name}) == len(first.members()) == 4
+    )
+
+
+@across_processes
+def test_one_of_several_who_join_at_once_gets_the_name(url, new_node, pool):
+    joins = [pool.submit(new_node().join, url, name="leader") for _ in range(4)]
+    failures = sorted(type(each.exception(20)).__name__ for each in joins)
+    assert failures == ["AccessDenied"] * 3 + ["NoneType"]
+
+
+def test_changes_tell_of_each_join_and_leave_however_brief(store, new_node):
+    node = new_node()
+    old = node.join(store, name="old")
+    watcher = new_node().join(store, name="watcher")
+    changes = watcher.changes(timeout=10)
+    node.join(store, name="brief").close().wait()
+    assert [next(changes), next(changes)] == [("joined", "brief"), ("left", "brief")]
+    old.update({"no": "change"})
+    node.join(store, name="elsewhere", scope="other")
+    old.close().wait()
+    node.join(store, name="old")
+    assert [next(changes), next(changes)] == [("left", "old"), ("joined", "old")]
+    watcher.close()
+    assert list(changes) == []
+
+
+@kinds("memory")
+def test_changes_are_async_too_and_a_wait_that_ends_early_loses_none(store, new_node):
+    async def main():
+        async with new_node().join(store, name="watcher") as watcher:
+            changes, impatient = watcher.changes(), watcher.changes(timeout=0.01)
+            with pytest.raises(towline.Timeout):
+                await anext(impatient)
+            waiting = asyncio.ensure_future(anext(changes))
+            await asyncio.sleep(0)
+            witness = watcher.changes()
+            new_node().join(store, name="new")
+            assert next(witness) == ("joined", "new")  # The loop has not run since.
+            waiting.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await waiting
+            for each in (changes, impatient):
+                while True:
+                    with contextlib.suppress(towline.Timeout):
+                        assert await anext(each) == ("joined", "new")
+                        break
+        assert [change async for change in changes] == []
+
+    asyncio.run(main())
+
+
+@across_processes
+def test_lease_is_renewed_while_a_member_lives_and_ends_when_it_dies(url, new_node, remote):
+    member = remote()
+    member.run(join, url, "member", 0.6)
+    watcher = new_node().join(url)
+    with pytest.raises(towline.Timeout):
+        next(watcher.changes(timeout=0.9))
+    changes = watcher.changes(timeout=10)
+    member.kill()
+    assert next(changes) == ("left", "member")
+    assert list(watcher.members()) == [watcher.name]
+
+
+@kinds("tcp")
+def test_lease_is_renewed_while_the_member_holds_its_gil(url, new_node, remote):
+    def hold_gil(side):
+        import ctypes
+
+        side.parent.tell()
+        ctypes.PyDLL(None).sleep(50)
+
+    member = remote()
+    member.run(join, url, "member", 0.6)
+    member.run(hold_gil)
+    watcher = new_node().join(url)
+    with pytest.raises(towline.Timeout):
+        next(watcher.changes(timeout=0.9))
+    assert watcher.connect("member").wait().alive
+    assert "member" in watcher.members()
+    member.kill()
+
+
+def answer_with_pid(side):
+    side.directory.connect("asker").wait().send(b"%d" % os.getpid()).wait()
+
+
+@across_processes
+def test_killed_member_restarts_under_its_name_before_its_lease_ends(url, new_node, remote):
+    old, new, asker = remote(), remote(), new_node().join(url, name="asker")
+    old.run(join, url, "worker", 600)
+    changes, to_old = asker.changes(timeout=10), asker.connect("worker").wait()
+    old.kill()
+    to_new = asker.connect("worker")
+    with within(5):
+        new.run(join, url, "worker")
+    assert to_new.wait() is not to_old
+    new.run(answer_with_pid)
+    assert int(bytes(to_new.wait().recv().wait().data)) == new.pid
+    assert asker.members()["worker"].metadata == {"pid": new.pid}
+    assert [next(changes), next(changes)] == [("left", "worker"), ("joined", "worker")]
+
+
+@across_processes
+def test_frozen_member_is_replaced_when_its_lease_ends_and_stays_so(url, new_node, remote):
+    old, new, asker = remote(), remote(), new_node().join(url, name="asker")
+    old.run(join, url, "worker", 0.4)
+    to_old = asker.connect("worker").wait()
+    old.freeze()
+    new.run(join, url, "worker")
+    to_new = asker.connect("worker").wait()
+    assert to_old.alive and to_new is not to_old
+    old.thaw()
+    with pytest.raises(AssertionError, match="another member took the name"):
+        old.run(lambda side: side.directory.update({}))
+    assert old.status() == 1
+    assert asker.members()["worker"].metadata == {"pid": new.pid}
+    assert asker.connect("worker").wait() is to_new
+
+
+@across_processes
+def test_member_leaves_when_its_interpreter_exits(store, url, capfd):
+    program = "import sys, towline; changes = towline.Node().join(sys.argv[1], lease=600).changes()"
+    subprocess.run([sys.executable, "-c", program, url], check=True, timeout=30)
+    assert [key.split("/")[2] for key in store.keys("towline/")] == ["joined"]
+    assert capfd.readouterr().err == ""
+
+
+@kinds("memory")
+def test_membership_lasts_as_long_as_the_node_is_held(store, new_node):
+    watcher, node = new_node().join(store, name="watcher"), towline.Node()
+    node.join(store, name="forgotten")
+    held = towline.Node().join(store, name="held")
+    gc.collect()
+    assert list(watcher.members()) == ["forgotten", "held", "watcher"]
+    del node, held
+    eventually(lambda: list(watcher.members()) == ["watcher"])
+
+
+@kinds("memory")
+def test_topology_describes_this_host(store, new_node):
+    directory = new_node().join(store)
+    topology = directory.members()[directory.name].topology
+    assert topology.keys() == {"host", "nics", "numa_nodes", "gpus"}
+    assert topology["host"] == socket.gethostname()
+    [lo] = topology["nics"]  # The tests allow no other.
+    assert (lo["name"], lo["kind"], lo["state"]) == ("lo", "loopback", "up")
+    assert "127.0.0.1" in lo["addresses"]
+
+
+@kinds("memory")
+def test_record_is_as_documented_and_a_later_one_is_refused(store, new_node):
+    node = new_node()
+    directory = node.join(store, scope="job", name="a", metadata=[1], lease=20)
+    record = store.get("towline/3:job/member/a")
+    magic, version, _, _, lease, *sizes = struct.unpack_from("<4sBBxxQQIII4x", record)
+    address, topology = record[40 : 40 + sizes[0]], record[40 + sizes[0] : -sizes[2]]
+    assert (magic, version, lease, address) == (b"TOWM", 1, 20 * 10**9, node.address)
+    assert (json.loads(topology), record[-3:]) == (directory.members()["a"].topology, b"[1]")
+    store.set("towline/3:job/member/junk", record[:-1])
+    assert list(directory.members()) == ["a"]
+    store.set("towline/3:job/member/b", b"TOWM\2")
+    for call in (directory.members, directory.connect("b").wait):
+        with pytest.raises(towline.Unsupported, match="format 2"):
+            call()
+
+
+@kinds("memory")
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"name": ""}, ValueError, "empty"),
+        ({"name": "n" * 256}, ValueError, "at most 255"),
+        ({"name": 5}, TypeError, "name must be a string"),
+        ({"scope": "s" * 256}, ValueError, "scope"),
+        ({"lease": 0}, ValueError, "lease"),
+        ({"lease": -1}, ValueError, "0.05 to 86400"),
+        ({"lease": None}, ValueError, "0.05 to 86400"),
+        ({"metadata": {1, 2}}, TypeError, "JSON"),
+        ({"metadata": "m" * 256 * KiB}, ValueError, "256 KiB"),
+    ],
+)
+def test_wrong_option_is_named_and_lists_nobody(store, new_node, options, error, text):
+    with pytest.raises(error, match=text):
+        new_node().join(store, **options)
+    assert store.keys() == []

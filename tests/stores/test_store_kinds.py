@@ -1,0 +1,261 @@
+"""What is particular to one kind of store: URLs, layouts, tokens and users' own classes."""
+
+import fcntl
+import hashlib
+import pickle
+import random
+import struct
+import sys
+import time
+
+import pytest
+from store_kit import DictStore, has, kinds
+
+import towline
+from harness import MiB, descriptors, eventually, outcome, within
+
+TAG = int.from_bytes(b"towstore", "little")
+
+
+@pytest.mark.parametrize(
+    ("url", "cure"),
+    [
+        ("", "memory://"),
+        ("127.0.0.1:1", "tcp://host:port"),
+        ("memory://name", "memory://"),
+        ("file://relative", "three slashes"),
+        ("tcp://127.0.0.1", "no port"),
+        ("etcd://user:secret@host", r'"\.\.\.@host" is not'),
+    ],
+)
+def test_wrong_url_names_the_cure(url, cure):
+    with pytest.raises(ValueError, match=cure):
+        towline.open_store(url)
+
+
+def test_urls_are_read_as_people_write_them(tmp_path):
+    with towline.serve_store(("127.0.0.1", 0)) as served:
+        served.set("key", "tcp")
+        with towline.open_store(f" {served.url.upper()}/\n") as store:
+            assert store.get("key") == b"tcp"
+    folder = tmp_path / "new" / "100% größe"
+    towline.open_store(folder.as_uri()).set("key", "file")
+    for url in (f"file://{folder}", f"FILE://localhost{folder}/"):
+        assert towline.open_store(url).get("key") == b"file"
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_each_memory_store_is_new_and_none_is_pickled():
+    first = towline.open_store("memory://")
+    first.set("key", "")
+    assert towline.open_store("memory://").keys() == []
+    with pytest.raises(TypeError, match="pass its url"):
+        pickle.dumps(first)
+
+
+def file_of(folder, key):
+    return folder / hashlib.sha256(key.encode()).hexdigest()
+
+
+def test_file_layout_is_as_documented(tmp_path):
+    (tmp_path / "format").write_text("towline store 1\n")
+    file_of(tmp_path, "a/b").write_bytes(b"0 3 2\na/bhi")
+    file_of(tmp_path, "past").write_bytes(b"1000 4 0\npast")
+    store = towline.open_store(tmp_path.as_uri())
+    assert (store.get("a/b"), has(store, "past"), store.keys()) == (b"hi", False, ["a/b"])
+    store.set("../n", "x", ttl=100)
+    expiry, rest = file_of(tmp_path, "../n").read_bytes().split(b" ", 1)
+    assert (rest, round(int(expiry) / 1e9 - time.time(), -2)) == (b"4 1\n../nx", 100)
+    files = {
+        tmp_path / "format",
+        tmp_path / "lock",
+        *(file_of(tmp_path, k) for k in ("a/b", "../n")),
+    }
+    assert set(tmp_path.iterdir()) == files
+
+
+def test_file_store_refuses_a_later_format_and_leaves_it_alone(tmp_path):
+    store = towline.open_store(tmp_path.as_uri())
+    assert (tmp_path / "format").read_text() == "towline store 1\n"
+    (tmp_path / "format").write_text("towline store 2\n")
+    for call in (lambda: towline.open_store(tmp_path.as_uri()), lambda: store.set("key", "")):
+        with pytest.raises(towline.Unsupported, match=r"format 2.*Upgrade"):
+            call()
+    assert [path.name for path in tmp_path.iterdir()] == ["format"]
+
+
+@pytest.mark.parametrize("content", [b"", b"0 3 9\nkeyshort", b"0 -3 2\nkey", b"0 3 0 key"])
+def test_damaged_file_is_named_and_spoils_only_its_key(tmp_path, content):
+    store = towline.open_store(tmp_path.as_uri())
+    store.set("other", "")
+    file_of(tmp_path, "key").write_bytes(content)
+    with pytest.raises(towline.Mismatch, match=file_of(tmp_path, "key").name):
+        store.get("key")
+    assert store.keys() == ["other"]
+    store.set("key", "mended")
+    assert store.get("key") == b"mended"
+
+
+def write_for_ever(parent, url):
+    store = towline.open_store(url)
+    values = [bytes([n]) * MiB for n in (1, 2)]
+    store.set("key", values[1])
+    parent.tell()
+    while True:
+        for value in values:
+            store.set("key", value)
+
+
+def test_writer_killed_in_mid_write_leaves_the_old_value_or_the_new(tmp_path, spawn):
+    store, rng = towline.open_store(tmp_path.as_uri()), random.Random(8)
+    draft, caught = file_of(tmp_path, "key").with_suffix(".new"), 0
+    while caught < 5:
+        writer = spawn(write_for_ever, store.url)
+        writer.hear()
+        time.sleep(rng.uniform(0, 0.003))
+        writer.kill()
+        caught += draft.exists()
+        assert store.get("key") in (b"\1" * MiB, b"\2" * MiB)
+        assert store.keys() == ["key"]
+        store.delete("key")
+        assert not draft.exists()
+
+
+def test_frozen_writer_holds_up_only_writers_of_its_key_and_not_for_ever(tmp_path):
+    store = towline.open_store(tmp_path.as_uri(), timeout=0.1)
+    store.set("key", "old")
+    with open(tmp_path / "lock", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX, 1, int(file_of(tmp_path, "key").name[:12], 16))
+        with within(5, at_least=0.1), pytest.raises(towline.Timeout, match="frozen"):
+            store.set("key", "new")
+        assert (store.get("key"), store.add("other", 1)) == (b"old", 1)
+
+
+@kinds("redis")
+def test_redis_layout_is_as_documented_and_a_later_one_is_refused(server):
+    with server.client() as raw, towline.open_store(server.url) as store:
+        raw.mset({"towline:key:a/b": "hi", "somebody else's": ""})
+        store.set("n", "1", ttl=100)
+        assert (store.get("a/b"), store.keys()) == (b"hi", ["a/b", "n"])
+        assert raw.mget("towline:format", "towline:key:n") == [b"1", b"1"]
+        assert 50 < raw.ttl("towline:key:n") <= 100
+        raw.set("towline:format", 2)
+        with pytest.raises(towline.Unsupported, match=r"format 2.*Upgrade"):
+            towline.open_store(server.url)
+
+
+@kinds("redis")
+def test_redis_takes_its_password_from_the_url_and_never_shows_it(server):
+    server.kill()
+    server.start("--requirepass", "sesame")
+    for url in (server.url, server.url.replace("//", "//:hunter2@")):
+        with pytest.raises(towline.AuthError, match="password") as failure:
+            towline.open_store(url)
+        assert "hunter2" not in str(failure.value)
+    with towline.open_store(server.url.replace("//", "//:sesame@") + "/3") as store:
+        assert store.add("n", 1) == 1
+        assert "sesame" not in repr(store)
+
+
+def open_without_redis(parent):
+    sys.modules["redis"] = None
+    with pytest.raises(towline.Unsupported) as failure:
+        towline.open_store("redis://127.0.0.1:0")
+    return str(failure.value)
+
+
+def test_missing_redis_extra_is_named(spawn):
+    assert "pip install 'towline[redis]'" in spawn(open_without_redis).join()
+
+
+def test_served_store_takes_the_token(link, new_node, monkeypatch):
+    with towline.serve_store(token="sesame") as served:
+        for token in (None, "guess"):
+            with within(5), pytest.raises(towline.AuthError):
+                towline.open_store(served.url, token=token)
+        assert new_node(token="sesame").join(served.url, name="in").members().keys() == {"in"}
+        monkeypatch.setenv("TOWLINE_TOKEN", "sesame")
+        with towline.open_store(served.url) as store:
+            store.set("large", bytes(MiB))
+            assert store.get("large") == served.get("large") == bytes(MiB)
+
+
+def test_waiter_gets_a_key_that_is_set_just_before_the_server_closes(pool):
+    for size in (1, MiB):
+        with towline.serve_store() as served, towline.Node() as node:
+            peer = node.connect(served.url.removeprefix("tcp://")).wait()
+            answer = peer.recv()
+            peer.send(request(1, b"last", number=10**10), tag=TAG)
+            peer.flush().wait()
+            with towline.open_store(served.url) as store, pytest.raises(towline.NotFound):
+                store.get("last", timeout=0.02)
+            served.set("last", bytes(size))
+            served.close()
+            assert bytes(answer.wait().data) == b"\1" + bytes(15 + size)
+
+
+def request(verb, key, number=0, version=1):
+    return struct.pack("<BBxxIIIq", version, verb, len(key), 0, 0, number) + key + b"\0"
+
+
+def test_server_survives_what_is_not_a_request(new_node):
+    with towline.serve_store() as served:
+        node, address = new_node(), served.url.removeprefix("tcp://")
+        peer = node.connect(address).wait()
+        for message, text in [
+            (request(1, b"key", version=2), b"version 2"),
+            (request(9, b"key"), b"protocol"),
+            (request(1, b"key")[:-1], b"protocol"),
+            (request(1, b"k\0y"), b"protocol"),
+            (request(1, b"key", number=-1), b"time"),
+            (request(2, b"k" * 1025), b"1024"),
+        ]:
+            peer.send(message, tag=TAG)
+            assert text in bytes(peer.recv().wait().data)
+        for message, tag in [(b"", TAG), (b"hello", 0), (bytes(33 * MiB), TAG)]:
+            peer = node.connect(address).wait()
+            outcome(peer.send(message, tag=tag))
+            assert outcome(peer.recv()) is towline.PeerLost
+        with towline.open_store(served.url) as store:
+            assert store.keys() == []
+
+
+def test_client_that_does_not_take_its_answer_holds_up_nobody(new_node):
+    with towline.serve_store() as served, towline.open_store(served.url, timeout=5) as store:
+        served.set("large", bytes(MiB))
+        peer = new_node().connect(served.url.removeprefix("tcp://")).wait()
+        peer.send(request(1, b"large"), tag=TAG)
+        eventually(peer.probe)
+        assert store.add("n", 1) == 1
+
+
+def test_listener_that_is_no_store_is_named(new_node):
+    store = towline.open_store("tcp://" + new_node().listen().address, timeout=0.5)
+    with store, pytest.raises(towline.Timeout, match="Check that it is a store"):
+        store.keys()
+
+
+def test_stores_and_directories_leave_no_descriptor(tmp_path):
+    def use():
+        with towline.serve_store() as served, towline.Node() as node:
+            node.join(served.url).changes()
+            node.join(tmp_path.as_uri()).members()
+
+    use()
+    before = descriptors()
+    for _ in range(5):
+        use()
+    eventually(lambda: descriptors() <= before)
+
+
+def test_exception_of_a_users_store_reaches_the_caller_as_itself(new_node):
+    class Broken(DictStore):
+        def compare_set(self, key, expected, value):
+            raise PermissionError("read only")
+
+    with pytest.raises(PermissionError, match="read only"):
+        new_node().join(Broken())
+    with pytest.raises(towline.Unsupported, match=r"Store has no get\(\)"):
+        new_node().join(towline.Store())
+    with pytest.raises(TypeError, match="open_store"):
+        new_node().join(5)
