@@ -24,7 +24,7 @@ tow_status tow_listing_add(tow_bytes *listing, size_t *capacity, const char *key
     if (needed > TOW_LISTING_MAX)
         return discard(listing, too_long());
     if (!listing->data || needed > *capacity) {
-        void *larger = realloc(listing->data, 2 * needed);
+        void *larger = reallocarray(listing->data, 2, needed);
         if (!larger)
             return discard(listing, tow_fail_memory());
         listing->data = larger;

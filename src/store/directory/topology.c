@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-enum { FACT_MAX = 256 };
+enum { FACT_MAX = 256, TOPOLOGY_MAX = 256 << 10 };
 
 typedef struct survey {
     FILE *json;
@@ -84,10 +84,14 @@ static void each_folder(survey *host, const char *pattern,
     globfree(&found);
 }
 
+/* A host of containers has hundreds of interfaces with only a link-local address. */
 static bool has_address(const struct ifaddrs *each, const char *name)
 {
     int family = each->ifa_addr ? each->ifa_addr->sa_family : AF_UNSPEC;
-    return (family == AF_INET || family == AF_INET6) && strcmp(each->ifa_name, name) == 0;
+    const tow_place *place = (const tow_place *)each->ifa_addr;
+    return (family == AF_INET ||
+            (family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&place->v6.sin6_addr))) &&
+           strcmp(each->ifa_name, name) == 0;
 }
 
 static void describe_interface(survey *host, const struct ifaddrs *first)
@@ -179,29 +183,35 @@ static void begin_list(survey *host, const char *text)
     host->first = true;
 }
 
+static tow_status describe_host(survey *host)
+{
+    char name[HOST_NAME_MAX + 1] = "";
+    gethostname(name, sizeof name - 1);
+    put_text(host->json, "{\"host\":", name);
+    begin_list(host, ",\"nics\":[");
+    each_folder(host, "class/infiniband/*/ports/*", describe_rdma_port);
+    tow_status status = describe_interfaces(host);
+    begin_list(host, "],\"numa_nodes\":[");
+    each_folder(host, "devices/system/node/node[0-9]*", describe_numa_node);
+    begin_list(host, "],\"gpus\":[");
+    each_folder(host, "bus/pci/devices/*", describe_gpu);
+    fputs("]}", host->json);
+    if (status == TOW_OK && (fflush(host->json) != 0 || ferror(host->json)))
+        return tow_fail(TOW_LIMIT_EXCEEDED,
+                        "describing this host takes more than %d KiB. Name the interfaces to use",
+                        TOPOLOGY_MAX >> 10);
+    return status;
+}
+
 tow_status tow_topology_describe(const char *sysfs, const tow_config *config, tow_bytes *json)
 {
-    char *text = NULL, name[HOST_NAME_MAX + 1] = "";
-    size_t size;
-    survey host = {open_memstream(&text, &size), sysfs, config, true};
-    if (!host.json)
-        return tow_fail_memory();
-    gethostname(name, sizeof name - 1);
-    put_text(host.json, "{\"host\":", name);
-    begin_list(&host, ",\"nics\":[");
-    each_folder(&host, "class/infiniband/*/ports/*", describe_rdma_port);
-    tow_status status = describe_interfaces(&host);
-    begin_list(&host, "],\"numa_nodes\":[");
-    each_folder(&host, "devices/system/node/node[0-9]*", describe_numa_node);
-    begin_list(&host, "],\"gpus\":[");
-    each_folder(&host, "bus/pci/devices/*", describe_gpu);
-    fputs("]}", host.json);
-    bool failed = ferror(host.json);
-    if ((fclose(host.json) != 0 || failed || !text) && status == TOW_OK)
-        status = tow_fail_memory();
+    char *text = malloc(TOPOLOGY_MAX);
+    survey host = {text ? fmemopen(text, TOPOLOGY_MAX, "w") : NULL, sysfs, config, true};
+    tow_status status = host.json ? describe_host(&host) : tow_fail_memory();
     if (status == TOW_OK)
-        *json = (tow_bytes){text, size};
-    else
-        free(text);
+        status = tow_bytes_copy((tow_bytes){text, (size_t)ftell(host.json)}, json);
+    if (host.json)
+        fclose(host.json);
+    free(text);
     return status;
 }
