@@ -7,6 +7,7 @@ another (or to the same, where the job says so). That is also what mpiexec does 
 import csv
 import ctypes.util
 import dataclasses
+import importlib.util
 import itertools
 import json
 import os
@@ -44,17 +45,27 @@ class Contender:
     def name(self) -> str:
         return self.library
 
-    def measure(self, setting: Setting) -> Figures:
+    @property
+    def team(self) -> "Contender":
+        """Contenders with equal teams share their processes, where those are slow to start."""
+        if self.job.area != "collectives":
+            return self
+        return dataclasses.replace(self, job=Job("allreduce", ranks=self.job.ranks))
+
+    def measure(self, jobs: list[Job], setting: Setting) -> list[Figures]:
+        """Does the jobs of its team, starting with its own."""
         try:
-            with open_crew(setting.seconds) as crew:
-                return self.run(crew, setting)
+            with open_crew(len(jobs) * setting.seconds) as crew:
+                return self.run(jobs, crew, setting)
         except OSError as error:
             raise Failed(str(error)) from error
 
-    def run(self, crew: Crew, setting: Setting) -> Figures:
+    def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
         raise NotImplementedError
 
     def pinned(self, setting: Setting, rank: int) -> list[object]:
+        if self.job.area == "actors":  # They pin themselves, once the actor has started.
+            return ["taskset", "-c", ",".join(map(str, setting.cpus))]
         return ["taskset", "-c", setting.cpus[0 if self.job.one_core else rank % 2]]
 
 
@@ -62,8 +73,8 @@ class Contender:
 class PythonContender(Contender):
     """Runs the library's module in sides/."""
 
-    def run(self, crew: Crew, setting: Setting) -> Figures:
-        order = {"job": dataclasses.asdict(self.job), "seconds": setting.seconds}
+    def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
+        order = {"jobs": [dataclasses.asdict(job) for job in jobs], "seconds": setting.seconds}
         (crew.directory / "job.json").write_text(json.dumps(order))
         python = sys.executable if self.ours else setting.peers / "bin/python"
         side = [python, "-m", f"sides.{self.job.area}.with_{self.library.lower()}", crew.directory]
@@ -72,7 +83,7 @@ class PythonContender(Contender):
             os.mkfifo(crew.directory / f"from-{a}-to-{b}")
         self.start(crew, setting, [[*self.pinned(setting, rank), *side, rank] for rank in ranks])
         crew.wait()
-        return dict(json.loads((crew.directory / "result.json").read_text()))
+        return list(json.loads((crew.directory / "result.json").read_text()))
 
     def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
         for command in ranks:
@@ -112,7 +123,8 @@ class Mpi4py(PythonContender):
     def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
         # Binding is left to taskset, as for the others. A user namespace makes anybody root.
         mpiexec = [setting.peers / "bin/mpiexec", "--allow-run-as-root", "--bind-to", "none"]
-        crew.start([*mpiexec, "-n", 1, *ranks[0], ":", "-n", 1, *ranks[1]], self.environment())
+        programs = [word for command in ranks for word in (":", "-n", 1, *command)]
+        crew.start([*mpiexec, "--oversubscribe", *programs[1:]], self.environment())
 
     def environment(self) -> dict[str, str]:
         parameters = {
@@ -120,6 +132,8 @@ class Mpi4py(PythonContender):
             "tcp": {"pml": "ob1", "btl": "tcp,self", "btl_tcp_if_include": "lo"},
             "no single copy": {"pml": "ob1", "btl": "sm,self", "smsc": "^cma,knem,xpmem"},
         }[self.route]
+        if self.job.ranks > 2:
+            parameters["mpi_yield_when_idle"] = "1"
         return {f"OMPI_MCA_{name}": value for name, value in parameters.items()}
 
 
@@ -167,10 +181,10 @@ class UcxPy(PythonContender):
     def name(self) -> str:
         return "UCX-Py"
 
-    def run(self, crew: Crew, setting: Setting) -> Figures:
+    def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
         if not any(setting.peers.glob("lib/python*/site-packages/ucp")):
             raise Missing(f"PyPI has no wheel of ucx-py-cu12: install yours in {setting.peers}")
-        return super().run(crew, setting)
+        return super().run(jobs, crew, setting)
 
 
 class UcpLayer(Layer):
@@ -205,13 +219,60 @@ class Memcpy(PythonContender):
     library = "memcpy"
 
 
+class Gloo(PythonContender):
+    library = "torch"
+
+    @property
+    def name(self) -> str:
+        return "Gloo"
+
+    def environment(self) -> dict[str, str]:
+        return {"BENCH_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+class TowlineBackend(PythonContender):
+    library = "torch"
+    ours = True
+
+    @property
+    def name(self) -> str:
+        return "towline"
+
+    def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
+        if importlib.util.find_spec("torch") is None:
+            raise Missing(f"{sys.executable} has no torch")
+        return super().run(jobs, crew, setting)
+
+    def environment(self) -> dict[str, str]:
+        return {"BENCH_BACKEND": "towline", "OMP_NUM_THREADS": "1"}
+
+
+class Homebound(PythonContender):
+    """Keeps files in the home directory, and so gets a temporary one."""
+
+    def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
+        super().start(crew, setting, [["env", f"HOME={crew.directory}", *ranks[0]]])
+
+
+class Xoscar(Homebound):
+    library = "xoscar"
+
+
+class Ray(Homebound):
+    library = "Ray"
+
+    def environment(self) -> dict[str, str]:
+        # The second keeps it on loopback, on Linux too.
+        return {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
 class TowlineC(Contender):
     """Runs pingpong.c."""
 
     library = "towline"
     ours = True
 
-    def run(self, crew: Crew, setting: Setting) -> Figures:
+    def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
         program = setting.build / "bench/pingpong"
         if not program.exists():
             raise Failed(f"{program} is not built: run `make compare`, or set TOWLINE_BUILD_DIR")
@@ -220,7 +281,7 @@ class TowlineC(Contender):
         command = [*self.pinned(setting, 0), program, "connect", address, setting.seconds]
         client = crew.start(command, {})
         crew.wait()
-        return dict(json.loads(client.output()))
+        return [json.loads(client.output())]
 
 
 @dataclass(frozen=True)
@@ -235,7 +296,7 @@ class Perftest(Contender):
     def name(self) -> str:
         return f"{self.library} ({self.ucx})"
 
-    def run(self, crew: Crew, setting: Setting) -> Figures:
+    def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
         program, env = self.program()
         port = free_port()
         server = crew.start([*self.pinned(setting, 1), program, "-p", port], env)
@@ -246,7 +307,7 @@ class Perftest(Contender):
         table = [line for line in client.output().splitlines() if line.count(",") >= 7]
         if len(table) < 2:
             raise client.failure()
-        return {"seconds": float(list(csv.DictReader(table))[-1]["overall_lat"]) * 1e-6}
+        return [{"seconds": float(list(csv.DictReader(table))[-1]["overall_lat"]) * 1e-6}]
 
     def program(self) -> tuple[str, dict[str, str]]:
         if self.ucx == "wheel":

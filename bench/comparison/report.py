@@ -12,12 +12,22 @@ from comparison.setting import Setting
 
 JSON_FORMAT = 1
 
-COLUMNS = "{:<4}{:<26}{:>11}{:>11}  {:<22}{:>6} {:<12}{:>10}{:>5}  {}"
+COLUMNS = "{:<4}{:<28}{:>11}{:>11}  {:<22}{:>6} {:<12}{:>10}{:>5}  {}"
 
 
 def overrides() -> dict[str, str]:
     """Variables that move a library off its default settings."""
-    prefixes = ("TOWLINE_", "UCX_", "OMPI_MCA_", "STARWAY_", "NIXL_", "MC_", "GLOO_", "RAY_")
+    prefixes = (
+        "TOWLINE_",
+        "UCX_",
+        "OMPI_MCA_",
+        "STARWAY_",
+        "NIXL_",
+        "MC_",
+        "GLOO_",
+        "RAY_",
+        "XOSCAR_",
+    )
     harmless = ("TOWLINE_BUILD_DIR", "TOWLINE_TOKEN")
     return {k: v for k, v in os.environ.items() if k.startswith(prefixes) and k not in harmless}
 
@@ -47,13 +57,17 @@ def figure(line: Line, values: list[float]) -> str:
         return f"{job.size * job.blocks / value / 1e9:.2f} GB/s"
     if job.work == "window":
         return f"{1e-6 / value:.2f} M/s"
+    if job.work == "calls":
+        return f"{1e-3 / value:.1f} k/s"
+    if value >= 1e-3:
+        return f"{value * 1e3:.2f} ms"
     return f"{value * 1e6:.{3 if value < 1e-6 else 2}f} µs"
 
 
 def target(line: Line) -> str:
     if line.target is None:
         return ""
-    return f"{line.target:.1f}" if line.peers else "<" + figure(line, [line.target])
+    return f"{round(float(line.target), 2)}" if line.peers else "<" + figure(line, [line.target])
 
 
 def print_outcome(row: str, outcome: Outcome) -> None:
@@ -74,7 +88,7 @@ def print_outcome(row: str, outcome: Outcome) -> None:
     for name, values in outcome.peers.items():
         if name != fastest:
             note = "(its spinning thread shares the core)" if name.startswith("Starway") else ""
-            print(f"{figure(line, values):>52}  {name} {note}".rstrip())
+            print(f"{figure(line, values):>54}  {name} {note}".rstrip())
     for contender, failure in outcome.failures.items():
         print(textwrap.indent(f"{contender.name} did not run: {failure}", " " * 6))
     print(end="", flush=True)

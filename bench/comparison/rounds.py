@@ -20,13 +20,20 @@ class Rounds:
 def run_rounds(contenders: list[Contender], count: int, setting: Setting) -> Rounds:
     """Each round starts fresh processes, and reverses the order, so that drift favours nobody."""
     rounds = Rounds({contender: [] for contender in contenders})
+    teams: dict[Contender, list[Contender]] = {}
+    for contender in rounds.figures:
+        teams.setdefault(contender.team, []).append(contender)
     for index in range(count):
-        for contender in list(rounds.figures)[:: -1 if index % 2 else 1]:
+        for key, team in list(teams.items())[:: -1 if index % 2 else 1]:
             try:
-                rounds.figures[contender].append(contender.measure(setting))
+                results = team[0].measure([contender.job for contender in team], setting)
             except Failed as failure:
-                rounds.failures[contender] = failure
-                del rounds.figures[contender]
+                for contender in teams.pop(key):
+                    rounds.failures[contender] = failure
+                    del rounds.figures[contender]
+            else:
+                for contender, figures in zip(team, results, strict=True):
+                    rounds.figures[contender].append(figures)
     return rounds
 
 

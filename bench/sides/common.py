@@ -109,16 +109,19 @@ def pattern(size: int, *seed: int) -> NDArray[np.uint8]:
 
 
 def main(blocking: type[Side] | None, asynchronous: type[Side] | None) -> None:
-    """Runs one rank; the arguments are the job's directory and the rank."""
+    """Runs one rank; the arguments are the jobs' directory and the rank."""
     directory, rank = Path(sys.argv[1]), int(sys.argv[2])
     order = json.loads((directory / "job.json").read_text())
-    job = Job(**order["job"])
-    kind = blocking if job.blocking else asynchronous
-    if kind is None:
-        sys.exit(f"this library has no {'blocking' if job.blocking else 'async'} side")
-    side = kind(job, Channel(directory, rank, job.ranks))
-    result = side.measure(order["seconds"])
-    side.channel.exchange()
-    result |= side.close()
+    jobs = [Job(**job) for job in order["jobs"]]
+    channel = Channel(directory, rank, jobs[0].ranks)
+    results = []
+    for job in jobs:
+        kind = blocking if job.blocking else asynchronous
+        if kind is None:
+            sys.exit(f"this library has no {'blocking' if job.blocking else 'async'} side")
+        side = kind(job, channel)
+        results.append(side.measure(order["seconds"]))
+    channel.exchange()
+    results[-1] |= side.close()
     if rank == 0:
-        (directory / "result.json").write_text(json.dumps(result))
+        (directory / "result.json").write_text(json.dumps(results))

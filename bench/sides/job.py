@@ -8,10 +8,23 @@ SILENCE = 0.01
 # Seconds for which the work "idle" watches a node.
 IDLE_SECONDS = 2.0
 
+COLLECTIVES = (
+    "allreduce",
+    "reduce",
+    "reduce_scatter",
+    "broadcast",
+    "allgather",
+    "gather",
+    "scatter",
+    "all_to_all",
+)
+
 # Each area's package describes its works, which every library writes in its own idiom.
 WORKS = {
     "messages": ("pingpong", "stream", "window", "wake", "idle"),
     "regions": ("read", "write", "peek"),
+    "collectives": (*COLLECTIVES, "train"),
+    "actors": ("call", "calls", "hand"),
 }
 
 
@@ -24,6 +37,7 @@ class Job:
     other_receives: int = 0
     blocks: int = 1
     allocated: bool = False  # The region is memory that the library handed out.
+    in_place: bool = False
     ranks: int = 2
     blocking: bool = False
     one_core: bool = False

@@ -4,10 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator
 
 from comparison.line import Line
-from comparison.rows import messages, regions
+from comparison.rows import actors, collectives, messages, regions
 
 ROWS: dict[str, Callable[[], Iterator[Line]]] = {
-    row.__name__.upper(): row for area in (messages, regions) for row in area.ROWS
+    row.__name__.upper(): row
+    for area in (messages, regions, collectives, actors)
+    for row in area.ROWS
 }
 
 
