@@ -13,7 +13,7 @@ from pathlib import Path
 from comparison.setting import BENCH
 
 # What a measurement may take beyond its own time: starting, warming up and checking.
-GRACE_SECONDS = 30
+GRACE_SECONDS = 60
 
 
 class Failed(Exception):
