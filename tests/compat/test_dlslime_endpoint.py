@@ -173,6 +173,9 @@ def test_wrong_assignments_and_arguments_are_refused_at_the_call(ends):
         a.write_with_imm([], 1 << 32)
     with pytest.raises(RuntimeError, match="endpoint_info"):
         a.connect({"mr_info": {}})
+    a.connect(b.endpoint_info())
+    with pytest.raises(RuntimeError, match="connected already"):
+        a.connect(a.endpoint_info())
     assert a.read([]).wait() == 0
 
 

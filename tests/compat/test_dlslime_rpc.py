@@ -82,6 +82,13 @@ def test_call_may_come_before_the_server_and_a_timeout_loses_nothing(agents):
     assert rpc.wait_all([first, second], timeout=20) == [3, 7]
 
 
+def test_server_may_start_before_its_peer_exists(new_agent):
+    server = in_thread(rpc.serve, new_agent("b"), Service(), "a")
+    assert stays_pending(server)
+    (a := new_agent("a")).connect_to("b").wait()
+    assert rpc.proxy(a, "b", Service).add(1, 2).wait(20) == 3
+
+
 def test_failure_reaches_the_caller_and_the_server_goes_on(agents):
     class Forged(Service):
         hidden = method(lambda self: None)

@@ -41,12 +41,13 @@ class PeerAgent:
         self._host.node.serve(_CATALOGUE, lambda _: json.dumps(self._catalogue()).encode())
         self._control: Op[Message] | None = None
         epoch = int(time.time())
-        about = {"dlslime": FORMAT, "device": device, "epoch": epoch}
+        self._about = {"dlslime": FORMAT, "device": device, "epoch": epoch}
         with contextlib.ExitStack() as undo:
             undo.callback(self._host.close)
             try:
-                self._store = undo.enter_context(_registry.open_registry(self._host.node, *place))
-                self._directory = self._join(alias, about)
+                self._store = _registry.open_registry(self._host.node, *place, self._relist)
+                undo.callback(self._store.close)
+                self._directory = self._join(alias)
                 self.alias = self._directory.name
                 topology = self._directory.members()[self.alias].topology
             except towline.Error as error:
@@ -248,15 +249,23 @@ class PeerAgent:
     ) -> MessageFuture:
         return self._endpoint(peer_alias).recv(chunk, stream)
 
-    def _join(self, alias: str | None, about: object) -> towline.Directory:
+    def _join(self, alias: str | None) -> towline.Directory:
         scope = f"dlslime:{self.scope}" if self.scope else "dlslime"
         while True:
             name = alias or f"agent-{self._store.add(_registry.COUNTERS + scope, 1):x}"
             try:
-                return self._host.node.join(self._store, scope=scope, name=name, metadata=about)
+                return self._host.node.join(
+                    self._store, scope=scope, name=name, metadata=self._about
+                )
             except towline.AccessDenied as error:
                 if alias:
                     raise RuntimeError(f"registration conflict: {error}") from error
+
+    def _relist(self) -> None:
+        """Sooner than the lease's renewal would."""
+        if hasattr(self, "_directory"):
+            with contextlib.suppress(towline.Error):
+                self._directory.update(self._about)
 
     def _members(self) -> dict[str, towline.Member]:
         try:
@@ -299,6 +308,12 @@ class PeerAgent:
                     f"connection to {alias!r} not found: call connect_to(), and wait for it"
                 )
         return connection.endpoint
+
+    def _await_peer(self, alias: str) -> Peer:
+        """Its link's connection. Without a link, the one that a link will use."""
+        connection = self.query_connection(alias)
+        peer = connection.endpoint._peer if connection else None
+        return peer or self._directory.connect(alias, timeout=None).wait()
 
     def _replace(self, alias: str) -> PeerConnection:
         if before := self._connections.get(alias):

@@ -53,6 +53,7 @@ class RDMAEndpoint:
         self._set_up(pool or RDMAMemoryPool(), Host())
         self._pool._attach(self._host)
         self._accepting = self._host.node.accept()
+        self._called: str | None = None
         self._close = weakref.finalize(self, _close, self._host, self._accepting)
 
     def _set_up(self, pool: RDMAMemoryPool, host: Host) -> None:
@@ -86,19 +87,22 @@ class RDMAEndpoint:
         return {"mr_info": self.mr_info(), "towline": FORMAT, "address": address}
 
     def connect(self, peer_endpoint_info: Mapping[str, Any]) -> None:
-        """Needs no call by the other side. A repeat does nothing."""
+        """Needs no call by the other side. A repeat with the same peer does nothing."""
         info = peer_endpoint_info
         if not isinstance(info, Mapping) or info.get("towline") != FORMAT:
             raise RuntimeError(
                 "connect() takes the dict from the other side's endpoint_info(), and both sides "
                 "must run on this version of towline"
             )
+        if self._called not in (None, info["address"]):
+            raise RuntimeError("the endpoint is connected already: make one for each peer")
         try:
             self._peer = (
                 self._peer or self._host.node.connect(bytes.fromhex(info["address"])).wait()
             )
         except towline.Error as error:
             raise RuntimeError(f"cannot connect the endpoint: {error}") from error
+        self._called = info["address"]
 
     def read(self, assign: Assign, stream: Stream = None) -> ReadWriteFuture:
         """`assign`: (local handle, remote handle, remote offset, local offset, length) tuples."""
@@ -202,6 +206,8 @@ class RDMAEndpoint:
             memory = towline.buffer(entry.address, entry.length, stream=stream)
             notify = notice if count == len(accesses) else None  # It follows the earlier ones too.
             ops.append(move(region, memory, blocks=blocks, notify=notify, space=NOTICES))
+            if ops[-1].done() and ops[-1].exception():
+                break  # No notice may follow.
         if notice and not ops:
             ops.append(peer.send(notice, space=NOTICES))
         return ReadWriteFuture(self, ops[0] if len(ops) == 1 else towline.gather(ops))

@@ -1,11 +1,14 @@
 """Finding the store that `nanoctrl_url` locates, and starting one where this host lacks it."""
 
+import functools
+import itertools
 import logging
 import socket
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import towline
@@ -25,29 +28,37 @@ def locate(url: str) -> tuple[str, int]:
     return parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
-def open_registry(node: towline.Node, host: str, port: int) -> towline.Store:
-    """Also sees to it that the registry is served for as long as `node` is open."""
+def open_registry(
+    node: towline.Node, host: str, port: int, relist: Callable[[], object]
+) -> towline.Store:
+    """On the registry's host, it is then served while `node` is open. A new one calls `relist`."""
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    _start_if_missing(host, port, address)
-    guard = threading.Thread(
-        target=_guard, args=(node, host, port, address), name="dlslime-registry", daemon=True
-    )
-    guard.start()
+    start = functools.partial(_start_if_missing, host, port, address)
+    if _can_bind(host, 0):
+        start()
+        threading.Thread(
+            target=_guard, args=(node, address, start, relist), name="dlslime-registry", daemon=True
+        ).start()
     return towline.open_store(f"tcp://{address}", timeout=PATIENCE)
 
 
-def _guard(node: towline.Node, host: str, port: int, address: str) -> None:
-    """Replaces a registry that was killed, or had just found itself idle. Members then return."""
+def _guard(
+    node: towline.Node, address: str, start: Callable[[], None], relist: Callable[[], object]
+) -> None:
+    """Replaces a registry that was killed, or had just found itself idle."""
     pause = 0.05
-    while True:
+    for attempt in itertools.count():
         try:
-            node.connect(address).wait().closed().wait()
+            registry = node.connect(address).wait()
+            if attempt:
+                relist()
             pause = 0.05
+            registry.closed().wait()
         except towline.Closed:
             return
         except towline.Error:
             try:
-                _start_if_missing(host, port, address)
+                start()
             except RuntimeError as error:
                 logger.warning("%s", error)
             time.sleep(pause)
@@ -56,7 +67,7 @@ def _guard(node: towline.Node, host: str, port: int, address: str) -> None:
 
 def _start_if_missing(host: str, port: int, address: str) -> None:
     with _starting:
-        if not _is_ours_and_free(host, port):
+        if not _can_bind(host, port):
             return
         command = [sys.executable, "-P", "-m", "towline.compat.dlslime._keeper", address]
         # It lets go of the pipe once it serves. Of several that start at once, one gets the port.
@@ -68,12 +79,12 @@ def _start_if_missing(host: str, port: int, address: str) -> None:
             start_new_session=True,
             check=False,
         )
-        if done.stderr and _is_ours_and_free(host, port):
+        if done.stderr and _can_bind(host, port):
             why = done.stderr.decode(errors="replace").strip().splitlines()[-1]
             raise RuntimeError(f"cannot start a registry ({why}): run `towline serve {address}`")
 
 
-def _is_ours_and_free(host: str, port: int) -> bool:
+def _can_bind(host: str, port: int) -> bool:
     try:
         family, kind, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, kind) as trial:

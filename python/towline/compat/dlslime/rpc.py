@@ -164,7 +164,7 @@ def wait_all(futures: Iterable[RpcFuture], timeout: float | None = None) -> list
 
 class _Server:
     def __init__(self, agent: PeerAgent, service: object, alias: str | None) -> None:
-        self._source = agent._host.node if alias is None else agent._endpoint(alias)._connected()
+        self._source: Peer | towline.Node | None = agent._host.node if alias is None else None
         self._service, self._channel = service, _Channel(agent, alias)
         self.methods = _exposed(type(service))
         with _turns_lock:  # One service may be served to several peers.
@@ -174,6 +174,8 @@ class _Server:
         """The next request. None once the peer has gone, or the agent has shut down."""
         while True:
             try:
+                if self._source is None:
+                    self._source = self._channel.agent._await_peer(str(self._channel.peer_alias))
                 return self._source.recv(space=REQUESTS).wait()
             except towline.Closed:
                 return None

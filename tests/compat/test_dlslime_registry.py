@@ -1,0 +1,154 @@
+"""How agents find each other, and the registry that the layer starts."""
+
+# ruff: noqa: F811
+
+import inspect
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import dlslime
+import pytest
+from dlslime import _registry
+from dlslime_kit import memory, new_agent, register, through_json, url  # noqa: F401
+
+from harness import eventually, within
+
+MANUAL = Path(__file__).resolve().parents[2] / "docs/dlslime.md"
+
+
+def keepers(port):
+    """The processes that the layer has started to serve that port."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            if re.search(rb"dlslime\._keeper\0[^\0]*:%d\0" % port, path.read_bytes()):
+                found.append(int(path.parent.name))
+        except OSError:
+            continue
+    return found
+
+
+@pytest.fixture
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_agents_have_dlslimes_arguments_and_defaults():
+    expected = {"nanoctrl_url": "http://127.0.0.1:3000", "alias": None, "device": None}
+    for maker in dlslime.start_peer_agent, dlslime.PeerAgent:
+        defaults = [
+            (each.name, each.default) for each in inspect.signature(maker).parameters.values()
+        ]
+        assert defaults == [*expected.items(), ("scope", None)]
+
+
+def test_agents_see_their_own_scope_at_once_and_no_other(new_agent):
+    z, a, other = new_agent("z:0"), new_agent("a", scope=""), new_agent("a", scope="other")
+    assert z.list_agents() == a.list_agents() == ["a", "z:0"]
+    assert other.list_agents() == ["a"]
+    assert other.get_resource("z:0") is None
+
+
+def test_aliases_count_in_hexadecimal_and_pass_over_those_in_use(new_agent):
+    new_agent("agent-2")
+    aliases = [new_agent().alias for _ in range(9)]
+    assert aliases == [f"agent-{digit}" for digit in "13456789a"]
+    assert new_agent(scope="other").alias == "agent-1"
+
+
+def test_alias_is_in_use_until_its_agent_shuts_down(url):
+    with dlslime.PeerAgent(url, "a"), pytest.raises(RuntimeError, match="registration conflict"):
+        dlslime.PeerAgent(url, alias="a")
+    with dlslime.start_peer_agent(nanoctrl_url=url, alias="a") as again:
+        assert again.list_agents() == ["a"]
+
+
+def test_resource_record_is_the_same_for_an_agent_and_its_peers(new_agent):
+    a, b = new_agent("a"), new_agent("b", device="lo")
+    record = b.get_resource()
+    assert record == b.get_resource("b") == a.get_resource("b") == through_json(record)
+    assert {**record, "topology_epoch": 0} == {**dlslime.discover_topology(), "topology_epoch": 0}
+    assert a.get_resource("nobody") is None
+
+
+@pytest.mark.parametrize("form", ["http://{}/", " {} ", "HTTP://{}/v1", "tcp://{}"])
+def test_only_the_host_and_port_of_the_url_count(url, new_agent, form):
+    new_agent("a")
+    with dlslime.PeerAgent(form.format(url.removeprefix("http://")), "b") as b:
+        assert b.list_agents() == ["a", "b"]
+
+
+def test_unreachable_registry_is_tried_for_a_while(monkeypatch):
+    assert _registry.PATIENCE == 15
+    monkeypatch.setattr(_registry, "PATIENCE", 0.3)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with within(10, at_least=0.3), pytest.raises(RuntimeError, match="no store answers"):
+            dlslime.start_peer_agent(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    with pytest.raises(ValueError, match="nanoctrl_url"):
+        dlslime.start_peer_agent("http://")
+
+
+def member(parent, url, alias):
+    agent = dlslime.start_peer_agent(url, alias)
+    register(agent, "name", alias.encode())
+    parent.tell(agent.list_agents())
+    parent.hear()
+    agent.shutdown()
+
+
+def test_registry_outlives_the_agent_that_started_it_and_leaves_after_the_last(free_port, spawn):
+    url = f"http://127.0.0.1:{free_port}"
+    starters = [spawn(member, url, alias) for alias in ("one", "two")]
+    assert "one" in starters[0].hear()
+    assert "two" in starters[1].hear()
+    with dlslime.PeerAgent(url, "last") as last:
+        keeper = eventually(lambda: len(found := keepers(free_port)) == 1 and found)
+        starters[0].tell(), starters[0].join(), starters[1].kill()
+        eventually(lambda: last.list_agents() == ["last"], seconds=60)
+        assert keepers(free_port) == keeper
+    eventually(lambda: not keepers(free_port))
+
+
+def test_registry_that_is_killed_is_replaced_and_lists_its_agents_again(free_port):
+    url = f"http://127.0.0.1:{free_port}"
+    with dlslime.PeerAgent(url, "a") as a:
+        [keeper] = keepers(free_port)
+        os.kill(keeper, signal.SIGKILL)
+        eventually(lambda: keeper not in keepers(free_port))
+        eventually(lambda: a.list_agents() == ["a"], seconds=30)
+
+
+def reader(parent, url):
+    with dlslime.start_peer_agent(url) as agent:
+        local, _ = register(agent, "name", 5)
+        agent.connect_to("owner").wait()
+        agent.read("owner", [("name", 0, 0, 5)]).wait()
+        return bytes(local)
+
+
+def test_agent_on_another_host_waits_for_the_registrys_host_to_start_it(network, spawn):
+    here, there = network.two_hosts()
+    url = "http://10.7.0.1:3000"
+    devices = {"UCX_NET_DEVICES": None}
+    far = spawn(reader, url, host=there, env=devices)
+    spawn(member, url, "owner", host=here, env=devices).hear()
+    assert far.join() == b"owner"
+
+
+def test_programs_of_the_manual_print_the_same_and_exit_without_a_shutdown(url):
+    programs = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    assert len(programs) == 2
+    for program in programs:
+        code = program.replace("http://127.0.0.1:3000", url).replace(".shutdown()", "")
+        command = [sys.executable, "-W", "error", "-c", code]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert (done.stdout, done.stderr, done.returncode) == ("[4 5 6 7 0 1 2 3]\n", "", 0)
+    with dlslime.PeerAgent(url, "later") as later:
+        assert later.list_agents() == ["later"]
