@@ -1,0 +1,459 @@
+"""The `towline` backend of torch.distributed, held against Gloo where Gloo can do the same."""
+
+import importlib.util
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import towline
+from harness import Child, descriptors, eventually, within
+from torch_kit import Late, nursery
+
+torch, dist, nn = Late("torch"), Late("torch.distributed"), Late("torch.nn")
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = ROOT / "examples/ddp/train.py"
+SIZE = 3
+BRIEF = timedelta(seconds=0.3)
+QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+@pytest.fixture(scope="module")
+def nurse():
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch")
+    child = Child(nursery, env=QUIET)
+    yield child
+    child.finish()
+
+
+@pytest.fixture
+def ranks(nurse):
+    def ranks(function, size=SIZE, *, backend="towline", statuses=None):
+        env = {name: value for name, value in os.environ.items() if name.startswith("TOWLINE_")}
+        nurse.tell((function, size, backend, env))
+        ended, results = zip(*nurse.hear(), strict=True)
+        assert list(ended) == (statuses or [0] * size)
+        return list(results)
+
+    return ranks
+
+
+def values(rank, *shape, dtype=None):
+    """Small whole numbers, whose sums are the same in any order."""
+    seeded = torch.Generator().manual_seed(rank)
+    return torch.randint(1, 5, shape, generator=seeded).to(dtype or torch.float32)
+
+
+def spelled(value):
+    """Tensors, also in lists, as plain values that can be compared."""
+    if isinstance(value, torch.Tensor):
+        return str(value.dtype), value.tolist()
+    return value and [spelled(item) for item in value]
+
+
+def assert_equal(actual, expected):
+    assert spelled(actual) == spelled(expected)
+
+
+def dense(tensor):
+    return tensor
+
+
+def strided(tensor):
+    return torch.stack([tensor, tensor], dim=-1)[..., 0]
+
+
+def reductions(rank, lay_out, run):
+    for dtype in (torch.uint8, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.double):
+        bits = [] if dtype.is_floating_point else ["BAND", "BOR", "BXOR"]
+        for op in ["SUM", "PRODUCT", "MIN", "MAX", *bits]:
+            tensor = lay_out(values(rank, 5, dtype=dtype))
+            run(dist.all_reduce, tensor, getattr(dist.ReduceOp, op))
+            yield tensor
+    large, empty, scalar = values(rank, 10, 1001), values(rank, 0), values(rank)
+    for tensor in (large, empty, scalar, values(rank, 2) * (1 + 2j), values(rank, 9) > 3):
+        run(dist.all_reduce, tensor := lay_out(tensor))
+        yield tensor
+    run(dist.reduce, tensor := lay_out(values(rank, 4, 2)), 1, dist.ReduceOp.MAX)
+    yield tensor if rank == 1 else None
+    parts = [lay_out(values(rank + i, 2, 2)) for i in range(SIZE)]
+    run(dist.reduce_scatter, out := lay_out(torch.empty(2, 2)), parts)
+    yield out
+    whole = lay_out(values(rank, 2 * SIZE, 2))
+    run(dist.reduce_scatter_tensor, out := lay_out(torch.empty(2, 2)), whole, dist.ReduceOp.MIN)
+    yield out
+
+
+def movements(rank, lay_out, run):
+    for dtype in (torch.float32, torch.bool, torch.complex64):
+
+        def full(*shape, seed=0, dtype=dtype):
+            return lay_out((values(rank + seed, *shape) - 1).to(dtype))
+
+        def several():
+            return [full(2, 3, seed=seed) for seed in range(SIZE)]
+
+        run(dist.broadcast, out := full(2, 3), 2)
+        yield out
+        run(dist.all_gather, out := several(), full(2, 3))
+        yield out
+        run(dist.all_gather_into_tensor, out := full(2 * SIZE, 3), full(2, 3))
+        yield out
+        if not dtype.is_complex:  # Gloo cannot.
+            run(dist.gather, full(2, 3), out := several() if rank == 1 else None, 1)
+            yield out
+        run(dist.scatter, out := full(2, 3), several() if rank == 2 else None, 2)
+        yield out
+        run(dist.all_to_all_single, out := full(SIZE, 2), full(SIZE, 2, seed=7))
+        yield out
+        out, rows = full(rank * SIZE, 2), list(range(SIZE))
+        run(dist.all_to_all_single, out, full(sum(rows), 2, seed=7), [rank] * SIZE, rows)
+        yield out
+
+
+def coalesced(rank, lay_out, run):
+    def pair():
+        return [lay_out(values(rank, 2, 3)), lay_out(values(rank + 1, SIZE))]
+
+    run(dist.all_reduce_coalesced, out := pair(), dist.ReduceOp.MAX)
+    yield out
+    run(dist.all_gather_coalesced, out := [pair() for _ in range(SIZE)], pair())
+    yield out
+    with dist._coalescing_manager():
+        for tensor in (out := pair()):
+            dist.all_reduce(tensor)
+    yield out
+    out = [lay_out(torch.empty(2 * SIZE, 3)), lay_out(torch.empty(SIZE * SIZE))]
+    with dist._coalescing_manager():
+        for whole, part in zip(out, pair(), strict=True):
+            dist.all_gather_into_tensor(whole, part)
+    yield out
+    with dist._coalescing_manager():
+        for part, whole in zip(parts := pair(), out, strict=True):
+            dist.reduce_scatter_tensor(part, whole)
+    yield parts
+
+
+def blocking(collective, *args):
+    collective(*args)
+
+
+def waited(collective, *args):
+    collective(*args, async_op=True).wait()
+
+
+def polled(collective, *args):
+    work = collective(*args, async_op=True)
+    eventually(work.is_completed if isinstance(work, dist.Work) else work.done)
+
+
+def through_future(collective, *args):
+    work = collective(*args, async_op=True)
+    (work.get_future() if isinstance(work, dist.Work) else work).wait()
+
+
+def before_barrier(collective, *args):
+    collective(*args, async_op=True)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("cases", [reductions, movements, coalesced])
+def test_collectives_give_what_gloo_gives(ranks, cases, monkeypatch):
+    def results(backend, ways):
+        def body(rank):
+            warnings.simplefilter("ignore", FutureWarning)
+            return [[spelled(result) for result in cases(rank, *way)] for way in ways]
+
+        return ranks(body, backend=backend)
+
+    later = [(strided, run) for run in (waited, polled, through_future, before_barrier)]
+    expected = results("gloo", [(dense, blocking)])
+    for transport, ways in [("shm", [(dense, blocking), *later]), ("tcp", [(dense, waited)])]:
+        monkeypatch.setenv("TOWLINE_TRANSPORTS", transport)
+        assert results("towline", ways) == [result * len(ways) for result in expected]
+
+
+def test_lists_may_be_uneven_and_any_dtype_moves(ranks):
+    def body(rank):
+        def uneven(value):
+            return [torch.full([length], float(value(length))) for length in range(SIZE)]
+
+        dist.all_gather(out := uneven(lambda _: -1), uneven(lambda _: rank)[rank])
+        assert_equal(out, uneven(lambda sender: sender))
+        dist.reduce_scatter(out := torch.empty(rank), uneven(lambda _: rank), dist.ReduceOp.AVG)
+        assert out.tolist() == [1] * rank
+        dist.all_to_all(out := [torch.empty(rank) for _ in range(SIZE)], uneven(lambda _: rank))
+        assert [part.tolist() for part in out] == [[sender] * rank for sender in range(SIZE)]
+        dist.broadcast(out := torch.tensor(rank).to(torch.float8_e5m2), 2)
+        assert out.item() == 2
+
+    ranks(body)
+
+
+def test_parameters_inference_tensors_and_lazy_views_are_filled(ranks):
+    def body(rank):
+        dist.broadcast(parameter := nn.Parameter(torch.full([2, 3], float(rank)).T), 1)
+        assert parameter.tolist() == [[1, 1]] * 3
+        with torch.inference_mode():
+            inferred = strided(torch.ones(2))
+            future = dist.all_reduce(inferred, async_op=True).get_future()
+        assert future.wait()[0].tolist() == [2, 2]
+        dist.reduce(out := torch.tensor([1j]).conj(), 0)
+        assert out.item() == (-1j if rank else -2j)
+
+    ranks(body, 2)
+
+
+def test_object_collectives(ranks):
+    def body(rank):
+        dist.all_gather_object(out := [None] * SIZE, {"text": "x" * rank})
+        assert out == [{"text": "x" * sender} for sender in range(SIZE)]
+        dist.broadcast_object_list(out := [rank, str(rank)], 2)
+        assert out == [2, "2"]
+        dist.gather_object([rank], out := [None] * SIZE if rank == 1 else None, 1)
+        assert out == ([[0], [1], [2]] if rank == 1 else None)
+        dist.scatter_object_list(out := [None], ["", "a", "aa"] if rank == 0 else None, 0)
+        assert out == ["a" * rank]
+        if rank == 2:
+            dist.send_object_list([b"hello", None], 0)
+        elif rank == 0:
+            assert dist.recv_object_list(out := [0, 0], 2) == 2
+            assert out == [b"hello", None]
+
+    ranks(body)
+
+
+def test_sends_match_by_rank_and_tag(ranks, link):
+    def body(rank):
+        after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
+        sends = [dist.isend(values(rank + tag, 100_000), after, tag=tag) for tag in (1, 2)]
+        assert dist.recv(out := strided(torch.empty(100_000)), before, tag=2) == before
+        assert_equal(out, values(before + 2, 100_000))
+        assert dist.recv(out := torch.empty(100_000), tag=1) == before
+        assert_equal(out, values(before + 1, 100_000))
+        batch = [dist.P2POp(dist.isend, strided(values(rank, 7)), before)]
+        batch += [dist.P2POp(dist.irecv, out := torch.empty(7), after)]
+        assert all(work.wait() for work in sends + dist.batch_isend_irecv(batch))
+        assert_equal(out, values(after, 7))
+
+    ranks(body)
+
+
+def test_subgroups_run_side_by_side_and_end_one_by_one(ranks):
+    def body(rank):
+        lists = [[0, 1], [1, 2], [2], [0, 1, 2]]
+        groups = [(members, dist.new_group(members, group_desc="some")) for members in lists]
+        groups = [(members, group) for members, group in groups if rank in members]
+        tensors = [torch.tensor([rank]) for _ in groups]
+        pairs = list(zip(tensors, groups, strict=True))[:: -1 if rank % 2 else 1]
+        for work in [dist.all_reduce(t, group=group, async_op=True) for t, (_, group) in pairs]:
+            work.wait()
+        for tensor, (members, group) in zip(tensors, groups, strict=True):
+            assert (tensor.item(), dist.get_backend(group)) == (sum(members), "towline")
+            assert (group.name(), group.group_desc) == ("towline", "some")
+            dist.broadcast(out := torch.tensor([rank]), members[-1], group)
+            assert out.item() == members[-1]
+            dist.destroy_process_group(group)
+        dist.barrier(dist.new_group(backend="gloo"))
+        dist.barrier()
+
+    ranks(body)
+
+
+def test_destroying_ends_what_was_started_and_leaves_nothing_open(ranks, tmp_path):
+    def body(rank):
+        counts = []
+        for _ in range(3):
+            store = dist.FileStore(str(tmp_path / "store"))
+            dist.init_process_group("towline", store=store, rank=rank, world_size=2)
+            dist.all_reduce(tensor := torch.ones(1 << 20), async_op=True)
+            dist.destroy_process_group()
+            assert tensor.unique().tolist() == [2]
+            counts.append(descriptors())
+        assert counts[1] == counts[2]
+
+    ranks(body, 2, backend=None)
+
+
+def test_functional_collectives_and_device_meshes_reach_it_from_cpp(ranks):
+    def body(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+        mesh, whole = init_device_mesh("cpu", (2,)), values(0, 4, 6)
+        rows = distribute_tensor(whole, mesh, [Shard(0)])
+        assert_equal(rows.redistribute(placements=[Shard(1)]).full_tensor(), whole)
+        parts = DTensor.from_local(whole, mesh, [Partial()])
+        for placement in (Replicate(), Shard(0)):
+            assert_equal(parts.redistribute(placements=[placement]).full_tensor(), 2 * whole)
+
+    ranks(body, 2)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_example_has_gloos_losses(ranks, size):
+    def losses(rank):
+        return runpy.run_path(EXAMPLE)["train"](steps=12, width=32)
+
+    ours, gloos = ranks(losses, size), ranks(losses, size, backend="gloo")
+    assert ours == [ours[0]] * size
+    assert ours[0] == (gloos[0] if size == 2 else pytest.approx(gloos[0], rel=1e-4))
+    assert ours[0][-1] < ours[0][0]
+
+
+def test_ddp_with_sparse_and_unused_parameters_hooks_and_uneven_inputs(ranks):
+    def gradients(rank):
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        torch.manual_seed(rank)
+        sparse = nn.parallel.DistributedDataParallel(nn.Embedding(9, 2, sparse=True))
+        sparse(torch.arange(rank, 3 + 2 * rank)).sum().backward()
+        assert sparse.module.weight.grad.is_sparse
+        (layer := nn.Linear(3, 2)).unused = nn.Parameter(torch.ones(1))
+        model = nn.parallel.DistributedDataParallel(layer, find_unused_parameters=True)
+        model.register_comm_hook(None, fp16_compress_hook)
+        with model.join():
+            for _ in range(1 + rank):
+                model(values(rank, 4, 3)).sum().backward()
+        return spelled([sparse.module.weight.grad.to_dense(), layer.weight.grad, layer.unused.grad])
+
+    assert ranks(gradients, 2) == ranks(gradients, 2, backend="gloo")
+
+
+def test_example_runs_under_towline_run(nurse):
+    command = [Path(sys.executable).with_name("towline"), "run", "-n2", sys.executable, EXAMPLE]
+    done = subprocess.run([*command, "--steps=21", "--width=32"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    first, last = map(float, re.findall(r"\[0\] step \d+: loss (\S+)", done.stdout))
+    assert last < first
+    assert "21 steps on towline" in done.stdout
+
+
+def test_program_in_the_manual_sums_the_ranks(ranks):
+    page = (ROOT / "docs/launching.md").read_text()
+    [_, program] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+
+    def body(rank):
+        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        exec(program, names := {})
+        return names["total"].item()
+
+    assert ranks(body, 1, backend=None) == [0]
+
+
+def test_dead_rank_is_named_by_a_collective_a_future_a_receive_and_ddp(ranks, link):
+    def body(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        groups = [dist.new_group() for _ in range(3)]
+        dist.barrier()
+        if rank == 2:
+            for other in range(2):
+                dist.recv(torch.empty(1), other)
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.send(torch.empty(1), 2)
+        with within(5):
+            with pytest.raises(dist.DistBackendError, match=r"PeerLost.*rank 2") as failure:
+                dist.all_reduce(torch.ones(1), group=groups[0])
+            assert isinstance(failure.value.__cause__, towline.PeerLost)
+            work = dist.all_gather([torch.ones(1)] * SIZE, torch.ones(1), groups[1], async_op=True)
+            with pytest.raises(RuntimeError, match=r"PeerLost.*rank 2"):
+                work.get_future().wait()
+            assert (work.is_completed(), work.is_success()) == (True, False)
+            with pytest.raises(RuntimeError, match=r"PeerLost.*rank 2"):
+                dist.recv(torch.ones(1), 2, groups[2])
+            with pytest.raises(RuntimeError, match=r"PeerLost.*rank 2"):
+                model(torch.ones(2)).sum().backward()
+
+    ranks(body, statuses=[0, 0, -signal.SIGKILL])
+
+
+def test_mismatched_rank_is_named_with_its_groups_members(ranks):
+    def body(rank):
+        group = dist.new_group([1, 2])
+        if rank:
+            with pytest.raises(RuntimeError, match=r"Mismatch.*rank 1.*group of \[1, 2\]") as error:
+                dist.all_reduce(torch.ones(1234 * rank), group=group)
+            assert "2468" in str(error.value)
+        dist.barrier()
+
+    ranks(body)
+
+
+def test_timeouts_name_the_late_rank(ranks):
+    def body(rank):
+        group = dist.new_group()
+        group.set_timeout(BRIEF)
+        if rank == 0:
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+                dist.recv(torch.ones(1), 1, group)
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+                dist.all_reduce(torch.ones(1), group=group)
+        group = dist.new_group()
+        if rank == 0:
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+                dist.barrier(group, timeout=BRIEF)
+        dist.barrier()
+        if rank == 0:
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+                dist.new_group(timeout=BRIEF)
+
+    ranks(body, 2)
+
+
+def test_collective_and_idle_receive_outlast_a_timeout(ranks):
+    def body(rank):
+        group = dist.new_group()
+        group.set_timeout(BRIEF)
+        tensor, letter = torch.ones(1), torch.tensor([rank])
+        if rank == 0:
+            receive = dist.irecv(letter, 1, group)
+            work = dist.all_reduce(tensor, async_op=True)
+            with pytest.raises(RuntimeError, match="Timeout"):
+                work.wait(2 * BRIEF)
+            assert not (work.is_completed() or receive.is_completed())
+            dist.send(torch.ones(1), 1)
+            assert work.wait() and receive.wait(timedelta(seconds=10))
+        else:
+            dist.recv(torch.ones(1), 0)
+            dist.isend(letter, 0, group).wait(timedelta(seconds=10))
+            dist.all_reduce(tensor)
+        assert (tensor.item(), letter.item()) == (2, 1)
+
+    ranks(body, 2)
+
+
+def test_wrong_arguments_name_the_cure_and_leave_the_group_working(ranks):
+    def body(rank):
+        one = torch.ones(1)
+        with pytest.raises(ValueError, match="give one for each of 2 ranks"):
+            dist.all_gather([one], one)
+        with pytest.raises(ValueError, match="3 rows cannot be split evenly"):
+            dist.all_to_all_single(torch.ones(3, 2), torch.ones(3, 2))
+        with pytest.raises(ValueError, match=r"2 rows cannot be split \[2, 2\]"):
+            dist.all_to_all_single(torch.ones(2), torch.ones(2), [2, 2], [2, 2])
+        with pytest.raises(ValueError, match="use one of SUM, AVG"):
+            dist.all_reduce(one, dist._make_nccl_premul_sum(2.0))
+        with pytest.raises(TypeError, match="convert the tensor to float32"):
+            dist.all_reduce(one.to(torch.float8_e5m2))
+        dist.all_reduce(one)
+        assert one.item() == 2
+
+    ranks(body, 2)
+
+
+def test_being_installed_changes_nothing_for_gloo(ranks):
+    def body(rank):
+        dist.Backend._plugins.pop("FAKE", None)  # torch._dynamo adds it.
+        dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return dist.group.WORLD.name()
+
+    assert ranks(body, 1, backend=None) == ["gloo"]

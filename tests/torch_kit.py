@@ -1,0 +1,70 @@
+"""Ranks that fork from one process that has imported torch, since importing it takes seconds."""
+
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import cloudpickle
+
+PATIENCE = 30  # Seconds.
+
+
+class Late:
+    """A module that is imported when it is first used, and not whenever tests are collected."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        return getattr(importlib.import_module(self._name), attribute)
+
+    def __reduce__(self):
+        return importlib.import_module, (self._name,)
+
+
+def nursery(parent):
+    """Hears (function, size, backend, env), and tells each rank's status and result."""
+    importlib.import_module("torch._dynamo")  # Optimizers and DDP import it.
+    forks = multiprocessing.get_context("fork")
+    while True:
+        function, size, *settings = parent.hear()
+        with tempfile.TemporaryDirectory() as directory:
+            ranks = [
+                forks.Process(target=_rank, args=[function, rank, size, directory, *settings])
+                for rank in range(size)
+            ]
+            for process in ranks:
+                process.start()
+            deadline = time.monotonic() + PATIENCE
+            for process in ranks:
+                process.join(max(0, deadline - time.monotonic()))
+                process.kill()
+                process.join()
+            parent.tell([(p.exitcode, _result(directory, rank)) for rank, p in enumerate(ranks)])
+
+
+def _rank(function, rank, size, directory, backend, env):
+    import torch.distributed as dist
+
+    os.environ.update(env)
+    with open(f"{directory}/{rank}", "wb") as result:
+        try:
+            if backend:
+                meeting = {"init_method": f"file://{directory}/store", "world_size": size}
+                timeout = timedelta(seconds=PATIENCE / 2)
+                dist.init_process_group(backend, rank=rank, timeout=timeout, **meeting)
+            cloudpickle.dump(function(rank), result)
+            if dist.is_initialized():
+                dist.destroy_process_group()
+        except BaseException:
+            traceback.print_exc()
+            raise SystemExit(1) from None
+
+
+def _result(directory, rank):
+    with open(f"{directory}/{rank}", "rb") as result:
+        return cloudpickle.load(result) if result.peek() else None
