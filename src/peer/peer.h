@@ -98,6 +98,7 @@ struct tow_peer {
     bool called_us;
     bool trusted;      /* It has proved this node's token, or is the same user on the same host. */
     uint64_t instance; /* Of its node. */
+    uint64_t began_at; /* When the handshake ended on this side. */
     tow_purpose purpose;
     void *desk_states[TOW_DESKS]; /* Freed with the peer. */
     unsigned turn;                /* Which layer is the first to hear of room. */

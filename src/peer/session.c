@@ -304,6 +304,7 @@ void tow_peer_begin(tow_peer *peer, tow_roster *roster, tow_link *link, const to
     peer->engine = roster->engine;
     peer->roster = roster;
     peer->references = 1;
+    peer->began_at = tow_now();
     tow_engine_retain(peer->engine);
     tow_list_init(&peer->backlog);
     tow_list_init(&peer->unaccepted);
