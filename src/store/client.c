@@ -224,7 +224,10 @@ tow_status tow_client_open(const char *target, const tow_store_settings *setting
     *self = (client){.patience = settings->patience, .mutex = PTHREAD_MUTEX_INITIALIZER};
     tow_format(self->url, sizeof self->url, "tcp://%s", target);
     tow_store_init(&self->store, &kind, self->url);
-    tow_status status = tow_node_create(&settings->node, &self->node);
+    /* A call's own patience decides when a silent server is given up. */
+    tow_node_options options = settings->node;
+    options.peer_timeout = 10 + TOW_MIN(tow_to_seconds(self->patience), 1e6);
+    tow_status status = tow_node_create(&options, &self->node);
     if (status != TOW_OK) {
         free(self);
         return status;

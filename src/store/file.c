@@ -142,7 +142,7 @@ static tow_status make_directories(const char *whole)
 {
     char path[PATH_MAX];
     stpcpy(path, whole);
-    for (char *slash = path; (slash = strchr(slash + 1, '/')) && slash[1];) {
+    for (char *slash = strchr(path + 1, '/'); slash && slash[1]; slash = strchr(slash + 1, '/')) {
         *slash = 0;
         mkdir(path, 0777);
         *slash = '/';
@@ -272,8 +272,8 @@ static tow_status list_keys(const file_store *files, const char *prefix, tow_byt
         return errno == ENOENT ? TOW_OK : fail_on("list", files->path);
     size_t capacity = 0;
     tow_status status = TOW_OK;
-    /* NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread reads this stream. */
-    for (const struct dirent *file; status == TOW_OK && (file = readdir(directory));) {
+    const struct dirent *file = readdir(directory);
+    for (; file && status == TOW_OK; file = readdir(directory)) {
         const char *name = file->d_name;
         if (strspn(name, "0123456789abcdef") != HASH_TEXT || name[HASH_TEXT])
             continue;

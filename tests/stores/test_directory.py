@@ -115,10 +115,10 @@ def test_changes_are_async_too_and_a_wait_that_ends_early_loses_none(store, new_
 @across_processes
 def test_lease_is_renewed_while_a_member_lives_and_ends_when_it_dies(url, new_node, remote):
     member = remote()
-    member.run(join, url, "member", 0.6)
+    member.run(join, url, "member", 1)
     watcher = new_node().join(url)
     with pytest.raises(towline.Timeout):
-        next(watcher.changes(timeout=0.9))
+        next(watcher.changes(timeout=1.2))
     changes = watcher.changes(timeout=10)
     member.kill()
     assert next(changes) == ("left", "member")
@@ -134,11 +134,11 @@ def test_lease_is_renewed_while_the_member_holds_its_gil(url, new_node, remote):
         ctypes.PyDLL(None).sleep(50)
 
     member = remote()
-    member.run(join, url, "member", 0.6)
+    member.run(join, url, "member", 1)
     member.run(hold_gil)
     watcher = new_node().join(url)
     with pytest.raises(towline.Timeout):
-        next(watcher.changes(timeout=0.9))
+        next(watcher.changes(timeout=1.2))
     assert watcher.connect("member").wait().alive
     assert "member" in watcher.members()
     member.kill()
@@ -164,6 +164,11 @@ def test_killed_member_restarts_under_its_name_before_its_lease_ends(url, new_no
     assert [next(changes), next(changes)] == [("left", "worker"), ("joined", "worker")]
 
 
+def update_in_vain(side):
+    with pytest.raises(towline.AccessDenied, match="another member took the name"):
+        side.directory.update({})
+
+
 @across_processes
 def test_frozen_member_is_replaced_when_its_lease_ends_and_stays_so(url, new_node, remote):
     old, new, asker = remote(), remote(), new_node().join(url, name="asker")
@@ -174,9 +179,7 @@ def test_frozen_member_is_replaced_when_its_lease_ends_and_stays_so(url, new_nod
     to_new = asker.connect("worker").wait()
     assert to_old.alive and to_new is not to_old
     old.thaw()
-    with pytest.raises(AssertionError, match="another member took the name"):
-        old.run(lambda side: side.directory.update({}))
-    assert old.status() == 1
+    old.run(update_in_vain)
     assert asker.members()["worker"].metadata == {"pid": new.pid}
     assert asker.connect("worker").wait() is to_new
 

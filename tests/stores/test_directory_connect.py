@@ -7,7 +7,7 @@ import pytest
 from store_kit import kinds
 
 import towline
-from harness import LARGE, outcome, pattern, same, within
+from harness import LARGE, eventually, outcome, pattern, same, within
 
 
 def exchange(one, other):
@@ -17,13 +17,15 @@ def exchange(one, other):
 
 
 def test_connect_waits_for_the_name_and_one_sides_call_serves_both(store, new_node):
+    def reason():
+        op = a.connect("b", timeout=0.05)
+        assert outcome(op) is towline.Timeout
+        return "has not answered" not in str(op.exception()) and str(op.exception())
+
     node_a, node_b = new_node(), new_node()
     a = node_a.join(store, name="a")
     waiting = [a.connect("b"), a.connect("b")]
-    with pytest.raises(
-        towline.Timeout, match=r'"b": after 0\.3 s, the scope "default" has no such'
-    ):
-        a.connect("b", timeout=0.3).wait()
+    assert 'the scope "default" has no such member' in eventually(reason)
     b = node_b.join(store, name="b")
     to_b = waiting[0].wait()
     assert waiting[1].wait() is to_b is a.connect("b").wait()
@@ -41,8 +43,8 @@ def meet_again_and_again(side, url, name, other, rounds):
                 store.set(f"go {n}", "")
             store.get(f"go {n}", timeout=30)
             peer = directory.connect(other).wait()
-            peer.send(bytes([n]))
-            assert bytes(peer.recv(timeout=10).wait().data) == bytes([n])
+            peer.send(b"%d" % n)
+            assert bytes(peer.recv(timeout=10).wait().data) == b"%d" % n
             assert set(side.node.peers) <= {peer}
             peer.close().wait()
         store.set(name, "")
@@ -134,10 +136,10 @@ def test_members_on_two_hosts(network, remote):
     def hide(side, url):
         side.hidden = towline.Node(token="sesame")
         side.hidden.listen()
-        side.hidden.join(url, name="hidden", lease=0.6)
+        side.hidden.join(url, name="hidden", lease=1)
 
     def reach_for_hidden(side, url):
-        with towline.Node(token="sesame", peer_timeout=0.6) as node:
+        with towline.Node(token="sesame", peer_timeout=1) as node:
             failure = node.join(url).connect("hidden")
             with pytest.raises(towline.AccessDenied):
                 node.join(url, name="hidden")

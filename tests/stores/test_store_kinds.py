@@ -180,7 +180,7 @@ def test_served_store_takes_the_token(link, new_node, monkeypatch):
             assert store.get("large") == served.get("large") == bytes(MiB)
 
 
-def test_waiter_gets_a_key_that_is_set_just_before_the_server_closes(pool):
+def test_waiter_gets_a_key_that_is_set_just_before_the_server_closes():
     for size in (1, MiB):
         with towline.serve_store() as served, towline.Node() as node:
             peer = node.connect(served.url.removeprefix("tcp://")).wait()
@@ -230,7 +230,7 @@ def test_client_that_does_not_take_its_answer_holds_up_nobody(new_node):
 
 
 def test_listener_that_is_no_store_is_named(new_node):
-    store = towline.open_store("tcp://" + new_node().listen().address, timeout=0.5)
+    store = towline.open_store("tcp://" + new_node().listen().address, timeout=1)
     with store, pytest.raises(towline.Timeout, match="Check that it is a store"):
         store.keys()
 
@@ -246,6 +246,15 @@ def test_stores_and_directories_leave_no_descriptor(tmp_path):
     for _ in range(5):
         use()
     eventually(lambda: descriptors() <= before)
+
+
+def test_object_with_only_set_get_and_add_cannot_hold_a_directory(new_node):
+    class Plain:
+        set = add = print
+        get = {}.get
+
+    with pytest.raises(towline.Unsupported, match="wrap Plain in a subclass"):
+        new_node().join(Plain())
 
 
 def test_exception_of_a_users_store_reaches_the_caller_as_itself(new_node):

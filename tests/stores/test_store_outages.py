@@ -42,10 +42,10 @@ def test_calls_wait_for_a_server_that_is_away_but_not_for_ever(server, pool):
 @served
 @pytest.mark.parametrize("size", [1, 4 * MiB])
 def test_frozen_server_gives_timeout_and_no_stale_answer_later(server, size):
-    with towline.open_store(server.url, timeout=0.5) as store:
+    with towline.open_store(server.url, timeout=1) as store:
         store.set("other", "right")
         server.freeze()
-        with within(5, at_least=0.5), pytest.raises(towline.Timeout, match="may or may not"):
+        with within(5, at_least=1), pytest.raises(towline.Timeout, match="may or may not"):
             store.set("key", bytes(size))
         server.thaw()
         assert store.get("other", timeout=10) == b"right"

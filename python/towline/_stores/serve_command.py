@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import os
 import signal
+import sys
 import time
 
 import towline
@@ -25,6 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with towline.serve_store(args.address) as store, contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        local = str(store.url).startswith(("tcp://127.", "tcp://[::1]"))
+        if not local and not os.environ.get("TOWLINE_TOKEN", "").strip():
+            print(
+                "towline: anyone who reaches the store gets in: set TOWLINE_TOKEN", file=sys.stderr
+            )
         print(store.url, flush=True)
         while True:
             time.sleep(1)  # A signal that another thread took would not end a longer sleep.

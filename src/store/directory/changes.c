@@ -71,7 +71,13 @@ void tow_feeds_close(tow_directory *directory)
         close_feed(TOW_OWNER(entry, tow_changes, link));
 }
 
-/* A large scope is looked at less often, so that its members do not keep the store busy. */
+/* A large scope, or a slow store, is looked at less often, so that members do not keep it busy. */
+static uint64_t pause_after(const tow_view *view, uint64_t took)
+{
+    uint64_t pause = TOW_MAX(view->keys.size * 2 * TOW_US, 4 * took);
+    return pause < SHORTEST_PAUSE ? SHORTEST_PAUSE : TOW_MIN(pause, LONGEST_PAUSE);
+}
+
 static void look(tow_directory *directory, tow_changes *feed)
 {
     tow_list events;
@@ -81,8 +87,8 @@ static void look(tow_directory *directory, tow_changes *feed)
     tow_status status =
         tow_view_look(&feed->view, directory->store, &directory->doubted_at, &events);
     tow_engine_lock(directory->engine);
-    uint64_t now = tow_now(), pause = TOW_MIN(feed->view.keys.size * 2 * TOW_US, LONGEST_PAUSE);
-    feed->look_at = now + TOW_MAX(pause, SHORTEST_PAUSE);
+    uint64_t now = tow_now();
+    feed->look_at = now + pause_after(&feed->view, now - began);
     if (directory->doubted_at != doubted_at)
         directory->renew_at = began;
     for (tow_list *entry; (entry = tow_list_pop(&events)); feed->backlog++)

@@ -3,7 +3,8 @@
  * A tie is what two members share: one peer, or a call that may become it. A call names the
  * callee's id and the caller's, and the callee alone decides. It turns the call away if the two
  * have a live peer, or if its own call is under way and it is the senior of the two. So of two
- * calls that cross, exactly one gets through.
+ * calls that cross, exactly one gets through. The other never does, even once that peer has closed:
+ * its caller drops it, and if it is past its handshake, the callee knows it by its age.
  *
  * A connect looks its name up again and again until it has a peer, and so moves on to a member's
  * successor. A call outlasts the connects that wanted it, since the callee may be using it. */
@@ -15,12 +16,15 @@
 #define LONGEST_PAUSE (200 * TOW_MS)
 /* After this, a connect goes by what it knows rather than wait for the store. */
 #define STORE_PATIENCE (500 * TOW_MS)
+/* How long after two members met a call that was overtaken may still turn up. */
+#define MEMORY (10 * TOW_SECOND)
 
 typedef struct tie {
     tow_list link;
     tow_directory *directory;
     uint64_t instance, id;
     tow_peer *peer;
+    uint64_t met_at; /* When `peer` opened. */
     tow_op *call;
     tow_watch watch;
     tow_timer called;
@@ -73,11 +77,12 @@ static void untie(tie *old)
 /* Makes it if need be, or returns NULL. Forgets on its way those that have come to nothing. */
 static tie *tie_to(tow_directory *directory, uint64_t instance, uint64_t id)
 {
+    uint64_t now = tow_now();
     TOW_LIST_EACH (entry, &directory->ties) {
         tie *each = TOW_OWNER(entry, tie, link);
         if (each->instance == instance && each->id == id)
             return each;
-        if (!each->call && !is_live(each->peer))
+        if (!each->call && !is_live(each->peer) && (!each->peer || now > each->met_at + MEMORY))
             untie(each);
     }
     tie *made = malloc(sizeof *made);
@@ -93,6 +98,7 @@ static void hold(tie *with, tow_peer *peer)
     if (with->peer)
         tow_peer_unref(with->peer);
     with->peer = tow_peer_ref(peer);
+    with->met_at = tow_now();
 }
 
 /* Returns the op, for the caller to end. */
@@ -154,7 +160,6 @@ static void on_call_ended(tow_watch *watch, tow_op *call)
     tow_timer_start(call->engine, &with->called, 0, on_called);
 }
 
-/* Left to itself, a slow call could arrive after the peer that overtook it has closed. */
 static void on_overtaken(tow_timer *timer)
 {
     drop_call(TOW_OWNER(timer, tie, called));
@@ -192,7 +197,7 @@ bool tow_ties_admit(tow_reception *reception, const tow_peer *peer)
     if (needs_no_tie(directory, peer))
         return true;
     const tie *with = tie_to(directory, peer->instance, peer->purpose.detail);
-    if (!with || is_live(with->peer))
+    if (!with || is_live(with->peer) || peer->began_at < with->met_at)
         return false;
     uint64_t instance = directory->own.address.instance;
     bool senior =

@@ -43,7 +43,8 @@ static tow_status read_members(tow_store *store, tow_bytes keys, tow_member ***m
         count++;
     tow_member **all = (tow_member **)calloc(count + 1, sizeof(tow_member *)), **next = all;
     tow_status status = all ? TOW_OK : tow_fail_memory();
-    for (const char *key = NULL; status == TOW_OK && (key = tow_listing_next(keys, key));) {
+    const char *key = tow_listing_next(keys, NULL);
+    for (; key && status == TOW_OK; key = tow_listing_next(keys, key)) {
         tow_key_parts parts;
         if (tow_key_parse(key, &parts) && !parts.joined)
             status = read_member(store, &parts, next);
