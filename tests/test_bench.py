@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,11 @@ import towline
 from harness import TRANSPORTS, KiB, MiB, eventually
 from harness.network import require
 from towline._bench import session
+from towline._bench.calls import NEEDS_TRUST
 from towline._bench.payload import Corrupt
-from towline._bench.scenarios import DATA, SCENARIOS, batch_count
+from towline._bench.regions import scatter
+from towline._bench.scenarios import SCENARIOS
+from towline._bench.trial import DATA, Link, Trial, batch_count
 from towline._cli import CommandError, main
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -71,8 +75,10 @@ def results_in(path):
     return document["results"]
 
 
+@pytest.mark.alone
 def test_default_run_reports_every_scenario(bench, link, tmp_path):
-    run = bench(*QUICK, "--json", tmp_path / "out.json")
+    sizes = ["--sizes", "1000001"] if link == "tcp" else []
+    run = bench(*QUICK, *sizes, "--json", tmp_path / "out.json")
     assert (run.finish(), run.err) == (0, "")
     results = results_in(tmp_path / "out.json")
     assert {result["scenario"] for result in results} == set(SCENARIOS)
@@ -84,6 +90,7 @@ def test_default_run_reports_every_scenario(bench, link, tmp_path):
         assert result["bytes_per_second"] == result["messages_per_second"] * result["size"] > 0
 
 
+@pytest.mark.alone
 def test_options_take_ordinary_spellings(bench, tmp_path):
     path = tmp_path / "my [b]results %s.json"
     options = ["--sizes", "7,1KiB, 2 mib,1024,", "--transports", "TCP", "--json", path]
@@ -96,11 +103,13 @@ def test_options_take_ordinary_spellings(bench, tmp_path):
 
 
 @pytest.mark.parametrize("name, magic", [("plot.PNG", b"\x89PNG"), ("plot.svg", b"<?xml")])
+@pytest.mark.alone
 def test_plot_is_written_in_the_format_of_its_name(bench, tmp_path, name, magic):
     assert bench("duplex", "--sizes", "8", *QUICK, "--plot", tmp_path / name).finish() == 0
     assert (tmp_path / name).read_bytes().startswith(magic)
 
 
+@pytest.mark.alone
 def test_progress_bar_shows_on_a_terminal(bench):
     screen, terminal = pty.openpty()
     with open(screen, "rb", buffering=0) as screen, open(terminal, "wb") as terminal:
@@ -112,15 +121,31 @@ def test_progress_bar_shows_on_a_terminal(bench):
             shown += screen.read(65536)
 
 
-def test_two_hosts_measure_over_their_network(bench, network, tmp_path, monkeypatch):
+@pytest.mark.alone
+@pytest.mark.parametrize("token", ["", "secret"])
+def test_two_hosts_measure_over_their_network(bench, network, tmp_path, monkeypatch, token):
+    monkeypatch.setenv("TOWLINE_TOKEN", token)
     a, b = network.two_hosts()
     monkeypatch.delenv("TOWLINE_INTERFACES")
     listener = bench("--listen", ":7000", prefix=a.prefix)
     assert listener.address() == "10.7.0.1:7000"
-    options = ["--sizes", "8,1MiB", *QUICK, "--json", tmp_path / "out.json"]
-    assert bench("--connect", "10.7.0.1:7000", *options, prefix=b.prefix).finish() == 0
+    names = ["broadcast", "actor"] if token else []
+    options = ["--sizes", "1MiB", *QUICK, "--json", tmp_path / "out.json"]
+    run = bench(*names, "--connect", "10.7.0.1:7000", *options, prefix=b.prefix)
+    assert (run.finish(), run.err) == (0, "" if token else f"Leaving out `actor`: {NEEDS_TRUST}.\n")
     assert (listener.finish(), listener.err) == (0, "")
-    assert [r["transports"] for r in results_in(tmp_path / "out.json")] == [[["tcp", "eth0"]]] * 8
+    assert [(r["scenario"], r["transports"]) for r in results_in(tmp_path / "out.json")] == [
+        (name, [["tcp", "eth0"]]) for name in names or SCENARIOS if token or name != "actor"
+    ]
+
+
+def test_listener_starts_no_actors_for_a_stranger(bench, new_node):
+    listener = bench("--listen", "127.0.0.1:0", "--transports", "tcp")
+    peer = new_node().connect(listener.address()).wait()
+    session.greet(peer)
+    with pytest.raises(CommandError, match="TOWLINE_TOKEN"):
+        session.ask(peer, "case", scenario="actor", size=8)
+    assert (listener.finish(), listener.err) == (1, f"towline: {NEEDS_TRUST}\n")
 
 
 class Faulty:
@@ -161,7 +186,7 @@ def test_wrong_bytes_at_the_responder_fail_the_run(bench, new_node, tmp_path, sc
     options = ["--sizes", "16KiB", "--json", tmp_path / "out.json"]
     run = bench(scenario, *options, "--connect", node.listen().address)
     with pytest.raises(Corrupt):
-        session.respond(Faulty(node.accept().wait(), 16 * KiB, spoil))
+        session.respond(Link(node, Faulty(node.accept().wait(), 16 * KiB, spoil)))
     assert (run.finish(), run.out) == (1, "")
     assert f"{scenario}, 16 KiB: on the other side: " in run.err
     assert "bytes arrived wrong" in run.err
@@ -169,11 +194,41 @@ def test_wrong_bytes_at_the_responder_fail_the_run(bench, new_node, tmp_path, sc
 
 
 def test_wrong_bytes_at_the_driver_fail_the_run(bench, new_node):
-    peer = new_node().connect(bench("--listen", "127.0.0.1:0").address()).wait()
+    node = new_node()
+    peer = node.connect(bench("--listen", "127.0.0.1:0").address()).wait()
     session.greet(peer)
     with pytest.raises(Corrupt, match=r"512 of .* the first at offset 8192 of message 0"):
         faulty = Faulty(peer, 16 * KiB, keep_one_stale_byte)
-        session.measure(faulty, session.Case("pingpong", 16 * KiB), 0.01)
+        session.measure(Link(node, faulty), session.Case("pingpong", 16 * KiB), 0.01)
+
+
+@pytest.mark.parametrize(
+    "scenario", ["kv-read", "kv-write", "allreduce", "broadcast", "all-to-all", "call", "actor"]
+)
+def test_one_stale_byte_fails_any_scenario(new_node, monkeypatch, scenario):
+    advance = Trial.advance
+
+    def leave_a_byte_behind(trial):
+        advance(trial)
+        if trial.driver == (scenario != "kv-read"):
+            trial.out[3, -1] -= 1
+
+    monkeypatch.setattr(Trial, "advance", leave_a_byte_behind)
+    here, there = new_node(token="secret"), new_node(token="secret")
+    peer = here.connect(there.listen().address).wait()
+    with ThreadPoolExecutor() as threads, here:
+        threads.submit(session.respond, Link(there, there.accept().wait(), "secret"))
+        session.greet(peer)
+        with pytest.raises(CommandError, match=r"\b1 of .* arrived wrong, .* of message 3"):
+            session.measure(Link(here, peer, "secret"), session.Case(scenario, MiB), 0.01)
+
+
+@pytest.mark.parametrize("size", [1, 16 * KiB, 16 * KiB + 1, 1000001])
+def test_blocks_cover_each_byte_once_on_both_sides(size):
+    rows = scatter(size)
+    for side in (0, 1):
+        offsets = np.concatenate([row[side] + np.arange(row[2]) for row in rows])
+        assert np.array_equal(np.sort(offsets), np.arange(size))
 
 
 @pytest.mark.parametrize(
@@ -301,9 +356,10 @@ def test_installed_command_prints_the_version():
     assert subprocess.check_output(command, text=True) == f"towline {towline.__version__}\n"
 
 
+@pytest.mark.alone
 def test_compare_measures_towline_alone(tmp_path):
     require("unshare", *(["--user", "--map-root-user"] if os.geteuid() else []), "--net", "true")
-    rows = ["P1", "P2", "P3", "P8", "P9", "P10"]
+    rows = ["P1", "P2", "P3", "P8", "P9", "P10", "P13", "P15", "P17", "P18", "P21"]
     options = ["--towline-only", "--rounds", "1", *QUICK, "--json", tmp_path / "out.json"]
     subprocess.run([sys.executable, ROOT / "bench/compare.py", *rows, *options], check=True)
     lines = json.loads((tmp_path / "out.json").read_text())["lines"]

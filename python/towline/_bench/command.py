@@ -12,9 +12,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 import towline
 from towline._bench import report, session
+from towline._bench.calls import NEEDS_TRUST
 from towline._bench.local import local_responder
 from towline._bench.scenarios import SCENARIOS
 from towline._bench.session import MAX_SIZE, Case, Result
+from towline._bench.trial import Link
 from towline._cli import CommandError, UsageError
 from towline._core import parse_size
 
@@ -109,17 +111,17 @@ def listen(args: argparse.Namespace) -> None:
         with node.listen(args.listen) as listener:
             print(f"Waiting for: towline bench --connect {listener.address}", flush=True)
             peer = node.accept().wait()
-        session.respond(peer)
+        session.respond(Link(node, peer))
     print("Done. The other side has the results.")
 
 
 @contextlib.contextmanager
-def remote_responder(address: str, transports: str | None) -> Iterator[towline.Peer]:
+def remote_responder(address: str, transports: str | None) -> Iterator[Link]:
     with towline.Node(transports=transports) as node:
-        yield node.connect(address).wait()
+        yield Link(node, node.connect(address).wait())
 
 
-def measure_all(peer: towline.Peer, cases: list[Case], seconds: float) -> list[Result]:
+def measure_all(link: Link, cases: list[Case], seconds: float) -> list[Result]:
     results: list[Result] = []
     # Redrawn only between cases: a thread that did it would take time from the measurement.
     with Progress(
@@ -136,23 +138,31 @@ def measure_all(peer: towline.Peer, cases: list[Case], seconds: float) -> list[R
             label = f"{case.scenario}, {report.format_size(case.size)}"
             progress.update(task, description=label, completed=len(results), refresh=True)
             try:
-                results.append(session.measure(peer, case, seconds))
+                results.append(session.measure(link, case, seconds))
             except (CommandError, towline.Error) as error:
                 raise CommandError(f"{label}: {error}") from None
     return results
 
 
-def drive(args: argparse.Namespace) -> list[Result]:
+def choose_cases(args: argparse.Namespace, link: Link) -> list[Case]:
     names = dict.fromkeys(args.scenarios or SCENARIOS)
-    cases = [Case(name, size) for name in names for size in args.sizes or SCENARIOS[name].sizes]
+    if "actor" in names and not link.peer.trusted:
+        if args.scenarios:
+            raise CommandError(NEEDS_TRUST)
+        print(f"Leaving out `actor`: {NEEDS_TRUST}.", file=sys.stderr)
+        del names["actor"]
+    return [Case(name, size) for name in names for size in args.sizes or SCENARIOS[name].sizes]
+
+
+def drive(args: argparse.Namespace) -> list[Result]:
     if args.connect is None:
         responder = local_responder(args.transports)
     else:
         responder = remote_responder(args.connect, args.transports)
-    with responder as peer:
-        session.greet(peer)
-        results = measure_all(peer, cases, args.seconds or DEFAULT_SECONDS)
-        session.dismiss(peer)
+    with responder as link:
+        session.greet(link.peer)
+        results = measure_all(link, choose_cases(args, link), args.seconds or DEFAULT_SECONDS)
+        session.dismiss(link.peer)
     return results
 
 

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 
 import towline
 from towline._bench.session import respond
+from towline._bench.trial import Link
 from towline._cli import FAILED, CommandError
 
 
 @contextlib.contextmanager
-def local_responder(transports: str | None) -> Iterator[towline.Peer]:
+def local_responder(transports: str | None) -> Iterator[Link]:
     """Starts a responder, and ends it on leaving. It also ends by itself if this process dies."""
     token = secrets.token_hex(16)
     env = {**os.environ, "TOWLINE_TOKEN": token}
@@ -26,7 +27,7 @@ def local_responder(transports: str | None) -> Iterator[towline.Peer]:
             command, env=env, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, process_group=0
         ) as child:
             try:
-                yield accept_from(node, child)
+                yield Link(node, accept_from(node, child), token)
             finally:
                 child.kill()
                 child.wait()
@@ -44,7 +45,7 @@ def accept_from(node: towline.Node, child: subprocess.Popen[bytes]) -> towline.P
 def main(address: str) -> int:
     try:
         with towline.Node(interfaces="lo") as node:
-            respond(node.connect(address).wait())
+            respond(Link(node, node.connect(address).wait()))
     except (CommandError, towline.Error, MemoryError) as error:
         print(error, file=sys.stderr)
         return FAILED

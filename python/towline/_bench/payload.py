@@ -12,36 +12,28 @@ class Corrupt(CommandError):
     """What was received is not what was sent."""
 
 
-class Payload:
-    """`count` messages of `size` bytes, which both sides can compute from `seed`.
-
-    The bytes are random, so that a misplaced piece shows, and every one of them changes from one
-    batch to the next, so that a piece which was not delivered shows too.
-    """
-
-    def __init__(self, seed: int, count: int, size: int) -> None:
-        # Unlike NumPy's distributions, the raw stream is the same in every version.
-        words = np.random.PCG64(seed).random_raw(-(-count * size // 8)).astype("<u8", copy=False)
-        self.array: Bytes = words.view(np.uint8)[: count * size].reshape(count, size)
-        self.messages: list[Bytes] = list(self.array)
-
-    def advance(self) -> None:
-        self.array += 1
+def random_bytes(seed: int, count: int, size: int) -> Bytes:
+    """`count` messages of `size` bytes, which both sides can compute. A misplaced piece shows."""
+    # Unlike NumPy's distributions, the raw stream is the same in every version.
+    words = np.random.PCG64(seed).random_raw(-(-count * size // 8)).astype("<u8", copy=False)
+    return words.view(np.uint8)[: count * size].reshape(count, size)
 
 
 class Inbox:
-    """Room for the other side's payload. It starts as if the batch before the first had come."""
+    """Room for a batch. It starts as if the batch before the first had come, with `expected`.
 
-    def __init__(self, seed: int, count: int, size: int) -> None:
-        self._expected = Payload(seed, count, size)
-        self._array = self._expected.array.copy()
-        self.messages: list[Bytes] = list(self._array)
+    Every byte grows by `step` from one batch to the next, so a piece that was not delivered shows.
+    """
+
+    def __init__(self, expected: Bytes, step: int = 1) -> None:
+        self._expected, self._step = expected, step
+        self.array = expected.copy()
 
     def advance(self) -> None:
-        self._expected.advance()
+        self._expected += self._step
 
     def check(self) -> None:
-        wrong = self._array != self._expected.array
+        wrong = self.array != self._expected
         if wrong.any():
             message, offset = divmod(int(wrong.argmax()), wrong.shape[1])
             raise Corrupt(

@@ -63,7 +63,10 @@ def print_table(results: Sequence[Result]) -> None:
     console = Console(highlight=False)
     console.width = max(console.width, 80)  # Better a wrapped line than a figure cut short.
     console.print(table)
-    console.print("\nTimes are per message, one way. Every byte was checked.", style="dim")
+    console.print(
+        "\nMessages are timed one way, and calls there and back. Every byte was checked.",
+        style="dim",
+    )
 
 
 def write_json(results: Sequence[Result], path: Path) -> None:

@@ -3,7 +3,7 @@
 The driver asks, in JSON, and the responder replies to each request with {} or {"error": text}:
 
     {"do": "hello", "protocol": 1}
-    {"do": "case", "scenario": name, "size": bytes}
+    {"do": "case", "scenario": name, "size": bytes}     Its reply is {"port": number}.
     {"do": "batch"}     Followed by the scenario's loop.
     {"do": "check"}
     {"do": "bye"}
@@ -11,6 +11,7 @@ The driver asks, in JSON, and the responder replies to each request with {} or {
 Filling and checking lie between the loops, so every byte is checked and no check is timed.
 """
 
+import contextlib
 import json
 from dataclasses import dataclass
 from time import perf_counter
@@ -19,8 +20,8 @@ from typing import Any
 import numpy as np
 
 import towline
-from towline._bench.payload import Inbox, Payload
-from towline._bench.scenarios import SCENARIOS, batch_count
+from towline._bench.scenarios import SCENARIOS
+from towline._bench.trial import Link, Trial
 from towline._cli import CommandError
 
 PROTOCOL = 1
@@ -39,10 +40,13 @@ class Case:
     scenario: str
     size: int
 
+    def trial(self, link: Link, *, driver: bool) -> Trial:
+        return SCENARIOS[self.scenario].trial(link, self.size, driver)
+
 
 @dataclass(frozen=True)
 class Result:
-    """Times are those of one message; the rates count both directions."""
+    """A "message" is also a transfer of blocks, a collective, or a call with its reply."""
 
     scenario: str
     size: int
@@ -52,21 +56,6 @@ class Result:
     messages_per_second: float
     bytes_per_second: float
     transports: list[tuple[str, str]]
-
-
-class Buffers:
-    """One side's arrays for one case."""
-
-    def __init__(self, case: Case, *, driver: bool) -> None:
-        self.scenario = SCENARIOS[case.scenario]
-        forth = batch_count(case.size)
-        back = forth if self.scenario.both_ways else 0
-        self.out = Payload(int(driver), forth if driver else back, case.size)
-        self.inbox = Inbox(int(not driver), back if driver else forth, case.size)
-
-    def advance(self) -> None:
-        self.out.advance()
-        self.inbox.advance()
 
 
 def say(peer: towline.Peer, **fields: object) -> None:
@@ -82,10 +71,14 @@ def hear(peer: towline.Peer, timeout: float | None = None) -> dict[str, Any]:
         raise CommandError(NOT_A_BENCH) from None
 
 
-def ask(peer: towline.Peer, do: str, timeout: float | None = None, **fields: object) -> None:
+def ask(
+    peer: towline.Peer, do: str, timeout: float | None = None, **fields: object
+) -> dict[str, Any]:
     say(peer, do=do, **fields)
-    if error := hear(peer, timeout).get("error"):
+    reply = hear(peer, timeout)
+    if error := reply.get("error"):
         raise CommandError(f"on the other side: {error}")
+    return reply
 
 
 def greet(peer: towline.Peer) -> None:
@@ -96,24 +89,28 @@ def dismiss(peer: towline.Peer) -> None:
     ask(peer, "bye")
 
 
-def drive_batch(peer: towline.Peer, buffers: Buffers) -> list[float]:
-    buffers.advance()
-    ask(peer, "batch")
-    samples = buffers.scenario.drive(peer, buffers.out.messages, buffers.inbox.messages)
-    buffers.inbox.check()
-    ask(peer, "check")
+def drive_batch(trial: Trial) -> list[float]:
+    trial.advance()
+    ask(trial.peer, "batch")
+    samples = trial.drive()
+    trial.check()
+    ask(trial.peer, "check")
     return samples
 
 
-def measure(peer: towline.Peer, case: Case, seconds: float) -> Result:
+def measure(link: Link, case: Case, seconds: float) -> Result:
     """Runs batches for about `seconds`, after one that warms up."""
-    ask(peer, "case", scenario=case.scenario, size=case.size)
-    buffers = Buffers(case, driver=True)
-    drive_batch(peer, buffers)
     batches: list[Any] = []
-    end = perf_counter() + seconds
-    while len(batches) < FEWEST_BATCHES or perf_counter() < end:
-        batches.append(np.array(drive_batch(peer, buffers)))
+    with case.trial(link, driver=True) as trial:
+        trial.prepare()
+        port = ask(link.peer, "case", scenario=case.scenario, size=case.size).get("port")
+        if not isinstance(port, int):
+            raise CommandError(NOT_A_BENCH)
+        trial.meet(port)
+        drive_batch(trial)
+        end = perf_counter() + seconds
+        while len(batches) < FEWEST_BATCHES or perf_counter() < end:
+            batches.append(np.array(drive_batch(trial)))
     samples = np.concatenate(batches)
     rate = 1 / float(samples.mean())
     return Result(
@@ -124,38 +121,43 @@ def measure(peer: towline.Peer, case: Case, seconds: float) -> Result:
         p99_seconds=float(np.percentile(samples, 99, method="higher")),
         messages_per_second=rate,
         bytes_per_second=rate * case.size,
-        transports=list(peer.transports),
+        transports=list(link.peer.transports),
     )
 
 
-def answer_requests(peer: towline.Peer) -> None:
+def answer_requests(link: Link, current: contextlib.ExitStack) -> None:
+    peer = link.peer
     if hear(peer, HELLO_SECONDS) != {"do": "hello", "protocol": PROTOCOL}:
         raise CommandError(NOT_A_BENCH)
     say(peer)
-    buffers = None
+    trial = None
     while (request := hear(peer)) != {"do": "bye"}:
         match request:
             case {"do": "case", "scenario": str(name), "size": int(size)} if (
                 name in SCENARIOS and 0 < size <= MAX_SIZE
             ):
-                buffers = Buffers(Case(name, size), driver=False)
+                current.close()
+                trial = current.enter_context(Case(name, size).trial(link, driver=False))
+                say(peer, port=(port := trial.prepare()))
+                trial.meet(port)
+            case {"do": "batch"} if trial:
+                trial.advance()
                 say(peer)
-            case {"do": "batch"} if buffers:
-                buffers.advance()
-                say(peer)
-                buffers.scenario.answer(peer, buffers.out.messages, buffers.inbox.messages)
-            case {"do": "check"} if buffers:
-                buffers.inbox.check()
+                trial.answer()
+            case {"do": "check"} if trial:
+                trial.check()
                 say(peer)
             case _:
                 raise CommandError(NOT_A_BENCH)
+    current.close()
     say(peer)
 
 
-def respond(peer: towline.Peer) -> None:
+def respond(link: Link) -> None:
     """Answers one driver until it is done. A failure is told to the driver, and raised."""
     try:
-        answer_requests(peer)
+        with contextlib.ExitStack() as current:
+            answer_requests(link, current)
     except (CommandError, MemoryError) as error:
-        say(peer, error=str(error) or type(error).__name__)
+        say(link.peer, error=str(error) or type(error).__name__)
         raise
