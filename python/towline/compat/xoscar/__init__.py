@@ -1,0 +1,1 @@
+"""xoscar 0.9, on `towline.actors`."""
