@@ -55,7 +55,7 @@ def generate(
             print(f"waiting for another prefill worker: {error}", file=sys.stderr)
     generated = [token]
     while len(generated) < min(count, room) and generated[-1] != model.config.eos_token_id:
-        output = model(torch.tensor([generated[-1:]]), past_key_values=cache, use_cache=True)
+        output = model(torch.tensor([generated[-1:]]), cache=cache, use_cache=True)
         generated.append(int(output.logits[0, -1].argmax()))
     return generated
 

@@ -26,7 +26,7 @@ class Prefill:
         output = self.model(torch.tensor([tokens]), use_cache=True, logits_to_keep=1)
         position = torch.arange(len(tokens))
         page, slot = torch.tensor(pages)[position // PAGE_TOKENS], position % PAGE_TOKENS
-        for paged, layer in zip(self.cache, output.past_key_values.layers, strict=True):
+        for paged, layer in zip(self.cache, output.cache.layers, strict=True):
             paged[0, page, slot] = layer.keys[0].transpose(0, 1)
             paged[1, page, slot] = layer.values[0].transpose(0, 1)
         return int(output.logits[0, -1].argmax())
