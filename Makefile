@@ -3,7 +3,7 @@
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests, JOBS at a time
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, or ucp)
-#   make soak      the chaos test, for MINUTES
+#   make soak      each chaos test, for MINUTES
 #   make sanitize  the C tests, under ASan with UBSan and under TSan
 #   make fuzz      each fuzz target, for SECONDS (needs FUZZ_CC, a clang with libFuzzer)
 #   make compare   measure towline beside its peers (ARGS are passed to bench/compare.py)
@@ -28,6 +28,9 @@ PYTEST := $(BIN)/python -m pytest
 # A file stays with one worker, so that its tests can share processes and memory is not outgrown.
 TOGETHER := $(PYTEST) --numprocesses $(JOBS) --dist loadfile --max-worker-restart 0
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $$(nproc) --test-dir
+# The analyzer gives up on a function after this many states. Its default takes thrice as long.
+TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD) \
+    $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=75000)
 FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
 
 # Folders count as sources, so that removing a file reinstalls too.
@@ -41,7 +44,7 @@ C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/messaging.py
-	$(BIN)/towline bench pingpong large-array --sizes 8,1MiB,64MiB
+	$(BIN)/towline bench pingpong large-array kv-read --sizes 8,1MiB,64MiB
 
 test: test-c test-together test-alone
 
@@ -77,7 +80,7 @@ test-peers: $(LIBRARIES:%=build/real-%/.installed)
 	done
 
 soak: $(VENV)/.tools $(VENV)/.installed
-	TOWLINE_SOAK=$(MINUTES) $(PYTEST) --capture=no tests/test_chaos.py::test_chaos
+	TOWLINE_SOAK=$(MINUTES) $(PYTEST) --capture=no $$(find tests -name 'test_*chaos.py')
 
 # $(call instrumented,FOLDER,SANITIZERS,TARGETS,MORE OPTIONS)
 instrumented = $(BIN)/cmake -S . -B $1 -G Ninja --log-level=WARNING -Wno-unused-cli \
@@ -107,7 +110,7 @@ lint: configure $(VENV)/.installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict python/towline
-	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) $(BIN)/clang-tidy --quiet -p $(BUILD)
+	printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -n 4 -P $$(nproc) $(TIDY)
 
 format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(C_FILES)

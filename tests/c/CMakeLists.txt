@@ -12,7 +12,7 @@ foreach(suite ${suites})
     add_test(NAME ${name} COMMAND c_tests ${name}.)
 endforeach()
 
-add_executable(c_faults faults.c under_faults.c)
+add_executable(c_faults faults.c under_faults.c stores_under_faults.c)
 target_link_libraries(c_faults PRIVATE test_support)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS faults.c)
 file(STRINGS faults.c wrapped REGEX "^WRAP")
@@ -23,6 +23,7 @@ foreach(link tcp shm)
         add_test(NAME faults_${stage}_${link} COMMAND c_faults ${stage}_survive_each_fault[${link}])
     endforeach()
 endforeach()
+add_test(NAME faults_stores COMMAND c_faults stores_under_faults.)
 
 # UCX patches madvise, which libc calls in a dying thread after ThreadSanitizer has let go of it.
 if(TOWLINE_SANITIZE MATCHES thread)
