@@ -4,13 +4,14 @@
  * callee's id and the caller's, and the callee alone decides. It turns the call away if the two
  * have a live peer, or if its own call is under way and it is the senior of the two. So of two
  * calls that cross, exactly one gets through. The other never does, even once that peer has closed:
- * its caller drops it, and if it is past its handshake, the callee knows it by its age.
+ * its caller withdraws it, and if it is past its handshake, the callee knows it by its age.
  *
  * A connect looks its name up again and again until it has a peer, and so moves on to a member's
  * successor. A call outlasts the connects that wanted it, since the callee may be using it. */
 #include "store/directory/directory.h"
 
 #include "core/progress.h"
+#include "peer/dial.h"
 
 #define DEFAULT_TIMEOUT (30 * TOW_SECOND)
 #define LONGEST_PAUSE (200 * TOW_MS)
@@ -40,7 +41,7 @@ typedef struct connect_op {
 typedef struct wish {
     char name[TOW_MEMBER_NAME_MAX + 1];
     uint64_t hash;
-    uint64_t lookup_at, pause;
+    uint64_t asked_at, lookup_at, pause;
     tow_timer impatience; /* Runs until the store has answered. */
     connect_op *connect;
     /* Of the member that was last found. */
@@ -144,10 +145,10 @@ static void on_called(tow_timer *timer)
         connect_op *connect = TOW_OWNER(entry, connect_op, link);
         if (connect->wish->instance != with->instance || connect->wish->id != with->id)
             continue;
-        if (call->status == TOW_OK)
-            succeed(connect, call->message.peer);
-        else
+        if (call->status != TOW_OK)
             note_failure(connect, call);
+        else if (connect->wish->asked_at < with->met_at || is_live(with->peer))
+            succeed(connect, with->peer);
     }
     tow_op_unref(call);
 }
@@ -163,6 +164,18 @@ static void on_call_ended(tow_watch *watch, tow_op *call)
 static void on_overtaken(tow_timer *timer)
 {
     drop_call(TOW_OWNER(timer, tie, called));
+}
+
+/* A link cannot be closed from inside another's frame, so the call is dropped a moment later.
+ * Should it get as far as saying its purpose before then, it names a member that cannot exist. */
+static void withdraw_call(tie *with)
+{
+    TOW_LIST_EACH (entry, &with->directory->roster->dials) {
+        tow_dial *dial = TOW_OWNER(entry, tow_dial, link);
+        if (dial->op == with->call)
+            dial->purpose.key = TOW_NOBODY;
+    }
+    tow_timer_start(with->directory->engine, &with->called, 0, on_overtaken);
 }
 
 static bool start_call(tie *with, const tow_address *address)
@@ -214,7 +227,7 @@ void tow_ties_opened(tow_reception *reception, tow_peer *peer)
         if (with)
             hold(with, peer);
         if (with && with->call && tow_op_pending(with->call))
-            tow_timer_start(directory->engine, &with->called, 0, on_overtaken);
+            withdraw_call(with);
         TOW_LIST_EACH (entry, &directory->connects) {
             connect_op *connect = TOW_OWNER(entry, connect_op, link);
             if (connect->wish->hash != peer->purpose.detail >> TOW_JOIN_BITS)
@@ -343,6 +356,7 @@ static tow_op *begin(tow_directory *directory, const char *name, tow_op_settings
     }
     connect_op *connect = (connect_op *)op;
     *asked = (wish){.hash = tow_name_hash(name),
+                    .asked_at = tow_now(),
                     .lookup_at = tow_now(),
                     .connect = connect,
                     .hindrance = "the store has not answered. Check that it runs"};

@@ -24,6 +24,9 @@
 
 enum { TOW_RECORD_VERSION = 1, TOW_STAMP_TEXT = 32, TOW_JOIN_BITS = 16 };
 
+/* No id, since the hash of a name is odd. */
+#define TOW_NOBODY UINT64_C(1)
+
 typedef char tow_key[TOW_KEY_MAX + 1];
 
 typedef struct tow_record {
