@@ -105,18 +105,24 @@ WRAP(void, free, void *block)
     __real_free(block);
 }
 
+static long pages_in(size_t size)
+{
+    return ((long)size + getpagesize() - 1) / getpagesize();
+}
+
 WRAP(void *, mmap, void *hint, size_t size, int access, int flags, int fd, off_t offset)
 {
     void *memory = STRIKES(mmap, EVERY, ENOMEM)
                        ? MAP_FAILED
                        : __real_mmap(hint, size, access, flags, fd, offset);
-    mappings += memory != MAP_FAILED;
+    if (memory != MAP_FAILED && !(flags & MAP_FIXED))
+        mappings += pages_in(size);
     return memory;
 }
 
 WRAP(int, munmap, void *memory, size_t size)
 {
-    mappings--;
+    mappings -= pages_in(size);
     return __real_munmap(memory, size);
 }
 
@@ -309,7 +315,7 @@ static void await_return_to(holdings before)
         if (!memcmp(&now, &before, sizeof now))
             return;
         if (!tries)
-            FAIL("leaked %ld blocks, %ld mappings and %ld descriptors", now.blocks - before.blocks,
+            FAIL("leaked %ld blocks, %ld pages and %ld descriptors", now.blocks - before.blocks,
                  now.mappings - before.mappings, now.descriptors - before.descriptors);
         poll(NULL, 0, 1);
     }
