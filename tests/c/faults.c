@@ -14,6 +14,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 /* How many calls from one place are failed. Some places loop, and are alike in every pass. */
 enum { EVERY = 64, A_FEW = 3 };
