@@ -189,6 +189,14 @@ def test_job_ends_when_its_reader_does():
         assert (job.stderr.read(), job.wait()) == ("", 128 + signal.SIGPIPE)
 
 
+def test_signal_ends_a_job_whose_reader_has_stalled():
+    with running("echo $$; [ $RANK = 0 ] && read && exec yes; sleep 50") as (job, _):
+        os.write(job.stdin.fileno(), b"\n")
+        assert job.stdout.readline() == "[0] y\n"
+        job.terminate()
+        assert job.wait(10) == 143
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [

@@ -7,6 +7,8 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
+import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -213,6 +215,17 @@ def test_parameters_inference_tensors_and_lazy_views_are_filled(ranks):
     ranks(body, 2)
 
 
+def test_groups_own_methods_take_bare_tensors_and_roots(ranks):
+    def body(rank):
+        group, mine = dist.group.WORLD, torch.tensor([rank])
+        group.allgather(out := [mine.clone(), mine.clone()], mine).wait()
+        group.broadcast(mine, 1).wait()
+        group.allreduce(out[1], dist.ReduceOp.PRODUCT).wait()
+        return [tensor.item() for tensor in [mine, *out]]
+
+    assert ranks(body, 2) == [[1, 0, 1]] * 2
+
+
 def test_object_collectives(ranks):
     def body(rank):
         dist.all_gather_object(out := [None] * SIZE, {"text": "x" * rank})
@@ -235,11 +248,11 @@ def test_object_collectives(ranks):
 def test_sends_match_by_rank_and_tag(ranks, link):
     def body(rank):
         after, before = (rank + 1) % SIZE, (rank - 1) % SIZE
-        sends = [dist.isend(values(rank + tag, 100_000), after, tag=tag) for tag in (1, 2)]
-        assert dist.recv(out := strided(torch.empty(100_000)), before, tag=2) == before
-        assert_equal(out, values(before + 2, 100_000))
-        assert dist.recv(out := torch.empty(100_000), tag=1) == before
-        assert_equal(out, values(before + 1, 100_000))
+        sends = [dist.isend(values(rank + tag, 10_000), after, tag=tag) for tag in (1, 2)]
+        for tag, sender, lay_out in [(2, before, strided), (1, None, dense)]:
+            out = lay_out(torch.empty(10_000))
+            assert dist.recv(out, sender, tag=tag) == before
+            assert_equal(out, values(before + tag, 10_000))
         batch = [dist.P2POp(dist.isend, strided(values(rank, 7)), before)]
         batch += [dist.P2POp(dist.irecv, out := torch.empty(7), after)]
         assert all(work.wait() for work in sends + dist.batch_isend_irecv(batch))
@@ -295,6 +308,9 @@ def test_functional_collectives_and_device_meshes_reach_it_from_cpp(ranks):
         parts = DTensor.from_local(whole, mesh, [Partial()])
         for placement in (Replicate(), Shard(0)):
             assert_equal(parts.redistribute(placements=[placement]).full_tensor(), 2 * whole)
+        wrapper = parts.redistribute(placements=[Replicate()], async_op=True).to_local()
+        dist.all_reduce(wrapper)
+        assert_equal(wrapper, 4 * whole)
 
     ranks(body, 2)
 
@@ -327,6 +343,48 @@ def test_ddp_with_sparse_and_unused_parameters_hooks_and_uneven_inputs(ranks):
         return spelled([sparse.module.weight.grad.to_dense(), layer.weight.grad, layer.unused.grad])
 
     assert ranks(gradients, 2) == ranks(gradients, 2, backend="gloo")
+
+
+def test_callback_of_a_future_may_wait_for_another(ranks):
+    """As PowerSGD's hook for DDP does."""
+
+    def body(rank):
+        def again(future):
+            dist.send(torch.ones(1), 1)
+            return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+        tensor = torch.ones(1)
+        if rank == 0:
+            future = dist.all_reduce(tensor, async_op=True).get_future().then(again)
+            dist.send(torch.ones(1), 1)
+            return future.wait().item()
+        for _ in range(2):
+            dist.recv(torch.ones(1), 0)
+            dist.all_reduce(tensor)
+        return tensor.item()
+
+    assert ranks(body, 2) == [4, 4]
+
+
+def test_destroying_waits_for_callbacks_which_would_abort_an_exit(ranks):
+    def body(rank):
+        def slow(_):
+            begun.set()
+            time.sleep(0.2)
+            ended.set()
+
+        begun, ended = threading.Event(), threading.Event()
+        if rank == 0:
+            dist.barrier(async_op=True).get_future().then(slow)
+            dist.send(torch.ones(1), 1)
+            begun.wait()
+        else:
+            dist.recv(torch.ones(1), 0)
+            dist.barrier()
+        dist.destroy_process_group()
+        return ended.is_set()
+
+    assert ranks(body, 2) == [True, False]
 
 
 def test_example_runs_under_towline_run(nurse):
@@ -444,6 +502,8 @@ def test_wrong_arguments_name_the_cure_and_leave_the_group_working(ranks):
             dist.all_reduce(one, dist._make_nccl_premul_sum(2.0))
         with pytest.raises(TypeError, match="convert the tensor to float32"):
             dist.all_reduce(one.to(torch.float8_e5m2))
+        with pytest.raises(ValueError, match=r"use tensor.clone\(\)"):
+            dist.all_reduce(one.expand(2))
         dist.all_reduce(one)
         assert one.item() == 2
 

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             job.wait()
         except BrokenPipeError:  # As in `towline run ... | head`.
-            return SIGNALLED + signal.SIGPIPE
+            return SIGNALLED + (job.interruption or signal.SIGPIPE)
     if job.failures:
         first = min(job.failures, key=lambda failure: failure.follows_another)
         return complain(f"rank {first.rank} {first.how}", first.status)

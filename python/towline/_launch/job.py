@@ -75,7 +75,8 @@ class Job(contextlib.ExitStack):
         self._running.add(rank)
         for target, source in enumerate((process.stdout, process.stderr), start=1):
             assert source
-            self._relays.append(relay := Relay(self.enter_context(source), target, prefix))
+            relay = Relay(self.enter_context(source), target, prefix, lambda: self.interruption)
+            self._relays.append(relay)
             self._watch(source.fileno(), relay.pump)
         self.callback(os.close, ended := os.pidfd_open(process.pid))
         self._watch(ended, partial(self._ended, rank))

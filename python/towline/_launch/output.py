@@ -3,16 +3,24 @@
 import fcntl
 import os
 import select
+from collections.abc import Callable
 from typing import IO
 
 LINE_LIMIT = 1 << 20  # A longer line is broken up.
+STALLED = 1.0  # Seconds.
 
 
 class Relay:
-    """Copies one stream of one rank to a descriptor of ours."""
+    """Copies one stream of one rank to a descriptor of ours.
 
-    def __init__(self, source: IO[bytes], target: int, prefix: str) -> None:
-        self.source = source
+    A reader that has stalled holds up the ranks, and counts as gone once `hurried` says so.
+    """
+
+    def __init__(
+        self, source: IO[bytes], target: int, prefix: str, hurried: Callable[[], object]
+    ) -> None:
+        self._hurried = hurried
+        self._source = source
         self._target = target
         self._prefix = prefix.encode()
         self._unfinished = b""
@@ -23,7 +31,7 @@ class Relay:
     def pump(self) -> bool:
         """Passes on all the lines that the pipe holds, and says whether more can come."""
         try:
-            data = os.read(self.source.fileno(), self._capacity)
+            data = os.read(self._source.fileno(), self._capacity)
         except BlockingIOError:
             return True
         # A carriage return ends a line too, so that progress bars move.
@@ -48,5 +56,7 @@ class Relay:
         self._after_return = text.endswith(b"\r")
         rest = memoryview(text)
         while rest:
-            select.select([], [self._target], [])  # Whoever shares it may have made it nonblocking.
+            while not select.select([], [self._target], [], STALLED)[1]:
+                if self._hurried():
+                    raise BrokenPipeError
             rest = rest[os.write(self._target, rest) :]

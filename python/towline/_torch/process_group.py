@@ -1,11 +1,10 @@
 """A Group in the shape of torch's ProcessGroup.
 
 torch calls these methods by name, from Python and from C++. Most take their tensors in a list that
-has one entry, and all may be called without options.
+has one entry. Programs may leave out that list, and give a root or an operator for the options.
 """
 
 import contextlib
-import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import towline
-from towline._launch.place import setting
+from towline._torch import lifetime
 from towline._torch.tensors import (
     Copies,
     Tensors,
@@ -35,18 +34,6 @@ OPERATORS = {
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 }
 
-# A process's groups share one node, and so one background thread.
-_nodes: weakref.WeakKeyDictionary["ProcessGroup", towline.Node] = weakref.WeakKeyDictionary()
-
-
-def _node_for(size: int) -> towline.Node:
-    for node in _nodes.values():
-        return node
-    if setting("TOWLINE_INTERFACES"):
-        return towline.Node()
-    one_host = setting("LOCAL_WORLD_SIZE") == setting("WORLD_SIZE") == str(size)
-    return towline.Node(interfaces=setting("GLOO_SOCKET_IFNAME") or ("lo" if one_host else None))
-
 
 def _operator(opts: Any) -> str:
     how = getattr(opts, "reduceOp", opts)
@@ -54,6 +41,20 @@ def _operator(opts: Any) -> str:
     if name := OPERATORS.get(int(kind)):
         return name
     raise ValueError(f"towline has no {kind}: use one of {', '.join(OPERATORS.values()).upper()}")
+
+
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
+
+
+def _row(lists: Any) -> Tensors:
+    """The one list of a tensor for each rank."""
+    row: Tensors = lists if isinstance(lists[0], Tensor) else lists[0]
+    return row
+
+
+def _all(ops: Sequence[towline.Op[Any]]) -> towline.Op[Any]:
+    return ops[0] if len(ops) == 1 else towline.gather(ops)
 
 
 def _only(tensors: Tensors | Tensor) -> Tensor:
@@ -70,17 +71,17 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         members = settings.global_ranks_in_group
         self._context = f" (ranks count within the group of {members})" if members else ""
-        self._name, self._description = settings.group_id, ""
+        self._store, self._name, self._description = settings.store, settings.group_id, ""
         self._latest: towline.Op[Any] | None = None
         self.set_timeout(settings.timeout)
-        node = _node_for(size)
+        node = lifetime.node_for(size)
         try:
             self._group = towline.Group(
                 settings.store, rank, size, node=node, name="torch", timeout=self._seconds
             )
         except towline.Error as error:
             raise translated(error, self._context) from error
-        _nodes[self] = node
+        lifetime.enlist(self._group, node)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         tensor, op, timeout = _only(tensors), _operator(opts), self._timeout(opts)
@@ -88,7 +89,9 @@ class ProcessGroup(dist.ProcessGroup):
             return self._allreduce_sparse(tensor, op, opts)
         copies: Copies = []
         data = numeric(target(tensor, copies), op)
-        return self._work(self._group.allreduce(data, op=op, timeout=timeout), [tensor], copies)
+        return self._work(
+            self._group.allreduce(data, op=op, timeout=timeout), [tensor], copies, opts
+        )
 
     def _allreduce_sparse(self, tensor: Tensor, op: str, opts: Any) -> Work:
         """Blocks, since what the ranks exchange second depends on what they exchange first."""
@@ -104,7 +107,7 @@ class ProcessGroup(dist.ProcessGroup):
         total = torch.sparse_coo_tensor(wholes[0].T, wholes[1], mine.shape, check_invariants=True)
         with torch.no_grad():
             tensor.copy_(total.coalesce())
-        return self._work(towline.gather([]), [tensor], [])
+        return self._work(towline.gather([]), [tensor], [], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         op, timeout = _operator(opts), self._timeout(opts)
@@ -114,25 +117,24 @@ class ProcessGroup(dist.ProcessGroup):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
             data = numeric(shared_out(joined_source(alike), alike, copies), op)
             ops.append(self._group.allreduce(data, op=op, timeout=timeout))
-        return self._work(towline.gather(ops), tensors, copies)
+        return self._work(_all(ops), tensors, copies, opts)
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensor, op, root = _only(tensors), _operator(opts), getattr(opts, "rootRank", 0)
+        tensor, op, root = _only(tensors), _operator(opts), _root(opts)
         copies: Copies = []
         data = numeric(target(tensor, copies) if root == self._group.rank else source(tensor), op)
         started = self._group.reduce(data, root=root, op=op, timeout=self._timeout(opts))
-        return self._work(started, [tensor], copies)
+        return self._work(started, [tensor], copies, opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensor, root = _only(tensors), getattr(opts, "rootRank", 0)
+        tensor, root = _only(tensors), _root(opts)
         copies: Copies = []
         data = plain(source(tensor) if root == self._group.rank else target(tensor, copies))
         started = self._group.broadcast(data, root=root, timeout=self._timeout(opts))
-        return self._work(started, [tensor], copies)
+        return self._work(started, [tensor], copies, opts)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        _only(inputs)
-        return self._allgather_lists(outputs, inputs, opts)
+        return self._allgather_lists([_row(outputs)], [_only(inputs)], opts)
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
@@ -148,7 +150,7 @@ class ProcessGroup(dist.ProcessGroup):
             shares, timeout = self._shares(parts, out), self._timeout(opts)
             data = plain(source(tensor))
             ops.append(self._group.allgather(data, out, counts=shares, timeout=timeout))
-        return self._work(towline.gather(ops), [part for row in outputs for part in row], copies)
+        return self._work(_all(ops), [part for row in outputs for part in row], copies, opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -161,34 +163,34 @@ class ProcessGroup(dist.ProcessGroup):
         for output, tensor in zip(outputs, inputs, strict=True):
             data, out = plain(source(tensor)), plain(target(output, copies))
             ops.append(self._group.allgather(data, out, timeout=self._timeout(opts)))
-        return self._work(towline.gather(ops), outputs, copies)
+        return self._work(_all(ops), outputs, copies, opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        data, root = plain(source(_only(inputs))), getattr(opts, "rootRank", 0)
+        data, root = plain(source(_only(inputs))), _root(opts)
         copies: Copies = []
-        parts = outputs[0] if root == self._group.rank else []
+        parts = _row(outputs) if root == self._group.rank else []
         out = plain(joined_target(parts, copies)) if parts else None
         shares, timeout = self._shares(parts, out), self._timeout(opts)
         started = self._group.gather(data, out, root=root, counts=shares, timeout=timeout)
-        return self._work(started, parts, copies)
+        return self._work(started, parts, copies, opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         copies: Copies = []
-        out, root = plain(target(_only(outputs), copies)), getattr(opts, "rootRank", 0)
-        parts = inputs[0] if root == self._group.rank else []
+        out, root = plain(target(_only(outputs), copies)), _root(opts)
+        parts = _row(inputs) if root == self._group.rank else []
         data = plain(joined_source(parts)) if parts else None
         shares, timeout = self._shares(parts, data), self._timeout(opts)
         started = self._group.scatter(data, out, root=root, counts=shares, timeout=timeout)
-        return self._work(started, outputs, copies)
+        return self._work(started, outputs, copies, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         op, timeout = _operator(opts), self._timeout(opts)
         copies: Copies = []
         out = numeric(target(_only(outputs), copies), op)
-        data = numeric(joined_source(inputs[0]), op)
-        shares = self._shares(inputs[0], data)
+        data = numeric(joined_source(_row(inputs)), op)
+        shares = self._shares(_row(inputs), data)
         started = self._group.reduce_scatter(data, out, op=op, counts=shares, timeout=timeout)
-        return self._work(started, outputs, copies)
+        return self._work(started, outputs, copies, opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -202,7 +204,7 @@ class ProcessGroup(dist.ProcessGroup):
         for output, tensor in zip(outputs, inputs, strict=True):
             data, out = numeric(source(tensor), op), numeric(target(output, copies), op)
             ops.append(self._group.reduce_scatter(data, out, op=op, timeout=timeout))
-        return self._work(towline.gather(ops), outputs, copies)
+        return self._work(_all(ops), outputs, copies, opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         copies: Copies = []
@@ -214,7 +216,7 @@ class ProcessGroup(dist.ProcessGroup):
             recv_counts=self._shares(outputs, out),
             timeout=self._timeout(opts),
         )
-        return self._work(started, outputs, copies)
+        return self._work(started, outputs, copies, opts)
 
     def all_to_all_single(
         self,
@@ -233,7 +235,7 @@ class ProcessGroup(dist.ProcessGroup):
             recv_counts=counts(self._split(output, output_rows), out),
             timeout=self._timeout(opts),
         )
-        return self._work(started, [output], copies)
+        return self._work(started, [output], copies, opts)
 
     # Their names in earlier versions of torch.
     _allgather_base = all_gather_single
@@ -270,18 +272,15 @@ class ProcessGroup(dist.ProcessGroup):
         with contextlib.suppress(towline.Error):
             if self._latest:
                 self._latest.wait()
-        self._close(abort=False)
+        lifetime.close(self._group)
 
     def abort(self) -> None:
-        self._close(abort=True)
+        lifetime.close(self._group, abort=True)
 
-    def _close(self, *, abort: bool) -> None:
-        with contextlib.suppress(towline.Error):  # A rank that has died keeps nobody from leaving.
-            self._group.close(abort=abort).wait()
-        if (node := _nodes.pop(self, None)) and node not in _nodes.values():
-            node.close(abort=True).wait()
+    # torch has these only for a group with backends, which one that is written in Python lacks.
 
-    # torch keeps these in a group's backends, and a group that is written in Python has none.
+    def get_group_store(self) -> Any:
+        return self._store
 
     def getBackendName(self) -> str:
         return "towline"
@@ -302,13 +301,18 @@ class ProcessGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
 
-    def _work(self, op: towline.Op[Any], result: Tensors, copies: Copies) -> Work:
+    def _work(self, op: towline.Op[Any], result: Tensors, copies: Copies, opts: Any) -> Work:
         self._latest = op
-        return Work(op, result, copies, self._context)
+        work = Work(op, result, copies, self._context)
+        if copies and getattr(opts, "asyncOp", True):
+            work.settle_in_background()
+        return work
 
     def _transfer(self, op: towline.Op[Any], tensor: Tensor, copies: Copies, what: str) -> Work:
         work = Transfer(op, [tensor], copies, self._context)
         work.what, work.patience = what, self._patience
+        if copies:
+            work.settle_in_background()
         return work
 
     def _timeout(self, opts: Any) -> float | None:

@@ -10,7 +10,8 @@ Tensors = Sequence[Tensor]
 # Pairs of a caller's tensor and the memory from which it is filled, once the op has ended.
 Copies = list[tuple[Tensor, Tensor]]
 
-TYPES = {
+_OWNERS = (Tensor, torch.nn.Parameter)  # Other classes may only wrap the memory.
+_TYPES = {
     *(torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
@@ -19,15 +20,22 @@ TYPES = {
 
 def source(tensor: Tensor) -> Tensor:
     """The tensor if it can be read where it is, or else a copy."""
-    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    if (
+        type(tensor) in _OWNERS
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    ):
         return tensor
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
 def target(tensor: Tensor, copies: Copies) -> Tensor:
     """The tensor if it can be read and written where it is, or else a copy that goes back."""
     stand_in = source(tensor)
     if stand_in is not tensor:
+        if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+            raise ValueError("an expanded tensor cannot be filled: use tensor.clone()")
         copies.append((tensor, stand_in))
     return stand_in
 
@@ -58,14 +66,14 @@ def copy_back(copies: Copies) -> None:
 
 def plain(tensor: Tensor) -> Tensor:
     """A contiguous tensor as a type that a Group knows, for moving it."""
-    if tensor.dtype in TYPES:
+    if tensor.dtype in _TYPES:
         return tensor
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def numeric(tensor: Tensor, operator: str) -> Tensor:
     """A contiguous tensor as a type that a Group knows, for reducing it."""
-    if tensor.dtype in TYPES:
+    if tensor.dtype in _TYPES:
         return tensor
     if tensor.is_complex() and operator in ("sum", "avg"):
         return torch.view_as_real(tensor.detach())

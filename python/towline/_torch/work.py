@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+from contextvars import ContextVar
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -13,17 +15,41 @@ import towline
 from towline._launch.blame import note_lost_peer
 from towline._torch.tensors import Copies, Tensors, copy_back
 
+CALLBACK_PATIENCE = 5.0  # Seconds.
+
 # What each op still has to copy into the caller's tensors. Whoever first sees it end does so.
 _unsettled: dict[towline.Op[Any], Copies] = {}
 _settling = threading.Lock()
+# Futures end on towline's one callback thread, so nothing there may wait for another callback.
+_in_callback: ContextVar[bool] = ContextVar("in_callback", default=False)
 
 
 def _settle(op: towline.Op[Any]) -> None:
     with _settling:
         if op in _unsettled and op.done():
-            if op.exception() is None:
-                copy_back(_unsettled[op])
-            del _unsettled[op]
+            try:
+                if op.exception() is None:
+                    copy_back(_unsettled[op])
+            finally:
+                del _unsettled[op]
+
+
+def _end_future(future: Future[None], _: object) -> None:
+    _in_callback.set(True)
+    future.set_result(None)
+
+
+def _await_callback(op: towline.Op[Any], seconds: float) -> bool:
+    ended = threading.Event()
+    op.on_done(lambda _: ended.set())
+    return ended.wait(min(seconds, threading.TIMEOUT_MAX))
+
+
+def drain_callbacks() -> None:
+    """A thread that is inside torch when the interpreter exits aborts the process."""
+    if not _in_callback.get():
+        with contextlib.suppress(towline.Closed):
+            _await_callback(towline.gather([]), CALLBACK_PATIENCE)
 
 
 class Work(dist.Work):
@@ -36,7 +62,10 @@ class Work(dist.Work):
         self._context = context
         if copies:
             _unsettled[op] = copies
-            op.on_done(_settle)
+
+    def settle_in_background(self) -> None:
+        """For one that the caller may never wait for."""
+        self._op.on_done(_settle)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and timeout.days >= 0 and not self._op.done():
@@ -53,10 +82,10 @@ class Work(dist.Work):
         # To C++, in which DDP waits, a future has failed only if a callback of then() has raised.
         ended: Future[None] = Future()
         future = ended.then(lambda _: self.result())
-        if self._op.done():
-            ended.set_result(None)
+        if self._op.done() or _in_callback.get():
+            ended.set_result(None)  # result() waits.
         else:
-            self._op.on_done(lambda _: ended.set_result(None))
+            self._op.on_done(partial(_end_future, ended))
         return future
 
     def is_completed(self) -> bool:
@@ -77,9 +106,7 @@ class Work(dist.Work):
 
     def _wait_for(self, seconds: float) -> None:
         """The op outlasts the wait, since cancelling a collective would break the group."""
-        ended = threading.Event()
-        self._op.on_done(lambda _: ended.set())
-        if not ended.wait(min(seconds, threading.TIMEOUT_MAX)):
+        if not (_in_callback.get() or _await_callback(self._op, seconds)):
             late = towline.Timeout(f"the collective has not ended within {seconds:g} s")
             raise translated(late, self._context)
 
