@@ -3,6 +3,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -115,3 +117,23 @@ def test_transfers_and_connections_go_on_while_the_store_is_away(server, new_nod
     c = new_node().join(server.url, name="c")
     eventually(lambda: list(c.members()) == ["a", "b", "c"])
     assert to_c.wait().alive
+
+
+EXIT = """
+import sys, threading, towline
+store = towline.open_store(sys.argv[1])
+changes = towline.Node().join(store, lease=0.1).changes()
+threading.Thread(target=store.get, args=["never"], kwargs={"timeout": None}, daemon=True).start()
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@served
+def test_frozen_server_does_not_hold_up_an_exit(server):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", EXIT, server.url], **pipes) as child:
+        child.stdout.readline()
+        server.freeze()
+        with within(5):
+            assert (child.communicate()[1], child.returncode) == (b"", 0)

@@ -79,7 +79,7 @@ class Directory:
 
     def members(self) -> dict[str, Member]:
         """Those who are listed now, this member included, sorted by name."""
-        return {name: member_of(name, *rest) for _, name, *rest in self._handle.members()}
+        return {row[1]: member_of(*row[1:]) for row in self._handle.members()}
 
     def update(self, metadata: object) -> None:
         """Replaces this member's metadata. Others see it once this returns."""
@@ -142,7 +142,7 @@ def join(
     return Directory(_core._join(node, store, *details))
 
 
-def member_of(name: str, metadata: Any, topology: Any) -> Member:
+def member_of(name: str, metadata: bytes, topology: str) -> Member:
     host = _decode(topology)
     return Member(name, _decode(metadata), host if isinstance(host, dict) else {})
 

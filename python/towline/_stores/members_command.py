@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with towline.open_store(args.url, timeout=args.timeout) as store:
         rows = sorted(_core._members(store, args.scope))
-    members = [{"scope": scope, **vars(member_of(*rest))} for scope, *rest in rows]
+    members = [{"scope": row[0], **vars(member_of(*row[1:]))} for row in rows]
     if args.json:
         print(json.dumps(members, indent=2, default=repr))
     elif not members:
