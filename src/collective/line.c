@@ -56,12 +56,14 @@ static void drop_dial(tow_line *line)
     tow_op_unref(dial);
 }
 
+/* A call of ours that has lost is left to be turned down: cut off, it would look like a death. */
 static void adopt(tow_line *line, tow_peer *peer)
 {
     line->peer = tow_peer_ref(peer);
     tow_commons_add(&line->group->commons, peer);
-    drop_dial(line);
     tow_alarm_brief(line);
+    /* Before its first message, which a later receive from any rank would otherwise take. */
+    tow_mail_review(line->group);
     tow_group_note(line->group);
 }
 
@@ -70,8 +72,7 @@ static void on_dialled(tow_watch *watch, tow_op *dial)
     tow_line *line = TOW_OWNER(watch, tow_line, dialled);
     if (dial->status == TOW_OK)
         plug_in(dial->message.peer, line);
-    else
-        tow_group_note(line->group);
+    tow_group_note(line->group);
 }
 
 void tow_line_call(tow_group *group, int rank, tow_lane lane)
@@ -115,6 +116,11 @@ void tow_lines_review(tow_group *group, bool ticked)
         if (!dial)
             continue;
         tow_status status = dial->status;
+        if (line->peer) {
+            if (status != TOW_PENDING)
+                drop_dial(line);
+            continue;
+        }
         if (status == TOW_CONNECT_ERROR || status == TOW_TIMEOUT || status == TOW_PEER_LOST)
             tow_member_goes(group, line->rank, TOW_UNREACHABLE, tow_op_error(dial));
         else if (status != TOW_OK && status != TOW_PENDING)

@@ -202,9 +202,6 @@ static const tow_op_kind receiving = {"recv", stop, dispose, put_back};
 static tow_op *begin(tow_group *group, const tow_op_kind *kind, tow_span *span, int rank,
                      uint64_t tag, const tow_op_settings *settings)
 {
-    /* Those that wait for a line which has just opened go first. */
-    if (group->news)
-        tow_mail_review(group);
     mail_op *mail = (mail_op *)tow_op_begin(group->engine, kind, settings);
     if (!mail)
         return NULL;
