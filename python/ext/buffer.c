@@ -1,6 +1,9 @@
 /* Finding the bytes of one object. */
 #include "ext.h"
 
+#include <dlfcn.h>
+#include <link.h>
+
 int refuse_strided(PyObject *buffer)
 {
     PyErr_Format(PyExc_ValueError,
@@ -106,6 +109,29 @@ int view_take(Py_buffer *view, PyObject *buffer, bool writable)
     return refuse_type(buffer);
 }
 
+static int count_loads(struct dl_phdr_info *info, size_t size UNUSED, void *count)
+{
+    *(unsigned long long *)count = info->dlpi_adds;
+    return 1;
+}
+
+/* Only a process that has loaded the driver can have GPU memory. Looking for the driver searches
+ * the disk, so that is done only after another library has been loaded. */
+static bool is_on_gpu(uint64_t address)
+{
+    enum { MEMORY_TYPE = 2, DEVICE = 2 };
+    static int (*ask)(void *answer, int attribute, uint64_t address);
+    static unsigned long long libraries_seen;
+    unsigned long long libraries = 0;
+    if (!ask && dl_iterate_phdr(count_loads, &libraries) && libraries != libraries_seen) {
+        void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+        *(void **)&ask = driver ? dlsym(driver, "cuPointerGetAttribute") : NULL;
+        libraries_seen = libraries;
+    }
+    unsigned type = 0;
+    return ask && ask(&type, MEMORY_TYPE, address) == 0 && type == DEVICE;
+}
+
 PyObject *buffer_from_address(PyObject *module UNUSED, FAST_ARGUMENTS)
 {
     static const Signature signature = {"buffer", 2, 2, {NAME_address, NAME_size, NAME_stream}};
@@ -118,6 +144,10 @@ PyObject *buffer_from_address(PyObject *module UNUSED, FAST_ARGUMENTS)
     if ((address == 0 && size > 0) || size > PY_SSIZE_T_MAX || size > UINTPTR_MAX - address)
         return PyErr_Format(PyExc_ValueError, "no memory of %R bytes can be at address %R",
                             values[1], values[0]);
+    if (size && is_on_gpu(address)) {
+        refuse_gpu();
+        return NULL;
+    }
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): that is what the caller asks for. */
     char *start = address ? (char *)(uintptr_t)address : &nothing;
     return PyMemoryView_FromMemory(start, (Py_ssize_t)size, PyBUF_WRITE);

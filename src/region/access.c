@@ -187,7 +187,7 @@ static unsigned poll_windows(tow_poller *poller)
     tow_access *access = TOW_OWNER(regions->runnable.next, tow_access, turn);
     take_step(access);
     move_on(access);
-    return TOW_WORKED | TOW_COPIED;
+    return tow_list_empty(&regions->runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
 }
 
 static bool cool(tow_poller *poller)

@@ -33,7 +33,8 @@ PyObject *node_allocate(Node *node UNUSED, FAST_ARGUMENTS)
         return NULL;
     self->data = NULL;
     self->size = size;
-    tow_status status = tow_allocate(size, &self->data);
+    tow_status status;
+    WITHOUT_GIL(status = tow_allocate(size, &self->data));
     PyObject *view =
         status == TOW_OK ? PyMemoryView_FromObject((PyObject *)self) : raise_status(status);
     Py_DECREF(self);

@@ -47,6 +47,35 @@ static void enter(void)
     lock();
 }
 
+void *tow_map_aligned(int fd, uint64_t offset, size_t size, int protection)
+{
+    size += -size % (size_t)getpagesize();
+    char *room = mmap(NULL, size + TOW_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+        return MAP_FAILED;
+    size_t before = -(uintptr_t)room % TOW_HUGE_PAGE;
+    char *data = mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, (off_t)offset);
+    if (data == MAP_FAILED) {
+        munmap(room, size + TOW_HUGE_PAGE);
+        return MAP_FAILED;
+    }
+    if (before)
+        munmap(room, before);
+    munmap(data + size, TOW_HUGE_PAGE - before);
+    return data;
+}
+
+/* Most systems give shared memory huge pages only when asked in this way, which Linux has had since
+ * 6.1, and only around a page that exists. */
+static void ask_for_huge_pages(char *data, size_t size)
+{
+    enum { COLLAPSE = 25 };
+    size -= size % TOW_HUGE_PAGE;
+    for (size_t at = 0; at < size; at += TOW_HUGE_PAGE)
+        data[at] = 0;
+    madvise(data, size, COLLAPSE);
+}
+
 /* Sealed, so that a neighbour can neither write it nor be made to fault by it. */
 static tow_status map(allocation *made)
 {
@@ -55,11 +84,11 @@ static tow_status map(allocation *made)
     if (made->fd < 0 || ftruncate(made->fd, (off_t)made->size) != 0 || fstat(made->fd, &facts) != 0)
         return tow_fail_errno("allocate shared memory");
     made->inode = facts.st_ino;
-    made->data = mmap(NULL, made->size, PROT_READ | PROT_WRITE, MAP_SHARED, made->fd, 0);
+    made->data = tow_map_aligned(made->fd, 0, made->size, PROT_READ | PROT_WRITE);
     if (made->data == MAP_FAILED ||
         fcntl(made->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE) != 0)
         return tow_fail_errno("map shared memory");
-    madvise(made->data, made->size, MADV_HUGEPAGE);
+    ask_for_huge_pages(made->data, made->size);
     return TOW_OK;
 }
 
@@ -74,7 +103,7 @@ static void unmap(allocation *old)
 
 tow_status tow_allocate(size_t size, void **data)
 {
-    /* The kernel accounts for such a file only as it is touched, and then by killing. */
+    /* The kernel accounts for such a file by killing, not by refusing. */
     struct sysinfo machine = {0};
     sysinfo(&machine);
     unsigned long long most = (machine.totalram + machine.totalswap) * machine.mem_unit;

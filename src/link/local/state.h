@@ -45,6 +45,7 @@ typedef struct tow_local {
     bool slot_open, shares_writes, source_gone;
     bool denied; /* Reading worked once, and no longer does: one side has changed its user, say. */
     tow_neighbour neighbour;
+    uint64_t proved_at; /* When a window last read the neighbour's key. */
 
     tow_source socket;
     tow_timer recheck;

@@ -16,6 +16,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define PROOF_LASTS (50 * TOW_US)
+
 /* The node is locked during a step. */
 enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
 
@@ -94,10 +96,10 @@ static bool map_piece(local_window *window, pid_t owner, const key_piece *piece,
     int fd = piece->backing.inode ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
     if (fd < 0)
         return false;
-    size_t skip = piece->backing.offset % (size_t)getpagesize(), size = skip + piece->place.iov_len;
-    char *data = backs(fd, piece) ? mmap(NULL, size, PROT_READ, MAP_SHARED, fd,
-                                         (off_t)(piece->backing.offset - skip))
-                                  : MAP_FAILED;
+    size_t skip = piece->backing.offset % TOW_HUGE_PAGE, size = skip + piece->place.iov_len;
+    char *data = backs(fd, piece)
+                     ? tow_map_aligned(fd, piece->backing.offset - skip, size, PROT_READ)
+                     : MAP_FAILED;
     close(fd);
     if (data == MAP_FAILED)
         return false;
@@ -157,19 +159,77 @@ static bool suits(const tow_window *base, const tow_batch *batch)
             (batch->count <= FEW_BLOCKS || batch->size / batch->count >= BLOCK_MIN));
 }
 
+/* On AMD processors, the instruction behind a long memcpy runs at a third of its speed when the
+ * destination is a few bytes further into its page than the source; and NumPy's arrays begin 16
+ * bytes in. It also fetches the lines of the next copy. */
+static inline void copy_block(char *to, const char *from, size_t size, const char *next_to,
+                              const char *next_from)
+{
+    enum { LINE = 64 };
+    size_t at = 0;
+    for (; size - at >= LINE; at += LINE) {
+        __builtin_prefetch((const void *)((uintptr_t)next_to + at), 1);
+        __builtin_prefetch((const void *)((uintptr_t)next_from + at));
+        memcpy(to + at, from + at, LINE);
+    }
+    if (at < size)
+        memcpy(to + at, from + at, size - at);
+}
+
+/* Whole blocks, between buffers of one piece each. */
+static size_t copy_plainly(char *to, const char *from, tow_batch *batch)
+{
+    const tow_block *block = batch->blocks + batch->at, *last = batch->blocks + batch->count - 1;
+    size_t done = 0;
+    for (; block < last && done + block->length <= STEP_BYTES; block++) {
+        copy_block(to + block->local_offset, from + block->remote_offset, block->length,
+                   to + block[1].local_offset, from + block[1].remote_offset);
+        done += block->length;
+    }
+    batch->at = (size_t)(block - batch->blocks);
+    return done;
+}
+
 static size_t copy_mapped(const local_window *window, tow_batch *batch)
 {
-    size_t done = 0;
+    bool plain = !window->span.pieces && !batch->local.pieces;
+    size_t done = plain ? copy_plainly(batch->local.data, window->span.data, batch) : 0;
     while (batch->at < batch->count && done < STEP_BYTES) {
         const tow_block *block = &batch->blocks[batch->at];
         size_t length = TOW_MIN(block->length, STEP_BYTES);
-        struct iovec from;
+        struct iovec from, to;
         tow_span_slice(&window->span, block->remote_offset, &length, &from, 1);
-        tow_span_write(&batch->local, block->local_offset, from.iov_base, length);
+        tow_span_slice(&batch->local, block->local_offset, &length, &to, 1);
+        copy_block(to.iov_base, from.iov_base, length, to.iov_base, from.iov_base);
         tow_batch_advance(batch, length);
         done += length;
     }
     return done;
+}
+
+static bool still_there(const tow_local *local)
+{
+    struct iovec room[2];
+    return tow_neighbour_read(&local->neighbour, room, 0, room + 1, 0, 0);
+}
+
+/* Reading the owner's key too costs a small read a third of its time. So one proof that the process
+ * id is still the owner's serves for a moment, in which no other program can have taken its place.
+ */
+static bool read_owner(tow_local *local, struct iovec *here, struct iovec *there, size_t count,
+                       size_t size)
+{
+    uint64_t began = tow_now();
+    if (began - local->proved_at < PROOF_LASTS) {
+        ssize_t got = process_vm_readv(local->neighbour.pid, here, count, there, count, 0);
+        errno = got < 0 ? errno : EFAULT;
+        return got == (ssize_t)size &&
+               (tow_now() - local->proved_at < 2 * PROOF_LASTS || still_there(local));
+    }
+    if (!tow_neighbour_read(&local->neighbour, here, count, there, count, size))
+        return false;
+    local->proved_at = began;
+    return true;
 }
 
 /* Returns 0 after a failure, with errno set and the batch as it was. */
@@ -189,8 +249,7 @@ static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
         if (!block.length && ++at < batch->count)
             block = batch->blocks[at];
     }
-    const tow_neighbour *owner = &((tow_local *)window->base.link)->neighbour;
-    if (!tow_neighbour_read(owner, local, count, remote, count, done))
+    if (!read_owner((tow_local *)window->base.link, local, remote, count, done))
         return 0;
     batch->at = at;
     if (at < batch->count)
@@ -201,11 +260,9 @@ static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
 /* An owner that has left is reported by the link, after the frames that it sent before. */
 static tow_step explain(tow_local *local, int error)
 {
-    struct iovec nothing[2];
     if (error == EPERM || error == ENOSYS || error == ENOMEM)
         return TOW_STEP_REFUSED;
-    bool lives = tow_neighbour_read(&local->neighbour, nothing, 0, nothing + 1, 0, 0);
-    return lives ? TOW_STEP_FAULT : TOW_STEP_WAIT;
+    return still_there(local) ? TOW_STEP_FAULT : TOW_STEP_WAIT;
 }
 
 static tow_step step(tow_window *base, tow_batch *batch, bool halt)
