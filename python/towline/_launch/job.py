@@ -136,7 +136,7 @@ class Job(contextlib.ExitStack):
             self.interruption = self.interruption or number
             self._stop(number)
 
-        def suspend(*_: object) -> None:
+        def suspend(number: int, _: object) -> None:
             self._send(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             self._send(signal.SIGCONT)
