@@ -14,7 +14,7 @@ from torch import nn
 from towline import actors
 
 DIGITS, LENGTH, WIDTH = 10, 6, 64
-ROUNDS, STEPS = 4, 25
+ROUNDS, STEPS = 4, 5
 
 
 class Reverser(nn.Module):

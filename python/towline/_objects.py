@@ -6,6 +6,8 @@
     each block, at the next multiple of 64
 
 Numbers are little-endian. Decoding makes views of the blocks, so they are copied by neither side.
+Programs go through _core._encode() and _core._decode(), which take a shortcut for small objects of
+plain types: the number of blocks is then 2**32 - 1, and marshal's format 4 follows.
 """
 
 import pickle
@@ -116,7 +118,7 @@ def _tensor(
 _idle: list[_Pickler] = []
 
 
-def encode(obj: object) -> bytes | list[Any]:
+def pickled(obj: object) -> bytes | list[Any]:
     """A list borrows the memory of `obj`; bytes do not."""
     try:
         pickler = _idle.pop()
@@ -126,19 +128,19 @@ def encode(obj: object) -> bytes | list[Any]:
     chunks = pickler.chunks
     if pickler.blocks or len(chunks) > 1:
         return _lay_out(chunks, pickler.blocks)
-    pickled: bytes = chunks.pop()
-    if len(pickled) < _SMALL_PICKLE:
+    whole: bytes = chunks.pop()
+    if len(whole) < _SMALL_PICKLE:
         pickler.clear_memo()
         if pickler.used:
             pickler.used = False
             pickler.globals_ref.clear()
             pickler.memories.clear()
         _idle.append(pickler)
-    return _NO_BLOCKS + pickled
+    return _NO_BLOCKS + whole
 
 
 def snapshot(obj: object) -> bytes:
-    """Like encode(), but copies everything."""
+    """Like pickled(), but copies everything."""
     pickler = _Pickler(float("inf"))
     pickler.dump(obj)
     return b"".join([_NO_BLOCKS, *pickler.chunks])
@@ -158,7 +160,7 @@ def _lay_out(chunks: list[Any], blocks: list[tuple[Any, int]]) -> list[Any]:
     return parts
 
 
-def decode(data: memoryview | bytes) -> Any:
+def unpickled(data: memoryview | bytes) -> Any:
     """Runs whatever code the bytes name: the caller has checked who sent them."""
     if data[:_HEADER] == _NO_BLOCKS:
         return pickle.loads(data[_HEADER:])
@@ -170,7 +172,7 @@ def decode(data: memoryview | bytes) -> Any:
             "send_object(), and give other messages another tag"
         )
     pickle_size, *sizes = struct.unpack_from(f"<{count + 1}Q", data, _HEADER)
-    pickled = data[end : end + pickle_size]
+    body = data[end : end + pickle_size]
     end += pickle_size
     blocks = []
     for size in sizes:
@@ -179,4 +181,4 @@ def decode(data: memoryview | bytes) -> Any:
         blocks.append(data[start:end])
     if end != len(data):
         raise _core.Mismatch(f"the object should have {end} bytes, but its message has {len(data)}")
-    return pickle.loads(pickled, buffers=blocks)
+    return pickle.loads(body, buffers=blocks)

@@ -240,7 +240,7 @@ async def test_a_reply_is_not_unpickled_from_a_node_that_has_proved_nothing(new_
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     impostor = new_node(transports="tcp")
-    impostor.serve(_wire.SERVICE, lambda _: _objects.encode((True, Trap())))
+    impostor.serve(_wire.SERVICE, lambda _: _objects.pickled((True, Trap())))
     with pytest.raises(towline.AuthError, match="no token"):
         await actors.connect(impostor.listen().address, token="a secret")
     assert not (tmp_path / "sprung").exists()

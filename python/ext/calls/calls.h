@@ -5,7 +5,11 @@
 #include "ext.h"
 
 /* Each ends with an empty entry. */
-extern PyMethodDef calling_methods[], object_methods[], serving_methods[], serving_functions[];
+extern PyMethodDef calling_methods[], object_methods[], serving_methods[], serving_functions[],
+    plain_functions[];
+
+PyObject *encode_object(PyObject *module, PyObject *object);
+PyObject *decode_object(PyObject *module, PyObject *data);
 
 /* A call's name, borrowed from `value`. */
 const char *parse_call_name(PyObject *value);

@@ -49,7 +49,8 @@ static int add_trusted(void)
 int calls_init(PyObject *module)
 {
     if (add_trusted() < 0 || add_methods(&PeerType, calling_methods) < 0 ||
-        add_methods(&PeerType, object_methods) < 0 || add_methods(&NodeType, serving_methods) < 0)
+        add_methods(&PeerType, object_methods) < 0 || add_methods(&NodeType, serving_methods) < 0 ||
+        PyModule_AddFunctions(module, plain_functions) < 0)
         return -1;
     return PyModule_AddFunctions(module, serving_functions);
 }

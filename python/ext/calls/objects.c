@@ -5,7 +5,8 @@
 static PyObject *make_object(Op *op)
 {
     PyObject *view = view_of_data(op);
-    PyObject *object = view ? call_helper("towline._objects", "decode", "(N)", view) : NULL;
+    PyObject *object = view ? decode_object(NULL, view) : NULL;
+    Py_XDECREF(view);
     if (object || op->state.outcome)
         return object;
     op->state.outcome = take_exception();
@@ -32,7 +33,7 @@ static PyObject *peer_send_object(Peer *self, PyObject *arguments, PyObject *key
                                      &tag_value, &timeout) ||
         parse_u64(tag_value, "tag", &tag) < 0 || parse_timeout(timeout, &options) < 0)
         return NULL;
-    PyObject *encoded = call_helper("towline._objects", "encode", "(O)", object);
+    PyObject *encoded = encode_object(NULL, object);
     Op *op = encoded ? op_new(self->node, &send_kind) : NULL;
     bool leased = op && lease_take(&op->lease, encoded, false, &parts) == 0;
     Py_XDECREF(encoded);

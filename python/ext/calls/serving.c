@@ -97,12 +97,13 @@ static PyObject *abandoned(PyObject *module UNUSED, PyObject *value)
 
 static PyObject *spin(PyObject *module UNUSED, PyObject *value)
 {
-    Op *take = as_take(value);
-    if (!take)
-        return NULL;
-    if (!op_settle(take))
-        WITHOUT_GIL(tow_op_spin(take->state.op, SPIN_SECONDS));
-    return PyBool_FromLong(op_settle(take));
+    Op *op = (Op *)value;
+    if (!Py_IS_TYPE(value, &OpType))
+        return PyErr_Format(PyExc_TypeError, "%R is not an op", value);
+    if (!op_settle(op)) {
+        WITHOUT_GIL(tow_op_spin(op->state.op, SPIN_SECONDS));
+    }
+    return PyBool_FromLong(op_settle(op));
 }
 
 PyMethodDef serving_methods[] = {
@@ -128,6 +129,6 @@ PyMethodDef serving_functions[] = {
      "_abandoned($module, take, /)\n--\n\n"
      "Gives an op that succeeds if the caller gives up, or None if the call is answered."},
     {"_spin", spin, METH_O,
-     "_spin($module, take, /)\n--\n\nWaits while that pays, and gives whether the take has ended."},
+     "_spin($module, op, /)\n--\n\nWaits while that pays, and gives whether the op has ended."},
     {0},
 };

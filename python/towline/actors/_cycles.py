@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from towline._core import Error
-from towline.actors._ref import Call, ask_host, awaited
+from towline.actors._call import Call, awaited
+from towline.actors._ref import ask_host
 from towline.actors._slot import Slot, Visit, current
 
 if TYPE_CHECKING:
@@ -81,8 +82,8 @@ def _calls_behind(future: Any, coroutine: Any, seen: set[Any]) -> Iterator[Call]
     if future is None or future in seen:
         return
     seen.add(future)
-    if future in awaited:
-        yield awaited[future]
+    if isinstance(future, Call) or future in awaited:
+        yield awaited.get(future, future)
     parts = [getattr(future, "_fut_waiter", None), *getattr(future, "_children", ())]
     for part in [*parts, *_waited_for_by_asyncio(coroutine)]:
         yield from _calls_behind(part, isinstance(part, asyncio.Task) and part.get_coro(), seen)

@@ -8,12 +8,12 @@ from types import CoroutineType
 from typing import Any
 
 from towline._calls import LoopServer, Take
-from towline._core import Cancelled, Error, Message, Node, _refuse, _reply
-from towline._objects import decode, encode
+from towline._core import Cancelled, Error, Message, Node, _decode, _encode, _refuse, _reply
 from towline.actors import _cycles, _wire
+from towline.actors._call import Call
 from towline.actors._copies import Loans, lenders
 from towline.actors._line import line_to
-from towline.actors._ref import Call, Method
+from towline.actors._ref import Method
 from towline.actors._slot import CONCURRENT, Slot, Visit, current, missing
 from towline.actors._streams import Stream
 from towline.actors._wire import CALL, CLOSE, OPEN, STOP, TELL
@@ -61,7 +61,7 @@ class Host:
             return
         kind, visit, result = TELL, None, None  # What cannot be read may have been told.
         try:
-            kind, serial, name, subject, args, kwargs = decode(message.data)
+            kind, serial, name, subject, args, kwargs = _decode(message.data)
             slot = self.slots.get(name)
             if slot is None:
                 raise missing(name, self.address)
@@ -70,8 +70,10 @@ class Host:
             if not slot.ready:
                 await slot.enter(visit)
             if kind <= TELL:
-                method = slot.find(subject)
-                exclusive = slot.takes_turns and not hasattr(method, CONCURRENT)
+                exclusive = slot.exclusive.get(subject)
+                if exclusive is None:
+                    exclusive = slot.look_up(subject)
+                method = getattr(slot.actor, subject)
             else:
                 method, exclusive = self._special(kind, visit, subject, args, kwargs)
                 args, kwargs = (), {}
@@ -85,7 +87,7 @@ class Host:
             result = method(*args, **kwargs)
             if type(result) in _AWAITED:
                 result = await result
-            reply = b"" if kind == TELL else encode((True, result))
+            reply = b"" if kind == TELL else _encode((True, result))
             leaving = _reply(take, reply)
         except (Exception, asyncio.CancelledError) as error:
             self._fail(take, kind, visit, result, error)
@@ -127,7 +129,7 @@ class Host:
         elif kind == TELL or (kind == CLOSE and visit):
             report = {"message": f"{what} failed at {self.address}", "exception": error}
             asyncio.get_running_loop().call_exception_handler(report)
-        _reply(take, encode((False, _wire.pack(error, self.address))))
+        _reply(take, _encode((False, _wire.pack(error, self.address))))
 
     async def create(self, name: str, recipe: bytes) -> None:
         """The call that asks for this holds the slot, so a cycle through `on_start` is found."""
@@ -135,7 +137,7 @@ class Host:
         visit = slot.holder = current.get()
         visit.slot, visit.method = slot, "on_start"
         try:
-            cls, args, kwargs = decode(recipe)
+            cls, args, kwargs = _decode(recipe)
             slot.actor = cls(*args, **kwargs)
             vars(slot.actor).setdefault("ref", slot.ref)
             if hasattr(slot.actor.on_start, CONCURRENT):

@@ -10,8 +10,7 @@ import weakref
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
-from towline import _objects
-from towline._core import AuthError, ConnectError, Node, Op, Peer
+from towline._core import AuthError, ConnectError, Node, Op, Peer, _encode
 from towline.actors import _token, _wire
 
 Started: TypeAlias = Op[Any] | Future[Op[Any]]
@@ -36,6 +35,7 @@ class Line:
         self.address, self.token = address, token
         self.pool: str | None = None
         self.peer: Peer | None = None  # Set once nothing waits for it.
+        self.quick = True  # Whether it paid to spin for its last reply.
         self._backlog: list[tuple[Future[Op[Any]], int, Any, bool]] = []
 
     def send(self, tag: int, request: Any, tell: bool) -> Started:
@@ -78,7 +78,7 @@ class Line:
                 raise
         question: object = _wire.CALL, 0, _wire.KEEPER, "await_process", (self.address,), {}
         keeper = line_to(self.pool, self.pool, self.token)
-        asked = keeper.send(0, _objects.encode(question), False)
+        asked = keeper.send(0, _encode(question), False)
         _wire.outcome((asked if isinstance(asked, Op) else asked.result()).wait())
         return self._connect()
 

@@ -1,69 +1,18 @@
-"""The caller's side: refs, their methods, and calls that have started."""
+"""The caller's side: refs and their methods."""
 
-import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from typing import Any
 
 from towline import _log
-from towline._core import NotFound, Op
-from towline._objects import encode
-from towline.actors._line import Line, Started, line_to
-from towline.actors._wire import CALL, CLOSE, HOST, KEEPER, NEXT, OPEN, STOP, TELL, outcome
+from towline._core import NotFound, Op, _encode
+from towline.actors._call import Call
+from towline.actors._line import Line, line_to
+from towline.actors._wire import CALL, CLOSE, HOST, KEEPER, NEXT, OPEN, STOP, TELL
 
 next_serial = itertools.count(1).__next__
-
-awaited: dict[object, "Call"] = {}  # By op. Cycles are found by following these.
-
-
-class Call:
-    """A call that has started. To asyncio it is a coroutine, but it need not be awaited."""
-
-    __slots__ = "_steps", "line", "serial", "started"
-
-    def __init__(self, line: Line, serial: int, started: Started) -> None:
-        self.line, self.serial, self.started = line, serial, started
-        self._steps: Generator[Any, Any, Any] | None = None
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        op: Any = self.started
-        if type(op) is not Op:
-            try:
-                op = yield from asyncio.wrap_future(op)
-            except asyncio.CancelledError:
-                self._cancel()
-                raise
-        awaited[op] = self
-        try:
-            reply = yield from op.__await__()
-        finally:
-            awaited.pop(op, None)
-        return None if reply is None else outcome(reply)
-
-    def _cancel(self) -> None:
-        if isinstance(self.started, Op):
-            self.started.cancel()
-        elif not self.started.cancel():
-            self.started.add_done_callback(lambda done: done.exception() or done.result().cancel())
-
-    def send(self, value: Any) -> Any:
-        if self._steps is None:
-            self._steps = self.__await__()
-        return self._steps.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        if self._steps is None:
-            self._cancel()
-            self._steps = self.__await__()
-        return self._steps.throw(*error)
-
-    def close(self) -> None:
-        if self._steps is None:
-            self._cancel()
-        else:
-            self._steps.close()
 
 
 def _log_failure(started: Future[Op[Any]]) -> None:
@@ -82,12 +31,12 @@ class Method:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         serial, line = next_serial(), self._line
-        request = encode((CALL, serial, self._actor, self._name, args, kwargs))
+        request = _encode((CALL, serial, self._actor, self._name, args, kwargs))
         return Call(line, serial, line.send(self._tag, request, False))
 
     def _start(self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None) -> Call:
         serial, line = next_serial(), self._line
-        request = encode((kind, serial, self._actor, subject, args, kwargs or {}))
+        request = _encode((kind, serial, self._actor, subject, args, kwargs or {}))
         return Call(line, serial, line.send(self._tag, request, kind in (TELL, CLOSE)))
 
     def tell(self, /, *args: Any, **kwargs: Any) -> Any:

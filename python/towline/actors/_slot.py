@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextvars
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from towline._core import NotFound, Peer
@@ -44,16 +43,19 @@ class Slot:
         self.actor: Any = None
         self.ready = self.removed = False
         self.takes_turns = True
+        self.exclusive: dict[str, bool] = {}  # Of the methods that have been called.
         self.holder: Visit | None = Visit(self, None, 0, "__init__")
         self.queue: collections.deque[Visit] = collections.deque()
         self.streams: dict[tuple[Peer, int], Stream] = {}
         self.watched = False  # For cycles.
 
-    def find(self, name: str) -> Callable[..., Any]:
+    def look_up(self, name: str) -> bool:
+        """Checks that a method may be called, and gives whether it needs the actor to itself."""
         method = getattr(self.actor, name, None)
         if not callable(method) or name[0] == "_" or name in ("on_start", "on_stop"):
             raise AttributeError(f"{type(self.actor).__name__} has no public method {name!r}")
-        return method  # type: ignore[no-any-return]
+        self.exclusive[name] = self.takes_turns and not hasattr(method, CONCURRENT)
+        return self.exclusive[name]
 
     async def enter(self, visit: Visit) -> None:
         """Waits until `visit` is the holder. The caller calls leave(), however this ends."""

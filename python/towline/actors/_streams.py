@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 from towline._core import Op, Peer
-from towline.actors._slot import CONCURRENT, Slot, Visit
+from towline.actors._slot import Slot, Visit
 
 
 class Stream:
@@ -14,8 +14,8 @@ class Stream:
 
     def __init__(self, slot: Slot, peer: Peer, serial: int, name: str, *arguments: Any) -> None:
         self.name = name
-        self._method: Callable[..., Any] = slot.find(name)
-        self.exclusive = not hasattr(self._method, CONCURRENT)
+        self.exclusive = slot.look_up(name)
+        self._method: Callable[..., Any] = getattr(slot.actor, name)
         self._slot, self._key, self._arguments = slot, (peer, serial), arguments
         self._items: Any = None
         self._busy = asyncio.Lock()  # A close may overtake the cancel of a concurrent step.

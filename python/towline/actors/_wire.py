@@ -10,7 +10,7 @@ import traceback
 from typing import Any, TypeAlias
 
 from towline import _objects
-from towline._core import RemoteError
+from towline._core import RemoteError, _decode
 
 SERVICE = "towline.actors/1"
 
@@ -47,7 +47,7 @@ def _unpack(failure: Failure) -> BaseException:
     error: BaseException = RemoteError(summary)
     try:
         if pickled:
-            error = _objects.decode(pickled)
+            error = _decode(pickled)
     except Exception as problem:
         error = RemoteError(f"{summary} (which cannot be unpickled here: {_summary(problem)})")
     error.__cause__ = RemoteError(story)
@@ -56,7 +56,7 @@ def _unpack(failure: Failure) -> BaseException:
 
 def outcome(reply: memoryview) -> Any:
     """Gives the result that a reply holds, or raises its exception."""
-    succeeded, value = _objects.decode(reply)
+    succeeded, value = _decode(reply)
     if succeeded:
         return value
     raise _unpack(value)

@@ -1,0 +1,84 @@
+/* Small objects of Python's plain types, which marshal writes and reads in a third of the time that
+ * a pickler takes. Most calls to actors hold nothing else. */
+#include "calls/calls.h"
+
+#include <marshal.h>
+
+/* As in towline._objects. The version of marshal's format is one that every later Python reads. */
+static const char header[8] = "tow\1\xff\xff\xff\xff";
+enum { MARSHAL_VERSION = 4, MOST_OBJECTS = 256, LONGEST_TEXT = 4096 };
+
+/* Marshal would take a subclass for its base, and any buffer for bytes. */
+// NOLINTNEXTLINE(misc-no-recursion): the budget bounds the depth.
+static bool is_plain(PyObject *object, int *budget)
+{
+    if (--*budget < 0)
+        return false;
+    if (PyLong_CheckExact(object) || object == Py_None || PyBool_Check(object) ||
+        PyFloat_CheckExact(object))
+        return true;
+    if (PyUnicode_CheckExact(object))
+        return PyUnicode_GET_LENGTH(object) <= LONGEST_TEXT;
+    if (PyBytes_CheckExact(object))
+        return PyBytes_GET_SIZE(object) <= LONGEST_TEXT;
+    if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) {
+        for (Py_ssize_t i = 0; i < Py_SIZE(object); i++)
+            if (!is_plain(PySequence_Fast_GET_ITEM(object, i), budget))
+                return false;
+        return true;
+    }
+    if (!PyDict_CheckExact(object))
+        return false;
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(object, &at, &key, &value);)
+        if (!is_plain(key, budget) || !is_plain(value, budget))
+            return false;
+    return true;
+}
+
+static PyObject *call_objects(PyObject **function, const char *name, PyObject *argument)
+{
+    if (!*function)
+        *function = helper("towline._objects", name);
+    return *function ? PyObject_CallOneArg(*function, argument) : NULL;
+}
+
+PyObject *encode_object(PyObject *module UNUSED, PyObject *object)
+{
+    static PyObject *pickle;
+    if (!is_plain(object, &(int){MOST_OBJECTS}))
+        return call_objects(&pickle, "pickled", object);
+    PyObject *body = PyMarshal_WriteObjectToString(object, MARSHAL_VERSION);
+    if (!body)
+        return NULL;
+    size_t size = (size_t)PyBytes_GET_SIZE(body);
+    PyObject *whole = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof header + size));
+    if (whole) {
+        memcpy(PyBytes_AS_STRING(whole), header, sizeof header);
+        memcpy(PyBytes_AS_STRING(whole) + sizeof header, PyBytes_AS_STRING(body), size);
+    }
+    Py_DECREF(body);
+    return whole;
+}
+
+PyObject *decode_object(PyObject *module UNUSED, PyObject *data)
+{
+    static PyObject *unpickle;
+    Py_buffer view;
+    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
+        return NULL;
+    Py_ssize_t size = view.len - (Py_ssize_t)sizeof header;
+    PyObject *object = size > 0 && memcmp(view.buf, header, sizeof header) == 0
+                           ? PyMarshal_ReadObjectFromString((char *)view.buf + sizeof header, size)
+                           : call_objects(&unpickle, "unpickled", data);
+    PyBuffer_Release(&view);
+    return object;
+}
+
+PyMethodDef plain_functions[] = {
+    {"_encode", encode_object, METH_O,
+     "_encode($module, obj, /)\n--\n\nGives bytes, or a list that borrows the memory of `obj`."},
+    {"_decode", decode_object, METH_O,
+     "_decode($module, data, /)\n--\n\nRuns whatever code the bytes name: check who sent them."},
+    {0},
+};
