@@ -150,7 +150,9 @@ class LoopServer(_Server):
             context = new_context()
             try:
                 awaited = context.run(work.send, None)
-            except (StopIteration, asyncio.CancelledError):
+            except (SystemExit, KeyboardInterrupt):
+                raise
+            except BaseException:  # StopIteration; anything else fails this call alone.
                 del take, context
                 continue
             return await self._see_through(take, context, work, awaited)

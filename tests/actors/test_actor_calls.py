@@ -1,6 +1,7 @@
 """Calling actors: order, concurrency, failures, cancellation, cycles and streams."""
 
 import asyncio
+import contextlib
 import contextvars
 import gc
 import io
@@ -11,6 +12,7 @@ import traceback
 
 import numpy as np
 import pytest
+import uvloop
 from cast import Puppet
 
 import towline
@@ -201,12 +203,29 @@ async def test_what_cannot_be_pickled_or_unpickled_fails_only_that_call(ref):
         ((lambda _: (n for n in ()),), TypeError, "stream"),
         ((throw, lambda: KeyError(threading.Lock())), towline.RemoteError, "KeyError.*be pickled"),
         ((throw, lambda: PickyError(1, 2)), towline.RemoteError, "1 and 2.*be unpickled"),
+        ((throw, lambda: BaseException("bare")), BaseException, "bare"),
+        ((throw, GeneratorExit), towline.RemoteError, "without an answer"),
         ((throw, asyncio.CancelledError), towline.Cancelled, "its own process"),
     ]:
         count = await ref.add()
         with pytest.raises(error, match=reason):
             await ref.do(*arguments)
+        with pytest.raises(error, match=reason):
+            await asyncio.gather(ref.do(*arguments))
         assert await ref.add() == count + 1
+
+
+async def test_a_gather_that_times_out_cancels_its_calls(ref):
+    both = asyncio.gather(ref.hold(), ref.add())
+    await ref.until("held")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(both, 0.001)
+    await ref.until("cancelled")
+    held = ref.hold()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(held, 0.001)
+    assert held.cancelled()
+    assert await ref.add(0) <= 1  # The add may have started between the two cancels.
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
@@ -355,7 +374,11 @@ async def test_a_stream_is_closed_when_its_reader_dies(streamer, spawn):
 
 async def test_refs_work_from_other_threads_and_loops(ref):
     def elsewhere():
-        return [asyncio.run(ref.add()) for _ in range(50)]
+        with contextlib.closing(uvloop.new_event_loop()) as loop:
+            counts = [loop.run_until_complete(ref.add()) for _ in range(20)]
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            counts += [loop.run_until_complete(ref.add()) for _ in range(20)]
+        return counts + [asyncio.run(ref.add()) for _ in range(10)]
 
     counts = await asyncio.gather(*(asyncio.to_thread(elsewhere) for _ in range(3)))
     assert sorted(n for each in counts for n in each) == list(range(1, 151))

@@ -1,6 +1,7 @@
 """Pools: their processes, restarts, owners, tokens and hosts."""
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from cast import Puppet, hog, is_running
 
 import towline
-from harness import LARGE, eventually, outcome, pattern, same, within
+from harness import LARGE, descriptors, eventually, outcome, pattern, same, within
 from towline import _objects, actors
 from towline.actors import _wire
 
@@ -108,6 +109,46 @@ async def test_actors_that_cannot_be_made_anew_do_not_keep_the_pool_busy(tmp_pat
         await pool.recovered()
         with pytest.raises(towline.PeerLost, match="status 7"):
             await sound.add()
+
+
+async def test_an_actor_that_spawns_as_it_starts_comes_back_and_its_stream_does_not():
+    class Parent(Puppet):
+        async def on_start(self):
+            pool = await actors.connect(actors.locate(self.ref)[0])
+            self.child = await pool.spawn(Puppet, [5], process=0)
+
+    async with await actors.start_pool() as pool:
+        ref = await pool.spawn(Parent)
+        items = ref.do.stream(lambda _: range(9))
+        assert await anext(items) == 0
+        await actors.kill(ref)
+        await pool.recovered()
+        assert await ref.do(lambda self: self.child.add()) == 6
+        with pytest.raises(towline.PeerLost, match="stream"):
+            await anext(items)
+
+
+async def test_a_pool_leaves_nothing_behind_when_it_closes_or_its_loop_ends():
+    async def use(close):
+        pool = await actors.start_pool(token=f"token {close}")
+        ref = await pool.spawn(Puppet)
+        pid = await ref.pid()
+        if close:
+            await pool.close()
+        return pid, pool.address
+
+    def usage():
+        gc.collect()
+        return len(descriptors()), len(os.listdir("/proc/self/task"))
+
+    await asyncio.to_thread(asyncio.run, use(True))  # This starts the callback thread.
+    before = usage()
+    pid, address = await asyncio.to_thread(asyncio.run, use(False))
+    assert not is_running(pid)
+    await asyncio.to_thread(asyncio.run, use(True))
+    eventually(lambda: all(now <= then for now, then in zip(usage(), before, strict=True)))
+    with pytest.raises(towline.ConnectError):
+        await actors.connect(address)
 
 
 async def test_processes_come_and_go_and_actors_are_spread_over_them(tmp_path):
@@ -225,9 +266,9 @@ def test_a_program_needs_no_guard_no_token_and_no_close(tmp_path):
 async def test_a_stranger_without_the_token_is_refused(link, new_node):
     """A6."""
     async with await actors.start_pool(processes=0, token=f"secret {link}") as pool:
-        with pytest.raises(towline.AuthError):
-            await actors.connect(pool.address, token="a guess")
         for token in None, "a guess":
+            with pytest.raises(towline.AuthError):
+                await actors.connect(pool.address, token=token)
             assert outcome(new_node(token=token).connect(pool.address)) is towline.AuthError
         await actors.connect(pool.address, token=f" secret {link}\n")
 

@@ -129,6 +129,18 @@ def test_tensors_keep_their_kind_and_travel_uncopied(pair):
     assert tied["head"].data_ptr() == tied["embedding"].data_ptr()
 
 
+@only("shm")
+def test_small_objects_keep_their_types_and_shared_parts(pair):
+    shared, loop = [1.5, None], []
+    loop.append(loop)
+    plain = {"a": shared, (1, True): shared, "text": "\udc80 é", b"big": -(10**40)}
+    odd = [bytearray(b"x"), np.float64(2), np.uint8([1]), collections.OrderedDict(a=1), loop]
+    for obj in plain, *odd, *([each] for each in odd):
+        assert repr(carried(pair, obj)) == repr(obj)
+    got = carried(pair, plain)
+    assert got["a"] is got[1, True]
+
+
 def test_any_object_is_the_result_of_an_ordinary_op(pair):
     sender, receiver = pair
     objects = [(1, 2), (), None, KeyError("k"), StopIteration(5), bytearray(LARGE), bytes(LARGE)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from contextvars import Context
 from typing import Any
 
+from towline._asyncio import idle_loop
 from towline._core import Op, _spin
 from towline.actors._line import Line, Started
 from towline.actors._wire import outcome
@@ -70,22 +71,26 @@ class Call:
     # As a future
 
     def future(self) -> Any:
-        """The op; or a task, for a call that had to wait for its connection."""
-        if type(self.started) is Op:
+        """The op; or a task, for a call that began before its connection or its loop."""
+        if self._task is None and type(self.started) is Op:
             return self.started
+        return self._task_on(asyncio._get_running_loop())
+
+    def _task_on(self, loop: asyncio.AbstractEventLoop | None) -> asyncio.Task[Any]:
         if self._task is None:
             twin: Any = Call(self.line, self.serial, self.started)
-            self._task = asyncio.create_task(twin)
+            self._task = asyncio.Task(twin, loop=loop)
         return self._task
 
-    get_loop = staticmethod(asyncio.get_running_loop)
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio._get_running_loop() or self._task_on(idle_loop()).get_loop()
 
     def add_done_callback(
         self, fn: Callable[["Call"], object], *, context: Context | None = None
     ) -> None:
         op, line = self.started, self.line
         # While replies come quickly, fetching them here is cheaper than being told of each.
-        line.quick = line.quick and type(op) is Op and _spin(op)
+        line.quick = line.quick and type(op) is Op and not self._task and _spin(op)
         if line.quick:
             asyncio.get_running_loop().call_soon(fn, self, context=context)
         else:
@@ -113,7 +118,7 @@ class Call:
             if result is not None and future is self.started:
                 try:
                     result = outcome(result)
-                except Exception as failure:
+                except BaseException as failure:
                     error = failure
         self._outcome = result, error
         return self._outcome

@@ -8,7 +8,17 @@ from types import CoroutineType
 from typing import Any
 
 from towline._calls import LoopServer, Take
-from towline._core import Cancelled, Error, Message, Node, _decode, _encode, _refuse, _reply
+from towline._core import (
+    Cancelled,
+    Error,
+    Message,
+    Node,
+    PeerLost,
+    _decode,
+    _encode,
+    _refuse,
+    _reply,
+)
 from towline.actors import _cycles, _wire
 from towline.actors._call import Call
 from towline.actors._copies import Loans, lenders
@@ -36,6 +46,8 @@ class Host:
         self.install(_wire.HOST, _Services(self))
         self.install(_wire.LOANS, self.loans)
         self.server = LoopServer(self.node, _wire.SERVICE, self._handle)
+        self._life = self.in_background(asyncio.Event().wait())  # Cancelled as the loop ends.
+        self._life.add_done_callback(self._on_loop_end)
 
     def install(self, name: str, services: object) -> None:
         """Adds an actor of towline's own, all of whose methods are concurrent."""
@@ -45,10 +57,11 @@ class Host:
     def ask_keeper(self, method: str) -> Method:
         return Method(line_to(self.pool, self.pool, self.token), _wire.KEEPER, method)
 
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     def watch(self, slot: Slot) -> None:
         if not slot.watched:
@@ -89,7 +102,9 @@ class Host:
                 result = await result
             reply = b"" if kind == TELL else _encode((True, result))
             leaving = _reply(take, reply)
-        except (Exception, asyncio.CancelledError) as error:
+        except (SystemExit, KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             self._fail(take, kind, visit, result, error)
         else:
             # The next call must not change arrays that the reply has borrowed.
@@ -114,7 +129,7 @@ class Host:
         elif kind == CLOSE:
             return lambda: None, False
         else:
-            raise Cancelled(f"the stream has ended, since the actor {slot.name!r} was made anew")
+            raise PeerLost(f"the stream of {slot.name!r} broke off: its actor or connection is new")
         visit.method = stream.name
         return stream.close if kind == CLOSE else stream.step, stream.exclusive
 
@@ -133,7 +148,9 @@ class Host:
 
     async def create(self, name: str, recipe: bytes) -> None:
         """The call that asks for this holds the slot, so a cycle through `on_start` is found."""
-        slot = self.slots.setdefault(name, Slot(self, name))
+        slot = self.slots.get(name)
+        if slot is None or slot.actor is not None:  # Unless it is expected, it is on its way out.
+            slot = self.slots[name] = Slot(self, name)
         visit = slot.holder = current.get()
         visit.slot, visit.method = slot, "on_start"
         try:
@@ -198,10 +215,14 @@ class Host:
         finally:
             slot.leave(visit)
 
-    async def close(self) -> None:
+    def _on_loop_end(self, _: object) -> None:
         lenders.remove(self.loans)
+        self.node.close()
+
+    async def close(self) -> None:
         with contextlib.suppress(Error):
             await self.node.close()
+        self._life.cancel()
 
     async def dismiss_all(self) -> None:
         slots = [slot for name, slot in self.slots.items() if not name.startswith("\0")]

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from towline import _log
-from towline._core import Closed, ConnectError, NotFound, PeerLost
+from towline._core import Closed, ConnectError, NotFound, PeerLost, Timeout
 from towline._options import endpoint
 from towline.actors._host import Host
 from towline.actors._line import line_to, node_for
@@ -36,12 +36,13 @@ class _Process:
     env: dict[str, str]
     address: str = ""
     state: Literal["starting", "running", "dead"] = "starting"
-    why: str = ""  # It is dead.
+    why: str = "was removed"  # It is dead.
     leaving: bool = False
     restarts: int = 0
     child: Child | None = None
     supervisor: asyncio.Task[None] | None = None
-    recovering: asyncio.Task[None] | None = None  # The pool's hook.
+    setting_up: asyncio.Task[None] | None = None
+    whole: bool = False  # In this life, it has made all its actors.
     listening: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # Running or dead.
     recipes: dict[str, bytes | None] = field(default_factory=dict)  # None while it is being made.
@@ -61,6 +62,7 @@ class Keeper:
         self._homes: dict[str, _Process] = {}  # By actor's name.
         self._indexes = itertools.count()
         self._closing = False
+        self._node = node_for(host.token)
 
     def _ask(self, process: _Process, method: str) -> Method:
         return ask_host(line_to(process.address, self._host.address, self._host.token), method)
@@ -154,9 +156,11 @@ class Keeper:
         reservation = _reserve(self._interface, port)
         process = self._processes[index] = _Process(index, env)
         process.supervisor = asyncio.create_task(self._supervise(process, reservation))
+        process.supervisor.add_done_callback(lambda _: self._bury(process, reservation))
         try:
             await self._until_running(process)
         except BaseException:
+            process.leaving = True
             process.supervisor.cancel()
             self._processes.pop(index, None)
             raise
@@ -178,7 +182,7 @@ class Keeper:
         try:
             while True:
                 await self._run(process, endpoint(reservation.getsockname()[:2]))
-                failures = 0 if process.state == "running" else failures + 1
+                failures = 0 if process.whole else failures + 1
                 first_start_failed = failures and not process.restarts
                 if process.leaving or first_start_failed:
                     process.why += "" if process.leaving else " as it started: see its stderr"
@@ -194,21 +198,25 @@ class Keeper:
                 process.restarts += 1
         except (OSError, ValueError) as error:
             process.why = f"could not be started ({error})"
-        finally:
-            reservation.close()
-            self._forget_made(process)
-            process.state = "dead"
-            process.settled.set()
+
+    def _bury(self, process: _Process, reservation: socket.socket) -> None:
+        reservation.close()
+        self._forget_made(process)
+        process.state = "dead"
+        process.settled.set()
+        if process.leaving:
+            self._processes.pop(int(process.index), None)
 
     async def _run(self, process: _Process, address: str) -> None:
         """One life of a process."""
         recipes = {name: recipe for name, recipe in process.recipes.items() if recipe}
         settings = {"address": address, "pool": self._host.address, "token": self._host.token}
         process.listening.clear()
+        process.whole = False
         process.child = child = Child(
             process.env, {**settings, "index": process.index, "expected": list(recipes)}
         )
-        setting_up = asyncio.create_task(self._set_up(process, recipes))
+        process.setting_up = setting_up = asyncio.create_task(self._set_up(process, recipes))
         try:
             process.why = await child.ended()
         except asyncio.CancelledError:
@@ -219,9 +227,12 @@ class Keeper:
             setting_up.cancel()
 
     async def _set_up(self, process: _Process, recipes: dict[str, bytes]) -> None:
+        """It runs before its actors are back, since their `on_start` may spawn others there."""
         await process.listening.wait()
         create = self._ask(process, "create")
         made = [create(name, recipe) for name, recipe in recipes.items()]
+        process.state = "running"
+        process.settled.set()
         errors = await asyncio.gather(*made, return_exceptions=True)
         if any(isinstance(error, ConnectionError) for error in errors):
             await self._reach(process)  # If it has died again, this is cancelled.
@@ -229,19 +240,16 @@ class Keeper:
             if error:
                 _report(f"the actor {name!r} could not be made anew, and is gone", error)
                 self.forget(name)
-        process.state = "running"
+        process.whole = True
         if process.restarts:
-            process.recovering = asyncio.create_task(_notify(self._on_recovered, process))
-        process.settled.set()
+            await asyncio.shield(self._host.in_background(_notify(self._on_recovered, process)))
 
     async def _reach(self, process: _Process) -> None:
-        """Waits until the process answers, which it does even while its actors compute."""
-        while True:
-            with contextlib.suppress(ConnectError):
-                peer = await node_for(self._host.token).connect(process.address)
-                await peer.close(abort=True)
-                return
-            if process.state == "dead":
+        """Waits until the process is dead, or answers, as it does even while its actors compute."""
+        while process.state != "dead":
+            with contextlib.suppress(ConnectionError, Timeout):
+                peer = await self._node.connect(process.address)
+                await peer.close()
                 return
             await asyncio.sleep(0.02)
 
@@ -256,9 +264,12 @@ class Keeper:
         for process in list(self._processes.values()):
             if process.address:
                 await self._reach(process)
-            await process.settled.wait()
-            if process.recovering:
-                await asyncio.shield(process.recovering)
+            while process.state != "dead":
+                await process.settled.wait()
+                if setting_up := process.setting_up:
+                    await asyncio.wait([setting_up])
+                    if not setting_up.cancelled():
+                        break
 
     async def kill(self, address: str) -> None:
         process = self._at(address)
@@ -271,6 +282,9 @@ class Keeper:
         process = self._process(index)
         if process is self._owner:
             raise ValueError("the pool's owner cannot be removed: close the pool")
+        await self._remove(process)
+
+    async def _remove(self, process: _Process) -> None:
         assert process.supervisor
         process.leaving = True
         if process.state == "running":
@@ -279,13 +293,13 @@ class Keeper:
             process.supervisor.cancel()
         deadline = asyncio.get_running_loop().call_later(GRACE_SECONDS, process.supervisor.cancel)
         process.supervisor.add_done_callback(lambda _: deadline.cancel())
-        process.supervisor.add_done_callback(lambda _: self._processes.pop(index, None))
         await asyncio.wait([process.supervisor])
+        self._processes.pop(int(process.index), None)
 
     async def _close(self) -> None:
         self._closing = True
         ours = asyncio.create_task(self._host.dismiss_all())
-        removals = [self.remove_process(index) for index in self._processes]
+        removals = [self._remove(process) for process in self._processes.values()]
         await asyncio.gather(asyncio.wait([ours], timeout=GRACE_SECONDS), *removals)
         ours.cancel()
         await self._host.close()

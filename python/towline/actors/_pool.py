@@ -165,5 +165,5 @@ async def connect(address: str | tuple[str, int], *, token: str | bytes | None =
     `token` is found as for start_pool(). A wrong one is an AuthError.
     """
     place = endpoint(address).strip()
-    secret = (token is None and _token.known.get(place)) or _token.choose(token)
+    secret = _token.choose(token)
     return Pool(await ask_host(line_to(place, None, secret), "pool")(), secret)
