@@ -59,7 +59,7 @@ async def test_a_dead_process_fails_its_calls_once_and_comes_back_with_its_actor
             await ref.do(lambda _: sys.exit(3))
         await pool.recovered()
         [process] = (await pool.config())["processes"]
-        assert (process["state"], process["restarts"]) == ("running", 3)
+        assert (process["state"], process["restarts"], process["status"]) == ("running", 3, 3)
         assert (process["address"], process["pid"]) == (actors.locate(ref)[0], await ref.pid())
     assert not is_running(process["pid"])
     with pytest.raises(ConnectionError):
@@ -139,7 +139,7 @@ async def test_a_pool_leaves_nothing_behind_when_it_closes_or_its_loop_ends():
 
     def usage():
         gc.collect()
-        return len(descriptors()), len(os.listdir("/proc/self/task"))
+        return descriptors(), len(os.listdir("/proc/self/task"))
 
     await asyncio.to_thread(asyncio.run, use(True))  # This starts the callback thread.
     before = usage()
@@ -171,7 +171,7 @@ async def test_processes_come_and_go_and_actors_are_spread_over_them(tmp_path):
         assert guest.address == pool.address
         calls = [refs[0].hold(), refs[0].add()]
         await refs[0].until("held")
-        await guest.remove_process(0)
+        assert await guest.remove_process(0) == 0
         await guest.close()
         errors = await asyncio.gather(*calls, return_exceptions=True)
         assert [type(error) for error in errors] == [towline.Cancelled, towline.NotFound]

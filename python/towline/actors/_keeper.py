@@ -39,6 +39,7 @@ class _Process:
     why: str = "was removed"  # It is dead.
     leaving: bool = False
     restarts: int = 0
+    status: int | None = None  # Of the last life that ended.
     child: Child | None = None
     supervisor: asyncio.Task[None] | None = None
     setting_up: asyncio.Task[None] | None = None
@@ -93,6 +94,7 @@ class Keeper:
                 "env": process.env,
                 "state": process.state,
                 "restarts": process.restarts,
+                "status": process.status,
                 "actors": list(process.recipes),
             }
 
@@ -218,13 +220,12 @@ class Keeper:
         )
         process.setting_up = setting_up = asyncio.create_task(self._set_up(process, recipes))
         try:
-            process.why = await child.ended()
-        except asyncio.CancelledError:
-            child.kill()
-            process.why = await child.ended()
-            raise
+            await child.ended()
         finally:
             setting_up.cancel()
+            child.kill()
+            process.status = status = await child.ended()
+            process.why = f"got signal {-status}" if status < 0 else f"exited with status {status}"
 
     async def _set_up(self, process: _Process, recipes: dict[str, bytes]) -> None:
         """It runs before its actors are back, since their `on_start` may spawn others there."""
@@ -278,11 +279,12 @@ class Keeper:
         child.kill()
         await child.ended()
 
-    async def remove_process(self, index: int) -> None:
+    async def remove_process(self, index: int) -> int | None:
         process = self._process(index)
         if process is self._owner:
             raise ValueError("the pool's owner cannot be removed: close the pool")
         await self._remove(process)
+        return process.status
 
     async def _remove(self, process: _Process) -> None:
         assert process.supervisor

@@ -68,7 +68,8 @@ class Pool:
         """The pool's "address", its "restart", its "owner" and a list of its "processes".
 
         Each of those has an "index", "address", "pid", "env", "state" ("starting", "running" or
-        "dead"), a count of "restarts", and the names of its "actors".
+        "dead"), a count of "restarts", the names of its "actors", and the exit "status" with which
+        it last ended (negative for a signal; None if it never has).
         """
         config: dict[str, Any] = await self._ask("config")()
         return config
@@ -80,9 +81,10 @@ class Pool:
         index: int = await self._ask("add_process")(dict(env or {}), operator.index(port))
         return index
 
-    async def remove_process(self, i: int) -> None:
-        """Stops the actors of process `i`, and ends it. Other processes keep their indexes."""
-        await self._ask("remove_process")(i)
+    async def remove_process(self, i: int) -> int | None:
+        """Stops the actors of process `i`, ends it and gives its exit status. Indexes stay."""
+        status: int | None = await self._ask("remove_process")(i)
+        return status
 
     async def recovered(self) -> None:
         """Waits until every process that has died is back with its actors, or is given up."""

@@ -66,10 +66,11 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 self._process.kill()
 
-    async def ended(self) -> str:
-        """Waits, and tells how it ended."""
-        status = await asyncio.wrap_future(self._status)
-        return f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+    async def ended(self) -> int:
+        """Waits for its exit status, which is minus the signal's number after a signal."""
+        if self._status.done():
+            return self._status.result()
+        return await asyncio.wrap_future(self._status)
 
 
 def _cut(lifeline: int) -> None:
