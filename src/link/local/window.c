@@ -165,9 +165,9 @@ static bool suits(const tow_window *base, const tow_batch *batch)
 static inline void copy_block(char *to, const char *from, size_t size, const char *next_to,
                               const char *next_from)
 {
-    enum { LINE = 64 };
+    enum { LINE = 64, LONG = 2048 };
     size_t at = 0;
-    for (; size - at >= LINE; at += LINE) {
+    for (; size >= LONG && size - at >= LINE; at += LINE) {
         __builtin_prefetch((const void *)((uintptr_t)next_to + at), 1);
         __builtin_prefetch((const void *)((uintptr_t)next_from + at));
         memcpy(to + at, from + at, LINE);
