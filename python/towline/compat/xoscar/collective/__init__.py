@@ -1,1 +1,29 @@
 """Collectives between the processes of pools."""
+
+from .core import (
+    RankActor,
+    allgather,
+    allreduce,
+    alltoall,
+    broadcast,
+    gather,
+    init_process_group,
+    new_group,
+    reduce,
+    reduce_scatter,
+    scatter,
+)
+
+__all__ = [
+    "RankActor",
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "broadcast",
+    "gather",
+    "init_process_group",
+    "new_group",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+]

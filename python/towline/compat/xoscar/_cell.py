@@ -1,0 +1,139 @@
+"""The towline actor in which one xoscar actor lives.
+
+Each message runs in a task of its own. towline cancels a call when its caller leaves or its actor
+stops; xoscar lets it finish, and cancels it only when asked, which the caller then waits for.
+"""
+
+import asyncio
+import contextlib
+import pickle
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from towline import actors
+
+from . import _places
+from ._actor import PLAIN_TYPES
+from ._failures import failure
+from .errors import SendMessageFailed, ServerClosed
+
+handed_over: dict[str, Any] = {}  # Recipes for cells of this process, which are not pickled.
+
+
+class Cell(actors.Actor):
+    """`recipe` is `(class, args, kwargs)`, or its key in `handed_over`."""
+
+    def __init__(self, address: str, uid: Any, recipe: Any) -> None:
+        self._address, self._uid, self._recipe = address, uid, recipe
+        self.loop = asyncio.get_running_loop()
+        self.actor: Any = None
+        self._calls: dict[object, asyncio.Task[Any]] = {}
+        self._retired = self._pool_stopped = False
+
+    @actors.concurrent
+    async def on_start(self) -> None:
+        recipe, self._recipe = self._recipe, None
+        kind, args, kwargs = handed_over[recipe] if isinstance(recipe, str) else recipe
+        try:
+            self.actor = actor = kind(*args, **kwargs)
+            actor.uid, actor.address = self._uid, self._address
+            _places.cells[self._address, self._uid] = self
+            await actor.__post_create__()
+        except BaseException as error:
+            self._move_out()
+            if isinstance(error, Exception):
+                raise failure(error, self._address) from error
+            raise
+
+    def on_stop(self) -> None:
+        self._move_out()
+        if not self._retired:
+            self._pool_stopped = True
+            for task in self._calls.values():
+                task.cancel()
+
+    def _move_out(self) -> None:
+        if _places.cells.get((self._address, self._uid)) is self:
+            del _places.cells[self._address, self._uid]
+
+    @actors.concurrent
+    async def retire(self) -> None:
+        try:
+            await self.actor.__pre_destroy__()
+        except Exception as error:
+            raise failure(error, self._address) from error
+        self._retired = True
+
+    @actors.concurrent
+    def where(self) -> str:
+        return self._address
+
+    @actors.concurrent
+    def forget(self, stream: str) -> None:
+        self.actor._generators.pop(stream, None)
+
+    @actors.concurrent
+    def tell(self, message: Any) -> None:
+        self._start(object(), self._answer(message, copied=False))
+
+    @actors.concurrent
+    async def call(self, key: bytes, message: Any) -> Any:
+        """Gives what unpack() takes."""
+        return await self._finish(self._start(key, self._answer(message, copied=True)))
+
+    @actors.concurrent
+    async def cancel(self, key: bytes) -> Any:
+        """Gives what the call would have."""
+        if task := self._calls.get(key):
+            task.cancel()
+            return await self._finish(task)
+        raise failure(asyncio.CancelledError(), self._address)
+
+    async def call_here(self, message: Any) -> Any:
+        """For a caller on this loop, whose cancellation passes to the task by itself."""
+        return self._outcome(await self._start(object(), self._answer(message, copied=False)))
+
+    def _start(self, key: object, work: Any) -> asyncio.Task[Any]:
+        task = self._calls[key] = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._calls.pop(key))
+        return task
+
+    async def _answer(self, message: Any, copied: bool) -> tuple[Any, BaseException | None]:
+        try:
+            result = await self.actor.__on_receive__(message)
+            return _pack(result) if copied else result, None
+        except (Exception, asyncio.CancelledError) as error:
+            return None, error
+
+    async def _finish(self, task: asyncio.Task[Any]) -> Any:
+        while not task.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.shield(task)
+        return self._outcome(
+            (None, asyncio.CancelledError()) if task.cancelled() else task.result()
+        )
+
+    def _outcome(self, answer: tuple[Any, BaseException | None]) -> Any:
+        result, error = answer
+        if error is None:
+            return result
+        if self._pool_stopped and isinstance(error, asyncio.CancelledError):
+            error = ServerClosed(f"the pool at {self._address} was stopped during the call")
+        raise failure(error, self._address) from error
+
+
+def _pack(result: Any) -> Any:
+    """Copies a result at once: the actor's next call may run, and change it, before it has left."""
+    if type(result) in PLAIN_TYPES:
+        return result
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        pickled = cloudpickle.dumps(result, 5, buffers.append)
+    except Exception as error:
+        raise SendMessageFailed(f"the result cannot be pickled: {error}") from error
+    return pickled, [pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in buffers]
+
+
+def unpack(reply: Any) -> Any:
+    return pickle.loads(reply[0], buffers=reply[1]) if type(reply) is tuple else reply

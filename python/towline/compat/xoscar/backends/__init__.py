@@ -1,0 +1,1 @@
+"""Pools, and the context that reaches them."""

@@ -1,0 +1,167 @@
+"""The context of the addresses of pools: the caller's side of the layer."""
+
+import asyncio
+import contextlib
+import os
+from typing import Any
+
+import towline
+from towline import actors
+
+from .. import _places, core
+from .._cell import unpack
+from .._failures import Failure, translate
+from ..context import BaseActorContext
+from ..core import ActorRef
+from ..errors import ActorNotExist
+from .allocate_strategy import AddressSpecified, AllocateStrategy
+
+
+async def _ask(address: str, request: str, *args: Any) -> Any:
+    """Asks the registry of the group that has a pool at `address`."""
+    try:
+        registry = _places.registries.get(address)
+        if registry and _places.on_this_loop(registry):
+            return await registry.answer(request, *args)
+        pool = await actors.connect(_places.endpoint(address))
+        return await _places.native(pool.address, _places.REGISTRY).answer(request, *args)
+    except Exception as error:
+        problem = translate(error)
+    raise problem
+
+
+async def _locate(ref: ActorRef, anywhere: bool) -> ActorRef:
+    """Asks the actor first, so that finding it does not need a main pool with time to spare."""
+    cell = _places.cells.get((ref.address, ref.uid))
+    if cell and not cell.loop.is_closed():
+        return ActorRef(ref.address, ref.uid)
+    try:
+        address = await ref._cell.where()
+    except towline.NotFound:
+        address = None
+    except towline.Error as error:
+        raise translate(error) from None
+    address = address or await _ask(ref.address, "find", ref.address, ref.uid, anywhere)
+    return ActorRef(_places.seen_from(ref.address, address), ref.uid)
+
+
+async def _call(ref: ActorRef, message: Any) -> Any:
+    cell = _places.cells.get((ref.address, ref.uid))
+    if cell and _places.on_this_loop(cell):
+        return await cell.call_here(message)
+    key = os.urandom(16)
+    try:
+        return unpack(await ref._cell.call(key, message))
+    except asyncio.CancelledError as cancellation:
+        try:
+            return unpack(await ref._cell.cancel(key))
+        except towline.Error:
+            raise cancellation from None
+        except Failure as failure:
+            if isinstance(failure.args[0], asyncio.CancelledError):
+                raise cancellation from None
+            raise
+
+
+async def _tell(ref: ActorRef, message: Any) -> None:
+    cell = _places.cells.get((ref.address, ref.uid))
+    if cell and _places.on_this_loop(cell):
+        cell.tell(message)
+    else:
+        await ref._cell.tell.tell(message)
+
+
+class IndigenActorContext(BaseActorContext):
+    """Reaches the pools that create_actor_pool() starts."""
+
+    support_allocate_strategy = True
+
+    async def create_actor(
+        self, actor_cls: Any, /, *args: Any, uid: Any = None, address: Any = None, **kwargs: Any
+    ) -> ActorRef:
+        address = address or self._address
+        strategy: AllocateStrategy = AddressSpecified(address)
+        if isinstance(kwargs.get("allocate_strategy"), AllocateStrategy):
+            strategy = kwargs.pop("allocate_strategy")
+        uid = ActorRef(address, uid).uid
+        home = await _ask(address, "create", uid, (actor_cls, args, kwargs), strategy)
+        return ActorRef(_places.seen_from(address, home), uid)
+
+    async def actor_ref(self, *args: Any, **kwargs: Any) -> ActorRef:
+        ref = await _locate(core.create_actor_ref(*args, **kwargs), anywhere=True)
+        return core._nearest_ref(ref.address, ref.uid)
+
+    async def has_actor(self, actor_ref: ActorRef) -> bool:
+        try:
+            await _locate(actor_ref, anywhere=False)
+        except ActorNotExist:
+            return False
+        return True
+
+    async def destroy_actor(self, actor_ref: ActorRef) -> Any:
+        await _ask(actor_ref.address, "destroy", actor_ref.address, actor_ref.uid)
+        return actor_ref.uid
+
+    async def kill_actor(self, actor_ref: ActorRef) -> bool:
+        await _ask(actor_ref.address, "kill", actor_ref.address, actor_ref.uid)
+        return True
+
+    async def send(
+        self,
+        actor_ref: ActorRef,
+        message: Any,
+        wait_response: bool = True,
+        profiling_context: object = None,
+    ) -> Any:
+        if actor_ref._unchecked and not wait_response:  # No reply would say that it is elsewhere.
+            try:
+                home = await _locate(actor_ref, anywhere=False)
+            except ActorNotExist:
+                return None
+            actor_ref._unchecked, actor_ref = home != actor_ref, home
+        deliver = _call if wait_response else _tell
+        try:
+            try:
+                return await deliver(actor_ref, message)
+            except towline.NotFound:
+                pass
+            return await deliver(await _locate(actor_ref, anywhere=False), message)
+        except towline.NotFound:
+            raise ActorNotExist(f"Actor {actor_ref.uid!r} has just been destroyed") from None
+        except (Failure, towline.Error) as error:
+            problem = translate(error)
+        raise problem
+
+    async def wait_actor_pool_recovered(
+        self, address: str, main_address: str | None = None
+    ) -> None:
+        await _ask(main_address or address, "recovered", address)
+
+    async def get_pool_config(self, address: str) -> Any:
+        return await _ask(address, "config")
+
+    async def copy_to_buffers(
+        self, local_buffers: list[Any], remote_buffer_refs: list[Any], block_size: int | None = None
+    ) -> None:
+        await _copy(local_buffers, remote_buffer_refs, block_size)
+
+    async def copy_to_fileobjs(
+        self,
+        local_fileobjs: list[Any],
+        remote_fileobj_refs: list[Any],
+        block_size: int | None = None,
+    ) -> None:
+        await _copy(local_fileobjs, remote_fileobj_refs, block_size)
+
+
+async def _copy(sources: list[Any], refs: list[Any], block_size: int | None) -> None:
+    station = _places.native(refs[0].address, _places.station_name(refs[0].address))
+    try:
+        async with contextlib.aclosing(station.lend.stream(refs)) as lending:
+            async for loans in lending:
+                await actors.copy_to(sources, loans, block_size=block_size)
+    except (Failure, towline.Error) as error:
+        problem = translate(error)
+    else:
+        return
+    raise problem

@@ -1,0 +1,1 @@
+"""The pools of xoscar's own backend."""
