@@ -261,8 +261,9 @@ static void on_refusal(call_op *call, uint64_t status, const void *why, size_t s
 {
     bool known = status == TOW_NOT_FOUND || status == TOW_NO_MEMORY;
     call->answer = known ? (tow_status)status : TOW_REMOTE_ERROR;
-    if (size)
-        call->op.data = strndup(why, TOW_MIN(size, TOW_REFUSAL_MAX));
+    size = TOW_MIN(size, TOW_REFUSAL_MAX);
+    if (size && (call->op.data = calloc(1, size + 1)))
+        memcpy(call->op.data, why, size);
     if (call->stage == OFFERED) {
         call->stage = SENT;
         call->lane->blocked = false;
