@@ -32,7 +32,7 @@ def idle_loop() -> asyncio.AbstractEventLoop:
     is: that is known only to asyncio's frames, which are calling.
     """
     frame: FrameType | None = sys._getframe().f_back
-    while frame and frame.f_globals.get("__name__", "").startswith("asyncio."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("asyncio.", "towline.")):
         loop = frame.f_locals.get("loop")
         if isinstance(loop, asyncio.AbstractEventLoop):
             return loop

@@ -172,8 +172,9 @@ static inline void copy_block(char *to, const char *from, size_t size, const cha
         __builtin_prefetch((const void *)((uintptr_t)next_from + at));
         memcpy(to + at, from + at, LINE);
     }
+    /* The compiler would inline a short memcpy as that same instruction. */
     if (at < size)
-        memcpy(to + at, from + at, size - at);
+        memmove(to + at, from + at, size - at);
 }
 
 /* Whole blocks, between buffers of one piece each. */
