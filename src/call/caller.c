@@ -262,7 +262,8 @@ static void on_refusal(call_op *call, uint64_t status, const void *why, size_t s
     bool known = status == TOW_NOT_FOUND || status == TOW_NO_MEMORY;
     call->answer = known ? (tow_status)status : TOW_REMOTE_ERROR;
     size = TOW_MIN(size, TOW_REFUSAL_MAX);
-    if (size && (call->op.data = calloc(1, size + 1)))
+    call->op.data = size ? calloc(1, size + 1) : NULL;
+    if (call->op.data)
         memcpy(call->op.data, why, size);
     if (call->stage == OFFERED) {
         call->stage = SENT;

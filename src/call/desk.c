@@ -12,8 +12,11 @@ static void each_index(tow_exchange *exchange, void (*apply)(tow_index *))
 tow_exchange *tow_exchange_of(tow_roster *roster)
 {
     tow_exchange *exchange = roster->desk_states[TOW_CALL_DESK];
-    if (exchange || !(exchange = calloc(1, sizeof *exchange)))
+    if (exchange)
         return exchange;
+    exchange = calloc(1, sizeof *exchange);
+    if (!exchange)
+        return NULL;
     exchange->roster = roster;
     tow_list_init(&exchange->served);
     each_index(exchange, tow_index_init);
@@ -26,7 +29,8 @@ tow_line *tow_line_of(tow_peer *peer)
     if (line)
         return line;
     tow_exchange *exchange = tow_exchange_of(peer->roster);
-    if (!exchange || !(line = calloc(1, sizeof *line)))
+    line = exchange ? calloc(1, sizeof *line) : NULL;
+    if (!line)
         return NULL;
     line->peer = peer;
     line->exchange = exchange;

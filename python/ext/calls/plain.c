@@ -5,7 +5,7 @@
 #include <marshal.h>
 
 /* As in towline._objects. The version of marshal's format is one that every later Python reads. */
-static const char header[8] = "tow\1\xff\xff\xff\xff";
+static const uint8_t header[] = {'t', 'o', 'w', 1, 0xff, 0xff, 0xff, 0xff};
 enum { MARSHAL_VERSION = 4, MOST_OBJECTS = 256, LONGEST_TEXT = 4096 };
 
 /* Marshal would take a subclass for its base, and any buffer for bytes. */
