@@ -1,7 +1,8 @@
 /* Regions: named memory that peers read and write while its owner's program does something else.
  *
  * Accesses that are in flight together may take effect in any order, and a read may see a part of
- * a write. Order them by waiting, or with a notification. */
+ * a write. Order them by waiting, or with a notification. Closing a peer lets this side's accesses
+ * finish; a flush does not wait for them. */
 #ifndef TOWLINE_REGION_H
 #define TOWLINE_REGION_H
 
@@ -68,7 +69,8 @@ typedef struct tow_access_options {
     const tow_block *blocks; /* NULL for the whole local buffer, as one block. */
     size_t block_count;
     /* Unless NULL, a message that goes to the owner after a complete transfer, once every earlier
-     * access to that peer has ended. The op then ends as its send does. */
+     * access to that peer has ended. The op then ends as its send does; or with TOW_CANCELLED and
+     * no message, if a write fails that was in flight when this access began. */
     const void *notify;
     size_t notify_size;
     uint64_t tag;

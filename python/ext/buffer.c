@@ -16,7 +16,8 @@ int refuse_strided(PyObject *buffer)
 int refuse_read_only(PyObject *buffer)
 {
     PyErr_Format(PyExc_ValueError,
-                 "the destination (%s) is read-only: pass a writable buffer, such as a bytearray "
+                 "the %s is read-only, so nothing can be written to it: pass a writable buffer, "
+                 "such as a bytearray "
                  "or a copy of the array",
                  Py_TYPE(buffer)->tp_name);
     return -1;

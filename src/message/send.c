@@ -229,9 +229,9 @@ static void dispose(tow_op *op)
     tow_peer_unref(&send->channel->peer);
 }
 
-/* Takes the span over. Without one, it is a flush. */
+/* Takes the span over. Without one, it is a flush. It fails if the peer is past `latest`. */
 TOW_APART static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t tag,
-                                 const tow_op_settings *settings)
+                                 const tow_op_settings *settings, tow_peer_state latest)
 {
     static const tow_op_kind kinds[] = {{.name = "send", .stop = stop, .dispose = dispose},
                                         {.name = "flush", .stop = stop, .dispose = dispose}};
@@ -255,7 +255,7 @@ TOW_APART static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t 
     }
     bool first = tow_list_empty(&channel->queue);
     tow_list_append(&channel->queue, &send->link);
-    if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
+    if (tow_peer_state_of(peer) > latest || peer->heard_bye)
         tow_peer_fail(peer, detach(send));
     else if (first)
         tow_send_pump(channel);
@@ -276,7 +276,8 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
         bool sent = span.size <= channel->eager_max && tow_list_empty(&channel->queue) &&
                     tow_peer_state_of(peer) == TOW_PEER_OPEN &&
                     send_eagerly(channel, settings.space, tag, &span);
-        tow_op *started = sent ? &tow_op_done : enqueue(channel, &span, tag, &settings);
+        tow_op *started =
+            sent ? &tow_op_done : enqueue(channel, &span, tag, &settings, TOW_PEER_OPEN);
         status = tow_op_leave(peer->engine, started, op);
     }
     tow_span_free(&span);
@@ -286,12 +287,12 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
 tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
                          const tow_op_settings *settings)
 {
-    return enqueue((tow_channel *)peer, span, tag, settings);
+    return enqueue((tow_channel *)peer, span, tag, settings, TOW_PEER_DRAINING);
 }
 
 tow_op *tow_send_flush(tow_channel *channel, const tow_op_settings *settings)
 {
-    return enqueue(channel, NULL, 0, settings);
+    return enqueue(channel, NULL, 0, settings, TOW_PEER_OPEN);
 }
 
 tow_status tow_peer_flush(tow_peer *peer, const tow_op_options *options, tow_op **op)

@@ -10,6 +10,7 @@ typedef struct tow_notice {
     tow_watch watch;
     tow_access *access;
     tow_op *send;
+    tow_list link; /* In its side's notices, unless it has become void. */
     uint64_t tag;
     size_t size;
     char bytes[];
@@ -20,10 +21,16 @@ static tow_side *side_of(const tow_access *access)
     return tow_side_of(access->remote->peer);
 }
 
+/* A close on this side lets accesses finish. One on the other side does not. */
+static bool cut_off(const tow_peer *peer)
+{
+    return peer->heard_bye || tow_peer_state_of(peer) > TOW_PEER_DRAINING;
+}
+
 static bool must_halt(const tow_access *access)
 {
     return access->failure || access->op.stopping || access->remote->revoked ||
-           tow_peer_state_of(access->remote->peer) != TOW_PEER_OPEN;
+           cut_off(access->remote->peer);
 }
 
 static bool whole(const tow_access *access)
@@ -82,8 +89,16 @@ static void notify(tow_access *access)
     tow_span span = tow_span_of(notice->bytes, notice->size);
     tow_op_settings settings = {.timeout = TOW_NEVER, .space = access->op.space};
     tow_list_remove(&access->link);
+    bool voided = tow_list_empty(&notice->link);
+    tow_list_remove(&notice->link);
+    if (voided) {
+        tow_op_fail(&access->op, TOW_CANCELLED,
+                    "the %s is complete, but its owner was not notified, since an earlier write to "
+                    "that peer failed. See to that one, and notify again",
+                    access->op.kind->name);
+        return;
+    }
     notice->watch.ended = on_notified;
-    notice->access = access;
     notice->send = tow_send_message(access->remote->peer, &span, notice->tag, &settings);
     if (!notice->send) {
         access->failure = TOW_NO_MEMORY;
@@ -141,6 +156,15 @@ static void take_step(tow_access *access)
         access->failure = step == TOW_STEP_REVOKED ? TOW_NOT_FOUND : TOW_SYSTEM;
 }
 
+/* A notification vouches for the writes that were in flight when its access began. */
+static void void_later_notices(const tow_access *access)
+{
+    tow_list *notices = &side_of(access)->notices;
+    while (!tow_list_empty(notices) &&
+           TOW_OWNER(notices->prev, tow_notice, link)->access->serial > access->serial)
+        tow_list_remove(notices->prev);
+}
+
 void tow_access_review(tow_access *access)
 {
     bool halt = must_halt(access);
@@ -153,8 +177,13 @@ void tow_access_review(tow_access *access)
     tow_list_remove(&access->turn);
     if (whole(access) && access->notice && !access->op.stopping)
         return; /* Its turn to notify will come. */
+    bool succeeded = whole(access) && !access->notice;
+    if (!whole(access) && access->batch.verb != TOW_READ && !cut_off(access->remote->peer))
+        void_later_notices(access);
     tow_list_remove(&access->link);
-    if (whole(access) && !access->notice)
+    if (access->notice)
+        tow_list_remove(&access->notice->link);
+    if (succeeded)
         succeed(access);
     else
         fail(access);
@@ -237,11 +266,16 @@ static void launch(tow_access *access)
     tow_batch *batch = &access->batch;
     if (batch->verb != TOW_READ && !remote->writable)
         access->failure = TOW_ACCESS_DENIED;
-    if (must_halt(access)) {
+    if (must_halt(access) || tow_peer_state_of(remote->peer) != TOW_PEER_OPEN) {
         fail(access);
         return;
     }
+    access->serial = ++side->last_id;
     tow_list_append(&side->accesses, &access->link);
+    if (access->notice) {
+        access->notice->access = access;
+        tow_list_append(&side->notices, &access->notice->link);
+    }
     if (batch->count && window && window->link->windows->suits(window, batch)) {
         batch->window = window;
         remote->users++;

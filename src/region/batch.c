@@ -12,6 +12,11 @@ static tow_status refuse(const tow_batch *batch, const tow_remote *remote,
                          const tow_access_options *options, size_t row, tow_block block)
 {
     char which[48] = "the range";
+    uint64_t remote_offset = block.remote_offset;
+    if ((int64_t)options->offset < 0)
+        remote_offset = options->offset;
+    else if ((int64_t)remote_offset >= 0)
+        remote_offset += options->offset;
     if (options->blocks)
         tow_format(which, sizeof which, "block %zu", row);
     if (!fits(block.local_offset, block.length, batch->local.size))
@@ -24,8 +29,8 @@ static tow_status refuse(const tow_batch *batch, const tow_remote *remote,
         TOW_OUT_OF_BOUNDS,
         "%s (%lld bytes at remote offset %lld) lies outside the %llu bytes of the "
         "region \"%.300s\" of %s, so nothing was moved. Offsets and lengths count bytes",
-        which, (long long)block.length, (long long)(options->offset + block.remote_offset),
-        (unsigned long long)remote->size, remote->name, remote->peer->party.name);
+        which, (long long)block.length, (long long)remote_offset, (unsigned long long)remote->size,
+        remote->name, remote->peer->party.name);
 }
 
 static tow_status take_blocks(tow_batch *batch, const tow_remote *remote,

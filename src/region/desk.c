@@ -9,9 +9,9 @@ tow_side *tow_side_get(tow_peer *peer)
     if (!side)
         return NULL;
     *side = (tow_side){.peer = peer, .regions = peer->roster->desk_states[TOW_REGION_DESK]};
-    tow_list *lists[] = {&side->waiters, &side->holders,  &side->jobs,
-                         &side->answers, &side->legs,     &side->lookups,
-                         &side->remotes, &side->accesses, &side->queue};
+    tow_list *lists[] = {&side->waiters, &side->holders, &side->jobs,    &side->answers,
+                         &side->legs,    &side->lookups, &side->remotes, &side->accesses,
+                         &side->queue,   &side->notices};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     peer->desk_states[TOW_REGION_DESK] = side;
@@ -79,10 +79,15 @@ static void on_change(tow_peer *peer)
     tow_holders_on_change(side);
 }
 
+static bool drained(const tow_peer *peer)
+{
+    return tow_list_empty(&tow_side_of(peer)->accesses);
+}
+
 static bool quiet(const tow_peer *peer)
 {
     const tow_side *side = tow_side_of(peer);
-    return !side->job_count && !side->leg_count && tow_list_empty(&side->accesses);
+    return !side->job_count && !side->leg_count;
 }
 
 static void each_index(tow_regions *regions, void (*apply)(tow_index *))
@@ -105,6 +110,7 @@ void tow_regions_init(tow_regions *regions, tow_roster *roster)
                                   .room = on_room,
                                   .moved = on_moved,
                                   .changed = on_change,
+                                  .drained = drained,
                                   .quiet = quiet,
                                   .free = free_regions};
     *regions = (tow_regions){.roster = roster};

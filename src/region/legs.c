@@ -86,7 +86,8 @@ static bool send_leg(tow_side *side, tow_access *access)
     return true;
 }
 
-/* While a frame waits for room, no more are added, so that other layers get their turn. */
+/* Accesses take turns, so that a small one does not wait for the whole of a large one.
+ * While a frame waits for room, no more are added, so that other layers get their turn. */
 void tow_legs_send(tow_side *side)
 {
     while (!tow_list_empty(&side->queue) && !side->peer->backlog_count &&
@@ -97,6 +98,8 @@ void tow_legs_send(tow_side *side)
             tow_access_review(access);
         } else if (access->batch.at == access->batch.count) {
             tow_list_remove(&access->turn);
+        } else {
+            tow_list_move(&side->queue, &access->turn);
         }
     }
 }

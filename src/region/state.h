@@ -104,6 +104,7 @@ typedef struct tow_side {
     /* As the one that asks. */
     tow_list lookups, remotes;
     tow_list accesses; /* In the order of their start. */
+    tow_list notices;  /* Theirs, likewise. */
     tow_list queue;    /* Accesses with legs yet to send. */
     tow_list legs;
     size_t lookup_count, leg_count;
@@ -118,6 +119,7 @@ typedef struct tow_access {
     struct tow_notice *notice;
     tow_list link; /* In its side's accesses. */
     tow_list turn; /* In its side's queue, or among the runnable. */
+    uint64_t serial;
     unsigned legs;
     tow_status failure; /* The first that the owner or the window reported. */
     bool cut_short;     /* A leg was given up. */

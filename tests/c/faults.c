@@ -79,6 +79,11 @@ WRAP(void *, calloc, size_t count, size_t size)
     return ALLOCATE(calloc, count, size);
 }
 
+WRAP(void *, aligned_alloc, size_t alignment, size_t size)
+{
+    return ALLOCATE(aligned_alloc, alignment, size);
+}
+
 WRAP(char *, strdup, const char *text)
 {
     return ALLOCATE(strdup, text);

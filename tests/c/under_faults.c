@@ -306,3 +306,51 @@ LINK_TEST(exposing_and_accessing_survive_each_fault)
     faults_try_each(connect_and_use_region);
     CHECK(faults_of("memfd_create") && faults_of("malloc"));
 }
+
+/* A call that fails before it is taken leaves its take to be cancelled. */
+static bool call_once(tow_peer *near, size_t size)
+{
+    tow_buffer request[] = {tow_host_buffer(source, 1), tow_host_buffer(source + 2, size - 1)};
+    tow_op *call, *take, *watch, *reply;
+    INSIST(tow_node_take_call(callee, "echo", NULL, &take));
+    INSIST(tow_peer_call(near, "echo", 0, request, 2, NULL, &call));
+    while (tow_op_wait_for(take, 0.001) == TOW_PENDING)
+        if (tow_op_status(call) != TOW_PENDING)
+            tow_op_cancel(take);
+    if (tow_op_status(take) == TOW_OK) {
+        tow_buffer echo = tow_host_buffer(tow_op_data(take), size);
+        INSIST(tow_call_abandoned(take, &watch));
+        INSIST(tow_call_reply(take, &echo, 1, &reply));
+        succeeds(reply);
+        tow_op_release(watch);
+    }
+    tow_op_release(take);
+    if (outcome(call) == TOW_OK)
+        CHECK(!memcmp((char *)tow_op_data(call) + 1, source + 2, size - 1));
+    return succeeds(call);
+}
+
+static bool make_calls(tow_peer *near, tow_peer *far)
+{
+    (void)far;
+    faults_begin();
+    INSIST(tow_node_serve(callee, "echo"));
+    bool answered = call_once(near, SMALL) && call_once(near, MEDIUM);
+    tow_node_stop_serving(callee, "echo");
+    return answered;
+}
+
+static void connect_and_call(void)
+{
+    make_nodes();
+    connect_and(NULL, make_calls);
+    destroy_nodes();
+}
+
+LINK_TEST(serving_and_calling_survive_each_fault)
+{
+    for (size_t i = 0; i < sizeof source; i++)
+        source[i] = (char)(i % 251);
+    faults_try_each(connect_and_call);
+    CHECK(faults_of("malloc") && faults_of("calloc"));
+}

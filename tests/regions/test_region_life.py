@@ -116,9 +116,9 @@ def test_allocated_memory_is_returned_by_owner_and_reader(pair, node):
     layers = [node.allocate("1 MiB"), node.allocate(5)]
     assert [len(layer) for layer in layers] == [MiB, 5] and not any(layers[0])
     layers[1][:] = b"hello"
-    with node.expose("kv", [layers[0][3:], layers[1]]):
+    with node.expose("kv", [layers[0][3:9], layers[0][10:], layers[1]]):
         kv = pair[1].region("kv").wait()
-        kv.read(into := bytearray(6), offset=MiB - 4).wait()
+        kv.read(into := bytearray(6), offset=MiB - 5).wait()
         assert into == b"\0hello" and mappings() == before[1] + 4
     del layers
     eventually(lambda: (descriptors(), mappings()) == before)
@@ -257,17 +257,58 @@ def test_nothing_of_a_cancelled_write_lands_after_its_end(connected):
 
 
 @every_path
-@pytest.mark.parametrize("closer", ["reader", "owner"])
-def test_orderly_close_ends_accesses_in_flight(pair, node, closer):
+def test_close_lets_writes_and_their_notifications_finish(pair, node):
+    node.expose("kv", memory := np.zeros(40 * MiB, np.uint8), writable=True)
+    kv = pair[1].region("kv").wait()
+    write = kv.write(pattern(40 * MiB), notify=b"there")
+    closing = pair[1].close()
+    assert outcome(kv.write(b"late")) is towline.Closed
+    closing.wait()
+    assert write.result() is None and same(memory, pattern(40 * MiB))
+    assert pair[0].recv().wait().data == b"there"
+
+
+def test_failed_write_withholds_the_notifications_behind_it(connected):
+    peer, other = connected()
+    other.run(expose, 8, "ordinary", True, "k")
+    other.run(expose, 8, "ordinary", True, "v")
+    k, v = peer.region("k").wait(), peer.region("v").wait()
+    other.freeze()
+    ops = [v.write(b"x", notify=b"1"), k.fetch_add(0, 0), v.write(b"x", notify=b"2")]
+    queued = [k.write(b"x") for _ in range(70)]  # More than are sent at once.
+    last = v.write(b"x", notify=b"3")
+    queued[-1].cancel()
+    other.thaw()
+    with pytest.raises(towline.Cancelled, match="earlier write"):
+        last.wait()
+    towline.gather([*ops, v.write(b"x", notify=b"4")]).wait()
+    notices = other.run(lambda side: [bytes(side.peer.recv().wait().data) for _ in range(3)])
+    assert notices == [b"1", b"2", b"4"]
+
+
+@only("tcp")
+def test_small_access_does_not_wait_for_the_whole_of_a_large_one(connected):
+    peer, other = connected()
+    other.run(expose, 64 * MiB)
+    kv, ended = peer.region("kv").wait(), []
+    other.freeze()
+    ops = [kv.read(np.empty(64 * MiB, np.uint8)), kv.fetch_add(0, 1)]
+    for op in ops:
+        op.on_done(ended.append)
+    other.thaw()
+    assert eventually(lambda: len(ended) == 2, 60) and ended == ops[::-1]
+
+
+@every_path
+def test_owner_that_closes_ends_accesses_in_flight(pair, node):
     node.expose("kv", pattern(40 * MiB), writable=True)
     kv = pair[1].region("kv").wait()
     ops = [access(np.zeros(40 * MiB, np.uint8)) for access in (kv.read, kv.write) * 2]
     with within(5):
-        (pair[1] if closer == "reader" else node).close().wait()
+        node.close().wait()
     pair[1].closed().wait()
-    fate = towline.Closed if closer == "reader" else towline.PeerClosed
-    assert {outcome(op) for op in ops} <= {None, fate}
-    assert outcome(kv.read(bytearray(1))) is fate
+    assert {outcome(op) for op in ops} <= {None, towline.PeerClosed}
+    assert outcome(kv.read(bytearray(1))) is towline.PeerClosed
 
 
 @only("shm")

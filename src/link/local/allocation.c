@@ -14,6 +14,8 @@
 #include <towline/region.h>
 #include <unistd.h>
 
+enum { HUGE_PAGE = 2 << 20 };
+
 typedef struct allocation {
     tow_list link;
     char *data;
@@ -47,21 +49,21 @@ static void enter(void)
     lock();
 }
 
-void *tow_map_aligned(int fd, uint64_t offset, size_t size, int protection)
+void *tow_map_aligned(int fd, size_t size, int protection)
 {
     size += -size % (size_t)getpagesize();
-    char *room = mmap(NULL, size + TOW_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED)
         return MAP_FAILED;
-    size_t before = -(uintptr_t)room % TOW_HUGE_PAGE;
-    char *data = mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, (off_t)offset);
+    size_t before = -(uintptr_t)room % HUGE_PAGE;
+    char *data = mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, 0);
     if (data == MAP_FAILED) {
-        munmap(room, size + TOW_HUGE_PAGE);
+        munmap(room, size + HUGE_PAGE);
         return MAP_FAILED;
     }
     if (before)
         munmap(room, before);
-    munmap(data + size, TOW_HUGE_PAGE - before);
+    munmap(data + size, HUGE_PAGE - before);
     return data;
 }
 
@@ -70,8 +72,8 @@ void *tow_map_aligned(int fd, uint64_t offset, size_t size, int protection)
 static void ask_for_huge_pages(char *data, size_t size)
 {
     enum { COLLAPSE = 25 };
-    size -= size % TOW_HUGE_PAGE;
-    for (size_t at = 0; at < size; at += TOW_HUGE_PAGE)
+    size -= size % HUGE_PAGE;
+    for (size_t at = 0; at < size; at += HUGE_PAGE)
         data[at] = 0;
     madvise(data, size, COLLAPSE);
 }
@@ -84,7 +86,7 @@ static tow_status map(allocation *made)
     if (made->fd < 0 || ftruncate(made->fd, (off_t)made->size) != 0 || fstat(made->fd, &facts) != 0)
         return tow_fail_errno("allocate shared memory");
     made->inode = facts.st_ino;
-    made->data = tow_map_aligned(made->fd, 0, made->size, PROT_READ | PROT_WRITE);
+    made->data = tow_map_aligned(made->fd, made->size, PROT_READ | PROT_WRITE);
     if (made->data == MAP_FAILED ||
         fcntl(made->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE) != 0)
         return tow_fail_errno("map shared memory");

@@ -9,10 +9,8 @@ typedef struct tow_backing {
     uint64_t descriptor, inode, offset; /* `inode` is 0 for any other memory. */
 } tow_backing;
 
-enum { TOW_HUGE_PAGE = 2 << 20 };
-
 /* Like a shared mmap(), at an address that huge pages can have. */
-void *tow_map_aligned(int fd, uint64_t offset, size_t size, int protection);
+void *tow_map_aligned(int fd, size_t size, int protection);
 
 /* Takes no engine's lock. */
 tow_backing tow_backing_of(const char *data, size_t size);

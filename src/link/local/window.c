@@ -32,13 +32,23 @@ typedef struct key_piece {
 
 enum { PIECES_MAX = (TOW_KEY_MAX - sizeof(uint64_t)) / sizeof(key_piece) };
 
+/* A process may have about 65,000 mappings, and the program needs most of them. */
+enum { MAPPINGS_MAX = 8192 };
+static _Atomic size_t mapping_total;
+
+typedef struct mapping {
+    char *data;
+    size_t size;
+    uint64_t inode;
+} mapping;
+
 typedef struct local_window {
     tow_window base;
     const _Atomic uint64_t *seal;
     uint64_t id;
     tow_span span; /* In our address space if there are mappings, and otherwise in theirs. */
     size_t mapping_count;
-    struct iovec mappings[];
+    mapping mappings[];
 } local_window;
 
 static size_t grant(tow_link *link, tow_exposure *exposure, uint32_t *number, char *key)
@@ -74,38 +84,47 @@ static bool revoke_seal(tow_link *link, uint32_t number)
 
 static void unmap_all(local_window *window)
 {
-    for (; window->mapping_count; window->mapping_count--)
-        munmap(window->mappings[window->mapping_count - 1].iov_base,
-               window->mappings[window->mapping_count - 1].iov_len);
-}
-
-static bool backs(int fd, const key_piece *piece)
-{
-    struct stat facts;
-    int seals = fcntl(fd, F_GET_SEALS);
-    return seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &facts) == 0 &&
-           facts.st_ino == piece->backing.inode && piece->place.iov_len <= (size_t)facts.st_size &&
-           piece->backing.offset <= (size_t)facts.st_size - piece->place.iov_len;
+    while (window->mapping_count) {
+        const mapping *old = &window->mappings[--window->mapping_count];
+        munmap(old->data, old->size);
+        mapping_total--;
+    }
 }
 
 /* The kernel lets us open the file only if we may look into the owner's process anyway. */
-static bool map_piece(local_window *window, pid_t owner, const key_piece *piece, struct iovec *here)
+static bool map_file(local_window *window, pid_t owner, const tow_backing *backing)
 {
     char path[64];
-    tow_format(path, sizeof path, "/proc/%d/fd/%d", owner, (int)piece->backing.descriptor);
-    int fd = piece->backing.inode ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
+    struct stat facts;
+    tow_format(path, sizeof path, "/proc/%d/fd/%d", owner, (int)backing->descriptor);
+    bool wanted = backing->inode && mapping_total < MAPPINGS_MAX;
+    int fd = wanted ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
     if (fd < 0)
         return false;
-    size_t skip = piece->backing.offset % TOW_HUGE_PAGE, size = skip + piece->place.iov_len;
-    char *data = backs(fd, piece)
-                     ? tow_map_aligned(fd, piece->backing.offset - skip, size, PROT_READ)
-                     : MAP_FAILED;
+    int seals = fcntl(fd, F_GET_SEALS);
+    bool safe = seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &facts) == 0 &&
+                facts.st_ino == backing->inode;
+    char *data = safe ? tow_map_aligned(fd, (size_t)facts.st_size, PROT_READ) : MAP_FAILED;
     close(fd);
     if (data == MAP_FAILED)
         return false;
-    madvise(data, size, MADV_DONTFORK);
-    window->mappings[window->mapping_count++] = (struct iovec){data, size};
-    *here = (struct iovec){data + skip, piece->place.iov_len};
+    madvise(data, (size_t)facts.st_size, MADV_DONTFORK);
+    window->mappings[window->mapping_count++] =
+        (mapping){data, (size_t)facts.st_size, facts.st_ino};
+    mapping_total++;
+    return true;
+}
+
+static bool map_piece(local_window *window, pid_t owner, const key_piece *piece, struct iovec *here)
+{
+    const mapping *file = window->mappings, *end = file + window->mapping_count;
+    while (file < end && file->inode != piece->backing.inode)
+        file++;
+    size_t size = piece->place.iov_len;
+    if ((file == end && !map_file(window, owner, &piece->backing)) || size > file->size ||
+        piece->backing.offset > file->size - size)
+        return false;
+    *here = (struct iovec){file->data + piece->backing.offset, size};
     return true;
 }
 
@@ -161,20 +180,17 @@ static bool suits(const tow_window *base, const tow_batch *batch)
 
 /* On AMD processors, the instruction behind a long memcpy runs at a third of its speed when the
  * destination is a few bytes further into its page than the source; and NumPy's arrays begin 16
- * bytes in. It also fetches the lines of the next copy. */
-static inline void copy_block(char *to, const char *from, size_t size, const char *next_to,
-                              const char *next_from)
+ * bytes in. `next` is where the following copy will read. */
+static inline void copy_block(char *to, const char *from, size_t size, const char *next)
 {
-    enum { LINE = 64, LONG = 2048 };
+    enum { LINE = 64 };
     size_t at = 0;
-    for (; size >= LONG && size - at >= LINE; at += LINE) {
-        __builtin_prefetch((const void *)((uintptr_t)next_to + at), 1);
-        __builtin_prefetch((const void *)((uintptr_t)next_from + at));
+    for (; size - at >= LINE; at += LINE) {
+        __builtin_prefetch((const void *)((uintptr_t)next + at));
         memcpy(to + at, from + at, LINE);
     }
-    /* The compiler would inline a short memcpy as that same instruction. */
     if (at < size)
-        memmove(to + at, from + at, size - at);
+        memcpy(to + at, from + at, size - at);
 }
 
 /* Whole blocks, between buffers of one piece each. */
@@ -184,7 +200,7 @@ static size_t copy_plainly(char *to, const char *from, tow_batch *batch)
     size_t done = 0;
     for (; block < last && done + block->length <= STEP_BYTES; block++) {
         copy_block(to + block->local_offset, from + block->remote_offset, block->length,
-                   to + block[1].local_offset, from + block[1].remote_offset);
+                   from + block[1].remote_offset);
         done += block->length;
     }
     batch->at = (size_t)(block - batch->blocks);
@@ -201,7 +217,7 @@ static size_t copy_mapped(const local_window *window, tow_batch *batch)
         struct iovec from, to;
         tow_span_slice(&window->span, block->remote_offset, &length, &from, 1);
         tow_span_slice(&batch->local, block->local_offset, &length, &to, 1);
-        copy_block(to.iov_base, from.iov_base, length, to.iov_base, from.iov_base);
+        copy_block(to.iov_base, from.iov_base, length, from.iov_base);
         tow_batch_advance(batch, length);
         done += length;
     }
