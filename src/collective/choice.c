@@ -31,6 +31,7 @@ void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data
     tow_shares sums = {out.data, out.size, NULL, (uint32_t)tow_type_size(plan->arithmetic.type),
                        team->size};
     tow_shares ours = tow_shares_at(&sums, (char *)data);
+    tow_run own = tow_share(&sums, team->index);
     if (algorithm == TOW_AUTO && out.size <= DOUBLING_MAX)
         algorithm = TOW_DOUBLING;
     if (algorithm == TOW_AUTO)
@@ -38,11 +39,11 @@ void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data
     if (algorithm == TOW_DOUBLING) {
         tow_doubling_allreduce(plan, team, data, out);
     } else if (algorithm == TOW_RING) {
-        tow_ring_reduce_scatter(plan, team, &ours, out.data, tow_share(&sums, team->index));
-        tow_ring_allgather(plan, team, &sums);
+        tow_ring_reduce_scatter(plan, team, &ours, out.data, own);
+        tow_ring_allgather(plan, team, own.data, &sums);
     } else {
         tow_halving_reduce_scatter(plan, team, data, &sums);
-        tow_doubling_allgather(plan, team, &sums);
+        tow_doubling_allgather(plan, team, own.data, &sums);
     }
 }
 
@@ -103,48 +104,34 @@ static void allgather(const call *c)
 {
     if (c->way == ON_ONE_STAGE)
         tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_SEAT, TOW_EVERY_SEAT);
-    tow_plan_copy(c->plan, tow_share(&c->out, c->team.index), c->data.data);
-    if (c->way == ON_ONE_STAGE)
-        return;
-    if (suits_ring(&c->team, c->out.size))
-        tow_ring_allgather(c->plan, &c->team, &c->out);
+    else if (suits_ring(&c->team, c->out.size))
+        tow_ring_allgather(c->plan, &c->team, c->data.data, &c->out);
     else
-        tow_doubling_allgather(c->plan, &c->team, &c->out);
+        tow_doubling_allgather(c->plan, &c->team, c->data.data, &c->out);
 }
 
 static void gather(const call *c)
 {
-    tow_run data = tow_whole(&c->data);
-    if (c->way != ON_ONE_STAGE) {
-        tow_direct_gather(c->plan, &c->team, data, &c->out, c->root);
-        return;
-    }
-    if (c->team.index == c->root)
-        tow_plan_copy(c->plan, tow_share(&c->out, c->root), data.data);
-    tow_staged_gather(c->plan, data, &c->out, TOW_EVERY_SEAT, c->root);
+    if (c->way == ON_ONE_STAGE)
+        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_SEAT, c->root);
+    else
+        tow_direct_gather(c->plan, &c->team, tow_whole(&c->data), &c->out, c->root);
 }
 
 static void scatter(const call *c)
 {
-    tow_run out = tow_whole(&c->out);
-    if (c->way != ON_ONE_STAGE) {
-        tow_direct_scatter(c->plan, &c->team, &c->data, out, c->root);
-        return;
-    }
-    tow_staged_scatter(c->plan, &c->data, &c->out, c->root);
-    if (c->team.index == c->root)
-        tow_plan_copy(c->plan, out, tow_share(&c->data, c->root).data);
+    if (c->way == ON_ONE_STAGE)
+        tow_staged_scatter(c->plan, &c->data, &c->out, c->root);
+    else
+        tow_direct_scatter(c->plan, &c->team, &c->data, tow_whole(&c->out), c->root);
 }
 
 static void all_to_all(const call *c)
 {
-    int own = c->team.index;
-    if (c->way != ON_ONE_STAGE) {
+    if (c->way == ON_ONE_STAGE)
+        tow_staged_scatter(c->plan, &c->data, &c->out, TOW_EVERY_SEAT);
+    else
         tow_direct_all_to_all(c->plan, &c->team, &c->data, &c->out);
-        return;
-    }
-    tow_staged_scatter(c->plan, &c->data, &c->out, TOW_EVERY_SEAT);
-    tow_plan_copy(c->plan, tow_share(&c->out, own), tow_share(&c->data, own).data);
 }
 
 /* The algorithms allow only this: that a rank's own part is at one place in both buffers. */

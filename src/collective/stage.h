@@ -26,6 +26,7 @@ typedef struct tow_stage_desk {
     _Atomic uint64_t size;     /* The most bytes that this seat gives to any one. */
     char brief[TOW_LINE - 16]; /* So few bytes arrive with the mark. */
     alignas(2 * TOW_LINE) char bytes[TOW_DESK_BYTES];
+    _Atomic uint64_t sizes[TOW_SEATS_MAX]; /* For each seat, where they differ. */
 } tow_stage_desk;
 
 typedef struct tow_stage_memory {

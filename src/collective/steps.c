@@ -90,7 +90,7 @@ static outcome compute(tow_plan *plan, const tow_step *step)
     size_t at = plan->progress, size = TOW_MIN(step->run.size - at, SLICE);
     char *out = step->run.data + at;
     if (step->kind == TOW_STEP_COPY)
-        memcpy(out, step->a + at, size);
+        tow_copy_bytes(&plan->arithmetic, out, step->a + at, size);
     else if (step->kind == TOW_STEP_COMBINE)
         tow_combine(&plan->arithmetic, out, step->a + at, step->b + at, size);
     else

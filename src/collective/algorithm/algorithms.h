@@ -24,8 +24,8 @@ char *tow_exchange_scratch(tow_plan *plan, size_t size);
 void tow_exchange_copying(tow_plan *plan, int to, tow_run sent, int from, tow_run out);
 /* `sent` may be `out`. */
 void tow_exchange_combining(tow_plan *plan, const tow_exchange *exchange);
-/* Only sends, to a rank that combines. */
-void tow_exchange_contribute(tow_plan *plan, int to, tow_run sent);
+/* Only sends, in segments of `length`, to a rank that combines. */
+void tow_exchange_contribute(tow_plan *plan, int to, tow_run sent, size_t length);
 
 /* A team as a hypercube. If its size is no power of two, the first ranks pair up at a corner each,
  * and the lower of a pair acts for both. */
@@ -61,8 +61,8 @@ static inline tow_run tow_cube_shares(const tow_cube *cube, const tow_shares *sh
 }
 
 void tow_doubling_allreduce(tow_plan *plan, const tow_team *team, const char *data, tow_run out);
-/* Here and in tow_ring_allgather(), each rank's own share is in place already. */
-void tow_doubling_allgather(tow_plan *plan, const tow_team *team, const tow_shares *out);
+void tow_doubling_allgather(tow_plan *plan, const tow_team *team, const char *data,
+                            const tow_shares *out);
 
 /* Leaves each rank's share of the result in `work`, and spoils the rest of that. */
 void tow_halving_reduce_scatter(tow_plan *plan, const tow_team *team, const char *data,
@@ -71,7 +71,8 @@ void tow_halving_reduce_scatter(tow_plan *plan, const tow_team *team, const char
 /* `work` is as long as `data`, and is spoilt. Without it, scratch memory serves. */
 void tow_ring_reduce_scatter(tow_plan *plan, const tow_team *team, const tow_shares *data,
                              char *work, tow_run out);
-void tow_ring_allgather(tow_plan *plan, const tow_team *team, const tow_shares *out);
+void tow_ring_allgather(tow_plan *plan, const tow_team *team, const char *data,
+                        const tow_shares *out);
 
 void tow_tree_broadcast(tow_plan *plan, const tow_team *team, tow_run data, int root);
 /* Only the root has an `out`. */
@@ -100,8 +101,7 @@ enum { TOW_EVERY_SEAT = -1 };
 void tow_staged_reduce(tow_plan *plan, tow_run data, char *out, int to);
 void tow_staged_reduce_scatter(tow_plan *plan, const tow_shares *data, tow_run out);
 
-/* `from` gives all of `data` to `to`. With one giver, `out` has one share. A seat's own is left to
- * the caller, here and below. */
+/* `from` gives all of `data` to `to`. With one giver, `out` has one share. */
 void tow_staged_gather(tow_plan *plan, tow_run data, const tow_shares *out, int from, int to);
 /* `from` gives each seat its share of `data`. */
 void tow_staged_scatter(tow_plan *plan, const tow_shares *data, const tow_shares *out, int from);

@@ -8,7 +8,7 @@ void tow_doubling_allreduce(tow_plan *plan, const tow_team *team, const char *da
     tow_cube cube = tow_cube_of(team);
     tow_run ours = {(char *)data, out.size};
     if (!cube.acts) {
-        tow_exchange_contribute(plan, cube.mate, ours);
+        tow_exchange_contribute(plan, cube.mate, ours, TOW_SEGMENT);
         tow_exchange_copying(plan, -1, out, cube.mate, out);
         return;
     }
@@ -30,18 +30,30 @@ void tow_doubling_allreduce(tow_plan *plan, const tow_team *team, const char *da
     tow_exchange_copying(plan, cube.mate, out, -1, out);
 }
 
-void tow_doubling_allgather(tow_plan *plan, const tow_team *team, const tow_shares *out)
+void tow_doubling_allgather(tow_plan *plan, const tow_team *team, const char *data,
+                            const tow_shares *out)
 {
     tow_cube cube = tow_cube_of(team);
-    tow_run whole = tow_whole(out);
+    tow_run whole = tow_whole(out), place = tow_share(out, team->index);
+    tow_run own = {(char *)data, place.size};
     if (!cube.acts) {
-        tow_exchange_copying(plan, cube.mate, tow_share(out, team->index), -1, whole);
+        tow_exchange_copying(plan, cube.mate, own, -1, whole);
         tow_exchange_copying(plan, -1, whole, cube.mate, whole);
         return;
     }
-    if (cube.mate >= 0)
-        tow_exchange_copying(plan, -1, whole, cube.mate, tow_share(out, team->index + 1));
-    for (int edge = 1; edge < cube.corners; edge *= 2) {
+    int edge = 1;
+    /* Our own share is put in place while the first messages are under way. */
+    if (cube.mate >= 0) {
+        tow_plan_recv(plan, cube.mate, tow_share(out, team->index + 1));
+    } else {
+        int other = tow_team_rank(team, tow_cube_first(&cube, cube.corner ^ edge));
+        tow_plan_send(plan, other, own);
+        tow_plan_recv(plan, other, tow_cube_shares(&cube, out, cube.corner ^ edge, edge));
+        edge *= 2;
+    }
+    tow_plan_copy(plan, place, data);
+    tow_plan_await_all(plan);
+    for (; edge < cube.corners; edge *= 2) {
         int other = tow_team_rank(team, tow_cube_first(&cube, cube.corner ^ edge));
         tow_exchange_copying(plan, other, tow_cube_shares(&cube, out, cube.corner, edge), other,
                              tow_cube_shares(&cube, out, cube.corner ^ edge, edge));

@@ -49,9 +49,9 @@ void tow_exchange_combining(tow_plan *plan, const tow_exchange *exchange)
     tow_plan_await_all(plan);
 }
 
-void tow_exchange_contribute(tow_plan *plan, int to, tow_run sent)
+void tow_exchange_contribute(tow_plan *plan, int to, tow_run sent, size_t length)
 {
-    for (size_t i = 0; i < tow_pieces_in(sent.size, TOW_SEGMENT); i++)
-        tow_plan_send(plan, to, tow_piece_of(sent, i, TOW_SEGMENT));
+    for (size_t i = 0; i < tow_pieces_in(sent.size, length); i++)
+        tow_plan_send(plan, to, tow_piece_of(sent, i, length));
     tow_plan_await_all(plan);
 }

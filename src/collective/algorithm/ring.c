@@ -32,10 +32,12 @@ void tow_ring_reduce_scatter(tow_plan *plan, const tow_team *team, const tow_sha
     }
 }
 
-void tow_ring_allgather(tow_plan *plan, const tow_team *team, const tow_shares *out)
+void tow_ring_allgather(tow_plan *plan, const tow_team *team, const char *data,
+                        const tow_shares *out)
 {
     int next = tow_team_rank(team, behind(team, team->size - 1));
     int previous = tow_team_rank(team, behind(team, 1));
+    tow_plan_copy(plan, tow_share(out, team->index), data);
     for (int step = 1; step < team->size; step++) {
         tow_plan_send(plan, next, tow_share(out, behind(team, step - 1)));
         tow_plan_await(plan, tow_plan_recv(plan, previous, tow_share(out, behind(team, step))));

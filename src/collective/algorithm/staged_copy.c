@@ -31,6 +31,16 @@ static bool find_place(tow_plan *plan, const tow_act *act, int seat, size_t give
     return given == place->size;
 }
 
+/* A seat's own part never goes by a desk. */
+static void keep(tow_plan *plan, tow_run piece, const tow_act *act, int seat, size_t turn,
+                 size_t length)
+{
+    tow_run place = tow_share(&act->out, act->out.parts > 1 ? seat : 0);
+    char *to = tow_piece_of(place, turn, length).data;
+    if (to != piece.data)
+        tow_copy_bytes(&plan->arithmetic, to, piece.data, piece.size);
+}
+
 static bool gather(tow_plan *plan, const tow_act *act, size_t turn)
 {
     const tow_stage *stage = plan->job->group->stage;
@@ -43,47 +53,49 @@ static bool gather(tow_plan *plan, const tow_act *act, size_t turn)
         if (!find_place(plan, act, seat, size_on(desk), &place))
             return false;
         tow_run piece = tow_piece_of(place, turn - 1, TOW_DESK_BYTES);
-        memcpy(piece.data, tow_desk_bytes(desk, place.size), piece.size);
+        tow_copy_bytes(&plan->arithmetic, piece.data, tow_desk_bytes(desk, place.size), piece.size);
     }
     if (!goes_on(stage, turn, TOW_DESK_BYTES))
         return false;
     tow_stage_desk *desk = tow_stage_ours(stage);
-    bool giving = gives(act, stage->seat) && act->to != stage->seat;
-    tow_run data = {act->data.data, giving ? act->data.size : 0};
+    tow_run data = {act->data.data, gives(act, stage->seat) ? act->data.size : 0};
     tow_run piece = tow_piece_of(data, turn, TOW_DESK_BYTES);
     atomic_store_explicit(&desk->size, data.size, memory_order_relaxed);
-    memcpy(tow_desk_bytes(desk, data.size), piece.data, piece.size);
+    if (act->to != stage->seat)
+        tow_copy_bytes(&plan->arithmetic, tow_desk_bytes(desk, data.size), piece.data, piece.size);
+    if (takes)
+        keep(plan, piece, act, stage->seat, turn, TOW_DESK_BYTES);
     return true;
 }
 
-/* A slot begins with a line that holds the size of the whole share. */
 static bool scatter(tow_plan *plan, const tow_act *act, size_t turn)
 {
     const tow_stage *stage = plan->job->group->stage;
-    size_t slot = tow_stage_slot(stage), length = slot - TOW_LINE, longest = 0;
+    size_t slot = tow_stage_slot(stage), longest = 0;
     for (int seat = 0; turn && seat < stage->size; seat++) {
-        const char *theirs = tow_stage_theirs(stage, seat)->bytes + (size_t)stage->seat * slot;
-        size_t given;
+        tow_stage_desk *desk = tow_stage_theirs(stage, seat);
         tow_run place;
         if (seat == stage->seat || !gives(act, seat))
             continue;
-        memcpy(&given, theirs, sizeof given);
+        size_t given = atomic_load_explicit(&desk->sizes[stage->seat], memory_order_relaxed);
         if (!find_place(plan, act, seat, given, &place))
             return false;
-        tow_run piece = tow_piece_of(place, turn - 1, length);
-        memcpy(piece.data, theirs + TOW_LINE, piece.size);
+        tow_run piece = tow_piece_of(place, turn - 1, slot);
+        tow_copy_bytes(&plan->arithmetic, piece.data, desk->bytes + (size_t)stage->seat * slot,
+                       piece.size);
     }
-    if (!goes_on(stage, turn, length))
+    if (!goes_on(stage, turn, slot))
         return false;
     tow_stage_desk *desk = tow_stage_ours(stage);
     for (int seat = 0; gives(act, stage->seat) && seat < stage->size; seat++) {
-        tow_run share = tow_share(&act->data, seat), piece = tow_piece_of(share, turn, length);
-        char *ours = desk->bytes + (size_t)seat * slot;
-        if (seat == stage->seat)
-            continue;
-        memcpy(ours, &share.size, sizeof share.size);
-        memcpy(ours + TOW_LINE, piece.data, piece.size);
+        tow_run share = tow_share(&act->data, seat), piece = tow_piece_of(share, turn, slot);
         longest = TOW_MAX(longest, share.size);
+        atomic_store_explicit(&desk->sizes[seat], share.size, memory_order_relaxed);
+        if (seat == stage->seat)
+            keep(plan, piece, act, seat, turn, slot);
+        else
+            tow_copy_bytes(&plan->arithmetic, desk->bytes + (size_t)seat * slot, piece.data,
+                           piece.size);
     }
     atomic_store_explicit(&desk->size, longest, memory_order_relaxed);
     return true;

@@ -2,7 +2,7 @@
  * there are so many segments that filling the chain costs less than feeding several children. */
 #include "collective/algorithm/algorithms.h"
 
-enum { CHILDREN_MAX = 16, AHEAD = 2 };
+enum { CHILDREN_MAX = 16, AHEAD = 2, SEGMENT_MIN = 512 << 10 };
 
 _Static_assert(1 << CHILDREN_MAX >= TOW_RANKS_MAX, "the root has a child for each bit");
 
@@ -26,19 +26,28 @@ static tree tree_of(const tow_team *team, int root, size_t segments)
     return ours;
 }
 
+/* Shorter segments cost more frames, and let a rank start sooner on what it has received. */
+static size_t segment_for(size_t size)
+{
+    size_t length = TOW_SEGMENT;
+    while (length > SEGMENT_MIN && size < 4 * length)
+        length /= 2;
+    return length;
+}
+
 void tow_tree_broadcast(tow_plan *plan, const tow_team *team, tow_run data, int root)
 {
-    size_t segments = tow_pieces_in(data.size, TOW_SEGMENT), receiving[AHEAD] = {0};
+    size_t length = team->size > 2 ? segment_for(data.size) : TOW_SEGMENT;
+    size_t segments = tow_pieces_in(data.size, length), receiving[AHEAD] = {0};
     tree ours = tree_of(team, root, segments);
     for (size_t next = 0; next < segments + AHEAD; next++) {
         if (next >= AHEAD && ours.parent >= 0)
             tow_plan_await(plan, receiving[next % AHEAD]);
         for (int child = ours.count; next >= AHEAD && child--;)
-            tow_plan_send(plan, ours.children[child],
-                          tow_piece_of(data, next - AHEAD, TOW_SEGMENT));
+            tow_plan_send(plan, ours.children[child], tow_piece_of(data, next - AHEAD, length));
         if (next < segments && ours.parent >= 0)
             receiving[next % AHEAD] =
-                tow_plan_recv(plan, ours.parent, tow_piece_of(data, next, TOW_SEGMENT));
+                tow_plan_recv(plan, ours.parent, tow_piece_of(data, next, length));
     }
     tow_plan_await_all(plan);
 }
@@ -46,19 +55,21 @@ void tow_tree_broadcast(tow_plan *plan, const tow_team *team, tow_run data, int 
 /* The parts that come in are numbered by segment, and then by child. */
 static size_t fetch(tow_plan *plan, const tree *ours, tow_run data, char *landing, size_t part)
 {
-    size_t count = (size_t)ours->count, size = tow_piece_of(data, part / count, TOW_SEGMENT).size;
+    size_t count = (size_t)ours->count,
+           size = tow_piece_of(data, part / count, segment_for(data.size)).size;
     return tow_plan_recv(plan, ours->children[part % count], (tow_run){landing, size});
 }
 
 void tow_tree_reduce(tow_plan *plan, const tow_team *team, tow_run data, char *out, int root)
 {
-    size_t segments = tow_pieces_in(data.size, TOW_SEGMENT);
+    size_t length = TOW_MIN(data.size, segment_for(data.size));
+    size_t segments = tow_pieces_in(data.size, length);
     tree ours = tree_of(team, root, segments);
     if (!ours.count) {
-        tow_exchange_contribute(plan, ours.parent, data);
+        tow_exchange_contribute(plan, ours.parent, data, length);
         return;
     }
-    size_t count = (size_t)ours.count, length = TOW_MIN(data.size, TOW_SEGMENT);
+    size_t count = (size_t)ours.count;
     size_t receiving[AHEAD] = {0}, sending[AHEAD] = {0};
     char *landings = tow_plan_scratch(plan, 2 * AHEAD * length);
     if (!landings)
@@ -68,8 +79,8 @@ void tow_tree_reduce(tow_plan *plan, const tow_team *team, tow_run data, char *o
     for (size_t part = 0; part < segments * count; part++) {
         size_t segment = part / count;
         char *landing = landings + part % AHEAD * length;
-        tow_run own = tow_piece_of(data, segment, TOW_SEGMENT);
-        tow_run sum = {ours.parent < 0 ? out + segment * TOW_SEGMENT
+        tow_run own = tow_piece_of(data, segment, length);
+        tow_run sum = {ours.parent < 0 ? out + segment * length
                                        : landings + (AHEAD + segment % AHEAD) * length,
                        own.size};
         if (part % count == 0 && ours.parent >= 0 && segment >= AHEAD)

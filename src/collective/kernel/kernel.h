@@ -4,6 +4,7 @@
 #ifndef TOW_COLLECTIVE_KERNEL_H
 #define TOW_COLLECTIVE_KERNEL_H
 
+#include <string.h>
 #include <towline/group.h>
 
 enum { TOW_TYPES = TOW_FLOAT64 + 1, TOW_OPERATORS = TOW_BIT_XOR + 1 };
@@ -18,6 +19,7 @@ typedef struct tow_kernels {
     const char *name;
     tow_combiner *combine[TOW_TYPES][TOW_OPERATORS];
     tow_divider *divide[TOW_TYPES];
+    tow_combiner *copy; /* Of `a`. */
 } tow_kernels;
 
 extern const tow_kernels tow_scalar_kernels, tow_baseline_kernels, tow_avx2_kernels,
@@ -46,6 +48,16 @@ typedef struct tow_arithmetic {
 void tow_combine(const tow_arithmetic *arithmetic, char *out, const char *a, const char *b,
                  size_t size);
 void tow_divide(const tow_arithmetic *arithmetic, char *data, size_t size, int divisor);
+
+/* In place of memcpy, whose string instruction is 15 times slower on AMD's Zen 3 when `to` is just
+ * past `from` within a page, as with two arrays in a row. */
+static inline void tow_copy_bytes(const tow_arithmetic *arithmetic, char *to, const char *from,
+                                  size_t size)
+{
+    tow_combiner *copy = arithmetic->kernels->copy;
+    size_t done = copy && size > 1024 ? copy(to, from, from, size) : 0;
+    memcpy(to + done, from + done, size - done);
+}
 
 /* The rest is for the sets. Each defines these functions by the same names. */
 #define TOW_INTEGER_ROWS(bits)                                                                     \

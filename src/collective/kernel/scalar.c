@@ -1,8 +1,6 @@
 /* One element at a time: the definition of each operator, and the tail of every vector kernel. */
 #include "collective/kernel/kernel.h"
 
-#include <string.h>
-
 static uint32_t bits_of(float value)
 {
     uint32_t bits;
@@ -116,8 +114,9 @@ FLOATS(f64, double, double, SAME, TIDY)
 
 const tow_kernels tow_scalar_kernels = {
     "scalar",
-    {TOW_INTEGER_ROWS(8), TOW_INTEGER_ROWS(16), TOW_INTEGER_ROWS(32), TOW_INTEGER_ROWS(64),
-     [TOW_FLOAT16] = TOW_FLOAT_ROW(f16), [TOW_BFLOAT16] = TOW_FLOAT_ROW(bf16),
-     [TOW_FLOAT32] = TOW_FLOAT_ROW(f32), [TOW_FLOAT64] = TOW_FLOAT_ROW(f64)},
-    {NULL, divide_i8, divide_u8, divide_i16, divide_u16, divide_i32, divide_u32, divide_i64,
-     divide_u64, divide_f16, divide_bf16, divide_f32, divide_f64}};
+    .combine = {TOW_INTEGER_ROWS(8), TOW_INTEGER_ROWS(16), TOW_INTEGER_ROWS(32),
+                TOW_INTEGER_ROWS(64), [TOW_FLOAT16] = TOW_FLOAT_ROW(f16),
+                [TOW_BFLOAT16] = TOW_FLOAT_ROW(bf16), [TOW_FLOAT32] = TOW_FLOAT_ROW(f32),
+                [TOW_FLOAT64] = TOW_FLOAT_ROW(f64)},
+    .divide = {NULL, divide_i8, divide_u8, divide_i16, divide_u16, divide_i32, divide_u32,
+               divide_i64, divide_u64, divide_f16, divide_bf16, divide_f32, divide_f64}};
