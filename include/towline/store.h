@@ -30,8 +30,9 @@ typedef struct tow_store_options {
 
 #define TOW_STORE_OPTIONS_INIT {sizeof(tow_store_options), NULL, 0, NULL}
 
-/* Opens "memory://" (a new, empty store), "file:///directory" or "tcp://host:port". It waits for a
- * server that is not there yet. Also fails with TOW_AUTH_ERROR or TOW_UNSUPPORTED (a later format).
+/* Opens "memory://" (a new, empty store), "file:///directory" or "[tcp://]host:port". It waits for
+ * a server that is not there yet. Also fails with TOW_AUTH_ERROR or TOW_UNSUPPORTED (a later
+ * format).
  */
 TOW_API tow_status tow_store_open(const char *url, const tow_store_options *options,
                                   tow_store **store);

@@ -8,6 +8,7 @@
 typedef struct connect_op {
     tow_op op;
     tow_dial *dial;
+    bool nobody;
 } connect_op;
 
 /* A name server cannot be interrupted, so it is asked on a thread that may outlast the dial. */
@@ -16,6 +17,11 @@ typedef struct tow_lookup {
     tow_dial *dial;
     tow_target target;
 } tow_lookup;
+
+bool tow_connect_found_nobody(const tow_op *op)
+{
+    return op->status == TOW_CONNECT_ERROR && ((const connect_op *)op)->nobody;
+}
 
 /* Returns the op, for the caller to end. */
 static tow_op *wind_up(tow_dial *dial)
@@ -93,7 +99,9 @@ static void call_by_address(tow_dial *dial)
     }
     if (tried)
         return;
-    if (here && (transports & TOW_USE_SHM))
+    bool ended = here && (transports & TOW_USE_SHM);
+    ((connect_op *)dial->op)->nobody = ended;
+    if (ended)
         tow_set_error("its process has ended or closed the node. Get the new node's address");
     else if (!places->count)
         tow_set_error("its transports allow shm alone. Allow tcp there, or use shm on one host");
@@ -131,6 +139,8 @@ void tow_dial_review(tow_dial *dial)
         dial->pause = dial->pause ? TOW_MIN(2 * dial->pause, LONGEST_PAUSE) : FIRST_PAUSE;
         tow_timer_start(dial->op->engine, &dial->again, dial->pause, call_again);
     } else {
+        ((connect_op *)dial->op)->nobody |=
+            dial->weight == TOW_WRONG_PARTY || (dial->weight == TOW_REFUSED && !dial->answered);
         fail(dial, dial->failure, dial->why);
     }
 }
@@ -145,6 +155,10 @@ static void on_opened(void *opener, tow_peer *peer)
         return;
     }
     if (dial->purpose.key) {
+        /* Over a network, or after a long silence, the link itself may be what failed. */
+        ((connect_op *)dial->op)->nobody =
+            strcmp(peer->transports[0].name, "shm") == 0 &&
+            tow_now() - peer->began_at < dial->roster->config->peer_timeout / 2;
         tow_set_error("it no longer expects this connection, or no data passed (%s)", peer->why);
         fail(dial, TOW_CONNECT_ERROR, tow_last_error());
         return;

@@ -45,6 +45,10 @@ void tow_dial_note(tow_dial *dial, tow_status status, int weight);
 /* If no call is left, tries again or fails. The dial may be gone on return. */
 void tow_dial_review(tow_dial *dial);
 
+/* Whether a connect by address has failed since nobody is there to take it: the call was refused,
+ * reached another node, or was turned away. Other failures may be this side's own. */
+bool tow_connect_found_nobody(const tow_op *op);
+
 void tow_dial_await_opening(tow_dial *dial, tow_peer *peer);
 
 #endif

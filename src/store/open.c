@@ -1,5 +1,6 @@
 /* From a URL and options to a store. */
 #include "core/config.h"
+#include "peer/net.h"
 #include "store/store.h"
 
 #include <ctype.h>
@@ -67,6 +68,12 @@ static tow_status open_file(const char *url, const char *rest, uint64_t patience
     return status;
 }
 
+static bool is_host_and_port(const char *text)
+{
+    tow_target target;
+    return tow_target_parse(text, &target) == TOW_OK && target.port;
+}
+
 static tow_status open_url(char *url, const tow_store_settings *settings, tow_store **store)
 {
     char *memory = after(url, "memory://"), *file = after(url, "file://");
@@ -75,17 +82,20 @@ static tow_status open_url(char *url, const tow_store_settings *settings, tow_st
         return tow_memory_store_open(TOW_STORE_CAPACITY, store);
     if (file)
         return open_file(url, file, settings->patience, store);
-    if (tcp)
-        return tow_client_open(without_slash(tcp), settings, store);
-    if (after(url, "redis://"))
+    /* A password may come before an "@", or after a "?". */
+    bool secret = strpbrk(url, "@?") != NULL;
+    if (!secret && (tcp || is_host_and_port(url)))
+        return tow_client_open(tcp ? without_slash(tcp) : url, settings, store);
+    if (after(url, "redis://") || after(url, "rediss://") || after(url, "valkey://") ||
+        after(url, "valkeys://"))
         return tow_fail(TOW_UNSUPPORTED, "Redis is reached from Python. In C, give "
                                          "tow_store_create() methods that use a Redis client");
-    /* What comes before an "@" may be a password. */
-    const char *at = strrchr(url, '@');
+    if (secret)
+        url[strcspn(url, ":@?")] = 0;
     return tow_fail(TOW_INVALID,
-                    "\"%s%.200s\" is not a store's URL: write memory://, file:///directory, "
+                    "\"%.200s%s\" is not a store's URL: write memory://, file:///directory, "
                     "tcp://host:port or redis://host:port",
-                    at ? "..." : "", at ? at : url);
+                    url, secret ? "..." : "");
 }
 
 tow_status tow_store_open(const char *url, const tow_store_options *options, tow_store **store)

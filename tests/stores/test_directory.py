@@ -9,9 +9,10 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 
 import pytest
-from store_kit import AWKWARD, across_processes, kinds
+from store_kit import AWKWARD, DictStore, across_processes, kinds
 
 import towline
 from harness import KiB, eventually, within
@@ -26,6 +27,7 @@ def test_members_see_each_other_until_they_leave(store, new_node):
     a = new_node().join(store, name="a", metadata={"role": "prefill", "layers": [0, 1]})
     with node.join(store, name="b") as b:
         assert b.members() == a.members()
+        assert len({*a.members().values(), *b.members().values()}) == 2
         assert [(n, m.name, m.metadata) for n, m in b.members().items()] == [
             ("a", "a", {"role": "prefill", "layers": [0, 1]}),
             ("b", "b", {}),
@@ -62,6 +64,68 @@ def test_live_members_name_is_refused_and_made_names_differ(store, new_node):
     assert (
         len({node.join(store).name for _ in range(3)} | {first.name}) == len(first.members()) == 4
     )
+
+
+@kinds("memory")
+def test_holder_with_another_token_is_refused_at_once(store, new_node):
+    new_node(token="one").join(store, name="taken", lease=600)
+    with within(5), pytest.raises(towline.AccessDenied):
+        new_node(token="two").join(store, name="taken")
+
+
+def node_that_cannot_call(new_node):
+    return new_node(transports="tcp", ucx={"TLS": "self"})
+
+
+@kinds("memory")
+def test_joiner_that_cannot_call_leaves_a_live_member_its_name(store, new_node):
+    holder = new_node(transports="tcp").join(store, name="taken", metadata=1, lease=1)
+    with pytest.raises(towline.AccessDenied):
+        node_that_cannot_call(new_node).join(store, name="taken", metadata=2)
+    assert holder.members()["taken"].metadata == 1
+
+
+class WatchedStore(DictStore):
+    """Notes each key that is read, which takes `delay` seconds."""
+
+    def __init__(self):
+        super().__init__()
+        self.reads, self.delay = [], 0
+
+    def get(self, key, *, timeout=0):
+        time.sleep(self.delay)
+        self.reads.append(key.rpartition("/")[2])
+        return super().get(key)
+
+
+@pytest.mark.parametrize("ending", ["node", "directory"])
+def test_joiner_that_waits_takes_the_name_once_the_holder_has_gone(ending, new_node, pool):
+    elsewhere, store = DictStore(), WatchedStore()
+    node = new_node(transports="tcp") if ending == "node" else new_node()
+    holder = node.join(elsewhere, name="taken", lease=600)
+    store.items.update(elsewhere.items)  # So that its record outlasts it.
+    if ending == "node":
+        joining = pool.submit(node_that_cannot_call(new_node).join, store, name="taken")
+        eventually(lambda: len(store.reads) > 3)
+        node.close().wait()
+    else:
+        holder.close().wait()
+        joining = pool.submit(new_node().join, store, name="taken")
+    assert joining.result(10).name == "taken"
+
+
+def test_long_look_for_changes_lets_the_lease_be_renewed_and_comes_to_an_end(new_node):
+    store = WatchedStore()
+    changes = new_node().join(store, name="watcher", lease=0.6).changes(timeout=10)
+    elsewhere, node, names = DictStore(), new_node(), {f"m{i}" for i in range(40)}
+    for name in names:
+        node.join(elsewhere, name=name, lease=600)
+    with store.lock:
+        store.delay = 0.03
+        store.items.update({k: v for k, v in elsewhere.items.items() if "/member/" in k})
+    assert {next(changes) for _ in names} == {("joined", name) for name in names}
+    in_a_row = " ".join(store.reads).split("watcher")
+    assert max(len(reads.split()) for reads in in_a_row) <= 8  # A third of the lease.
 
 
 @across_processes

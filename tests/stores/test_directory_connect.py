@@ -35,6 +35,15 @@ def test_connect_waits_for_the_name_and_one_sides_call_serves_both(store, new_no
     assert exchange(to_b, to_a) == (b"there", b"back")
 
 
+@kinds("memory")
+def test_connect_without_time_gives_only_a_member_that_is_connected(store, new_node):
+    a = new_node().join(store, name="a")
+    new_node().join(store, name="b")
+    with pytest.raises(towline.Timeout, match="not connected yet"):
+        a.connect("b", timeout=0).wait()
+    assert a.connect("b").wait() is a.connect("b", timeout=0).wait()
+
+
 def meet_again_and_again(side, url, name, other, rounds):
     directory = side.node.join(url, name=name)
     with towline.open_store(url) as store:

@@ -54,6 +54,16 @@ def test_commands_say_in_one_line_what_is_wrong(capsys):
     assert "towline serve" in lines[0] and "tcp://host:port" in lines[1] and "use" in lines[2]
 
 
+def test_members_makes_no_store_where_there_is_none(tmp_path, capsys):
+    folder = tmp_path / "100% größe"
+    for place in (folder, tmp_path):
+        assert main(["members", place.as_uri()]) == 1
+        assert f"no store in '{place}'" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+    towline.open_store(folder).close()
+    assert main(["members", folder.as_uri()]) == 0
+
+
 def test_programs_in_the_manual_print_what_their_comments_say(capsys):
     page = (Path(__file__).parents[2] / "docs/discovery.md").read_text()
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

@@ -7,6 +7,7 @@ import random
 import struct
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from store_kit import DictStore, has, kinds
@@ -21,11 +22,10 @@ TAG = int.from_bytes(b"towstore", "little")
     ("url", "cure"),
     [
         ("", "memory://"),
-        ("127.0.0.1:1", "tcp://host:port"),
+        ("127.0.0.1", "tcp://host:port"),
         ("memory://name", "memory://"),
         ("file://relative", "three slashes"),
         ("tcp://127.0.0.1", "no port"),
-        ("etcd://user:secret@host", r'"\.\.\.@host" is not'),
     ],
 )
 def test_wrong_url_names_the_cure(url, cure):
@@ -33,15 +33,45 @@ def test_wrong_url_names_the_cure(url, cure):
         towline.open_store(url)
 
 
-def test_urls_are_read_as_people_write_them(tmp_path):
+@pytest.mark.parametrize(
+    "url",
+    [
+        "etcd://user:secret@127.0.0.1",
+        "unix:///socket?password=secret",
+        "tcp://user:secret@127.0.0.1",
+        "redis://:secret/@127.0.0.1:0",
+        "redis://:secret?secret@127.0.0.1:0",
+        "valkey://127.0.0.1:port?password=secret@secret",
+    ],
+)
+def test_wrong_url_is_named_without_its_password(url):
+    if url.startswith(("redis", "valkey")):
+        pytest.importorskip("redis")
+    with pytest.raises(ValueError, match="redis://") as failure:
+        towline.open_store(url)
+    assert "secret" not in str(failure.value)
+
+
+def test_errors_call_a_store_by_its_public_name():
+    store = towline.open_store("memory://")
+    for call in (store.add, lambda: "key" in store, lambda: towline.open_store(store)):
+        with pytest.raises(TypeError, match=r"\bStore\b"):
+            call()
+
+
+def test_urls_are_read_as_people_write_them(tmp_path, new_node, monkeypatch):
     with towline.serve_store(("127.0.0.1", 0)) as served:
         served.set("key", "tcp")
-        with towline.open_store(f" {served.url.upper()}/\n") as store:
-            assert store.get("key") == b"tcp"
+        for url in (f" {served.url.upper()}/\n", served.url.removeprefix("tcp://")):
+            with towline.open_store(url) as store:
+                assert (store.get("key"), store.url) == (b"tcp", served.url)
     folder = tmp_path / "new" / "100% größe"
     towline.open_store(folder.as_uri()).set("key", "file")
-    for url in (f"file://{folder}", f"FILE://localhost{folder}/"):
+    monkeypatch.chdir(folder.parent)
+    for url in (f"file://{folder}", f"FILE://localhost{folder}/", folder, Path(folder.name)):
         assert towline.open_store(url).get("key") == b"file"
+    new_node().join(folder, name="by path")
+    assert "by path" in new_node().join(folder.as_uri()).members()
     assert folder.stat().st_mode & 0o077 == 0
 
 
@@ -152,9 +182,11 @@ def test_redis_takes_its_password_from_the_url_and_never_shows_it(server):
         with pytest.raises(towline.AuthError, match="password") as failure:
             towline.open_store(url)
         assert "hunter2" not in str(failure.value)
-    with towline.open_store(server.url.replace("//", "//:sesame@") + "/3") as store:
-        assert store.add("n", 1) == 1
-        assert "sesame" not in repr(store)
+    urls = [server.url.replace("//", "//:sesame@") + "/3", server.url + "/3?password=sesame"]
+    for n, url in enumerate([*urls, urls[0].replace("redis", "Valkey")], 1):
+        with towline.open_store(url) as store:
+            assert store.add("n", 1) == n
+            assert repr(store).endswith(f"://127.0.0.1:{server.port}/3>")
 
 
 def open_without_redis(parent):

@@ -1,3 +1,4 @@
+from os import PathLike
 from typing import Literal, TypeAlias, final
 
 from towline._stores.directory import Directory
@@ -63,7 +64,7 @@ def _members(store: object, scope: str | None, /) -> list[_Row]: ...
 class _NodeStores:
     def join(
         self,
-        store_or_url: Store | str,
+        store_or_url: Store | str | PathLike[str],
         *,
         scope: str = "default",
         name: str | None = None,

@@ -79,7 +79,7 @@ def adapt(store: object) -> Adapter:
         return Adapter(store)
     if not all(callable(getattr(store, name, None)) for name in ("set", "get", "add")):
         raise TypeError(
-            f"a store is a towline.Store, or has set(), get() and add(), and {store!r} does not. "
-            "Get one from towline.open_store(url)"
+            "a store is a towline.Store, or has set(), get() and add(), and "
+            f"{type(store).__name__} does not. Get one from towline.open_store(url)"
         )
     return Adapter(Foreign(store))

@@ -7,7 +7,7 @@ import os
 from typing import Any, Literal, Self
 
 from towline import _core
-from towline._stores.opening import is_redis, open_store
+from towline._stores.opening import is_redis, open_store, url_of
 from towline._stores.store import Store, seconds, text
 
 
@@ -31,6 +31,9 @@ class Member:
 
     def __eq__(self, other: object) -> bool:
         return vars(self) == vars(other) if isinstance(other, Member) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 class Changes:
@@ -125,7 +128,7 @@ class Directory:
 def join(
     node: _core.Node,
     /,
-    store_or_url: Store | str,
+    store_or_url: Store | str | os.PathLike[str],
     *,
     scope: str = "default",
     name: str | None = None,
@@ -137,8 +140,9 @@ def join(
     given = None if name is None else text("name", name)
     details = (text("scope", scope), given, _encode(metadata), seconds("lease", lease))
     store: object = store_or_url
-    if isinstance(store, str):
-        store = open_store(store) if is_redis(store) else os.fsencode(text("url", store))
+    if isinstance(store, str | os.PathLike):
+        url = url_of(store)
+        store = open_store(url) if is_redis(url) else os.fsencode(url)
     return Directory(_core._join(node, store, *details))
 
 

@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import re
+from pathlib import Path
+from urllib.parse import unquote
 
 import towline
 from towline import _core
@@ -19,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    refuse_missing_folder(args.url)
     with towline.open_store(args.url, timeout=args.timeout) as store:
         rows = sorted(_core._members(store, args.scope))
     members = [{"scope": row[0], **vars(member_of(*row[1:]))} for row in rows]
@@ -36,6 +40,14 @@ def run(args: argparse.Namespace) -> int:
         for row in table:
             print("  ".join(map(str.ljust, row, widths)).rstrip())
     return 0
+
+
+def refuse_missing_folder(url: str) -> None:
+    """Opening would make a store there."""
+    if match := re.fullmatch(r"file://(?:localhost)?(/.*)", url.strip(), re.IGNORECASE | re.DOTALL):
+        folder = unquote(match[1], errors="surrogateescape")
+        if not Path(folder, "format").exists():
+            raise towline.NotFound(f"there is no store in {folder!r}. Check the path")
 
 
 def printable(text: str) -> str:

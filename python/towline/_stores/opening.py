@@ -13,10 +13,11 @@ _opened: WeakSet[Store] = WeakSet()
 
 
 def open_store(
-    url: str, *, token: str | bytes | None = None, timeout: float | None = 10.0
+    url: str | os.PathLike[str], *, token: str | bytes | None = None, timeout: float | None = 10.0
 ) -> Store:
     """Opens `memory://`, `file:///directory`, `tcp://host:port` or `redis://host:port`.
 
+    A Path is a file store, and `host:port` a TCP store.
     `token` is that of a TCP store; by default TOWLINE_TOKEN. This call and each later one wait up
     to `timeout` seconds for a server that is away or silent.
     """
@@ -25,7 +26,8 @@ def open_store(
     patience = seconds("timeout", timeout)
     if not patience > 0:
         raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
-    if is_redis(text("url", url)):
+    url = url_of(url)
+    if is_redis(url):
         from towline._stores.redis import open_redis
 
         scheme, _, rest = url.strip().partition("://")
@@ -47,8 +49,16 @@ def serve_store(
     return _keep(Native(_core._serve_store(where, _token(token), 0.0, wheel_ucx())))
 
 
+def url_of(where: object) -> str:
+    if isinstance(where, os.PathLike):
+        from pathlib import Path
+
+        return Path(text("path", os.fsdecode(where))).absolute().as_uri()
+    return text("url", where)
+
+
 def is_redis(url: str) -> bool:
-    return url.strip().lower().startswith(("redis://", "rediss://"))
+    return url.strip().lower().startswith(("redis://", "rediss://", "valkey://", "valkeys://"))
 
 
 def _keep(store: Store) -> Store:

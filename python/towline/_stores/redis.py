@@ -45,8 +45,15 @@ return 1
 
 def open_redis(url: str, patience: float) -> Store:
     store = Native(_core._bridge_store(Adapter(Redis(url, patience), owned=True)))
-    store.url = url
+    store.url, store._label = url, without_password(url)
     return store
+
+
+def without_password(url: str) -> str:
+    """A password comes before an "@" or after a "?", and may itself hold either."""
+    scheme, _, rest = url.partition("://")
+    before, _, after = rest.rpartition("@")
+    return f"{scheme}://{'...' if '?' in before else after.partition('?')[0]}"
 
 
 def milliseconds(ttl: float | None) -> int:
@@ -58,16 +65,22 @@ class Redis(Store):
 
     def __init__(self, url: str, patience: float) -> None:
         self._patience = patience
-        self._name = re.sub(r"//.*@|\?.*", lambda m: "//" if m[0][0] == "/" else "", url)
+        self._name = without_password(url)
         self._closed = self._checked = False
         limit = min(patience, 1e6)
-        self._client: Any = redis.Redis.from_url(
-            url,
-            socket_timeout=limit,
-            socket_connect_timeout=limit,
-            max_connections=1 << 20,
-            retry=Retry(NoBackoff(), 0),  # Its own retries would repeat an add.
-        )
+        try:
+            self._client: Any = redis.Redis.from_url(
+                url.replace("valkey", "redis", 1) if url.startswith("valkey") else url,
+                socket_timeout=limit,
+                socket_connect_timeout=limit,
+                max_connections=1 << 20,
+                retry=Retry(NoBackoff(), 0),  # Its own retries would repeat an add.
+            )
+        except ValueError:  # Its text may quote a piece of the password.
+            raise ValueError(
+                f"cannot read the URL {self._name}: write redis://:password@host:port/db, with "
+                "the password's punctuation escaped as by urllib.parse.quote(password, safe='')"
+            ) from None
         try:
             self._call(lambda: None)
         except BaseException:

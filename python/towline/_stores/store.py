@@ -96,10 +96,10 @@ class Native(Store):
         self._handle = handle
         self._whole = whole  # So that it is still closed at exit.
         self.url = handle.url()
+        self._label = self.url  # Never holds a password.
 
     def __repr__(self) -> str:
-        url = self.url or f"at {id(self):#x}"
-        return f"<towline.Store {url if url.startswith('file:') else url.rpartition('@')[2]}>"
+        return f"<towline.Store {self._label or f'at {id(self):#x}'}>"
 
     def __reduce__(self) -> str:
         raise TypeError("a store cannot be pickled: pass its url, and open that")
@@ -128,6 +128,13 @@ class Native(Store):
 
     def close(self) -> None:
         self._handle.close()
+
+
+# Python's own errors name a class and its methods, and users know this one as Store.
+Native.__module__, Native.__name__, Native.__qualname__ = "towline", "Store", "Store"
+for _name, _method in vars(Native).items():
+    if callable(_method):
+        _method.__qualname__ = f"Store.{_name}"
 
 
 def handle_of(store: object) -> _core._Store:

@@ -75,13 +75,13 @@ void tow_feeds_close(tow_directory *directory)
 static uint64_t pause_after(const tow_view *view, uint64_t took)
 {
     uint64_t pause = TOW_MAX(view->keys.size * 2 * TOW_US, 4 * took);
-    return pause < SHORTEST_PAUSE ? SHORTEST_PAUSE : TOW_MIN(pause, LONGEST_PAUSE);
+    return view->behind || pause < SHORTEST_PAUSE ? SHORTEST_PAUSE : TOW_MIN(pause, LONGEST_PAUSE);
 }
 
 static void look(tow_directory *directory, tow_changes *feed)
 {
     tow_list events;
-    uint64_t began = tow_now(), doubted_at = directory->doubted_at;
+    uint64_t began = tow_now();
     tow_list_init(&events);
     tow_engine_unlock(directory->engine);
     tow_status status =
@@ -89,8 +89,6 @@ static void look(tow_directory *directory, tow_changes *feed)
     tow_engine_lock(directory->engine);
     uint64_t now = tow_now();
     feed->look_at = now + pause_after(&feed->view, now - began);
-    if (directory->doubted_at != doubted_at)
-        directory->renew_at = began;
     for (tow_list *entry; (entry = tow_list_pop(&events)); feed->backlog++)
         tow_list_append(&feed->events, entry);
     if (status == TOW_CLOSED)
@@ -144,6 +142,7 @@ tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes
         free(feed);
         return status;
     }
+    feed->view.kept_by = directory;
     tow_engine_lock(directory->engine);
     directory->references++;
     if (directory->standing == TOW_JOINED)

@@ -355,21 +355,27 @@ static tow_op *begin(tow_directory *directory, const char *name, tow_op_settings
         return NULL;
     }
     connect_op *connect = (connect_op *)op;
-    *asked = (wish){.hash = tow_name_hash(name),
-                    .asked_at = tow_now(),
-                    .lookup_at = tow_now(),
-                    .connect = connect,
-                    .hindrance = "the store has not answered. Check that it runs"};
+    *asked =
+        (wish){.hash = tow_name_hash(name),
+               .asked_at = tow_now(),
+               .lookup_at = tow_now(),
+               .connect = connect,
+               .hindrance = "the store has not answered. Check that it runs, or allow more time"};
     stpcpy(asked->name, name);
     connect->wish = asked;
     connect->directory = directory;
     tow_list_append(&directory->connects, &connect->link);
     tow_timer_start(directory->engine, &asked->impatience,
                     TOW_MIN(STORE_PATIENCE, settings.timeout / 2), go_by_memory);
-    if (directory->standing == TOW_JOINED)
-        sem_post(&directory->news);
-    else
+    if (directory->standing != TOW_JOINED) {
         fail(connect, TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
+    } else if (settings.timeout) {
+        sem_post(&directory->news);
+    } else {
+        go_by_memory(&asked->impatience);
+        if (tow_op_pending(op))
+            fail(connect, TOW_TIMEOUT, "it is not connected yet, and the timeout is 0. Allow time");
+    }
     return op;
 }
 

@@ -45,7 +45,8 @@ struct tow_directory {
 
     sem_t news; /* For the keeper. */
     /* The keeper's own. */
-    uint64_t renew_at;
+    uint64_t renew_at, tried_at; /* The next renewal, and the end of the last. */
+    bool failing;                /* Keeps an outage to one warning. */
     uint64_t doubted_at; /* When the store was last seen to have failed, or to have forgotten us. */
 };
 
@@ -74,6 +75,9 @@ void tow_lease_give_up(tow_directory *directory);
 
 /* keeper.c */
 void *tow_keeper_run(void *directory);
+
+/* For the keeper, between the store calls of a long job: does what cannot wait. Takes the lock. */
+void tow_keeper_attend(tow_directory *directory);
 
 /* connect.c and changes.c. A `step` does one job that is due, with the lock released meanwhile, and
  * returns 0; or else it returns when the next will be. */

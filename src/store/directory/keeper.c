@@ -13,11 +13,13 @@ static bool is_past(void *deadline)
     return tow_now() >= *(uint64_t *)deadline;
 }
 
-/* `*failing` keeps an outage to one warning. */
-static void renew(tow_directory *directory, bool *failing)
+/* A doubt that has come up since the last renewal makes the next one due. */
+static void renew_if_due(tow_directory *directory)
 {
     tow_engine *engine = directory->engine;
     uint64_t began = tow_now(), period = directory->own.lease / 3;
+    if (began < directory->renew_at && directory->doubted_at <= directory->tried_at)
+        return;
     bool lapsed = false;
     tow_engine_unlock(engine);
     tow_status status = tow_lease_renew(directory, directory->store, &lapsed);
@@ -25,13 +27,24 @@ static void renew(tow_directory *directory, bool *failing)
     bool failed = status != TOW_OK;
     if (lapsed || (failed && status != TOW_ACCESS_DENIED))
         directory->doubted_at = tow_now();
+    directory->tried_at = tow_now();
     directory->renew_at = began + (failed ? TOW_MIN(period, RETRY_PAUSE) : period);
-    if (failed && !*failing && !is_leaving(directory))
+    if (failed && !directory->failing && !is_leaving(directory))
         tow_log(engine, TOW_LOG_WARNING, "cannot renew the lease of \"%s\", and keeps trying: %s",
                 directory->name, tow_last_error());
-    else if (!failed && (lapsed || *failing))
+    else if (!failed && (lapsed || directory->failing))
         tow_log(engine, TOW_LOG_INFO, "the member \"%s\" is listed again", directory->name);
-    *failing = failed;
+    directory->failing = failed;
+}
+
+void tow_keeper_attend(tow_directory *directory)
+{
+    tow_engine_lock(directory->engine);
+    if (!is_leaving(directory)) {
+        renew_if_due(directory);
+        tow_connects_step(directory);
+    }
+    tow_engine_unlock(directory->engine);
 }
 
 static void sleep_until(tow_directory *directory, uint64_t time)
@@ -47,10 +60,8 @@ static void sleep_until(tow_directory *directory, uint64_t time)
 /* Each kind of job gets its turn, however many of another are due. */
 static void work(tow_directory *directory)
 {
-    bool failing = false;
     while (!is_leaving(directory)) {
-        if (tow_now() >= directory->renew_at)
-            renew(directory, &failing);
+        renew_if_due(directory);
         uint64_t lookup_at = tow_connects_step(directory), scan_at = tow_feeds_step(directory);
         uint64_t next = TOW_MIN(lookup_at, scan_at);
         if (next && !is_leaving(directory))

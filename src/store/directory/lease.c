@@ -1,12 +1,18 @@
 /* Taking a name, keeping it and freeing it. */
 #include "store/directory/directory.h"
 
+#include "peer/dial.h"
+
 #include <towline/peer.h>
+
+#define CALL_PAUSE (250 * TOW_MS)
 
 /* What is known of the member that has the name we want. */
 typedef struct holder {
     uint64_t incarnation;
     uint64_t lease_ends; /* If it is still listed after that, it has renewed. */
+    uint64_t called_at;
+    bool in_vain; /* The call has ended, and told nothing. */
     tow_op *call;
 } holder;
 
@@ -67,8 +73,7 @@ static void hang_up(holder *other)
 static tow_status call(tow_directory *directory, const tow_record *record, holder *other)
 {
     hang_up(other);
-    other->incarnation = tow_record_incarnation(record);
-    other->lease_ends = tow_now() + record->lease + record->lease / 8;
+    other->called_at = tow_now();
     tow_purpose only_asking = {.key = record->id, .hidden = true};
     tow_engine_lock(directory->engine);
     other->call = tow_roster_connect(directory->roster, NULL, &record->address, &only_asking,
@@ -92,21 +97,31 @@ static tow_status refuse(const tow_directory *directory)
                     directory->scope, directory->name);
 }
 
-/* TOW_OK if the holder is dead, and TOW_PENDING while that is not known. */
+/* TOW_OK if the holder is dead, and TOW_PENDING while that is not known. A call whose failure
+ * proves nothing is made again, since the holder may die meanwhile. */
 static tow_status judge(tow_directory *directory, const tow_record *record, uint64_t read_at,
                         holder *other)
 {
-    if (!other->call || other->incarnation != tow_record_incarnation(record)) {
+    bool is_new = !other->call || other->incarnation != tow_record_incarnation(record);
+    if (is_new) {
+        other->incarnation = tow_record_incarnation(record);
+        other->lease_ends = tow_now() + record->lease + record->lease / 8;
+    }
+    if (is_new || (other->in_vain && tow_now() > other->called_at + CALL_PAUSE)) {
         tow_status status = call(directory, record, other);
         if (status != TOW_OK)
             return status;
     }
     tow_status answer = tow_op_wait_for(other->call, tow_to_seconds(TOW_STORE_SLICE / 2));
-    if (answer == TOW_CONNECT_ERROR && is_neighbour(directory, record))
+    if (answer == TOW_CONNECT_ERROR && tow_connect_found_nobody(other->call) &&
+        is_neighbour(directory, record))
         return TOW_OK;
     if (answer == TOW_CLOSED)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
-    return answer == TOW_OK || read_at > other->lease_ends ? refuse(directory) : TOW_PENDING;
+    if (answer == TOW_OK || answer == TOW_AUTH_ERROR || read_at > other->lease_ends)
+        return refuse(directory);
+    other->in_vain = answer != TOW_PENDING;
+    return TOW_PENDING;
 }
 
 static tow_status try_to_claim(tow_directory *directory, holder *other)

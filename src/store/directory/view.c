@@ -7,6 +7,9 @@
 
 #include <search.h>
 
+/* Keys must be listed again well within TOW_JOINED_LIFE, however many records are left to read. */
+#define READING_TIME TOW_SECOND
+
 /* Begins with its name, so that a pointer to any name can be looked up in the tree. */
 typedef struct known {
     const char *name;
@@ -133,12 +136,37 @@ static tow_status read_again(tow_view *view, tow_store *store, known *member, ui
     return status;
 }
 
+static tow_status read_records(tow_view *view, tow_store *store, const uint64_t *doubted_at,
+                               tow_list *events)
+{
+    uint64_t until = view->kept_by ? tow_now() + READING_TIME : TOW_NEVER;
+    TOW_LIST_EACH (entry, &view->members) {
+        known *member = TOW_OWNER(entry, known, link);
+        if (member->listed && !member->unread)
+            continue;
+        if (tow_now() > until) {
+            /* The next look begins here. */
+            tow_list_remove(&view->members);
+            tow_list_append(entry, &view->members);
+            view->behind = true;
+            break;
+        }
+        if (view->kept_by)
+            tow_keeper_attend(view->kept_by);
+        tow_status status = read_again(view, store, member, *doubted_at, events);
+        if (status != TOW_OK)
+            return status;
+    }
+    return TOW_OK;
+}
+
 static tow_status look(tow_view *view, tow_store *store, uint64_t *doubted_at, tow_list *events)
 {
     tow_key prefix;
     tow_bytes keys;
     bool forgotten = true;
     uint64_t began = tow_now();
+    view->behind = false;
     tow_status status = tow_store_keys(store, tow_key_of(view->scope, "", "", prefix), &keys);
     if (status != TOW_OK)
         return status;
@@ -147,17 +175,14 @@ static tow_status look(tow_view *view, tow_store *store, uint64_t *doubted_at, t
     view->keys = keys;
     if (forgotten)
         *doubted_at = tow_now();
+    if (status != TOW_OK)
+        return status;
     /* The signs of a restart may have been lost, or have come and gone. */
-    bool thorough =
-        *doubted_at >= view->looked_at || tow_now() - view->looked_at > TOW_JOINED_LIFE / 2;
-    TOW_LIST_EACH (entry, &view->members) {
-        known *member = TOW_OWNER(entry, known, link);
-        if (status == TOW_OK && (thorough || member->unread || !member->listed))
-            status = read_again(view, store, member, *doubted_at, events);
-    }
-    if (status == TOW_OK)
-        view->looked_at = began;
-    return status;
+    if (*doubted_at >= view->looked_at || tow_now() - view->looked_at > TOW_JOINED_LIFE / 2)
+        TOW_LIST_EACH (entry, &view->members)
+            TOW_OWNER(entry, known, link)->unread = true;
+    view->looked_at = began;
+    return read_records(view, store, doubted_at, events);
 }
 
 tow_status tow_view_look(tow_view *view, tow_store *store, uint64_t *doubted_at, tow_list *events)

@@ -17,6 +17,10 @@ typedef struct tow_view {
     tow_list members;
     tow_bytes keys; /* At the last look that succeeded. */
     uint64_t looked_at;
+    /* Set once the keeper does the looking. A look then lets it attend to its other jobs, and may
+     * leave records for the next, in which case the view is `behind`. */
+    tow_directory *kept_by;
+    bool behind;
 } tow_view;
 
 void tow_view_init(tow_view *view, const char *scope, const char *own_name);
