@@ -47,7 +47,8 @@ def translate(error: Exception) -> BaseException:
         result = SendMessageFailed(str(error))
     else:
         return error
-    result.__cause__ = error.__cause__
+    if result is not error.__cause__:
+        result.__cause__ = error.__cause__
     return result
 
 

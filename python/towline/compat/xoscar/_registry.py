@@ -70,9 +70,12 @@ class Registry:
             {"pools": pools, "mapping": {a: _places.endpoint(a) for a in self.allocated}}
         )
 
-    async def create(self, uid: Any, recipe: Any, strategy: AllocateStrategy) -> str:
+    async def create(self, address: str, uid: Any, recipe: Any, strategy: AllocateStrategy) -> str:
         """Nothing else runs between the choice of a pool and the note of it."""
-        member = self.member(strategy.get_allocated_address(await self.config(), self.allocated))
+        member = self.member(address)
+        if member is self.main:
+            config = await self.config()
+            member = self.member(strategy.get_allocated_address(config, self.allocated))
         ref, placed = ActorRef(member.address, uid), self.allocated[member.address]
         if ref in placed:
             raise ActorAlreadyExist(f"Actor {uid!r} already exists at {member.address}")

@@ -18,7 +18,7 @@ async def create_actor(
 ) -> Any:
     """Makes `actor_cls(*args, **kwargs)` in the pool at `address`, and gives its ref.
 
-    With `allocate_strategy=`, that strategy chooses among the pools of the group.
+    If that is a main pool, a strategy in `allocate_strategy=` chooses among its group's pools.
     """
     return await get_context().create_actor(actor_cls, *args, uid=uid, address=address, **kwargs)
 

@@ -84,7 +84,7 @@ class IndigenActorContext(BaseActorContext):
         if isinstance(kwargs.get("allocate_strategy"), AllocateStrategy):
             strategy = kwargs.pop("allocate_strategy")
         uid = ActorRef(address, uid).uid
-        home = await _ask(address, "create", uid, (actor_cls, args, kwargs), strategy)
+        home = await _ask(address, "create", address, uid, (actor_cls, args, kwargs), strategy)
         return ActorRef(_places.seen_from(address, home), uid)
 
     async def actor_ref(self, *args: Any, **kwargs: Any) -> ActorRef:

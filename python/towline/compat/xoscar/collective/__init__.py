@@ -1,5 +1,6 @@
 """Collectives between the processes of pools."""
 
+from . import xoscar_pygloo as xoscar_pygloo
 from .core import (
     RankActor,
     allgather,

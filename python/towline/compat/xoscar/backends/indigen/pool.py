@@ -9,7 +9,7 @@ import inspect
 import itertools
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import towline
@@ -19,6 +19,8 @@ from ... import _places
 from ..._process import Process
 from ..._registry import Desk, Member, Registry
 from ..._station import Station
+
+_PATIENCE = 2.0  # Seconds for a sub-pool to end by itself.
 
 _Hook = Callable[["MainActorPool", str], object] | None
 
@@ -119,8 +121,9 @@ class MainActorPool:
         registry = self._registry
         registry.members = dict(sorted({**registry.members, index: member}.items()))
         registry.allocated[member.address] = {}
-        order = [each.address for each in registry.members.values()]
-        self.sub_processes = {a: self.sub_processes[a] for a in order if a in self.sub_processes}
+        for each in registry.members.values():  # They start in any order.
+            if process := self.sub_processes.pop(each.address, None):
+                self.sub_processes[each.address] = process
         return member.address
 
     async def _facts(self, process: int) -> dict[str, Any]:
@@ -240,16 +243,13 @@ class MainActorPool:
         await self.stop()
 
 
-_PATIENCE = 2.0  # Seconds for a sub-pool to end by itself.
-
-
 async def _close(member: Member) -> None:
     _places.registries.pop(member.address, None)
     await member.pool.close()
 
 
 @contextlib.contextmanager
-def _as_os_error() -> Any:
+def _as_os_error() -> Iterator[None]:
     try:
         yield
     except towline.Error as error:
