@@ -59,9 +59,9 @@ static tow_status replace(tow_directory *directory, tow_store *store, tow_bytes 
 
 static void hang_up(holder *other)
 {
-    tow_op *closing;
     if (!other->call)
         return;
+    tow_op *closing = NULL;
     tow_op_cancel(other->call);
     tow_peer *peer = tow_op_peer(other->call);
     if (peer && tow_peer_close(peer, NULL, &closing) == TOW_OK)
