@@ -231,6 +231,7 @@ tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const t
         return NULL;
     }
     ((connect_op *)op)->dial = dial;
+    ((connect_op *)op)->nobody = false;
     dial->op = op;
     dial->roster = roster;
     dial->retry = settings->flags & TOW_RETRY;
