@@ -14,4 +14,4 @@ def as_rows(blocks: npt.ArrayLike) -> npt.NDArray[np.int64]:
         raise TypeError(f"blocks must hold integers, not {rows.dtype}: convert it with astype(int)")
     if rows.size and (rows.ndim != 2 or rows.shape[1] != 3):
         raise ValueError(f"blocks must have the shape (n, 3), for {_ROW}, not {rows.shape}")
-    return np.require(rows, np.int64, "CA")
+    return np.require(rows, np.int64, ["C", "A"])

@@ -31,10 +31,10 @@ void tow_desks_room(tow_peer *peer)
     unsigned first = peer->turn++;
     for (unsigned i = 0; i <= TOW_DESKS && peer->state < TOW_PEER_ENDING; i++) {
         unsigned number = (first + i) % (TOW_DESKS + 1);
-        if (number == TOW_DESKS)
-            peer->roster->service->room(peer);
-        else if (in_use(peer, number)->room)
-            in_use(peer, number)->room(peer);
+        void (*room)(tow_peer *) =
+            number == TOW_DESKS ? peer->roster->service->room : in_use(peer, number)->room;
+        if (room)
+            room(peer);
     }
 }
 

@@ -44,8 +44,8 @@ static void fail(tow_access *access)
     static const char *const causes[] = {
         [TOW_NOT_FOUND] = "its owner has closed it. Look the name up again for a later one",
         [TOW_ACCESS_DENIED] = "it is read-only. Have its owner expose it as writable",
-        [TOW_OUT_OF_BOUNDS] = "an atomic needs 8 bytes in one piece of the region, at an address "
-                              "that is a multiple of 8",
+        [TOW_OUT_OF_BOUNDS] = ("an atomic needs 8 bytes in one piece of the region, at an address "
+                               "that is a multiple of 8"),
         [TOW_NO_MEMORY] = "memory ran out on one side",
         [TOW_SYSTEM] = "the memory of the region or of the buffer is not there. Was it freed?",
     };

@@ -40,7 +40,7 @@ static tow_status take_blocks(tow_batch *batch, const tow_remote *remote,
     tow_block *blocks = batch->blocks;
     uint64_t offset = options->offset, local_size = batch->local.size;
     uint64_t remote_size = remote->size - offset, size = 0;
-    uint64_t local_end = UINT64_MAX, remote_end = 0;
+    uint64_t local_end = 0, remote_end = 0;
     size_t count = 0;
     for (size_t i = 0; i < given_count; i++) {
         tow_block block = given[i];
@@ -50,7 +50,7 @@ static tow_status take_blocks(tow_batch *batch, const tow_remote *remote,
         if (!block.length)
             continue;
         block.remote_offset += offset;
-        if (block.local_offset == local_end && block.remote_offset == remote_end)
+        if (count && block.local_offset == local_end && block.remote_offset == remote_end)
             blocks[count - 1].length += block.length;
         else
             blocks[count++] = block;

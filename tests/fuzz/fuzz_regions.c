@@ -280,7 +280,7 @@ static void finish(void)
     tow_engine_unlock(&rig_node->engine);
     rig_drive();
     for (size_t i = 0; i < SLOTS; i++) {
-        expose_or_close(&regions[i], NULL);
+        expose_or_close(&regions[i], &(input){0});
         reap(&regions[i]);
         reap(&accesses[i]);
         REQUIRE(!regions[i].op && !accesses[i].op);

@@ -187,6 +187,7 @@ bool tow_neighbour_read(const tow_neighbour *neighbour, struct iovec *local, siz
     local[locals++] = (struct iovec){&key, sizeof key};
     remote[remotes++] = in_gate(neighbour, offsetof(gate, key), sizeof key);
     ssize_t got = process_vm_readv(neighbour->pid, local, locals, remote, remotes, 0);
+    local[locals - 1].iov_base = NULL;
     if (got == (ssize_t)(size + sizeof key) && key == neighbour->key)
         return true;
     errno = got < 0 ? errno : EFAULT;

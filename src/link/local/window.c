@@ -6,6 +6,7 @@
  *
  * No write comes this way, since a memcpy that was frozen would go on after the region had closed.
  * Writes are transfers, whose writer can be revoked (copy.c). */
+#include "core/copy.h"
 #include "link/local/allocation.h"
 #include "link/local/state.h"
 
@@ -178,29 +179,14 @@ static bool suits(const tow_window *base, const tow_batch *batch)
             (batch->count <= FEW_BLOCKS || batch->size / batch->count >= BLOCK_MIN));
 }
 
-/* On AMD processors, the instruction behind a long memcpy runs at a third of its speed when the
- * destination is a few bytes further into its page than the source; and NumPy's arrays begin 16
- * bytes in. `next` is where the following copy will read. */
-static inline void copy_block(char *to, const char *from, size_t size, const char *next)
-{
-    enum { LINE = 64 };
-    size_t at = 0;
-    for (; size - at >= LINE; at += LINE) {
-        __builtin_prefetch((const void *)((uintptr_t)next + at));
-        memcpy(to + at, from + at, LINE);
-    }
-    if (at < size)
-        memcpy(to + at, from + at, size - at);
-}
-
 /* Whole blocks, between buffers of one piece each. */
-static size_t copy_plainly(char *to, const char *from, tow_batch *batch)
+TOW_WIDE static size_t copy_plainly(char *to, const char *from, tow_batch *batch)
 {
     const tow_block *block = batch->blocks + batch->at, *last = batch->blocks + batch->count - 1;
     size_t done = 0;
     for (; block < last && done + block->length <= STEP_BYTES; block++) {
-        copy_block(to + block->local_offset, from + block->remote_offset, block->length,
-                   from + block[1].remote_offset);
+        tow_copy_ahead(to + block->local_offset, from + block->remote_offset, block->length,
+                       (uintptr_t)from + block[1].remote_offset);
         done += block->length;
     }
     batch->at = (size_t)(block - batch->blocks);
@@ -217,7 +203,7 @@ static size_t copy_mapped(const local_window *window, tow_batch *batch)
         struct iovec from, to;
         tow_span_slice(&window->span, block->remote_offset, &length, &from, 1);
         tow_span_slice(&batch->local, block->local_offset, &length, &to, 1);
-        copy_block(to.iov_base, from.iov_base, length, from.iov_base);
+        tow_copy_bytes(to.iov_base, from.iov_base, length);
         tow_batch_advance(batch, length);
         done += length;
     }

@@ -1,0 +1,44 @@
+/* Copies that are not left to memcpy.
+ *
+ * On AMD processors, the instruction behind a long memcpy runs at a third of its speed or less when
+ * the destination is a few bytes further into its page than the source. That is common: NumPy's
+ * arrays begin 16 bytes in. */
+#ifndef TOW_CORE_COPY_H
+#define TOW_CORE_COPY_H
+
+#include <stdint.h>
+#include <string.h>
+
+/* Marks a function that is compiled for wide vectors too. The loader picks, before a sanitizer has
+ * started. */
+#if defined(__x86_64__) && !defined(TOW_SANITIZED)
+#define TOW_WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define TOW_WIDE
+#endif
+
+/* For a TOW_WIDE function. `next` is where the following copy will read; it need not be valid. */
+static inline void tow_copy_ahead(char *to, const char *from, size_t size, uintptr_t next)
+{
+    typedef char half_line __attribute__((vector_size(32), aligned(1), may_alias));
+    size_t at = 0;
+    for (; size - at >= 2 * sizeof(half_line); at += 2 * sizeof(half_line)) {
+        __builtin_prefetch((const void *)(next + at));
+        ((half_line *)(to + at))[0] = ((const half_line *)(from + at))[0];
+        ((half_line *)(to + at))[1] = ((const half_line *)(from + at))[1];
+    }
+    if (at < size)
+        memcpy(to + at, from + at, size - at);
+}
+
+void tow_copy_long(char *to, const char *from, size_t size);
+
+static inline void tow_copy_bytes(char *to, const char *from, size_t size)
+{
+    if (size > 1024)
+        tow_copy_long(to, from, size);
+    else
+        memcpy(to, from, size);
+}
+
+#endif
