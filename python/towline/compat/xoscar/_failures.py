@@ -93,8 +93,9 @@ def _assemble(kind: type, args: tuple[Any, ...], state: dict[str, Any]) -> Any:
 
 def _mark(error: BaseException, address: str, pid: int, text: str) -> BaseException:
     """A copy of `error`, of a subclass whose text tells where it was raised."""
+    kind: type = type(error)
     try:
-        marked: BaseException = _assemble(_marked_class(type(error)), *_parts(error))
+        marked: BaseException = _assemble(_marked_class(kind), *_parts(error))
     except (TypeError, AttributeError):  # An extension's class may allow no subclass.
         return error
     vars(marked).update({"address": address, "pid": pid, **vars(marked)})

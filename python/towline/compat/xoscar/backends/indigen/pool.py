@@ -126,7 +126,7 @@ class MainActorPool:
                 self.sub_processes[each.address] = process
         return member.address
 
-    async def _facts(self, process: int) -> dict[str, Any]:
+    async def _facts(self, process: int) -> Any:
         config = await self._registry.main.pool.config()
         return next(facts for facts in config["processes"] if facts["index"] == process)
 
@@ -209,7 +209,8 @@ class MainActorPool:
         if not (await asyncio.wait([removal], timeout=patience))[0]:
             with contextlib.suppress(ProcessLookupError):
                 process.send_signal(signal.SIGKILL)
-        process._ended(await removal)
+        status = await removal
+        process._ended(-signal.SIGKILL if status is None else status)
 
     async def start(self) -> None:
         """A pool starts when it is created, so this only checks that it has not been stopped."""
