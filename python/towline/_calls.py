@@ -10,6 +10,7 @@ import time
 import traceback
 import types
 from collections.abc import Callable, Coroutine, Generator
+from sys import getrefcount
 from typing import Any, TypeAlias
 
 from towline import _core, _log
@@ -18,7 +19,7 @@ from towline._core import Message, Node, Op
 Take: TypeAlias = Op[Message]
 Work: TypeAlias = Coroutine[Any, Any, None]
 
-_TURN_SECONDS = 1e-3  # Then other callbacks get the thread.
+TURN_SECONDS = 1e-3  # Then other callbacks get the thread.
 
 _servers: dict[tuple[Node, str], "_Server"] = {}
 
@@ -79,7 +80,7 @@ class _ThreadServer(_Server):
             take.on_done(self._run)
 
     def _run(self, take: Take) -> None:
-        deadline = time.monotonic() + _TURN_SECONDS
+        deadline = time.monotonic() + TURN_SECONDS
         while not take.exception():
             if reply := self._answer(take):
                 reply.on_done(self._go_on)
@@ -120,7 +121,9 @@ class LoopServer(_Server):
     """Runs `handle(take, message)` for each call, in order, as if each had a task of its own.
 
     A task costs more than the rest of a call. So the task that takes a call also runs it, and only
-    if that has to wait does a new task take over the taking. Each call has its own context.
+    if that has to wait does a new task take over the taking. One does so too after a call that
+    has kept its task, or cancelled it, since that must not reach other calls. Each call has its own
+    context.
     """
 
     def __init__(self, node: Node, name: str, handle: Callable[[Take, Message], Work]) -> None:
@@ -140,21 +143,23 @@ class LoopServer(_Server):
 
     async def _take_calls(self) -> None:
         take_call, name, handle = self.node._take_call, self.name, self._handle
-        new_context = self._context.copy
+        new_context, task = self._context.copy, self._taker
         while not self.stopped:
             take = take_call(name)
             try:
                 work = handle(take, await take)
             except _core.Closed:
                 return
-            context = new_context()
+            context, holders = new_context(), getrefcount(task)
             try:
                 awaited = context.run(work.send, None)
             except (SystemExit, KeyboardInterrupt):
                 raise
             except BaseException:  # StopIteration; anything else fails this call alone.
                 del take, context
-                continue
+                if getrefcount(task) == holders and not task.cancelling():
+                    continue
+                return self._appoint()
             return await self._see_through(take, context, work, awaited)
 
     async def _see_through(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import subprocess
 
 from towline import actors
 
@@ -47,6 +48,11 @@ def is_running(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/stat") as f:
         return f.read().rpartition(")")[2].split()[0] != "Z"
     return False
+
+
+def start_helper(puppet):
+    puppet.helper = subprocess.Popen(["sleep", "60"])
+    return puppet.helper.pid
 
 
 def hog(_, path):

@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import threading
+import time
 import traceback
 
 import numpy as np
@@ -16,8 +17,9 @@ import uvloop
 from cast import Puppet
 
 import towline
-from harness import LARGE, MiB, pattern, same
+from harness import LARGE, MiB, eventually, pattern, same
 from towline import actors
+from towline.actors import _token
 
 
 @pytest.fixture
@@ -204,6 +206,7 @@ async def test_what_cannot_be_pickled_or_unpickled_fails_only_that_call(ref):
         ((throw, lambda: KeyError(threading.Lock())), towline.RemoteError, "KeyError.*be pickled"),
         ((throw, lambda: PickyError(1, 2)), towline.RemoteError, "1 and 2.*be unpickled"),
         ((throw, lambda: BaseException("bare")), BaseException, "bare"),
+        ((throw, StopIteration), towline.RemoteError, "raised StopIteration"),
         ((throw, GeneratorExit), towline.RemoteError, "without an answer"),
         ((throw, asyncio.CancelledError), towline.Cancelled, "its own process"),
     ]:
@@ -213,6 +216,97 @@ async def test_what_cannot_be_pickled_or_unpickled_fails_only_that_call(ref):
         with pytest.raises(error, match=reason):
             await asyncio.gather(ref.do(*arguments))
         assert await ref.add() == count + 1
+
+
+async def test_a_failure_is_logged_only_if_nobody_looks(ref, caplog):
+    await ref.add()
+    with pytest.raises(AttributeError):
+        await ref.awaited()
+    await asyncio.gather(ref.gathered(), return_exceptions=True)
+    ended = ref.ended()
+    await ref.add()
+    del ended
+    ref.add()
+    ref.dropped()
+    eventually(lambda: len(caplog.records) > 1)
+    assert [str(record.exc_info[1]).split()[-1] for record in caplog.records] == [
+        "'ended'",
+        "'dropped'",
+    ]
+
+
+async def test_a_method_may_give_any_awaitable(ref):
+    assert await ref.do(lambda _: asyncio.gather(asyncio.sleep(0, "gathered"))) == ["gathered"]
+
+
+async def test_a_method_or_a_pool_can_be_passed_to_an_actor(ref, make, pool):
+    async def use(_, given):
+        async with given:
+            return await given.get(actors.locate(ref)[1])
+
+    assert await ref.do(use, pool) == ref
+    assert await (await make(process="owner")).do(lambda _, f: f(3), ref.add) == 3
+    assert _token.known[pool.address] not in pickle.dumps((pool, ref.add))
+
+
+async def test_cancelling_the_task_of_a_finished_call_harms_no_other(ref):
+    def replace(self):
+        if earlier := getattr(self, "task", None):
+            earlier.cancel()
+        self.task = asyncio.current_task()
+
+    async def replace_and_wait(self):
+        replace(self)
+        return await asyncio.sleep(0, "whole")
+
+    await ref.do(replace)
+    await ref.do(replace)
+    assert await ref.do(replace_and_wait) == "whole"
+    await ref.do(lambda _: asyncio.current_task().cancel())
+    assert await ref.add() == 1
+
+
+async def test_a_gather_of_many_calls_leaves_the_loop_its_turns(ref):
+    def work(_):
+        end = time.perf_counter() + 20e-6
+        while time.perf_counter() < end:
+            pass
+
+    await ref.do(lambda self: setattr(self, "work", lambda: work(self)))
+    calls = [ref.work() for _ in range(3000)]
+    done, seen = [], set()
+    for call in calls:
+        call.add_done_callback(done.append)
+    while len(done) < len(calls):
+        await asyncio.sleep(0)
+        seen.add(len(done))
+    assert len(set(done)) == len(calls)
+    assert len(seen) > 2
+
+
+async def test_callbacks_of_a_call_behave_as_those_of_a_future(ref):
+    await ref.add()
+    held, quick, broken = ref.do_now(Puppet.hold), ref.add(), ref.add()
+    variable, seen, failures = contextvars.ContextVar("v"), asyncio.Queue(), []
+
+    def note(call):
+        seen.put_nowait((call, variable.get()))
+
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(lambda _, report: failures.append(type(report["exception"])))
+    try:
+        broken.add_done_callback(lambda _: 1 / 0)
+        quick.add_done_callback(note)
+        assert quick.remove_done_callback(note) == 1
+        for number, call in enumerate([held, quick, quick]):
+            variable.set(number)
+            call.add_done_callback(note)
+        assert [await seen.get(), await seen.get()] == [(quick, 1), (quick, 2)]
+        await open_gate(ref)
+        assert await seen.get() == (held, 0)
+        assert (seen.empty(), failures) == (True, [ZeroDivisionError])
+    finally:
+        loop.set_exception_handler(None)
 
 
 async def test_a_gather_that_times_out_cancels_its_calls(ref):

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from cast import Puppet, hog, is_running
+from cast import Puppet, hog, is_running, start_helper
 
 import towline
 from harness import LARGE, descriptors, eventually, outcome, pattern, same, within
@@ -66,6 +66,23 @@ async def test_a_dead_process_fails_its_calls_once_and_comes_back_with_its_actor
         await ref.add()
     with pytest.raises(towline.Closed):
         await pool.spawn(Puppet)
+
+
+async def test_kill_ends_what_the_process_started_and_is_never_a_failed_start():
+    async with await actors.start_pool() as pool:
+        ref, stopped = await pool.spawn(Puppet), await pool.spawn(Puppet)
+        helper = await ref.do(start_helper)
+        await actors.stop(stopped)
+        with pytest.raises(towline.NotFound):
+            await actors.kill(stopped)
+        held = ref.hold()
+        await ref.until("held")
+        for _ in range(5):
+            await actors.kill(ref)
+        with pytest.raises(towline.PeerLost):
+            await held
+        eventually(lambda: not is_running(helper))
+        assert await ref.add() == 1
 
 
 async def test_without_restart_a_process_stays_dead():
@@ -205,11 +222,12 @@ def own_a_pool(parent, mark):
     async def main():
         pool = await actors.start_pool(processes=2)
         ref = await pool.spawn(Puppet)
+        helper = await ref.do(start_helper)
         await ref.do.tell(hog, mark)
         if (fork := os.fork()) == 0:
             time.sleep(60)
             os._exit(0)
-        parent.tell((fork, await pids(pool)))
+        parent.tell((fork, [*await pids(pool), helper]))
         await asyncio.Future()
 
     asyncio.run(main())

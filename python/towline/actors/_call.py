@@ -1,14 +1,24 @@
 """A call to an actor that has started."""
 
 import asyncio
+import collections
+import logging
+import sys
+import threading
 from collections.abc import Callable, Generator
-from contextvars import Context
+from concurrent.futures import Future
+from contextvars import Context, copy_context
+from time import monotonic
 from typing import Any
 
+from towline import _log
 from towline._asyncio import idle_loop
-from towline._core import Op, _spin
+from towline._calls import TURN_SECONDS
+from towline._core import Cancelled, Closed, Op, _spin
 from towline.actors._line import Line, Started
 from towline.actors._wire import outcome
+
+_WATCH_SECONDS = 5e-6  # About what it costs to be told of a reply, rather than to fetch it.
 
 awaited: dict[object, "Call"] = {}  # By op. Cycles are found by following these.
 
@@ -24,11 +34,18 @@ class Call:
     _steps: Generator[Any, Any, Any] | None = None
     _task: asyncio.Task[Any] | None = None
     _outcome: tuple[Any, BaseException | None] | None = None
+    _callback: tuple[Callable[["Call"], object], Context] | None = None  # While in a batch.
+    _seen = False
 
     def __init__(self, line: Line, serial: int, started: Started) -> None:
         self.line, self.serial, self.started = line, serial, started
 
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self._seen and not exiting():
+            _log_if_failed(self.started)
+
     def __await__(self) -> Generator[Any, Any, Any]:
+        self._seen = True
         op: Any = self.started
         if type(op) is not Op:
             try:
@@ -44,6 +61,7 @@ class Call:
         return None if reply is None else outcome(reply)
 
     def _give_up(self) -> None:
+        self._seen = True
         if isinstance(self.started, Op):
             self.started.cancel()
         elif not self.started.cancel():
@@ -79,7 +97,7 @@ class Call:
     def _task_on(self, loop: asyncio.AbstractEventLoop | None) -> asyncio.Task[Any]:
         if self._task is None:
             twin: Any = Call(self.line, self.serial, self.started)
-            self._task = asyncio.Task(twin, loop=loop)
+            self._task, self._seen = asyncio.Task(twin, loop=loop), True
         return self._task
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
@@ -88,15 +106,26 @@ class Call:
     def add_done_callback(
         self, fn: Callable[["Call"], object], *, context: Context | None = None
     ) -> None:
-        op, line = self.started, self.line
-        # While replies come quickly, fetching them here is cheaper than being told of each.
-        line.quick = line.quick and type(op) is Op and not self._task and _spin(op)
-        if line.quick:
-            asyncio.get_running_loop().call_soon(fn, self, context=context)
-        else:
+        loop = asyncio._get_running_loop()
+        if not loop or self._task or self._callback or type(self.started) is not Op:
+            self._leave_batch()
+            self.future().add_done_callback(_Relay((fn, self)), context=context)
+            return
+        batch = _this_thread.batch
+        if batch is None or batch.open_on is not loop:
+            batch = _this_thread.batch = _Batch(loop)
+        self._callback = fn, copy_context() if context is None else context
+        batch.append(self)
+
+    def _leave_batch(self) -> None:
+        if self._callback:
+            (fn, context), self._callback = self._callback, None
             self.future().add_done_callback(_Relay((fn, self)), context=context)
 
     def remove_done_callback(self, fn: Callable[["Call"], object]) -> int:
+        if self._callback and self._callback[0] == fn:
+            self._callback = None
+            return 1
         return int(self.future().remove_done_callback(_Relay((fn, self))))
 
     def cancel(self, msg: object = None) -> bool:
@@ -109,7 +138,7 @@ class Call:
         return bool(self.future().done())
 
     def _settle(self) -> tuple[Any, BaseException | None]:
-        future, result = self.future(), None
+        future, result, self._seen = self.future(), None, True
         error = future.exception()
         if isinstance(error, asyncio.CancelledError):
             raise future._make_cancelled_error()
@@ -145,5 +174,62 @@ class _Relay(tuple[Callable[[Call], object], Call]):
 
     def __call__(self, _future: object) -> None:
         function, call = self
-        call.line.quick = True
         function(call)
+
+
+class _Batch(collections.deque[Call]):
+    """The calls that were given a callback in one round of a loop.
+
+    While replies come quickly, the loop fetches them itself. Being told of each would cost more
+    than the call, and would set the background thread to compete with the loop.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.open_on: asyncio.AbstractEventLoop | None = loop
+        self._wasted = 0.0
+        loop.call_soon(self._run, loop)
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.open_on = None
+        deadline = monotonic() + TURN_SECONDS
+        try:
+            while self and (now := monotonic()) < deadline:
+                call: Any = self[0]
+                if not call._callback:
+                    self.popleft()
+                elif _spin(call.started):
+                    (fn, context), call._callback = call._callback, None
+                    context.run(fn, self.popleft())
+                else:
+                    self._missed(monotonic() - now)
+        finally:
+            if self:
+                loop.call_soon(self._run, loop)
+
+    def _missed(self, seconds: float) -> None:
+        self._wasted += seconds
+        if self._wasted > len(self) * _WATCH_SECONDS:
+            while self:
+                self.popleft()._leave_batch()
+
+
+class _ThisThread(threading.local):
+    batch: _Batch | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def _log_if_failed(started: Any) -> None:
+    """For a call that was dropped unseen: now, or when it ends."""
+    try:
+        if not started.done():
+            (started.on_done if type(started) is Op else started.add_done_callback)(_log_if_failed)
+        elif isinstance(started, Future):
+            _log_if_failed(started.result())
+        elif (reply := started.result()) is not None:
+            outcome(reply)
+    except (Cancelled, Closed):
+        pass
+    except Exception as error:
+        _log.emit(logging.ERROR, "a call to an actor failed and nobody looked", error)

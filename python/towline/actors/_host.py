@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 from collections.abc import Callable, Coroutine
-from types import CoroutineType
 from typing import Any
 
 from towline._calls import LoopServer, Take
@@ -20,7 +19,6 @@ from towline._core import (
     _reply,
 )
 from towline.actors import _cycles, _wire
-from towline.actors._call import Call
 from towline.actors._copies import Loans, lenders
 from towline.actors._line import line_to
 from towline.actors._ref import Method
@@ -28,7 +26,7 @@ from towline.actors._slot import CONCURRENT, Slot, Visit, current, missing
 from towline.actors._streams import Stream
 from towline.actors._wire import CALL, CLOSE, OPEN, STOP, TELL
 
-_AWAITED = {CoroutineType, Call}
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
 
 
 class Host:
@@ -98,7 +96,7 @@ class Host:
             elif slot.holder is not visit:
                 await slot.enter(visit)
             result = method(*args, **kwargs)
-            if type(result) in _AWAITED:
+            if type(result) not in _PLAIN and inspect.isawaitable(result):
                 result = await result
             reply = b"" if kind == TELL else _encode((True, result))
             leaving = _reply(take, reply)

@@ -22,6 +22,7 @@ from towline.actors._host import Host
 from towline.actors._line import line_to, node_for
 from towline.actors._process import Child
 from towline.actors._ref import ActorRef, Method, ask_host
+from towline.actors._slot import missing
 
 GRACE_SECONDS = 5.0  # For `on_stop`, before a process that is being closed is killed.
 FAILED_STARTS = 3  # In a row, after which a process stays dead.
@@ -44,6 +45,7 @@ class _Process:
     supervisor: asyncio.Task[None] | None = None
     setting_up: asyncio.Task[None] | None = None
     whole: bool = False  # In this life, it has made all its actors.
+    killed: bool = False  # In this life, on request.
     listening: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # Running or dead.
     recipes: dict[str, bytes | None] = field(default_factory=dict)  # None while it is being made.
@@ -184,7 +186,7 @@ class Keeper:
         try:
             while True:
                 await self._run(process, endpoint(reservation.getsockname()[:2]))
-                failures = 0 if process.whole else failures + 1
+                failures = 0 if process.whole or process.killed else failures + 1
                 first_start_failed = failures and not process.restarts
                 if process.leaving or first_start_failed:
                     process.why += "" if process.leaving else " as it started: see its stderr"
@@ -214,7 +216,7 @@ class Keeper:
         recipes = {name: recipe for name, recipe in process.recipes.items() if recipe}
         settings = {"address": address, "pool": self._host.address, "token": self._host.token}
         process.listening.clear()
-        process.whole = False
+        process.whole = process.killed = False
         process.child = child = Child(
             process.env, {**settings, "index": process.index, "expected": list(recipes)}
         )
@@ -272,10 +274,13 @@ class Keeper:
                     if not setting_up.cancelled():
                         break
 
-    async def kill(self, address: str) -> None:
+    async def kill(self, address: str, name: str) -> None:
         process = self._at(address)
+        if name not in process.recipes:
+            raise missing(name, address)
         if not (child := process.child):
             raise ValueError("that actor lives in the pool's owner, which kill() spares: stop() it")
+        process.killed = True
         child.kill()
         await child.ended()
 

@@ -21,7 +21,7 @@ _lines: weakref.WeakValueDictionary[tuple[str, bytes], "Line"] = weakref.WeakVal
 
 
 def line_to(address: str, pool: str | None, token: bytes | None = None) -> "Line":
-    token = token or _token.known.get(pool or address) or _token.choose()
+    token = token or _token.of_pool(pool or address)
     with _lock:
         line = _lines.get((address, token))
         if line is None:
@@ -35,7 +35,6 @@ class Line:
         self.address, self.token = address, token
         self.pool: str | None = None
         self.peer: Peer | None = None  # Set once nothing waits for it.
-        self.quick = True  # Whether it paid to spin for its last reply.
         self._backlog: list[tuple[Future[Op[Any]], int, Any, bool]] = []
 
     def send(self, tag: int, request: Any, tell: bool) -> Started:

@@ -17,7 +17,10 @@ from towline.actors._ref import ActorRef, Method, ask_host
 
 
 class Pool:
-    """Processes that hold actors, from start_pool() or connect(). Works with `async with`."""
+    """Processes that hold actors, from start_pool() or connect(). Works with `async with`.
+
+    It can be passed to an actor, which gets what connect() would give.
+    """
 
     def __init__(self, address: str, token: bytes, keeper: Keeper | None = None) -> None:
         _token.known[address] = token
@@ -107,8 +110,15 @@ class Pool:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _guest, (self._address,)
+
     def __repr__(self) -> str:
         return f"<towline.actors.Pool at {self._address}>"
+
+
+def _guest(address: str) -> Pool:
+    return Pool(address, _token.of_pool(address))
 
 
 def _check_name(name: object) -> str:

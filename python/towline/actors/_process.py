@@ -19,19 +19,20 @@ from towline.actors._worker import main
 main(**settings)
 """
 
-_lifelines: set[int] = set()
+_lifelines: set[tuple[int, int]] = set()
 
 
 class Child:
     """The kernel kills it when its lifeline, a pipe that only the owner can write to, closes. That
     needs no help from the child, which may be frozen or hold the GIL.
 
-    It has its own session, so that Ctrl-C reaches the owner alone.
+    It has its own session, so that Ctrl-C reaches the owner alone. Nothing else would then end the
+    processes that it starts, so the lifeline is its whole group's, and is cut when it ends.
     """
 
     def __init__(self, env: dict[str, str], settings: dict[str, Any]) -> None:
-        theirs, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
+        self._pipe = theirs, _ = os.pipe()
+        _lifelines.add(self._pipe)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT],
@@ -40,14 +41,12 @@ class Child:
                 pass_fds=[theirs],
                 start_new_session=True,
             )
-            fcntl.fcntl(theirs, fcntl.F_SETOWN, self._process.pid)
+            fcntl.fcntl(theirs, fcntl.F_SETOWN, -self._process.pid)
             fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
         except BaseException:
-            _cut(self._lifeline)
+            _cut(self._pipe)
             raise
-        finally:
-            os.close(theirs)
         self.pid = self._process.pid
         self._status: Future[int] = Future()
         self._status.set_running_or_notify_cancel()
@@ -58,7 +57,7 @@ class Child:
 
     def _attend(self, letter: bytes) -> None:
         self._process.communicate(letter)
-        _cut(self._lifeline)
+        _cut(self._pipe)
         self._status.set_result(self._process.returncode)
 
     def kill(self) -> None:
@@ -73,9 +72,11 @@ class Child:
         return await asyncio.wrap_future(self._status)
 
 
-def _cut(lifeline: int) -> None:
+def _cut(lifeline: tuple[int, int]) -> None:
+    """The signal is sent only while the reading end is open."""
     _lifelines.discard(lifeline)
-    os.close(lifeline)
+    for end in reversed(lifeline):
+        os.close(end)
 
 
 def _disown() -> None:

@@ -1,23 +1,15 @@
 """The caller's side: refs and their methods."""
 
 import itertools
-import logging
 from collections.abc import AsyncGenerator
-from concurrent.futures import Future
 from typing import Any
 
-from towline import _log
-from towline._core import NotFound, Op, _encode
+from towline._core import NotFound, _encode
 from towline.actors._call import Call
 from towline.actors._line import Line, line_to
 from towline.actors._wire import CALL, CLOSE, HOST, KEEPER, NEXT, OPEN, STOP, TELL
 
 next_serial = itertools.count(1).__next__
-
-
-def _log_failure(started: Future[Op[Any]]) -> None:
-    if not started.cancelled() and (error := started.exception()):
-        _log.emit(logging.ERROR, f"tell() failed: {error}", None)
 
 
 class Method:
@@ -44,10 +36,7 @@ class Method:
 
         Awaiting what this gives is optional: it waits until the arguments have left.
         """
-        call = self._start(TELL, self._name, args, kwargs)
-        if isinstance(call.started, Future):
-            call.started.add_done_callback(_log_failure)
-        return call
+        return self._start(TELL, self._name, args, kwargs)
 
     async def stream(self, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         """Iterates over what the method yields. It runs a step only when an item is asked for."""
@@ -61,6 +50,9 @@ class Method:
         finally:
             if not over and self._line.connected():
                 self._start(CLOSE, stream)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (ActorRef(self._line.address, self._actor, self._line.pool), self._name)
 
     def __repr__(self) -> str:
         return f"<method {self._name} of the actor {self._actor!r} at {self._line.address}>"
@@ -128,10 +120,13 @@ async def exists(ref: ActorRef) -> bool:
 
 
 async def kill(ref: ActorRef) -> None:
-    """Kills the actor's process, and every actor in it. If the pool restarts, they come back."""
+    """Kills the actor's process, and every actor in it. If the pool restarts, they come back.
+
+    If the actor is gone already, this raises NotFound and kills nothing.
+    """
     line = line_of(ref)
     pool = line.pool or await ask_host(line, "pool")()
     peer = line.peer
-    await Method(line_to(pool, pool, line.token), KEEPER, "kill")(ref._address)
+    await Method(line_to(pool, pool, line.token), KEEPER, "kill")(*locate(ref))
     if peer:
-        await peer.close(abort=True)  # The next call must not go to the dead process.
+        await peer.closed()  # The next call must not go to the dead process.

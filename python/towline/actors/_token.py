@@ -18,6 +18,10 @@ def choose(given: str | bytes | None = None) -> bytes:
     return os.fsencode(given or "").strip() or inherited or from_environment or _from_file()
 
 
+def of_pool(address: str) -> bytes:
+    return known.get(address) or choose()
+
+
 def _from_file() -> bytes:
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     path = Path(folder, "towline", "token")

@@ -50,6 +50,8 @@ def _unpack(failure: Failure) -> BaseException:
             error = _decode(pickled)
     except Exception as problem:
         error = RemoteError(f"{summary} (which cannot be unpickled here: {_summary(problem)})")
+    if isinstance(error, StopIteration):  # No future can hold one, nor can an `await` raise it.
+        error = RemoteError(f"the method raised {summary}")
     error.__cause__ = RemoteError(story)
     return error
 

@@ -1,6 +1,6 @@
 """Calls on a service object of a connected agent.
 
-A request is one message: the arguments, the method's name, and a trailer. Its reply has the same
+A request is one message: the arguments, the method's name, and its size. Its reply has the same
 tag, and ends with one byte that says whether it holds a result or a failure.
 """
 
@@ -10,7 +10,6 @@ import inspect
 import itertools
 import json
 import pickle
-import struct
 import threading
 import time
 import traceback
@@ -35,7 +34,7 @@ __all__ = [
     "wait_all",
 ]
 
-_TRAILER = struct.Struct("<H")  # The length of the name.
+_NAME_SIZE_BYTES = 2
 _RESULT, _FAILURE = b"\1", b"\2"
 _THREADS, _BACKLOG = 32, 1024  # Of one serve(), for a service that has parallel methods.
 
@@ -138,7 +137,7 @@ class _Proxy:
 
 
 def _caller(agent: PeerAgent, alias: str, name: bytes, raw: bool) -> Callable[..., RpcFuture]:
-    ending = name + _TRAILER.pack(len(name))
+    ending = name + len(name).to_bytes(_NAME_SIZE_BYTES, "little")
 
     def call(*args: Any) -> RpcFuture:
         if raw and len(args) > 1:
@@ -214,8 +213,8 @@ class _Server:
 def _split(request: Message) -> tuple[memoryview, str]:
     """The arguments and the method's name."""
     data = memoryview(request.data)
-    end = len(data) - _TRAILER.size
-    start = end - _TRAILER.unpack(data[end:])[0]
+    end = len(data) - _NAME_SIZE_BYTES
+    start = end - int.from_bytes(data[end:], "little")
     return data[:start], str(data[start:end], errors="replace")
 
 
