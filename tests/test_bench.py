@@ -341,7 +341,7 @@ def test_wrong_usage_is_refused_before_the_run(refused, monkeypatch, tmp_path, a
 def test_missing_matplotlib_is_reported_before_the_run(refused, monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "towline._bench.plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    assert "pip install matplotlib" in refused("bench", *ENDLESS, "--plot", tmp_path / "out.png")
+    assert "towline[plot]" in refused("bench", *ENDLESS, "--plot", tmp_path / "out.png")
 
 
 def test_refused_port_is_reported_in_one_line(refused):

@@ -30,8 +30,3 @@ def test_python_example_prints_speed_and_transport(link):
     ).groups()
     assert float(speed) > 0
     assert transport == link
-
-
-def test_program_in_the_readme_moves_its_array(link):
-    [program] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert output_of(sys.executable, "-c", program).startswith(f"999999 [('{link}', ")

@@ -396,18 +396,6 @@ def test_example_runs_under_towline_run(nurse):
     assert "21 steps on towline" in done.stdout
 
 
-def test_program_in_the_manual_sums_the_ranks(ranks):
-    page = (ROOT / "docs/launching.md").read_text()
-    [_, program] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-
-    def body(rank):
-        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        exec(program, names := {})
-        return names["total"].item()
-
-    assert ranks(body, 1, backend=None) == [0]
-
-
 def test_dead_rank_is_named_by_a_collective_a_future_a_receive_and_ddp(ranks, link):
     def body(rank):
         model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))

@@ -46,9 +46,14 @@ class Contender:
         return self.library
 
     @property
+    def area(self) -> str:
+        """Its package in sides/."""
+        return self.job.area
+
+    @property
     def team(self) -> "Contender":
         """Contenders with equal teams share their processes, where those are slow to start."""
-        if self.job.area != "collectives":
+        if self.area != "collectives":
             return self
         return dataclasses.replace(self, job=Job("allreduce", ranks=self.job.ranks))
 
@@ -64,7 +69,7 @@ class Contender:
         raise NotImplementedError
 
     def pinned(self, setting: Setting, rank: int) -> list[object]:
-        if self.job.area == "actors":  # They pin themselves, once the actor has started.
+        if self.area in ("actors", "engines"):  # They start further processes, on both cores.
             return ["taskset", "-c", ",".join(map(str, setting.cpus))]
         return ["taskset", "-c", setting.cpus[0 if self.job.one_core else rank % 2]]
 
@@ -77,7 +82,7 @@ class PythonContender(Contender):
         order = {"jobs": [dataclasses.asdict(job) for job in jobs], "seconds": setting.seconds}
         (crew.directory / "job.json").write_text(json.dumps(order))
         python = sys.executable if self.ours else setting.peers / "bin/python"
-        side = [python, "-m", f"sides.{self.job.area}.with_{self.library.lower()}", crew.directory]
+        side = [python, "-m", f"sides.{self.area}.with_{self.library.lower()}", crew.directory]
         ranks = range(self.job.ranks)
         for a, b in itertools.permutations(ranks, 2):
             os.mkfifo(crew.directory / f"from-{a}-to-{b}")
@@ -264,6 +269,36 @@ class Ray(Homebound):
     def environment(self) -> dict[str, str]:
         # The second keeps it on loopback, on Linux too.
         return {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@dataclass(frozen=True)
+class Engine(Homebound):
+    """Runs in towline's own environment, whatever carries the bytes."""
+
+    carrier: str
+
+    area = "engines"
+    ours = True
+
+    @property
+    def name(self) -> str:
+        return "towline" if self.carrier == "towline" else f"{self.library} ({self.carrier})"
+
+    def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
+        if importlib.util.find_spec(self.library.lower()) is None:
+            raise Missing(f"{sys.executable} has no {self.library}: install towline's extra `dev`")
+        return super().run(jobs, crew, setting)
+
+    def environment(self) -> dict[str, str]:
+        return {**super().environment(), "BENCH_CARRIER": self.carrier}
+
+
+class OnDask(Engine):
+    library = "Dask"
+
+
+class OnRay(Engine, Ray):
+    pass
 
 
 class TowlineC(Contender):

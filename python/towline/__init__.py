@@ -41,8 +41,8 @@ from towline._core import (
 )
 from towline._core import __version__ as __version__
 from towline._exit import shut_down as _shut_down
-from towline._groups import *  # noqa: F403
-from towline._stores import *  # noqa: F403
+from towline._groups import Group
+from towline._stores import Directory, Member, Store, open_store, serve_store
 
 __all__ = [
     "AccessDenied",
@@ -50,9 +50,12 @@ __all__ = [
     "Cancelled",
     "Closed",
     "ConnectError",
+    "Directory",
     "Error",
+    "Group",
     "LimitExceeded",
     "Listener",
+    "Member",
     "Message",
     "Mismatch",
     "Node",
@@ -65,11 +68,14 @@ __all__ = [
     "Region",
     "RemoteError",
     "RemoteRegion",
+    "Store",
     "Timeout",
     "Truncated",
     "Unsupported",
     "buffer",
     "gather",
+    "open_store",
+    "serve_store",
 ]
 
 _atexit.register(_shut_down)

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.checks import eventually, outcome, pattern, same, within
-from harness.network import Host, Network, require
+from harness.network import Host, Network, require, require_modules
 from harness.process import Child, Parent
 from harness.remote import Remote
 from harness.system import descriptors, listening, resident
@@ -43,6 +43,7 @@ __all__ = [
     "outcome",
     "pattern",
     "require",
+    "require_modules",
     "resident",
     "same",
     "small_and_large",

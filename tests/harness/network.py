@@ -1,6 +1,7 @@
 """Hosts on one machine: network namespaces, joined by veth pairs and by nothing else."""
 
 import ctypes
+import importlib.util
 import itertools
 import os
 import shlex
@@ -23,6 +24,13 @@ def require(*command):
     probe = subprocess.run(command, capture_output=True, text=True, check=False)
     if probe.returncode:
         pytest.skip(f"needs the right to run `{shlex.join(command)}`: {probe.stderr.strip()}")
+
+
+def require_modules(*names):
+    """Skips the test unless these are installed. Imports none of them."""
+    for name in names:
+        if not importlib.util.find_spec(name):
+            pytest.skip(f"needs the module {name}")
 
 
 class Host:

@@ -1,12 +1,10 @@
 """`towline serve`, `towline members`, and the programs in the manual."""
 
 import json
-import re
 import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 from store_kit import TcpServer
 
@@ -62,12 +60,3 @@ def test_members_makes_no_store_where_there_is_none(tmp_path, capsys):
     assert list(tmp_path.iterdir()) == []
     towline.open_store(folder).close()
     assert main(["members", folder.as_uri()]) == 0
-
-
-def test_programs_in_the_manual_print_what_their_comments_say(capsys):
-    page = (Path(__file__).parents[2] / "docs/discovery.md").read_text()
-    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert programs
-    for program in programs:
-        exec(program, {})
-        assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", program)

@@ -88,7 +88,9 @@ def require_plotting(path: Path) -> None:
     try:
         from towline._bench.plot import FORMATS
     except ImportError as error:
-        raise UsageError(f"--plot needs matplotlib ({error}): pip install matplotlib") from None
+        raise UsageError(
+            f"--plot needs matplotlib ({error}): pip install 'towline[plot]'"
+        ) from None
     if path.suffix[1:].lower() not in FORMATS:
         raise UsageError(f"cannot draw {str(path)!r}: end its name in .{', .'.join(FORMATS)}")
 

@@ -24,36 +24,40 @@ compile_each_header() {
     done
 }
 
-run_example() {
-    LD_LIBRARY_PATH=$lib "$1" >"$prefix/output"
+run_programs() {
+    LD_LIBRARY_PATH=$lib "$1/messaging" >"$prefix/output"
+    LD_LIBRARY_PATH=$lib "$1/greeting" >>"$prefix/output"
     grep -F '1000000 = 500000500000' "$prefix/output"
+    grep -Fx 'hello from C++' "$prefix/output"
 }
 
 case $4 in
-exports) # Exactly the functions that the headers declare.
+exports) # Exactly the functions that the headers declare, which are those of the list.
     nm -D --defined-only "$lib/libtowline.so" | awk '{print $3}' | sort >"$prefix/exported"
     sed -n 's/^TOW_API [^(]*\(tow_[a-z_0-9]*\)(.*/\1/p' "$prefix"/include/towline/*.h | sort |
         diff - "$prefix/exported"
-    grep -x tow_node_create "$prefix/exported"
+    sort "$here/../../public/c.txt" | diff - "$prefix/exported" ||
+        { echo "If that is meant, run tests/public/update.py" && exit 1; }
+    readelf --dynamic "$lib/libtowline.so" | grep -F 'soname: [libtowline.so.0]'
     ;;
 headers)
     compile_each_header "$CC" -x c -std=c11
     need c++
     compile_each_header c++ -x c++ -std=c++11
-    printf '%s\n' '#include <towline/towline.h>' 'tow_node_options node = TOW_NODE_OPTIONS_INIT;' \
-        'tow_op_options op = TOW_OP_OPTIONS_INIT;' 'int main() { return !tow_version(); }' |
-        c++ -x c++ - -Wall -Wextra -Werror -I"$prefix/include" -L"$lib" -ltowline -o "$prefix/linked"
     ;;
 pkg-config)
     need pkg-config
+    need c++
     flags=$(PKG_CONFIG_LIBDIR=$lib/pkgconfig pkg-config --cflags --libs towline)
     "$CC" "$here/../../../examples/messaging.c" $flags -o "$prefix/messaging"
-    run_example "$prefix/messaging"
+    c++ -Wall -Wextra -Werror "$here/greeting.cpp" $flags -o "$prefix/greeting"
+    run_programs "$prefix"
     ;;
 cmake)
+    need c++
     "$cmake" -S "$here" -B "$prefix/consumer" -DCMAKE_PREFIX_PATH="$prefix"
     "$cmake" --build "$prefix/consumer"
-    run_example "$prefix/consumer/messaging"
+    run_programs "$prefix/consumer"
     ;;
 *) exit 2 ;;
 esac

@@ -1,0 +1,35 @@
+"""The rows of engines that run with and without towline."""
+
+from collections.abc import Iterator
+
+from sides.job import Job
+
+from comparison.contenders import OnDask, OnRay
+from comparison.line import MIB, Line
+
+
+def p24() -> Iterator[Line]:
+    """Dask's (x + x.T).sum() of 2 GiB on two workers, over towline:// against tcp://.
+
+    A LocalCluster with one thread a worker. x holds float64 in Dask's own chunks, of 128 MiB, and
+    is in the workers' memory beforehand. The time includes the arithmetic, alike on both sides.
+    """
+    job = Job("transpose", 2048 * MIB, ranks=1, blocking=True)
+    yield Line("Dask transpose, 2 GiB", OnDask(job, "towline"), (OnDask(job, "tcp"),), 1.3, 2)
+
+
+def p25() -> Iterator[Line]:
+    """256 MiB of weights from one Ray actor to another, against Ray's object store.
+
+    Sixteen arrays go from the trainer's memory into the replica's own. With towline the replica
+    reads a region, as in examples/ray_weights. With Ray the trainer returns them, and the replica
+    copies them out of the store. In the second line it keeps Ray's read-only views instead, which
+    it has not yet touched when the time ends.
+    """
+    job = Job("weights", 256 * MIB, ranks=1, blocking=True)
+    ours = OnRay(job, "towline")
+    yield Line("Ray weights, 256 MiB", ours, (OnRay(job, "load"),), 3, 6)
+    yield Line("the peer keeps views", ours, (OnRay(job, "view"),), None)
+
+
+ROWS = (p24, p25)

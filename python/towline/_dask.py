@@ -1,0 +1,265 @@
+"""Dask's comm backend for towline:// addresses. Dask finds it through an entry point.
+
+A message of Dask's is a list of frames. It travels as a head, and then each large frame by itself,
+out of the sender's memory and into memory of its own, so that Dask can free one array of many.
+
+    the version and the number of frames (4 bytes each), the size of each frame (8 bytes each),
+    and then the small frames
+
+Dask unpickles what it reads, so a peer that is not trusted gets no comm.
+"""
+
+import asyncio
+import errno
+import functools
+import logging
+import os
+import struct
+import sys
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import towline
+
+try:
+    from distributed.comm import core
+    from distributed.comm.addressing import parse_host_port, unparse_host_port
+    from distributed.comm.tcp import BaseTCPBackend
+    from distributed.comm.utils import from_frames, to_frames
+except ImportError as error:
+    raise ImportError("towline:// needs Dask: pip install 'towline[dask]'") from error
+
+SCHEME = "towline://"
+VERSION = 1
+HEAD, FRAME = 0, 1  # Tags.
+LARGE = 32 << 10  # From this size on, a frame is not copied into the head.
+UNTRUSTED = (
+    "Dask runs what a peer sends, so it must be the same user on shared memory, or know the token. "
+    "Set the same TOWLINE_TOKEN for the scheduler, the workers and the clients"
+)
+
+logger = logging.getLogger("towline")
+
+
+def send_frames(peer: towline.Peer, frames: Sequence[Any]) -> towline.Op[list[None]]:
+    sizes = [memoryview(frame).nbytes for frame in frames]
+    head = [struct.pack(f"<II{len(sizes)}Q", VERSION, len(sizes), *sizes)]
+    large: list[Any] = []
+    for frame, size in zip(frames, sizes, strict=True):
+        (head if size < LARGE else large).append(frame)
+    sends = [peer.send(b"".join(head), tag=HEAD)]
+    return towline.gather(sends + [peer.send(frame, tag=FRAME) for frame in large])
+
+
+async def receive_frames(peer: towline.Peer) -> list[Any]:
+    head = (await peer.recv(tag=HEAD)).data
+    version, count = struct.unpack_from("<II", head)
+    if version != VERSION:
+        raise towline.Mismatch(
+            f"the peer's Dask backend has version {version}, and ours {VERSION}: install the same "
+            "towline on both sides"
+        )
+    frames: list[Any] = []
+    receives = {}
+    end = 8 + 8 * count
+    for index, size in enumerate(struct.unpack_from(f"<{count}Q", head, 8)):
+        if size < LARGE:
+            frames.append(bytearray(head[end : end + size]))
+            end += size
+        else:
+            frames.append(None)
+            receives[index] = peer.recv(tag=FRAME)
+    if receives:
+        for index, message in zip(receives, await towline.gather(receives.values()), strict=True):
+            frames[index] = message.data
+    return frames
+
+
+def let_go(peer: towline.Peer) -> None:
+    """Like closing a socket: nothing waits, and what was written still arrives."""
+    peer.close().on_done(towline.Op.exception)
+
+
+class Comm(core.Comm):
+    def __init__(self, peer: towline.Peer, deserialize: bool) -> None:
+        super().__init__(deserialize=deserialize)
+        self._peer = peer
+        self._local_addr = f"{SCHEME}{peer.local_address}"  # Dask's connect() reads these two.
+        self._peer_addr = f"{SCHEME}{peer.remote_address}"
+        self._let_go = weakref.finalize(self, let_go, peer)
+        self._let_go.atexit = False
+
+    @property
+    def local_address(self) -> str:
+        return self._local_addr
+
+    @property
+    def peer_address(self) -> str:
+        return self._peer_addr
+
+    @property
+    def extra_info(self) -> dict[str, Any]:
+        return {"transports": self._peer.transports}
+
+    async def read(self, deserializers: object = None) -> Any:
+        frames = await self._whole_or_closed(receive_frames(self._peer))
+        return await from_frames(
+            frames,
+            deserialize=self.deserialize,
+            deserializers=deserializers,
+            allow_offload=self.allow_offload,
+        )
+
+    async def write(self, msg: Any, serializers: object = None, on_error: str = "message") -> int:
+        context = {"sender": self.local_info, "recipient": self.remote_info}
+        # Shards would have to be joined again by a copy. Only compressors need them.
+        whole = not self.handshake_options.get("compression")
+        frames = await to_frames(
+            msg,
+            allow_offload=self.allow_offload,
+            serializers=serializers,
+            on_error=on_error,
+            context=context | self.handshake_options,
+            frame_split_size=sys.maxsize if whole else None,
+        )
+        await self._whole_or_closed(send_frames(self._peer, frames))
+        return sum(memoryview(frame).nbytes for frame in frames)
+
+    async def _whole_or_closed(self, transfer: Awaitable[Any]) -> Any:
+        """After part of a message, the next could not be told from its rest."""
+        try:
+            return await transfer
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, towline.Error):
+                raise core.CommClosedError(f"in {self!r}: {error}") from error
+            raise
+
+    async def close(self) -> None:
+        self.abort()
+        await self._peer.closed()
+
+    def abort(self) -> None:
+        self._let_go()
+
+    def closed(self) -> bool:
+        return not self._peer.alive and self._peer.probe() is None
+
+
+def refuse_encryption(address: str, options: dict[str, Any]) -> None:
+    if options.get("require_encryption"):
+        raise RuntimeError(
+            f"Dask's configuration requires encryption, and {SCHEME}{address} has none: use tls://"
+        )
+
+
+@functools.cache
+def calling_node(_process: int) -> towline.Node:
+    """One for all of a process's calls. A forked child cannot use its parent's."""
+    return towline.Node()
+
+
+class Connector(core.Connector):
+    async def connect(self, address: str, deserialize: bool = True, **options: Any) -> Comm:
+        refuse_encryption(address, options)
+        try:
+            # Dask sets the time limit, and tries again after an OSError that is not fatal.
+            peer = await calling_node(os.getpid()).connect(parse_host_port(address), timeout=None)
+        except (towline.AuthError, towline.Unsupported) as error:
+            raise core.FatalCommClosedError(str(error)) from error
+        except towline.Error as error:
+            raise core.CommClosedError(str(error)) from error
+        if not peer.trusted:
+            let_go(peer)
+            raise core.FatalCommClosedError(f"{SCHEME}{address} is not trusted. {UNTRUSTED}")
+        return Comm(peer, deserialize)
+
+
+class Listener(core.BaseListener):
+    """It has a node of its own, which lasts as long as it or one of its comms."""
+
+    prefix = SCHEME
+
+    def __init__(
+        self,
+        address: str,
+        handler: Callable[[Comm], Awaitable[None] | None],
+        deserialize: bool = True,
+        allow_offload: bool = True,
+        default_host: str | None = None,
+        default_port: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        refuse_encryption(address, options)
+        self._host, self._port = parse_host_port(address, default_port)
+        self._handler = handler
+        self._deserialize = deserialize
+        self._allow_offload = allow_offload
+        self._default_host = default_host
+        self._listener: towline.Listener | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        self._node = towline.Node()
+        try:
+            self._listener = self._node.listen((self._host, self._port))
+        except towline.ConnectError as error:
+            if "the port is in use" in str(error):  # Dask then tries the next of its range.
+                raise OSError(errno.EADDRINUSE, str(error)) from error
+            raise
+        self._port = self._listener.port
+        self._contact_host = self._listener.host
+        self._accepting = asyncio.create_task(self._accept())
+
+    def stop(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.close()
+            self._accepting.cancel()
+
+    async def _accept(self) -> None:
+        try:
+            while True:
+                task = asyncio.create_task(self._attend(await self._node.accept()))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+        finally:
+            for _ in range(self._node.stats()["unaccepted_peers"]):
+                let_go(self._node.accept().wait())
+
+    async def _attend(self, peer: towline.Peer) -> None:
+        if not peer.trusted:
+            logger.warning("refused %s, which is not trusted. %s", peer.remote_address, UNTRUSTED)
+            let_go(peer)
+            return
+        comm = Comm(peer, self._deserialize)
+        comm.allow_offload = self._allow_offload
+        try:
+            await self.on_connection(comm)
+        except core.CommClosedError as error:
+            logger.info("%s left during Dask's handshake: %s", peer.remote_address, error)
+            return
+        if handling := self._handler(comm):
+            await handling
+
+    def get_host_port(self) -> tuple[str, int]:
+        return self._host or "0.0.0.0", self._port
+
+    @property
+    def listen_address(self) -> str:
+        return f"{SCHEME}{unparse_host_port(*self.get_host_port())}"
+
+    @property
+    def contact_address(self) -> str:
+        wildcard = self._host in ("", "0.0.0.0", "::")
+        host = (wildcard and self._default_host) or self._contact_host
+        return f"{SCHEME}{unparse_host_port(host, self._port)}"
+
+
+class Backend(BaseTCPBackend):
+    """Addresses are a host and a port, as for tcp://."""
+
+    _connector_class = Connector
+    _listener_class = Listener

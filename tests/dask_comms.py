@@ -1,0 +1,165 @@
+"""Dask's comms over towline://. test_dask.py runs these tests, on a host of their own."""
+
+import asyncio
+import errno
+import gc
+
+import numpy as np
+import pytest
+from distributed.comm import CommClosedError, connect, listen
+from distributed.protocol import to_serialize
+
+from harness import LARGE, MiB, eventually, only, pattern, same
+from towline import _dask
+
+ANYWHERE = "towline://127.0.0.1:0"
+
+
+@pytest.fixture(autouse=True)
+def _settings(monkeypatch):
+    monkeypatch.setenv("TOWLINE_TOKEN", "dask")
+    _dask.calling_node.cache_clear()
+    yield
+    _dask.calling_node.cache_clear()
+
+
+def with_comms(body):
+    """Awaits body(caller, called), the ends of a connection whose listener has stopped."""
+
+    async def main():
+        accepted = asyncio.Queue()
+        async with listen(ANYWHERE, accepted.put) as listener:
+            caller, called = await connect(listener.contact_address), await accepted.get()
+        try:
+            await body(caller, called)
+        finally:
+            await asyncio.gather(caller.close(), called.close())
+
+    asyncio.run(main())
+
+
+async def carried(sender, receiver, message):
+    return (await asyncio.gather(sender.write(message), receiver.read()))[1]
+
+
+def test_frames_of_every_size_arrive_in_order_writable_and_aligned(link):
+    arrays = [pattern(size, size) for size in (LARGE, 0, 1, _dask.LARGE, _dask.LARGE - 1, 8 * MiB)]
+    arrays += [np.arange(1e6).reshape(1000, -1).T, np.arange(1e5)[::3], np.arange(3.0)]
+
+    async def body(caller, called):
+        assert caller.extra_info["transports"][0][0] == link
+        assert caller.peer_address == called.local_address
+        for sender, receiver in (caller, called), (called, caller):
+            got = await carried(sender, receiver, {"data": [to_serialize(a) for a in arrays]})
+            for received, sent in zip(got["data"], arrays, strict=True):
+                np.testing.assert_array_equal(received, sent, strict=True)
+                assert received.flags.writeable
+                assert received.flags.aligned
+
+    with_comms(body)
+
+
+@only("shm")
+def test_array_above_dasks_shard_size_is_copied_by_the_link_alone(link, monkeypatch):
+    array, seen = pattern(65 * MiB), []
+
+    def spy(name, frames_at):
+        def note(*args, **options):
+            largest = max(args[frames_at], key=len)
+            seen.append(np.frombuffer(largest, np.uint8))
+            return real(*args, **options)
+
+        real = getattr(_dask, name)
+        monkeypatch.setattr(_dask, name, note)
+
+    async def body(caller, called):
+        spy("send_frames", 1)
+        spy("from_frames", 0)
+        got = (await carried(caller, called, {"data": to_serialize(array)}))["data"]
+        assert same(got, array)
+        assert [frame.ctypes.data for frame in seen] == [array.ctypes.data, got.ctypes.data]
+
+    with_comms(body)
+
+
+@pytest.mark.parametrize("ending", ["close", "abort"])
+def test_what_was_written_is_read_before_the_end_is_reported(link, ending):
+    async def body(caller, called):
+        await caller.write({"last": "words"})
+        if ending == "close":
+            await caller.close()
+        else:
+            caller.abort()
+        assert caller.closed()
+        assert not called.closed()
+        assert await called.read() == {"last": "words"}
+        for comm in called, caller:
+            with pytest.raises(CommClosedError):
+                await comm.read()
+            with pytest.raises(CommClosedError):
+                await comm.write({})
+            assert comm.closed()
+
+    with_comms(body)
+
+
+def test_write_that_is_cancelled_halfway_closes_the_comm(link):
+    async def body(caller, called):
+        writing = asyncio.create_task(caller.write({"data": to_serialize(pattern(LARGE))}))
+        await asyncio.to_thread(eventually, called._peer.probe)
+        writing.cancel()
+        await asyncio.wait([writing])
+        assert caller.closed()
+        with pytest.raises(CommClosedError):
+            await called.read()
+
+    with_comms(body)
+
+
+@only("shm")
+def test_comm_that_nobody_keeps_is_closed(link):
+    async def main():
+        accepted = asyncio.Queue()
+        async with listen(ANYWHERE, accepted.put) as listener:
+            await connect(listener.contact_address)
+            gc.collect()
+            with pytest.raises(CommClosedError):
+                await (await accepted.get()).read()
+
+    asyncio.run(main())
+
+
+@only("tcp")
+def test_nothing_is_unpickled_for_a_peer_that_is_not_trusted(link, monkeypatch, new_node, caplog):
+    monkeypatch.delenv("TOWLINE_TOKEN")
+
+    async def main():
+        handled = []
+        async with listen(ANYWHERE, handled.append) as listener:
+            with pytest.raises(OSError, match="Set the same TOWLINE_TOKEN"):
+                await connect(listener.contact_address)
+            stranger = await new_node().connect(listener.get_host_port())
+            await stranger.closed()
+            assert stranger.probe() is None
+        assert not handled
+        assert "not trusted" in caplog.text
+
+    asyncio.run(main())
+
+
+@only("shm")
+def test_wrong_token_taken_port_and_required_encryption_are_reported_at_once(link, monkeypatch):
+    async def main():
+        async with listen(ANYWHERE, print) as listener:
+            monkeypatch.setenv("TOWLINE_TOKEN", "another")
+            with pytest.raises(CommClosedError, match="token"):
+                await connect(listener.contact_address, timeout=600)
+            with pytest.raises(OSError, match="in use") as failure:
+                await listen(listener.contact_address, print)
+            assert failure.value.errno == errno.EADDRINUSE
+            with pytest.raises(RuntimeError, match="use tls://"):
+                await connect(listener.contact_address, require_encryption=True)
+        with pytest.raises(RuntimeError, match="use tls://"):
+            listen(ANYWHERE, print, require_encryption=True)
+
+    asyncio.run(main())

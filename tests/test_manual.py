@@ -1,0 +1,116 @@
+"""Every code block of the manual runs, in an empty folder, on a host that has only loopback.
+
+python  A whole program. One that needs ranks runs under `towline run`, and one that imports another
+        library's name under `towline compat`. If its first line is `# NAME.py`, it is saved there,
+        for the page's shell blocks to run.
+sh      Runs under `bash -e`. Parts that follow `# On 10.7.0.1` and `# On 10.7.0.2` run on two
+        hosts, the second as soon as the first listens; what precedes them runs on both.
+text    Output or a diagram.
+
+A comment after a `print()` is a line of the output, and so is the X of a later "Both print `X`".
+
+`<!-- not run: needs WHAT -->` before a block says what CI lacks, and `<!-- not run: see FILE -->`
+what else runs those commands. Such a block must still parse, and name only targets that exist.
+"""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import eventually, require_modules
+from harness.manual import PAGES, ROOT, blocks
+
+EXTRAS = {"dask", "distributed", "prometheus_client", "torch"}
+CODE = [block for page in PAGES for block in blocks(page) if block.language != "text"]
+EXCUSED = [block for block in CODE if block.excuse]
+FILES = {b: found[1] for b in CODE if (found := re.match(r"# (\w+\.py)\n", b.code))}
+RUN = [block for block in CODE if not block.excuse and block not in FILES]
+
+
+def files_of(block):
+    return {name: f for f, name in FILES.items() if f.page == block.page and name in block.code}
+
+
+def script_of(block, folder):
+    if block.language == "sh":
+        return block.code
+    assert block.language == "python", "a block's language is python, sh or text"
+    (folder / "program.py").write_text(block.code)
+    if re.search(r"from_env\(|init_process_group\(", block.code):
+        return "towline run -n 2 -- python program.py"
+    if re.search(r"^(from|import) (starway|ucp|dlslime|xoscar)\b", block.code, re.MULTILINE):
+        return "towline compat -- python program.py"
+    return "python program.py"
+
+
+@contextlib.contextmanager
+def started(script, host, folder, log):
+    environment = {k: v for k, v in os.environ.items() if k != "TOWLINE_INTERFACES"}
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    # Namespaces that a block makes go away with it.
+    command = [*host.prefix, "bash", "-ec", f"mount -t tmpfs tmpfs /run/netns\n{script}"]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    shell = subprocess.Popen(command, cwd=folder, env=environment, process_group=0, **streams)
+    try:
+        yield shell
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+        shell.wait()
+
+
+def promised(block):
+    for program in [block] if block.language == "python" else files_of(block).values():
+        yield from re.findall(r"print\(.*\)  # (.*)", program.code)
+        yield from re.findall(r"Both print `(.*?)`", program.rest)[:1]
+
+
+@pytest.mark.parametrize("block", RUN, ids=str)
+def test_block_runs_and_prints_what_the_page_says(block, network, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    for name, file in files_of(block).items():
+        (tmp_path / name).write_text(file.code)
+    imported = re.findall(r"^(?:from|import) (\w+)", block.code, re.MULTILINE)
+    require_modules(*EXTRAS.intersection(imported))
+    both, *parts = re.split(r"^# On 10\.7\.0\.[12]\b.*", script_of(block, tmp_path), flags=re.M)
+    hosts = network.two_hosts() if parts else [network.host()]
+
+    with (tmp_path / "log").open("a") as log, contextlib.ExitStack() as stack:
+        shells = []
+        for part, host in zip(parts or [""], hosts, strict=True):
+            if shells:
+                eventually(lambda: shells[0].poll() or hosts[0].run("ss -Hltn"), seconds=60)
+            shells.append(stack.enter_context(started(both + part, host, tmp_path, log)))
+        failed = any(shell.wait() for shell in reversed(shells))
+    output = (tmp_path / "log").read_text()
+    assert not failed, output
+    assert "Traceback" not in output
+    lines = [re.sub(r"^\[\d+\] ", "", line) for line in output.splitlines()]
+    assert not [line for line in promised(block) if line not in lines], output
+
+
+def test_each_saved_program_is_run():
+    used = {file for block in RUN for file in files_of(block).values()}
+    assert used == FILES.keys()
+
+
+@pytest.mark.parametrize("block", EXCUSED, ids=str)
+def test_block_that_is_not_run_has_a_reason_and_parses(block):
+    kind, _, what = block.excuse.partition(" ")
+    assert kind == "needs" or (kind == "see" and (ROOT / what).is_file())
+    if block.language == "python":
+        compile(block.code, str(block), "exec")
+    if block.language == "sh":
+        subprocess.run(["bash", "-n", "-c", block.code], check=True)
+        targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        assert set(re.findall(r"^make ([\w-]+)", block.code, re.MULTILINE)) <= set(targets)
+        paths = [word for word in shlex.split(block.code, comments=True) if "/" in word]
+        ours = ("bench/", "examples/", "tests/", ".ci/")
+        assert all((ROOT / path).exists() for path in paths if path.startswith(ours))
