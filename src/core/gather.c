@@ -127,11 +127,9 @@ static void attach_members(gather *all)
         member *one = &all->members[i];
         switch_lock(&held, one->op->engine);
         one->op->references++;
-        if (!tow_op_pending(one->op)) {
-            member_ended(&one->watch, one->op);
+        tow_op_watch(one->op, &one->watch, member_ended);
+        if (!tow_op_pending(one->op))
             continue;
-        }
-        tow_list_append(&one->op->watches, &one->watch.link);
         if (held != home)
             tow_background_take_over(held);
         else if (!all->op.party)
@@ -152,7 +150,7 @@ static tow_engine *enlist(tow_op *const *ops, size_t count, member *members, siz
     for (size_t i = 0; i < count; i++) {
         if (tow_op_status(ops[i]) == TOW_OK)
             continue;
-        members[(*listed)++] = (member){.watch.ended = member_ended, .op = ops[i]};
+        members[(*listed)++] = (member){.op = ops[i]};
         if (!home || tow_engine_inherited(ops[i]->engine))
             home = ops[i]->engine;
     }

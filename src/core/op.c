@@ -119,6 +119,12 @@ void tow_op_stopped(tow_op *op)
                     what, tow_to_seconds(op->timeout));
 }
 
+void tow_listed_stop(tow_op *op)
+{
+    tow_list_remove(&((tow_listed_op *)op)->link);
+    tow_op_stopped(op);
+}
+
 void tow_op_stop(tow_op *op, tow_status reason)
 {
     if (!tow_op_pending(op) || op->stopping)

@@ -101,6 +101,38 @@ static inline bool tow_op_pending(const tow_op *op)
     return atomic_load_explicit(&op->status, memory_order_acquire) == TOW_PENDING;
 }
 
+/* Calls `ended` once the op has ended, which may be now. Removing `watch->link` undoes this. */
+static inline void tow_op_watch(tow_op *op, tow_watch *watch, void (*ended)(tow_watch *, tow_op *))
+{
+    watch->ended = ended;
+    tow_list_init(&watch->link);
+    if (tow_op_pending(op))
+        tow_list_append(&op->watches, &watch->link);
+    else
+        ended(watch, op);
+}
+
+/* An op that only waits in a list, until the list's owner pops it and ends it. */
+typedef struct tow_listed_op {
+    tow_op op;
+    tow_list link;
+} tow_listed_op;
+
+static inline void tow_listed_add(tow_list *list, tow_op *op)
+{
+    tow_list_append(list, &((tow_listed_op *)op)->link);
+}
+
+/* The oldest, or NULL. */
+static inline tow_op *tow_listed_pop(tow_list *list)
+{
+    tow_list *entry = tow_list_pop(list);
+    return entry ? &TOW_OWNER(entry, tow_listed_op, link)->op : NULL;
+}
+
+/* The `stop` of such an op. */
+void tow_listed_stop(tow_op *op);
+
 /* Whether a poller should leave the rest for later, since the waiter has what it came for. A
  * message that stays in its ring until its receive is posted is copied once less. */
 static inline bool tow_engine_satisfied(const tow_engine *engine)

@@ -90,7 +90,7 @@ tow_status tow_op_on_done(tow_op *op, tow_queue *queue, tow_callback callback, v
     notice *entry = malloc(sizeof *entry);
     if (!entry)
         return tow_fail_memory();
-    *entry = (notice){.watch.ended = ended, queue, op, callback, context};
+    *entry = (notice){.queue = queue, op, callback, context};
     pthread_mutex_lock(&queue->mutex);
     queue->references++;
     pthread_mutex_unlock(&queue->mutex);
@@ -102,12 +102,9 @@ tow_status tow_op_on_done(tow_op *op, tow_queue *queue, tow_callback callback, v
     tow_engine_lock(engine);
     op->references++;
     engine->watchers++;
-    if (tow_op_pending(op)) {
-        tow_list_append(&op->watches, &entry->watch.link);
+    tow_op_watch(op, &entry->watch, ended);
+    if (tow_op_pending(op))
         tow_background_take_over(engine);
-    } else {
-        ended(&entry->watch, op);
-    }
     tow_engine_unlock(engine);
     return TOW_OK;
 }

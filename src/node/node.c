@@ -9,8 +9,7 @@
 #define PATIENCE 0.8
 
 typedef struct closer {
-    tow_op op;
-    tow_list link;
+    tow_listed_op listed;
     bool aborts;
 } closer;
 
@@ -32,15 +31,14 @@ static void finish_closing(tow_task *task)
     tow_regions_shut_down(&node->regions);
     tow_ucx_shut_down(&roster->ucx);
     node->finished = true;
-    for (tow_list *entry; (entry = tow_list_pop(&node->closers));) {
-        closer *waiter = TOW_OWNER(entry, closer, link);
-        if (*roster->unanswered && !waiter->aborts)
-            tow_op_fail(&waiter->op, TOW_TIMEOUT,
+    for (tow_op *op; (op = tow_listed_pop(&node->closers));) {
+        if (*roster->unanswered && !((closer *)op)->aborts)
+            tow_op_fail(op, TOW_TIMEOUT,
                         "the node is closed, but the peer %s did not finish closing within "
                         "peer_timeout (%g s), and may lack the last messages",
                         roster->unanswered, tow_to_seconds(node->config.peer_timeout));
         else
-            tow_op_finish(&waiter->op, TOW_OK);
+            tow_op_finish(op, TOW_OK);
     }
     tow_background_stop(&node->engine);
     tow_engine_release(&node->engine);
@@ -88,15 +86,9 @@ static void start_closing(tow_node *node, bool abort)
         on_emptied(&node->mailbox.roster);
 }
 
-static void stop(tow_op *op)
-{
-    tow_list_remove(&((closer *)op)->link);
-    tow_op_stopped(op);
-}
-
 tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "close", .stop = stop};
+    static const tow_op_kind kind = {.name = "close", .stop = tow_listed_stop};
     tow_engine *engine = &node->engine;
     tow_op_settings settings;
     tow_status status = tow_op_enter(engine, options, &settings);
@@ -108,7 +100,7 @@ tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op 
     if (started) {
         closer *waiter = (closer *)started;
         waiter->aborts = settings.flags & TOW_ABORT;
-        tow_list_append(&node->closers, &waiter->link);
+        tow_listed_add(&node->closers, started);
         start_closing(node, waiter->aborts);
     }
     return tow_op_leave(engine, started, op);

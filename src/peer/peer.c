@@ -2,8 +2,7 @@
 #include "peer/peer.h"
 
 typedef struct farewell {
-    tow_op op;
-    tow_list link;
+    tow_listed_op listed;
     tow_peer *peer;
     bool wants_verdict;
 } farewell;
@@ -26,37 +25,29 @@ void tow_peer_fail(const tow_peer *peer, tow_op *op)
                     what, name);
 }
 
-static void settle(farewell *waiter)
+static void settle(const tow_peer *peer, tow_op *op)
 {
-    const tow_peer *peer = waiter->peer;
-    tow_status status = waiter->wants_verdict ? peer->verdict : TOW_OK;
+    tow_status status = ((farewell *)op)->wants_verdict ? peer->verdict : TOW_OK;
     if (status == TOW_OK)
-        tow_op_finish(&waiter->op, TOW_OK);
+        tow_op_finish(op, TOW_OK);
     else if (status == TOW_TIMEOUT)
-        tow_op_fail(&waiter->op, status,
+        tow_op_fail(op, status,
                     "the peer %s did not finish closing within peer_timeout (%g s), and may lack "
                     "the last messages",
                     peer->party.name, tow_to_seconds(peer->roster->config->peer_timeout));
     else if (status == TOW_PEER_LOST)
-        tow_op_fail(&waiter->op, status,
+        tow_op_fail(op, status,
                     "the peer %s was lost while closing, and may lack the last messages: %s",
                     peer->party.name, peer->why);
     else
-        tow_op_fail(&waiter->op, status,
-                    "closing the peer %s was aborted, so it may lack the last messages",
+        tow_op_fail(op, status, "closing the peer %s was aborted, so it may lack the last messages",
                     peer->party.name);
 }
 
 void tow_peer_bid_farewell(tow_peer *peer)
 {
-    for (tow_list *entry; (entry = tow_list_pop(&peer->farewells));)
-        settle(TOW_OWNER(entry, farewell, link));
-}
-
-static void stop(tow_op *op)
-{
-    tow_list_remove(&((farewell *)op)->link);
-    tow_op_stopped(op);
+    for (tow_op *op; (op = tow_listed_pop(&peer->farewells));)
+        settle(peer, op);
 }
 
 static void dispose(tow_op *op)
@@ -69,19 +60,19 @@ static tow_op *await_departure(tow_peer *peer, const tow_op_kind *kind,
 {
     if (peer->state == TOW_PEER_GONE)
         return &tow_op_done;
-    farewell *waiter = (farewell *)tow_op_begin(peer->engine, kind, settings);
-    if (!waiter)
+    tow_op *op = tow_op_begin(peer->engine, kind, settings);
+    if (!op)
         return NULL;
-    waiter->op.party = &peer->party;
-    waiter->peer = tow_peer_ref(peer);
-    waiter->wants_verdict = wants_verdict;
-    tow_list_append(&peer->farewells, &waiter->link);
-    return &waiter->op;
+    op->party = &peer->party;
+    ((farewell *)op)->peer = tow_peer_ref(peer);
+    ((farewell *)op)->wants_verdict = wants_verdict;
+    tow_listed_add(&peer->farewells, op);
+    return op;
 }
 
 tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "close", .stop = stop, .dispose = dispose};
+    static const tow_op_kind kind = {.name = "close", .stop = tow_listed_stop, .dispose = dispose};
     tow_op_settings settings;
     tow_status status = tow_op_enter(peer->engine, options, &settings);
     if (status != TOW_OK)
@@ -98,7 +89,7 @@ tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op 
 
 tow_status tow_peer_closed(tow_peer *peer, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "closed", .stop = stop, .dispose = dispose};
+    static const tow_op_kind kind = {.name = "closed", .stop = tow_listed_stop, .dispose = dispose};
     tow_op_settings settings;
     tow_status status = tow_op_enter(peer->engine, options, &settings);
     if (status != TOW_OK)

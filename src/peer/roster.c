@@ -2,8 +2,7 @@
 #include "peer/peer.h"
 
 typedef struct accept_op {
-    tow_op op;
-    tow_list link;
+    tow_listed_op listed;
     bool returned;
 } accept_op;
 
@@ -31,9 +30,8 @@ static tow_peer *take_unaccepted(tow_roster *roster)
 static void offer(tow_roster *roster, tow_peer *peer, tow_list *place)
 {
     tow_peer_ref(peer);
-    tow_list *entry = tow_list_pop(&roster->accepts);
-    if (entry) {
-        tow_op *op = &TOW_OWNER(entry, accept_op, link)->op;
+    tow_op *op = tow_listed_pop(&roster->accepts);
+    if (op) {
         op->message.peer = peer;
         tow_op_finish(op, TOW_OK);
     } else {
@@ -72,12 +70,6 @@ tow_reception *tow_roster_reception(tow_roster *roster, uint64_t key)
     return NULL;
 }
 
-static void stop(tow_op *op)
-{
-    tow_list_remove(&((accept_op *)op)->link);
-    tow_op_stopped(op);
-}
-
 static tow_status put_back(tow_op *op)
 {
     accept_op *accepted = (accept_op *)op;
@@ -92,7 +84,7 @@ static tow_status put_back(tow_op *op)
 
 tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings)
 {
-    static const tow_op_kind kind = {"accept", stop, tow_op_drop_peer, put_back};
+    static const tow_op_kind kind = {"accept", tow_listed_stop, tow_op_drop_peer, put_back};
     tow_op *op = tow_op_begin(roster->engine, &kind, settings);
     if (!op)
         return NULL;
@@ -103,7 +95,7 @@ tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings)
     else if (roster->closed)
         tow_op_fail(op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     else
-        tow_list_append(&roster->accepts, &((accept_op *)op)->link);
+        tow_listed_add(&roster->accepts, op);
     return op;
 }
 
@@ -117,8 +109,8 @@ void tow_roster_close(tow_roster *roster, bool abort)
         tow_reception *reception = TOW_OWNER(entry, tow_reception, link);
         reception->closed(reception);
     }
-    for (tow_list *entry; (entry = tow_list_pop(&roster->accepts));)
-        tow_op_fail(&TOW_OWNER(entry, accept_op, link)->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    for (tow_op *op; (op = tow_listed_pop(&roster->accepts));)
+        tow_op_fail(op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     for (tow_peer *peer; (peer = take_unaccepted(roster));)
         tow_peer_unref(peer);
     TOW_LIST_EACH (entry, &roster->peers)

@@ -33,13 +33,10 @@ static int compare(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* FNV-1a. A collision only wakes a waiter early. */
+/* A collision only wakes a waiter early. */
 static uint64_t hash_of(const char *key)
 {
-    uint64_t hash = UINT64_C(0xcbf29ce484222325);
-    for (; *key; key++)
-        hash = (hash ^ (unsigned char)*key) * UINT64_C(0x100000001b3);
-    return hash;
+    return tow_hash(key, strlen(key));
 }
 
 static size_t cost_of(const char *key, tow_bytes value)

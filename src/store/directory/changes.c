@@ -19,8 +19,7 @@ struct tow_changes {
 };
 
 typedef struct reader {
-    tow_op op;
-    tow_list link;
+    tow_listed_op listed;
     tow_changes *feed;
 } reader;
 
@@ -48,7 +47,7 @@ static bool is_closed(const tow_changes *feed)
 static void hand_out(tow_changes *feed)
 {
     while (!tow_list_empty(&feed->readers) && (feed->backlog || is_closed(feed))) {
-        tow_op *op = &TOW_OWNER(tow_list_pop(&feed->readers), reader, link)->op;
+        tow_op *op = tow_listed_pop(&feed->readers);
         if (!feed->backlog) {
             tow_op_fail(op, TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
             continue;
@@ -155,7 +154,7 @@ tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes
 
 static void stop(tow_op *op)
 {
-    tow_list_remove(&((reader *)op)->link);
+    tow_list_remove(&((reader *)op)->listed.link);
     if (op->stopping == TOW_TIMEOUT)
         tow_op_fail(op, TOW_TIMEOUT, "no member joined or left within %g s",
                     tow_to_seconds(op->timeout));
@@ -196,7 +195,7 @@ tow_status tow_changes_next(tow_changes *changes, const tow_op_options *options,
             sem_post(&changes->directory->news);
         changes->references++;
         ((reader *)started)->feed = changes;
-        tow_list_append(&changes->readers, &((reader *)started)->link);
+        tow_listed_add(&changes->readers, started);
         hand_out(changes);
     }
     return tow_op_leave(engine, started, op);

@@ -184,15 +184,9 @@ static bool start_call(tie *with, const tow_address *address)
     tow_purpose purpose = {.key = with->id, .detail = directory->own.id};
     with->call = tow_roster_connect(directory->roster, NULL, address, &purpose,
                                     &(tow_op_settings){.timeout = TOW_NEVER});
-    if (!with->call)
-        return false;
-    with->watch.ended = on_call_ended;
-    tow_list_init(&with->watch.link);
-    if (tow_op_pending(with->call))
-        tow_list_append(&with->call->watches, &with->watch.link);
-    else
-        on_call_ended(&with->watch, with->call);
-    return true;
+    if (with->call)
+        tow_op_watch(with->call, &with->watch, on_call_ended);
+    return with->call;
 }
 
 /* Whether it is a would-be successor that asks if we live, or this member itself. */

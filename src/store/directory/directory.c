@@ -7,11 +7,6 @@
 /* Within the second that a node's destruction may take. */
 #define CLOSING_NODE_PATIENCE (600 * TOW_MS)
 
-typedef struct closer {
-    tow_op op;
-    tow_list link;
-} closer;
-
 static void free_directory(tow_directory *directory)
 {
     sem_destroy(&directory->news);
@@ -36,8 +31,8 @@ void tow_directory_left(tow_directory *directory)
     directory->standing = TOW_LEFT;
     tow_timer_stop(directory->engine, &directory->leaving);
     tow_list_remove(&directory->reception.link);
-    for (tow_list *entry; (entry = tow_list_pop(&directory->closers));)
-        tow_op_finish(&TOW_OWNER(entry, closer, link)->op, TOW_OK);
+    for (tow_op *op; (op = tow_listed_pop(&directory->closers));)
+        tow_op_finish(op, TOW_OK);
     roster->memberships--;
     if (roster->closed && tow_list_empty(&roster->peers))
         roster->emptied(roster);
@@ -246,15 +241,9 @@ tow_status tow_directory_update(tow_directory *directory, tow_bytes metadata)
     return status;
 }
 
-static void stop(tow_op *op)
-{
-    tow_list_remove(&((closer *)op)->link);
-    tow_op_stopped(op);
-}
-
 tow_status tow_directory_close(tow_directory *directory, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "close", .stop = stop};
+    static const tow_op_kind kind = {.name = "close", .stop = tow_listed_stop};
     tow_engine *engine = directory->engine;
     tow_op_settings settings;
     tow_status status = tow_op_enter(engine, options, &settings);
@@ -264,7 +253,7 @@ tow_status tow_directory_close(tow_directory *directory, const tow_op_options *o
         return tow_op_leave(engine, &tow_op_done, op);
     tow_op *started = tow_op_begin(engine, &kind, &settings);
     if (started)
-        tow_list_append(&directory->closers, &((closer *)started)->link);
+        tow_listed_add(&directory->closers, started);
     if (started && directory->standing == TOW_JOINED)
         start_leaving(directory, TOW_LEAVING_PATIENCE);
     return tow_op_leave(engine, started, op);
