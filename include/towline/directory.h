@@ -56,7 +56,7 @@ TOW_API void tow_members_free(tow_member **members);
  *
  * Two members share one connection, whichever of them asks and however often, until it ends. If the
  * other member is not asking at the time, its node can also accept the peer. The op may end like
- * that of tow_node_connect(). */
+ * that of tow_node_connect(), but cannot be put back. */
 TOW_API tow_status tow_directory_connect(tow_directory *directory, const char *name,
                                          const tow_op_options *options, tow_op **op);
 

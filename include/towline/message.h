@@ -75,10 +75,4 @@ TOW_API const tow_message *tow_op_message(const tow_op *op);
  * last until the op is released. */
 TOW_API void *tow_op_data(const tow_op *op);
 
-/* Undoes a receive or an accept that ended with TOW_OK, for a caller that was cancelled too late:
- * the message or the peer goes back to the front of its queue. The buffer must still hold the
- * message, and is free again on return. The op is then fit only to be released.
- * Fails with TOW_INVALID (another kind of op, or a second call) or TOW_NO_MEMORY. */
-TOW_API tow_status tow_op_put_back(tow_op *op);
-
 #endif

@@ -69,6 +69,12 @@ TOW_API tow_status tow_op_gather(tow_op *const *ops, size_t count, const tow_op_
  * Borrowed from the op: keep it with tow_peer_retain(). */
 TOW_API tow_peer *tow_op_peer(const tow_op *op);
 
+/* Undoes an op that ended with TOW_OK, for a caller that was cancelled too late. A receive's
+ * message or an accept's peer goes back to the front of its queue, and a connect's peer is closed.
+ * The buffer must still hold the message, and is free again on return. The op is then fit only to
+ * be released. Fails with TOW_INVALID (another kind of op, or a second call) or TOW_NO_MEMORY. */
+TOW_API tow_status tow_op_put_back(tow_op *op);
+
 /* Drops the caller's reference. A pending op runs on, and still borrows its buffer. */
 TOW_API void tow_op_release(tow_op *op);
 

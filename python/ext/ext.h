@@ -250,7 +250,6 @@ struct Op;
 typedef struct OpClass {
     const char *name;
     PyObject *(*result)(struct Op *op); /* Of a success, made once. Without it, None. */
-    bool (*undo)(tow_op *op);           /* Of a success whose waiter has left. Optional. */
 } OpClass;
 
 typedef const OpClass *OpKind;
@@ -308,9 +307,6 @@ bool op_settle(Op *op);
 /* For a waiter that leaves: cancels the op, and undoes it if it succeeds or has succeeded unseen.
  * Returns false if the op had ended and its outcome stands. Needs that no exception is set. */
 bool op_abandon(Op *op);
-
-/* Undoes a successful op of the library, if its kind allows. */
-bool op_undo(tow_op *op, OpKind kind);
 
 /* Of a settled op. op_exception() gives None for a success. */
 PyObject *op_result(Op *op);

@@ -14,7 +14,7 @@ static void conclude(tow_op *op, OpKind kind, bool undo, bool reported)
 {
     bool succeeded = tow_op_status(op) == TOW_OK;
     if (succeeded && undo)
-        op_undo(op, kind);
+        tow_op_put_back(op);
     if (!succeeded && !reported)
         log_unseen_failure(op, kind);
 }

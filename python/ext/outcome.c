@@ -8,14 +8,9 @@
  * itself before it does either, or looks again afterwards. */
 #include "ext.h"
 
-bool op_undo(tow_op *op, OpKind kind)
-{
-    return kind->undo && kind->undo(op);
-}
-
 static void undo(OpState *state)
 {
-    if (state->status == TOW_OK && !state->delivered && op_undo(state->op, state->kind))
+    if (state->status == TOW_OK && !state->delivered && tow_op_put_back(state->op) == TOW_OK)
         state->status = TOW_CANCELLED;
 }
 

@@ -45,7 +45,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     atomic_init(&op->status, TOW_PENDING);
     op->stopping = TOW_OK;
     op->references = 2;
-    op->has_message = false;
+    op->has_message = op->was_put_back = false;
     op->space = settings->space;
     op->engine = engine;
     op->kind = kind;
@@ -188,11 +188,14 @@ tow_status tow_op_put_back(tow_op *op)
 {
     tow_engine *engine = op->engine;
     if (!engine || tow_op_status(op) != TOW_OK || !op->kind->put_back)
-        return tow_fail(TOW_INVALID, "only a receive or an accept that succeeded can be put back");
+        return tow_fail(TOW_INVALID,
+                        "only a receive, an accept or a connect that succeeded can be put back");
     tow_status status = tow_engine_enter(engine);
     if (status != TOW_OK)
         return status;
-    status = op->kind->put_back(op);
+    status = op->was_put_back ? tow_fail(TOW_INVALID, "this op was put back already")
+                              : op->kind->put_back(op);
+    op->was_put_back |= status == TOW_OK;
     tow_engine_unlock(engine);
     return status;
 }

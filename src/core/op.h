@@ -21,7 +21,7 @@ typedef struct tow_op_kind {
     /* A cancel or a timeout. Calls tow_op_stopped() now, or lets the op end later. */
     void (*stop)(tow_op *op);
     void (*dispose)(tow_op *op);        /* Optional. */
-    tow_status (*put_back)(tow_op *op); /* Optional. */
+    tow_status (*put_back)(tow_op *op); /* Optional. It succeeds at most once. */
 } tow_op_kind;
 
 /* Told, under the lock, that an op has ended. It may defer a task, but not start or stop ops. */
@@ -34,7 +34,7 @@ struct tow_op {
     _Atomic tow_status status;
     tow_status stopping; /* TOW_CANCELLED or TOW_TIMEOUT, once asked; until then TOW_OK. */
     unsigned references;
-    bool has_message;
+    bool has_message, was_put_back;
     uint8_t space;
     tow_engine *engine; /* NULL for tow_op_done. */
     const tow_op_kind *kind;

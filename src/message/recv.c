@@ -334,12 +334,9 @@ static tow_status put_back(tow_op *op)
     tow_channel *channel = (tow_channel *)op->message.peer;
     tow_envelope envelope = {channel, op->message.tag, op->message.size, receive->message_rank,
                              0,       op->space};
-    if (receive->returned)
-        return tow_fail(TOW_INVALID, "this receive was put back already");
     bool wanted = keeps_messages(&channel->peer) && !channel->mailbox->roster.closed;
     if (wanted && !deliver(&envelope, &receive->load.transfer.span))
         return tow_fail_memory();
-    receive->returned = true;
     TOW_TALLY(channel, messages_received, -1);
     TOW_TALLY(channel, bytes_received, -envelope.size);
     return TOW_OK;
@@ -362,7 +359,7 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
     receive->from = peer ? (tow_channel *)tow_peer_ref(peer) : NULL;
     receive->inbox = tow_inbox_of(wanted->commons, receive->from, settings->space);
     receive->rank = wanted->rank;
-    receive->claimed = receive->returned = false;
+    receive->claimed = false;
     receive->allocates = !span;
     receive->discards = span && (settings->flags & TOW_DISCARD);
     if (span)

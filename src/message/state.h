@@ -103,7 +103,7 @@ typedef struct tow_receive {
     tow_channel *from; /* NULL for any. */
     tow_inbox *inbox;
     uint64_t rank, message_rank;
-    bool indexed, claimed, allocates, discards, returned;
+    bool indexed, claimed, allocates, discards;
 } tow_receive;
 
 _Static_assert(sizeof(tow_receive) <= TOW_OP_SIZE, "a receive fits an op");

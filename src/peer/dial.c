@@ -217,10 +217,16 @@ static void start_lookup(tow_dial *dial, const tow_target *target)
     dial->lookup = lookup;
 }
 
+static tow_status put_back(tow_op *op)
+{
+    tow_peer_start_closing(op->message.peer, false);
+    return TOW_OK;
+}
+
 tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
                            const tow_purpose *purpose, const tow_op_settings *settings)
 {
-    static const tow_op_kind kind = {.name = "connect", .stop = stop, .dispose = tow_op_drop_peer};
+    static const tow_op_kind kind = {"connect", stop, tow_op_drop_peer, put_back};
     tow_op_settings timed = *settings;
     if (!timed.has_timeout)
         timed.timeout = DEFAULT_TIMEOUT;

@@ -1,11 +1,6 @@
 /* A node's peers as a whole: accepting them, and closing them all. */
 #include "peer/peer.h"
 
-typedef struct accept_op {
-    tow_listed_op listed;
-    bool returned;
-} accept_op;
-
 tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_config *config,
                            const tow_service *service, void (*emptied)(tow_roster *))
 {
@@ -72,11 +67,7 @@ tow_reception *tow_roster_reception(tow_roster *roster, uint64_t key)
 
 static tow_status put_back(tow_op *op)
 {
-    accept_op *accepted = (accept_op *)op;
     tow_roster *roster = op->message.peer->roster;
-    if (accepted->returned)
-        return tow_fail(TOW_INVALID, "this accept was put back already");
-    accepted->returned = true;
     if (!roster->closed)
         offer(roster, op->message.peer, roster->unaccepted.next);
     return TOW_OK;
@@ -88,7 +79,6 @@ tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings)
     tow_op *op = tow_op_begin(roster->engine, &kind, settings);
     if (!op)
         return NULL;
-    ((accept_op *)op)->returned = false;
     op->message.peer = take_unaccepted(roster);
     if (op->message.peer)
         tow_op_finish(op, TOW_OK);

@@ -90,7 +90,7 @@ static tow_status connect_once(client *self, uint64_t deadline, tow_peer **peer)
     if (status == TOW_OK)
         *peer = tow_peer_retain(tow_op_peer(op));
     else if (tow_op_peer(op))
-        hang_up(tow_peer_retain(tow_op_peer(op)), 0);
+        tow_op_put_back(op);
     tow_op_release(op);
     return status;
 }

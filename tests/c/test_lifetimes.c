@@ -31,6 +31,26 @@ LINK_TEST(an_address_connects_without_a_listener_and_an_accept_can_be_put_back)
     close_side(b);
 }
 
+LINK_TEST(a_connect_that_is_put_back_closes_its_peer_in_good_order)
+{
+    tow_node *callee = make_node(), *caller = make_node();
+    const void *address;
+    size_t size;
+    tow_op *connect, *accept;
+    CHECK_OK(tow_node_address(callee, &address, &size));
+    CHECK_OK(tow_node_connect_address(caller, address, size, NULL, &connect));
+    AWAIT(connect, TOW_OK);
+    CHECK_OK(tow_op_put_back(connect));
+    CHECK_FAILS(tow_op_put_back(connect), TOW_INVALID);
+    tow_op_release(connect);
+    CHECK_EQUAL(tow_node_peers(caller, NULL, 0), 0);
+    CHECK_OK(tow_node_accept(callee, NULL, &accept));
+    side b = {callee, peer_of(accept)};
+    FINISH(start_recv(b.peer, buffer, 1, 0), TOW_PEER_CLOSED);
+    close_side(b);
+    tow_node_destroy(caller);
+}
+
 LINK_TEST(only_the_right_token_is_let_in)
 {
     static const char *const tokens[] = {"sesame", "barley", NULL, "sesame"};

@@ -14,13 +14,8 @@ static PyObject *make_object(Op *op)
     return raise_object(Py_XNewRef(op->state.outcome));
 }
 
-static bool put_back(tow_op *op)
-{
-    return OP_RECV->undo(op);
-}
-
 static const OpClass send_kind = {.name = "send_object"};
-static const OpClass recv_kind = {.name = "recv_object", .result = make_object, .undo = put_back};
+static const OpClass recv_kind = {.name = "recv_object", .result = make_object};
 
 static PyObject *peer_send_object(Peer *self, PyObject *arguments, PyObject *keywords)
 {

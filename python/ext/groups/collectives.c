@@ -117,7 +117,7 @@ static int require_at_root(const Call *call, const PyObject *value, const char *
 #define BEGIN(name, required, positional, ...)                                                     \
     static const Signature signature = {                                                           \
         #name, required, positional, {__VA_ARGS__, NAME_tag, NAME_timeout}};                       \
-    static const OpClass kind = {#name, NULL, NULL};                                               \
+    static const OpClass kind = {#name, NULL};                                                     \
     PyObject *values[MAX_PARAMETERS];                                                              \
     Call call;                                                                                     \
     if (begin(&call, self, &signature, &kind, args, nargs, kwnames, values) < 0)                   \

@@ -19,14 +19,9 @@ static PyObject *make_rank(Op *op)
     return PyLong_FromLong(tow_op_rank(op->state.op));
 }
 
-static bool put_back(tow_op *op)
-{
-    return tow_op_put_back(op) == TOW_OK;
-}
-
 static PyObject *transfer(Group *self, bool receives, const Signature *signature, FAST_ARGUMENTS)
 {
-    static const OpClass receive = {"recv", make_rank, put_back};
+    static const OpClass receive = {"recv", make_rank};
     PyObject *values[MAX_PARAMETERS];
     tow_collective_options options;
     int rank = TOW_ANY_RANK;

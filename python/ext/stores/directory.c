@@ -20,19 +20,9 @@ static PyObject *make_change(Op *op)
     return Py_BuildValue("(sN)", change->joined ? "joined" : "left", text_or_none(change->name));
 }
 
-static PyObject *make_peer(Op *op)
-{
-    return OP_CONNECT->result(op);
-}
-
-static bool put_back(tow_op *op)
-{
-    return tow_op_put_back(op) == TOW_OK;
-}
-
 static PyObject *changes_next(Changes *self, PyObject *timeout)
 {
-    static const OpClass kind = {.name = "change", .result = make_change, .undo = put_back};
+    static const OpClass kind = {.name = "change", .result = make_change};
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     Op *op = parse_timeout(timeout, &options) < 0 ? NULL : op_new(self->node, &kind);
     return op ? op_started(op, tow_changes_next(self->changes, &options, &op->state.op)) : NULL;
@@ -101,17 +91,15 @@ static PyObject *directory_update(Directory *self, PyObject *argument)
     return store_call_end(&call, status) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* A waiter that leaves does not hang up, since others may have been given the same peer. */
 static PyObject *directory_connect(Directory *self, PyObject *args)
 {
-    static const OpClass kind = {.name = "connect", .result = make_peer};
     const char *name;
     PyObject *timeout;
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     if (!PyArg_ParseTuple(args, "sO", &name, &timeout) || parse_timeout(timeout, &options) < 0)
         return NULL;
     log_follow_level();
-    Op *op = op_new(self->node, &kind);
+    Op *op = op_new(self->node, OP_CONNECT);
     if (!op)
         return NULL;
     return op_started(op, tow_directory_connect(self->directory, name, &options, &op->state.op));

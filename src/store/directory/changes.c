@@ -172,8 +172,6 @@ static void dispose(tow_op *op)
 static tow_status put_back(tow_op *op)
 {
     tow_changes *feed = ((reader *)op)->feed;
-    if (!op->data)
-        return tow_fail(TOW_INVALID, "this change was put back already");
     tow_list_append(feed->events.next, &TOW_OWNER(op->data, tow_event, change)->link);
     op->data = NULL;
     feed->backlog++;

@@ -339,6 +339,7 @@ static void dispose(tow_op *op)
 
 static tow_op *begin(tow_directory *directory, const char *name, tow_op_settings settings)
 {
+    /* It is never put back, since others may have been given the same peer. */
     static const tow_op_kind kind = {.name = "connect", .stop = stop, .dispose = dispose};
     if (!settings.has_timeout)
         settings.timeout = DEFAULT_TIMEOUT;

@@ -3,8 +3,6 @@
 
 #include "peer/dial.h"
 
-#include <towline/peer.h>
-
 #define CALL_PAUSE (250 * TOW_MS)
 
 /* What is known of the member that has the name we want. */
@@ -61,11 +59,9 @@ static void hang_up(holder *other)
 {
     if (!other->call)
         return;
-    tow_op *closing = NULL;
     tow_op_cancel(other->call);
-    tow_peer *peer = tow_op_peer(other->call);
-    if (peer && tow_peer_close(peer, NULL, &closing) == TOW_OK)
-        tow_op_release(closing);
+    if (tow_op_peer(other->call))
+        tow_op_put_back(other->call);
     tow_op_release(other->call);
     other->call = NULL;
 }
