@@ -50,16 +50,12 @@ TOW_API tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t
                                  uint64_t tag, uint64_t mask, const tow_op_options *options,
                                  tow_op **op);
 
-/* Describes the message that such a receive would take now, or returns false. Does not wait.
- * The caller releases `message->peer`. */
-TOW_API bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, tow_message *message);
-TOW_API bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, tow_message *message);
-
-/* The same, in the given tag space. There is no message in one that does not exist. */
-TOW_API bool tow_peer_probe_in(tow_peer *peer, uint64_t space, uint64_t tag, uint64_t mask,
-                               tow_message *message);
-TOW_API bool tow_node_probe_in(tow_node *node, uint64_t space, uint64_t tag, uint64_t mask,
-                               tow_message *message);
+/* Describes the message that such a receive would take now in that tag space, or returns false.
+ * Does not wait. The caller releases `message->peer`. */
+TOW_API bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, uint64_t space,
+                            tow_message *message);
+TOW_API bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, uint64_t space,
+                            tow_message *message);
 
 /* Gives an op that ends when all that was sent before has reached the peer, or is held there for a
  * receive. It may end like a send. */

@@ -76,8 +76,8 @@ PyObject *transfer_probe(Node *node, tow_peer *peer, FAST_ARGUMENTS)
         parse_match(values[0], values[1], &tag, &mask) < 0 || parse_space(values[2], &space) < 0 ||
         nodes_check_own(node) < 0)
         return NULL;
-    if (peer ? !tow_peer_probe_in(peer, space, tag, mask, &found)
-             : !tow_node_probe_in(node->node, space, tag, mask, &found))
+    if (peer ? !tow_peer_probe(peer, tag, mask, space, &found)
+             : !tow_node_probe(node->node, tag, mask, space, &found))
         Py_RETURN_NONE;
     PyObject *message = message_new(node, &found, Py_None);
     tow_peer_release(found.peer);

@@ -417,13 +417,8 @@ bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uin
     return arrival != NULL;
 }
 
-bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, tow_message *message)
-{
-    return tow_peer_probe_in(peer, 0, tag, mask, message);
-}
-
-bool tow_peer_probe_in(tow_peer *peer, uint64_t space, uint64_t tag, uint64_t mask,
-                       tow_message *message)
+bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, uint64_t space,
+                    tow_message *message)
 {
     return tow_mailbox_probe(tow_mailbox_of(peer->roster), peer, space, tag, mask, message);
 }

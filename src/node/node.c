@@ -186,13 +186,8 @@ tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count, 
     return tow_mailbox_recv(&node->mailbox, NULL, parts, count, tag, mask, options, op);
 }
 
-bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, tow_message *message)
-{
-    return tow_node_probe_in(node, 0, tag, mask, message);
-}
-
-bool tow_node_probe_in(tow_node *node, uint64_t space, uint64_t tag, uint64_t mask,
-                       tow_message *message)
+bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, uint64_t space,
+                    tow_message *message)
 {
     return tow_mailbox_probe(&node->mailbox, NULL, space, tag, mask, message);
 }

@@ -58,7 +58,7 @@ static tow_peer *take_idle(client *self)
             return NULL;
         /* The probe takes in any news of the server's end. */
         tow_message stray;
-        if (tow_peer_probe(peer, 0, TOW_ANY_TAG, &stray))
+        if (tow_peer_probe(peer, 0, TOW_ANY_TAG, 0, &stray))
             tow_peer_release(stray.peer);
         else if (tow_peer_alive(peer))
             return peer;

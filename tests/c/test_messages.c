@@ -194,7 +194,7 @@ LINK_TEST(a_message_matches_only_in_its_tag_space)
     CHECK_OK(tow_peer_send(a.peer, NULL, 0, 7, &options, &op));
     FINISH(op, TOW_OK);
     FINISH(start_flush(a.peer), TOW_OK);
-    CHECK(tow_node_probe_in(b.node, options.space, 7, TOW_EXACT_TAG, &message));
+    CHECK(tow_node_probe(b.node, 7, TOW_EXACT_TAG, options.space, &message));
     tow_peer_release(message.peer);
     CHECK_OK(tow_peer_recv(b.peer, NULL, 0, 7, TOW_EXACT_TAG, &options, &op));
     FINISH(op, TOW_OK);
@@ -241,18 +241,18 @@ LINK_TEST(after_a_flush_a_probe_finds_each_message_and_takes_none)
     tow_message message;
     tow_op *flush;
     open_sides(&a, &b);
-    CHECK(!tow_node_probe(b.node, 0, TOW_ANY_TAG, &message));
+    CHECK(!tow_node_probe(b.node, 0, TOW_ANY_TAG, 0, &message));
     tow_op *sends[] = {start_send(a.peer, buffer, SMALL, 0), start_send(a.peer, buffer, LARGE, 1)};
     CHECK_OK(tow_node_flush(a.node, NULL, &flush));
     FINISH(flush, TOW_OK);
     CHECK_EQUAL(tow_op_status(sends[1]), TOW_PENDING);
     for (uint64_t tag = 0; tag < COUNT(sends); tag++) {
-        CHECK(tow_peer_probe(b.peer, tag, TOW_EXACT_TAG, &message));
+        CHECK(tow_peer_probe(b.peer, tag, TOW_EXACT_TAG, 0, &message));
         CHECK(message.peer == b.peer && message.tag == tag && message.size == both_sizes[tag]);
         tow_peer_release(message.peer);
         FINISH(start_recv(b.peer, NULL, 0, tag), TOW_OK);
         FINISH(sends[tag], TOW_OK);
-        CHECK(!tow_peer_probe(b.peer, tag, TOW_EXACT_TAG, &message));
+        CHECK(!tow_peer_probe(b.peer, tag, TOW_EXACT_TAG, 0, &message));
     }
     close_side(a);
     close_side(b);

@@ -80,7 +80,7 @@ static bool introduce(tow_op *connect, uint64_t attempt, tow_peer **near, tow_pe
     INSIST(tow_peer_flush(*near, NULL, &op));
     if (!succeeds(op))
         return false;
-    CHECK(tow_node_probe(callee, attempt, TOW_EXACT_TAG, &hello));
+    CHECK(tow_node_probe(callee, attempt, TOW_EXACT_TAG, 0, &hello));
     *far = hello.peer;
     INSIST(tow_node_accept(callee, NULL, &op));
     CHECK(succeeds(op));

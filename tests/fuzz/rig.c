@@ -177,7 +177,7 @@ void rig_act(input *in, tow_peer *peer)
         REQUIRE(start(in, what, peer, one) == TOW_OK);
     else if (what == CANCEL && one->op)
         tow_op_cancel(one->op);
-    else if (what == PROBE && tow_node_probe(rig_node, take_number(in), 1, &message))
+    else if (what == PROBE && tow_node_probe(rig_node, take_number(in), 1, 0, &message))
         tow_peer_release(message.peer);
     else if (what == TICK)
         tick();
