@@ -63,11 +63,4 @@ TOW_API tow_status tow_call_refuse(tow_op *call, const char *why);
  * such an op pending. */
 TOW_API tow_status tow_call_abandoned(tow_op *call, tow_op **op);
 
-/* Whether the peer has proved this node's token, or is the same user on this host, as the kernel
- * reports for a connection by shared memory. Run code for no other peer. */
-TOW_API bool tow_peer_trusted(const tow_peer *peer);
-
-/* The same as an op, which has ended: with TOW_OK, or with TOW_AUTH_ERROR and the cure. */
-TOW_API tow_status tow_peer_check_trust(tow_peer *peer, tow_op **op);
-
 #endif

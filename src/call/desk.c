@@ -40,15 +40,12 @@ tow_line *tow_line_of(tow_peer *peer)
     return peer->desk_states[TOW_CALL_DESK] = line;
 }
 
-/* FNV-1a. */
 tow_status tow_name_key(const char *name, uint64_t *key)
 {
     size_t size = name ? strnlen(name, TOW_CALL_NAME_MAX + 1) : 0;
     if (!size || size > TOW_CALL_NAME_MAX)
         return tow_fail(TOW_INVALID, "a call's name has from 1 to %d bytes", TOW_CALL_NAME_MAX);
-    *key = UINT64_C(0xcbf29ce484222325);
-    for (size_t i = 0; i < size; i++)
-        *key = (*key ^ (uint8_t)name[i]) * UINT64_C(0x100000001b3);
+    *key = tow_hash(name, size);
     return TOW_OK;
 }
 
@@ -94,9 +91,8 @@ static bool quiet(const tow_peer *peer)
     return !line->parcels;
 }
 
-static void on_close(tow_roster *roster, bool abort)
+static void on_close(tow_roster *roster)
 {
-    (void)abort;
     tow_names_close(roster->desk_states[TOW_CALL_DESK]);
     tow_block_drop_spare(roster->desk_states[TOW_CALL_DESK]);
 }

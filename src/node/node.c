@@ -48,7 +48,7 @@ static void finish_closing(tow_task *task)
 static void on_emptied(tow_roster *roster)
 {
     tow_node *node = TOW_OWNER(roster, tow_node, mailbox.roster);
-    if (node->finishing || roster->memberships)
+    if (node->finishing)
         return;
     node->finishing = true;
     tow_engine_retain(&node->engine);
@@ -82,8 +82,7 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
 static void start_closing(tow_node *node, bool abort)
 {
     tow_mailbox_close(&node->mailbox, abort);
-    if (tow_list_empty(&node->mailbox.roster.peers))
-        on_emptied(&node->mailbox.roster);
+    tow_roster_review(&node->mailbox.roster);
 }
 
 tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op **op)

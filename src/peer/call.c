@@ -28,7 +28,7 @@ static void hang_up_others(tow_dial *dial, const call *kept)
             hang_up(TOW_OWNER(entry, call, link));
 }
 
-void tow_calls_hang_up(tow_dial *dial)
+void tow_dial_hang_up(tow_dial *dial)
 {
     hang_up_others(dial, NULL);
 }
@@ -174,7 +174,7 @@ static void on_challenge(call *one)
     shake->transcript.callee = challenge->nonce;
     shake->transcript.instance = challenge->instance;
     bool both_share = challenge->transports & dial->roster->config->transports & TOW_USE_SHM;
-    if (at_listener && both_share && (tow_call_neighbour(dial) || dial->failure)) {
+    if (at_listener && both_share && (tow_dial_neighbour(dial) || dial->failure)) {
         hang_up(one);
         tow_dial_review(dial);
     } else {
@@ -284,7 +284,7 @@ static void note(tow_dial *dial, int error)
     tow_dial_note(dial, status, weight);
 }
 
-bool tow_call_place(tow_dial *dial, const tow_place *place)
+bool tow_dial_place(tow_dial *dial, const tow_place *place)
 {
     int error = start(dial, &place->any, tow_place_size(place));
     if (error)
@@ -292,7 +292,7 @@ bool tow_call_place(tow_dial *dial, const tow_place *place)
     return !error;
 }
 
-bool tow_call_neighbour(tow_dial *dial)
+bool tow_dial_neighbour(tow_dial *dial)
 {
     struct sockaddr_un name;
     socklen_t size = tow_unix_name(dial->address.instance, &name);

@@ -70,11 +70,11 @@ bool tow_desks_quiet(const tow_peer *peer)
     return peer->roster->service->quiet(peer);
 }
 
-void tow_desks_close(tow_roster *roster, bool abort)
+void tow_desks_close(tow_roster *roster)
 {
     for (unsigned i = 0; i < TOW_DESKS; i++)
         if (roster->desk_states[i] && roster->desks[i]->close)
-            roster->desks[i]->close(roster, abort);
+            roster->desks[i]->close(roster);
 }
 
 void tow_desks_free(tow_roster *roster)

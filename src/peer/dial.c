@@ -23,11 +23,16 @@ bool tow_connect_found_nobody(const tow_op *op)
     return op->status == TOW_CONNECT_ERROR && ((const connect_op *)op)->nobody;
 }
 
+void tow_connect_redirect(tow_op *op, uint64_t key)
+{
+    ((connect_op *)op)->dial->purpose.key = key;
+}
+
 /* Returns the op, for the caller to end. */
 static tow_op *wind_up(tow_dial *dial)
 {
     tow_op *op = dial->op;
-    tow_calls_hang_up(dial);
+    tow_dial_hang_up(dial);
     tow_timer_stop(op->engine, &dial->again);
     tow_list_remove(&dial->link);
     if (dial->lookup)
@@ -82,7 +87,7 @@ static void call_by_address(tow_dial *dial)
 {
     const tow_places *places = &dial->address.places;
     unsigned transports = dial->roster->config->transports;
-    if ((transports & TOW_USE_SHM) && (tow_call_neighbour(dial) || dial->failure))
+    if ((transports & TOW_USE_SHM) && (tow_dial_neighbour(dial) || dial->failure))
         return;
     uint64_t host;
     tow_status status = tow_host_id(&host);
@@ -94,7 +99,7 @@ static void call_by_address(tow_dial *dial)
     for (size_t i = 0; i < places->count && !(here && tried); i++) {
         if (!here && tow_place_is_loopback(&places->at[i]))
             continue;
-        tow_call_place(dial, &places->at[i]);
+        tow_dial_place(dial, &places->at[i]);
         tried = true;
     }
     if (tried)
@@ -120,7 +125,7 @@ static void call(tow_dial *dial)
         call_by_address(dial);
     else
         for (size_t i = 0; i < dial->address.places.count; i++)
-            tow_call_place(dial, &dial->address.places.at[i]);
+            tow_dial_place(dial, &dial->address.places.at[i]);
     tow_dial_review(dial);
 }
 
@@ -172,7 +177,7 @@ static void on_opened(void *opener, tow_peer *peer)
 
 void tow_dial_await_opening(tow_dial *dial, tow_peer *peer)
 {
-    tow_calls_hang_up(dial);
+    tow_dial_hang_up(dial);
     dial->peer = peer;
     peer->opened = on_opened;
     peer->opener = dial;

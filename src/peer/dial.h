@@ -35,19 +35,15 @@ enum { TOW_NO_ROUTE, TOW_REFUSED, TOW_WRONG_PARTY, TOW_DECISIVE };
 
 /* call.c. Each returns whether a call has started, and otherwise notes why. That a node has no Unix
  * socket here is no failure; that its queue is full is TOW_PENDING. */
-bool tow_call_place(tow_dial *dial, const tow_place *place);
-bool tow_call_neighbour(tow_dial *dial);
-void tow_calls_hang_up(tow_dial *dial);
+bool tow_dial_place(tow_dial *dial, const tow_place *place);
+bool tow_dial_neighbour(tow_dial *dial);
+void tow_dial_hang_up(tow_dial *dial);
 
 /* dial.c. Notes a failure, whose text is this thread's last error. */
 void tow_dial_note(tow_dial *dial, tow_status status, int weight);
 
 /* If no call is left, tries again or fails. The dial may be gone on return. */
 void tow_dial_review(tow_dial *dial);
-
-/* Whether a connect by address has failed since nobody is there to take it: the call was refused,
- * reached another node, or was turned away. Other failures may be this side's own. */
-bool tow_connect_found_nobody(const tow_op *op);
 
 void tow_dial_await_opening(tow_dial *dial, tow_peer *peer);
 

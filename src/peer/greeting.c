@@ -6,7 +6,7 @@
 
 enum { STABLE_SIZE = offsetof(tow_greeting, step) };
 
-tow_greeting tow_greeting_of(tow_step step, size_t tail_size)
+tow_greeting tow_greeting_of(tow_greeting_step step, size_t tail_size)
 {
     return (tow_greeting){MAGIC, TOW_PROTOCOL_VERSION, (uint32_t)tail_size, .step = step};
 }

@@ -18,13 +18,13 @@
 /* Covers the handshake, every frame and the layout of shared memory. */
 enum { TOW_PROTOCOL_VERSION = 1 };
 
-typedef enum tow_step {
+typedef enum tow_greeting_step {
     TOW_HELLO = 1,
     TOW_CHALLENGE,
     TOW_REQUEST,
     TOW_ANSWER,
     TOW_REFUSAL
-} tow_step;
+} tow_greeting_step;
 
 enum { TOW_HAS_TOKEN = 1 << 0, TOW_HAS_SECRET = 1 << 1 };
 
@@ -58,7 +58,7 @@ typedef enum tow_reading {
     TOW_READ_ENDED,         /* From sockets alone. */
 } tow_reading;
 
-tow_greeting tow_greeting_of(tow_step step, size_t tail_size);
+tow_greeting tow_greeting_of(tow_greeting_step step, size_t tail_size);
 
 /* Judges the first `size` bytes of a letter. For a part, `*missing` is how many may be read next.
  * In a whole letter, the tail and the texts end with a zero. */

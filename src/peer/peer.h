@@ -52,8 +52,8 @@ typedef struct tow_desk {
     void (*changed)(tow_peer *peer);
     bool (*drained)(const tow_peer *peer);
     bool (*quiet)(const tow_peer *peer);
-    void (*close)(tow_roster *roster, bool abort); /* Before the peers. May be called again. */
-    void (*free)(tow_roster *roster);              /* Unlocked, as the node's memory goes. */
+    void (*close)(tow_roster *roster); /* Before the peers. May be called again. */
+    void (*free)(tow_roster *roster);  /* Unlocked, as the node's memory goes. */
 } tow_desk;
 
 /* What a connection is for. A `key` of 0 is the program's own; any other names a reception. */
@@ -125,7 +125,7 @@ struct tow_roster {
     tow_engine *engine;
     const tow_config *config;
     const tow_service *service;
-    void (*emptied)(tow_roster *roster); /* After tow_roster_close(), the last peer has gone. */
+    void (*emptied)(tow_roster *roster); /* It is closed, and has no peer or membership left. */
     tow_ucx ucx;
     uint64_t instance;
     uint8_t secret[TOW_SECRET_SIZE];
@@ -156,6 +156,7 @@ struct tow_roster {
 tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_config *config,
                            const tow_service *service, void (*emptied)(tow_roster *));
 void tow_roster_close(tow_roster *roster, bool abort);
+void tow_roster_review(tow_roster *roster); /* Calls `emptied`, if that is due. */
 bool tow_roster_make_room(tow_roster *roster);
 void tow_roster_announce(tow_roster *roster, tow_peer *peer);
 tow_reception *tow_roster_reception(tow_roster *roster, uint64_t key);
@@ -174,13 +175,20 @@ void tow_desks_moved(tow_peer *peer, tow_transfer *transfer);
 void tow_desks_changed(tow_peer *peer);
 bool tow_desks_drained(const tow_peer *peer);
 bool tow_desks_quiet(const tow_peer *peer);
-void tow_desks_close(tow_roster *roster, bool abort);
+void tow_desks_close(tow_roster *roster);
 void tow_desks_free(tow_roster *roster);
 
 /* dial.c; one of `target` and `address` is NULL, and `purpose` may be. */
 tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
                            const tow_purpose *purpose, const tow_op_settings *settings);
 void tow_dials_close(tow_roster *roster);
+
+/* Whether a connect by address has failed since nobody is there to take it: the call was refused,
+ * reached another node, or was turned away. Other failures may be this side's own. */
+bool tow_connect_found_nobody(const tow_op *op);
+
+/* Gives a pending connect another purpose. Once its handshake has ended, that comes too late. */
+void tow_connect_redirect(tow_op *op, uint64_t key);
 
 /* What a handshake has found out. The texts are empty for a peer that came by an address. */
 typedef struct tow_meeting {

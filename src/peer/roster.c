@@ -94,7 +94,7 @@ void tow_roster_close(tow_roster *roster, bool abort)
     roster->closed = true;
     tow_doors_close(roster);
     tow_dials_close(roster);
-    tow_desks_close(roster, abort);
+    tow_desks_close(roster);
     for (tow_list *entry; (entry = tow_list_pop(&roster->receptions));) {
         tow_reception *reception = TOW_OWNER(entry, tow_reception, link);
         reception->closed(reception);
@@ -105,4 +105,10 @@ void tow_roster_close(tow_roster *roster, bool abort)
         tow_peer_unref(peer);
     TOW_LIST_EACH (entry, &roster->peers)
         tow_peer_start_closing(TOW_OWNER(entry, tow_peer, member), abort);
+}
+
+void tow_roster_review(tow_roster *roster)
+{
+    if (roster->closed && tow_list_empty(&roster->peers) && !roster->memberships)
+        roster->emptied(roster);
 }

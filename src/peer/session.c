@@ -267,8 +267,7 @@ static void on_closed(void *user)
         tow_log(peer->engine, TOW_LOG_INFO, "closed the peer %s", peer->party.name);
     tow_list_remove(&peer->member);
     tow_peer_bid_farewell(peer);
-    if (roster->closed && tow_list_empty(&roster->peers))
-        roster->emptied(roster);
+    tow_roster_review(roster);
     tow_peer_unref(peer);
 }
 

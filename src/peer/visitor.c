@@ -62,7 +62,7 @@ static void on_deadline(tow_timer *timer)
     turn_away(TOW_OWNER(timer, visitor, deadline), "it did not finish its handshake in time");
 }
 
-static tow_greeting introduce(const tow_roster *roster, tow_step step, size_t tail_size)
+static tow_greeting introduce(const tow_roster *roster, tow_greeting_step step, size_t tail_size)
 {
     tow_greeting greeting = tow_greeting_of(step, tail_size);
     greeting.instance = roster->instance;

@@ -36,7 +36,7 @@ static void send_in_pieces(const party *us, input *in)
     }
 }
 
-static void say(party *us, tow_step step, input *in)
+static void say(party *us, tow_greeting_step step, input *in)
 {
     bool has_card = step >= TOW_REQUEST;
     memset(&letter, 0, sizeof letter);

@@ -11,7 +11,6 @@
 #include "store/directory/directory.h"
 
 #include "core/progress.h"
-#include "peer/dial.h"
 
 #define DEFAULT_TIMEOUT (30 * TOW_SECOND)
 #define LONGEST_PAUSE (200 * TOW_MS)
@@ -170,11 +169,7 @@ static void on_overtaken(tow_timer *timer)
  * Should it get as far as saying its purpose before then, it names a member that cannot exist. */
 static void withdraw_call(tie *with)
 {
-    TOW_LIST_EACH (entry, &with->directory->roster->dials) {
-        tow_dial *dial = TOW_OWNER(entry, tow_dial, link);
-        if (dial->op == with->call)
-            dial->purpose.key = TOW_NOBODY;
-    }
+    tow_connect_redirect(with->call, TOW_NOBODY);
     tow_timer_start(with->directory->engine, &with->called, 0, on_overtaken);
 }
 

@@ -34,8 +34,7 @@ void tow_directory_left(tow_directory *directory)
     for (tow_op *op; (op = tow_listed_pop(&directory->closers));)
         tow_op_finish(op, TOW_OK);
     roster->memberships--;
-    if (roster->closed && tow_list_empty(&roster->peers))
-        roster->emptied(roster);
+    tow_roster_review(roster);
 }
 
 static void on_leaving_deadline(tow_timer *timer)

@@ -1,8 +1,6 @@
 /* Taking a name, keeping it and freeing it. */
 #include "store/directory/directory.h"
 
-#include "peer/dial.h"
-
 #define CALL_PAUSE (250 * TOW_MS)
 
 /* What is known of the member that has the name we want. */
