@@ -4,7 +4,6 @@
 #include "core/list.h"
 #include "core/status.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <net/if.h>
 #include <stdlib.h>
@@ -12,117 +11,19 @@
 #include <strings.h>
 #include <unistd.h>
 
-#define SPACES " \t\r\n"
-
-enum { TOKEN_MAX = 1024, UNEXPECTED_MIN = 64 << 10, WORD_MAX = 128, SETTING_MAX = 1024 };
-
-char *tow_trim(char *text)
-{
-    text += strspn(text, SPACES);
-    for (size_t end = strlen(text); end && isspace((unsigned char)text[end - 1]);)
-        text[--end] = '\0';
-    return text;
-}
-
-static bool next_item(const char **list, const char *skipped, const char *ends, char *item,
-                      size_t capacity)
-{
-    if (!*list)
-        return false;
-    *list += strspn(*list, skipped);
-    size_t length = strcspn(*list, ends);
-    tow_format(item, capacity, "%.*s", (int)TOW_MIN(length, capacity), *list);
-    *list += length;
-    return length > 0;
-}
-
-bool tow_next_word(const char **list, char *word, size_t capacity)
-{
-    return next_item(list, "," SPACES, "," SPACES, word, capacity);
-}
-
-bool tow_next_setting(const char **list, char *setting, size_t capacity, char **value)
-{
-    if (!next_item(list, ";" SPACES, ";", setting, capacity))
-        return false;
-    *value = strchr(setting, '=');
-    if (*value) {
-        **value = '\0';
-        *value = tow_trim(*value + 1);
-    }
-    for (char *letter = tow_trim(setting); *letter; letter++)
-        *letter = (char)toupper((unsigned char)*letter);
-    return true;
-}
-
-/* Reads digits with an optional fraction. Unlike strtod it ignores the locale. */
-static const char *read_number(const char *text, long double *number)
-{
-    long double digits = 0, divisor = 1;
-    bool seen = false, fraction = false;
-    for (text += strspn(text, SPACES);; text++) {
-        if (isdigit((unsigned char)*text)) {
-            digits = digits * 10 + (*text - '0');
-            divisor *= fraction ? 10 : 1;
-            seen = true;
-        } else if (*text == '.' && !fraction) {
-            fraction = true;
-        } else if (*text != '_') {
-            break;
-        }
-    }
-    *number = digits / divisor;
-    return seen ? text : NULL;
-}
-
-/* 0 for a unit that is none. */
-static long double size_of_unit(const char *unit)
-{
-    static const char letters[] = "kmgt";
-    if (!*unit || !strcasecmp(unit, "b"))
-        return 1;
-    const char *letter = strchr(letters, tolower((unsigned char)*unit));
-    bool binary = !unit[1] || !strcasecmp(unit + 1, "i") || !strcasecmp(unit + 1, "ib");
-    if (!letter || (!binary && strcasecmp(unit + 1, "b") != 0))
-        return 0;
-    long double size = 1;
-    for (const char *power = letters; power <= letter; power++)
-        size *= binary ? 1024 : 1000;
-    return size;
-}
-
-tow_status tow_parse_size(const char *text, uint64_t *size)
-{
-    char unit[WORD_MAX];
-    long double number = 0, factor = 0;
-    const char *rest = text ? read_number(text, &number) : NULL;
-    if (rest && strlen(rest) < sizeof unit) {
-        memcpy(unit, rest, strlen(rest) + 1);
-        factor = size_of_unit(tow_trim(unit));
-    }
-    if (factor == 0 || !(number * factor < 0x1p63L))
-        return tow_fail(TOW_INVALID, "\"%.80s\" is not a size: write it like 4096, 64KiB or 1.5GB",
-                        text ? text : "");
-    *size = (uint64_t)(number * factor + 0.5L);
-    return TOW_OK;
-}
-
-static bool blank(const char *text)
-{
-    return !text || !text[strspn(text, SPACES)];
-}
+enum { TOKEN_MAX = 1024, UNEXPECTED_MIN = 64 << 10, SETTING_MAX = 1024 };
 
 static const char *pick(const char *given, const char *variable)
 {
     const char *text = given ? given : getenv(variable);
-    return blank(text) ? NULL : text;
+    return tow_blank(text) ? NULL : text;
 }
 
 static bool keep(char **kept, const char *text)
 {
     if (!text)
         return true;
-    *kept = strdup(text + strspn(text, SPACES));
+    *kept = strdup(text + strspn(text, TOW_WHITE_SPACE));
     return *kept && tow_trim(*kept);
 }
 
@@ -130,7 +31,7 @@ static tow_status read_transports(const char *list, unsigned *transports)
 {
     static const char *const names[] = {"shm", "tcp", "rdma", "cuda"};
     *transports = list ? 0 : TOW_USE_ALL;
-    for (char word[WORD_MAX]; tow_next_word(&list, word, sizeof word);) {
+    for (char word[TOW_WORD_MAX]; tow_next_word(&list, word, sizeof word);) {
         unsigned bits = strcasecmp(word, "all") ? 0 : TOW_USE_ALL;
         for (unsigned i = 0; i < TOW_COUNT(names); i++)
             bits |= strcasecmp(word, names[i]) ? 0 : 1U << i;
@@ -148,8 +49,8 @@ static tow_status read_transports(const char *list, unsigned *transports)
 
 static tow_status check_interfaces(const char *list)
 {
-    for (char word[WORD_MAX]; tow_next_word(&list, word, sizeof word);) {
-        char path[2 * WORD_MAX];
+    for (char word[TOW_WORD_MAX]; tow_next_word(&list, word, sizeof word);) {
+        char path[2 * TOW_WORD_MAX];
         tow_format(path, sizeof path, "/sys/class/infiniband/%.*s/ports", (int)strcspn(word, ":"),
                    word);
         if (if_nametoindex(word))
@@ -181,19 +82,11 @@ static tow_status check_ucx(const char *list)
 static tow_status read_timeout(double seconds, uint64_t *timeout)
 {
     const char *text = seconds == 0 ? pick(NULL, "TOWLINE_PEER_TIMEOUT") : NULL;
-    if (text) {
-        char unit[WORD_MAX] = "";
-        long double number;
-        const char *rest = read_number(text, &number);
-        bool has_unit = tow_next_word(&rest, unit, sizeof unit);
-        bool milli = !strcasecmp(unit, "ms");
-        if (!rest || !blank(rest) || (has_unit && !milli && strcasecmp(unit, "s") != 0))
-            return tow_fail(TOW_INVALID, "TOWLINE_PEER_TIMEOUT is \"%.80s\": give seconds, like 10",
-                            text);
-        seconds = (double)number / (milli ? 1000 : 1);
-    } else if (seconds == 0) {
+    if (text && !tow_parse_seconds(text, &seconds))
+        return tow_fail(TOW_INVALID, "TOWLINE_PEER_TIMEOUT is \"%.80s\": give seconds, like 10",
+                        text);
+    if (!text && seconds == 0)
         seconds = 10;
-    }
     if (!(seconds >= 0.01))
         return tow_fail(TOW_INVALID, "peer_timeout is %g: give seconds, at least 0.01", seconds);
     *timeout = tow_from_seconds(seconds);
@@ -217,7 +110,7 @@ static tow_status read_single_copy(tow_single_copy *mode)
     static const char *const spellings[] = {[TOW_SINGLE_COPY_ON] = "on yes true 1",
                                             [TOW_SINGLE_COPY_STRICT] = "strict",
                                             [TOW_SINGLE_COPY_OFF] = "off no false 0"};
-    char given[WORD_MAX], word[WORD_MAX];
+    char given[TOW_WORD_MAX], word[TOW_WORD_MAX];
     const char *text = getenv("TOWLINE_SINGLE_COPY");
     if (!tow_next_word(&text, given, sizeof given))
         return TOW_OK;
@@ -272,7 +165,7 @@ void tow_config_free(tow_config *config)
 bool tow_config_allows(const tow_config *config, const char *device)
 {
     const char *list = config->interfaces;
-    for (char word[WORD_MAX]; tow_next_word(&list, word, sizeof word);) {
+    for (char word[TOW_WORD_MAX]; tow_next_word(&list, word, sizeof word);) {
         size_t length = strlen(word);
         if (!strncmp(word, device, length) && (!device[length] || device[length] == ':'))
             return true;

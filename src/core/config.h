@@ -2,6 +2,8 @@
 #ifndef TOW_CORE_CONFIG_H
 #define TOW_CORE_CONFIG_H
 
+#include "core/text.h"
+
 #include <towline/node.h>
 
 /* These values travel in the handshake. */
@@ -35,15 +37,5 @@ void tow_config_free(tow_config *config);
 
 /* Whether `interfaces` lets the node use that interface, or that RDMA port ("mlx5_0:1"). */
 bool tow_config_allows(const tow_config *config, const char *device);
-
-/* Copies the next word of a list to `word`, and moves `*list` past it. False at the end. */
-bool tow_next_word(const char **list, char *word, size_t capacity);
-
-/* The same for "NAME=value;NAME=value". `*value` points into `setting`, or is NULL without a "=".
- */
-bool tow_next_setting(const char **list, char *setting, size_t capacity, char **value);
-
-/* Strips white space from both ends, in place. */
-char *tow_trim(char *text);
 
 #endif

@@ -1,5 +1,11 @@
 #include "core/copy.h"
 
+#include "core/list.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 /* The clones stay private, since GCC would export them. */
 TOW_WIDE static void copy_wide(char *to, const char *from, size_t size)
 {
@@ -9,4 +15,17 @@ TOW_WIDE static void copy_wide(char *to, const char *from, size_t size)
 void tow_copy_long(char *to, const char *from, size_t size)
 {
     copy_wide(to, from, size);
+}
+
+void tow_copy_past_cache(char *to, const char *from, size_t size)
+{
+    size_t at = 0;
+#ifdef __SSE2__
+    at = TOW_MIN(-(uintptr_t)to % sizeof(__m128i), size);
+    memcpy(to, from, at);
+    for (; size - at >= sizeof(__m128i); at += sizeof(__m128i))
+        _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+    _mm_sfence();
+#endif
+    memcpy(to + at, from + at, size - at);
 }

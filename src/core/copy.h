@@ -41,4 +41,7 @@ static inline void tow_copy_bytes(char *to, const char *from, size_t size)
         memcpy(to, from, size);
 }
 
+/* A memcpy that does not first read the destination into the cache, where the processor can. */
+void tow_copy_past_cache(char *to, const char *from, size_t size);
+
 #endif

@@ -3,10 +3,6 @@
 #include "core/list.h"
 #include "core/status.h"
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 static void add_piece(tow_span *span, void *data, size_t size)
 {
     if (!size)
@@ -169,17 +165,4 @@ void tow_span_copy_pieces(const tow_span *span, size_t offset, char *flat, size_
         offset += length;
         size -= length;
     }
-}
-
-void tow_copy_past_cache(char *to, const char *from, size_t size)
-{
-    size_t at = 0;
-#ifdef __SSE2__
-    at = TOW_MIN(-(uintptr_t)to % sizeof(__m128i), size);
-    memcpy(to, from, at);
-    for (; size - at >= sizeof(__m128i); at += sizeof(__m128i))
-        _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
-    _mm_sfence();
-#endif
-    memcpy(to + at, from + at, size - at);
 }

@@ -60,9 +60,6 @@ bool tow_span_append(tow_span *view, size_t *capacity, const tow_span *whole, si
 void tow_span_copy_pieces(const tow_span *span, size_t offset, char *flat, size_t size,
                           bool into_span);
 
-/* A memcpy that does not first read the destination into the cache, where the processor can. */
-void tow_copy_past_cache(char *to, const char *from, size_t size);
-
 static inline void tow_span_read(const tow_span *span, size_t offset, void *to, size_t size)
 {
     if (span->pieces)

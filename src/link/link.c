@@ -1,6 +1,8 @@
 /* What both links do alike: failures, lists of transfers, and bulk data that comes in frames. */
 #include "link/link.h"
 
+#include "core/copy.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 
