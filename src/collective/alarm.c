@@ -8,8 +8,8 @@
 static void tell_fate(const tow_line *line)
 {
     const tow_group *group = line->group;
-    tow_frame frame = {TOW_FRAME_ALARM, 0, group->spared_below, group->spared_tag, group->fate};
-    tow_line_say(line, &frame, group->cause, strlen(group->cause));
+    tow_line_say(line, &(tow_frame){.kind = TOW_FRAME_ALARM, .size = group->fate}, &group->notice,
+                 sizeof group->notice);
 }
 
 static void tell_loss(const tow_line *line, int rank)
@@ -29,25 +29,57 @@ void tow_alarm_brief(const tow_line *line)
         tell_fate(line);
 }
 
+uint64_t tow_notice_spares(const tow_notice *notice, uint64_t tag)
+{
+    for (size_t i = 0; i < TOW_SPARED_TRACKS; i++)
+        if (notice->spared[i].tag == tag)
+            return notice->spared[i].below;
+    return 0;
+}
+
+static void heed(tow_group *group, tow_status status, const tow_notice *notice)
+{
+    bool fresh = !group->fate;
+    if (fresh) {
+        group->fate = status;
+        group->notice = *notice;
+    }
+    for (size_t i = 0; i < TOW_SPARED_TRACKS; i++) {
+        uint64_t *below = &group->notice.spared[i].below;
+        uint64_t theirs = tow_notice_spares(notice, group->notice.spared[i].tag);
+        fresh |= theirs < *below;
+        *below = TOW_MIN(*below, theirs);
+    }
+    tow_group_note(group);
+    if (fresh)
+        TOW_LIST_EACH (entry, &group->lines)
+            tell_fate(TOW_OWNER(entry, tow_line, link));
+}
+
+/* Lists tracks after the `count` that `notice` has, but not that of `tag`. The latest come first.
+ */
+static size_t spare_finished(tow_notice *notice, size_t count, const tow_list *tracks, uint64_t tag)
+{
+    for (tow_list *entry = tracks->prev; entry != tracks && count < TOW_SPARED_TRACKS;
+         entry = entry->prev) {
+        const tow_track *track = TOW_OWNER(entry, tow_track, link);
+        if (track->keyed.key && track->keyed.key != tag)
+            notice->spared[count++] = (tow_spared){track->keyed.key, tow_track_ended(track)};
+    }
+    return count;
+}
+
 void tow_alarm(tow_group *group, uint64_t tag, uint64_t number, tow_status status,
                const char *format, ...)
 {
-    tow_group_note(group);
-    if (!group->fate) {
-        va_list arguments;
-        va_start(arguments, format);
-        (void)vsnprintf(group->cause, sizeof group->cause, format, arguments);
-        va_end(arguments);
-        group->fate = status;
-        group->spared_tag = tag;
-    } else if (tag != group->spared_tag && group->spared_below) {
-        number = 0;
-    } else if (number >= group->spared_below) {
-        return;
-    }
-    group->spared_below = number;
-    TOW_LIST_EACH (entry, &group->lines)
-        tell_fate(TOW_OWNER(entry, tow_line, link));
+    tow_notice notice = {{{0, tag ? tow_track_ended(&group->first) : number}, {tag, number}}, ""};
+    size_t count = spare_finished(&notice, tag ? 2 : 1, &group->busy, tag);
+    spare_finished(&notice, count, &group->idle, tag);
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(notice.cause, sizeof notice.cause, format, arguments);
+    va_end(arguments);
+    heed(group, status, &notice);
 }
 
 void tow_member_goes(tow_group *group, int rank, tow_presence presence, const char *why)
@@ -56,7 +88,7 @@ void tow_member_goes(tow_group *group, int rank, tow_presence presence, const ch
     if (member->presence || group->closed)
         return;
     member->presence = presence;
-    member->why = strndup(why, TOW_CAUSE_MAX);
+    member->why = strdup(why);
     group->gone++;
     tow_group_note(group);
     tow_group_keep_ticking(group);
@@ -89,19 +121,30 @@ void tow_alarm_for_member(const tow_job *job, int rank)
     tow_job_alarm(job, status, "%s", cause);
 }
 
-void tow_alarm_on_frame(tow_line *line, const tow_frame *frame, const char *text, size_t size)
+void tow_alarm_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_notice notice;
+    if (size != sizeof notice || frame->size <= TOW_INVALID || frame->size > TOW_UNSUPPORTED) {
+        tow_peer_lose(line->peer, "it sent an alarm that makes no sense");
+        return;
+    }
+    memcpy(&notice, payload, size);
+    notice.cause[sizeof notice.cause - 1] = '\0';
+    tow_scrub(notice.cause);
+    heed(line->group, (tow_status)frame->size, &notice);
+}
+
+/* A rank that was frozen or cut off has lost all the others, so its word counts for nothing. */
+void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text, size_t size)
 {
     tow_group *group = line->group;
     char cause[TOW_CAUSE_MAX] = "";
     memcpy(cause, text, TOW_MIN(size, sizeof cause - 1));
     tow_scrub(cause);
-    int ranks = group->size ? group->size : group->capacity;
-    if (frame->kind == TOW_FRAME_ALARM && frame->size > TOW_INVALID &&
-        frame->size <= TOW_UNSUPPORTED)
-        tow_alarm(group, frame->tag, frame->id, (tow_status)frame->size, "%s", cause);
-    else if (frame->kind == TOW_FRAME_ALARM || frame->id >= (uint64_t)ranks)
-        tow_peer_lose(line->peer, "it sent news that makes no sense");
-    else if (!group->size || frame->id != (uint64_t)group->rank)
+    bool us = group->size && frame->id == (uint64_t)group->rank;
+    if (frame->id >= (uint64_t)(group->size ? group->size : group->capacity))
+        tow_peer_lose(line->peer, "it sent news of a rank that there is not");
+    else if (!us && group->members[line->rank].presence != TOW_LOST)
         tow_member_goes(group, (int)frame->id, TOW_LOST, cause);
 }
 
@@ -109,6 +152,6 @@ void tow_group_fail(const tow_group *group, tow_op *op)
 {
     bool mendable = group->formed && !group->closed;
     tow_op_fail(op, group->fate, "the %s%s failed: %s%s", op->kind->name,
-                group->formed ? "" : " of the group", group->cause,
+                group->formed ? "" : " of the group", group->notice.cause,
                 mendable ? ". This group is broken; shrink() makes a new one" : "");
 }

@@ -109,10 +109,16 @@ static void explain_sizes(char text[TOW_CAUSE_MAX], uint32_t first_size, int ran
                first_size, rank, size);
 }
 
-/* Writes the cards that come to `cards`, and the verdict to `table` and `text`. */
-static tow_status collect(meeting *m, FILE *cards, head *table, char text[TOW_CAUSE_MAX])
+static void append(tow_bytes *table, const void *card, size_t size)
 {
-    fwrite(m->card, 1, sizeof m->ours + m->ours.extra, cards);
+    memcpy((char *)table->data + table->size, card, size);
+    table->size += size;
+}
+
+/* Adds the cards that come to `cards`, and writes the verdict to `table` and `text`. */
+static tow_status collect(meeting *m, tow_bytes *cards, head *table, char text[TOW_CAUSE_MAX])
+{
+    append(cards, m->card, sizeof m->ours + m->ours.extra);
     for (int rank = 1; rank < m->size; rank++) {
         tow_bytes card;
         head theirs;
@@ -127,7 +133,7 @@ static tow_status collect(meeting *m, FILE *cards, head *table, char text[TOW_CA
         if (status != TOW_OK)
             return status;
         bool sound = read_head(card, &end, &theirs) && theirs.extra <= TOW_ADDRESS_MAX;
-        fwrite(card.data, 1, sound ? end : 0, cards);
+        append(cards, card.data, sound ? end : 0);
         free(card.data);
         if ((sound && theirs.size == m->ours.size) || table->verdict)
             continue;
@@ -144,29 +150,19 @@ static tow_status collect(meeting *m, FILE *cards, head *table, char text[TOW_CA
 static tow_status lead(meeting *m, tow_bytes *table)
 {
     char text[TOW_CAUSE_MAX] = "";
-    size_t room = sizeof(head) + sizeof text;
     head verdict = m->call = m->ours;
     m->call.extra = 0;
     verdict.extra = sizeof text;
-    tow_status status = set(m, "call", &m->call, sizeof m->call);
+    table->size = sizeof verdict + sizeof text;
+    table->data = malloc(table->size + (size_t)m->size * sizeof m->card);
+    tow_status status = table->data ? set(m, "call", &m->call, sizeof m->call) : tow_fail_memory();
+    if (status == TOW_OK)
+        status = collect(m, table, &verdict, text);
     if (status != TOW_OK)
         return status;
-    char *bytes = NULL;
-    FILE *stream = open_memstream(&bytes, &table->size);
-    if (!stream)
-        return tow_fail_memory();
-    fwrite(&verdict, 1, sizeof verdict, stream);
-    fwrite(text, 1, sizeof text, stream);
-    status = collect(m, stream, &verdict, text);
-    bool written = !ferror(stream);
-    if ((fclose(stream) != 0 || !written || !bytes || table->size < room) && status == TOW_OK)
-        status = tow_fail_memory();
-    table->data = bytes;
-    if (status != TOW_OK)
-        return status;
-    memcpy(bytes, &verdict, sizeof verdict);
-    memcpy(bytes + sizeof verdict, text, sizeof text);
-    return set(m, leaf_of(m, -1).text, bytes, table->size);
+    memcpy(table->data, &verdict, sizeof verdict);
+    memcpy((char *)table->data + sizeof verdict, text, sizeof text);
+    return set(m, leaf_of(m, -1).text, table->data, table->size);
 }
 
 static bool lists_us(const meeting *m, tow_bytes table)
@@ -227,7 +223,8 @@ static tow_status follow(meeting *m, tow_bytes *table)
         table->data = NULL;
         if (tow_now() >= m->deadline)
             return give_up(m, answered);
-        if ((answered || !called) && (status = tow_store_pause(&pause, m->deadline)) != TOW_OK)
+        status = answered || !called ? tow_store_pause(&pause, m->deadline) : TOW_OK;
+        if (status != TOW_OK)
             return status;
     }
 }

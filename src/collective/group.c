@@ -78,7 +78,7 @@ static void warm(tow_poller *poller)
 tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int capacity,
                          uint64_t timeout)
 {
-    tow_group *group = calloc(1, sizeof *group);
+    tow_group *group = calloc(1, sizeof *group + ((size_t)capacity + 7) / 8);
     tow_member *members = calloc((size_t)capacity, sizeof *members);
     if (!group || !members) {
         free(members);
@@ -137,9 +137,8 @@ void tow_group_leave(tow_group *group, bool abort)
 {
     group->closed = group->news = true;
     group->fate = TOW_CLOSED;
-    group->spared_below = 0;
-    tow_format(group->cause, sizeof group->cause,
-               "the group or its node was closed on this rank. Wait for ops before closing");
+    group->notice = (tow_notice){
+        .cause = "the group or its node was closed on this rank. Wait for ops before closing"};
     tow_timer_stop(group->engine, &group->tick);
     tow_lines_close(group, abort);
     tow_group_advance(group);
@@ -170,7 +169,6 @@ static void free_group(tow_task *task)
     free(group->members);
     free((void *)group->leaders.ranks);
     free((void *)group->column.ranks);
-    free(group->survivors);
     free(group);
 }
 

@@ -52,12 +52,21 @@ tow_track *tow_track_find(tow_group *group, uint64_t tag)
     return found ? TOW_OWNER(found, tow_track, keyed) : NULL;
 }
 
+static tow_track *find_or_make(tow_group *group, uint64_t tag)
+{
+    tow_track *track = tow_track_find(group, tag);
+    if (track)
+        return track;
+    track = malloc(sizeof *track);
+    if (track)
+        tow_track_init(group, track, tag);
+    return track;
+}
+
 tow_job *tow_job_begin(tow_group *group, uint64_t tag, const tow_signature *signature,
                        const tow_op_settings *settings)
 {
-    tow_track *track = tow_track_find(group, tag);
-    if (!track && (track = malloc(sizeof *track)))
-        tow_track_init(group, track, tag);
+    tow_track *track = tag ? find_or_make(group, tag) : &group->first;
     tow_job *job =
         track ? (tow_job *)tow_op_begin(group->engine, &kinds[signature->kind], settings) : NULL;
     if (!job)
@@ -97,8 +106,7 @@ static tow_op *retire(tow_job *job)
 static bool doomed(const tow_job *job)
 {
     const tow_group *group = job->group;
-    return group->fate &&
-           (tow_job_tag(job) != group->spared_tag || job->number >= group->spared_below);
+    return group->fate && job->number >= tow_notice_spares(&group->notice, tow_job_tag(job));
 }
 
 TOW_APART static unsigned abandon(tow_group *group, tow_track *track)

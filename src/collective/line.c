@@ -33,7 +33,10 @@ static void unplug(tow_peer *peer)
 static tow_line *find_or_make(tow_group *group, int rank, tow_lane lane)
 {
     tow_line **line = &group->members[rank].lines[lane];
-    if (!*line && (*line = malloc(sizeof **line))) {
+    if (*line)
+        return *line;
+    *line = malloc(sizeof **line);
+    if (*line) {
         **line = (tow_line){.group = group, .rank = rank, .lane = lane};
         tow_list_append(&group->lines, &(*line)->link);
     }
@@ -185,9 +188,11 @@ void tow_lines_close(tow_group *group, bool abort)
     TOW_LIST_EACH (entry, &group->lines)
         drop_dial(TOW_OWNER(entry, tow_line, link));
     TOW_LIST_EACH (entry, &group->lines) {
-        tow_peer *peer = TOW_OWNER(entry, tow_line, link)->peer;
-        if (peer)
-            tow_peer_start_closing(peer, abort);
+        const tow_line *line = TOW_OWNER(entry, tow_line, link);
+        /* A rank that another has lost would not answer either. */
+        if (line->peer)
+            tow_peer_start_closing(line->peer,
+                                   abort || group->members[line->rank].presence == TOW_LOST);
     }
 }
 
@@ -219,8 +224,10 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         tow_inquiry_on_ask(line, frame, &signature);
     } else if (frame->kind == TOW_FRAME_ANSWER) {
         tow_inquiry_on_answer(line, frame);
-    } else if (frame->kind == TOW_FRAME_ALARM || frame->kind == TOW_FRAME_LOST) {
+    } else if (frame->kind == TOW_FRAME_ALARM) {
         tow_alarm_on_frame(line, frame, payload, size);
+    } else if (frame->kind == TOW_FRAME_LOST) {
+        tow_alarm_on_loss(line, frame, payload, size);
     } else if (frame->kind == TOW_FRAME_JOIN || frame->kind == TOW_FRAME_SURVIVORS) {
         tow_shrink_on_frame(line, frame, payload, size);
     } else {

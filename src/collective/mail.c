@@ -136,6 +136,7 @@ static void cancel_each(tow_group *group, int missed)
 {
     tow_list rest;
     tow_list_take(&rest, &group->mail);
+    // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each is unlinked in its turn.
     for (tow_list *entry; (entry = tow_list_pop(&rest));) {
         mail_op *mail = TOW_OWNER(entry, mail_op, link);
         tow_list_append(&group->mail, entry);

@@ -70,7 +70,7 @@ char *tow_plan_scratch(tow_plan *plan, size_t size)
 TOW_APART static void grow(tow_plan *plan)
 {
     size_t capacity = 2 * plan->capacity + 16;
-    tow_step *steps = realloc(plan->steps, capacity * sizeof *steps);
+    tow_step *steps = reallocarray(plan->steps, capacity, sizeof *steps);
     plan->starved |= !steps;
     if (steps) {
         plan->steps = steps;

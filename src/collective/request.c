@@ -63,7 +63,9 @@ static void take(request *r, tow_shares *shares, const tow_buffer *buffer)
     uint32_t unit = (uint32_t)tow_type_size(r->signature.type);
     if (buffer->memory != TOW_MEMORY_HOST)
         r->status = tow_fail(TOW_UNSUPPORTED, "collectives work on host memory: copy it there");
-    else if (buffer->size && (r->status = tow_span_init(&span, buffer, 1)) == TOW_OK)
+    else if (buffer->size)
+        r->status = tow_span_init(&span, buffer, 1);
+    if (r->status == TOW_OK && buffer->size)
         *shares = (tow_shares){buffer->data, buffer->size, NULL, unit, 1};
     if (r->status == TOW_OK && buffer->size & (unit - 1))
         REFUSE(r, "a buffer of %zu bytes does not hold whole elements of %s", buffer->size,
@@ -84,7 +86,9 @@ static const char *label(const request *r, const tow_shares *shares)
 static void cut_unevenly(request *r, tow_shares *shares, const size_t *counts)
 {
     size_t entries = (size_t)shares->parts + 1, total = count_of(shares, shares->size), sum = 0;
-    if (!r->starts && !(r->starts = malloc(2 * entries * sizeof *r->starts))) {
+    if (!r->starts)
+        r->starts = malloc(2 * entries * sizeof *r->starts);
+    if (!r->starts) {
         r->status = tow_fail_memory();
         return;
     }

@@ -28,12 +28,12 @@ static int find_coordinator(const tow_group *group)
 /* Returns false if the line is not open yet. */
 static bool report(tow_group *group, int rank)
 {
-    tow_frame frame = {.kind = group->survivors ? TOW_FRAME_SURVIVORS : TOW_FRAME_JOIN};
+    tow_frame frame = {.kind = group->listed ? TOW_FRAME_SURVIVORS : TOW_FRAME_JOIN};
     tow_line_call(group, rank, TOW_JOB_LANE);
     if (!tow_line_peer(group, rank, TOW_JOB_LANE))
         return false;
     tow_line_say(group->members[rank].lines[TOW_JOB_LANE], &frame, group->survivors,
-                 group->survivors ? list_size(group) : 0);
+                 group->listed ? list_size(group) : 0);
     return true;
 }
 
@@ -42,7 +42,6 @@ static bool awaited(const tow_group *group, int rank)
     return rank != group->rank && !group->members[rank].joined && !group->members[rank].presence;
 }
 
-/* If memory runs out, the next news tries again. */
 static void decide(tow_group *group)
 {
     bool complete = true;
@@ -52,17 +51,17 @@ static void decide(tow_group *group)
             complete = false;
         }
     }
-    group->survivors = complete ? calloc(list_size(group), 1) : NULL;
-    for (int rank = 0; group->survivors && rank < group->size; rank++)
+    group->listed = complete;
+    for (int rank = 0; complete && rank < group->size; rank++)
         if (rank == group->rank || !group->members[rank].presence)
             group->survivors[rank / 8] |= (uint8_t)(1 << rank % 8);
 }
 
 static void coordinate(tow_group *group)
 {
-    if (!group->survivors)
+    if (!group->listed)
         decide(group);
-    for (int rank = 0; group->survivors && rank < group->size; rank++) {
+    for (int rank = 0; group->listed && rank < group->size; rank++) {
         tow_member *member = &group->members[rank];
         if (member->joined && !member->answered)
             member->answered = report(group, rank);
@@ -94,14 +93,14 @@ void tow_shrink_review(tow_group *group)
         group->shrink = NULL;
         tow_group_fail(group, &founding->op);
     }
-    if (group->closed || !(founding || (group->shrunk && group->survivors)))
+    if (group->closed || !(founding || (group->shrunk && group->listed)))
         return;
     int coordinator = find_coordinator(group);
     if (coordinator == group->rank)
         coordinate(group);
     else if (coordinator != group->coordinator && report(group, coordinator))
         group->coordinator = coordinator;
-    if (founding && group->survivors) {
+    if (founding && group->listed) {
         group->shrink = NULL;
         conclude(group, founding);
     }
@@ -118,8 +117,10 @@ void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *pay
     }
     member->joined = true;
     member->answered = lists;
-    if (lists && !group->survivors && !member->presence && (group->survivors = malloc(size)))
+    if (lists && !group->listed && !member->presence) {
         memcpy(group->survivors, payload, size);
+        group->listed = true;
+    }
     tow_group_note(group);
 }
 
@@ -150,13 +151,14 @@ tow_status tow_group_shrink(tow_group *group, const tow_collective_options *opti
         return status;
     if (group->shrunk) {
         tow_engine_unlock(group->engine);
-        return tow_fail(TOW_INVALID, "this group was shrunk already: use the group that that gave");
+        return tow_fail(TOW_INVALID, "shrink() has been called on this group already: use the "
+                                     "group that it gave, or form a new one if it failed");
     }
     tow_founding *founding = tow_founding_begin(group, false, 0, &settings);
     if (founding) {
-        if (!group->fate)
-            tow_alarm(group, 0, group->first.started, group->gone ? TOW_PEER_LOST : TOW_CANCELLED,
-                      "rank %d has called shrink()", group->rank);
+        /* Also after another alarm, which may have spared jobs that this rank now never starts. */
+        tow_alarm(group, 0, group->first.started, group->gone ? TOW_PEER_LOST : TOW_CANCELLED,
+                  "rank %d has called shrink()", group->rank);
         group->shrink = founding;
         group->shrunk = true;
         tow_group_keep_ticking(group);

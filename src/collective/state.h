@@ -8,9 +8,10 @@
  * signature. So ranks that disagree never take each other's data, but stall, and checking costs
  * nothing until then. A stalled job asks the rank that it waits for (inquiry.c).
  *
- * The first failure of a job is an alarm, which spreads along the lines and breaks the group. The
- * earlier jobs of its track are spared, since some rank has already finished them. A rank that
- * goes is no failure until a job needs it: it may have done its part.
+ * The failure of a job is an alarm, which spreads along the lines and breaks the group. It spares
+ * the earlier jobs of that track, and those of other tracks that its rank has finished: a slower
+ * rank may still be in them, or even in the forming. A further alarm can only spare less. A rank
+ * that goes is no failure until a job needs it: it may have done its part.
  *
  * Events only take notes and stir the group. Jobs start, advance and end in tow_group_advance(). */
 #ifndef TOW_COLLECTIVE_STATE_H
@@ -23,7 +24,7 @@ enum {
     TOW_FRAME_WELCOME = TOW_GROUP_FRAMES, /* The callee takes this connection as the line. */
     TOW_FRAME_ASK,                        /* tag, id: a job; size: ranks gone; its signature */
     TOW_FRAME_ANSWER,                     /* tag, id: the job; size: a standing; channel: a rank */
-    TOW_FRAME_ALARM,                      /* tag, id: the job; size: a status; the cause */
+    TOW_FRAME_ALARM,                      /* size: a status; a tow_notice */
     TOW_FRAME_LOST,                       /* id: a rank; the cause */
     TOW_FRAME_JOIN,                       /* The sender has called shrink. */
     TOW_FRAME_SURVIVORS,                  /* A bit for each rank. */
@@ -121,7 +122,17 @@ struct tow_job {
 
 _Static_assert(sizeof(tow_job) <= TOW_OP_SIZE, "a job fits an op");
 
-enum { TOW_HISTORY = 256, TOW_CAUSE_MAX = 480 };
+enum { TOW_HISTORY = 256, TOW_CAUSE_MAX = 480, TOW_SPARED_TRACKS = 16 };
+
+typedef struct tow_spared {
+    uint64_t tag, below; /* The jobs with lower numbers go on. */
+} tow_spared;
+
+/* What an alarm tells. A tag that it does not list has nothing spared. */
+typedef struct tow_notice {
+    tow_spared spared[TOW_SPARED_TRACKS];
+    char cause[TOW_CAUSE_MAX];
+} tow_notice;
 
 typedef struct tow_memento {
     uint64_t tag, number;
@@ -161,13 +172,12 @@ struct tow_group {
     bool formed;
 
     tow_status fate;
-    uint64_t spared_tag, spared_below;
-    char cause[TOW_CAUSE_MAX];
+    tow_notice notice;
 
     struct tow_founding *shrink;
     bool shrunk;
+    bool listed;     /* `survivors` is settled. */
     int coordinator; /* Whom we last told. */
-    uint8_t *survivors;
 
     bool closed;
     tow_list closers;
@@ -175,6 +185,7 @@ struct tow_group {
 
     uint64_t finished;
     tow_memento history[TOW_HISTORY];
+    uint8_t survivors[]; /* A bit for each rank. */
 };
 
 static inline uint64_t tow_mix(uint64_t hash, uint64_t value)
@@ -235,6 +246,12 @@ static inline tow_job *tow_track_front(const tow_track *track)
     return TOW_OWNER(track->jobs.next, tow_job, link);
 }
 
+/* The jobs with lower numbers have ended. */
+static inline uint64_t tow_track_ended(const tow_track *track)
+{
+    return tow_list_empty(&track->jobs) ? track->started : tow_track_front(track)->number;
+}
+
 static inline uint64_t tow_job_tag(const tow_job *job)
 {
     return job->track->keyed.key;
@@ -261,8 +278,11 @@ void tow_alarm(tow_group *group, uint64_t tag, uint64_t number, tow_status statu
                const char *format, ...) TOW_PRINTF(5);
 #define tow_job_alarm(job, ...)                                                                    \
     tow_alarm((job)->group, tow_job_tag(job), (job)->number, __VA_ARGS__)
+/* How many jobs of a tag go on. */
+uint64_t tow_notice_spares(const tow_notice *notice, uint64_t tag);
 void tow_alarm_for_member(const tow_job *job, int rank);
-void tow_alarm_on_frame(tow_line *line, const tow_frame *frame, const char *text, size_t size);
+void tow_alarm_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
+void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text, size_t size);
 /* Tells a new line what has happened so far. */
 void tow_alarm_brief(const tow_line *line);
 /* Ends an op with the group's fate. */

@@ -1,5 +1,6 @@
 /* Carrying a plan out, a little at a time, so that the rest of the node never waits long. */
 #include "collective/stage.h"
+#include "core/copy.h"
 
 enum { SLICE = 256 << 10, BULK = 32 << 10, STEPS_PER_POLL = 256 };
 
@@ -90,7 +91,7 @@ static outcome compute(tow_plan *plan, const tow_step *step)
     size_t at = plan->progress, size = TOW_MIN(step->run.size - at, SLICE);
     char *out = step->run.data + at;
     if (step->kind == TOW_STEP_COPY)
-        tow_copy_bytes(&plan->arithmetic, out, step->a + at, size);
+        tow_copy_bytes(out, step->a + at, size);
     else if (step->kind == TOW_STEP_COMBINE)
         tow_combine(&plan->arithmetic, out, step->a + at, step->b + at, size);
     else

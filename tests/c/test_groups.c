@@ -290,6 +290,7 @@ TEST(a_group_outlives_its_node_and_refuses_bad_arguments)
     CHECK_OK(tow_group_create(node, store, 0, 1, NULL, &group));
     CHECK_FAILS(tow_group_broadcast(group, buffer, TOW_INT32, 0, NULL, &op), TOW_INVALID);
     CHECK_MENTIONS(tow_last_error(), "whole elements of int32");
+    // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange)
     CHECK_FAILS(tow_group_broadcast(group, buffer, (tow_type)99, 0, NULL, &op), TOW_INVALID);
     CHECK_FAILS(tow_group_broadcast(group, tow_host_buffer(NULL, 1), TOW_INT8, 0, NULL, &op),
                 TOW_INVALID);

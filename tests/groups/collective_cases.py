@@ -104,6 +104,10 @@ class Case:
         ends = list(itertools.accumulate(counts))
         return counts if self.uneven else None, list(map(slice, [0, *ends], ends))
 
+    def overlap(self, own):
+        """Where a rank's own share lies in place: where it belongs, or at the start."""
+        return self.choose([own, own, slice(own.stop - own.start)])
+
     def check(self, actual, expected):
         same = actual.tobytes() == expected.tobytes() or np.array_equal(
             self.numbers(actual), self.numbers(expected), equal_nan=self.dtype in FLOATS
@@ -140,7 +144,7 @@ class Case:
         inputs = [self.values(slices[-1].stop) for _ in range(self.size)]
         expected = self.combined([values[slices[self.rank]] for values in inputs])
         data = self.buffer(inputs[self.rank])
-        overlap = self.choose([slices[self.rank], slice(len(expected))])
+        overlap = self.overlap(slices[self.rank])
         out = data[overlap] if self.in_place else self.buffer(expected, filled=False)
         self.call("reduce_scatter", data, out, op=self.op, counts=counts)
         self.check(out, expected)
@@ -156,9 +160,10 @@ class Case:
     def _gathering(self):
         counts, slices = self.shares()
         whole, own = self.values(slices[-1].stop), slices[self.rank]
-        out = self.buffer(whole, filled=False)
-        out[own] = whole[own] if self.in_place else out[own]
-        return counts, whole, out[own] if self.in_place else self.buffer(whole[own]), out
+        out, overlap = self.buffer(whole, filled=False), self.overlap(own)
+        data = out[overlap] if self.in_place else self.buffer(whole[own])
+        data[:] = whole[own]
+        return counts, whole, data, out
 
     def allgather(self):
         counts, whole, data, out = self._gathering()
@@ -175,10 +180,10 @@ class Case:
     def scatter(self):
         counts, slices = self.shares()
         whole, own = self.values(slices[-1].stop), slices[self.rank]
-        data, out = None, self.buffer(whole[own], filled=False)
+        data, out, overlap = None, self.buffer(whole[own], filled=False), self.overlap(own)
         if self.rank == self.root:
             data = self.buffer(whole)
-            out = data[own] if self.in_place else out
+            out = data[overlap] if self.in_place else out
         self.call("scatter", data, out, root=self.root, counts=None if data is None else counts)
         self.check(out, whole[own])
 
@@ -217,6 +222,16 @@ def check_everything(_, group, seed):
     for number, (name, dtype, op, count) in enumerate(cases):
         Case(group, [seed, group.size, number], dtype, op, int(count)).run(name)
     return len(cases)
+
+
+def check_every_layout(_, group):
+    """Each collective in place and not, with even shares and not, on a stage and by messages."""
+    both = [False, True]
+    layouts = itertools.product([*REDUCTIONS, *MOVES], [0, 2, 150_001], both, both, [0, 1])
+    for number, (name, count, in_place, uneven, tag) in enumerate(layouts):
+        case = Case(group, [group.size, number], "int64", "sum", count)
+        case.in_place, case.uneven, case.tag = in_place, uneven, tag
+        case.run(name)
 
 
 def digest_of_rounded_sums(_, group):

@@ -145,6 +145,39 @@ def test_frozen_rank_is_lost_after_peer_timeout(link, ranks, monkeypatch):
     assert join(children) == [(0, 2, 1), (1, 2, 1)]
 
 
+@only("shm")
+def test_rank_that_thaws_after_its_loss_takes_no_other_with_it(link, ranks, monkeypatch):
+    def thaw_late(parent, group):
+        parent.tell()
+        parent.hear()
+        assert outcome(group.recv(bytearray(1))) is towline.PeerLost
+        if group.rank == 3:
+            # It blames ranks 1 and 2, and says so on the line to rank 0 that this opens.
+            assert "waits for rank 0" in failure(group.shrink(timeout=0.5))[1]
+        parent.tell()
+        parent.hear()
+        if group.rank < 3:
+            with group.shrink().wait() as survivors:
+                return survivors.size, sum_of_ranks(survivors)
+
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "1")
+    *healthy, frozen = children = ranks(4, thaw_late)
+    for child in children:
+        child.hear()
+    frozen.freeze()
+    for child in healthy:
+        child.tell()
+    for child in healthy:
+        child.hear()
+    frozen.thaw()
+    frozen.tell()
+    frozen.hear()
+    for child in healthy:
+        child.tell()
+    assert join(healthy) == [(3, 3)] * 3
+    frozen.tell()
+
+
 def test_shrink_goes_on_when_ranks_die_during_it(link, ranks):
     def shrink_when_told(parent, group):
         parent.tell()
@@ -222,10 +255,13 @@ def test_rank_may_leave_as_soon_as_its_part_is_done(link, ranks, how):
 
 def test_failure_spares_the_collectives_before_it(link, ranks):
     def fall_behind(parent, group):
-        data = np.full(4, group.rank)
+        data = np.full((3, 4), group.rank)
         if group.rank:
             parent.hear()
-        group.broadcast(data, tag=1).wait()
+            assert outcome(group.recv(bytearray(1))) is towline.Cancelled
+        # With tag 0 on one host, no rank can be ahead.
+        for row, tag in zip(data, [1, 2, 0 if link == "tcp" else 3], strict=True):
+            group.broadcast(row, tag=tag).wait()
         op = group.barrier(tag=1)
         if not group.rank:
             op.cancel()
@@ -242,6 +278,20 @@ def test_failure_spares_the_collectives_before_it(link, ranks):
     assert (total, kind) == (0, towline.Cancelled)
     assert "rank 0 cancelled its barrier" in text
     ahead.join()
+
+
+def test_spared_collective_fails_once_a_rank_shrinks_instead(link, ranks):
+    def skip_ahead(_, group):
+        if group.rank:
+            assert outcome(group.recv(bytearray(1))) is towline.Cancelled
+        else:
+            spared = group.barrier()
+            group.barrier().cancel()
+            assert outcome(spared) is towline.Cancelled
+        with group.shrink().wait() as again:
+            return sum_of_ranks(again)
+
+    assert join(ranks(2, skip_ahead)) == [1, 1]
 
 
 def test_buffers_rest_once_a_cancelled_collective_has_ended(link, ranks):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from collective_cases import check_everything, digest_of_rounded_sums
+from collective_cases import check_every_layout, check_everything, digest_of_rounded_sums
 
 import towline
 from harness import MiB, only
@@ -22,6 +22,12 @@ def join(children):
 @pytest.mark.parametrize("size", range(1, 9))
 def test_every_collective_type_and_operator_agrees_with_numpy(link, ranks, size):
     assert min(join(ranks(size, check_everything, len(link) + (link == "tcp")))) > 300
+
+
+@only("shm")
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_every_layout_of_the_buffers_agrees_with_numpy(link, ranks, size):
+    join(ranks(size, check_every_layout))
 
 
 @pytest.mark.parametrize("places", ["abab", "abbab", "bab"])

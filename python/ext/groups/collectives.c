@@ -68,18 +68,23 @@ static bool given(const PyObject *value)
     return value && value != Py_None;
 }
 
-/* Either may be NULL, for a rank that has no use for it. */
+/* For a rank that has no use for a second buffer. */
+static int take_one(Call *call, PyObject *buffer, bool writable)
+{
+    if (hold(call, &call->op->lease, buffer, writable, writable ? &call->out : &call->data) < 0)
+        return -1;
+    return element_of(buffer, &call->element);
+}
+
 static int take(Call *call, PyObject *data, PyObject *out)
 {
     Element other;
-    PyObject *first = out ? out : data;
-    if (hold(call, &call->op->lease, first, out, out ? &call->out : &call->data) < 0 ||
-        element_of(first, &call->element) < 0)
+    if (take_one(call, out, true) < 0)
         return -1;
-    if (data == out)
+    if (data == out) {
         call->data = call->out;
-    if (!data || data == first)
         return 0;
+    }
     if (hold(call, &call->op->second, data, false, &call->data) < 0 || element_of(data, &other) < 0)
         return -1;
     const Element *ours = &call->element;
@@ -88,9 +93,10 @@ static int take(Call *call, PyObject *data, PyObject *out)
     return same ? 0 : refuse_mixed(call->function, data, out);
 }
 
-static int take_operands(Call *call, PyObject *data, PyObject *out, PyObject *how)
+/* Once the buffers are taken. */
+static int take_operator(Call *call, PyObject *data, PyObject *how)
 {
-    if (parse_operator(how, &call->how) < 0 || take(call, data, out) < 0)
+    if (parse_operator(how, &call->how) < 0)
         return -1;
     return call->element.typed ? 0 : refuse_untyped(call->function, data);
 }
@@ -130,7 +136,8 @@ PyObject *group_allreduce(Group *self, FAST_ARGUMENTS)
 {
     BEGIN(allreduce, 1, 2, NAME_data, NAME_out, NAME_op, NAME_algorithm);
     if (parse_algorithm(values[3], &call.options.algorithm) < 0 ||
-        take_operands(&call, values[0], values[given(values[1])], values[2]) < 0)
+        take(&call, values[0], values[given(values[1])]) < 0 ||
+        take_operator(&call, values[0], values[2]) < 0)
         return end(&call, NULL);
     return START(tow_group_allreduce, call.data, call.out, call.element.type, call.how);
 }
@@ -139,8 +146,9 @@ PyObject *group_reduce(Group *self, FAST_ARGUMENTS)
 {
     BEGIN(reduce, 1, 2, NAME_data, NAME_out, NAME_root, NAME_op);
     if (parse_rank(values[2], "root", &call.root) < 0 ||
-        take_operands(&call, values[0], at_root(&call) ? values[given(values[1])] : NULL,
-                      values[3]) < 0)
+        (at_root(&call) ? take(&call, values[0], values[given(values[1])])
+                        : take_one(&call, values[0], false)) < 0 ||
+        take_operator(&call, values[0], values[3]) < 0)
         return end(&call, NULL);
     return START(tow_group_reduce, call.data, call.out, call.element.type, call.how, call.root);
 }
@@ -148,7 +156,7 @@ PyObject *group_reduce(Group *self, FAST_ARGUMENTS)
 PyObject *group_reduce_scatter(Group *self, FAST_ARGUMENTS)
 {
     BEGIN(reduce_scatter, 2, 2, NAME_data, NAME_out, NAME_op, NAME_counts);
-    if (take_operands(&call, values[0], values[1], values[2]) < 0 ||
+    if (take(&call, values[0], values[1]) < 0 || take_operator(&call, values[0], values[2]) < 0 ||
         take_counts(&call, values[3], "counts", &call.counts) < 0)
         return end(&call, NULL);
     return START(tow_group_reduce_scatter, call.data, call.out, call.element.type, call.how,
@@ -159,7 +167,8 @@ PyObject *group_broadcast(Group *self, FAST_ARGUMENTS)
 {
     BEGIN(broadcast, 1, 1, NAME_data, NAME_root);
     if (parse_rank(values[1], "root", &call.root) < 0 ||
-        take(&call, values[0], at_root(&call) ? NULL : values[0]) < 0)
+        (at_root(&call) ? take_one(&call, values[0], false) : take(&call, values[0], values[0])) <
+            0)
         return end(&call, NULL);
     return START(tow_group_broadcast, call.data, call.element.type, call.root);
 }
@@ -178,7 +187,8 @@ PyObject *group_gather(Group *self, FAST_ARGUMENTS)
     BEGIN(gather, 1, 2, NAME_data, NAME_out, NAME_root, NAME_counts);
     if (parse_rank(values[2], "root", &call.root) < 0 ||
         require_at_root(&call, values[1], "out") < 0 ||
-        take(&call, values[0], at_root(&call) ? values[1] : NULL) < 0 ||
+        (at_root(&call) ? take(&call, values[0], values[1]) : take_one(&call, values[0], false)) <
+            0 ||
         take_counts(&call, values[3], "counts", &call.counts) < 0)
         return end(&call, NULL);
     return START(tow_group_gather, call.data, call.out, call.element.type, call.root, call.counts);
@@ -189,7 +199,8 @@ PyObject *group_scatter(Group *self, FAST_ARGUMENTS)
     BEGIN(scatter, 2, 2, NAME_data, NAME_out, NAME_root, NAME_counts);
     if (parse_rank(values[2], "root", &call.root) < 0 ||
         require_at_root(&call, values[0], "data") < 0 ||
-        take(&call, at_root(&call) ? values[0] : NULL, values[1]) < 0 ||
+        (at_root(&call) ? take(&call, values[0], values[1]) : take_one(&call, values[1], true)) <
+            0 ||
         take_counts(&call, values[3], "counts", &call.counts) < 0)
         return end(&call, NULL);
     return START(tow_group_scatter, call.data, call.out, call.element.type, call.root, call.counts);

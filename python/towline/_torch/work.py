@@ -74,8 +74,9 @@ class Work(dist.Work):
             self._op.wait()
         except towline.Error as error:
             raise translated(error, self._context) from error
-        if _unsettled:
-            self._settle()
+        finally:
+            if _unsettled:
+                self._settle()
         return True
 
     def get_future(self) -> Future[Any]:

@@ -3,6 +3,7 @@
  * the largest needs. */
 #include "collective/algorithm/algorithms.h"
 #include "collective/stage.h"
+#include "core/copy.h"
 
 static bool gives(const tow_act *act, int seat)
 {
@@ -32,13 +33,12 @@ static bool find_place(tow_plan *plan, const tow_act *act, int seat, size_t give
 }
 
 /* A seat's own part never goes by a desk. */
-static void keep(tow_plan *plan, tow_run piece, const tow_act *act, int seat, size_t turn,
-                 size_t length)
+static void keep(tow_run piece, const tow_act *act, int seat, size_t turn, size_t length)
 {
     tow_run place = tow_share(&act->out, act->out.parts > 1 ? seat : 0);
     char *to = tow_piece_of(place, turn, length).data;
     if (to != piece.data)
-        tow_copy_bytes(&plan->arithmetic, to, piece.data, piece.size);
+        tow_copy_bytes(to, piece.data, piece.size);
 }
 
 static bool gather(tow_plan *plan, const tow_act *act, size_t turn)
@@ -53,7 +53,7 @@ static bool gather(tow_plan *plan, const tow_act *act, size_t turn)
         if (!find_place(plan, act, seat, size_on(desk), &place))
             return false;
         tow_run piece = tow_piece_of(place, turn - 1, TOW_DESK_BYTES);
-        tow_copy_bytes(&plan->arithmetic, piece.data, tow_desk_bytes(desk, place.size), piece.size);
+        tow_copy_bytes(piece.data, tow_desk_bytes(desk, place.size), piece.size);
     }
     if (!goes_on(stage, turn, TOW_DESK_BYTES))
         return false;
@@ -62,9 +62,9 @@ static bool gather(tow_plan *plan, const tow_act *act, size_t turn)
     tow_run piece = tow_piece_of(data, turn, TOW_DESK_BYTES);
     atomic_store_explicit(&desk->size, data.size, memory_order_relaxed);
     if (act->to != stage->seat)
-        tow_copy_bytes(&plan->arithmetic, tow_desk_bytes(desk, data.size), piece.data, piece.size);
+        tow_copy_bytes(tow_desk_bytes(desk, data.size), piece.data, piece.size);
     if (takes)
-        keep(plan, piece, act, stage->seat, turn, TOW_DESK_BYTES);
+        keep(piece, act, stage->seat, turn, TOW_DESK_BYTES);
     return true;
 }
 
@@ -81,8 +81,7 @@ static bool scatter(tow_plan *plan, const tow_act *act, size_t turn)
         if (!find_place(plan, act, seat, given, &place))
             return false;
         tow_run piece = tow_piece_of(place, turn - 1, slot);
-        tow_copy_bytes(&plan->arithmetic, piece.data, desk->bytes + (size_t)stage->seat * slot,
-                       piece.size);
+        tow_copy_bytes(piece.data, desk->bytes + (size_t)stage->seat * slot, piece.size);
     }
     if (!goes_on(stage, turn, slot))
         return false;
@@ -92,10 +91,9 @@ static bool scatter(tow_plan *plan, const tow_act *act, size_t turn)
         longest = TOW_MAX(longest, share.size);
         atomic_store_explicit(&desk->sizes[seat], share.size, memory_order_relaxed);
         if (seat == stage->seat)
-            keep(plan, piece, act, seat, turn, slot);
+            keep(piece, act, seat, turn, slot);
         else
-            tow_copy_bytes(&plan->arithmetic, desk->bytes + (size_t)seat * slot, piece.data,
-                           piece.size);
+            tow_copy_bytes(desk->bytes + (size_t)seat * slot, piece.data, piece.size);
     }
     atomic_store_explicit(&desk->size, longest, memory_order_relaxed);
     return true;

@@ -2,6 +2,7 @@
  */
 #include "collective/algorithm/algorithms.h"
 #include "collective/stage.h"
+#include "core/copy.h"
 
 enum {
     BLOCK = 8 << 10,        /* A sum of this size stays in the first-level cache. */
@@ -19,8 +20,7 @@ static bool reduce_together(tow_plan *plan, const tow_act *act, size_t turn)
     const tow_stage *stage = plan->job->group->stage;
     size_t size = act->data.size;
     if (!turn) {
-        tow_copy_bytes(&plan->arithmetic, tow_desk_bytes(tow_stage_ours(stage), size),
-                       act->data.data, size);
+        tow_copy_bytes(tow_desk_bytes(tow_stage_ours(stage), size), act->data.data, size);
         return true;
     }
     const char *sum = tow_desk_bytes(tow_stage_theirs(stage, 0), size);
@@ -49,7 +49,7 @@ static void combine_slot(tow_plan *plan, tow_run own, char *sum, char *copy)
             first = first ? sum + at : operand;
         }
         if (copy)
-            tow_copy_bytes(&plan->arithmetic, copy + at, sum + at, size);
+            tow_copy_bytes(copy + at, sum + at, size);
     }
 }
 
@@ -69,10 +69,10 @@ static bool reduce_in_shares(tow_plan *plan, const tow_act *act, size_t turn)
         if (seat == stage->seat)
             continue;
         tow_run given = tow_piece_of(share, turn, slot);
-        tow_copy_bytes(&plan->arithmetic, desk + (size_t)seat * slot, given.data, given.size);
+        tow_copy_bytes(desk + (size_t)seat * slot, given.data, given.size);
         if (turn >= 2 && whole && taking) {
             tow_run sum = tow_piece_of(tow_share(&act->out, seat), turn - 2, slot);
-            tow_copy_bytes(&plan->arithmetic, sum.data, theirs, sum.size);
+            tow_copy_bytes(sum.data, theirs, sum.size);
         }
     }
     if (turn >= 1) {

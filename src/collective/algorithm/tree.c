@@ -2,7 +2,7 @@
  * there are so many segments that filling the chain costs less than feeding several children. */
 #include "collective/algorithm/algorithms.h"
 
-enum { CHILDREN_MAX = 16, AHEAD = 2, SEGMENT_MIN = 512 << 10 };
+enum { CHILDREN_MAX = 16, AHEAD = 2 };
 
 _Static_assert(1 << CHILDREN_MAX >= TOW_RANKS_MAX, "the root has a child for each bit");
 
@@ -29,10 +29,7 @@ static tree tree_of(const tow_team *team, int root, size_t segments)
 /* Shorter segments cost more frames, and let a rank start sooner on what it has received. */
 static size_t segment_for(size_t size)
 {
-    size_t length = TOW_SEGMENT;
-    while (length > SEGMENT_MIN && size < 4 * length)
-        length /= 2;
-    return length;
+    return size < 4 * (size_t)TOW_SEGMENT ? TOW_SEGMENT / 2 : TOW_SEGMENT;
 }
 
 void tow_tree_broadcast(tow_plan *plan, const tow_team *team, tow_run data, int root)
@@ -55,8 +52,8 @@ void tow_tree_broadcast(tow_plan *plan, const tow_team *team, tow_run data, int 
 /* The parts that come in are numbered by segment, and then by child. */
 static size_t fetch(tow_plan *plan, const tree *ours, tow_run data, char *landing, size_t part)
 {
-    size_t count = (size_t)ours->count,
-           size = tow_piece_of(data, part / count, segment_for(data.size)).size;
+    size_t count = (size_t)ours->count;
+    size_t size = tow_piece_of(data, part / count, segment_for(data.size)).size;
     return tow_plan_recv(plan, ours->children[part % count], (tow_run){landing, size});
 }
 

@@ -19,7 +19,6 @@ typedef struct tow_kernels {
     const char *name;
     tow_combiner *combine[TOW_TYPES][TOW_OPERATORS];
     tow_divider *divide[TOW_TYPES];
-    tow_combiner *copy; /* Of `a`. */
 } tow_kernels;
 
 extern const tow_kernels tow_scalar_kernels, tow_baseline_kernels, tow_avx2_kernels,
@@ -48,16 +47,6 @@ typedef struct tow_arithmetic {
 void tow_combine(const tow_arithmetic *arithmetic, char *out, const char *a, const char *b,
                  size_t size);
 void tow_divide(const tow_arithmetic *arithmetic, char *data, size_t size, int divisor);
-
-/* In place of memcpy, whose string instruction is 15 times slower on AMD's Zen 3 when `to` is just
- * past `from` within a page, as with two arrays in a row. */
-static inline void tow_copy_bytes(const tow_arithmetic *arithmetic, char *to, const char *from,
-                                  size_t size)
-{
-    tow_combiner *copy = arithmetic->kernels->copy;
-    size_t done = copy && size > 1024 ? copy(to, from, from, size) : 0;
-    memcpy(to + done, from + done, size - done);
-}
 
 /* The rest is for the sets. Each defines these functions by the same names. */
 #define TOW_INTEGER_ROWS(bits)                                                                     \

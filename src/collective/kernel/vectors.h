@@ -115,16 +115,6 @@ COMBINER(xor_bits, u8, ON_INTEGERS, XOR)
 FLOATS(bf16, u32, ON_BF16)
 FLOATS(f32, f32, ON_F32)
 FLOATS(f64, f64, ON_F64)
-#if WIDTH > 16
-/* An operation that the compiler cannot see through, or it would make the loop a memcpy again. */
-TARGET static inline u8 opaque(u8 x)
-{
-    __asm__("" : "+v"(x));
-    return x;
-}
-#define FIRST(type, a, b) opaque(a)
-COMBINER(copy_bytes, u8, ON_INTEGERS, FIRST)
-#endif
 #ifdef F16
 FLOATS(f16, F16, ON_F16)
 #endif
@@ -137,9 +127,6 @@ const tow_kernels KERNELS = {
     .divide = {[TOW_BFLOAT16] = divide_bf16,
                [TOW_FLOAT32] = divide_f32,
                [TOW_FLOAT64] = divide_f64},
-#if WIDTH > 16
-    .copy = copy_bytes,
-#endif
 #ifdef F16
     .combine[TOW_FLOAT16] = TOW_FLOAT_ROW(f16),
     .divide[TOW_FLOAT16] = divide_f16,
