@@ -11,6 +11,7 @@ import re
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
 
 from towline import _core
 from towline._stores.adapter import Adapter
@@ -31,6 +32,7 @@ T = TypeVar("T")
 FORMAT = 1
 FORMAT_KEY = "towline:format"
 PREFIX = "towline:key:"
+RIGHTS = "~towline:* +get +set +del +incrby +scan +eval +select"
 PAUSE = 0.05  # Seconds between two tries at a server that is away.
 
 # ARGV: whether a value is expected, that value, whether one is stored, that value, milliseconds.
@@ -60,6 +62,24 @@ def milliseconds(ttl: float | None) -> int:
     return 0 if ttl is None else max(1, math.ceil(ttl * 1000))
 
 
+def make_client(url: str, timeout: float) -> Any:
+    """Raises TypeError or ValueError for a bad URL, and does not connect."""
+    if not re.fullmatch(r"/?\d*/?", urlsplit(url).path):
+        raise ValueError(url)  # redis-py would take it for database 0.
+    client = redis.Redis.from_url(
+        url.replace("valkey", "redis", 1) if url.startswith("valkey") else url,
+        protocol=2,  # Which every server and proxy speaks.
+        socket_timeout=timeout,
+        socket_connect_timeout=timeout,
+        max_connections=1 << 20,
+        retry=Retry(NoBackoff(), 0),  # Its own retries would repeat an add.
+    )
+    # A URL's options outrank arguments, and it may be shared with programs that want text.
+    client.connection_pool.connection_kwargs.update(decode_responses=False, encoding="utf-8")
+    client.connection_pool.make_connection()  # Only this refuses an unknown option.
+    return client
+
+
 class Redis(Store):
     """The library checks what reaches this, and asks again for a key that it waits for."""
 
@@ -67,19 +87,13 @@ class Redis(Store):
         self._patience = patience
         self._name = without_password(url)
         self._closed = self._checked = False
-        limit = min(patience, 1e6)
         try:
-            self._client: Any = redis.Redis.from_url(
-                url.replace("valkey", "redis", 1) if url.startswith("valkey") else url,
-                socket_timeout=limit,
-                socket_connect_timeout=limit,
-                max_connections=1 << 20,
-                retry=Retry(NoBackoff(), 0),  # Its own retries would repeat an add.
-            )
-        except ValueError:  # Its text may quote a piece of the password.
+            self._client = make_client(url, min(patience, 1e6))
+        except (TypeError, ValueError):  # Its text may quote a piece of the password.
             raise ValueError(
-                f"cannot read the URL {self._name}: write redis://:password@host:port/db, with "
-                "the password's punctuation escaped as by urllib.parse.quote(password, safe='')"
+                f"cannot read the URL {self._name}: write redis://:password@host:port/number, with "
+                "the password's punctuation escaped as by urllib.parse.quote(password, safe=''), "
+                "and after a ? only options of redis-py's connections"
             ) from None
         try:
             self._call(lambda: None)
@@ -141,7 +155,11 @@ class Redis(Store):
                     self._check_format()
                 sent = True
                 return command()
-            except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            except redis.exceptions.NoPermissionError as error:
+                raise _core.AuthError(
+                    f"the store at {self._name} refused us ({error}). Allow its user {RIGHTS}"
+                ) from None
+            except redis.AuthenticationError as error:
                 raise _core.AuthError(
                     f"the store at {self._name} refused us ({error}). Give the password in the "
                     "URL, as in redis://:password@host:port"
@@ -160,6 +178,14 @@ class Redis(Store):
                     ) from None
                 if self._closed or time.monotonic() >= deadline:
                     raise _core.ConnectError(f"no store answers at {self._name}: {error}") from None
+            except (redis.ReadOnlyError, redis.exceptions.MasterDownError) as error:
+                # Nothing was changed. After a failover, the name leads to the new primary.
+                self._checked = False
+                self._client.connection_pool.disconnect(inuse_connections=False)
+                if self._closed or time.monotonic() >= deadline:
+                    raise _core.ConnectError(
+                        f"the store at {self._name} is a replica ({error}): open its primary"
+                    ) from None
             except redis.exceptions.OutOfMemoryError as error:
                 raise _core.LimitExceeded(f"the store at {self._name} is full: {error}") from None
             except redis.RedisError as error:
