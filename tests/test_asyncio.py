@@ -228,6 +228,21 @@ async def test_shield_keeps_a_cancel_from_the_op(new_loop, pair):
     assert bytes((await op).data) == b"x"
 
 
+@only("shm")
+@on_each_loop
+async def test_await_of_an_op_that_is_known_to_be_done_lets_no_cancel_in(new_loop, pair):
+    """shield() counts on that: it gives such an op back unprotected."""
+    arrive(pair, b"x")
+    op = pair[0].recv()
+    await pair[0].send(b"")
+    time.sleep(0.002)  # Uses up the task's share of this round of the loop.
+    asyncio.current_task().cancel()
+    assert bytes((await asyncio.shield(op)).data) == b"x"
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.sleep(0)
+    asyncio.current_task().uncancel()
+
+
 @on_each_loop
 @small_and_large
 @pytest.mark.parametrize("seen", [False, True], ids=["unseen", "seen_done"])

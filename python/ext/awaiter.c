@@ -93,8 +93,11 @@ static PySendResult finish(Awaiter *self, PyObject **out)
     return *out ? PYGEN_RETURN : PYGEN_ERROR;
 }
 
+/* asyncio counts on a future that it has seen done not to suspend: shield() gives it back bare. */
 static PySendResult drive(Awaiter *self, PyObject **out)
 {
+    if (self->op->state.status != TOW_PENDING)
+        return finish(self, out);
     double start = clock_now(), seconds;
     if (turn_time_left(start, &seconds) < 0)
         return break_off(self);

@@ -13,7 +13,7 @@
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define FAST_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
 #define FAST_ARGUMENTS PyObject *const *args, Py_ssize_t nargs, PyObject *kwnames
-#define STATIC_TYPE .ob_base = {.ob_base = {.ob_refcnt = 1}}
+#define STATIC_TYPE .ob_base = {PyObject_HEAD_INIT(NULL) 0}
 #define WITHOUT_GIL(statement)                                                                     \
     do {                                                                                           \
         PyThreadState *saved_thread = PyEval_SaveThread();                                         \
