@@ -129,6 +129,7 @@ def test_rank_that_never_comes_is_named(monkeypatch, tmp_path):
         ({"RANK": "0"}, "WORLD_SIZE is not set"),
         ({"RANK": "one", "WORLD_SIZE": "2"}, "RANK is 'one', and must be a whole number"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is 2, and must be less than WORLD_SIZE, 2"),
+        ({"RANK": "0", "WORLD_SIZE": "4294967298"}, "a group has 1 to 65536 ranks"),
         ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}, "-x MASTER_ADDR=HOST"),
     ],
 )

@@ -91,6 +91,23 @@ typedef struct tow_collective_options {
 TOW_API tow_status tow_group_create(tow_node *node, tow_store *store, int rank, int size,
                                     const tow_group_options *options, tow_group **group);
 
+/* This process's place among those that a launcher has started. */
+typedef struct tow_launch {
+    int rank, size;
+    bool one_host; /* All ranks are on this host, so a node on the interface "lo" will do. */
+} tow_launch;
+
+/* Reads it from the variables of `towline run`, torchrun, mpirun or srun. Fails with TOW_INVALID.
+ */
+TOW_API tow_status tow_launch_read(tow_launch *launch);
+
+/* tow_group_create() for those ranks. With `store` NULL, they meet at TOWLINE_STORE, in mpirun's
+ * directory, or at a store that rank 0 serves meanwhile at MASTER_ADDR and MASTER_PORT. torchrun
+ * keeps that port for itself, so it needs a store or TOWLINE_STORE; else that is TOW_UNSUPPORTED.
+ */
+TOW_API tow_status tow_group_from_env(tow_node *node, tow_store *store,
+                                      const tow_group_options *options, tow_group **group);
+
 TOW_API int tow_group_rank(const tow_group *group);
 TOW_API int tow_group_size(const tow_group *group);
 

@@ -25,6 +25,8 @@ RUN_A_PROGRAM = {"compat", "run"}  # Options that follow the program's name are 
 
 FAILED = 1
 WRONG_USAGE = 2
+CANNOT_RUN = 126  # These three are a shell's.
+NOT_FOUND = 127
 INTERRUPTED = 130
 
 
@@ -66,6 +68,12 @@ def dispatch(arguments: Sequence[str]) -> int:
 def complain(problem: object, status: int) -> int:
     print("towline:", *str(problem).splitlines(), file=sys.stderr)
     return status
+
+
+def cannot_run(program: str, error: OSError) -> int:
+    cure = f": try `python {program}`" if program.endswith(".py") else ""
+    status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
+    return complain(f"cannot run {program} ({error.strerror}){cure}", status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,6 +9,8 @@ from towline._core import Group, Node
 
 __all__ = ["Group"]
 
+DEFAULT_TIMEOUT = 300.0
+
 _FOREIGN_ORDER = (">", "!") if sys.byteorder == "little" else ("<",)
 _KINDS = {"bhilqn": "int", "BHILQNc": "uint", "efd": "float"}
 
@@ -20,7 +22,7 @@ def group_options(
     *,
     node: object = None,
     name: object = "default",
-    timeout: object = 300.0,
+    timeout: object = DEFAULT_TIMEOUT,
 ) -> tuple[object, ...]:
     """The arguments of `tow_group_create`, with whether the node is the group's own."""
     if not isinstance(name, str):

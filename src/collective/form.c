@@ -9,7 +9,7 @@
 
 #include <stdio.h>
 
-#define DEFAULT_TIMEOUT (300 * TOW_SECOND)
+#define DEFAULT_TIMEOUT (TOW_GROUP_TIMEOUT * TOW_SECOND)
 /* How long rank 0 still collects cards, so that their ranks hear of a mismatch. */
 #define GRACE TOW_SECOND
 

@@ -6,6 +6,8 @@
 
 #include <towline/group.h>
 
+enum { TOW_GROUP_TIMEOUT = 300 }; /* Seconds, by default. */
+
 const tow_desk *tow_group_desk(void);
 
 /* tow_group_create(), on that mailbox's node. Takes the lock. */

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from store_kit import DictStore, has, kinds
+from store_kit import DictStore, across_processes, has, kinds
 
 import towline
 from harness import MiB, descriptors, eventually, outcome, within
@@ -344,3 +344,15 @@ def test_exception_of_a_users_store_reaches_the_caller_as_itself(new_node):
         new_node().join(towline.Store())
     with pytest.raises(TypeError, match="open_store"):
         new_node().join(5)
+
+
+@across_processes
+def test_launched_ranks_meet_at_a_store_of_any_kind(url, spawn):
+    def rank(parent):
+        with towline.Group.from_env(timeout=20) as group:
+            group.barrier().wait()
+            return group.rank, group.size
+
+    env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TOWLINE_STORE": url}
+    ranks = [spawn(rank, env={**env, "RANK": number}) for number in "01"]
+    assert [child.join() for child in ranks] == [(0, 2), (1, 2)]

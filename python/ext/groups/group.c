@@ -24,17 +24,19 @@ PyObject *group_wrap(const Group *parent, tow_group *group)
     return (PyObject *)self;
 }
 
-static int form(Group *self, PyObject *store_object, int rank, int size,
+static int form(Group *self, bool from_env, PyObject *store_object, int rank, int size,
                 const tow_group_options *options)
 {
     StoreCall call;
-    tow_store *store = store_from_object(store_object);
-    if (!store)
+    tow_node *node = self->node->node;
+    bool finds_store = from_env && store_object == Py_None;
+    tow_store *store = finds_store ? NULL : store_from_object(store_object);
+    if (!store && !finds_store)
         return -1;
     log_follow_level();
     store_call_begin(&call);
-    tow_status status =
-        tow_group_create(self->node->node, store, rank, size, options, &self->group);
+    tow_status status = from_env ? tow_group_from_env(node, store, options, &self->group)
+                                 : tow_group_create(node, store, rank, size, options, &self->group);
     int outcome = store_call_end(&call, status);
     PyObject *failure = outcome < 0 ? take_exception() : NULL;
     WITHOUT_GIL(tow_store_release(store));
@@ -43,24 +45,30 @@ static int form(Group *self, PyObject *store_object, int rank, int size,
     return outcome;
 }
 
-static PyObject *group_new(PyTypeObject *type UNUSED, PyObject *args, PyObject *kwargs)
+static PyObject *make(bool from_env, PyObject *args, PyObject *kwargs)
 {
     PyObject *store, *rank_value, *size_value, *node;
     int rank = 0, size = 0, owns_node;
     tow_group_options options = TOW_GROUP_OPTIONS_INIT;
     Group *self = NULL;
-    PyObject *convert = helper("towline._groups", "group_options");
+    PyObject *convert = from_env ? helper("towline._launch.meeting", "options_from_env")
+                                 : helper("towline._groups", "group_options");
     PyObject *values = convert ? PyObject_Call(convert, args, kwargs) : NULL;
     if (values &&
         PyArg_ParseTuple(values, "OOOO!psd", &store, &rank_value, &size_value, &NodeType, &node,
                          &owns_node, &options.name, &options.timeout) &&
         parse_rank(rank_value, "rank", &rank) == 0 && parse_rank(size_value, "size", &size) == 0)
         self = allocate((Node *)node, owns_node);
-    if (self && form(self, store, rank, size, &options) < 0)
+    if (self && form(self, from_env, store, rank, size, &options) < 0)
         Py_CLEAR(self);
     Py_XDECREF(values);
     Py_XDECREF(convert);
     return (PyObject *)self;
+}
+
+static PyObject *group_new(PyTypeObject *type UNUSED, PyObject *args, PyObject *kwargs)
+{
+    return make(false, args, kwargs);
 }
 
 static void group_dealloc(Group *self)
@@ -78,14 +86,11 @@ static PyObject *group_repr(Group *self)
                                 tow_group_size(self->group));
 }
 
-static PyObject *group_from_env(PyObject *type, PyObject *args, PyObject *kwargs)
+static PyObject *group_from_env(PyObject *type UNUSED, PyObject *args, PyObject *kwargs)
 {
     if (PyTuple_GET_SIZE(args))
         return PyErr_Format(PyExc_TypeError, "from_env() takes only keywords, such as timeout=");
-    PyObject *function = helper("towline._launch", "group_from_env");
-    PyObject *group = function ? PyObject_VectorcallDict(function, &type, 1, kwargs) : NULL;
-    Py_XDECREF(function);
-    return group;
+    return make(true, args, kwargs);
 }
 
 static PyObject *group_close(Group *self, FAST_ARGUMENTS)
@@ -197,7 +202,23 @@ static PyTypeObject GroupType = {
     .tp_getset = attributes,
 };
 
+static PyObject *launch(PyObject *module UNUSED, PyObject *unused UNUSED)
+{
+    tow_launch found;
+    tow_status status = tow_launch_read(&found);
+    if (status != TOW_OK)
+        return raise_status(status);
+    return Py_BuildValue("(iiN)", found.rank, found.size, PyBool_FromLong(found.one_host));
+}
+
 int groups_init(PyObject *module)
 {
+    static PyMethodDef functions[] = {
+        {"_launch", launch, METH_NOARGS,
+         "_launch($module, /)\n--\n\nGives (rank, size, one_host)."},
+        {0},
+    };
+    if (PyModule_AddFunctions(module, functions) < 0)
+        return -1;
     return PyModule_AddType(module, &GroupType);
 }

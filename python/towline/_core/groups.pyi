@@ -3,9 +3,11 @@ from typing import Any, Self, SupportsIndex, TypeAlias, final, overload
 
 from . import Node, Op, _Closing, _Data, _Piece
 
-__all__ = ["Group"]
+__all__ = ["Group", "_launch"]
 
 _Counts: TypeAlias = Iterable[SupportsIndex] | None
+
+def _launch() -> tuple[int, int, bool]: ...
 
 @final
 class Group(_Closing):

@@ -10,10 +10,9 @@ import signal
 import socket
 from pathlib import Path
 
-from towline._cli import UsageError, complain
+from towline._cli import UsageError, cannot_run, complain
 from towline._launch import blame
 from towline._launch.job import SIGNALLED, Job
-from towline.compat._command import cannot_run
 
 MOST_RANKS = 4096
 

@@ -5,7 +5,7 @@ import contextlib
 import os
 
 import towline
-from towline._launch.place import setting
+from towline._launch.meeting import setting
 from towline._torch.work import drain_callbacks
 
 EXIT_PATIENCE = 1.0  # Seconds for each group.

@@ -8,13 +8,9 @@ import os
 import signal
 from pathlib import Path
 
-from towline._cli import UsageError, complain
+from towline._cli import UsageError, cannot_run
 
 LAYERS = Path(__file__).with_name("_path")
-
-# The statuses that a shell gives.
-CANNOT_RUN = 126
-NOT_FOUND = 127
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +32,3 @@ def run(args: argparse.Namespace) -> int:
         os.execvpe(program[0], program, {**os.environ, "PYTHONPATH": path})
     except OSError as error:
         return cannot_run(program[0], error)
-
-
-def cannot_run(program: str, error: OSError) -> int:
-    cure = f": try `python {program}`" if program.endswith(".py") else ""
-    status = NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN
-    return complain(f"cannot run {program} ({error.strerror}){cure}", status)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import towline
-from towline._launch.meeting import listening_host
 from towline._options import endpoint
 
 from . import _context
@@ -117,6 +116,12 @@ _servers: dict[int, towline.Store] = {}
 _WORKERS = "towline-workers"
 
 
+def _listening_host(host: str) -> str:
+    """On many systems a host's own name means 127.0.1.1 to itself, and something else to others."""
+    is_address = ":" in host or host.replace(".", "").isdecimal()
+    return host if is_address or host.lower() == "localhost" else "0.0.0.0"
+
+
 class TCPStore(Store):
     """Served at `host` by the one whose `opts.isServer` is set. The others wait for it."""
 
@@ -130,7 +135,7 @@ class TCPStore(Store):
         elif opts.multiTenant and opts.port in _servers:
             store = _servers[opts.port]
         else:
-            store = towline.serve_store((listening_host(host), opts.port))
+            store = towline.serve_store((_listening_host(host), opts.port))
             _servers[opts.port] = store
         self._values = store
         if opts.waitWorkers:

@@ -1,0 +1,25 @@
+/* What each launcher's variables say about a process: its rank, and where the others are. */
+#ifndef TOW_NODE_LAUNCHER_H
+#define TOW_NODE_LAUNCHER_H
+
+#include <limits.h>
+#include <towline/group.h>
+
+enum { TOW_SETTING_MAX = 256 };
+
+/* A text that is empty is not known. */
+typedef struct tow_launcher {
+    tow_launch launch;
+    char job[TOW_SETTING_MAX];        /* Tells jobs on one store apart. */
+    char directory[PATH_MAX];         /* The job's own, on this host. */
+    char first_host[TOW_SETTING_MAX]; /* Where rank 0 is. */
+    uint64_t port;                    /* On which it may listen. */
+    bool port_taken;                  /* By torchrun. */
+} tow_launcher;
+
+tow_status tow_launcher_read(tow_launcher *launcher);
+
+/* Gives the "host:port" at which rank 0 serves a store, as this rank listens on it or calls it. */
+tow_status tow_launcher_address(const tow_launcher *launcher, char *address, size_t capacity);
+
+#endif
