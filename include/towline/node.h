@@ -14,7 +14,7 @@ typedef struct tow_node_options {
     double peer_timeout;       /* Seconds of silence after which a peer is lost; default 10. */
     uint64_t unexpected_limit; /* Bytes held for messages that await a receive; default 256 MiB. */
     const char *ucx;           /* Raw UCX settings, "NAME=value;NAME=value". */
-    const char *ucx_fallback;  /* A libucp to load if the system has none. */
+    const char *ucx_fallback;  /* A libucp to load if the system has none. It has no variable. */
 } tow_node_options;
 
 #define TOW_NODE_OPTIONS_INIT {sizeof(tow_node_options), NULL, NULL, NULL, 0, 0, NULL, NULL}

@@ -135,7 +135,8 @@ tow_status tow_config_read(const tow_node_options *options, tow_config *config)
         !keep(&config->interfaces, interfaces) ||
         !keep(&config->ucx, pick(options->ucx, "TOWLINE_UCX")) ||
         !keep(&config->ucx_library, pick(NULL, "TOWLINE_UCX_LIBRARY")) ||
-        !keep(&config->ucx_fallback, pick(options->ucx_fallback, "TOWLINE_UCX_FALLBACK")))
+        !keep(&config->ucx_fallback,
+              tow_blank(options->ucx_fallback) ? NULL : options->ucx_fallback))
         return tow_fail_memory();
     if (config->token && strlen(config->token) > TOKEN_MAX)
         return tow_fail(TOW_INVALID, "the token is too long: use at most %d bytes", TOKEN_MAX);
