@@ -2,11 +2,12 @@
 #
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests, JOBS at a time
-#   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, or ucp)
-#   make soak      each chaos test, for MINUTES
+#   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, xoscar, ucp)
+#   make soak      the chaos tests, side by side, for MINUTES
 #   make sanitize  the C tests, under ASan with UBSan and under TSan
 #   make fuzz      each fuzz target, for SECONDS (needs FUZZ_CC, a clang with libFuzzer)
 #   make compare   measure towline beside its peers (ARGS are passed to bench/compare.py)
+#   make instructions  count those of a small message, and fail if they grew (needs valgrind)
 #   make lint      formatters, linters and the type checker
 #   make format    rewrite the code as the formatters want it
 
@@ -38,8 +39,8 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
-.PHONY: demo test test-c test-together test-alone test-peers soak sanitize fuzz compare lint format \
-    configure clean
+.PHONY: demo test test-c test-together test-alone test-peers soak sanitize fuzz compare \
+    instructions lint format configure clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -104,6 +105,10 @@ compare: $(VENV)/.tools $(VENV)/.installed
 	    -DCMAKE_BUILD_TYPE=Release
 	$(BIN)/cmake --build build/release --target pingpong
 	TOWLINE_BUILD_DIR=build/release $(BIN)/python bench/compare.py $(ARGS)
+
+instructions: configure $(VENV)/.installed
+	$(BIN)/cmake --build $(BUILD) --target instructions
+	$(BIN)/python bench/instructions.py $(BUILD)/bench/instructions
 
 lint: configure $(VENV)/.installed
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
