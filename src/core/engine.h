@@ -64,8 +64,10 @@ typedef struct tow_poller {
 
 /* What a spinning thread has learnt from its last waits. */
 typedef struct tow_habit {
-    uint64_t budget; /* How long to spin with nothing to do. */
-    bool crowded;    /* The peer seems to need this core. */
+    uint64_t budget;     /* How long to spin with nothing to do. */
+    bool crowded;        /* The peer seems to need this core. */
+    uint64_t robbed_at;  /* When a yield last lost a time slice. */
+    uint64_t wary_until; /* Till then, it sleeps where it would have yielded. */
 } tow_habit;
 
 typedef struct tow_background {

@@ -10,11 +10,13 @@
 #define PATIENCE (250 * TOW_US)
 /* After this long without work, the core is offered to others, and again as often. */
 #define POLITE_AFTER (3 * TOW_US)
+/* A yield that lasts this long gave the core to a thread that computes. */
+#define TIME_SLICE TOW_MS
 #define HARVEST_EVERY (50 * TOW_US)
 #define HARVEST_EAGERLY_EVERY (4 * TOW_US)
 #define SWEEP_EVERY TOW_MS
 
-enum { TURNS_PER_CLOCK = 16, YIELDS_PER_VERDICT = 8 };
+enum { TURNS_PER_CLOCK = 16, YIELDS_PER_VERDICT = 8, WARY_FOR_SLICES = 32 };
 
 typedef struct spin {
     tow_engine *engine;
@@ -50,17 +52,32 @@ static void count_yield(tow_habit *habit)
     switches = usage.ru_nivcsw;
 }
 
+/* A sleeper is woken ahead of a thread that computes, where a yield waits out its time slice. One
+ * such loss may be chance; after two that came close together, the habit keeps from yielding. */
+static void note_lost_slice(tow_habit *habit, uint64_t start, uint64_t end)
+{
+    uint64_t lost = TOW_MIN(end - start, 10 * TIME_SLICE);
+    if (start < TOW_MAX(habit->robbed_at, habit->wary_until) + (2 * lost))
+        habit->wary_until = end + (WARY_FOR_SLICES * lost);
+    habit->robbed_at = end;
+}
+
 TOW_APART static void yield_core(spin *s)
 {
+    uint64_t start = s->now;
     tow_engine_unlock(s->engine);
     sched_yield();
     s->now = s->yielded_at = tow_now();
     tow_engine_lock(s->engine);
     count_yield(s->habit);
+    if (s->now - start > TIME_SLICE)
+        note_lost_slice(s->habit, start, s->now);
 }
 
 static bool owes_yield(const spin *s)
 {
+    if (s->now < s->habit->wary_until)
+        return false;
     return s->habit->crowded || (s->polite && s->now - s->yielded_at > POLITE_AFTER);
 }
 
@@ -88,6 +105,8 @@ static bool worth_going_on(spin *s)
     uint64_t idle = s->now - s->idle_at, budget = s->habit->budget;
     if ((s->found & TOW_EXPECTING) || ((s->found & TOW_ROUSING) && budget == BUDGET_MAX))
         budget = PATIENCE;
+    if (s->now < s->habit->wary_until)
+        budget = TOW_MIN(budget, POLITE_AFTER);
     s->polite = idle > POLITE_AFTER;
     return (s->found & TOW_WORKED) || idle < budget;
 }
@@ -146,7 +165,6 @@ void tow_drive(tow_engine *engine, tow_op *op, tow_habit *habit, uint64_t allowe
             (!tow_list_empty(&engine->tasks) && wanted(&s)))
             let_others_lock(engine);
     }
-    /* Yielding to a thread that computes loses a whole time slice; sleeping would not have. */
     if (op)
         tow_habit_learn(habit, s.idle_at ? s.now - s.idle_at : 0);
 }
