@@ -81,8 +81,7 @@ test-peers: $(LIBRARIES:%=build/real-%/.installed)
 	done
 
 soak: $(VENV)/.tools $(VENV)/.installed
-	TOWLINE_SOAK=$(MINUTES) $(PYTEST) --numprocesses 8 --max-worker-restart 0 -rP \
-	    $$(find tests -name 'test_*chaos.py')
+	find tests -name 'test_*chaos.py' | TOWLINE_SOAK=$(MINUTES) xargs -n 1 -P 0 $(PYTEST) --capture=no
 
 # $(call instrumented,FOLDER,SANITIZERS,TARGETS,MORE OPTIONS)
 instrumented = $(BIN)/cmake -S . -B $1 -G Ninja --log-level=WARNING -Wno-unused-cli \

@@ -3,8 +3,8 @@
     instructions.py PROGRAM
 
 PROGRAM is the build of instructions.c. Unlike a time, a count is the same on a busy machine. It
-does depend on the compiler and on Python: the recorded counts are those of GCC 12 and CPython 3.11 on
-x86-64. After a deliberate change, record the new ones here.
+does depend on the compiler and on Python: the recorded counts are those of GCC 12 and CPython
+3.11 on x86-64. After a deliberate change, record the new ones here.
 """
 
 import re
