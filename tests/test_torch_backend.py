@@ -498,6 +498,15 @@ def test_wrong_arguments_name_the_cure_and_leave_the_group_working(ranks):
     ranks(body, 2)
 
 
+def test_device_id_is_accepted(ranks):
+    def body(rank):
+        group = dist.new_group(device_id=torch.device("cuda", 0))
+        dist.all_reduce(one := torch.ones(1), group=group)
+        return one.item()
+
+    assert ranks(body, 2) == [2, 2]
+
+
 def test_being_installed_changes_nothing_for_gloo(ranks):
     def body(rank):
         dist.Backend._plugins.pop("FAKE", None)  # torch._dynamo adds it.

@@ -1,5 +1,6 @@
 """Ranks that fork from one process that has imported torch, since importing it takes seconds."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -28,7 +29,10 @@ class Late:
 
 def nursery(parent):
     """Hears (function, size, backend, env), and tells each rank's status and result."""
+    gc.disable()  # It would slow the import, and make each rank copy all of torch's objects.
     importlib.import_module("torch._dynamo")  # Optimizers and DDP import it.
+    gc.freeze()
+    gc.enable()
     forks = multiprocessing.get_context("fork")
     while True:
         function, size, *settings = parent.hear()

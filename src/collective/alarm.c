@@ -82,9 +82,9 @@ void tow_alarm(tow_group *group, uint64_t tag, uint64_t number, tow_status statu
     heed(group, status, &notice);
 }
 
-void tow_member_goes(tow_group *group, int rank, tow_presence presence, const char *why)
+void tow_fellow_goes(tow_group *group, int rank, tow_presence presence, const char *why)
 {
-    tow_member *member = &group->members[rank];
+    tow_fellow *member = &group->members[rank];
     if (member->presence || group->closed)
         return;
     member->presence = presence;
@@ -97,9 +97,18 @@ void tow_member_goes(tow_group *group, int rank, tow_presence presence, const ch
             tell_loss(TOW_OWNER(entry, tow_line, link), rank);
 }
 
-tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX])
+bool tow_fellow_gone_from(tow_group *group, int rank, tow_lane lane)
 {
-    const tow_member *member = &group->members[rank];
+    const tow_peer *peer = tow_line_peer(group, rank, lane);
+    bool gone = peer && (peer->fate == TOW_PEER_LOST || peer->fate == TOW_PEER_CLOSED);
+    if (gone)
+        tow_fellow_goes(group, rank, peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT, peer->why);
+    return gone;
+}
+
+tow_status tow_fellow_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX])
+{
+    const tow_fellow *member = &group->members[rank];
     const char *why = member->why ? member->why : "the reason was lost";
     if (member->presence == TOW_LEFT) {
         tow_format(cause, TOW_CAUSE_MAX, "rank %d has left the group", rank);
@@ -114,10 +123,10 @@ tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_C
     return member->presence == TOW_LOST || met ? TOW_PEER_LOST : TOW_CONNECT_ERROR;
 }
 
-void tow_alarm_for_member(const tow_job *job, int rank)
+void tow_alarm_for_fellow(const tow_job *job, int rank)
 {
     char cause[TOW_CAUSE_MAX];
-    tow_status status = tow_member_explain(job->group, rank, cause);
+    tow_status status = tow_fellow_explain(job->group, rank, cause);
     tow_job_alarm(job, status, "%s", cause);
 }
 
@@ -145,7 +154,7 @@ void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text,
     if (frame->id >= (uint64_t)(group->size ? group->size : group->capacity))
         tow_peer_lose(line->peer, "it sent news of a rank that there is not");
     else if (!us && group->members[line->rank].presence != TOW_LOST)
-        tow_member_goes(group, (int)frame->id, TOW_LOST, cause);
+        tow_fellow_goes(group, (int)frame->id, TOW_LOST, cause);
 }
 
 void tow_group_fail(const tow_group *group, tow_op *op)

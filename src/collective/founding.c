@@ -35,13 +35,10 @@ static const tow_op_kind kinds[] = {{.name = "shrink", .stop = stop, .dispose = 
 static void follow(tow_founding *founding, tow_op *inner, void (*ended)(tow_watch *, tow_op *))
 {
     founding->inner = inner;
-    founding->watch.ended = ended;
-    if (!inner)
-        tow_op_fail(&founding->op, TOW_NO_MEMORY, "there is no memory for the group: free some");
-    else if (tow_op_pending(inner))
-        tow_list_append(&inner->watches, &founding->watch.link);
+    if (inner)
+        tow_op_watch(inner, &founding->watch, ended);
     else
-        ended(&founding->watch, inner);
+        tow_op_fail(&founding->op, TOW_NO_MEMORY, "there is no memory for the group: free some");
 }
 
 static void on_formed(tow_watch *watch, tow_op *inner)

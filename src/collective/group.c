@@ -2,8 +2,7 @@
 #include "collective/stage.h"
 
 typedef struct closer {
-    tow_op op;
-    tow_list link;
+    tow_listed_op listed;
     tow_group *group;
 } closer;
 
@@ -22,8 +21,7 @@ static void end_closers(tow_group *group)
     tow_stage_close(group);
     tow_plan_free(group->spare);
     group->spare = NULL;
-    for (tow_list *entry; (entry = tow_list_pop(&group->closers));) {
-        tow_op *op = &TOW_OWNER(entry, closer, link)->op;
+    for (tow_op *op; (op = tow_listed_pop(&group->closers));) {
         if (unanswered < 0)
             tow_op_finish(op, TOW_OK);
         else
@@ -79,7 +77,7 @@ tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int 
                          uint64_t timeout)
 {
     tow_group *group = calloc(1, sizeof *group + ((size_t)capacity + 7) / 8);
-    tow_member *members = calloc((size_t)capacity, sizeof *members);
+    tow_fellow *members = calloc((size_t)capacity, sizeof *members);
     if (!group || !members) {
         free(members);
         free(group);
@@ -178,12 +176,6 @@ void tow_group_unref(tow_group *group)
         tow_engine_defer(group->engine, &group->last_step, free_group);
 }
 
-static void stop(tow_op *op)
-{
-    tow_list_remove(&((closer *)op)->link);
-    tow_op_stopped(op);
-}
-
 static void dispose(tow_op *op)
 {
     tow_group_unref(((closer *)op)->group);
@@ -191,17 +183,16 @@ static void dispose(tow_op *op)
 
 tow_status tow_group_close(tow_group *group, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "close", .stop = stop, .dispose = dispose};
+    static const tow_op_kind kind = {.name = "close", .stop = tow_listed_stop, .dispose = dispose};
     tow_op_settings settings;
     tow_status status = tow_op_enter(group->engine, options, &settings);
     if (status != TOW_OK)
         return status;
     tow_op *started = tow_op_begin(group->engine, &kind, &settings);
     if (started) {
-        closer *waiter = (closer *)started;
-        waiter->group = group;
+        ((closer *)started)->group = group;
         group->references++;
-        tow_list_append(&group->closers, &waiter->link);
+        tow_listed_add(&group->closers, started);
         tow_group_leave(group, settings.flags & TOW_ABORT);
     }
     return tow_op_leave(group->engine, started, op);

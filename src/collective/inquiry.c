@@ -161,7 +161,7 @@ void tow_inquiry_on_answer(tow_line *line, const tow_frame *frame)
     if (frame->size == TOW_TOO_LATE && needs_everyone(job))
         for (int rank = 0; rank < group->size; rank++)
             if (group->members[rank].presence)
-                tow_alarm_for_member(job, rank);
+                tow_alarm_for_fellow(job, rank);
 }
 
 void tow_inquiry_blame(const tow_job *job, char *text, size_t capacity)

@@ -73,14 +73,14 @@ static void adopt(tow_line *line, tow_peer *peer)
 static void on_dialled(tow_watch *watch, tow_op *dial)
 {
     tow_line *line = TOW_OWNER(watch, tow_line, dialled);
-    if (dial->status == TOW_OK)
-        plug_in(dial->message.peer, line);
+    if (dial->status == TOW_OK && !plug_in(dial->message.peer, line))
+        tow_peer_lose(dial->message.peer, "memory ran out on this side");
     tow_group_note(line->group);
 }
 
 void tow_line_call(tow_group *group, int rank, tow_lane lane)
 {
-    const tow_member *member = &group->members[rank];
+    const tow_fellow *member = &group->members[rank];
     tow_line *line = find_or_make(group, rank, lane);
     if (line && (line->peer || line->dial || member->presence || group->closed))
         return;
@@ -95,12 +95,7 @@ void tow_line_call(tow_group *group, int rank, tow_lane lane)
         tow_alarm(group, 0, 0, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
         return;
     }
-    line->dialled.ended = on_dialled;
-    tow_list_init(&line->dialled.link);
-    if (tow_op_pending(line->dial))
-        tow_list_append(&line->dial->watches, &line->dialled.link);
-    else
-        on_dialled(&line->dialled, line->dial);
+    tow_op_watch(line->dial, &line->dialled, on_dialled);
 }
 
 bool tow_line_hopeless(const tow_group *group, int rank, tow_lane lane)
@@ -125,7 +120,10 @@ void tow_lines_review(tow_group *group, bool ticked)
             continue;
         }
         if (status == TOW_CONNECT_ERROR || status == TOW_TIMEOUT || status == TOW_PEER_LOST)
-            tow_member_goes(group, line->rank, TOW_UNREACHABLE, tow_op_error(dial));
+            tow_fellow_goes(group, line->rank, TOW_UNREACHABLE, tow_op_error(dial));
+        /* The callee may have taken it as the line, and would then turn down every other. */
+        else if (status == TOW_OK && dial->message.peer->fate == TOW_PEER_LOST)
+            tow_fellow_goes(group, line->rank, TOW_UNREACHABLE, dial->message.peer->why);
         else if (status != TOW_OK && status != TOW_PENDING)
             tow_alarm(group, 0, 0, status, "rank %d could not call rank %d: %s", group->rank,
                       line->rank, tow_op_error(dial));
@@ -242,7 +240,7 @@ static void on_change(tow_peer *peer)
     if (line->peer != peer)
         return;
     if (!peer->closed_here)
-        tow_member_goes(group, line->rank, peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT,
+        tow_fellow_goes(group, line->rank, peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT,
                         peer->why);
     else if (peer->state == TOW_PEER_GONE && group->closed)
         tow_group_advance(group);

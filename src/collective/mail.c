@@ -21,7 +21,7 @@ static const tow_op_kind sending, receiving;
 static void fail_for(mail_op *mail, int rank)
 {
     char cause[TOW_CAUSE_MAX];
-    tow_status status = tow_member_explain(mail->group, rank, cause);
+    tow_status status = tow_fellow_explain(mail->group, rank, cause);
     tow_op_fail(&mail->op, status, "the %s failed: %s", mail->op.kind->name, cause);
 }
 
@@ -70,11 +70,8 @@ static void on_ended(tow_watch *watch, tow_op *inner)
     tow_op *op = &mail->op;
     if (mail->rank == TOW_ANY_RANK && inner->message.peer)
         mail->rank = line_with(mail->group, inner->message.peer)->rank;
-    const tow_peer *peer =
-        mail->rank >= 0 ? tow_line_peer(mail->group, mail->rank, TOW_MAIL_LANE) : NULL;
-    if (peer && (peer->fate == TOW_PEER_LOST || peer->fate == TOW_PEER_CLOSED))
-        tow_member_goes(mail->group, mail->rank, peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT,
-                        peer->why);
+    if (mail->rank >= 0)
+        tow_fellow_gone_from(mail->group, mail->rank, TOW_MAIL_LANE);
     if (mail->group->closed)
         tow_group_stir(mail->group);
     if (inner->status != TOW_OK && inner->status != TOW_TRUNCATED) {
@@ -102,16 +99,13 @@ static void post(mail_op *mail, tow_peer *peer)
     tow_wanted wanted = {peer, &group->commons, mail->op.tag, TOW_EXACT_TAG, mail->place};
     tow_list_move(&group->mail, &mail->link);
     mail->op.party = peer ? &peer->party : NULL;
-    mail->watch.ended = on_ended;
     mail->inner = mail->op.kind == &sending
                       ? tow_send_message(peer, &mail->span, mail->op.tag, &settings)
                       : tow_recv_message(group->mailbox, &wanted, &mail->span, &settings);
-    if (!mail->inner)
-        give_up(mail);
-    else if (tow_op_pending(mail->inner))
-        tow_list_append(&mail->inner->watches, &mail->watch.link);
+    if (mail->inner)
+        tow_op_watch(mail->inner, &mail->watch, on_ended);
     else
-        on_ended(&mail->watch, mail->inner);
+        give_up(mail);
 }
 
 static void try_to_post(mail_op *mail)

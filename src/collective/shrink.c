@@ -62,7 +62,7 @@ static void coordinate(tow_group *group)
     if (!group->listed)
         decide(group);
     for (int rank = 0; group->listed && rank < group->size; rank++) {
-        tow_member *member = &group->members[rank];
+        tow_fellow *member = &group->members[rank];
         if (member->joined && !member->answered)
             member->answered = report(group, rank);
     }
@@ -109,7 +109,7 @@ void tow_shrink_review(tow_group *group)
 void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_group *group = line->group;
-    tow_member *member = &group->members[line->rank];
+    tow_fellow *member = &group->members[line->rank];
     bool lists = frame->kind == TOW_FRAME_SURVIVORS;
     if (lists && (!group->size || size != list_size(group))) {
         tow_peer_lose(line->peer, "it sent a malformed list of ranks");

@@ -60,14 +60,14 @@ typedef struct tow_line {
 
 typedef enum tow_presence { TOW_HERE, TOW_LEFT, TOW_LOST, TOW_UNREACHABLE } tow_presence;
 
-typedef struct tow_member {
+typedef struct tow_fellow {
     const tow_card *card;
     tow_line *lines[TOW_LANES];
     char *why; /* It has gone; may be NULL. */
     tow_presence presence;
     int host;              /* Its place among the leaders. */
     bool joined, answered; /* In a shrink. */
-} tow_member;
+} tow_fellow;
 
 typedef enum tow_job_kind {
     TOW_ALLREDUCE,
@@ -158,7 +158,7 @@ struct tow_group {
     tow_timer tick;
 
     int capacity, gone;
-    tow_member *members;
+    tow_fellow *members;
     tow_book *book;
     tow_list lines;
     tow_reception reception;
@@ -280,15 +280,17 @@ void tow_alarm(tow_group *group, uint64_t tag, uint64_t number, tow_status statu
     tow_alarm((job)->group, tow_job_tag(job), (job)->number, __VA_ARGS__)
 /* How many jobs of a tag go on. */
 uint64_t tow_notice_spares(const tow_notice *notice, uint64_t tag);
-void tow_alarm_for_member(const tow_job *job, int rank);
+void tow_alarm_for_fellow(const tow_job *job, int rank);
 void tow_alarm_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
 void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text, size_t size);
 /* Tells a new line what has happened so far. */
 void tow_alarm_brief(const tow_line *line);
 /* Ends an op with the group's fate. */
 void tow_group_fail(const tow_group *group, tow_op *op);
-void tow_member_goes(tow_group *group, int rank, tow_presence presence, const char *why);
-tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX]);
+void tow_fellow_goes(tow_group *group, int rank, tow_presence presence, const char *why);
+/* Whether the rank has left that line, or was lost on it. If so, it goes. */
+bool tow_fellow_gone_from(tow_group *group, int rank, tow_lane lane);
+tow_status tow_fellow_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX]);
 
 /* inquiry.c */
 void tow_group_keep_ticking(tow_group *group);

@@ -28,14 +28,10 @@ static void conclude(tow_step *step, const tow_op *op)
         tow_plan_misfit(plan, step->rank, op->message.size, step->run.size);
     } else if (op->status != TOW_OK) {
         plan->halted = true;
-        const tow_peer *peer = tow_line_peer(job->group, step->rank, TOW_JOB_LANE);
-        if (peer->fate == TOW_PEER_LOST || peer->fate == TOW_PEER_CLOSED) {
-            tow_member_goes(job->group, step->rank,
-                            peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT, peer->why);
-            tow_alarm_for_member(job, step->rank);
-        } else {
+        if (tow_fellow_gone_from(job->group, step->rank, TOW_JOB_LANE))
+            tow_alarm_for_fellow(job, step->rank);
+        else
             tow_job_alarm(job, op->status, "on rank %d, %s", job->group->rank, tow_op_error(op));
-        }
     }
 }
 
@@ -51,7 +47,7 @@ static void on_ended(tow_watch *watch, tow_op *op)
 
 static outcome give_up_on(tow_plan *plan, int rank)
 {
-    tow_alarm_for_member(plan->job, rank);
+    tow_alarm_for_fellow(plan->job, rank);
     plan->halted = true;
     return BLOCKED;
 }

@@ -12,7 +12,7 @@ foreach(suite ${suites})
     add_test(NAME ${name} COMMAND c_tests ${name}.)
 endforeach()
 
-add_executable(c_faults faults.c under_faults.c stores_under_faults.c)
+add_executable(c_faults faults.c under_faults.c stores_under_faults.c groups_under_faults.c)
 target_link_libraries(c_faults PRIVATE test_support)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS faults.c)
 file(STRINGS faults.c wrapped REGEX "^WRAP")
@@ -24,6 +24,9 @@ foreach(link tcp shm)
     endforeach()
 endforeach()
 add_test(NAME faults_stores COMMAND c_faults stores_under_faults.)
+foreach(stage forming collectives founding)
+    add_test(NAME faults_${stage} COMMAND c_faults groups_under_faults.${stage})
+endforeach()
 
 # UCX patches madvise, which libc calls in a dying thread after ThreadSanitizer has let go of it.
 if(TOWLINE_SANITIZE MATCHES thread)

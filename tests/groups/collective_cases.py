@@ -1,5 +1,6 @@
 """Seeded collectives, which every rank draws alike and checks against NumPy."""
 
+import ctypes
 import functools
 import hashlib
 import itertools
@@ -23,6 +24,7 @@ OPERATIONS = [
     *itertools.product(INTEGERS, UFUNCS),
     *itertools.product(FLOATS, ["sum", "product", "min", "max", "avg"]),
 ]
+SOME_FLOATS = np.array([-2, -1, 0.5, 1, 2] * 20 + [0, np.nan, np.inf, -np.inf])
 ALGORITHMS = [None, None, "ring", "doubling", "halving"]
 
 
@@ -42,6 +44,21 @@ def from_bfloat16(bits):
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+def repeated(period, part):
+    """That part, a slice or a count, of `period` over and over."""
+    start, stop = (part.start, part.stop) if isinstance(part, slice) else (0, part)
+    skipped = start % max(len(period), 1)
+    length = skipped + stop - start
+    return np.tile(period, -(-length // max(len(period), 1)))[skipped:length]
+
+
+def keep_freed_memory():
+    """Page faults on fresh arrays would take most of the time."""
+    trim_threshold, mmap_threshold = -1, -3
+    for option in (trim_threshold, mmap_threshold):
+        ctypes.CDLL(None).mallopt(option, 32 << 20)
+
+
 class Case:
     def __init__(self, group, seed, dtype, op, count):
         self.group, self.rank, self.size = group, group.rank, group.size
@@ -58,36 +75,42 @@ class Case:
         return choices[self.random.integers(len(choices))]
 
     def values(self, count):
-        """Floats are such that no order of operations rounds. A long run repeats a short one."""
+        return repeated(self.period(count), count)
+
+    def period(self, count):
+        """What `count` values repeat. Floats are such that no order of operations rounds."""
         length = min(count, 1009)
         if self.dtype == "bool":
             values = self.random.random(length) < self.choose([0.1, 0.9])
         elif self.dtype in INTEGERS:
             values = np.frombuffer(self.random.bytes(length * self.stored.itemsize), self.stored)
         else:
-            usual = [-2, -1, 0.5, 1, 2] if self.size < 9 or self.op != "product" else [-1, 1]
-            values = self.random.choice(usual * 20 + [0, np.nan, np.inf, -np.inf], length)
+            values = SOME_FLOATS[self.random.integers(len(SOME_FLOATS), size=length)]
             values = to_bfloat16(values) if self.dtype == "bfloat16" else values.astype(self.stored)
-        return np.tile(values, -(-count // max(length, 1)))[:count]
+        return values
 
     def numbers(self, array):
         return from_bfloat16(array) if self.dtype == "bfloat16" else array
 
-    def combined(self, inputs):
+    def operands(self, count, part):
+        """This rank's `count` values, and that part of what all ranks' combine to."""
+        periods = [self.period(count) for _ in range(self.size)]
         with np.errstate(all="ignore"):
-            result = functools.reduce(UFUNCS[self.op], map(self.numbers, inputs))
+            result = functools.reduce(UFUNCS[self.op], map(self.numbers, periods))
             if self.op == "avg":
                 result = result / self.size if self.dtype in FLOATS else result // self.size
-        return to_bfloat16(result) if self.dtype == "bfloat16" else result
+        if self.dtype in FLOATS:
+            result = np.where(np.isnan(result), result.dtype.type(np.nan), result)
+        result = to_bfloat16(result) if self.dtype == "bfloat16" else result
+        return repeated(periods[self.rank], count), repeated(result, part)
 
     def buffer(self, values, *, filled=True):
         """A copy, or as much junk, at the case's alignment and between guards."""
-        raw = np.full(values.nbytes + self.skew + 8, 0xA5, np.uint8)
+        raw = np.empty(values.nbytes + self.skew + 8, np.uint8)
+        raw[: self.skew] = raw[-8:] = 0xA5
+        raw[self.skew : -8] = values.view(np.uint8) if filled else 0xA5
         self.guards += [raw[: self.skew], raw[-8:]]
-        array = raw[self.skew : -8].view(self.stored)
-        if filled:
-            array[:] = values
-        return array
+        return raw[self.skew : -8].view(self.stored)
 
     def wrap(self, array):
         return array.view(Bfloat16) if self.dtype == "bfloat16" and array is not None else array
@@ -109,7 +132,7 @@ class Case:
         return self.choose([own, own, slice(own.stop - own.start)])
 
     def check(self, actual, expected):
-        same = actual.tobytes() == expected.tobytes() or np.array_equal(
+        same = np.array_equal(actual.view(np.uint8), expected.view(np.uint8)) or np.array_equal(
             self.numbers(actual), self.numbers(expected), equal_nan=self.dtype in FLOATS
         )
         assert same, (self.rank, actual, expected, vars(self))
@@ -120,36 +143,34 @@ class Case:
         assert all((guard == 0xA5).all() for guard in self.guards), vars(self)
 
     def allreduce(self):
-        inputs = [self.values(self.count) for _ in range(self.size)]
-        data = self.buffer(inputs[self.rank])
+        own, expected = self.operands(self.count, self.count)
+        data = self.buffer(own)
         out = None if self.in_place else self.buffer(data, filled=False)
         self.algorithm = self.choose(ALGORITHMS)
         self.call("allreduce", data, out, op=self.op, algorithm=self.algorithm)
-        self.check(data if self.in_place else out, self.combined(inputs))
-        if not self.in_place:
-            self.check(data, inputs[self.rank])
-
-    def reduce(self):
-        inputs = [self.values(self.count) for _ in range(self.size)]
-        data = self.buffer(inputs[self.rank])
-        out = None if self.in_place else self.buffer(data)
-        self.call("reduce", data, out, op=self.op, root=self.root)
-        expected = self.combined(inputs) if self.rank == self.root else inputs[self.rank]
         self.check(data if self.in_place else out, expected)
         if not self.in_place:
-            self.check(data, inputs[self.rank])
+            self.check(data, own)
+
+    def reduce(self):
+        own, expected = self.operands(self.count, self.count)
+        data = self.buffer(own)
+        out = None if self.in_place else self.buffer(data)
+        self.call("reduce", data, out, op=self.op, root=self.root)
+        self.check(data if self.in_place else out, expected if self.rank == self.root else own)
+        if not self.in_place:
+            self.check(data, own)
 
     def reduce_scatter(self):
         counts, slices = self.shares()
-        inputs = [self.values(slices[-1].stop) for _ in range(self.size)]
-        expected = self.combined([values[slices[self.rank]] for values in inputs])
-        data = self.buffer(inputs[self.rank])
+        own, expected = self.operands(slices[-1].stop, slices[self.rank])
+        data = self.buffer(own)
         overlap = self.overlap(slices[self.rank])
         out = data[overlap] if self.in_place else self.buffer(expected, filled=False)
         self.call("reduce_scatter", data, out, op=self.op, counts=counts)
         self.check(out, expected)
         if not self.in_place:
-            self.check(data, inputs[self.rank])
+            self.check(data, own)
 
     def broadcast(self):
         values = self.values(self.count)
@@ -189,9 +210,10 @@ class Case:
 
     def all_to_all(self):
         shares = [self.shares() for _ in range(self.size)]
-        inputs = [self.values(slices[-1].stop) for _, slices in shares]
-        parts = [values[s[self.rank]] for values, (_, s) in zip(inputs, shares, strict=True)]
-        expected, data = np.concatenate(parts), self.buffer(inputs[self.rank])
+        periods = [self.period(slices[-1].stop) for _, slices in shares]
+        parts = [repeated(p, s[self.rank]) for p, (_, s) in zip(periods, shares, strict=True)]
+        own = repeated(periods[self.rank], shares[self.rank][1][-1].stop)
+        expected, data = np.concatenate(parts), self.buffer(own)
         out = data if self.in_place and not self.uneven else self.buffer(expected, filled=False)
         recv_counts = [len(part) for part in parts] if self.uneven else None
         self.call(
@@ -209,6 +231,7 @@ LARGE = [9_000, 33_000, 300_000, 1_100_000, 3_300_000]
 
 def check_everything(_, group, seed):
     """Returns how many cases it ran."""
+    keep_freed_memory()
     random = np.random.default_rng([seed, group.size])
     cases = []
     for dtype, op in OPERATIONS:
@@ -226,6 +249,7 @@ def check_everything(_, group, seed):
 
 def check_every_layout(_, group):
     """Each collective in place and not, with even shares and not, on a stage and by messages."""
+    keep_freed_memory()
     both = [False, True]
     layouts = itertools.product([*REDUCTIONS, *MOVES], [0, 2, 150_001], both, both, [0, 1])
     for number, (name, count, in_place, uneven, tag) in enumerate(layouts):

@@ -21,7 +21,7 @@ def join(children):
 
 @pytest.mark.parametrize("size", range(1, 9))
 def test_every_collective_type_and_operator_agrees_with_numpy(link, ranks, size):
-    assert min(join(ranks(size, check_everything, len(link) + (link == "tcp")))) > 300
+    assert min(join(ranks(size, check_everything, ["shm", "tcp"].index(link)))) > 300
 
 
 @only("shm")

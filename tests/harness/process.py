@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -20,7 +21,7 @@ from harness.checks import eventually
 
 # Children fork from a server that has imported all this, and has made no node.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["asyncio", "harness"])
+_forks.set_forkserver_preload(["asyncio", "harness", "numpy.random"])
 
 _TESTS = str(Path(__file__).parent.parent)
 _FRESH = f"import sys; sys.path.insert(0, {_TESTS!r}); from harness.process import _fresh; _fresh()"
@@ -64,6 +65,7 @@ class Parent:
 
 def _main(pipe, host=None):
     faulthandler.enable()
+    gc.freeze()  # A collection would copy every page that came from the fork server.
     parent = Parent(pipe)
     try:
         if host:

@@ -279,6 +279,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     # torch has these only for a group with backends, which one that is written in Python lacks.
 
+    supports_splitting = supports_coalescing = supports_shrinking = supports_time_estimate = False
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
+
     def get_group_store(self) -> Any:
         return self._store
 

@@ -120,6 +120,9 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
         suggest(settings, "TCP_TX_SEG_SIZE", "64k");
         /* Zero-copy sends complete twice if the peer resets the connection, which aborts UCX. */
         suggest(settings, "TCP_MAX_IOV", "0");
+        /* UCX also aborts if one event of a batch closes the socket of a later one, as when a peer
+         * dies while the two sides' connections cross. */
+        suggest(settings, "TCP_MAX_POLL", "1");
         suggest(settings, "TCP_AF_PRIO", context->ipv6 ? "inet6,inet" : "inet,inet6");
     }
     return apply_users_settings(config->ucx, settings);
