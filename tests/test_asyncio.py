@@ -291,7 +291,7 @@ async def test_accept_and_connect_that_are_cancelled_too_late_are_undone(new_loo
     assert await node.accept(timeout=0) is node.peers[0]
 
     connect = client.connect(address)
-    gathered = asyncio.gather(connect)
+    gathered = asyncio.gather(connect, asyncio.Future())  # From 3.12, a done op alone would end it.
     eventually(connect.done)
     gathered.cancel()
     with pytest.raises(asyncio.CancelledError):

@@ -134,7 +134,8 @@ class LoopServer(_Server):
         self._appoint()
 
     def _appoint(self) -> None:
-        self._taker = asyncio.create_task(self._take_calls(), name=f"towline serves {self.name}")
+        # Not through the loop's factory: an eager one would run it before it is the taker.
+        self._taker = asyncio.Task(self._take_calls(), name=f"towline serves {self.name}")
         self._taker.add_done_callback(self._on_end)
 
     def _on_end(self, task: asyncio.Task[None]) -> None:

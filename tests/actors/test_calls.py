@@ -85,6 +85,27 @@ def test_async_handlers_overlap_on_the_loop_that_serves(node, served):
 
 
 @only("shm")
+def test_async_handler_serves_on_a_loop_that_starts_tasks_eagerly(node, served):
+    def stand_in(loop, coroutine):
+        pytest.fail("an eager factory, which Python 3.11 lacks, would have started this at once")
+
+    async def echo(message):
+        await asyncio.sleep(0)
+        return message.data
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_task_factory(getattr(asyncio, "eager_task_factory", stand_in))
+        try:
+            node.serve("echo", echo)
+            return await asyncio.gather(*(served.call("echo", b"x", timeout=30) for _ in range(3)))
+        finally:
+            loop.set_task_factory(None)
+
+    assert [bytes(reply) for reply in asyncio.run(main())] == [b"x"] * 3
+
+
+@only("shm")
 def test_a_handlers_failure_reaches_the_caller_and_serving_goes_on(node, served):
     async def later(message):
         await asyncio.sleep(0)
