@@ -3,7 +3,8 @@
 link        "shm" or "tcp". Every Node() of the test and of its children uses it.
             harness.every_path adds "ring", shared memory without copies across processes, and
             "rendezvous", TCP with bulk data through UCX, as it goes over RDMA. Regions also
-            have "rma": their RDMA path, on the put and get that UCX emulates over TCP.
+            have "rma": their RDMA path, on the put and get that UCX emulates over TCP. GPU
+            buffers have "ipc": shared memory with CUDA IPC.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
 remote      remote(target=None, **options) is a node in a process: see harness.Remote.
 new_node    new_node(**options) is a node of this process, closed after the test.
@@ -87,6 +88,8 @@ def _fork_server():
 @pytest.fixture(params=["shm", "tcp"])
 def link(request, monkeypatch):
     monkeypatch.setenv("TOWLINE_TRANSPORTS", TRANSPORTS[request.param][0][0])
+    if request.param == "ipc":
+        monkeypatch.setenv("TOWLINE_TRANSPORTS", "shm,cuda")
     if request.param == "ring":
         monkeypatch.setenv("TOWLINE_SINGLE_COPY", "off")
     if request.param == "rendezvous":

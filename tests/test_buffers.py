@@ -233,3 +233,6 @@ def test_tensors_whose_memory_is_not_their_values_name_the_cure(torch, refused):
     refused(number.conj().imag, r"resolve_neg\(\)")
     refused(grid.to_sparse(), "dense")
     refused(torch.ones(4, device="meta"), "host memory")
+    freed = torch.ones(8)[4:]
+    freed.untyped_storage().resize_(0)
+    refused(freed, "no memory")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-LAYERS = "core link peer message call region store collective node doctor"  # From the bottom.
+# From the bottom.
+LAYERS = "core link peer ferry message call region store collective node doctor"
 HEIGHTS = {layer: height for height, layer in enumerate(LAYERS.split())}
 
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|"(\\.|[^"\\\n])*"', re.DOTALL)

@@ -64,16 +64,17 @@ TOW_API tow_status tow_parse_size(const char *text, uint64_t *size);
 
 typedef enum tow_memory {
     TOW_MEMORY_HOST = 0,
-    TOW_MEMORY_CUDA = 1, /* Refused with TOW_UNSUPPORTED. */
+    TOW_MEMORY_CUDA = 1, /* See cuda.h. */
 } tow_memory;
 
-/* One contiguous piece of memory. An array of them is one scattered buffer. */
+/* One contiguous piece of memory. An array of them is one scattered buffer, which may mix host
+ * memory with that of one GPU. */
 typedef struct tow_buffer {
     void *data;
     size_t size;
     tow_memory memory;
     int device;  /* Which GPU; 0 for host memory. */
-    void *ready; /* The GPU event after which the bytes may be touched; NULL for host memory. */
+    void *ready; /* NULL, or a CUDA event that comes first. It is borrowed like the memory. */
 } tow_buffer;
 
 /* The most pieces in one scattered buffer. */

@@ -92,7 +92,8 @@ TOW_API tow_status tow_remote_write(tow_remote *remote, const tow_buffer *parts,
                                     const tow_access_options *access, const tow_op_options *options,
                                     tow_op **op);
 
-/* Atomics on 64 bits, whose address must be a multiple of 8. They end like a write. */
+/* Atomics on 64 bits, whose address must be a multiple of 8. They end like a write, or on GPU
+ * memory with TOW_UNSUPPORTED. */
 TOW_API tow_status tow_remote_fetch_add(tow_remote *remote, uint64_t offset, uint64_t value,
                                         const tow_op_options *options, tow_op **op);
 TOW_API tow_status tow_remote_compare_swap(tow_remote *remote, uint64_t offset, uint64_t expected,

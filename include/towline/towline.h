@@ -19,6 +19,7 @@
 
 #include <towline/base.h>
 #include <towline/call.h>
+#include <towline/cuda.h>
 #include <towline/directory.h>
 #include <towline/doctor.h>
 #include <towline/group.h>

@@ -1,9 +1,6 @@
 /* Finding the bytes of one object. */
 #include "ext.h"
 
-#include <dlfcn.h>
-#include <link.h>
-
 int refuse_strided(PyObject *buffer)
 {
     PyErr_Format(PyExc_ValueError,
@@ -28,14 +25,6 @@ int refuse_objects(void)
     PyErr_SetString(PyExc_ValueError,
                     "the array holds Python objects, whose addresses mean nothing to a peer: "
                     "convert it to a plain dtype with astype(), or pickle it");
-    return -1;
-}
-
-int refuse_gpu(void)
-{
-    PyErr_SetString(error_class(TOW_UNSUPPORTED),
-                    "the buffer is in GPU memory, and towline moves only host memory: copy it to "
-                    "the host, with tensor.cpu() or array.get()");
     return -1;
 }
 
@@ -97,7 +86,8 @@ int view_take(Py_buffer *view, PyObject *buffer, bool writable)
         if (PyErr_ExceptionMatches(PyExc_ValueError) || numpy_owns(buffer))
             return -1;
         PyObject *refusal = take_exception();
-        if (!PyObject_HasAttrString(buffer, "__dlpack__")) {
+        if (!PyObject_HasAttrString(buffer, "__dlpack__") &&
+            !PyObject_HasAttrString(buffer, "__cuda_array_interface__")) {
             raise_object(refusal);
             return -1;
         }
@@ -106,31 +96,8 @@ int view_take(Py_buffer *view, PyObject *buffer, bool writable)
     if (PyObject_HasAttrString(buffer, "__dlpack__"))
         return dlpack_view(view, buffer, writable);
     if (PyObject_HasAttrString(buffer, "__cuda_array_interface__"))
-        return refuse_gpu();
+        return gpu_interface_view(view, buffer, writable);
     return refuse_type(buffer);
-}
-
-static int count_loads(struct dl_phdr_info *info, size_t size UNUSED, void *count)
-{
-    *(unsigned long long *)count = info->dlpi_adds;
-    return 1;
-}
-
-/* Only a process that has loaded the driver can have GPU memory. Looking for the driver searches
- * the disk, so that is done only after another library has been loaded. */
-static bool is_on_gpu(uint64_t address)
-{
-    enum { MEMORY_TYPE = 2, DEVICE = 2 };
-    static int (*ask)(void *answer, int attribute, uint64_t address);
-    static unsigned long long libraries_seen;
-    unsigned long long libraries = 0;
-    if (!ask && dl_iterate_phdr(count_loads, &libraries) && libraries != libraries_seen) {
-        void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-        *(void **)&ask = driver ? dlsym(driver, "cuPointerGetAttribute") : NULL;
-        libraries_seen = libraries;
-    }
-    unsigned type = 0;
-    return ask && ask(&type, MEMORY_TYPE, address) == 0 && type == DEVICE;
 }
 
 PyObject *buffer_from_address(PyObject *module UNUSED, FAST_ARGUMENTS)
@@ -145,11 +112,10 @@ PyObject *buffer_from_address(PyObject *module UNUSED, FAST_ARGUMENTS)
     if ((address == 0 && size > 0) || size > PY_SSIZE_T_MAX || size > UINTPTR_MAX - address)
         return PyErr_Format(PyExc_ValueError, "no memory of %R bytes can be at address %R",
                             values[1], values[0]);
-    if (size && is_on_gpu(address)) {
-        refuse_gpu();
-        return NULL;
-    }
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): that is what the caller asks for. */
     char *start = address ? (char *)(uintptr_t)address : &nothing;
+    if (size && tow_cuda_owns(start))
+        return call_helper("towline._gpu", "GpuBuffer", "(KKO)", (unsigned long long)address,
+                           (unsigned long long)size, values[2] ? values[2] : Py_None);
     return PyMemoryView_FromMemory(start, (Py_ssize_t)size, PyBUF_WRITE);
 }

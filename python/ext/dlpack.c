@@ -26,6 +26,7 @@ typedef struct VersionedTensor {
 } VersionedTensor;
 
 enum { DEVICE_CPU = 1, DEVICE_CUDA_PINNED = 3, DEVICE_ROCM_PINNED = 11 };
+enum { DEVICE_CUDA = 2, DEVICE_CUDA_MANAGED = 13 };
 
 #define FLAG_READ_ONLY 0x1U
 #define FLAG_COPIED 0x2U
@@ -65,8 +66,14 @@ static int describe(Py_buffer *view, PyObject *capsule, PyObject *buffer, bool w
     if (!tensor)
         return -1;
     int32_t kind = tensor->device_kind;
-    if (kind != DEVICE_CPU && kind != DEVICE_CUDA_PINNED && kind != DEVICE_ROCM_PINNED)
-        return refuse_gpu();
+    bool on_gpu = kind == DEVICE_CUDA || kind == DEVICE_CUDA_MANAGED;
+    if (!on_gpu && kind != DEVICE_CPU && kind != DEVICE_CUDA_PINNED && kind != DEVICE_ROCM_PINNED) {
+        PyErr_Format(error_class(TOW_UNSUPPORTED),
+                     "the buffer is on a device of DLPack's kind %d, and towline moves only host "
+                     "and CUDA memory: copy it to the host, with tensor.cpu() or array.get()",
+                     (int)kind);
+        return -1;
+    }
     int64_t count = count_elements(tensor);
     if (count < 0)
         return refuse_strided(buffer);
@@ -79,7 +86,7 @@ static int describe(Py_buffer *view, PyObject *capsule, PyObject *buffer, bool w
     int64_t bits = (int64_t)((flags & FLAG_PADDED) ? 8 : tensor->bits) * tensor->lanes;
     view->buf = count > 0 ? tensor->data + tensor->byte_offset : NULL;
     view->len = (count * bits + 7) / 8;
-    return 0;
+    return on_gpu && count > 0 ? ON_GPU : 0;
 }
 
 int dlpack_view(Py_buffer *view, PyObject *buffer, bool writable)
@@ -90,8 +97,13 @@ int dlpack_view(Py_buffer *view, PyObject *buffer, bool writable)
     view->obj = export ? PyObject_CallOneArg(export, buffer) : NULL;
     if (!view->obj)
         return -1;
-    if (describe(view, view->obj, buffer, writable) == 0)
+    bool paired = PyTuple_CheckExact(view->obj) && PyTuple_GET_SIZE(view->obj) == 2;
+    int outcome =
+        describe(view, paired ? PyTuple_GET_ITEM(view->obj, 0) : view->obj, buffer, writable);
+    if (outcome == 0)
         return 0;
+    if (outcome == ON_GPU)
+        return gpu_view(view, paired ? PyTuple_GET_ITEM(view->obj, 1) : NULL);
     /* A capsule's destructor need not expect an exception to be set. */
     PyObject *refusal = take_exception();
     Py_CLEAR(view->obj);

@@ -166,7 +166,10 @@ static inline void parts_free(Parts *parts)
         PyMem_Free(parts->items);
 }
 
-/* buffer.c, numpy.c and dlpack.c: of a view, they fill in at least `obj`, `buf` and `len`. */
+/* buffer.c, numpy.c, dlpack.c and gpu.c: of a view, they fill in at least `obj`, `buf` and `len`.
+ * For one of GPU memory, they return ON_GPU rather than 0. */
+
+enum { ON_GPU = 1 };
 
 int view_take(Py_buffer *view, PyObject *buffer, bool writable);
 PyObject *buffer_from_address(PyObject *module, FAST_ARGUMENTS);
@@ -175,7 +178,6 @@ PyObject *buffer_from_address(PyObject *module, FAST_ARGUMENTS);
 int refuse_strided(PyObject *buffer);
 int refuse_read_only(PyObject *buffer);
 int refuse_objects(void);
-int refuse_gpu(void);
 
 /* Serves a plain, contiguous array of a dtype that was seen before; otherwise returns false. */
 bool numpy_quick_view(Py_buffer *view, PyObject *buffer, bool writable);
@@ -183,6 +185,17 @@ bool numpy_owns(PyObject *buffer);
 int numpy_check_dtype(PyObject *buffer);
 
 int dlpack_view(Py_buffer *view, PyObject *buffer, bool writable);
+
+extern PyTypeObject GpuViewType;
+
+/* Takes over `view->obj`, even if it fails. `stream` is an int, or NULL for the default one. */
+int gpu_view(Py_buffer *view, PyObject *stream);
+int gpu_interface_view(Py_buffer *view, PyObject *buffer, bool writable);
+
+/* Completes the parts of those views that are of GPU memory. The views own the events. */
+int gpu_describe(const Py_buffer *views, tow_buffer *parts, size_t count);
+
+PyObject *gpu_idle_stream(PyObject *module, PyObject *device);
 
 /* node.c, nodes.c, peer.c and listener.c */
 

@@ -25,13 +25,24 @@ static int take_pieces(Lease *lease, PyObject *pieces, bool writable, Parts *par
         PyErr_NoMemory();
         return -1;
     }
+    bool on_gpu = false;
     for (size_t i = 0; i < parts->count; i++) {
-        if (view_take(&lease->several[i], PyTuple_GET_ITEM(pieces, i), writable) < 0)
+        int outcome = view_take(&lease->several[i], PyTuple_GET_ITEM(pieces, i), writable);
+        if (outcome < 0)
             return -1;
+        on_gpu |= outcome == ON_GPU;
         parts->items[i] = part_of(&lease->several[i]);
         lease->count++;
     }
-    return 0;
+    return on_gpu ? gpu_describe(lease->several, parts->items, parts->count) : 0;
+}
+
+/* A capsule's destructor need not expect an exception to be set. */
+static void release_after_failure(Lease *lease)
+{
+    PyObject *failure = take_exception();
+    lease_release(lease);
+    raise_object(failure);
 }
 
 /* Works on a copy, since taking a view can run code that changes the list. */
@@ -43,7 +54,7 @@ static int take_list(Lease *lease, PyObject *list, bool writable, Parts *parts)
     int outcome = take_pieces(lease, pieces, writable, parts);
     if (outcome < 0) {
         parts_free(parts);
-        lease_release(lease);
+        release_after_failure(lease);
     }
     Py_DECREF(pieces);
     return outcome;
@@ -56,11 +67,15 @@ int lease_take(Lease *lease, PyObject *buffer, bool writable, Parts *parts)
     parts->items = &parts->one;
     if (PyList_Check(buffer) || PyTuple_Check(buffer))
         return take_list(lease, buffer, writable, parts);
-    if (view_take(&lease->one, buffer, writable) < 0)
+    int outcome = view_take(&lease->one, buffer, writable);
+    if (outcome < 0)
         return -1;
     parts->one = part_of(&lease->one);
     parts->count = lease->count = 1;
-    return 0;
+    if (outcome == 0 || gpu_describe(&lease->one, &parts->one, 1) == 0)
+        return 0;
+    release_after_failure(lease);
+    return -1;
 }
 
 /* Letting go can run any code, so the lease is emptied first. */

@@ -75,9 +75,11 @@ static PyMethodDef functions[] = {
      "Those that had succeeded keep their results, so keep the ops if those matter."},
     {"buffer", METHOD(buffer_from_address), FAST_KEYWORDS,
      "buffer($module, /, address, size, *, stream=None)\n--\n\n"
-     "Wraps `size` bytes of host memory at `address` as a writable buffer.\n\n"
+     "Wraps `size` bytes of host or CUDA memory at `address` as a writable buffer.\n\n"
      "It neither touches nor owns them: keep them valid until the ops that use them have ended.\n"
-     "`stream` has no effect on host memory."},
+     "Each op on CUDA memory first waits for what `stream` has queued: a stream, or its address.\n"
+     "By default, that is CUDA's default stream."},
+    {"_idle_stream", gpu_idle_stream, METH_O, "_idle_stream($module, device, /)\n--\n\n"},
     {"parse_size", parse_size, METH_O,
      "parse_size($module, text, /)\n--\n\nThe bytes in a size such as \"4096\" or \"64MiB\"."},
     {"_examine", doctor_examine, METH_VARARGS,
@@ -98,7 +100,7 @@ static PyModuleDef definition = {
 
 static int add_types(PyObject *module)
 {
-    PyTypeObject *hidden[] = {&AwaiterType, &PayloadType, &WatcherType, NULL};
+    PyTypeObject *hidden[] = {&AwaiterType, &GpuViewType, &PayloadType, &WatcherType, NULL};
     PyTypeObject *shown[] = {&ListenerType, &MessageType, &NodeType, &OpType, &PeerType, NULL};
     for (PyTypeObject **type = hidden; *type; type++)
         if (PyType_Ready(*type) < 0)

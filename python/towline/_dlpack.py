@@ -3,22 +3,45 @@
 import sys
 from typing import Any
 
+from towline import _core
+
+_CUDA, _CUDA_MANAGED = 2, 13
+
 
 def export(tensor: Any) -> object:
-    """A capsule for the tensor's own memory, never for a copy."""
+    """A capsule for the tensor's own memory, never for a copy.
+
+    For CUDA memory it gives a pair: the capsule, and the stream after which it may be used.
+    """
     torch = sys.modules.get("torch")
     try:
         if torch and isinstance(tensor, torch.Tensor):
-            return _export_torch(torch, tensor)
-        try:
-            return tensor.__dlpack__(max_version=(1, 0), copy=False)
-        except TypeError:  # These keywords came with DLPack 1.0.
-            return tensor.__dlpack__()
+            capsule = _export_torch(torch, tensor)
+            if tensor.is_cuda:
+                return capsule, torch.cuda.current_stream(tensor.device).cuda_stream
+            return capsule
+        locate = getattr(tensor, "__dlpack_device__", None)
+        kind, device = locate() if locate else (None, 0)
+        if kind not in (_CUDA, _CUDA_MANAGED):
+            return _ask(tensor)
+        stream = _core._idle_stream(device)
+        return _ask(tensor, stream=stream), stream
     except (BufferError, RuntimeError) as error:
         raise ValueError(
             f"the {type(tensor).__name__} does not share its memory ({error}): "
-            "pass a dense, contiguous one in host memory"
+            "pass a dense, contiguous one in CUDA or host memory"
         ) from error
+
+
+def _ask(tensor: Any, **stream: int) -> object:
+    try:
+        return tensor.__dlpack__(max_version=(1, 0), copy=False, **stream)
+    except TypeError:  # These keywords came with DLPack 1.0.
+        return tensor.__dlpack__(**stream)
+
+
+def _is_freed(tensor: Any) -> bool:
+    return bool(tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
 def _export_torch(torch: Any, tensor: Any) -> object:
@@ -27,6 +50,9 @@ def _export_torch(torch: Any, tensor: Any) -> object:
         raise ValueError("the tensor is a lazily conjugated view: use tensor.resolve_conj()")
     if tensor.is_neg():
         raise ValueError("the tensor is a lazily negated view: use tensor.resolve_neg()")
+    # DLPack would give such a view its offset for an address.
+    if tensor.layout == torch.strided and tensor.storage_offset() and _is_freed(tensor):
+        raise ValueError("the tensor has a shape but no memory: allocate it")
     tensor = tensor.detach()
     try:
         return torch.to_dlpack(tensor)

@@ -46,6 +46,10 @@ def element_of(buffer: Any) -> tuple[str, int]:
     """The name of the type of a buffer's elements, as NumPy spells it, and their size."""
     if (dtype := getattr(buffer, "dtype", None)) is not None:
         return str(dtype).removeprefix("torch."), getattr(dtype, "itemsize", 1)
+    if (interface := getattr(buffer, "__cuda_array_interface__", None)) is not None:
+        import numpy
+
+        return element_of(numpy.empty(0, interface["typestr"]))
     try:
         with memoryview(buffer) as view:
             code, size = view.format, view.itemsize

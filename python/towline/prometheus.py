@@ -25,6 +25,8 @@ _COUNTERS = {
     "region_bytes_read": "Bytes read from peers' regions.",
     "region_bytes_written": "Bytes written to peers' regions.",
     "one_sided_bytes": "Bytes of peers' regions that moved without their owner.",
+    "gpu_staged_bytes": "Bytes of GPU buffers that went through host memory.",
+    "gpu_ipc_bytes": "Bytes of GPU buffers that went to or from a neighbour by CUDA IPC.",
     "peers_lost": "Peers that died or fell silent.",
     "refused_handshakes": "Callers that were refused.",
 }

@@ -103,7 +103,7 @@ static void on_reply_moved(tow_parcel *parcel)
 static bool send_small(const tow_request *request, const tow_span *span)
 {
     tow_frame frame = {.kind = TOW_FRAME_REPLY, .id = request->id};
-    return tow_peer_try(request->line->peer, &frame, span);
+    return tow_payload_try(request->line->peer, &frame, span);
 }
 
 void tow_callee_pump(tow_line *line)
@@ -249,10 +249,10 @@ static bool on_request(tow_line *line, const tow_frame *frame, const void *paylo
 
 static bool on_cancel(tow_request *request)
 {
-    tow_link *link = request->line->peer->link;
+    tow_peer *peer = request->line->peer;
     tow_transfer *transfer = &request->parcel.transfer;
     if (request->stage == TOW_REQUEST_ARRIVING) {
-        if (transfer->started || !link->methods->drop(link, transfer))
+        if (transfer->started || !tow_transfer_drop(peer, transfer))
             return false;
         request->line->parcels--;
     }
@@ -266,19 +266,19 @@ static bool on_cancel(tow_request *request)
 /* False if the frame is out of turn. */
 static bool note(tow_request *request, const tow_frame *frame, const void *payload, size_t size)
 {
-    tow_link *link = request->line->peer->link;
+    tow_peer *peer = request->line->peer;
     tow_transfer *transfer = &request->parcel.transfer;
     if (frame->kind == TOW_FRAME_CANCEL)
         return on_cancel(request);
     if (frame->kind == TOW_FRAME_REPLY_CLAIM && request->stage == TOW_REQUEST_OFFERED) {
         request->stage = TOW_REQUEST_LEAVING;
-        tow_link_deliver(link, transfer, payload, size);
+        tow_transfer_deliver(peer, transfer, payload, size);
         return true;
     }
     if (frame->kind != TOW_FRAME_REPLY_HAVE ||
         (request->stage != TOW_REQUEST_OFFERED && request->stage != TOW_REQUEST_LEAVING))
         return false;
-    if (request->stage == TOW_REQUEST_OFFERED || link->methods->drop(link, transfer)) {
+    if (request->stage == TOW_REQUEST_OFFERED || tow_transfer_drop(peer, transfer)) {
         end_reply(request, true);
         return true;
     }

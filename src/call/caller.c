@@ -168,7 +168,7 @@ static bool dispatch(call_op *call)
     tow_frame frame = {large ? TOW_FRAME_REQUEST_OFFER : TOW_FRAME_REQUEST, call->told, id,
                        lane->tag, lane->name_key};
     tow_span offer = tow_span_of(&size, sizeof size);
-    if (!tow_peer_try(line->peer, &frame, large ? &offer : span))
+    if (!tow_payload_try(line->peer, &frame, large ? &offer : span))
         return false;
     line->last_id = id;
     if (large)
@@ -277,7 +277,6 @@ static void on_refusal(call_op *call, uint64_t status, const void *why, size_t s
 static bool note(call_op *call, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_line *line = call->lane->line;
-    tow_link *link = line->peer->link;
     bool unanswered = call->answer == TOW_PENDING && !call->arriving;
     bool may_reply = unanswered && call->stage >= DELIVERED;
     if (frame->kind == TOW_FRAME_REPLY && may_reply) {
@@ -291,9 +290,9 @@ static bool note(call_op *call, const tow_frame *frame, const void *payload, siz
             return true;
         call->stage = MOVING;
         line->parcels++;
-        tow_link_deliver(link, &call->parcel.transfer, payload, size);
+        tow_transfer_deliver(line->peer, &call->parcel.transfer, payload, size);
     } else if (frame->kind == TOW_FRAME_REQUEST_HAVE && call->stage == MOVING) {
-        bool dropped = link->methods->drop(link, &call->parcel.transfer);
+        bool dropped = tow_transfer_drop(line->peer, &call->parcel.transfer);
         call->lane->blocked = false;
         call->stage = dropped ? SENT : DELIVERED;
         line->parcels -= dropped;

@@ -14,7 +14,7 @@ void tow_parcel_init(tow_parcel *parcel, uint64_t call, bool is_reply, tow_span 
 TOW_APART void tow_parcel_claim(tow_parcel *parcel, tow_peer *peer, uint32_t kind, uint64_t call)
 {
     tow_ticket ticket;
-    peer->link->methods->expect(peer->link, &parcel->transfer, &ticket);
+    tow_transfer_expect(peer, &parcel->transfer, &ticket);
     tow_peer_signal(peer, &(tow_frame){.kind = kind, .id = call}, ticket.pieces,
                     ticket.count * sizeof *ticket.pieces);
 }

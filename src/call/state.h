@@ -18,6 +18,7 @@
 
 #include "call/call.h"
 #include "core/index.h"
+#include "ferry/ferry.h"
 
 #include <towline/call.h>
 

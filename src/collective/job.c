@@ -22,6 +22,8 @@ static void dispose(tow_op *op)
     tow_job *job = (tow_job *)op;
     if (job->starts)
         free(job->starts);
+    if (job->mirror)
+        tow_mirror_free(job->mirror);
     tow_group_unref(job->group);
 }
 
@@ -80,6 +82,7 @@ tow_job *tow_job_begin(tow_group *group, uint64_t tag, const tow_signature *sign
     job->number = track->started++;
     job->signature = *signature;
     job->starts = NULL;
+    job->mirror = NULL;
     group->references++;
     if (tow_list_empty(&track->jobs))
         tow_list_move(&group->busy, &track->link);
@@ -132,7 +135,10 @@ TOW_APART static unsigned abandon(tow_group *group, tow_track *track)
 static unsigned run(tow_job *job)
 {
     tow_group *group = job->group;
+    unsigned found = TOW_IDLE;
     if (!job->plan) {
+        if (job->mirror && !tow_mirror_copy(job, false, &found))
+            return found;
         job->plan = tow_plan_new(job);
         if (job->plan)
             tow_choose(job->plan, job);
@@ -141,8 +147,8 @@ static unsigned run(tow_job *job)
             return TOW_WORKED;
         }
     }
-    unsigned found = tow_plan_advance(job->plan);
-    if (!tow_plan_done(job->plan))
+    found = tow_plan_advance(job->plan);
+    if (!tow_plan_done(job->plan) || (job->mirror && !tow_mirror_copy(job, true, &found)))
         return found;
     group->history[group->finished++ % TOW_HISTORY] =
         (tow_memento){tow_job_tag(job), job->number, job->signature};

@@ -10,6 +10,7 @@ typedef struct request {
     tow_shares data, out;
     size_t *starts;
     tow_status status; /* The first failure. */
+    tow_mirror *mirror;
 } request;
 
 tow_status tow_group_enter(tow_group *group, const tow_collective_options *options,
@@ -45,7 +46,8 @@ static tow_shares no_buffer(void)
 
 static request begin(tow_group *group, tow_job_kind kind, tow_type type, tow_operator how, int root)
 {
-    request r = {group, {kind, type, how, .root = root}, no_buffer(), no_buffer(), NULL, TOW_OK};
+    request r = {group, {kind, type, how, .root = root}, no_buffer(), no_buffer(), NULL, TOW_OK,
+                 NULL};
     if ((unsigned)type >= TOW_TYPES)
         REFUSE(&r, "there is no type %d: pass a tow_type", (int)type);
     else if (root < 0 || root >= group->size)
@@ -55,18 +57,25 @@ static request begin(tow_group *group, tow_job_kind kind, tow_type type, tow_ope
     return r;
 }
 
+TOW_APART static tow_status mirror(request *r, tow_shares *shares, const tow_buffer *buffer)
+{
+    bool written = r->signature.kind == TOW_BROADCAST ? r->group->rank != r->signature.root
+                                                      : shares == &r->out;
+    return tow_mirror_add(&r->mirror, buffer, written, &shares->data);
+}
+
 static void take(request *r, tow_shares *shares, const tow_buffer *buffer)
 {
     if (r->status != TOW_OK)
         return;
     tow_span span;
     uint32_t unit = (uint32_t)tow_type_size(r->signature.type);
-    if (buffer->memory != TOW_MEMORY_HOST)
-        r->status = tow_fail(TOW_UNSUPPORTED, "collectives work on host memory: copy it there");
+    if (buffer->size)
+        *shares = (tow_shares){buffer->data, buffer->size, NULL, unit, 1};
+    if (buffer->size && buffer->memory != TOW_MEMORY_HOST)
+        r->status = mirror(r, shares, buffer);
     else if (buffer->size)
         r->status = tow_span_init(&span, buffer, 1);
-    if (r->status == TOW_OK && buffer->size)
-        *shares = (tow_shares){buffer->data, buffer->size, NULL, unit, 1};
     if (r->status == TOW_OK && buffer->size & (unit - 1))
         REFUSE(r, "a buffer of %zu bytes does not hold whole elements of %s", buffer->size,
                tow_type_name(r->signature.type));
@@ -155,17 +164,20 @@ static tow_status submit(request *r, const tow_collective_options *options, tow_
     tow_status status = r->status ? r->status : tow_group_enter(group, options, &asked, &settings);
     if (status != TOW_OK) {
         free(r->starts);
+        tow_mirror_free(r->mirror);
         return status;
     }
     r->signature.algorithm = r->signature.kind == TOW_ALLREDUCE ? asked.algorithm : TOW_AUTO;
     tow_job *job = tow_job_begin(group, asked.tag, &r->signature, &settings);
     if (!job) {
         free(r->starts);
+        tow_mirror_free(r->mirror);
         return tow_op_leave(group->engine, NULL, op);
     }
     job->data = r->data;
     job->out = r->out;
     job->starts = r->starts;
+    job->mirror = r->mirror;
     job->op.size = TOW_MAX(r->data.size, r->out.size);
     if (group->fate || (job->op.size <= AT_ONCE_MAX && tow_track_front(job->track) == job))
         tow_track_advance(group, job->track);

@@ -117,7 +117,8 @@ struct tow_job {
     uint64_t number;
     tow_signature signature;
     tow_shares data, out;
-    size_t *starts; /* Holds those of both. */
+    size_t *starts;            /* Holds those of both. */
+    struct tow_mirror *mirror; /* If either is in GPU memory. */
 };
 
 _Static_assert(sizeof(tow_job) <= TOW_OP_SIZE, "a job fits an op");
@@ -232,6 +233,14 @@ unsigned tow_group_advance(tow_group *group);
 /* request.c. Like tow_op_enter(). `*asked` gets the options, or their defaults. */
 tow_status tow_group_enter(tow_group *group, const tow_collective_options *options,
                            tow_collective_options *asked, tow_op_settings *settings);
+
+/* mirror.c. A mirror is made by the first of at most two adds, which give the host memory to work
+ * on. A copy returns true once all is fetched, or stored; until then the job is run again. */
+typedef struct tow_mirror tow_mirror;
+tow_status tow_mirror_add(tow_mirror **mirror, const tow_buffer *buffer, bool written,
+                          char **bytes);
+bool tow_mirror_copy(tow_job *job, bool storing, unsigned *found);
+void tow_mirror_free(tow_mirror *mirror);
 
 /* job.c. The caller fills in the buffers before the group next advances. */
 tow_job *tow_job_begin(tow_group *group, uint64_t tag, const tow_signature *signature,

@@ -1,7 +1,6 @@
 #include "core/span.h"
 
-#include "core/list.h"
-#include "core/status.h"
+#include "core/gpu/gpu.h"
 
 static void add_piece(tow_span *span, void *data, size_t size)
 {
@@ -30,7 +29,7 @@ static void end_pieces(tow_span *span)
     *span = flat;
 }
 
-static tow_status check_parts(const tow_buffer *parts, size_t count)
+static tow_status check_parts(const tow_buffer *parts, size_t count, bool *on_gpu)
 {
     if (count > TOW_MAX_PARTS)
         return tow_fail(TOW_INVALID, "the buffer has %zu pieces, and the most is %zu: join some",
@@ -39,22 +38,26 @@ static tow_status check_parts(const tow_buffer *parts, size_t count)
         return tow_fail(TOW_INVALID, "`parts` is NULL but `count` is %zu: pass the pieces", count);
     size_t total = 0;
     for (size_t i = 0; i < count; i++) {
-        if (parts[i].memory != TOW_MEMORY_HOST)
-            return tow_fail(TOW_UNSUPPORTED, "only host memory can be moved: copy it there first");
+        if ((unsigned)parts[i].memory > TOW_MEMORY_CUDA)
+            return tow_fail(TOW_INVALID, "piece %zu of the buffer is in no tow_memory", i);
         if (parts[i].size && !parts[i].data)
             return tow_fail(TOW_INVALID, "piece %zu of the buffer has a size but no address", i);
         if (parts[i].size > PTRDIFF_MAX - total)
             return tow_fail(TOW_INVALID, "the buffer is larger than any memory: check its sizes");
         total += parts[i].size;
+        *on_gpu |= parts[i].memory == TOW_MEMORY_CUDA && parts[i].size;
     }
     return TOW_OK;
 }
 
 tow_status tow_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count)
 {
-    tow_status status = check_parts(parts, count);
+    bool on_gpu = false;
+    tow_status status = check_parts(parts, count, &on_gpu);
     if (status != TOW_OK)
         return status;
+    if (on_gpu)
+        return tow_gpu_span_from_parts(span, parts, count);
     if (!begin_pieces(span, count))
         return tow_fail_memory();
     for (size_t i = 0; i < count; i++)
@@ -85,7 +88,7 @@ tow_status tow_span_from_wire(tow_span *span, const void *vectors, size_t bytes,
     return TOW_OK;
 }
 
-static const tow_piece *piece_at(const tow_span *span, size_t offset)
+const tow_piece *tow_span_piece_at(const tow_span *span, size_t offset)
 {
     size_t low = 0, high = span->count;
     while (high - low > 1) {
@@ -112,8 +115,8 @@ size_t tow_span_slice(const tow_span *span, size_t offset, size_t *size, struct 
         return 1;
     }
     size_t count = 0, covered = 0;
-    for (const tow_piece *piece = piece_at(span, offset); covered < *size && count < capacity;
-         piece++) {
+    for (const tow_piece *piece = tow_span_piece_at(span, offset);
+         covered < *size && count < capacity; piece++) {
         size_t skip = offset + covered - piece->start;
         vectors[count] = vector_at(piece->data, skip, TOW_MIN(piece->size - skip, *size - covered));
         covered += vectors[count++].iov_len;
@@ -132,7 +135,7 @@ static bool make_room(tow_span *view, size_t *capacity)
         return false;
     if (!view->pieces)
         *pieces = (tow_piece){view->data, 0, view->size};
-    *view = (tow_span){NULL, view->size, pieces, view->count};
+    *view = (tow_span){{NULL}, view->size, pieces, view->count};
     *capacity = more;
     return true;
 }
@@ -140,6 +143,8 @@ static bool make_room(tow_span *view, size_t *capacity)
 bool tow_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
                      size_t size)
 {
+    if (tow_span_on_gpu(whole))
+        return tow_gpu_span_append(view, capacity, whole, offset, size);
     for (struct iovec piece; size; offset += piece.iov_len, size -= piece.iov_len) {
         tow_span_slice(whole, offset, &(size_t){size}, &piece, 1);
         if (!view->size)
@@ -155,7 +160,7 @@ bool tow_span_append(tow_span *view, size_t *capacity, const tow_span *whole, si
 void tow_span_copy_pieces(const tow_span *span, size_t offset, char *flat, size_t size,
                           bool into_span)
 {
-    for (const tow_piece *piece = piece_at(span, offset); size; piece++) {
+    for (const tow_piece *piece = tow_span_piece_at(span, offset); size; piece++) {
         size_t skip = offset - piece->start, length = TOW_MIN(piece->size - skip, size);
         if (into_span)
             memcpy(piece->data + skip, flat, length);

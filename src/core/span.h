@@ -12,8 +12,25 @@ typedef struct tow_piece {
     size_t start, size; /* No piece is empty. */
 } tow_piece;
 
+typedef struct tow_mark {
+    void *ready; /* An event, or NULL. */
+    bool on_gpu;
+} tow_mark;
+
+/* Where each piece of a span is, if any is on a GPU. Only core/gpu can read or write such a span.
+ */
+typedef struct tow_marks {
+    int device;
+    bool mixed;     /* Some piece is in host memory. */
+    size_t awaited; /* The events of the pieces before this one have happened. */
+    tow_mark each[];
+} tow_marks;
+
 typedef struct tow_span {
-    char *data; /* Of a contiguous span, which has no `pieces`. */
+    union {
+        char *data;       /* Of a contiguous span of host memory, which has no `pieces`. */
+        tow_marks *marks; /* Of one that has. */
+    };
     size_t size;
     tow_piece *pieces;
     size_t count;
@@ -21,7 +38,12 @@ typedef struct tow_span {
 
 static inline tow_span tow_span_of(const void *data, size_t size)
 {
-    return (tow_span){(char *)data, size, NULL, 1};
+    return (tow_span){{(char *)data}, size, NULL, 1};
+}
+
+static inline bool tow_span_on_gpu(const tow_span *span)
+{
+    return span->pieces && span->marks;
 }
 
 tow_status tow_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
@@ -38,14 +60,19 @@ static inline tow_status tow_span_init(tow_span *span, const tow_buffer *parts, 
 
 static inline void tow_span_free(tow_span *span)
 {
-    if (span->pieces)
+    if (span->pieces) {
         free(span->pieces);
+        free(span->marks);
+    }
     *span = tow_span_of(NULL, 0);
 }
 
 /* Makes a span of another process's memory, from an unaligned array of iovecs. TOW_INVALID, unless
  * they add up to `total`. */
 tow_status tow_span_from_wire(tow_span *span, const void *vectors, size_t bytes, size_t total);
+
+/* Of a span that has `pieces`. */
+const tow_piece *tow_span_piece_at(const tow_span *span, size_t offset);
 
 /* Describes the bytes from `offset` on, in at most `capacity` iovecs, and returns their number.
  * `*size` says how many bytes are wanted, and is lowered to those that fit. */

@@ -1,5 +1,5 @@
 /* A link joins two nodes. It carries frames, whole and in order, and it moves bulk data between two
- * buffers. What the frames mean is the business of the layers above.
+ * buffers in host memory. What the frames mean is the business of the layers above.
  *
  * A link calls up only from its poller, never from inside one of its methods, so its user may call
  * any method from any of those calls. A method that meets a failure notes it, and the next poll
@@ -36,6 +36,7 @@ enum {
     TOW_REGION_FRAMES = 0x40,
     TOW_CALL_FRAMES = 0x60,
     TOW_GROUP_FRAMES = 0x80,
+    TOW_FERRY_FRAMES = 0xa0,
 };
 
 enum {
@@ -63,6 +64,7 @@ typedef struct tow_transfer {
     uint64_t id, size;
     tow_span span;  /* At least `size` bytes. */
     uint32_t layer; /* The first frame kind of the layer that it belongs to. */
+    bool ferried;   /* The ferry has it, in the link's place. */
     /* The rest is the link's. */
     tow_list link;
     tow_span remote;

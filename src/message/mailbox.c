@@ -120,6 +120,7 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
     *mailbox = (tow_mailbox){0};
     tow_commons_init(&mailbox->commons);
     tow_list_init(&mailbox->starved);
+    tow_list_init(&mailbox->landings);
     each_index(mailbox, tow_index_init);
     tow_credit_init(mailbox, config->unexpected_limit);
     return tow_roster_init(&mailbox->roster, engine, config, &service, emptied);
@@ -136,6 +137,7 @@ void tow_mailbox_close(tow_mailbox *mailbox, bool abort)
 {
     tow_roster_close(&mailbox->roster, abort);
     tow_recv_close(mailbox);
+    tow_landings_close(mailbox);
 }
 
 /* Starts a flush on every open peer. False if memory ran out; `*count` have started even so. */

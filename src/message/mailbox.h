@@ -43,6 +43,7 @@ typedef struct tow_mailbox {
     uint64_t committed; /* Credit that peers have, and the cost of what is held. */
     uint64_t widened;   /* What the channels' windows have beyond their quotas. */
     tow_list starved;   /* Channels that got less credit than they should have. */
+    tow_list landings;
     tow_tally tally;
 } tow_mailbox;
 

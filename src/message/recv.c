@@ -1,4 +1,5 @@
 /* Receives, from their posting to their end. */
+#include "core/gpu/gpu.h"
 #include "core/progress.h"
 #include "message/state.h"
 
@@ -18,7 +19,7 @@ static void *allocate(uint64_t size)
     return data;
 }
 
-static void succeed(tow_receive *receive, tow_channel *channel)
+void tow_recv_succeed(tow_receive *receive, tow_channel *channel)
 {
     TOW_TALLY(channel, messages_received, 1);
     TOW_TALLY(channel, bytes_received, receive->op.message.size);
@@ -61,7 +62,6 @@ TOW_APART static void claim(tow_receive *receive, const tow_envelope *offer)
 {
     tow_channel *channel = offer->channel;
     tow_transfer *transfer = &receive->load.transfer;
-    tow_link *link = channel->peer.link;
     tow_ticket ticket;
     receive->claimed = receive->load.inbound = true;
     transfer->layer = TOW_MESSAGE_FRAMES;
@@ -69,7 +69,7 @@ TOW_APART static void claim(tow_receive *receive, const tow_envelope *offer)
     transfer->size = offer->size;
     tow_list_append(&channel->claimed, &receive->link);
     tow_index_add(&channel->mailbox->claims, &receive->keyed, channel, offer->offer, 0);
-    link->methods->expect(link, transfer, &ticket);
+    tow_transfer_expect(&channel->peer, transfer, &ticket);
     tow_peer_signal(&channel->peer, &(tow_frame){.kind = TOW_FRAME_CLAIM, .id = offer->offer},
                     ticket.pieces, ticket.count * sizeof *ticket.pieces);
 }
@@ -127,11 +127,13 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
         claim(receive, envelope);
         return true;
     }
+    if (tow_span_on_gpu(into))
+        return tow_landing_begin(receive, bytes);
     if (bytes->pieces)
         copy_pieces(into, bytes, envelope->size);
     else
         tow_span_write(into, 0, bytes->data, envelope->size);
-    succeed(receive, channel);
+    tow_recv_succeed(receive, channel);
     return true;
 }
 
@@ -249,8 +251,8 @@ TOW_APART void tow_recv_on_withdrawal(tow_channel *channel, const tow_frame *fra
     if (frame->kind == TOW_FRAME_WITHDRAW || !claimed)
         return;
     tow_receive *receive = TOW_OWNER(claimed, tow_receive, keyed);
-    tow_link *link = channel->peer.link;
-    if (!receive->load.transfer.started && link->methods->drop(link, &receive->load.transfer))
+    if (!receive->load.transfer.started &&
+        tow_transfer_drop(&channel->peer, &receive->load.transfer))
         post_again(receive, channel);
     else
         tow_peer_lose(&channel->peer, "it took back a message that was moving");
@@ -260,7 +262,7 @@ void tow_recv_on_moved(tow_channel *channel, tow_receive *receive)
 {
     unclaim(receive, channel);
     tow_channel_say(channel, TOW_FRAME_DONE, receive->load.transfer.id);
-    succeed(receive, channel);
+    tow_recv_succeed(receive, channel);
 }
 
 static bool keeps_messages(const tow_peer *peer)
@@ -328,6 +330,19 @@ static void dispose(tow_op *op)
         tow_peer_unref(&receive->from->peer);
 }
 
+static tow_status deliver_again(const tow_envelope *envelope, const tow_span *buffer)
+{
+    if (!tow_span_on_gpu(buffer))
+        return deliver(envelope, buffer) ? TOW_OK : tow_fail_memory();
+    tow_span copy = tow_span_of(allocate(envelope->size), envelope->size);
+    tow_status status =
+        copy.data ? tow_gpu_copy(buffer, 0, copy.data, copy.size, false) : tow_fail_memory();
+    if (status == TOW_OK && !deliver(envelope, &copy))
+        status = tow_fail_memory();
+    free(copy.data);
+    return status;
+}
+
 static tow_status put_back(tow_op *op)
 {
     tow_receive *receive = (tow_receive *)op;
@@ -335,8 +350,9 @@ static tow_status put_back(tow_op *op)
     tow_envelope envelope = {channel, op->message.tag, op->message.size, receive->message_rank,
                              0,       op->space};
     bool wanted = keeps_messages(&channel->peer) && !channel->mailbox->roster.closed;
-    if (wanted && !deliver(&envelope, &receive->load.transfer.span))
-        return tow_fail_memory();
+    tow_status status = wanted ? deliver_again(&envelope, &receive->load.transfer.span) : TOW_OK;
+    if (status != TOW_OK)
+        return status;
     TOW_TALLY(channel, messages_received, -1);
     TOW_TALLY(channel, bytes_received, -envelope.size);
     return TOW_OK;

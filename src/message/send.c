@@ -48,7 +48,7 @@ static bool send_eagerly(tow_channel *channel, uint8_t space, uint64_t tag, cons
 {
     uint64_t cost = TOW_MESSAGE_COST + span->size;
     tow_frame frame = {.kind = TOW_FRAME_EAGER, .channel = space, .tag = tag};
-    if (cost > channel->credit || !tow_peer_try(&channel->peer, &frame, span))
+    if (cost > channel->credit || !tow_payload_try(&channel->peer, &frame, span))
         return false;
     channel->credit -= cost;
     channel->followed_id = channel->last_id;
@@ -163,13 +163,12 @@ TOW_APART void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, c
     if (!found)
         return; /* It crossed our GONE. */
     send_op *send = TOW_OWNER(found, send_op, by_id);
-    tow_link *link = channel->peer.link;
     if (frame->kind == TOW_FRAME_CLAIM && send->stage == OFFERED) {
         send->stage = MOVING;
         tow_list_move(&channel->moving, &send->link);
-        tow_link_deliver(link, &send->load.transfer, payload, size);
+        tow_transfer_deliver(&channel->peer, &send->load.transfer, payload, size);
     } else if (frame->kind == TOW_FRAME_DONE && send->stage == MOVING) {
-        if (link->methods->drop(link, &send->load.transfer))
+        if (tow_transfer_drop(&channel->peer, &send->load.transfer))
             tow_send_on_moved(channel, &send->load);
     } else if (frame->kind == TOW_FRAME_DONE && send->stage == OFFERED) {
         tow_send_on_moved(channel, &send->load); /* The peer has discarded it. */

@@ -12,6 +12,7 @@
 #ifndef TOW_MESSAGE_STATE_H
 #define TOW_MESSAGE_STATE_H
 
+#include "ferry/ferry.h"
 #include "message/mailbox.h"
 
 enum {
@@ -151,6 +152,13 @@ void tow_recv_on_withdrawal(tow_channel *channel, const tow_frame *frame);
 void tow_recv_on_moved(tow_channel *channel, tow_receive *receive);
 void tow_recv_on_change(tow_channel *channel);
 void tow_recv_close(tow_mailbox *mailbox);
+
+/* Ends a receive whose buffer has the message. */
+void tow_recv_succeed(tow_receive *receive, tow_channel *channel);
+
+/* landing.c. False if the receive has failed, and the message is still to be had. */
+bool tow_landing_begin(tow_receive *receive, const tow_span *bytes);
+void tow_landings_close(tow_mailbox *mailbox);
 
 /* send.c */
 void tow_send_pump(tow_channel *channel);

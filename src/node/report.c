@@ -55,7 +55,7 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
     const tow_roster *roster = &node->mailbox.roster;
     if (tow_engine_enter(&node->engine) != TOW_OK)
         return 0;
-    enum { OWN = 10 };
+    enum { OWN = 12 };
     tow_counter all[OWN + TOW_TALLY_COUNTERS] = {
         {"peers", list_peers(node, NULL, 0)},
         {"unaccepted_peers", roster->unaccepted_count},
@@ -67,6 +67,8 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
         {"region_bytes_read", node->regions.bytes_read},
         {"region_bytes_written", node->regions.bytes_written},
         {"one_sided_bytes", node->regions.one_sided_bytes},
+        {"gpu_staged_bytes", roster->gpu_staged_bytes},
+        {"gpu_ipc_bytes", roster->gpu_ipc_bytes},
     };
     tow_mailbox_count(&node->mailbox, all + OWN);
     tow_engine_unlock(&node->engine);

@@ -9,6 +9,7 @@
 #ifndef TOW_PEER_PEER_H
 #define TOW_PEER_PEER_H
 
+#include "core/lookout.h"
 #include "link/ucx/ucx.h"
 #include "peer/address.h"
 
@@ -40,7 +41,7 @@ typedef struct tow_service {
     tow_status (*admit)(const tow_roster *roster); /* Whether the node can take another peer. */
 } tow_service;
 
-enum { TOW_REGION_DESK, TOW_CALL_DESK, TOW_GROUP_DESK, TOW_DESKS };
+enum { TOW_REGION_DESK, TOW_CALL_DESK, TOW_GROUP_DESK, TOW_FERRY_DESK, TOW_DESKS };
 
 /* A layer beside messages, with 32 kinds of frames of its own. It allocates its state for a peer or
  * a node when it first needs one. But for `frame`, a method is called only once that state exists.
@@ -148,6 +149,9 @@ struct tow_roster {
 
     size_t memberships; /* Directories that have yet to leave, for which a close waits. */
     uint64_t refused_handshakes, peers_lost;
+
+    tow_lookout lookout; /* For all that waits for a GPU. */
+    uint64_t gpu_staged_bytes, gpu_ipc_bytes;
 };
 
 #define TOW_NODE_CLOSED_TEXT "this node was closed: make a new one"

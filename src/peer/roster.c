@@ -6,6 +6,7 @@ tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_con
 {
     *roster = (tow_roster){engine, config, service, emptied, .spare = -1};
     tow_ucx_init(&roster->ucx, engine, config);
+    tow_lookout_init(&roster->lookout, engine);
     tow_list *lists[] = {&roster->peers, &roster->unaccepted, &roster->accepts,   &roster->dials,
                          &roster->doors, &roster->visitors,   &roster->receptions};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)

@@ -46,6 +46,7 @@ static void fail(tow_access *access)
         [TOW_ACCESS_DENIED] = "it is read-only. Have its owner expose it as writable",
         [TOW_OUT_OF_BOUNDS] = ("an atomic needs 8 bytes in one piece of the region, at an address "
                                "that is a multiple of 8"),
+        [TOW_UNSUPPORTED] = "it is in GPU memory. Keep counters in a region of host memory",
         [TOW_NO_MEMORY] = "memory ran out on one side",
         [TOW_SYSTEM] = "the memory of the region or of the buffer is not there. Was it freed?",
     };
@@ -266,6 +267,8 @@ static void launch(tow_access *access)
     tow_batch *batch = &access->batch;
     if (batch->verb != TOW_READ && !remote->writable)
         access->failure = TOW_ACCESS_DENIED;
+    else if (batch->verb > TOW_WRITE && remote->on_gpu)
+        access->failure = TOW_UNSUPPORTED;
     if (must_halt(access) || tow_peer_state_of(remote->peer) != TOW_PEER_OPEN) {
         fail(access);
         return;
@@ -276,7 +279,8 @@ static void launch(tow_access *access)
         access->notice->access = access;
         tow_list_append(&side->notices, &access->notice->link);
     }
-    if (batch->count && window && window->link->windows->suits(window, batch)) {
+    if (batch->count && window && !tow_span_on_gpu(&batch->local) &&
+        window->link->windows->suits(window, batch)) {
         batch->window = window;
         remote->users++;
     }

@@ -167,7 +167,7 @@ void tow_haul_init(tow_haul *haul, uint64_t id, tow_verb verb, bool is_job)
     haul->transfer.layer = TOW_REGION_FRAMES;
 }
 
-bool tow_haul_divert(tow_haul *haul, tow_link *link)
+bool tow_haul_divert(tow_haul *haul, tow_peer *peer)
 {
     tow_transfer *transfer = &haul->transfer;
     if (!haul->moving)
@@ -175,13 +175,13 @@ bool tow_haul_divert(tow_haul *haul, tow_link *link)
     if (!haul->scratch) {
         haul->scratch = calloc(1, transfer->size);
         if (!haul->scratch) {
-            tow_link_break(link, "memory ran out on this side");
+            tow_link_break(peer->link, "memory ran out on this side");
             return false;
         }
         tow_span_free(&transfer->span);
         transfer->span = tow_span_of(haul->scratch, transfer->size);
     }
-    return link->methods->divert(link, transfer);
+    return tow_transfer_divert(peer, transfer);
 }
 
 void tow_haul_free(tow_haul *haul)

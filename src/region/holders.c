@@ -47,8 +47,8 @@ static size_t add_holder(tow_side *side, tow_region *region, char *key)
     tow_list_append(&region->holders, &made->of_region);
     tow_list_append(&side->holders, &made->of_side);
     tow_index_add(&side->regions->holders, &made->keyed, side, region->exposure.id, 0);
-    size_t size =
-        link->windows ? link->windows->grant(link, &region->exposure, &made->grant, key) : 0;
+    bool has_window = link->windows && !tow_span_on_gpu(&region->exposure.span);
+    size_t size = has_window ? link->windows->grant(link, &region->exposure, &made->grant, key) : 0;
     made->granted = size;
     return size;
 }
@@ -60,8 +60,9 @@ static void tell(tow_side *side, uint64_t lookup, tow_region *region)
     memcpy(payload, region->name, size);
     if (!find_holder(side, region->exposure.id))
         size += add_holder(side, region, payload + size);
-    tow_frame frame = {TOW_FRAME_FOUND, region->exposure.writable, lookup, region->exposure.id,
-                       region->size};
+    uint32_t traits = (region->exposure.writable ? TOW_REGION_WRITABLE : 0) |
+                      (tow_span_on_gpu(&region->exposure.span) ? TOW_REGION_ON_GPU : 0);
+    tow_frame frame = {TOW_FRAME_FOUND, traits, lookup, region->exposure.id, region->size};
     tow_peer_signal(side->peer, &frame, payload, size);
 }
 

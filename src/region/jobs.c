@@ -71,20 +71,27 @@ void tow_jobs_evict(tow_region *region)
     TOW_LIST_EACH (entry, &region->jobs) {
         job *one = TOW_OWNER(entry, job, of_region);
         one->status = TOW_NOT_FOUND;
-        if (!tow_haul_divert(&one->haul, one->side->peer->link))
+        if (!tow_haul_divert(&one->haul, one->side->peer))
             continue;
         one->region = NULL;
         tow_list_remove(entry);
     }
 }
 
-static tow_status enter_region(job *one, uint64_t id)
+static size_t rows_in(const tow_frame *frame)
 {
-    tow_region *region = tow_region_find(one->side->regions, id);
+    return frame->channel & ~(uint32_t)TOW_LEG_ON_GPU;
+}
+
+static tow_status enter_region(job *one, const tow_frame *frame)
+{
+    tow_region *region = tow_region_find(one->side->regions, frame->tag);
     if (!region)
         return TOW_NOT_FOUND;
     if (one->haul.verb != TOW_READ && !region->exposure.writable)
         return TOW_ACCESS_DENIED;
+    if (tow_span_on_gpu(&region->exposure.span) && !(frame->channel & TOW_LEG_ON_GPU))
+        return TOW_UNSUPPORTED;
     one->region = region;
     tow_list_append(&region->jobs, &one->of_region);
     return TOW_OK;
@@ -117,7 +124,7 @@ static tow_status read_rows(job *one, const tow_frame *frame, const char *rows)
     const tow_span *whole = &one->region->exposure.span;
     tow_span *view = &one->haul.transfer.span;
     size_t capacity = 0;
-    for (size_t i = 0; i < frame->channel; i++) {
+    for (size_t i = 0; i < rows_in(frame); i++) {
         tow_row row;
         memcpy(&row, rows + i * sizeof row, sizeof row);
         if (row.length > frame->size - view->size || row.length > whole->size ||
@@ -136,12 +143,12 @@ static void start_moving(job *one, const char *ticket, size_t ticket_size)
     tow_transfer *transfer = &one->haul.transfer;
     one->haul.moving = true;
     if (one->haul.verb == TOW_READ) {
-        tow_link_deliver(peer->link, transfer, ticket, ticket_size);
+        tow_transfer_deliver(peer, transfer, ticket, ticket_size);
         transfer->divertible = true;
         return;
     }
     tow_ticket ours;
-    peer->link->methods->expect(peer->link, transfer, &ours);
+    tow_transfer_expect(peer, transfer, &ours);
     tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_GO, .id = one->haul.id}, ours.pieces,
                     ours.count * sizeof *ours.pieces);
 }
@@ -149,8 +156,8 @@ static void start_moving(job *one, const char *ticket, size_t ticket_size)
 static void serve(job *one, const tow_frame *frame, const char *payload, size_t size)
 {
     tow_verb verb = one->haul.verb;
-    size_t rows_size = frame->channel * sizeof(tow_row);
-    one->status = enter_region(one, frame->tag);
+    size_t rows_size = rows_in(frame) * sizeof(tow_row);
+    one->status = enter_region(one, frame);
     if (one->status == TOW_OK)
         one->status = verb > TOW_WRITE ? apply_atomic(one, frame->size, payload)
                                        : read_rows(one, frame, payload);
@@ -168,13 +175,14 @@ static void serve(job *one, const tow_frame *frame, const char *payload, size_t 
 
 static bool well_formed(const tow_frame *frame, tow_verb verb, size_t size)
 {
-    size_t rows = frame->channel, rows_size = rows * sizeof(tow_row);
+    size_t rows = rows_in(frame), rows_size = rows * sizeof(tow_row);
     if (frame->kind == TOW_FRAME_ATOMIC)
         return (verb == TOW_FETCH_ADD || verb == TOW_COMPARE_SWAP) && size == 2 * sizeof(uint64_t);
     if (rows > TOW_LEG_ROWS || rows_size > size || !frame->size || frame->size > TOW_LEG_BYTES)
         return false;
     return verb == TOW_READ ||
-           size - rows_size == (tow_leg_is_small(verb, rows, frame->size) ? frame->size : 0);
+           size - rows_size ==
+               (tow_leg_is_small(verb, frame->channel, frame->size) ? frame->size : 0);
 }
 
 static job *find_moving(const tow_side *side, uint64_t id)
@@ -187,11 +195,10 @@ static job *find_moving(const tow_side *side, uint64_t id)
 
 static void on_read_done(tow_side *side, uint64_t id)
 {
-    tow_link *link = side->peer->link;
     job *one = find_moving(side, id);
     if (!one || one->haul.verb != TOW_READ) {
         tow_peer_lose(side->peer, "it finished a read that it had not begun");
-    } else if (link->methods->drop(link, &one->haul.transfer)) {
+    } else if (tow_transfer_drop(side->peer, &one->haul.transfer)) {
         one->haul.moving = false;
         answer(one);
     }

@@ -43,23 +43,24 @@ static void ask_atomic(tow_side *side, leg *one, tow_batch *batch)
 static bool ask(tow_side *side, leg *one, tow_batch *batch)
 {
     tow_row rows[TOW_PAYLOAD_MAX / sizeof(tow_row)];
-    tow_link *link = side->peer->link;
     tow_transfer *transfer = &one->haul.transfer;
     size_t count = cut(one, batch, rows), more = 0;
     if (!count)
         return false;
-    one->stage = tow_leg_is_small(batch->verb, count, transfer->size) ? SMALL : ASKED;
+    bool on_gpu = one->access->remote->on_gpu || tow_span_on_gpu(&transfer->span);
+    uint32_t channel = (uint32_t)count + (on_gpu ? TOW_LEG_ON_GPU : 0);
+    one->stage = tow_leg_is_small(batch->verb, channel, transfer->size) ? SMALL : ASKED;
     if (one->stage == SMALL && batch->verb == TOW_WRITE) {
         more = transfer->size;
         tow_span_read(&transfer->span, 0, rows + count, more);
     } else if (one->stage == ASKED && batch->verb == TOW_READ) {
         tow_ticket ticket;
-        link->methods->expect(link, transfer, &ticket);
+        tow_transfer_expect(side->peer, transfer, &ticket);
         one->haul.moving = true;
         more = ticket.count * sizeof *ticket.pieces;
         memcpy(rows + count, ticket.pieces, more);
     }
-    tow_frame frame = {batch->verb == TOW_READ ? TOW_FRAME_READ : TOW_FRAME_WRITE, (uint32_t)count,
+    tow_frame frame = {batch->verb == TOW_READ ? TOW_FRAME_READ : TOW_FRAME_WRITE, channel,
                        one->haul.id, one->access->remote->id, transfer->size};
     tow_peer_signal(side->peer, &frame, rows, count * sizeof *rows + more);
     return true;
@@ -120,7 +121,7 @@ void tow_legs_give_up(tow_access *access)
         return;
     TOW_LIST_EACH (entry, &tow_side_of(peer)->legs) {
         leg *one = TOW_OWNER(entry, leg, link);
-        if (one->access == access && tow_haul_divert(&one->haul, peer->link))
+        if (one->access == access && tow_haul_divert(&one->haul, peer))
             disown(one);
     }
 }
@@ -181,7 +182,6 @@ static bool answer_fits(const leg *one, uint64_t status, size_t size)
 
 static void on_answer(tow_side *side, leg *one, const tow_frame *frame, const void *payload)
 {
-    tow_link *link = side->peer->link;
     tow_access *access = one->access;
     tow_transfer *transfer = &one->haul.transfer;
     if (access && frame->tag != TOW_OK && !access->failure)
@@ -191,7 +191,7 @@ static void on_answer(tow_side *side, leg *one, const tow_frame *frame, const vo
     if (access && one->haul.verb > TOW_WRITE)
         access->batch.operands[0] = frame->size;
     one->stage = ANSWERED;
-    if (!one->haul.moving || link->methods->drop(link, transfer))
+    if (!one->haul.moving || tow_transfer_drop(side->peer, transfer))
         conclude(side, one);
 }
 
@@ -213,7 +213,7 @@ void tow_legs_on_frame(tow_side *side, const tow_frame *frame, const void *paylo
     } else if (one && frame->kind == TOW_FRAME_GO && one->haul.verb == TOW_WRITE &&
                one->stage == ASKED && !one->haul.moving) {
         one->haul.moving = true;
-        tow_link_deliver(side->peer->link, &one->haul.transfer, payload, size);
+        tow_transfer_deliver(side->peer, &one->haul.transfer, payload, size);
     } else {
         tow_peer_lose(side->peer, "it answered an access out of turn");
     }

@@ -55,7 +55,8 @@ static tow_remote *add_remote(tow_side *side, const tow_frame *frame, const char
                          .references = 1,
                          .id = frame->tag,
                          .size = frame->size,
-                         .writable = frame->channel,
+                         .writable = frame->channel & TOW_REGION_WRITABLE,
+                         .on_gpu = frame->channel & TOW_REGION_ON_GPU,
                          .users = 1};
     memcpy(made->name, name, name_size);
     tow_list_append(&side->remotes, &made->link);
@@ -249,9 +250,7 @@ bool tow_remote_writable(const tow_remote *remote)
     return remote->writable;
 }
 
-/* No other kind can be exposed. */
 tow_memory tow_remote_memory(const tow_remote *remote)
 {
-    (void)remote;
-    return TOW_MEMORY_HOST;
+    return remote->on_gpu ? TOW_MEMORY_CUDA : TOW_MEMORY_HOST;
 }

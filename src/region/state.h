@@ -10,6 +10,8 @@
  *     large:  READ ->    (the link moves the bytes)    DONE ->     <- ANSWER
  *             WRITE ->   <- GO    (the link moves the bytes)       <- ANSWER
  *
+ * A leg with GPU memory at either end goes as a large one, whatever its size.
+ *
  * Only an ANSWER says that a leg has succeeded. When a region closes under a job that is moving,
  * the job goes on in scratch memory and is answered with a failure; so neither side waits for the
  * other, and the link stays in step. The owner checks the id, the rights and the bounds of every
@@ -17,6 +19,7 @@
 #ifndef TOW_REGION_STATE_H
 #define TOW_REGION_STATE_H
 
+#include "ferry/ferry.h"
 #include "link/window.h"
 #include "region/region.h"
 
@@ -24,7 +27,7 @@
 enum {
     TOW_FRAME_LOOKUP = TOW_REGION_FRAMES, /* size: whether to wait; the name */
     TOW_FRAME_FORGET,
-    TOW_FRAME_FOUND, /* size; channel: whether it is writable; the name, a zero byte, a key */
+    TOW_FRAME_FOUND, /* size; channel: its traits; the name, a zero byte, a key */
     TOW_FRAME_MISSING,
     TOW_FRAME_REVOKE,
     TOW_FRAME_RELEASED,
@@ -35,6 +38,11 @@ enum {
     TOW_FRAME_READ_DONE,
     TOW_FRAME_ANSWER, /* tag: a status; size: an atomic's old value; the bytes of a small read */
 };
+
+enum { TOW_REGION_WRITABLE = 1 << 0, TOW_REGION_ON_GPU = 1 << 1 };
+
+/* Added to the number of rows. */
+enum { TOW_LEG_ON_GPU = 1 << 30 };
 
 typedef struct tow_row {
     uint64_t offset, length;
@@ -48,7 +56,8 @@ _Static_assert(TOW_LEG_ROWS * sizeof(tow_row) + TOW_TICKET_PIECES * sizeof(struc
 
 static inline bool tow_leg_is_small(tow_verb verb, size_t rows, uint64_t size)
 {
-    return size + (verb == TOW_WRITE ? rows * sizeof(tow_row) : 0) <= TOW_PAYLOAD_MAX;
+    return !(rows & TOW_LEG_ON_GPU) &&
+           size + (verb == TOW_WRITE ? rows * sizeof(tow_row) : 0) <= TOW_PAYLOAD_MAX;
 }
 
 /* What a leg and a job begin with. */
@@ -87,7 +96,7 @@ struct tow_remote {
     tow_list link;
     tow_keyed by_id;
     uint64_t id, size;
-    bool writable, revoked;
+    bool writable, on_gpu, revoked;
     tow_window *window;
     size_t users; /* Of the window. */
     char name[];
@@ -151,7 +160,7 @@ void tow_named_add(tow_index *index, tow_named *entry, const char *name);
 tow_named *tow_named_find(const tow_index *index, const char *name);
 void tow_haul_init(tow_haul *haul, uint64_t id, tow_verb verb, bool is_job);
 /* Moves a transfer into scratch memory. True once nothing can touch its first buffer any more. */
-bool tow_haul_divert(tow_haul *haul, tow_link *link);
+bool tow_haul_divert(tow_haul *haul, tow_peer *peer);
 void tow_haul_free(tow_haul *haul);
 
 /* expose.c */

@@ -284,10 +284,11 @@ TEST(a_call_with_a_wrong_argument_starts_nothing)
     tow_op *op = NULL;
     tow_buffer good = tow_host_buffer("x", 1), nowhere = tow_host_buffer(NULL, 1), gpu = good;
     gpu.memory = TOW_MEMORY_CUDA;
+    gpu.device = TOW_GPUS_MAX;
     CHECK_FAILS(tow_peer_send(a.peer, &nowhere, 1, 0, NULL, &op), TOW_INVALID);
     CHECK_FAILS(tow_peer_send(a.peer, NULL, 1, 0, NULL, &op), TOW_INVALID);
     CHECK_FAILS(tow_peer_send(a.peer, &good, TOW_MAX_PARTS + 1, 0, NULL, &op), TOW_INVALID);
-    CHECK_FAILS(tow_peer_recv(a.peer, &gpu, 1, 0, 0, NULL, &op), TOW_UNSUPPORTED);
+    CHECK_FAILS(tow_peer_recv(a.peer, &gpu, 1, 0, 0, NULL, &op), TOW_INVALID);
     CHECK_FAILS(tow_peer_send(a.peer, &good, 1, 0, within(NAN), &op), TOW_INVALID);
     CHECK_FAILS(tow_peer_flush(a.peer, &(tow_op_options){0}, &op), TOW_INVALID);
     CHECK_MENTIONS(tow_last_error(), "TOW_OP_OPTIONS_INIT");

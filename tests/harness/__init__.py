@@ -13,7 +13,7 @@ KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 EAGER = 32 * KiB  # The largest message that goes without waiting for a receive.
 LARGE = 1 * MiB + 1
 _SHM, _TCP = [("shm", "memory")], [("tcp", "lo")]
-TRANSPORTS = {"shm": _SHM, "ring": _SHM, "tcp": _TCP, "rendezvous": _TCP, "rma": _TCP}
+TRANSPORTS = {"shm": _SHM, "ring": _SHM, "ipc": _SHM, "tcp": _TCP, "rendezvous": _TCP, "rma": _TCP}
 
 every_path = pytest.mark.parametrize("link", ["shm", "ring", "tcp", "rendezvous"], indirect=True)
 small_and_large = pytest.mark.parametrize("size", [100, LARGE], ids=["small", "large"])

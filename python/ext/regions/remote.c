@@ -51,7 +51,12 @@ static bool given(const PyObject *value)
 
 static int parse_notify(PyObject *value, Py_buffer *view, tow_access_options *access)
 {
-    if (view_take(view, value, false) < 0)
+    int outcome = view_take(view, value, false);
+    if (outcome == ON_GPU) {
+        PyBuffer_Release(view);
+        PyErr_SetString(PyExc_ValueError, "a notification is in host memory: pass bytes");
+    }
+    if (outcome != 0)
         return -1;
     access->notify = view->len ? view->buf : "";
     access->notify_size = (size_t)view->len;

@@ -1,0 +1,114 @@
+/* What a program needs in order to describe its GPU memory: the device, and an event. */
+#include "core/gpu/driver.h"
+
+#include <link.h>
+#include <stdatomic.h>
+
+typedef struct allocation {
+    unsigned type; /* 0 if the driver does not know the address. */
+    int device;
+    uintptr_t start;
+    size_t size;
+} allocation;
+
+static allocation look_up(const void *address)
+{
+    enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
+    allocation found = {0};
+    int attributes[] = {MEMORY_TYPE, DEVICE_ORDINAL, RANGE_START, RANGE_SIZE};
+    void *answers[] = {&found.type, &found.device, &found.start, &found.size};
+    if (tow_cuda.cuPointerGetAttributes(TOW_COUNT(attributes), attributes, answers, address))
+        return (allocation){0};
+    return found;
+}
+
+static int count_loads(struct dl_phdr_info *info, size_t size, void *count)
+{
+    (void)size;
+    *(unsigned long long *)count = info->dlpi_adds;
+    return 1;
+}
+
+/* Looking for the driver searches the disk, so that is done only after a library has been loaded.
+ */
+static bool driver_present(void)
+{
+    static _Atomic unsigned long long looked_at;
+    unsigned long long libraries = 0;
+    if (!tow_cuda_usable() && dl_iterate_phdr(count_loads, &libraries) && libraries != looked_at &&
+        tow_cuda_load(true) != TOW_OK)
+        looked_at = libraries;
+    return tow_cuda_usable();
+}
+
+bool tow_cuda_owns(const void *address)
+{
+    enum { DEVICE_MEMORY = 2 };
+    return driver_present() && look_up(address).type == DEVICE_MEMORY;
+}
+
+tow_status tow_cuda_locate(tow_buffer *parts, size_t count)
+{
+    allocation last = {0};
+    for (size_t i = 0; i < count; i++) {
+        if (parts[i].memory != TOW_MEMORY_CUDA || !parts[i].size)
+            continue;
+        tow_status status = tow_cuda_load(false);
+        if (status != TOW_OK)
+            return status;
+        if ((uintptr_t)parts[i].data - last.start >= last.size)
+            last = look_up(parts[i].data);
+        if (!last.type)
+            return tow_fail(tow_cuda.cuInit(0) ? TOW_UNSUPPORTED : TOW_INVALID,
+                            "the buffer claims to be in GPU memory, but the CUDA driver knows of "
+                            "none at %p. Check that this process has a GPU, and that the buffer "
+                            "has not been freed",
+                            parts[i].data);
+        parts[i].device = last.device;
+    }
+    return TOW_OK;
+}
+
+static tow_status mark(void *stream, void **event)
+{
+    int capturing = 0, result = tow_cuda.cuStreamIsCapturing(stream, &capturing);
+    if (!result && capturing)
+        return tow_fail(TOW_UNSUPPORTED, "the buffer's stream is being captured into a CUDA graph: "
+                                         "transfer it before or after the capture");
+    if (!result)
+        result = tow_cuda.cuEventCreate(event, TOW_CUDA_EVENT_UNTIMED);
+    if (!result && (result = tow_cuda.cuEventRecord(*event, stream)))
+        tow_cuda.cuEventDestroy(*event);
+    return tow_cuda_check(result, "follow the buffer's stream");
+}
+
+tow_status tow_cuda_mark(int device, void *stream, void **event)
+{
+    void *made = NULL;
+    tow_status status = tow_gpu_open(device);
+    if (status != TOW_OK)
+        return status;
+    tow_gpu_visit visit = tow_gpu_enter(device);
+    status = mark(stream, &made);
+    tow_gpu_leave(visit);
+    if (status == TOW_OK)
+        *event = made;
+    return status;
+}
+
+void tow_cuda_unmark(int device, void *event)
+{
+    if (!event || !tow_cuda_usable())
+        return;
+    tow_gpu_visit visit = tow_gpu_enter(device);
+    tow_cuda.cuEventDestroy(event);
+    tow_gpu_leave(visit);
+}
+
+tow_status tow_cuda_idle_stream(int device, void **stream)
+{
+    tow_status status = tow_gpu_open(device);
+    if (status == TOW_OK)
+        *stream = tow_gpus[device].streams[TOW_STREAM_IDLE];
+    return status;
+}

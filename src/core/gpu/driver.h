@@ -1,0 +1,99 @@
+/* The CUDA driver, loaded at run time, and what this process has set up on each GPU.
+ *
+ * All of it belongs to the process, lasts as long, and has a lock of its own. Driver calls are made
+ * between tow_gpu_enter() and tow_gpu_leave(), which leave the thread as they found it. */
+#ifndef TOW_CORE_GPU_DRIVER_H
+#define TOW_CORE_GPU_DRIVER_H
+
+#include "core/gpu/gpu.h"
+
+/* X(name, the suffix of its symbol, parameters). Each returns a CUresult. A CUdeviceptr is declared
+ * as a pointer, which is passed alike. */
+#define TOW_CUDA_TABLE(X)                                                                          \
+    X(cuInit, "", unsigned)                                                                        \
+    X(cuGetErrorName, "", int, const char **)                                                      \
+    X(cuDeviceGet, "", int *, int)                                                                 \
+    X(cuDevicePrimaryCtxRetain, "", void **, int)                                                  \
+    X(cuCtxPushCurrent, "_v2", void *)                                                             \
+    X(cuCtxPopCurrent, "_v2", void **)                                                             \
+    X(cuThreadExchangeStreamCaptureMode, "", int *)                                                \
+    X(cuPointerGetAttributes, "", unsigned, int *, void **, const void *)                          \
+    X(cuMemAlloc, "_v2", char **, size_t)                                                          \
+    X(cuMemFree, "_v2", char *)                                                                    \
+    X(cuMemGetAddressRange, "_v2", char **, size_t *, char *)                                      \
+    X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                          \
+    X(cuMemHostUnregister, "", void *)                                                             \
+    X(cuMemHostGetDevicePointer, "_v2", char **, void *, unsigned)                                 \
+    X(cuMemcpyAsync, "", char *, const char *, size_t, void *)                                     \
+    X(cuStreamCreateWithPriority, "", void **, unsigned, int)                                      \
+    X(cuStreamIsCapturing, "", void *, int *)                                                      \
+    X(cuStreamSynchronize, "", void *)                                                             \
+    X(cuEventCreate, "", void **, unsigned)                                                        \
+    X(cuEventRecord, "", void *, void *)                                                           \
+    X(cuEventQuery, "", void *)                                                                    \
+    X(cuEventDestroy, "_v2", void *)                                                               \
+    X(cuModuleLoadData, "", void **, const void *)                                                 \
+    X(cuModuleGetFunction, "", void **, void *, const char *)                                      \
+    X(cuLaunchKernel, "", void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,      \
+      unsigned, void *, void **, void **)                                                          \
+    X(cuIpcGetMemHandle, "", tow_gpu_handle *, char *)                                             \
+    X(cuIpcOpenMemHandle, "_v2", char **, tow_gpu_handle, unsigned)                                \
+    X(cuIpcCloseMemHandle, "", char *)
+
+typedef struct tow_cuda_api {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a declarator.
+#define TOW_CUDA_MEMBER(name, suffix, ...) int (*name)(__VA_ARGS__);
+    TOW_CUDA_TABLE(TOW_CUDA_MEMBER)
+#undef TOW_CUDA_MEMBER
+} tow_cuda_api;
+
+extern tow_cuda_api tow_cuda;
+
+enum { TOW_CUDA_OUT_OF_MEMORY = 2, TOW_CUDA_NOT_READY = 600, TOW_CUDA_EVENT_UNTIMED = 2 };
+
+/* But for the idle one, these never wait for an event. So to wait for one of them is brief. */
+enum { TOW_STREAM_OUT, TOW_STREAM_IN, TOW_STREAM_QUICK, TOW_STREAM_IDLE, TOW_STREAMS };
+
+typedef struct tow_gpu {
+    _Atomic bool open;
+    void *context;
+    void *streams[TOW_STREAMS];
+    void *kernel;              /* NULL if the driver could not compile it. */
+    tow_list spare_copiers[2]; /* Without and with pinned memory. */
+    tow_list spare_shares;
+} tow_gpu;
+
+extern tow_gpu tow_gpus[TOW_GPUS_MAX];
+
+/* kernel.c. One block of threads copies one row. */
+typedef struct tow_gpu_row {
+    char *to;
+    const char *from;
+    uint64_t size;
+} tow_gpu_row;
+
+enum { TOW_KERNEL_THREADS = 256 };
+extern const char tow_gpu_kernel[];
+
+/* Loads the driver. With `only_if_present`, that is so only if the process has it already. */
+tow_status tow_cuda_load(bool only_if_present);
+
+/* False in the child of a fork, where the driver must not be called. */
+bool tow_cuda_usable(void);
+
+/* Reports a CUresult, after "cannot <action>". */
+tow_status tow_cuda_check(int result, const char *action);
+
+typedef struct tow_gpu_visit {
+    bool entered;
+    int capture_mode;
+} tow_gpu_visit;
+
+/* If this fails, so do the calls that follow, and they report it. */
+tow_gpu_visit tow_gpu_enter(int device);
+void tow_gpu_leave(tow_gpu_visit visit);
+
+tow_list *tow_gpu_take_spare(tow_list *spares);
+void tow_gpu_give_spare(tow_list *spares, tow_list *entry);
+
+#endif

@@ -1,0 +1,67 @@
+/* GPU memory, as the rest of the library sees it. Nothing here needs a node's lock.
+ *
+ * A failure sets this thread's last error. */
+#ifndef TOW_CORE_GPU_GPU_H
+#define TOW_CORE_GPU_GPU_H
+
+#include "core/list.h"
+#include "core/span.h"
+#include "core/status.h"
+
+#include <towline/cuda.h>
+
+/* Sets the device up, once. All that follows is for a device that is open. */
+tow_status tow_gpu_open(int device);
+
+/* marks.c: the two that span.c leaves to it, and whether the span's events have happened. */
+tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
+bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
+                         size_t size);
+tow_status tow_gpu_span_ready(const tow_span *span); /* TOW_PENDING if not yet. */
+
+/* copier.c. A copier moves bytes between a span that is ready and one flat run of memory. */
+enum { TOW_PINNED_SIZE = 2 << 20 };
+
+typedef struct tow_copier tow_copier;
+
+/* With `pinned`, it has TOW_PINNED_SIZE bytes of host memory that the GPU reaches. */
+tow_status tow_copier_take(int device, bool pinned, tow_copier **copier);
+void tow_copier_give(tow_copier *copier); /* Halts it first. */
+char *tow_copier_pinned(const tow_copier *copier);
+
+/* `on_gpu` is GPU memory, for a span that has no other kind; or NULL for the pinned memory. */
+void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset, size_t size,
+                      char *on_gpu, bool into_span);
+
+/* Never waits. TOW_PENDING until the bytes are there for every stream to see. */
+tow_status tow_copier_step(tow_copier *copier);
+
+/* Waits for what the GPU has been given, and leaves the rest undone. */
+void tow_copier_halt(tow_copier *copier);
+
+/* Copies between a span that is ready and any host memory, and waits. */
+tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t size,
+                        bool into_span);
+
+/* share.c. GPU memory that another process can map, with CUDA IPC. */
+enum { TOW_SHARE_SIZE = 64 << 20 };
+
+typedef struct tow_gpu_handle {
+    char bytes[64];
+} tow_gpu_handle;
+
+typedef struct tow_gpu_share {
+    tow_list link;
+    int device;
+    char *data;
+    tow_gpu_handle handle;
+} tow_gpu_share;
+
+tow_status tow_gpu_share_take(int device, tow_gpu_share **share);
+void tow_gpu_share_give(tow_gpu_share *share);
+
+/* Maps another process's share for `device`, and sets `data`; the rest is filled in. */
+tow_status tow_gpu_share_map(tow_gpu_share *share);
+void tow_gpu_share_unmap(const tow_gpu_share *share);
+
+#endif

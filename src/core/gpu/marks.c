@@ -1,0 +1,103 @@
+/* Spans that have GPU memory: making them, and asking whether they may be touched yet. */
+#include "core/gpu/driver.h"
+
+static bool reserve(tow_span *span, size_t capacity, int device)
+{
+    tow_piece *pieces = reallocarray(span->pieces, capacity, sizeof *pieces);
+    if (!pieces)
+        return false;
+    span->pieces = pieces;
+    tow_marks *marks = realloc(span->marks, sizeof *marks + capacity * sizeof *marks->each);
+    if (!marks)
+        return false;
+    if (!span->marks)
+        *marks = (tow_marks){.device = device};
+    span->marks = marks;
+    return true;
+}
+
+static void add(tow_span *span, char *data, size_t size, tow_mark mark)
+{
+    tow_marks *marks = span->marks;
+    size_t last = span->count - 1;
+    if (span->count && marks->each[last].on_gpu == mark.on_gpu &&
+        marks->each[last].ready == mark.ready &&
+        (uintptr_t)span->pieces[last].data + span->pieces[last].size == (uintptr_t)data) {
+        span->pieces[last].size += size;
+    } else {
+        marks->each[span->count] = mark;
+        span->pieces[span->count++] = (tow_piece){data, span->size, size};
+    }
+    marks->mixed |= !mark.on_gpu;
+    span->size += size;
+}
+
+tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count)
+{
+    const tow_buffer *first = NULL;
+    for (size_t i = 0; i < count; i++) {
+        if (parts[i].memory == TOW_MEMORY_HOST || !parts[i].size)
+            continue;
+        if (first && parts[i].device != first->device)
+            return tow_fail(TOW_UNSUPPORTED,
+                            "the buffer has pieces on GPUs %d and %d: make one buffer for each GPU",
+                            first->device, parts[i].device);
+        first = &parts[i];
+    }
+    tow_status status = first ? tow_gpu_open(first->device) : TOW_INVALID;
+    if (status != TOW_OK)
+        return status;
+    *span = (tow_span){0};
+    if (!reserve(span, count, first->device)) {
+        tow_span_free(span);
+        return tow_fail_memory();
+    }
+    for (size_t i = 0; i < count; i++) {
+        bool on_gpu = parts[i].memory != TOW_MEMORY_HOST;
+        if (parts[i].size)
+            add(span, parts[i].data, parts[i].size,
+                (tow_mark){on_gpu ? parts[i].ready : NULL, on_gpu});
+    }
+    return TOW_OK;
+}
+
+bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
+                         size_t size)
+{
+    const tow_marks *marks = whole->marks;
+    for (size_t i = (size_t)(tow_span_piece_at(whole, offset) - whole->pieces); size; i++) {
+        const tow_piece *piece = &whole->pieces[i];
+        size_t skip = offset - piece->start, length = TOW_MIN(piece->size - skip, size);
+        if (!*capacity)
+            *view = (tow_span){0};
+        if (view->count == *capacity) {
+            *capacity = TOW_MAX(2 * *capacity, 16);
+            if (!reserve(view, *capacity, marks->device))
+                return false;
+        }
+        add(view, piece->data + skip, length, marks->each[i]);
+        offset += length;
+        size -= length;
+    }
+    return true;
+}
+
+/* An event that has happened is not asked about again, so its owner may then free it. */
+tow_status tow_gpu_span_ready(const tow_span *span)
+{
+    tow_marks *marks = span->marks;
+    for (void *happened = NULL; marks->awaited < span->count; marks->awaited++) {
+        void *event = marks->each[marks->awaited].ready;
+        if (!event || event == happened)
+            continue;
+        tow_gpu_visit visit = tow_gpu_enter(marks->device);
+        int result = tow_cuda.cuEventQuery(event);
+        tow_gpu_leave(visit);
+        if (result)
+            return result == TOW_CUDA_NOT_READY
+                       ? TOW_PENDING
+                       : tow_cuda_check(result, "wait for a GPU buffer's stream");
+        happened = event;
+    }
+    return TOW_OK;
+}

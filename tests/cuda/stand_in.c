@@ -1,0 +1,552 @@
+/* A stand-in for libcuda.so.1, with two GPUs, for testing on machines that have none.
+ *
+ * It is as strict as CUDA's documentation allows. The CPU faults on device memory. Each stream is a
+ * thread that dawdles before each copy, so whatever fails to wait sees old bytes. Calls need the
+ * right context, and a kernel that leaves its memory spoils the process for good. Its one kernel is
+ * towline's, written again in C. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101 };
+enum { INVALID_CONTEXT = 201, NO_PEER_ACCESS = 217, INVALID_PTX = 218, INVALID_HANDLE = 400 };
+enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
+enum { DEVICES = 2, RANGES = 4096, DAWDLE_US = 100 };
+
+typedef struct range {
+    char *start, *bytes; /* The address that is handed out, and where the bytes are. */
+    size_t size;
+    int device, fd;
+    enum { UNUSED, DEVICE, IMPORTED, PINNED, PINNED_FOR_GPU } kind;
+} range;
+
+typedef struct work {
+    struct work *next;
+    void (*run)(struct work *);
+    char *to, *from;
+    size_t size;
+    void (*function)(void *);
+    void *argument;
+} work;
+
+typedef struct stream {
+    int device;
+    work *first, **last;
+    uint64_t queued, finished;
+    pthread_cond_t changed;
+} stream;
+
+typedef struct event {
+    int device;
+    stream *stream;
+    uint64_t queued;
+} event;
+
+typedef struct handle {
+    int pid, fd, device;
+    char padding[52];
+} handle;
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static range ranges[RANGES];
+static size_t range_count;
+static stream *default_streams[DEVICES];
+static int contexts[DEVICES] = {0, 1};
+static _Thread_local int *context_stack[8], depth, capture_mode;
+static _Atomic int spoilt;
+
+/* For the tests. The calls leave out those that only poll, or only switch contexts. */
+_Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
+const char *stand_in_kernel;
+
+#define NEED(condition, error)                                                                     \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            return (error);                                                                        \
+    } while (0)
+#define ENTER()                                                                                    \
+    do {                                                                                           \
+        stand_in_calls++;                                                                          \
+        NEED(!spoilt, spoilt);                                                                     \
+        NEED(depth, INVALID_CONTEXT);                                                              \
+    } while (0)
+
+static bool lacks(const char *feature)
+{
+    const char *lacking = getenv("STAND_IN_LACKS");
+    return lacking && strstr(lacking, feature);
+}
+
+static int current(void)
+{
+    return *context_stack[depth - 1];
+}
+
+static range find(const char *address, size_t size)
+{
+    range found = {0};
+    pthread_mutex_lock(&mutex);
+    for (size_t i = 0; i < range_count && !found.kind; i++) {
+        size_t offset = (uintptr_t)address - (uintptr_t)ranges[i].start;
+        if (offset < ranges[i].size && size <= ranges[i].size - offset)
+            found = ranges[i];
+    }
+    pthread_mutex_unlock(&mutex);
+    return found;
+}
+
+static char *bytes_at(range where, const char *address)
+{
+    return where.bytes + (address - where.start);
+}
+
+static void add(range made)
+{
+    size_t i = 0;
+    pthread_mutex_lock(&mutex);
+    while (ranges[i].kind)
+        if (++i == RANGES)
+            abort();
+    ranges[i] = made;
+    range_count += i == range_count;
+    pthread_mutex_unlock(&mutex);
+}
+
+static void forget(const char *start)
+{
+    pthread_mutex_lock(&mutex);
+    for (size_t i = 0; i < range_count; i++)
+        if (ranges[i].start == start)
+            ranges[i] = (range){0};
+    pthread_mutex_unlock(&mutex);
+}
+
+/* With a page more, so that no two adjoin. */
+static char *untouchable(size_t size)
+{
+    return mmap(NULL, size + 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+static int map(int fd, size_t size, int kind, char **address)
+{
+    char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    NEED(bytes != MAP_FAILED, OUT_OF_MEMORY);
+    *address = untouchable(size);
+    add((range){*address, bytes, size, current(), fd, kind});
+    return 0;
+}
+
+/* The address is not used again, so whatever still has it fails. */
+static int unmap(char *address, unsigned kind)
+{
+    range old = find(address, 1);
+    NEED(old.kind == kind && old.start == address, INVALID_VALUE);
+    forget(address);
+    munmap(old.bytes, old.size);
+    close(old.fd);
+    return 0;
+}
+
+static void *serve(void *argument)
+{
+    stream *self = argument;
+    pthread_mutex_lock(&mutex);
+    for (;;) {
+        while (!self->first)
+            pthread_cond_wait(&self->changed, &mutex);
+        work *next = self->first;
+        if (!(self->first = next->next))
+            self->last = &self->first;
+        pthread_mutex_unlock(&mutex);
+        next->run(next);
+        free(next);
+        pthread_mutex_lock(&mutex);
+        self->finished++;
+        pthread_cond_broadcast(&self->changed);
+    }
+    return NULL;
+}
+
+static stream *new_stream(void)
+{
+    pthread_t thread;
+    stream *made = calloc(1, sizeof *made);
+    made->device = current();
+    made->last = &made->first;
+    pthread_cond_init(&made->changed, NULL);
+    pthread_create(&thread, NULL, serve, made);
+    pthread_detach(thread);
+    return made;
+}
+
+/* 0, 1 and 2 name default streams. */
+static stream *stream_of(stream *given)
+{
+    if ((uintptr_t)given > 2)
+        return given;
+    pthread_mutex_lock(&mutex);
+    if (!default_streams[current()])
+        default_streams[current()] = new_stream();
+    pthread_mutex_unlock(&mutex);
+    return default_streams[current()];
+}
+
+static int enqueue(stream *given, work wanted)
+{
+    stream *on = stream_of(given);
+    NEED(on->device == current(), INVALID_HANDLE);
+    work *made = malloc(sizeof *made);
+    *made = wanted;
+    pthread_mutex_lock(&mutex);
+    *on->last = made;
+    on->last = &made->next;
+    on->queued++;
+    pthread_cond_broadcast(&on->changed);
+    pthread_mutex_unlock(&mutex);
+    return 0;
+}
+
+static event now_on(stream *on)
+{
+    pthread_mutex_lock(&mutex);
+    event now = {on->device, on, on->queued};
+    pthread_mutex_unlock(&mutex);
+    return now;
+}
+
+static void await(event moment)
+{
+    pthread_mutex_lock(&mutex);
+    while (moment.stream && moment.stream->finished < moment.queued)
+        pthread_cond_wait(&moment.stream->changed, &mutex);
+    pthread_mutex_unlock(&mutex);
+}
+
+int cuInit(unsigned flags)
+{
+    NEED(!flags, INVALID_VALUE);
+    return lacks("gpu") ? NO_DEVICE : 0;
+}
+
+int cuGetErrorName(int error, const char **name)
+{
+    *name = error == NO_DEVICE         ? "CUDA_ERROR_NO_DEVICE"
+            : error == ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+            : error == INVALID_VALUE   ? "CUDA_ERROR_INVALID_VALUE"
+                                       : NULL;
+    return *name ? 0 : INVALID_VALUE;
+}
+
+int cuDeviceGet(int *device, int ordinal)
+{
+    NEED(ordinal >= 0 && ordinal < DEVICES, INVALID_DEVICE);
+    *device = ordinal;
+    return 0;
+}
+
+int cuDevicePrimaryCtxRetain(int **context, int device)
+{
+    *context = &contexts[device];
+    return 0;
+}
+
+int cuCtxPushCurrent_v2(int *context)
+{
+    if (depth == sizeof context_stack / sizeof *context_stack)
+        abort();
+    NEED(context, INVALID_CONTEXT);
+    context_stack[depth++] = context;
+    return 0;
+}
+
+int cuCtxPopCurrent_v2(int **context)
+{
+    NEED(depth, INVALID_CONTEXT);
+    *context = context_stack[--depth];
+    return 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode)
+{
+    int before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return 0;
+}
+
+int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address)
+{
+    stand_in_calls++;
+    range found = find(address, 1);
+    for (unsigned i = 0; i < count; i++) {
+        if (attributes[i] == 2)
+            *(unsigned *)answers[i] = !found.kind ? 0 : found.kind >= PINNED ? 1 : 2;
+        else if (attributes[i] == 9)
+            *(int *)answers[i] = found.kind ? found.device : -2;
+        else if (attributes[i] == 11)
+            *(char **)answers[i] = found.start;
+        else if (attributes[i] == 12)
+            *(size_t *)answers[i] = found.size;
+        else
+            return INVALID_VALUE;
+    }
+    return 0;
+}
+
+int cuMemAlloc_v2(char **address, size_t size)
+{
+    ENTER();
+    NEED(size, INVALID_VALUE);
+    int fd = memfd_create("stand-in-gpu", MFD_CLOEXEC);
+    NEED(fd >= 0 && ftruncate(fd, (off_t)size) == 0, OUT_OF_MEMORY);
+    return map(fd, size, DEVICE, address);
+}
+
+int cuMemFree_v2(char *address)
+{
+    ENTER();
+    return unmap(address, DEVICE);
+}
+
+int cuMemGetAddressRange_v2(char **start, size_t *size, char *address)
+{
+    ENTER();
+    range found = find(address, 1);
+    *start = found.start;
+    *size = found.size;
+    return found.kind ? 0 : INVALID_VALUE;
+}
+
+/* As on some real systems, a kernel reaches such memory at another address. */
+int cuMemHostRegister_v2(char *address, size_t size, unsigned flags)
+{
+    ENTER();
+    NEED(!lacks("pinning"), OUT_OF_MEMORY);
+    NEED(flags <= 3 && !find(address, 1).kind, INVALID_VALUE);
+    add((range){address, address, size, current(), -1, PINNED});
+    stand_in_pinned_bytes += (long)size;
+    return 0;
+}
+
+int cuMemHostUnregister(char *address)
+{
+    ENTER();
+    stand_in_pinned_bytes -= (long)find(address, 1).size;
+    forget(address);
+    return 0;
+}
+
+int cuMemHostGetDevicePointer_v2(char **for_gpu, char *address, unsigned flags)
+{
+    ENTER();
+    range found = find(address, 1);
+    NEED(!flags && found.kind == PINNED && found.start == address, INVALID_VALUE);
+    *for_gpu = untouchable(found.size);
+    add((range){*for_gpu, address, found.size, current(), -1, PINNED_FOR_GPU});
+    return 0;
+}
+
+/* NULL if the bytes begin in memory that the driver knows, and leave it. */
+static char *for_copying(char *address, size_t size)
+{
+    range whole = find(address, size);
+    if (whole.kind)
+        return bytes_at(whole, address);
+    return find(address, 1).kind ? NULL : address;
+}
+
+static void run_copy(work *copy)
+{
+    usleep(DAWDLE_US);
+    memmove(for_copying(copy->to, copy->size), for_copying(copy->from, copy->size), copy->size);
+}
+
+int cuMemcpyAsync(char *to, char *from, size_t size, stream *on)
+{
+    ENTER();
+    NEED(for_copying(to, size) && for_copying(from, size), INVALID_VALUE);
+    return enqueue(on, (work){.run = run_copy, .to = to, .from = from, .size = size});
+}
+
+int cuStreamCreateWithPriority(stream **made, unsigned flags, int priority)
+{
+    (void)priority;
+    ENTER();
+    NEED(flags == 1, INVALID_VALUE); /* Streams that wait for the default one are not modelled. */
+    *made = new_stream();
+    return 0;
+}
+
+int cuStreamIsCapturing(stream *on, int *status)
+{
+    (void)on;
+    ENTER();
+    *status = lacks("eager-streams");
+    return 0;
+}
+
+int cuStreamSynchronize(stream *on)
+{
+    stand_in_calls++;
+    NEED(depth, INVALID_CONTEXT);
+    await(now_on(stream_of(on)));
+    return spoilt;
+}
+
+static void run_function(work *call)
+{
+    call->function(call->argument);
+}
+
+int cuLaunchHostFunc(stream *on, void (*function)(void *), void *argument)
+{
+    ENTER();
+    return enqueue(on, (work){.run = run_function, .function = function, .argument = argument});
+}
+
+static void run_wait(work *wait)
+{
+    await((event){0, wait->argument, wait->size});
+}
+
+int cuStreamWaitEvent(stream *on, const event *awaited, unsigned flags)
+{
+    ENTER();
+    NEED(!flags, INVALID_VALUE);
+    return enqueue(on,
+                   (work){.run = run_wait, .argument = awaited->stream, .size = awaited->queued});
+}
+
+int cuEventCreate(event **made, unsigned flags)
+{
+    ENTER();
+    NEED(flags <= 3, INVALID_VALUE);
+    *made = calloc(1, sizeof **made);
+    (*made)->device = current();
+    stand_in_events++;
+    return 0;
+}
+
+int cuEventRecord(event *marked, stream *on)
+{
+    ENTER();
+    NEED(marked->device == stream_of(on)->device, INVALID_HANDLE);
+    *marked = now_on(stream_of(on));
+    return 0;
+}
+
+int cuEventQuery(const event *asked)
+{
+    if (asked->device < 0)
+        abort();
+    pthread_mutex_lock(&mutex);
+    bool happened = !asked->stream || asked->stream->finished >= asked->queued;
+    pthread_mutex_unlock(&mutex);
+    return spoilt ? spoilt : happened ? 0 : NOT_READY;
+}
+
+/* Its memory stays, so that a later use is caught. */
+int cuEventDestroy_v2(event *old)
+{
+    stand_in_calls++;
+    if (old->device < 0)
+        abort();
+    old->device = -1;
+    stand_in_events--;
+    return 0;
+}
+
+int cuModuleLoadData(int **module, const char *image)
+{
+    ENTER();
+    NEED(!lacks("compiler"), INVALID_PTX);
+    stand_in_kernel = image;
+    *module = &contexts[current()];
+    return 0;
+}
+
+int cuModuleGetFunction(int **function, int *module, const char *name)
+{
+    ENTER();
+    NEED(strstr(stand_in_kernel, name), INVALID_VALUE);
+    *function = module;
+    return 0;
+}
+
+static char *for_kernel(int device, char *address, size_t size)
+{
+    range whole = find(address, size);
+    if (whole.kind && whole.kind != PINNED && whole.device == device)
+        return bytes_at(whole, address);
+    spoilt = ILLEGAL_ADDRESS;
+    return NULL;
+}
+
+static void run_kernel(work *launch)
+{
+    int device = *(int *)launch->argument;
+    usleep(DAWDLE_US);
+    struct row {
+        char *to, *from;
+        uint64_t size;
+    } *rows = (void *)for_kernel(device, launch->from, launch->size * sizeof *rows);
+    for (size_t i = 0; rows && i < launch->size && !spoilt; i++) {
+        char *to = for_kernel(device, rows[i].to, rows[i].size);
+        char *from = for_kernel(device, rows[i].from, rows[i].size);
+        if (to && from)
+            memcpy(to, from, rows[i].size);
+    }
+}
+
+int cuLaunchKernel(int *function, unsigned blocks, unsigned y, unsigned z, unsigned threads,
+                   unsigned thread_y, unsigned thread_z, unsigned shared, stream *on,
+                   void **arguments, void **extra)
+{
+    ENTER();
+    NEED(*function == current(), INVALID_HANDLE);
+    NEED(blocks && threads == 256 && y * z * thread_y * thread_z == 1 && !shared && !extra,
+         INVALID_VALUE);
+    char *rows = *(char **)arguments[0];
+    return enqueue(on,
+                   (work){.run = run_kernel, .from = rows, .size = blocks, .argument = function});
+}
+
+int cuIpcGetMemHandle(handle *made, char *address)
+{
+    ENTER();
+    range found = find(address, 1);
+    NEED(found.kind == DEVICE && found.start == address && !lacks("export"), INVALID_VALUE);
+    *made = (handle){getpid(), found.fd, found.device, ""};
+    return 0;
+}
+
+int cuIpcOpenMemHandle_v2(char **address, handle theirs, unsigned flags)
+{
+    char path[64];
+    struct stat facts;
+    ENTER();
+    NEED(flags == 1, INVALID_VALUE);
+    NEED(theirs.pid != getpid(), INVALID_CONTEXT);
+    NEED(!lacks("import"), NO_PEER_ACCESS);
+    (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs.pid, theirs.fd);
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    NEED(fd >= 0 && fstat(fd, &facts) == 0, INVALID_HANDLE);
+    stand_in_imports++;
+    return map(fd, (size_t)facts.st_size, IMPORTED, address);
+}
+
+int cuIpcCloseMemHandle(char *address)
+{
+    ENTER();
+    stand_in_imports--;
+    return unmap(address, IMPORTED);
+}
