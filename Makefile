@@ -3,6 +3,7 @@
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests, JOBS at a time
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, xoscar, ucp)
+#   make test-rdma   messages, regions and collectives over Soft-RoCE, in QEMU (or those in ARGS)
 #   make soak      the chaos tests, side by side, for MINUTES
 #   make sanitize  the C tests, under ASan with UBSan and under TSan
 #   make fuzz      each fuzz target, for SECONDS (needs FUZZ_CC, a clang with libFuzzer)
@@ -39,7 +40,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -name __pycache__ -prune -o -print)
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
-.PHONY: demo test test-c test-together test-alone test-peers soak sanitize fuzz compare \
+.PHONY: demo test test-c test-together test-alone test-peers test-rdma soak sanitize fuzz compare \
     instructions lint format configure clean
 .NOTPARALLEL:
 
@@ -79,6 +80,12 @@ test-peers: $(LIBRARIES:%=build/real-%/.installed)
 	    build/real-$$library/bin/python -m pytest -m 'not ours' \
 	        tests/compat/test_$$library*.py $(ARGS) || exit; \
 	done
+
+RDMA_TESTS := tests/rdma tests/regions tests/groups $(patsubst %,tests/test_%.py,\
+    messaging sizes closing lost_peers frozen_transfers cancel_race stats)
+
+test-rdma: $(VENV)/.tools $(VENV)/.installed
+	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS))
 
 soak: $(VENV)/.tools $(VENV)/.installed
 	find tests -name 'test_*chaos.py' | TOWLINE_SOAK=$(MINUTES) xargs -n 1 -P 0 $(PYTEST) --capture=no

@@ -5,6 +5,8 @@ link        "shm" or "tcp". Every Node() of the test and of its children uses it
             "rendezvous", TCP with bulk data through UCX, as it goes over RDMA. Regions also
             have "rma": their RDMA path, on the put and get that UCX emulates over TCP. GPU
             buffers have "ipc": shared memory with CUDA IPC.
+            "rdma" is verbs. Those cases run under --rdma, which tests/rdma/run.sh gives in its
+            guest, and no others do.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
 remote      remote(target=None, **options) is a node in a process: see harness.Remote.
 new_node    new_node(**options) is a node of this process, closed after the test.
@@ -26,7 +28,7 @@ import towline
 
 pytest.register_assert_rewrite("harness")
 
-from harness import TRANSPORTS, Child, Network, Remote  # noqa: E402
+from harness import TRANSPORTS, Child, Network, Remote, checks, verbs  # noqa: E402
 from harness.process import start_fork_server  # noqa: E402
 
 # A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
@@ -37,13 +39,28 @@ FAILED = pytest.StashKey()
 STDERR = pytest.StashKey()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rdma", action="store_true", help="run only the cases that need Soft-RoCE")
+
+
 def pytest_configure(config):
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
     os.environ["TOWLINE_INTERFACES"] = "lo"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin, on cores that tests need.
+    if config.getoption("rdma"):
+        os.environ.update({**verbs.ENVIRONMENT, **os.environ, "TOWLINE_INTERFACES": "lo,rxe0"})
+        os.environ[checks.SLOWNESS] = "10"
 
 
-def pytest_collection_modifyitems(items):
+def needs_rdma(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("link") == "rdma"
+
+
+def pytest_collection_modifyitems(config, items):
+    rdma = config.getoption("rdma")
+    items[:] = [item for item in items if needs_rdma(item) == rdma]
+    if rdma:
+        items[:] = [item for item in items if not item.get_closest_marker("heavy")]
     for item in items:
         if not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(DEADLINE))
@@ -85,9 +102,10 @@ def _fork_server():
     start_fork_server()
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=["shm", "tcp", "rdma"])
 def link(request, monkeypatch):
-    monkeypatch.setenv("TOWLINE_TRANSPORTS", TRANSPORTS[request.param][0][0])
+    transport = "rdma" if request.param == "rdma" else TRANSPORTS[request.param][0][0]
+    monkeypatch.setenv("TOWLINE_TRANSPORTS", transport)
     if request.param == "ipc":
         monkeypatch.setenv("TOWLINE_TRANSPORTS", "shm,cuda")
     if request.param == "ring":

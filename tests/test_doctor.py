@@ -219,16 +219,55 @@ def test_loopback_that_is_down_fails_tcp_alone(doctor, network):
     check(findings["test-shm"], "ok")
 
 
-def test_rdma_device_that_ucx_cannot_use_is_a_warning(doctor):
-    script = (
-        "mount -t tmpfs tmpfs /mnt && mkdir /mnt/net && mount --bind /sys/class/net /mnt/net && "
-        "mkdir -p /mnt/infiniband/mlx5_0/ports/1 && mount --rbind /mnt /sys/class && "
-        'exec "$@"'
-    )
-    prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    require(*prefix, "true")
-    findings = doctor(prefix=prefix, env={"TOWLINE_INTERFACES": "lo,mlx5_0"})
-    check(findings["rdma"], "warning", "cannot use", "rdma link")
+@pytest.fixture
+def doctor_with_ports(doctor, tmp_path):
+    """The doctor, on a host whose card mlx5_0 has a port in each of the `states`."""
+
+    def doctor_with_ports(states, before=None, *, works=True, **env):
+        tmp_path.chmod(0o755)
+        (tmp_path / "net").mkdir(exist_ok=True)
+        for number, state in enumerate(states, 1):
+            port = tmp_path / f"infiniband/mlx5_0/ports/{number}"
+            port.mkdir(parents=True, exist_ok=True)
+            (port / "state").write_text(f"{state}\n")
+        script = (
+            'mount --bind /sys/class/net "$0/net" && mount --rbind "$0" /sys/class && exec "$@"'
+        )
+        prefix = ["unshare", "--mount", "sh", "-c", script, str(tmp_path)]
+        require(*prefix, "true")
+        env = {"TOWLINE_INTERFACES": "lo,mlx5_0", "TOWLINE_TRANSPORTS": "tcp,rdma", **env}
+        return doctor(before, works=works, prefix=prefix, env=env)
+
+    return doctor_with_ports
+
+
+def test_ucx_without_verbs_and_a_low_memlock_limit_are_explained(doctor_with_ports):
+    low = limit(resource.RLIMIT_MEMLOCK, 64 << 10)
+    env = {"TOWLINE_UCX_LIBRARY": wheel_library(), "UCX_MEM_EVENTS": "no"}
+    findings = doctor_with_ports(["4: ACTIVE", "1: DOWN"], low, **env)
+    check(findings["rdma"], "warning", "mlx5_0:1, but this UCX was built without verbs", "libucx0")
+    check(findings["rdma-ports"], "note", "mlx5_0:2 is DOWN, so RDMA has mlx5_0:1", "cable")
+    check(findings["locked-memory"], "warning", "64 KiB", "ulimit -l unlimited")
+
+
+def test_memlock_limit_that_rules_rdma_out_is_explained(doctor_with_ports):
+    def confine():
+        limit(resource.RLIMIT_MEMLOCK, 64 << 10)()
+        drop_root()
+
+    if not system_library():
+        pytest.skip("needs a UCX with verbs")
+    findings = doctor_with_ports(["4: ACTIVE"], confine)
+    check(findings["rdma"], "warning", "`ulimit -l` allows less than the 128 MiB", "memlock=-1")
+    check(findings["test-tcp"], "ok")
+
+
+def test_rdma_ports_that_are_not_active_are_explained(doctor_with_ports):
+    findings = doctor_with_ports(["2: INIT", "1: DOWN"], works=False, TOWLINE_TRANSPORTS="rdma")
+    states = "mlx5_0:1 is INIT, mlx5_0:2 is DOWN"
+    check(findings["rdma-ports"], "warning", f"{states}, so RDMA has no port", "subnet manager")
+    check(findings["devices"], "failed", states)
+    assert "rdma" not in findings
 
 
 def test_filter_that_forbids_copies_is_named_and_messages_still_pass(doctor):

@@ -58,6 +58,15 @@ def test_empty_messages_keep_their_tags(pair):
         assert (message.tag, message.size, bytes(message.data)) == (tag, 0, b"")
 
 
+@only("rendezvous")
+def test_message_that_is_registered_in_two_extents(connected):
+    peer, other = connected()
+    other.start(send_each, [65 * MiB])
+    receive_each(peer, [65 * MiB])
+    other.hear()
+
+
+@pytest.mark.heavy
 @pytest.mark.timeout(180)
 def test_five_gibibytes(connected):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 14 * GiB:

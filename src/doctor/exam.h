@@ -16,7 +16,7 @@ typedef struct tow_exam {
     tow_finding_handler handler;
     void *context;
     bool failed;
-    bool has_rdma;
+    bool has_ports, has_rdma; /* An RDMA port is active; UCX can use one. */
 } tow_exam;
 
 void tow_exam_report(tow_exam *exam, tow_verdict verdict, const char *topic, const char *cure,
@@ -43,6 +43,7 @@ tow_status tow_trial_await(int socket);
 
 /* Returns whether a link could start UCX. */
 bool tow_examine_ucx(tow_exam *exam);
+void tow_examine_rdma(tow_exam *exam, const char *library);
 void tow_examine_copies(tow_exam *exam);
 void tow_examine_limits(tow_exam *exam);
 

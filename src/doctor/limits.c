@@ -1,6 +1,7 @@
 /* The system's limits. Those that seldom matter are reported only when they are in the way. */
 #include "doctor/exam.h"
 #include "link/local/state.h"
+#include "link/ucx/survey.h"
 
 #include <sched.h>
 #include <sys/resource.h>
@@ -41,13 +42,11 @@ static void examine_locked_memory(tow_exam *exam)
     if (limit == RLIM_INFINITY)
         tow_exam_report(exam, TOW_VERDICT_OK, "locked-memory", NULL, "`ulimit -l` is unlimited");
     else
-        tow_exam_report(exam, exam->has_rdma ? TOW_VERDICT_WARNING : TOW_VERDICT_OK,
-                        "locked-memory",
-                        "Run `ulimit -l unlimited` (Docker: --ulimit memlock=-1; systemd: "
-                        "LimitMEMLOCK=infinity)",
-                        "`ulimit -l` is %llu KiB, %s", (unsigned long long)limit >> 10,
-                        exam->has_rdma ? "and RDMA locks the buffers that it moves"
-                                       : "which only RDMA would need");
+        tow_exam_report(exam, exam->has_ports ? TOW_VERDICT_WARNING : TOW_VERDICT_OK,
+                        "locked-memory", TOW_LOCK_CURE, "`ulimit -l` is %llu KiB, %s",
+                        (unsigned long long)limit >> 10,
+                        exam->has_ports ? "and RDMA locks the buffers that it moves"
+                                        : "which only RDMA would need");
 }
 
 static void examine_cores(tow_exam *exam)

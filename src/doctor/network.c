@@ -130,13 +130,6 @@ static void report_devices(tow_exam *exam, const char *devices)
                     "To reach other hosts, bring an interface up, and let TOWLINE_INTERFACES, "
                     "UCX_NET_DEVICES and UCX_TLS allow it",
                     "%s%s", devices, leaves_host ? "" : ": none leads to another host");
-    if (!exam->has_rdma && (exam->config.transports & TOW_USE_RDMA) &&
-        tow_ucx_sees_rdma(&exam->config))
-        tow_exam_report(exam, TOW_VERDICT_WARNING, "rdma",
-                        "Check that a port is active (`rdma link`), that /dev/infiniband is there, "
-                        "and that UCX has its verbs modules and drivers (Debian: libucx0, "
-                        "ibverbs-providers)",
-                        "the host has an RDMA device, but this UCX cannot use it");
 }
 
 bool tow_examine_ucx(tow_exam *exam)
@@ -170,5 +163,7 @@ bool tow_examine_ucx(tow_exam *exam)
                         "Check that an interface is up (`ip link`), then try without the UCX_ and "
                         "TOWLINE_ variables. UCX_LOG_LEVEL=debug shows UCX's reasons",
                         "%s", why);
+    if (exam->config.transports & TOW_USE_RDMA)
+        tow_examine_rdma(exam, seen.path);
     return status == TOW_OK;
 }

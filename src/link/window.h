@@ -9,7 +9,7 @@
 
 #include <towline/region.h>
 
-enum { TOW_KEY_MAX = 30 << 10 };
+enum { TOW_WINDOW_KEY_MAX = 30 << 10 };
 
 /* What a link has set up for an exposure, and shares with other links. */
 typedef struct tow_registration {
@@ -36,7 +36,7 @@ typedef struct tow_batch {
     uint64_t operands[2]; /* The value, which becomes the old one; what a swap expects. */
     tow_verb verb;
     unsigned requests;
-    bool unflushed;
+    bool unflushed, refused;
     void (*resume)(struct tow_batch *batch); /* After TOW_STEP_WAIT. May only schedule a step. */
 } tow_batch;
 
@@ -66,7 +66,8 @@ typedef struct tow_window {
 } tow_window;
 
 typedef struct tow_window_methods {
-    /* Writes up to TOW_KEY_MAX bytes and returns their number: 0 if there is to be no window. */
+    /* Writes up to TOW_WINDOW_KEY_MAX bytes and returns their number: 0 if there is to be no
+     * window. */
     size_t (*grant)(tow_link *link, tow_exposure *exposure, uint32_t *grant, char *key);
     /* False if the memory stays within reach until the other side has closed its window. */
     bool (*revoke)(tow_link *link, uint32_t grant);
@@ -77,6 +78,8 @@ typedef struct tow_window_methods {
     /* Does a bounded amount of work. With `halt`, only sees out what has been started. */
     tow_step (*step)(tow_window *window, tow_batch *batch, bool halt);
     void (*close)(tow_window *window); /* No later than in the link's `closed`. */
+    /* Optional, before `grant`: does a bounded part of its work. False if more is left. */
+    bool (*prepare)(tow_link *link, tow_exposure *exposure);
 } tow_window_methods;
 
 #endif

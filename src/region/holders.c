@@ -18,7 +18,8 @@ typedef struct holder {
     bool granted;
 } holder;
 
-_Static_assert(TOW_REGION_NAME_MAX + 1 + TOW_KEY_MAX <= TOW_PAYLOAD_MAX, "FOUND fits a frame");
+_Static_assert(TOW_REGION_NAME_MAX + 1 + TOW_WINDOW_KEY_MAX <= TOW_PAYLOAD_MAX,
+               "FOUND fits a frame");
 
 static holder *find_holder(tow_side *side, uint64_t id)
 {
@@ -88,6 +89,24 @@ static void add_waiter(tow_side *side, uint64_t id, const char *name, size_t len
     tow_named_add(&side->regions->waiters, &made->named, made->name);
 }
 
+static void go_on_preparing(tow_timer *timer)
+{
+    tow_holders_welcome(TOW_OWNER(timer, tow_region, recheck));
+}
+
+/* Whether a lookup can be answered now. Until then it waits, as for a name that is not there. */
+static bool prepare(tow_side *side, tow_region *region)
+{
+    tow_link *link = side->peer->link;
+    if (!link->windows || !link->windows->prepare)
+        return true;
+    if (!region->recheck.due && link->windows->prepare(link, &region->exposure))
+        return true;
+    if (!region->recheck.due)
+        tow_timer_start(link->engine, &region->recheck, TOW_MS, go_on_preparing);
+    return false;
+}
+
 static void on_lookup(tow_side *side, const tow_frame *frame, const void *payload, size_t size)
 {
     char name[TOW_REGION_NAME_MAX + 1];
@@ -99,9 +118,9 @@ static void on_lookup(tow_side *side, const tow_frame *frame, const void *payloa
     if (side->peer->state != TOW_PEER_OPEN)
         return; /* Our BYE ends its lookup. */
     tow_named *found = tow_named_find(&side->regions->by_name, name);
-    if (found)
+    if (found && prepare(side, TOW_OWNER(found, tow_region, named)))
         tell(side, frame->id, TOW_OWNER(found, tow_region, named));
-    else if (frame->size)
+    else if (found || frame->size)
         add_waiter(side, frame->id, name, length);
     else
         tow_side_say(side, TOW_FRAME_MISSING, frame->id, 0);
@@ -150,6 +169,8 @@ void tow_holders_welcome(tow_region *region)
 {
     for (tow_named *found; (found = tow_named_find(&region->regions->waiters, region->name));) {
         waiter *one = TOW_OWNER(found, waiter, named);
+        if (region->state == TOW_REGION_OPEN && !prepare(one->side, region))
+            return;
         tell(one->side, one->id, region);
         drop_waiter(one);
     }
@@ -157,6 +178,9 @@ void tow_holders_welcome(tow_region *region)
 
 void tow_holders_dismiss(tow_region *region)
 {
+    /* Lookups that came in time still find it, with or without a key. */
+    tow_timer_stop(region->regions->roster->engine, &region->recheck);
+    tow_holders_welcome(region);
     TOW_LIST_EACH (entry, &region->holders) {
         holder *one = TOW_OWNER(entry, holder, of_region);
         tow_link *link = one->side->peer->link;

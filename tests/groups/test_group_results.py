@@ -42,6 +42,7 @@ def test_every_rank_and_every_run_get_the_same_bits(link, ranks):
     assert len(set(digests)) == 1
 
 
+@pytest.mark.heavy
 def test_64_ranks_reduce_correctly(link, ranks):
     def reduce(_, group):
         for count in [3, 70_000] if link == "shm" else [3, 10_000]:

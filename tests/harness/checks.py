@@ -1,11 +1,18 @@
 """Payloads, and checks on ops and on time."""
 
 import contextlib
+import os
 import time
 
 import numpy as np
 
 import towline
+
+SLOWNESS = "TESTS_SLOWNESS"  # A variable that stretches time bounds, for an emulated machine.
+
+
+def stretched(seconds):
+    return seconds * int(os.environ.get(SLOWNESS, 1))
 
 
 def pattern(size, seed=0):
@@ -23,6 +30,7 @@ def same(a, b):
 
 def eventually(condition, seconds=10):
     """Polls for a state that no op announces, and returns the first true value."""
+    seconds = stretched(seconds)
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -32,7 +40,7 @@ def eventually(condition, seconds=10):
 
 @contextlib.contextmanager
 def within(seconds, *, at_least=0):
-    start = time.monotonic()
+    start, seconds = time.monotonic(), stretched(seconds)
     yield
     took = time.monotonic() - start
     assert at_least <= took <= seconds, f"took {took:.3f} s, not {at_least} to {seconds} s"

@@ -148,6 +148,34 @@ def test_more_regions_than_a_link_has_seals_can_be_read(pair, node):
     assert np.array_equal(copy, words)
 
 
+@pytest.mark.parametrize("link", ["rma", "rdma"], indirect=True)
+def test_peers_are_served_while_a_large_region_is_registered(node, connected):
+    peer, other = connected()
+    other.run(
+        lambda side: side.node.expose("large", np.zeros(200 * MiB, np.uint8), writable=True).size
+    )
+    other.run(expose, 8)
+    other.freeze()
+    lookups, ended = [peer.region("large"), peer.region("kv")], []
+    for lookup in lookups:
+        lookup.on_done(ended.append)
+    other.thaw()
+    assert eventually(lambda: len(ended) == 2) and ended == lookups[::-1]
+    large, seam = lookups[0].result(), {"offset": 63 * MiB}
+    large.write(pattern(4 * MiB), **seam).wait()
+    large.read(back := np.zeros(4 * MiB, np.uint8), **seam).wait()
+    assert same(back, pattern(4 * MiB)) and node.stats()["one_sided_bytes"] == 8 * MiB
+
+
+@pytest.mark.parametrize("link", ["rma", "rdma"], indirect=True)
+def test_region_that_closes_while_it_is_registered_ends_its_lookup(pair, node):
+    region = node.expose("large", np.zeros(1000 * MiB, np.uint8))
+    lookup = pair[1].region("large")
+    assert outcome(pair[1].region("other")) is towline.NotFound
+    region.close().wait()
+    assert outcome(lookup.wait().read(bytearray(1))) is towline.NotFound
+
+
 def hammer(side, size):
     """Reads and writes each region of the name until it closes. Every byte ever written is 1."""
     ones, into = np.ones(size, np.uint8), np.empty(size, np.uint8)

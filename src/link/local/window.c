@@ -31,7 +31,7 @@ typedef struct key_piece {
     tow_backing backing;
 } key_piece;
 
-enum { PIECES_MAX = (TOW_KEY_MAX - sizeof(uint64_t)) / sizeof(key_piece) };
+enum { PIECES_MAX = (TOW_WINDOW_KEY_MAX - sizeof(uint64_t)) / sizeof(key_piece) };
 
 /* A process may have about 65,000 mappings, and the program needs most of them. */
 enum { MAPPINGS_MAX = 8192 };
@@ -290,5 +290,5 @@ static tow_step step(tow_window *base, tow_batch *batch, bool halt)
     return batch->at < batch->count ? TOW_STEP_AGAIN : TOW_STEP_DONE;
 }
 
-const tow_window_methods tow_local_windows = {grant, revoke_seal, open_window,
-                                              suits, step,        close_window};
+const tow_window_methods tow_local_windows = {grant, revoke_seal,  open_window, suits,
+                                              step,  close_window, NULL};

@@ -2,7 +2,6 @@
 #include "link/ucx/state.h"
 #include "link/ucx/survey.h"
 
-#include <glob.h>
 #include <net/if.h>
 
 void tow_ucx_init(tow_ucx *ucx, tow_engine *engine, const tow_config *config)
@@ -42,31 +41,33 @@ static void add_interfaces(const tow_config *config, const tow_route *route, cha
         add_device(devices, route->interface);
 }
 
-static bool add_rdma_ports(const tow_config *config, char *devices)
+static tow_status choose_devices(const tow_config *config, const tow_route *route,
+                                 tow_ucx_context *context)
 {
-    static const char folder[] = "/sys/class/infiniband/";
-    glob_t ports;
-    bool any = false;
-    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) != 0)
-        return false;
-    for (size_t i = 0; i < ports.gl_pathc; i++) {
-        char name[96];
-        const char *device = ports.gl_pathv[i] + strlen(folder);
-        tow_format(name, sizeof name, "%.*s:%s", (int)strcspn(device, "/"), device,
-                   strrchr(device, '/') + 1);
-        if (tow_config_allows(config, name)) {
-            add_device(devices, name);
-            any = true;
-        }
+    tow_rdma_ports ports = {0};
+    if (route->transports & TOW_USE_TCP) {
+        add_interfaces(config, route, context->devices);
+        context->transports |= TOW_USE_TCP;
     }
-    globfree(&ports);
-    return any;
-}
-
-bool tow_ucx_sees_rdma(const tow_config *config)
-{
-    char devices[TOW_UCX_DEVICES_MAX] = "";
-    return add_rdma_ports(config, devices);
+    if (route->transports & TOW_USE_RDMA)
+        tow_ucx_list_ports(config, &ports);
+    context->short_of_lock = *ports.active && !tow_ucx_may_lock();
+    if (*ports.active && !context->short_of_lock) {
+        add_device(context->devices, ports.active);
+        context->transports |= TOW_USE_RDMA;
+    }
+    if (context->transports)
+        return TOW_OK;
+    if (context->short_of_lock)
+        return tow_fail(TOW_UNSUPPORTED,
+                        "only rdma is allowed, and " TOW_LOCK_SHORTAGE ". " TOW_LOCK_CURE);
+    if (*ports.others)
+        return tow_fail(TOW_UNSUPPORTED,
+                        "only rdma is allowed, and %s: bring a port up (`rdma link`), or add tcp "
+                        "to the transports",
+                        ports.others);
+    return tow_fail(TOW_UNSUPPORTED, "only rdma is allowed, and this host has no RDMA device "
+                                     "that the node may use: add tcp to the transports");
 }
 
 static ucs_status_t set(ucp_config_t *settings, const char *name, const char *value)
@@ -125,6 +126,14 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
         suggest(settings, "TCP_MAX_POLL", "1");
         suggest(settings, "TCP_AF_PRIO", context->ipv6 ? "inet6,inet" : "inet,inet6");
     }
+    if (context->transports & TOW_USE_RDMA) {
+        /* The node has heartbeats. UCX's would add a datagram lane, and 1.13 aborts if an endpoint
+         * closes while its first message waits there. */
+        suggest(settings, "KEEPALIVE_INTERVAL", "inf");
+        /* As many as a rendezvous takes. Older versions put and get on one, whatever is set. */
+        if (tow_ucx_api.minor >= 16)
+            suggest(settings, "MAX_RMA_RAILS", "2");
+    }
     return apply_users_settings(config->ucx, settings);
 }
 
@@ -152,20 +161,12 @@ static tow_status start(const tow_config *config, tow_ucx_context *context)
 tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context)
 {
     tow_ucx_context wanted = {.references = 1, .ipv6 = route->ipv6};
-    if (route->transports & TOW_USE_TCP) {
-        add_interfaces(ucx->config, route, wanted.devices);
-        wanted.transports |= TOW_USE_TCP;
-    }
-    if ((route->transports & TOW_USE_RDMA) && add_rdma_ports(ucx->config, wanted.devices))
-        wanted.transports |= TOW_USE_RDMA;
-    if (!wanted.transports)
-        return tow_fail(TOW_UNSUPPORTED, "only rdma is allowed, and this host has no RDMA device "
-                                         "that the node may use: add tcp to the transports");
-    /* A card's atomics and the processor's do not exclude each other, so the card's serve only a
-     * node whose peers all come that way. */
+    tow_status status = choose_devices(ucx->config, route, &wanted);
+    if (status != TOW_OK)
+        return status;
     bool emulated = ucx->config->emulates_rma;
     wanted.one_sided = emulated || (wanted.transports & TOW_USE_RDMA);
-    wanted.atomics = emulated || (ucx->config->transports & ~TOW_USE_CUDA) == TOW_USE_RDMA;
+    wanted.atomics = emulated || wanted.transports == TOW_USE_RDMA;
     TOW_LIST_EACH (entry, &ucx->contexts) {
         *context = TOW_OWNER(entry, tow_ucx_context, link);
         if ((*context)->ipv6 == wanted.ipv6 && !strcmp((*context)->devices, wanted.devices))
@@ -175,7 +176,7 @@ tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_con
     if (!*context)
         return tow_fail_memory();
     **context = wanted;
-    tow_status status = start(ucx->config, *context);
+    status = start(ucx->config, *context);
     if (status != TOW_OK) {
         free(*context);
         return status;
@@ -184,5 +185,7 @@ tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_con
     tow_list_append(&ucx->contexts, &(*context)->link);
     tow_log(ucx->engine, TOW_LOG_INFO, "started UCX %u.%u.%u (%s) on %s", tow_ucx_api.major,
             tow_ucx_api.minor, tow_ucx_api.release, tow_ucx_api.path, wanted.devices);
+    if (wanted.short_of_lock)
+        tow_log(ucx->engine, TOW_LOG_WARNING, TOW_LOCK_SHORTAGE ", so TCP is used. " TOW_LOCK_CURE);
     return TOW_OK;
 }

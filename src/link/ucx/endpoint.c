@@ -99,6 +99,9 @@ static bool endpoint_closed(tow_ucx_link *link)
         void *request = tow_ucx_api.ucp_ep_close_nbx(link->endpoint, &params);
         link->close_request = UCS_PTR_IS_PTR(request) ? request : NULL;
         link->endpoint = NULL;
+        /* An idle queue pair takes the peer's accesses until the worker's next progress. */
+        tow_ucx_link_activate(link);
+        return false;
     }
     if (link->close_request &&
         tow_ucx_api.ucp_request_check_status(link->close_request) != UCS_INPROGRESS) {
@@ -152,6 +155,8 @@ static void learn_transports(tow_ucx_link *link)
         return;
     tow_ucx_api.ucp_ep_print_info(link->endpoint, stream);
     (void)fclose(stream);
+    /* Without such a lane, UCX has the owner do atomics, or fails them. */
+    link->does_atomics = link->emulates_rma || strstr(text, " amo#");
     for (const char *lane = text; (lane = strstr(lane + 1, " lane["));) {
         char name[32], device[40];
         if (sscanf(lane, " lane[%*[0-9]]: %*[0-9]:%31[^/]/%39s", name, device) != 2)
@@ -160,6 +165,7 @@ static void learn_transports(tow_ucx_link *link)
         if (path)
             *path = '\0';
         add_transport(&link->link, name, device);
+        link->has_verbs |= strchr(device, ':') != NULL;
     }
 }
 
@@ -267,6 +273,10 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
     tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
     link->worker = worker;
     link->emulates_rma = config->emulates_rma;
+    /* A card's atomics and the processor's do not exclude each other, so the card's serve only an
+     * owner whose peers all come that way. */
+    link->offers_atomics =
+        config->emulates_rma || (config->transports & ~TOW_USE_CUDA) == TOW_USE_RDMA;
     /* Whoever gives UCX settings means them to apply to all the data. */
     link->stream.carries = !config->ucx;
     link->stream.check_every = config->peer_timeout;

@@ -5,6 +5,7 @@
 
 #include "core/config.h"
 
+#include <ucm/api/ucm.h>
 #include <ucp/api/ucp.h>
 
 #define TOW_UCX_FUNCTIONS(X)                                                                       \
@@ -41,6 +42,7 @@
     X(ucp_ep_flush_nbx)                                                                            \
     X(ucp_request_check_status)                                                                    \
     X(ucp_request_free)                                                                            \
+    X(ucm_vm_munmap)                                                                               \
     X(ucs_status_string)
 
 typedef struct tow_ucx_library {

@@ -5,7 +5,8 @@
  * in the order in which each made them, and closing one of a crossed pair would break another link.
  * A worker goes with its last link.
  *
- * UCX calls back only inside the worker's poll, and nothing is destroyed inside such a call. */
+ * Data arrives only inside the worker's poll. A request can also end, or an endpoint fail, inside a
+ * send or a close. Nothing is destroyed inside a callback. */
 #ifndef TOW_LINK_UCX_STATE_H
 #define TOW_LINK_UCX_STATE_H
 
@@ -23,7 +24,7 @@ typedef struct tow_ucx_context {
     size_t references; /* The node's, and its workers'. */
     ucp_context_h handle;
     unsigned transports;
-    bool ipv6;
+    bool ipv6, short_of_lock;
     bool one_sided, atomics; /* It has UCX's put and get; UCX's atomics. */
     char devices[TOW_UCX_DEVICES_MAX];
 } tow_ucx_context;
@@ -66,6 +67,11 @@ typedef struct tow_ucx_stream {
     bool unanswered; /* At the last check. */
 } tow_ucx_stream;
 
+/* The transfer that was last registered, and up to which offset. */
+typedef struct tow_ucx_pinned {
+    uint64_t id, end;
+} tow_ucx_pinned;
+
 typedef struct tow_ucx_link {
     tow_link link;
     tow_ucx_worker *worker;
@@ -75,18 +81,43 @@ typedef struct tow_ucx_link {
     void *close_request;
     uint64_t their_key, sent, received;
     unsigned packets, chunks, receives, accesses; /* Requests in UCX's hands. */
-    bool bulk_first, emulates_rma;
+    bool bulk_first, emulates_rma, has_verbs, offers_atomics, does_atomics;
     bool failed;       /* UCX takes no more sends. */
     uint64_t patience; /* Once the peer has gone: for its last frames. */
     char ending_why[128];
     uint64_t heard, heard_by_then; /* Counts frames and chunks. */
+    tow_ucx_pinned pinned_in, pinned_out;
     tow_ucx_stream stream;
     char interface[IF_NAMESIZE]; /* The stream's. */
     tow_timer timer;
     char card[];
 } tow_ucx_link;
 
+/* A region of more pieces gets no window. Large ones are cut further, into slices. */
+enum { TOW_UCX_PIECES_MAX = 768, TOW_UCX_SLICES_MAX = 128 };
+
+/* A key is this, and then for each piece a tow_ucx_key_piece and UCX's packed key. */
+typedef struct tow_ucx_key_head {
+    uint32_t count, atomics;
+} tow_ucx_key_head;
+
+typedef struct tow_ucx_key_piece {
+    uint64_t address, size, packed_size;
+} tow_ucx_key_piece;
+
 extern const tow_window_methods tow_ucx_windows;
+
+bool tow_ucx_prepare_key(tow_link *link, tow_exposure *exposure);
+size_t tow_ucx_grant_key(tow_link *link, tow_exposure *exposure, uint32_t *number, char *key);
+
+ucs_status_t tow_ucx_map(const tow_ucx_context *context, struct iovec place, ucp_mem_h *handle);
+
+/* The most bytes that a chunk at this offset of a transfer may have. */
+size_t tow_ucx_until_seam(uint64_t offset);
+
+/* Whether UCX can move a contiguous part of a transfer without copying it. */
+bool tow_ucx_pin(const tow_ucx_link *link, tow_ucx_pinned *last, const tow_transfer *transfer,
+                 uint64_t offset, size_t size);
 
 tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context);
 void tow_ucx_context_release(tow_ucx_context *context);

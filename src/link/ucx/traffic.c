@@ -21,6 +21,7 @@ typedef struct chunk {
     tow_ucx_link *link;
     tow_transfer *transfer;
     size_t size;
+    ucp_dt_iov_t into;
     tow_ucx_label label; /* UCX reads it until the send ends. */
 } chunk;
 
@@ -161,7 +162,7 @@ static void on_chunk_received(void *request, ucs_status_t status, size_t size, v
     chunk_received(part, status);
 }
 
-static void receive_chunk(chunk *part, void *descriptor, void *into)
+static void receive_chunk(chunk *part, void *descriptor, void *into, bool pinned)
 {
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
                                                   UCP_OP_ATTR_FIELD_USER_DATA |
@@ -169,11 +170,20 @@ static void receive_chunk(chunk *part, void *descriptor, void *into)
                                   .cb.recv_am = on_chunk_received,
                                   .user_data = part,
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
+    size_t count = part->size;
+    /* Into a list of buffers, even of one, UCX copies. */
+    if (!pinned) {
+        params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+        params.datatype = ucp_dt_make_iov();
+        part->into = (ucp_dt_iov_t){into, part->size};
+        into = &part->into;
+        count = 1;
+    }
     part->link->receives++;
     part->link->worker->chunks++;
     part->transfer->requests++;
     void *request = tow_ucx_api.ucp_am_recv_data_nbx(part->link->worker->handle, descriptor, into,
-                                                     part->size, &params);
+                                                     count, &params);
     if (!UCS_PTR_IS_PTR(request))
         chunk_received(part, UCS_PTR_STATUS(request));
 }
@@ -197,7 +207,8 @@ ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_si
         return UCS_OK;
     }
     *part = (chunk){.link = link, .transfer = transfer, .size = size};
-    receive_chunk(part, data, into.iov_base);
+    receive_chunk(part, data, into.iov_base,
+                  tow_ucx_pin(link, &link->pinned_in, transfer, label.frame.tag, size));
     return UCS_OK;
 }
 
@@ -234,7 +245,7 @@ static bool send_chunk(tow_ucx_link *link, tow_transfer *transfer, const tow_fra
         out_of_memory(link);
         return false;
     }
-    *part = (chunk){link, transfer, source.iov_len, {link->their_key, 0, *frame}};
+    *part = (chunk){link, transfer, source.iov_len, .label = {link->their_key, 0, *frame}};
     link->chunks++;
     link->worker->chunks++;
     transfer->requests++;
@@ -251,11 +262,15 @@ static bool send_next(tow_ucx_link *link, tow_transfer *transfer)
     size_t left = transfer->size - transfer->done, size = 0;
     struct iovec source;
     if (transfer->remote.size) {
-        size = TOW_MIN(left, CHUNK_MAX);
+        size = TOW_MIN(TOW_MIN(left, CHUNK_MAX), tow_ucx_until_seam(transfer->done));
         tow_span_slice(&transfer->remote, transfer->done, &size, &source, 1);
         tow_span_slice(&transfer->span, transfer->done, &size, &source, 1);
     }
     bool direct = size >= CHUNK_MIN;
+    if (direct && !tow_ucx_pin(link, &link->pinned_out, transfer, transfer->done, size)) {
+        tow_span_free(&transfer->remote);
+        direct = false;
+    }
     if (!direct)
         size = TOW_MIN(left, TOW_PAYLOAD_MAX);
     if (direct ? !send_chunk(link, transfer, &frame, source)
