@@ -37,7 +37,12 @@ add_library(towline_objects OBJECT ${sources})
 target_compile_definitions(towline_objects PRIVATE _GNU_SOURCE)
 target_compile_options(towline_objects PRIVATE -fno-semantic-interposition)
 target_include_directories(towline_objects PRIVATE include src)
-target_include_directories(towline_objects SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+
+# pip puts UCX's headers in a new place for each build, which would keep ccache from every file.
+if(NOT UCX_INCLUDE_DIR IN_LIST CMAKE_C_IMPLICIT_INCLUDE_DIRECTORIES)
+    list(FILTER sources INCLUDE REGEX "/src/link/ucx/")
+    set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "-isystem;${UCX_INCLUDE_DIR}")
+endif()
 
 add_library(towline_static STATIC $<TARGET_OBJECTS:towline_objects>)
 set(libraries towline_static)

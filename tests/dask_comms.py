@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import ipaddress
 
 import numpy as np
 import pytest
@@ -101,6 +102,32 @@ def test_what_was_written_is_read_before_the_end_is_reported(link, ending):
             assert comm.closed()
 
     with_comms(body)
+
+
+def test_write_that_finds_the_peer_gone_leaves_its_last_words_readable(link):
+    async def body(caller, called):
+        await caller.write({"last": "words"})
+        await caller.close()
+        await called._peer.closed()
+        with pytest.raises(CommClosedError):
+            await called.write({})
+        assert await called.read() == {"last": "words"}
+        assert called.closed()
+
+    with_comms(body)
+
+
+@only("shm")
+def test_listener_gives_its_bound_address_and_turns_callers_away_when_it_stops(link, new_node):
+    async def main():
+        listener = await listen("towline://localhost:0", print)
+        host, port = listener.get_host_port()
+        assert ipaddress.ip_address(host).is_loopback
+        caller = new_node().connect((host, port)).wait()  # The listener's task has not run yet.
+        listener.stop()
+        await caller.closed(timeout=60)
+
+    asyncio.run(main())
 
 
 def test_write_that_is_cancelled_halfway_closes_the_comm(link):

@@ -114,3 +114,21 @@ def test_block_that_is_not_run_has_a_reason_and_parses(block):
         paths = [word for word in shlex.split(block.code, comments=True) if "/" in word]
         ours = ("bench/", "examples/", "tests/", ".ci/")
         assert all((ROOT / path).exists() for path in paths if path.startswith(ours))
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+    broken, from_readme = [], set()
+    for page in PAGES:
+        prose = re.sub(r"`+[^`]*`+", "", page.read_text())
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+            target = (page.parent / path).resolve() if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+            if page.name == "README.md":
+                from_readme.add(target)
+    assert not broken
+    assert set(PAGES[1:]) <= from_readme

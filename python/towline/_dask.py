@@ -10,6 +10,8 @@ Dask unpickles what it reads, so a peer that is not trusted gets no comm.
 """
 
 import asyncio
+import atexit
+import contextlib
 import errno
 import functools
 import logging
@@ -17,16 +19,18 @@ import os
 import struct
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import towline
 
 try:
+    from distributed.client import _close_global_client
     from distributed.comm import core
     from distributed.comm.addressing import parse_host_port, unparse_host_port
     from distributed.comm.tcp import BaseTCPBackend
     from distributed.comm.utils import from_frames, to_frames
+    from distributed.deploy.spec import close_clusters
 except ImportError as error:
     raise ImportError("towline:// needs Dask: pip install 'towline[dask]'") from error
 
@@ -38,8 +42,13 @@ UNTRUSTED = (
     "Dask runs what a peer sends, so it must be the same user on shared memory, or know the token. "
     "Set the same TOWLINE_TOKEN for the scheduler, the workers and the clients"
 )
+WILDCARDS = ("", "0.0.0.0", "::")
 
 logger = logging.getLogger("towline")
+
+# Dask loads this module late, so its own handlers would run after towline has closed every node.
+atexit.register(close_clusters)
+atexit.register(_close_global_client)
 
 
 def send_frames(peer: towline.Peer, frames: Sequence[Any]) -> towline.Op[list[None]]:
@@ -78,7 +87,8 @@ async def receive_frames(peer: towline.Peer) -> list[Any]:
 
 def let_go(peer: towline.Peer) -> None:
     """Like closing a socket: nothing waits, and what was written still arrives."""
-    peer.close().on_done(towline.Op.exception)
+    with contextlib.suppress(towline.Closed):  # At exit, or in a forked child.
+        peer.close().on_done(towline.Op.exception)
 
 
 class Comm(core.Comm):
@@ -103,7 +113,8 @@ class Comm(core.Comm):
         return {"transports": self._peer.transports}
 
     async def read(self, deserializers: object = None) -> Any:
-        frames = await self._whole_or_closed(receive_frames(self._peer))
+        with self._whole_or_closed():
+            frames = await receive_frames(self._peer)
         return await from_frames(
             frames,
             deserialize=self.deserialize,
@@ -123,15 +134,18 @@ class Comm(core.Comm):
             context=context | self.handshake_options,
             frame_split_size=sys.maxsize if whole else None,
         )
-        await self._whole_or_closed(send_frames(self._peer, frames))
+        with self._whole_or_closed(unless=towline.PeerLost):  # Its last words can still be read.
+            await send_frames(self._peer, frames)
         return sum(memoryview(frame).nbytes for frame in frames)
 
-    async def _whole_or_closed(self, transfer: Awaitable[Any]) -> Any:
+    @contextlib.contextmanager
+    def _whole_or_closed(self, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         """After part of a message, the next could not be told from its rest."""
         try:
-            return await transfer
+            yield
         except BaseException as error:
-            self.abort()
+            if not isinstance(error, unless):
+                self.abort()
             if isinstance(error, towline.Error):
                 raise core.CommClosedError(f"in {self!r}: {error}") from error
             raise
@@ -211,7 +225,10 @@ class Listener(core.BaseListener):
             raise
         self._port = self._listener.port
         self._contact_host = self._listener.host
+        if self._host not in WILDCARDS:
+            self._host = self._listener.host  # No longer a name.
         self._accepting = asyncio.create_task(self._accept())
+        self._accepting.add_done_callback(self._turn_away)
 
     def stop(self) -> None:
         listener, self._listener = self._listener, None
@@ -220,16 +237,22 @@ class Listener(core.BaseListener):
             self._accepting.cancel()
 
     async def _accept(self) -> None:
-        try:
+        with contextlib.suppress(towline.Closed):  # At exit.
             while True:
                 task = asyncio.create_task(self._attend(await self._node.accept()))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
-        finally:
+
+    def _turn_away(self, _task: object) -> None:
+        """Dask's handshake has no time limit, so a caller left waiting would wait for ever."""
+        with contextlib.suppress(towline.Closed):
             for _ in range(self._node.stats()["unaccepted_peers"]):
                 let_go(self._node.accept().wait())
 
     async def _attend(self, peer: towline.Peer) -> None:
+        if not self._listener:
+            let_go(peer)
+            return
         if not peer.trusted:
             logger.warning("refused %s, which is not trusted. %s", peer.remote_address, UNTRUSTED)
             let_go(peer)
@@ -253,8 +276,7 @@ class Listener(core.BaseListener):
 
     @property
     def contact_address(self) -> str:
-        wildcard = self._host in ("", "0.0.0.0", "::")
-        host = (wildcard and self._default_host) or self._contact_host
+        host = (self._host in WILDCARDS and self._default_host) or self._contact_host
         return f"{SCHEME}{unparse_host_port(host, self._port)}"
 
 
