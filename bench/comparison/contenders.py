@@ -46,14 +46,9 @@ class Contender:
         return self.library
 
     @property
-    def area(self) -> str:
-        """Its package in sides/."""
-        return self.job.area
-
-    @property
     def team(self) -> "Contender":
         """Contenders with equal teams share their processes, where those are slow to start."""
-        if self.area != "collectives":
+        if self.job.area != "collectives":
             return self
         return dataclasses.replace(self, job=Job("allreduce", ranks=self.job.ranks))
 
@@ -69,7 +64,7 @@ class Contender:
         raise NotImplementedError
 
     def pinned(self, setting: Setting, rank: int) -> list[object]:
-        if self.area in ("actors", "engines"):  # They start further processes, on both cores.
+        if self.job.area in ("actors", "engines"):  # They start further processes, on both cores.
             return ["taskset", "-c", ",".join(map(str, setting.cpus))]
         return ["taskset", "-c", setting.cpus[0 if self.job.one_core else rank % 2]]
 
@@ -82,7 +77,7 @@ class PythonContender(Contender):
         order = {"jobs": [dataclasses.asdict(job) for job in jobs], "seconds": setting.seconds}
         (crew.directory / "job.json").write_text(json.dumps(order))
         python = sys.executable if self.ours else setting.peers / "bin/python"
-        side = [python, "-m", f"sides.{self.area}.with_{self.library.lower()}", crew.directory]
+        side = [python, "-m", f"sides.{self.job.area}.with_{self.library.lower()}", crew.directory]
         ranks = range(self.job.ranks)
         for a, b in itertools.permutations(ranks, 2):
             os.mkfifo(crew.directory / f"from-{a}-to-{b}")
@@ -277,7 +272,6 @@ class Engine(Homebound):
 
     carrier: str
 
-    area = "engines"
     ours = True
 
     @property

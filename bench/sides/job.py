@@ -25,6 +25,7 @@ WORKS = {
     "regions": ("read", "write", "peek"),
     "collectives": (*COLLECTIVES, "train"),
     "actors": ("call", "calls", "hand"),
+    "engines": ("transpose", "swap", "weights"),
 }
 
 

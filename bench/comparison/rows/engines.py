@@ -11,11 +11,15 @@ from comparison.line import MIB, Line
 def p24() -> Iterator[Line]:
     """Dask's (x + x.T).sum() of 2 GiB on two workers, over towline:// against tcp://.
 
-    A LocalCluster with one thread a worker. x holds float64 in Dask's own chunks, of 128 MiB, and
-    is in the workers' memory beforehand. The time includes the arithmetic, alike on both sides.
+    A LocalCluster with one thread a worker. x holds float64 in Dask's own chunks, of 128 MiB. Each
+    worker has half of its rows beforehand. Every repeat has a new x: Dask keeps the chunks that it
+    has fetched, so a second sum would move nothing. The time includes the arithmetic, which the
+    second line leaves out: there each worker only fetches the other's half.
     """
     job = Job("transpose", 2048 * MIB, ranks=1, blocking=True)
     yield Line("Dask transpose, 2 GiB", OnDask(job, "towline"), (OnDask(job, "tcp"),), 1.3, 2)
+    job = Job("swap", 2048 * MIB, ranks=1, blocking=True)
+    yield Line("only fetching, 2 GiB", OnDask(job, "towline"), (OnDask(job, "tcp"),), None)
 
 
 def p25() -> Iterator[Line]:

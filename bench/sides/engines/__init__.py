@@ -1,6 +1,7 @@
 """An engine that starts its own processes, with or without towline. There is one rank. The works:
 
 transpose  Dask sums x + x.T, where x has `size` bytes and is already spread over two workers.
+swap       Each of those workers fetches the other's half of x, and does nothing with it.
 weights    One Ray actor gives another `size` bytes of weights.
 
 BENCH_CARRIER says what moves the bytes. No process is pinned to one of the two cores.

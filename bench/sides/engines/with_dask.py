@@ -2,14 +2,20 @@
 
 import math
 import sys
+import time
 from typing import Any
 
 import dask.array as da
 import distributed
+import numpy as np
 
 from sides.common import Channel, Side, main
 from sides.engines import CARRIER
 from sides.job import Job
+
+
+def corner(chunk: Any) -> float:
+    return float(chunk[-1, -1])
 
 
 class Blocking(Side):
@@ -23,28 +29,52 @@ class Blocking(Side):
             local_directory=channel.directory,
         )
         self.client = distributed.Client(self.cluster)
-        self.spread(seed=0)
-
-    def spread(self, seed: int) -> None:
-        side = math.isqrt(self.job.size // 8)
-        self.x = None  # The old one goes first, so that both workers get the same share again.
-        self.x = da.random.default_rng(seed).random((side, side)).persist()
-        distributed.wait(self.x)
-
-    def transpose(self, count: int) -> None:
-        self.sums = [(self.x + self.x.T).sum().compute() for _ in range(count)]
-
-    def warm_up(self, seconds: float) -> int:
-        """One repeat takes seconds, so there are fewer than of other works."""
-        return max(2, round(seconds / self.timed(1)))
+        self.workers = list(self.client.nthreads())
+        self.random = da.random.default_rng(0)
 
     def fill(self) -> None:
-        self.spread(seed=1)
+        self.halves = []  # The old ones go first.
+        side = math.isqrt(self.job.size // 8)
+        chunks = da.empty((side, side)).chunksize
+        for worker in self.workers:
+            half = self.random.random((side // 2, side), chunks=chunks)
+            self.halves.append(self.client.persist(half, workers=[worker]))
+        distributed.wait(self.halves)
 
-    def check(self) -> None:
-        expected = 2 * self.x.sum().compute()
-        if not all(math.isclose(total, expected, rel_tol=1e-12) for total in self.sums):
-            sys.exit(f"the sums are {self.sums}, not {expected}")
+    def transpose(self) -> float:
+        x = da.concatenate(self.halves)
+        return float((x + x.T).sum().compute())
+
+    def swap(self) -> float:
+        corners = [
+            self.client.submit(corner, chunk, workers=[other])
+            for half, other in zip(self.halves, reversed(self.workers), strict=True)
+            for chunk in distributed.futures_of(half)
+        ]
+        return float(sum(self.client.gather(corners)))
+
+    def moved(self) -> int:
+        sent = self.client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total)
+        return sum(sent.values())
+
+    def once(self) -> float:
+        self.fill()
+        chunks = distributed.futures_of(self.halves)
+        share, times = (np.sum, 2) if self.job.work == "transpose" else (corner, 1)
+        expected = times * sum(self.client.gather(self.client.map(share, chunks)))
+        before, start = self.moved(), time.perf_counter()
+        total = getattr(self, self.job.work)()
+        seconds = time.perf_counter() - start
+        if not math.isclose(total, expected, rel_tol=1e-12):
+            sys.exit(f"the sum is {total}, not {expected}")
+        if (moved := self.moved() - before) < self.job.size // 4:
+            sys.exit(f"only {moved} bytes passed between the workers")
+        return seconds
+
+    def measure(self, seconds: float) -> dict[str, Any]:
+        """One repeat can take seconds, so there are fewer than of other works."""
+        count = math.ceil(seconds / self.once())
+        return {"seconds": sum(self.once() for _ in range(count)) / count}
 
     def close(self) -> dict[str, Any]:
         self.client.close()
