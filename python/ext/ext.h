@@ -309,7 +309,13 @@ extern PyTypeObject OpType;
 Op *op_new(Node *node, OpKind kind);
 PyObject *op_started(Op *op, tow_status status);
 
+/* For a type that begins with an Op. */
+void op_init(Op *op, Node *node, OpKind kind);
+
 PyObject *op_wait(Op *op, PyObject *unused);
+PyObject *op_done(Op *op, PyObject *unused);
+PyObject *op_result_now(Op *op, PyObject *unused);
+PyObject *op_exception_now(Op *op, PyObject *unused);
 
 /* Blocks until the op is settled, whatever signals come. */
 void op_wait_out(Op *op);

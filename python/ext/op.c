@@ -8,11 +8,8 @@
 
 static Freelist freelist;
 
-Op *op_new(Node *node, OpKind kind)
+void op_init(Op *self, Node *node, OpKind kind)
 {
-    Op *self = freelist_take(&freelist, &OpType);
-    if (!self)
-        return NULL;
     static const OpState fresh = {.status = TOW_PENDING};
     self->state = fresh;
     self->state.kind = kind;
@@ -20,6 +17,13 @@ Op *op_new(Node *node, OpKind kind)
     self->state.node = (Node *)Py_XNewRef(node);
     self->lease.count = self->second.count = 0;
     self->lease.several = self->second.several = NULL;
+}
+
+Op *op_new(Node *node, OpKind kind)
+{
+    Op *self = freelist_take(&freelist, &OpType);
+    if (self)
+        op_init(self, node, kind);
     return self;
 }
 
@@ -128,7 +132,7 @@ static PyObject *refuse_pending(Op *self)
     return raise_object(call_helper("towline._asyncio", "NotDone", "(s)", self->state.kind->name));
 }
 
-static PyObject *op_done(Op *self, PyObject *unused UNUSED)
+PyObject *op_done(Op *self, PyObject *unused UNUSED)
 {
     return PyBool_FromLong(op_settle(self));
 }
@@ -140,12 +144,12 @@ static PyObject *op_poll(Op *self, PyObject *unused UNUSED)
     return PyBool_FromLong(op_settle(self));
 }
 
-static PyObject *op_result_now(Op *self, PyObject *unused UNUSED)
+PyObject *op_result_now(Op *self, PyObject *unused UNUSED)
 {
     return op_settle(self) ? op_result(self) : refuse_pending(self);
 }
 
-static PyObject *op_exception_now(Op *self, PyObject *unused UNUSED)
+PyObject *op_exception_now(Op *self, PyObject *unused UNUSED)
 {
     return op_settle(self) ? op_exception(self) : refuse_pending(self);
 }

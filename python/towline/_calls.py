@@ -19,7 +19,7 @@ from towline._core import Message, Node, Op
 Take: TypeAlias = Op[Message]
 Work: TypeAlias = Coroutine[Any, Any, None]
 
-TURN_SECONDS = 1e-3  # Then other callbacks get the thread.
+_TURN_SECONDS = 1e-3  # Then other callbacks get the thread.
 
 _servers: dict[tuple[Node, str], "_Server"] = {}
 
@@ -80,7 +80,7 @@ class _ThreadServer(_Server):
             take.on_done(self._run)
 
     def _run(self, take: Take) -> None:
-        deadline = time.monotonic() + TURN_SECONDS
+        deadline = time.monotonic() + _TURN_SECONDS
         while not take.exception():
             if reply := self._answer(take):
                 reply.on_done(self._go_on)

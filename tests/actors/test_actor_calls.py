@@ -10,6 +10,7 @@ import pickle
 import threading
 import time
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ import towline
 from harness import LARGE, MiB, eventually, pattern, same
 from towline import actors
 from towline.actors import _token
+from towline.actors._ref import line_of
 
 
 @pytest.fixture
@@ -138,7 +140,7 @@ async def test_concurrent_methods_and_other_actors_go_on_while_one_is_flooded(ma
     ref.hold.tell()
     flood = [ref.add.tell() for _ in range(4200)]
     assert await neighbour.add() == 1
-    assert not flood[-1].started.done()
+    assert not flood[-1].done()
     await neighbour.do(lambda _, ref: ref.do_now(lambda self: self.gate.set()), ref)
     assert await ref.add() == 4202
 
@@ -307,6 +309,54 @@ async def test_callbacks_of_a_call_behave_as_those_of_a_future(ref):
         assert (seen.empty(), failures) == (True, [ZeroDivisionError])
     finally:
         loop.set_exception_handler(None)
+
+
+@pytest.mark.parametrize("connected", [False, True])
+async def test_a_call_is_a_future_also_before_its_connection(ref, connected):
+    async def unconnected():
+        await ref.add(0)
+        if not connected:
+            await line_of(ref).peer.close()
+        return ref
+
+    call = (await unconnected()).add()
+    assert (await call, call.done(), call.result(), await call) == (1, True, 1, 1)
+    call = (await unconnected()).nothing()
+    [error] = await asyncio.gather(call, return_exceptions=True)
+    assert type(error) is AttributeError and call.exception() is error
+    call = (await unconnected()).hold()
+    assert call.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    assert call.cancelled()
+    task = asyncio.create_task((await unconnected()).hold())
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+    assert await ref.add() == 2
+
+
+async def test_calls_leave_nothing_behind_however_they_end(ref):
+    async def use(way):
+        array = np.zeros(LARGE, np.uint8)
+        call = ref.do(lambda _, array, way: array[len(array) * way.count("fail")], array, way)
+        with contextlib.suppress(IndexError, asyncio.CancelledError):
+            if way.startswith("gather"):
+                await asyncio.gather(call)
+            elif way.startswith("task"):
+                task = asyncio.create_task(call)
+                if way == "task cancel":
+                    task.cancel()
+                await task
+        return weakref.ref(array), weakref.ref(call)
+
+    await ref.add()
+    ways = "drop", "gather", "gather fail", "task", "task fail", "task cancel"
+    left = [each for way in ways for each in await use(way)]
+    await ref.add()
+    await asyncio.to_thread(
+        eventually, lambda: gc.collect() >= 0 and not any(r() is not None for r in left)
+    )
 
 
 async def test_a_gather_that_times_out_cancels_its_calls(ref):

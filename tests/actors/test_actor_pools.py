@@ -145,6 +145,16 @@ async def test_an_actor_that_spawns_as_it_starts_comes_back_and_its_stream_does_
             await anext(items)
 
 
+async def test_the_owner_reaches_a_pool_that_one_of_its_actors_has_started():
+    async def start_another(self):
+        self.pool = await actors.start_pool(processes=0)
+        return await self.pool.spawn(Puppet, [5])
+
+    async with await actors.start_pool(token="not the default") as pool:
+        inner = await (await pool.spawn(Puppet)).do(start_another)
+        assert await inner.add() == 6
+
+
 async def test_a_pool_leaves_nothing_behind_when_it_closes_or_its_loop_ends():
     async def use(close):
         pool = await actors.start_pool(token=f"token {close}")
@@ -214,6 +224,8 @@ async def test_wrong_arguments_name_their_cure():
             await pool.spawn(Puppet, "text")
         with pytest.raises(ValueError, match="name"):
             await pool.spawn(Puppet, name="\0keeper")
+        with pytest.raises(ValueError, match="65535"):
+            await pool.add_process(port=99999)
         with pytest.raises(towline.ConnectError, match="port"):
             await pool.add_process(port=int(pool.address.rpartition(":")[2]))
 

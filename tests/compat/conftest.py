@@ -1,4 +1,4 @@
-"""These tests import `starway` and `ucp` by those names, as programs do.
+"""These tests import `starway`, `ucp` and `xoscar` by those names, as programs do.
 
 They get towline's layers, as under `towline compat`. `make test-peers` sets REAL_LIBRARY, and runs
 them where the real library is installed, but for those marked `ours`.

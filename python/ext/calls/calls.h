@@ -11,6 +11,31 @@ extern PyMethodDef calling_methods[], object_methods[], serving_methods[], servi
 PyObject *encode_object(PyObject *module, PyObject *object);
 PyObject *decode_object(PyObject *module, PyObject *data);
 
+/* What the message of a successful op holds. */
+PyObject *object_of(Op *op);
+
+/* Makes the current exception the outcome of an op whose result could not be made. Returns NULL. */
+PyObject *fail_after_all(Op *op);
+
+/* Starts `op`, which is new, as op_started() does. `buffer` may be NULL. */
+PyObject *start_call(Op *op, Peer *peer, PyObject *name, uint64_t tag, PyObject *buffer, bool tell,
+                     const tow_op_options *options);
+
+typedef struct ActorCall {
+    Op op;
+    PyObject *line, *serial;      /* By which towline.actors follows cycles. */
+    PyObject *awaiter;            /* While it runs as a coroutine. */
+    PyObject *loop;               /* On which it got its first callback. */
+    PyObject *callback, *context; /* While it is in a batch. */
+    double wasted;                /* By the batch that it leads. */
+} ActorCall;
+
+extern PyTypeObject ActorCallType;
+
+int actor_calls_init(PyObject *module);
+PyObject *batch_add_done_callback(ActorCall *call, FAST_ARGUMENTS);
+PyObject *batch_remove_done_callback(ActorCall *call, PyObject *function);
+
 /* A call's name, borrowed from `value`. */
 const char *parse_call_name(PyObject *value);
 

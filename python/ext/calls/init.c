@@ -48,8 +48,9 @@ static int add_trusted(void)
 
 int calls_init(PyObject *module)
 {
-    if (add_trusted() < 0 || add_methods(&PeerType, calling_methods) < 0 ||
-        add_methods(&PeerType, object_methods) < 0 || add_methods(&NodeType, serving_methods) < 0 ||
+    if (add_trusted() < 0 || actor_calls_init(module) < 0 ||
+        add_methods(&PeerType, calling_methods) < 0 || add_methods(&PeerType, object_methods) < 0 ||
+        add_methods(&NodeType, serving_methods) < 0 ||
         PyModule_AddFunctions(module, plain_functions) < 0)
         return -1;
     return PyModule_AddFunctions(module, serving_functions);

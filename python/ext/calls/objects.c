@@ -1,17 +1,19 @@
 /* send_object and recv_object: messages whose bytes towline._objects makes and reads. */
 #include "calls/calls.h"
 
-/* A message that cannot be unpickled fails its op, once and for all. */
-static PyObject *make_object(Op *op)
+PyObject *fail_after_all(Op *op)
 {
-    PyObject *view = view_of_data(op);
-    PyObject *object = view ? decode_object(NULL, view) : NULL;
-    Py_XDECREF(view);
-    if (object || op->state.outcome)
-        return object;
+    if (op->state.outcome)
+        return NULL;
     op->state.outcome = take_exception();
     op->state.status = TOW_MISMATCH;
     return raise_object(Py_XNewRef(op->state.outcome));
+}
+
+static PyObject *make_object(Op *op)
+{
+    PyObject *object = object_of(op);
+    return object ? object : fail_after_all(op);
 }
 
 static const OpClass send_kind = {.name = "send_object"};

@@ -61,17 +61,38 @@ PyObject *encode_object(PyObject *module UNUSED, PyObject *object)
     return whole;
 }
 
+static bool is_marshalled(const char *data, size_t size)
+{
+    return size > sizeof header && memcmp(data, header, sizeof header) == 0;
+}
+
+static PyObject *unmarshal(const char *data, size_t size)
+{
+    return PyMarshal_ReadObjectFromString(data + sizeof header, (Py_ssize_t)(size - sizeof header));
+}
+
 PyObject *decode_object(PyObject *module UNUSED, PyObject *data)
 {
     static PyObject *unpickle;
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
         return NULL;
-    Py_ssize_t size = view.len - (Py_ssize_t)sizeof header;
-    PyObject *object = size > 0 && memcmp(view.buf, header, sizeof header) == 0
-                           ? PyMarshal_ReadObjectFromString((char *)view.buf + sizeof header, size)
+    PyObject *object = is_marshalled(view.buf, (size_t)view.len)
+                           ? unmarshal(view.buf, (size_t)view.len)
                            : call_objects(&unpickle, "unpickled", data);
     PyBuffer_Release(&view);
+    return object;
+}
+
+PyObject *object_of(Op *op)
+{
+    const char *data = tow_op_data(op->state.op);
+    size_t size = tow_op_message(op->state.op)->size;
+    if (is_marshalled(data, size))
+        return unmarshal(data, size);
+    PyObject *view = view_of_data(op);
+    PyObject *object = view ? decode_object(NULL, view) : NULL;
+    Py_XDECREF(view);
     return object;
 }
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from towline._core import Error
-from towline.actors._call import Call, awaited
+from towline.actors._early import Call
 from towline.actors._ref import ask_host
 from towline.actors._slot import Slot, Visit, current
 
@@ -74,7 +74,7 @@ def _follow(visit: Visit, trail: Trail) -> None:
     for task, (context, work) in visit.slot.host.server.waiting.items():
         if context.get(current) is visit:
             for call in _calls_behind(task, work, set()):
-                ask_host(call.line, "probe").tell(call.serial, [*trail, _step(visit)])
+                ask_host(call._line, "probe").tell(call._serial, [*trail, _step(visit)])
 
 
 def _calls_behind(future: Any, coroutine: Any, seen: set[Any]) -> Iterator[Call]:
@@ -82,8 +82,9 @@ def _calls_behind(future: Any, coroutine: Any, seen: set[Any]) -> Iterator[Call]
     if future is None or future in seen:
         return
     seen.add(future)
-    if isinstance(future, Call) or future in awaited:
-        yield awaited.get(future, future)
+    if isinstance(future, Call):
+        yield future
+        return
     parts = [getattr(future, "_fut_waiter", None), *getattr(future, "_children", ())]
     for part in [*parts, *_waited_for_by_asyncio(coroutine)]:
         yield from _calls_behind(part, isinstance(part, asyncio.Task) and part.get_coro(), seen)

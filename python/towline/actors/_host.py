@@ -18,7 +18,7 @@ from towline._core import (
     _refuse,
     _reply,
 )
-from towline.actors import _cycles, _wire
+from towline.actors import _cycles, _token, _wire
 from towline.actors._copies import Loans, lenders
 from towline.actors._line import line_to
 from towline.actors._ref import Method
@@ -39,6 +39,7 @@ class Host:
         self.slots = {name: Slot(self, name) for name in expected}
         self.loans = Loans(self.node, self.address, self.pool)
         lenders.append(self.loans)
+        _token.hosted.append(token)
         self.dismissed = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.install(_wire.HOST, _Services(self))
@@ -215,6 +216,7 @@ class Host:
 
     def _on_loop_end(self, _: object) -> None:
         lenders.remove(self.loans)
+        _token.hosted.remove(self.token)
         self.node.close()
 
     async def close(self) -> None:

@@ -8,12 +8,12 @@ import os
 import threading
 import weakref
 from concurrent.futures import Future
-from typing import Any, TypeAlias
+from typing import Any
 
-from towline._core import AuthError, ConnectError, Node, Op, Peer, _encode
+from towline._core import AuthError, ConnectError, Node, Peer, _ActorCall, _encode
 from towline.actors import _token, _wire
-
-Started: TypeAlias = Op[Any] | Future[Op[Any]]
+from towline.actors._early import Call, EarlyCall
+from towline.actors._wire import SERVICE
 
 _lock = threading.RLock()
 _nodes: weakref.WeakValueDictionary[bytes, Node] = weakref.WeakValueDictionary()
@@ -35,21 +35,21 @@ class Line:
         self.address, self.token = address, token
         self.pool: str | None = None
         self.peer: Peer | None = None  # Set once nothing waits for it.
-        self._backlog: list[tuple[Future[Op[Any]], int, Any, bool]] = []
+        self._backlog: list[tuple[Future[_ActorCall], tuple[Any, ...]]] = []
 
-    def send(self, tag: int, request: Any, tell: bool) -> Started:
+    def send(self, tag: int, request: Any, tell: bool, serial: int) -> Call:
         peer = self.peer
         if peer is not None and peer.alive:
-            return peer._call(_wire.SERVICE, tag, request, tell)
+            return peer._call_actor(SERVICE, tag, request, tell, self, serial)
         with _lock:
             if self.peer is not None and self.peer.alive:
-                return self.peer._call(_wire.SERVICE, tag, request, tell)
+                return self.peer._call_actor(SERVICE, tag, request, tell, self, serial)
             self.peer = None
             if not self._backlog:
                 threading.Thread(target=self._open, name="towline-connect", daemon=True).start()
-            started: Future[Op[Any]] = Future()
-            self._backlog.append((started, tag, request, tell))
-            return started
+            started: Future[_ActorCall] = Future()
+            self._backlog.append((started, (tag, request, tell, self, serial)))
+            return EarlyCall(self, serial, started)
 
     def connected(self) -> Peer | None:
         """The peer, if it lives. It is known here once a call has started on it."""
@@ -77,8 +77,7 @@ class Line:
                 raise
         question: object = _wire.CALL, 0, _wire.KEEPER, "await_process", (self.address,), {}
         keeper = line_to(self.pool, self.pool, self.token)
-        asked = keeper.send(0, _encode(question), False)
-        _wire.outcome((asked if isinstance(asked, Op) else asked.result()).wait())
+        keeper.send(0, _encode(question), False, 0)._wait()
         return self._connect()
 
     def _connect(self) -> Peer:
@@ -96,14 +95,14 @@ class Line:
                 self.peer = None
 
 
-def _start(to: Peer | Exception, started: Future[Op[Any]], tag: int, data: Any, tell: bool) -> None:
+def _start(to: Peer | Exception, started: Future[_ActorCall], arguments: tuple[Any, ...]) -> None:
     if not started.set_running_or_notify_cancel():
         return
     if isinstance(to, Exception):
         started.set_exception(to)
         return
     try:
-        started.set_result(to._call(_wire.SERVICE, tag, data, tell))
+        started.set_result(to._call_actor(SERVICE, *arguments))
     except Exception as error:
         started.set_exception(error)
 

@@ -81,7 +81,9 @@ class Pool:
         """Starts another process, with `env` added to the owner's environment. Gives its index."""
         if not all(isinstance(text, str) for item in (env or {}).items() for text in item):
             raise TypeError(f"env maps strings to strings, unlike {env!r}")
-        index: int = await self._ask("add_process")(dict(env or {}), operator.index(port))
+        if not 0 <= (port := operator.index(port)) <= 65535:
+            raise ValueError(f"a port is from 1 to 65535, or 0 for any that is free, not {port}")
+        index: int = await self._ask("add_process")(dict(env or {}), port)
         return index
 
     async def remove_process(self, i: int) -> int | None:

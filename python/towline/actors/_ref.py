@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from towline._core import NotFound, _encode
-from towline.actors._call import Call
+from towline.actors._early import Call
 from towline.actors._line import Line, line_to
 from towline.actors._wire import CALL, CLOSE, HOST, KEEPER, NEXT, OPEN, STOP, TELL
 
@@ -22,14 +22,14 @@ class Method:
         self._tag = abs(hash(actor))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        serial, line = next_serial(), self._line
+        serial = next_serial()
         request = _encode((CALL, serial, self._actor, self._name, args, kwargs))
-        return Call(line, serial, line.send(self._tag, request, False))
+        return self._line.send(self._tag, request, False, serial)
 
     def _start(self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None) -> Call:
-        serial, line = next_serial(), self._line
+        serial = next_serial()
         request = _encode((kind, serial, self._actor, subject, args, kwargs or {}))
-        return Call(line, serial, line.send(self._tag, request, kind in (TELL, CLOSE)))
+        return self._line.send(self._tag, request, kind in (TELL, CLOSE), serial)
 
     def tell(self, /, *args: Any, **kwargs: Any) -> Any:
         """Starts the call, and wants no reply. If the method fails, its process logs that.
@@ -41,7 +41,7 @@ class Method:
     async def stream(self, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         """Iterates over what the method yields. It runs a step only when an item is asked for."""
         step = self._start(OPEN, self._name, args, kwargs)
-        stream, over = step.serial, False
+        stream, over = step._serial, False
         try:
             while item := await step:
                 yield item.pop()

@@ -9,6 +9,7 @@ from towline._core import AuthError
 
 known: dict[str, bytes] = {}  # By the address of a pool that this process has started or reached.
 inherited: bytes | None = None  # In a pool's process: that pool's.
+hosted: list[bytes] = []  # Of each pool that has a part in this process, as its owner or not.
 
 
 def choose(given: str | bytes | None = None) -> bytes:
@@ -19,7 +20,8 @@ def choose(given: str | bytes | None = None) -> bytes:
 
 
 def of_pool(address: str) -> bytes:
-    return known.get(address) or choose()
+    """A pool that an actor has started has the token of that actor's, unless it was given one."""
+    return known.get(address) or inherited or (hosted[-1] if hosted else choose())
 
 
 def _from_file() -> bytes:

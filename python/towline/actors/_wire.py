@@ -7,7 +7,7 @@ order, and a flood of them holds up no other actor's.
 
 import os
 import traceback
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from towline import _objects
 from towline._core import RemoteError, _decode
@@ -42,7 +42,7 @@ def pack(error: BaseException, address: str) -> Failure:
         return None, f"{_summary(error)} (which cannot be pickled: {_summary(problem)})", story
 
 
-def _unpack(failure: Failure) -> BaseException:
+def unpack(failure: Failure) -> BaseException:
     pickled, summary, story = failure
     error: BaseException = RemoteError(summary)
     try:
@@ -54,11 +54,3 @@ def _unpack(failure: Failure) -> BaseException:
         error = RemoteError(f"the method raised {summary}")
     error.__cause__ = RemoteError(story)
     return error
-
-
-def outcome(reply: memoryview) -> Any:
-    """Gives the result that a reply holds, or raises its exception."""
-    succeeded, value = _decode(reply)
-    if succeeded:
-        return value
-    raise _unpack(value)
