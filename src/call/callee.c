@@ -12,8 +12,8 @@ static uint64_t cost_of(const tow_request *request)
 static void free_request(tow_request *request)
 {
     if (request->data)
-        tow_block_give(request->line->exchange, request->data, request->size);
-    tow_peer_unref(request->line->peer);
+        tow_block_give(request->trunk->exchange, request->data, request->size);
+    tow_peer_unref(request->trunk->peer);
     free(request);
 }
 
@@ -23,14 +23,14 @@ static void write_off(tow_request *request)
     if (!request->owed)
         return;
     request->owed = false;
-    tow_window_leave(&request->line->owed, request->size);
-    tow_index_remove(&request->line->exchange->requests, &request->by_id);
+    tow_window_leave(&request->trunk->owed, request->size);
+    tow_index_remove(&request->trunk->exchange->requests, &request->by_id);
 }
 
 void tow_request_unqueue(tow_request *request)
 {
     if (request->stage == TOW_REQUEST_WAITING && !request->owed)
-        request->line->exchange->left_behind -= cost_of(request);
+        request->trunk->exchange->left_behind -= cost_of(request);
     tow_list_remove(&request->queued);
 }
 
@@ -53,16 +53,16 @@ static void conclude(tow_request *request)
 }
 
 /* A node that closes refuses nothing: its callers learn more from their peer's end. */
-static void say_refusal(tow_line *line, uint64_t id, tow_status status, const char *why)
+static void say_refusal(tow_trunk *trunk, uint64_t id, tow_status status, const char *why)
 {
     tow_frame frame = {.kind = TOW_FRAME_REFUSAL, .id = id, .tag = status};
-    if (tow_peer_state_of(line->peer) == TOW_PEER_OPEN && !line->peer->roster->closed)
-        tow_peer_signal(line->peer, &frame, why, TOW_MIN(strlen(why), TOW_REFUSAL_MAX));
+    if (tow_peer_state_of(trunk->peer) == TOW_PEER_OPEN && !trunk->peer->roster->closed)
+        tow_peer_signal(trunk->peer, &frame, why, TOW_MIN(strlen(why), TOW_REFUSAL_MAX));
 }
 
 void tow_request_refuse(tow_request *request, tow_status status, const char *why)
 {
-    say_refusal(request->line, request->id, status, why);
+    say_refusal(request->trunk, request->id, status, why);
     conclude(request);
 }
 
@@ -85,8 +85,8 @@ static void abandon(tow_request *request)
 static void end_reply(tow_request *request, bool delivered)
 {
     tow_op *reply = request->reply;
-    tow_peer *peer = request->line->peer;
-    request->line->parcels -= request->stage >= TOW_REQUEST_OFFERED;
+    tow_peer *peer = request->trunk->peer;
+    request->trunk->parcels -= request->stage >= TOW_REQUEST_OFFERED;
     tow_span_free(&request->parcel.transfer.span);
     if (delivered)
         tow_op_finish(reply, TOW_OK);
@@ -103,12 +103,12 @@ static void on_reply_moved(tow_parcel *parcel)
 static bool send_small(const tow_request *request, const tow_span *span)
 {
     tow_frame frame = {.kind = TOW_FRAME_REPLY, .id = request->id};
-    return tow_payload_try(request->line->peer, &frame, span);
+    return tow_payload_try(request->trunk->peer, &frame, span);
 }
 
-void tow_callee_pump(tow_line *line)
+void tow_callee_pump(tow_trunk *trunk)
 {
-    TOW_LIST_EACH (entry, &line->replies) {
+    TOW_LIST_EACH (entry, &trunk->replies) {
         tow_request *request = TOW_OWNER(entry, tow_request, queued);
         const tow_span *span = &request->parcel.transfer.span;
         tow_frame offer = {.kind = TOW_FRAME_REPLY_OFFER, .id = request->id, .size = span->size};
@@ -117,11 +117,11 @@ void tow_callee_pump(tow_line *line)
                 return;
             end_reply(request, true);
         } else {
-            if (!tow_peer_try(line->peer, &offer, &(tow_span){0}))
+            if (!tow_peer_try(trunk->peer, &offer, &(tow_span){0}))
                 return;
             tow_list_remove(entry);
             request->stage = TOW_REQUEST_OFFERED;
-            line->parcels++;
+            trunk->parcels++;
         }
     }
 }
@@ -134,13 +134,13 @@ static void go_on(tow_op *op)
 tow_op *tow_request_reply(tow_request *request, tow_span *span)
 {
     static const tow_op_kind kind = {.name = "reply", .stop = go_on, .dispose = tow_op_drop_peer};
-    tow_line *line = request->line;
-    tow_peer *peer = line->peer;
+    tow_trunk *trunk = request->trunk;
+    tow_peer *peer = trunk->peer;
     if (request->told || request->abandoned) {
         tow_request_refuse(request, TOW_CANCELLED, "");
         return &tow_op_done;
     }
-    if (span->size <= TOW_PAYLOAD_MAX && tow_list_empty(&line->replies) &&
+    if (span->size <= TOW_PAYLOAD_MAX && tow_list_empty(&trunk->replies) &&
         send_small(request, span)) {
         conclude(request);
         return &tow_op_done;
@@ -155,16 +155,16 @@ tow_op *tow_request_reply(tow_request *request, tow_span *span)
     request->stage = TOW_REQUEST_REPLYING;
     tow_parcel_init(&request->parcel, request->id, true, *span, on_reply_moved);
     *span = tow_span_of(NULL, 0);
-    tow_list_append(&line->replies, &request->queued);
-    tow_callee_pump(line);
+    tow_list_append(&trunk->replies, &request->queued);
+    tow_callee_pump(trunk);
     return reply;
 }
 
 /* The peer of a request that waits is no longer open. */
 static void leave_behind(tow_request *request)
 {
-    tow_exchange *exchange = request->line->exchange;
-    tow_peer *peer = request->line->peer;
+    tow_exchange *exchange = request->trunk->exchange;
+    tow_peer *peer = request->trunk->peer;
     if (!request->told || (peer->closed_here && !peer->keeps_messages)) {
         conclude(request);
     } else if (exchange->left_behind >= LEFT_BEHIND_MAX) {
@@ -181,25 +181,25 @@ static void leave_behind(tow_request *request)
 static void on_request_moved(tow_parcel *parcel)
 {
     tow_request *request = TOW_OWNER(parcel, tow_request, parcel);
-    tow_line *line = request->line;
-    bool open = line->peer->state == TOW_PEER_OPEN;
-    line->parcels--;
-    tow_line_say(line, TOW_FRAME_REQUEST_HAVE, request->id);
+    tow_trunk *trunk = request->trunk;
+    bool open = trunk->peer->state == TOW_PEER_OPEN;
+    trunk->parcels--;
+    tow_trunk_say(trunk, TOW_FRAME_REQUEST_HAVE, request->id);
     if (open || request->told)
         tow_names_deliver(request);
     else
         conclude(request);
 }
 
-static tow_request *admit(tow_line *line, const tow_frame *frame, uint64_t size)
+static tow_request *admit(tow_trunk *trunk, const tow_frame *frame, uint64_t size)
 {
     tow_request *request = malloc(sizeof *request);
-    void *data = request ? tow_block_take(line->exchange, size) : NULL;
+    void *data = request ? tow_block_take(trunk->exchange, size) : NULL;
     if (!data) {
         free(request);
         return NULL;
     }
-    request->line = line;
+    request->trunk = trunk;
     request->stage = TOW_REQUEST_ARRIVING;
     request->told = frame->channel;
     request->abandoned = false;
@@ -210,35 +210,35 @@ static tow_request *admit(tow_line *line, const tow_frame *frame, uint64_t size)
     request->size = size;
     request->data = data;
     request->take = request->reply = request->watch = NULL;
-    tow_peer_ref(line->peer);
+    tow_peer_ref(trunk->peer);
     tow_list_init(&request->queued);
-    tow_list_append(&line->requests, &request->member);
-    tow_index_add(&line->exchange->requests, &request->by_id, line, frame->id, 0);
-    tow_window_enter(&line->owed, size);
+    tow_list_append(&trunk->requests, &request->member);
+    tow_index_add(&trunk->exchange->requests, &request->by_id, trunk, frame->id, 0);
+    tow_window_enter(&trunk->owed, size);
     return request;
 }
 
 /* False if the peer had no right to send it. */
-static bool on_request(tow_line *line, const tow_frame *frame, const void *payload, size_t bytes)
+static bool on_request(tow_trunk *trunk, const tow_frame *frame, const void *payload, size_t bytes)
 {
     bool large = frame->kind == TOW_FRAME_REQUEST_OFFER;
     uint64_t size = bytes;
     if (large && bytes == sizeof size)
         memcpy(&size, payload, sizeof size);
-    if (large != (size > TOW_PAYLOAD_MAX) || frame->id > TOW_CALL_ID_MAX || line->peer->heard_bye ||
-        !tow_window_admits(&line->owed, size, TOW_LANES_IN_WINDOW))
+    if (large != (size > TOW_PAYLOAD_MAX) || frame->id > TOW_CALL_ID_MAX ||
+        trunk->peer->heard_bye || !tow_window_admits(&trunk->owed, size, TOW_LANES_IN_WINDOW))
         return false;
-    if (line->peer->closed_here)
+    if (trunk->peer->closed_here)
         return true;
-    bool served = tow_names_serve(line->exchange, frame->size);
-    tow_request *request = served ? admit(line, frame, size) : NULL;
+    bool served = tow_names_serve(trunk->exchange, frame->size);
+    tow_request *request = served ? admit(trunk, frame, size) : NULL;
     if (!request) {
-        say_refusal(line, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
+        say_refusal(trunk, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
     } else if (large) {
-        line->parcels++;
+        trunk->parcels++;
         tow_parcel_init(&request->parcel, frame->id, false, tow_span_of(request->data, size),
                         on_request_moved);
-        tow_parcel_claim(&request->parcel, line->peer, TOW_FRAME_REQUEST_CLAIM, frame->id);
+        tow_parcel_claim(&request->parcel, trunk->peer, TOW_FRAME_REQUEST_CLAIM, frame->id);
     } else {
         if (size)
             memcpy(request->data, payload, size);
@@ -249,12 +249,12 @@ static bool on_request(tow_line *line, const tow_frame *frame, const void *paylo
 
 static bool on_cancel(tow_request *request)
 {
-    tow_peer *peer = request->line->peer;
+    tow_peer *peer = request->trunk->peer;
     tow_transfer *transfer = &request->parcel.transfer;
     if (request->stage == TOW_REQUEST_ARRIVING) {
         if (transfer->started || !tow_transfer_drop(peer, transfer))
             return false;
-        request->line->parcels--;
+        request->trunk->parcels--;
     }
     if (request->stage <= TOW_REQUEST_WAITING)
         tow_request_refuse(request, TOW_CANCELLED, "");
@@ -266,7 +266,7 @@ static bool on_cancel(tow_request *request)
 /* False if the frame is out of turn. */
 static bool note(tow_request *request, const tow_frame *frame, const void *payload, size_t size)
 {
-    tow_peer *peer = request->line->peer;
+    tow_peer *peer = request->trunk->peer;
     tow_transfer *transfer = &request->parcel.transfer;
     if (frame->kind == TOW_FRAME_CANCEL)
         return on_cancel(request);
@@ -285,30 +285,30 @@ static bool note(tow_request *request, const tow_frame *frame, const void *paylo
     /* Its place in the window is free now, since the caller counts on that. */
     request->stage = TOW_REQUEST_DELIVERED;
     write_off(request);
-    tow_list_append(&request->line->requests, &request->member);
+    tow_list_append(&request->trunk->requests, &request->member);
     return true;
 }
 
-TOW_HOT void tow_callee_on_frame(tow_line *line, const tow_frame *frame, const void *payload,
+TOW_HOT void tow_callee_on_frame(tow_trunk *trunk, const tow_frame *frame, const void *payload,
                                  size_t size)
 {
-    tow_keyed *found = tow_index_find(&line->exchange->requests, line, frame->id);
+    tow_keyed *found = tow_index_find(&trunk->exchange->requests, trunk, frame->id);
     bool in_turn;
     if (frame->kind <= TOW_FRAME_REQUEST_OFFER)
-        in_turn = !found && on_request(line, frame, payload, size);
+        in_turn = !found && on_request(trunk, frame, payload, size);
     else if (found)
         in_turn = note(TOW_OWNER(found, tow_request, by_id), frame, payload, size);
     else
         in_turn = frame->kind == TOW_FRAME_CANCEL; /* It crossed the answer. */
     if (!in_turn)
-        tow_peer_lose(line->peer, "it made a call that it had no right to, or out of turn");
+        tow_peer_lose(trunk->peer, "it made a call that it had no right to, or out of turn");
 }
 
-void tow_callee_on_change(tow_line *line)
+void tow_callee_on_change(tow_trunk *trunk)
 {
-    const tow_peer *peer = line->peer;
+    const tow_peer *peer = trunk->peer;
     bool ending = peer->state >= TOW_PEER_ENDING, gone = peer->state == TOW_PEER_GONE;
-    TOW_LIST_EACH (entry, &line->requests) {
+    TOW_LIST_EACH (entry, &trunk->requests) {
         tow_request *request = TOW_OWNER(entry, tow_request, member);
         tow_request_stage stage = request->stage;
         if (stage == TOW_REQUEST_ARRIVING) {

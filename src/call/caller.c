@@ -15,10 +15,10 @@ typedef enum request_stage {
 /* The calls with one name and tag. It lasts while there are any. */
 typedef struct call_lane {
     tow_keyed keyed;
-    tow_list waiting; /* In its line's list, unless the queue is empty. */
+    tow_list waiting; /* In its trunk's list, unless the queue is empty. */
     tow_list queue;
     tow_window asked;
-    tow_line *line;
+    tow_trunk *trunk;
     uint64_t name_key, tag;
     bool blocked; /* By a large request. */
     char name[];
@@ -32,7 +32,7 @@ typedef struct arrival {
 typedef struct call_op {
     tow_op op;
     tow_parcel parcel;
-    tow_list link; /* In its lane's queue, or its line's calls. */
+    tow_list link; /* In its lane's queue, or its trunk's calls. */
     tow_keyed by_id;
     call_lane *lane;
     arrival *arriving; /* A large reply. */
@@ -43,23 +43,23 @@ typedef struct call_op {
 
 _Static_assert(sizeof(call_op) <= TOW_OP_SIZE, "a call fits an op");
 
-static call_lane *lane_for(tow_line *line, const char *name, uint64_t name_key, uint64_t tag)
+static call_lane *lane_for(tow_trunk *trunk, const char *name, uint64_t name_key, uint64_t tag)
 {
-    tow_index *lanes = &line->exchange->lanes;
+    tow_index *lanes = &trunk->exchange->lanes;
     uint64_t key = name_key + (tag * UINT64_C(0x9e3779b97f4a7c15));
-    call_lane *lane = (call_lane *)tow_index_find(lanes, line, key);
-    for (; lane; lane = (call_lane *)tow_index_find(lanes, line, ++key))
+    call_lane *lane = (call_lane *)tow_index_find(lanes, trunk, key);
+    for (; lane; lane = (call_lane *)tow_index_find(lanes, trunk, ++key))
         if (lane->name_key == name_key && lane->tag == tag)
             return lane;
     size_t size = strlen(name) + 1;
     lane = malloc(sizeof *lane + size);
     if (!lane)
         return NULL;
-    tow_index_add(lanes, &lane->keyed, line, key, 0);
+    tow_index_add(lanes, &lane->keyed, trunk, key, 0);
     tow_list_init(&lane->waiting);
     tow_list_init(&lane->queue);
     lane->asked = (tow_window){0};
-    lane->line = line;
+    lane->trunk = trunk;
     lane->name_key = name_key;
     lane->tag = tag;
     lane->blocked = false;
@@ -74,7 +74,7 @@ static void tidy(call_lane *lane)
     tow_list_remove(&lane->waiting);
     if (lane->asked.calls)
         return;
-    tow_index_remove(&lane->line->exchange->lanes, &lane->keyed);
+    tow_index_remove(&lane->trunk->exchange->lanes, &lane->keyed);
     free(lane);
 }
 
@@ -108,7 +108,7 @@ static bool cut_off(const call_op *call, const tow_peer *peer)
            (peer->heard_bye && !call->arriving);
 }
 
-static void end_if_due(call_op *call, tow_line *line)
+static void end_if_due(call_op *call, tow_trunk *trunk)
 {
     tow_op *op = &call->op;
     bool answered = call->answer != TOW_PENDING;
@@ -117,12 +117,12 @@ static void end_if_due(call_op *call, tow_line *line)
     } else if (call->told && call->stage == SENT) {
         tow_op_finish(op, TOW_OK);
     } else if (op->stopping) {
-        tow_line_say(line, TOW_FRAME_CANCEL, call->by_id.key);
+        tow_trunk_say(trunk, TOW_FRAME_CANCEL, call->by_id.key);
         tow_op_stopped(op);
-    } else if (cut_off(call, line->peer)) {
+    } else if (cut_off(call, trunk->peer)) {
         if (call->stage == OFFERED)
-            tow_line_say(line, TOW_FRAME_CANCEL, call->by_id.key);
-        tow_peer_fail(line->peer, op);
+            tow_trunk_say(trunk, TOW_FRAME_CANCEL, call->by_id.key);
+        tow_peer_fail(trunk->peer, op);
     }
 }
 
@@ -130,8 +130,8 @@ static void retire(call_op *call)
 {
     call_lane *lane = call->lane;
     tow_window_leave(&lane->asked, call->op.size);
-    tow_window_leave(&lane->line->asked, call->op.size);
-    tow_index_remove(&lane->line->exchange->calls, &call->by_id);
+    tow_window_leave(&lane->trunk->asked, call->op.size);
+    tow_index_remove(&lane->trunk->exchange->calls, &call->by_id);
     tow_list_remove(&call->link);
     tidy(lane);
     tow_op_unref(&call->op);
@@ -142,7 +142,7 @@ static void settle(call_op *call)
     if (call->stage == MOVING || call->stage == DELIVERED)
         return;
     if (tow_op_pending(&call->op))
-        end_if_due(call, call->lane->line);
+        end_if_due(call, call->lane->trunk);
     if (call->answer != TOW_PENDING)
         retire(call);
 }
@@ -150,36 +150,36 @@ static void settle(call_op *call)
 static void on_request_moved(tow_parcel *parcel)
 {
     call_op *call = TOW_OWNER(parcel, call_op, parcel);
-    tow_line *line = call->lane->line;
-    line->parcels--;
+    tow_trunk *trunk = call->lane->trunk;
+    trunk->parcels--;
     call->stage = SENT;
     settle(call);
-    tow_caller_pump(line);
+    tow_caller_pump(trunk);
 }
 
 /* False if the link has no room. */
 static bool dispatch(call_op *call)
 {
     call_lane *lane = call->lane;
-    tow_line *line = lane->line;
+    tow_trunk *trunk = lane->trunk;
     const tow_span *span = &call->parcel.transfer.span;
-    uint64_t size = call->op.size, id = line->last_id + 1;
+    uint64_t size = call->op.size, id = trunk->last_id + 1;
     bool large = size > TOW_PAYLOAD_MAX;
     tow_frame frame = {large ? TOW_FRAME_REQUEST_OFFER : TOW_FRAME_REQUEST, call->told, id,
                        lane->tag, lane->name_key};
     tow_span offer = tow_span_of(&size, sizeof size);
-    if (!tow_payload_try(line->peer, &frame, large ? &offer : span))
+    if (!tow_payload_try(trunk->peer, &frame, large ? &offer : span))
         return false;
-    line->last_id = id;
+    trunk->last_id = id;
     if (large)
         tow_parcel_init(&call->parcel, id, false, *span, on_request_moved);
     lane->blocked = large;
     call->stage = large ? OFFERED : SENT;
     call->op.references++;
     tow_window_enter(&lane->asked, size);
-    tow_window_enter(&line->asked, size);
-    tow_list_move(&line->calls, &call->link);
-    tow_index_add(&line->exchange->calls, &call->by_id, line, id, 0);
+    tow_window_enter(&trunk->asked, size);
+    tow_list_move(&trunk->calls, &call->link);
+    tow_index_add(&trunk->exchange->calls, &call->by_id, trunk, id, 0);
     if (call->told && !large)
         tow_op_finish(&call->op, TOW_OK);
     return true;
@@ -191,7 +191,7 @@ static bool pump_lane(call_lane *lane)
     while (!tow_list_empty(&lane->queue)) {
         call_op *call = TOW_OWNER(lane->queue.next, call_op, link);
         if (lane->blocked || !tow_window_admits(&lane->asked, call->op.size, 1) ||
-            !tow_window_admits(&lane->line->asked, call->op.size, TOW_LANES_IN_WINDOW))
+            !tow_window_admits(&lane->trunk->asked, call->op.size, TOW_LANES_IN_WINDOW))
             return true;
         if (!dispatch(call))
             return false;
@@ -201,16 +201,16 @@ static bool pump_lane(call_lane *lane)
 }
 
 /* A lane that has had a turn goes to the back, so that none can keep the others waiting. */
-void tow_caller_pump(tow_line *line)
+void tow_caller_pump(tow_trunk *trunk)
 {
-    if (tow_list_empty(&line->waiting) || tow_peer_state_of(line->peer) != TOW_PEER_OPEN)
+    if (tow_list_empty(&trunk->waiting) || tow_peer_state_of(trunk->peer) != TOW_PEER_OPEN)
         return;
-    const tow_list *last = line->waiting.prev;
-    TOW_LIST_EACH (entry, &line->waiting) {
-        uint64_t before = line->last_id;
+    const tow_list *last = trunk->waiting.prev;
+    TOW_LIST_EACH (entry, &trunk->waiting) {
+        uint64_t before = trunk->last_id;
         bool room = pump_lane(TOW_OWNER(entry, call_lane, waiting));
-        if (line->last_id != before && !tow_list_empty(entry))
-            tow_list_move(&line->waiting, entry);
+        if (trunk->last_id != before && !tow_list_empty(entry))
+            tow_list_move(&trunk->waiting, entry);
         if (!room || entry == last)
             return;
     }
@@ -219,39 +219,39 @@ void tow_caller_pump(tow_line *line)
 static void on_reply_moved(tow_parcel *parcel)
 {
     call_op *call = ((arrival *)parcel)->call;
-    tow_line *line = call->lane->line;
+    tow_trunk *trunk = call->lane->trunk;
     free(call->arriving);
     call->arriving = NULL;
     call->answer = TOW_OK;
-    line->parcels--;
-    tow_line_say(line, TOW_FRAME_REPLY_HAVE, call->by_id.key);
+    trunk->parcels--;
+    tow_trunk_say(trunk, TOW_FRAME_REPLY_HAVE, call->by_id.key);
     settle(call);
-    tow_caller_pump(line);
+    tow_caller_pump(trunk);
 }
 
-static void on_reply_offer(call_op *call, tow_line *line, uint64_t size)
+static void on_reply_offer(call_op *call, tow_trunk *trunk, uint64_t size)
 {
     tow_op *op = &call->op;
     uint64_t id = call->by_id.key;
     op->message.size = size;
-    op->data = tow_op_pending(op) ? tow_block_take(call->lane->line->exchange, size) : NULL;
+    op->data = tow_op_pending(op) ? tow_block_take(call->lane->trunk->exchange, size) : NULL;
     call->arriving = op->data ? malloc(sizeof *call->arriving) : NULL;
     if (!call->arriving) {
         call->answer = TOW_NO_MEMORY;
-        tow_line_say(line, TOW_FRAME_REPLY_HAVE, id);
+        tow_trunk_say(trunk, TOW_FRAME_REPLY_HAVE, id);
         return;
     }
     call->arriving->call = call;
-    line->parcels++;
+    trunk->parcels++;
     tow_parcel_init(&call->arriving->parcel, id, true, tow_span_of(op->data, size), on_reply_moved);
-    tow_parcel_claim(&call->arriving->parcel, line->peer, TOW_FRAME_REPLY_CLAIM, id);
+    tow_parcel_claim(&call->arriving->parcel, trunk->peer, TOW_FRAME_REPLY_CLAIM, id);
 }
 
 static void on_reply(call_op *call, const void *payload, size_t size)
 {
     tow_op *op = &call->op;
     op->message.size = size;
-    op->data = tow_op_pending(op) ? tow_block_take(call->lane->line->exchange, size) : NULL;
+    op->data = tow_op_pending(op) ? tow_block_take(call->lane->trunk->exchange, size) : NULL;
     call->answer = op->data ? TOW_OK : TOW_NO_MEMORY;
     if (op->data && size)
         memcpy(op->data, payload, size);
@@ -276,59 +276,59 @@ static void on_refusal(call_op *call, uint64_t status, const void *why, size_t s
 /* False if the frame is out of turn. */
 static bool note(call_op *call, const tow_frame *frame, const void *payload, size_t size)
 {
-    tow_line *line = call->lane->line;
+    tow_trunk *trunk = call->lane->trunk;
     bool unanswered = call->answer == TOW_PENDING && !call->arriving;
     bool may_reply = unanswered && call->stage >= DELIVERED;
     if (frame->kind == TOW_FRAME_REPLY && may_reply) {
         on_reply(call, payload, size);
     } else if (frame->kind == TOW_FRAME_REPLY_OFFER && may_reply && frame->size > TOW_PAYLOAD_MAX) {
-        on_reply_offer(call, line, frame->size);
+        on_reply_offer(call, trunk, frame->size);
     } else if (frame->kind == TOW_FRAME_REFUSAL && unanswered && call->stage != MOVING) {
         on_refusal(call, frame->tag, payload, size);
     } else if (frame->kind == TOW_FRAME_REQUEST_CLAIM && call->stage == OFFERED) {
         if (!tow_op_pending(&call->op))
             return true;
         call->stage = MOVING;
-        line->parcels++;
-        tow_transfer_deliver(line->peer, &call->parcel.transfer, payload, size);
+        trunk->parcels++;
+        tow_transfer_deliver(trunk->peer, &call->parcel.transfer, payload, size);
     } else if (frame->kind == TOW_FRAME_REQUEST_HAVE && call->stage == MOVING) {
-        bool dropped = tow_transfer_drop(line->peer, &call->parcel.transfer);
+        bool dropped = tow_transfer_drop(trunk->peer, &call->parcel.transfer);
         call->lane->blocked = false;
         call->stage = dropped ? SENT : DELIVERED;
-        line->parcels -= dropped;
+        trunk->parcels -= dropped;
     } else {
         return false;
     }
     return true;
 }
 
-TOW_HOT void tow_caller_on_frame(tow_line *line, const tow_frame *frame, const void *payload,
+TOW_HOT void tow_caller_on_frame(tow_trunk *trunk, const tow_frame *frame, const void *payload,
                                  size_t size)
 {
-    tow_keyed *found = tow_index_find(&line->exchange->calls, line, frame->id);
+    tow_keyed *found = tow_index_find(&trunk->exchange->calls, trunk, frame->id);
     call_op *call = found ? TOW_OWNER(found, call_op, by_id) : NULL;
     if (!call || !note(call, frame, payload, size)) {
-        tow_peer_lose(line->peer, "it answered a call out of turn");
+        tow_peer_lose(trunk->peer, "it answered a call out of turn");
         return;
     }
     settle(call);
-    tow_caller_pump(line);
+    tow_caller_pump(trunk);
 }
 
 static void fail_queued(call_lane *lane)
 {
     for (tow_list *entry; (entry = tow_list_pop(&lane->queue));)
-        tow_peer_fail(lane->line->peer, &TOW_OWNER(entry, call_op, link)->op);
+        tow_peer_fail(lane->trunk->peer, &TOW_OWNER(entry, call_op, link)->op);
     tidy(lane);
 }
 
-void tow_caller_on_change(tow_line *line)
+void tow_caller_on_change(tow_trunk *trunk)
 {
-    for (tow_list *entry; (entry = tow_list_pop(&line->waiting));)
+    for (tow_list *entry; (entry = tow_list_pop(&trunk->waiting));)
         fail_queued(TOW_OWNER(entry, call_lane, waiting));
-    TOW_LIST_EACH (entry, &line->calls) {
+    TOW_LIST_EACH (entry, &trunk->calls) {
         call_op *call = TOW_OWNER(entry, call_op, link);
-        if (line->peer->state != TOW_PEER_GONE) {
+        if (trunk->peer->state != TOW_PEER_GONE) {
             settle(call);
             continue;
         }
@@ -336,7 +336,7 @@ void tow_caller_on_change(tow_line *line)
         if (tow_op_pending(&call->op) && call->answer != TOW_PENDING)
             report(call);
         else if (tow_op_pending(&call->op))
-            tow_peer_fail(line->peer, &call->op);
+            tow_peer_fail(trunk->peer, &call->op);
         retire(call);
     }
 }
@@ -344,7 +344,7 @@ void tow_caller_on_change(tow_line *line)
 static void stop(tow_op *op)
 {
     call_op *call = (call_op *)op;
-    tow_line *line = call->lane->line;
+    tow_trunk *trunk = call->lane->trunk;
     if (call->stage != QUEUED) {
         settle(call);
         return;
@@ -352,14 +352,14 @@ static void stop(tow_op *op)
     tow_list_remove(&call->link);
     tidy(call->lane);
     tow_op_stopped(op);
-    tow_caller_pump(line);
+    tow_caller_pump(trunk);
 }
 
 static void dispose(tow_op *op)
 {
     tow_span_free(&((call_op *)op)->parcel.transfer.span);
     if (op->data)
-        tow_block_give(tow_line_of(op->message.peer)->exchange, op->data, op->message.size);
+        tow_block_give(tow_trunk_of(op->message.peer)->exchange, op->data, op->message.size);
     tow_op_drop_peer(op);
 }
 
@@ -368,8 +368,8 @@ static tow_op *begin(call_lane *lane, tow_span *span, bool told, const tow_op_se
 {
     static const tow_op_kind kinds[] = {{.name = "call", .stop = stop, .dispose = dispose},
                                         {.name = "tell", .stop = stop, .dispose = dispose}};
-    tow_line *line = lane->line;
-    tow_peer *peer = line->peer;
+    tow_trunk *trunk = lane->trunk;
+    tow_peer *peer = trunk->peer;
     call_op *call = (call_op *)tow_op_begin(peer->engine, &kinds[told], settings);
     if (!call) {
         tidy(lane);
@@ -390,7 +390,7 @@ static tow_op *begin(call_lane *lane, tow_span *span, bool told, const tow_op_se
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN) {
         fail_queued(lane);
     } else if (first) {
-        tow_list_append(&line->waiting, &lane->waiting);
+        tow_list_append(&trunk->waiting, &lane->waiting);
         pump_lane(lane);
     }
     return &call->op;
@@ -409,8 +409,8 @@ static tow_status start(tow_peer *peer, const char *name, uint64_t tag, const to
         return status;
     status = tow_op_enter(peer->engine, options, &settings);
     if (status == TOW_OK) {
-        tow_line *line = tow_line_of(peer);
-        call_lane *lane = line ? lane_for(line, name, key, tag) : NULL;
+        tow_trunk *trunk = tow_trunk_of(peer);
+        call_lane *lane = trunk ? lane_for(trunk, name, key, tag) : NULL;
         status = tow_op_leave(peer->engine, lane ? begin(lane, &span, told, &settings) : NULL, op);
     }
     tow_span_free(&span);

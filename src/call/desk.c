@@ -23,21 +23,21 @@ tow_exchange *tow_exchange_of(tow_roster *roster)
     return roster->desk_states[TOW_CALL_DESK] = exchange;
 }
 
-tow_line *tow_line_of(tow_peer *peer)
+tow_trunk *tow_trunk_of(tow_peer *peer)
 {
-    tow_line *line = peer->desk_states[TOW_CALL_DESK];
-    if (line)
-        return line;
+    tow_trunk *trunk = peer->desk_states[TOW_CALL_DESK];
+    if (trunk)
+        return trunk;
     tow_exchange *exchange = tow_exchange_of(peer->roster);
-    line = exchange ? calloc(1, sizeof *line) : NULL;
-    if (!line)
+    trunk = exchange ? calloc(1, sizeof *trunk) : NULL;
+    if (!trunk)
         return NULL;
-    line->peer = peer;
-    line->exchange = exchange;
-    tow_list *lists[] = {&line->calls, &line->waiting, &line->requests, &line->replies};
+    trunk->peer = peer;
+    trunk->exchange = exchange;
+    tow_list *lists[] = {&trunk->calls, &trunk->waiting, &trunk->requests, &trunk->replies};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
-    return peer->desk_states[TOW_CALL_DESK] = line;
+    return peer->desk_states[TOW_CALL_DESK] = trunk;
 }
 
 tow_status tow_name_key(const char *name, uint64_t *key)
@@ -51,13 +51,13 @@ tow_status tow_name_key(const char *name, uint64_t *key)
 
 static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
 {
-    tow_line *line = tow_line_of(peer);
-    if (!line)
+    tow_trunk *trunk = tow_trunk_of(peer);
+    if (!trunk)
         tow_peer_lose(peer, "memory ran out on this side");
     else if (frame->kind < TOW_FRAME_REQUEST_CLAIM)
-        tow_callee_on_frame(line, frame, payload, size);
+        tow_callee_on_frame(trunk, frame, payload, size);
     else
-        tow_caller_on_frame(line, frame, payload, size);
+        tow_caller_on_frame(trunk, frame, payload, size);
 }
 
 static void on_room(tow_peer *peer)
@@ -81,14 +81,14 @@ static void on_change(tow_peer *peer)
 
 static bool drained(const tow_peer *peer)
 {
-    const tow_line *line = peer->desk_states[TOW_CALL_DESK];
-    return tow_list_empty(&line->replies);
+    const tow_trunk *trunk = peer->desk_states[TOW_CALL_DESK];
+    return tow_list_empty(&trunk->replies);
 }
 
 static bool quiet(const tow_peer *peer)
 {
-    const tow_line *line = peer->desk_states[TOW_CALL_DESK];
-    return !line->parcels;
+    const tow_trunk *trunk = peer->desk_states[TOW_CALL_DESK];
+    return !trunk->parcels;
 }
 
 static void on_close(tow_roster *roster)

@@ -8,8 +8,7 @@ typedef struct served_name {
 } served_name;
 
 typedef struct take_op {
-    tow_op op;
-    tow_list link;
+    tow_listed_op listed;
     tow_request *request;
 } take_op;
 
@@ -68,8 +67,8 @@ static void withdraw(tow_exchange *exchange, served_name *served)
 {
     tow_list_remove(&served->link);
     tow_index_remove(&exchange->names, &served->keyed);
-    for (tow_list *entry; (entry = tow_list_pop(&served->takes));)
-        fail_take(&TOW_OWNER(entry, take_op, link)->op, exchange->roster);
+    for (tow_op *take; (take = tow_listed_pop(&served->takes));)
+        fail_take(take, exchange->roster);
     for (tow_list *entry; (entry = tow_list_pop(&served->requests));)
         tow_request_refuse(TOW_OWNER(entry, tow_request, queued), TOW_NOT_FOUND, "");
     free(served);
@@ -93,14 +92,13 @@ void tow_names_close(tow_exchange *exchange)
         withdraw(exchange, TOW_OWNER(entry, served_name, link));
 }
 
-static void hand_over(tow_request *request, take_op *take)
+static void hand_over(tow_request *request, tow_op *op)
 {
-    tow_op *op = &take->op;
     tow_request_unqueue(request);
     request->stage = TOW_REQUEST_TAKEN;
     request->take = op;
-    take->request = request;
-    op->message = (tow_message){request->line->peer, request->tag, request->size};
+    ((take_op *)op)->request = request;
+    op->message = (tow_message){request->trunk->peer, request->tag, request->size};
     op->has_message = true;
     op->data = request->data;
     request->data = NULL;
@@ -109,10 +107,10 @@ static void hand_over(tow_request *request, take_op *take)
 
 void tow_names_deliver(tow_request *request)
 {
-    served_name *served = find(request->line->exchange, request->name);
-    tow_list *take = served ? tow_list_pop(&served->takes) : NULL;
+    served_name *served = find(request->trunk->exchange, request->name);
+    tow_op *take = served ? tow_listed_pop(&served->takes) : NULL;
     if (take) {
-        hand_over(request, TOW_OWNER(take, take_op, link));
+        hand_over(request, take);
     } else if (served) {
         request->stage = TOW_REQUEST_WAITING;
         tow_list_append(&served->requests, &request->queued);
@@ -121,22 +119,17 @@ void tow_names_deliver(tow_request *request)
     }
 }
 
-static void stop_take(tow_op *op)
-{
-    tow_list_remove(&((take_op *)op)->link);
-    tow_op_stopped(op);
-}
-
 static void dispose_take(tow_op *op)
 {
     tow_request *request = ((take_op *)op)->request;
     if (!request)
         return;
-    tow_block_give(request->line->exchange, op->data, op->message.size);
+    tow_block_give(request->trunk->exchange, op->data, op->message.size);
     tow_request_let_go(request);
 }
 
-static const tow_op_kind take_kind = {.name = "take", .stop = stop_take, .dispose = dispose_take};
+static const tow_op_kind take_kind = {
+    .name = "take", .stop = tow_listed_stop, .dispose = dispose_take};
 
 TOW_HOT tow_status tow_names_take(tow_roster *roster, const char *name,
                                   const tow_op_options *options, tow_op **op)
@@ -148,18 +141,18 @@ TOW_HOT tow_status tow_names_take(tow_roster *roster, const char *name,
         status = tow_op_enter(roster->engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    take_op *take = (take_op *)tow_op_begin(roster->engine, &take_kind, &settings);
+    tow_op *take = tow_op_begin(roster->engine, &take_kind, &settings);
     if (!take)
         return tow_op_leave(roster->engine, NULL, op);
     served_name *served = find(roster->desk_states[TOW_CALL_DESK], key);
-    take->request = NULL;
+    ((take_op *)take)->request = NULL;
     if (!served)
-        fail_take(&take->op, roster);
+        fail_take(take, roster);
     else if (tow_list_empty(&served->requests))
-        tow_list_append(&served->takes, &take->link);
+        tow_listed_add(&served->takes, take);
     else
         hand_over(TOW_OWNER(served->requests.next, tow_request, queued), take);
-    return tow_op_leave(roster->engine, &take->op, op);
+    return tow_op_leave(roster->engine, take, op);
 }
 
 /* Takes the lock, unless it fails. */

@@ -77,9 +77,9 @@ typedef struct tow_exchange {
     tow_roster *roster;
     tow_list served;
     tow_index names;      /* By key. */
-    tow_index lanes;      /* By line, and name and tag. */
-    tow_index calls;      /* By line and id. */
-    tow_index requests;   /* By line and id. */
+    tow_index lanes;      /* By trunk, and name and tag. */
+    tow_index calls;      /* By trunk and id. */
+    tow_index requests;   /* By trunk and id. */
     uint64_t left_behind; /* The cost of told requests whose peers have gone. */
     void *spare;          /* A huge block. */
     uint64_t spare_size;
@@ -87,7 +87,7 @@ typedef struct tow_exchange {
 } tow_exchange;
 
 /* A peer's state. */
-typedef struct tow_line {
+typedef struct tow_trunk {
     tow_peer *peer;
     tow_exchange *exchange;
     size_t parcels; /* That the link has, or that we offered as replies. */
@@ -100,7 +100,7 @@ typedef struct tow_line {
     tow_list requests; /* Theirs, until the answer has gone. */
     tow_list replies;  /* Those whose replies wait for room. */
     tow_window owed;
-} tow_line;
+} tow_trunk;
 
 typedef enum tow_request_stage {
     TOW_REQUEST_ARRIVING,
@@ -116,10 +116,10 @@ typedef enum tow_request_stage {
 /* A peer's call. It holds a reference to the peer, and lasts until it is over and no take has it.
  */
 typedef struct tow_request {
-    tow_line *line;
+    tow_trunk *trunk;
     tow_request_stage stage;
     bool told, abandoned;
-    bool owed; /* It is in the line's index and window. */
+    bool owed; /* It is in the trunk's index and window. */
     uint64_t id, name, tag, size;
     void *data; /* Until it is taken. */
     tow_list member;
@@ -131,7 +131,7 @@ typedef struct tow_request {
 
 /* desk.c; the first two give NULL if memory ran out. */
 tow_exchange *tow_exchange_of(tow_roster *roster);
-tow_line *tow_line_of(tow_peer *peer);
+tow_trunk *tow_trunk_of(tow_peer *peer);
 
 /* Names travel as 64-bit hashes. Fails with TOW_INVALID. */
 tow_status tow_name_key(const char *name, uint64_t *key);
@@ -148,20 +148,22 @@ void tow_parcel_init(tow_parcel *parcel, uint64_t call, bool is_reply, tow_span 
 /* Has the link expect it, and sends a claim of that `kind`. */
 void tow_parcel_claim(tow_parcel *parcel, tow_peer *peer, uint32_t kind, uint64_t call);
 
-static inline void tow_line_say(tow_line *line, uint32_t kind, uint64_t id)
+static inline void tow_trunk_say(tow_trunk *trunk, uint32_t kind, uint64_t id)
 {
-    tow_peer_signal(line->peer, &(tow_frame){.kind = kind, .id = id}, NULL, 0);
+    tow_peer_signal(trunk->peer, &(tow_frame){.kind = kind, .id = id}, NULL, 0);
 }
 
 /* caller.c */
-void tow_caller_pump(tow_line *line);
-void tow_caller_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
-void tow_caller_on_change(tow_line *line);
+void tow_caller_pump(tow_trunk *trunk);
+void tow_caller_on_frame(tow_trunk *trunk, const tow_frame *frame, const void *payload,
+                         size_t size);
+void tow_caller_on_change(tow_trunk *trunk);
 
 /* callee.c */
-void tow_callee_pump(tow_line *line);
-void tow_callee_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
-void tow_callee_on_change(tow_line *line);
+void tow_callee_pump(tow_trunk *trunk);
+void tow_callee_on_frame(tow_trunk *trunk, const tow_frame *frame, const void *payload,
+                         size_t size);
+void tow_callee_on_change(tow_trunk *trunk);
 void tow_request_unqueue(tow_request *request);
 void tow_request_refuse(tow_request *request, tow_status status, const char *why);
 

@@ -402,6 +402,7 @@ async def test_the_late_reply_of_a_method_that_ignores_a_cancel_goes_to_nobody(r
     following = ref.add()
     call.cancel()
     assert await following == 1
+    await asyncio.wait([call])
     assert call.cancelled()
 
 

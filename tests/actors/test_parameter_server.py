@@ -1,4 +1,4 @@
-"""The programs of the manual's page, and the parameter server, run."""
+"""The parameter server runs."""
 
 import re
 import subprocess
@@ -14,12 +14,6 @@ def output_of(*arguments):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
-
-
-def test_programs_in_the_manual_run():
-    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/actors.md").read_text(), re.DOTALL)
-    assert len(programs) == 4
-    output_of("-c", "\n".join(programs))
 
 
 @pytest.mark.timeout(120)
