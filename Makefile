@@ -4,6 +4,8 @@
 #   make test      the C tests, then the Python tests, JOBS at a time
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, xoscar, ucp)
 #   make test-rdma   messages, regions and collectives over Soft-RoCE, in QEMU (or those in ARGS)
+#   make test-cuda  the GPU tests, on a real GPU (`make test` runs them on a stand-in driver)
+#   make cuda-bundle  those tests and the benchmarks, for a GPU machine that has no network
 #   make soak      the chaos tests, side by side, for MINUTES
 #   make sanitize  the C tests, under ASan with UBSan and under TSan
 #   make fuzz      each fuzz target, for SECONDS (needs FUZZ_CC, a clang with libFuzzer)
@@ -14,6 +16,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+BUNDLE_PYTHON ?= python3.12
 JOBS ?= 4
 MINUTES ?= 20
 LIBRARIES ?= starway
@@ -41,7 +44,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
 .PHONY: demo test test-c test-together test-alone test-peers test-rdma soak sanitize fuzz compare \
-    instructions lint format configure clean
+    test-cuda cuda-bundle instructions lint format configure clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -86,6 +89,12 @@ RDMA_TESTS := tests/rdma tests/regions tests/groups $(patsubst %,tests/test_%.py
 
 test-rdma: $(VENV)/.tools $(VENV)/.installed
 	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS))
+
+test-cuda: $(VENV)/.tools $(VENV)/.installed
+	TOWLINE_TEST_GPU=1 $(PYTEST) -m 'not stand_in' tests/cuda $(ARGS)
+
+cuda-bundle:
+	tests/cuda/bundle.sh $(BUNDLE_PYTHON) build/towline-cuda.tar
 
 soak: $(VENV)/.tools $(VENV)/.installed
 	find tests -name 'test_*chaos.py' | TOWLINE_SOAK=$(MINUTES) xargs -n 1 -P 0 $(PYTEST) --capture=no

@@ -111,7 +111,7 @@ def main() -> int:
         sys.exit(f"compare.py: {sys.executable} has no towline: use the Python that has")
     if args.json:
         args.json.open("a").close()  # Better to fail now than after the run.
-    if not args.peers and not args.towline_only:
+    if not args.peers and not args.towline_only and args.rows != ["P23"]:
         install_peers(peers)
     run_in_namespace([sys.executable, __file__, "--in-namespace", *sys.argv[1:]])
 

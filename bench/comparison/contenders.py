@@ -73,10 +73,13 @@ class Contender:
 class PythonContender(Contender):
     """Runs the library's module in sides/."""
 
+    borrows_towline: ClassVar[bool] = False  # A baseline that needs no peer installed.
+
     def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
         order = {"jobs": [dataclasses.asdict(job) for job in jobs], "seconds": setting.seconds}
         (crew.directory / "job.json").write_text(json.dumps(order))
-        python = sys.executable if self.ours else setting.peers / "bin/python"
+        own = self.ours or self.borrows_towline
+        python = sys.executable if own else setting.peers / "bin/python"
         side = [python, "-m", f"sides.{self.job.area}.with_{self.library.lower()}", crew.directory]
         ranks = range(self.job.ranks)
         for a, b in itertools.permutations(ranks, 2):
@@ -217,6 +220,30 @@ class Mooncake(PythonContender):
 
 class Memcpy(PythonContender):
     library = "memcpy"
+
+
+def require_gpu() -> None:
+    try:
+        driver = ctypes.CDLL(os.environ.get("TOWLINE_CUDA_LIBRARY") or "libcuda.so.1")
+    except OSError:
+        raise Missing("there is no CUDA driver") from None
+    if driver.cuInit(0):
+        raise Missing("there is no GPU")
+
+
+class TowlineOnGpu(Towline):
+    def environment(self) -> dict[str, str]:
+        require_gpu()
+        return super().environment()
+
+
+class CudaMemcpy(PythonContender):
+    library = "cudaMemcpy"
+    borrows_towline = True
+
+    def environment(self) -> dict[str, str]:
+        require_gpu()
+        return {}
 
 
 class Gloo(PythonContender):

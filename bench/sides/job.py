@@ -24,6 +24,7 @@ WORKS = {
     "messages": ("pingpong", "stream", "window", "wake", "idle"),
     "regions": ("read", "write", "peek"),
     "collectives": (*COLLECTIVES, "train"),
+    "gpu": ("within", "upload", "download", "blocks"),
     "actors": ("call", "calls", "hand"),
     "engines": ("transpose", "swap", "weights"),
 }

@@ -10,6 +10,7 @@ Programs go through _core._encode() and _core._decode(), which take a shortcut f
 plain types: the number of blocks is then 2**32 - 1, and marshal's format 4 follows.
 """
 
+import importlib
 import pickle
 import struct
 import sys
@@ -49,6 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         stand_ins: dict[pickle.PickleBuffer, tuple[Any, int]] = {}
         self.blocks, self.stand_ins = blocks, stand_ins
         self.memories: dict[tuple[int, int], _Memory] = {}
+        self.gpu: int | None = None  # The one that a message's blocks may be on.
 
         def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             block = stand_ins.pop(buffer, None) or (raw := buffer.raw(), raw.nbytes)
@@ -62,7 +64,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.used = True
         kind = type(obj)
         if kind is _Memory:
-            return memoryview, (self._bytes_of(obj.tensor, obj.tensor.data_ptr()),)
+            return self._reduce_memory(obj.tensor)
         if kind.__name__ == "ndarray" and kind.__module__ == "numpy" and not obj.dtype.hasobject:
             return self._reduce_array(obj)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch" and _is_plain(obj):
@@ -77,6 +79,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         stand_in = pickle.PickleBuffer(bytearray())
         self.stand_ins[stand_in] = source, size
         return stand_in
+
+    def _reduce_memory(self, tensor: Any) -> Any:
+        if (gpu := _gpu_of(tensor)) is None:
+            return memoryview, (self._bytes_of(tensor, tensor.data_ptr()),)
+        if tensor.nbytes < self.smallest_block or self.gpu not in (None, gpu):
+            tensor = tensor.cpu()
+        else:
+            self.gpu = gpu
+        return _upload, (self._bytes_of(tensor, tensor.data_ptr()), gpu)
 
     def _reduce_array(self, array: Any) -> Any:
         order, flat = "C", array
@@ -98,18 +109,39 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_plain(tensor: Any) -> bool:
     dense = tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
-    return bool(dense and tensor.is_cpu and not tensor.is_quantized and tensor.numel())
+    reachable = tensor.is_cpu or _gpu_of(tensor) is not None
+    return bool(dense and reachable and not tensor.is_quantized and tensor.numel())
+
+
+def _gpu_of(tensor: Any) -> int | None:
+    on_gpu = tensor.is_cuda and not sys.modules["torch"].version.hip
+    return tensor.device.index if on_gpu else None
+
+
+def _upload(memory: memoryview | bytearray, gpu: int) -> Any:
+    """The bytes as a tensor on the GPU of that number, or for want of one on the current GPU."""
+    torch = importlib.import_module("torch")
+    if not torch.cuda.is_available():
+        raise _core.Unsupported(
+            "the object has a tensor on a GPU, and torch finds none in this process: have the "
+            "sender pass tensor.cpu()"
+        )
+    flat = torch.frombuffer(memory, dtype=torch.uint8)
+    return flat.cuda(gpu if gpu < torch.cuda.device_count() else None)
 
 
 def _tensor(
-    memory: memoryview,
+    memory: Any,
     dtype: Any,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     requires_grad: bool,
     attributes: dict[str, Any],
 ) -> Any:
-    flat = sys.modules["torch"].frombuffer(memory, dtype=dtype)
+    if isinstance(memory, memoryview):
+        flat = sys.modules["torch"].frombuffer(memory, dtype=dtype)
+    else:
+        flat = memory.view(dtype)
     tensor = flat.as_strided(shape, strides).detach().requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor

@@ -130,6 +130,26 @@ def test_tensors_keep_their_kind_and_travel_uncopied(pair):
 
 
 @only("shm")
+def test_gpu_tensors_are_put_back_on_their_gpus(pair, monkeypatch):
+    """Tensors on the host play the part: a list says which are on which GPU."""
+    torch = pytest.importorskip("torch")
+    large, small, elsewhere = torch.randn(64, 64), torch.ones(3).bfloat16(), torch.randn(64, 64)
+    gpus = {large.data_ptr(): 1, small.data_ptr(): 1, elsewhere.data_ptr(): 7}
+    uploads = []
+    monkeypatch.setattr("towline._objects._gpu_of", lambda tensor: gpus.get(tensor.data_ptr()))
+    with pytest.raises(towline.Unsupported, match="finds none in this process"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        pair[0].send_object(small).wait()
+        pair[1].recv_object().wait()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda self, gpu: uploads.append(gpu) or self.clone())
+    tensors = [large, large.T, small, elsewhere, torch.randn(64, 64)]
+    got = carried(pair, tensors)
+    assert all(map(torch.equal, got, tensors)) and got[2].dtype == torch.bfloat16
+    assert uploads == [1, 1, None] and got[0].data_ptr() == got[1].data_ptr()
+
+
 def test_small_objects_keep_their_types_and_shared_parts(pair):
     shared, loop = [1.5, None], []
     loop.append(loop)

@@ -4,7 +4,6 @@ import array
 import asyncio
 import inspect
 import struct
-import types
 
 import numpy as np
 import pytest
@@ -83,15 +82,6 @@ async def test_strided_and_read_only_buffers_are_refused():
             await client.recv(destination)
         with pytest.raises(ValueError):
             await ucp.recv(destination, 1)
-
-
-@pytest.mark.ours
-async def test_gpu_buffer_is_refused_untouched():
-    interface = {"shape": (4,), "typestr": "<f4", "data": (0x1000, False), "version": 3}
-    client, _server = await connect()
-    for call in client.send, client.recv, client.am_send:
-        with pytest.raises(ValueError, match="GPU memory"):
-            await call(types.SimpleNamespace(__cuda_array_interface__=interface))
 
 
 async def test_receive_wants_the_exact_size():

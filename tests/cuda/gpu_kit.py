@@ -49,7 +49,7 @@ def place(where, array):
 def fetch(buffer):
     if isinstance(buffer, list):
         return np.concatenate([fetch(piece) for piece in buffer])
-    return buffer.fetch() if isinstance(buffer, Memory) else buffer
+    return buffer.fetch() if isinstance(buffer, Memory) else np.frombuffer(buffer, np.uint8)
 
 
 def holds(buffer, expected):

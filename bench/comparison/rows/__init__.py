@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable, Iterator
 
 from comparison.line import Line
-from comparison.rows import actors, collectives, engines, messages, regions
+from comparison.rows import actors, collectives, engines, gpu, messages, regions
 
 ROWS: dict[str, Callable[[], Iterator[Line]]] = {
     row.__name__.upper(): row
-    for area in (messages, regions, collectives, actors, engines)
+    for area in (messages, regions, collectives, actors, engines, gpu)
     for row in area.ROWS
 }
 

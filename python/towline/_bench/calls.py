@@ -39,7 +39,7 @@ class Call(Echoed):
 
     def drive(self) -> list[float]:
         samples = []
-        for out, into in zip(self.out, self.inbox.array, strict=True):
+        for out, into in zip(self.each(self.out), self.inbox.array, strict=True):
             start = perf_counter()
             reply = self.peer.call(ECHO, out).wait()
             samples.append(perf_counter() - start)

@@ -17,6 +17,7 @@ class Collective(Trial):
     def prepare(self) -> int:
         self.rank = int(not self.driver)
         self.make_arrays()
+        self.outs, self.intos = self.each(self.out), self.each(self.inbox.array)
         if self.driver:
             return 0
         store = towline.serve_store(f"{self.link.here}:0", token=self.link.token)
@@ -42,7 +43,7 @@ class Collective(Trial):
 
     def drive(self) -> list[float]:
         samples = []
-        for out, into in zip(self.out, self.inbox.array, strict=True):
+        for out, into in zip(self.outs, self.intos, strict=True):
             start = perf_counter()
             self.step(out, into)
             samples.append((perf_counter() - start) / self.calls_a_step)

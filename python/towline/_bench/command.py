@@ -45,7 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--connect", metavar="ADDR", help="run against the host that listens there")
     add("--sizes", type=size_list, metavar="LIST", help="such as 8,1KiB,64MiB; each up to 1 GiB")
     add("--seconds", type=duration, metavar="S", help=f"for each size; default: {DEFAULT_SECONDS}")
-    add("--transports", metavar="LIST", help="of shm, tcp and rdma; default: all that work")
+    add("--transports", metavar="LIST", help="of shm, tcp, rdma and cuda; default: all that work")
+    add("--device", choices=session.DEVICES, help="where the buffers are; default: cpu")
     add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
 
@@ -107,7 +108,7 @@ def check_outputs(args: argparse.Namespace) -> None:
 def listen(args: argparse.Namespace) -> None:
     if args.connect is not None:
         raise UsageError("give --listen on one host and --connect on the other, not both on one")
-    if args.scenarios or args.sizes or args.seconds or args.json or args.plot:
+    if args.scenarios or args.sizes or args.seconds or args.json or args.plot or args.device:
         raise UsageError("--listen only answers: give scenarios, sizes and files with --connect")
     with towline.Node(transports=args.transports) as node:
         with node.listen(args.listen) as listener:
@@ -148,12 +149,16 @@ def measure_all(link: Link, cases: list[Case], seconds: float) -> list[Result]:
 
 def choose_cases(args: argparse.Namespace, link: Link) -> list[Case]:
     names = dict.fromkeys(args.scenarios or SCENARIOS)
-    if "actor" in names and not link.peer.trusted:
+    device = args.device or "cpu"
+    if "actor" in names and (device != "cpu" or not link.peer.trusted):
+        why = NEEDS_TRUST if device == "cpu" else "its arrays are NumPy's, in host memory"
         if args.scenarios:
-            raise CommandError(NEEDS_TRUST)
-        print(f"Leaving out `actor`: {NEEDS_TRUST}.", file=sys.stderr)
+            raise CommandError(why if device == "cpu" else f"`actor` has no --device: {why}")
+        print(f"Leaving out `actor`: {why}.", file=sys.stderr)
         del names["actor"]
-    return [Case(name, size) for name in names for size in args.sizes or SCENARIOS[name].sizes]
+    return [
+        Case(name, size, device) for name in names for size in args.sizes or SCENARIOS[name].sizes
+    ]
 
 
 def drive(args: argparse.Namespace) -> list[Result]:

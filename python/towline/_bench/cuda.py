@@ -13,15 +13,17 @@ from numpy.typing import NDArray
 
 import towline
 
+_CURE = "run this where there is an NVIDIA GPU, or measure host memory"
+
 
 @functools.cache
 def driver() -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(os.environ.get("TOWLINE_CUDA_LIBRARY") or "libcuda.so.1")
     except OSError as error:
-        raise towline.Unsupported(f"the CUDA driver cannot be loaded ({error})") from None
+        raise towline.Unsupported(f"the CUDA driver cannot be loaded ({error}): {_CURE}") from None
     if result := library.cuInit(0):
-        raise towline.Unsupported(f"the CUDA driver finds no GPU (error {result})")
+        raise towline.Unsupported(f"the CUDA driver finds no GPU (error {result}): {_CURE}")
     return library
 
 
@@ -39,7 +41,7 @@ def _context(device: int) -> c_void_p:
 
 
 @contextlib.contextmanager
-def _on(device: int) -> Iterator[None]:
+def on(device: int) -> Iterator[None]:
     _check("cuCtxPushCurrent_v2", _context(device))
     try:
         yield
@@ -48,7 +50,7 @@ def _on(device: int) -> Iterator[None]:
 
 
 def call(name: str, *arguments: object, device: int = 0) -> None:
-    with _on(device):
+    with on(device):
         _check(name, *arguments)
 
 
@@ -61,7 +63,7 @@ def _stream(device: int) -> c_void_p:
 
 def copy(to: int, source: int, size: int, device: int = 0) -> None:
     """One copy between any two addresses, which waits for nothing else."""
-    with _on(device):
+    with on(device):
         _check("cuMemcpyAsync", c_void_p(to), c_void_p(source), c_size_t(size), _stream(device))
         _check("cuStreamSynchronize", _stream(device))
 

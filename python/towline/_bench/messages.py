@@ -21,7 +21,7 @@ class Messages(Trial):
             self.out = random_bytes(int(self.driver), self.count, self.size)
         if not self.driver or self.both_ways:
             self.inbox = Inbox(random_bytes(int(not self.driver), self.count, self.size))
-        self.outs, self.intos = list(self.out), list(self.inbox.array)
+        self.outs, self.intos = self.each(self.out), self.each(self.inbox.array)
         return 0
 
 

@@ -36,8 +36,9 @@ class Read(Trial):
                 expected[:, destination : destination + length] = sent[:, source : source + length]
             self.inbox = Inbox(expected)
             self.pool = self.inbox.array
+        self.buffer = self.whole(self.pool)
         if not self.driver:
-            self.enter_context(self.link.node.expose(REGION, self.pool, writable=self.writes))
+            self.enter_context(self.link.node.expose(REGION, self.buffer, writable=self.writes))
         return 0
 
     def meet(self, port: int) -> None:
@@ -51,7 +52,7 @@ class Read(Trial):
         for first in range(0, self.pool.size, self.size):
             blocks = rows + np.array([first, first, 0])
             start = perf_counter()
-            move(self.pool, blocks=blocks).wait()
+            move(self.buffer, blocks=blocks).wait()
             samples.append(perf_counter() - start)
         return samples
 

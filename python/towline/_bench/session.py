@@ -3,7 +3,8 @@
 The driver asks, in JSON, and the responder replies to each request with {} or {"error": text}:
 
     {"do": "hello", "protocol": 1}
-    {"do": "case", "scenario": name, "size": bytes}     Its reply is {"port": number}.
+    {"do": "case", "scenario": name, "size": bytes, "device": "cpu" or "cuda"}
+                        Its reply is {"port": number}.
     {"do": "batch"}     Followed by the scenario's loop.
     {"do": "check"}
     {"do": "bye"}
@@ -12,6 +13,7 @@ Filling and checking lie between the loops, so every byte is checked and no chec
 """
 
 import contextlib
+import dataclasses
 import json
 from dataclasses import dataclass
 from time import perf_counter
@@ -29,6 +31,7 @@ CONTROL = 0
 CONTROL_BYTES = 4096
 HELLO_SECONDS = 10.0
 
+DEVICES = ("cpu", "cuda")
 MAX_SIZE = 1 << 30
 FEWEST_BATCHES = 5
 
@@ -39,9 +42,10 @@ NOT_A_BENCH = "the other side is not `towline bench`, or is another version of i
 class Case:
     scenario: str
     size: int
+    device: str = "cpu"
 
     def trial(self, link: Link, *, driver: bool) -> Trial:
-        return SCENARIOS[self.scenario].trial(link, self.size, driver)
+        return SCENARIOS[self.scenario].trial(link, self.size, driver, self.device == "cuda")
 
 
 @dataclass(frozen=True)
@@ -101,9 +105,10 @@ def drive_batch(trial: Trial) -> list[float]:
 def measure(link: Link, case: Case, seconds: float) -> Result:
     """Runs batches for about `seconds`, after one that warms up."""
     batches: list[Any] = []
+    by_ipc = link.node.stats()["gpu_ipc_bytes"]
     with case.trial(link, driver=True) as trial:
         trial.prepare()
-        port = ask(link.peer, "case", scenario=case.scenario, size=case.size).get("port")
+        port = ask(link.peer, "case", **dataclasses.asdict(case)).get("port")
         if not isinstance(port, int):
             raise CommandError(NOT_A_BENCH)
         trial.meet(port)
@@ -112,6 +117,10 @@ def measure(link: Link, case: Case, seconds: float) -> Result:
         while len(batches) < FEWEST_BATCHES or perf_counter() < end:
             batches.append(np.array(drive_batch(trial)))
     samples = np.concatenate(batches)
+    transports = list(link.peer.transports)
+    if case.device == "cuda":
+        shared = link.node.stats()["gpu_ipc_bytes"] > by_ipc
+        transports.append(("cuda", "ipc" if shared else "staged"))
     rate = 1 / float(samples.mean())
     return Result(
         scenario=case.scenario,
@@ -121,7 +130,7 @@ def measure(link: Link, case: Case, seconds: float) -> Result:
         p99_seconds=float(np.percentile(samples, 99, method="higher")),
         messages_per_second=rate,
         bytes_per_second=rate * case.size,
-        transports=list(link.peer.transports),
+        transports=transports,
     )
 
 
@@ -133,11 +142,11 @@ def answer_requests(link: Link, current: contextlib.ExitStack) -> None:
     trial = None
     while (request := hear(peer)) != {"do": "bye"}:
         match request:
-            case {"do": "case", "scenario": str(name), "size": int(size)} if (
-                name in SCENARIOS and 0 < size <= MAX_SIZE
+            case {"do": "case", "scenario": str(name), "size": int(size), "device": device} if (
+                name in SCENARIOS and 0 < size <= MAX_SIZE and device in DEVICES
             ):
                 current.close()
-                trial = current.enter_context(Case(name, size).trial(link, driver=False))
+                trial = current.enter_context(Case(name, size, device).trial(link, driver=False))
                 say(peer, port=(port := trial.prepare()))
                 trial.meet(port)
             case {"do": "batch"} if trial:
@@ -158,6 +167,6 @@ def respond(link: Link) -> None:
     try:
         with contextlib.ExitStack() as current:
             answer_requests(link, current)
-    except (CommandError, MemoryError) as error:
+    except (CommandError, MemoryError, towline.Unsupported) as error:
         say(link.peer, error=str(error) or type(error).__name__)
         raise

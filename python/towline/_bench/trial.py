@@ -3,10 +3,12 @@
 import contextlib
 import ipaddress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 import towline
+from towline._bench.cuda import Memory
 from towline._bench.payload import Bytes, Inbox
 
 KIB = 1 << 10
@@ -60,12 +62,30 @@ class Trial(contextlib.ExitStack):
     A batch is `advance`, then `drive` or `answer`, then `check`. Leaving frees what it took.
     """
 
-    def __init__(self, link: Link, size: int, driver: bool) -> None:
+    def __init__(self, link: Link, size: int, driver: bool, on_gpu: bool = False) -> None:
         super().__init__()
         self.link, self.peer, self.size, self.driver = link, link.peer, size, driver
         self.count = batch_count(size)
         self.out: Bytes = np.empty((0, size), np.uint8)
         self.inbox = Inbox(self.out.copy())
+        self._on_gpu = on_gpu
+        self._twins: dict[int, Memory] = {}  # By the id of the array.
+
+    def whole(self, array: Bytes) -> Any:
+        """The buffer to move for `out` or the inbox's array: that array, or its twin on the GPU."""
+        if not self._on_gpu:
+            return array
+        if id(array) not in self._twins:
+            self._twins[id(array)] = Memory(array.nbytes)
+            self._twins[id(array)].store(array)
+        return self._twins[id(array)]
+
+    def each(self, array: Bytes) -> list[Any]:
+        """The same, message by message."""
+        if not self._on_gpu:
+            return list(array)
+        twin, size = self.whole(array), array.shape[1]
+        return [twin[start : start + size] for start in range(0, array.size, size)]
 
     def prepare(self) -> int:
         """Makes `out` and `inbox`, alone. Gives the port that the driver is to meet at, or 0."""
@@ -76,6 +96,8 @@ class Trial(contextlib.ExitStack):
 
     def advance(self) -> None:
         self.out += 1
+        if id(self.out) in self._twins:
+            self.whole(self.out).store(self.out)
         self.inbox.advance()
 
     def drive(self) -> list[float]:
@@ -86,4 +108,6 @@ class Trial(contextlib.ExitStack):
         """Takes the responder's part in the loop, if it has one."""
 
     def check(self) -> None:
+        if id(array := self.inbox.array) in self._twins:
+            array[:] = self.whole(array).fetch().reshape(array.shape)
         self.inbox.check()

@@ -197,6 +197,8 @@ async def _blocks(source: Any, size: int) -> AsyncIterator[bytes | memoryview]:
     if _is_file(source):
         while block := await _off_the_loop(source.read, size):
             yield block
+    elif hasattr(source, "__cuda_array_interface__"):
+        raise TypeError("a file is written from host memory: copy the GPU array there")
     else:
         view = memoryview(source).cast("B")
         for start in range(0, len(view), size):

@@ -8,14 +8,18 @@ from numpy.typing import NDArray
 _BYTE = np.dtype(np.uint8)
 
 
-def outgoing(buffer: Any) -> NDArray[np.uint8]:
+def outgoing(buffer: Any) -> Any:
     """The buffer itself, or a copy with each item converted by value."""
     if type(buffer) is not np.ndarray or buffer.ndim != 1:
+        if _on_gpu(buffer):
+            return buffer
         buffer = _as_vector(buffer)
     return np.ascontiguousarray(buffer, _BYTE)
 
 
-def incoming(buffer: Any) -> NDArray[np.uint8]:
+def incoming(buffer: Any) -> Any:
+    if type(buffer) is not np.ndarray and _on_gpu(buffer):
+        return buffer
     array = buffer if type(buffer) is np.ndarray and buffer.ndim == 1 else _as_vector(buffer)
     if array.dtype != _BYTE or not array.flags.carray:
         raise TypeError(
@@ -23,6 +27,17 @@ def incoming(buffer: Any) -> NDArray[np.uint8]:
             "for a contiguous array of another type, pass its view(np.uint8)"
         )
     return array
+
+
+def _on_gpu(buffer: Any) -> bool:
+    """Nothing is converted there, so it must be a vector of bytes as it is."""
+    try:
+        interface = buffer.__cuda_array_interface__
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    if len(interface["shape"]) != 1 or np.dtype(interface["typestr"]) != _BYTE:
+        raise TypeError("a GPU buffer has one dimension of uint8: pass a flat view of its bytes")
+    return True
 
 
 def _as_vector(buffer: Any) -> NDArray[Any]:

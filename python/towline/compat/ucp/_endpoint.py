@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import towline
-from towline.compat.ucp._libs._inflow import AM, SPACE
+from towline.compat.ucp._libs._inflow import SPACE, am_tag
 from towline.compat.ucp._libs._request import Function, length_mismatch, receive_error
 from towline.compat.ucp._libs.arr import _memory
 from towline.compat.ucp._libs.exceptions import UCXBaseException, UCXCanceled, UCXError
@@ -130,8 +130,9 @@ class Endpoint:
 
     async def am_send(self, buffer: Any) -> None:
         self._ep.raise_on_error()
+        memory = _memory(buffer)
         try:
-            await self._peer.send(_memory(buffer), tag=self._connection.own_id | AM, space=SPACE)
+            await self._peer.send(memory, tag=am_tag(self._connection.own_id, memory), space=SPACE)
         except towline.Error as error:
             raise self._send_error(f"[AM Send] ep: {self.uid:#x}", error) from None
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import towline
 from towline import Op, Peer
 from towline.compat.ucp._libs._connection import Connection
-from towline.compat.ucp._libs._inflow import AM, SPACE, STREAM
+from towline.compat.ucp._libs._inflow import SPACE, STREAM, am_tag
 from towline.compat.ucp._libs._remote import UCXRkey
 from towline.compat.ucp._libs._request import (
     Args,
@@ -18,7 +18,7 @@ from towline.compat.ucp._libs._request import (
     receive_error,
 )
 from towline.compat.ucp._libs._worker import ConnectionRequest, Feature, UCXAddress, UCXWorker
-from towline.compat.ucp._libs.arr import Array, _bytes, _memory
+from towline.compat.ucp._libs.arr import Array, _bytes, _memory, _on_gpu
 from towline.compat.ucp._libs.exceptions import UCXError
 
 _EVERY_BIT = 2**64 - 1
@@ -164,7 +164,8 @@ def am_send_nbx(
 ) -> UCXRequest | None:
     """Returns like tag_send_nb()."""
     ep.worker._open(Feature.AM)
-    memory, tag = _memory(buffer, nbytes), ep._connection.own_id | AM
+    memory = _memory(buffer, nbytes)
+    tag = am_tag(ep._connection.own_id, memory)
     return ep._send(memory, tag, SPACE, name or "am_send_nbx", cb_func, cb_args, cb_kwargs)
 
 
@@ -248,6 +249,8 @@ def stream_recv_nb(
     """cb_func(request, exception) runs once all `nbytes` have come."""
     hub, inflow = ep.worker._open(Feature.STREAM), ep._connection.inflow
     into = _bytes(_memory(buffer, nbytes, writable=True))
+    if _on_gpu(into):
+        raise ValueError("a stream is received into host memory: use tags for GPU buffers")
     ep._connection.expect_receive()
     request = UCXRequest(name or "stream_recv_nb", cb_func, cb_args, cb_kwargs)
     inflow.stream_waiters.append((into, request))

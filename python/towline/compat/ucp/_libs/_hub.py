@@ -29,13 +29,14 @@ PATIENCE = 1.0  # Seconds that a collected object waits for its peers.
 class Hub:
     def __init__(self, node: towline.Node) -> None:
         self.node = node
-        self.id = (secrets.randbits(62) | 1 << 62) << 1  # Even, and not 0: see _inflow.py.
+        self.id = (secrets.randbits(60) | 1 << 60) << 3  # Not 0, and with room: see _inflow.py.
         self.closed = False
         self.pending: dict[Op[Any], Handler] = {}
         self.listeners: dict[towline.Listener | None, Callable[[towline.Peer], object]] = {}
         self.connections: set[Connection] = set()
         self.failed: set[Connection] = set()  # Those that may have receives to cancel.
         self.allocator: Callable[[int], Any] = bytearray
+        self.gpu_allocator: Callable[[int], Any] | None = None
         self.nudge: Callable[[], object] = lambda: None  # Told that there is more to look after.
         self._later: deque[Callable[[], object]] = deque()
         self._process, self._thread = os.getpid(), threading.get_ident()

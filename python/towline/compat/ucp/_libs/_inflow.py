@@ -1,8 +1,9 @@
 """Active messages and streams, on their way in.
 
 Every tag is the program's, so these travel in a tag space of their own. There the lowest bit of a
-tag tells the two apart. The rest is 0, or between worker addresses the sender's id: each side has
-then made its own connection, and receives from the other's.
+tag tells the two apart, and another marks an active message from GPU memory. The rest is 0, or
+between worker addresses the sender's id: each side has then made its own connection, and receives
+from the other's.
 
 UCX takes both kinds without waiting to be asked, so one receive is always posted. A small message
 is copied out of its buffer. A larger one fails it, which tells the size of the object to fill.
@@ -16,14 +17,19 @@ import towline
 from towline import Op
 from towline.compat.ucp._libs._hub import Hub
 from towline.compat.ucp._libs._request import Args, Function, Kwargs, UCXRequest, call
-from towline.compat.ucp._libs.arr import _bytes, _memory
+from towline.compat.ucp._libs.arr import _bytes, _memory, _on_gpu
 from towline.compat.ucp._libs.exceptions import UCXCanceled, UCXError
 
 SPACE = 1
-AM, STREAM, GREETING = 0, 1, 2
-_EITHER = 2**64 - 2
+STREAM, GREETING, _FROM_GPU = 1, 2, 4
+_EITHER = 2**64 - 1 - STREAM - _FROM_GPU
 _SMALL = 4096
 _DEEPEST = 16  # Callbacks within callbacks.
+
+
+def am_tag(own_id: int, memory: Any) -> int:
+    """As in UCX, a small message arrives in host memory wherever it was."""
+    return own_id | _FROM_GPU if _on_gpu(memory) and memory.nbytes > _SMALL else own_id
 
 
 class Inflow:
@@ -129,8 +135,9 @@ class Inflow:
 
     def _allocate(self, message: towline.Message) -> tuple[Any, Any] | None:
         """An object for the message, and its memory. A failure is queued in the message's place."""
+        allocator = (message.tag & _FROM_GPU and self._hub.gpu_allocator) or self._hub.allocator
         try:
-            target = (bytearray if message.tag & STREAM else self._hub.allocator)(message.size)
+            target = (bytearray if message.tag & STREAM else allocator)(message.size)
             return target, _memory(target, message.size, writable=True)
         except Exception as cause:
             error = UCXError(f"<am_recv>: the allocator failed for {message.size} bytes: {cause!r}")
@@ -143,6 +150,8 @@ class Inflow:
         if target is None and (message.tag & STREAM or self._hub.allocator is bytearray):
             target = bytearray(self._doorstep[: message.size])
         # A shorter message comes in place of one whose send was cancelled.
+        elif _on_gpu(message.data) and message.size < message.data.nbytes:
+            target = message.data[: message.size]
         elif target is None or message.size < message.data.nbytes:
             if not (made := self._allocate(message)):
                 return

@@ -163,4 +163,4 @@ class UCXIO(io.RawIOBase):
         memory = _bytes(_memory(buffer, writable=not put))[: self._length - self.pos]
         self._rkey._result(self._rkey._start(memory, self._dest + self.pos, put=put), "UCXIO")
         self.pos += memory.nbytes
-        return memory.nbytes
+        return int(memory.nbytes)

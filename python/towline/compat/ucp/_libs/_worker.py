@@ -142,8 +142,10 @@ class UCXWorker:
     ) -> None:
         if allocator_type not in (AllocatorType.HOST, AllocatorType.CUDA):
             raise UCXError(f"Allocator type not supported: {allocator_type!r} is not HOST or CUDA")
-        if allocator_type is AllocatorType.HOST:  # No message comes from GPU memory.
+        if allocator_type is AllocatorType.HOST:
             self._open().allocator = allocator
+        else:
+            self._open().gpu_allocator = allocator
 
     def cancel_inflight_messages(self) -> int:
         """Fails the receives that are tied to a failed endpoint, and returns their number."""

@@ -59,6 +59,26 @@ class Array:
         return self._view.contiguous
 
 
+class _GpuBytes:
+    """A run of an array's bytes in GPU memory, which is sliced like a memoryview."""
+
+    def __init__(self, owner: Any, start: int, nbytes: int) -> None:
+        interface = owner.__cuda_array_interface__
+        address, self.readonly = interface["data"]
+        self._owner, self.nbytes = owner, nbytes
+        self.__cuda_array_interface__ = {
+            "version": 3,
+            "data": (address + start, self.readonly),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "stream": interface.get("stream"),
+        }
+
+    def __getitem__(self, part: slice) -> "_GpuBytes":
+        start, stop, _ = part.indices(self.nbytes)
+        return _GpuBytes(self, start, stop - start)
+
+
 def _stand_in(obj: Any) -> Any:
     """An array with the same address and layout, for their sake alone: it must never be read."""
     interface = obj.__cuda_array_interface__
@@ -86,8 +106,6 @@ def _memory(buffer: Any, nbytes: int | None = None, *, writable: bool = False) -
         return memoryview(buffer)
     array = buffer if type(buffer) is Array else Array(buffer)
     view = array._view
-    if array.cuda:
-        raise ValueError("the buffer is in GPU memory, and towline moves only host memory: copy it")
     # In a format, O is a Python object, unless it is in a field's name.
     if "O" in view.format and "O" in re.sub(":[^:]*:", "", view.format):
         raise ValueError("the array holds Python objects: use a plain dtype, or pickle it")
@@ -97,13 +115,19 @@ def _memory(buffer: Any, nbytes: int | None = None, *, writable: bool = False) -
         if not view.f_contiguous:
             raise ValueError("Array must be C or F contiguous: use numpy.ascontiguousarray()")
         view = np.asarray(view).T.data
-    if nbytes is None or nbytes == view.nbytes:
-        return view
+    if nbytes is None:
+        nbytes = view.nbytes
     if not 0 <= nbytes <= view.nbytes:
         raise ValueError(f"nbytes is {nbytes}, but the buffer has {view.nbytes} bytes")
-    return np.frombuffer(view, np.uint8, nbytes)
+    if array.cuda:
+        return _GpuBytes(array.obj, 0, nbytes)
+    return view if nbytes == view.nbytes else np.frombuffer(view, np.uint8, nbytes)
 
 
-def _bytes(memory: Any) -> memoryview:
+def _on_gpu(memory: Any) -> bool:
+    return type(memory) is _GpuBytes
+
+
+def _bytes(memory: Any) -> Any:
     """What _memory() gave, byte by byte."""
-    return np.frombuffer(_view_of(memory), np.uint8).data
+    return memory if _on_gpu(memory) else np.frombuffer(_view_of(memory), np.uint8).data
