@@ -14,7 +14,7 @@ from sys import getrefcount
 from typing import Any, TypeAlias
 
 from towline import _core, _log
-from towline._core import Message, Node, Op
+from towline._core import Message, Node, Op, _first_step
 
 Take: TypeAlias = Op[Message]
 Work: TypeAlias = Coroutine[Any, Any, None]
@@ -153,15 +153,16 @@ class LoopServer(_Server):
                 return
             context, holders = new_context(), getrefcount(task)
             try:
-                awaited = context.run(work.send, None)
+                awaited = _first_step(context, work)
             except (SystemExit, KeyboardInterrupt):
                 raise
-            except BaseException:  # StopIteration; anything else fails this call alone.
-                del take, context
-                if getrefcount(task) == holders and not task.cancelling():
-                    continue
+            except BaseException:  # It fails this call alone.
+                awaited = ()
+            if awaited:
+                return await self._see_through(take, context, work, *awaited)
+            del take, context
+            if getrefcount(task) != holders or task.cancelling():
                 return self._appoint()
-            return await self._see_through(take, context, work, awaited)
 
     async def _see_through(
         self, take: Take, context: contextvars.Context, work: Work, awaited: object

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <structmember.h>
 
-enum { LEVEL_ERROR = 40 };
+enum { LEVEL_ERROR = 40, CALLS_PER_POLL = 32 };
 
 static PyObject *make_outcome(Op *op)
 {
@@ -27,6 +27,17 @@ static PyObject *make_outcome(Op *op)
 static const OpClass call_kind = {.name = "call", .result = make_outcome};
 static const OpClass tell_kind = {.name = "tell"};
 
+/* A thread that only makes calls would leave their replies to the background thread, and each of
+ * those would wake it, at a greater cost than the call's. */
+static void keep_up(Op *call)
+{
+    static unsigned calls;
+    if (++calls % CALLS_PER_POLL)
+        return;
+    turn_note_spin(call);
+    WITHOUT_GIL(tow_op_poll(call->state.op));
+}
+
 static PyObject *peer_call_actor(Peer *peer, PyObject *const *args, Py_ssize_t nargs)
 {
     uint64_t tag = 0;
@@ -43,7 +54,10 @@ static PyObject *peer_call_actor(Peer *peer, PyObject *const *args, Py_ssize_t n
     self->serial = Py_NewRef(args[5]);
     self->awaiter = self->loop = self->callback = self->context = NULL;
     self->wasted = 0;
-    return start_call(&self->op, peer, args[0], tag, args[2], tell, NULL);
+    PyObject *started = start_call(&self->op, peer, args[0], tag, args[2], tell, NULL);
+    if (started && !tell)
+        keep_up(&self->op);
+    return started;
 }
 
 /* Dropping */

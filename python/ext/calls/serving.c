@@ -95,6 +95,28 @@ static PyObject *abandoned(PyObject *module UNUSED, PyObject *value)
     Py_RETURN_NONE;
 }
 
+static PyObject *request_of(PyObject *module UNUSED, PyObject *value)
+{
+    Op *take = as_take(value);
+    if (take && take->state.status != TOW_OK)
+        return PyErr_Format(PyExc_ValueError, "%R has taken no call", value);
+    return take ? object_of(take) : NULL;
+}
+
+/* Unlike a coroutine's send(), this raises no StopIteration, which costs a tenth of a call. */
+static PyObject *first_step(PyObject *module UNUSED, PyObject *const *args, Py_ssize_t nargs)
+{
+    PyObject *value;
+    if (check_count(nargs, 2) < 0 || PyContext_Enter(args[0]) < 0)
+        return NULL;
+    PySendResult how = PyIter_Send(args[1], Py_None, &value);
+    if (PyContext_Exit(args[0]) < 0)
+        Py_CLEAR(value);
+    if (value)
+        Py_SETREF(value, PyTuple_Pack(how == PYGEN_NEXT, value));
+    return value;
+}
+
 static PyObject *spin(PyObject *module UNUSED, PyObject *value)
 {
     Op *op = (Op *)value;
@@ -128,6 +150,11 @@ PyMethodDef serving_functions[] = {
     {"_abandoned", abandoned, METH_O,
      "_abandoned($module, take, /)\n--\n\n"
      "Gives an op that succeeds if the caller gives up, or None if the call is answered."},
+    {"_request", request_of, METH_O,
+     "_request($module, take, /)\n--\n\nLike _decode(), of the call's message."},
+    {"_first_step", METHOD(first_step), METH_FASTCALL,
+     "_first_step($module, context, coroutine, /)\n--\n\n"
+     "Starts it there. Gives a tuple of what it yields, which is empty if it returns."},
     {"_spin", spin, METH_O,
      "_spin($module, op, /)\n--\n\nWaits while that pays, and gives whether the op has ended."},
     {0},

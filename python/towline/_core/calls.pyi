@@ -1,5 +1,6 @@
 from asyncio import AbstractEventLoop
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import Context
 from typing import Any, final
 
 from . import Message, Op, _Data
@@ -51,8 +52,20 @@ class _PeerCalls:
 def _reply(take: Op[Any], buffer: _Data, /) -> Op[None] | None: ...
 def _refuse(take: Op[Any], why: bytes, /) -> None: ...
 def _abandoned(take: Op[Any], /) -> Op[None] | None: ...
+def _request(take: Op[Any], /) -> Any: ...
+def _first_step(context: Context, coroutine: Coroutine[Any, Any, Any], /) -> tuple[Any, ...]: ...
 def _spin(op: Op[Any], /) -> bool: ...
 def _encode(obj: object, /) -> bytes | list[Any]: ...
 def _decode(data: memoryview | bytes, /) -> Any: ...
 
-__all__ = ["_ActorCall", "_abandoned", "_decode", "_encode", "_refuse", "_reply", "_spin"]
+__all__ = [
+    "_ActorCall",
+    "_abandoned",
+    "_decode",
+    "_encode",
+    "_first_step",
+    "_refuse",
+    "_reply",
+    "_request",
+    "_spin",
+]

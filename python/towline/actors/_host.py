@@ -17,6 +17,7 @@ from towline._core import (
     _encode,
     _refuse,
     _reply,
+    _request,
 )
 from towline.actors import _cycles, _token, _wire
 from towline.actors._copies import Loans, lenders
@@ -73,7 +74,7 @@ class Host:
             return
         kind, visit, result = TELL, None, None  # What cannot be read may have been told.
         try:
-            kind, serial, name, subject, args, kwargs = _decode(message.data)
+            kind, serial, name, subject, args, kwargs = _request(take)
             slot = self.slots.get(name)
             if slot is None:
                 raise missing(name, self.address)
