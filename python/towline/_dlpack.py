@@ -6,6 +6,7 @@ from typing import Any
 from towline import _core
 
 _CUDA, _CUDA_MANAGED = 2, 13
+_UNORDERED, _DEFAULT_STREAM = -1, 1
 
 
 def export(tensor: Any) -> object:
@@ -24,13 +25,24 @@ def export(tensor: Any) -> object:
         kind, device = locate() if locate else (None, 0)
         if kind not in (_CUDA, _CUDA_MANAGED):
             return _ask(tensor)
-        stream = _core._idle_stream(device)
+        if named := _named_stream(tensor):
+            return _ask(tensor, stream=_UNORDERED), named
+        # Managed memory does not say which GPU it is of.
+        stream = _core._idle_stream(device) if kind == _CUDA else _DEFAULT_STREAM
         return _ask(tensor, stream=stream), stream
     except (BufferError, RuntimeError) as error:
         raise ValueError(
             f"the {type(tensor).__name__} does not share its memory ({error}): "
             "pass a dense, contiguous one in CUDA or host memory"
         ) from error
+
+
+def _named_stream(tensor: Any) -> Any:
+    """Better than the idle stream, which waits for the producers of all earlier buffers too."""
+    try:
+        return tensor.__cuda_array_interface__.get("stream")
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
 
 
 def _ask(tensor: Any, **stream: int) -> object:

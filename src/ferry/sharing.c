@@ -60,8 +60,6 @@ void tow_sharing_end(tow_ferry *ferry)
 {
     for (tow_list *entry; (entry = tow_list_pop(&ferry->shares));)
         tow_gpu_share_give(TOW_OWNER(entry, tow_gpu_share, link));
-    for (tow_list *entry; (entry = tow_list_pop(&ferry->mappings));) {
+    for (tow_list *entry; (entry = tow_list_pop(&ferry->mappings));)
         tow_gpu_share_unmap(TOW_OWNER(entry, tow_gpu_share, link));
-        free(TOW_OWNER(entry, tow_gpu_share, link));
-    }
 }

@@ -123,7 +123,9 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
     tow_list_init(&mailbox->landings);
     each_index(mailbox, tow_index_init);
     tow_credit_init(mailbox, config->unexpected_limit);
-    return tow_roster_init(&mailbox->roster, engine, config, &service, emptied);
+    tow_status status = tow_roster_init(&mailbox->roster, engine, config, &service, emptied);
+    mailbox->roster.desks[TOW_FERRY_DESK] = tow_ferry_desk();
+    return status;
 }
 
 void tow_mailbox_free(tow_mailbox *mailbox)

@@ -334,12 +334,14 @@ static tow_status deliver_again(const tow_envelope *envelope, const tow_span *bu
 {
     if (!tow_span_on_gpu(buffer))
         return deliver(envelope, buffer) ? TOW_OK : tow_fail_memory();
-    tow_span copy = tow_span_of(allocate(envelope->size), envelope->size);
-    tow_status status =
-        copy.data ? tow_gpu_copy(buffer, 0, copy.data, copy.size, false) : tow_fail_memory();
+    char *bytes = allocate(envelope->size);
+    if (!bytes)
+        return tow_fail_memory();
+    tow_span copy = tow_span_of(bytes, envelope->size);
+    tow_status status = tow_gpu_copy(buffer, 0, bytes, copy.size, false);
     if (status == TOW_OK && !deliver(envelope, &copy))
         status = tow_fail_memory();
-    free(copy.data);
+    free(bytes);
     return status;
 }
 

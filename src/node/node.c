@@ -4,7 +4,6 @@
 #include "call/call.h"
 #include "collective/group.h"
 #include "core/progress.h"
-#include "ferry/ferry.h"
 
 /* Seconds that a destroy gives its peers, leaving the rest of one for the abort. */
 #define PATIENCE 0.8
@@ -71,7 +70,6 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
     tow_regions_init(&made->regions, roster);
     roster->desks[TOW_CALL_DESK] = tow_call_desk();
     roster->desks[TOW_GROUP_DESK] = tow_group_desk();
-    roster->desks[TOW_FERRY_DESK] = tow_ferry_desk();
     if (status == TOW_OK)
         status = tow_background_start(&made->engine);
     if (status == TOW_OK)

@@ -120,7 +120,7 @@ class Tensor:
         return self._kind, self.memory.device
 
     def __dlpack__(self, *, stream=None, max_version=None, copy=None):
-        if self._stream:
+        if self._stream and stream != -1:
             event = c_void_p()
             call("cuEventCreate", byref(event), 2)
             call("cuEventRecord", event, self._stream.handle)
@@ -136,8 +136,16 @@ class Tensor:
         return capsule
 
 
+class Both(Tensor):
+    """An array with both protocols, as CuPy's are."""
+
+    def __init__(self, memory, stream=None):
+        super().__init__(memory, stream)
+        self.__cuda_array_interface__ = Interface(memory, stream or 1).__cuda_array_interface__
+
+
 def raw(memory, stream=None):
     return towline.buffer(memory.address, memory.nbytes, stream=stream)
 
 
-each_protocol = pytest.mark.parametrize("wrap", [Interface, Tensor, raw])
+each_protocol = pytest.mark.parametrize("wrap", [Interface, Tensor, Both, raw])

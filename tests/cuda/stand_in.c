@@ -51,6 +51,11 @@ typedef struct event {
     uint64_t queued;
 } event;
 
+typedef struct kept_event {
+    event event;
+    struct kept_event *next;
+} kept_event;
+
 typedef struct handle {
     int pid, fd, device;
     char padding[52];
@@ -63,6 +68,7 @@ static stream *default_streams[DEVICES];
 static int contexts[DEVICES] = {0, 1};
 static _Thread_local int *context_stack[8], depth, capture_mode;
 static _Atomic int spoilt;
+static stream *_Atomic held_up; /* The last to be given a host function. */
 
 /* For the tests. The calls leave out those that only poll, or only switch contexts. */
 _Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
@@ -410,6 +416,7 @@ static void run_function(work *call)
 int cuLaunchHostFunc(stream *on, void (*function)(void *), void *argument)
 {
     ENTER();
+    held_up = stream_of(on);
     return enqueue(on, (work){.run = run_function, .function = function, .argument = argument});
 }
 
@@ -430,8 +437,11 @@ int cuEventCreate(event **made, unsigned flags)
 {
     ENTER();
     NEED(flags <= 3, INVALID_VALUE);
-    *made = calloc(1, sizeof **made);
-    (*made)->device = current();
+    static kept_event *_Atomic all;
+    kept_event *kept = calloc(1, sizeof *kept);
+    kept->next = atomic_exchange(&all, kept);
+    kept->event.device = current();
+    *made = &kept->event;
     stand_in_events++;
     return 0;
 }
@@ -544,9 +554,12 @@ int cuIpcOpenMemHandle_v2(char **address, handle theirs, unsigned flags)
     return map(fd, (size_t)facts.st_size, IMPORTED, address);
 }
 
+/* Like a free, this may wait for all that the program has queued. */
 int cuIpcCloseMemHandle(char *address)
 {
     ENTER();
+    if (held_up)
+        await(now_on(held_up));
     stand_in_imports--;
     return unmap(address, IMPORTED);
 }

@@ -176,6 +176,22 @@ def test_forked_child_is_told_to_spawn(link, spawn):
     spawn(fork).join()
 
 
+def test_child_forked_before_any_use_of_the_gpu_may_use_it(link, spawn):
+    def fork(parent):
+        ctypes.CDLL(os.environ.get("TOWLINE_CUDA_LIBRARY", "libcuda.so.1"))
+        assert isinstance(towline.buffer(id(parent), 8), memoryview)
+        if not (child := os.fork()):
+            try:
+                memory = Memory(8)
+                self_connected()[0].send(raw(memory)).wait()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+
+    spawn(fork).join()
+
+
 @stand_in
 def test_stand_in_faults_the_cpu_and_keeps_streams_apart(link, spawn):
     def touch(parent):

@@ -270,14 +270,17 @@ def test_what_the_driver_cannot_do_is_done_another_way(node, connected, lack):
 
 @stand_in
 @only("ipc")
-def test_share_is_mapped_once_and_unmapped_with_its_peer(connected):
+def test_share_is_mapped_once_and_unmapped_without_holding_up_the_node(connected):
     peer, other = connected()
-    before = count("imports")
+    eventually(lambda: count("imports") == 0)
     for _ in range(3):
         round_trip(peer, other, "gpu", "gpu", LARGE)
-    assert count("imports") == before + 1
-    peer.close().wait()
-    assert count("imports") == before
+    with Stream():
+        other.kill()
+        assert outcome(peer.recv()) is towline.PeerLost
+        peer.closed().wait()
+        assert count("imports") == 1
+    eventually(lambda: count("imports") == 0)
 
 
 @stand_in

@@ -2,6 +2,7 @@
  * for the frame that a sound peer might send next, or for that with one number wrong. */
 #include "rig.h"
 
+#include "ferry/state.h"
 #include "message/state.h"
 
 static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
@@ -17,8 +18,9 @@ uint32_t take_space(input *in)
 
 static tow_frame any_frame(input *in, tow_span *payload)
 {
-    static const uint32_t layers[] = {TOW_LINK_FRAMES, TOW_PEER_FRAMES, TOW_MESSAGE_FRAMES,
-                                      TOW_MESSAGE_FRAMES + 4, TOW_MESSAGE_FRAMES + 8};
+    static const uint32_t layers[] = {
+        TOW_LINK_FRAMES,        TOW_PEER_FRAMES,  TOW_MESSAGE_FRAMES,  TOW_MESSAGE_FRAMES + 4,
+        TOW_MESSAGE_FRAMES + 8, TOW_FERRY_FRAMES, TOW_FERRY_FRAMES + 4};
     unsigned choice = choose(in, 4 * TOW_COUNT(layers));
     tow_frame frame = {.kind = layers[choice / 4] + choice % 4};
     if (!frame.kind) {
@@ -87,11 +89,47 @@ static tow_frame sound_frame(const tow_channel *channel, input *in, tow_span *pa
                        recv->size ? recv->size : 40000};
 }
 
+static tow_frame next_of_ferry(const tow_ferry *ferry, uint32_t number, input *in,
+                               tow_span *payload)
+{
+    const tow_chunk *chunk = &ferry->out[number];
+    if (!tow_list_empty(&ferry->asked))
+        return (tow_frame){.kind = TOW_FRAME_READY,
+                           .id = TOW_OWNER(ferry->asked.next, tow_transfer, link)->id};
+    if (chunk->whole && chunk->stage == TOW_CHUNK_OFFERED) {
+        *payload = describe_buffer(chunk->part.size, in);
+        return (tow_frame){.kind = TOW_FRAME_TAKE, .channel = number};
+    }
+    if (chunk->whole || tow_list_empty(&ferry->receiving))
+        return (tow_frame){.kind = TOW_FRAME_TAKEN, .channel = number};
+    const tow_transfer *whole = TOW_OWNER(ferry->receiving.next, tow_transfer, link);
+    return (tow_frame){TOW_FRAME_STAGED_CHUNK + choose(in, 4) / 3, number, whole->id, whole->done,
+                       (whole->size - whole->done) >> choose(in, 2)};
+}
+
+/* The same from a peer whose buffers are on a GPU. */
+static tow_frame ferry_frame(const tow_channel *channel, input *in, tow_span *payload)
+{
+    const tow_list *inbound = &channel->peer.link->inbound;
+    const tow_ferry *ferry = channel->peer.desk_states[TOW_FERRY_DESK];
+    *payload = tow_span_of(vectors, 0);
+    if (ferry && choose(in, 4))
+        return next_of_ferry(ferry, choose(in, TOW_CHUNKS), in, payload);
+    if (!tow_list_empty(inbound))
+        return (tow_frame){.kind = TOW_FRAME_BEGIN,
+                           .id = TOW_OWNER(inbound->next, tow_transfer, link)->id};
+    vectors[0] = (struct iovec){(void *)TOW_TICKET_SHARED, 0};
+    payload->size = sizeof *vectors;
+    return (tow_frame){.kind = TOW_FRAME_CLAIM, .id = channel->last_id};
+}
+
 tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
 {
-    if (!choose(in, 2) || !peer->link)
+    unsigned choice = choose(in, 6);
+    if (choice % 2 == 0 || !peer->link)
         return any_frame(in, payload);
-    tow_frame frame = sound_frame((const tow_channel *)peer, in, payload);
+    tow_frame frame =
+        (choice == 5 ? ferry_frame : sound_frame)((const tow_channel *)peer, in, payload);
     uint64_t *numbers[] = {&frame.id, &frame.tag, &frame.size, &vectors[1].iov_len};
     unsigned wrong = choose(in, 2 * TOW_COUNT(numbers));
     if (wrong >= TOW_COUNT(numbers))

@@ -7,7 +7,12 @@
 
 #include <sys/mman.h>
 
-enum { ROWS = 4096, ROW_MAX = 32 << 10, LARGE_PIECE = 1 << 20, FEW_PIECES = 2 };
+enum { ROWS = 4096, ROW_MAX = 32 << 10, LARGE_PIECE = 1 << 20 };
+
+/* Up to so many pieces take a copy each. A kernel has to wait while others fill the GPU, which
+ * matters more if we wait for it. */
+enum { FEW_PIECES = 2, FEW_IF_AWAITED = 16 };
+
 enum { TABLE_SIZE = 128 << 10 };
 
 _Static_assert(ROWS * sizeof(tow_gpu_row) <= TABLE_SIZE, "the rows fit the table");
@@ -111,12 +116,12 @@ static int launch(tow_copier *copier, unsigned rows)
 }
 
 /* Returns a CUresult. */
-static int give_round(tow_copier *copier)
+static int give_round(tow_copier *copier, int few)
 {
     const tow_span *span = copier->span;
     const tow_piece *piece = tow_span_piece_at(span, copier->offset + copier->done);
     bool tabled = tow_gpus[copier->device].kernel &&
-                  tow_span_piece_at(span, copier->offset + copier->size - 1) - piece >= FEW_PIECES;
+                  tow_span_piece_at(span, copier->offset + copier->size - 1) - piece >= few;
     tow_gpu_row *table = (tow_gpu_row *)copier->mapping;
     unsigned rows = 0, calls = 0;
     int result = 0;
@@ -150,7 +155,7 @@ tow_status tow_copier_step(tow_copier *copier)
     tow_gpu_visit visit = tow_gpu_enter(copier->device);
     int result = copier->busy ? tow_cuda.cuEventQuery(copier->event) : 0;
     copier->busy = result != 0;
-    if (!result && copier->done < copier->size && !(result = give_round(copier)))
+    if (!result && copier->done < copier->size && !(result = give_round(copier, FEW_PIECES)))
         result = tow_cuda.cuEventRecord(copier->event, copier->stream);
     tow_gpu_leave(visit);
     if (result && result != TOW_CUDA_NOT_READY)
@@ -174,7 +179,7 @@ static tow_status finish(tow_copier *copier)
     int result = 0;
     copier->stream = tow_gpus[copier->device].streams[TOW_STREAM_QUICK];
     tow_gpu_visit visit = tow_gpu_enter(copier->device);
-    while (copier->done < copier->size && !result && !(result = give_round(copier)))
+    while (copier->done < copier->size && !result && !(result = give_round(copier, FEW_IF_AWAITED)))
         result = tow_cuda.cuStreamSynchronize(copier->stream);
     tow_gpu_leave(visit);
     copier->busy = result != 0;

@@ -16,12 +16,12 @@ tow_gpu tow_gpus[TOW_GPUS_MAX];
 
 static pthread_mutex_t setting_up = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t sparing = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic bool loaded;
-static unsigned generation;
+static _Atomic bool loaded, started;
+static unsigned generation; /* Of the process that started it. Only loading it binds nobody. */
 
 bool tow_cuda_usable(void)
 {
-    return loaded && generation == tow_generation;
+    return loaded && (!started || generation == tow_generation);
 }
 
 static const char *name_of(int result)
@@ -69,7 +69,6 @@ static tow_status load(bool only_if_present)
             return refuse("lacks a function", symbols[i].name);
         memcpy((char *)&tow_cuda + symbols[i].offset, (void *)&function, sizeof function);
     }
-    generation = tow_watch_forks();
     loaded = true;
     return TOW_OK;
 }
@@ -130,6 +129,9 @@ static tow_status open_gpu(int device)
     int handle, result = tow_cuda.cuInit(0);
     if (result)
         return refuse("does not start", name_of(result));
+    if (!started)
+        generation = tow_watch_forks();
+    started = true;
     if (tow_cuda.cuDeviceGet(&handle, device))
         return tow_fail(TOW_INVALID, "this process has no GPU %d: check the buffer's device",
                         device);

@@ -51,7 +51,7 @@ extern tow_cuda_api tow_cuda;
 
 enum { TOW_CUDA_OUT_OF_MEMORY = 2, TOW_CUDA_NOT_READY = 600, TOW_CUDA_EVENT_UNTIMED = 2 };
 
-/* But for the idle one, these never wait for an event. So to wait for one of them is brief. */
+/* But for the idle one, these never wait for an event: only for the GPU to have room. */
 enum { TOW_STREAM_OUT, TOW_STREAM_IN, TOW_STREAM_QUICK, TOW_STREAM_IDLE, TOW_STREAMS };
 
 typedef struct tow_gpu {
@@ -78,7 +78,7 @@ extern const char tow_gpu_kernel[];
 /* Loads the driver. With `only_if_present`, that is so only if the process has it already. */
 tow_status tow_cuda_load(bool only_if_present);
 
-/* False in the child of a fork, where the driver must not be called. */
+/* False in the child of a fork after a GPU was opened, where the driver must not be called. */
 bool tow_cuda_usable(void);
 
 /* Reports a CUresult, after "cannot <action>". */

@@ -62,6 +62,8 @@ void tow_gpu_share_give(tow_gpu_share *share);
 
 /* Maps another process's share for `device`, and sets `data`; the rest is filled in. */
 tow_status tow_gpu_share_map(tow_gpu_share *share);
-void tow_gpu_share_unmap(const tow_gpu_share *share);
+
+/* Unmaps and frees it on a thread of its own, since that may wait for the whole GPU. */
+void tow_gpu_share_unmap(tow_gpu_share *share);
 
 #endif

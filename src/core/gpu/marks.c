@@ -7,7 +7,7 @@ static bool reserve(tow_span *span, size_t capacity, int device)
     if (!pieces)
         return false;
     span->pieces = pieces;
-    tow_marks *marks = realloc(span->marks, sizeof *marks + capacity * sizeof *marks->each);
+    tow_marks *marks = reallocarray(span->marks, 1, sizeof *marks + capacity * sizeof *marks->each);
     if (!marks)
         return false;
     if (!span->marks)

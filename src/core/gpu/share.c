@@ -4,6 +4,7 @@
  * mapped, and much of it (pools, virtual mappings) has no such handle. For the first reason too, a
  * share is kept for reuse and never freed. */
 #include "core/gpu/driver.h"
+#include "core/process.h"
 
 tow_status tow_gpu_share_take(int device, tow_gpu_share **share)
 {
@@ -50,9 +51,21 @@ tow_status tow_gpu_share_map(tow_gpu_share *share)
     return tow_cuda_check(result, "map its GPU memory");
 }
 
-void tow_gpu_share_unmap(const tow_gpu_share *share)
+static void *unmap(void *mapped)
 {
+    tow_gpu_share *share = mapped;
     tow_gpu_visit visit = tow_gpu_enter(share->device);
     tow_cuda.cuIpcCloseMemHandle(share->data);
     tow_gpu_leave(visit);
+    free(share);
+    return NULL;
+}
+
+void tow_gpu_share_unmap(tow_gpu_share *share)
+{
+    pthread_t thread;
+    if (tow_thread_start(unmap, share, &thread) == TOW_OK)
+        pthread_detach(thread);
+    else
+        unmap(share);
 }
