@@ -32,7 +32,8 @@ void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data
                        team->size};
     tow_shares ours = tow_shares_at(&sums, (char *)data);
     tow_run own = tow_share(&sums, team->index);
-    if (algorithm == TOW_AUTO && out.size <= DOUBLING_MAX)
+    /* Two ranks send as much either way, and halving saves them only half of the arithmetic. */
+    if (algorithm == TOW_AUTO && out.size <= (team->size == 2 ? TOW_SEGMENT : DOUBLING_MAX))
         algorithm = TOW_DOUBLING;
     if (algorithm == TOW_AUTO)
         algorithm = suits_ring(team, out.size) ? TOW_RING : TOW_HALVING;

@@ -3,7 +3,9 @@
  * The seats go through rounds together. In a turn, a seat reads all desks of the last round and
  * writes its own for the next, and then publishes that desk by setting its mark. Its next turn
  * begins once every seat has published. Rounds use the two desks by turns, so a desk is written
- * only after all have published the round in between, and thus have finished reading it.
+ * only after all have published the round in between, and thus have finished reading it. A
+ * seat may also leave an answer in the slot that is for it on a desk of the last round: nobody else
+ * looks there until the desk's owner does, in its next turn.
  *
  * A mark is a hash of the job's stamp and the round, so a seat that is in another job never counts
  * as arrived. No length or index is ever taken from this memory unchecked, and no rank touches

@@ -22,6 +22,12 @@ void tow_ucx_link_activate(tow_ucx_link *link)
     tow_poller_warm(link->link.engine, link->link.poller);
 }
 
+void tow_ucx_link_set_connecting(tow_ucx_link *link, bool connecting)
+{
+    link->worker->connecting += (size_t)connecting - link->connecting;
+    link->connecting = connecting;
+}
+
 static void attend(tow_link *link)
 {
     tow_ucx_link_activate((tow_ucx_link *)link);
@@ -85,6 +91,7 @@ static void close_link(tow_link *base)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
     base->closing = true;
+    tow_ucx_link_set_connecting(link, false);
     tow_timer_stop(base->engine, &link->stream.check);
     tow_source_stop(base->engine, &link->stream.source);
     tow_socket_close(&link->stream.source.fd);
@@ -243,6 +250,7 @@ static tow_status attach(tow_link *base, int socket, const void *card, size_t si
         return tow_ucx_fail("reach the other side", link->worker->context->devices, result);
     }
     link->their_key = head.key;
+    tow_ucx_link_set_connecting(link, !link->received);
     learn_transports(link);
     learn_speed(link);
     if (link->worker->context->one_sided && (link->emulates_rma || closes_for_good(base)))

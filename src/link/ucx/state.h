@@ -43,7 +43,8 @@ typedef struct tow_ucx_worker {
     uint64_t *met;   /* The nodes that it has had a link to. */
     size_t met_count;
     struct tow_ucx_packet *spare;
-    size_t chunks; /* Of bulk data, in UCX's hands. */
+    size_t connecting; /* Links that have an endpoint, and have had no frame yet. */
+    size_t chunks;     /* Of bulk data, in UCX's hands. */
     bool polling;
 } tow_ucx_worker;
 
@@ -82,6 +83,7 @@ typedef struct tow_ucx_link {
     uint64_t their_key, sent, received;
     unsigned packets, chunks, receives, accesses; /* Requests in UCX's hands. */
     bool bulk_first, emulates_rma, has_verbs, offers_atomics, does_atomics;
+    bool connecting;
     bool failed;       /* UCX takes no more sends. */
     uint64_t patience; /* Once the peer has gone: for its last frames. */
     char ending_why[128];
@@ -131,6 +133,7 @@ void tow_ucx_worker_release(tow_ucx_worker *worker);
 void tow_ucx_link_activate(tow_ucx_link *link);
 unsigned tow_ucx_link_tend(tow_ucx_link *link);
 void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status);
+void tow_ucx_link_set_connecting(tow_ucx_link *link, bool connecting);
 void tow_ucx_link_hung_up(tow_ucx_link *link);
 
 tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket);

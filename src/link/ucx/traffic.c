@@ -121,6 +121,8 @@ ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_si
     tow_ucx_link *link = addressee(worker, data, &label);
     if (!link)
         return UCS_OK;
+    if (link->connecting)
+        tow_ucx_link_set_connecting(link, false);
     if (label.sequence != link->received++ || size - sizeof label > TOW_PAYLOAD_MAX)
         tow_link_break(&link->link, "its frames came damaged or out of order");
     else

@@ -4,7 +4,7 @@
 #include <sys/epoll.h>
 
 /* A worker that has met this many nodes takes no new link, which bounds what it remembers. */
-enum { MET_MAX = 4096 };
+enum { MET_MAX = 4096, CONNECTING_EVENTS = 16 };
 
 static void destroy(tow_ucx_worker *worker)
 {
@@ -33,6 +33,10 @@ static unsigned poll_worker(tow_poller *poller)
     tow_ucx_worker *worker = TOW_OWNER(poller, tow_ucx_worker, poller);
     worker->polling = true;
     unsigned found = tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
+    /* UCX takes one TCP event in a call, and does not count those of connecting as work. On a
+     * crowded host, each would otherwise wait for a turn on the core. */
+    for (size_t i = 1; i < TOW_MIN(worker->connecting, CONNECTING_EVENTS); i++)
+        found |= tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
     if (!tow_list_empty(&worker->active)) {
         tow_list active;
         tow_list_take(&active, &worker->active);
