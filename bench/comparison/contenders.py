@@ -303,7 +303,7 @@ class Engine(Homebound):
 
     @property
     def name(self) -> str:
-        return "towline" if self.carrier == "towline" else f"{self.library} ({self.carrier})"
+        return "towline" if "towline" in self.carrier else f"{self.library} ({self.carrier})"
 
     def run(self, jobs: list[Job], crew: Crew, setting: Setting) -> list[Figures]:
         if importlib.util.find_spec(self.library.lower()) is None:

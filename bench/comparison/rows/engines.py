@@ -25,14 +25,16 @@ def p24() -> Iterator[Line]:
 def p25() -> Iterator[Line]:
     """256 MiB of weights from one Ray actor to another, against Ray's object store.
 
-    Sixteen arrays go from the trainer's memory into the replica's own. With towline the replica
-    reads a region, as in examples/ray_weights. With Ray the trainer returns them, and the replica
-    copies them out of the store. In the second line it keeps Ray's read-only views instead, which
-    it has not yet touched when the time ends.
+    Sixteen arrays go from the trainer's memory into the replica's own. With towline the trainer
+    writes to the replica's region. With Ray the trainer returns them, and the replica copies them
+    out of the store. In the second line the replica reads the trainer's region instead, as in
+    examples/ray_weights. In the third, Ray's replica keeps read-only views of the store, which it
+    has not yet touched when the time ends.
     """
     job = Job("weights", 256 * MIB, ranks=1, blocking=True)
     ours = OnRay(job, "towline")
     yield Line("Ray weights, 256 MiB", ours, (OnRay(job, "load"),), 3, 6)
+    yield Line("the replica pulls", OnRay(job, "towline, pulling"), (OnRay(job, "load"),), None)
     yield Line("the peer keeps views", ours, (OnRay(job, "view"),), None)
 
 

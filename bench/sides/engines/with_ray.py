@@ -38,7 +38,7 @@ class Model:
 
     def publish(self) -> bytes:
         self.node = towline.Node()
-        self.node.expose("weights", self.layers)
+        self.node.expose("weights", self.layers, writable=True)
         return self.node.address
 
     def follow(self, address: bytes) -> None:
@@ -46,6 +46,9 @@ class Model:
 
     def pull(self) -> None:
         self.weights.read(self.layers).wait()
+
+    def push(self) -> None:
+        self.weights.write(self.layers).wait()
 
 
 class Blocking(Side):
@@ -57,14 +60,22 @@ class Blocking(Side):
         ray.init(address="local", num_cpus=2, include_dashboard=False, _temp_dir=files)
         self.trainer, self.replica = (ray.remote(Model).remote(job.size) for _ in range(2))
         if CARRIER == "towline":
+            ray.get(self.trainer.follow.remote(self.replica.publish.remote()))
+        if CARRIER == "towline, pulling":
             ray.get(self.replica.follow.remote(self.trainer.publish.remote()))
 
     def weights(self, count: int) -> None:
         for _ in range(count):
             if CARRIER == "towline":
+                ray.get(self.trainer.push.remote())
+            elif CARRIER == "towline, pulling":
                 ray.get(self.replica.pull.remote())
             else:
                 ray.get(getattr(self.replica, CARRIER).remote(self.trainer.give.remote()))
+
+    def warm_up(self, seconds: float) -> int:
+        self.weights(8)  # Ray's store is several times slower until it has touched its pages.
+        return super().warm_up(seconds)
 
     def fill(self) -> None:
         ray.get(self.trainer.fill.remote())
