@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Draws the README's plot, docs/ratios.svg, from the tables of docs/performance.md.
 
-It shows the first line of each row that compares towline with something else.
+It shows the first line of each row that compares towline with something else. An argument
+names another file to write.
 """
 
 import re
@@ -36,13 +37,15 @@ def draw(lines: list[dict[str, str]], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     labels = [f"{x['Row']}: {x['Work']} ({x['Peer'].partition(', ')[2]})" for x in lines]
     axes.set_yticks(range(len(lines)), labels, parse_math=False)
-    ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50, 100) if min(lows) <= tick <= max(highs)]
+    ticks = [t for t in (0.5, 1, 2, 5, 10, 20, 50, 100, 500) if min(lows) <= t <= max(highs)]
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.set_xlabel("Times as fast as the peer: median and range")
     axes.grid(axis="x", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    shown = zip(labels, ratios, lows, highs, strict=True)
+    words = "\n".join("{} {:g} times, from {:g} to {:g}".format(*line) for line in shown)
+    figure.savefig(path, metadata={"Date": None, "Description": words})
 
 
 def main() -> None:

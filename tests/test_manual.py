@@ -132,3 +132,20 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
                 from_readme.add(target)
     assert not broken
     assert set(PAGES[1:]) <= from_readme
+
+
+def test_readme_shows_only_figures_of_the_performance_page(tmp_path):
+    require_modules("matplotlib")
+    subprocess.run([sys.executable, ROOT / "bench/draw_ratios.py", tmp_path / "a.svg"], check=True)
+    kept, fresh = (
+        re.search("<dc:description>([^<]+)", plot.read_text())[1]
+        for plot in (ROOT / "docs/ratios.svg", tmp_path / "a.svg")
+    )
+    assert kept == fresh, "run bench/draw_ratios.py"
+
+    def figures(text):
+        return set(re.findall(r"\| \**([\d.,]+ (?:[nµm]?s|[kMG]B?/s))\b", text))
+
+    headlines = figures((ROOT / "README.md").read_text())
+    assert headlines
+    assert headlines <= figures((ROOT / "docs/performance.md").read_text())
