@@ -7,10 +7,10 @@ Over TCP they share no memory, like ranks that each have a host.
 
 import argparse
 import contextlib
-import multiprocessing
 import os
 import re
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -72,9 +72,10 @@ def be_rank(url: str, rank: int, size: int, transport: str) -> list[int]:
 
 
 def measure(size: int, transport: str) -> list[int]:
-    with tempfile.TemporaryDirectory() as folder, multiprocessing.Pool(size) as pool:
-        ranks = [(Path(folder).as_uri(), rank, size, transport) for rank in range(size)]
-        return [max(column) for column in zip(*pool.starmap(be_rank, ranks, 1), strict=True)]
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(size) as pool:
+        url = Path(folder).as_uri()
+        ranks = [pool.submit(be_rank, url, rank, size, transport) for rank in range(size)]
+        return [max(column) for column in zip(*(rank.result() for rank in ranks), strict=True)]
 
 
 def main() -> None:
@@ -86,7 +87,8 @@ def main() -> None:
     print("| Link | Ranks |", " | ".join(COLUMNS), "|\n" + "|---" * (len(COLUMNS) + 2) + "|")
     for transport in ("tcp", "shm"):
         for size in sizes:
-            print("", transport, size, *measure(size, transport), "", sep=" | ", flush=True)
+            cells = [transport, size, *measure(size, transport)]
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
