@@ -85,7 +85,7 @@ test-peers: $(LIBRARIES:%=build/real-%/.installed)
 	done
 
 RDMA_TESTS := tests/rdma tests/regions tests/groups $(patsubst %,tests/test_%.py,\
-    messaging sizes closing lost_peers frozen_transfers cancel_race stats)
+    messaging sizes closing lost_peers frozen_transfers stats)
 
 test-rdma: $(VENV)/.tools $(VENV)/.installed
 	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS))

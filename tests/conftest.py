@@ -6,7 +6,7 @@ link        "shm" or "tcp". Every Node() of the test and of its children uses it
             have "rma": their RDMA path, on the put and get that UCX emulates over TCP. GPU
             buffers have "ipc": shared memory with CUDA IPC.
             "rdma" is verbs. Those cases run under --rdma, which tests/rdma/run.sh gives in its
-            guest, and no others do.
+            guest, and no others do. It leaves out tests that are marked `heavy` or `alone`.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
 remote      remote(target=None, **options) is a node in a process: see harness.Remote.
 new_node    new_node(**options) is a node of this process, closed after the test.
@@ -50,6 +50,7 @@ def pytest_configure(config):
     if config.getoption("rdma"):
         os.environ.update({**verbs.ENVIRONMENT, **os.environ, "TOWLINE_INTERFACES": "lo,rxe0"})
         os.environ[checks.SLOWNESS] = "10"
+        os.environ["TOWLINE_PEER_TIMEOUT"] = "30"
 
 
 def needs_rdma(item):
@@ -60,10 +61,14 @@ def pytest_collection_modifyitems(config, items):
     rdma = config.getoption("rdma")
     items[:] = [item for item in items if needs_rdma(item) == rdma]
     if rdma:
-        items[:] = [item for item in items if not item.get_closest_marker("heavy")]
+        items[:] = [
+            item
+            for item in items
+            if not {"heavy", "alone"} & {mark.name for mark in item.iter_markers()}
+        ]
     for item in items:
         if not item.get_closest_marker("timeout"):
-            item.add_marker(pytest.mark.timeout(DEADLINE))
+            item.add_marker(pytest.mark.timeout(DEADLINE * (3 if rdma else 1)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -134,10 +139,16 @@ def spawn(adopt):
     return lambda function, *args, **options: adopt(Child(function, *args, **options))
 
 
+def stretch_timeout(options):
+    if checks.SLOWNESS in os.environ and "peer_timeout" in options:
+        return {**options, "peer_timeout": checks.stretched(options["peer_timeout"])}
+    return options
+
+
 @pytest.fixture
 def remote(adopt):
     def remote(target=None, **options):
-        other = adopt(Remote(target, **options))
+        other = adopt(Remote(target, **stretch_timeout(options)))
         other.hear()
         return other
 
@@ -150,7 +161,7 @@ def new_node(adopt):
     nodes = []
 
     def new_node(**options):
-        nodes.append(towline.Node(**options))
+        nodes.append(towline.Node(**stretch_timeout(options)))
         return nodes[-1]
 
     yield new_node

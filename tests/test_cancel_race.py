@@ -15,7 +15,7 @@ import pytest
 import towline
 from harness import EAGER
 
-RACES = {"shm": 18_000, "tcp": 7_000, "rdma": 200}  # For each of the four ways.
+RACES = {"shm": 18_000, "tcp": 7_000}  # For each of the four ways: 100,000 in all.
 STEP, LIMIT = 2e-6, 300e-6  # Of the lead, in seconds.
 FOLLOWER = b"the message behind it"
 

@@ -3,7 +3,7 @@
 import pytest
 
 import towline
-from harness import EAGER, LARGE, MiB, every_path, outcome, pattern, same, within
+from harness import EAGER, LARGE, MiB, every_path, outcome, pattern, same, shrunk, within
 
 pytestmark = pytest.mark.each_ucx
 
@@ -85,13 +85,13 @@ def test_ops_on_a_closed_peer_end_with_closed(pair, node, abort):
 @every_path
 def test_close_lets_a_moving_transfer_finish(connected):
     def receive(side):
-        op = side.peer.recv(into := pattern(64 * MiB, 1))
+        op = side.peer.recv(into := pattern(shrunk(64 * MiB), 1))
         side.peer.send(b"matched").wait()
         op.wait()
-        return same(into, pattern(64 * MiB))
+        return same(into, pattern(shrunk(64 * MiB)))
 
     peer, other = connected()
-    send = peer.send(pattern(64 * MiB))
+    send = peer.send(pattern(shrunk(64 * MiB)))
     peer.flush().wait()
     other.start(receive)
     peer.recv().wait()
@@ -147,14 +147,14 @@ def test_abort_cuts_an_orderly_close_short(connected):
 
 def test_both_sides_may_close_at_once(node, remote):
     def close_each(side, address):
-        for _ in range(50):
+        for _ in range(shrunk(50)):
             peer = side.node.connect(address).wait()
             assert outcome(peer.send(b"x")) in (None, towline.PeerClosed)
             peer.close().wait()
 
     other = remote()
     other.start(close_each, node.listen().address)
-    for _ in range(50):
+    for _ in range(shrunk(50)):
         assert node.accept().wait().close().wait() is None
     other.hear()
     assert node.stats()["peers_lost"] == 0

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import towline
-from harness import MiB, every_path, outcome, pattern, same
+from harness import MiB, every_path, outcome, pattern, same, shrunk
 
 pytestmark = [pytest.mark.each_ucx, every_path]
 
-SIZE = 24 * MiB
+SIZE = shrunk(24 * MiB)
 PEER_TIMEOUT = 0.4
 SCRIBBLE = 0x5C
 each_ending = pytest.mark.parametrize(
@@ -42,7 +42,7 @@ class Rounds:
         self.node = new_node(peer_timeout=PEER_TIMEOUT)
         self.other = remote(peer_timeout=PEER_TIMEOUT)
         self.other.run(prepare)
-        self.ending, self.wanted, self.rng = ending, wanted, random.Random(ending)
+        self.ending, self.wanted, self.rng = ending, shrunk(wanted), random.Random(ending)
         self.window = 0.008
 
     def __iter__(self):

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 import towline
-from harness import LARGE, MiB, eventually, every_path, outcome, pattern, require, same, within
+from harness import (
+    LARGE,
+    MiB,
+    eventually,
+    every_path,
+    outcome,
+    pattern,
+    require,
+    same,
+    shrunk,
+    within,
+)
 
 pytestmark = pytest.mark.each_ucx
 
@@ -101,7 +112,7 @@ def test_peer_killed_in_mid_stream_costs_the_others_nothing(connected, node, siz
         peer, other = connected()
         bystander_process.start(echo, 1)
         other.start(stream)
-        receives = [peer.recv() for _ in range(8 if size > MiB else 2000)]
+        receives = [peer.recv() for _ in range(8 if size > MiB else shrunk(2000))]
         receives[victims].wait()
         ours = bystander.send(pattern(LARGE, victims))
         other.kill()

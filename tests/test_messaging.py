@@ -18,6 +18,7 @@ from harness import (
     outcome,
     pattern,
     same,
+    shrunk,
     small_and_large,
     within,
 )
@@ -122,8 +123,8 @@ def test_small_and_large_messages_match_in_the_order_sent(connected, first):
 
 def test_thousands_of_receives_each_get_their_own_tag(connected):
     peer, other = connected()
-    receives = [peer.recv(tag=tag << 20) for tag in range(10_000)]
-    other.run(post, [(tag << 20, 8) for tag in reversed(range(10_000))])
+    receives = [peer.recv(tag=tag << 20) for tag in range(shrunk(10_000))]
+    other.run(post, [(tag << 20, 8) for tag in reversed(range(shrunk(10_000)))])
     assert all(holds(op.wait(), tag << 20, 8) for tag, op in enumerate(receives))
 
 

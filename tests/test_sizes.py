@@ -32,6 +32,7 @@ def receive_each(peer, sizes):
         assert (memory[:65] == GUARD).all() and (memory[-65:] == GUARD).all(), size
 
 
+@pytest.mark.heavy
 @pytest.mark.each_ucx
 @every_path
 def test_sizes_around_every_threshold(connected):

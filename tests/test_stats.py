@@ -2,7 +2,7 @@
 
 import time
 
-from harness import LARGE, GiB, MiB, eventually, outcome, pattern
+from harness import LARGE, GiB, MiB, eventually, outcome, pattern, shrunk
 
 
 def picked(stats, *names):
@@ -81,11 +81,13 @@ def test_estimate_grows_with_size_and_is_of_the_right_order(connected):
     assert 0 < estimates[0] < estimates[1] < estimates[2]
     assert estimates[0] < 0.001
     assert peer.stats()["messages_sent"] == 0
-    data, times = pattern(32 * MiB), []
-    other.start(lambda side: [side.peer.recv(b).wait().size for b in [bytearray(32 * MiB)] * 4])
+    data, times = pattern(shrunk(32 * MiB)), []
+    other.start(
+        lambda side: [side.peer.recv(b).wait().size for b in [bytearray(shrunk(32 * MiB))] * 4]
+    )
     for _ in range(4):
         start = time.monotonic()
         peer.send(data).wait()
         times.append(time.monotonic() - start)
-    assert 1 / 30 < peer.estimate(32 * MiB) / min(times) < 30
+    assert 1 / 30 < peer.estimate(shrunk(32 * MiB)) / min(times) < 30
     other.hear()

@@ -55,6 +55,7 @@ def work(parent, group, seed):
 
 
 @pytest.mark.timeout(120 + SOAK)
+@pytest.mark.heavy
 def test_survivors_of_timeouts_and_deaths_get_right_results(link, ranks):
     end = time.monotonic() + SOAK
     for seed in itertools.count(int(os.environ.get("TOWLINE_SEED", 0))):

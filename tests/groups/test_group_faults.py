@@ -10,6 +10,7 @@ import pytest
 
 import towline
 from harness import KiB, MiB, eventually, only, outcome, within
+from harness.checks import stretched
 
 
 def join(children):
@@ -136,7 +137,7 @@ def test_killed_rank_is_named_within_a_second_and_the_rest_shrink(link, ranks, v
 
 
 def test_frozen_rank_is_lost_after_peer_timeout(link, ranks, monkeypatch):
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "2")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(2)))
     children = ranks(3, fail_and_shrink, 200_000)
     for child in children:
         child.hear()
@@ -160,7 +161,7 @@ def test_rank_that_thaws_after_its_loss_takes_no_other_with_it(link, ranks, monk
             with group.shrink().wait() as survivors:
                 return survivors.size, sum_of_ranks(survivors)
 
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "1")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(1)))
     *healthy, frozen = children = ranks(4, thaw_late)
     for child in children:
         child.hear()

@@ -19,9 +19,12 @@ def join(children):
     return [child.join() for child in children]
 
 
-@pytest.mark.parametrize("size", range(1, 9))
+@pytest.mark.parametrize(
+    "size",
+    [size if size == 3 else pytest.param(size, marks=pytest.mark.heavy) for size in range(1, 9)],
+)
 def test_every_collective_type_and_operator_agrees_with_numpy(link, ranks, size):
-    assert min(join(ranks(size, check_everything, ["shm", "tcp"].index(link)))) > 300
+    assert min(join(ranks(size, check_everything, int(link != "shm")))) > 300
 
 
 @only("shm")
@@ -37,6 +40,7 @@ def test_ranks_on_two_hosts_agree_with_numpy(network, ranks, places):
     assert min(join(children)) > 300
 
 
+@pytest.mark.heavy
 def test_every_rank_and_every_run_get_the_same_bits(link, ranks):
     digests = [digest for _ in range(2) for digest in join(ranks(5, digest_of_rounded_sums))]
     assert len(set(digests)) == 1

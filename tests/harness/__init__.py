@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.checks import eventually, outcome, pattern, same, within
+from harness.checks import eventually, outcome, pattern, same, shrunk, within
 from harness.network import Host, Network, require, require_modules
 from harness.process import Child, Parent
 from harness.remote import Remote
@@ -49,6 +49,7 @@ __all__ = [
     "require_modules",
     "resident",
     "same",
+    "shrunk",
     "small_and_large",
     "within",
 ]

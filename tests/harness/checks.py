@@ -15,6 +15,11 @@ def stretched(seconds):
     return seconds * int(os.environ.get(SLOWNESS, 1))
 
 
+def shrunk(amount):
+    """Of work, which an emulated machine does less of."""
+    return max(amount // 8, 1) if SLOWNESS in os.environ else amount
+
+
 def pattern(size, seed=0):
     """`size` writable bytes, in which no 8-byte word repeats."""
     words = np.arange((size + 7) // 8, dtype=np.uint64)

@@ -4,7 +4,7 @@
 #
 #   tests/rdma/run.sh [PYTEST ARGUMENTS]
 #
-# It takes PYTHON (.venv/bin/python), CORES (1), LIMIT (1800 seconds), and the variables that
+# It takes PYTHON (.venv/bin/python), CORES (1), LIMIT (3600 seconds), and the variables that
 # start with TOWLINE_ or UCX_. docs/hardware.md has the rest.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -68,15 +68,15 @@ printf %s "$guest" >"$guest/place"
 rm -f "$guest/status"
 
 # A processor without AVX is quicker to emulate. QEMU ends with this script, however that ends.
-setpriv --pdeathsig TERM timeout --foreground "${LIMIT:-1800}" qemu-system-x86_64 \
+setpriv --pdeathsig TERM timeout --foreground "${LIMIT:-3600}" qemu-system-x86_64 \
     -accel tcg -cpu Nehalem -smp "${CORES:-1}" -m 3G -nodefaults -nic none -no-reboot \
     -display none -serial stdio -kernel "$work/vmlinuz" -initrd "$work/initramfs" \
-    -append 'console=ttyS0 loglevel=3 panic=-1 mitigations=off init_on_alloc=0 cryptomgr.notests' \
+    -append 'console=ttyS0 loglevel=3 panic=-1 mitigations=off init_on_alloc=0 cryptomgr.notests norandmaps' \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     -virtfs "local,path=${guest//,/,,},mount_tag=guest,security_model=none" </dev/null || true
 
 if [[ ! -s $guest/status ]]; then
-    echo "The guest crashed, or did not finish within LIMIT (${LIMIT:-1800} s)." >&2
+    echo "The guest crashed, or did not finish within LIMIT (${LIMIT:-3600} s)." >&2
     exit 1
 fi
 exit "$(<"$guest/status")"

@@ -171,7 +171,7 @@ def test_closed_region_has_no_key_whatever_else_uses_its_memory(node, connected)
 
 
 def test_close_takes_the_key_from_a_peer_that_never_answers(new_node, connected):
-    peer, other = connected(node := new_node(peer_timeout=3))
+    peer, other = connected(node := new_node(peer_timeout=0.5))
     region = node.expose("kv", memory := pattern(MiB + 64), writable=True)
     before = registrations(os.getpid())
     other.run(lambda side: setattr(side, "kv", side.peer.region("kv").wait()))

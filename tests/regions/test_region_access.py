@@ -9,7 +9,7 @@ import pytest
 from region_kit import apply, each_memory, every_path, expose, filled, scatter
 
 import towline
-from harness import KiB, MiB, only, outcome, pattern, same, within
+from harness import KiB, MiB, only, outcome, pattern, same, shrunk, within
 
 
 def found(trio, buffer, **options):
@@ -58,7 +58,7 @@ def random_blocks(rng, local_size, remote_size):
 @each_memory
 def test_random_batches_equal_plain_slicing(trio, memory, link):
     _, peer, node = trio
-    for seed in range(30):
+    for seed in range(shrunk(30)):
         rng = random.Random(f"{memory} {link} {seed}")
         sizes = [rng.choice([100, 70 * KiB, 70 * KiB, 2 * MiB, 10 * MiB]) for _ in range(2)]
         local, remote = pattern(sizes[0], seed), filled(node, memory, sizes[1], seed + 1)
@@ -74,6 +74,7 @@ def test_random_batches_equal_plain_slicing(trio, memory, link):
 
 
 @every_path
+@pytest.mark.heavy
 def test_sizes_around_every_threshold_move_exactly(trio):
     memory = pattern(8 * MiB + 64)
     kv = found(trio, memory, writable=True)
@@ -214,7 +215,7 @@ def test_atomics_of_several_processes_lose_nothing(node, connected):
 @pytest.mark.each_ucx
 @every_path
 def test_all_bytes_are_there_when_the_notification_arrives(node, connected):
-    shapes = [(1, 8), (3000, 100), (256, 16 * KiB), (1, 9 * MiB)] * 3
+    shapes = [(1, 8), (3000, 100), (256, 16 * KiB), (1, 9 * MiB)] * shrunk(3)
 
     def write(side):
         kv = side.peer.region("kv").wait()

@@ -22,6 +22,7 @@ from harness import (
     outcome,
     pattern,
     same,
+    shrunk,
     within,
 )
 
@@ -200,7 +201,7 @@ def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected,
     array = filled(node, memory, size)
     _, other = connected()
     other.start(hammer, size)
-    for _ in range(12):
+    for _ in range(shrunk(12)):
         array[:] = 0
         region = node.expose("kv", array, writable=True)
         eventually(lambda: array[:: 16 * KiB].any())
@@ -225,7 +226,7 @@ def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected,
 @each_memory
 @pytest.mark.parametrize("verb", ["read", "write"])
 def test_owner_killed_during_a_batch_gives_peer_lost(connected, memory, verb):
-    size = 32 * MiB
+    size = shrunk(32 * MiB)
     peer, other = connected()
     other.run(expose, size, memory)
     kv = peer.region("kv").wait()
@@ -272,10 +273,10 @@ def test_read_from_a_frozen_owner_times_out_and_leaves_the_buffer_alone(connecte
 @every_path
 def test_nothing_of_a_cancelled_write_lands_after_its_end(connected):
     peer, other = connected()
-    other.run(expose, 100 * MiB)
+    other.run(expose, shrunk(100 * MiB))
     kv = peer.region("kv").wait()
     other.freeze()
-    write = kv.write(np.zeros(100 * MiB, np.uint8), notify=b"")
+    write = kv.write(np.zeros(shrunk(100 * MiB), np.uint8), notify=b"")
     write.cancel()
     other.thaw()
     assert outcome(write) is towline.Cancelled
@@ -286,16 +287,17 @@ def test_nothing_of_a_cancelled_write_lands_after_its_end(connected):
 
 @every_path
 def test_close_lets_writes_and_their_notifications_finish(pair, node):
-    node.expose("kv", memory := np.zeros(40 * MiB, np.uint8), writable=True)
+    node.expose("kv", memory := np.zeros(shrunk(40 * MiB), np.uint8), writable=True)
     kv = pair[1].region("kv").wait()
-    write = kv.write(pattern(40 * MiB), notify=b"there")
+    write = kv.write(pattern(shrunk(40 * MiB)), notify=b"there")
     closing = pair[1].close()
     assert outcome(kv.write(b"late")) is towline.Closed
     closing.wait()
-    assert write.result() is None and same(memory, pattern(40 * MiB))
+    assert write.result() is None and same(memory, pattern(shrunk(40 * MiB)))
     assert pair[0].recv().wait().data == b"there"
 
 
+@pytest.mark.parametrize("link", ["shm", "tcp"], indirect=True)  # Elsewhere, writes do not queue.
 def test_failed_write_withholds_the_notifications_behind_it(connected):
     peer, other = connected()
     other.run(expose, 8, "ordinary", True, "k")
@@ -329,9 +331,9 @@ def test_small_access_does_not_wait_for_the_whole_of_a_large_one(connected):
 
 @every_path
 def test_owner_that_closes_ends_accesses_in_flight(pair, node):
-    node.expose("kv", pattern(40 * MiB), writable=True)
+    node.expose("kv", pattern(shrunk(40 * MiB)), writable=True)
     kv = pair[1].region("kv").wait()
-    ops = [access(np.zeros(40 * MiB, np.uint8)) for access in (kv.read, kv.write) * 2]
+    ops = [access(np.zeros(shrunk(40 * MiB), np.uint8)) for access in (kv.read, kv.write) * 2]
     with within(5):
         node.close().wait()
     pair[1].closed().wait()
