@@ -45,7 +45,8 @@ static bool look(tow_vigil *vigil)
 tow_status tow_mirror_add(tow_mirror **mirror, const tow_buffer *buffer, bool written, char **bytes)
 {
     if (!*mirror) {
-        if (!(*mirror = calloc(1, sizeof **mirror)))
+        *mirror = calloc(1, sizeof **mirror);
+        if (!*mirror)
             return tow_fail_memory();
         tow_vigil_init(&(*mirror)->vigil, look);
     }
