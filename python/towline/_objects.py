@@ -11,9 +11,12 @@ plain types: the number of blocks is then 2**32 - 1, and marshal's format 4 foll
 """
 
 import importlib
+import operator
 import pickle
 import struct
 import sys
+import threading
+from types import FunctionType
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -27,7 +30,10 @@ _ALIGNMENT = 64
 _SMALLEST_BLOCK = 4096  # Less than this is quicker to copy into the pickle.
 _SMALL_PICKLE = 2048  # A pickler that has made a larger one is slow to clear.
 
+_CHILDS_MAIN = "__mp_main__"  # What multiprocessing calls the main module in a process it spawns.
+
 _dump = pickle.Pickler.dump
+_registering = threading.RLock()
 
 
 class _Chunks(list[Any]):
@@ -69,7 +75,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_array(obj)
         if kind.__name__ == "Tensor" and kind.__module__ == "torch" and _is_plain(obj):
             return self._reduce_tensor(obj)
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        named = reduced is NotImplemented and isinstance(obj, type | FunctionType)
+        return _reduce_from_main(obj) if named and obj.__module__ == _CHILDS_MAIN else reduced
 
     def _bytes_of(self, source: Any, address: int | None = None) -> object:
         """What arrives as writable bytes. Pickle would keep a read-only buffer read-only."""
@@ -145,6 +153,30 @@ def _tensor(
     tensor = flat.as_strided(shape, strides).detach().requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor
+
+
+def _reduce_from_main(obj: Any) -> Any:
+    """cloudpickle would send only its name, which a process that runs another script lacks."""
+    main = sys.modules[_CHILDS_MAIN]
+    value: bytes | str
+    with _registering:
+        cloudpickle.register_pickle_by_value(main)
+        try:
+            value = cloudpickle.dumps(obj)
+        except Exception as error:
+            value = str(error)
+        finally:
+            cloudpickle.unregister_pickle_by_value(main)
+    return _from_main, (getattr(main, "__file__", None), obj.__qualname__, value)
+
+
+def _from_main(script: str | None, name: str, value: bytes | str) -> Any:
+    main = sys.modules["__main__"]
+    if script and getattr(main, "__file__", None) == script:
+        return operator.attrgetter(name)(main)
+    if isinstance(value, str):
+        raise pickle.UnpicklingError(f"{name} cannot travel ({value}): define it in a module")
+    return pickle.loads(value)
 
 
 _idle: list[_Pickler] = []

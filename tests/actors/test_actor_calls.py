@@ -192,6 +192,10 @@ async def test_what_cannot_be_pickled_or_unpickled_fails_only_that_call(ref):
         def __reduce__(self):
             return int, ("not a number",)
 
+    class Exhausted:
+        def __reduce__(self):
+            return next, (iter(()),)
+
     class PickyError(Exception):
         def __init__(self, a, b):
             super().__init__(f"{a} and {b}")
@@ -204,6 +208,7 @@ async def test_what_cannot_be_pickled_or_unpickled_fails_only_that_call(ref):
         ((print, Unreadable()), ValueError, "not a number"),
         ((lambda _: threading.Lock(),), TypeError, "cannot pickle.*lock"),
         ((lambda _: Unreadable(),), ValueError, "not a number"),
+        ((lambda _: Exhausted(),), RuntimeError, "raised StopIteration"),
         ((lambda _: (n for n in ()),), TypeError, "stream"),
         ((throw, lambda: KeyError(threading.Lock())), towline.RemoteError, "KeyError.*be pickled"),
         ((throw, lambda: PickyError(1, 2)), towline.RemoteError, "1 and 2.*be unpickled"),

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -168,12 +169,13 @@ async def test_a_pool_leaves_nothing_behind_when_it_closes_or_its_loop_ends():
         gc.collect()
         return descriptors(), len(os.listdir("/proc/self/task"))
 
-    await asyncio.to_thread(asyncio.run, use(True))  # This starts the callback thread.
-    before = usage()
-    pid, address = await asyncio.to_thread(asyncio.run, use(False))
-    assert not is_running(pid)
-    await asyncio.to_thread(asyncio.run, use(True))
-    eventually(lambda: all(now <= then for now, then in zip(usage(), before, strict=True)))
+    with ThreadPoolExecutor(1) as thread:  # The loop's own executor may add a second.
+        thread.submit(asyncio.run, use(True)).result()  # This starts the callback thread.
+        before = usage()
+        pid, address = thread.submit(asyncio.run, use(False)).result()
+        assert not is_running(pid)
+        thread.submit(asyncio.run, use(True)).result()
+        eventually(lambda: all(now <= then for now, then in zip(usage(), before, strict=True)))
     with pytest.raises(towline.ConnectError):
         await actors.connect(address)
 
@@ -291,6 +293,53 @@ def test_a_program_needs_no_guard_no_token_and_no_close(tmp_path):
     [token] = (tmp_path / "towline").iterdir()
     assert token.stat().st_mode & 0o777 == 0o600
     assert len(token.read_text()) > 64
+
+
+SPAWNING = """
+import asyncio, multiprocessing, threading, towline
+from towline import actors
+
+LOCK = threading.Lock()
+
+class Point:
+    pass
+
+class Bound:
+    def hold(self):
+        return LOCK
+
+class Shop(actors.Actor):
+    def swap(self, given):
+        return type(given) is Point, Point()
+
+async def main(address):
+    async with await actors.start_pool() as pool:
+        shop = await pool.spawn(Shop)
+        same_there, point = await shop.swap(Point())
+        print(same_there, type(point) is Point)
+        print(*await asyncio.gather(shop.swap(Bound()), return_exceptions=True), flush=True)
+    async with towline.Node(token="same script") as node:
+        await (await node.connect(address)).send_object([Point(), Bound()])
+
+def child(address):
+    asyncio.run(main(address))
+
+if __name__ == "__main__":
+    with towline.Node(token="same script") as node:
+        context = multiprocessing.get_context("spawn")
+        context.Process(target=child, args=[node.listen().address]).start()
+        objects = node.accept(timeout=60).wait().recv_object().wait()
+        print(list(map(type, objects)) == [Point, Bound])
+"""
+
+
+def test_classes_of_a_script_travel_from_a_process_that_multiprocessing_spawned(tmp_path):
+    (script := tmp_path / "script.py").write_text(SPAWNING)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    in_the_pool, refusal, in_the_parent = done.stdout.splitlines()
+    assert (in_the_pool, in_the_parent) == ("True True", "True")
+    assert refusal.startswith("Bound cannot travel (cannot pickle")
 
 
 async def test_a_stranger_without_the_token_is_refused(link, new_node):

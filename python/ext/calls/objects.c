@@ -5,6 +5,9 @@ PyObject *fail_after_all(Op *op)
 {
     if (op->state.outcome)
         return NULL;
+    /* No future can hold this one, nor can an `await` raise it. */
+    if (PyErr_ExceptionMatches(PyExc_StopIteration))
+        PyErr_SetString(PyExc_RuntimeError, "unpickling the object raised StopIteration");
     op->state.outcome = take_exception();
     op->state.status = TOW_MISMATCH;
     return raise_object(Py_XNewRef(op->state.outcome));
