@@ -1,7 +1,10 @@
 """GPU arrays and streams that need only the driver, whether that is real or the stand-in."""
 
 import ctypes
+import gc
 import itertools
+import os
+import threading
 from ctypes import byref, c_size_t, c_void_p
 
 import numpy as np
@@ -60,6 +63,10 @@ def zeros(size):
     return np.zeros(size, np.uint8)
 
 
+def gpu_bytes(node):
+    return node.stats()["gpu_staged_bytes"] + node.stats()["gpu_ipc_bytes"]
+
+
 def count(name):
     """One of the stand-in's counters."""
     return ctypes.c_long.in_dll(driver(), f"stand_in_{name}").value
@@ -67,7 +74,7 @@ def count(name):
 
 def warm_up(peer, other):
     """A real driver may wait for every stream while it allocates, so that is done beforehand."""
-    size = 16 << 20
+    size = 1 << 16 if "TOWLINE_CUDA_LIBRARY" in os.environ else 16 << 20
     other.start(lambda side: side.peer.send(side.peer.recv(Memory(size)).wait().data).wait())
     peer.send(on_gpu(pattern(size))).wait()
     peer.recv(Memory(size)).wait()
@@ -83,6 +90,8 @@ class Stream:
         call("cuStreamCreateWithPriority", byref(self.handle), 1, 0)
         call("cuLaunchHostFunc", self.handle, _libc.sem_wait, self._gate)
         self.cuda_stream = self.handle.value
+        self._rescue = threading.Timer(30, self.release)  # A test that is stuck behind it fails.
+        self._rescue.start()
 
     def copy(self, to, source):
         self._kept += [to, source]
@@ -93,11 +102,16 @@ class Stream:
         _libc.sem_post(self._gate)
 
     def __enter__(self):
+        gc.disable()  # To free GPU memory would wait for this stream.
         return self
 
     def __exit__(self, *_):
         self.release()
         call("cuStreamSynchronize", self.handle)
+        gc.enable()
+        rescued = self._rescue.finished.is_set()
+        self._rescue.cancel()
+        assert not rescued, "something waited for the stream"
 
 
 class Interface:

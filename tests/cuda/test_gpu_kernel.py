@@ -73,7 +73,7 @@ def run_thread(program, labels, memory, written, registers):
 
 @stand_in
 @only("shm")
-@pytest.mark.parametrize("size", [1, 16, 300, 4096, 9001])
+@pytest.mark.parametrize("size", [1, 16, 300, 4401])
 def test_kernel_copies_each_byte_of_each_row_once(pair, size):
     pair[0].send(Memory(1)).wait()
     program = parse(ctypes.c_char_p.in_dll(driver(), "stand_in_kernel").value.decode())

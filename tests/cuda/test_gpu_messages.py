@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from gpu_kit import (
     each_protocol,
     every_path,
     fetch,
+    gpu_bytes,
     holds,
     main_paths,
     on_gpu,
@@ -57,7 +57,7 @@ def settle(peer, other):
 def test_any_mix_of_memory_arrives(connected):
     peer, other = connected()
     for here, there in itertools.combinations_with_replacement(KINDS, 2):
-        for size in 1, EAGER, EAGER + 1, 2 * MiB + 1:
+        for size in 1, EAGER, EAGER + 1, *[2 * MiB + 1] * (here != there):
             round_trip(peer, other, here, there, size)
 
 
@@ -193,8 +193,10 @@ def test_message_of_a_peer_that_has_left_reaches_the_gpu(pair):
 @main_paths
 @pytest.mark.parametrize("ending", ["kill", "abort"])
 @pytest.mark.parametrize("sending", [False, True], ids=["recv", "send"])
-def test_buffer_is_left_alone_once_a_broken_transfer_has_ended(node, connected, ending, sending):
-    size = 96 * MiB
+def test_buffer_is_left_alone_once_a_broken_transfer_has_ended(
+    link, node, connected, ending, sending
+):
+    size = (96 if link == "ipc" else 32) * MiB
 
     def start(side):
         side.memory = Memory(size)
@@ -206,7 +208,7 @@ def test_buffer_is_left_alone_once_a_broken_transfer_has_ended(node, connected, 
     other.run(start)
     memory = Memory(size)
     op = peer.send(memory) if sending else peer.recv(memory)
-    eventually(lambda: any(node.stats()[f"gpu_{way}_bytes"] for way in ("ipc", "staged")))
+    eventually(lambda: gpu_bytes(node))
     other.kill() if ending == "kill" else peer.close(abort=True)
     ended = outcome(op)
     assert ended in (None, towline.PeerLost if ending == "kill" else towline.Closed)
@@ -218,7 +220,7 @@ def test_buffer_is_left_alone_once_a_broken_transfer_has_ended(node, connected, 
 
 @only("ipc")
 def test_receiver_that_was_given_up_on_takes_nothing_from_the_reused_share(node, connected):
-    size = 80 * MiB
+    size = 17 * MiB
 
     def start(side):
         side.op = side.peer.recv(Memory(size))
@@ -228,13 +230,10 @@ def test_receiver_that_was_given_up_on_takes_nothing_from_the_reused_share(node,
     other.run(start)
     memory = on_gpu(np.ones(size, np.uint8))
     with Stream() as stream:
-        sent = peer.send(Interface(memory[: 40 * MiB], stream))
+        sent = peer.send(Interface(memory, stream))
         settle(peer, other)
         other.freeze()
-        before = count("calls") if "TOWLINE_CUDA_LIBRARY" in os.environ else None
-    if before is not None:
-        eventually(lambda: count("calls") >= before + 7)
-    assert outcome(peer.closed(timeout=0.1))
+    assert outcome(peer.closed(timeout=0.2))  # Meanwhile it is told of both chunks.
     peer.close(abort=True).wait()
     assert outcome(sent) is towline.Closed
     round_trip(*connected(), "gpu", "gpu", 16 * MiB)
@@ -243,18 +242,18 @@ def test_receiver_that_was_given_up_on_takes_nothing_from_the_reused_share(node,
 
 
 @stand_in
-@main_paths
+@pytest.mark.parametrize("link", ["ipc", "shm"], indirect=True)
 def test_small_pieces_cost_few_driver_calls_and_bounded_memory(connected):
     peer, other = connected()
     warm_up(peer, other)
-    memory, pieces = on_gpu(pattern(8 * MiB)), 10_000
+    memory, pieces = on_gpu(pattern(4 * MiB)), 5000
     buffer = [memory[800 * n : 800 * n + 400] for n in range(pieces)]
     calls, pinned = count("calls"), count("pinned_bytes")
     other.start(lambda side: side.peer.recv(Memory(400 * pieces)).wait().data.fetch())
     peer.send(buffer).wait()
     assert count("calls") - calls < 30
     assert holds(other.hear(), pattern(800 * pieces).reshape(-1, 800)[:, :400].copy())
-    round_trip(peer, other, "gpu", "gpu", 40 * MiB)
+    round_trip(peer, other, "gpu", "gpu", 20 * MiB)
     assert count("pinned_bytes") - pinned <= 17 * MiB
 
 

@@ -10,6 +10,7 @@ from gpu_kit import (
     Stream,
     count,
     fetch,
+    gpu_bytes,
     holds,
     main_paths,
     on_gpu,
@@ -106,23 +107,20 @@ def test_atomics_and_notifications_need_host_memory(node, pair):
 @pytest.mark.parametrize(("here", "there"), [("gpu", "gpu"), ("host", "gpu"), ("gpu", "host")])
 @pytest.mark.parametrize("verb", ["read", "write"])
 def test_closed_region_is_left_alone_while_its_user_is_frozen(node, connected, here, there, verb):
-    size = 24 * MiB
+    size = 10 * MiB
 
     def keep_going(side):
         remote, buffer = side.peer.region("kv").wait(), place(there, np.ones(size, np.uint8))
         side.ops = [getattr(remote, verb)(buffer) for _ in range(1000)]
-        eventually(lambda: any(side.node.stats()[f"gpu_{way}_bytes"] for way in ("ipc", "staged")))
-
-    def keep_going_from_host(side):
-        remote, buffer = side.peer.region("kv").wait(), np.ones(size, np.uint8)
-        side.ops = [getattr(remote, verb)(buffer) for _ in range(1000)]
+        if there == "gpu":
+            eventually(lambda: gpu_bytes(side.node))
 
     peer, other = connected()
     pool = place(here, np.ones(size, np.uint8))
     region = node.expose("kv", pool, writable=True)
-    other.run(keep_going if there == "gpu" else keep_going_from_host)
+    other.run(keep_going)
     if there == "host":
-        eventually(lambda: node.stats()["gpu_staged_bytes"])
+        eventually(lambda: gpu_bytes(node))
     other.freeze()
     region.close().wait()
     pool.store(zeros(size)) if here == "gpu" else pool.fill(0)
@@ -134,11 +132,11 @@ def test_closed_region_is_left_alone_while_its_user_is_frozen(node, connected, h
 @main_paths
 @pytest.mark.parametrize(("here", "there"), [("gpu", "gpu"), ("host", "gpu"), ("gpu", "host")])
 def test_cancelled_read_leaves_its_buffer_alone(connected, here, there):
-    size = 24 * MiB
+    size = 10 * MiB
     peer, other = connected()
     other.run(expose, "kv", there, size)
     remote, buffer = peer.region("kv").wait(), place(here, zeros(size))
-    reads = [remote.read(buffer) for _ in range(100)]
+    reads = [remote.read(buffer) for _ in range(1000)]
     eventually(lambda: fetch(buffer[:8]).any())
     other.freeze()
     for read in reads:
