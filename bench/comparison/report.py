@@ -81,7 +81,7 @@ def print_outcome(row: str, outcome: Outcome) -> None:
         f"{statistics.median(ratios):.2f}" if ratios else "",
         f"{min(ratios):.2f}-{max(ratios):.2f}" if ratios else "",
         target(line),
-        f"{line.goal:.1f}" if line.goal else "",
+        f"{round(float(line.goal), 2)}" if line.goal else "",
         outcome.verdict,
     )
     print(COLUMNS.format(*cells).rstrip())

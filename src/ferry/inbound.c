@@ -16,7 +16,9 @@ static tow_transfer *take_from_link(tow_ferry *ferry, uint64_t id)
 static bool on_begin(tow_ferry *ferry, uint64_t id, const void *handle, size_t size)
 {
     tow_transfer *transfer = tow_ferry_find(&ferry->expected, id);
-    if (!transfer && !(transfer = take_from_link(ferry, id)))
+    if (!transfer)
+        transfer = take_from_link(ferry, id);
+    if (!transfer)
         return false;
     if (size == sizeof(tow_gpu_handle) && tow_sharing_suits(ferry, &transfer->span))
         transfer->remote.data = tow_sharing_map(ferry, transfer->span.marks->device, handle);

@@ -170,7 +170,8 @@ static void *serve(void *argument)
         while (!self->first)
             pthread_cond_wait(&self->changed, &mutex);
         work *next = self->first;
-        if (!(self->first = next->next))
+        self->first = next->next;
+        if (!self->first)
             self->last = &self->first;
         pthread_mutex_unlock(&mutex);
         next->run(next);

@@ -70,7 +70,7 @@ class Doubler(actors.Actor):
         return tensor * 2
 
 
-def test_actor_takes_and_gives_gpu_tensors(torch):
+def test_actor_takes_and_gives_gpu_tensors(torch, link):
     async def main():
         tensor = torch.randn(1 << 20, device="cuda")
         async with await actors.start_pool(processes=1) as pool:

@@ -97,6 +97,7 @@ void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset, s
     copier->size = size;
     copier->done = 0;
     copier->flat = on_gpu ? on_gpu : copier->mapping + TABLE_SIZE;
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): no copier is made without one.
     copier->flat_for_gpu = on_gpu ? on_gpu : copier->mapping_for_gpu + TABLE_SIZE;
     copier->stream = tow_gpus[copier->device].streams[into_span ? TOW_STREAM_IN : TOW_STREAM_OUT];
     copier->into_span = into_span;
@@ -155,8 +156,10 @@ tow_status tow_copier_step(tow_copier *copier)
     tow_gpu_visit visit = tow_gpu_enter(copier->device);
     int result = copier->busy ? tow_cuda.cuEventQuery(copier->event) : 0;
     copier->busy = result != 0;
-    if (!result && copier->done < copier->size && !(result = give_round(copier, FEW_PIECES)))
-        result = tow_cuda.cuEventRecord(copier->event, copier->stream);
+    if (!result && copier->done < copier->size) {
+        result = give_round(copier, FEW_PIECES);
+        result = result ? result : tow_cuda.cuEventRecord(copier->event, copier->stream);
+    }
     tow_gpu_leave(visit);
     if (result && result != TOW_CUDA_NOT_READY)
         return report(copier, result);
@@ -179,8 +182,10 @@ static tow_status finish(tow_copier *copier)
     int result = 0;
     copier->stream = tow_gpus[copier->device].streams[TOW_STREAM_QUICK];
     tow_gpu_visit visit = tow_gpu_enter(copier->device);
-    while (copier->done < copier->size && !result && !(result = give_round(copier, FEW_IF_AWAITED)))
-        result = tow_cuda.cuStreamSynchronize(copier->stream);
+    while (copier->done < copier->size && !result) {
+        result = give_round(copier, FEW_IF_AWAITED);
+        result = result ? result : tow_cuda.cuStreamSynchronize(copier->stream);
+    }
     tow_gpu_leave(visit);
     copier->busy = result != 0;
     return report(copier, result);

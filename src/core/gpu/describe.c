@@ -78,8 +78,11 @@ static tow_status mark(void *stream, void **event)
                                          "transfer it before or after the capture");
     if (!result)
         result = tow_cuda.cuEventCreate(event, TOW_CUDA_EVENT_UNTIMED);
-    if (!result && (result = tow_cuda.cuEventRecord(*event, stream)))
-        tow_cuda.cuEventDestroy(*event);
+    if (!result) {
+        result = tow_cuda.cuEventRecord(*event, stream);
+        if (result)
+            tow_cuda.cuEventDestroy(*event);
+    }
     return tow_cuda_check(result, "follow the buffer's stream");
 }
 

@@ -135,7 +135,8 @@ static tow_status open_gpu(int device)
     if (tow_cuda.cuDeviceGet(&handle, device))
         return tow_fail(TOW_INVALID, "this process has no GPU %d: check the buffer's device",
                         device);
-    if (!gpu->context && (result = tow_cuda.cuDevicePrimaryCtxRetain(&gpu->context, handle)))
+    result = gpu->context ? 0 : tow_cuda.cuDevicePrimaryCtxRetain(&gpu->context, handle);
+    if (result)
         return tow_cuda_check(result, "open the GPU");
     tow_gpu_visit visit = tow_gpu_enter(device);
     tow_status status = furnish(gpu);

@@ -19,8 +19,11 @@ tow_status tow_gpu_share_take(int device, tow_gpu_share **share)
     *made = (tow_gpu_share){.device = device};
     tow_gpu_visit visit = tow_gpu_enter(device);
     int result = tow_cuda.cuMemAlloc(&made->data, TOW_SHARE_SIZE);
-    if (!result && (result = tow_cuda.cuIpcGetMemHandle(&made->handle, made->data)))
-        tow_cuda.cuMemFree(made->data);
+    if (!result) {
+        result = tow_cuda.cuIpcGetMemHandle(&made->handle, made->data);
+        if (result)
+            tow_cuda.cuMemFree(made->data);
+    }
     tow_gpu_leave(visit);
     if (result)
         free(made);
