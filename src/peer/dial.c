@@ -63,7 +63,8 @@ static void stop(tow_op *op)
     const char *why =
         dial->lookup     ? "the name server has not answered. Check it, or give an IP address"
         : dial->peer     ? "the handshake worked, but no data passes. A firewall must let through "
-                           "UCX's ports too; UCX_TCP_PORT_RANGE chooses them"
+                           "UCX's ports too; UCX_TCP_PORT_RANGE chooses them. If the hosts' RDMA "
+                           "ports cannot reach each other, leave rdma out of the transports"
         : dial->answered ? "the port is open, but the handshake has stalled. Check that it is a "
                            "towline node, and that it is not frozen"
         : dial->pause    ? "the port is still refused. Start the listener, or allow more time"

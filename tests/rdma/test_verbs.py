@@ -285,17 +285,16 @@ def test_memlock_limit_too_low_for_verbs_leaves_tcp(new_node, spawn):
     assert child.join() == [("tcp", "lo")]
 
 
-def test_connect_can_be_given_up_while_verbs_are_being_wired(node, remote):
-    def listen(side):
-        return side.node.listen().address
+def test_connect_over_ports_that_drop_packets_times_out(pair, remote):
+    def call(side, address):
+        with pytest.raises(towline.Timeout, match="leave rdma out"):
+            side.node.connect(address, timeout=10).wait()
+        side.node.close().wait()
 
-    other = remote()
-    address = other.run(listen)
-    for _ in range(3):
-        node.connect(address).wait().close(abort=True).wait()
-    peer = node.connect(address).wait()
-    other.kill()
-    assert outcome(peer.recv()) is towline.PeerLost
+    if ucx_minor() != 13:
+        pytest.skip("only UCX 1.13 can be made to drop rxe's datagrams")
+    owner, caller = [remote(env={"UCX_UD_VERBS_ETH_DGID_CHECK": "y"}) for _ in range(2)]
+    caller.run(call, owner.run(lambda side: side.node.listen().address))
 
 
 @contextlib.contextmanager
