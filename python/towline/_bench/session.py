@@ -141,8 +141,9 @@ def answer_requests(link: Link, current: contextlib.ExitStack) -> None:
     say(peer)
     trial = None
     while (request := hear(peer)) != {"do": "bye"}:
+        device = request.get("device", "cpu")
         match request:
-            case {"do": "case", "scenario": str(name), "size": int(size), "device": device} if (
+            case {"do": "case", "scenario": str(name), "size": int(size)} if (
                 name in SCENARIOS and 0 < size <= MAX_SIZE and device in DEVICES
             ):
                 current.close()
