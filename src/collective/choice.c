@@ -5,7 +5,8 @@
 
 enum {
     DOUBLING_MAX = 32 << 10, /* Up to here the steps cost more than the bytes. */
-    RING_SHARE_MIN = 64 << 10
+    RING_SHARE_MIN = 64 << 10,
+    FEW = 4
 };
 
 /* Stages serve tag 0 alone, since all seats must use them in one order. */
@@ -111,9 +112,15 @@ static void allgather(const call *c)
         tow_doubling_allgather(c->plan, &c->team, c->data.data, &c->out);
 }
 
+/* A message is copied once, and waits for no third rank, but it takes a connection to the root. */
+static bool root_uses_stage(const call *c)
+{
+    return c->way == ON_ONE_STAGE && c->team.size > FEW;
+}
+
 static void gather(const call *c)
 {
-    if (c->way == ON_ONE_STAGE)
+    if (root_uses_stage(c))
         tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_SEAT, c->root);
     else
         tow_direct_gather(c->plan, &c->team, tow_whole(&c->data), &c->out, c->root);
@@ -121,7 +128,7 @@ static void gather(const call *c)
 
 static void scatter(const call *c)
 {
-    if (c->way == ON_ONE_STAGE)
+    if (root_uses_stage(c))
         tow_staged_scatter(c->plan, &c->data, &c->out, c->root);
     else
         tow_direct_scatter(c->plan, &c->team, &c->data, tow_whole(&c->out), c->root);
