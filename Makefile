@@ -1,7 +1,7 @@
 # Needs a C compiler and Python 3.11 or later. All else is installed into $(VENV).
 #
 #   make demo      move arrays between two processes
-#   make test      the C tests, then the Python tests, JOBS at a time
+#   make test      the C tests, then the Python tests, each JOBS at a time
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, xoscar, ucp)
 #   make test-rdma   messages, regions and collectives over Soft-RoCE, in QEMU (or those in ARGS)
 #   make test-cuda  the GPU tests, on a real GPU (`make test` runs them on a stand-in driver)
@@ -32,7 +32,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest
 # A file stays with one worker, so that its tests can share processes and memory is not outgrown.
 TOGETHER := $(PYTEST) --numprocesses $(JOBS) --dist loadfile --max-worker-restart 0
-CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $$(nproc) --test-dir
+CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 # The analyzer gives up on a function after this many states. Its default takes thrice as long.
 TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD) \
     $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=75000)

@@ -5,6 +5,7 @@ python  A whole program. One that needs ranks runs under `towline run`, and one 
         for the page's shell blocks to run.
 sh      Runs under `bash -e`. Parts that follow `# On 10.7.0.1` and `# On 10.7.0.2` run on two
         hosts, the second as soon as the first listens; what precedes them runs on both.
+c       Statements, which must compile with a node, a store, a rank and a size at hand.
 text    Output or a diagram.
 
 A comment after a `print()` is a line of the output, and so is the X of a later "Both print `X`".
@@ -107,6 +108,11 @@ def test_block_that_is_not_run_has_a_reason_and_parses(block):
     assert kind == "needs" or (kind == "see" and (ROOT / what).is_file())
     if block.language == "python":
         compile(block.code, str(block), "exec")
+    if block.language == "c":
+        given = "tow_node *node, tow_store *store, int rank, int size"
+        source = f"#include <towline/towline.h>\nvoid block({given}) {{\n{block.code}}}"
+        compiler = ["cc", "-fsyntax-only", "-Werror", "-I", ROOT / "include", "-xc", "-"]
+        subprocess.run(compiler, input=source, text=True, check=True)
     if block.language == "sh":
         subprocess.run(["bash", "-n", "-c", block.code], check=True)
         targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)

@@ -341,6 +341,17 @@ async def test_a_call_is_a_future_also_before_its_connection(ref, connected):
     assert await ref.add() == 2
 
 
+async def test_asking_a_connecting_call_whether_it_is_done_needs_no_loop(ref):
+    def call_and_ask():
+        call = ref.add()
+        return call, call.cancelled()
+
+    await ref.add(0)
+    await line_of(ref).peer.close()
+    call, cancelled = await asyncio.to_thread(call_and_ask)
+    assert (cancelled, await call, call.done()) == (False, 1, True)
+
+
 async def test_calls_leave_nothing_behind_however_they_end(ref):
     async def use(way):
         array = np.zeros(LARGE, np.uint8)
@@ -532,6 +543,17 @@ async def test_refs_work_from_other_threads_and_loops(ref):
 
     counts = await asyncio.gather(*(asyncio.to_thread(elsewhere) for _ in range(3)))
     assert sorted(n for each in counts for n in each) == list(range(1, 151))
+
+
+async def test_copy_to_writes_tensors_and_empty_arrays_to_a_file(ref, tmp_path):
+    def lend(self):
+        return actors.file_ref(open(tmp_path / "to", "wb", buffering=0))
+
+    torch = pytest.importorskip("torch")
+    file = await ref.do(lend)
+    sources = [torch.ones(2, 2, dtype=torch.bfloat16, requires_grad=True), np.empty((0, 2))]
+    await actors.copy_to(sources, [file, file], block_size=3)
+    assert (tmp_path / "to").read_bytes() == b"\x80\x3f" * 4
 
 
 async def test_copy_to_fills_buffers_and_files(ref, tmp_path):

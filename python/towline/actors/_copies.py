@@ -9,6 +9,7 @@ import mmap
 import operator
 import pickle
 import secrets
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -200,9 +201,17 @@ async def _blocks(source: Any, size: int) -> AsyncIterator[bytes | memoryview]:
     elif hasattr(source, "__cuda_array_interface__"):
         raise TypeError("a file is written from host memory: copy the GPU array there")
     else:
-        view = memoryview(source).cast("B")
-        for start in range(0, len(view), size):
-            yield view[start : start + size]
+        view = _view_of(source)
+        for start in range(0, view.nbytes, size):
+            yield view.cast("B")[start : start + size]
+
+
+def _view_of(source: Any) -> memoryview:
+    """Tensors lack the buffer protocol, and NumPy lacks some of their types."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(source, torch.Tensor):
+        source = source.detach().contiguous().view(-1).view(torch.uint8).numpy()
+    return memoryview(source)
 
 
 async def _off_the_loop(method: Callable[[Any], Any], argument: object) -> Any:

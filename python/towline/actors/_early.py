@@ -91,6 +91,8 @@ class EarlyCall:
     def __getattr__(self, name: str) -> Any:
         if name not in _OF_A_FUTURE:
             raise AttributeError(f"a call to an actor has no attribute {name!r}: await it first")
+        if name in ("done", "cancelled") and not self._task and not self._started.done():
+            return lambda: self._started.done() and getattr(self._future(), name)()
         return getattr(self._future(), name)
 
     def add_done_callback(
