@@ -62,7 +62,8 @@ typedef struct tow_block {
     uint64_t local_offset, remote_offset, length;
 } tow_block;
 
-/* Which bytes a read or a write moves. All of it is read during the call. */
+/* Which bytes a read or a write moves. All of it is read during the call. Blocks move in any
+ * order. */
 typedef struct tow_access_options {
     size_t size;
     uint64_t offset;         /* Added to every remote offset. */

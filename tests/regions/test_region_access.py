@@ -73,6 +73,16 @@ def test_random_batches_equal_plain_slicing(trio, memory, link):
         assert same(local, expected[0]) and same(remote, expected[1]), seed
 
 
+@only("shm")
+def test_thousands_of_shuffled_and_repeated_blocks_each_reach_their_place(trio):
+    size, count = 4 * KiB + 8, 5000
+    memory = pattern(count * size).reshape(count, size)
+    chosen = np.random.default_rng(1).integers(count, size=count)
+    blocks = [(i * size, int(j) * size, size) for i, j in enumerate(chosen)]
+    found(trio, memory).read(into := np.zeros_like(memory), blocks=blocks).wait()
+    assert (into == memory[chosen]).all()
+
+
 @every_path
 @pytest.mark.heavy
 def test_sizes_around_every_threshold_move_exactly(trio):

@@ -86,12 +86,13 @@ static int go_on_later(PyObject *batch, Py_ssize_t done, double wasted)
 /* What a callback raises goes to the loop, and the others run in its next round. */
 static PyObject *run(PyObject *self UNUSED, PyObject *batch)
 {
-    if (batch == open_batch) {
-        Py_CLEAR(open_batch);
-        Py_CLEAR(open_loop);
-    }
     Py_ssize_t done = 0;
     double wasted = ((ActorCall *)PyList_GET_ITEM(batch, 0))->wasted;
+    if (batch == open_batch) {
+        open_batch = NULL;
+        Py_DECREF(batch);
+        Py_CLEAR(open_loop);
+    }
     turn_resume(0);
     PyObject *failure = work_off(batch, &done, &wasted) < 0 ? take_exception() : NULL;
     if (go_on_later(batch, done, wasted) < 0) {

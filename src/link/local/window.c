@@ -13,6 +13,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -24,6 +25,8 @@ enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
 
 /* The kernel pins pages block by block. For many small blocks, the owner packs them faster. */
 enum { FEW_BLOCKS = 64, BLOCK_MIN = 4096 };
+
+enum { SORTED_AT_ONCE = 4096 };
 
 /* A key is the seal's number, and then one of these for each piece of the region. */
 typedef struct key_piece {
@@ -219,40 +222,64 @@ static bool still_there(const tow_local *local)
 /* Reading the owner's key too costs a small read a third of its time. So one proof that the process
  * id is still the owner's serves for a moment, in which no other program can have taken its place.
  */
-static bool read_owner(tow_local *local, struct iovec *here, struct iovec *there, size_t count,
-                       size_t size)
+static bool read_owner(tow_local *local, struct iovec *here, size_t count, struct iovec *there,
+                       size_t runs, size_t size)
 {
     uint64_t began = tow_now();
     if (began - local->proved_at < PROOF_LASTS) {
-        ssize_t got = process_vm_readv(local->neighbour.pid, here, count, there, count, 0);
+        ssize_t got = process_vm_readv(local->neighbour.pid, here, count, there, runs, 0);
         errno = got < 0 ? errno : EFAULT;
         return got == (ssize_t)size &&
                (tow_now() - local->proved_at < 2 * PROOF_LASTS || still_there(local));
     }
-    if (!tow_neighbour_read(&local->neighbour, here, count, there, count, size))
+    if (!tow_neighbour_read(&local->neighbour, here, count, there, runs, size))
         return false;
     local->proved_at = began;
     return true;
 }
 
-/* Returns 0 after a failure, with errno set and the batch as it was. */
+static int by_remote_offset(const void *a, const void *b)
+{
+    uint64_t first = ((const tow_block *)a)->remote_offset;
+    uint64_t second = ((const tow_block *)b)->remote_offset;
+    return (first > second) - (first < second);
+}
+
+/* In the owner's order, blocks that adjoin there are pinned as one run, and read as one stream. */
+static void sort_ahead(tow_batch *batch)
+{
+    size_t count = TOW_MIN(batch->count - batch->at, SORTED_AT_ONCE);
+    if (batch->at < batch->sorted || count <= FEW_BLOCKS)
+        return;
+    qsort(batch->blocks + batch->at, count, sizeof *batch->blocks, by_remote_offset);
+    batch->sorted = batch->at + count;
+}
+
+/* Returns 0 after a failure, with errno set and nothing cut from the batch. */
 static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
 {
     struct iovec local[VECTORS + 1], remote[VECTORS + 1];
+    sort_ahead(batch);
     tow_block block = batch->blocks[batch->at];
-    size_t at = batch->at, count = 0, done = 0;
+    size_t at = batch->at, count = 0, runs = 0, done = 0;
+    const char *run_end = NULL;
     for (; at < batch->count && count < VECTORS && done < STEP_BYTES; count++) {
         size_t length = TOW_MIN(block.length, STEP_BYTES);
-        tow_span_slice(&window->span, block.remote_offset, &length, &remote[count], 1);
+        tow_span_slice(&window->span, block.remote_offset, &length, &remote[runs], 1);
         tow_span_slice(&batch->local, block.local_offset, &length, &local[count], 1);
-        remote[count].iov_len = length;
+        const char *start = remote[runs].iov_base;
+        if (runs && start == run_end)
+            remote[runs - 1].iov_len += length;
+        else
+            remote[runs++].iov_len = length;
+        run_end = start + length;
         done += length;
         block = (tow_block){block.local_offset + length, block.remote_offset + length,
                             block.length - length};
         if (!block.length && ++at < batch->count)
             block = batch->blocks[at];
     }
-    if (!read_owner((tow_local *)window->base.link, local, remote, count, done))
+    if (!read_owner((tow_local *)window->base.link, local, count, remote, runs, done))
         return 0;
     batch->at = at;
     if (at < batch->count)
