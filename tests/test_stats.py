@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from harness import LARGE, GiB, MiB, eventually, outcome, pattern, shrunk
 
 
@@ -75,6 +77,7 @@ def test_stuck_program_can_be_asked_what_it_waits_for(pair, node):
     assert node.stats()["pending"] == []
 
 
+@pytest.mark.alone
 def test_estimate_grows_with_size_and_is_of_the_right_order(connected):
     peer, other = connected()
     estimates = [peer.estimate(size) for size in (0, MiB, GiB)]
