@@ -99,15 +99,12 @@ static void notify(tow_access *access)
                     access->op.kind->name);
         return;
     }
-    notice->watch.ended = on_notified;
     notice->send = tow_send_message(access->remote->peer, &span, notice->tag, &settings);
     if (!notice->send) {
         access->failure = TOW_NO_MEMORY;
         fail(access);
-    } else if (tow_op_pending(notice->send)) {
-        tow_list_append(&notice->send->watches, &notice->watch.link);
     } else {
-        on_notified(&notice->watch, notice->send);
+        tow_op_watch(notice->send, &notice->watch, on_notified);
     }
 }
 

@@ -2,8 +2,7 @@
 #include "region/state.h"
 
 typedef struct closer {
-    tow_op op;
-    tow_list link;
+    tow_listed_op listed;
     tow_region *region;
 } closer;
 
@@ -100,8 +99,8 @@ void tow_region_review(tow_region *region)
         registration->release(registration);
     }
     tow_span_free(&region->exposure.span);
-    for (tow_list *entry; (entry = tow_list_pop(&region->closers));)
-        tow_op_finish(&TOW_OWNER(entry, closer, link)->op, TOW_OK);
+    for (tow_op *op; (op = tow_listed_pop(&region->closers));)
+        tow_op_finish(op, TOW_OK);
     unref(region);
 }
 
@@ -138,7 +137,7 @@ void tow_regions_shut_down(tow_regions *regions)
 static void stop(tow_op *op)
 {
     closer *waiter = (closer *)op;
-    tow_list_remove(&waiter->link);
+    tow_list_remove(&waiter->listed.link);
     tow_op_fail(op, op->stopping,
                 "the region \"%s\" is still closing, since a peer is using it: leave its memory "
                 "alone, and wait for close again",
@@ -153,7 +152,7 @@ static tow_op *await_closing(tow_region *region, const tow_op_settings *settings
     tow_op *op = tow_op_begin(engine_of(region), &kind, settings);
     if (op) {
         ((closer *)op)->region = region;
-        tow_list_append(&region->closers, &((closer *)op)->link);
+        tow_listed_add(&region->closers, op);
     }
     return op;
 }
