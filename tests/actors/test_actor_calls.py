@@ -226,6 +226,10 @@ async def test_what_cannot_be_pickled_or_unpickled_fails_only_that_call(ref):
 
 
 async def test_a_failure_is_logged_only_if_nobody_looks(ref, caplog):
+    def logged():
+        errors = [record.exc_info[1] for record in caplog.records if record.exc_info]
+        return [str(error).split()[-1] for error in errors if isinstance(error, AttributeError)]
+
     await ref.add()
     with pytest.raises(AttributeError):
         await ref.awaited()
@@ -235,11 +239,8 @@ async def test_a_failure_is_logged_only_if_nobody_looks(ref, caplog):
     del ended
     ref.add()
     ref.dropped()
-    eventually(lambda: len(caplog.records) > 1)
-    assert [str(record.exc_info[1]).split()[-1] for record in caplog.records] == [
-        "'ended'",
-        "'dropped'",
-    ]
+    eventually(lambda: len(logged()) > 1)
+    assert logged() == ["'ended'", "'dropped'"]
 
 
 async def test_a_method_may_give_any_awaitable(ref):

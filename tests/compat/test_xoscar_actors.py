@@ -261,7 +261,7 @@ async def test_debug_options_turn_local_refs_off_and_log_errors(pool, caplog):
         assert await ref.run(lambda self: type(self.ref())) is ActorRef
         with pytest.raises(TypeError):
             await ref.add("text")
-        assert [(r.name, r.exc_info[0]) for r in caplog.records] == [("xoscar.debug", TypeError)]
+        assert [r.exc_info[0] for r in caplog.records if r.name == "xoscar.debug"] == [TypeError]
     finally:
         xo.set_debug_options(None)
     assert type(await xo.actor_ref(ref)) is LocalActorRef

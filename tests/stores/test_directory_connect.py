@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 
 import pytest
 from store_kit import kinds
@@ -82,9 +83,12 @@ def test_calls_that_cross_leave_one_connection_and_no_warning(link, store, new_n
     for i, j in pairs:
         assert exchange(peers[i, j], peers[j, i]) == (b"there", b"back")
     assert [len(node.peers) for node in nodes] == [3] * 4
-    assert [
-        r.message for r in caplog.records if r.levelno > logging.INFO and "node " in r.message
-    ] == []
+    assert [node.stats()["peers_lost"] for node in nodes] == [0] * 4
+    # Records are passed on by another thread, so an earlier test's may come late.
+    ours = {re.search(r"node \w+", repr(peer))[0] for peer in peers.values()}
+    assert len(ours) == 4
+    warnings = [r.message for r in caplog.records if r.levelno > logging.INFO]
+    assert [text for text in warnings if any(name in text for name in ours)] == []
 
 
 @kinds("memory")
