@@ -28,4 +28,8 @@ TOW_API void tow_cuda_unmark(int device, void *event);
  * another stream wait for it, as DLPack does. Mark that stream afterwards. */
 TOW_API tow_status tow_cuda_idle_stream(int device, void **stream);
 
+/* Copies all of a buffer of CUDA memory to `host`, or from there, and waits for the copy. Until the
+ * buffer's `ready` has happened, it does nothing and returns TOW_PENDING. Fails like a mark. */
+TOW_API tow_status tow_cuda_copy(tow_buffer buffer, void *host, bool to_gpu);
+
 #endif

@@ -69,9 +69,9 @@ typedef struct tow_access_options {
     uint64_t offset;         /* Added to every remote offset. */
     const tow_block *blocks; /* NULL for the whole local buffer, as one block. */
     size_t block_count;
-    /* Unless NULL, a message that goes to the owner after a complete transfer, once every earlier
-     * access to that peer has ended. The op then ends as its send does; or with TOW_CANCELLED and
-     * no message, if a write fails that was in flight when this access began. */
+    /* Unless NULL, a message in host memory that goes to the owner after a complete transfer, once
+     * every earlier access to that peer has ended. The op then ends as its send does; or with
+     * TOW_CANCELLED and no message, if a write fails that was in flight when this access began. */
     const void *notify;
     size_t notify_size;
     uint64_t tag;
@@ -93,8 +93,8 @@ TOW_API tow_status tow_remote_write(tow_remote *remote, const tow_buffer *parts,
                                     const tow_access_options *access, const tow_op_options *options,
                                     tow_op **op);
 
-/* Atomics on 64 bits, whose address must be a multiple of 8. They end like a write, or on GPU
- * memory with TOW_UNSUPPORTED. */
+/* Atomics on 64 bits, whose address must be a multiple of 8. They end like a write. On GPU memory
+ * they exclude each other, but not the owner's kernels. */
 TOW_API tow_status tow_remote_fetch_add(tow_remote *remote, uint64_t offset, uint64_t value,
                                         const tow_op_options *options, tow_op **op);
 TOW_API tow_status tow_remote_compare_swap(tow_remote *remote, uint64_t offset, uint64_t expected,

@@ -197,6 +197,13 @@ int gpu_describe(const Py_buffer *views, tow_buffer *parts, size_t count);
 
 PyObject *gpu_idle_stream(PyObject *module, PyObject *device);
 
+/* bytes.c */
+
+extern PyTypeObject BytesType;
+
+/* A copy, for which it waits, and first for the buffer's stream. */
+PyObject *bytes_from_gpu(tow_buffer buffer);
+
 /* node.c, nodes.c, peer.c and listener.c */
 
 typedef struct Node {

@@ -78,7 +78,8 @@ static PyMethodDef functions[] = {
      "Wraps `size` bytes of host or CUDA memory at `address` as a writable buffer.\n\n"
      "It neither touches nor owns them: keep them valid until the ops that use them have ended.\n"
      "Each op on CUDA memory first waits for what `stream` has queued: a stream, or its address.\n"
-     "By default, that is CUDA's default stream."},
+     "By default, that is CUDA's default stream.\n\n"
+     "Of a memoryview's ways, CUDA memory has tobytes() and assignment to a slice. Both wait."},
     {"_idle_stream", gpu_idle_stream, METH_O, "_idle_stream($module, device, /)\n--\n\n"},
     {"parse_size", parse_size, METH_O,
      "parse_size($module, text, /)\n--\n\nThe bytes in a size such as \"4096\" or \"64MiB\"."},
@@ -101,7 +102,8 @@ static PyModuleDef definition = {
 static int add_types(PyObject *module)
 {
     PyTypeObject *hidden[] = {&AwaiterType, &GpuViewType, &PayloadType, &WatcherType, NULL};
-    PyTypeObject *shown[] = {&ListenerType, &MessageType, &NodeType, &OpType, &PeerType, NULL};
+    PyTypeObject *shown[] = {&BytesType, &ListenerType, &MessageType, &NodeType,
+                             &OpType,    &PeerType,     NULL};
     for (PyTypeObject **type = hidden; *type; type++)
         if (PyType_Ready(*type) < 0)
             return -1;

@@ -5,6 +5,8 @@ import operator
 import sys
 from typing import Any
 
+from towline._core import _Bytes
+
 _DEFAULT_STREAM = 1
 
 
@@ -26,6 +28,21 @@ class GpuBuffer:
 
     def __len__(self) -> int:
         return self.nbytes
+
+    def tobytes(self) -> bytes:
+        return _Bytes(self).fetch(0, self.nbytes)
+
+    def __setitem__(self, part: slice, data: Any) -> None:
+        if not isinstance(part, slice) or part.step not in (None, 1):
+            raise TypeError("GPU memory is assigned to by a slice without a step")
+        where, source = range(self.nbytes)[part], _Bytes(data)
+        if source.nbytes != len(where):
+            raise ValueError(f"the slice has {len(where)} bytes, and its new value {source.nbytes}")
+        _Bytes(self).store(where.start, source.fetch(0, len(where)) if source.on_gpu else source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Like a memoryview, it arrives as bytes: its address means nothing elsewhere."""
+        return bytes, (self.tobytes(),)
 
 
 def _address_of(stream: Any) -> int:

@@ -46,7 +46,6 @@ static void fail(tow_access *access)
         [TOW_ACCESS_DENIED] = "it is read-only. Have its owner expose it as writable",
         [TOW_OUT_OF_BOUNDS] = ("an atomic needs 8 bytes in one piece of the region, at an address "
                                "that is a multiple of 8"),
-        [TOW_UNSUPPORTED] = "it is in GPU memory. Keep counters in a region of host memory",
         [TOW_NO_MEMORY] = "memory ran out on one side",
         [TOW_SYSTEM] = "the memory of the region or of the buffer is not there. Was it freed?",
     };
@@ -264,8 +263,6 @@ static void launch(tow_access *access)
     tow_batch *batch = &access->batch;
     if (batch->verb != TOW_READ && !remote->writable)
         access->failure = TOW_ACCESS_DENIED;
-    else if (batch->verb > TOW_WRITE && remote->on_gpu)
-        access->failure = TOW_UNSUPPORTED;
     if (must_halt(access) || tow_peer_state_of(remote->peer) != TOW_PEER_OPEN) {
         fail(access);
         return;

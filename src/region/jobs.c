@@ -1,4 +1,5 @@
 /* The owner's side of an access: checking a leg, moving its bytes, and answering. */
+#include "core/gpu/gpu.h"
 #include "region/state.h"
 
 typedef struct job {
@@ -8,8 +9,9 @@ typedef struct job {
     tow_side *side;
     tow_region *region; /* For as long as the job may touch it. */
     tow_status status;
-    uint64_t old_value;
-    bool carries; /* Its answer has the bytes of the span. */
+    uint64_t offset, operands[2], old_value; /* Of an atomic. */
+    tow_vigil vigil;                         /* While an atomic waits for its region's stream. */
+    bool carries;                            /* Its answer has the bytes of the span. */
 } job;
 
 static void leave_region(job *one)
@@ -24,6 +26,7 @@ static void leave_region(job *one)
 static void drop(job *one)
 {
     leave_region(one);
+    tow_list_remove(&one->vigil.link);
     tow_list_remove(&one->link);
     one->side->job_count--;
     tow_haul_free(&one->haul);
@@ -90,32 +93,73 @@ static tow_status enter_region(job *one, const tow_frame *frame)
         return TOW_NOT_FOUND;
     if (one->haul.verb != TOW_READ && !region->exposure.writable)
         return TOW_ACCESS_DENIED;
-    if (tow_span_on_gpu(&region->exposure.span) && !(frame->channel & TOW_LEG_ON_GPU))
+    if (one->haul.verb <= TOW_WRITE && tow_span_on_gpu(&region->exposure.span) &&
+        !(frame->channel & TOW_LEG_ON_GPU))
         return TOW_UNSUPPORTED;
     one->region = region;
     tow_list_append(&region->jobs, &one->of_region);
     return TOW_OK;
 }
 
-static tow_status apply_atomic(job *one, uint64_t offset, const void *payload)
+static void operate(job *one, _Atomic uint64_t *target)
+{
+    one->old_value = one->operands[1];
+    if (one->haul.verb == TOW_FETCH_ADD)
+        one->old_value = atomic_fetch_add(target, one->operands[0]);
+    else
+        atomic_compare_exchange_strong(target, &one->old_value, one->operands[0]);
+}
+
+/* TOW_PENDING if the job is not to be answered now. */
+static tow_status operate_on_gpu(job *one, const tow_span *span)
+{
+    tow_peer *peer = one->side->peer;
+    _Atomic uint64_t word = 0;
+    tow_status status = tow_gpu_span_ready(span);
+    if (status == TOW_OK)
+        status = tow_gpu_copy(span, one->offset, (char *)&word, sizeof word, false);
+    if (status == TOW_OK) {
+        operate(one, &word);
+        if (word != one->old_value)
+            status = tow_gpu_copy(span, one->offset, (char *)&word, sizeof word, true);
+    }
+    if (status == TOW_PENDING)
+        tow_vigil_keep(&one->vigil, &peer->roster->lookout);
+    else if (status != TOW_OK)
+        tow_link_break(peer->link, "this side %s", tow_last_error());
+    return status == TOW_OK ? TOW_OK : TOW_PENDING;
+}
+
+static tow_status apply_atomic(job *one)
 {
     const tow_span *span = &one->region->exposure.span;
-    uint64_t operands[2];
     struct iovec word;
     size_t size = sizeof(uint64_t);
-    if (span->size < size || offset > span->size - size)
+    if (span->size < size || one->offset > span->size - size)
         return TOW_OUT_OF_BOUNDS;
-    tow_span_slice(span, offset, &size, &word, 1);
+    tow_span_slice(span, one->offset, &size, &word, 1);
     if (size != sizeof(uint64_t) || (uintptr_t)word.iov_base % size)
         return TOW_OUT_OF_BOUNDS;
-    memcpy(operands, payload, sizeof operands);
-    _Atomic uint64_t *target = word.iov_base;
-    one->old_value = operands[1];
-    if (one->haul.verb == TOW_FETCH_ADD)
-        one->old_value = atomic_fetch_add(target, operands[0]);
-    else
-        atomic_compare_exchange_strong(target, &one->old_value, operands[0]);
+    if (tow_span_on_gpu(span) &&
+        span->marks->each[tow_span_piece_at(span, one->offset) - span->pieces].on_gpu)
+        return operate_on_gpu(one, span);
+    operate(one, word.iov_base);
     return TOW_OK;
+}
+
+/* A job that was evicted meanwhile has its status, and no region. */
+static bool resume_atomic(tow_vigil *vigil)
+{
+    job *one = TOW_OWNER(vigil, job, vigil);
+    if (one->region)
+        one->status = apply_atomic(one);
+    if (one->status == TOW_PENDING)
+        return false;
+    tow_peer *peer = tow_peer_ref(one->side->peer);
+    answer(one);
+    tow_peer_advance(peer);
+    tow_peer_unref(peer);
+    return true;
 }
 
 /* Each row is read once, since the peer may be able to change it. */
@@ -158,9 +202,12 @@ static void serve(job *one, const tow_frame *frame, const char *payload, size_t 
     tow_verb verb = one->haul.verb;
     size_t rows_size = rows_in(frame) * sizeof(tow_row);
     one->status = enter_region(one, frame);
+    if (verb > TOW_WRITE) {
+        one->offset = frame->size;
+        memcpy(one->operands, payload, sizeof one->operands);
+    }
     if (one->status == TOW_OK)
-        one->status = verb > TOW_WRITE ? apply_atomic(one, frame->size, payload)
-                                       : read_rows(one, frame, payload);
+        one->status = verb > TOW_WRITE ? apply_atomic(one) : read_rows(one, frame, payload);
     if (one->status == TOW_OK && verb <= TOW_WRITE) {
         if (!tow_leg_is_small(verb, frame->channel, frame->size)) {
             start_moving(one, payload + rows_size, size - rows_size);
@@ -170,7 +217,8 @@ static void serve(job *one, const tow_frame *frame, const char *payload, size_t 
             tow_span_write(&one->haul.transfer.span, 0, payload + rows_size, frame->size);
         one->carries = verb == TOW_READ;
     }
-    answer(one);
+    if (one->status != TOW_PENDING)
+        answer(one);
 }
 
 static bool well_formed(const tow_frame *frame, tow_verb verb, size_t size)
@@ -226,6 +274,7 @@ void tow_jobs_on_frame(tow_side *side, const tow_frame *frame, const void *paylo
     *one = (job){.side = side};
     tow_haul_init(&one->haul, frame->id, verb, true);
     tow_list_init(&one->of_region);
+    tow_vigil_init(&one->vigil, resume_atomic);
     tow_list_append(&side->jobs, &one->link);
     side->job_count++;
     serve(one, frame, payload, size);

@@ -10,7 +10,8 @@
  *     large:  READ ->    (the link moves the bytes)    DONE ->     <- ANSWER
  *             WRITE ->   <- GO    (the link moves the bytes)       <- ANSWER
  *
- * A leg with GPU memory at either end goes as a large one, whatever its size.
+ * A leg with GPU memory at either end goes as a large one, whatever its size. An atomic on GPU
+ * memory is a copy out and one back, both under the owner's lock.
  *
  * Only an ANSWER says that a leg has succeeded. When a region closes under a job that is moving,
  * the job goes on in scratch memory and is answered with a failure; so neither side waits for the

@@ -1,18 +1,37 @@
 """GPU memory in actors, the compatibility layers and `towline bench`."""
 
 import asyncio
+import io
 import json
+import os
+import pickle
+import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from gpu_kit import Interface, Memory, Stream, holds, on_gpu, stand_in, zeros
+from gpu_kit import (
+    Both,
+    Interface,
+    Memory,
+    Stream,
+    Tensor,
+    each_protocol,
+    holds,
+    on_gpu,
+    raw,
+    stand_in,
+    zeros,
+)
+from late import filled_late
 
-from harness import LARGE, MiB, pattern, small_and_large
+from harness import LARGE, MiB, eventually, pattern, small_and_large
 from towline import actors
 from towline.compat import dlslime, starway, ucp, xoscar
 from towline.compat.ucp._libs import ucx_api
+from towline.compat.xoscar import collective
+from towline.compat.xoscar.collective import xoscar_pygloo as gloo
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +57,102 @@ def test_actor_lends_gpu_memory_and_is_copied_to_from_it():
             assert holds(await holder.look(), pattern(LARGE))
 
     asyncio.run(main())
+
+
+@each_protocol
+def test_gpu_memory_is_copied_into_a_file_after_its_stream(wrap):
+    async def main():
+        async with await actors.start_pool(processes=0):
+            file, memory = io.BytesIO(), on_gpu(zeros(1000))
+            with filled_late(memory, pattern(1000)) as stream:
+                source = [wrap(memory, stream), b"end"]
+                await actors.copy_to([source], [actors.file_ref(file)], block_size=300)
+            assert file.getvalue() == pattern(1000).tobytes() + b"end"
+
+    asyncio.run(main())
+
+
+def test_raw_gpu_buffer_is_read_assigned_to_and_pickled_like_a_memoryview():
+    memory = on_gpu(zeros(8))
+    with filled_late(memory, np.frombuffer(b"abcdefgh", np.uint8)) as stream:
+        buffer = raw(memory, stream)
+        buffer[1:3] = b"XY"
+        buffer[-2:] = memory[:2]
+        assert buffer.tobytes() == pickle.loads(pickle.dumps(buffer)) == b"aXYdefaX"
+    with pytest.raises(ValueError, match="slice has 2 bytes"):
+        buffer[6:9] = b"abc"
+    with pytest.raises(TypeError, match="without a step"):
+        buffer[::2] = b"abcd"
+
+
+def of_rank(rank):
+    return np.arange(4, dtype=np.float32) + 10 * rank
+
+
+def floats(array, wrap=Interface):
+    memory = on_gpu(np.asarray(array, np.float32))
+    if wrap is Tensor:
+        return Tensor(memory, shape=lambda flat: flat.view(np.float32))
+    return Interface(memory, shape=(len(array),), typestr="<f4")
+
+
+def values(array):
+    return array.memory.fetch().view(np.float32).tolist()
+
+
+def test_xoscar_collectives_take_gpu_arrays(spawn):
+    async def main(rank, port):
+        os.environ.update(COLLECTIVE_MASTER_IP="127.0.0.1", COLLECTIVE_MASTER_PORT=str(port))
+        wrap, both = (Tensor, Interface)[rank], [*of_rank(0), *of_rank(1)]
+        data, pieces = floats(of_rank(rank), wrap), [floats([1, 2], wrap), np.float32([3, 4])]
+        async with await xoscar.create_actor_pool("127.0.0.1", n_process=0) as pool:
+            await collective.init_process_group(rank, 2, address=pool.external_address)
+            for function, source, more, expected in [
+                (collective.allreduce, data, (), [10, 12, 14, 16, -1]),
+                (collective.allreduce, of_rank(rank), (), [10, 12, 14, 16]),
+                (collective.reduce, data, (), [-1] if rank else [10, 12, 14, 16]),
+                (collective.allgather, data, (), both),
+                (collective.gather, data, (), [-1] if rank else both),
+                (collective.scatter, pieces, (), [3, 4] if rank else [1, 2]),
+                (collective.reduce_scatter, data, ([1, 3],), [12, 14, 16] if rank else [10]),
+                (collective.alltoall, data, (), [2, 3, 12, 13] if rank else [0, 1, 10, 11]),
+                (collective.broadcast, data, (), [0, 1, 2, 3]),
+            ]:
+                await function(source, out := floats([-1] * len(expected), wrap), *more)
+                assert values(out) == expected, function
+            await collective.broadcast(data, host := np.zeros(4, np.float32), root=1)
+            assert host.tolist() == [10, 11, 12, 13]
+            with pytest.raises(ValueError, match="C or F contiguous"):
+                await collective.allreduce(Tensor(Memory(8), shape=lambda flat: flat[::2]), host)
+
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        port = reservation.getsockname()[1]
+        for child in [spawn(lambda _, r: asyncio.run(main(r, port)), rank) for rank in range(2)]:
+            child.join()
+
+
+def test_pygloo_finds_out_which_addresses_are_on_the_gpu(spawn, tmp_path):
+    def main(parent, rank):
+        context, kind = gloo.rendezvous.Context(rank, 2), gloo.GlooDataType_t.glooFloat32
+        device = gloo.transport.tcp.CreateDevice(gloo.transport.tcp.attr("localhost"))
+        context.connectFullMesh(gloo.rendezvous.FileStore(str(tmp_path)), device)
+        data, out, host = floats(of_rank(rank)), floats([0] * 4), of_rank(5)
+        source, target = data.memory.address, out.memory.address
+        gloo.allreduce(context, source, target, 4, kind)
+        assert values(out) == [10, 12, 14, 16]
+        gloo.scatter(context, [source, host.ctypes.data], target, 4, kind)
+        assert values(out) == of_rank(5 * rank).tolist()
+        gloo.broadcast(context, source, target, 4, kind, root=1)
+        assert values(out) == [10, 11, 12, 13]
+        gloo.broadcast(context, source, host.ctypes.data, 4, kind)
+        assert host.tolist() == [0, 1, 2, 3]
+        (gloo.recv if rank else gloo.send)(context, source, 2, kind, 1 - rank)
+        assert values(data) == ([0, 1, 12, 13] if rank else [0, 1, 2, 3])
+
+    for child in [spawn(main, rank) for rank in range(2)]:
+        child.join()
 
 
 def test_xoscar_copies_between_gpu_buffers(spawn):
@@ -90,18 +205,71 @@ def test_ucp_maps_gpu_memory_and_gets_into_it(spawn):
         file.seek(400)
         assert file.readinto(into) == 600
         assert holds(into, np.append(pattern(1000)[400:], zeros(400)))
-        with pytest.raises(ValueError, match="received into host memory"):
-            ucx_api.stream_recv_nb(endpoint, into, 8, print)
 
     spawn(main).join()
 
 
-def test_starway_takes_vectors_of_bytes_on_the_gpu(spawn):
+def test_ucp_stream_is_received_into_gpu_memory_in_order(spawn):
+    def main(parent):
+        def note(request, error, name):
+            ended.append((name, error and str(error)))
+
+        worker, ended = ucx_api.UCXWorker(ucx_api.UCXContext()), []
+        endpoint = ucx_api.UCXEndpoint.create_from_worker_address(
+            worker, worker.get_address(), True
+        )
+        first, second, host = on_gpu(zeros(9000)), on_gpu(zeros(500)), zeros(500)
+        ucx_api.stream_send_nb(endpoint, Tensor(on_gpu(pattern(10000))), 10000, lambda *_: None)
+        with filled_late(first, pattern(9000, 1)) as stream:
+            buffers = [Interface(first, stream), Tensor(second), host]
+            for name, (into, size) in enumerate(zip(buffers, [9000, 500, 500], strict=True)):
+                ucx_api.stream_recv_nb(endpoint, into, size, note, cb_args=(name,))
+            eventually(lambda: (worker.progress(), len(ended))[1] == 3)
+        assert ended == [(0, None), (1, None), (2, None)]
+        assert holds([first, second, host], pattern(10000))
+
+    spawn(main).join()
+
+
+@stand_in
+def test_ucp_stream_receive_hears_of_a_failed_copy_and_the_next_goes_on(spawn):
+    def main(parent):
+        os.environ["STAND_IN_LACKS"] = "pinning"
+        worker, errors = ucx_api.UCXWorker(ucx_api.UCXContext()), []
+        endpoint = ucx_api.UCXEndpoint.create_from_worker_address(
+            worker, worker.get_address(), True
+        )
+        ucx_api.stream_send_nb(endpoint, b"lostkept", 8, lambda *_: None)
+        for into in Memory(4), (host := bytearray(4)):
+            ucx_api.stream_recv_nb(endpoint, into, 4, lambda _, error: errors.append(error))
+        eventually(lambda: (worker.progress(), len(errors))[1] == 2)
+        assert "out of memory" in str(errors[0]) and errors[1] is None and host == b"kept"
+
+    spawn(main).join()
+
+
+@pytest.mark.parametrize("wrap", [Tensor, Both])
+def test_ucp_follows_the_stream_of_a_dlpack_array(spawn, wrap):
+    async def main():
+        accepted = asyncio.Queue()
+        listener = ucp.create_listener(accepted.put)
+        client = await ucp.create_endpoint("127.0.0.1", listener.port)
+        server, source, into = await accepted.get(), on_gpu(zeros(1000)), Memory(1000)
+        fortran = Tensor(into, shape=lambda flat: flat.view(np.int16).reshape(20, 25).T)
+        with filled_late(source, pattern(1000)) as stream:
+            await asyncio.gather(client.send(wrap(source, stream)), server.recv(fortran))
+        assert holds(into, pattern(1000))
+
+    spawn(lambda parent: asyncio.run(main())).join()
+
+
+@pytest.mark.parametrize("wrap", [Interface, Tensor])
+def test_starway_takes_vectors_of_bytes_on_the_gpu(spawn, wrap):
     async def main():
         server, client, into = starway.Server(), starway.Client(), Memory(LARGE)
         await client.aconnect_address(server.listen_address())
-        received = server.arecv(into, 0, 0)
-        await client.asend(on_gpu(pattern(LARGE)), 7)
+        received = server.arecv(wrap(into), 0, 0)
+        await client.asend(wrap(on_gpu(pattern(LARGE))), 7)
         assert await received == (7, LARGE) and holds(into, pattern(LARGE))
         with pytest.raises(TypeError, match="one dimension of uint8"):
             await client.asend(Interface(into, shape=(4,), typestr="<f4"), 7)
@@ -150,7 +318,7 @@ def bench(*arguments):
 
 
 def test_bench_measures_gpu_memory(tmp_path):
-    scenarios = "large-array", "kv-read", "allreduce"
+    scenarios = "large-array", "kv-read", "allreduce", "actor"
     run = bench(
         *scenarios, "--sizes", "4MiB", "--seconds", "0.001", "--json", tmp_path / "out.json"
     )
@@ -158,7 +326,7 @@ def test_bench_measures_gpu_memory(tmp_path):
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     ways = {result["scenario"]: result["transports"][-1] for result in results}
     assert ways["large-array"] == ways["kv-read"] == ["cuda", "ipc"]
-    assert ways["allreduce"] == ["cuda", "staged"]
+    assert ways["allreduce"] == ways["actor"] == ["cuda", "staged"]
 
 
 @stand_in

@@ -9,6 +9,7 @@ from gpu_kit import (
     Memory,
     Stream,
     count,
+    each_protocol,
     fetch,
     gpu_bytes,
     holds,
@@ -19,6 +20,7 @@ from gpu_kit import (
     warm_up,
     zeros,
 )
+from late import filled_late
 
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern
@@ -93,14 +95,81 @@ def test_accesses_wait_for_the_streams_of_both_sides(node, connected):
     assert notified[0] == b"done" and holds(notified[1], pattern(1000, 1))
 
 
+def words(*values):
+    return np.array(values, np.uint64).view(np.uint8)
+
+
+@main_paths
+def test_atomics_of_two_peers_on_gpu_memory_exclude_each_other(node, connected):
+    def add(side):
+        remote = side.peer.region("counters").wait()
+        return towline.gather([remote.fetch_add(8, 1) for _ in range(100)]).wait()
+
+    memory, others = on_gpu(words(7, 0, 7)), [connected()[1] for _ in range(2)]
+    node.expose("counters", memory, writable=True)
+    for other in others:
+        other.start(add)
+    assert sorted(old for other in others for old in other.hear()) == list(range(200))
+    assert holds(memory, words(7, 200, 7))
+
+
 @only("shm")
-def test_atomics_and_notifications_need_host_memory(node, pair):
-    node.expose("kv", Memory(8), writable=True)
-    remote = pair[1].region("kv").wait()
-    with pytest.raises(towline.Unsupported, match="Keep counters in a region of host memory"):
-        remote.fetch_add(0, 1).wait()
-    with pytest.raises(ValueError, match="notification is in host memory"):
-        remote.write(b"x", notify=Memory(1))
+def test_atomics_keep_their_rules_in_a_region_of_mixed_memory(node, pair):
+    pieces = [on_gpu(words(5)), words(5), on_gpu(zeros(4)), on_gpu(zeros(4))]
+    node.expose("counters", pieces, writable=True)
+    remote = pair[1].region("counters").wait()
+    for offset in 0, 8:
+        assert remote.compare_swap(offset, 4, 1).wait() == 5
+        assert remote.compare_swap(offset, 5, 9).wait() == 5
+        assert remote.fetch_add(offset, -1).wait() == 9
+    for offset in 1, 16, 24:
+        assert outcome(remote.fetch_add(offset, 1)) is towline.OutOfBounds
+    node.expose("fixed", pieces)
+    assert outcome(pair[1].region("fixed").wait().fetch_add(0, 1)) is towline.AccessDenied
+    assert holds(pieces, words(8, 8, 0))
+
+
+@only("shm")
+@pytest.mark.parametrize("meanwhile", ["nothing", "region closes", "peer aborts"])
+def test_atomic_waits_for_the_stream_of_its_region(node, pair, meanwhile):
+    memory, result = on_gpu(words(0)), on_gpu(words(40))
+    node.expose("warm", memory, writable=True)
+    warm = pair[1].region("warm").wait()
+    with Stream() as stream:
+        stream.copy(memory, result)
+        region = node.expose("counter", Interface(memory, stream), writable=True)
+        added = pair[1].region("counter").wait().fetch_add(0, 2)
+        assert warm.fetch_add(0, 0).wait() == 0 and not added.done()
+        if meanwhile == "region closes":
+            region.close().wait()
+            assert outcome(added) is towline.NotFound
+        elif meanwhile == "peer aborts":
+            pair[0].close(abort=True).wait()
+            assert outcome(added)
+    if meanwhile == "nothing":
+        assert added.wait() == 40
+    assert holds(memory, words(42 if meanwhile == "nothing" else 40))
+
+
+@stand_in
+@only("shm")
+def test_failure_of_the_gpu_in_an_atomic_loses_the_peer(connected):
+    peer, other = connected(env={"STAND_IN_LACKS": "pinning"})
+    other.run(expose, "counter", "gpu", 8)
+    assert outcome(peer.region("counter").wait().fetch_add(0, 1)) is towline.PeerLost
+    assert "out of memory" in other.run(lambda side: str(side.peer.recv().exception()))
+
+
+@only("shm")
+@each_protocol
+def test_notification_comes_from_the_gpu_after_its_stream(node, pair, wrap):
+    node.expose("kv", zeros(8), writable=True)
+    remote, notice = pair[1].region("kv").wait(), on_gpu(zeros(100))
+    with filled_late(notice, pattern(100)) as stream:
+        remote.write(b"x", notify=wrap(notice, stream), tag=3).wait()
+    assert holds(pair[0].recv(tag=3).wait().data, pattern(100))
+    with pytest.raises(ValueError, match="notification has at most"):
+        remote.write(b"x", notify=wrap(Memory(33 * KiB)))
 
 
 @main_paths

@@ -49,14 +49,29 @@ static bool given(const PyObject *value)
     return value && value != Py_None;
 }
 
+/* Makes it a view of a copy in host memory. */
+static int fetch_view(Py_buffer *view)
+{
+    tow_buffer part = tow_host_buffer(view->buf, (size_t)view->len);
+    PyObject *copy = gpu_describe(view, &part, 1) == 0 ? bytes_from_gpu(part) : NULL;
+    PyObject *failure = copy ? NULL : take_exception();
+    PyBuffer_Release(view);
+    if (!copy) {
+        raise_object(failure);
+        return -1;
+    }
+    int outcome = PyObject_GetBuffer(copy, view, PyBUF_SIMPLE);
+    Py_DECREF(copy);
+    return outcome;
+}
+
+/* The library refuses one that is too long without reading it. */
 static int parse_notify(PyObject *value, Py_buffer *view, tow_access_options *access)
 {
     int outcome = view_take(view, value, false);
-    if (outcome == ON_GPU) {
-        PyBuffer_Release(view);
-        PyErr_SetString(PyExc_ValueError, "a notification is in host memory: pass bytes");
-    }
-    if (outcome != 0)
+    if (outcome == ON_GPU && view->len <= TOW_NOTIFY_MAX)
+        outcome = fetch_view(view);
+    if (outcome < 0)
         return -1;
     access->notify = view->len ? view->buf : "";
     access->notify_size = (size_t)view->len;

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from towline import actors
+from towline._bench.cuda import Memory
 from towline._bench.payload import Bytes, Corrupt, Inbox, random_bytes
 from towline._bench.trial import ACK, Trial
 from towline._cli import CommandError
@@ -19,7 +20,7 @@ NEEDS_TRUST = "actors run code, so they need the same TOWLINE_TOKEN on both side
 def keep(reply: Any, into: Bytes) -> None:
     if len(reply) != len(into):
         raise Corrupt(f"a reply has {len(reply)} bytes, and its request had {len(into)}")
-    into[:] = np.frombuffer(reply, np.uint8)
+    into[:] = reply.fetch() if isinstance(reply, Memory) else np.frombuffer(reply, np.uint8)
 
 
 class Echoed(Trial):
@@ -48,7 +49,7 @@ class Call(Echoed):
 
 
 class Echo(actors.Actor):
-    def echo(self, array: Bytes) -> Bytes:
+    def echo(self, array: Bytes | Memory) -> Bytes | Memory:
         return array
 
 
@@ -85,7 +86,7 @@ class ActorCall(Echoed):
 
     async def call_all(self) -> list[float]:
         samples = []
-        for out, into in zip(self.out, self.inbox.array, strict=True):
+        for out, into in zip(self.each(self.out), self.inbox.array, strict=True):
             start = perf_counter()
             reply = await self.ref.echo(out)
             samples.append(perf_counter() - start)

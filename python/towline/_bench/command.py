@@ -150,11 +150,10 @@ def measure_all(link: Link, cases: list[Case], seconds: float) -> list[Result]:
 def choose_cases(args: argparse.Namespace, link: Link) -> list[Case]:
     names = dict.fromkeys(args.scenarios or SCENARIOS)
     device = args.device or "cpu"
-    if "actor" in names and (device != "cpu" or not link.peer.trusted):
-        why = NEEDS_TRUST if device == "cpu" else "its arrays are NumPy's, in host memory"
+    if "actor" in names and not link.peer.trusted:
         if args.scenarios:
-            raise CommandError(why if device == "cpu" else f"`actor` has no --device: {why}")
-        print(f"Leaving out `actor`: {why}.", file=sys.stderr)
+            raise CommandError(NEEDS_TRUST)
+        print(f"Leaving out `actor`: {NEEDS_TRUST}.", file=sys.stderr)
         del names["actor"]
     return [
         Case(name, size, device) for name in names for size in args.sizes or SCENARIOS[name].sizes

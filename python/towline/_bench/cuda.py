@@ -91,6 +91,10 @@ class Memory:
         start, stop, _ = part.indices(self.nbytes)
         return Memory(stop - start, self.device, within=(self, start))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as a tensor does: through host memory, into a new allocation."""
+        return _upload, (self.fetch(),)
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         shape, data = (self.nbytes,), (self.address, False)
@@ -105,3 +109,9 @@ class Memory:
         if array.nbytes:
             copy(array.ctypes.data, self.address, array.nbytes, self.device)
         return array
+
+
+def _upload(array: NDArray[np.uint8]) -> Memory:
+    memory = Memory(array.nbytes)
+    memory.store(array)
+    return memory

@@ -9,12 +9,11 @@ import mmap
 import operator
 import pickle
 import secrets
-import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from towline._core import Error, Node, NotFound, Op, PeerLost
+from towline._core import Error, Node, NotFound, Op, PeerLost, _Bytes
 from towline.actors._line import Line, line_to
 from towline.actors._ref import Method
 from towline.actors._slot import Slot, current
@@ -198,20 +197,14 @@ async def _blocks(source: Any, size: int) -> AsyncIterator[bytes | memoryview]:
     if _is_file(source):
         while block := await _off_the_loop(source.read, size):
             yield block
-    elif hasattr(source, "__cuda_array_interface__"):
-        raise TypeError("a file is written from host memory: copy the GPU array there")
-    else:
-        view = _view_of(source)
-        for start in range(0, view.nbytes, size):
-            yield view.cast("B")[start : start + size]
-
-
-def _view_of(source: Any) -> memoryview:
-    """Tensors lack the buffer protocol, and NumPy lacks some of their types."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(source, torch.Tensor):
-        source = source.detach().contiguous().view(-1).view(torch.uint8).numpy()
-    return memoryview(source)
+        return
+    pieces: list[Any] = [*map(_Bytes, source if isinstance(source, list | tuple) else [source])]
+    for piece in pieces:
+        for start in range(0, piece.nbytes, size):
+            if piece.on_gpu:
+                yield await asyncio.to_thread(piece.fetch, start, size)
+            else:
+                yield memoryview(piece)[start : start + size]
 
 
 async def _off_the_loop(method: Callable[[Any], Any], argument: object) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from towline.compat._gpu import gpu_array
+
 _BYTE = np.dtype(np.uint8)
 
 
@@ -31,11 +33,9 @@ def incoming(buffer: Any) -> Any:
 
 def _on_gpu(buffer: Any) -> bool:
     """Nothing is converted there, so it must be a vector of bytes as it is."""
-    try:
-        interface = buffer.__cuda_array_interface__
-    except (AttributeError, RuntimeError, TypeError):
+    if (array := gpu_array(buffer)) is None:
         return False
-    if len(interface["shape"]) != 1 or np.dtype(interface["typestr"]) != _BYTE:
+    if array.layout.ndim != 1 or array.dtype != _BYTE:
         raise TypeError("a GPU buffer has one dimension of uint8: pass a flat view of its bytes")
     return True
 

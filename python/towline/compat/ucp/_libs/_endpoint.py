@@ -18,7 +18,7 @@ from towline.compat.ucp._libs._request import (
     receive_error,
 )
 from towline.compat.ucp._libs._worker import ConnectionRequest, Feature, UCXAddress, UCXWorker
-from towline.compat.ucp._libs.arr import Array, _bytes, _memory, _on_gpu
+from towline.compat.ucp._libs.arr import Array, _bytes, _memory
 from towline.compat.ucp._libs.exceptions import UCXError
 
 _EVERY_BIT = 2**64 - 1
@@ -249,8 +249,6 @@ def stream_recv_nb(
     """cb_func(request, exception) runs once all `nbytes` have come."""
     hub, inflow = ep.worker._open(Feature.STREAM), ep._connection.inflow
     into = _bytes(_memory(buffer, nbytes, writable=True))
-    if _on_gpu(into):
-        raise ValueError("a stream is received into host memory: use tags for GPU buffers")
     ep._connection.expect_receive()
     request = UCXRequest(name or "stream_recv_nb", cb_func, cb_args, cb_kwargs)
     inflow.stream_waiters.append((into, request))

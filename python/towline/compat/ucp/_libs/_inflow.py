@@ -32,6 +32,14 @@ def am_tag(own_id: int, memory: Any) -> int:
     return own_id | _FROM_GPU if _on_gpu(memory) and memory.nbytes > _SMALL else own_id
 
 
+def _pour(into: memoryview, data: memoryview, name: str) -> UCXError | None:
+    try:
+        into[:] = data
+    except (towline.Error, MemoryError, ValueError) as error:  # Only a copy to the GPU can fail.
+        return UCXError(f"<{name}>: {error}")
+    return None
+
+
 class Inflow:
     def __init__(self, hub: Hub, dried_up: Callable[[Exception], object]) -> None:
         self.op: Op[towline.Message] | None = None  # None while nothing can come.
@@ -102,9 +110,9 @@ class Inflow:
         while self.stream_waiters and len(self.stream_waiters[0][0]) <= len(self._stream):
             into, request = self.stream_waiters.popleft()
             with memoryview(self._stream) as stream:
-                into[:] = stream[: len(into)]
+                error = _pour(into, stream[: len(into)], request.info["name"])
             del self._stream[: len(into)]
-            request._end(None)
+            request._end(error)
 
     def cancel_waiters(self) -> int:
         self.serve()

@@ -1,20 +1,22 @@
 """Buffers, as UCX-Py describes them."""
 
 import re
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from towline.compat._gpu import GpuArray, gpu_array
+
 
 class Array:
-    """Describes an object with the buffer protocol or `__cuda_array_interface__`."""
+    """Describes an object with the buffer protocol, or an array in GPU memory."""
 
-    __slots__ = ("_view", "cuda", "obj")
+    __slots__ = ("_gpu", "_view", "cuda", "obj")
 
     def __init__(self, obj: Any) -> None:
-        self.cuda = hasattr(obj, "__cuda_array_interface__")
-        self._view = _view_of(_stand_in(obj) if self.cuda else obj)
+        self._gpu = gpu_array(obj)
+        self.cuda = self._gpu is not None
+        self._view = _view_of(obj if self._gpu is None else self._gpu.layout)
         self.obj: Any = obj.obj if isinstance(obj, memoryview) else obj
 
     @property
@@ -59,35 +61,6 @@ class Array:
         return self._view.contiguous
 
 
-class _GpuBytes:
-    """A run of an array's bytes in GPU memory, which is sliced like a memoryview."""
-
-    def __init__(self, owner: Any, start: int, nbytes: int) -> None:
-        interface = owner.__cuda_array_interface__
-        address, self.readonly = interface["data"]
-        self._owner, self.nbytes = owner, nbytes
-        self.__cuda_array_interface__ = {
-            "version": 3,
-            "data": (address + start, self.readonly),
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "stream": interface.get("stream"),
-        }
-
-    def __getitem__(self, part: slice) -> "_GpuBytes":
-        start, stop, _ = part.indices(self.nbytes)
-        return _GpuBytes(self, start, stop - start)
-
-
-def _stand_in(obj: Any) -> Any:
-    """An array with the same address and layout, for their sake alone: it must never be read."""
-    interface = obj.__cuda_array_interface__
-    address, readonly = interface["data"]
-    layout = {key: interface.get(key) for key in ("shape", "strides", "typestr")}
-    host = {**layout, "data": (address or 1, readonly), "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=host))
-
-
 def _view_of(obj: Any) -> memoryview:
     try:
         return memoryview(obj)
@@ -104,6 +77,8 @@ def _memory(buffer: Any, nbytes: int | None = None, *, writable: bool = False) -
         return buffer
     if nbytes is None and (type(buffer) is bytearray or (type(buffer) is bytes and not writable)):
         return memoryview(buffer)
+    if type(buffer) is Array and buffer.cuda:
+        buffer = buffer.obj  # Its stream is that of this call.
     array = buffer if type(buffer) is Array else Array(buffer)
     view = array._view
     # In a format, O is a Python object, unless it is in a field's name.
@@ -119,13 +94,13 @@ def _memory(buffer: Any, nbytes: int | None = None, *, writable: bool = False) -
         nbytes = view.nbytes
     if not 0 <= nbytes <= view.nbytes:
         raise ValueError(f"nbytes is {nbytes}, but the buffer has {view.nbytes} bytes")
-    if array.cuda:
-        return _GpuBytes(array.obj, 0, nbytes)
+    if array._gpu is not None:
+        return array._gpu.ravel("K").view(np.uint8)[:nbytes]
     return view if nbytes == view.nbytes else np.frombuffer(view, np.uint8, nbytes)
 
 
 def _on_gpu(memory: Any) -> bool:
-    return type(memory) is _GpuBytes
+    return type(memory) is GpuArray
 
 
 def _bytes(memory: Any) -> Any:

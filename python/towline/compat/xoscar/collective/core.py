@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import towline
+from towline.compat._gpu import gpu_array, on_host
 
 from .. import _places
 from ..api import Actor, create_actor
@@ -41,9 +42,7 @@ class RankActor(Actor):
         self, rank: int, world: int, backend: str = "gloo", device_id: int | None = None
     ) -> None:
         if backend != "gloo":
-            raise AssertionError(
-                f'the backend is "gloo", which works on CPU memory, not {backend!r}'
-            )
+            raise AssertionError(f'the backend is "gloo", for GPU arrays too, not {backend!r}')
         self._rank, self._world, self._backend, self._device_id = rank, world, backend, device_id
         self._groups: dict[str, towline.Group] = {}
 
@@ -150,12 +149,17 @@ def _group(name: str, stream: object) -> Iterator[towline.Group]:
         yield groups[name]
 
 
+def _array(data: Any) -> Any:
+    array = gpu_array(data)
+    return convert_data_to_np_array(data) if array is None else array
+
+
 def _source(data: Any) -> Any:
-    return convert_data_to_np_array(data).ravel("K")
+    return _array(data).ravel("K")
 
 
 def _target(data: Any, size: int | None = None) -> Any:
-    array = convert_data_to_np_array(data)
+    array = _array(data)
     if not array.flags.forc:
         raise ValueError("recv_data must be contiguous, to be filled in place: pass a copy")
     return array.ravel("K")[:size]
@@ -229,7 +233,9 @@ async def scatter(
 ) -> None:
     """Puts item i of the root's `send_data` in rank i's `recv_data`."""
     with _group(group_name, stream) as group:
-        data = np.concatenate([_source(item) for item in send_data]) if group.rank == root else None
+        data = None
+        if group.rank == root:
+            data = np.concatenate([on_host(_source(item)) for item in send_data])
         await group.scatter(data, _target(recv_data), root=root, tag=tag)
 
 
@@ -268,5 +274,5 @@ async def broadcast(
     with _group(group_name, stream) as group:
         out = _target(recv_data)
         if group.rank == root and send_data is not None:
-            out.view(np.uint8)[:] = _source(send_data).view(np.uint8)[: out.nbytes]
+            out.view(np.uint8)[:] = on_host(_source(send_data).view(np.uint8)[: out.nbytes])
         await group.broadcast(out, root=root, tag=tag)

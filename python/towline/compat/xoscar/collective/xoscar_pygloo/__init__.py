@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import towline
+from towline.compat._gpu import gpu_array, on_host
 
 from . import rendezvous as rendezvous
 from . import transport as transport
@@ -72,7 +73,9 @@ def transport_uv_available() -> bool:
 
 def _array(address: int, size: int, datatype: GlooDataType_t) -> Any:
     dtype = _DTYPES[GlooDataType_t(datatype)]
-    return np.frombuffer(towline.buffer(address, size * dtype.itemsize), dtype)
+    memory = towline.buffer(address, size * dtype.itemsize)
+    array = gpu_array(memory)
+    return np.frombuffer(memory, dtype) if array is None else array.view(dtype)
 
 
 def _operator(reduceop: ReduceOp) -> str:
@@ -156,7 +159,7 @@ def scatter(
     if context.rank == root:
         if len(sendbuf) != context.size:
             raise ValueError(f"sendbuf must list {context.size} addresses, not {len(sendbuf)}")
-        data = np.concatenate([_array(address, size, datatype) for address in sendbuf])
+        data = np.concatenate([on_host(_array(address, size, datatype)) for address in sendbuf])
     context._group.scatter(data, out, root=root, tag=tag, timeout=context._seconds).wait()
 
 
@@ -173,7 +176,7 @@ def broadcast(
     """Copies the root's `sendbuf` into every rank's `recvbuf`."""
     data = _array(recvbuf, size, datatype)
     if context.rank == root:
-        data[:] = _array(sendbuf, size, datatype)
+        data[:] = on_host(_array(sendbuf, size, datatype))
     context._group.broadcast(data, root=root, tag=tag, timeout=context._seconds).wait()
 
 
