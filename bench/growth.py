@@ -8,12 +8,12 @@ Over TCP they share no memory, like ranks that each have a host.
 import argparse
 import contextlib
 import os
-import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import smaps
 
 import towline
 
@@ -39,8 +39,7 @@ def sockets() -> int:
 
 def kibibytes() -> int:
     """What this process has written, and its part of the memory that it shares."""
-    sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path("/proc/self/smaps_rollup").read_text()))
-    return int(sizes["Private_Dirty"]) + int(sizes["Pss_Shmem"])
+    return smaps.kibibytes(os.getpid(), "Private_Dirty", "Pss_Shmem")
 
 
 def be_rank(url: str, rank: int, size: int, transport: str) -> list[int]:

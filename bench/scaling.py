@@ -23,6 +23,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import smaps
 
 import towline
 from towline import actors
@@ -178,8 +179,7 @@ CASES: dict[str, tuple[Callable[[int], Steps], int]] = {
 
 def memory(pid: int) -> int:
     """In KiB, with shared pages divided among their users."""
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    own = sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+    own = smaps.kibibytes(pid, "Pss_Anon", "Pss_Shmem")
     children = " ".join(path.read_text() for path in Path(f"/proc/{pid}").glob("task/*/children"))
     return own + sum(memory(int(child)) for child in children.split())
 
