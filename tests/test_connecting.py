@@ -1,6 +1,7 @@
 """Every way to reach a node, and what is said when it cannot be reached."""
 
 import contextlib
+import errno
 import random
 import socket
 
@@ -162,8 +163,9 @@ def test_server_of_another_kind_is_named_as_such(node):
 
 def test_taken_port_is_an_error_that_names_it(new_node):
     address = new_node().listen().address
-    with pytest.raises(towline.ConnectError, match=f"{address}.*in use"):
+    with pytest.raises(towline.ConnectError, match=f"{address}.*in use") as failure:
         new_node().listen(address)
+    assert failure.value.errno == errno.EADDRINUSE
 
 
 def test_closed_listener_frees_its_port_and_keeps_its_peers(node, new_node):

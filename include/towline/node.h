@@ -35,7 +35,8 @@ TOW_API void tow_node_destroy(tow_node *node);
 /* Listens on "host:port", "[v6]:port", ":port" (every interface) or "host". Port 0 picks one; NULL
  * is "127.0.0.1:0". A host name is looked up in the call. The listener lasts until it or its node
  * is closed, whether or not it is released.
- * Fails with TOW_INVALID, TOW_CONNECT_ERROR, TOW_LIMIT_EXCEEDED, TOW_NO_MEMORY or TOW_CLOSED. */
+ * Fails with TOW_INVALID, TOW_CONNECT_ERROR, TOW_LIMIT_EXCEEDED, TOW_NO_MEMORY or TOW_CLOSED. If
+ * the port is in use, that is TOW_CONNECT_ERROR, and errno is set to EADDRINUSE. */
 TOW_API tow_status tow_node_listen(tow_node *node, const char *address, tow_listener **listener);
 
 /* Gives bytes that are enough to connect to this node, and makes it reachable on its interfaces

@@ -67,6 +67,16 @@ PyObject *raise_status(tow_status status)
     return PyErr_Format(classes[status], "%s", tow_last_error());
 }
 
+PyObject *raise_with_errno(tow_status status, int number)
+{
+    raise_status(status);
+    PyObject *error = take_exception(), *value = PyLong_FromLong(number);
+    if (!value || PyObject_SetAttrString(error, "errno", value) < 0)
+        Py_CLEAR(error);
+    Py_XDECREF(value);
+    return raise_object(error);
+}
+
 PyObject *raise_object(PyObject *exception)
 {
     if (exception) {

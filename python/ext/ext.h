@@ -129,6 +129,7 @@ PyObject *error_class(tow_status status);
 
 /* Raises the failure of this thread's last call into the library. Returns NULL. */
 PyObject *raise_status(tow_status status);
+PyObject *raise_with_errno(tow_status status, int number);
 
 /* Raises `exception`, taking over the reference; NULL means that one is set already. */
 PyObject *raise_object(PyObject *exception);

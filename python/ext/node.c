@@ -82,10 +82,12 @@ static PyObject *node_listen(Node *self, FAST_ARGUMENTS)
             return NULL;
     }
     log_follow_level();
+    errno = 0;
     WITHOUT_GIL(status = tow_node_listen(self->node, address, &listener));
+    bool in_use = status == TOW_CONNECT_ERROR && errno == EADDRINUSE;
     Py_XDECREF(owner);
     if (status != TOW_OK)
-        return raise_status(status);
+        return in_use ? raise_with_errno(status, EADDRINUSE) : raise_status(status);
     PyObject *wrapped = listener_wrap(self, listener);
     tow_listener_release(listener);
     return wrapped;

@@ -12,7 +12,6 @@ Dask unpickles what it reads, so a peer that is not trusted gets no comm.
 import asyncio
 import atexit
 import contextlib
-import errno
 import functools
 import logging
 import os
@@ -217,12 +216,8 @@ class Listener(core.BaseListener):
 
     async def start(self) -> None:
         self._node = towline.Node()
-        try:
-            self._listener = self._node.listen((self._host, self._port))
-        except towline.ConnectError as error:
-            if "the port is in use" in str(error):  # Dask then tries the next of its range.
-                raise OSError(errno.EADDRINUSE, str(error)) from error
-            raise
+        # If the error's errno is EADDRINUSE, Dask tries the next port of its range.
+        self._listener = self._node.listen((self._host, self._port))
         self._port = self._listener.port
         self._contact_host = self._listener.host
         if self._host not in WILDCARDS:

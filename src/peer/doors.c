@@ -223,7 +223,9 @@ tow_status tow_roster_listen(tow_roster *roster, const char *address, tow_listen
         status = tow_engine_enter(roster->engine);
     if (status == TOW_OK) {
         status = open_listener(roster, &places, &own, made);
+        int error = errno;
         tow_engine_unlock(roster->engine);
+        errno = error;
     }
     if (status == TOW_OK)
         *listener = made;
