@@ -81,7 +81,7 @@ static tow_status copy_some(tow_job *job, bool storing)
     for (size_t i = 0; i < job->mirror->count; i++) {
         image *one = &job->mirror->images[i];
         size_t *left = storing ? &one->unstored : &one->unfetched;
-        size_t offset = one->span.size - *left, size = TOW_MIN(*left, TOW_PINNED_SIZE);
+        size_t offset = one->span.size - *left, size = TOW_MIN(*left, TOW_COPIER_SIZE);
         tow_status status =
             size ? tow_gpu_copy(&one->span, offset, one->bytes + offset, size, storing) : TOW_OK;
         *left -= size;

@@ -70,6 +70,15 @@ tow_status tow_thread_start(void *(*run)(void *), void *argument, pthread_t *thr
     return tow_fail(TOW_LIMIT_EXCEEDED, "cannot start a thread: %m. Raise `ulimit -u`");
 }
 
+void tow_run_aside(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    if (tow_thread_start(run, argument, &thread) == TOW_OK)
+        pthread_detach(thread);
+    else
+        run(argument);
+}
+
 tow_status tow_random(void *bytes, size_t size)
 {
     return getentropy(bytes, size) == 0 ? TOW_OK : tow_fail_errno("read random bytes");

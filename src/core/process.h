@@ -21,6 +21,9 @@ void tow_socket_close(int *fd);
 /* Starts a thread that takes no signals but those that it causes. */
 tow_status tow_thread_start(void *(*run)(void *), void *argument, pthread_t *thread);
 
+/* Runs it on such a thread, which nobody waits for; or here, if none can be had. */
+void tow_run_aside(void *(*run)(void *), void *argument);
+
 tow_status tow_random(void *bytes, size_t size);
 
 #endif

@@ -82,15 +82,30 @@ bool tow_ferry_passes(tow_ferry *ferry, tow_status status)
     return status == TOW_OK;
 }
 
+static bool take_copier(tow_ferry *ferry, tow_chunk *chunk, const tow_span *span, tow_way way)
+{
+    int device = span->marks->device;
+    if (way == TOW_DIRECT && tow_way_best(ferry, span) == TOW_DIRECT &&
+        tow_way_direct(ferry, chunk, device))
+        return true;
+    tow_copier_kind kind = way >= TOW_SHARED ? TOW_COPIER_BARE : TOW_COPIER_PINNED;
+    return tow_ferry_passes(ferry, tow_copier_take(device, kind, &chunk->copier));
+}
+
 bool tow_chunk_cut(tow_ferry *ferry, tow_chunk *chunk, tow_transfer *whole, uint64_t offset,
-                   uint64_t size, bool shared)
+                   uint64_t size, tow_way way)
 {
     const tow_span *span = &whole->span;
     tow_span *view = &chunk->part.span;
-    if (tow_span_on_gpu(span)) {
-        if (!tow_ferry_passes(ferry, tow_copier_take(span->marks->device, !shared, &chunk->copier)))
+    if (way == TOW_LENT && chunk->outbound) {
+        *view = tow_span_of(NULL, size);
+    } else if (tow_span_on_gpu(span)) {
+        if (!take_copier(ferry, chunk, span, way))
             return false;
-        *view = tow_span_of(tow_copier_pinned(chunk->copier), size);
+        size_t in_share = (size_t)chunk->number * TOW_SHARED_CHUNK;
+        *view = tow_span_of(way == TOW_SHARED ? whole->remote.data + in_share
+                                              : tow_copier_buffer(chunk->copier),
+                            size);
     } else if (!tow_span_append(view, &(size_t){0}, span, offset, size)) {
         tow_span_free(view);
         tow_link_break(ferry->peer->link, "memory ran out on this side");
@@ -99,19 +114,25 @@ bool tow_chunk_cut(tow_ferry *ferry, tow_chunk *chunk, tow_transfer *whole, uint
     chunk->whole = whole;
     chunk->offset = offset;
     chunk->part.size = size;
-    chunk->shared = shared;
+    chunk->way = way == TOW_DIRECT && !chunk->key.iov_len ? TOW_STAGED : way;
     whole->done += size;
     whole->requests++;
     ferry->steps++;
     return true;
 }
 
-static void vacate(tow_chunk *chunk)
+static void strip(tow_chunk *chunk)
 {
     if (chunk->copier)
         tow_copier_give(chunk->copier);
     tow_span_free(&chunk->part.span);
     chunk->copier = NULL;
+    chunk->key.iov_len = 0;
+}
+
+static void vacate(tow_chunk *chunk)
+{
+    strip(chunk);
     chunk->whole = NULL;
 }
 
@@ -119,8 +140,12 @@ tow_transfer *tow_chunk_conclude(tow_ferry *ferry, tow_chunk *chunk)
 {
     tow_roster *roster = ferry->peer->roster;
     tow_transfer *whole = chunk->whole;
-    if (chunk->copier)
-        *(chunk->shared ? &roster->gpu_ipc_bytes : &roster->gpu_staged_bytes) += chunk->part.size;
+    if (chunk->way >= TOW_SHARED)
+        roster->gpu_ipc_bytes += chunk->part.size;
+    else if (chunk->way == TOW_DIRECT)
+        roster->gpu_direct_bytes += chunk->part.size;
+    else if (chunk->copier)
+        roster->gpu_staged_bytes += chunk->part.size;
     vacate(chunk);
     whole->requests--;
     ferry->steps++;
@@ -133,6 +158,7 @@ void tow_ferry_report_moved(tow_ferry *ferry, tow_transfer *transfer)
     tow_desks_moved(ferry->peer, transfer);
 }
 
+/* The ticket of a GPU buffer is one piece of no length, whose address is the best way to it. */
 void tow_transfer_expect(tow_peer *peer, tow_transfer *transfer, tow_ticket *ticket)
 {
     transfer->ferried = false;
@@ -142,10 +168,9 @@ void tow_transfer_expect(tow_peer *peer, tow_transfer *transfer, tow_ticket *tic
     }
     tow_ferry *ferry = ferry_of(peer);
     tow_ferry_enlist(ferry ? &ferry->expected : NULL, transfer);
-    bool shared = ferry && tow_sharing_suits(ferry, &transfer->span);
-    uintptr_t kind = shared ? TOW_TICKET_SHARED : TOW_TICKET_STAGED;
+    uintptr_t way = ferry ? tow_way_best(ferry, &transfer->span) : TOW_STAGED;
     ticket->count = 1;
-    ticket->pieces[0] = (struct iovec){(void *)kind, 0};
+    ticket->pieces[0] = (struct iovec){(void *)way, 0};
 }
 
 void tow_transfer_deliver(tow_peer *peer, tow_transfer *transfer, const void *ticket, size_t size)
@@ -160,9 +185,11 @@ void tow_transfer_deliver(tow_peer *peer, tow_transfer *transfer, const void *ti
     }
     tow_ferry *ferry = ferry_of(peer);
     tow_ferry_enlist(ferry ? &ferry->asked : NULL, transfer);
-    if (ferry)
-        tow_outbound_begin(ferry, transfer,
-                           !only.iov_len && (uintptr_t)only.iov_base == TOW_TICKET_SHARED);
+    if (!ferry)
+        return;
+    tow_way way = tow_way_best(ferry, &transfer->span);
+    tow_outbound_begin(ferry, transfer,
+                       !only.iov_len && (uintptr_t)only.iov_base == way ? way : TOW_STAGED);
 }
 
 bool tow_transfer_drop(tow_peer *peer, tow_transfer *transfer)
@@ -178,14 +205,17 @@ bool tow_transfer_drop(tow_peer *peer, tow_transfer *transfer)
 
 static bool divert_chunk(tow_link *link, tow_chunk *chunk)
 {
-    if (chunk->copier) {
+    if (chunk->outbound && chunk->way == TOW_LENT)
+        return false;
+    /* Its buffer has what is left over from another transfer, which is not for this peer. */
+    bool unfilled = chunk->outbound && chunk->way < TOW_SHARED && chunk->stage == TOW_CHUNK_COPYING;
+    if (chunk->copier && !unfilled) {
         tow_copier_halt(chunk->copier);
-        /* What has not been copied is left over from another transfer. */
-        if (chunk->outbound && !chunk->shared && chunk->stage == TOW_CHUNK_COPYING)
-            memset(chunk->part.span.data, 0, chunk->part.size);
         return true;
     }
-    tow_span_free(&chunk->part.span);
+    strip(chunk);
+    if (unfilled)
+        chunk->way = TOW_STAGED;
     chunk->part.span = tow_span_of(chunk->whole->span.data + chunk->offset, chunk->part.size);
     return chunk->stage < TOW_CHUNK_MOVING || link->methods->divert(link, &chunk->part);
 }
@@ -226,8 +256,7 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
     tow_ferry *ferry = ferry_of(peer);
     if (!ferry)
         return;
-    uint32_t kind = frame->kind;
-    bool answers = kind == TOW_FRAME_READY || kind == TOW_FRAME_TAKE || kind == TOW_FRAME_TAKEN;
+    bool answers = frame->kind < TOW_FRAME_BEGIN;
     if (frame->channel < TOW_CHUNKS &&
         (answers ? tow_outbound_on_frame : tow_inbound_on_frame)(ferry, frame, payload, size))
         pump(ferry);
@@ -256,8 +285,8 @@ static void on_change(tow_peer *peer)
     tow_list *lists[] = {&ferry->asked, &ferry->sending, &ferry->expected, &ferry->unready,
                          &ferry->receiving};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
-        while (tow_list_pop(lists[i]))
-            continue;
+        TOW_LIST_EACH (entry, lists[i])
+            tow_link_unlist(TOW_OWNER(entry, tow_transfer, link));
     for (unsigned i = 0; i < ALL_CHUNKS; i++) {
         tow_chunk *chunk = chunk_at(ferry, i);
         if (chunk->copier)
@@ -265,6 +294,7 @@ static void on_change(tow_peer *peer)
         if (peer->state == TOW_PEER_GONE)
             vacate(chunk);
     }
+    tow_lending_end(ferry);
     if (peer->state == TOW_PEER_GONE)
         tow_sharing_end(ferry);
 }

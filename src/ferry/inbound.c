@@ -13,15 +13,30 @@ static tow_transfer *take_from_link(tow_ferry *ferry, uint64_t id)
     return transfer;
 }
 
-static bool on_begin(tow_ferry *ferry, uint64_t id, const void *handle, size_t size)
+static bool map(tow_ferry *ferry, tow_transfer *transfer, const void *offer, size_t size)
 {
-    tow_transfer *transfer = tow_ferry_find(&ferry->expected, id);
-    if (!transfer)
-        transfer = take_from_link(ferry, id);
-    if (!transfer)
+    if (tow_way_best(ferry, &transfer->span) != TOW_LENT)
         return false;
-    if (size == sizeof(tow_gpu_handle) && tow_sharing_suits(ferry, &transfer->span))
-        transfer->remote.data = tow_sharing_map(ferry, transfer->span.marks->device, handle);
+    if (transfer->way == TOW_LENT)
+        return tow_lending_accept(ferry, transfer, offer, size);
+    if (size == sizeof(tow_gpu_handle))
+        transfer->remote.data = tow_sharing_map(ferry, transfer->span.marks->device, offer);
+    return transfer->remote.data;
+}
+
+static bool on_begin(tow_ferry *ferry, const tow_frame *frame, const void *offer, size_t size)
+{
+    tow_transfer *transfer = tow_ferry_find(&ferry->expected, frame->id);
+    if (!transfer)
+        transfer = take_from_link(ferry, frame->id);
+    if (!transfer || frame->tag >= TOW_WAYS ||
+        (frame->tag == TOW_DIRECT && !ferry->peer->link->direct))
+        return false;
+    transfer->way = (uint8_t)frame->tag;
+    if (transfer->way >= TOW_SHARED && !map(ferry, transfer, offer, size)) {
+        tow_ferry_say(ferry, (tow_frame){.kind = TOW_FRAME_REFUSE, .id = transfer->id});
+        return true;
+    }
     transfer->started = true;
     tow_list_move(&ferry->unready, &transfer->link);
     return true;
@@ -38,7 +53,7 @@ static void finish_if_copied(tow_ferry *ferry, tow_chunk *chunk)
         return;
     tow_transfer *whole = tow_chunk_conclude(ferry, chunk);
     tow_ferry_say(ferry, (tow_frame){.kind = TOW_FRAME_TAKEN, .channel = chunk->number});
-    if (has_all(whole) && !whole->remote.data)
+    if (has_all(whole) && whole->way < TOW_SHARED)
         tow_ferry_report_moved(ferry, whole);
 }
 
@@ -50,9 +65,7 @@ void tow_inbound_pump(tow_ferry *ferry)
             !tow_ferry_passes(ferry, tow_gpu_span_ready(&transfer->span)))
             continue;
         tow_list_move(&ferry->receiving, entry);
-        tow_ferry_say(ferry, (tow_frame){.kind = TOW_FRAME_READY,
-                                         .id = transfer->id,
-                                         .tag = transfer->remote.data != NULL});
+        tow_ferry_say(ferry, (tow_frame){.kind = TOW_FRAME_READY, .id = transfer->id});
     }
     for (int i = 0; i < TOW_CHUNKS && tow_ferry_usable(ferry); i++)
         if (ferry->in[i].whole && ferry->in[i].stage == TOW_CHUNK_COPYING)
@@ -64,31 +77,35 @@ void tow_inbound_on_moved(tow_ferry *ferry, tow_chunk *chunk)
 {
     (void)ferry;
     const tow_transfer *whole = chunk->whole;
-    size_t in_share = (size_t)chunk->number * TOW_SHARED_CHUNK;
     chunk->stage = TOW_CHUNK_COPYING;
     if (chunk->copier && tow_span_on_gpu(&whole->span))
-        tow_copier_start(chunk->copier, &whole->span, chunk->offset, chunk->part.size,
-                         chunk->shared ? whole->remote.data + in_share : NULL, true);
+        tow_copier_start(chunk->copier, &whole->span, chunk->offset, &chunk->part.span, true);
 }
 
-static bool on_chunk(tow_ferry *ferry, tow_transfer *whole, const tow_frame *frame)
+static bool on_chunk(tow_ferry *ferry, tow_transfer *whole, const tow_frame *frame,
+                     const void *payload, size_t payload_size)
 {
     tow_link *link = ferry->peer->link;
     tow_chunk *chunk = &ferry->in[frame->channel];
-    bool shared = frame->kind == TOW_FRAME_SHARED_CHUNK;
+    tow_way way = frame->kind - TOW_FRAME_CHUNK;
     uint64_t offset = frame->tag, size = frame->size;
-    if (chunk->whole || !size || size > (shared ? TOW_SHARED_CHUNK : TOW_PINNED_SIZE) ||
-        size > whole->size - whole->done || offset > whole->size - size ||
-        (shared && !whole->remote.data))
+    if (chunk->whole || !size || size > tow_chunk_most(way) || size > whole->size - whole->done ||
+        offset > whole->size - size || (way != TOW_STAGED && way != whole->way))
         return false;
-    if (!tow_chunk_cut(ferry, chunk, whole, offset, size, shared))
+    if (!tow_chunk_cut(ferry, chunk, whole, offset, size, way))
         return true;
-    if (shared) {
+    if (way == TOW_LENT && chunk->copier && !tow_lending_find(ferry, chunk, payload, payload_size))
+        return false;
+    if (way >= TOW_SHARED || (way == TOW_DIRECT && !chunk->copier)) {
         tow_inbound_on_moved(ferry, chunk);
         return true;
     }
-    tow_ticket ticket;
     chunk->stage = TOW_CHUNK_MOVING;
+    if (way == TOW_DIRECT) {
+        link->direct->fetch(link, &chunk->part, payload, payload_size);
+        return true;
+    }
+    tow_ticket ticket;
     link->methods->expect(link, &chunk->part, &ticket);
     tow_peer_signal(ferry->peer, &(tow_frame){.kind = TOW_FRAME_TAKE, .channel = chunk->number},
                     ticket.pieces, ticket.count * sizeof *ticket.pieces);
@@ -99,10 +116,10 @@ bool tow_inbound_on_frame(tow_ferry *ferry, const tow_frame *frame, const void *
                           size_t size)
 {
     if (frame->kind == TOW_FRAME_BEGIN)
-        return on_begin(ferry, frame->id, payload, size);
+        return on_begin(ferry, frame, payload, size);
     tow_transfer *whole = tow_ferry_find(&ferry->receiving, frame->id);
-    if (whole && (frame->kind == TOW_FRAME_STAGED_CHUNK || frame->kind == TOW_FRAME_SHARED_CHUNK))
-        return on_chunk(ferry, whole, frame);
+    if (whole && frame->kind >= TOW_FRAME_CHUNK)
+        return on_chunk(ferry, whole, frame, payload, size);
     if (!whole || frame->kind != TOW_FRAME_END || !has_all(whole))
         return false;
     tow_ferry_report_moved(ferry, whole);

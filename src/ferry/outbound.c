@@ -1,26 +1,43 @@
 /* The sending end of a transfer that the ferry takes across. */
 #include "ferry/state.h"
 
-void tow_outbound_begin(tow_ferry *ferry, tow_transfer *transfer, bool shared)
+/* UCX copies shorter ones with the processor, which cannot touch a GPU's memory. */
+enum { DIRECT_MIN = 32 << 10 };
+
+enum { PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) };
+
+void tow_outbound_begin(tow_ferry *ferry, tow_transfer *transfer, tow_way best)
 {
     const tow_span *span = &transfer->span;
-    const tow_gpu_share *share = shared && tow_sharing_suits(ferry, span)
-                                     ? tow_sharing_offer(ferry, span->marks->device)
-                                     : NULL;
-    if (share)
-        transfer->remote.data = share->data;
-    tow_peer_signal(ferry->peer, &(tow_frame){.kind = TOW_FRAME_BEGIN, .id = transfer->id},
-                    share ? &share->handle : NULL, share ? sizeof share->handle : 0);
+    char offer[TOW_PAYLOAD_MAX];
+    size_t size = best == TOW_LENT ? tow_lending_offer(ferry, span, offer) : 0;
+    transfer->way = (uint8_t)best;
+    if (best >= TOW_SHARED && !size) {
+        const tow_gpu_share *share = tow_sharing_offer(ferry, span->marks->device);
+        transfer->way = share ? TOW_SHARED : TOW_STAGED;
+        if (share) {
+            transfer->remote.data = share->data;
+            size = sizeof share->handle;
+            memcpy(offer, &share->handle, size);
+        }
+    }
+    tow_frame begin = {.kind = TOW_FRAME_BEGIN, .id = transfer->id, .tag = transfer->way};
+    tow_peer_signal(ferry->peer, &begin, offer, size);
+}
+
+static void offer(tow_ferry *ferry, tow_chunk *chunk, const void *payload, size_t size)
+{
+    tow_frame frame = {TOW_FRAME_CHUNK + chunk->way, chunk->number, chunk->whole->id, chunk->offset,
+                       chunk->part.size};
+    chunk->stage = TOW_CHUNK_OFFERED;
+    ferry->steps++;
+    tow_peer_signal(ferry->peer, &frame, payload, size);
 }
 
 static void offer_if_copied(tow_ferry *ferry, tow_chunk *chunk)
 {
-    if (chunk->copier && !tow_ferry_passes(ferry, tow_copier_step(chunk->copier)))
-        return;
-    chunk->stage = TOW_CHUNK_OFFERED;
-    tow_ferry_say(ferry,
-                  (tow_frame){chunk->shared ? TOW_FRAME_SHARED_CHUNK : TOW_FRAME_STAGED_CHUNK,
-                              chunk->number, chunk->whole->id, chunk->offset, chunk->part.size});
+    if (!chunk->copier || tow_ferry_passes(ferry, tow_copier_step(chunk->copier)))
+        offer(ferry, chunk, chunk->key.iov_base, chunk->key.iov_len);
 }
 
 static tow_transfer *next_ready(tow_ferry *ferry)
@@ -39,17 +56,22 @@ static bool fill(tow_ferry *ferry, tow_chunk *chunk)
     tow_transfer *whole = next_ready(ferry);
     if (!whole)
         return false;
-    bool shared = whole->remote.data && tow_span_on_gpu(&whole->span);
-    uint64_t most = shared ? TOW_SHARED_CHUNK : TOW_PINNED_SIZE;
-    uint64_t offset = whole->done, size = TOW_MIN(whole->size - offset, most);
-    if (!tow_chunk_cut(ferry, chunk, whole, offset, size, shared))
+    tow_way way = tow_span_on_gpu(&whole->span) ? whole->way : TOW_STAGED;
+    size_t offset = whole->done, size = TOW_MIN(whole->size - offset, tow_chunk_most(way));
+    struct iovec places[PLACES_MAX];
+    size_t count =
+        way == TOW_LENT ? tow_span_slice(&whole->span, offset, &size, places, PLACES_MAX) : 0;
+    if (way == TOW_DIRECT && size < DIRECT_MIN)
+        way = TOW_STAGED;
+    if (!tow_chunk_cut(ferry, chunk, whole, offset, size, way))
         return false;
     if (whole->done == whole->size)
         tow_list_remove(&whole->link);
     chunk->stage = TOW_CHUNK_COPYING;
-    if (chunk->copier)
-        tow_copier_start(chunk->copier, &whole->span, offset, size,
-                         shared ? whole->remote.data + chunk->number * most : NULL, false);
+    if (way == TOW_LENT)
+        offer(ferry, chunk, places, count * sizeof *places);
+    else if (chunk->copier)
+        tow_copier_start(chunk->copier, &whole->span, offset, &chunk->part.span, false);
     return true;
 }
 
@@ -72,42 +94,46 @@ void tow_outbound_on_moved(tow_ferry *ferry, tow_chunk *chunk)
         return;
     if (whole->dropped)
         tow_ferry_report_moved(ferry, whole);
-    else if (whole->remote.data && whole->done == whole->size)
+    else if (whole->way >= TOW_SHARED && whole->done == whole->size)
         tow_ferry_say(ferry, (tow_frame){.kind = TOW_FRAME_END, .id = whole->id});
 }
 
-static bool on_ready(tow_ferry *ferry, const tow_frame *frame)
+static bool on_answer(tow_ferry *ferry, const tow_frame *frame)
 {
     tow_transfer *transfer = tow_ferry_find(&ferry->asked, frame->id);
-    if (!transfer)
+    if (!transfer || (frame->kind == TOW_FRAME_REFUSE && transfer->way < TOW_SHARED))
         return false;
-    if (!frame->tag)
-        transfer->remote.data = NULL;
-    tow_list_move(&ferry->sending, &transfer->link);
+    if (frame->kind == TOW_FRAME_READY) {
+        tow_list_move(&ferry->sending, &transfer->link);
+        return true;
+    }
+    bool may_share = transfer->way == TOW_LENT && tow_way_best(ferry, &transfer->span) == TOW_LENT;
+    tow_outbound_begin(ferry, transfer, may_share ? TOW_SHARED : TOW_STAGED);
     return true;
 }
 
 bool tow_outbound_on_frame(tow_ferry *ferry, const tow_frame *frame, const void *payload,
                            size_t size)
 {
-    if (frame->kind == TOW_FRAME_READY)
-        return on_ready(ferry, frame);
+    if (frame->kind < TOW_FRAME_TAKE)
+        return on_answer(ferry, frame);
     tow_link *link = ferry->peer->link;
     tow_chunk *chunk = &ferry->out[frame->channel];
     if (!chunk->whole)
         return false;
+    bool staged = chunk->way == TOW_STAGED;
     if (frame->kind == TOW_FRAME_TAKE) {
-        if (chunk->shared || chunk->stage != TOW_CHUNK_OFFERED)
+        if (!staged || chunk->stage != TOW_CHUNK_OFFERED)
             return false;
         chunk->stage = TOW_CHUNK_MOVING;
         tow_link_deliver(link, &chunk->part, payload, size);
         chunk->part.divertible = chunk->whole->divertible && !chunk->copier;
         return true;
     }
-    if (chunk->stage != (chunk->shared ? TOW_CHUNK_OFFERED : TOW_CHUNK_MOVING))
+    if (chunk->stage != (staged ? TOW_CHUNK_MOVING : TOW_CHUNK_OFFERED))
         return false;
     chunk->stage = TOW_CHUNK_TAKEN;
-    if (chunk->shared || link->methods->drop(link, &chunk->part))
+    if (!staged || link->methods->drop(link, &chunk->part))
         tow_outbound_on_moved(ferry, chunk);
     return true;
 }

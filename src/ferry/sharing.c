@@ -1,16 +1,7 @@
-/* Which transfers stay on the GPU, and the shares that a peer and we have of each other. */
+/* The shares that a peer and we have of each other. */
 #include "ferry/state.h"
 
 enum { MAPPINGS_MAX = 2 * TOW_GPUS_MAX };
-
-/* A share serves other peers later, and this one may keep its mapping: so it must be trusted. */
-bool tow_sharing_suits(const tow_ferry *ferry, const tow_span *span)
-{
-    const tow_peer *peer = ferry->peer;
-    return tow_span_on_gpu(span) && !span->marks->mixed && !ferry->unshared && peer->trusted &&
-           (peer->roster->config->transports & TOW_USE_CUDA) && !peer->party.same_process &&
-           strcmp(peer->transports[0].name, "shm") == 0;
-}
 
 static void *give_up(tow_ferry *ferry, const char *why)
 {
@@ -27,6 +18,8 @@ const tow_gpu_share *tow_sharing_offer(tow_ferry *ferry, int device)
         if (TOW_OWNER(entry, tow_gpu_share, link)->device == device)
             return TOW_OWNER(entry, tow_gpu_share, link);
     tow_gpu_share *share;
+    if (ferry->unshared)
+        return NULL;
     if (tow_gpu_share_take(device, &share) != TOW_OK)
         return give_up(ferry, tow_last_error());
     tow_list_append(&ferry->shares, &share->link);
@@ -44,7 +37,7 @@ char *tow_sharing_map(tow_ferry *ferry, int device, const void *handle)
             return one->data;
         count++;
     }
-    tow_gpu_share *made = count < MAPPINGS_MAX ? malloc(sizeof *made) : NULL;
+    tow_gpu_share *made = count < MAPPINGS_MAX && !ferry->unshared ? malloc(sizeof *made) : NULL;
     if (!made)
         return NULL;
     *made = wanted;

@@ -65,6 +65,7 @@ typedef struct tow_transfer {
     tow_span span;  /* At least `size` bytes. */
     uint32_t layer; /* The first frame kind of the layer that it belongs to. */
     bool ferried;   /* The ferry has it, in the link's place. */
+    uint8_t way;    /* The ferry's. */
     /* The rest is the link's. */
     tow_list link;
     tow_span remote;
@@ -107,9 +108,20 @@ typedef struct tow_link_methods {
         tow_link *link); /* It has broken. Needed if its poller serves other links too. */
 } tow_link_methods;
 
+/* GPUDirect: a network card moves bytes out of GPU memory, and into it. */
+typedef struct tow_direct_methods {
+    /* Registers GPU memory that is never freed, once, and gives the key to it. False, with this
+     * thread's last error, if the card cannot reach it. */
+    bool (*reach)(tow_link *link, struct iovec place, struct iovec *key);
+    /* Fills a contiguous transfer from the place of the other side's key, and reports it `moved`.
+     * It is in host memory, or at the start of a place that was reached. */
+    void (*fetch)(tow_link *link, tow_transfer *transfer, const void *key, size_t size);
+} tow_direct_methods;
+
 struct tow_link {
     const tow_link_methods *methods;
-    const struct tow_window_methods *windows; /* NULL if it has none. */
+    const tow_direct_methods *direct;         /* NULL if it has none. */
+    const struct tow_window_methods *windows; /* Likewise. */
     const tow_link_events *events;
     void *user;
     tow_engine *engine;

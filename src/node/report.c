@@ -69,6 +69,7 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
         {"one_sided_bytes", node->regions.one_sided_bytes},
         {"gpu_staged_bytes", roster->gpu_staged_bytes},
         {"gpu_ipc_bytes", roster->gpu_ipc_bytes},
+        {"gpu_direct_bytes", roster->gpu_direct_bytes},
     };
     tow_mailbox_count(&node->mailbox, all + OWN);
     tow_engine_unlock(&node->engine);

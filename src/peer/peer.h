@@ -151,7 +151,7 @@ struct tow_roster {
     uint64_t refused_handshakes, peers_lost;
 
     tow_lookout lookout; /* For all that waits for a GPU. */
-    uint64_t gpu_staged_bytes, gpu_ipc_bytes;
+    uint64_t gpu_staged_bytes, gpu_ipc_bytes, gpu_direct_bytes;
 };
 
 #define TOW_NODE_CLOSED_TEXT "this node was closed: make a new one"

@@ -13,9 +13,14 @@ collect_ignore = [] if REAL else ["test_gpu_libraries.py"]
 
 @pytest.fixture(scope="session")
 def stand_in_path(tmp_path_factory):
-    path = tmp_path_factory.mktemp("driver") / "stand_in.so"
-    source = Path(__file__).with_name("stand_in.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", source, "-o", path], check=True)
+    """UCX finds the driver and NVML by their names, among the libraries that are loaded."""
+    folder = tmp_path_factory.mktemp("driver")
+    path, nvml = folder / "libcuda.so.1", folder / "libnvidia-ml.so.1"
+    for library, source, *needs in (nvml, "nvml"), (path, "stand_in", nvml):
+        sources = Path(__file__).parent.glob(f"{source}*.c")
+        options = ["-shared", "-fPIC", "-pthread", "-Xlinker", f"-soname={library.name}"]
+        options += ["-Xlinker", "--no-as-needed", "-Xlinker", "-rpath=$ORIGIN"]
+        subprocess.run(["cc", *options, *sources, *needs, "-o", library], check=True)
     return str(path)
 
 

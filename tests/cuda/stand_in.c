@@ -5,6 +5,7 @@
  * right context, and a kernel that leaves its memory spoils the process for good. Its one kernel is
  * towline's, written again in C. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -72,6 +73,7 @@ static stream *_Atomic held_up; /* The last to be given a host function. */
 
 /* For the tests. The calls leave out those that only poll, or only switch contexts. */
 _Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
+_Atomic long stand_in_copied_bytes;
 const char *stand_in_kernel;
 
 #define NEED(condition, error)                                                                     \
@@ -136,10 +138,21 @@ static void forget(const char *start)
     pthread_mutex_unlock(&mutex);
 }
 
-/* With a page more, so that no two adjoin. */
+/* Allocations of whole pages adjoin, as a real driver's do. */
 static char *untouchable(size_t size)
 {
-    return mmap(NULL, size + 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    static char *next, *end;
+    size = (size + 4095) / 4096 * 4096;
+    pthread_mutex_lock(&mutex);
+    if ((size_t)(end - next) < size) {
+        size_t reserved = size + ((size_t)4 << 30);
+        next = mmap(NULL, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        end = next + reserved;
+    }
+    char *address = next;
+    next += size;
+    pthread_mutex_unlock(&mutex);
+    return address;
 }
 
 static int map(int fd, size_t size, int kind, char **address)
@@ -278,7 +291,15 @@ int cuCtxPushCurrent_v2(int *context)
 int cuCtxPopCurrent_v2(int **context)
 {
     NEED(depth, INVALID_CONTEXT);
-    *context = context_stack[--depth];
+    depth--;
+    if (context)
+        *context = context_stack[depth];
+    return 0;
+}
+
+int cuCtxGetCurrent(int **context)
+{
+    *context = depth ? context_stack[depth - 1] : NULL;
     return 0;
 }
 
@@ -292,17 +313,29 @@ int cuThreadExchangeStreamCaptureMode(int *mode)
 
 int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address)
 {
+    enum { CONTEXT = 1, MEMORY_TYPE, BUFFER_ID = 7, IS_MANAGED, ORDINAL, CAN_BE_SHARED };
+    enum { START = 11, SIZE, HANDLE_TYPES = 14, POOL = 17 };
     stand_in_calls++;
     range found = find(address, 1);
     for (unsigned i = 0; i < count; i++) {
-        if (attributes[i] == 2)
+        if (attributes[i] == CONTEXT)
+            *(int **)answers[i] = found.kind ? &contexts[found.device] : NULL;
+        else if (attributes[i] == MEMORY_TYPE)
             *(unsigned *)answers[i] = !found.kind ? 0 : found.kind >= PINNED ? 1 : 2;
-        else if (attributes[i] == 9)
+        else if (attributes[i] == BUFFER_ID) /* No address is used twice. */
+            *(uint64_t *)answers[i] = (uintptr_t)found.start;
+        else if (attributes[i] == IS_MANAGED)
+            *(unsigned *)answers[i] = 0;
+        else if (attributes[i] == ORDINAL)
             *(int *)answers[i] = found.kind ? found.device : -2;
-        else if (attributes[i] == 11)
+        else if (attributes[i] == CAN_BE_SHARED)
+            *(int *)answers[i] = found.kind == DEVICE && !lacks("export");
+        else if (attributes[i] == START)
             *(char **)answers[i] = found.start;
-        else if (attributes[i] == 12)
+        else if (attributes[i] == SIZE)
             *(size_t *)answers[i] = found.size;
+        else if (attributes[i] == HANDLE_TYPES || attributes[i] == POOL)
+            *(uint64_t *)answers[i] = 0;
         else
             return INVALID_VALUE;
     }
@@ -328,8 +361,10 @@ int cuMemGetAddressRange_v2(char **start, size_t *size, char *address)
 {
     ENTER();
     range found = find(address, 1);
-    *start = found.start;
-    *size = found.size;
+    if (start)
+        *start = found.start;
+    if (size)
+        *size = found.size;
     return found.kind ? 0 : INVALID_VALUE;
 }
 
@@ -374,6 +409,7 @@ static char *for_copying(char *address, size_t size)
 static void run_copy(work *copy)
 {
     usleep(DAWDLE_US);
+    stand_in_copied_bytes += (long)copy->size;
     memmove(for_copying(copy->to, copy->size), for_copying(copy->from, copy->size), copy->size);
 }
 
@@ -515,6 +551,7 @@ static void run_kernel(work *launch)
         char *from = for_kernel(device, rows[i].from, rows[i].size);
         if (to && from)
             memcpy(to, from, rows[i].size);
+        stand_in_copied_bytes += (long)rows[i].size;
     }
 }
 
@@ -535,7 +572,7 @@ int cuIpcGetMemHandle(handle *made, char *address)
 {
     ENTER();
     range found = find(address, 1);
-    NEED(found.kind == DEVICE && found.start == address && !lacks("export"), INVALID_VALUE);
+    NEED(found.kind == DEVICE && !lacks("export"), INVALID_VALUE);
     *made = (handle){getpid(), found.fd, found.device, ""};
     return 0;
 }
@@ -563,4 +600,14 @@ int cuIpcCloseMemHandle(char *address)
         await(now_on(held_up));
     stand_in_imports--;
     return unmap(address, IMPORTED);
+}
+
+/* Does what nvidia_peermem does for verbs: the card reaches the bytes by their GPU address. */
+void *ibv_reg_mr_iova2(void *domain, char *address, size_t size, uint64_t iova, unsigned access)
+{
+    __typeof__(ibv_reg_mr_iova2) *real =
+        dlsym(dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD), "ibv_reg_mr_iova2");
+    range found = find(address, 1);
+    bool reached = found.kind == DEVICE && !lacks("peer-memory");
+    return real(domain, reached ? bytes_at(found, address) : address, size, iova, access);
 }

@@ -315,3 +315,12 @@ def test_call_and_reply_come_from_the_gpu(connected, size):
         called = peer.call("flip", Interface(memory, stream))
         settle(peer, other)
     assert holds(np.asarray(called.wait()), ~pattern(size))
+
+
+@main_paths
+def test_pieces_may_be_allocations_that_adjoin(connected):
+    peer, other = connected()
+    halves = [on_gpu(half) for half in np.split(pattern(4 * MiB), 2)]
+    other.start(lambda side: side.peer.recv(Memory(4 * MiB)).wait().data.fetch())
+    peer.send([halves[0][MiB:], halves[1]]).wait()
+    assert holds(other.hear()[: 3 * MiB], pattern(4 * MiB)[MiB:])

@@ -94,7 +94,7 @@ static tow_frame next_of_ferry(const tow_ferry *ferry, uint32_t number, input *i
 {
     const tow_chunk *chunk = &ferry->out[number];
     if (!tow_list_empty(&ferry->asked))
-        return (tow_frame){.kind = TOW_FRAME_READY,
+        return (tow_frame){.kind = TOW_FRAME_READY - choose(in, 8) / 7,
                            .id = TOW_OWNER(ferry->asked.next, tow_transfer, link)->id};
     if (chunk->whole && chunk->stage == TOW_CHUNK_OFFERED) {
         *payload = describe_buffer(chunk->part.size, in);
@@ -103,8 +103,8 @@ static tow_frame next_of_ferry(const tow_ferry *ferry, uint32_t number, input *i
     if (chunk->whole || tow_list_empty(&ferry->receiving))
         return (tow_frame){.kind = TOW_FRAME_TAKEN, .channel = number};
     const tow_transfer *whole = TOW_OWNER(ferry->receiving.next, tow_transfer, link);
-    return (tow_frame){TOW_FRAME_STAGED_CHUNK + choose(in, 4) / 3, number, whole->id, whole->done,
-                       (whole->size - whole->done) >> choose(in, 2)};
+    return (tow_frame){TOW_FRAME_CHUNK + (choose(in, 4) ? 0 : choose(in, TOW_WAYS + 1)), number,
+                       whole->id, whole->done, (whole->size - whole->done) >> choose(in, 2)};
 }
 
 /* The same from a peer whose buffers are on a GPU. */
@@ -117,8 +117,9 @@ static tow_frame ferry_frame(const tow_channel *channel, input *in, tow_span *pa
         return next_of_ferry(ferry, choose(in, TOW_CHUNKS), in, payload);
     if (!tow_list_empty(inbound))
         return (tow_frame){.kind = TOW_FRAME_BEGIN,
-                           .id = TOW_OWNER(inbound->next, tow_transfer, link)->id};
-    vectors[0] = (struct iovec){(void *)TOW_TICKET_SHARED, 0};
+                           .id = TOW_OWNER(inbound->next, tow_transfer, link)->id,
+                           .tag = choose(in, 2) ? TOW_STAGED : choose(in, TOW_WAYS)};
+    vectors[0] = (struct iovec){(void *)(uintptr_t)choose(in, TOW_WAYS), 0};
     payload->size = sizeof *vectors;
     return (tow_frame){.kind = TOW_FRAME_CLAIM, .id = channel->last_id};
 }

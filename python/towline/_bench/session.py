@@ -33,6 +33,7 @@ HELLO_SECONDS = 10.0
 
 DEVICES = ("cpu", "cuda")
 MAX_SIZE = 1 << 30
+GPU_WAYS = ("staged", "ipc", "direct")
 FEWEST_BATCHES = 5
 
 NOT_A_BENCH = "the other side is not `towline bench`, or is another version of it"
@@ -105,7 +106,7 @@ def drive_batch(trial: Trial) -> list[float]:
 def measure(link: Link, case: Case, seconds: float) -> Result:
     """Runs batches for about `seconds`, after one that warms up."""
     batches: list[Any] = []
-    by_ipc = link.node.stats()["gpu_ipc_bytes"]
+    before = link.node.stats()
     with case.trial(link, driver=True) as trial:
         trial.prepare()
         port = ask(link.peer, "case", **dataclasses.asdict(case)).get("port")
@@ -119,8 +120,9 @@ def measure(link: Link, case: Case, seconds: float) -> Result:
     samples = np.concatenate(batches)
     transports = list(link.peer.transports)
     if case.device == "cuda":
-        shared = link.node.stats()["gpu_ipc_bytes"] > by_ipc
-        transports.append(("cuda", "ipc" if shared else "staged"))
+        after = link.node.stats()
+        moved = {way: after[f"gpu_{way}_bytes"] - before[f"gpu_{way}_bytes"] for way in GPU_WAYS}
+        transports.append(("cuda", max(moved, key=moved.__getitem__)))
     rate = 1 / float(samples.mean())
     return Result(
         scenario=case.scenario,

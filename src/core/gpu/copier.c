@@ -1,4 +1,4 @@
-/* Copies between a span and one flat run, in rounds.
+/* Copies between two spans, in rounds.
  *
  * A round gives the GPU a copy for each large piece, and one kernel for a table of the small ones.
  * The table is in pinned memory, so the next round waits for the last. Copiers are kept for reuse
@@ -20,13 +20,16 @@ _Static_assert(ROWS * sizeof(tow_gpu_row) <= TABLE_SIZE, "the rows fit the table
 struct tow_copier {
     tow_list link;
     int device;
-    bool has_pinned;
-    char *mapping, *mapping_for_gpu; /* The table, and then the pinned memory. */
+    tow_copier_kind kind;
+    char *mapping, *mapping_for_gpu; /* The table, and then any pinned buffer. */
+    char *buffer;
     void *event;
 
     const tow_span *span;
     size_t offset, size, done;
-    char *flat, *flat_for_gpu;
+    const tow_piece *run; /* The piece of the other span that is next. */
+    tow_piece only_run;
+    bool many_runs;
     void *stream;
     bool into_span, busy;
 };
@@ -41,19 +44,26 @@ static tow_status furnish(tow_copier *copier, size_t size)
     result = tow_cuda.cuMemHostGetDevicePointer(&copier->mapping_for_gpu, copier->mapping, 0);
     if (!result)
         result = tow_cuda.cuEventCreate(&copier->event, TOW_CUDA_EVENT_UNTIMED);
+    if (!result && copier->kind == TOW_COPIER_ON_GPU) {
+        result = tow_cuda.cuMemAlloc(&copier->buffer, TOW_COPIER_SIZE);
+        if (result)
+            tow_cuda.cuEventDestroy(copier->event);
+    }
     if (result)
         tow_cuda.cuMemHostUnregister(copier->mapping);
     return tow_cuda_check(result, "prepare a copy");
 }
 
-static tow_status make(int device, bool pinned, tow_copier **made)
+static tow_status make(int device, tow_copier_kind kind, tow_copier **made)
 {
-    size_t size = TABLE_SIZE + (pinned ? TOW_PINNED_SIZE : 0);
+    bool pinned = kind == TOW_COPIER_PINNED;
+    size_t size = TABLE_SIZE + (pinned ? TOW_COPIER_SIZE : 0);
     tow_copier *copier = malloc(sizeof *copier);
     char *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     tow_status status = copier && mapping != MAP_FAILED ? TOW_OK : tow_fail_memory();
     if (status == TOW_OK) {
-        *copier = (tow_copier){.device = device, .has_pinned = pinned, .mapping = mapping};
+        *copier = (tow_copier){.device = device, .kind = kind, .mapping = mapping};
+        copier->buffer = pinned ? mapping + TABLE_SIZE : NULL;
         madvise(mapping, size, MADV_DONTFORK);
         tow_gpu_visit visit = tow_gpu_enter(device);
         status = furnish(copier, size);
@@ -69,11 +79,11 @@ static tow_status make(int device, bool pinned, tow_copier **made)
     return status;
 }
 
-tow_status tow_copier_take(int device, bool pinned, tow_copier **copier)
+tow_status tow_copier_take(int device, tow_copier_kind kind, tow_copier **copier)
 {
-    tow_list *spare = tow_gpu_take_spare(&tow_gpus[device].spare_copiers[pinned]);
+    tow_list *spare = tow_gpu_take_spare(&tow_gpus[device].spare_copiers[kind]);
     if (!spare)
-        return make(device, pinned, copier);
+        return make(device, kind, copier);
     *copier = TOW_OWNER(spare, tow_copier, link);
     return TOW_OK;
 }
@@ -81,32 +91,38 @@ tow_status tow_copier_take(int device, bool pinned, tow_copier **copier)
 void tow_copier_give(tow_copier *copier)
 {
     tow_copier_halt(copier);
-    tow_gpu_give_spare(&tow_gpus[copier->device].spare_copiers[copier->has_pinned], &copier->link);
+    tow_gpu_give_spare(&tow_gpus[copier->device].spare_copiers[copier->kind], &copier->link);
 }
 
-char *tow_copier_pinned(const tow_copier *copier)
+char *tow_copier_buffer(const tow_copier *copier)
 {
-    return copier->has_pinned ? copier->mapping + TABLE_SIZE : NULL;
+    return copier->buffer;
 }
 
-void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset, size_t size,
-                      char *on_gpu, bool into_span)
+void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset,
+                      const tow_span *other, bool into_span)
 {
     copier->span = span;
     copier->offset = offset;
-    copier->size = size;
+    copier->size = other->size;
     copier->done = 0;
-    copier->flat = on_gpu ? on_gpu : copier->mapping + TABLE_SIZE;
-    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): no copier is made without one.
-    copier->flat_for_gpu = on_gpu ? on_gpu : copier->mapping_for_gpu + TABLE_SIZE;
+    copier->only_run = (tow_piece){other->data, 0, other->size};
+    copier->run = other->pieces ? other->pieces : &copier->only_run;
+    copier->many_runs = other->count > FEW_PIECES;
     copier->stream = tow_gpus[copier->device].streams[into_span ? TOW_STREAM_IN : TOW_STREAM_OUT];
     copier->into_span = into_span;
 }
 
-static tow_gpu_row row_of(const tow_copier *copier, char *piece, char *flat, size_t size)
+static tow_gpu_row row_of(const tow_copier *copier, char *piece, char *run, size_t size)
 {
-    flat += copier->done;
-    return copier->into_span ? (tow_gpu_row){piece, flat, size} : (tow_gpu_row){flat, piece, size};
+    return copier->into_span ? (tow_gpu_row){piece, run, size} : (tow_gpu_row){run, piece, size};
+}
+
+/* A kernel may reach pinned memory at another address. */
+static char *for_kernel(const tow_copier *copier, char *run)
+{
+    return copier->kind == TOW_COPIER_PINNED ? copier->mapping_for_gpu + (run - copier->mapping)
+                                             : run;
 }
 
 static int launch(tow_copier *copier, unsigned rows)
@@ -121,27 +137,30 @@ static int give_round(tow_copier *copier, int few)
 {
     const tow_span *span = copier->span;
     const tow_piece *piece = tow_span_piece_at(span, copier->offset + copier->done);
-    bool tabled = tow_gpus[copier->device].kernel &&
-                  tow_span_piece_at(span, copier->offset + copier->size - 1) - piece >= few;
+    const tow_piece *last = tow_span_piece_at(span, copier->offset + copier->size - 1);
+    bool tabled = tow_gpus[copier->device].kernel && (last - piece >= few || copier->many_runs);
     tow_gpu_row *table = (tow_gpu_row *)copier->mapping;
     unsigned rows = 0, calls = 0;
     int result = 0;
     copier->busy = true;
     while (copier->done < copier->size && rows + calls < ROWS && !result) {
         size_t skip = copier->offset + copier->done - piece->start;
-        size_t size = TOW_MIN(piece->size - skip, copier->size - copier->done);
-        tow_gpu_row row = row_of(copier, piece->data + skip, copier->flat, size);
+        size_t run_skip = copier->done - copier->run->start;
+        size_t size = TOW_MIN(piece->size - skip, copier->run->size - run_skip);
+        char *run = copier->run->data + run_skip;
+        tow_gpu_row row = row_of(copier, piece->data + skip, run, size);
         if (!span->marks->each[piece - span->pieces].on_gpu) {
             memcpy(row.to, row.from, size);
         } else if (tabled && size < LARGE_PIECE) {
             size = TOW_MIN(size, ROW_MAX);
-            table[rows++] = row_of(copier, piece->data + skip, copier->flat_for_gpu, size);
+            table[rows++] = row_of(copier, piece->data + skip, for_kernel(copier, run), size);
         } else {
             result = tow_cuda.cuMemcpyAsync(row.to, row.from, size, copier->stream);
             calls++;
         }
         copier->done += size;
         piece += skip + size == piece->size;
+        copier->run += run_skip + size == copier->run->size;
     }
     return rows && !result ? launch(copier, rows) : result;
 }
@@ -195,18 +214,17 @@ tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t 
                         bool into_span)
 {
     tow_copier *copier;
-    tow_status status = tow_copier_take(span->marks->device, true, &copier);
+    tow_status status = tow_copier_take(span->marks->device, TOW_COPIER_PINNED, &copier);
     if (status != TOW_OK)
         return status;
-    char *pinned = copier->mapping + TABLE_SIZE;
-    for (size_t at = 0; at < size && status == TOW_OK; at += TOW_PINNED_SIZE) {
-        size_t length = TOW_MIN(size - at, TOW_PINNED_SIZE);
+    for (size_t at = 0; at < size && status == TOW_OK; at += TOW_COPIER_SIZE) {
+        tow_span pinned = tow_span_of(copier->buffer, TOW_MIN(size - at, TOW_COPIER_SIZE));
         if (into_span)
-            memcpy(pinned, flat + at, length);
-        tow_copier_start(copier, span, offset + at, length, NULL, into_span);
+            memcpy(pinned.data, flat + at, pinned.size);
+        tow_copier_start(copier, span, offset + at, &pinned, into_span);
         status = finish(copier);
         if (!into_span && status == TOW_OK)
-            memcpy(flat + at, pinned, length);
+            memcpy(flat + at, pinned.data, pinned.size);
     }
     tow_copier_give(copier);
     return status;

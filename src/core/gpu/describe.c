@@ -22,6 +22,12 @@ static allocation look_up(const void *address)
     return found;
 }
 
+struct iovec tow_gpu_allocation(const void *address)
+{
+    allocation found = look_up(address);
+    return (struct iovec){(void *)found.start, found.type ? found.size : 0};
+}
+
 static int count_loads(struct dl_phdr_info *info, size_t size, void *count)
 {
     (void)size;

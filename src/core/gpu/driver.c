@@ -117,8 +117,8 @@ static tow_status furnish(tow_gpu *gpu)
     if (result || tow_cuda.cuModuleLoadData(&module, tow_gpu_kernel) ||
         tow_cuda.cuModuleGetFunction(&gpu->kernel, module, "towline_copy"))
         gpu->kernel = NULL;
-    tow_list_init(&gpu->spare_copiers[0]);
-    tow_list_init(&gpu->spare_copiers[1]);
+    for (int i = 0; i < TOW_COPIER_KINDS; i++)
+        tow_list_init(&gpu->spare_copiers[i]);
     tow_list_init(&gpu->spare_shares);
     return tow_cuda_check(result, "create a stream");
 }

@@ -58,8 +58,8 @@ typedef struct tow_gpu {
     _Atomic bool open;
     void *context;
     void *streams[TOW_STREAMS];
-    void *kernel;              /* NULL if the driver could not compile it. */
-    tow_list spare_copiers[2]; /* Without and with pinned memory. */
+    void *kernel; /* NULL if the driver could not compile it. */
+    tow_list spare_copiers[TOW_COPIER_KINDS];
     tow_list spare_shares;
 } tow_gpu;
 
@@ -83,15 +83,6 @@ bool tow_cuda_usable(void);
 
 /* Reports a CUresult, after "cannot <action>". */
 tow_status tow_cuda_check(int result, const char *action);
-
-typedef struct tow_gpu_visit {
-    bool entered;
-    int capture_mode;
-} tow_gpu_visit;
-
-/* If this fails, so do the calls that follow, and they report it. */
-tow_gpu_visit tow_gpu_enter(int device);
-void tow_gpu_leave(tow_gpu_visit visit);
 
 tow_list *tow_gpu_take_spare(tow_list *spares);
 void tow_gpu_give_spare(tow_list *spares, tow_list *entry);

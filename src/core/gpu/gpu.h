@@ -13,25 +13,46 @@
 /* Sets the device up, once. All that follows is for a device that is open. */
 tow_status tow_gpu_open(int device);
 
+typedef struct tow_gpu_visit {
+    bool entered;
+    int capture_mode;
+} tow_gpu_visit;
+
+/* Makes the device's context current. If that fails, so do the calls that follow. */
+tow_gpu_visit tow_gpu_enter(int device);
+void tow_gpu_leave(tow_gpu_visit visit);
+
+/* describe.c. The whole allocation that has this address; empty if the driver knows of none. */
+struct iovec tow_gpu_allocation(const void *address);
+
 /* marks.c: the two that span.c leaves to it, and whether the span's events have happened. */
 tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
 bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
                          size_t size);
 tow_status tow_gpu_span_ready(const tow_span *span); /* TOW_PENDING if not yet. */
 
-/* copier.c. A copier moves bytes between a span that is ready and one flat run of memory. */
-enum { TOW_PINNED_SIZE = 2 << 20 };
+/* copier.c. A copier moves bytes between a span that is ready and its own buffer, or other memory.
+ */
+enum { TOW_COPIER_SIZE = 2 << 20 };
+
+/* Where its buffer is, of TOW_COPIER_SIZE bytes. Only the pinned kind takes host pieces too. */
+typedef enum tow_copier_kind {
+    TOW_COPIER_BARE,
+    TOW_COPIER_PINNED,
+    TOW_COPIER_ON_GPU,
+    TOW_COPIER_KINDS
+} tow_copier_kind;
 
 typedef struct tow_copier tow_copier;
 
-/* With `pinned`, it has TOW_PINNED_SIZE bytes of host memory that the GPU reaches. */
-tow_status tow_copier_take(int device, bool pinned, tow_copier **copier);
+tow_status tow_copier_take(int device, tow_copier_kind kind, tow_copier **copier);
 void tow_copier_give(tow_copier *copier); /* Halts it first. */
-char *tow_copier_pinned(const tow_copier *copier);
+char *tow_copier_buffer(const tow_copier *copier);
 
-/* `on_gpu` is GPU memory, for a span that has no other kind; or NULL for the pinned memory. */
-void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset, size_t size,
-                      char *on_gpu, bool into_span);
+/* Copies the bytes from `offset` on, as many as `other` has. That is the start of the copier's
+ * buffer or, for a bare one, any GPU memory. Both spans stay as they are until the copy ends. */
+void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset,
+                      const tow_span *other, bool into_span);
 
 /* Never waits. TOW_PENDING until the bytes are there for every stream to see. */
 tow_status tow_copier_step(tow_copier *copier);
@@ -59,6 +80,9 @@ typedef struct tow_gpu_share {
 
 tow_status tow_gpu_share_take(int device, tow_gpu_share **share);
 void tow_gpu_share_give(tow_gpu_share *share);
+
+/* During a visit: whether one mapping has all these bytes. */
+bool tow_gpu_has(char *data, size_t size);
 
 /* Maps another process's share for `device`, and sets `data`; the rest is filled in. */
 tow_status tow_gpu_share_map(tow_gpu_share *share);

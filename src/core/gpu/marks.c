@@ -16,18 +16,12 @@ static bool reserve(tow_span *span, size_t capacity, int device)
     return true;
 }
 
+/* Pieces that adjoin stay apart: they may be two allocations, which no one copy may span. */
 static void add(tow_span *span, char *data, size_t size, tow_mark mark)
 {
     tow_marks *marks = span->marks;
-    size_t last = span->count - 1;
-    if (span->count && marks->each[last].on_gpu == mark.on_gpu &&
-        marks->each[last].ready == mark.ready &&
-        (uintptr_t)span->pieces[last].data + span->pieces[last].size == (uintptr_t)data) {
-        span->pieces[last].size += size;
-    } else {
-        marks->each[span->count] = mark;
-        span->pieces[span->count++] = (tow_piece){data, span->size, size};
-    }
+    marks->each[span->count] = mark;
+    span->pieces[span->count++] = (tow_piece){data, span->size, size};
     marks->mixed |= !mark.on_gpu;
     span->size += size;
 }

@@ -1,8 +1,8 @@
 /* GPU memory of our own that a neighbour maps, with CUDA IPC.
  *
- * A program's memory is never shared itself: CUDA forbids freeing it while a neighbour has it
- * mapped, and much of it (pools, virtual mappings) has no such handle. For the first reason too, a
- * share is kept for reuse and never freed. */
+ * It carries what UCX cannot lend: much of a program's memory (pools, virtual mappings) has no IPC
+ * handle, and many builds of UCX have no CUDA. A share is kept for reuse and never freed, since a
+ * neighbour may still have it mapped. */
 #include "core/gpu/driver.h"
 #include "core/process.h"
 
@@ -37,15 +37,21 @@ void tow_gpu_share_give(tow_gpu_share *share)
     tow_gpu_give_spare(&tow_gpus[share->device].spare_shares, &share->link);
 }
 
+bool tow_gpu_has(char *data, size_t size)
+{
+    char *start = NULL;
+    size_t whole = 0;
+    return !tow_cuda.cuMemGetAddressRange(&start, &whole, data) &&
+           size <= whole - (size_t)(data - start);
+}
+
 tow_status tow_gpu_share_map(tow_gpu_share *share)
 {
     enum { ENABLE_PEER_ACCESS = 1, INVALID_VALUE = 1 };
-    char *data = NULL, *start = NULL;
-    size_t size = 0;
+    char *data = NULL;
     tow_gpu_visit visit = tow_gpu_enter(share->device);
     int result = tow_cuda.cuIpcOpenMemHandle(&data, share->handle, ENABLE_PEER_ACCESS);
-    if (!result && (tow_cuda.cuMemGetAddressRange(&start, &size, data) ||
-                    size - (size_t)(data - start) < TOW_SHARE_SIZE)) {
+    if (!result && !tow_gpu_has(data, TOW_SHARE_SIZE)) {
         tow_cuda.cuIpcCloseMemHandle(data);
         result = INVALID_VALUE;
     }
@@ -66,9 +72,5 @@ static void *unmap(void *mapped)
 
 void tow_gpu_share_unmap(tow_gpu_share *share)
 {
-    pthread_t thread;
-    if (tow_thread_start(unmap, share, &thread) == TOW_OK)
-        pthread_detach(thread);
-    else
-        unmap(share);
+    tow_run_aside(unmap, share);
 }

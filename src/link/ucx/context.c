@@ -14,6 +14,7 @@ void tow_ucx_context_release(tow_ucx_context *context)
 {
     if (--context->references)
         return;
+    tow_ucx_forget_gpu_places(context);
     tow_ucx_api.ucp_cleanup(context->handle);
     free(context);
 }
@@ -182,6 +183,7 @@ tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_con
         return status;
     }
     tow_list_init(&(*context)->workers);
+    tow_list_init(&(*context)->gpu_places);
     tow_list_append(&ucx->contexts, &(*context)->link);
     tow_log(ucx->engine, TOW_LOG_INFO, "started UCX %u.%u.%u (%s) on %s", tow_ucx_api.major,
             tow_ucx_api.minor, tow_ucx_api.release, tow_ucx_api.path, wanted.devices);

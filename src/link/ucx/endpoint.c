@@ -255,6 +255,9 @@ static tow_status attach(tow_link *base, int socket, const void *card, size_t si
     learn_speed(link);
     if (link->worker->context->one_sided && (link->emulates_rma || closes_for_good(base)))
         base->windows = &tow_ucx_windows;
+    /* Before 1.16, UCX's get takes all memory for the host's. */
+    if (closes_for_good(base) && base->windows && tow_ucx_api.minor >= 16)
+        base->direct = &tow_ucx_direct;
     link->stream.carries &= base->transport_count == 1 &&
                             !strcmp(base->transports[0].name, "tcp") &&
                             !strcmp(base->transports[0].device, link->interface);

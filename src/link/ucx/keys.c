@@ -26,7 +26,7 @@ static ucs_status_t map_uncached(const tow_ucx_context *context, struct iovec pl
                                  ucp_mem_h *handle)
 {
     tow_ucx_api.ucm_vm_munmap(place.iov_base, place.iov_len);
-    ucs_status_t status = tow_ucx_map(context, place, handle);
+    ucs_status_t status = tow_ucx_map(context->handle, place, UCS_MEMORY_TYPE_HOST, handle);
     tow_ucx_api.ucm_vm_munmap(place.iov_base, place.iov_len);
     return status;
 }

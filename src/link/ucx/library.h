@@ -15,6 +15,7 @@
     X(ucp_config_release)                                                                          \
     X(ucp_init_version)                                                                            \
     X(ucp_cleanup)                                                                                 \
+    X(ucp_context_query)                                                                           \
     X(ucp_context_print_info)                                                                      \
     X(ucp_worker_create)                                                                           \
     X(ucp_worker_destroy)                                                                          \
@@ -35,6 +36,7 @@
     X(ucp_rkey_pack)                                                                               \
     X(ucp_rkey_buffer_release)                                                                     \
     X(ucp_ep_rkey_unpack)                                                                          \
+    X(ucp_rkey_ptr)                                                                                \
     X(ucp_rkey_destroy)                                                                            \
     X(ucp_get_nbx)                                                                                 \
     X(ucp_put_nbx)                                                                                 \

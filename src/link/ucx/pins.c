@@ -11,15 +11,16 @@
 
 enum { EXTENT = 64 << 20, SEAM = 16 << 10 };
 
-ucs_status_t tow_ucx_map(const tow_ucx_context *context, struct iovec place, ucp_mem_h *handle)
+ucs_status_t tow_ucx_map(ucp_context_h context, struct iovec place, ucs_memory_type_t type,
+                         ucp_mem_h *handle)
 {
     ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
                                                  UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                                                  UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
                                    .address = place.iov_base,
                                    .length = place.iov_len,
-                                   .memory_type = UCS_MEMORY_TYPE_HOST};
-    return tow_ucx_api.ucp_mem_map(context->handle, &params, handle);
+                                   .memory_type = type};
+    return tow_ucx_api.ucp_mem_map(context, &params, handle);
 }
 
 size_t tow_ucx_until_seam(uint64_t offset)
@@ -36,7 +37,8 @@ bool tow_ucx_pin(const tow_ucx_link *link, tow_ucx_pinned *last, const tow_trans
     ucp_mem_h handle;
     size = TOW_MAX(size, TOW_MIN(tow_ucx_until_seam(offset), transfer->size - offset));
     tow_span_slice(&transfer->span, offset, &size, &place, 1);
-    ucs_status_t status = tow_ucx_map(link->worker->context, place, &handle);
+    ucs_status_t status =
+        tow_ucx_map(link->worker->context->handle, place, UCS_MEMORY_TYPE_HOST, &handle);
     if (status != UCS_OK) {
         tow_log(link->link.engine, TOW_LOG_DEBUG,
                 "%zu bytes cannot be registered for RDMA (%s), so they are copied", size,

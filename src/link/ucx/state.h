@@ -21,7 +21,8 @@ enum { TOW_UCX_AM_FRAME = 1, TOW_UCX_AM_CHUNK = 2, TOW_UCX_DEVICES_MAX = 1024 };
 
 typedef struct tow_ucx_context {
     tow_list link, workers;
-    size_t references; /* The node's, and its workers'. */
+    tow_list gpu_places; /* That direct.c has registered. */
+    size_t references;   /* The node's, and its workers'. */
     ucp_context_h handle;
     unsigned transports;
     bool ipv6, short_of_lock;
@@ -108,11 +109,15 @@ typedef struct tow_ucx_key_piece {
 } tow_ucx_key_piece;
 
 extern const tow_window_methods tow_ucx_windows;
+extern const tow_direct_methods tow_ucx_direct;
+
+void tow_ucx_forget_gpu_places(tow_ucx_context *context);
 
 bool tow_ucx_prepare_key(tow_link *link, tow_exposure *exposure);
 size_t tow_ucx_grant_key(tow_link *link, tow_exposure *exposure, uint32_t *number, char *key);
 
-ucs_status_t tow_ucx_map(const tow_ucx_context *context, struct iovec place, ucp_mem_h *handle);
+ucs_status_t tow_ucx_map(ucp_context_h context, struct iovec place, ucs_memory_type_t type,
+                         ucp_mem_h *handle);
 
 /* The most bytes that a chunk at this offset of a transfer may have. */
 size_t tow_ucx_until_seam(uint64_t offset);
