@@ -84,8 +84,8 @@ test-peers: $(LIBRARIES:%=build/real-%/.installed)
 	        tests/compat/test_$$library*.py $(ARGS) || exit; \
 	done
 
-RDMA_TESTS := tests/rdma tests/regions tests/groups $(patsubst %,tests/test_%.py,\
-    messaging sizes closing lost_peers frozen_transfers stats)
+RDMA_TESTS := tests/rdma tests/regions tests/groups tests/cuda/test_gpu_direct.py \
+    $(patsubst %,tests/test_%.py,messaging sizes closing lost_peers frozen_transfers stats)
 
 test-rdma: $(VENV)/.tools $(VENV)/.installed
 	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS))

@@ -1,6 +1,6 @@
 /* How the layers above move a program's bytes, wherever those are.
  *
- * A link knows only host memory. A transfer with GPU memory at either end is taken across by the
+ * A link's transfers are of host memory. One with GPU memory at either end is taken across by the
  * ferry instead, which keeps the contract of link.h. These functions choose between the two. */
 #ifndef TOW_FERRY_FERRY_H
 #define TOW_FERRY_FERRY_H

@@ -55,8 +55,7 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
     const tow_roster *roster = &node->mailbox.roster;
     if (tow_engine_enter(&node->engine) != TOW_OK)
         return 0;
-    enum { OWN = 12 };
-    tow_counter all[OWN + TOW_TALLY_COUNTERS] = {
+    const tow_counter own[] = {
         {"peers", list_peers(node, NULL, 0)},
         {"unaccepted_peers", roster->unaccepted_count},
         {"peers_lost", roster->peers_lost},
@@ -71,7 +70,8 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
         {"gpu_ipc_bytes", roster->gpu_ipc_bytes},
         {"gpu_direct_bytes", roster->gpu_direct_bytes},
     };
-    tow_mailbox_count(&node->mailbox, all + OWN);
+    tow_counter all[TOW_COUNT(own) + TOW_TALLY_COUNTERS];
+    tow_mailbox_count(&node->mailbox, mempcpy(all, own, sizeof own));
     tow_engine_unlock(&node->engine);
     for (size_t i = 0; i < TOW_MIN(capacity, TOW_COUNT(all)); i++)
         counters[i] = all[i];

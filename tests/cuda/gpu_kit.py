@@ -1,5 +1,6 @@
 """GPU arrays and streams that need only the driver, whether that is real or the stand-in."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -112,6 +113,20 @@ class Stream:
         rescued = self._rescue.finished.is_set()
         self._rescue.cancel()
         assert not rescued, "something waited for the stream"
+
+
+@contextlib.contextmanager
+def filled_late(memory, array):
+    """For calls that themselves wait: gives a stream that fills `memory` a moment later."""
+    source = on_gpu(array)
+    with Stream() as stream:
+        stream.copy(memory, source)
+        timer = threading.Timer(0.02, stream.release)
+        timer.start()
+        try:
+            yield stream
+        finally:
+            timer.join()
 
 
 class Interface:

@@ -18,13 +18,13 @@ from gpu_kit import (
     Stream,
     Tensor,
     each_protocol,
+    filled_late,
     holds,
     on_gpu,
     raw,
     stand_in,
     zeros,
 )
-from late import filled_late
 
 from harness import LARGE, MiB, eventually, pattern, small_and_large
 from towline import actors

@@ -11,6 +11,7 @@ from gpu_kit import (
     count,
     each_protocol,
     fetch,
+    filled_late,
     gpu_bytes,
     holds,
     main_paths,
@@ -20,7 +21,6 @@ from gpu_kit import (
     warm_up,
     zeros,
 )
-from late import filled_late
 
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern

@@ -1,7 +1,9 @@
 """The Soft-RoCE devices of the guest that tests/rdma/run.sh boots."""
 
 import contextlib
+import ctypes
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -18,6 +20,12 @@ ENVIRONMENT = {
     "UCX_IB_TX_BUFS_GROW": "64",
     "UCX_IB_RX_BUFS_GROW": "128",
 }
+
+
+def ucx_minor():
+    version = [ctypes.c_uint() for _ in range(3)]
+    ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD).ucp_get_version(*map(ctypes.byref, version))
+    return version[1].value
 
 
 def packets(device="rxe0"):

@@ -1,7 +1,6 @@
 """What holds only on verbs. The kernel is the witness: its counters, and its list of keys."""
 
 import contextlib
-import ctypes
 import json
 import mmap
 import os
@@ -16,7 +15,7 @@ import pytest
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern, same
 from harness.confinement import drop_root
-from harness.verbs import PACKET, counting, registrations
+from harness.verbs import PACKET, counting, registrations, ucx_minor
 
 pytestmark = [only("rdma"), pytest.mark.usefixtures("link")]
 
@@ -30,12 +29,6 @@ def expose(side, size):
 
 def over_ip():
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
-
-
-def ucx_minor():
-    version = [ctypes.c_uint() for _ in range(3)]
-    ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD).ucp_get_version(*map(ctypes.byref, version))
-    return version[1].value
 
 
 def large(keys):

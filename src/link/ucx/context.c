@@ -134,6 +134,8 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
         /* As many as a rendezvous takes. Older versions put and get on one, whatever is set. */
         if (tow_ucx_api.minor >= 16)
             suggest(settings, "MAX_RMA_RAILS", "2");
+        /* Without its CUDA transports, UCX cannot tell where a GPU's allocation ends. */
+        suggest(settings, "MEMTYPE_REG_WHOLE_ALLOC_TYPES", "");
     }
     return apply_users_settings(config->ucx, settings);
 }
