@@ -206,7 +206,7 @@ bool tow_transfer_drop(tow_peer *peer, tow_transfer *transfer)
 static bool divert_chunk(tow_link *link, tow_chunk *chunk)
 {
     if (chunk->outbound && chunk->way == TOW_LENT)
-        return false;
+        return true; /* The neighbour only reads, and learns that the bytes are void. */
     /* Its buffer has what is left over from another transfer, which is not for this peer. */
     bool unfilled = chunk->outbound && chunk->way < TOW_SHARED && chunk->stage == TOW_CHUNK_COPYING;
     if (chunk->copier && !unfilled) {

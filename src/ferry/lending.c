@@ -45,8 +45,20 @@ static void note_failure(tow_ferry *ferry)
     ferry->unlent = true;
 }
 
+/* Such memory may have been freed. A loan of what has its address now would make the neighbour's UCX
+ * unmap it, under a copy. */
+static bool has_lent_what_was_diverted(const tow_ferry *ferry)
+{
+    for (const tow_chunk *chunk = ferry->out; chunk < ferry->out + TOW_CHUNKS; chunk++)
+        if (chunk->whole && chunk->way == TOW_LENT && !tow_span_on_gpu(&chunk->whole->span))
+            return true;
+    return false;
+}
+
 size_t tow_lending_offer(tow_ferry *ferry, const tow_span *span, char *loan)
 {
+    if (has_lent_what_was_diverted(ferry))
+        return 0;
     struct iovec allocations[TOW_LOAN_MAX];
     size_t most = TOW_MIN(span->size / BYTES_PER_ALLOCATION, TOW_LOAN_MAX), size = 0;
     size_t count = list_allocations(span, allocations, most);

@@ -7,6 +7,7 @@ from gpu_kit import (
     Memory,
     Stream,
     count,
+    gpu_bytes,
     holds,
     on_gpu,
     place,
@@ -173,7 +174,8 @@ def test_borrower_that_was_given_up_on_reports_no_message(neighbours):
     assert borrower.run(lambda side: outcome(side.op)) is towline.PeerLost
 
 
-def test_closed_region_is_never_read_again(neighbours):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_no_read_of_a_closed_region_succeeds(neighbours, frozen):
     def close_and_spoil(side):
         side.region.close().wait()
         side.memory.store(zeros(SIZE))
@@ -182,19 +184,24 @@ def test_closed_region_is_never_read_again(neighbours):
         side.memory = on_gpu(pattern(SIZE))
         side.region = side.node.expose("kv", side.memory)
 
+    def await_a_read(side):
+        before = gpu_bytes(side.node)
+        eventually(lambda: gpu_bytes(side.node) > before)
+
     def read_until_closed(side):
         while not (failure := outcome(side.kv.read(into := Memory(SIZE)))):
             assert holds(into, pattern(SIZE))
         return failure
 
     owner, reader = neighbours()
-    for turn in range(1, 4):
+    for _ in range(3):
         owner.run(expose)
         reader.run(lambda side: setattr(side, "kv", side.peer.region("kv").wait()))
         reader.start(read_until_closed)
-        owner.run(
-            lambda side, least: eventually(lambda: side.node.stats()["gpu_ipc_bytes"] >= least),
-            turn * SIZE,
-        )
+        owner.run(await_a_read)
+        if frozen:
+            reader.freeze()
         owner.run(close_and_spoil)
+        if frozen:
+            reader.thaw()
         assert reader.hear() is towline.NotFound

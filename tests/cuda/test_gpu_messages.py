@@ -273,7 +273,7 @@ def test_share_is_mapped_once_and_unmapped_without_holding_up_the_node(connected
     peer, other = connected()
     eventually(lambda: count("imports") == 0)
     for _ in range(3):
-        round_trip(peer, other, "gpu", "gpu", LARGE)
+        round_trip(peer, other, "gpu", "gpu", 100_000)  # Too few to lend.
     with Stream():
         other.kill()
         assert outcome(peer.recv()) is towline.PeerLost
