@@ -270,7 +270,10 @@ static void on_moved(tow_peer *peer, tow_transfer *part)
     tow_chunk *chunk = TOW_OWNER(part, tow_chunk, part);
     if (!ferry)
         return;
-    (chunk->outbound ? tow_outbound_on_moved : tow_inbound_on_moved)(ferry, chunk);
+    if (chunk->outbound)
+        tow_outbound_on_moved(ferry, chunk);
+    else
+        tow_inbound_on_moved(chunk);
     pump(ferry);
 }
 

@@ -13,9 +13,12 @@ static tow_transfer *take_from_link(tow_ferry *ferry, uint64_t id)
     return transfer;
 }
 
-static bool map(tow_ferry *ferry, tow_transfer *transfer, const void *offer, size_t size)
+static bool accept_way(tow_ferry *ferry, tow_transfer *transfer, const void *offer, size_t size)
 {
-    if (tow_way_best(ferry, &transfer->span) != TOW_LENT)
+    tow_way best = tow_way_best(ferry, &transfer->span);
+    if (transfer->way < TOW_SHARED)
+        return transfer->way == TOW_STAGED || best == TOW_DIRECT;
+    if (best != TOW_LENT)
         return false;
     if (transfer->way == TOW_LENT)
         return tow_lending_accept(ferry, transfer, offer, size);
@@ -29,11 +32,10 @@ static bool on_begin(tow_ferry *ferry, const tow_frame *frame, const void *offer
     tow_transfer *transfer = tow_ferry_find(&ferry->expected, frame->id);
     if (!transfer)
         transfer = take_from_link(ferry, frame->id);
-    if (!transfer || frame->tag >= TOW_WAYS ||
-        (frame->tag == TOW_DIRECT && !ferry->peer->link->direct))
+    if (!transfer || frame->tag >= TOW_WAYS)
         return false;
     transfer->way = (uint8_t)frame->tag;
-    if (transfer->way >= TOW_SHARED && !map(ferry, transfer, offer, size)) {
+    if (!accept_way(ferry, transfer, offer, size)) {
         tow_ferry_say(ferry, (tow_frame){.kind = TOW_FRAME_REFUSE, .id = transfer->id});
         return true;
     }
@@ -73,9 +75,8 @@ void tow_inbound_pump(tow_ferry *ferry)
 }
 
 /* The bytes of a transfer that was diverted meanwhile go nowhere. */
-void tow_inbound_on_moved(tow_ferry *ferry, tow_chunk *chunk)
+void tow_inbound_on_moved(tow_chunk *chunk)
 {
-    (void)ferry;
     const tow_transfer *whole = chunk->whole;
     chunk->stage = TOW_CHUNK_COPYING;
     if (chunk->copier && tow_span_on_gpu(&whole->span))
@@ -89,7 +90,8 @@ static bool on_chunk(tow_ferry *ferry, tow_transfer *whole, const tow_frame *fra
     tow_chunk *chunk = &ferry->in[frame->channel];
     tow_way way = frame->kind - TOW_FRAME_CHUNK;
     uint64_t offset = frame->tag, size = frame->size;
-    if (chunk->whole || !size || size > tow_chunk_most(way) || size > whole->size - whole->done ||
+    if (chunk->whole || size < (way == TOW_DIRECT ? TOW_DIRECT_MIN : 1) ||
+        size > tow_chunk_most(way) || size > whole->size - whole->done ||
         offset > whole->size - size || (way != TOW_STAGED && way != whole->way))
         return false;
     if (!tow_chunk_cut(ferry, chunk, whole, offset, size, way))
@@ -97,7 +99,7 @@ static bool on_chunk(tow_ferry *ferry, tow_transfer *whole, const tow_frame *fra
     if (way == TOW_LENT && chunk->copier && !tow_lending_find(ferry, chunk, payload, payload_size))
         return false;
     if (way >= TOW_SHARED || (way == TOW_DIRECT && !chunk->copier)) {
-        tow_inbound_on_moved(ferry, chunk);
+        tow_inbound_on_moved(chunk);
         return true;
     }
     chunk->stage = TOW_CHUNK_MOVING;

@@ -8,31 +8,35 @@
  * kept, and programs use their buffers again. */
 enum { BYTES_PER_ALLOCATION = 1 << 20 };
 
-/* What the lender frees stays taken while it is mapped. */
+/* After the last loan. What the lender frees stays taken while it is mapped. */
 #define KEPT_FOR (2 * TOW_SECOND)
 
-static bool is_within(struct iovec part, uintptr_t start, size_t size)
+/* After a refusal, the lender does not ask again so soon. */
+#define REST (100 * TOW_MS)
+
+static bool is_within(struct iovec part, uint64_t start, uint64_t size)
 {
     size_t skip = (uintptr_t)part.iov_base - start;
     return skip < size && part.iov_len <= size - skip;
 }
 
 /* Returns their number, or 0 if there are more than `most`. */
-static size_t list_allocations(const tow_span *span, struct iovec *found, size_t most)
+static size_t list_allocations(const tow_span *span, tow_gpu_allocation *found, size_t most)
 {
     size_t count = 0, at = 0;
     for (size_t i = 0; i < span->count; i++) {
         struct iovec part = {span->pieces[i].data, span->pieces[i].size};
         size_t tried = 0;
-        for (; tried < count && !is_within(part, (uintptr_t)found[at].iov_base, found[at].iov_len);
-             tried++)
+        for (; tried < count && !is_within(part, found[at].start, found[at].size); tried++)
             at = (at + 1) % count;
         if (tried < count)
             continue;
-        struct iovec whole = count < most ? tow_gpu_allocation(part.iov_base) : (struct iovec){0};
-        if (!is_within(part, (uintptr_t)whole.iov_base, whole.iov_len))
+        if (count == most)
             return 0;
-        found[at = count++] = whole;
+        at = count++;
+        found[at] = tow_gpu_allocation_at(part.iov_base);
+        if (!is_within(part, found[at].start, found[at].size))
+            return 0;
     }
     return count;
 }
@@ -45,23 +49,12 @@ static void note_failure(tow_ferry *ferry)
     ferry->unlent = true;
 }
 
-/* Such memory may have been freed. A loan of what has its address now would make the neighbour's UCX
- * unmap it, under a copy. */
-static bool has_lent_what_was_diverted(const tow_ferry *ferry)
-{
-    for (const tow_chunk *chunk = ferry->out; chunk < ferry->out + TOW_CHUNKS; chunk++)
-        if (chunk->whole && chunk->way == TOW_LENT && !tow_span_on_gpu(&chunk->whole->span))
-            return true;
-    return false;
-}
-
 size_t tow_lending_offer(tow_ferry *ferry, const tow_span *span, char *loan)
 {
-    if (has_lent_what_was_diverted(ferry))
-        return 0;
-    struct iovec allocations[TOW_LOAN_MAX];
+    tow_gpu_allocation allocations[TOW_LOAN_MAX];
     size_t most = TOW_MIN(span->size / BYTES_PER_ALLOCATION, TOW_LOAN_MAX), size = 0;
-    size_t count = list_allocations(span, allocations, most);
+    size_t count =
+        tow_now() - ferry->refused_at < REST ? 0 : list_allocations(span, allocations, most);
     if (count && tow_ucx_lend(ferry->peer->roster->config, span->marks->device, allocations, count,
                               loan, &size) != TOW_OK)
         note_failure(ferry);
@@ -76,14 +69,11 @@ static bool has_borrowed(const tow_list *transfers)
     return false;
 }
 
-static void repay_if_idle(tow_timer *timer)
+static void repay_when_free(tow_timer *timer)
 {
     tow_ferry *ferry = TOW_OWNER(timer, tow_ferry, repayment);
-    bool busy = has_borrowed(&ferry->unready) || has_borrowed(&ferry->receiving);
-    for (int i = 0; i < TOW_CHUNKS; i++)
-        busy |= ferry->in[i].whole && ferry->in[i].way == TOW_LENT;
-    if (busy)
-        tow_timer_start(ferry->peer->engine, timer, KEPT_FOR, repay_if_idle);
+    if (has_borrowed(&ferry->unready) || has_borrowed(&ferry->receiving))
+        tow_timer_start(ferry->peer->engine, timer, REST / 4, repay_when_free);
     else
         tow_lending_end(ferry);
 }
@@ -94,7 +84,8 @@ bool tow_lending_accept(tow_ferry *ferry, tow_transfer *transfer, const void *lo
                                        loan, size, &ferry->lender, &transfer->remote);
     if (status != TOW_OK)
         note_failure(ferry);
-    tow_timer_start(ferry->peer->engine, &ferry->repayment, KEPT_FOR, repay_if_idle);
+    tow_timer_start(ferry->peer->engine, &ferry->repayment, status == TOW_OK ? KEPT_FOR : 0,
+                    repay_when_free);
     return status == TOW_OK;
 }
 

@@ -1,9 +1,6 @@
 /* The sending end of a transfer that the ferry takes across. */
 #include "ferry/state.h"
 
-/* UCX copies shorter ones with the processor, which cannot touch a GPU's memory. */
-enum { DIRECT_MIN = 32 << 10 };
-
 enum { PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) };
 
 void tow_outbound_begin(tow_ferry *ferry, tow_transfer *transfer, tow_way best)
@@ -61,7 +58,7 @@ static bool fill(tow_ferry *ferry, tow_chunk *chunk)
     struct iovec places[PLACES_MAX];
     size_t count =
         way == TOW_LENT ? tow_span_slice(&whole->span, offset, &size, places, PLACES_MAX) : 0;
-    if (way == TOW_DIRECT && size < DIRECT_MIN)
+    if (way == TOW_DIRECT && size < TOW_DIRECT_MIN)
         way = TOW_STAGED;
     if (!tow_chunk_cut(ferry, chunk, whole, offset, size, way))
         return false;
@@ -101,12 +98,14 @@ void tow_outbound_on_moved(tow_ferry *ferry, tow_chunk *chunk)
 static bool on_answer(tow_ferry *ferry, const tow_frame *frame)
 {
     tow_transfer *transfer = tow_ferry_find(&ferry->asked, frame->id);
-    if (!transfer || (frame->kind == TOW_FRAME_REFUSE && transfer->way < TOW_SHARED))
+    if (!transfer || (frame->kind == TOW_FRAME_REFUSE && transfer->way == TOW_STAGED))
         return false;
     if (frame->kind == TOW_FRAME_READY) {
         tow_list_move(&ferry->sending, &transfer->link);
         return true;
     }
+    if (transfer->way == TOW_LENT)
+        ferry->refused_at = tow_now();
     bool may_share = transfer->way == TOW_LENT && tow_way_best(ferry, &transfer->span) == TOW_LENT;
     tow_outbound_begin(ferry, transfer, may_share ? TOW_SHARED : TOW_STAGED);
     return true;

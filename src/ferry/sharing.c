@@ -3,12 +3,10 @@
 
 enum { MAPPINGS_MAX = 2 * TOW_GPUS_MAX };
 
-static void *give_up(tow_ferry *ferry, const char *why)
+static void *give_up(tow_ferry *ferry)
 {
     ferry->unshared = true;
-    tow_log(ferry->peer->engine, TOW_LOG_WARNING,
-            "GPU buffers go to and from %s through host memory, which is slower: %s",
-            ferry->peer->party.name, why);
+    tow_way_warn(ferry);
     return NULL;
 }
 
@@ -21,7 +19,7 @@ const tow_gpu_share *tow_sharing_offer(tow_ferry *ferry, int device)
     if (ferry->unshared)
         return NULL;
     if (tow_gpu_share_take(device, &share) != TOW_OK)
-        return give_up(ferry, tow_last_error());
+        return give_up(ferry);
     tow_list_append(&ferry->shares, &share->link);
     return share;
 }
@@ -43,7 +41,7 @@ char *tow_sharing_map(tow_ferry *ferry, int device, const void *handle)
     *made = wanted;
     if (tow_gpu_share_map(made) != TOW_OK) {
         free(made);
-        return give_up(ferry, tow_last_error());
+        return give_up(ferry);
     }
     tow_list_append(&ferry->mappings, &made->link);
     return made->data;

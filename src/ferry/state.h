@@ -3,7 +3,7 @@
  * A transfer crosses in chunks, a few at a time in each direction, so that the copy from one GPU,
  * the link and the copy to the other all work at once:
  *
- *     BEGIN ->     <- REFUSE         if it cannot map the memory; the sender begins another way
+ *     BEGIN ->     <- REFUSE         if that way does not suit it; the sender begins another way
  *     BEGIN ->     <- READY          once the receiver's stream has finished with its buffer
  *     staged:        CHUNK ->    <- TAKE    (the link moves the chunk)      <- TAKEN
  *     direct:        CHUNK ->    (the receiver's card fetches it)           <- TAKEN
@@ -40,6 +40,9 @@ enum {
 
 enum { TOW_CHUNKS = 4, TOW_SHARED_CHUNK = TOW_SHARE_SIZE / TOW_CHUNKS };
 
+/* UCX would copy a shorter direct chunk with the processor, which cannot touch a GPU's memory. */
+enum { TOW_DIRECT_MIN = 32 << 10 };
+
 /* The most bytes in a chunk. Whatever must stop waits for four. */
 static inline uint64_t tow_chunk_most(tow_way way)
 {
@@ -64,11 +67,12 @@ typedef struct tow_chunk {
 typedef struct tow_ferry {
     tow_peer *peer;
     tow_vigil vigil;
-    unsigned steps;  /* Grows whenever something has happened. */
-    bool wants_room; /* A small payload was not ready. */
-    bool unshared;   /* Sharing has failed once. */
-    bool indirect;   /* So has GPUDirect. */
-    bool unlent;     /* So has a loan, but the next may work. */
+    unsigned steps;      /* Grows whenever something has happened. */
+    bool wants_room;     /* A small payload was not ready. */
+    bool unshared;       /* Sharing has failed once. */
+    bool indirect;       /* So has GPUDirect. */
+    bool unlent;         /* So has a loan, but the next may work. */
+    uint64_t refused_at; /* When the peer last refused one. */
     tow_ucx_lender *lender;
     tow_timer repayment;
     tow_list asked, sending;
@@ -103,6 +107,8 @@ void tow_ferry_report_moved(tow_ferry *ferry, tow_transfer *transfer);
 
 /* ways.c */
 tow_way tow_way_best(const tow_ferry *ferry, const tow_span *span);
+/* Warns that the last error leaves only staging. */
+void tow_way_warn(const tow_ferry *ferry);
 /* Gives the chunk a copier whose buffer the card reaches, if it can. */
 bool tow_way_direct(tow_ferry *ferry, tow_chunk *chunk, int device);
 
@@ -127,7 +133,7 @@ void tow_outbound_pump(tow_ferry *ferry);
 
 bool tow_inbound_on_frame(tow_ferry *ferry, const tow_frame *frame, const void *payload,
                           size_t size);
-void tow_inbound_on_moved(tow_ferry *ferry, tow_chunk *chunk);
+void tow_inbound_on_moved(tow_chunk *chunk);
 void tow_inbound_pump(tow_ferry *ferry);
 
 #endif

@@ -14,6 +14,13 @@ tow_way tow_way_best(const tow_ferry *ferry, const tow_span *span)
     return neighbour && peer->trusted ? TOW_LENT : TOW_STAGED;
 }
 
+void tow_way_warn(const tow_ferry *ferry)
+{
+    tow_log(ferry->peer->engine, TOW_LOG_WARNING,
+            "GPU buffers go to and from %s through host memory, which is slower: %s",
+            ferry->peer->party.name, tow_last_error());
+}
+
 /* A card never gets a program's own GPU memory: nothing would tell UCX when that is freed, and
  * small pieces would each take a request. The copy on the GPU is far quicker than the network. */
 bool tow_way_direct(tow_ferry *ferry, tow_chunk *chunk, int device)
@@ -27,8 +34,6 @@ bool tow_way_direct(tow_ferry *ferry, tow_chunk *chunk, int device)
         chunk->copier = NULL;
     }
     ferry->indirect = true;
-    tow_log(peer->engine, TOW_LOG_WARNING,
-            "GPU buffers go to and from %s through host memory, which is slower: %s",
-            peer->party.name, tow_last_error());
+    tow_way_warn(ferry);
     return false;
 }

@@ -28,6 +28,7 @@ typedef struct range {
     size_t size;
     int device, fd;
     enum { UNUSED, DEVICE, IMPORTED, PINNED, PINNED_FOR_GPU } kind;
+    uint64_t id;
 } range;
 
 typedef struct work {
@@ -63,7 +64,7 @@ typedef struct handle {
 } handle;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static range ranges[RANGES];
+static range ranges[RANGES], last_freed;
 static size_t range_count;
 static stream *default_streams[DEVICES];
 static int contexts[DEVICES] = {0, 1};
@@ -124,7 +125,9 @@ static void add(range made)
     while (ranges[i].kind)
         if (++i == RANGES)
             abort();
+    static uint64_t last_id;
     ranges[i] = made;
+    ranges[i].id = ++last_id;
     range_count += i == range_count;
     pthread_mutex_unlock(&mutex);
 }
@@ -159,17 +162,22 @@ static int map(int fd, size_t size, int kind, char **address)
 {
     char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     NEED(bytes != MAP_FAILED, OUT_OF_MEMORY);
-    *address = untouchable(size);
-    add((range){*address, bytes, size, current(), fd, kind});
+    bool again = kind == DEVICE && size == last_freed.size && lacks("fresh-addresses");
+    *address = again ? last_freed.start : untouchable(size);
+    if (again)
+        last_freed.size = 0;
+    add((range){*address, bytes, size, current(), fd, kind, 0});
     return 0;
 }
 
-/* The address is not used again, so whatever still has it fails. */
+/* The address is not used again, so whatever still has it fails; unless a test asks for that. */
 static int unmap(char *address, unsigned kind)
 {
     range old = find(address, 1);
     NEED(old.kind == kind && old.start == address, INVALID_VALUE);
     forget(address);
+    if (kind == DEVICE && lacks("fresh-addresses"))
+        last_freed = old;
     munmap(old.bytes, old.size);
     close(old.fd);
     return 0;
@@ -322,8 +330,8 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
             *(int **)answers[i] = found.kind ? &contexts[found.device] : NULL;
         else if (attributes[i] == MEMORY_TYPE)
             *(unsigned *)answers[i] = !found.kind ? 0 : found.kind >= PINNED ? 1 : 2;
-        else if (attributes[i] == BUFFER_ID) /* No address is used twice. */
-            *(uint64_t *)answers[i] = (uintptr_t)found.start;
+        else if (attributes[i] == BUFFER_ID)
+            *(uint64_t *)answers[i] = found.id;
         else if (attributes[i] == IS_MANAGED)
             *(unsigned *)answers[i] = 0;
         else if (attributes[i] == ORDINAL)
@@ -374,7 +382,7 @@ int cuMemHostRegister_v2(char *address, size_t size, unsigned flags)
     ENTER();
     NEED(!lacks("pinning"), OUT_OF_MEMORY);
     NEED(flags <= 3 && !find(address, 1).kind, INVALID_VALUE);
-    add((range){address, address, size, current(), -1, PINNED});
+    add((range){address, address, size, current(), -1, PINNED, 0});
     stand_in_pinned_bytes += (long)size;
     return 0;
 }
@@ -393,7 +401,7 @@ int cuMemHostGetDevicePointer_v2(char **for_gpu, char *address, unsigned flags)
     range found = find(address, 1);
     NEED(!flags && found.kind == PINNED && found.start == address, INVALID_VALUE);
     *for_gpu = untouchable(found.size);
-    add((range){*for_gpu, address, found.size, current(), -1, PINNED_FOR_GPU});
+    add((range){*for_gpu, address, found.size, current(), -1, PINNED_FOR_GPU, 0});
     return 0;
 }
 

@@ -1,5 +1,8 @@
 """UCX's CUDA IPC. Both ends are children, so that they load the wheel's UCX, which has CUDA."""
 
+import ctypes
+import itertools
+
 import numpy as np
 import pytest
 from gpu_kit import (
@@ -76,7 +79,8 @@ def copies(*sides):
 
 
 def test_any_shape_arrives_by_ipc(neighbours):
-    lender, borrower = neighbours()
+    hooks = {"UCX_MEM_EVENTS": "yes"}  # As by default. They take 0.4 s to install.
+    lender, borrower = neighbours(hooks, hooks)
     shapes = [(a, b) for a in ("flat", "pieces", "layered") for b in ("flat", "pieces")]
     for seed, (source, into) in enumerate([*shapes, ("apart", "flat")]):
         move(lender, borrower, source, into, seed)
@@ -120,12 +124,43 @@ def test_scattered_read_costs_few_driver_calls(neighbours):
 
 
 @stand_in
-@pytest.mark.parametrize("end", ["lender", "borrower"])
-def test_what_ucx_cannot_map_goes_by_the_share(neighbours, end):
-    sides = neighbours(**{end: {"UCX_MODULES": "^cuda"}})
+@pytest.mark.parametrize("end", [0, 1], ids=["lender", "borrower"])
+@pytest.mark.parametrize("hindrance", ["no CUDA", "another user"])
+def test_what_ucx_cannot_safely_map_goes_by_the_share(neighbours, end, hindrance):
+    envs = [{}, {}]
+    if hindrance == "no CUDA":
+        envs[end]["UCX_MODULES"] = "^cuda"
+    sides = neighbours(*envs)
+    if hindrance == "another user":
+        sides[end].run(lambda _: ctypes.CDLL(ucx.wheel_library()) and None)
     move(*sides)
     assert copies(*sides) == 2 + 3
     assert sides[0].run(lambda side: side.node.stats()["gpu_ipc_bytes"]) == SIZE
+
+
+@stand_in
+def test_new_memory_at_an_old_address_arrives_and_holds_up_no_node(neighbours):
+    def send(side, seed):
+        side.peer.send(memory := on_gpu(pattern(SIZE, seed))).wait()
+        return memory.address
+
+    def receive(side, seed):
+        into = Memory(SIZE)
+        with Stream():  # To unmap waits for it, and the node must not.
+            side.peer.recv(into).wait()
+        assert holds(into, pattern(SIZE, seed))
+
+    def moves(seed):
+        before = copies(lender, borrower)
+        lender.start(send, seed)
+        borrower.run(receive, seed)
+        addresses.add(lender.hear())
+        return copies(lender, borrower) - before - 2
+
+    lender, borrower = neighbours({"STAND_IN_LACKS": "fresh-addresses"})
+    addresses, seeds = set(), itertools.count(2)
+    assert (moves(0), moves(1), len(addresses)) == (1, 2, 1)
+    eventually(lambda: moves(next(seeds)) == 1)
 
 
 @stand_in

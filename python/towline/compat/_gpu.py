@@ -1,6 +1,8 @@
 """GPU arrays of any library, for the layers that reshape and slice their buffers."""
 
 import ctypes
+import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -71,7 +73,8 @@ def gpu_array(obj: Any) -> GpuArray | None:
     if not (interface and interface.get("stream")) and _has_gpu_dlpack(obj):
         # The export makes the default stream wait for the array's own.
         exporter = obj.detach() if getattr(obj, "requires_grad", False) else obj
-        capsule = exporter.__dlpack__(stream=_DEFAULT_STREAM)
+        with _device_of(exporter):
+            capsule = exporter.__dlpack__(stream=_DEFAULT_STREAM)
         interface = interface or _interface_of(capsule)
     if not interface:
         return None
@@ -80,6 +83,12 @@ def gpu_array(obj: Any) -> GpuArray | None:
     layout |= {"data": (address or 1, readonly), "version": 3}
     host = SimpleNamespace(__array_interface__=layout)
     return GpuArray(np.asarray(host), interface.get("stream"), (obj, capsule))
+
+
+def _device_of(obj: Any) -> Any:
+    """torch exports a tensor only while its device is the current one."""
+    torch = sys.modules.get("torch")
+    return torch.cuda.device_of(obj) if torch and torch.is_tensor(obj) else nullcontext()
 
 
 def _has_gpu_dlpack(obj: Any) -> bool:

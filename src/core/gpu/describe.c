@@ -9,23 +9,24 @@ typedef struct allocation {
     int device;
     uintptr_t start;
     size_t size;
+    uint64_t id;
 } allocation;
 
 static allocation look_up(const void *address)
 {
-    enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
+    enum { MEMORY_TYPE = 2, BUFFER_ID = 7, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
     allocation found = {0};
-    int attributes[] = {MEMORY_TYPE, DEVICE_ORDINAL, RANGE_START, RANGE_SIZE};
-    void *answers[] = {&found.type, &found.device, &found.start, &found.size};
+    int attributes[] = {MEMORY_TYPE, DEVICE_ORDINAL, RANGE_START, RANGE_SIZE, BUFFER_ID};
+    void *answers[] = {&found.type, &found.device, &found.start, &found.size, &found.id};
     if (tow_cuda.cuPointerGetAttributes(TOW_COUNT(attributes), attributes, answers, address))
         return (allocation){0};
     return found;
 }
 
-struct iovec tow_gpu_allocation(const void *address)
+tow_gpu_allocation tow_gpu_allocation_at(const void *address)
 {
     allocation found = look_up(address);
-    return (struct iovec){(void *)found.start, found.type ? found.size : 0};
+    return (tow_gpu_allocation){found.start, found.type ? found.size : 0, found.id};
 }
 
 static int count_loads(struct dl_phdr_info *info, size_t size, void *count)

@@ -22,8 +22,13 @@ typedef struct tow_gpu_visit {
 tow_gpu_visit tow_gpu_enter(int device);
 void tow_gpu_leave(tow_gpu_visit visit);
 
-/* describe.c. The whole allocation that has this address; empty if the driver knows of none. */
-struct iovec tow_gpu_allocation(const void *address);
+typedef struct tow_gpu_allocation {
+    uint64_t start, size;
+    uint64_t id; /* Unlike its address, never that of a later one. */
+} tow_gpu_allocation;
+
+/* describe.c. Empty if the driver knows of none. */
+tow_gpu_allocation tow_gpu_allocation_at(const void *address);
 
 /* marks.c: the two that span.c leaves to it, and whether the span's events have happened. */
 tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);

@@ -4,12 +4,17 @@
  * region and message for the driver. So it cannot copy a GPU's bytes, and fails a get instead. */
 #include "link/ucx/state.h"
 
+/* A key is this, and UCX's packed key. UCX trusts that blindly, hence the checksum. */
+typedef struct key_head {
+    uint64_t address, size, checksum;
+} key_head;
+
 typedef struct gpu_place {
     tow_list link;
     void *data;
     ucp_mem_h handle;
     size_t key_size;
-    char key[]; /* A tow_ucx_key_piece, and UCX's packed key. */
+    char key[];
 } gpu_place;
 
 typedef struct fetching {
@@ -30,19 +35,19 @@ static gpu_place *find(const tow_ucx_context *context, const void *data)
  * have the memory. */
 static ucs_status_t keep(tow_ucx_context *context, struct iovec where, ucp_mem_h handle)
 {
-    tow_ucx_key_piece piece = {(uintptr_t)where.iov_base, where.iov_len, 0};
     void *packed;
-    ucs_status_t result =
-        tow_ucx_api.ucp_rkey_pack(context->handle, handle, &packed, &piece.packed_size);
+    size_t size;
+    ucs_status_t result = tow_ucx_api.ucp_rkey_pack(context->handle, handle, &packed, &size);
     if (result != UCS_OK)
         return result;
+    key_head head = {(uintptr_t)where.iov_base, where.iov_len, tow_hash(packed, size)};
     uint64_t cards;
     memcpy(&cards, packed, sizeof cards);
-    gpu_place *place = cards ? malloc(sizeof *place + sizeof piece + piece.packed_size) : NULL;
+    gpu_place *place = cards ? malloc(sizeof *place + sizeof head + size) : NULL;
     if (place) {
-        *place = (gpu_place){
-            .data = where.iov_base, .handle = handle, .key_size = sizeof piece + piece.packed_size};
-        memcpy(mempcpy(place->key, &piece, sizeof piece), packed, piece.packed_size);
+        *place =
+            (gpu_place){.data = where.iov_base, .handle = handle, .key_size = sizeof head + size};
+        memcpy(mempcpy(place->key, &head, sizeof head), packed, size);
         tow_list_append(&context->gpu_places, &place->link);
     }
     tow_ucx_api.ucp_rkey_buffer_release(packed);
@@ -94,6 +99,8 @@ static void end(fetching *one, ucs_status_t status)
     link->worker->chunks--;
     if (status != UCS_OK) {
         tow_ucx_link_fail(link, status);
+        stpcpy(link->ending_why, "its process ended, or GPUDirect failed: check PCIe's ACS and the "
+                                 "IOMMU, or leave cuda out of the transports");
     } else if (!link->link.broken && !link->link.closing) {
         link->heard++;
         link->link.events->moved(link->link.user, transfer);
@@ -131,12 +138,13 @@ static void post(fetching *one, uint64_t address)
 static void fetch(tow_link *base, tow_transfer *transfer, const void *key, size_t size)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
-    tow_ucx_key_piece piece = {0};
+    key_head head = {0};
     if (link->failed)
         return;
-    if (size > sizeof piece)
-        memcpy(&piece, key, sizeof piece);
-    if (piece.size < transfer->size || piece.packed_size != size - sizeof piece) {
+    if (size > sizeof head)
+        memcpy(&head, key, sizeof head);
+    if (head.size < transfer->size ||
+        head.checksum != tow_hash((const char *)key + sizeof head, size - sizeof head)) {
         tow_link_break(base, "it described its buffer wrongly");
         return;
     }
@@ -144,11 +152,11 @@ static void fetch(tow_link *base, tow_transfer *transfer, const void *key, size_
     ucs_status_t result = UCS_ERR_NO_MEMORY;
     if (one) {
         *one = (fetching){.link = link, .transfer = transfer};
-        result = tow_ucx_api.ucp_ep_rkey_unpack(link->endpoint, (const char *)key + sizeof piece,
+        result = tow_ucx_api.ucp_ep_rkey_unpack(link->endpoint, (const char *)key + sizeof head,
                                                 &one->key);
     }
     if (result == UCS_OK) {
-        post(one, piece.address);
+        post(one, head.address);
         return;
     }
     free(one);

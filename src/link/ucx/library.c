@@ -170,6 +170,7 @@ static tow_status load(const tow_config *config)
         (__typeof__(push_handler))dlsym(library, "ucs_log_push_handler");
     if (push_handler && !present && !getenv("UCX_LOG_LEVEL"))
         push_handler(keep_complaint);
+    api.shared = present;
     tow_ucx_api = api;
     return TOW_OK;
 }

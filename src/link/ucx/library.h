@@ -53,6 +53,7 @@ typedef struct tow_ucx_library {
 #undef TOW_UCX_POINTER
     unsigned major, minor, release;
     const char *path;
+    bool shared; /* Another library had loaded it. */
 } tow_ucx_library;
 
 /* Filled by the first tow_ucx_load() that succeeds, and never changed. */

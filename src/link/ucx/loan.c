@@ -6,22 +6,39 @@
  * messages, which is why System V memory is among them. */
 #include "link/ucx/loan.h"
 
-#include "core/gpu/gpu.h"
 #include "link/ucx/state.h"
 
 /* The first that was seen to unmap a lender's memory when its endpoint closes. */
 enum { OLDEST_MINOR = 22 };
 
-/* A loan is this, the worker's address, and for each allocation a tow_ucx_key_piece and its key. */
+/* What a lender frees stays taken while it is mapped, and UCX can only unmap it all. */
+#define LONGEST_TERM (30 * TOW_SECOND)
+enum { MAPPINGS_MAX = 1024 };
+
+/* A loan is this, the worker's address, and for each allocation an item and its key. UCX trusts
+ * addresses and keys blindly, hence the checksum. */
 typedef struct loan_head {
     uint32_t major, minor, count, address_size;
+    uint64_t checksum;
 } loan_head;
+
+typedef struct loan_item {
+    tow_gpu_allocation allocation;
+    size_t key_size;
+} loan_item;
+
+typedef struct mapping {
+    tow_gpu_allocation theirs;
+    int device;
+    void *data;
+} mapping;
 
 struct tow_ucx_lender {
     tow_list link;
-    uint64_t id;
-    size_t references;
+    uint64_t id, due_at;
+    size_t references, count;
     ucp_ep_h endpoint;
+    mapping mappings[MAPPINGS_MAX];
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -29,6 +46,7 @@ static tow_list lenders = {&lenders, &lenders};
 static ucp_context_h context;
 static ucp_worker_h worker;
 static ucp_worker_attr_t facts = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+static unsigned generation;
 static char unfit[TOW_TEXT_MAX]; /* Why UCX cannot do this. */
 
 static tow_status check(ucs_status_t result, const char *action)
@@ -54,6 +72,21 @@ static ucs_status_t make_context(void)
     return result;
 }
 
+static bool lock_within(uint64_t time)
+{
+    struct timespec deadline = tow_timespec(tow_clock(CLOCK_REALTIME) + time);
+    return pthread_mutex_timedlock(&mutex, &deadline) == 0;
+}
+
+/* UCX's destructors empty its caches too, and no repayment may run beside them. */
+static void stop_at_exit(void)
+{
+    if (generation != tow_generation || !lock_within(5 * TOW_SECOND))
+        return;
+    stpcpy(unfit, "this process is exiting");
+    pthread_mutex_unlock(&mutex);
+}
+
 static tow_status start(const tow_config *config)
 {
     ucp_context_attr_t kinds = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
@@ -62,6 +95,10 @@ static tow_status start(const tow_config *config)
     tow_status status = tow_ucx_load(config);
     if (status != TOW_OK)
         return status;
+    if (tow_ucx_api.shared || getenv("UCX_CUDA_IPC_CACHE_MAX_REGIONS") ||
+        getenv("UCX_CUDA_IPC_CACHE_MAX_SIZE"))
+        return tow_fail(TOW_UNSUPPORTED, "UCX might unmap memory under a copy, since another "
+                                         "library uses it too, or its cache has a limit");
     if (tow_ucx_api.minor >= OLDEST_MINOR) {
         status = check(make_context(), "start");
         if (status != TOW_OK)
@@ -73,6 +110,9 @@ static tow_status start(const tow_config *config)
                         "%s is older than UCX 1.%d, or has no CUDA. Name the libucp of the "
                         "libucx-cu12 wheel, or of conda-forge's ucx, in TOWLINE_UCX_LIBRARY",
                         tow_ucx_api.path, OLDEST_MINOR);
+    generation = tow_generation;
+    if (atexit(stop_at_exit) != 0)
+        return tow_fail_memory();
     status = check(tow_ucx_api.ucp_worker_create(context, &params, &worker), "make a worker");
     return status == TOW_OK ? check(tow_ucx_api.ucp_worker_query(worker, &facts), "make a worker")
                             : status;
@@ -81,8 +121,7 @@ static tow_status start(const tow_config *config)
 /* Takes the mutex, but does not wait for a thread that waits for the GPU. */
 static tow_status enter(const tow_config *config)
 {
-    struct timespec deadline = tow_timespec(tow_clock(CLOCK_REALTIME) + 10 * TOW_MS);
-    if (pthread_mutex_timedlock(&mutex, &deadline))
+    if (!lock_within(10 * TOW_MS))
         return tow_fail(TOW_TIMEOUT, "UCX is busy with another process's memory");
     tow_ucx_forget_complaint();
     /* A shortage of descriptors passes, so it is not held against UCX. */
@@ -107,18 +146,18 @@ static bool append(char *loan, size_t *size, const void *bytes, size_t count)
 }
 
 /* The key outlasts the registration: it holds the driver's handle, which nothing revokes. */
-static ucs_status_t append_key(char *loan, size_t *size, struct iovec allocation)
+static ucs_status_t append_key(char *loan, size_t *size, tow_gpu_allocation allocation)
 {
-    tow_ucx_key_piece piece = {(uintptr_t)allocation.iov_base, allocation.iov_len, 0};
+    loan_item item = {allocation, 0};
+    struct iovec place = {(void *)(uintptr_t)allocation.start, allocation.size};
     ucp_mem_h handle;
     void *key;
-    ucs_status_t result = tow_ucx_map(context, allocation, UCS_MEMORY_TYPE_CUDA, &handle);
+    ucs_status_t result = tow_ucx_map(context, place, UCS_MEMORY_TYPE_CUDA, &handle);
     if (result != UCS_OK)
         return result;
-    result = tow_ucx_api.ucp_rkey_pack(context, handle, &key, &piece.packed_size);
+    result = tow_ucx_api.ucp_rkey_pack(context, handle, &key, &item.key_size);
     if (result == UCS_OK) {
-        if (!append(loan, size, &piece, sizeof piece) ||
-            !append(loan, size, key, piece.packed_size))
+        if (!append(loan, size, &item, sizeof item) || !append(loan, size, key, item.key_size))
             result = UCS_ERR_EXCEEDS_LIMIT;
         tow_ucx_api.ucp_rkey_buffer_release(key);
     }
@@ -126,16 +165,15 @@ static ucs_status_t append_key(char *loan, size_t *size, struct iovec allocation
     return result;
 }
 
-tow_status tow_ucx_lend(const tow_config *config, int device, const struct iovec *allocations,
+tow_status tow_ucx_lend(const tow_config *config, int device, const tow_gpu_allocation *allocations,
                         size_t count, char *loan, size_t *size)
 {
     tow_status status = enter(config);
     if (status != TOW_OK)
         return status;
     loan_head head = {tow_ucx_api.major, tow_ucx_api.minor, (uint32_t)count,
-                      (uint32_t)facts.address_length};
-    size_t filled = 0;
-    append(loan, &filled, &head, sizeof head);
+                      (uint32_t)facts.address_length, 0};
+    size_t filled = sizeof head;
     ucs_status_t result =
         append(loan, &filled, facts.address, head.address_size) ? UCS_OK : UCS_ERR_EXCEEDS_LIMIT;
     tow_gpu_visit visit = tow_gpu_enter(device);
@@ -143,6 +181,8 @@ tow_status tow_ucx_lend(const tow_config *config, int device, const struct iovec
         result = append_key(loan, &filled, allocations[i]);
     tow_gpu_leave(visit);
     pthread_mutex_unlock(&mutex);
+    head.checksum = tow_hash(loan + sizeof head, filled - sizeof head);
+    memcpy(loan, &head, sizeof head);
     *size = result == UCS_OK ? filled : 0;
     return check(result, "lend GPU memory");
 }
@@ -164,62 +204,90 @@ static tow_status meet(const char *address, size_t size, tow_ucx_lender **lender
         (*lender)->references++;
         return TOW_OK;
     }
-    tow_ucx_lender *made = malloc(sizeof *made);
+    tow_ucx_lender *made = calloc(1, sizeof *made);
     if (!made)
         return tow_fail_memory();
-    *made = (tow_ucx_lender){.id = id, .references = 1};
     ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
                               .address = (const ucp_address_t *)address};
     ucs_status_t result = tow_ucx_api.ucp_ep_create(worker, &params, &made->endpoint);
-    if (result == UCS_OK) {
-        tow_list_append(&lenders, &made->link);
-        *lender = made;
-    } else {
+    if (result != UCS_OK) {
         free(made);
+        return check(result, "reach the other process");
     }
-    return check(result, "reach the other process");
+    made->id = id;
+    made->references = 1;
+    made->due_at = tow_now() + LONGEST_TERM;
+    tow_list_append(&lenders, &made->link);
+    *lender = made;
+    return TOW_OK;
 }
 
 /* The mapping outlasts the key. */
-static tow_status map(const tow_ucx_lender *lender, const tow_ucx_key_piece *piece,
-                      const char *packed, tow_piece *mapped)
+static tow_status map(const tow_ucx_lender *lender, const char *packed, mapping *wanted)
 {
     ucp_rkey_h key;
-    void *data = NULL;
     ucs_status_t result = tow_ucx_api.ucp_ep_rkey_unpack(lender->endpoint, packed, &key);
     if (result == UCS_OK) {
-        result = tow_ucx_api.ucp_rkey_ptr(key, piece->address, &data);
+        result = tow_ucx_api.ucp_rkey_ptr(key, wanted->theirs.start, &wanted->data);
         tow_ucx_api.ucp_rkey_destroy(key);
     }
-    if (result == UCS_OK && !tow_gpu_has(data, piece->size))
+    if (result == UCS_OK && !tow_gpu_has(wanted->data, wanted->theirs.size))
         return malformed();
-    *mapped = (tow_piece){data, piece->address, piece->size};
     return check(result, "map GPU memory");
 }
 
-static tow_status read_loan(const char *loan, size_t size, tow_ucx_lender **lender,
+/* Given new memory at an old address, UCX would unmap the old then and there: perhaps under a copy,
+ * and waiting for the whole GPU. So that ends the lender's term instead. */
+static tow_status find_or_map(tow_ucx_lender *lender, const char *packed, mapping *wanted)
+{
+    const tow_gpu_allocation *asked = &wanted->theirs;
+    bool fits = lender->count < MAPPINGS_MAX;
+    for (const mapping *old = lender->mappings; old < lender->mappings + lender->count; old++) {
+        bool same = !memcmp(&old->theirs, asked, sizeof *asked);
+        if (same && old->device == wanted->device)
+            wanted->data = old->data;
+        fits &= same || old->theirs.start >= asked->start + asked->size ||
+                asked->start >= old->theirs.start + old->theirs.size;
+    }
+    if (!wanted->data && !fits)
+        lender->due_at = 0;
+    if (tow_now() >= lender->due_at)
+        return tow_fail(TOW_UNSUPPORTED, "its memory is being unmapped, since some may be freed");
+    if (wanted->data)
+        return TOW_OK;
+    tow_status status = map(lender, packed, wanted);
+    if (status == TOW_OK)
+        lender->mappings[lender->count++] = *wanted;
+    return status;
+}
+
+static tow_status read_loan(const char *loan, size_t size, int device, tow_ucx_lender **lender,
                             tow_span *mapped)
 {
     loan_head head = {0};
     if (size > sizeof head)
         memcpy(&head, loan, sizeof head);
     if (head.major != tow_ucx_api.major || head.minor != tow_ucx_api.minor || !head.count ||
-        head.count > TOW_LOAN_MAX || head.address_size > size - sizeof head)
+        head.count > TOW_LOAN_MAX || head.address_size > size - sizeof head ||
+        head.checksum != tow_hash(loan + sizeof head, size - sizeof head))
         return malformed();
     *mapped = (tow_span){.pieces = malloc(head.count * sizeof(tow_piece))};
-    tow_status status =
-        mapped->pieces ? meet(loan + sizeof head, head.address_size, lender) : tow_fail_memory();
-    for (size_t at = sizeof head + head.address_size;
-         status == TOW_OK && mapped->count < head.count;) {
-        tow_ucx_key_piece piece;
-        if (size - at < sizeof piece)
+    if (!mapped->pieces)
+        return tow_fail_memory();
+    tow_status status = meet(loan + sizeof head, head.address_size, lender);
+    size_t at = sizeof head + head.address_size;
+    while (status == TOW_OK && mapped->count < head.count) {
+        loan_item item;
+        if (size - at < sizeof item)
             return malformed();
-        memcpy(&piece, loan + at, sizeof piece);
-        at += sizeof piece;
-        if (piece.packed_size > size - at)
+        memcpy(&item, loan + at, sizeof item);
+        at += sizeof item;
+        if (item.key_size > size - at)
             return malformed();
-        status = map(*lender, &piece, loan + at, &mapped->pieces[mapped->count++]);
-        at += piece.packed_size;
+        mapping one = {item.allocation, device, NULL};
+        status = find_or_map(*lender, loan + at, &one);
+        mapped->pieces[mapped->count++] = (tow_piece){one.data, one.theirs.start, one.theirs.size};
+        at += item.key_size;
     }
     return status;
 }
@@ -230,8 +298,9 @@ tow_status tow_ucx_borrow(const tow_config *config, int device, const void *loan
     tow_status status = enter(config);
     if (status != TOW_OK)
         return status;
+    char copy[TOW_PAYLOAD_MAX]; /* The peer can change its own. */
     tow_gpu_visit visit = tow_gpu_enter(device);
-    status = read_loan(loan, size, lender, mapped);
+    status = read_loan(memcpy(copy, loan, size), size, device, lender, mapped);
     tow_gpu_leave(visit);
     pthread_mutex_unlock(&mutex);
     if (status != TOW_OK)
@@ -243,7 +312,7 @@ static void *repay(void *argument)
 {
     tow_ucx_lender *lender = argument;
     pthread_mutex_lock(&mutex);
-    if (!--lender->references) {
+    if (!--lender->references && !*unfit) {
         void *request = tow_ucx_api.ucp_ep_close_nbx(lender->endpoint, &(ucp_request_param_t){0});
         if (UCS_PTR_IS_PTR(request))
             tow_ucx_api.ucp_request_free(request);
