@@ -72,7 +72,10 @@ static bool has_borrowed(const tow_list *transfers)
 static void repay_when_free(tow_timer *timer)
 {
     tow_ferry *ferry = TOW_OWNER(timer, tow_ferry, repayment);
-    if (has_borrowed(&ferry->unready) || has_borrowed(&ferry->receiving))
+    bool busy = has_borrowed(&ferry->unready) || has_borrowed(&ferry->receiving);
+    for (int i = 0; i < TOW_CHUNKS; i++) /* Those of a dropped transfer are in no list. */
+        busy |= ferry->in[i].whole && ferry->in[i].way == TOW_LENT;
+    if (busy)
         tow_timer_start(ferry->peer->engine, timer, REST / 4, repay_when_free);
     else
         tow_lending_end(ferry);
