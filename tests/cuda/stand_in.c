@@ -321,8 +321,8 @@ int cuThreadExchangeStreamCaptureMode(int *mode)
 
 int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address)
 {
-    enum { CONTEXT = 1, MEMORY_TYPE, BUFFER_ID = 7, IS_MANAGED, ORDINAL, CAN_BE_SHARED };
-    enum { START = 11, SIZE, HANDLE_TYPES = 14, POOL = 17 };
+    enum { CONTEXT = 1, MEMORY_TYPE = 2, BUFFER_ID = 7, IS_MANAGED = 8, ORDINAL = 9 };
+    enum { CAN_BE_SHARED = 10, START = 11, SIZE = 12, HANDLE_TYPES = 14, POOL = 17 };
     stand_in_calls++;
     range found = find(address, 1);
     for (unsigned i = 0; i < count; i++) {

@@ -147,6 +147,7 @@ static int give_round(tow_copier *copier, int few)
         size_t skip = copier->offset + copier->done - piece->start;
         size_t run_skip = copier->done - copier->run->start;
         size_t size = TOW_MIN(piece->size - skip, copier->run->size - run_skip);
+        // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): a run with bytes has an address.
         char *run = copier->run->data + run_skip;
         tow_gpu_row row = row_of(copier, piece->data + skip, run, size);
         if (!span->marks->each[piece - span->pieces].on_gpu) {
