@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from harness import TRANSPORTS, pattern
+from harness import pattern
 
-every_path = pytest.mark.parametrize("link", list(TRANSPORTS), indirect=True)
+REAL_PATHS = ["shm", "ring", "tcp", "rendezvous", "rdma"]
+every_path = pytest.mark.parametrize("link", [*REAL_PATHS, "rma"], indirect=True)
 each_memory = pytest.mark.parametrize("memory", ["ordinary", "allocated"])
 
 

@@ -10,7 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
-from region_kit import each_memory, every_path, expose, filled, scatter
+from region_kit import REAL_PATHS, each_memory, every_path, expose, filled, scatter
 
 import towline
 from harness import (
@@ -241,7 +241,8 @@ def test_owner_killed_during_a_batch_gives_peer_lost(connected, memory, verb):
     assert outcome(getattr(kv, verb)(buffers[0])) is towline.PeerLost
 
 
-@every_path
+# UCX's emulation aborts the owner when it cannot answer a put. A card answers by itself.
+@pytest.mark.parametrize("link", REAL_PATHS, indirect=True)
 def test_close_ends_when_a_peer_is_killed_in_mid_access(node, connected):
     array = np.zeros(8 * MiB, np.uint8)
     region = node.expose("kv", array, writable=True)
