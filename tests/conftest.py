@@ -31,8 +31,9 @@ pytest.register_assert_rewrite("harness")
 from harness import TRANSPORTS, Child, Network, Remote, checks, verbs  # noqa: E402
 from harness.process import start_fork_server  # noqa: E402
 
-# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+# A shell's background jobs ignore Ctrl-C, and nohup's a hang-up. The tests' children must not.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 DEADLINE = 120  # Seconds, unless the test has a `timeout` mark.
 FAILED = pytest.StashKey()
