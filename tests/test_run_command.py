@@ -197,6 +197,14 @@ def test_signal_ends_a_job_whose_reader_has_stalled():
         assert job.wait(10) == 143
 
 
+def test_signal_ends_a_job_whose_reader_stalls_afterwards():
+    # One write of a line that the pipe cannot hold.
+    flood = "exec dd if=/dev/zero bs=2M count=1 status=none"
+    with running(f"trap '{flood}' TERM; echo $$; while :; do sleep 0.1; done") as (job, _):
+        job.terminate()
+        assert job.wait(10) == 143
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [

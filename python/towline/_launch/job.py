@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from towline._launch import sweeper
 from towline._launch.blame import has_lost_peer
-from towline._launch.output import Relay
+from towline._launch.output import STALLED, Relay
 
 # Seconds that the others get after a failure, to say what it did to them, before SIGTERM.
 TO_REPORT = 1.0
@@ -154,6 +154,11 @@ class Job(contextlib.ExitStack):
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 self.callback(signal.signal, number, signal.signal(number, handler))
         self.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
+        # A write to a reader that has stalled returns only at a signal, and the one that is to end
+        # the job may have come before the write.
+        self.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, lambda *_: None))
+        self.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_REAL, STALLED, STALLED)
 
     def _reap(self) -> None:
         for process in self._ranks:
