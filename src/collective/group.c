@@ -54,8 +54,9 @@ static unsigned poll_group(tow_poller *poller)
     tow_group *group = TOW_OWNER(poller, tow_group, poller);
     tow_stage *stage = group->stage;
     bool waiting = stage && stage->waiting;
+    /* The other rank of a large message is likely to be copying, for longer than a usual spin. */
     if (!group->stirred && !(waiting && tow_stage_arrived(stage)))
-        return waiting ? stage->outlook : TOW_IDLE;
+        return (waiting ? stage->outlook : TOW_IDLE) | (group->bulky ? TOW_EXPECTING : TOW_IDLE);
     poller->used = true;
     return tow_group_advance(group);
 }

@@ -151,6 +151,7 @@ struct tow_group {
     tow_party party;
     bool stirred; /* There may be work. */
     bool news;    /* Of lines, members or the fate. */
+    size_t bulky; /* Large messages that its plans wait for. */
 
     tow_track first; /* Of tag 0. */
     tow_list busy, idle;

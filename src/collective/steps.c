@@ -41,6 +41,7 @@ static void on_ended(tow_watch *watch, tow_op *op)
     conclude(step, op);
     step->op = NULL;
     step->plan->pending--;
+    step->plan->job->group->bulky -= step->run.size > BULK;
     tow_group_stir(step->plan->job->group);
     tow_op_unref(op);
 }
@@ -73,6 +74,7 @@ static outcome start_message(tow_plan *plan, tow_step *step)
         step->watch.ended = on_ended;
         tow_list_append(&op->watches, &step->watch.link);
         plan->pending++;
+        group->bulky += step->run.size > BULK;
         if (peer->party.poller)
             tow_poller_warm(group->engine, peer->party.poller);
     } else {

@@ -165,5 +165,8 @@ tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket)
     setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){60}, sizeof(int));
     setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    /* Loopback has no queue to keep short, and BBR would pace bursts there at half their speed. */
+    if (!strcmp(link_of(stream)->interface, "lo"))
+        setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
     return tow_source_watch(link_of(stream)->link.engine, &stream->source, EPOLLIN);
 }
