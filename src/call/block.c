@@ -13,7 +13,7 @@ static uint64_t round_up(uint64_t size, uint64_t unit)
     return (size + unit - 1) / unit * unit;
 }
 
-void *tow_block_take(tow_exchange *exchange, uint64_t size)
+void *tow_block_take(tow_call_exchange *exchange, uint64_t size)
 {
     void *block = exchange->spare;
     if (size <= TOW_PAYLOAD_MAX)
@@ -33,7 +33,7 @@ void *tow_block_take(tow_exchange *exchange, uint64_t size)
     return block;
 }
 
-void tow_block_drop_spare(tow_exchange *exchange)
+void tow_block_drop_spare(tow_call_exchange *exchange)
 {
     tow_timer_stop(exchange->roster->engine, &exchange->spare_deadline);
     free(exchange->spare);
@@ -42,10 +42,10 @@ void tow_block_drop_spare(tow_exchange *exchange)
 
 static void on_unwanted(tow_timer *timer)
 {
-    tow_block_drop_spare(TOW_OWNER(timer, tow_exchange, spare_deadline));
+    tow_block_drop_spare(TOW_OWNER(timer, tow_call_exchange, spare_deadline));
 }
 
-void tow_block_give(tow_exchange *exchange, void *block, uint64_t size)
+void tow_block_give(tow_call_exchange *exchange, void *block, uint64_t size)
 {
     if (size < HUGE || exchange->roster->closed) {
         free(block);

@@ -23,7 +23,7 @@ static void write_off(tow_request *request)
     if (!request->owed)
         return;
     request->owed = false;
-    tow_window_leave(&request->trunk->owed, request->size);
+    tow_call_window_leave(&request->trunk->owed, request->size);
     tow_index_remove(&request->trunk->exchange->requests, &request->by_id);
 }
 
@@ -163,7 +163,7 @@ tow_op *tow_request_reply(tow_request *request, tow_span *span)
 /* The peer of a request that waits is no longer open. */
 static void leave_behind(tow_request *request)
 {
-    tow_exchange *exchange = request->trunk->exchange;
+    tow_call_exchange *exchange = request->trunk->exchange;
     tow_peer *peer = request->trunk->peer;
     if (!request->told || (peer->closed_here && !peer->keeps_messages)) {
         conclude(request);
@@ -214,7 +214,7 @@ static tow_request *admit(tow_trunk *trunk, const tow_frame *frame, uint64_t siz
     tow_list_init(&request->queued);
     tow_list_append(&trunk->requests, &request->member);
     tow_index_add(&trunk->exchange->requests, &request->by_id, trunk, frame->id, 0);
-    tow_window_enter(&trunk->owed, size);
+    tow_call_window_enter(&trunk->owed, size);
     return request;
 }
 
@@ -226,7 +226,7 @@ static bool on_request(tow_trunk *trunk, const tow_frame *frame, const void *pay
     if (large && bytes == sizeof size)
         memcpy(&size, payload, sizeof size);
     if (large != (size > TOW_PAYLOAD_MAX) || frame->id > TOW_CALL_ID_MAX ||
-        trunk->peer->heard_bye || !tow_window_admits(&trunk->owed, size, TOW_LANES_IN_WINDOW))
+        trunk->peer->heard_bye || !tow_call_window_admits(&trunk->owed, size, TOW_LANES_IN_WINDOW))
         return false;
     if (trunk->peer->closed_here)
         return true;

@@ -17,7 +17,7 @@ typedef struct call_lane {
     tow_keyed keyed;
     tow_list waiting; /* In its trunk's list, unless the queue is empty. */
     tow_list queue;
-    tow_window asked;
+    tow_call_window asked;
     tow_trunk *trunk;
     uint64_t name_key, tag;
     bool blocked; /* By a large request. */
@@ -58,7 +58,7 @@ static call_lane *lane_for(tow_trunk *trunk, const char *name, uint64_t name_key
     tow_index_add(lanes, &lane->keyed, trunk, key, 0);
     tow_list_init(&lane->waiting);
     tow_list_init(&lane->queue);
-    lane->asked = (tow_window){0};
+    lane->asked = (tow_call_window){0};
     lane->trunk = trunk;
     lane->name_key = name_key;
     lane->tag = tag;
@@ -129,8 +129,8 @@ static void end_if_due(call_op *call, tow_trunk *trunk)
 static void retire(call_op *call)
 {
     call_lane *lane = call->lane;
-    tow_window_leave(&lane->asked, call->op.size);
-    tow_window_leave(&lane->trunk->asked, call->op.size);
+    tow_call_window_leave(&lane->asked, call->op.size);
+    tow_call_window_leave(&lane->trunk->asked, call->op.size);
     tow_index_remove(&lane->trunk->exchange->calls, &call->by_id);
     tow_list_remove(&call->link);
     tidy(lane);
@@ -176,8 +176,8 @@ static bool dispatch(call_op *call)
     lane->blocked = large;
     call->stage = large ? OFFERED : SENT;
     call->op.references++;
-    tow_window_enter(&lane->asked, size);
-    tow_window_enter(&trunk->asked, size);
+    tow_call_window_enter(&lane->asked, size);
+    tow_call_window_enter(&trunk->asked, size);
     tow_list_move(&trunk->calls, &call->link);
     tow_index_add(&trunk->exchange->calls, &call->by_id, trunk, id, 0);
     if (call->told && !large)
@@ -190,8 +190,8 @@ static bool pump_lane(call_lane *lane)
 {
     while (!tow_list_empty(&lane->queue)) {
         call_op *call = TOW_OWNER(lane->queue.next, call_op, link);
-        if (lane->blocked || !tow_window_admits(&lane->asked, call->op.size, 1) ||
-            !tow_window_admits(&lane->trunk->asked, call->op.size, TOW_LANES_IN_WINDOW))
+        if (lane->blocked || !tow_call_window_admits(&lane->asked, call->op.size, 1) ||
+            !tow_call_window_admits(&lane->trunk->asked, call->op.size, TOW_LANES_IN_WINDOW))
             return true;
         if (!dispatch(call))
             return false;

@@ -1,7 +1,7 @@
 /* Joins calls to peers. */
 #include "call/state.h"
 
-static void each_index(tow_exchange *exchange, void (*apply)(tow_index *))
+static void each_index(tow_call_exchange *exchange, void (*apply)(tow_index *))
 {
     apply(&exchange->names);
     apply(&exchange->lanes);
@@ -9,9 +9,9 @@ static void each_index(tow_exchange *exchange, void (*apply)(tow_index *))
     apply(&exchange->requests);
 }
 
-tow_exchange *tow_exchange_of(tow_roster *roster)
+tow_call_exchange *tow_call_exchange_of(tow_roster *roster)
 {
-    tow_exchange *exchange = roster->desk_states[TOW_CALL_DESK];
+    tow_call_exchange *exchange = roster->desk_states[TOW_CALL_DESK];
     if (exchange)
         return exchange;
     exchange = calloc(1, sizeof *exchange);
@@ -28,7 +28,7 @@ tow_trunk *tow_trunk_of(tow_peer *peer)
     tow_trunk *trunk = peer->desk_states[TOW_CALL_DESK];
     if (trunk)
         return trunk;
-    tow_exchange *exchange = tow_exchange_of(peer->roster);
+    tow_call_exchange *exchange = tow_call_exchange_of(peer->roster);
     trunk = exchange ? calloc(1, sizeof *trunk) : NULL;
     if (!trunk)
         return NULL;

@@ -17,12 +17,12 @@ typedef struct watch_op {
     tow_request *request;
 } watch_op;
 
-static served_name *find(const tow_exchange *exchange, uint64_t key)
+static served_name *find(const tow_call_exchange *exchange, uint64_t key)
 {
     return exchange ? (served_name *)tow_index_find(&exchange->names, NULL, key) : NULL;
 }
 
-bool tow_names_serve(const tow_exchange *exchange, uint64_t key)
+bool tow_names_serve(const tow_call_exchange *exchange, uint64_t key)
 {
     return find(exchange, key);
 }
@@ -31,7 +31,7 @@ static tow_status add(tow_roster *roster, const char *name, uint64_t key)
 {
     if (roster->closed)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
-    tow_exchange *exchange = tow_exchange_of(roster);
+    tow_call_exchange *exchange = tow_call_exchange_of(roster);
     if (find(exchange, key))
         return tow_fail(TOW_INVALID, "this node serves '%s' already: stop that first", name);
     served_name *served = exchange ? malloc(sizeof *served) : NULL;
@@ -63,7 +63,7 @@ static void fail_take(tow_op *op, const tow_roster *roster)
                 roster->closed ? TOW_NODE_CLOSED_TEXT : "this node does not serve that name");
 }
 
-static void withdraw(tow_exchange *exchange, served_name *served)
+static void withdraw(tow_call_exchange *exchange, served_name *served)
 {
     tow_list_remove(&served->link);
     tow_index_remove(&exchange->names, &served->keyed);
@@ -79,14 +79,14 @@ void tow_names_remove(tow_roster *roster, const char *name)
     uint64_t key;
     if (tow_name_key(name, &key) != TOW_OK || tow_engine_enter(roster->engine) != TOW_OK)
         return;
-    tow_exchange *exchange = roster->desk_states[TOW_CALL_DESK];
+    tow_call_exchange *exchange = roster->desk_states[TOW_CALL_DESK];
     served_name *served = find(exchange, key);
     if (served)
         withdraw(exchange, served);
     tow_engine_unlock(roster->engine);
 }
 
-void tow_names_close(tow_exchange *exchange)
+void tow_names_close(tow_call_exchange *exchange)
 {
     for (tow_list *entry; (entry = tow_list_pop(&exchange->served));)
         withdraw(exchange, TOW_OWNER(entry, served_name, link));

@@ -43,24 +43,25 @@ enum { TOW_LANES_IN_WINDOW = 4, TOW_REFUSAL_MAX = 400 };
 #define TOW_CALL_ID_MAX (UINT64_MAX >> 9)
 
 /* Unanswered calls, and the bytes of their requests. */
-typedef struct tow_window {
+typedef struct tow_call_window {
     uint64_t calls, small, large;
-} tow_window;
+} tow_call_window;
 
-static inline bool tow_window_admits(const tow_window *window, uint64_t size, uint64_t lanes)
+static inline bool tow_call_window_admits(const tow_call_window *window, uint64_t size,
+                                          uint64_t lanes)
 {
     return window->calls < lanes * TOW_CALLS_IN_FLIGHT &&
            (size <= TOW_PAYLOAD_MAX ? window->small < lanes * TOW_SMALL_CALL_BYTES
                                     : window->large < lanes * TOW_LARGE_CALL_BYTES);
 }
 
-static inline void tow_window_enter(tow_window *window, uint64_t size)
+static inline void tow_call_window_enter(tow_call_window *window, uint64_t size)
 {
     window->calls++;
     *(size <= TOW_PAYLOAD_MAX ? &window->small : &window->large) += size;
 }
 
-static inline void tow_window_leave(tow_window *window, uint64_t size)
+static inline void tow_call_window_leave(tow_call_window *window, uint64_t size)
 {
     window->calls--;
     *(size <= TOW_PAYLOAD_MAX ? &window->small : &window->large) -= size;
@@ -73,7 +74,7 @@ typedef struct tow_parcel {
 } tow_parcel;
 
 /* A node's state. */
-typedef struct tow_exchange {
+typedef struct tow_call_exchange {
     tow_roster *roster;
     tow_list served;
     tow_index names;      /* By key. */
@@ -84,22 +85,22 @@ typedef struct tow_exchange {
     void *spare;          /* A huge block. */
     uint64_t spare_size;
     tow_timer spare_deadline;
-} tow_exchange;
+} tow_call_exchange;
 
 /* A peer's state. */
 typedef struct tow_trunk {
     tow_peer *peer;
-    tow_exchange *exchange;
+    tow_call_exchange *exchange;
     size_t parcels; /* That the link has, or that we offered as replies. */
 
     tow_list calls;   /* Ours that have left, until they are answered. */
     tow_list waiting; /* Lanes with calls that have not. */
-    tow_window asked;
+    tow_call_window asked;
     uint64_t last_id;
 
     tow_list requests; /* Theirs, until the answer has gone. */
     tow_list replies;  /* Those whose replies wait for room. */
-    tow_window owed;
+    tow_call_window owed;
 } tow_trunk;
 
 typedef enum tow_request_stage {
@@ -130,16 +131,16 @@ typedef struct tow_request {
 } tow_request;
 
 /* desk.c; the first two give NULL if memory ran out. */
-tow_exchange *tow_exchange_of(tow_roster *roster);
+tow_call_exchange *tow_call_exchange_of(tow_roster *roster);
 tow_trunk *tow_trunk_of(tow_peer *peer);
 
 /* Names travel as 64-bit hashes. Fails with TOW_INVALID. */
 tow_status tow_name_key(const char *name, uint64_t *key);
 
 /* block.c; the first gives NULL if memory ran out. */
-void *tow_block_take(tow_exchange *exchange, uint64_t size);
-void tow_block_give(tow_exchange *exchange, void *block, uint64_t size);
-void tow_block_drop_spare(tow_exchange *exchange);
+void *tow_block_take(tow_call_exchange *exchange, uint64_t size);
+void tow_block_give(tow_call_exchange *exchange, void *block, uint64_t size);
+void tow_block_drop_spare(tow_call_exchange *exchange);
 
 /* parcel.c */
 void tow_parcel_init(tow_parcel *parcel, uint64_t call, bool is_reply, tow_span span,
@@ -174,10 +175,10 @@ tow_op *tow_request_reply(tow_request *request, tow_span *span);
 void tow_request_let_go(tow_request *request);
 
 /* names.c */
-bool tow_names_serve(const tow_exchange *exchange, uint64_t key);
+bool tow_names_serve(const tow_call_exchange *exchange, uint64_t key);
 
 /* Hands a whole request to a take, has it wait for one, or refuses it. */
 void tow_names_deliver(tow_request *request);
-void tow_names_close(tow_exchange *exchange);
+void tow_names_close(tow_call_exchange *exchange);
 
 #endif

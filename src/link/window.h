@@ -38,7 +38,7 @@ typedef struct tow_batch {
     tow_verb verb;
     unsigned requests;
     bool unflushed, refused;
-    void (*resume)(struct tow_batch *batch); /* After TOW_STEP_WAIT. May only schedule a step. */
+    void (*resume)(struct tow_batch *batch); /* After TOW_BATCH_WAIT. May only schedule a step. */
 } tow_batch;
 
 static inline void tow_batch_advance(tow_batch *batch, uint64_t length)
@@ -51,15 +51,15 @@ static inline void tow_batch_advance(tow_batch *batch, uint64_t length)
 }
 
 /* After any but the first two, the batch is no longer the window's. */
-typedef enum tow_step {
-    TOW_STEP_AGAIN,
-    TOW_STEP_WAIT, /* For `resume`, or for the link to end. */
-    TOW_STEP_DONE,
-    TOW_STEP_HALTED,
-    TOW_STEP_REVOKED,
-    TOW_STEP_FAULT,   /* The memory is not there. */
-    TOW_STEP_REFUSED, /* Ask the owner for the rest. */
-} tow_step;
+typedef enum tow_batch_result {
+    TOW_BATCH_AGAIN,
+    TOW_BATCH_WAIT, /* For `resume`, or for the link to end. */
+    TOW_BATCH_DONE,
+    TOW_BATCH_HALTED,
+    TOW_BATCH_REVOKED,
+    TOW_BATCH_FAULT,   /* The memory is not there. */
+    TOW_BATCH_REFUSED, /* Ask the owner for the rest. */
+} tow_batch_result;
 
 /* Each link's own struct begins with this. */
 typedef struct tow_window {
@@ -77,7 +77,7 @@ typedef struct tow_window_methods {
                         size_t key_size);
     bool (*suits)(const tow_window *window, const tow_batch *batch);
     /* Does a bounded amount of work. With `halt`, only sees out what has been started. */
-    tow_step (*step)(tow_window *window, tow_batch *batch, bool halt);
+    tow_batch_result (*step)(tow_window *window, tow_batch *batch, bool halt);
     void (*close)(tow_window *window); /* No later than in the link's `closed`. */
     /* Optional, before `grant`: does a bounded part of its work. False if more is left. */
     bool (*prepare)(tow_link *link, tow_exposure *exposure);

@@ -6,7 +6,7 @@
 /* A read of up to this many bytes is tried within the call. */
 enum { AT_ONCE = 64 << 10 };
 
-typedef struct tow_notice {
+typedef struct tow_notification {
     tow_watch watch;
     tow_access *access;
     tow_op *send;
@@ -14,7 +14,7 @@ typedef struct tow_notice {
     uint64_t tag;
     size_t size;
     char bytes[];
-} tow_notice;
+} tow_notification;
 
 static tow_side *side_of(const tow_access *access)
 {
@@ -74,7 +74,7 @@ static void succeed(tow_access *access)
 
 static void on_notified(tow_watch *watch, tow_op *send)
 {
-    tow_access *access = TOW_OWNER(watch, tow_notice, watch)->access;
+    tow_access *access = TOW_OWNER(watch, tow_notification, watch)->access;
     if (send->status == TOW_OK)
         succeed(access);
     else
@@ -85,7 +85,7 @@ static void on_notified(tow_watch *watch, tow_op *send)
 
 static void notify(tow_access *access)
 {
-    tow_notice *notice = access->notice;
+    tow_notification *notice = access->notice;
     tow_span span = tow_span_of(notice->bytes, notice->size);
     tow_op_settings settings = {.timeout = TOW_NEVER, .space = access->op.space};
     tow_list_remove(&access->link);
@@ -134,23 +134,24 @@ static void leave_window(tow_access *access)
 static void take_step(tow_access *access)
 {
     tow_window *window = access->batch.window;
-    tow_step step = access->remote->peer->state == TOW_PEER_GONE
-                        ? TOW_STEP_HALTED
-                        : window->link->windows->step(window, &access->batch, must_halt(access));
+    tow_batch_result step =
+        access->remote->peer->state == TOW_PEER_GONE
+            ? TOW_BATCH_HALTED
+            : window->link->windows->step(window, &access->batch, must_halt(access));
     tow_list_remove(&access->turn);
-    if (step == TOW_STEP_AGAIN)
+    if (step == TOW_BATCH_AGAIN)
         resume(&access->batch);
-    if (step == TOW_STEP_AGAIN || step == TOW_STEP_WAIT)
+    if (step == TOW_BATCH_AGAIN || step == TOW_BATCH_WAIT)
         return;
     leave_window(access);
-    if (step == TOW_STEP_DONE)
+    if (step == TOW_BATCH_DONE)
         side_of(access)->regions->one_sided_bytes += access->batch.size;
-    else if (step == TOW_STEP_REFUSED)
+    else if (step == TOW_BATCH_REFUSED)
         tow_list_append(&side_of(access)->queue, &access->turn);
-    else if (step == TOW_STEP_HALTED)
+    else if (step == TOW_BATCH_HALTED)
         access->cut_short = true;
     else
-        access->failure = step == TOW_STEP_REVOKED ? TOW_NOT_FOUND : TOW_SYSTEM;
+        access->failure = step == TOW_BATCH_REVOKED ? TOW_NOT_FOUND : TOW_SYSTEM;
 }
 
 /* A notification vouches for the writes that were in flight when its access began. */
@@ -158,7 +159,7 @@ static void void_later_notices(const tow_access *access)
 {
     tow_list *notices = &side_of(access)->notices;
     while (!tow_list_empty(notices) &&
-           TOW_OWNER(notices->prev, tow_notice, link)->access->serial > access->serial)
+           TOW_OWNER(notices->prev, tow_notification, link)->access->serial > access->serial)
         tow_list_remove(notices->prev);
 }
 
@@ -346,7 +347,7 @@ static tow_status copy_notice(tow_access *plan, const tow_access_options *access
     plan->notice = malloc(sizeof *plan->notice + access->notify_size);
     if (!plan->notice)
         return tow_fail_memory();
-    *plan->notice = (tow_notice){.tag = access->tag, .size = access->notify_size};
+    *plan->notice = (tow_notification){.tag = access->tag, .size = access->notify_size};
     memcpy(plan->notice->bytes, access->notify, access->notify_size);
     return TOW_OK;
 }

@@ -126,7 +126,7 @@ typedef struct tow_access {
     tow_batch batch;
     tow_block only_block;
     tow_remote *remote;
-    struct tow_notice *notice;
+    struct tow_notification *notice;
     tow_list link; /* In its side's accesses. */
     tow_list turn; /* In its side's queue, or among the runnable. */
     uint64_t serial;

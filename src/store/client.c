@@ -116,14 +116,14 @@ static tow_status connect_by(client *self, uint64_t deadline, tow_peer **peer)
 }
 
 /* Gives the receive that holds the reply, or drops the connection. */
-static tow_status exchange(tow_peer *peer, const tow_request *request, uint64_t deadline,
+static tow_status exchange(tow_peer *peer, const tow_store_request *request, uint64_t deadline,
                            tow_op **answered)
 {
     uint8_t head[TOW_REQUEST_HEAD];
     tow_buffer parts[4];
     tow_op *send = NULL, *recv = NULL;
     tow_op_options options = until(deadline, 0);
-    tow_request_encode(request, head, parts);
+    tow_store_request_encode(request, head, parts);
     tow_status status = tow_peer_recv(peer, NULL, 0, TOW_STORE_TAG, TOW_EXACT_TAG, &options, &recv);
     if (status == TOW_OK)
         status = tow_peer_send(peer, parts, TOW_COUNT(parts), TOW_STORE_TAG, NULL, &send);
@@ -139,7 +139,7 @@ static tow_status exchange(tow_peer *peer, const tow_request *request, uint64_t 
     return status == TOW_PEER_CLOSED ? TOW_PEER_LOST : status;
 }
 
-static tow_status read_reply(tow_op *answered, tow_verb verb, tow_reply *reply)
+static tow_status read_reply(tow_op *answered, tow_store_verb verb, tow_reply *reply)
 {
     tow_reply borrowed;
     tow_bytes message = {tow_op_data(answered), tow_op_message(answered)->size};
@@ -152,7 +152,7 @@ static tow_status read_reply(tow_op *answered, tow_verb verb, tow_reply *reply)
     return status;
 }
 
-static tow_status explain(const client *self, tow_verb verb, tow_status status)
+static tow_status explain(const client *self, tow_store_verb verb, tow_status status)
 {
     const char *doubt =
         verb == TOW_GET || verb == TOW_KEYS ? "" : ", so the change may or may not have been made";
@@ -166,10 +166,10 @@ static tow_status explain(const client *self, tow_verb verb, tow_status status)
     return status;
 }
 
-static tow_status answer(tow_store *store, const tow_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     client *self = (client *)store;
-    tow_verb verb = request->verb;
+    tow_store_verb verb = request->verb;
     uint64_t deadline = tow_now() + self->patience;
     uint64_t wait = verb == TOW_GET ? (uint64_t)request->number : 0;
     for (;;) {

@@ -13,13 +13,14 @@ static tow_status lacks(const char *method)
                     method);
 }
 
-static double seconds_of(const tow_request *request)
+static double seconds_of(const tow_store_request *request)
 {
     uint64_t time = (uint64_t)request->number;
     return time == TOW_NEVER ? TOW_FOREVER : tow_to_seconds(time);
 }
 
-static tow_status swap(const custom_store *custom, const tow_request *request, tow_reply *reply)
+static tow_status swap(const custom_store *custom, const tow_store_request *request,
+                       tow_reply *reply)
 {
     bool swapped = false;
     tow_status status = custom->methods.compare_set(
@@ -29,14 +30,15 @@ static tow_status swap(const custom_store *custom, const tow_request *request, t
     return status;
 }
 
-static tow_status get(const custom_store *custom, const tow_request *request, tow_bytes *value)
+static tow_status get(const custom_store *custom, const tow_store_request *request,
+                      tow_bytes *value)
 {
     tow_status status =
         custom->methods.get(custom->context, request->key, seconds_of(request), value);
     return status == TOW_OK && !value->data ? tow_bytes_copy((tow_bytes){0}, value) : status;
 }
 
-static tow_status answer(tow_store *store, const tow_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     const custom_store *custom = (custom_store *)store;
     const tow_store_methods *methods = &custom->methods;

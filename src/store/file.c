@@ -232,8 +232,8 @@ static tow_status write_record(const file_store *files, const char *name, const 
     return replace_file(path, draft, head, entry.value);
 }
 
-static tow_status write_key(const file_store *files, const char *name, const tow_request *request,
-                            tow_reply *reply)
+static tow_status write_key(const file_store *files, const char *name,
+                            const tow_store_request *request, tow_reply *reply)
 {
     record old = {0};
     tow_update change;
@@ -244,8 +244,8 @@ static tow_status write_key(const file_store *files, const char *name, const tow
     if (status == TOW_OK && request->verb != TOW_SET)
         status = read_record(files, name, true, &old);
     if (status == TOW_OK)
-        status = tow_request_apply(request, lives(&old) ? old.entry : (tow_entry){0},
-                                   tow_clock(CLOCK_REALTIME), &change, reply);
+        status = tow_store_request_apply(request, lives(&old) ? old.entry : (tow_entry){0},
+                                         tow_clock(CLOCK_REALTIME), &change, reply);
     if (status == TOW_OK && change.made)
         status = write_record(files, name, request->key, change.entry);
     free(old.bytes);
@@ -293,7 +293,7 @@ static tow_status list_keys(const file_store *files, const char *prefix, tow_byt
     return status;
 }
 
-static tow_status answer(tow_store *store, const tow_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     const file_store *files = (file_store *)store;
     if (request->verb == TOW_KEYS)

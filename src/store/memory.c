@@ -131,7 +131,8 @@ static tow_status put(memory_store *memory, const char *key, item *old, tow_entr
     return TOW_OK;
 }
 
-static tow_status write_key(memory_store *memory, const tow_request *request, tow_reply *reply)
+static tow_status write_key(memory_store *memory, const tow_store_request *request,
+                            tow_reply *reply)
 {
     uint64_t now = tow_now();
     if (++memory->writes > memory->count ||
@@ -140,7 +141,7 @@ static tow_status write_key(memory_store *memory, const tow_request *request, to
     item *old = find(memory, request->key, now);
     tow_update change;
     tow_status status =
-        tow_request_apply(request, old ? old->entry : (tow_entry){0}, now, &change, reply);
+        tow_store_request_apply(request, old ? old->entry : (tow_entry){0}, now, &change, reply);
     if (status != TOW_OK || !change.made)
         return status;
     if (change.entry.value.data)
@@ -182,7 +183,7 @@ static void wake_sleeper(tow_waiter *waiter)
     pthread_cond_signal(&((sleeper *)waiter)->woken);
 }
 
-static tow_status get(memory_store *memory, const tow_request *request, tow_bytes *value)
+static tow_status get(memory_store *memory, const tow_store_request *request, tow_bytes *value)
 {
     uint64_t now = tow_now();
     const item *found = find(memory, request->key, now);
@@ -202,7 +203,7 @@ static tow_status get(memory_store *memory, const tow_request *request, tow_byte
                  : tow_fail(TOW_NOT_FOUND, "no such key");
 }
 
-static tow_status answer(tow_store *store, const tow_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     memory_store *memory = (memory_store *)store;
     pthread_mutex_lock(&memory->mutex);

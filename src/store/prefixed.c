@@ -21,12 +21,12 @@ static void strip(tow_bytes *listing, size_t length)
     listing->size = (size_t)(to - start);
 }
 
-static tow_status answer(tow_store *store, const tow_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     part_store *part = (part_store *)store;
     char key[2 * TOW_KEY_MAX + 1];
     stpcpy(stpcpy(key, part->prefix), request->key);
-    tow_request longer = *request;
+    tow_store_request longer = *request;
     longer.key = key;
     if (request->verb != TOW_KEYS)
         return tow_store_ask(part->whole, &longer, reply);

@@ -25,7 +25,7 @@ typedef struct reply_head {
 _Static_assert(sizeof(request_head) == TOW_REQUEST_HEAD && sizeof(reply_head) == TOW_REPLY_HEAD,
                "the layouts have no padding");
 
-tow_status tow_request_check(const tow_request *request)
+tow_status tow_store_request_check(const tow_store_request *request)
 {
     if (!request->key || (!*request->key && request->verb != TOW_KEYS))
         return tow_fail(TOW_INVALID, "the key is empty: give it at least one character");
@@ -56,7 +56,7 @@ static bool read_number(tow_bytes value, int64_t *number)
     return tow_bytes_equal(value, (tow_bytes){again, (size_t)length});
 }
 
-static tow_status add(const tow_request *request, tow_entry current, tow_update *change,
+static tow_status add(const tow_store_request *request, tow_entry current, tow_update *change,
                       int64_t *sum)
 {
     int64_t before = 0;
@@ -73,8 +73,8 @@ static tow_status add(const tow_request *request, tow_entry current, tow_update 
     return TOW_OK;
 }
 
-tow_status tow_request_apply(const tow_request *request, tow_entry current, uint64_t now,
-                             tow_update *change, tow_reply *reply)
+tow_status tow_store_request_apply(const tow_store_request *request, tow_entry current,
+                                   uint64_t now, tow_update *change, tow_reply *reply)
 {
     change->made = request->verb != TOW_SWAP || tow_bytes_equal(current.value, request->expected);
     if (request->verb == TOW_ADD)
@@ -85,8 +85,8 @@ tow_status tow_request_apply(const tow_request *request, tow_entry current, uint
     return TOW_OK;
 }
 
-void tow_request_encode(const tow_request *request, uint8_t head[TOW_REQUEST_HEAD],
-                        tow_buffer parts[4])
+void tow_store_request_encode(const tow_store_request *request, uint8_t head[TOW_REQUEST_HEAD],
+                              tow_buffer parts[4])
 {
     request_head wire = {.version = TOW_STORE_VERSION,
                          .verb = (uint8_t)request->verb,
@@ -129,7 +129,7 @@ static tow_status read_head(tow_bytes message, void *head, size_t size)
     return TOW_OK;
 }
 
-tow_status tow_request_decode(tow_bytes message, tow_request *request)
+tow_status tow_store_request_decode(tow_bytes message, tow_store_request *request)
 {
     request_head wire;
     tow_status status = read_head(message, &wire, sizeof wire);
@@ -140,13 +140,13 @@ tow_status tow_request_decode(tow_bytes message, tow_request *request)
         message.size != sizeof wire + wire.key_size + 1 + wire.expected_size + wire.value_size ||
         strnlen(key, (size_t)wire.key_size + 1) != wire.key_size)
         return malformed();
-    *request = (tow_request){wire.verb, key, .number = wire.number};
+    *request = (tow_store_request){wire.verb, key, .number = wire.number};
     char *expected = key + wire.key_size + 1;
     if (wire.present & HAS_EXPECTED)
         request->expected = (tow_bytes){expected, wire.expected_size};
     if (wire.present & HAS_VALUE)
         request->value = (tow_bytes){expected + wire.expected_size, wire.value_size};
-    return tow_request_check(request);
+    return tow_store_request_check(request);
 }
 
 tow_status tow_reply_decode(tow_bytes message, tow_reply *reply)

@@ -23,21 +23,21 @@ enum { TOW_STORE_VERSION = 1, TOW_REQUEST_HEAD = 24, TOW_REPLY_HEAD = 16, TOW_NU
 #define TOW_REQUEST_MAX (TOW_REQUEST_HEAD + TOW_KEY_MAX + 1 + 2 * TOW_VALUE_MAX)
 
 /* Deleting is setting an absent value. */
-typedef enum tow_verb { TOW_GET = 1, TOW_SET, TOW_SWAP, TOW_ADD, TOW_KEYS } tow_verb;
+typedef enum tow_store_verb { TOW_GET = 1, TOW_SET, TOW_SWAP, TOW_ADD, TOW_KEYS } tow_store_verb;
 
-typedef struct tow_request {
-    tow_verb verb;
+typedef struct tow_store_request {
+    tow_store_verb verb;
     const char *key;           /* For TOW_KEYS, the prefix. */
     tow_bytes expected, value; /* Without `data`, absent. */
     int64_t number; /* TOW_ADD's amount; otherwise nanoseconds, to wait or for the key to live. */
-} tow_request;
+} tow_store_request;
 
 typedef struct tow_reply {
     tow_bytes bytes; /* Of TOW_GET and TOW_KEYS. */
     int64_t number;  /* TOW_ADD's sum, or whether TOW_SWAP did. */
 } tow_reply;
 
-tow_status tow_request_check(const tow_request *request);
+tow_status tow_store_request_check(const tow_store_request *request);
 
 /* A key's value, and when it expires, by the store's clock. */
 typedef struct tow_entry {
@@ -52,16 +52,16 @@ typedef struct tow_update {
 } tow_update;
 
 /* Works out what a request that writes makes of `current`. */
-tow_status tow_request_apply(const tow_request *request, tow_entry current, uint64_t now,
-                             tow_update *change, tow_reply *reply);
+tow_status tow_store_request_apply(const tow_store_request *request, tow_entry current,
+                                   uint64_t now, tow_update *change, tow_reply *reply);
 
 /* Fills `head`, and describes the message as four parts. */
-void tow_request_encode(const tow_request *request, uint8_t head[TOW_REQUEST_HEAD],
-                        tow_buffer parts[4]);
+void tow_store_request_encode(const tow_store_request *request, uint8_t head[TOW_REQUEST_HEAD],
+                              tow_buffer parts[4]);
 void tow_reply_encode(tow_status status, int64_t number, uint8_t head[TOW_REPLY_HEAD]);
 
 /* What they give points into `message`. A reply that tells of a failure gives that failure. */
-tow_status tow_request_decode(tow_bytes message, tow_request *request);
+tow_status tow_store_request_decode(tow_bytes message, tow_store_request *request);
 tow_status tow_reply_decode(tow_bytes message, tow_reply *reply);
 
 /* The copy is followed by a null byte. */

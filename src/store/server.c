@@ -31,7 +31,7 @@ typedef struct guest {
     tow_peer *peer;
     tow_bytes message; /* Holds the bytes of `request`. */
     tow_op *waiting;   /* Ends when the time is up, the guest leaves, or the waiter cancels it. */
-    tow_request request;
+    tow_store_request request;
     uint8_t head[TOW_REPLY_HEAD];
     tow_bytes body;
 } guest;
@@ -143,7 +143,7 @@ static void serve(guest *visitor)
         dismiss(visitor, NULL);
         return;
     }
-    tow_request *request = &visitor->request;
+    tow_store_request *request = &visitor->request;
     uint64_t wait = 0;
     if (request->verb == TOW_GET) {
         wait = (uint64_t)request->number;
@@ -166,7 +166,7 @@ static void on_request(tow_op *op, void *context)
     }
     visitor->message.size = tow_op_message(op)->size;
     tow_op_release(op);
-    tow_status status = tow_request_decode(visitor->message, &visitor->request);
+    tow_status status = tow_store_request_decode(visitor->message, &visitor->request);
     if (status == TOW_OK)
         serve(visitor);
     else
@@ -248,7 +248,7 @@ static void *run(void *argument)
     return NULL;
 }
 
-static tow_status answer(tow_store *store, const tow_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     return tow_store_ask(((server *)store)->memory, request, reply);
 }

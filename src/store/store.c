@@ -66,9 +66,9 @@ tow_status tow_store_await(tow_op *op)
     return status == TOW_OK ? status : tow_fail(status, "%s", tow_op_error(op));
 }
 
-tow_status tow_store_ask(tow_store *store, const tow_request *request, tow_reply *reply)
+tow_status tow_store_ask(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
-    tow_status status = tow_request_check(request);
+    tow_status status = tow_store_request_check(request);
     if (status == TOW_OK)
         status = check_open(store);
     if (status != TOW_OK)
@@ -90,7 +90,7 @@ static tow_status take_value(const tow_bytes *given, tow_bytes *value)
     return TOW_OK;
 }
 
-static tow_status write_key(tow_store *store, tow_request request, const tow_bytes *value,
+static tow_status write_key(tow_store *store, tow_store_request request, const tow_bytes *value,
                             double ttl, tow_reply *reply)
 {
     if (!(ttl > 0))
@@ -102,18 +102,19 @@ static tow_status write_key(tow_store *store, tow_request request, const tow_byt
 
 tow_status tow_store_set(tow_store *store, const char *key, tow_bytes value, double ttl)
 {
-    return write_key(store, (tow_request){TOW_SET, .key = key}, &value, ttl, &(tow_reply){0});
+    return write_key(store, (tow_store_request){TOW_SET, .key = key}, &value, ttl, &(tow_reply){0});
 }
 
 tow_status tow_store_delete(tow_store *store, const char *key)
 {
-    return write_key(store, (tow_request){TOW_SET, .key = key}, NULL, TOW_FOREVER, &(tow_reply){0});
+    return write_key(store, (tow_store_request){TOW_SET, .key = key}, NULL, TOW_FOREVER,
+                     &(tow_reply){0});
 }
 
 tow_status tow_store_compare_set(tow_store *store, const char *key, const tow_bytes *expected,
                                  const tow_bytes *value, double ttl, bool *swapped)
 {
-    tow_request request = {TOW_SWAP, .key = key};
+    tow_store_request request = {TOW_SWAP, .key = key};
     tow_reply reply;
     tow_status status = take_value(expected, &request.expected);
     if (status == TOW_OK)
@@ -127,7 +128,7 @@ tow_status tow_store_add(tow_store *store, const char *key, int64_t amount, int6
 {
     tow_reply reply;
     tow_status status =
-        tow_store_ask(store, &(tow_request){TOW_ADD, key, .number = amount}, &reply);
+        tow_store_ask(store, &(tow_store_request){TOW_ADD, key, .number = amount}, &reply);
     if (status == TOW_OK)
         *sum = reply.number;
     return status;
@@ -153,8 +154,8 @@ tow_status tow_store_get(tow_store *store, const char *key, double timeout, tow_
     for (;;) {
         uint64_t began = now, wait = TOW_MIN(deadline - now, TOW_SECOND);
         tow_reply reply;
-        tow_status status =
-            tow_store_ask(store, &(tow_request){TOW_GET, key, .number = (int64_t)wait}, &reply);
+        tow_status status = tow_store_ask(
+            store, &(tow_store_request){TOW_GET, key, .number = (int64_t)wait}, &reply);
         if (status == TOW_OK)
             *value = reply.bytes;
         if (status != TOW_NOT_FOUND && !tow_store_away(status))
@@ -175,7 +176,7 @@ tow_status tow_store_get(tow_store *store, const char *key, double timeout, tow_
 
 tow_status tow_store_keys(tow_store *store, const char *prefix, tow_bytes *keys)
 {
-    tow_request request = {TOW_KEYS, .key = prefix ? prefix : ""};
+    tow_store_request request = {TOW_KEYS, .key = prefix ? prefix : ""};
     tow_reply reply;
     tow_status status = tow_store_ask(store, &request, &reply);
     if (status == TOW_OK)

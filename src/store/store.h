@@ -20,7 +20,7 @@
 
 typedef struct tow_store_kind {
     /* The bytes of the reply are the caller's to free. */
-    tow_status (*answer)(tow_store *store, const tow_request *request, tow_reply *reply);
+    tow_status (*answer)(tow_store *store, const tow_store_request *request, tow_reply *reply);
     void (*close)(tow_store *store);   /* Optional. Requests may be under way. */
     void (*destroy)(tow_store *store); /* Frees it. */
 } tow_store_kind;
@@ -36,7 +36,7 @@ struct tow_store {
 void tow_store_init(tow_store *store, const tow_store_kind *kind, const char *url);
 
 /* Checks a request, and has the store answer it. */
-tow_status tow_store_ask(tow_store *store, const tow_request *request, tow_reply *reply);
+tow_status tow_store_ask(tow_store *store, const tow_store_request *request, tow_reply *reply);
 
 /* Fails if this thread is to stop waiting: it was interrupted, or its store closed. It may run a
  * user's code, so no lock is held. */

@@ -331,7 +331,7 @@ static void connect_ends(void)
 
 static void finish(void)
 {
-    const tow_exchange *exchange = rig_node->mailbox.roster.desk_states[TOW_CALL_DESK];
+    const tow_call_exchange *exchange = rig_node->mailbox.roster.desk_states[TOW_CALL_DESK];
     tow_engine_lock(&rig_node->engine);
     tow_mailbox_close(&rig_node->mailbox, true);
     ends[0].clings = ends[1].clings = false;

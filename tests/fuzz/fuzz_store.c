@@ -16,22 +16,22 @@ static tow_bytes join_parts(const tow_buffer *parts, size_t count)
     return (tow_bytes){data, size};
 }
 
-static tow_bytes encode(const tow_request *request)
+static tow_bytes encode(const tow_store_request *request)
 {
     uint8_t head[TOW_REQUEST_HEAD];
     tow_buffer parts[4];
-    tow_request_encode(request, head, parts);
+    tow_store_request_encode(request, head, parts);
     return join_parts(parts, TOW_COUNT(parts));
 }
 
 /* A request that decodes reads back as the same, and a store that obeys it shows the result. */
 static void try_request(tow_store *store, tow_bytes message)
 {
-    tow_request first, second;
-    if (tow_request_decode(message, &first) != TOW_OK)
+    tow_store_request first, second;
+    if (tow_store_request_decode(message, &first) != TOW_OK)
         return;
     tow_bytes again = encode(&first), value = {0};
-    REQUIRE(tow_request_decode(again, &second) == TOW_OK);
+    REQUIRE(tow_store_request_decode(again, &second) == TOW_OK);
     REQUIRE(first.verb == second.verb && first.number == second.number);
     REQUIRE(!strcmp(first.key, second.key) && tow_bytes_equal(first.value, second.value) &&
             tow_bytes_equal(first.expected, second.expected));
@@ -64,7 +64,7 @@ static void try_conversation(tow_store *store, input in)
     static const char *const keys[] = {"", "a", "ab", "b"};
     while (in.left) {
         char texts[2][32];
-        tow_request request = {.verb = TOW_GET + choose(&in, 5)};
+        tow_store_request request = {.verb = TOW_GET + choose(&in, 5)};
         request.key = keys[choose(&in, TOW_COUNT(keys))];
         request.number = (int64_t)(choose(&in, 2) ? take_number(&in) : TOW_NEVER);
         request.expected = take_value(&in, texts[0]);

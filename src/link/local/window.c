@@ -288,19 +288,19 @@ static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
 }
 
 /* An owner that has left is reported by the link, after the frames that it sent before. */
-static tow_step explain(tow_local *local, int error)
+static tow_batch_result explain(tow_local *local, int error)
 {
     if (error == EPERM || error == ENOSYS || error == ENOMEM)
-        return TOW_STEP_REFUSED;
-    return still_there(local) ? TOW_STEP_FAULT : TOW_STEP_WAIT;
+        return TOW_BATCH_REFUSED;
+    return still_there(local) ? TOW_BATCH_FAULT : TOW_BATCH_WAIT;
 }
 
-static tow_step step(tow_window *base, tow_batch *batch, bool halt)
+static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
 {
     local_window *window = (local_window *)base;
     tow_local *local = (tow_local *)base->link;
     if (halt)
-        return TOW_STEP_HALTED;
+        return TOW_BATCH_HALTED;
     size_t done = 0;
     if (*window->seal == window->id && !local->theirs->closed)
         done =
@@ -308,13 +308,13 @@ static tow_step step(tow_window *base, tow_batch *batch, bool halt)
     int error = errno;
     atomic_thread_fence(memory_order_seq_cst);
     if (local->theirs->closed)
-        return TOW_STEP_WAIT;
+        return TOW_BATCH_WAIT;
     if (*window->seal != window->id)
-        return TOW_STEP_REVOKED;
+        return TOW_BATCH_REVOKED;
     if (!done)
         return explain(local, error);
     local->link.single_copy_bytes += done;
-    return batch->at < batch->count ? TOW_STEP_AGAIN : TOW_STEP_DONE;
+    return batch->at < batch->count ? TOW_BATCH_AGAIN : TOW_BATCH_DONE;
 }
 
 const tow_window_methods tow_local_windows = {grant, revoke_seal,  open_window, suits,

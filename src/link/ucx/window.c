@@ -178,15 +178,15 @@ static bool usable(const tow_ucx_link *link)
 
 /* A put ends when its buffer is free; only a flush says that it has landed. A failed endpoint can
  * report a flush as a success, so the link's own state decides. */
-static tow_step step(tow_window *base, tow_batch *batch, bool halt)
+static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
 {
     tow_ucx_link *link = (tow_ucx_link *)base->link;
     for (int posts = 0; !halt && !batch->refused && usable(link) && batch->at < batch->count;
          posts++) {
         if (batch->requests == REQUESTS_MAX)
-            return TOW_STEP_WAIT;
+            return TOW_BATCH_WAIT;
         if (posts == POSTS_PER_STEP)
-            return TOW_STEP_AGAIN;
+            return TOW_BATCH_AGAIN;
         post((ucx_window *)base, link, batch);
     }
     if (batch->unflushed && usable(link)) {
@@ -195,10 +195,10 @@ static tow_step step(tow_window *base, tow_batch *batch, bool halt)
         track(link, batch, tow_ucx_api.ucp_ep_flush_nbx(link->endpoint, &params));
     }
     if (batch->requests || !usable(link))
-        return TOW_STEP_WAIT;
+        return TOW_BATCH_WAIT;
     if (batch->at == batch->count)
-        return TOW_STEP_DONE;
-    return halt ? TOW_STEP_HALTED : TOW_STEP_REFUSED;
+        return TOW_BATCH_DONE;
+    return halt ? TOW_BATCH_HALTED : TOW_BATCH_REFUSED;
 }
 
 const tow_window_methods tow_ucx_windows = {.prepare = tow_ucx_prepare_key,

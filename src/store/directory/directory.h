@@ -19,19 +19,19 @@
 #define TOW_LEAVING_PATIENCE (2 * TOW_SECOND)
 #define TOW_DIRECTORY_CLOSED_TEXT "this directory or its node was closed: join again"
 
-typedef enum tow_standing {
+typedef enum tow_membership {
     TOW_JOINING,
     TOW_JOINED,
     TOW_LEAVING, /* The keeper is freeing the name, and a close waits for that. */
     TOW_LEFT,
-} tow_standing;
+} tow_membership;
 
 struct tow_directory {
     tow_engine *engine;
     tow_roster *roster;
     tow_store *store; /* NULL once the keeper has ended. */
     size_t references;
-    _Atomic tow_standing standing;
+    _Atomic tow_membership standing;
     char scope[TOW_MEMBER_NAME_MAX + 1], name[TOW_MEMBER_NAME_MAX + 1];
     tow_record own; /* Constant, and without metadata. It owns its topology. */
     tow_bytes record;
