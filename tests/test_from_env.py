@@ -48,6 +48,17 @@ def check(ranks):
     assert [child.join() for child in ranks] == expected
 
 
+def test_closing_a_group_closes_the_node_that_it_made(spawn, tmp_path):
+    def listening_after_close(parent):
+        with towline.Group.from_env() as group:
+            assert listening()
+        return group.size, listening()
+
+    env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TOWLINE_STORE": tmp_path.as_uri()}
+    ranks = [spawn(listening_after_close, env={**env, "RANK": rank}) for rank in "01"]
+    assert [rank.join() for rank in ranks] == [(2, [])] * 2
+
+
 def test_under_towline_run():
     launch([BIN / "towline", "run", "-n", "3", "--"], 3)
 

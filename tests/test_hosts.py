@@ -1,5 +1,9 @@
 """Nodes on different hosts, which are network namespaces."""
 
+import contextlib
+import os
+import socket
+
 import pytest
 
 import towline
@@ -53,6 +57,30 @@ def test_hosts_talk_over_tcp(network, remote, way):
     server = remote(host=a)
     client = remote(target(server, way, "10.7.0.1:0"), host=b)
     assert transports_after_an_exchange(server, client) == {("tcp", "eth0")}
+
+
+def congestion_controls(side):
+    """That of a new socket, and those of this process's."""
+
+    def of(one):
+        with one:
+            return one.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add(of(socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM)))
+    return of(socket.socket()), found
+
+
+@pytest.mark.parametrize("loopback", [False, True])
+def test_congestion_control_is_the_systems_except_on_loopback(network, remote, loopback):
+    a, b = network.two_hosts()
+    server = remote(host=a, transports="tcp")
+    address = target(server, "listener", "127.0.0.1:0" if loopback else "10.7.0.1:0")
+    client = remote(address, host=a if loopback else b)
+    usual, used = client.run(congestion_controls)
+    assert used == {usual, b"reno" if loopback else usual}
 
 
 @either_way

@@ -86,5 +86,4 @@ def test_compatibility_layers_import_nothing_private():
                 imported |= {f"{node.module}.{alias.name}" for alias in node.names}
     ours = {name for name in imported if re.match(r"towline\b(?!\.compat)", name)}
     assert "towline" in ours
-    only_spell_addresses = {"towline._options.endpoint", "towline._launch.meeting.listening_host"}
-    assert {name for name in ours if "._" in name} <= only_spell_addresses
+    assert not {name for name in ours if "._" in name}

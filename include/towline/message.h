@@ -51,7 +51,7 @@ TOW_API tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t
                                  tow_op **op);
 
 /* Describes the message that such a receive would take now in that tag space, or returns false.
- * Does not wait. The caller releases `message->peer`. */
+ * A space that does not exist has none. Does not wait. The caller releases `message->peer`. */
 TOW_API bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, uint64_t space,
                             tow_message *message);
 TOW_API bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, uint64_t space,

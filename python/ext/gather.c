@@ -116,6 +116,7 @@ PyObject *gather_results(Op *gather)
     return results;
 }
 
+/* Several members may have failed; the gather's error quotes that of the first. */
 Op *gather_culprit(Op *gather)
 {
     const char *text = tow_op_error(gather->state.op);

@@ -172,9 +172,17 @@ static PyMethodDef methods[] = {
     {0},
 };
 
+static PyObject *get_trusted(Peer *self, void *closure UNUSED)
+{
+    return PyBool_FromLong(tow_peer_trusted(self->peer));
+}
+
 static PyGetSetDef attributes[] = {
     {"alive", (getter)get_alive, NULL,
      "False once either side has begun to close, or the peer is lost.", NULL},
+    {"trusted", (getter)get_trusted, NULL,
+     "Whether it has proved this node's token, or is the same user connected by shared memory.",
+     NULL},
     {"transports", (getter)get_transports, NULL, "The (transport, device) pairs in use.", NULL},
     {"local_address", (getter)get_local_address, NULL,
      "Our end as \"host:port\"; None if the connection was made by a node's address.", NULL},

@@ -50,7 +50,7 @@ enum {
     TOW_IDLE = 0,
     TOW_WORKED = 1 << 0,
     TOW_COPIED = 1 << 1,    /* Bulk data moved, and more may be waiting. */
-    TOW_EXPECTING = 1 << 2, /* A transfer is under way, and it is the peer's move. */
+    TOW_EXPECTING = 1 << 2, /* A transfer is under way or due; it is the peer's move. */
     TOW_ROUSING = 1 << 3,   /* The peer had to be woken, so its answer will be late. */
 };
 

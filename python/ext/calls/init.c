@@ -29,28 +29,10 @@ int check_count(Py_ssize_t given, Py_ssize_t wanted)
     return -1;
 }
 
-static PyObject *get_trusted(Peer *self, void *closure UNUSED)
-{
-    return PyBool_FromLong(tow_peer_trusted(self->peer));
-}
-
-static int add_trusted(void)
-{
-    static PyGetSetDef definition = {
-        "trusted", (getter)get_trusted, NULL,
-        "Whether it has proved this node's token, or is the same user connected by shared memory.",
-        NULL};
-    PyObject *attribute = PyDescr_NewGetSet(&PeerType, &definition);
-    int outcome = attribute ? PyDict_SetItemString(PeerType.tp_dict, "trusted", attribute) : -1;
-    Py_XDECREF(attribute);
-    return outcome;
-}
-
 int calls_init(PyObject *module)
 {
-    if (add_trusted() < 0 || actor_calls_init(module) < 0 ||
-        add_methods(&PeerType, calling_methods) < 0 || add_methods(&PeerType, object_methods) < 0 ||
-        add_methods(&NodeType, serving_methods) < 0 ||
+    if (actor_calls_init(module) < 0 || add_methods(&PeerType, calling_methods) < 0 ||
+        add_methods(&PeerType, object_methods) < 0 || add_methods(&NodeType, serving_methods) < 0 ||
         PyModule_AddFunctions(module, plain_functions) < 0)
         return -1;
     return PyModule_AddFunctions(module, serving_functions);

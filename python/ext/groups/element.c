@@ -16,7 +16,7 @@ static int look_up(PyObject *buffer, Element *element)
 #undef NAME
     const char *name;
     Py_ssize_t size;
-    PyObject *found = call_helper("towline._groups", "element_of", "(O)", buffer);
+    PyObject *found = call_helper("towline._elements", "element_of", "(O)", buffer);
     if (!found || !PyArg_ParseTuple(found, "sn", &name, &size)) {
         Py_XDECREF(found);
         return -1;
@@ -60,12 +60,12 @@ int element_of(PyObject *buffer, Element *element)
 
 int refuse_untyped(const char *function, PyObject *buffer)
 {
-    raise_object(call_helper("towline._groups", "untyped", "(sO)", function, buffer));
+    raise_object(call_helper("towline._elements", "untyped", "(sO)", function, buffer));
     return -1;
 }
 
 int refuse_mixed(const char *function, PyObject *data, PyObject *out)
 {
-    raise_object(call_helper("towline._groups", "mixed", "(sOO)", function, data, out));
+    raise_object(call_helper("towline._elements", "mixed", "(sOO)", function, data, out));
     return -1;
 }

@@ -63,12 +63,12 @@ int parse_operator(PyObject *value, tow_operator *how)
 
 int parse_algorithm(PyObject *value, tow_algorithm *algorithm)
 {
-    static const char *const words[] = {"auto", "ring", "doubling", "halving", NULL};
+    static const char *const words[] = {"ring", "doubling", "halving", NULL};
     if (!value || value == Py_None)
         return 0;
     int found = parse_word(value, "algorithm", words, "None, 'ring', 'doubling' or 'halving'");
     if (found >= 0)
-        *algorithm = (tow_algorithm)found;
+        *algorithm = (tow_algorithm)(TOW_RING + found);
     return found < 0 ? -1 : 0;
 }
 

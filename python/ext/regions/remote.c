@@ -242,7 +242,7 @@ static PyGetSetDef attributes[] = {
     {"name", (getter)get_name, NULL, "The name that it was found by.", NULL},
     {"size", (getter)get_size, NULL, "Its length in bytes.", NULL},
     {"writable", (getter)get_writable, NULL, "Whether it may be written.", NULL},
-    {"device", (getter)get_device, NULL, "Where its memory is: \"cpu\" for host memory.", NULL},
+    {"device", (getter)get_device, NULL, "Where its memory is: \"cpu\" or \"cuda\".", NULL},
     {0},
 };
 

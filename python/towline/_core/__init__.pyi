@@ -28,7 +28,11 @@ class _Array(Protocol):
     @property
     def __array_interface__(self) -> object: ...
 
-_Piece: TypeAlias = Buffer | _Tensor | _Array
+class _CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> object: ...
+
+_Piece: TypeAlias = Buffer | _Tensor | _Array | _CudaArray
 _Data: TypeAlias = _Piece | Sequence[_Piece]
 _Endpoint: TypeAlias = str | tuple[str, int]
 

@@ -146,7 +146,8 @@ class Job(contextlib.ExitStack):
 
         alarm, bell = map(self.enter_context, socket.socketpair())
         bell.setblocking(False)
-        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(bell.fileno()))
+        before = signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+        self.callback(signal.set_wakeup_fd, before)
         self._watch(alarm.fileno(), lambda: bool(alarm.recv(64)))
         handlers = dict.fromkeys(ENDING, interrupt)
         handlers |= {signal.SIGTSTP: suspend, signal.SIGUSR1: pass_on, signal.SIGUSR2: pass_on}

@@ -21,11 +21,13 @@ def setting(name: str) -> str:
 def options_from_env(**options: Any) -> tuple[object, ...]:
     """Like group_options(). A store of None is left to `tow_group_from_env`."""
     rank, size, one_host = _core._launch()
-    if options.get("node") is None and one_host and not setting("TOWLINE_INTERFACES"):
+    owns_node = options.get("node") is None
+    if owns_node and one_host and not setting("TOWLINE_INTERFACES"):
         options["node"] = towline.Node(interfaces="lo")
     note_lost_peer_at_exit()
     store = _store(rank, size, options.get("timeout", DEFAULT_TIMEOUT)) if size > 1 else None
-    return group_options(store, rank, size, **options)
+    *start, _, name, seconds = group_options(store, rank, size, **options)
+    return *start, owns_node, name, seconds
 
 
 def _store(rank: int, size: int, timeout: float | None) -> object:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import towline
-from towline._options import endpoint
 
 from . import _context
 from ._context import as_gloo, duration
@@ -130,7 +129,8 @@ class TCPStore(Store):
         opts = opts or TCPStoreOptions()
         self._seconds = duration(opts.timeout).total_seconds() or None
         if not opts.isServer:
-            url = f"tcp://{endpoint((host, opts.port))}"
+            host = host.strip().strip("[]")
+            url = f"tcp://[{host}]:{opts.port}" if ":" in host else f"tcp://{host}:{opts.port}"
             store = towline.open_store(url, timeout=self._seconds)
         elif opts.multiTenant and opts.port in _servers:
             store = _servers[opts.port]
