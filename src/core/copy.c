@@ -25,7 +25,13 @@ void tow_copy_past_cache(char *to, const char *from, size_t size)
     memcpy(to, from, at);
     for (; size - at >= sizeof(__m128i); at += sizeof(__m128i))
         _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
-    _mm_sfence();
 #endif
     memcpy(to + at, from + at, size - at);
+}
+
+void tow_copy_settle(void)
+{
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
 }

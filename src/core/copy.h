@@ -41,7 +41,9 @@ static inline void tow_copy_bytes(char *to, const char *from, size_t size)
         memcpy(to, from, size);
 }
 
-/* A memcpy that does not first read the destination into the cache, where the processor can. */
+/* A memcpy that does not first read the destination into the cache, where the processor can.
+ * Other threads are sure to see the bytes only after tow_copy_settle(), which serves any number. */
 void tow_copy_past_cache(char *to, const char *from, size_t size);
+void tow_copy_settle(void);
 
 #endif

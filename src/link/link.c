@@ -115,9 +115,11 @@ void tow_link_dispatch(tow_link *link, const tow_frame *frame, const void *paylo
     tow_transfer *transfer = tow_link_destination(link, frame->id, frame->tag, size);
     if (!transfer)
         return;
-    if (transfer->size >= PAST_CACHE && !transfer->span.pieces)
+    if (transfer->size >= PAST_CACHE && !transfer->span.pieces) {
         tow_copy_past_cache(transfer->span.data + frame->tag, payload, size);
-    else
+        tow_copy_settle();
+    } else {
         tow_span_write(&transfer->span, frame->tag, payload, size);
+    }
     tow_link_arrived(link, transfer, size);
 }

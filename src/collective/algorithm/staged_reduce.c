@@ -5,13 +5,28 @@
 #include "core/copy.h"
 
 enum {
-    BLOCK = 2 << 10,        /* A sum of this size stays in the first-level cache. */
-    TOGETHER_MAX = 16 << 10 /* Bytes from other seats that one round beats two for. */
+    BLOCK = 2 << 10,         /* A sum of this size stays in the first-level cache. */
+    TOGETHER_MAX = 16 << 10, /* Bytes from other seats that one round beats two for. */
+    PAST_CACHE = 16 << 20    /* A result of this size would not stay in the cache anyway. */
 };
 
 static bool takes(const tow_act *act, int seat)
 {
     return act->to == TOW_EVERY_SEAT || act->to == seat;
+}
+
+/* In place, the lines of the result have just been read. */
+static bool passes_cache(const tow_act *act)
+{
+    return act->out.size >= PAST_CACHE && act->out.data != act->data.data;
+}
+
+static void put_result(const tow_act *act, char *to, const char *from, size_t size)
+{
+    if (passes_cache(act))
+        tow_copy_past_cache(to, from, size);
+    else
+        tow_copy_bytes(to, from, size);
 }
 
 /* One round: each seat shows all its data, and each taker combines everything for itself. */
@@ -54,16 +69,16 @@ static void combine_slots(tow_plan *plan, const tow_act *act, tow_run own, char 
             if (seat != stage->seat && takes(act, seat))
                 tow_copy_bytes(our_slot_on(stage, seat) + at, sum, size);
         if (out)
-            tow_copy_bytes(out + at, sum, size);
+            put_result(act, out + at, sum, size);
     }
 }
 
 /* Empties a slot into `fetched`, and fills it with `given` while its lines are at hand. */
-static void refill(char *slot, tow_run fetched, tow_run given)
+static void refill(const tow_act *act, char *slot, tow_run fetched, tow_run given)
 {
     for (size_t i = 0; i * BLOCK < TOW_MAX(fetched.size, given.size); i++) {
         tow_run to = tow_piece_of(fetched, i, BLOCK), from = tow_piece_of(given, i, BLOCK);
-        tow_copy_bytes(to.data, slot + i * BLOCK, to.size);
+        put_result(act, to.data, slot + i * BLOCK, to.size);
         tow_copy_bytes(slot + i * BLOCK, from.data, from.size);
     }
 }
@@ -83,7 +98,7 @@ static bool reduce_in_shares(tow_plan *plan, const tow_act *act, size_t turn)
         if (turn >= 2 && whole && taking)
             fetched = tow_piece_of(tow_share(&act->out, seat), turn - 2, slot);
         if (seat != stage->seat)
-            refill(tow_stage_ours(stage)->bytes + (size_t)seat * slot, fetched,
+            refill(act, tow_stage_ours(stage)->bytes + (size_t)seat * slot, fetched,
                    tow_piece_of(share, turn, slot));
     }
     if (turn >= 1) {
@@ -91,6 +106,8 @@ static bool reduce_in_shares(tow_plan *plan, const tow_act *act, size_t turn)
         combine_slots(plan, act, tow_piece_of(tow_share(&act->data, stage->seat), turn - 1, slot),
                       taking ? tow_piece_of(out, turn - 1, slot).data : NULL);
     }
+    if (passes_cache(act))
+        tow_copy_settle();
     return turn < pieces + whole;
 }
 
