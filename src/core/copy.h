@@ -17,13 +17,17 @@
 #define TOW_WIDE
 #endif
 
-/* For a TOW_WIDE function. `next` is where the following copy will read; it need not be valid. */
-static inline void tow_copy_ahead(char *to, const char *from, size_t size, uintptr_t next)
+/* For a TOW_WIDE function. The following copy will read at `next_from`, and write at `next_to`
+ * unless that is 0. Neither need be valid. */
+static inline void tow_copy_ahead(char *to, const char *from, size_t size, uintptr_t next_to,
+                                  uintptr_t next_from)
 {
     typedef char half_line __attribute__((vector_size(32), aligned(1), may_alias));
     size_t at = 0;
     for (; size - at >= 2 * sizeof(half_line); at += 2 * sizeof(half_line)) {
-        __builtin_prefetch((const void *)(next + at));
+        __builtin_prefetch((const void *)(next_from + at));
+        if (next_to)
+            __builtin_prefetch((const void *)(next_to + at), 1);
         ((half_line *)(to + at))[0] = ((const half_line *)(from + at))[0];
         ((half_line *)(to + at))[1] = ((const half_line *)(from + at))[1];
     }

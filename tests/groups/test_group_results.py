@@ -62,6 +62,24 @@ def test_64_ranks_reduce_correctly(link, ranks):
 
 
 @only("shm")
+def test_large_results_are_exact_at_any_alignment(link, ranks):
+    def reduce(_, group):
+        count = 16 * MiB + 1
+        ramp = np.resize(np.arange(41, dtype=np.uint8), 3 * count)
+        data, room = ramp * np.uint8(group.rank + 1), np.empty(3 * count + 8, np.uint8)
+        for call, size, start, sums in [
+            (group.allreduce, 3 * count, 1, ramp),
+            (group.reduce_scatter, count, 7, ramp[group.rank * count :][:count]),
+        ]:
+            room[:] = 255
+            call(data, room[start : start + size]).wait()
+            assert np.array_equal(room[start : start + size], sums * 6)
+            assert room[start - 1] == room[start + size] == 255
+
+    join(ranks(3, reduce))
+
+
+@only("shm")
 def test_more_than_2_to_the_31_elements(link, ranks):
     def reduce(_, group):
         # One mapping, over and over: only its last piece is memory of its own.

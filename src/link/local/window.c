@@ -189,6 +189,7 @@ TOW_WIDE static size_t copy_plainly(char *to, const char *from, tow_batch *batch
     size_t done = 0;
     for (; block < last && done + block->length <= STEP_BYTES; block++) {
         tow_copy_ahead(to + block->local_offset, from + block->remote_offset, block->length,
+                       (uintptr_t)to + block[1].local_offset,
                        (uintptr_t)from + block[1].remote_offset);
         done += block->length;
     }
