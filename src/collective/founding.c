@@ -32,13 +32,18 @@ static void dispose(tow_op *op)
 static const tow_op_kind kinds[] = {{.name = "shrink", .stop = stop, .dispose = dispose},
                                     {.name = "split", .stop = stop, .dispose = dispose}};
 
+static void starve(tow_founding *founding)
+{
+    tow_op_fail(&founding->op, TOW_NO_MEMORY, "there is no memory for the group: free some");
+}
+
 static void follow(tow_founding *founding, tow_op *inner, void (*ended)(tow_watch *, tow_op *))
 {
     founding->inner = inner;
     if (inner)
         tow_op_watch(inner, &founding->watch, ended);
     else
-        tow_op_fail(&founding->op, TOW_NO_MEMORY, "there is no memory for the group: free some");
+        starve(founding);
 }
 
 static void on_formed(tow_watch *watch, tow_op *inner)
@@ -57,6 +62,18 @@ void tow_founding_seat(tow_founding *founding, int rank, int size)
 {
     follow(founding, tow_group_seat(founding->child, founding->parent->book, rank, size, TOW_NEVER),
            on_formed);
+}
+
+bool tow_founding_start_over(tow_founding *founding)
+{
+    tow_group *old = founding->child;
+    tow_group_leave(old, true);
+    founding->child = tow_group_new(old->mailbox, old->id, old->nonce, old->capacity, old->timeout);
+    tow_group_unref(old);
+    if (founding->child)
+        return true;
+    starve(founding);
+    return false;
 }
 
 tow_founding *tow_founding_begin(tow_group *parent, bool splits, uint64_t id,

@@ -85,8 +85,8 @@ void tow_line_call(tow_group *group, int rank, tow_lane lane)
     if (line && (line->peer || line->dial || member->presence || group->closed))
         return;
     tow_address address;
-    tow_purpose purpose = {tow_group_door(group, member->card->nonce),
-                           (uint64_t)group->rank * TOW_LANES + lane, true};
+    uint64_t detail = (uint64_t)group->roll << 32 | ((uint64_t)group->rank * TOW_LANES + lane);
+    tow_purpose purpose = {tow_group_door(group, member->card->nonce), detail, true};
     if (line &&
         tow_address_decode(member->card->address, member->card->address_size, &address) == TOW_OK)
         line->dial = tow_roster_connect(&group->mailbox->roster, NULL, &address, &purpose,
@@ -141,21 +141,36 @@ void tow_line_say(const tow_line *line, const tow_frame *frame, const void *payl
         tow_peer_signal(line->peer, frame, payload, size);
 }
 
+typedef struct caller {
+    uint32_t roll;
+    int rank;
+    tow_lane lane;
+} caller;
+
+static caller caller_of(const tow_peer *peer)
+{
+    uint32_t place = (uint32_t)peer->purpose.detail;
+    return (caller){(uint32_t)(peer->purpose.detail >> 32), (int)(place / TOW_LANES),
+                    (tow_lane)(place % TOW_LANES)};
+}
+
 static bool admits(tow_reception *reception, const tow_peer *peer)
 {
     const tow_group *group = TOW_OWNER(reception, tow_group, reception);
-    uint64_t rank = peer->purpose.detail / TOW_LANES;
+    caller who = caller_of(peer);
     if (!group->size)
-        return rank < (uint64_t)group->capacity;
-    return rank < (uint64_t)group->size && rank != (uint64_t)group->rank;
+        return who.rank < group->capacity;
+    return who.roll == group->roll && who.rank < group->size && who.rank != group->rank;
 }
 
 static void on_called(tow_reception *reception, tow_peer *peer)
 {
     tow_group *group = TOW_OWNER(reception, tow_group, reception);
-    int rank = (int)(peer->purpose.detail / TOW_LANES);
-    tow_line *line = find_or_make(group, rank, (tow_lane)(peer->purpose.detail % TOW_LANES));
-    if (!line || line->peer || (line->dial && group->rank < rank) || !plug_in(peer, line)) {
+    caller who = caller_of(peer);
+    if (!group->roll)
+        group->roll = who.roll;
+    tow_line *line = who.roll == group->roll ? find_or_make(group, who.rank, who.lane) : NULL;
+    if (!line || line->peer || (line->dial && group->rank < who.rank) || !plug_in(peer, line)) {
         tow_peer_start_closing(peer, false);
         return;
     }

@@ -4,7 +4,10 @@
  * joins, or the list of survivors, if an earlier coordinator gave it one before going. The
  * coordinator takes such a list over. Otherwise it waits until each rank has reported or gone,
  * calling them all to find out, and makes the list. It answers each report with it. A rank takes
- * no list from one that it knows to have gone, since it may have reported to the next already. */
+ * no list from one that it knows to have gone, since it may have reported to the next already.
+ *
+ * A coordinator that was only cut off may still make a list, which names ranks that have taken
+ * another. So calls to the new group bear a hash of the list, and only those who share it meet. */
 #include "collective/state.h"
 
 static size_t list_size(const tow_group *group)
@@ -68,6 +71,14 @@ static void coordinate(tow_group *group)
     }
 }
 
+static uint32_t hash_list(const tow_group *group)
+{
+    uint64_t hash = 0;
+    for (size_t i = 0; i < list_size(group); i++)
+        hash = tow_mix(hash, group->survivors[i]);
+    return (uint32_t)hash | 1;
+}
+
 static void conclude(tow_group *group, tow_founding *founding)
 {
     int own = 0, size = 0;
@@ -78,6 +89,10 @@ static void conclude(tow_group *group, tow_founding *founding)
                     group->rank);
         return;
     }
+    uint32_t roll = hash_list(group), expected = founding->child->roll;
+    if (expected && expected != roll && !tow_founding_start_over(founding))
+        return;
+    founding->child->roll = roll;
     for (int rank = 0; rank < group->size; rank++) {
         own = rank == group->rank ? size : own;
         if (survives(group, rank))

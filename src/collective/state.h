@@ -146,6 +146,7 @@ struct tow_group {
     size_t references; /* The program's, and those of its ops. */
     int rank, size;    /* `size` is 0 until it is seated, though others may call before. */
     uint64_t id, nonce, timeout;
+    uint32_t roll; /* After a shrink, a hash of the list. Until seated, its first caller's. */
     const tow_kernels *kernels;
     tow_poller poller;
     tow_party party;
@@ -324,6 +325,8 @@ typedef struct tow_founding {
 
 tow_founding *tow_founding_begin(tow_group *parent, bool splits, uint64_t id,
                                  const tow_op_settings *settings);
+/* Replaces a child that is not seated yet. Returns false if that failed, and the op with it. */
+bool tow_founding_start_over(tow_founding *founding);
 /* The child's members have their cards. */
 void tow_founding_seat(tow_founding *founding, int rank, int size);
 void tow_shrink_review(tow_group *group);
