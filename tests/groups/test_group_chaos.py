@@ -57,7 +57,7 @@ def work(parent, group, seed):
 @pytest.mark.timeout(120 + SOAK)
 @pytest.mark.heavy
 def test_survivors_of_timeouts_and_deaths_get_right_results(link, ranks):
-    end = time.monotonic() + SOAK
+    end = time.monotonic() + SOAK / 2  # The two links share the time.
     for seed in itertools.count(int(os.environ.get("TOWLINE_SEED", 0))):
         print("seed", seed)
         rng, children = random.Random(seed), ranks(RANKS, work, seed)
@@ -65,7 +65,9 @@ def test_survivors_of_timeouts_and_deaths_get_right_results(link, ranks):
             child.hear()
         while len(children) > SURVIVORS:
             time.sleep(rng.choice([0, 0.003, 0.03, 0.3]))
-            children.pop(rng.randrange(len(children))).kill()
+            children.pop(rng.randrange(len(children))).finish(patient=False)
         assert max(child.join() for child in children) > 20
+        for child in children:
+            child.finish()
         if time.monotonic() > end:
             break

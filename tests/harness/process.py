@@ -99,6 +99,7 @@ class Child:
     def __init__(self, function, *args, env=None, fresh=False, prefix=(), host=None):
         self.name = function.__name__
         self._checked = self._frozen = False
+        self._status = None
         environment = {**os.environ, **(host.env if host else {}), **(env or {})}
         environment = {name: value for name, value in environment.items() if value is not None}
         self._pipe, theirs = multiprocessing.Pipe()
@@ -150,8 +151,10 @@ class Child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(seconds)
             return self._process.returncode
-        self._process.join(seconds)
-        return self._process.exitcode
+        if self._status is None:
+            self._process.join(seconds)
+            self._status = self._process.exitcode
+        return self._status
 
     def signal(self, number):
         if self.status(0) is None:
@@ -191,6 +194,8 @@ class Child:
                 self.kill()
             finally:
                 self._pipe.close()
+                if self._status is not None:
+                    self._process.close()  # A soak would run out of descriptors.
 
     def _next(self):
         try:
