@@ -3,11 +3,13 @@
  * The coordinator is the lowest rank that has not gone. Every other rank reports to it: that it
  * joins, or the list of survivors, if an earlier coordinator gave it one before going. The
  * coordinator takes such a list over. Otherwise it waits until each rank has reported or gone,
- * calling them all to find out, and makes the list. It answers each report with it. A rank takes
- * no list from one that it knows to have gone, since it may have reported to the next already.
+ * calling them all to find out, and makes the list. A rank takes no list from one that it knows to
+ * have gone, since it may have reported to the next already.
  *
- * A coordinator that was only cut off may still make a list, which names ranks that have taken
- * another. So calls to the new group bear a hash of the list, and only those who share it meet. */
+ * When a line breaks between two living ranks, they disagree on who has gone. So whoever has the
+ * list gives it to all that report, and to those that it takes for gone, who may be waiting for its
+ * report. There can even be two lists. Calls to the new group therefore bear a hash of the list,
+ * and only ranks that share it meet. */
 #include "collective/state.h"
 
 static size_t list_size(const tow_group *group)
@@ -60,13 +62,11 @@ static void decide(tow_group *group)
             group->survivors[rank / 8] |= (uint8_t)(1 << rank % 8);
 }
 
-static void coordinate(tow_group *group)
+static void answer(tow_group *group)
 {
-    if (!group->listed)
-        decide(group);
-    for (int rank = 0; group->listed && rank < group->size; rank++) {
+    for (int rank = 0; rank < group->size; rank++) {
         tow_fellow *member = &group->members[rank];
-        if (member->joined && !member->answered)
+        if ((member->joined || member->presence) && !member->answered)
             member->answered = report(group, rank);
     }
 }
@@ -111,10 +111,13 @@ void tow_shrink_review(tow_group *group)
     if (group->closed || !(founding || (group->shrunk && group->listed)))
         return;
     int coordinator = find_coordinator(group);
-    if (coordinator == group->rank)
-        coordinate(group);
-    else if (coordinator != group->coordinator && report(group, coordinator))
+    if (coordinator == group->rank && !group->listed)
+        decide(group);
+    if (coordinator != group->rank && coordinator != group->coordinator &&
+        report(group, coordinator))
         group->coordinator = coordinator;
+    if (group->listed)
+        answer(group);
     if (founding && group->listed) {
         group->shrink = NULL;
         conclude(group, founding);

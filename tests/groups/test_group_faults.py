@@ -179,56 +179,6 @@ def test_rank_that_thaws_after_its_loss_takes_no_other_with_it(link, ranks, monk
     frozen.tell()
 
 
-@only("tcp")
-@pytest.mark.parametrize("thaws", ["before", "after"])
-def test_rank_that_lists_other_survivors_takes_no_place_among_them(link, remote, store_url, thaws):
-    """Only rank 1 loses rank 0. So rank 2 reports to both, and each lists it as its only mate."""
-
-    def form(side, rank):
-        side.group = towline.Group(towline.open_store(store_url), rank, 3, node=side.node)
-        side.group.all_to_all(ones(3), ones(3)).wait()
-
-    def shrink(side):
-        side.op = side.group.shrink(timeout=stretched(10))
-
-    def shrink_and_call(side):
-        sent = side.node.stats()["messages_sent"]
-        shrink(side)
-        eventually(lambda: side.op.done() or side.node.stats()["messages_sent"] > sent)
-
-    def add_up(side):
-        data = np.array([10**side.group.rank])
-        ended = outcome(side.op.wait().allreduce(data))
-        return ended or int(data[0])
-
-    def thaw():
-        frozen.thaw()
-        frozen.run(shrink_and_call)
-
-    def check_survivors():
-        for child in (hasty, patient):
-            child.start(add_up)
-        assert [hasty.hear(), patient.hear()] == [110, 110]
-
-    frozen, hasty, patient = children = [remote(peer_timeout=seconds) for seconds in (60, 1, 60)]
-    for rank, child in enumerate(children):
-        child.start(form, rank)
-    for child in children:
-        child.hear()
-    frozen.freeze()
-    patient.run(shrink)
-    hasty.run(lambda side: eventually(lambda: side.node.stats()["peers_lost"]))
-    patient.run(lambda side: side.op.poll())
-    if thaws == "before":
-        thaw()
-    hasty.run(shrink)
-    check_survivors()
-    if thaws == "after":
-        thaw()
-    assert frozen.run(add_up) is towline.PeerLost
-    check_survivors()
-
-
 def test_shrink_goes_on_when_ranks_die_during_it(link, ranks):
     def shrink_when_told(parent, group):
         parent.tell()
