@@ -34,11 +34,18 @@ def test_import_starts_no_thread_opens_nothing_and_loads_no_library():
     subprocess.run([sys.executable, "-c", IMPORT], check=True)
 
 
-def test_import_takes_under_30_ms():
-    # The processor's time, at its best: other tests are running.
-    program = "from time import process_time as t; s = t(); import towline; print(t() - s)"
-    runs = (subprocess.check_output([sys.executable, "-c", program]) for _ in range(20))
-    assert any(float(seconds) < 0.030 for seconds in runs)
+def test_import_brings_in_only_modules_that_are_quick_to_load():
+    # This keeps it under 30 ms, which `typing` alone can take.
+    program = f"""
+import sys
+sys.path.append({str(Path(towline.__file__).parents[1])!r})
+import __future__, atexit, math, numbers, operator, os, weakref
+before = set(sys.modules)
+import towline
+print(*(name for name in sys.modules if name not in before and not name.startswith("towline")))
+"""
+    # Without `site`, through which other packages import what they like.
+    assert not subprocess.check_output([sys.executable, "-S", "-c", program], text=True).split()
 
 
 def test_public_names_are_those_of_the_list():

@@ -1,15 +1,15 @@
 """Closing every node as the interpreter exits."""
 
 import sys
-from typing import Any
 
 from towline import _core
 
 
 def shut_down() -> None:
     """Only daemon threads are left by now. One whose op this ends has no traceback to show."""
-    threading: Any = sys.modules.get("threading")
-    if threading:
+    if "threading" in sys.modules:
+        import threading
+
         report = threading.excepthook
         threading.excepthook = lambda died: _is_ours(died.exc_value) or report(died)
     _core._shut_down()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from typing import Any, Literal, Self
 
 from towline import _core
 from towline._stores.opening import is_redis, open_store, url_of
 from towline._stores.store import Store, seconds, text
+
+TYPE_CHECKING = False  # Importing `typing` takes longer than all of towline.
+if TYPE_CHECKING:
+    from typing import Any, Literal, Self
 
 
 class Member:
@@ -113,16 +115,19 @@ class Directory:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        # A forked child has nothing to close.
-        with contextlib.suppress(_core.Closed):
+        try:
             self.close().wait()
+        except _core.Closed:
+            return  # A forked child has nothing to close.
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *failure: object) -> None:
-        with contextlib.suppress(_core.Closed):
+        try:
             await self.close()
+        except _core.Closed:
+            return
 
 
 def join(

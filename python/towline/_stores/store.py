@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Self, TypeAlias
 
 from towline import _core
 
+TYPE_CHECKING = False  # Importing `typing` takes longer than all of towline.
 if TYPE_CHECKING:
+    from typing import Self, TypeAlias
+
     from _typeshed import ReadableBuffer
 
     Value: TypeAlias = str | ReadableBuffer
