@@ -1,8 +1,9 @@
 /* Ops that make a group out of another, and the split.
  *
  * The child exists from the call on, so that it can take the calls of ranks that learn the outcome
- * sooner. The op ends once the child has formed. If that fails, the child is handed out broken: a
- * rank for which it formed has it already, and all can then shrink it. */
+ * sooner. The op ends once the child has formed. If that fails, and every member that lives has
+ * the child (canvass.c), it is handed out broken: it may have formed for one of them, and all can
+ * then shrink it. */
 #include "collective/state.h"
 
 typedef struct tow_wish {
@@ -12,6 +13,10 @@ typedef struct tow_wish {
 static void stop(tow_op *op)
 {
     tow_founding *founding = (tow_founding *)op;
+    if (!tow_list_empty(&founding->link)) {
+        tow_canvass_stop(founding);
+        return;
+    }
     if (!founding->inner) {
         tow_shrink_stop(founding);
         return;
@@ -46,16 +51,34 @@ static void follow(tow_founding *founding, tow_op *inner, void (*ended)(tow_watc
         starve(founding);
 }
 
+void tow_founding_hand_out(tow_founding *founding)
+{
+    founding->child->formed = true;
+    tow_op_finish(&founding->op, TOW_OK);
+}
+
+void tow_founding_fail(tow_founding *founding)
+{
+    tow_group_leave(founding->child, false);
+    tow_group_fail(founding->parent, &founding->op);
+}
+
 static void on_formed(tow_watch *watch, tow_op *inner)
 {
     tow_founding *founding = TOW_OWNER(watch, tow_founding, watch);
-    if (inner->status == TOW_CLOSED || (inner->status != TOW_OK && founding->op.stopping)) {
+    if (inner->status == TOW_OK)
+        tow_founding_hand_out(founding);
+    else if (inner->status == TOW_CLOSED || founding->op.stopping)
         tow_op_fail(&founding->op, inner->status, "%s", tow_op_error(inner));
-    } else {
-        founding->child->formed = true;
-        tow_op_finish(&founding->op, TOW_OK);
-    }
+    else
+        tow_canvass_begin(founding);
     tow_op_unref(inner);
+}
+
+void tow_founding_enrol(tow_founding *founding, int rank, int origin)
+{
+    founding->child->members[rank].card = founding->parent->members[origin].card;
+    founding->child->members[rank].origin = origin;
 }
 
 void tow_founding_seat(tow_founding *founding, int rank, int size)
@@ -92,6 +115,9 @@ tow_founding *tow_founding_begin(tow_group *parent, bool splits, uint64_t id,
     founding->child = child;
     founding->inner = NULL;
     founding->wishes = NULL;
+    founding->tag = founding->number = 0;
+    founding->missed = false;
+    tow_list_init(&founding->link);
     parent->references++;
     return founding;
 }
@@ -121,7 +147,7 @@ static void grant_wishes(tow_founding *founding)
             wishes[size++] = (tow_wish){color, wishes[other].key, other};
     qsort(wishes, (size_t)size, sizeof *wishes, compare_wishes);
     for (int i = 0; i < size; i++) {
-        founding->child->members[i].card = parent->members[wishes[i].rank].card;
+        tow_founding_enrol(founding, i, (int)wishes[i].rank);
         rank = wishes[i].rank == parent->rank ? i : rank;
     }
     tow_founding_seat(founding, rank, size);
@@ -130,10 +156,13 @@ static void grant_wishes(tow_founding *founding)
 static void on_gathered(tow_watch *watch, tow_op *inner)
 {
     tow_founding *founding = TOW_OWNER(watch, tow_founding, watch);
-    if (inner->status == TOW_OK)
+    if (inner->status == TOW_OK) {
         grant_wishes(founding);
-    else
+    } else {
+        /* Others may be forming it, and must not wait for as long as this op is kept. */
+        tow_group_leave(founding->child, false);
         tow_op_fail(&founding->op, inner->status, "%s", tow_op_error(inner));
+    }
     tow_op_unref(inner);
 }
 
@@ -146,6 +175,8 @@ static void gather_wishes(tow_founding *founding, uint64_t tag, tow_wish ours)
     founding->wishes = malloc(size);
     tow_job *job = founding->wishes ? tow_job_begin(group, tag, &signature, &settings) : NULL;
     if (job) {
+        founding->tag = tag;
+        founding->number = job->number;
         founding->wishes[group->rank] = ours;
         job->out = (tow_shares){(char *)founding->wishes, size, NULL, sizeof ours, group->size};
         job->data = (tow_shares){tow_share(&job->out, group->rank).data, sizeof ours, NULL, 1, 1};

@@ -41,6 +41,7 @@ unsigned tow_group_advance(tow_group *group)
         tow_lines_review(group, false);
         tow_mail_review(group);
         tow_shrink_review(group);
+        tow_canvass_review(group, false);
     }
     TOW_LIST_EACH (entry, &group->busy)
         found |= tow_track_advance(group, TOW_OWNER(entry, tow_track, link));
@@ -96,8 +97,8 @@ tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int 
     group->capacity = capacity;
     group->members = members;
     group->coordinator = -1;
-    tow_list *lists[] = {&group->busy, &group->idle,     &group->lines,
-                         &group->mail, &group->unposted, &group->closers};
+    tow_list *lists[] = {&group->busy,     &group->idle,    &group->lines,    &group->mail,
+                         &group->unposted, &group->closers, &group->canvasses};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     tow_index_init(&group->tracks);

@@ -41,6 +41,7 @@ const char *tow_job_kind_name(unsigned kind)
 void tow_track_init(tow_group *group, tow_track *track, uint64_t tag)
 {
     track->started = 0;
+    track->failed = UINT64_MAX;
     tow_list_init(&track->jobs);
     tow_list_append(&group->idle, &track->link);
     tow_index_add(&group->tracks, &track->keyed, group, tag, 0);
@@ -123,6 +124,7 @@ TOW_APART static unsigned abandon(tow_group *group, tow_track *track)
             tow_plan_halt(job->plan);
         if (job->plan && job->plan->pending)
             continue;
+        track->failed = TOW_MIN(track->failed, job->number);
         if (job->op.stopping && job->op.stopping != group->fate)
             tow_op_stopped(retire(job));
         else

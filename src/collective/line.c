@@ -243,6 +243,10 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         tow_alarm_on_loss(line, frame, payload, size);
     } else if (frame->kind == TOW_FRAME_JOIN || frame->kind == TOW_FRAME_SURVIVORS) {
         tow_shrink_on_frame(line, frame, payload, size);
+    } else if (frame->kind == TOW_FRAME_CANVASS) {
+        tow_canvass_on_question(line, frame);
+    } else if (frame->kind == TOW_FRAME_REPLY) {
+        tow_canvass_on_reply(line, frame);
     } else {
         tow_peer_lose(peer, "it sent a frame out of turn");
     }

@@ -96,7 +96,7 @@ static void conclude(tow_group *group, tow_founding *founding)
     for (int rank = 0; rank < group->size; rank++) {
         own = rank == group->rank ? size : own;
         if (survives(group, rank))
-            founding->child->members[size++].card = group->members[rank].card;
+            tow_founding_enrol(founding, size++, rank);
     }
     tow_founding_seat(founding, own, size);
 }

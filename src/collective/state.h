@@ -28,6 +28,8 @@ enum {
     TOW_FRAME_LOST,                       /* id: a rank; the cause */
     TOW_FRAME_JOIN,                       /* The sender has called shrink. */
     TOW_FRAME_SURVIVORS,                  /* A bit for each rank. */
+    TOW_FRAME_CANVASS,                    /* channel: 1 for the shrink, or tag, id: a split's job */
+    TOW_FRAME_REPLY,                      /* The same; size: 1 if that job failed */
 };
 
 /* Sends and receives have lines of their own, so that a flood of them cannot stall collectives.
@@ -66,7 +68,9 @@ typedef struct tow_fellow {
     char *why; /* It has gone; may be NULL. */
     tow_presence presence;
     int host;              /* Its place among the leaders. */
+    int origin;            /* Its rank in the parent group. */
     bool joined, answered; /* In a shrink. */
+    bool asked, replied;   /* In the canvass for this group. */
 } tow_fellow;
 
 typedef enum tow_job_kind {
@@ -106,6 +110,7 @@ typedef struct tow_track {
     tow_list link;   /* Among the group's busy or idle ones. */
     tow_list jobs;
     uint64_t started;
+    uint64_t failed; /* The first job that did, or UINT64_MAX. */
 } tow_track;
 
 struct tow_job {
@@ -177,6 +182,7 @@ struct tow_group {
     tow_status fate;
     tow_notice notice;
 
+    tow_list canvasses; /* Foundings whose child has not formed. */
     struct tow_founding *shrink;
     bool shrunk;
     bool listed;     /* `survivors` is settled. */
@@ -314,23 +320,38 @@ void tow_mail_review(tow_group *group);
 /* Returns whether the next tick has to look again. */
 bool tow_mail_tick(tow_group *group);
 
-/* founding.c and shrink.c. A founding is an op that makes a group. */
+/* founding.c, shrink.c and canvass.c. A founding is an op that makes a group. */
 typedef struct tow_founding {
     tow_op op;
     tow_group *parent, *child;
     tow_op *inner; /* A job of either. */
     tow_watch watch;
     struct tow_wish *wishes; /* A split's. */
+    uint64_t tag, number;    /* Of the job that gathers them. */
+    tow_list link;           /* Among the parent's canvasses. */
+    bool missed;             /* A member of the child did not get the wishes. */
 } tow_founding;
+
+_Static_assert(sizeof(tow_founding) <= TOW_OP_SIZE, "a founding fits an op");
 
 tow_founding *tow_founding_begin(tow_group *parent, bool splits, uint64_t id,
                                  const tow_op_settings *settings);
 /* Replaces a child that is not seated yet. Returns false if that failed, and the op with it. */
 bool tow_founding_start_over(tow_founding *founding);
-/* The child's members have their cards. */
+/* Makes the parent's rank `origin` the child's rank `rank`. */
+void tow_founding_enrol(tow_founding *founding, int rank, int origin);
+/* All are enrolled. */
 void tow_founding_seat(tow_founding *founding, int rank, int size);
+void tow_founding_hand_out(tow_founding *founding);
+/* With the parent's fate. */
+void tow_founding_fail(tow_founding *founding);
 void tow_shrink_review(tow_group *group);
 void tow_shrink_stop(tow_founding *founding);
 void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
+void tow_canvass_begin(tow_founding *founding);
+void tow_canvass_review(tow_group *group, bool ticked);
+void tow_canvass_stop(tow_founding *founding);
+void tow_canvass_on_question(const tow_line *line, const tow_frame *frame);
+void tow_canvass_on_reply(const tow_line *line, const tow_frame *frame);
 
 #endif

@@ -51,6 +51,7 @@ def work(parent, group, seed):
         except (towline.PeerLost, towline.Timeout) as error:
             assert "within 30 s" not in str(error) and "within 50 s" not in str(error)
             group = group.shrink().wait()
+            assert group.size >= SURVIVORS, "ranks that are alive have been parted"
             assert not case or all((guard == 0xA5).all() for guard in case.guards)
 
 

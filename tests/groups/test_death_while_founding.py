@@ -1,0 +1,102 @@
+"""A rank dies when only some of the others know the outcome of a split or a shrink."""
+
+import numpy as np
+import pytest
+
+import towline
+from harness import eventually, outcome
+
+
+@pytest.fixture
+def members(link, remote, store_url):
+    def form(side, rank, size):
+        store = towline.open_store(store_url)
+        side.group = towline.Group(store, rank, size, node=side.node, timeout=30)
+        side.group.all_to_all(np.ones(size), np.ones(size), tag=1).wait()  # Opens every line.
+
+    def members(size):
+        children = [remote() for _ in range(size)]
+        for rank, child in enumerate(children):
+            child.start(form, rank, size)
+        for child in children:
+            child.hear()
+        return children
+
+    return members
+
+
+def split(side):
+    side.op = side.group.split(0, tag=1)
+
+
+def shrink(side):
+    side.op = side.group.shrink()
+
+
+def is_forming(side):
+    return any(op["kind"] == "forming" for op in side.node.stats()["pending"])
+
+
+def go_on(side):
+    """Takes each new group in place of the last, until one works. Gives its size."""
+    while True:
+        try:
+            old, side.group = side.group, side.op.wait()
+            old.close().wait()
+            side.group.barrier().wait()
+            return side.group.size
+        except towline.PeerLost:
+            shrink(side)
+
+
+def sizes(*children):
+    for child in children:
+        child.start(go_on)
+    return [child.hear() for child in children]
+
+
+def test_split_that_fails_on_one_rank_fails_on_all(members):
+    *living, victim = members(4)
+    victim.run(split)  # It sends its own wish, and never passes on those of others.
+    victim.freeze()
+    for child in living:
+        child.run(split)
+    eventually(lambda: any(child.run(is_forming) for child in living))
+    assert not all(child.run(is_forming) for child in living)
+    victim.kill()
+    assert [child.run(lambda side: outcome(side.op)) for child in living] == [towline.PeerLost] * 3
+    assert sizes(*living) == [3, 3, 3]
+
+
+@pytest.fixture
+def early_and_late(members):
+    """Two ranks in a shrink whose coordinator has died. The second has not read its list."""
+    coordinator, early, late = members(3)
+    late.run(shrink)
+    late.freeze()
+    early.run(shrink)
+    coordinator.run(shrink)
+    eventually(lambda: early.run(is_forming))
+    coordinator.kill()
+    eventually(lambda: not early.run(is_forming))
+    assert not early.run(lambda side: side.op.done())
+    return early, late
+
+
+def test_shrink_waits_until_every_survivor_has_the_list(early_and_late):
+    early, late = early_and_late
+    late.thaw()
+    assert sizes(early, late) == [2, 2]
+
+
+def test_shrink_goes_on_without_a_survivor_that_dies_as_well(early_and_late):
+    early, late = early_and_late
+    late.kill()
+    assert sizes(early) == [1]
+
+
+def test_shrink_that_waits_for_a_survivor_can_be_cancelled(early_and_late):
+    early, late = early_and_late
+    early.run(lambda side: side.op.cancel())
+    assert early.run(lambda side: outcome(side.op)) is towline.Cancelled
+    late.kill()
