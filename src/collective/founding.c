@@ -13,7 +13,7 @@ typedef struct tow_wish {
 static void stop(tow_op *op)
 {
     tow_founding *founding = (tow_founding *)op;
-    if (!tow_list_empty(&founding->link)) {
+    if (founding->canvassing) {
         tow_canvass_stop(founding);
         return;
     }
@@ -57,21 +57,18 @@ void tow_founding_hand_out(tow_founding *founding)
     tow_op_finish(&founding->op, TOW_OK);
 }
 
-void tow_founding_fail(tow_founding *founding)
-{
-    tow_group_leave(founding->child, false);
-    tow_group_fail(founding->parent, &founding->op);
-}
-
 static void on_formed(tow_watch *watch, tow_op *inner)
 {
     tow_founding *founding = TOW_OWNER(watch, tow_founding, watch);
-    if (inner->status == TOW_OK)
-        tow_founding_hand_out(founding);
-    else if (inner->status == TOW_CLOSED || founding->op.stopping)
-        tow_op_fail(&founding->op, inner->status, "%s", tow_op_error(inner));
-    else
+    if (inner->status != TOW_OK && inner->status != TOW_CLOSED && !founding->op.stopping) {
         tow_canvass_begin(founding);
+    } else {
+        tow_list_remove(&founding->link);
+        if (inner->status == TOW_OK)
+            tow_founding_hand_out(founding);
+        else
+            tow_op_fail(&founding->op, inner->status, "%s", tow_op_error(inner));
+    }
     tow_op_unref(inner);
 }
 
@@ -83,8 +80,11 @@ void tow_founding_enrol(tow_founding *founding, int rank, int origin)
 
 void tow_founding_seat(tow_founding *founding, int rank, int size)
 {
-    follow(founding, tow_group_seat(founding->child, founding->parent->book, rank, size, TOW_NEVER),
-           on_formed);
+    tow_op *forming =
+        tow_group_seat(founding->child, founding->parent->book, rank, size, TOW_NEVER);
+    if (forming)
+        tow_list_append(&founding->parent->foundings, &founding->link);
+    follow(founding, forming, on_formed);
 }
 
 bool tow_founding_start_over(tow_founding *founding)
@@ -116,7 +116,7 @@ tow_founding *tow_founding_begin(tow_group *parent, bool splits, uint64_t id,
     founding->inner = NULL;
     founding->wishes = NULL;
     founding->tag = founding->number = 0;
-    founding->missed = false;
+    founding->canvassing = founding->settled = founding->missed = false;
     tow_list_init(&founding->link);
     parent->references++;
     return founding;

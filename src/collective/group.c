@@ -98,7 +98,7 @@ tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int 
     group->members = members;
     group->coordinator = -1;
     tow_list *lists[] = {&group->busy,     &group->idle,    &group->lines,    &group->mail,
-                         &group->unposted, &group->closers, &group->canvasses};
+                         &group->unposted, &group->closers, &group->foundings};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     tow_index_init(&group->tracks);

@@ -34,13 +34,12 @@ static void on_tick(tow_timer *timer)
 {
     tow_group *group = TOW_OWNER(timer, tow_group, tick);
     tow_lines_review(group, true);
-    tow_canvass_review(group, true);
+    bool canvassing = tow_canvass_review(group, true);
     if (group->stage)
         tow_group_stir(group);
     TOW_LIST_EACH (entry, &group->busy)
         ask(tow_track_front(TOW_OWNER(entry, tow_track, link)));
-    if (tow_mail_tick(group) || !tow_list_empty(&group->busy) || group->shrink ||
-        !tow_list_empty(&group->canvasses))
+    if (tow_mail_tick(group) || !tow_list_empty(&group->busy) || group->shrink || canvassing)
         tow_group_keep_ticking(group);
 }
 

@@ -29,7 +29,7 @@ enum {
     TOW_FRAME_JOIN,                       /* The sender has called shrink. */
     TOW_FRAME_SURVIVORS,                  /* A bit for each rank. */
     TOW_FRAME_CANVASS,                    /* channel: 1 for the shrink, or tag, id: a split's job */
-    TOW_FRAME_REPLY,                      /* The same; size: 1 if that job failed */
+    TOW_FRAME_REPLY,                      /* The same; size: 1 if the split fails */
 };
 
 /* Sends and receives have lines of their own, so that a flood of them cannot stall collectives.
@@ -182,7 +182,7 @@ struct tow_group {
     tow_status fate;
     tow_notice notice;
 
-    tow_list canvasses; /* Foundings whose child has not formed. */
+    tow_list foundings; /* Those whose child is seated. */
     struct tow_founding *shrink;
     bool shrunk;
     bool listed;     /* `survivors` is settled. */
@@ -328,8 +328,9 @@ typedef struct tow_founding {
     tow_watch watch;
     struct tow_wish *wishes; /* A split's. */
     uint64_t tag, number;    /* Of the job that gathers them. */
-    tow_list link;           /* Among the parent's canvasses. */
-    bool missed;             /* A member of the child did not get the wishes. */
+    tow_list link;           /* Among the parent's foundings. */
+    bool canvassing, settled;
+    bool missed; /* A member of the child did not get the wishes. */
 } tow_founding;
 
 _Static_assert(sizeof(tow_founding) <= TOW_OP_SIZE, "a founding fits an op");
@@ -343,13 +344,12 @@ void tow_founding_enrol(tow_founding *founding, int rank, int origin);
 /* All are enrolled. */
 void tow_founding_seat(tow_founding *founding, int rank, int size);
 void tow_founding_hand_out(tow_founding *founding);
-/* With the parent's fate. */
-void tow_founding_fail(tow_founding *founding);
 void tow_shrink_review(tow_group *group);
 void tow_shrink_stop(tow_founding *founding);
 void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
 void tow_canvass_begin(tow_founding *founding);
-void tow_canvass_review(tow_group *group, bool ticked);
+/* Returns whether the next tick has to look again. */
+bool tow_canvass_review(tow_group *group, bool ticked);
 void tow_canvass_stop(tow_founding *founding);
 void tow_canvass_on_question(const tow_line *line, const tow_frame *frame);
 void tow_canvass_on_reply(const tow_line *line, const tow_frame *frame);

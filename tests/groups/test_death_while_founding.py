@@ -68,6 +68,22 @@ def test_split_that_fails_on_one_rank_fails_on_all(members):
     assert sizes(*living) == [3, 3, 3]
 
 
+def test_ranks_agree_on_a_split_when_the_one_that_missed_it_dies_too(members):
+    first, second, third, victim = members(4)
+    victim.run(split)
+    victim.freeze()
+    for child in (first, second, third):
+        child.run(split)
+    eventually(lambda: first.run(is_forming) and third.run(is_forming))
+    first.freeze()
+    victim.kill()
+    assert second.run(lambda side: outcome(side.op)) is towline.PeerLost
+    eventually(lambda: not third.run(is_forming))  # It could hear from the second; the first not.
+    second.kill()
+    first.thaw()
+    assert sizes(first, third) == [2, 2]
+
+
 @pytest.fixture
 def early_and_late(members):
     """Two ranks in a shrink whose coordinator has died. The second has not read its list."""
