@@ -87,12 +87,13 @@ static bool ask(tow_founding *founding, bool again)
 static void conclude(tow_founding *founding)
 {
     tow_list_remove(&founding->link);
-    if (!founding->missed) {
+    if (founding->missed) {
+        tow_track *track = tow_track_find(founding->parent, founding->tag);
+        track->failed = TOW_MIN(track->failed, founding->number);
+    } else if (!founding->parent->closed) {
         tow_founding_hand_out(founding);
         return;
     }
-    tow_track *track = tow_track_find(founding->parent, founding->tag);
-    track->failed = TOW_MIN(track->failed, founding->number);
     tow_group_leave(founding->child, false);
     tow_group_fail(founding->parent, &founding->op);
 }
@@ -130,6 +131,7 @@ void tow_canvass_stop(tow_founding *founding)
     while (rank < founding->child->size - 1 && !awaited(founding, leader, &members[rank]))
         rank++;
     tow_list_remove(&founding->link);
+    tow_group_leave(founding->child, false);
     if (op->stopping == TOW_CANCELLED)
         tow_op_stopped(op);
     else
@@ -147,7 +149,9 @@ void tow_canvass_on_question(const tow_line *line, const tow_frame *frame)
     tow_frame reply = {TOW_FRAME_REPLY, frame->channel, frame->id, frame->tag, false};
     bool knows;
     if (founding) {
-        knows = founding->canvassing && !founding->settled && find_leader(founding) == line->rank;
+        /* One that we could not reach would otherwise wait for us, and others for it. */
+        knows = founding->canvassing && !founding->settled &&
+                (find_leader(founding) == line->rank || group->members[line->rank].presence);
     } else if (frame->channel) {
         knows = !group->shrink;
     } else {

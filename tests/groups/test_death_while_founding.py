@@ -111,8 +111,16 @@ def test_shrink_goes_on_without_a_survivor_that_dies_as_well(early_and_late):
     assert sizes(early) == [1]
 
 
-def test_shrink_that_waits_for_a_survivor_can_be_cancelled(early_and_late):
+def test_rank_that_cancels_its_wait_holds_up_no_other(early_and_late):
     early, late = early_and_late
     early.run(lambda side: side.op.cancel())
     assert early.run(lambda side: outcome(side.op)) is towline.Cancelled
+    late.thaw()
+    assert sizes(late) == [1]
+
+
+def test_closing_the_old_group_ends_the_wait(early_and_late):
+    early, late = early_and_late
+    early.run(lambda side: setattr(side, "closing", side.group.close()))
+    assert early.run(lambda side: outcome(side.op)) is towline.Closed
     late.kill()
