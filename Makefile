@@ -58,12 +58,12 @@ test-c: configure
 	$(CTEST) $(BUILD)
 
 # $(call on_each_ucx,PYTEST,MARKERS). Where the system has a UCX, that is what the first run uses;
-# the second covers the wheel's, without the memory hooks that cost each of its processes 0.4 s.
+# the second covers the wheel's.
 define on_each_ucx
 $1 -m '$2'
 if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
     TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
-    UCX_MEM_EVENTS=no $1 -m 'each_ucx and $2' -k 'not shm and not ring' \
+    $1 -m 'each_ucx and $2' -k 'not shm and not ring' \
         $$(grep -rl --include='test_*.py' each_ucx tests); \
 fi
 endef

@@ -243,7 +243,7 @@ def doctor_with_ports(doctor, tmp_path):
 
 def test_ucx_without_verbs_and_a_low_memlock_limit_are_explained(doctor_with_ports):
     low = limit(resource.RLIMIT_MEMLOCK, 64 << 10)
-    env = {"TOWLINE_UCX_LIBRARY": wheel_library(), "UCX_MEM_EVENTS": "no"}
+    env = {"TOWLINE_UCX_LIBRARY": wheel_library()}
     findings = doctor_with_ports(["4: ACTIVE", "1: DOWN"], low, **env)
     check(findings["rdma"], "warning", "mlx5_0:1, but this UCX was built without verbs", "libucx0")
     check(findings["rdma-ports"], "note", "mlx5_0:2 is DOWN, so RDMA has mlx5_0:1", "cable")

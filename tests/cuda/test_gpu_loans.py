@@ -29,7 +29,7 @@ SIZE = 4 * MiB
 @pytest.fixture
 def neighbours(remote):
     def neighbours(lender=None, borrower=None):
-        wheel = {"TOWLINE_UCX_LIBRARY": ucx.wheel_library(), "UCX_MEM_EVENTS": "no"}
+        wheel = {"TOWLINE_UCX_LIBRARY": ucx.wheel_library()}
         first = remote(env=wheel | (lender or {}))
         address = first.run(lambda side: side.node.listen().address)
         second = remote(address, env=wheel | (borrower or {}))
@@ -79,7 +79,7 @@ def copies(*sides):
 
 
 def test_any_shape_arrives_by_ipc(neighbours):
-    hooks = {"UCX_MEM_EVENTS": "yes"}  # As by default. They take 0.4 s to install.
+    hooks = {"UCX_MEM_EVENTS": "yes"}  # As on a host with RDMA.
     lender, borrower = neighbours(hooks, hooks)
     shapes = [(a, b) for a in ("flat", "pieces", "layered") for b in ("flat", "pieces")]
     for seed, (source, into) in enumerate([*shapes, ("apart", "flat")]):

@@ -3,6 +3,7 @@
 #include "core/list.h"
 #include "core/process.h"
 #include "core/status.h"
+#include "link/ucx/survey.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -18,6 +19,7 @@
 #include <unistd.h>
 
 #define INSTALL_HINT "Install UCX 1.13 or later (Debian: libucx0; pip: libucx-cu12)"
+#define HOOKS "UCX_MEM_EVENTS"
 
 tow_ucx_library tow_ucx_api;
 
@@ -93,14 +95,19 @@ static bool same_folder(const char *a, const char *b)
     return !strcmp(first, second);
 }
 
-/* Loading UCX installs handlers for these, which are the program's to handle. */
+/* Loading UCX installs handlers for these signals, which are the program's to handle. It also
+ * rewrites libc's mmap() and its like, which can crash a thread that is allocating. Only RDMA needs
+ * that, and only the environment can turn it off. */
 static void *open_politely(const char *path)
 {
     static const int signals[] = {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
     struct sigaction before[TOW_COUNT(signals)];
     for (size_t i = 0; i < TOW_COUNT(signals); i++)
         sigaction(signals[i], NULL, &before[i]);
+    bool unhooked = !getenv(HOOKS) && !tow_ucx_host_has_ports() && setenv(HOOKS, "no", 0) == 0;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (unhooked)
+        unsetenv(HOOKS);
     for (size_t i = 0; i < TOW_COUNT(signals); i++)
         sigaction(signals[i], &before[i], NULL);
     return library;

@@ -29,6 +29,15 @@ static void note_port(const tow_config *config, const char *path, tow_rdma_ports
                    state);
 }
 
+bool tow_ucx_host_has_ports(void)
+{
+    glob_t found;
+    if (glob(FOLDER "*/ports/*", 0, NULL, &found) != 0)
+        return false;
+    globfree(&found);
+    return true;
+}
+
 void tow_ucx_list_ports(const tow_config *config, tow_rdma_ports *ports)
 {
     glob_t found;

@@ -23,6 +23,8 @@ typedef struct tow_rdma_ports {
 } tow_rdma_ports;
 
 void tow_ucx_list_ports(const tow_config *config, tow_rdma_ports *ports);
+/* In any state, and whether or not a node may use them. */
+bool tow_ucx_host_has_ports(void);
 
 /* Whether this process may lock enough memory for UCX's own queues. Without that, verbs stall. */
 bool tow_ucx_may_lock(void);
