@@ -34,6 +34,11 @@ def listening():
     return found
 
 
+def unread():
+    """The bytes and the callers that wait on this process's TCP sockets."""
+    return sum(int(row[4].split(":")[1], 16) for row in _own_sockets("net/tcp", 9))
+
+
 def listening_unix():
     """The name of each abstract Unix socket on which this process listens."""
     rows = _own_sockets("net/unix", 6)

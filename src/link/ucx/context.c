@@ -115,6 +115,9 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
         set(settings, "NET_DEVICES", context->devices);
     /* More rails would reorder frames. */
     set(settings, "MAX_EAGER_RAILS", "1");
+    /* The node has heartbeats. For UCX's, an endpoint would send before it is connected, on verbs
+     * through an added datagram lane, and 1.13 can abort while that message waits. */
+    suggest(settings, "KEEPALIVE_INTERVAL", "inf");
     if (context->transports & TOW_USE_TCP) {
         /* Without this, a silent host blocks the caller. */
         suggest(settings, "TCP_CONN_NB", "y");
@@ -128,9 +131,6 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
         suggest(settings, "TCP_AF_PRIO", context->ipv6 ? "inet6,inet" : "inet,inet6");
     }
     if (context->transports & TOW_USE_RDMA) {
-        /* The node has heartbeats. UCX's would add a datagram lane, and 1.13 aborts if an endpoint
-         * closes while its first message waits there. */
-        suggest(settings, "KEEPALIVE_INTERVAL", "inf");
         /* As many as a rendezvous takes. Older versions put and get on one, whatever is set. */
         if (tow_ucx_api.minor >= 16)
             suggest(settings, "MAX_RMA_RAILS", "2");

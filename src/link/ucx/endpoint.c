@@ -122,7 +122,7 @@ static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
     if (!endpoint_closed(link) || link->packets || link->chunks || link->receives ||
-        link->accesses || link->stream.poller.hot) {
+        link->accesses || link->flushing || link->stream.poller.hot) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }

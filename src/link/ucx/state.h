@@ -85,8 +85,9 @@ typedef struct tow_ucx_link {
     unsigned packets, chunks, receives, accesses; /* Requests in UCX's hands. */
     bool bulk_first, emulates_rma, has_verbs, offers_atomics, does_atomics;
     bool connecting;
-    bool failed;       /* UCX takes no more sends. */
-    uint64_t patience; /* Once the peer has gone: for its last frames. */
+    bool flushed, flushing; /* Before the first frame: the flush has begun; has yet to end. */
+    bool failed;            /* UCX takes no more sends. */
+    uint64_t patience;      /* Once the peer has gone: for its last frames. */
     char ending_why[128];
     uint64_t heard, heard_by_then; /* Counts frames and chunks. */
     tow_ucx_pinned pinned_in, pinned_out;

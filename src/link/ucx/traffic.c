@@ -57,6 +57,10 @@ static void *send_message(tow_ucx_link *link, unsigned id, const tow_ucx_label *
                                   .cb.send = sent,
                                   .user_data = user,
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
+    /* UCX 1.13 introduces the endpoints with the first send that is not immediate. Left to itself,
+     * that would be one that finds the socket full. */
+    if (link->connecting)
+        params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     void *request = tow_ucx_api.ucp_am_send_nbx(link->endpoint, id, header,
                                                 header ? sizeof *header : 0, data, size, &params);
     if (UCS_PTR_IS_ERR(request))
@@ -68,14 +72,42 @@ static void *send_message(tow_ucx_link *link, unsigned id, const tow_ucx_label *
 
 static bool has_room(const tow_ucx_link *link)
 {
-    return usable(link) && !link->failed && link->packets < PACKETS_MAX;
+    return usable(link) && !link->failed && !link->flushing && link->packets < PACKETS_MAX;
+}
+
+static void on_flushed(void *request, ucs_status_t status, void *user)
+{
+    tow_ucx_link *link = user;
+    tow_ucx_api.ucp_request_free(request);
+    link->flushing = false;
+    if (status != UCS_OK)
+        tow_ucx_link_fail(link, status);
+    tow_ucx_link_activate(link);
+}
+
+/* Whether the link's first frame may go. UCX's own introduction goes before it, and 1.13 aborts if
+ * that has had to wait for the socket and then finds the peer dead. A flush waits in its place. */
+TOW_APART static bool may_begin(tow_ucx_link *link)
+{
+    if (link->flushed || link->has_verbs)
+        return true;
+    ucp_request_param_t params = {.op_attr_mask =
+                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+                                  .cb.send = on_flushed,
+                                  .user_data = link};
+    void *request = tow_ucx_api.ucp_ep_flush_nbx(link->endpoint, &params);
+    link->flushed = true;
+    link->flushing = UCS_PTR_IS_PTR(request);
+    if (UCS_PTR_IS_ERR(request))
+        tow_ucx_link_fail(link, UCS_PTR_STATUS(request));
+    return !request;
 }
 
 static bool put(tow_ucx_link *link, const tow_frame *frame, const tow_span *span, size_t offset,
                 size_t size)
 {
     tow_ucx_worker *worker = link->worker;
-    if (!has_room(link))
+    if (!has_room(link) || (link->connecting && !may_begin(link)))
         return false;
     tow_ucx_packet *packet = worker->spare ? worker->spare : malloc(sizeof *packet);
     if (!packet) {
