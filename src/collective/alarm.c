@@ -123,7 +123,7 @@ tow_status tow_fellow_explain(const tow_group *group, int rank, char cause[TOW_C
     return member->presence == TOW_LOST || met ? TOW_PEER_LOST : TOW_CONNECT_ERROR;
 }
 
-void tow_alarm_for_fellow(const tow_job *job, int rank)
+TOW_APART void tow_alarm_for_fellow(const tow_job *job, int rank)
 {
     char cause[TOW_CAUSE_MAX];
     tow_status status = tow_fellow_explain(job->group, rank, cause);

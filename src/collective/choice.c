@@ -26,8 +26,8 @@ static bool suits_ring(const tow_team *team, size_t size)
     return (team->size & (team->size - 1)) && size / (size_t)team->size >= RING_SHARE_MIN;
 }
 
-void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data, tow_run out,
-                          tow_algorithm algorithm)
+TOW_APART void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data,
+                                    tow_run out, tow_algorithm algorithm)
 {
     tow_shares sums = {out.data, out.size, NULL, (uint32_t)tow_type_size(plan->arithmetic.type),
                        team->size};

@@ -127,7 +127,7 @@ static void settle(tow_group *group)
     group->leaders.size = group->size;
 }
 
-void tow_hosts_plan(tow_plan *plan)
+TOW_APART void tow_hosts_plan(tow_plan *plan)
 {
     tow_group *group = plan->job->group;
     const tow_team all = {.size = group->size, .index = group->rank};

@@ -53,7 +53,7 @@ static outcome give_up_on(tow_plan *plan, int rank)
     return BLOCKED;
 }
 
-static outcome start_message(tow_plan *plan, tow_step *step)
+TOW_APART static outcome start_message(tow_plan *plan, tow_step *step)
 {
     static const tow_op_settings settings = {.timeout = TOW_NEVER, .space = TOW_JOB_LANE};
     tow_group *group = plan->job->group;

@@ -26,7 +26,7 @@ static delegates choose_delegates(const tow_group *group, int root)
     return chosen;
 }
 
-void tow_two_level_allreduce(tow_plan *plan, tow_run data, char *out)
+TOW_APART void tow_two_level_allreduce(tow_plan *plan, tow_run data, char *out)
 {
     const tow_group *group = plan->job->group;
     const tow_stage *stage = group->stage;
