@@ -11,8 +11,8 @@
  * others stay, and can give it the list. In a split, it tells whether it missed the wishes. If one
  * did, the child can have formed nowhere, and the split fails on all.
  *
- * A rank hears and answers only its own leader. So a new leader learns of every failure that an
- * earlier one gave out, and of no miss that an earlier one overlooked. */
+ * A rank hears only its own leader, and answers no other that it takes for living. So a new leader
+ * learns of every failure that an earlier one gave out, and of no miss that one overlooked. */
 #include "collective/state.h"
 
 static tow_founding *founding_at(tow_list *entry)

@@ -91,6 +91,25 @@ LINK_TEST(atomics_give_the_old_value_and_bad_blocks_are_refused)
     CHECK_EQUAL(word, 9);
 }
 
+/* The owner's own thread copies, and only the link orders that before our look. */
+LINK_TEST(owner_has_the_bytes_once_a_write_has_ended)
+{
+    uint64_t word = 0;
+    side writer, owner;
+    setenv("TOWLINE_SINGLE_COPY", "off", 1);
+    open_sides(&writer, &owner);
+    tow_region *region = expose(owner.node, &word, sizeof word);
+    tow_remote *remote = look_up(writer.peer);
+    for (uint64_t value = 1; value <= 200; value++) {
+        FINISH(start(false, remote, &value, sizeof value, NULL), TOW_OK);
+        CHECK_EQUAL(word, value);
+    }
+    tow_remote_release(remote);
+    close_region(region);
+    close_side(writer);
+    close_side(owner);
+}
+
 enum { ROUNDS = 10 };
 
 static void hammer(side there)
