@@ -1,11 +1,13 @@
 """ranks(size, function, *args) starts function(parent, group, *args) on each rank of a new group.
 
 It gives the children. `hosts` has a host for each rank, and other options go to Group().
+members(size) gives a harness.Remote for each rank instead, with the group in `side.group`.
 """
 
 import itertools
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import towline
@@ -35,3 +37,22 @@ def ranks(spawn, store_url):
         ]
 
     return ranks
+
+
+@pytest.fixture
+def members(link, remote, store_url):
+    def form(side, rank, size):
+        store = towline.open_store(store_url)
+        side.group = towline.Group(store, rank, size, node=side.node, timeout=30)
+        side.group.all_to_all(np.ones(size), np.ones(size), tag=1).wait()  # Opens every line.
+
+    def members(size, peer_timeouts=()):
+        children = [remote(peer_timeout=seconds) for seconds in peer_timeouts]
+        children += [remote() for _ in range(size - len(children))]
+        for rank, child in enumerate(children):
+            child.start(form, rank, size)
+        for child in children:
+            child.hear()
+        return children
+
+    return members

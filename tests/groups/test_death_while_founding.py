@@ -1,28 +1,9 @@
 """A rank dies when only some of the others know the outcome of a split or a shrink."""
 
-import numpy as np
 import pytest
 
 import towline
 from harness import eventually, outcome
-
-
-@pytest.fixture
-def members(link, remote, store_url):
-    def form(side, rank, size):
-        store = towline.open_store(store_url)
-        side.group = towline.Group(store, rank, size, node=side.node, timeout=30)
-        side.group.all_to_all(np.ones(size), np.ones(size), tag=1).wait()  # Opens every line.
-
-    def members(size):
-        children = [remote() for _ in range(size)]
-        for rank, child in enumerate(children):
-            child.start(form, rank, size)
-        for child in children:
-            child.hear()
-        return children
-
-    return members
 
 
 def split(side):

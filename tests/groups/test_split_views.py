@@ -9,16 +9,8 @@ from harness.checks import stretched
 
 
 @pytest.fixture
-def trio(link, remote, store_url):
-    def form(side, rank):
-        side.group = towline.Group(towline.open_store(store_url), rank, 3, node=side.node)
-        side.group.all_to_all(np.ones(3), np.ones(3)).wait()
-
-    children = [remote(peer_timeout=seconds) for seconds in (60, 1, 60)]
-    for rank, child in enumerate(children):
-        child.start(form, rank)
-    for child in children:
-        child.hear()
+def trio(members):
+    children = members(3, peer_timeouts=[60, 1, 60])
     children[0].freeze()
     return children
 
