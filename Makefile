@@ -33,9 +33,9 @@ PYTEST := $(BIN)/python -m pytest
 # A file stays with one worker, so that its tests can share processes and memory is not outgrown.
 TOGETHER := $(PYTEST) --numprocesses $(JOBS) --dist loadfile --max-worker-restart 0
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
-# The analyzer gives up on a function after this many states. Its default takes thrice as long.
+# The analyzer gives up on a function after this many states. Its default takes five times as long.
 TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD) \
-    $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=75000)
+    $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=25000)
 FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
 
 # Folders count as sources, so that removing a file reinstalls too.

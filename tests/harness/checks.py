@@ -30,7 +30,13 @@ def pattern(size, seed=0):
 
 def same(a, b):
     """Whether two buffers hold the same bytes."""
-    return np.array_equal(np.frombuffer(a, np.uint8), np.frombuffer(b, np.uint8))
+    a, b = np.frombuffer(a, np.uint8), np.frombuffer(b, np.uint8)
+    words = a.size // 8 * 8  # Compared eight bytes at a time, which is several times faster.
+    return (
+        a.size == b.size
+        and np.array_equal(a[:words].view(np.uint64), b[:words].view(np.uint64))
+        and np.array_equal(a[words:], b[words:])
+    )
 
 
 def eventually(condition, seconds=10):
