@@ -15,6 +15,18 @@ enum { FRAMES_PER_POLL = 64 };
 
 _Static_assert(sizeof(tow_frame) + TOW_PAYLOAD_MAX <= TOW_RING_RECORD_MAX, "a frame fits a record");
 
+/* Two nodes of one process map a ring at two addresses, so ThreadSanitizer cannot see that a record
+ * orders its writer before its reader. It is told through an address that they both work out. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+static char places[128][2][TOW_RING_SIZE / TOW_RING_LINE];
+#define ORDER(way, local, half, end)                                                               \
+    __tsan_##way(&places[(local)->inode % 128][(local)->half - (local)->segment->halves]           \
+                        [(local)->end.position % TOW_RING_SIZE / TOW_RING_LINE])
+#else
+#define ORDER(way, local, half, end)
+#endif
+
 TOW_APART void tow_local_ring_bell(tow_local *local)
 {
     if (!atomic_exchange(&local->theirs->bell, 0))
@@ -37,6 +49,7 @@ bool tow_local_put(tow_local *local, const tow_frame *frame, const tow_span *spa
     }
     memcpy(record, frame, sizeof *frame);
     tow_span_read(span, offset, record + sizeof *frame, size);
+    ORDER(release, local, theirs, writer);
     tow_ring_commit(&local->writer, sizeof *frame + size);
     tow_local_notify(local, TOW_BELL_WORK);
     return true;
@@ -66,6 +79,7 @@ static bool read_frame(tow_local *local)
         tow_link_break(&local->link, "the memory shared with it is damaged");
         return false;
     }
+    ORDER(acquire, local, ours, reader);
     memcpy(&frame, record, sizeof frame);
     if (frame.kind == TOW_FRAME_START)
         tow_mover_start(local, &frame, record + sizeof frame, length - sizeof frame);
@@ -229,7 +243,7 @@ static tow_status attach(tow_link *link, int socket, const void *card, size_t si
 }
 
 /* Sealed, so that neither side can shrink it and make the other fault. */
-static tow_status map_segment(int *fd, tow_segment **segment)
+static tow_status map_segment(int *fd, tow_segment **segment, ino_t *inode)
 {
     struct stat facts;
     if (*fd < 0) {
@@ -242,6 +256,7 @@ static tow_status map_segment(int *fd, tow_segment **segment)
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(*fd, &facts) != 0 ||
         facts.st_size != sizeof **segment)
         return tow_fail(TOW_CONNECT_ERROR, "the other side's shared memory is not as agreed");
+    *inode = facts.st_ino;
     *segment = mmap(NULL, sizeof **segment, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
     if (*segment == MAP_FAILED)
         return tow_fail_errno("map shared memory");
@@ -259,7 +274,7 @@ tow_status tow_local_prepare(tow_engine *engine, const tow_config *config, int *
     tow_local *local = calloc(1, sizeof *local);
     if (!local)
         return tow_fail_memory();
-    tow_status status = map_segment(segment, &local->segment);
+    tow_status status = map_segment(segment, &local->segment, &local->inode);
     if (status != TOW_OK) {
         free(local);
         return status;

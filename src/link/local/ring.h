@@ -46,16 +46,6 @@ static inline _Atomic uint64_t *tow_ring_stamp_at(const tow_ring_end *end, uint6
     return (_Atomic uint64_t *)(void *)(end->ring->bytes + position % TOW_RING_SIZE);
 }
 
-/* Two nodes of one process map a ring at two addresses, so ThreadSanitizer cannot see that a stamp
- * orders its writer before its reader. It is told through an address that they both work out. */
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-__attribute__((weak)) char tow_ring_places[TOW_RING_SIZE];
-#define TOW_RING_ORDER(way, position) __tsan_##way(&tow_ring_places[(position) % TOW_RING_SIZE])
-#else
-#define TOW_RING_ORDER(way, position)
-#endif
-
 /* Odd, so that fresh memory holds no mark. */
 static inline uint32_t tow_ring_mark(uint64_t position)
 {
@@ -74,7 +64,6 @@ static inline void tow_ring_publish(tow_ring_end *writer, uint32_t length, size_
     _Atomic uint64_t *next = tow_ring_stamp_at(writer, writer->position);
     if (atomic_load_explicit(next, memory_order_relaxed) >> 32 == tow_ring_mark(writer->position))
         atomic_store_explicit(next, 0, memory_order_relaxed);
-    TOW_RING_ORDER(release, at);
     atomic_store_explicit(tow_ring_stamp_at(writer, at), (uint64_t)tow_ring_mark(at) << 32 | length,
                           memory_order_release);
 }
@@ -115,7 +104,6 @@ static inline tow_ring_found tow_ring_peek(tow_ring_end *reader, const char **re
         uint64_t stamp = atomic_load(tow_ring_stamp_at(reader, reader->position));
         if (stamp >> 32 != tow_ring_mark(reader->position))
             return TOW_RING_EMPTY;
-        TOW_RING_ORDER(acquire, reader->position);
         *length = (uint32_t)stamp;
         *record = reader->ring->bytes + offset + TOW_RING_STAMP;
         if (*length != TOW_RING_WRAP || !offset)

@@ -51,6 +51,7 @@ typedef struct tow_local {
     tow_timer recheck;
     tow_identity identity;
     tow_segment *segment;
+    ino_t inode; /* The segment's. */
 } tow_local;
 
 extern const tow_window_methods tow_local_windows;
