@@ -1,4 +1,4 @@
-"""Two processes connect in turns, each frozen while the other answers, and one dies on the way."""
+"""Two processes connect in turns, each frozen while the other answers, and one of them leaves."""
 
 import contextlib
 import os
@@ -7,14 +7,19 @@ import struct
 
 import pytest
 
+import towline
 from harness import eventually, only
-from harness.system import unread
+from harness.system import accepted, descriptors, unread
 
 pytestmark = [pytest.mark.each_ucx, only("tcp")]
 
 TURNS = 10  # More than a connection takes.
 # Where the two sides' UCX sockets cross, their ports decide which one stays.
 PORTS = ["20000-24999", "25000-29999"]
+
+
+def listen(side):
+    return side.node.listen().address
 
 
 def connect(side, address):
@@ -36,26 +41,115 @@ def reset_at_death(side):
 
 
 def greet(side, address):
-    side.node.connect(address).wait().send(b"alive").wait()
+    side.friend = side.node.connect(address).wait()
+    side.friend.send(b"alive").wait()
+
+
+def peers(side):
+    return side.node.stats()["peers"]
+
+
+def give_up(side, port):
+    eventually(lambda: not accepted(port))
+    answer(side)
+
+
+def hear_of_hang_up(side):
+    with pytest.raises(towline.ConnectError, match="dropped the connection"):
+        side.op.wait()
+
+
+def take_turns(moving, waiting, turns, between=lambda: None):
+    """Returns the side that moved last, and the frozen one."""
+    for _ in range(turns):
+        moving.run(answer)
+        moving.freeze()
+        between()
+        moving, waiting = waiting, moving
+        moving.thaw()
+    moving.run(answer)
+    return moving, waiting
 
 
 @pytest.mark.parametrize("ports", [PORTS, PORTS[::-1]], ids=["up", "down"])
 @pytest.mark.parametrize("turns", range(1, TURNS + 1))
 def test_survivor_goes_on_after_a_death_at_any_turn(node, remote, turns, ports):
-    moving, waiting = (remote(peer_timeout=60, env={"UCX_TCP_PORT_RANGE": p}) for p in ports)
-    address = waiting.run(lambda side: side.node.listen().address)
-    waiting.freeze()
-    moving.run(connect, address)
-    for _ in range(turns):
-        moving.run(answer)
-        moving.freeze()
-        moving, waiting = waiting, moving
-        moving.thaw()
-    moving.run(answer)
-    moving.run(reset_at_death)
-    moving.kill()
-    waiting.thaw()
-    waiting.run(answer)
-    waiting.run(greet, node.listen().address)
+    caller, callee = (remote(peer_timeout=60, env={"UCX_TCP_PORT_RANGE": p}) for p in ports)
+    address = callee.run(listen)
+    callee.freeze()
+    caller.run(connect, address)
+    dying, survivor = take_turns(caller, callee, turns)
+    dying.run(reset_at_death)
+    dying.kill()
+    survivor.thaw()
+    survivor.run(answer)
+    survivor.run(greet, node.listen().address)
     assert node.accept().wait().recv().wait().data == b"alive"
-    eventually(lambda: waiting.run(lambda side: side.node.stats()["peers"]) == 1)
+    eventually(lambda: survivor.run(peers) == 1)
+
+
+@contextlib.contextmanager
+def straight(caller, port):
+    caller.run(connect, f"127.0.0.1:{port}")
+    yield lambda: None
+
+
+@contextlib.contextmanager
+def relay(caller, port):
+    """Has the caller connect through it. What it gives passes bytes on, but never a hang-up."""
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        caller.run(connect, f"127.0.0.1:{door.getsockname()[1]}")
+        with door.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
+
+            def pass_on():
+                for source, sink in (near, far), (far, near):
+                    with contextlib.suppress(BlockingIOError, ConnectionError):
+                        sink.sendall(source.recv(1 << 16, socket.MSG_DONTWAIT))
+
+            yield pass_on
+
+
+@pytest.fixture
+def impatient(node, remote):
+    """A caller, a callee that soon gives up, and its port."""
+    caller = remote(peer_timeout=60, env={"UCX_TCP_PORT_RANGE": PORTS[0]})
+    callee = remote(peer_timeout=0.6, env={"UCX_TCP_PORT_RANGE": PORTS[1]})
+    callee.run(greet, node.listen().address)  # So its UCX worker outlasts the caller's link.
+    return caller, callee, int(callee.run(listen).rpartition(":")[2])
+
+
+@pytest.mark.parametrize("way", [straight, relay])
+@pytest.mark.parametrize(("turns", "later"), [(3, 2), (5, 0)])
+def test_callee_outlives_a_caller_that_it_gave_up_on(node, impatient, turns, later, way):
+    caller, callee, port = impatient
+    callee.freeze()
+    with way(caller, port) as pass_on:
+        take_turns(caller, callee, turns, pass_on)
+        callee.run(give_up, port)
+        callee.freeze()
+        pass_on()
+        caller.thaw()
+        take_turns(caller, callee, later, pass_on)
+        caller.kill()
+    callee.thaw()
+    callee.run(answer)
+    callee.run(lambda side: side.friend.send(b"still").wait())
+    friend = node.accept().wait()
+    assert [friend.recv().wait().data for _ in range(2)] == [b"alive", b"still"]
+
+
+def test_caller_that_wakes_long_after_the_callee_let_go_of_it_is_told(impatient):
+    caller, callee, port = impatient
+    before = callee.run(lambda side: descriptors())
+    callee.freeze()
+    caller.run(connect, f"127.0.0.1:{port}")
+    take_turns(caller, callee, 3)
+    eventually(lambda: callee.run(lambda side: descriptors()) <= before)
+    callee.freeze()
+    caller.thaw()
+    take_turns(caller, callee, 2)
+    caller.run(hear_of_hang_up)
+    caller.kill()
+    callee.thaw()
+    callee.run(answer)
+    assert callee.run(peers) == 1

@@ -34,6 +34,12 @@ def listening():
     return found
 
 
+def accepted(port):
+    """How many of this process's TCP sockets came in by that port."""
+    rows = _own_sockets("net/tcp", 9)
+    return sum(row[3] != "0A" and int(row[1].split(":")[1], 16) == port for row in rows)
+
+
 def unread():
     """The bytes and the callers that wait on this process's TCP sockets."""
     return sum(int(row[4].split(":")[1], 16) for row in _own_sockets("net/tcp", 9))

@@ -83,7 +83,10 @@ static void discard(tow_link *base)
     tow_ucx_worker *worker = link->worker;
     tow_list_remove(&link->active);
     tow_index_remove(&worker->links, &link->keyed);
-    free(link);
+    if (link->endpoint)
+        tow_ucx_linger(link);
+    else
+        free(link);
     tow_ucx_worker_release(worker);
 }
 
@@ -98,14 +101,21 @@ static void close_link(tow_link *base)
     tow_ucx_link_activate(link);
 }
 
-static bool endpoint_closed(tow_ucx_link *link)
+void *tow_ucx_link_close_endpoint(tow_ucx_link *link)
 {
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                  .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    void *request = tow_ucx_api.ucp_ep_close_nbx(link->endpoint, &params);
+    link->endpoint = NULL;
+    return UCS_PTR_IS_PTR(request) ? request : NULL;
+}
+
+static bool done_with_endpoint(tow_ucx_link *link)
+{
+    if (tow_ucx_must_linger(link))
+        return true;
     if (link->endpoint) {
-        ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
-        void *request = tow_ucx_api.ucp_ep_close_nbx(link->endpoint, &params);
-        link->close_request = UCS_PTR_IS_PTR(request) ? request : NULL;
-        link->endpoint = NULL;
+        link->close_request = tow_ucx_link_close_endpoint(link);
         /* An idle queue pair takes the peer's accesses until the worker's next progress. */
         tow_ucx_link_activate(link);
         return false;
@@ -121,8 +131,8 @@ static bool endpoint_closed(tow_ucx_link *link)
 static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
-    if (!endpoint_closed(link) || link->packets || link->chunks || link->receives ||
-        link->accesses || link->flushing || link->stream.poller.hot) {
+    if (!done_with_endpoint(link) || link->packets || link->chunks || link->receives ||
+        link->accesses || link->first_flush == TOW_FLUSH_PENDING || link->stream.poller.hot) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }

@@ -39,9 +39,10 @@ typedef struct tow_ucx_worker {
     ucp_worker_h handle;
     ucp_address_t *address;
     size_t address_size;
-    tow_index links; /* By key. */
-    tow_list active; /* Links that have something to do outside UCX's calls. */
-    uint64_t *met;   /* The nodes that it has had a link to. */
+    tow_index links;    /* By key. */
+    tow_list active;    /* Links that have something to do outside UCX's calls. */
+    tow_list lingering; /* Links that have closed, all but their endpoints. */
+    uint64_t *met;      /* The nodes that it has had a link to. */
     size_t met_count;
     struct tow_ucx_packet *spare;
     size_t connecting; /* Links that have an endpoint, and have had no frame yet. */
@@ -74,26 +75,29 @@ typedef struct tow_ucx_pinned {
     uint64_t id, end;
 } tow_ucx_pinned;
 
+typedef enum tow_ucx_flush { TOW_FLUSH_DUE, TOW_FLUSH_PENDING, TOW_FLUSH_ENDED } tow_ucx_flush;
+
 typedef struct tow_ucx_link {
     tow_link link;
     tow_ucx_worker *worker;
     tow_keyed keyed;
-    tow_list active;
+    tow_list active, lingering;
     ucp_ep_h endpoint;
     void *close_request;
     uint64_t their_key, sent, received;
     unsigned packets, chunks, receives, accesses; /* Requests in UCX's hands. */
     bool bulk_first, emulates_rma, has_verbs, offers_atomics, does_atomics;
     bool connecting;
-    bool flushed, flushing; /* Before the first frame: the flush has begun; has yet to end. */
-    bool failed;            /* UCX takes no more sends. */
-    uint64_t patience;      /* Once the peer has gone: for its last frames. */
+    tow_ucx_flush first_flush;
+    bool failed;       /* UCX takes no more sends. */
+    uint64_t patience; /* Once the peer has gone: for its last frames. */
     char ending_why[128];
     uint64_t heard, heard_by_then; /* Counts frames and chunks. */
     tow_ucx_pinned pinned_in, pinned_out;
     tow_ucx_stream stream;
     char interface[IF_NAMESIZE]; /* The stream's. */
     tow_timer timer;
+    unsigned beats; /* That it has lingered for. */
     char card[];
 } tow_ucx_link;
 
@@ -141,6 +145,14 @@ unsigned tow_ucx_link_tend(tow_ucx_link *link);
 void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status);
 void tow_ucx_link_set_connecting(tow_ucx_link *link, bool connecting);
 void tow_ucx_link_hung_up(tow_ucx_link *link);
+
+/* By force. Returns UCX's request, if it made one. */
+void *tow_ucx_link_close_endpoint(tow_ucx_link *link);
+
+/* tow_ucx_linger() takes a link that has reported `closed`, and frees it later. */
+bool tow_ucx_must_linger(const tow_ucx_link *link);
+void tow_ucx_linger(tow_ucx_link *link);
+void tow_ucx_end_lingering(tow_ucx_worker *worker);
 
 tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket);
 void tow_ucx_stream_deliver(tow_ucx_stream *stream);

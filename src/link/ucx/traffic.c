@@ -6,6 +6,8 @@
  * queues behind much. */
 #include "link/ucx/state.h"
 
+#include <poll.h>
+
 enum { PACKETS_MAX = 16, CHUNKS_MAX = 4, CHUNK_MAX = 4 << 20, SENDS_PER_POLL = 8 };
 
 /* A rendezvous costs round trips, which shorter runs do not repay. */
@@ -72,32 +74,40 @@ static void *send_message(tow_ucx_link *link, unsigned id, const tow_ucx_label *
 
 static bool has_room(const tow_ucx_link *link)
 {
-    return usable(link) && !link->failed && !link->flushing && link->packets < PACKETS_MAX;
+    return usable(link) && !link->failed && link->first_flush != TOW_FLUSH_PENDING &&
+           link->packets < PACKETS_MAX;
 }
 
 static void on_flushed(void *request, ucs_status_t status, void *user)
 {
     tow_ucx_link *link = user;
     tow_ucx_api.ucp_request_free(request);
-    link->flushing = false;
+    link->first_flush = TOW_FLUSH_ENDED;
     if (status != UCS_OK)
         tow_ucx_link_fail(link, status);
     tow_ucx_link_activate(link);
 }
 
-/* Whether the link's first frame may go. UCX's own introduction goes before it, and 1.13 aborts if
- * that has had to wait for the socket and then finds the peer dead. A flush waits in its place. */
+/* Whether the caller's first frame may go. UCX's own introduction goes before it, and 1.13 aborts
+ * if that has had to wait for the socket and then finds the peer dead. A flush waits in its place.
+ * The callee speaks only once that frame has come, over a socket that is up by then. For one that
+ * has hung up, see linger.c. */
 TOW_APART static bool may_begin(tow_ucx_link *link)
 {
-    if (link->flushed || link->has_verbs)
+    if (link->has_verbs)
+        return true;
+    if (poll(&(struct pollfd){link->stream.source.fd, POLLRDHUP, 0}, 1, 0) > 0) {
+        tow_link_break(&link->link, "its process ended, or it dropped the connection");
+        return false;
+    }
+    if (link->first_flush == TOW_FLUSH_ENDED)
         return true;
     ucp_request_param_t params = {.op_attr_mask =
                                       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
                                   .cb.send = on_flushed,
                                   .user_data = link};
     void *request = tow_ucx_api.ucp_ep_flush_nbx(link->endpoint, &params);
-    link->flushed = true;
-    link->flushing = UCS_PTR_IS_PTR(request);
+    link->first_flush = UCS_PTR_IS_PTR(request) ? TOW_FLUSH_PENDING : TOW_FLUSH_ENDED;
     if (UCS_PTR_IS_ERR(request))
         tow_ucx_link_fail(link, UCS_PTR_STATUS(request));
     return !request;
@@ -119,6 +129,7 @@ static bool put(tow_ucx_link *link, const tow_frame *frame, const tow_span *span
     tow_span_read(span, offset, packet->payload, size);
     void *request = send_message(link, TOW_UCX_AM_FRAME, NULL, &packet->label,
                                  sizeof packet->label + size, on_packet_sent, packet);
+    /* A request's callback frees the packet, and for a first frame it may have run by now. */
     worker->spare = UCS_PTR_IS_PTR(request) ? NULL : packet;
     link->packets += UCS_PTR_IS_PTR(request);
     return !UCS_PTR_IS_ERR(request);

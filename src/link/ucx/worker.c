@@ -8,6 +8,7 @@ enum { MET_MAX = 4096, CONNECTING_EVENTS = 16 };
 
 static void destroy(tow_ucx_worker *worker)
 {
+    tow_ucx_end_lingering(worker);
     tow_poller_remove(&worker->poller);
     tow_source_stop(worker->engine, &worker->events);
     if (worker->address)
@@ -111,6 +112,7 @@ static tow_status create(tow_engine *engine, tow_ucx_context *context, tow_ucx_w
     context->references++;
     tow_list_append(&context->workers, &worker->link);
     tow_list_init(&worker->active);
+    tow_list_init(&worker->lingering);
     tow_index_init(&worker->links);
     ucs_status_t result = worker->met ? start(worker) : UCS_ERR_NO_MEMORY;
     tow_status status = result == UCS_OK ? tow_source_watch(engine, &worker->events, EPOLLIN)
