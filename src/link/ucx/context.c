@@ -130,6 +130,10 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
         suggest(settings, "TCP_MAX_POLL", "1");
         suggest(settings, "TCP_AF_PRIO", context->ipv6 ? "inet6,inet" : "inet,inet6");
     }
+    /* Otherwise 1.13 aborts if a new worker is called at once, as by a peer of the port's last
+     * owner. Beside RDMA the setting stays on, since it spares each poll a system call. */
+    if (context->transports == TOW_USE_TCP)
+        suggest(settings, "ADAPTIVE_PROGRESS", "n");
     if (context->transports & TOW_USE_RDMA) {
         /* As many as a rendezvous takes. Older versions put and get on one, whatever is set. */
         if (tow_ucx_api.minor >= 16)

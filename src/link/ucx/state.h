@@ -134,6 +134,9 @@ bool tow_ucx_pin(const tow_ucx_link *link, tow_ucx_pinned *last, const tow_trans
 tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context);
 void tow_ucx_context_release(tow_ucx_context *context);
 
+/* Fails if a new worker would find no free port, and so never return. */
+tow_status tow_ucx_check_port_range(const tow_config *config, const tow_route *route);
+
 /* Finds or makes a worker for a link to `route`. tow_ucx_worker_release() frees it if it has none.
  */
 tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_worker **worker);

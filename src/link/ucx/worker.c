@@ -144,10 +144,14 @@ tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_work
     while (entry != &context->workers &&
            !may_meet(TOW_OWNER(entry, tow_ucx_worker, link), route->instance))
         entry = entry->next;
-    if (entry != &context->workers)
+    if (entry != &context->workers) {
         *worker = TOW_OWNER(entry, tow_ucx_worker, link);
-    else
-        status = create(ucx->engine, context, worker);
+    } else {
+        if (context->transports & TOW_USE_TCP)
+            status = tow_ucx_check_port_range(ucx->config, route);
+        if (status == TOW_OK)
+            status = create(ucx->engine, context, worker);
+    }
     if (status == TOW_OK)
         (*worker)->met[(*worker)->met_count++] = route->instance;
     return status;
