@@ -22,6 +22,10 @@ MINUTES ?= 20
 LIBRARIES ?= starway
 SECONDS ?= 3
 FUZZ_CC ?= clang-14
+# Of optimisation, in the builds with sanitizers.
+LEVEL ?= -Og
+# clang-tidy's analyzer gives up on a function after this many.
+STATES ?= 75000
 BUILD := build/c
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -33,9 +37,8 @@ PYTEST := $(BIN)/python -m pytest
 # A file stays with one worker, so that its tests can share processes and memory is not outgrown.
 TOGETHER := $(PYTEST) --numprocesses $(JOBS) --dist loadfile --max-worker-restart 0
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
-# The analyzer gives up on a function after this many states. Its default takes five times as long.
 TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD) \
-    $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=25000)
+    $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STATES))
 FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
 
 # Folders count as sources, so that removing a file reinstalls too.
@@ -101,7 +104,7 @@ soak: $(VENV)/.tools $(VENV)/.installed
 
 # $(call instrumented,FOLDER,SANITIZERS,TARGETS,MORE OPTIONS)
 instrumented = $(BIN)/cmake -S . -B $1 -G Ninja --log-level=WARNING -Wno-unused-cli \
-    -DTOWLINE_DEVELOP=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG='-Og -g1' \
+    -DTOWLINE_DEVELOP=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG='$(LEVEL) -g1' \
     -DTOWLINE_SANITIZE=$2 -DPython_EXECUTABLE=$(BIN)/python $4 && $(BIN)/cmake --build $1 --target $3
 comma := ,
 

@@ -18,6 +18,7 @@ network     Makes hosts out of network namespaces: see harness.Network.
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -70,6 +71,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(DEADLINE * (3 if rdma else 1)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage would walk through every test's module.
 
 
 @pytest.hookimpl(wrapper=True)

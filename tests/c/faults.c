@@ -16,8 +16,13 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-/* How many calls from one place are failed. Some places loop, and are alike in every pass. */
+/* How many calls from one place are failed. Some places loop, and are alike in every pass.
+ * ThreadSanitizer is slow, and needs each place's way out rather than each of its callers. */
+#ifdef __SANITIZE_THREAD__
+enum { EVERY = 3, A_FEW = 1 };
+#else
 enum { EVERY = 64, A_FEW = 3 };
+#endif
 
 typedef struct site {
     const void *caller;
