@@ -9,7 +9,7 @@ import pytest
 
 import towline
 from harness import eventually, only
-from harness.system import accepted, descriptors, unread
+from harness.system import accepted, descriptors, unread, unread_at
 
 pytestmark = [pytest.mark.each_ucx, only("tcp")]
 
@@ -19,11 +19,13 @@ PORTS = ["20000-24999", "25000-29999"]
 
 
 def listen(side):
-    return side.node.listen().address
+    return int(side.node.listen().address.rpartition(":")[2])
 
 
-def connect(side, address):
-    side.op = side.node.connect(address)
+def connect(side, port):
+    """Returns when the first message waits for a callee that is frozen."""
+    side.op = side.node.connect(f"127.0.0.1:{port}")
+    eventually(lambda: unread_at(port))
 
 
 def answer(side):
@@ -75,9 +77,9 @@ def take_turns(moving, waiting, turns, between=lambda: None):
 @pytest.mark.parametrize("turns", range(1, TURNS + 1))
 def test_survivor_goes_on_after_a_death_at_any_turn(node, remote, turns, ports):
     caller, callee = (remote(peer_timeout=60, env={"UCX_TCP_PORT_RANGE": p}) for p in ports)
-    address = callee.run(listen)
+    port = callee.run(listen)
     callee.freeze()
-    caller.run(connect, address)
+    caller.run(connect, port)
     dying, survivor = take_turns(caller, callee, turns)
     dying.run(reset_at_death)
     dying.kill()
@@ -90,7 +92,7 @@ def test_survivor_goes_on_after_a_death_at_any_turn(node, remote, turns, ports):
 
 @contextlib.contextmanager
 def straight(caller, port):
-    caller.run(connect, f"127.0.0.1:{port}")
+    caller.run(connect, port)
     yield lambda: None
 
 
@@ -98,7 +100,7 @@ def straight(caller, port):
 def relay(caller, port):
     """Has the caller connect through it. What it gives passes bytes on, but never a hang-up."""
     with socket.create_server(("127.0.0.1", 0)) as door:
-        caller.run(connect, f"127.0.0.1:{door.getsockname()[1]}")
+        caller.run(connect, door.getsockname()[1])
         with door.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
 
             def pass_on():
@@ -115,7 +117,7 @@ def impatient(node, remote):
     caller = remote(peer_timeout=60, env={"UCX_TCP_PORT_RANGE": PORTS[0]})
     callee = remote(peer_timeout=0.6, env={"UCX_TCP_PORT_RANGE": PORTS[1]})
     callee.run(greet, node.listen().address)  # So its UCX worker outlasts the caller's link.
-    return caller, callee, int(callee.run(listen).rpartition(":")[2])
+    return caller, callee, callee.run(listen)
 
 
 @pytest.mark.parametrize("way", [straight, relay])
@@ -142,7 +144,7 @@ def test_caller_that_wakes_long_after_the_callee_let_go_of_it_is_told(impatient)
     caller, callee, port = impatient
     before = callee.run(lambda side: descriptors())
     callee.freeze()
-    caller.run(connect, f"127.0.0.1:{port}")
+    caller.run(connect, port)
     take_turns(caller, callee, 3)
     eventually(lambda: callee.run(lambda side: descriptors()) <= before)
     callee.freeze()

@@ -102,12 +102,8 @@ tow_status tow_shake_prepare(tow_shake *shake, const tow_greeting *theirs)
     tow_status status = tow_place_interface(&ours, interface);
     if (status != TOW_OK)
         return status;
-    tow_route route = {.interface = interface,
-                       .ipv6 = ours.any.sa_family == AF_INET6,
-                       .loopback = tow_place_is_loopback(&ours),
-                       .transports = common,
-                       .instance = theirs->instance,
-                       .ours = &ours.any};
+    tow_route route = {interface, ours.any.sa_family == AF_INET6, tow_place_is_loopback(&ours),
+                       common, theirs->instance};
     return tow_ucx_prepare(&roster->ucx, &route, &shake->link);
 }
 

@@ -40,6 +40,13 @@ def accepted(port):
     return sum(row[3] != "0A" and int(row[1].split(":")[1], 16) == port for row in rows)
 
 
+def unread_at(port):
+    """The bytes that wait on connections to that port, in any process or in none yet."""
+    rows = (line.split() for line in _lines("net/tcp")[1:])
+    callers = (row for row in rows if row[3] == "01" and int(row[1].split(":")[1], 16) == port)
+    return sum(int(row[4].split(":")[1], 16) for row in callers)
+
+
 def unread():
     """The bytes and the callers that wait on this process's TCP sockets."""
     return sum(int(row[4].split(":")[1], 16) for row in _own_sockets("net/tcp", 9))

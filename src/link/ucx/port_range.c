@@ -1,7 +1,9 @@
-/* Given a range of TCP ports, a new UCX worker tries them for as long as it takes. */
+/* Given a range of TCP ports, a new UCX worker tries them for as long as it takes. A single port
+ * it tries only once. */
 #include "link/ucx/state.h"
 
 #include <errno.h>
+#include <ifaddrs.h>
 #include <netinet/in.h>
 #include <unistd.h>
 
@@ -9,8 +11,8 @@ static bool read_range(const char *text, unsigned long *first, unsigned long *la
 {
     char *rest;
     *first = strtoul(text, &rest, 10);
-    *last = *rest == '-' ? strtoul(rest + 1, NULL, 10) : *first;
-    return *first && *first <= *last && *last <= UINT16_MAX;
+    *last = *rest == '-' ? strtoul(rest + 1, NULL, 10) : 0;
+    return *first && *first < *last && *last <= UINT16_MAX;
 }
 
 static bool find_range(const char *list, unsigned long *first, unsigned long *last)
@@ -23,15 +25,24 @@ static bool find_range(const char *list, unsigned long *first, unsigned long *la
     return found;
 }
 
-tow_status tow_ucx_check_port_range(const tow_config *config, const tow_route *route)
+static bool may_listen_at(const struct ifaddrs *entry, const char *devices)
 {
-    unsigned long first, last;
-    if (!route->ours || !find_range(config->ucx, &first, &last))
-        return TOW_OK;
+    const struct sockaddr_in6 *v6 = (const void *)entry->ifa_addr;
+    bool usable = v6 && (v6->sin6_family == AF_INET ||
+                         (v6->sin6_family == AF_INET6 && !IN6_IS_ADDR_LOOPBACK(&v6->sin6_addr) &&
+                          !IN6_IS_ADDR_LINKLOCAL(&v6->sin6_addr)));
+    for (char name[IF_NAMESIZE]; usable && tow_next_word(&devices, name, sizeof name);)
+        if (!strcmp(name, entry->ifa_name))
+            return true;
+    return false;
+}
+
+static tow_status find_free(const struct sockaddr *address, unsigned long first, unsigned long last)
+{
     struct sockaddr_in6 place; /* IPv4 has its port at the same offset. */
-    socklen_t size = route->ipv6 ? sizeof place : sizeof(struct sockaddr_in);
-    memcpy(&place, route->ours, size);
-    int probe = socket(route->ours->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    socklen_t size = address->sa_family == AF_INET6 ? sizeof place : sizeof(struct sockaddr_in);
+    memcpy(&place, address, size);
+    int probe = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (probe < 0)
         return tow_fail_errno("make a UCX connection");
     unsigned long port = first;
@@ -43,9 +54,24 @@ tow_status tow_ucx_check_port_range(const tow_config *config, const tow_route *r
     close(probe);
     if (port <= last)
         return TOW_OK;
-    return tow_fail(
-        TOW_LIMIT_EXCEEDED,
-        "every port from %lu to %lu is taken, and one stays so for up to a minute after "
-        "use: widen UCX_TCP_PORT_RANGE",
-        first, last);
+    return tow_fail(TOW_LIMIT_EXCEEDED,
+                    "every port from %lu to %lu is taken, and one stays so for up to a minute "
+                    "after use: widen UCX_TCP_PORT_RANGE",
+                    first, last);
+}
+
+tow_status tow_ucx_check_port_range(const tow_config *config, const tow_ucx_context *context)
+{
+    unsigned long first, last;
+    struct ifaddrs *all;
+    if (!find_range(config->ucx, &first, &last))
+        return TOW_OK;
+    if (getifaddrs(&all) != 0)
+        return tow_fail_errno("list the network interfaces");
+    tow_status status = TOW_OK;
+    for (const struct ifaddrs *each = all; each && status == TOW_OK; each = each->ifa_next)
+        if (may_listen_at(each, context->devices))
+            status = find_free(each->ifa_addr, first, last);
+    freeifaddrs(all);
+    return status;
 }

@@ -135,7 +135,7 @@ tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_con
 void tow_ucx_context_release(tow_ucx_context *context);
 
 /* Fails if a new worker would find no free port, and so never return. */
-tow_status tow_ucx_check_port_range(const tow_config *config, const tow_route *route);
+tow_status tow_ucx_check_port_range(const tow_config *config, const tow_ucx_context *context);
 
 /* Finds or makes a worker for a link to `route`. tow_ucx_worker_release() frees it if it has none.
  */

@@ -4,8 +4,6 @@
 
 #include "link/link.h"
 
-#include <sys/socket.h>
-
 /* What a node has of UCX. It is nothing until the first link is prepared. */
 typedef struct tow_ucx {
     tow_engine *engine;
@@ -22,9 +20,8 @@ void tow_ucx_shut_down(tow_ucx *ucx);
 typedef struct tow_route {
     const char *interface; /* The one that carries the handshake's socket. */
     bool ipv6, loopback;
-    unsigned transports;         /* That both nodes allow. */
-    uint64_t instance;           /* Of the other node. */
-    const struct sockaddr *ours; /* This end of the handshake's socket, if there is one. */
+    unsigned transports; /* That both nodes allow. */
+    uint64_t instance;   /* Of the other node. */
 } tow_route;
 
 /* Makes a link that is yet to be attached to a TCP socket. Loads and starts UCX if need be. */

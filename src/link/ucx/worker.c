@@ -147,8 +147,7 @@ tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_work
     if (entry != &context->workers) {
         *worker = TOW_OWNER(entry, tow_ucx_worker, link);
     } else {
-        if (context->transports & TOW_USE_TCP)
-            status = tow_ucx_check_port_range(ucx->config, route);
+        status = tow_ucx_check_port_range(ucx->config, context);
         if (status == TOW_OK)
             status = create(ucx->engine, context, worker);
     }
