@@ -17,6 +17,25 @@ void tow_plan_misfit(tow_plan *plan, int rank, size_t given, size_t expected)
     plan->halted = true;
 }
 
+static outcome give_up_on(tow_plan *plan, int rank)
+{
+    tow_alarm_for_fellow(plan->job, rank);
+    plan->halted = true;
+    return BLOCKED;
+}
+
+/* A small message can stand in the place of a large one that went with its sender. It never has
+ * that one's size, so it is never taken for it. */
+TOW_APART static void refuse_message(const tow_step *step, size_t size)
+{
+    tow_group *group = step->plan->job->group;
+    if (tow_recv_may_have_skipped(tow_line_peer(group, step->rank, TOW_JOB_LANE)) &&
+        tow_fellow_gone_from(group, step->rank, TOW_JOB_LANE))
+        give_up_on(step->plan, step->rank);
+    else
+        tow_plan_misfit(step->plan, step->rank, size, step->run.size);
+}
+
 static void conclude(tow_step *step, const tow_op *op)
 {
     tow_plan *plan = step->plan;
@@ -25,7 +44,7 @@ static void conclude(tow_step *step, const tow_op *op)
     if (plan->halted)
         return;
     if (op->has_message && op->message.size != step->run.size) {
-        tow_plan_misfit(plan, step->rank, op->message.size, step->run.size);
+        refuse_message(step, op->message.size);
     } else if (op->status != TOW_OK) {
         plan->halted = true;
         if (tow_fellow_gone_from(job->group, step->rank, TOW_JOB_LANE))
@@ -44,13 +63,6 @@ static void on_ended(tow_watch *watch, tow_op *op)
     step->plan->job->group->bulky -= step->run.size > BULK;
     tow_group_stir(step->plan->job->group);
     tow_op_unref(op);
-}
-
-static outcome give_up_on(tow_plan *plan, int rank)
-{
-    tow_alarm_for_fellow(plan->job, rank);
-    plan->halted = true;
-    return BLOCKED;
 }
 
 TOW_APART static outcome start_message(tow_plan *plan, tow_step *step)

@@ -70,6 +70,9 @@ typedef struct tow_wanted {
 tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_span *span,
                          const tow_op_settings *settings);
 
+/* Whether the peer has gone with a large message undelivered. Its later small ones are kept. */
+bool tow_recv_may_have_skipped(const tow_peer *peer);
+
 void tow_commons_init(tow_commons *commons);
 
 /* Keeps a peer's messages from the program. None has come yet, and `commons` lasts until the peer

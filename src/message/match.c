@@ -162,6 +162,7 @@ void tow_match_drop_arrivals(tow_channel *channel, bool offers_alone)
         TOW_LIST_EACH (entry, &channel->inboxes[space].arrivals) {
             tow_arrival *arrival =
                 arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), true);
+            channel->voided |= arrival->envelope.offer != 0;
             if (arrival->envelope.offer || !offers_alone)
                 tow_match_remove_arrival(arrival);
         }

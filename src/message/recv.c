@@ -286,6 +286,7 @@ void tow_recv_on_change(tow_channel *channel)
         return;
     TOW_LIST_EACH (entry, &channel->claimed) {
         tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
+        channel->voided = true;
         if (!receive->load.transfer.started) {
             post_again(receive, channel);
             continue;
@@ -293,6 +294,11 @@ void tow_recv_on_change(tow_channel *channel)
         unclaim(receive, channel);
         tow_peer_fail(peer, &receive->op);
     }
+}
+
+bool tow_recv_may_have_skipped(const tow_peer *peer)
+{
+    return ((const tow_channel *)peer)->voided;
 }
 
 void tow_recv_close(tow_mailbox *mailbox)

@@ -51,6 +51,7 @@ typedef struct tow_channel {
     uint64_t received_rank; /* Of the latest message that a receive has ended with. */
     uint64_t granted;       /* Credit that the peer has, as far as we know. */
     uint64_t held, window;
+    bool voided; /* The peer's going has taken an offer with it. */
     tow_list starved;
 } tow_channel;
 

@@ -221,6 +221,32 @@ def test_death_fails_those_that_wait_for_a_rank_that_is_still_computing(link, ra
         assert "rank 3 " in text
 
 
+@pytest.mark.parametrize("dies", ["before", "after"])
+def test_small_message_that_outlives_a_dead_ranks_large_one_is_no_mismatch(members, dies):
+    def start(side):
+        counts = [MiB, 1, 1]  # Round a ring, rank 0 sends rank 1 its own share and then rank 2's.
+        own = ones(counts[side.group.rank])
+        side.op = side.group.allgather(own, ones(MiB + 2), counts=counts, tag=2)
+
+    def count(side, name, wanted):
+        eventually(lambda: side.node.stats()[name] == wanted)
+
+    victim, late, other = members(3)
+    victim.run(start)
+    other.run(start)
+    late.run(count, "unexpected_messages", 2)
+    victim.freeze()
+    if dies == "after":
+        late.run(start)
+        late.run(count, "unexpected_messages", 1)
+    victim.kill()
+    if dies == "before":
+        late.run(count, "peers_lost", 1)
+        late.run(start)
+    kind, text = late.run(lambda side: failure(side.op))
+    assert kind is towline.PeerLost and "rank 0 is lost" in text
+
+
 def test_rank_that_never_calls_is_named_by_the_timeout(link, ranks):
     def skip_it(parent, group):
         if group.rank == 3:
