@@ -35,6 +35,8 @@ chroot . /bin/bash -ec '
         ip address add "10.9.$n.1/24" dev "rail$n"
         ip link set "rail$n" up
         rdma link add "rxe$n" type rxe netdev "rail$n"
+        # Or the kernel would repeat a count of packets for 10 ms.
+        echo 0 >"/sys/class/infiniband/rxe$n/ports/1/hw_counters/lifespan"
     done
     source /dev/fd/3' 3</guest/command || status=$?
 echo "$status" >/guest/status
