@@ -19,6 +19,8 @@
 
 #include <towline/peer.h>
 
+#define TOW_HUNG_UP_TEXT "its process ended, or it dropped the connection"
+
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
                "wire formats are the memory layout of a little-endian, 64-bit machine");
 

@@ -135,7 +135,7 @@ static unsigned poll_link(tow_poller *poller)
          i++) {
         if (!read_frame(local)) {
             if (local->hung_up)
-                tow_link_break(link, "its process ended, or it dropped the connection");
+                tow_link_break(link, TOW_HUNG_UP_TEXT);
             break;
         }
         found = TOW_WORKED;

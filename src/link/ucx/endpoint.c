@@ -74,7 +74,7 @@ static void on_endpoint_error(void *link, ucp_ep_h endpoint, ucs_status_t status
 
 void tow_ucx_link_hung_up(tow_ucx_link *link)
 {
-    begin_ending(link, LAST_FRAMES_WAIT, "its process ended, or it dropped the connection");
+    begin_ending(link, LAST_FRAMES_WAIT, TOW_HUNG_UP_TEXT);
 }
 
 static void discard(tow_link *base)

@@ -97,7 +97,7 @@ TOW_APART static bool may_begin(tow_ucx_link *link)
     if (link->has_verbs)
         return true;
     if (poll(&(struct pollfd){link->stream.source.fd, POLLRDHUP, 0}, 1, 0) > 0) {
-        tow_link_break(&link->link, "its process ended, or it dropped the connection");
+        tow_link_break(&link->link, TOW_HUNG_UP_TEXT);
         return false;
     }
     if (link->first_flush == TOW_FLUSH_ENDED)
