@@ -79,10 +79,14 @@ typedef struct tow_collective_options {
     double timeout; /* Seconds from the call, or TOW_FOREVER. The default is the group's. */
     uint64_t tag;
     tow_algorithm algorithm;
+    /* What else the ranks must agree on, such as a shape, or the real type of elements that are
+     * moved as TOW_UINT8. Ranks with different texts get TOW_MISMATCH. It is read during the call.
+     * NULL is "". Sends, receives, splits and shrinks ignore it. */
+    const char *label;
 } tow_collective_options;
 
 #define TOW_COLLECTIVE_OPTIONS_INIT                                                                \
-    {sizeof(tow_collective_options), TOW_DEFAULT_TIMEOUT, 0, TOW_AUTO}
+    {sizeof(tow_collective_options), TOW_DEFAULT_TIMEOUT, 0, TOW_AUTO, NULL}
 
 /* Blocks until all `size` ranks have called it, on the same store and with the same name. It uses
  * the store only during the call, heeds tow_store_set_interrupt(), and makes the node reachable as

@@ -73,7 +73,7 @@ int stores_init(PyObject *module);
     X(counts) X(data) X(discard) X(dtype) X(expected) X(fn) X(handler) X(into) X(keep) X(key)      \
     X(mask) X(msg) X(name) X(notify) X(offset) X(op) X(ops) X(out) X(rank) X(recv_counts)          \
     X(retry) X(root) X(send_counts) X(size) X(space) X(stream) X(tag) X(target) X(timeout)         \
-    X(value) X(wait) X(writable)
+    X(value) X(wait) X(writable) X(label) X(quorum)
 
 typedef enum Name {
     NO_NAME,

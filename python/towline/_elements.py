@@ -1,30 +1,65 @@
-"""The types of the elements that collectives combine."""
+"""The types of the elements that collectives move and combine."""
 
 import sys
 from typing import Any
 
 _FOREIGN_ORDER = (">", "!") if sys.byteorder == "little" else ("<",)
-_KINDS = {"bhilqn": "int", "BHILQNc": "uint", "efd": "float"}
+_KINDS = {
+    "int": [*"bhilqn"],
+    "uint": [*"BHILQNc"],
+    "float": [*"efd"],
+    "complex": ["Zf", "Zd"],
+}
+# The attributes by which a class of arrays shows that it keeps more than its bytes.
+_EXTRAS = {
+    "mask": "a mask: pass array.filled(value), or its data and its mask in two calls",
+    "get_mask": "a mask: pass tensor.to_tensor(value), or its data and its mask in two calls",
+    "to_value": "a unit: pass array.to_value(unit)",
+}
 
 
 def element_of(buffer: Any) -> tuple[str, int]:
-    """The name of the type of a buffer's elements, as NumPy spells it, and their size."""
+    """The name of the type of a buffer's elements, as NumPy spells it, and their size.
+
+    Two types have one name only if the same bytes mean the same in both.
+    """
+    _refuse_extras(type(buffer))
     if (dtype := getattr(buffer, "dtype", None)) is not None:
-        return str(dtype).removeprefix("torch."), getattr(dtype, "itemsize", 1)
+        return _name_of(dtype), getattr(dtype, "itemsize", 1)
     if (interface := getattr(buffer, "__cuda_array_interface__", None)) is not None:
         import numpy
 
-        return element_of(numpy.empty(0, interface["typestr"]))
+        fields = interface["typestr"][1] == "V" and interface.get("descr")
+        return element_of(numpy.empty(0, fields or interface["typestr"]))
     try:
         with memoryview(buffer) as view:
             code, size = view.format, view.itemsize
     except TypeError:
-        return "an unknown type", 1
-    letter = code if code.startswith(_FOREIGN_ORDER) else code.lstrip("@=<>!")
-    for letters, kind in _KINDS.items():
-        if len(letter) == 1 and letter in letters:
+        return f"the unknown type of {type(buffer).__name__}", 1
+    letters = code if code.startswith(_FOREIGN_ORDER) else code.lstrip("@=<>!")
+    for kind, codes in _KINDS.items():
+        if letters in codes:
             return f"{kind}{8 * size}", size
-    return "bool" if letter == "?" else f"the format {code!r}", size
+    return "bool" if letters == "?" else f"the format {code!r}", size
+
+
+def _refuse_extras(kind: type) -> None:
+    for attribute, extra in _EXTRAS.items():
+        if hasattr(kind, attribute) and hasattr(kind, "__dlpack__"):
+            raise TypeError(
+                f"a collective moves only bytes, and a {kind.__name__} also has {extra}"
+            )
+
+
+def _name_of(dtype: Any) -> str:
+    """NumPy prints equal structured types in several ways, so their fields are listed here."""
+    if subarray := getattr(dtype, "subdtype", None):
+        return f"{_name_of(subarray[0])}{list(subarray[1])}"
+    if not (names := getattr(dtype, "names", None)):
+        return str(dtype).removeprefix("torch.")
+    places = [(name, *dtype.fields[name][:2]) for name in names]
+    fields = ", ".join(f"{name!r}: {_name_of(field)} at {at}" for name, field, at in places)
+    return f"{{{fields}}} of {dtype.itemsize} bytes"
 
 
 def untyped(function: str, buffer: object) -> Exception:

@@ -167,6 +167,8 @@ static void free_group(tow_task *task)
     for (int rank = 0; rank < group->capacity; rank++)
         free(group->members[rank].why);
     free(group->members);
+    for (size_t i = 0; i < TOW_HISTORY; i++)
+        free(group->history[i].label);
     free((void *)group->leaders.ranks);
     free((void *)group->column.ranks);
     free(group);

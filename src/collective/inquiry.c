@@ -6,7 +6,21 @@
 #define TICK (50 * TOW_MS)
 
 /* A short stall is not worth a new connection. */
-enum { STALLS_BEFORE_CALLING = 3, TEXT = 150 };
+enum { STALLS_BEFORE_CALLING = 3, TEXT = 180 };
+
+/* A call, as a question bears it. */
+typedef struct question {
+    tow_signature signature;
+    char label[TOW_LABEL_SHOWN + 1];
+} question;
+
+static question question_of(const tow_signature *signature, const char *label)
+{
+    question made = {*signature, ""};
+    if (label)
+        memcpy(made.label, label, strlen(label));
+    return made;
+}
 
 static void ask(tow_job *job)
 {
@@ -23,9 +37,10 @@ static void ask(tow_job *job)
     }
     plan->stalls++;
     tow_frame frame = {TOW_FRAME_ASK, 0, job->number, tow_job_tag(job), (uint64_t)group->gone};
+    question ours = question_of(&job->signature, job->label);
     if (tow_line_peer(group, rank, TOW_JOB_LANE))
-        tow_line_say(group->members[rank].lines[TOW_JOB_LANE], &frame, &job->signature,
-                     sizeof job->signature);
+        tow_line_say(group->members[rank].lines[TOW_JOB_LANE], &frame, &ours,
+                     sizeof ours.signature + strlen(ours.label));
     else if (plan->stalls >= STALLS_BEFORE_CALLING)
         tow_line_call(group, rank, TOW_JOB_LANE);
 }
@@ -49,14 +64,15 @@ void tow_group_keep_ticking(tow_group *group)
         tow_timer_start(group->engine, &group->tick, TICK, on_tick);
 }
 
-static void describe(const tow_signature *call, char text[TEXT])
+static void describe(const question *asked, char text[TEXT])
 {
     static const char *const algorithms[] = {"", ", algorithm ring", ", algorithm doubling",
                                              ", algorithm halving"};
+    const tow_signature *call = &asked->signature;
     unsigned kind = call->kind;
     char count[32] = "", how[32] = "", root[32] = "";
     if (kind >= TOW_BARRIER) {
-        tow_format(text, TEXT, "%s()", tow_job_kind_name(kind));
+        tow_format(text, TEXT, "%s(%s)", tow_job_kind_name(kind), asked->label);
         return;
     }
     if (kind <= TOW_ALLGATHER)
@@ -65,25 +81,28 @@ static void describe(const tow_signature *call, char text[TEXT])
         tow_format(how, sizeof how, ", op %s", tow_operator_name(call->how));
     if (kind == TOW_REDUCE || kind == TOW_BROADCAST || kind == TOW_GATHER || kind == TOW_SCATTER)
         tow_format(root, sizeof root, ", root %d", call->root);
-    tow_format(text, TEXT, "%s(%s%s%s%s%s%s)", tow_job_kind_name(kind), count,
-               tow_type_name(call->type), how, root,
+    tow_format(text, TEXT, "%s(%s%s%s%s%s%s%s%s)", tow_job_kind_name(kind), count,
+               tow_type_name(call->type), call->label ? " as " : "", asked->label, how, root,
                algorithms[call->algorithm % TOW_COUNT(algorithms)],
                call->counts ? ", uneven counts" : "");
 }
 
-static void disagree(const tow_line *line, const tow_frame *frame, const tow_signature *ours,
-                     const tow_signature *theirs)
+static void disagree(const tow_line *line, const tow_frame *frame, const question *ours,
+                     const question *theirs)
 {
     tow_group *group = line->group;
     bool we_lead = group->rank < line->rank;
     char first[TEXT], second[TEXT];
     describe(we_lead ? ours : theirs, first);
     describe(we_lead ? theirs : ours, second);
+    const char *unseen = ours->signature.label == theirs->signature.label
+                             ? " with other counts"
+                             : " with another type or label";
     tow_alarm(group, frame->tag, frame->id, TOW_MISMATCH,
               "rank %d called %s, but rank %d called %s%s. Make the same calls on every rank, in "
               "the same order",
               TOW_MIN(group->rank, line->rank), first, TOW_MAX(group->rank, line->rank), second,
-              strcmp(first, second) ? "" : " with other counts");
+              strcmp(first, second) ? "" : unseen);
 }
 
 static tow_job *find_job(const tow_track *track, uint64_t number)
@@ -94,11 +113,11 @@ static tow_job *find_job(const tow_track *track, uint64_t number)
     return NULL;
 }
 
-static const tow_signature *recall(const tow_group *group, uint64_t tag, uint64_t number)
+static const tow_memento *recall(const tow_group *group, uint64_t tag, uint64_t number)
 {
     for (size_t i = 0; i < TOW_MIN(group->finished, TOW_HISTORY); i++)
         if (group->history[i].tag == tag && group->history[i].number == number)
-            return &group->history[i].signature;
+            return &group->history[i];
     return NULL;
 }
 
@@ -108,14 +127,18 @@ static bool stalled(const tow_plan *plan)
     return plan && plan->stalls && plan->moves == plan->moves_at_tick;
 }
 
-void tow_inquiry_on_ask(tow_line *line, const tow_frame *frame, const tow_signature *theirs)
+void tow_inquiry_on_ask(tow_line *line, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_group *group = line->group;
     const tow_track *track = tow_track_find(group, frame->tag);
     const tow_job *job = track ? find_job(track, frame->id) : NULL;
-    const tow_signature *ours = job ? &job->signature : recall(group, frame->tag, frame->id);
-    if (ours && memcmp(ours, theirs, sizeof *ours) != 0) {
-        disagree(line, frame, ours, theirs);
+    const tow_memento *past = job ? NULL : recall(group, frame->tag, frame->id);
+    const tow_signature *ours = job ? &job->signature : past ? &past->signature : NULL;
+    if (ours && memcmp(ours, payload, sizeof *ours) != 0) {
+        question own = question_of(ours, job ? job->label : past->label), theirs = {0};
+        memcpy(&theirs, payload, TOW_MIN(size, sizeof *ours + TOW_LABEL_SHOWN));
+        tow_scrub(theirs.label);
+        disagree(line, frame, &own, &theirs);
         return;
     }
     tow_frame answer = {TOW_FRAME_ANSWER, (uint32_t)group->rank, frame->id, frame->tag, TOW_BUSY};
@@ -152,7 +175,8 @@ void tow_inquiry_on_answer(tow_line *line, const tow_frame *frame)
     /* All that it sent for the job came before its first such answer, and was of no use. */
     if (frame->size == TOW_FINISHED && plan->finished_answers++) {
         char ours[TEXT];
-        describe(&job->signature, ours);
+        question own = question_of(&job->signature, job->label);
+        describe(&own, ours);
         tow_job_alarm(job, TOW_MISMATCH,
                       "rank %d called %s, where rank %d has long finished another call. Make the "
                       "same calls on every rank, in the same order",

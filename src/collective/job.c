@@ -22,6 +22,8 @@ static void dispose(tow_op *op)
     tow_job *job = (tow_job *)op;
     if (job->starts)
         free(job->starts);
+    if (job->label)
+        free(job->label);
     if (job->mirror)
         tow_mirror_free(job->mirror);
     tow_group_unref(job->group);
@@ -82,6 +84,7 @@ tow_job *tow_job_begin(tow_group *group, uint64_t tag, const tow_signature *sign
     job->plan = NULL;
     job->number = track->started++;
     job->signature = *signature;
+    job->label = NULL;
     job->starts = NULL;
     job->mirror = NULL;
     group->references++;
@@ -134,6 +137,15 @@ TOW_APART static unsigned abandon(tow_group *group, tow_track *track)
     return found;
 }
 
+static void remember(tow_job *job)
+{
+    tow_memento *oldest = &job->group->history[job->group->finished++ % TOW_HISTORY];
+    if (oldest->label)
+        free(oldest->label);
+    *oldest = (tow_memento){tow_job_tag(job), job->number, job->signature, job->label};
+    job->label = NULL;
+}
+
 static unsigned run(tow_job *job)
 {
     tow_group *group = job->group;
@@ -152,8 +164,7 @@ static unsigned run(tow_job *job)
     found = tow_plan_advance(job->plan);
     if (!tow_plan_done(job->plan) || (job->mirror && !tow_mirror_copy(job, true, &found)))
         return found;
-    group->history[group->finished++ % TOW_HISTORY] =
-        (tow_memento){tow_job_tag(job), job->number, job->signature};
+    remember(job);
     tow_op_finish(retire(job), TOW_OK);
     return TOW_WORKED;
 }

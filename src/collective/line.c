@@ -225,16 +225,14 @@ void tow_lines_free(tow_group *group)
 static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_line *line = line_of(peer);
-    tow_signature signature;
     if (peer->closed_here)
         return;
     if (line && frame->kind == TOW_FRAME_WELCOME && !line->peer) {
         adopt(line, peer);
     } else if (!line || line->peer != peer) {
         tow_peer_lose(peer, "it sent a frame of a group that it has no place in");
-    } else if (frame->kind == TOW_FRAME_ASK && size == sizeof signature) {
-        memcpy(&signature, payload, size);
-        tow_inquiry_on_ask(line, frame, &signature);
+    } else if (frame->kind == TOW_FRAME_ASK && size >= sizeof(tow_signature)) {
+        tow_inquiry_on_ask(line, frame, payload, size);
     } else if (frame->kind == TOW_FRAME_ANSWER) {
         tow_inquiry_on_answer(line, frame);
     } else if (frame->kind == TOW_FRAME_ALARM) {

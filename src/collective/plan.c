@@ -5,8 +5,8 @@ enum { SCRATCH_KEPT = 8 << 20, STEPS_KEPT = 4096 };
 
 static uint64_t stamp_of(const tow_job *job)
 {
-    uint64_t words[3], stamp = tow_mix(tow_job_tag(job), 0);
-    _Static_assert(sizeof words == sizeof job->signature, "a signature has no padding");
+    uint64_t words[3], stamp = tow_mix(tow_job_tag(job), job->signature.label);
+    _Static_assert(sizeof words == offsetof(tow_signature, label), "a signature has no padding");
     memcpy(words, &job->signature, sizeof words);
     for (size_t i = 0; i < TOW_COUNT(words); i++)
         stamp = tow_mix(stamp, words[i]);

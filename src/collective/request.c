@@ -16,10 +16,14 @@ typedef struct request {
 tow_status tow_group_enter(tow_group *group, const tow_collective_options *options,
                            tow_collective_options *asked, tow_op_settings *settings)
 {
-    if (options && options->size < sizeof *options)
+    if (options && options->size < offsetof(tow_collective_options, label))
         return tow_fail(TOW_INVALID,
                         "the options have no size: start from TOW_COLLECTIVE_OPTIONS_INIT");
-    *asked = options ? *options : (tow_collective_options)TOW_COLLECTIVE_OPTIONS_INIT;
+    *asked = (tow_collective_options)TOW_COLLECTIVE_OPTIONS_INIT;
+    if (options && options->size >= sizeof *options)
+        *asked = *options;
+    else if (options)
+        memcpy(asked, options, options->size);
     if ((unsigned)asked->algorithm > TOW_HALVING)
         return tow_fail(TOW_INVALID, "there is no algorithm %d: pass a tow_algorithm",
                         (int)asked->algorithm);
@@ -87,7 +91,7 @@ static size_t count_of(const tow_shares *shares, size_t size)
     return size >> __builtin_ctz(shares->unit);
 }
 
-static const char *label(const request *r, const tow_shares *shares)
+static const char *argument_of(const request *r, const tow_shares *shares)
 {
     return shares == &r->data ? "data" : "out";
 }
@@ -110,7 +114,7 @@ static void cut_unevenly(request *r, tow_shares *shares, const size_t *counts)
     shares->starts = starts;
     if (sum != total)
         REFUSE(r, "the counts of the %s add up to %zu elements, but `%s` has %zu", name_of(r), sum,
-               label(r, shares), total);
+               argument_of(r, shares), total);
 }
 
 /* Gives a buffer one share for each rank. */
@@ -125,7 +129,7 @@ static void cut(request *r, tow_shares *shares, const size_t *counts)
     else if (total % (size_t)shares->parts)
         REFUSE(r,
                "`%s` of the %s has %zu elements, which %d ranks cannot share equally: pass counts",
-               label(r, shares), name_of(r), total, shares->parts);
+               argument_of(r, shares), name_of(r), total, shares->parts);
 }
 
 /* Checks that this rank's own part has one size in both buffers. */
@@ -168,12 +172,21 @@ static tow_status submit(request *r, const tow_collective_options *options, tow_
         return status;
     }
     r->signature.algorithm = r->signature.kind == TOW_ALLREDUCE ? asked.algorithm : TOW_AUTO;
-    tow_job *job = tow_job_begin(group, asked.tag, &r->signature, &settings);
+    char *label = NULL;
+    if (asked.label && *asked.label) {
+        r->signature.label = tow_hash(asked.label, strlen(asked.label)) | 1;
+        label = strndup(asked.label, TOW_LABEL_SHOWN);
+    }
+    tow_job *job = label || !r->signature.label
+                       ? tow_job_begin(group, asked.tag, &r->signature, &settings)
+                       : NULL;
     if (!job) {
+        free(label);
         free(r->starts);
         tow_mirror_free(r->mirror);
         return tow_op_leave(group->engine, NULL, op);
     }
+    job->label = label;
     job->data = r->data;
     job->out = r->out;
     job->starts = r->starts;

@@ -22,7 +22,7 @@
 
 enum {
     TOW_FRAME_WELCOME = TOW_GROUP_FRAMES, /* The callee takes this connection as the line. */
-    TOW_FRAME_ASK,                        /* tag, id: a job; size: ranks gone; its signature */
+    TOW_FRAME_ASK,                        /* tag, id: a job; size: ranks gone; signature, label */
     TOW_FRAME_ANSWER,                     /* tag, id: the job; size: a standing; channel: a rank */
     TOW_FRAME_ALARM,                      /* size: a status; a tow_notice */
     TOW_FRAME_LOST,                       /* id: a rank; the cause */
@@ -94,7 +94,11 @@ typedef struct tow_signature {
     int32_t root;
     uint64_t count;  /* Elements. */
     uint64_t counts; /* A hash of uneven shares; otherwise 0. */
+    uint64_t label;  /* A hash of it; 0 without one. */
 } tow_signature;
+
+/* So many bytes of a label are kept, to explain a mismatch. */
+enum { TOW_LABEL_SHOWN = 100 };
 
 /* Where a rank stands with a job. */
 typedef enum tow_standing {
@@ -121,6 +125,7 @@ struct tow_job {
     tow_plan *plan; /* Once it runs. */
     uint64_t number;
     tow_signature signature;
+    char *label; /* Or NULL. It passes to the group's history. */
     tow_shares data, out;
     size_t *starts;            /* Holds those of both. */
     struct tow_mirror *mirror; /* If either is in GPU memory. */
@@ -143,6 +148,7 @@ typedef struct tow_notice {
 typedef struct tow_memento {
     uint64_t tag, number;
     tow_signature signature;
+    char *label;
 } tow_memento;
 
 struct tow_group {
@@ -311,7 +317,7 @@ tow_status tow_fellow_explain(const tow_group *group, int rank, char cause[TOW_C
 
 /* inquiry.c */
 void tow_group_keep_ticking(tow_group *group);
-void tow_inquiry_on_ask(tow_line *line, const tow_frame *frame, const tow_signature *theirs);
+void tow_inquiry_on_ask(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
 void tow_inquiry_on_answer(tow_line *line, const tow_frame *frame);
 void tow_inquiry_blame(const tow_job *job, char *text, size_t capacity);
 

@@ -3,29 +3,13 @@
 import array
 import asyncio
 import gc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threaded import each, form, sums
 
 import towline
 from harness import LARGE, descriptors, eventually, only, outcome, pattern, same
-
-
-def form(size, store=None, **options):
-    store = store or towline.open_store("memory://")
-    with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(lambda r: towline.Group(store, r, size, **options), range(size)))
-
-
-def each(groups, start):
-    return towline.gather([start(group) for group in groups]).wait()
-
-
-def sums(groups):
-    data = np.arange(len(groups))[:, None].copy()
-    each(groups, lambda group: group.allreduce(data[group.rank]))
-    return data.ravel().tolist()
 
 
 @pytest.fixture

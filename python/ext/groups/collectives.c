@@ -11,9 +11,37 @@ typedef struct Call {
     int root;
     tow_collective_options options;
     size_t *counts, *more_counts;
+    PyObject *label; /* What `options.label` points into, or NULL. */
 } Call;
 
-/* The last two parameters are `tag` and `timeout`. */
+static bool given(const PyObject *value)
+{
+    return value && value != Py_None;
+}
+
+/* Takes the reference over. It may be NULL after a failure. */
+static int set_label(Call *call, PyObject *label)
+{
+    Py_ssize_t size;
+    Py_XSETREF(call->label, label);
+    call->options.label = label ? PyUnicode_AsUTF8AndSize(label, &size) : NULL;
+    if (!call->options.label)
+        return -1;
+    if (strlen(call->options.label) == (size_t)size)
+        return 0;
+    PyErr_SetString(PyExc_ValueError, "label must not hold a null character");
+    return -1;
+}
+
+static int take_label(Call *call, PyObject *label)
+{
+    if (PyUnicode_Check(label))
+        return set_label(call, Py_NewRef(label));
+    PyErr_Format(PyExc_TypeError, "label must be a string, not %s", Py_TYPE(label)->tp_name);
+    return -1;
+}
+
+/* The last three parameters are `label`, `tag` and `timeout`. */
 static int begin(Call *call, Group *self, const Signature *signature, OpKind kind, FAST_ARGUMENTS,
                  PyObject *values[MAX_PARAMETERS])
 {
@@ -27,8 +55,10 @@ static int begin(Call *call, Group *self, const Signature *signature, OpKind kin
     call->how = TOW_SUM;
     call->root = 0;
     call->counts = call->more_counts = NULL;
+    call->label = call->element.name = NULL;
     if (parse_arguments(signature, args, nargs, kwnames, values) < 0 ||
-        parse_tag_and_timeout(values[count - 2], values[count - 1], &call->options) < 0)
+        parse_tag_and_timeout(values[count - 2], values[count - 1], &call->options) < 0 ||
+        (given(values[count - 3]) && take_label(call, values[count - 3]) < 0))
         return -1;
     call->op = op_new(self->node, kind);
     return call->op ? 0 : -1;
@@ -41,6 +71,8 @@ static PyObject *end(Call *call, const tow_status *status)
         PyMem_Free(call->counts);
         PyMem_Free(call->more_counts);
     }
+    Py_XDECREF(call->label);
+    Py_XDECREF(call->element.name);
     if (status)
         return op_started(call->op, *status);
     Py_XDECREF(call->op);
@@ -63,17 +95,25 @@ static int hold(const Call *call, Lease *lease, PyObject *buffer, bool writable,
     return 0;
 }
 
-static bool given(const PyObject *value)
-{
-    return value && value != Py_None;
-}
-
 /* For a rank that has no use for a second buffer. */
 static int take_one(Call *call, PyObject *buffer, bool writable)
 {
-    if (hold(call, &call->op->lease, buffer, writable, writable ? &call->out : &call->data) < 0)
+    if (element_of(buffer, &call->element) < 0 ||
+        hold(call, &call->op->lease, buffer, writable, writable ? &call->out : &call->data) < 0)
         return -1;
-    return element_of(buffer, &call->element);
+    PyObject *name = call->element.name;
+    if (!name)
+        return 0;
+    bool labelled = call->label && *call->options.label;
+    return set_label(call, labelled ? PyUnicode_FromFormat("%U, %U", name, call->label)
+                                    : Py_NewRef(name));
+}
+
+static bool alike(const Element *one, const Element *other)
+{
+    if (one->name && other->name)
+        return PyUnicode_Compare(one->name, other->name) == 0;
+    return one->type == other->type && one->name == other->name;
 }
 
 static int take(Call *call, PyObject *data, PyObject *out)
@@ -85,11 +125,12 @@ static int take(Call *call, PyObject *data, PyObject *out)
         call->data = call->out;
         return 0;
     }
-    if (hold(call, &call->op->second, data, false, &call->data) < 0 || element_of(data, &other) < 0)
+    if (element_of(data, &other) < 0)
         return -1;
-    const Element *ours = &call->element;
-    bool same =
-        other.type == ours->type && other.scale == ours->scale && other.typed == ours->typed;
+    bool same = alike(&other, &call->element);
+    Py_XDECREF(other.name);
+    if (hold(call, &call->op->second, data, false, &call->data) < 0)
+        return -1;
     return same ? 0 : refuse_mixed(call->function, data, out);
 }
 
@@ -98,7 +139,7 @@ static int take_operator(Call *call, PyObject *data, PyObject *how)
 {
     if (parse_operator(how, &call->how) < 0)
         return -1;
-    return call->element.typed ? 0 : refuse_untyped(call->function, data);
+    return call->element.name ? refuse_untyped(call->function, data) : 0;
 }
 
 static int take_counts(const Call *call, PyObject *value, const char *name, size_t **counts)
@@ -122,12 +163,12 @@ static int require_at_root(const Call *call, const PyObject *value, const char *
 /* Defines `values` and `call`, or returns from the method. */
 #define BEGIN(name, required, positional, ...)                                                     \
     static const Signature signature = {                                                           \
-        #name, required, positional, {__VA_ARGS__, NAME_tag, NAME_timeout}};                       \
+        #name, required, positional, {__VA_ARGS__, NAME_label, NAME_tag, NAME_timeout}};           \
     static const OpClass kind = {#name, NULL};                                                     \
     PyObject *values[MAX_PARAMETERS];                                                              \
     Call call;                                                                                     \
     if (begin(&call, self, &signature, &kind, args, nargs, kwnames, values) < 0)                   \
-    return NULL
+    return end(&call, NULL)
 
 #define START(function, ...)                                                                       \
     end(&call, &(tow_status){function(call.group, __VA_ARGS__, &call.options, &call.op->state.op)})

@@ -1,11 +1,12 @@
-/* The type of a buffer's elements. Python works it out, and the answer is kept for each dtype. */
+/* The type of a buffer's elements. Python works it out, and the answer is kept for each class
+ * of buffer and dtype. */
 #include "groups/groups.h"
 
 enum { KNOWN_DTYPES = 32 };
 
 /* The oldest makes room. */
 static struct {
-    PyObject *dtype;
+    PyObject *kind, *dtype;
     Element element;
 } known[KNOWN_DTYPES];
 
@@ -14,17 +15,18 @@ static int look_up(PyObject *buffer, Element *element)
 #define NAME(code, name, bytes) name,
     static const char *const types[] = {TOW_TYPE_TABLE(NAME)};
 #undef NAME
-    const char *name;
+    PyObject *name;
     Py_ssize_t size;
     PyObject *found = call_helper("towline._elements", "element_of", "(O)", buffer);
-    if (!found || !PyArg_ParseTuple(found, "sn", &name, &size)) {
+    if (!found || !PyArg_ParseTuple(found, "Un", &name, &size)) {
         Py_XDECREF(found);
         return -1;
     }
-    *element = (Element){TOW_UINT8, (size_t)size, false};
+    *element = (Element){TOW_UINT8, (size_t)size, name};
     for (size_t type = 0; type < Py_ARRAY_LENGTH(types); type++)
-        if (strcmp(name, types[type]) == 0)
-            *element = (Element){(tow_type)type, 1, true};
+        if (PyUnicode_CompareWithASCIIString(name, types[type]) == 0)
+            *element = (Element){(tow_type)type, 1, NULL};
+    Py_XINCREF(element->name);
     Py_DECREF(found);
     return 0;
 }
@@ -33,7 +35,7 @@ int element_of(PyObject *buffer, Element *element)
 {
     static unsigned learned;
     if (PyBytes_CheckExact(buffer) || PyByteArray_CheckExact(buffer)) {
-        *element = (Element){TOW_UINT8, 1, true};
+        *element = (Element){TOW_UINT8, 1, NULL};
         return 0;
     }
     PyObject *dtype = PyObject_GetAttr(buffer, names[NAME_dtype]);
@@ -42,8 +44,9 @@ int element_of(PyObject *buffer, Element *element)
         return look_up(buffer, element);
     }
     for (int i = 0; i < KNOWN_DTYPES && known[i].dtype; i++) {
-        if (known[i].dtype == dtype) {
+        if (known[i].dtype == dtype && known[i].kind == (PyObject *)Py_TYPE(buffer)) {
             *element = known[i].element;
+            Py_XINCREF(element->name);
             Py_DECREF(dtype);
             return 0;
         }
@@ -53,8 +56,14 @@ int element_of(PyObject *buffer, Element *element)
         return -1;
     }
     unsigned i = learned++ % KNOWN_DTYPES;
+    /* Letting go can run any code, so the entry is complete before that. */
+    PyObject *old[] = {known[i].kind, known[i].dtype, known[i].element.name};
+    known[i].kind = Py_NewRef(Py_TYPE(buffer));
+    known[i].dtype = dtype;
     known[i].element = *element;
-    Py_XSETREF(known[i].dtype, dtype);
+    Py_XINCREF(element->name);
+    for (size_t k = 0; k < Py_ARRAY_LENGTH(old); k++)
+        Py_XDECREF(old[k]);
     return 0;
 }
 

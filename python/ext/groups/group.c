@@ -128,27 +128,27 @@ static PyMethodDef methods[] = {
      "from_env($type, /, **options)\n--\n\n"
      "Forms the group of the ranks that towline run, torchrun, mpirun or srun has started.\n\n"
      "The options are those of Group()."},
-    COLLECTIVE(allreduce, "data, out=None, *, op='sum', algorithm=None, ",
+    COLLECTIVE(allreduce, "data, out=None, *, op='sum', algorithm=None, label=None, ",
                "Combines every rank's `data` into every rank's `out`, or in place.\n\n"
                "op: sum, product, min, max, avg, band, bor or bxor.\n"
                "algorithm: ring, doubling or halving; by default, whichever is fastest."),
     COLLECTIVE(
-        reduce, "data, out=None, *, root=0, op='sum', ",
+        reduce, "data, out=None, *, root=0, op='sum', label=None, ",
         "Like allreduce(), but only `root` gets the result. No other rank's buffer changes."),
-    COLLECTIVE(reduce_scatter, "data, out, *, op='sum', counts=None, ",
+    COLLECTIVE(reduce_scatter, "data, out, *, op='sum', counts=None, label=None, ",
                "Combines every rank's `data`, and gives each rank its share in `out`.\n\n"
                "counts: the elements in each rank's share; by default they are equal."),
-    COLLECTIVE(broadcast, "data, *, root=0, ",
+    COLLECTIVE(broadcast, "data, *, root=0, label=None, ",
                "Copies the `data` of `root` over every other rank's."),
-    COLLECTIVE(allgather, "data, out, *, counts=None, ",
+    COLLECTIVE(allgather, "data, out, *, counts=None, label=None, ",
                "Puts every rank's `data` end to end in every rank's `out`.\n\n"
                "counts: the elements in each rank's `data`; by default they are equal."),
-    COLLECTIVE(gather, "data, out=None, *, root=0, counts=None, ",
+    COLLECTIVE(gather, "data, out=None, *, root=0, counts=None, label=None, ",
                "Like allgather(), but only `root` gets the result, and needs `out` and `counts`."),
-    COLLECTIVE(scatter, "data, out, *, root=0, counts=None, ",
+    COLLECTIVE(scatter, "data, out, *, root=0, counts=None, label=None, ",
                "Gives each rank, in `out`, its share of the `data` of `root`.\n\n"
                "The other ranks need no `counts`, and may pass None for `data`."),
-    COLLECTIVE(all_to_all, "data, out, *, send_counts=None, recv_counts=None, ",
+    COLLECTIVE(all_to_all, "data, out, *, send_counts=None, recv_counts=None, label=None, ",
                "Share j of rank i's `data` becomes share i of rank j's `out`.\n\n"
                "The counts are the elements in each share; by default they are equal."),
     COLLECTIVE(barrier, "*, ", "The op ends once every rank has called it."),
@@ -191,7 +191,9 @@ static PyTypeObject GroupType = {
         "name: tells groups on one store apart.\n"
         "timeout: seconds for forming, and the default of every call; None for no limit.\n\n"
         "Every rank starts the same collectives in the same order, tag by tag. One that fails "
-        "or is\ncancelled breaks the group on every rank; shrink() then makes a new one.",
+        "or is\ncancelled breaks the group on every rank; shrink() then makes a new one.\n"
+        "Ranks that disagree on a call, on the type of its elements or on its `label`, which is "
+        "any\nstring, get Mismatch.",
     .tp_basicsize = sizeof(Group),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_weaklistoffset = offsetof(Group, weak_references),

@@ -16,10 +16,10 @@ typedef struct Group {
 typedef struct Element {
     tow_type type;
     size_t scale;
-    bool typed;
+    PyObject *name; /* Of such a type, and otherwise NULL. */
 } Element;
 
-/* element.c */
+/* element.c. The caller releases `element->name`. Arrays that are more than their bytes fail. */
 int element_of(PyObject *buffer, Element *element);
 /* Each raises the error that names the cure, and returns -1. */
 int refuse_untyped(const char *function, PyObject *buffer);

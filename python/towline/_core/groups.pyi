@@ -34,6 +34,7 @@ class Group(_Closing):
         *,
         op: str = "sum",
         algorithm: str | None = None,
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
@@ -44,6 +45,7 @@ class Group(_Closing):
         *,
         root: SupportsIndex = 0,
         op: str = "sum",
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
@@ -54,6 +56,7 @@ class Group(_Closing):
         *,
         op: str = "sum",
         counts: _Counts = None,
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
@@ -62,6 +65,7 @@ class Group(_Closing):
         data: _Piece,
         *,
         root: SupportsIndex = 0,
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
@@ -71,6 +75,7 @@ class Group(_Closing):
         out: _Piece,
         *,
         counts: _Counts = None,
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
@@ -81,6 +86,7 @@ class Group(_Closing):
         *,
         root: SupportsIndex = 0,
         counts: _Counts = None,
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
@@ -91,6 +97,7 @@ class Group(_Closing):
         *,
         root: SupportsIndex = 0,
         counts: _Counts = None,
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
@@ -101,6 +108,7 @@ class Group(_Closing):
         *,
         send_counts: _Counts = None,
         recv_counts: _Counts = None,
+        label: str | None = None,
         tag: SupportsIndex = 0,
         timeout: float | None = ...,
     ) -> Op[None]: ...
