@@ -5,23 +5,20 @@
     the pickle
     each block, at the next multiple of 64
 
-Numbers are little-endian. Decoding makes views of the blocks, so they are copied by neither side.
+Numbers are little-endian. Arrays arrive as views of the blocks, so neither side copies them.
 Programs go through _core._encode() and _core._decode(), which take a shortcut for small objects of
 plain types: the number of blocks is then 2**32 - 1, and marshal's format 4 follows.
 """
 
-import importlib
-import operator
 import pickle
 import struct
 import sys
-import threading
-from types import FunctionType
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
-import cloudpickle  # type: ignore[import-untyped]
-
-from towline import _core
+from towline import _core, _tensors
+from towline._definitions import DefinitionPickler
 
 _MAGIC = b"tow\1"
 _NO_BLOCKS = _MAGIC + bytes(4)
@@ -29,33 +26,43 @@ _HEADER = len(_NO_BLOCKS)
 _ALIGNMENT = 64
 _SMALLEST_BLOCK = 4096  # Less than this is quicker to copy into the pickle.
 _SMALL_PICKLE = 2048  # A pickler that has made a larger one is slow to clear.
-
-_CHILDS_MAIN = "__mp_main__"  # What multiprocessing calls the main module in a process it spawns.
+_LARGE_PICKLE = 4 << 20  # It may hold `bytes` that span huge pages.
 
 _dump = pickle.Pickler.dump
-_registering = threading.RLock()
+
+# The blocks of snapshots, by id. Nothing changes them, so they need no second copy.
+_constant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Snapshot:
+    """A copy of `obj` as it is now. Passed to an actor, or returned by one, it arrives as `obj`.
+
+    The arrays in a call's arguments must stay unchanged until the call ends; those in a snapshot
+    need not.
+    """
+
+    def __init__(self, obj: object) -> None:
+        pickler = _pickle(_Pickler(), obj)
+        self._body = b"".join(pickler.chunks)
+        self._blocks = [_copy(block) for block, _ in pickler.blocks]
+        _constant.update({id(block): block for block in self._blocks})
 
 
 class _Chunks(list[Any]):
     write = list.append
 
 
-class _Memory:
-    """A tensor's bytes. Tensors that are tied share one, and so arrive tied."""
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, smallest_block: float = _SMALLEST_BLOCK) -> None:
+class _Pickler(DefinitionPickler):
+    def __init__(
+        self, smallest_block: float = _SMALLEST_BLOCK, by_name: dict[type, str] | None = None
+    ) -> None:
         self.smallest_block = smallest_block
         self.chunks = _Chunks()
         self.used = False  # For more than Python's plain types.
         blocks: list[tuple[Any, int]] = []
         stand_ins: dict[pickle.PickleBuffer, tuple[Any, int]] = {}
         self.blocks, self.stand_ins = blocks, stand_ins
-        self.memories: dict[tuple[int, int], _Memory] = {}
+        self.tensors = _tensors.Reducer()
         self.gpu: int | None = None  # The one that a message's blocks may be on.
 
         def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -64,38 +71,42 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 blocks.append(block)
             return block[1] < smallest_block
 
-        super().__init__(self.chunks, 5, keep_in_pickle)
+        super().__init__(self.chunks, keep_in_pickle, by_name or {})
 
     def reducer_override(self, obj: Any) -> Any:
         self.used = True
         kind = type(obj)
-        if kind is _Memory:
-            return self._reduce_memory(obj.tensor)
         if kind.__name__ == "ndarray" and kind.__module__ == "numpy" and not obj.dtype.hasobject:
             return self._reduce_array(obj)
-        if kind.__name__ == "Tensor" and kind.__module__ == "torch" and _is_plain(obj):
-            return self._reduce_tensor(obj)
-        reduced = super().reducer_override(obj)
-        named = reduced is NotImplemented and isinstance(obj, type | FunctionType)
-        return _reduce_from_main(obj) if named and obj.__module__ == _CHILDS_MAIN else reduced
+        if kind is _tensors.Memory:
+            return self._reduce_memory(obj.bytes)
+        if kind is Snapshot:
+            return _load, (obj._body, [self._bytes_of(block) for block in obj._blocks])
+        if _tensors.is_torchs(kind):
+            return self.tensors.reduce(sys.modules["torch"], obj)
+        return super().reducer_override(obj)
 
-    def _bytes_of(self, source: Any, address: int | None = None) -> object:
+    def _bytes_of(self, source: Any) -> object:
         """What arrives as writable bytes. Pickle would keep a read-only buffer read-only."""
         size = source.nbytes
-        if size < self.smallest_block:
-            return bytearray(source.tobytes() if address is None else _core.buffer(address, size))
-        stand_in = pickle.PickleBuffer(bytearray())
-        self.stand_ins[stand_in] = source, size
-        return stand_in
+        if size >= self.smallest_block:
+            stand_in = pickle.PickleBuffer(bytearray())
+            self.stand_ins[stand_in] = source, size
+            return stand_in
+        if not size:
+            return bytearray()
+        if hasattr(source, "tobytes"):
+            return bytearray(source.tobytes())
+        return bytearray(_core.buffer(source.data_ptr(), size))
 
-    def _reduce_memory(self, tensor: Any) -> Any:
-        if (gpu := _gpu_of(tensor)) is None:
-            return memoryview, (self._bytes_of(tensor, tensor.data_ptr()),)
-        if tensor.nbytes < self.smallest_block or self.gpu not in (None, gpu):
-            tensor = tensor.cpu()
+    def _reduce_memory(self, flat: Any) -> Any:
+        if (gpu := _tensors.gpu_of(flat)) is None:
+            return _tensors.on_host, (self._bytes_of(flat),)
+        if flat.nbytes < self.smallest_block or self.gpu not in (None, gpu):
+            flat = flat.cpu()
         else:
             self.gpu = gpu
-        return _upload, (self._bytes_of(tensor, tensor.data_ptr()), gpu)
+        return _tensors.on_gpu, (self._bytes_of(flat), gpu)
 
     def _reduce_array(self, array: Any) -> Any:
         order, flat = "C", array
@@ -104,79 +115,51 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
         return type(array), (array.shape, dtype, self._bytes_of(flat), 0, None, order)
 
-    def _reduce_tensor(self, tensor: Any) -> Any:
-        dense = tensor.detach().resolve_conj().resolve_neg()
-        widest_first = sorted(range(dense.dim()), key=dense.stride, reverse=True)
-        if not (dense.is_contiguous() or dense.permute(widest_first).is_contiguous()):
-            dense = dense.contiguous()
-        flat = dense.as_strided((dense.numel(),), (1,))
-        memory = self.memories.setdefault((flat.data_ptr(), flat.nbytes), _Memory(flat))
-        layout = tensor.dtype, tuple(dense.shape), dense.stride()
-        return _tensor, (memory, *layout, tensor.requires_grad, vars(tensor))
+
+class _Reader:
+    """A pickle as a file. The unpickler has it fill each large `bytes`, which it does faster."""
+
+    def __init__(self, body: memoryview | bytes) -> None:
+        self._rest = memoryview(body)
+
+    def read(self, size: int) -> Any:
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def readinto(self, fresh: memoryview) -> int:
+        _core._copy_to_fresh(fresh, self.read(len(fresh)))
+        return len(fresh)
+
+    def readline(self) -> bytes:
+        raise pickle.UnpicklingError("a pickle of protocol 5 has no lines")
 
 
-def _is_plain(tensor: Any) -> bool:
-    dense = tensor.layout == sys.modules["torch"].strided and not tensor.is_nested
-    reachable = tensor.is_cpu or _gpu_of(tensor) is not None
-    return bool(dense and reachable and not tensor.is_quantized and tensor.numel())
+def _load(body: memoryview | bytes, blocks: Iterable[Any]) -> Any:
+    if len(body) < _LARGE_PICKLE:
+        return pickle.loads(body, buffers=blocks)
+    return pickle.load(_Reader(body), buffers=blocks)
 
 
-def _gpu_of(tensor: Any) -> int | None:
-    on_gpu = tensor.is_cuda and not sys.modules["torch"].version.hip
-    return tensor.device.index if on_gpu else None
-
-
-def _upload(memory: memoryview | bytearray, gpu: int) -> Any:
-    """The bytes as a tensor on the GPU of that number, or for want of one on the current GPU."""
-    torch = importlib.import_module("torch")
-    if not torch.cuda.is_available():
-        raise _core.Unsupported(
-            "the object has a tensor on a GPU, and torch finds none in this process: have the "
-            "sender pass tensor.cpu()"
-        )
-    flat = torch.frombuffer(memory, dtype=torch.uint8)
-    return flat.cuda(gpu if gpu < torch.cuda.device_count() else None)
-
-
-def _tensor(
-    memory: Any,
-    dtype: Any,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    requires_grad: bool,
-    attributes: dict[str, Any],
-) -> Any:
-    if isinstance(memory, memoryview):
-        flat = sys.modules["torch"].frombuffer(memory, dtype=dtype)
-    else:
-        flat = memory.view(dtype)
-    tensor = flat.as_strided(shape, strides).detach().requires_grad_(requires_grad)
-    vars(tensor).update(attributes)
-    return tensor
-
-
-def _reduce_from_main(obj: Any) -> Any:
-    """cloudpickle would send only its name, which a process that runs another script lacks."""
-    main = sys.modules[_CHILDS_MAIN]
-    value: bytes | str
-    with _registering:
-        cloudpickle.register_pickle_by_value(main)
+def _pickle(pickler: _Pickler, obj: object) -> _Pickler:
+    """Gives the pickler that succeeded. A class that cannot be pickled, as when it uses
+    a global lock, goes by its name, which serves a receiver that has it."""
+    while True:
         try:
-            value = cloudpickle.dumps(obj)
-        except Exception as error:
-            value = str(error)
-        finally:
-            cloudpickle.unregister_pickle_by_value(main)
-    return _from_main, (getattr(main, "__file__", None), obj.__qualname__, value)
+            _dump(pickler, obj)
+            return pickler
+        except Exception:
+            failures = {each: why for each in pickler.classes if (why := _why_not(each))}
+            if not failures:
+                raise
+        pickler = _Pickler(pickler.smallest_block, pickler.by_name | failures)
 
 
-def _from_main(script: str | None, name: str, value: bytes | str) -> Any:
-    main = sys.modules["__main__"]
-    if script and getattr(main, "__file__", None) == script:
-        return operator.attrgetter(name)(main)
-    if isinstance(value, str):
-        raise pickle.UnpicklingError(f"{name} cannot travel ({value}): define it in a module")
-    return pickle.loads(value)
+def _why_not(cls: type) -> str | None:
+    try:
+        _dump(_Pickler(), cls)
+    except Exception as error:
+        return str(error) or repr(error)
+    return None
 
 
 _idle: list[_Pickler] = []
@@ -188,26 +171,68 @@ def pickled(obj: object) -> bytes | list[Any]:
         pickler = _idle.pop()
     except IndexError:
         pickler = _Pickler()
-    _dump(pickler, obj)
+    pickler = _pickle(pickler, obj)
     chunks = pickler.chunks
     if pickler.blocks or len(chunks) > 1:
         return _lay_out(chunks, pickler.blocks)
     whole: bytes = chunks.pop()
-    if len(whole) < _SMALL_PICKLE:
+    if len(whole) < _SMALL_PICKLE and not pickler.by_name:
         pickler.clear_memo()
         if pickler.used:
             pickler.used = False
             pickler.globals_ref.clear()
-            pickler.memories.clear()
+            pickler.classes.clear()
+            pickler.tensors.memories.clear()
         _idle.append(pickler)
     return _NO_BLOCKS + whole
 
 
 def snapshot(obj: object) -> bytes:
     """Like pickled(), but copies everything."""
-    pickler = _Pickler(float("inf"))
-    pickler.dump(obj)
-    return b"".join([_NO_BLOCKS, *pickler.chunks])
+    return b"".join([_NO_BLOCKS, *_pickle(_Pickler(float("inf")), obj).chunks])
+
+
+def unshare(parts: list[Any]) -> None:
+    """Replaces with a copy each part, of what pickled() gave, that the program can still change.
+
+    An array that only `parts` holds is not copied, so the caller lets go of the object first.
+    """
+    for index in range(len(parts)):
+        if type(parts[index]) is not bytes and not _is_private(parts, index):
+            parts[index] = _copy(parts[index])
+
+
+def _references(holder: list[Any], index: int) -> int:
+    return sys.getrefcount(holder[index]) + weakref.getweakrefcount(holder[index])
+
+
+def _is_private(parts: list[Any], index: int) -> bool:
+    if id(parts[index]) in _constant:
+        return True
+    alone = _references([object()], 0)
+    if _references(parts, index) != alone:
+        return False
+    part = parts[index]
+    if _tensors.is_torchs(type(part)):
+        return _tensors.has_storage_to_itself(part)
+    kind = type(part)
+    if kind.__name__ != "ndarray":
+        return kind is bytearray
+    if part.base is None:
+        return bool(part.flags.owndata)
+    # NumPy makes the owner of the memory the base of every view.
+    owned = type(part.base) is kind and part.base.flags.owndata
+    return bool(owned and _references([part.base], 0) == alone + 1)
+
+
+def _copy(part: Any) -> Any:
+    if _tensors.is_torchs(type(part)):
+        return _tensors.copy_on_host(part)
+    import numpy  # Its large arrays have huge pages, which fill several times as fast.
+
+    if isinstance(part, numpy.ndarray):
+        return part.copy()
+    return numpy.frombuffer(part, numpy.uint8).copy()
 
 
 def _lay_out(chunks: list[Any], blocks: list[tuple[Any, int]]) -> list[Any]:
@@ -227,7 +252,7 @@ def _lay_out(chunks: list[Any], blocks: list[tuple[Any, int]]) -> list[Any]:
 def unpickled(data: memoryview | bytes) -> Any:
     """Runs whatever code the bytes name: the caller has checked who sent them."""
     if data[:_HEADER] == _NO_BLOCKS:
-        return pickle.loads(data[_HEADER:])
+        return _load(data[_HEADER:], ())
     count = int.from_bytes(data[4:_HEADER], "little")
     end = _HEADER + 8 * (count + 1)
     if data[:4] != _MAGIC or end > len(data):
@@ -245,4 +270,4 @@ def unpickled(data: memoryview | bytes) -> Any:
         blocks.append(data[start:end])
     if end != len(data):
         raise _core.Mismatch(f"the object should have {end} bytes, but its message has {len(data)}")
-    return pickle.loads(body, buffers=blocks)
+    return _load(body, blocks)

@@ -90,7 +90,7 @@ def test_large_arrays_are_copied_by_neither_side(pair):
 
 
 @only("shm")
-def test_tensors_keep_their_kind_and_travel_uncopied(pair):
+def test_tensors_keep_their_kind_and_leave_uncopied(pair):
     torch = pytest.importorskip("torch")
     tensors = [
         tensor
@@ -136,7 +136,7 @@ def test_gpu_tensors_are_put_back_on_their_gpus(pair, monkeypatch):
     large, small, elsewhere = torch.randn(64, 64), torch.ones(3).bfloat16(), torch.randn(64, 64)
     gpus = {large.data_ptr(): 1, small.data_ptr(): 1, elsewhere.data_ptr(): 7}
     uploads = []
-    monkeypatch.setattr("towline._objects._gpu_of", lambda tensor: gpus.get(tensor.data_ptr()))
+    monkeypatch.setattr("towline._tensors.gpu_of", lambda tensor: gpus.get(tensor.data_ptr()))
     with pytest.raises(towline.Unsupported, match="finds none in this process"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         pair[0].send_object(small).wait()
@@ -257,3 +257,11 @@ def test_another_user_on_this_host_is_not_trusted(node, spawn):
     assert child.hear() == ("shm", False)
     with pytest.raises(towline.AuthError, match="same token"):
         node.accept().wait().recv_object().wait()
+
+
+def test_large_bytes_and_text_arrive_whole_among_small_objects(pair):
+    data = pattern(5 * MiB).tobytes()
+    obj = [data, list(range(50_000)), bytearray(data[1:]), "é" * MiB, data[7:], np.ones(9999)]
+    got = carried(pair, obj)
+    assert got[:-1] == obj[:-1] and got[-1].sum() == 9999
+    assert [*map(type, got)] == [*map(type, obj)]

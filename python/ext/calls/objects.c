@@ -1,6 +1,10 @@
 /* send_object and recv_object: messages whose bytes towline._objects makes and reads. */
 #include "calls/calls.h"
 
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
 PyObject *fail_after_all(Op *op)
 {
     if (op->state.outcome)
@@ -74,5 +78,38 @@ PyMethodDef object_methods[] = {
      "recv_object($self, /, *, tag=None, timeout=None)\n--\n\n"
      "Receives what send_object() sent; the op gives the object, with writable arrays.\n\n"
      "Unpickling runs code, so this raises AuthError unless the peer is `trusted`."},
+    {0},
+};
+
+/* Faults on fresh pages cost more than the copy, and neither torch nor Python asks for huge ones.
+ */
+static void fill_fresh(char *to, const void *from, size_t size)
+{
+    size_t lead = -(uintptr_t)to % HUGE_PAGE;
+    if (size >= lead + HUGE_PAGE)
+        madvise(to + lead, (size - lead) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    memcpy(to, from, size);
+}
+
+static PyObject *copy_to_fresh(PyObject *module UNUSED, PyObject *arguments)
+{
+    Py_buffer to, from;
+    if (!PyArg_ParseTuple(arguments, "w*y*", &to, &from))
+        return NULL;
+    if (to.len != from.len) {
+        PyErr_Format(PyExc_ValueError, "%zd bytes cannot fill %zd", from.len, to.len);
+    } else if (to.len >= HUGE_PAGE) {
+        WITHOUT_GIL(fill_fresh(to.buf, from.buf, (size_t)to.len));
+    } else {
+        memcpy(to.buf, from.buf, (size_t)to.len);
+    }
+    PyBuffer_Release(&from);
+    PyBuffer_Release(&to);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+PyMethodDef object_functions[] = {
+    {"_copy_to_fresh", copy_to_fresh, METH_VARARGS,
+     "_copy_to_fresh($module, fresh, data, /)\n--\n\nFills memory that was just allocated."},
     {0},
 };

@@ -12,6 +12,7 @@ async with await actors.start_pool(processes=2) as pool:
     assert await counter.add(3) == 3
 """
 
+from towline._objects import Snapshot
 from towline.actors._actor import Actor, concurrent
 from towline.actors._copies import BufferRef, FileRef, buffer_ref, copy_to, file_ref
 from towline.actors._pool import Pool, connect, start_pool
@@ -23,6 +24,7 @@ __all__ = [
     "BufferRef",
     "FileRef",
     "Pool",
+    "Snapshot",
     "buffer_ref",
     "concurrent",
     "connect",

@@ -17,6 +17,8 @@ class Actor:
     its process's event loop, so the other actors of that process wait for it.
     """
 
+    _copied_per_origin = True  # See towline._definitions.
+
     @functools.cached_property
     def ref(self) -> ActorRef:
         """The ref through which others call this actor."""

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from towline import _objects
 from towline._calls import LoopServer, Take
 from towline._core import (
     Cancelled,
@@ -101,13 +102,17 @@ class Host:
             if type(result) not in _PLAIN and inspect.isawaitable(result):
                 result = await result
             reply = b"" if kind == TELL else _encode((True, result))
+            if type(reply) is list:
+                # Tasks and other calls run while the reply leaves, and may change its arrays.
+                result = None
+                _objects.unshare(reply)
             leaving = _reply(take, reply)
         except (SystemExit, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
             self._fail(take, kind, visit, result, error)
         else:
-            # The next call must not change arrays that the reply has borrowed.
+            # The next call waits, or a slow caller would have the actor pile up large replies.
             if leaving and type(reply) is list:
                 with contextlib.suppress(Error):
                     await leaving
@@ -137,11 +142,14 @@ class Host:
         self, take: Take, kind: int, visit: Visit | None, result: object, error: BaseException
     ) -> None:
         what = f"{visit.slot.name}.{visit.method}()" if visit else "a call"
+        unheard = kind == TELL
         if isinstance(error, asyncio.CancelledError):
             error = Cancelled(f"{what} was cancelled in its own process, or its actor stopped")
         elif kind == CALL and (inspect.isgenerator(result) or inspect.isasyncgen(result)):
             error = TypeError(f"{what} is a generator: iterate over its stream(...)")
-        elif kind == TELL or (kind == CLOSE and visit):
+        elif kind == CLOSE and visit:
+            unheard = True
+        if unheard:
             report = {"message": f"{what} failed at {self.address}", "exception": error}
             asyncio.get_running_loop().call_exception_handler(report)
         _reply(take, _encode((False, _wire.pack(error, self.address))))

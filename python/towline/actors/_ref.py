@@ -4,6 +4,7 @@ import itertools
 from collections.abc import AsyncGenerator
 from typing import Any
 
+from towline import _objects
 from towline._core import NotFound, _encode
 from towline.actors._early import Call
 from towline.actors._line import Line, line_to
@@ -29,6 +30,8 @@ class Method:
     def _start(self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None) -> Call:
         serial = next_serial()
         request = _encode((kind, serial, self._actor, subject, args, kwargs or {}))
+        if kind == TELL and type(request) is list:
+            _objects.unshare(request)  # Its caller need not wait until it has left.
         return self._line.send(self._tag, request, kind in (TELL, CLOSE), serial)
 
     def tell(self, /, *args: Any, **kwargs: Any) -> Any:

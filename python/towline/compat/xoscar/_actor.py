@@ -24,6 +24,7 @@ class _Base:
     address: Any = None
     _xoscar_lock: contextlib.AbstractAsyncContextManager[Any]
     _generators: dict[str, Any]
+    _copied_per_origin = True  # As for towline's actors: each sees its creator's globals.
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)

@@ -6,10 +6,7 @@ stops; xoscar lets it finish, and cancels it only when asked, which the caller t
 
 import asyncio
 import contextlib
-import pickle
 from typing import Any
-
-import cloudpickle  # type: ignore[import-untyped]
 
 from towline import actors
 
@@ -79,7 +76,6 @@ class Cell(actors.Actor):
 
     @actors.concurrent
     async def call(self, key: bytes, message: Any) -> Any:
-        """Gives what unpack() takes."""
         return await self._finish(self._start(key, self._answer(message, copied=True)))
 
     @actors.concurrent
@@ -127,13 +123,7 @@ def _pack(result: Any) -> Any:
     """Copies a result at once: the actor's next call may run, and change it, before it has left."""
     if type(result) in PLAIN_TYPES:
         return result
-    buffers: list[pickle.PickleBuffer] = []
     try:
-        pickled = cloudpickle.dumps(result, 5, buffers.append)
+        return actors.Snapshot(result)
     except Exception as error:
         raise SendMessageFailed(f"the result cannot be pickled: {error}") from error
-    return pickled, [pickle.PickleBuffer(bytearray(buffer.raw())) for buffer in buffers]
-
-
-def unpack(reply: Any) -> Any:
-    return pickle.loads(reply[0], buffers=reply[1]) if type(reply) is tuple else reply

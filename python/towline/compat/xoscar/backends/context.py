@@ -9,7 +9,6 @@ import towline
 from towline import actors
 
 from .. import _places, core
-from .._cell import unpack
 from .._failures import Failure, translate
 from ..context import BaseActorContext
 from ..core import ActorRef
@@ -51,10 +50,10 @@ async def _call(ref: ActorRef, message: Any) -> Any:
         return await cell.call_here(message)
     key = os.urandom(16)
     try:
-        return unpack(await ref._cell.call(key, message))
+        return await ref._cell.call(key, message)
     except asyncio.CancelledError as cancellation:
         try:
-            return unpack(await ref._cell.cancel(key))
+            return await ref._cell.cancel(key)
         except towline.Error:
             raise cancellation from None
         except Failure as failure:
