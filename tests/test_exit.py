@@ -86,12 +86,15 @@ def test_exit_without_closing_is_quick_silent_and_orderly(node, spawn, capfd, pr
 
 
 @pytest.mark.alone
-def test_exit_waits_a_second_in_all_for_frozen_peers(link, remote, spawn, capfd):
+def test_exit_waits_a_second_in_all_for_frozen_peers_that_lack_nothing(link, remote, spawn, capfd):
     def leave(parent, address):
         peers = [towline.Node().connect(address).wait() for _ in range(3)]
+        for peer in peers:
+            peer.send(b"small")
+            peer.flush().wait()
+        keep(peers)
         parent.tell()
         parent.hear()
-        keep([(peer.send(b"small"), peer.send(bytes(LARGE))) for peer in peers])
 
     other = remote()
     child = spawn(leave, other.run(lambda side: side.node.listen().address), fresh=True)

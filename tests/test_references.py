@@ -132,11 +132,12 @@ def test_node_dropped_in_mid_transfer_gives_all_the_bytes_or_an_error(node, role
         eventually(lambda watch=watch: watch() is None)
 
 
-def test_dropped_node_does_not_wait_long_for_a_frozen_peer(link, remote):
+def test_dropped_node_does_not_wait_long_for_a_frozen_peer_that_lacks_nothing(link, remote):
     other = remote()
     peer = towline.Node().connect(other.run(lambda side: side.node.listen().address)).wait()
-    other.freeze()
     peer.send(b"small")
+    peer.flush().wait()
+    other.freeze()
     peer.send(pattern(HUGE))
     with within(1):
         del peer

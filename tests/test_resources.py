@@ -217,7 +217,7 @@ def test_sender_that_waits_for_a_frozen_receiver_uses_no_cpu(remote, link):
 
 
 @only("shm")
-def test_peer_past_the_unaccepted_limit_is_refused_and_none_is_lost(node, remote):
+def test_departed_peers_whose_messages_wait_lock_nobody_out_and_none_is_lost(node, remote):
     def fill(side):
         for number in range(4096):
             peer = side.node.connect(address).wait()
@@ -226,14 +226,33 @@ def test_peer_past_the_unaccepted_limit_is_refused_and_none_is_lost(node, remote
 
     address, other = node.address, remote()
     other.run(fill)
-    with within(1), pytest.raises(towline.LimitExceeded, match="accept"):
-        node.connect(address).wait()
-    # A program that never accepts makes room by receiving.
-    assert node.recv().wait().tag == 0
     assert node.connect(address).wait().alive
-    tags = [node.accept().wait().recv().wait().tag for _ in range(4095)]
-    assert tags == list(range(1, 4096))
+    tags = [node.accept().wait().recv().wait().tag for _ in range(4096)]
+    assert tags == list(range(4096))
     assert node.accept().wait().alive
+
+
+@only("shm")
+def test_live_peer_past_the_unaccepted_limit_is_refused(node, remote):
+    def fill(side):
+        for _ in range(4096):
+            side.node.connect(address).wait()
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < 5000:
+        pytest.skip("needs a limit of 5,000 descriptors")
+    address = node.address
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        other = remote(fresh=True)
+        other.run(fill)
+        with within(1), pytest.raises(towline.LimitExceeded, match="accept"):
+            node.connect(address).wait()
+        node.accept().wait()
+        assert node.connect(address).wait().alive
+    finally:
+        node.close(abort=True).wait()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def test_longest_token_works_and_a_longer_one_is_refused(link, new_node):

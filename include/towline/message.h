@@ -58,10 +58,14 @@ TOW_API bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, uint64_
                             tow_message *message);
 
 /* Gives an op that ends when all that was sent before has reached the peer, or is held there for a
- * receive. It may end like a send. */
+ * receive. It ends with TOW_PEER_LOST if the peer is lost, also before the call, and a message or a
+ * tell is not known to have arrived. A peer that had everything, or that closed in good order, does
+ * not fail it, unless that has failed a send. It may also end with TOW_CLOSED, TOW_TIMEOUT or
+ * TOW_CANCELLED. */
 TOW_API tow_status tow_peer_flush(tow_peer *peer, const tow_op_options *options, tow_op **op);
 
-/* The same, for every peer that is alive at the call. */
+/* The same, for every peer. A loss fails one flush or close of the node, and only if the program
+ * has not been told of it by an op of that peer that it held, and has not aborted the peer. */
 TOW_API tow_status tow_node_flush(tow_node *node, const tow_op_options *options, tow_op **op);
 
 /* The message of a receive that ended with TOW_OK or TOW_TRUNCATED; otherwise NULL. */

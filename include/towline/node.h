@@ -23,13 +23,15 @@ typedef struct tow_node_options {
  * Fails with TOW_INVALID, TOW_NO_MEMORY, TOW_LIMIT_EXCEEDED or TOW_SYSTEM. */
 TOW_API tow_status tow_node_create(const tow_node_options *options, tow_node **node);
 
-/* Closes every listener, and every peer as tow_peer_close() does; takes TOW_ABORT. Pending accepts,
- * connects and receives end with TOW_CLOSED. May be called again.
- * The op ends with TOW_TIMEOUT if a peer did not answer; a peer that is lost does not fail it. */
+/* Closes every listener, and every peer as tow_peer_close() does; takes TOW_ABORT and TOW_AT_EXIT.
+ * Pending accepts, connects and receives end with TOW_CLOSED. May be called again.
+ * The op reports a loss as tow_node_flush() does, with TOW_PEER_LOST or TOW_TIMEOUT. */
 TOW_API tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op **op);
 
-/* Closes the node, giving its peers at most a second, and drops the caller's reference. Every op
- * of the node has ended on return. Its peers, listeners and ops stay valid until released. */
+/* Closes the node and drops the caller's reference. It waits for as long as bytes move. A silent
+ * peer gets peer_timeout if something is on its way to or from it, and otherwise less than a
+ * second. Losses that the program has not been told of are written to standard error. Every op of
+ * the node has ended on return. Its peers, listeners and ops stay valid until released. */
 TOW_API void tow_node_destroy(tow_node *node);
 
 /* Listens on "host:port", "[v6]:port", ":port" (every interface) or "host". Port 0 picks one; NULL

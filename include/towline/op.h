@@ -21,6 +21,7 @@ enum {
     TOW_DISCARD = 1 << 2, /* Receiving: drop a message that is too long, rather than keep it. */
     TOW_KEEP = 1 << 3,    /* Closing a peer: its messages that have arrived stay receivable. */
     TOW_WAIT = 1 << 4,    /* Looking a region up: wait until it is exposed. */
+    TOW_AT_EXIT = 1 << 5, /* Closing a node: as tow_node_destroy() does. */
 };
 
 typedef struct tow_op_options {
@@ -74,6 +75,11 @@ TOW_API tow_peer *tow_op_peer(const tow_op *op);
  * The buffer must still hold the message, and is free again on return. The op is then fit only to
  * be released. Fails with TOW_INVALID (another kind of op, or a second call) or TOW_NO_MEMORY. */
 TOW_API tow_status tow_op_put_back(tow_op *op);
+
+/* Says that the program will not look at how the op ends, although the caller still holds it. An op
+ * that fails with TOW_PEER_LOST otherwise counts as having told the program of that loss: see
+ * tow_node_flush(). Bindings call this for an op that their user has dropped. */
+TOW_API void tow_op_ignore(tow_op *op);
 
 /* Drops the caller's reference. A pending op runs on, and still borrows its buffer. */
 TOW_API void tow_op_release(tow_op *op);

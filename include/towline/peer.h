@@ -11,8 +11,10 @@
  * Pending receives, large sends that nothing has matched and sends that the peer has no room for
  * end with TOW_CLOSED. Messages from the peer that were not received are dropped; with TOW_KEEP,
  * those that have arrived whole stay, as if the peer had left.
- * May be called again, also on a peer that has gone. The op may end with TOW_PEER_LOST, or with
- * TOW_TIMEOUT after the node's peer_timeout; the peer is closed either way. */
+ * It waits for as long as bytes move, and may be called again. If a message whose send had ended is
+ * not known to have arrived, or a transfer is cut short, the op ends with TOW_PEER_LOST, also for
+ * a peer that was lost before the call, or with TOW_TIMEOUT once nothing has moved for the node's
+ * peer_timeout. The peer is closed either way. */
 TOW_API tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op **op);
 
 /* Gives an op that ends, with TOW_OK, when the peer has gone, by whichever way. */

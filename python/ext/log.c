@@ -81,6 +81,7 @@ void log_follow_level(void)
 void log_unseen_failure(tow_op *op, OpKind kind)
 {
     tow_status status = tow_op_status(op);
+    tow_op_ignore(op);
     if (status == TOW_CANCELLED || status == TOW_CLOSED || callbacks_stopped())
         return;
     PyObject *type, *exception, *traceback;

@@ -239,7 +239,8 @@ static PyMethodDef methods[] = {
     {"probe", METHOD(node_probe), FAST_KEYWORDS,
      "probe($self, /, *, tag=None, mask=None, space=0)\n--\n\nLike Peer.probe(), from any peer."},
     {"flush", METHOD(node_flush), FAST_KEYWORDS,
-     "flush($self, /, *, timeout=None)\n--\n\nLike Peer.flush(), for every live peer."},
+     "flush($self, /, *, timeout=None)\n--\n\nLike Peer.flush(), for every peer.\n\n"
+     "It raises once for each loss that no op of the lost peer has told the program of."},
     {"stats", METHOD(node_stats), METH_NOARGS,
      "stats($self, /)\n--\n\n"
      "A dict of counters and queue depths.\n\n"
@@ -247,7 +248,8 @@ static PyMethodDef methods[] = {
      "tag, size and age in seconds."},
     {"close", METHOD(node_close), FAST_KEYWORDS,
      "close($self, /, *, abort=False, timeout=None)\n--\n\n"
-     "Closes every listener, and every peer as Peer.close() does. May be called again."},
+     "Closes every listener, and every peer as Peer.close() does. May be called again.\n\n"
+     "It reports losses as flush() does."},
     CLOSING_METHODS,
     {0},
 };
@@ -277,7 +279,8 @@ PyTypeObject NodeType = {
               "unexpected_limit: bytes held for messages that await a receive; by default "
               "\"256MiB\".\n"
               "ucx: a dict of raw UCX settings.\n\n"
-              "When it is collected or the interpreter exits, it closes within a second.",
+              "When it is collected or the interpreter exits, it closes, and reports on standard "
+              "error what it could not deliver.",
     .tp_basicsize = sizeof(Node),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_weaklistoffset = offsetof(Node, weak_references),

@@ -1,8 +1,7 @@
 /* The list of this process's nodes. The GIL guards it. */
 #include "ext.h"
 
-/* Leaves time to abort what is left, within the second that an exit may take. */
-#define EXIT_SECONDS 0.8
+#define SIGNAL_CHECK_SECONDS 0.1
 
 static Node *nodes;
 
@@ -43,34 +42,48 @@ void nodes_hand_over(const void *spinner)
     }
 }
 
-/* Starts closing every node before it waits for any. */
-static void close_together(uint64_t flags, double seconds)
+/* False if a signal's handler has raised, as Ctrl-C does. An abort is too short to interrupt. */
+static bool wait_for_close(tow_op *op, bool abort)
 {
-    const tow_op_options options = {sizeof options, TOW_DEFAULT_TIMEOUT, flags, 0};
+    while (tow_op_status(op) == TOW_PENDING) {
+        if (!abort && PyErr_CheckSignals() < 0) {
+            PyErr_Clear();
+            return false;
+        }
+        WITHOUT_GIL(tow_op_wait_for(op, SIGNAL_CHECK_SECONDS));
+    }
+    return true;
+}
+
+/* Starts closing every node before it waits for any. Returns whether all have closed. */
+static bool close_together(bool abort)
+{
+    const tow_op_options options = {sizeof options, TOW_DEFAULT_TIMEOUT,
+                                    TOW_AT_EXIT | (abort ? TOW_ABORT : 0), 0};
     size_t count = 0;
     for (const Node *node = nodes; node; node = node->next)
         count++;
     tow_op **ops = (tow_op **)PyMem_Calloc(count, sizeof(tow_op *));
     if (!ops)
-        return;
+        return false;
     count = 0;
     for (Node *node = nodes; node; node = node->next) {
         node->closed = true;
         count += tow_node_close(node->node, &options, &ops[count]) == TOW_OK;
     }
-    double deadline = clock_now() + seconds;
+    bool closed = true;
     for (size_t i = 0; i < count; i++) {
-        while (tow_op_status(ops[i]) == TOW_PENDING && clock_now() < deadline)
-            WITHOUT_GIL(tow_op_wait_for(ops[i], deadline - clock_now()));
+        closed = closed && wait_for_close(ops[i], abort);
         tow_op_release(ops[i]);
     }
     PyMem_Free((void *)ops);
+    return closed;
 }
 
 void nodes_close_all(void)
 {
-    close_together(0, EXIT_SECONDS);
-    close_together(TOW_ABORT, (1 - EXIT_SECONDS) / 2);
+    if (!close_together(false))
+        close_together(true);
 }
 
 /* A thread without the GIL may fork while the list changes, so the child trusts only `next`. */

@@ -33,6 +33,7 @@ static void on_end(tow_op *op, void *context)
 static void watch(Op *op)
 {
     Orphan *orphan = PyMem_Malloc(sizeof *orphan);
+    tow_op_ignore(op->state.op);
     if (orphan)
         *orphan = (Orphan){op->state.kind, op->state.abandoned, op->state.reported, op->lease,
                            op->second};

@@ -154,11 +154,13 @@ static PyMethodDef methods[] = {
     {"flush", METHOD(peer_flush), FAST_KEYWORDS,
      "flush($self, /, *, timeout=None)\n--\n\n"
      "The op ends when all that was sent before has reached the peer, or is held there for a\n"
-     "receive."},
+     "receive. It raises PeerLost if the peer is lost and a message may not have arrived."},
     {"close", METHOD(peer_close), FAST_KEYWORDS,
      "close($self, /, *, abort=False, keep=False, timeout=None)\n--\n\n"
      "Closes the connection. The op ends when the peer has every message whose send had ended;\n"
      "with `abort`, it does not wait for that. May be called again.\n\n"
+     "It waits for as long as bytes move. If a message may not have arrived, it raises PeerLost,\n"
+     "or Timeout once nothing has moved for peer_timeout.\n\n"
      "Pending receives, and large sends that nothing has matched, end with Closed. The peer's\n"
      "messages that were not received are dropped; with `keep`, they can still be received."},
     {"closed", METHOD(peer_closed), FAST_KEYWORDS,

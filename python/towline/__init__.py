@@ -8,8 +8,6 @@
 Whatever can wait starts at once and returns an `Op`: call its `wait()`, or `await` it.
 """
 
-import atexit as _atexit
-
 # The extension logs from destructors, where it is too late to import.
 from towline import _log as _log
 from towline._core import (
@@ -40,6 +38,7 @@ from towline._core import (
     gather,
 )
 from towline._core import __version__ as __version__
+from towline._exit import register as _at_exit
 from towline._exit import shut_down as _shut_down
 from towline._groups import Group
 from towline._stores import Directory, Member, Store, open_store, serve_store
@@ -78,4 +77,4 @@ __all__ = [
     "serve_store",
 ]
 
-_atexit.register(_shut_down)
+_at_exit(_shut_down)

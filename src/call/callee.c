@@ -103,7 +103,10 @@ static void on_reply_moved(tow_parcel *parcel)
 static bool send_small(const tow_request *request, const tow_span *span)
 {
     tow_frame frame = {.kind = TOW_FRAME_REPLY, .id = request->id};
-    return tow_payload_try(request->trunk->peer, &frame, span);
+    if (!tow_payload_try(request->trunk->peer, &frame, span))
+        return false;
+    tow_ack_sent(request->trunk->peer, false);
+    return true;
 }
 
 void tow_callee_pump(tow_trunk *trunk)
@@ -302,6 +305,8 @@ TOW_HOT void tow_callee_on_frame(tow_trunk *trunk, const tow_frame *frame, const
         in_turn = frame->kind == TOW_FRAME_CANCEL; /* It crossed the answer. */
     if (!in_turn)
         tow_peer_lose(trunk->peer, "it made a call that it had no right to, or out of turn");
+    else if (frame->kind == TOW_FRAME_REQUEST && frame->channel)
+        tow_ack_received(trunk->peer);
 }
 
 void tow_callee_on_change(tow_trunk *trunk)

@@ -180,8 +180,10 @@ static bool dispatch(call_op *call)
     tow_call_window_enter(&trunk->asked, size);
     tow_list_move(&trunk->calls, &call->link);
     tow_index_add(&trunk->exchange->calls, &call->by_id, trunk, id, 0);
-    if (call->told && !large)
+    if (call->told && !large) {
+        tow_ack_sent(trunk->peer, true);
         tow_op_finish(&call->op, TOW_OK);
+    }
     return true;
 }
 
@@ -281,6 +283,7 @@ static bool note(call_op *call, const tow_frame *frame, const void *payload, siz
     bool may_reply = unanswered && call->stage >= DELIVERED;
     if (frame->kind == TOW_FRAME_REPLY && may_reply) {
         on_reply(call, payload, size);
+        tow_ack_received(trunk->peer);
     } else if (frame->kind == TOW_FRAME_REPLY_OFFER && may_reply && frame->size > TOW_PAYLOAD_MAX) {
         on_reply_offer(call, trunk, frame->size);
     } else if (frame->kind == TOW_FRAME_REFUSAL && unanswered && call->stage != MOVING) {

@@ -12,10 +12,10 @@ tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *s
 {
     if (options->size < sizeof *options)
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_OP_OPTIONS_INIT");
-    if (options->flags & ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD | TOW_KEEP | TOW_WAIT))
-        return tow_fail(
-            TOW_INVALID,
-            "unknown flags: use TOW_RETRY, TOW_ABORT, TOW_DISCARD, TOW_KEEP or TOW_WAIT");
+    if (options->flags &
+        ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD | TOW_KEEP | TOW_WAIT | TOW_AT_EXIT))
+        return tow_fail(TOW_INVALID, "unknown flags: use TOW_RETRY, TOW_ABORT, TOW_DISCARD, "
+                                     "TOW_KEEP, TOW_WAIT or TOW_AT_EXIT");
     if (options->space >= TOW_SPACES)
         return tow_fail(TOW_INVALID, "there is no tag space %llu: choose from 0 to %d",
                         (unsigned long long)options->space, TOW_SPACES - 1);
@@ -45,7 +45,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     atomic_init(&op->status, TOW_PENDING);
     op->stopping = TOW_OK;
     op->references = 2;
-    op->has_message = op->was_put_back = false;
+    op->has_message = op->was_put_back = op->ignored = op->tells_of_loss = false;
     op->space = settings->space;
     op->engine = engine;
     op->kind = kind;

@@ -34,7 +34,10 @@ struct tow_op {
     _Atomic tow_status status;
     tow_status stopping; /* TOW_CANCELLED or TOW_TIMEOUT, once asked; until then TOW_OK. */
     unsigned references;
-    bool has_message, was_put_back;
+    bool has_message;
+    bool was_put_back : 1;
+    bool ignored : 1;       /* The program will not look at how it ends. */
+    bool tells_of_loss : 1; /* Its failure has told the program that `party` is lost. */
     uint8_t space;
     tow_engine *engine; /* NULL for tow_op_done. */
     const tow_op_kind *kind;

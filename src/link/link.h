@@ -132,6 +132,9 @@ struct tow_link {
     bool wants_room; /* `send` was refused, and `room` is owed. */
     bool closing;
     bool heard; /* Bulk data has come. The user clears it. */
+    /* Words of shared memory, one for each side's user to write, or NULL: see peer/ack.c. */
+    _Atomic uint64_t *our_count;
+    const _Atomic uint64_t *their_count;
     bool broken, reported;
     char why[160];
     tow_list inbound, outbound; /* Transfers, oldest first. */

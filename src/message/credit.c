@@ -4,7 +4,10 @@
  * longest eager messages, held or on their way, so that another's flood cannot stop it. Beyond
  * that it draws on a pool of three quarters of the node's limit. A busy channel's window doubles
  * until credit is never what it waits for. Credit cannot be taken back from a peer that has gone
- * idle, so windows widen only into half of the pool. */
+ * idle, so windows widen only into half of the pool.
+ *
+ * A channel that starts while the node is full is restricted until there is room again: its peer
+ * offers every message that has bytes, as it does large ones. */
 #include "message/state.h"
 
 enum { WINDOW_MAX = 1 << 20 };
@@ -31,12 +34,28 @@ static void grant(tow_channel *channel, uint32_t kind, uint64_t amount)
 {
     channel->granted += amount;
     channel->mailbox->committed += amount;
-    tow_frame frame = {.kind = kind, .tag = channel->mailbox->eager_max, .size = amount};
+    uint64_t eager_max = tow_list_empty(&channel->restricted) ? channel->mailbox->eager_max : 0;
+    tow_frame frame = {.kind = kind, .tag = eager_max, .size = amount};
     tow_peer_signal(&channel->peer, &frame, NULL, 0);
+}
+
+static bool is_full(const tow_mailbox *mailbox)
+{
+    return tow_leftovers_held(mailbox) >= mailbox->roster.config->unexpected_limit;
+}
+
+static void lift_restrictions(tow_mailbox *mailbox)
+{
+    while (!tow_list_empty(&mailbox->restricted) && !is_full(mailbox)) {
+        tow_list *entry = tow_list_pop(&mailbox->restricted);
+        grant(TOW_OWNER(entry, tow_channel, restricted), TOW_FRAME_CREDIT, 0);
+    }
 }
 
 void tow_credit_start(tow_channel *channel)
 {
+    if (is_full(channel->mailbox))
+        tow_list_append(&channel->mailbox->restricted, &channel->restricted);
     channel->window = quota(channel->mailbox);
     grant(channel, TOW_FRAME_TERMS, channel->window);
 }
@@ -85,6 +104,9 @@ void tow_credit_release(tow_channel *channel, uint64_t cost)
     channel->mailbox->committed -= cost;
     TOW_TALLY(channel, unexpected_messages, -1);
     TOW_TALLY(channel, unexpected_bytes, -cost);
+    if (!channel->tally.unexpected_messages)
+        tow_leftovers_gone(channel);
+    lift_restrictions(channel->mailbox);
     feed_the_starved(channel->mailbox);
     tow_credit_refill(channel);
 }
@@ -95,5 +117,6 @@ void tow_credit_revoke(tow_channel *channel)
     channel->mailbox->widened -= left_of(channel->window, quota(channel->mailbox));
     channel->granted = channel->window = 0;
     tow_list_remove(&channel->starved);
+    tow_list_remove(&channel->restricted);
     feed_the_starved(channel->mailbox);
 }

@@ -7,8 +7,9 @@ static void init_channel(tow_peer *peer)
     channel->mailbox = tow_mailbox_of(peer->roster);
     channel->commons = &channel->mailbox->commons;
     tow_inboxes_init(channel->inboxes);
-    tow_list *lists[] = {&channel->queue,   &channel->offered, &channel->moving,
-                         &channel->flushes, &channel->claimed, &channel->starved};
+    tow_list *lists[] = {&channel->queue,      &channel->offered, &channel->moving,
+                         &channel->flushes,    &channel->claimed, &channel->starved,
+                         &channel->restricted, &channel->departed};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
 }
@@ -29,8 +30,7 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
         break;
     case TOW_FRAME_TERMS:
     case TOW_FRAME_CREDIT:
-        if (peer->state == TOW_PEER_OPENING)
-            channel->eager_max = TOW_MIN(frame->tag, TOW_PAYLOAD_MAX);
+        channel->eager_max = TOW_MIN(frame->tag, TOW_PAYLOAD_MAX);
         channel->credit += frame->size;
         tow_send_pump(channel);
         break;
@@ -45,6 +45,7 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
         tow_recv_on_withdrawal(channel, frame);
         break;
     case TOW_FRAME_FLUSH:
+        tow_ack_now(peer);
         tow_channel_say(channel, TOW_FRAME_FLUSHED, frame->id);
         break;
     default:
@@ -92,16 +93,6 @@ static bool holds(const tow_peer *peer)
     return ((const tow_channel *)peer)->tally.unexpected_messages;
 }
 
-/* Every new peer gets a quota, so a stream of them that send and leave must be stopped somewhere.
- */
-static tow_status admit(const tow_roster *roster)
-{
-    if (tow_mailbox_of(roster)->tally.unexpected_bytes < roster->config->unexpected_limit)
-        return TOW_OK;
-    return tow_fail(TOW_LIMIT_EXCEEDED, "messages that await a receive fill its unexpected_limit. "
-                                        "Have that node receive them, or raise the limit");
-}
-
 static void each_index(tow_mailbox *mailbox, void (*apply)(tow_index *))
 {
     apply(&mailbox->receives);
@@ -114,12 +105,22 @@ static void each_index(tow_mailbox *mailbox, void (*apply)(tow_index *))
 tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
                             void (*emptied)(tow_roster *))
 {
-    static const tow_service service = {
-        sizeof(tow_channel), init_channel, start, on_frame, on_room, on_moved,
-        on_change,           drained,      quiet, holds,    admit};
+    static const tow_service service = {sizeof(tow_channel),
+                                        init_channel,
+                                        start,
+                                        on_frame,
+                                        on_room,
+                                        on_moved,
+                                        on_change,
+                                        drained,
+                                        quiet,
+                                        holds,
+                                        tow_leftovers_admit};
     *mailbox = (tow_mailbox){0};
     tow_commons_init(&mailbox->commons);
     tow_list_init(&mailbox->starved);
+    tow_list_init(&mailbox->restricted);
+    tow_list_init(&mailbox->departed);
     tow_list_init(&mailbox->landings);
     each_index(mailbox, tow_index_init);
     tow_credit_init(mailbox, config->unexpected_limit);
@@ -135,58 +136,11 @@ void tow_mailbox_free(tow_mailbox *mailbox)
     tow_pool_free(&mailbox->small_arrivals);
 }
 
-void tow_mailbox_close(tow_mailbox *mailbox, bool abort)
+void tow_mailbox_close(tow_mailbox *mailbox, uint64_t flags)
 {
-    tow_roster_close(&mailbox->roster, abort);
+    tow_roster_close(&mailbox->roster, flags);
     tow_recv_close(mailbox);
     tow_landings_close(mailbox);
-}
-
-/* Starts a flush on every open peer. False if memory ran out; `*count` have started even so. */
-static bool flush_each(tow_mailbox *mailbox, tow_op ***flushes, size_t *count)
-{
-    const tow_list *peers = &mailbox->roster.peers;
-    size_t most = 1;
-    TOW_LIST_EACH (entry, peers)
-        most++;
-    *flushes = (tow_op **)calloc(most, sizeof **flushes);
-    if (!*flushes)
-        return false;
-    TOW_LIST_EACH (entry, peers) {
-        tow_channel *channel = TOW_OWNER(entry, tow_channel, peer.member);
-        if (channel->peer.state != TOW_PEER_OPEN || channel->peer.purpose.hidden)
-            continue;
-        (*flushes)[*count] = tow_send_flush(channel, &(tow_op_settings){.timeout = TOW_NEVER});
-        if (!(*flushes)[*count])
-            return false;
-        ++*count;
-    }
-    return true;
-}
-
-tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options, tow_op **op)
-{
-    static const tow_op_kind refused = {.name = "flush"};
-    tow_engine *engine = mailbox->roster.engine;
-    tow_op_settings settings;
-    tow_status status = tow_op_enter(engine, options, &settings);
-    if (status != TOW_OK)
-        return status;
-    if (mailbox->roster.closed) {
-        tow_op *failed = tow_op_begin(engine, &refused, &settings);
-        if (failed)
-            tow_op_fail(failed, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
-        return tow_op_leave(engine, failed, op);
-    }
-    tow_op **flushes;
-    size_t count = 0;
-    bool started = flush_each(mailbox, &flushes, &count);
-    tow_engine_unlock(engine);
-    status = started ? tow_op_gather(flushes, count, options, op) : tow_fail_memory();
-    for (size_t i = 0; i < count; i++)
-        tow_op_release(flushes[i]);
-    free((void *)flushes);
-    return status;
 }
 
 static void list_tally(const tow_tally *tally, tow_counter counters[TOW_TALLY_COUNTERS])

@@ -40,9 +40,14 @@ typedef struct tow_mailbox {
     tow_pool small_arrivals;
 
     uint64_t eager_max, cost_max, window_max, pool;
-    uint64_t committed; /* Credit that peers have, and the cost of what is held. */
-    uint64_t widened;   /* What the channels' windows have beyond their quotas. */
-    tow_list starved;   /* Channels that got less credit than they should have. */
+    uint64_t committed;  /* Credit that peers have, and the cost of what is held. */
+    uint64_t widened;    /* What the channels' windows have beyond their quotas. */
+    tow_list starved;    /* Channels that got less credit than they should have. */
+    tow_list restricted; /* Channels that came while the node was full: see credit.c. */
+    tow_list departed;   /* Channels that have gone, and whose messages wait. */
+    size_t departed_count;
+    uint64_t empty_messages; /* That wait. */
+    bool read_by_node;       /* The program has received or probed from any peer. */
     tow_list landings;
     tow_tally tally;
 } tow_mailbox;
@@ -52,7 +57,7 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
 void tow_mailbox_free(tow_mailbox *mailbox);
 
 /* Closes the roster too. */
-void tow_mailbox_close(tow_mailbox *mailbox, bool abort);
+void tow_mailbox_close(tow_mailbox *mailbox, uint64_t flags);
 
 /* For the layers above. Takes the span over, unless memory runs out and it returns NULL. */
 tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,

@@ -105,6 +105,7 @@ TOW_APART bool tow_match_add_arrival(const tow_envelope *envelope, const tow_spa
         tow_index_add(&mailbox->offers, &arrival->by_id, channel, envelope->offer, 0);
     else
         tow_span_read(bytes, 0, tow_arrival_bytes(arrival), envelope->size);
+    mailbox->empty_messages += !envelope->size;
     tow_peer_ref(&channel->peer);
     tow_credit_hold(channel, tow_envelope_cost(envelope));
     return true;
@@ -124,6 +125,7 @@ TOW_APART void tow_match_remove_arrival(tow_arrival *arrival)
         tow_pool_give(&mailbox->small_arrivals, arrival);
     else
         free(arrival);
+    mailbox->empty_messages -= !envelope.size;
     tow_credit_release(envelope.channel, tow_envelope_cost(&envelope));
     tow_peer_unref(&envelope.channel->peer);
 }

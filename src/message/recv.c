@@ -212,6 +212,30 @@ static void post_again(tow_receive *receive, tow_channel *channel)
                     channel->peer.party.name);
 }
 
+/* False if it has lost the peer. */
+static bool admit(const tow_envelope *envelope, bool offer, const void *payload, size_t size)
+{
+    tow_channel *channel = envelope->channel;
+    uint64_t cost = tow_envelope_cost(envelope);
+    bool well_formed =
+        offer ? envelope->offer && envelope->size : !size || tow_list_empty(&channel->restricted);
+    if (cost > channel->granted || !well_formed ||
+        tow_peer_state_of(&channel->peer) != TOW_PEER_OPEN) {
+        tow_peer_lose(&channel->peer, "it sent a message that it had no right to");
+        return false;
+    }
+    channel->granted -= cost;
+    channel->mailbox->committed -= cost;
+    tow_span bytes = tow_span_of(payload, size);
+    if (!deliver(envelope, &bytes)) {
+        tow_peer_lose(&channel->peer, "memory ran out on this side");
+        return false;
+    }
+    if (channel->granted < channel->window / 2)
+        tow_credit_refill(channel);
+    return true;
+}
+
 void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const void *payload,
                          size_t size)
 {
@@ -223,21 +247,12 @@ void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const voi
                              ++mailbox->rank,
                              offer ? frame->id : 0,
                              (uint8_t)frame->channel};
-    uint64_t cost = tow_envelope_cost(&envelope);
-    if (channel->peer.closed_here)
+    if (!channel->peer.closed_here && !admit(&envelope, offer, payload, size))
         return;
-    if (cost > channel->granted || (offer && !(frame->id && frame->size)) ||
-        tow_peer_state_of(&channel->peer) != TOW_PEER_OPEN) {
-        tow_peer_lose(&channel->peer, "it sent a message that it had no right to");
-        return;
+    if (!offer) {
+        channel->peer.acks.acknowledged = frame->id;
+        tow_ack_received(&channel->peer);
     }
-    channel->granted -= cost;
-    mailbox->committed -= cost;
-    tow_span bytes = tow_span_of(payload, size);
-    if (!deliver(&envelope, &bytes))
-        tow_peer_lose(&channel->peer, "memory ran out on this side");
-    else if (channel->granted < channel->window / 2)
-        tow_credit_refill(channel);
 }
 
 TOW_APART void tow_recv_on_withdrawal(tow_channel *channel, const tow_frame *frame)
@@ -284,6 +299,7 @@ void tow_recv_on_change(tow_channel *channel)
     }
     if (peer->state != TOW_PEER_GONE)
         return;
+    tow_leftovers_keep(channel);
     TOW_LIST_EACH (entry, &channel->claimed) {
         tow_receive *receive = TOW_OWNER(entry, tow_receive, link);
         channel->voided = true;
@@ -392,6 +408,11 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
     return &receive->op;
 }
 
+static void note_reader(tow_mailbox *mailbox, tow_peer *peer)
+{
+    *(peer ? &((tow_channel *)peer)->read_by_peer : &mailbox->read_by_node) = true;
+}
+
 tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
                             size_t count, uint64_t tag, uint64_t mask,
                             const tow_op_options *options, tow_op **op)
@@ -404,6 +425,7 @@ tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buff
         return status;
     status = tow_op_enter(engine, options, &settings);
     if (status == TOW_OK) {
+        note_reader(mailbox, peer);
         tow_wanted wanted = {peer, &mailbox->commons, tag, mask, ++mailbox->rank};
         tow_op *started = tow_recv_message(mailbox, &wanted, parts ? &span : NULL, &settings);
         status = tow_op_leave(engine, started, op);
@@ -426,6 +448,7 @@ bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uin
     tow_engine *engine = mailbox->roster.engine;
     if (space >= TOW_SPACES || tow_engine_enter(engine) != TOW_OK)
         return false;
+    note_reader(mailbox, peer);
     const tow_inbox *inbox = tow_inbox_of(&mailbox->commons, (tow_channel *)peer, (uint8_t)space);
     const tow_arrival *arrival = tow_match_find_arrival(mailbox, inbox, peer, tag, mask);
     if (!arrival) {

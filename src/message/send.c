@@ -47,9 +47,12 @@ static void count_sent(tow_channel *channel, uint64_t size)
 static bool send_eagerly(tow_channel *channel, uint8_t space, uint64_t tag, const tow_span *span)
 {
     uint64_t cost = TOW_MESSAGE_COST + span->size;
-    tow_frame frame = {.kind = TOW_FRAME_EAGER, .channel = space, .tag = tag};
-    if (cost > channel->credit || !tow_payload_try(&channel->peer, &frame, span))
+    tow_peer *peer = &channel->peer;
+    tow_frame frame = {TOW_FRAME_EAGER, space, peer->acks.received, tag, 0};
+    if (cost > channel->credit || !tow_payload_try(peer, &frame, span))
         return false;
+    peer->acks.announced = frame.id;
+    tow_ack_sent(peer, true);
     channel->credit -= cost;
     channel->followed_id = channel->last_id;
     count_sent(channel, span->size);
@@ -107,10 +110,31 @@ TOW_APART void tow_send_pump(tow_channel *channel)
     }
 }
 
-static void fail_all(tow_channel *channel, tow_list *list)
+static void note_failed_send(tow_peer *peer)
+{
+    /* A close on this side ends unmatched sends by design, unless that close fails itself. */
+    if (peer->closed_here && !peer->loss.interrupted)
+        return;
+    peer->loss.send_failed = true;
+    tow_loss_review(peer);
+}
+
+/* Ends what can no longer go. A flush succeeds if the peer lacks nothing all the same. */
+static void end_unsent(send_op *send)
+{
+    tow_peer *peer = &send->channel->peer;
+    if (!send->is_flush)
+        note_failed_send(peer);
+    if (peer->closed_here || peer->loss.unacknowledged || peer->loss.send_failed)
+        tow_peer_fail(peer, detach(send));
+    else
+        tow_op_finish(detach(send), TOW_OK);
+}
+
+static void fail_all(tow_list *list)
 {
     TOW_LIST_EACH (entry, list)
-        tow_peer_fail(&channel->peer, detach(send_at(entry)));
+        end_unsent(send_at(entry));
 }
 
 /* A flush also waits for the earlier messages that were claimed before it was answered. */
@@ -133,7 +157,7 @@ static void on_flushed(tow_channel *channel, uint64_t id)
         channel->probing = false;
         if (!channel->advanced && !tow_list_empty(&channel->queue) &&
             cost_of(send_at(channel->queue.next)) > channel->credit)
-            fail_all(channel, &channel->queue);
+            fail_all(&channel->queue);
         tow_send_pump(channel);
     }
     TOW_LIST_EACH (entry, &channel->flushes) {
@@ -181,15 +205,18 @@ TOW_APART void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, c
 
 void tow_send_on_change(tow_channel *channel)
 {
-    const tow_peer *peer = &channel->peer;
+    tow_peer *peer = &channel->peer;
+    /* These keep their buffers until the link has closed, but flushes need not wait for that. */
+    if (peer->state == TOW_PEER_ENDING && !tow_list_empty(&channel->moving))
+        note_failed_send(peer);
     if (peer->heard_bye || peer->state >= TOW_PEER_ENDING) {
-        fail_all(channel, &channel->offered);
-        fail_all(channel, &channel->queue);
+        fail_all(&channel->offered);
+        fail_all(&channel->queue);
     }
     if (peer->state == TOW_PEER_GONE)
-        fail_all(channel, &channel->moving);
+        fail_all(&channel->moving);
     if (peer->state >= TOW_PEER_ENDING)
-        fail_all(channel, &channel->flushes);
+        fail_all(&channel->flushes);
     tow_send_pump(channel);
 }
 
@@ -255,7 +282,7 @@ TOW_APART static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t 
     bool first = tow_list_empty(&channel->queue);
     tow_list_append(&channel->queue, &send->link);
     if (tow_peer_state_of(peer) > latest || peer->heard_bye)
-        tow_peer_fail(peer, detach(send));
+        end_unsent(send);
     else if (first)
         tow_send_pump(channel);
     return &send->op;

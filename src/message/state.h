@@ -17,8 +17,8 @@
 
 enum {
     TOW_FRAME_TERMS = TOW_MESSAGE_FRAMES, /* size: credit; tag: the longest EAGER payload. */
-    TOW_FRAME_CREDIT,                     /* size */
-    TOW_FRAME_EAGER,                      /* tag; the message */
+    TOW_FRAME_CREDIT,                     /* The same. */
+    TOW_FRAME_EAGER,                      /* tag; id: as in an ACK; the message */
     TOW_FRAME_OFFER,                      /* id, tag, size */
     TOW_FRAME_CLAIM,                      /* id; a ticket */
     TOW_FRAME_DONE,                       /* id, as have the rest */
@@ -51,8 +51,9 @@ typedef struct tow_channel {
     uint64_t received_rank; /* Of the latest message that a receive has ended with. */
     uint64_t granted;       /* Credit that the peer has, as far as we know. */
     uint64_t held, window;
-    bool voided; /* The peer's going has taken an offer with it. */
-    tow_list starved;
+    bool voided;       /* The peer's going has taken an offer with it. */
+    bool read_by_peer; /* The program has received from this peer alone. */
+    tow_list starved, restricted, departed;
 } tow_channel;
 
 /* Adds to a counter of a channel and of its mailbox. */
@@ -145,6 +146,12 @@ void tow_credit_refill(tow_channel *channel);
 void tow_credit_hold(tow_channel *channel, uint64_t cost);
 void tow_credit_release(tow_channel *channel, uint64_t cost);
 void tow_credit_revoke(tow_channel *channel);
+
+/* leftovers.c */
+void tow_leftovers_keep(tow_channel *channel);           /* Its peer has gone. */
+void tow_leftovers_gone(tow_channel *channel);           /* None of its messages waits any more. */
+uint64_t tow_leftovers_held(const tow_mailbox *mailbox); /* Towards unexpected_limit. */
+tow_status tow_leftovers_admit(tow_roster *roster);
 
 /* recv.c */
 void tow_recv_on_message(tow_channel *channel, const tow_frame *frame, const void *payload,

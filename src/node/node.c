@@ -5,9 +5,6 @@
 #include "collective/group.h"
 #include "core/progress.h"
 
-/* Seconds that a destroy gives its peers, leaving the rest of one for the abort. */
-#define PATIENCE 0.8
-
 typedef struct closer {
     tow_listed_op listed;
     bool aborts;
@@ -32,13 +29,13 @@ static void finish_closing(tow_task *task)
     tow_ucx_shut_down(&roster->ucx);
     node->finished = true;
     for (tow_op *op; (op = tow_listed_pop(&node->closers));) {
-        if (*roster->unanswered && !((closer *)op)->aborts)
-            tow_op_fail(op, TOW_TIMEOUT,
-                        "the node is closed, but the peer %s did not finish closing within "
-                        "peer_timeout (%g s), and may lack the last messages",
-                        roster->unanswered, tow_to_seconds(node->config.peer_timeout));
-        else
+        if (((closer *)op)->aborts)
             tow_op_finish(op, TOW_OK);
+        else if (roster->discarded)
+            tow_op_fail(op, TOW_CLOSED,
+                        "closing the node was aborted, so its peers may lack the last messages");
+        else
+            tow_losses_report(roster, op);
     }
     tow_background_stop(&node->engine);
     tow_engine_release(&node->engine);
@@ -79,46 +76,41 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
     return status;
 }
 
-static void start_closing(tow_node *node, bool abort)
+static void start_closing(tow_node *node, uint64_t flags)
 {
-    tow_mailbox_close(&node->mailbox, abort);
+    tow_mailbox_close(&node->mailbox, flags);
     tow_roster_review(&node->mailbox.roster);
 }
 
 tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "close", .stop = tow_listed_stop};
+    static const tow_op_kind kind = {
+        .name = "close", .stop = tow_listed_stop, .dispose = tow_op_drop_peer};
     tow_engine *engine = &node->engine;
     tow_op_settings settings;
     tow_status status = tow_op_enter(engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    if (node->finished)
-        return tow_op_leave(engine, &tow_op_done, op);
     tow_op *started = tow_op_begin(engine, &kind, &settings);
     if (started) {
-        closer *waiter = (closer *)started;
-        waiter->aborts = settings.flags & TOW_ABORT;
-        tow_listed_add(&node->closers, started);
-        start_closing(node, waiter->aborts);
+        ((closer *)started)->aborts = settings.flags & TOW_ABORT;
+        start_closing(node, settings.flags);
+        if (node->finished)
+            tow_losses_report(&node->mailbox.roster, started);
+        else
+            tow_listed_add(&node->closers, started);
     }
     return tow_op_leave(engine, started, op);
 }
 
+/* It makes no op, which could fail for want of memory: the thread stops once the node has closed.
+ */
 void tow_node_destroy(tow_node *node)
 {
     if (!node || tow_engine_inherited(&node->engine))
         return;
-    tow_op *closing;
-    if (tow_node_close(node, &(tow_op_options){.size = sizeof(tow_op_options), .timeout = PATIENCE},
-                       &closing) == TOW_OK) {
-        tow_op_wait(closing);
-        tow_op_release(closing);
-    }
-    /* With no op, which could fail for want of memory: the thread stops once the node has closed.
-     */
     tow_engine_lock(&node->engine);
-    start_closing(node, true);
+    start_closing(node, TOW_AT_EXIT);
     tow_background_take_over(&node->engine);
     tow_engine_unlock(&node->engine);
     tow_background_join(&node->engine);

@@ -4,12 +4,14 @@
 typedef struct farewell {
     tow_listed_op listed;
     tow_peer *peer;
-    bool wants_verdict;
+    bool reports_loss; /* It is a close, and not an abort. */
 } farewell;
 
-void tow_peer_fail(const tow_peer *peer, tow_op *op)
+void tow_peer_fail(tow_peer *peer, tow_op *op)
 {
     const char *name = peer->party.name, *what = op->kind->name;
+    if (peer->fate == TOW_PEER_LOST)
+        tow_loss_tell(peer, op);
     if (peer->fate == TOW_PEER_LOST)
         tow_op_fail(op, TOW_PEER_LOST, "the %s failed, since the peer %s is lost: %s", what, name,
                     peer->why);
@@ -25,23 +27,12 @@ void tow_peer_fail(const tow_peer *peer, tow_op *op)
                     what, name);
 }
 
-static void settle(const tow_peer *peer, tow_op *op)
+static void settle(tow_peer *peer, tow_op *op)
 {
-    tow_status status = ((farewell *)op)->wants_verdict ? peer->verdict : TOW_OK;
-    if (status == TOW_OK)
-        tow_op_finish(op, TOW_OK);
-    else if (status == TOW_TIMEOUT)
-        tow_op_fail(op, status,
-                    "the peer %s did not finish closing within peer_timeout (%g s), and may lack "
-                    "the last messages",
-                    peer->party.name, tow_to_seconds(peer->roster->config->peer_timeout));
-    else if (status == TOW_PEER_LOST)
-        tow_op_fail(op, status,
-                    "the peer %s was lost while closing, and may lack the last messages: %s",
-                    peer->party.name, peer->why);
+    if (((farewell *)op)->reports_loss && (peer->loss.unacknowledged || peer->loss.interrupted))
+        tow_loss_fail(peer, op);
     else
-        tow_op_fail(op, status, "closing the peer %s was aborted, so it may lack the last messages",
-                    peer->party.name);
+        tow_op_finish(op, TOW_OK);
 }
 
 void tow_peer_bid_farewell(tow_peer *peer)
@@ -56,18 +47,25 @@ static void dispose(tow_op *op)
 }
 
 static tow_op *await_departure(tow_peer *peer, const tow_op_kind *kind,
-                               const tow_op_settings *settings, bool wants_verdict)
+                               const tow_op_settings *settings, bool reports_loss)
 {
-    if (peer->state == TOW_PEER_GONE)
-        return &tow_op_done;
     tow_op *op = tow_op_begin(peer->engine, kind, settings);
     if (!op)
         return NULL;
     op->party = &peer->party;
     ((farewell *)op)->peer = tow_peer_ref(peer);
-    ((farewell *)op)->wants_verdict = wants_verdict;
-    tow_listed_add(&peer->farewells, op);
+    ((farewell *)op)->reports_loss = reports_loss;
+    if (peer->state == TOW_PEER_GONE)
+        settle(peer, op);
+    else
+        tow_listed_add(&peer->farewells, op);
     return op;
+}
+
+tow_op *tow_peer_await_departure(tow_peer *peer, const tow_op_settings *settings)
+{
+    static const tow_op_kind kind = {.name = "closed", .stop = tow_listed_stop, .dispose = dispose};
+    return await_departure(peer, &kind, settings, false);
 }
 
 tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op **op)
@@ -78,9 +76,12 @@ tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op 
     if (status != TOW_OK)
         return status;
     bool abort = settings.flags & TOW_ABORT;
-    bool in_good_time = peer->state < TOW_PEER_ENDING && !peer->heard_bye;
-    tow_op *started = await_departure(peer, &kind, &settings, in_good_time && !abort);
+    bool given_up = abort || peer->loss.aborted || peer->verdict == TOW_CLOSED;
+    tow_op *started = await_departure(peer, &kind, &settings, !given_up);
     if (started) {
+        peer->loss.aborted |= abort;
+        if (abort)
+            tow_loss_dismiss(peer);
         peer->keeps_messages = settings.flags & TOW_KEEP;
         tow_peer_start_closing(peer, abort);
     }
@@ -89,12 +90,11 @@ tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op 
 
 tow_status tow_peer_closed(tow_peer *peer, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "closed", .stop = tow_listed_stop, .dispose = dispose};
     tow_op_settings settings;
     tow_status status = tow_op_enter(peer->engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    return tow_op_leave(peer->engine, await_departure(peer, &kind, &settings, false), op);
+    return tow_op_leave(peer->engine, tow_peer_await_departure(peer, &settings), op);
 }
 
 bool tow_peer_alive(const tow_peer *peer)

@@ -13,7 +13,15 @@
 #include "link/ucx/ucx.h"
 #include "peer/address.h"
 
-enum { TOW_HANDSHAKES_MAX = 256, TOW_UNACCEPTED_MAX = 4096 };
+enum { TOW_HANDSHAKES_MAX = 256, TOW_UNACCEPTED_MAX = 4096, TOW_LOSSES_MAX = 4096 };
+
+enum {
+    TOW_FRAME_OPEN = TOW_PEER_FRAMES,
+    TOW_FRAME_HEARTBEAT, /* tag: 1 if anything else has come from the peer since the last one. */
+    TOW_FRAME_BYE,
+    TOW_FRAME_FIN,
+    TOW_FRAME_ACK, /* id: see tow_acks. */
+};
 
 typedef struct tow_roster tow_roster;
 
@@ -35,10 +43,10 @@ typedef struct tow_service {
     void (*moved)(tow_peer *peer, tow_transfer *transfer);
     /* `state`, `closed_here` or `heard_bye` has changed. By TOW_PEER_GONE every op must end. */
     void (*changed)(tow_peer *peer);
-    bool (*drained)(const tow_peer *peer);         /* Nothing waits to be sent. */
-    bool (*quiet)(const tow_peer *peer);           /* Nothing is under way. */
-    bool (*holds)(const tow_peer *peer);           /* Something of its waits for the program. */
-    tow_status (*admit)(const tow_roster *roster); /* Whether the node can take another peer. */
+    bool (*drained)(const tow_peer *peer);   /* Nothing waits to be sent. */
+    bool (*quiet)(const tow_peer *peer);     /* Nothing is under way. */
+    bool (*holds)(const tow_peer *peer);     /* Something of its waits for the program. */
+    tow_status (*admit)(tow_roster *roster); /* Whether the node can take another peer. */
 } tow_service;
 
 enum { TOW_REGION_DESK, TOW_CALL_DESK, TOW_GROUP_DESK, TOW_FERRY_DESK, TOW_DESKS };
@@ -74,6 +82,26 @@ typedef struct tow_reception {
     void (*closed)(struct tow_reception *reception); /* The node closes, and has removed it. */
 } tow_reception;
 
+/* Counts of the frames whose ops end without an answer: see ack.c. */
+typedef struct tow_acks {
+    uint64_t sent, acknowledged;
+    uint64_t required; /* `sent` at the last message or tell. A caller notices a missing reply. */
+    uint64_t received, announced, received_at_tick;
+    unsigned quick_left;
+    tow_timer timer;
+} tow_acks;
+
+/* What a peer has gone without, and whether the program knows: see loss.c. */
+typedef struct tow_loss {
+    bool unacknowledged; /* A send or a tell that had succeeded is not known to have arrived. */
+    bool send_failed;    /* A send has failed because the peer went. */
+    bool interrupted;    /* It went while our close waited for a transfer. */
+    bool aborted;        /* The program has given up what the peer may lack. */
+    bool dismissed;      /* The node has nothing more to report of it. */
+    size_t told;         /* Ops that have told the program of the loss. */
+    tow_list link;       /* In the roster's `losses`, with a reference. */
+} tow_loss;
+
 struct tow_peer {
     _Atomic tow_peer_state state;
     tow_link *link; /* NULL once gone. */
@@ -82,14 +110,19 @@ struct tow_peer {
     size_t references; /* One is the roster's, until it has gone. */
     tow_list backlog;  /* Control frames that the link had no room for. */
     size_t backlog_count;
-    bool heard, closed_here, keeps_messages, heard_bye, heard_fin, sent_fin;
+    uint64_t progress; /* Counts what has come from it, but for heartbeats. */
+    tow_acks acks;
+    bool closed_here, keeps_messages, heard_bye, heard_fin, sent_fin;
     tow_party party;
 
     tow_status fate;    /* What its ops end with, once it is no longer open. */
     tow_status verdict; /* What a close ends with. */
     char why[200];      /* How it was lost. */
-    tow_timer heartbeat, close_deadline;
-    uint64_t beat, silence;
+    tow_loss loss;
+    tow_timer heartbeat, exit_timer;
+    uint64_t beat, progress_at_beat, progress_at_exit_timer;
+    bool heard_heartbeat, heard_of_progress; /* Since our last beat. */
+    uint64_t silence, standstill; /* Time in which nothing has come; in which nothing has moved. */
 
     tow_list member, unaccepted;
     tow_list farewells; /* Ops that wait for it to go. */
@@ -130,8 +163,9 @@ struct tow_roster {
     tow_ucx ucx;
     uint64_t instance;
     uint8_t secret[TOW_SECRET_SIZE];
-    bool closed;
-    char unanswered[TOW_PLACE_TEXT]; /* A peer that let the node's close time out. */
+    bool closed, aborted;
+    bool exiting;   /* It closes with TOW_AT_EXIT. */
+    bool discarded; /* The abort has cut off a message that was on its way. */
 
     tow_list peers;      /* All that have not gone, oldest first. */
     tow_list unaccepted; /* Each with a reference. */
@@ -139,6 +173,8 @@ struct tow_roster {
     const tow_desk *desks[TOW_DESKS];
     void *desk_states[TOW_DESKS];
     size_t unaccepted_count, arriving_count;
+    tow_list losses;
+    size_t loss_count, unlisted_losses; /* The latter came past TOW_LOSSES_MAX. */
 
     tow_list doors, visitors;
     size_t visitor_count;
@@ -159,8 +195,8 @@ struct tow_roster {
 /* roster.c */
 tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_config *config,
                            const tow_service *service, void (*emptied)(tow_roster *));
-void tow_roster_close(tow_roster *roster, bool abort);
-void tow_roster_review(tow_roster *roster); /* Calls `emptied`, if that is due. */
+void tow_roster_close(tow_roster *roster, uint64_t flags); /* Takes TOW_ABORT and TOW_AT_EXIT. */
+void tow_roster_review(tow_roster *roster);                /* Calls `emptied`, if that is due. */
 bool tow_roster_make_room(tow_roster *roster);
 void tow_roster_announce(tow_roster *roster, tow_peer *peer);
 tow_reception *tow_roster_reception(tow_roster *roster, uint64_t key);
@@ -209,6 +245,12 @@ void tow_peer_begin(tow_peer *peer, tow_roster *roster, tow_link *link, const to
 void tow_peer_start_closing(tow_peer *peer, bool abort);
 void tow_peer_lose(tow_peer *peer, const char *why);
 
+/* Has a closing peer dropped soon if it falls silent with no traffic. */
+void tow_peer_prepare_exit(tow_peer *peer);
+
+/* Whether anything waits to be sent, is moving, or is not known to have arrived. */
+bool tow_peer_has_traffic(const tow_peer *peer);
+
 /* Sends a control frame, now or as soon as there is room. */
 void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
 
@@ -221,12 +263,48 @@ static inline bool tow_peer_try(tow_peer *peer, const tow_frame *frame, const to
     return !peer->backlog_count && peer->link->methods->send(peer->link, frame, payload);
 }
 
+/* ack.c */
+void tow_ack_schedule(tow_peer *peer);
+void tow_ack_now(tow_peer *peer);             /* Sends the count, unless the peer has it. */
+uint64_t tow_ack_count(const tow_peer *peer); /* Of our frames, those known to have arrived. */
+
+/* Follows the sending of a frame whose op ends without an answer. */
+static inline void tow_ack_sent(tow_peer *peer, bool required)
+{
+    peer->acks.sent++;
+    if (required)
+        peer->acks.required = peer->acks.sent;
+}
+
+/* Follows the delivery of such a frame. */
+static inline void tow_ack_received(tow_peer *peer)
+{
+    tow_acks *acks = &peer->acks;
+    acks->received++;
+    if (peer->link->our_count)
+        atomic_store_explicit(peer->link->our_count, acks->received, memory_order_relaxed);
+    else if (acks->quick_left || !acks->timer.due)
+        tow_ack_schedule(peer);
+}
+
+/* loss.c */
+void tow_loss_review(tow_peer *peer);           /* Lists or prints its loss, if that is due. */
+void tow_loss_dismiss(tow_peer *peer);          /* The node is not to report it. */
+void tow_loss_tell(tow_peer *peer, tow_op *op); /* The op is about to fail for the peer's loss. */
+void tow_loss_fail(tow_peer *peer, tow_op *op); /* Fails it with the peer's verdict. */
+void tow_losses_dismiss(tow_roster *roster);
+void tow_losses_print(tow_roster *roster);
+
+/* Ends the op with the oldest loss, or else with TOW_OK. It disposes with tow_op_drop_peer(). */
+void tow_losses_report(tow_roster *roster, tow_op *op);
+
 /* peer.c */
+tow_op *tow_peer_await_departure(tow_peer *peer, const tow_op_settings *settings);
 void tow_peer_free(tow_peer *peer);
 void tow_peer_bid_farewell(tow_peer *peer);
 
 /* Ends an op with the peer's fate. */
-void tow_peer_fail(const tow_peer *peer, tow_op *op);
+void tow_peer_fail(tow_peer *peer, tow_op *op);
 
 static inline tow_peer *tow_peer_ref(tow_peer *peer)
 {

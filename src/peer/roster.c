@@ -7,8 +7,8 @@ tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_con
     *roster = (tow_roster){engine, config, service, emptied, .spare = -1};
     tow_ucx_init(&roster->ucx, engine, config);
     tow_lookout_init(&roster->lookout, engine);
-    tow_list *lists[] = {&roster->peers, &roster->unaccepted, &roster->accepts,   &roster->dials,
-                         &roster->doors, &roster->visitors,   &roster->receptions};
+    tow_list *lists[] = {&roster->peers, &roster->unaccepted, &roster->accepts,    &roster->dials,
+                         &roster->doors, &roster->visitors,   &roster->receptions, &roster->losses};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     tow_status status = tow_random(&roster->instance, sizeof roster->instance);
@@ -36,21 +36,25 @@ static void offer(tow_roster *roster, tow_peer *peer, tow_list *place)
     }
 }
 
-/* A program that only receives from any peer never accepts, and must not fill the queue by that. */
+/* A program that only receives from any peer never accepts, and must not fill the queue by that.
+ * Peers that have gone, and whose messages wait, count towards unexpected_limit instead. */
 bool tow_roster_make_room(tow_roster *roster)
 {
-    if (roster->unaccepted_count + roster->arriving_count < TOW_UNACCEPTED_MAX)
-        return true;
+    size_t count = roster->unaccepted_count + roster->arriving_count;
     TOW_LIST_EACH (entry, &roster->unaccepted) {
         tow_peer *peer = TOW_OWNER(entry, tow_peer, unaccepted);
-        if (peer->state == TOW_PEER_GONE && !roster->service->holds(peer)) {
+        if (count < TOW_UNACCEPTED_MAX)
+            break;
+        if (peer->state != TOW_PEER_GONE)
+            continue;
+        count--;
+        if (!roster->service->holds(peer)) {
             tow_list_remove(entry);
             roster->unaccepted_count--;
             tow_peer_unref(peer);
-            return true;
         }
     }
-    return false;
+    return count < TOW_UNACCEPTED_MAX;
 }
 
 void tow_roster_announce(tow_roster *roster, tow_peer *peer)
@@ -90,9 +94,16 @@ tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings)
     return op;
 }
 
-void tow_roster_close(tow_roster *roster, bool abort)
+void tow_roster_close(tow_roster *roster, uint64_t flags)
 {
+    bool abort = flags & TOW_ABORT;
     roster->closed = true;
+    roster->aborted |= abort;
+    roster->exiting |= (flags & TOW_AT_EXIT) != 0;
+    if (roster->exiting)
+        tow_losses_print(roster);
+    else if (abort)
+        tow_losses_dismiss(roster);
     tow_doors_close(roster);
     tow_dials_close(roster);
     tow_desks_close(roster);
@@ -104,8 +115,12 @@ void tow_roster_close(tow_roster *roster, bool abort)
         tow_op_fail(op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     for (tow_peer *peer; (peer = take_unaccepted(roster));)
         tow_peer_unref(peer);
-    TOW_LIST_EACH (entry, &roster->peers)
-        tow_peer_start_closing(TOW_OWNER(entry, tow_peer, member), abort);
+    TOW_LIST_EACH (entry, &roster->peers) {
+        tow_peer *peer = TOW_OWNER(entry, tow_peer, member);
+        tow_peer_start_closing(peer, abort);
+        if (roster->exiting)
+            tow_peer_prepare_exit(peer);
+    }
 }
 
 void tow_roster_review(tow_roster *roster)

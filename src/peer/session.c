@@ -1,7 +1,9 @@
 /* A peer's life on its link: opening, heartbeats, control frames and the ways to leave. */
 #include "peer/peer.h"
 
-enum { OPEN = TOW_PEER_FRAMES, HEARTBEAT, BYE, FIN };
+/* How long an exit waits for a silent peer with no traffic. It leaves the rest of a second. */
+#define EXIT_TIMEOUT (800 * TOW_MS)
+
 enum { BEATS_PER_TIMEOUT = 4, BACKLOG_MAX = 1 << 20 };
 
 typedef struct delayed {
@@ -22,13 +24,35 @@ static void enter(tow_peer *peer, tow_peer_state state)
         opened(peer->opener, peer);
 }
 
+bool tow_peer_has_traffic(const tow_peer *peer)
+{
+    return tow_ack_count(peer) < peer->acks.sent || !tow_desks_drained(peer) ||
+           !tow_desks_quiet(peer);
+}
+
+/* A peer that has said BYE wants no more messages, so it lacks none. */
+static void note_loss(tow_peer *peer)
+{
+    tow_roster *roster = peer->roster;
+    tow_loss *loss = &peer->loss;
+    loss->unacknowledged = !peer->heard_bye && tow_ack_count(peer) < peer->acks.required;
+    loss->interrupted = peer->closed_here && !tow_desks_quiet(peer);
+    roster->discarded |= roster->aborted && loss->unacknowledged;
+    /* A group reports the loss of its ranks, for as long as its node is open. */
+    loss->dismissed |= peer->purpose.hidden && !roster->closed;
+    tow_loss_review(peer);
+}
+
 static void end(tow_peer *peer, tow_status verdict)
 {
     if (peer->state >= TOW_PEER_ENDING)
         return;
     peer->verdict = verdict;
     tow_timer_stop(peer->engine, &peer->heartbeat);
-    tow_timer_stop(peer->engine, &peer->close_deadline);
+    if (verdict != TOW_OK)
+        note_loss(peer);
+    tow_timer_stop(peer->engine, &peer->exit_timer);
+    tow_timer_stop(peer->engine, &peer->acks.timer);
     for (tow_list *entry; (entry = tow_list_pop(&peer->backlog));)
         free(TOW_OWNER(entry, delayed, link));
     peer->backlog_count = 0;
@@ -84,27 +108,32 @@ void tow_peer_advance(tow_peer *peer)
 {
     if (peer->state == TOW_PEER_DRAINING && tow_desks_drained(peer)) {
         enter(peer, TOW_PEER_LEAVING);
-        say(peer, BYE);
+        say(peer, TOW_FRAME_BYE);
     }
     if (!finished(peer))
         return;
     if (!peer->sent_fin)
-        say(peer, FIN);
+        say(peer, TOW_FRAME_FIN);
     peer->sent_fin = true;
     if (peer->heard_fin && !peer->backlog_count)
         end(peer, TOW_OK);
 }
 
-static void give_up_closing(tow_peer *peer)
+static void on_exit_timer(tow_timer *timer)
 {
-    if (peer->roster->closed)
-        tow_format(peer->roster->unanswered, TOW_PLACE_TEXT, "%s", peer->party.name);
-    end(peer, TOW_TIMEOUT);
+    tow_peer *peer = TOW_OWNER(timer, tow_peer, exit_timer);
+    if (peer->progress != peer->progress_at_exit_timer || tow_peer_has_traffic(peer))
+        tow_peer_prepare_exit(peer);
+    else
+        end(peer, TOW_TIMEOUT);
 }
 
-static void on_close_deadline(tow_timer *timer)
+void tow_peer_prepare_exit(tow_peer *peer)
 {
-    give_up_closing(TOW_OWNER(timer, tow_peer, close_deadline));
+    if (peer->state >= TOW_PEER_ENDING || peer->exit_timer.due)
+        return;
+    peer->progress_at_exit_timer = peer->progress;
+    tow_timer_start(peer->engine, &peer->exit_timer, EXIT_TIMEOUT, on_exit_timer);
 }
 
 void tow_peer_start_closing(tow_peer *peer, bool abort)
@@ -117,29 +146,38 @@ void tow_peer_start_closing(tow_peer *peer, bool abort)
         end(peer, TOW_CLOSED);
         return;
     }
-    if (first && state < TOW_PEER_ENDING)
-        tow_timer_start(peer->engine, &peer->close_deadline, peer->roster->config->peer_timeout,
-                        on_close_deadline);
+    peer->heard_of_progress |= first; /* The standstill of a close begins with the close. */
     if (state == TOW_PEER_OPEN)
         enter(peer, TOW_PEER_DRAINING);
     tow_desks_changed(peer);
     tow_peer_advance(peer);
 }
 
-/* Silence is counted in beats rather than by the clock, so that a process that was itself stopped
+/* Counts one beat towards the silence and the standstill. Returns whether anything but heartbeats
+ * has come. The sender of a long transfer hears only heartbeats, which tell it that bytes move. */
+static bool count_beat(tow_peer *peer)
+{
+    bool progressed = peer->progress != peer->progress_at_beat || peer->link->heard;
+    peer->silence = progressed || peer->heard_heartbeat ? 0 : peer->silence + peer->beat;
+    peer->standstill = progressed || peer->heard_of_progress ? 0 : peer->standstill + peer->beat;
+    peer->progress_at_beat = peer->progress;
+    peer->heard_heartbeat = peer->heard_of_progress = peer->link->heard = false;
+    return progressed;
+}
+
+/* Time is counted in beats rather than by the clock, so that a process that was itself stopped
  * does not blame its peers. */
 static void on_heartbeat(tow_timer *timer)
 {
     tow_peer *peer = TOW_OWNER(timer, tow_peer, heartbeat);
     uint64_t allowed = peer->roster->config->peer_timeout;
-    peer->silence = peer->heard || peer->link->heard ? 0 : peer->silence + peer->beat;
-    peer->heard = peer->link->heard = false;
-    if (peer->silence < allowed) {
+    tow_frame heartbeat = {.kind = TOW_FRAME_HEARTBEAT, .tag = count_beat(peer)};
+    if (peer->closed_here && TOW_MAX(peer->silence, peer->standstill) >= allowed) {
+        end(peer, TOW_TIMEOUT);
+    } else if (peer->silence < allowed) {
         if (peer->state != TOW_PEER_OPENING && !peer->backlog_count)
-            say(peer, HEARTBEAT);
+            tow_peer_signal(peer, &heartbeat, NULL, 0);
         tow_timer_start(peer->engine, timer, peer->beat, on_heartbeat);
-    } else if (peer->closed_here) {
-        give_up_closing(peer);
     } else {
         char why[sizeof peer->why];
         tow_format(why, sizeof why,
@@ -154,7 +192,7 @@ static void say_open(tow_peer *peer)
 {
     peer->roster->service->start(peer);
     const tow_purpose *purpose = &peer->purpose;
-    tow_frame frame = {OPEN, 0, purpose->detail, purpose->key, purpose->hidden};
+    tow_frame frame = {TOW_FRAME_OPEN, 0, purpose->detail, purpose->key, purpose->hidden};
     tow_peer_signal(peer, &frame, NULL, 0);
 }
 
@@ -191,24 +229,34 @@ static void on_bye(tow_peer *peer)
     tow_desks_changed(peer);
 }
 
+static void on_their_heartbeat(tow_peer *peer, const tow_frame *frame)
+{
+    peer->heard_heartbeat = true;
+    peer->heard_of_progress |= frame->tag != 0;
+}
+
 TOW_APART static void on_own_frame(tow_peer *peer, const tow_frame *frame)
 {
     uint32_t kind = frame->kind;
     bool opening = peer->state == TOW_PEER_OPENING;
-    if (kind == OPEN && opening)
+    if (kind == TOW_FRAME_HEARTBEAT)
+        on_their_heartbeat(peer, frame);
+    else if (kind == TOW_FRAME_ACK)
+        peer->acks.acknowledged = frame->id;
+    else if (kind == TOW_FRAME_OPEN && opening)
         on_open(peer, frame);
-    else if (kind == BYE && !opening && !peer->heard_bye)
+    else if (kind == TOW_FRAME_BYE && !opening && !peer->heard_bye)
         on_bye(peer);
-    else if (kind == FIN && peer->heard_bye)
+    else if (kind == TOW_FRAME_FIN && peer->heard_bye)
         peer->heard_fin = true;
-    else if (kind != HEARTBEAT)
+    else
         tow_peer_lose(peer, "it sent a frame out of turn");
 }
 
 static void on_frame(void *user, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_peer *peer = user;
-    peer->heard = true;
+    peer->progress += frame->kind != TOW_FRAME_HEARTBEAT;
     if (frame->kind >= TOW_REGION_FRAMES)
         tow_desks_frame(peer, frame, payload, size);
     else if (frame->kind >= TOW_MESSAGE_FRAMES)
@@ -238,7 +286,7 @@ static void on_room(void *user)
 static void on_moved(void *user, tow_transfer *transfer)
 {
     tow_peer *peer = user;
-    peer->heard = true;
+    peer->progress++;
     tow_desks_moved(peer, transfer);
     tow_peer_advance(peer);
 }
@@ -308,6 +356,7 @@ void tow_peer_begin(tow_peer *peer, tow_roster *roster, tow_link *link, const to
     tow_list_init(&peer->backlog);
     tow_list_init(&peer->unaccepted);
     tow_list_init(&peer->farewells);
+    tow_list_init(&peer->loss.link);
     tow_list_append(&roster->peers, &peer->member);
     describe(peer, link, meeting);
     uint64_t shorter = TOW_MIN(roster->config->peer_timeout, meeting->peer_timeout);

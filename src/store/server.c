@@ -226,6 +226,17 @@ static void accept_next(server *self)
     tow_op_release(op);
 }
 
+/* A close would take back a large reply that its guest has yet to claim, as on a slow link. */
+static void await_replies(server *self)
+{
+    tow_op *flush;
+    if (tow_node_flush(self->node, NULL, &flush) != TOW_OK)
+        return;
+    tow_op_ignore(flush);
+    tow_op_wait(flush);
+    tow_op_release(flush);
+}
+
 static void *run(void *argument)
 {
     server *self = argument;
@@ -241,6 +252,8 @@ static void *run(void *argument)
         poll(sources, 1, 10);
         tow_queue_run(self->queue);
     }
+    if (self->replying)
+        await_replies(self);
     tow_node_destroy(self->node);
     self->node = NULL;
     while (tow_queue_run(self->queue)) {

@@ -62,6 +62,13 @@ class Host:
         self.run(f"ip address add {address} dev {device} {'nodad' if ':' in address else ''}")
         self.run(f"ip link set {device} up")
 
+    def throttle(self, rate, device="eth0"):
+        """Limits what this host sends, to a rate such as "2mbit"."""
+        require(
+            *self.prefix,
+            *f"tc qdisc add dev {device} root tbf rate {rate} burst 8k latency 50ms".split(),
+        )
+
     def drop_packets(self):
         """Silently drops all that arrives, so that no sender learns of it."""
         require(*self.prefix, "nft", "add table inet cut")
@@ -90,6 +97,13 @@ class Network:
         a, b = self.host(), self.host()
         self.cable(a, "10.7.0.1/24", b, "10.7.0.2/24")
         return a, b
+
+    def slow_hosts(self):
+        """Two hosts with 2 Mbit/s between them, which is 250 KB in a second."""
+        hosts = self.two_hosts()
+        for host in hosts:
+            host.throttle("2mbit")
+        return hosts
 
     def close(self):
         for host in self._hosts:

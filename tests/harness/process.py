@@ -92,8 +92,8 @@ class Child:
     """Runs `function(parent, *args)` in another process. Lambdas and closures work too.
 
     `env` adds variables, or removes those that it maps to None. A child is forked, which takes
-    milliseconds, and leaves through os._exit(). With `fresh` or a `prefix` (a command that runs
-    the rest of its arguments), it is a new interpreter, which exits in the ordinary way.
+    milliseconds, and is a child of `multiprocessing`. With `fresh` or a `prefix` (a command that
+    runs the rest of its arguments), it is a new interpreter, which exits in the ordinary way.
     """
 
     def __init__(self, function, *args, env=None, fresh=False, prefix=(), host=None):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 from weakref import WeakSet
 
-from towline import _core
+from towline import _core, _exit
 from towline._stores.store import Native, Store, seconds, text
 
 _opened: WeakSet[Store] = WeakSet()
@@ -66,7 +65,7 @@ def _keep(store: Store) -> Store:
     return store
 
 
-@atexit.register
+@_exit.register
 def _shut_down() -> None:
     """Runs after the nodes have closed, since it is registered first."""
     for store in list(_opened):

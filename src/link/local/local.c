@@ -284,6 +284,8 @@ tow_status tow_local_prepare(tow_engine *engine, const tow_config *config, int *
     local->poller = (tow_poller){.poll = poll_link, .cool = cool, .warm = warm};
     local->ours = &local->segment->halves[accepting];
     local->theirs = &local->segment->halves[!accepting];
+    local->link.our_count = &local->ours->count;
+    local->link.their_count = &local->theirs->count;
     local->reader.ring = &local->ours->ring;
     local->writer.ring = &local->theirs->ring;
     tow_list_init(&local->reading);

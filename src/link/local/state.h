@@ -20,10 +20,11 @@ enum { TOW_SEALS = 4096 };
 
 typedef struct tow_half {
     alignas(128) _Atomic uint32_t bell;
-    _Atomic uint32_t closed;           /* Its buffers no longer stand. */
-    tow_slot slot;                     /* For transfers to this side. */
-    tow_ring ring;                     /* For frames to this side. */
-    _Atomic uint64_t seals[TOW_SEALS]; /* The regions of this side that the other may read. */
+    _Atomic uint32_t closed;             /* Its buffers no longer stand. */
+    alignas(128) _Atomic uint64_t count; /* The link's `our_count`. */
+    alignas(128) tow_slot slot;          /* For transfers to this side. */
+    tow_ring ring;                       /* For frames to this side. */
+    _Atomic uint64_t seals[TOW_SEALS];   /* The regions of this side that the other may read. */
 } tow_half;
 
 typedef struct tow_segment {
