@@ -44,9 +44,10 @@ typedef enum tow_type {
 #undef TOW_TYPE_CODE
 } tow_type;
 
-/* Integers wrap around, and their average is rounded down. Floats are rounded to their type after
- * each step, and a NaN wins in a minimum or maximum. For bool, a sum is "or" and a product "and".
- * Bit operators on floats and the average of bool are TOW_INVALID. */
+/* Integers wrap around. Floats are rounded to their type after each step, and a NaN wins in a
+ * minimum or maximum. An average never overflows: that of integers is exact and rounded down, and
+ * 16-bit floats are summed as float32. For bool, a sum is "or" and a product "and". Bit operators
+ * on floats and the average of bool are TOW_INVALID. */
 typedef enum tow_operator {
     TOW_SUM,
     TOW_PRODUCT,

@@ -58,7 +58,6 @@ static void allreduce(const call *c)
         tow_two_level_allreduce(c->plan, data, out.data);
     else
         tow_choose_allreduce(c->plan, &c->team, data.data, out, c->plan->job->signature.algorithm);
-    tow_plan_divide(c->plan, out);
 }
 
 static void reduce(const call *c)
@@ -71,7 +70,6 @@ static void reduce(const call *c)
         tow_two_level_reduce(c->plan, data, out, c->root);
     else
         tow_tree_reduce(c->plan, &c->team, data, out, c->root);
-    tow_plan_divide(c->plan, tow_whole(&c->out));
 }
 
 static void reduce_scatter(const call *c)
@@ -88,7 +86,6 @@ static void reduce_scatter(const call *c)
         tow_halving_reduce_scatter(c->plan, &c->team, c->data.data, &work);
         tow_plan_copy(c->plan, out, tow_share(&work, c->team.index).data);
     }
-    tow_plan_divide(c->plan, out);
 }
 
 static void broadcast(const call *c)
@@ -153,22 +150,38 @@ static bool clash(const call *c, tow_job_kind kind)
     return data != out || (kind == TOW_ALL_TO_ALL && c->team.size > 1);
 }
 
+static void (*const planners[])(const call *) = {allreduce, reduce,   reduce_scatter, broadcast,
+                                                 allgather, gather,   scatter,        all_to_all,
+                                                 allreduce, allgather};
+
+static call call_of(tow_plan *plan, const tow_shares *data, const tow_shares *out)
+{
+    const tow_job *job = plan->job;
+    const tow_group *group = job->group;
+    call c = {plan,        {group->size, group->rank, NULL, -1, 0},
+              BY_MESSAGES, *data,
+              *out,        job->signature.root};
+    if (!tow_job_tag(job) && !job->signature.algorithm && group->leaders.size < group->size)
+        c.way = group->leaders.size == 1 ? ON_ONE_STAGE : IN_TWO_LEVELS;
+    return c;
+}
+
+void tow_choose_algorithm(tow_plan *plan, tow_job_kind kind, const tow_shares *data,
+                          const tow_shares *out)
+{
+    call c = call_of(plan, data, out);
+    planners[kind](&c);
+}
+
 void tow_choose(tow_plan *plan, const tow_job *job)
 {
-    static void (*const planners[])(const call *) = {
-        allreduce, reduce,  reduce_scatter, broadcast, allgather,
-        gather,    scatter, all_to_all,     allreduce, allgather};
     const tow_group *group = job->group;
     tow_job_kind kind = job->signature.kind;
-    call c = {plan,        {group->size, group->rank, NULL, -1, 0},
-              BY_MESSAGES, job->data,
-              job->out,    job->signature.root};
     if (kind == TOW_FORMING) {
         tow_hosts_plan(plan);
         return;
     }
-    if (!tow_job_tag(job) && !job->signature.algorithm && group->leaders.size < group->size)
-        c.way = group->leaders.size == 1 ? ON_ONE_STAGE : IN_TWO_LEVELS;
+    call c = call_of(plan, &job->data, &job->out);
     if (clash(&c, kind)) {
         c.data.data = tow_plan_scratch(plan, c.data.size);
         if (!c.data.data)
@@ -177,6 +190,8 @@ void tow_choose(tow_plan *plan, const tow_job *job)
     }
     if (group->size == 1)
         tow_plan_copy(plan, tow_whole(&c.out), c.data.data);
+    else if (job->signature.how == TOW_AVERAGE)
+        tow_average_plan(plan, tow_whole(&c.data));
     else
         planners[kind](&c);
 }

@@ -131,10 +131,10 @@ void tow_plan_combine(tow_plan *plan, tow_run to, const char *a, const char *b)
         add(plan, (tow_step){TOW_STEP_COMBINE, .run = to, .a = a, .b = b});
 }
 
-void tow_plan_divide(tow_plan *plan, tow_run run)
+void tow_plan_convert(tow_plan *plan, tow_step_kind kind, tow_run run, char *wide)
 {
-    if (plan->arithmetic.how == TOW_AVERAGE && run.size)
-        add(plan, (tow_step){TOW_STEP_DIVIDE, .run = run});
+    if (run.size)
+        add(plan, (tow_step){kind, .run = run, .wide = wide});
 }
 
 void tow_plan_act(tow_plan *plan, const tow_act *act)
@@ -148,4 +148,9 @@ void tow_plan_act(tow_plan *plan, const tow_act *act)
 void tow_plan_call(tow_plan *plan, void (*call)(tow_group *group))
 {
     add(plan, (tow_step){TOW_STEP_CALL, .call = call});
+}
+
+void tow_plan_continue(tow_plan *plan, void (*planner)(tow_plan *plan))
+{
+    add(plan, (tow_step){TOW_STEP_CONTINUE, .planner = planner});
 }

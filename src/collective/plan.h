@@ -99,9 +99,13 @@ typedef enum tow_step_kind {
     TOW_STEP_AWAIT,
     TOW_STEP_COPY,
     TOW_STEP_COMBINE,
+    TOW_STEP_CHECK, /* These four are an average's: see kernel.h. */
     TOW_STEP_DIVIDE,
+    TOW_STEP_WIDEN,
+    TOW_STEP_NARROW,
     TOW_STEP_ACT,
     TOW_STEP_CALL,
+    TOW_STEP_CONTINUE,
 } tow_step_kind;
 
 typedef struct tow_step {
@@ -117,12 +121,20 @@ typedef struct tow_step {
         struct {
             const char *a, *b;
         };
+        char *wide;
         size_t target; /* A step, or an act. */
         void (*call)(tow_group *group);
+        void (*planner)(tow_plan *plan);
     };
 } tow_step;
 
 enum { TOW_PLAN_SCRATCHES = 4, TOW_PLAN_ACTS = 2 };
+
+typedef struct tow_average {
+    char *data;    /* The job's, or a copy of it. */
+    size_t rounds; /* That have been planned. */
+    char large;    /* Whether a sum in the job's own type might overflow. */
+} tow_average;
 
 struct tow_plan {
     tow_job *job;
@@ -144,6 +156,10 @@ struct tow_plan {
     size_t capacity;
     tow_run scratch[TOW_PLAN_SCRATCHES];
     tow_act act[TOW_PLAN_ACTS];
+
+    /* Set only by a job that has a use for them. */
+    unsigned kept_scratches; /* So many outlast a TOW_STEP_CONTINUE. */
+    tow_average average;
 };
 
 /* plan.c: making one. */
@@ -162,9 +178,13 @@ void tow_plan_await(tow_plan *plan, size_t step);
 void tow_plan_await_all(tow_plan *plan);
 void tow_plan_copy(tow_plan *plan, tow_run to, const char *from);
 void tow_plan_combine(tow_plan *plan, tow_run to, const char *a, const char *b);
-void tow_plan_divide(tow_plan *plan, tow_run run);
+/* A step of an average. `run` has the job's own type; a check and a division have no `wide`. */
+void tow_plan_convert(tow_plan *plan, tow_step_kind kind, tow_run run, char *wide);
 void tow_plan_act(tow_plan *plan, const tow_act *act);
 void tow_plan_call(tow_plan *plan, void (*call)(tow_group *group));
+/* A last step, which empties the plan and has `planner` fill it anew. All must be awaited by then.
+ */
+void tow_plan_continue(tow_plan *plan, void (*planner)(tow_plan *plan));
 
 /* steps.c: carrying it out. Returns what a poll would. */
 unsigned tow_plan_advance(tow_plan *plan);

@@ -282,6 +282,12 @@ static inline uint64_t tow_job_tag(const tow_job *job)
 
 /* choice.c */
 void tow_choose(tow_plan *plan, const tow_job *job);
+/* Adds a collective on other buffers than the job's, with the plan's arithmetic. */
+void tow_choose_algorithm(tow_plan *plan, tow_job_kind kind, const tow_shares *data,
+                          const tow_shares *out);
+
+/* average.c. `data` is the job's, or a copy of it. */
+void tow_average_plan(tow_plan *plan, tow_run data);
 
 /* hosts.c */
 void tow_hosts_plan(tow_plan *plan);

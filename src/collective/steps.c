@@ -96,6 +96,23 @@ TOW_APART static outcome start_message(tow_plan *plan, tow_step *step)
     return TAKEN;
 }
 
+TOW_APART static void convert(tow_plan *plan, const tow_step *step, size_t at, size_t size)
+{
+    const tow_group *group = plan->job->group;
+    tow_type type = plan->job->signature.type;
+    tow_arithmetic arithmetic = {group->kernels, type, TOW_AVERAGE};
+    char *data = step->run.data + at;
+    size_t wide_at = at / tow_type_size(type) * tow_wide_size(type);
+    if (step->kind == TOW_STEP_WIDEN)
+        tow_widen(&arithmetic, step->wide + wide_at, data, size);
+    else if (step->kind == TOW_STEP_NARROW)
+        tow_narrow(&arithmetic, data, step->wide + wide_at, size, group->size);
+    else if (step->kind == TOW_STEP_DIVIDE)
+        tow_divide(&arithmetic, data, size, group->size);
+    else if (tow_has_large(&arithmetic, data, size))
+        plan->average.large = 1;
+}
+
 static outcome compute(tow_plan *plan, const tow_step *step)
 {
     size_t at = plan->progress, size = TOW_MIN(step->run.size - at, SLICE);
@@ -105,7 +122,7 @@ static outcome compute(tow_plan *plan, const tow_step *step)
     else if (step->kind == TOW_STEP_COMBINE)
         tow_combine(&plan->arithmetic, out, step->a + at, step->b + at, size);
     else
-        tow_divide(&plan->arithmetic, out, size, plan->job->group->size);
+        convert(plan, step, at, size);
     plan->progress += size;
     return plan->progress < step->run.size ? TIRED : TAKEN;
 }
@@ -135,6 +152,21 @@ static outcome perform(tow_plan *plan, const tow_act *act)
     }
 }
 
+/* The step is gone afterwards, so it does not count as taken. */
+TOW_APART static outcome plan_anew(tow_plan *plan, void (*planner)(tow_plan *))
+{
+    plan->count = plan->awaited = plan->next = 0;
+    plan->scratches = plan->kept_scratches;
+    plan->acts = 0;
+    planner(plan);
+    if (plan->starved) {
+        tow_job_alarm(plan->job, TOW_NO_MEMORY, "rank %d ran out of memory",
+                      plan->job->group->rank);
+        plan->halted = true;
+    }
+    return TIRED;
+}
+
 static outcome take(tow_plan *plan, tow_step *step)
 {
     switch (step->kind) {
@@ -148,6 +180,8 @@ static outcome take(tow_plan *plan, tow_step *step)
     case TOW_STEP_CALL:
         step->call(plan->job->group);
         return TAKEN;
+    case TOW_STEP_CONTINUE:
+        return plan_anew(plan, step->planner);
     default:
         return compute(plan, step);
     }

@@ -24,6 +24,19 @@ static void fill_with_edges(char *bytes, size_t unit)
     }
 }
 
+static void average(const tow_arithmetic *how, char *a, const char *b, size_t size, int divisor)
+{
+    static char wide[2][4 * KERNEL_BYTES];
+    tow_arithmetic sum = {how->kernels, tow_wide_type(how->type), TOW_SUM};
+    tow_widen(how, wide[0], a, size);
+    tow_widen(how, wide[1], b, size);
+    tow_combine(&sum, wide[0], wide[0], wide[1],
+                size / tow_type_size(how->type) * tow_wide_size(how->type));
+    tow_narrow(how, a, wide[0], size, divisor);
+    if (how->type >= TOW_FLOAT32)
+        tow_divide(how, a, size, divisor);
+}
+
 static void compare_with_scalar(const tow_kernels *kernels, tow_type type, tow_operator how)
 {
     static char a[KERNEL_BYTES], b[KERNEL_BYTES + 1], expected[KERNEL_BYTES], out[KERNEL_BYTES + 3];
@@ -33,12 +46,13 @@ static void compare_with_scalar(const tow_kernels *kernels, tow_type type, tow_o
     fill_with_edges(b + 1, unit);
     memcpy(expected, a, sizeof a);
     memcpy(out + 3, a, sizeof a);
-    tow_combine(&scalar, expected, a, b + 1, size);
-    tow_combine(&vector, out + 3, out + 3, b + 1, size);
     if (how == TOW_AVERAGE) {
-        int divisor = (int)test_random(4096) + 1;
-        tow_divide(&scalar, expected, size, divisor);
-        tow_divide(&vector, out + 3, size, divisor);
+        int divisor = (int)test_random(4096) + 2;
+        average(&scalar, expected, b + 1, size, divisor);
+        average(&vector, out + 3, b + 1, size, divisor);
+    } else {
+        tow_combine(&scalar, expected, a, b + 1, size);
+        tow_combine(&vector, out + 3, out + 3, b + 1, size);
     }
     if (memcmp(out + 3, expected, sizeof expected) != 0)
         FAIL("%s differs in the %s of %s", kernels->name, tow_operator_name(how),
@@ -55,6 +69,23 @@ TEST(vector_kernels_give_the_bits_of_the_scalar_ones)
             for (tow_operator how = 0; how <= TOW_BIT_XOR; how++)
                 for (int round = 0; round < 4 && tow_operator_check(type, how) == TOW_OK; round++)
                     compare_with_scalar(sets[set], type, how);
+}
+
+TEST(every_set_of_kernels_finds_one_large_value_at_any_place)
+{
+    const tow_kernels *sets[TOW_KERNEL_SETS];
+    for (size_t set = tow_kernels_list(sets); set--;) {
+        for (size_t at = 0; at <= 37; at++) {
+            float floats[38] = {[5] = 0x1.fp110F};
+            double doubles[38] = {[5] = -0x1.fp1006};
+            floats[at] = at % 2 ? 0x1p111F : -0x1p111F;
+            doubles[at] = at % 2 ? 0x1p1007 : -0x1p1007;
+            tow_arithmetic single = {sets[set], TOW_FLOAT32, TOW_AVERAGE};
+            tow_arithmetic twice = {sets[set], TOW_FLOAT64, TOW_AVERAGE};
+            CHECK(tow_has_large(&single, (char *)floats, 37 * sizeof *floats) == (at < 37));
+            CHECK(tow_has_large(&twice, (char *)doubles, 37 * sizeof *doubles) == (at < 37));
+        }
+    }
 }
 
 #ifdef __x86_64__

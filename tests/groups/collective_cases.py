@@ -97,8 +97,12 @@ class Case:
         periods = [self.period(count) for _ in range(self.size)]
         with np.errstate(all="ignore"):
             result = functools.reduce(UFUNCS[self.op], map(self.numbers, periods))
-            if self.op == "avg":
-                result = result / self.size if self.dtype in FLOATS else result // self.size
+            if self.op == "avg" and self.dtype in FLOATS:
+                result = result / self.size
+            elif self.op == "avg":
+                result = (sum(one.astype(object) for one in periods) // self.size).astype(
+                    self.dtype
+                )
         if self.dtype in FLOATS:
             result = np.where(np.isnan(result), result.dtype.type(np.nan), result)
         result = to_bfloat16(result) if self.dtype == "bfloat16" else result

@@ -1,6 +1,5 @@
 /* Each of these adds a collective among a team to a plan, and awaits all that it starts. An input
- * may be where its own part of the output is; otherwise they do not overlap. An average is left as
- * a sum. */
+ * may be where its own part of the output is; otherwise they do not overlap. */
 #ifndef TOW_COLLECTIVE_ALGORITHMS_H
 #define TOW_COLLECTIVE_ALGORITHMS_H
 

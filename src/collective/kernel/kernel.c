@@ -99,7 +99,7 @@ static tow_combiner *combiner(const tow_kernels *kernels, tow_type type, tow_ope
         return kernels->combine[TOW_UINT8][how];
     /* Each signed type comes just before its unsigned one. */
     bool borrows = type < TOW_FLOAT16 && (type - TOW_INT8) % 2 == 0 && !compares;
-    return kernels->combine[type + borrows][how == TOW_AVERAGE ? TOW_SUM : how];
+    return kernels->combine[type + borrows][how];
 }
 
 void tow_combine(const tow_arithmetic *arithmetic, char *out, const char *a, const char *b,
@@ -113,6 +113,51 @@ void tow_combine(const tow_arithmetic *arithmetic, char *out, const char *a, con
         combiner(&tow_scalar_kernels, arithmetic->type, arithmetic->how)(out + done, a + done,
                                                                          b + done, size - done);
     change_mode(mode, mode);
+}
+
+tow_type tow_wide_type(tow_type type)
+{
+    if (type >= TOW_FLOAT16)
+        return type < TOW_FLOAT32 ? TOW_FLOAT32 : TOW_FLOAT64;
+    return type < TOW_INT32 ? TOW_UINT32 : TOW_UINT64;
+}
+
+size_t tow_wide_size(tow_type type)
+{
+    return type < TOW_INT16 ? 4 : 2 * tow_type_size(type);
+}
+
+void tow_widen(const tow_arithmetic *arithmetic, char *wide, const char *data, size_t size)
+{
+    tow_type type = arithmetic->type;
+    tow_widener *quick = arithmetic->kernels->widen[type];
+    unsigned mode = GET_MODE();
+    change_mode(mode, USUAL_MODE);
+    size_t done = quick ? quick(wide, data, size) : 0;
+    tow_scalar_kernels.widen[type](wide + done / tow_type_size(type) * tow_wide_size(type),
+                                   data + done, size - done);
+    change_mode(mode, mode);
+}
+
+void tow_narrow(const tow_arithmetic *arithmetic, char *data, const char *wide, size_t size,
+                int divisor)
+{
+    tow_type type = arithmetic->type;
+    tow_narrower *quick = arithmetic->kernels->narrow[type];
+    unsigned mode = GET_MODE();
+    change_mode(mode, USUAL_MODE);
+    size_t done = quick ? quick(data, wide, size, divisor) : 0;
+    tow_scalar_kernels.narrow[type](
+        data + done, wide + done / tow_type_size(type) * tow_wide_size(type), size - done, divisor);
+    change_mode(mode, mode);
+}
+
+bool tow_has_large(const tow_arithmetic *arithmetic, const char *data, size_t size)
+{
+    bool large = false;
+    size_t done = arithmetic->kernels->check[arithmetic->type](data, size, &large);
+    tow_scalar_kernels.check[arithmetic->type](data + done, size - done, &large);
+    return large;
 }
 
 void tow_divide(const tow_arithmetic *arithmetic, char *data, size_t size, int divisor)

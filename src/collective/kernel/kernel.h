@@ -13,11 +13,18 @@ enum { TOW_TYPES = TOW_FLOAT64 + 1, TOW_OPERATORS = TOW_BIT_XOR + 1 };
  * a vector kernel leaves what does not fill a vector. */
 typedef size_t tow_combiner(char *out, const char *a, const char *b, size_t size);
 typedef size_t tow_divider(char *data, size_t size, int divisor);
+/* Of these, `size` and the result count the bytes of `data`. */
+typedef size_t tow_widener(char *wide, const char *data, size_t size);
+typedef size_t tow_narrower(char *data, const char *wide, size_t size, int divisor);
+typedef size_t tow_checker(const char *data, size_t size, bool *large);
 
-/* What a set lacks is NULL. Bool, the average and most signed operators borrow others' entries. */
+/* What a set lacks is NULL. Bool and most signed operators borrow others' entries. */
 typedef struct tow_kernels {
     const char *name;
     tow_combiner *combine[TOW_TYPES][TOW_OPERATORS];
+    tow_widener *widen[TOW_TYPES];
+    tow_narrower *narrow[TOW_TYPES];
+    tow_checker *check[TOW_TYPES];
     tow_divider *divide[TOW_TYPES];
 } tow_kernels;
 
@@ -43,9 +50,38 @@ typedef struct tow_arithmetic {
     tow_operator how;
 } tow_arithmetic;
 
-/* Sizes are in bytes. An average combines as a sum, and is divided at the end. */
+/* Sizes are in bytes. The operator is not TOW_AVERAGE. */
 void tow_combine(const tow_arithmetic *arithmetic, char *out, const char *a, const char *b,
                  size_t size);
+
+/* For averages, each type has a wide form that holds it exactly, and in which TOW_RANKS_MAX
+ * elements add up without overflow. It is one or two elements of the wide type:
+ *
+ * 8- and 16-bit integers   32 bits
+ * 32-bit integers          64 bits
+ * 64-bit integers          the upper and the lower half, in 64 bits each
+ * float16                  float32
+ * bfloat16                 float32, times TOW_BFLOAT16_SCALE, for which it has just enough bits
+ * float32                  float64
+ * float64                  a large value times TOW_LARGE_SCALE and zero, or zero and another value
+ */
+#define TOW_BFLOAT16_SCALE 0x1p-16F
+#define TOW_LARGE_SCALE 0x1p-17
+#define TOW_LARGE_FLOAT32 0x1p111F
+#define TOW_LARGE_FLOAT64 0x1p1007
+
+_Static_assert(TOW_RANKS_MAX <= 1 << 16, "the wide forms have 16 bits to spare");
+
+tow_type tow_wide_type(tow_type type);
+size_t tow_wide_size(tow_type type);
+
+/* `size` counts the bytes of `data`. Narrowing divides the sums, and rounds integers down. */
+void tow_widen(const tow_arithmetic *arithmetic, char *wide, const char *data, size_t size);
+void tow_narrow(const tow_arithmetic *arithmetic, char *data, const char *wide, size_t size,
+                int divisor);
+
+/* For float32 and float64, which need their wide form only if a value is large. */
+bool tow_has_large(const tow_arithmetic *arithmetic, const char *data, size_t size);
 void tow_divide(const tow_arithmetic *arithmetic, char *data, size_t size, int divisor);
 
 /* The rest is for the sets. Each defines these functions by the same names. */

@@ -18,6 +18,7 @@ VECTOR(i64, int64_t);
 VECTOR(u64, uint64_t);
 VECTOR(f32, float);
 VECTOR(f64, double);
+typedef uint16_t bf16 __attribute__((vector_size(WIDTH / 2)));
 
 /* A comparison gives lanes of all ones or all zeros. */
 #define PICK(type, mask, a, b) ((type)(((u8)(mask) & (u8)(a)) | (~(u8)(mask) & (u8)(b))))
@@ -74,17 +75,52 @@ TARGET static inline u32 round_bf16(f32 x)
         return whole;                                                                              \
     }
 
-/* The divisor stays a float, since a type of 16 bits would round it. */
-#define BY_DIVISOR(type, a, b) ((a) / (float)divisor)
-
-#define DIVIDER(name, type, on)                                                                    \
-    TARGET static size_t name(char *data, size_t size, int divisor)                                \
+/* Between a vector x of a 16-bit type and one of float32, whose sums are divided by n. */
+#define CONVERTERS(name, type, widen, narrow)                                                      \
+    TARGET static size_t widen_##name(char *wide, const char *data, size_t size)                   \
     {                                                                                              \
         size_t whole = size - size % sizeof(type);                                                 \
         for (size_t at = 0; at < whole; at += sizeof(type)) {                                      \
             type x;                                                                                \
             memcpy(&x, data + at, sizeof x);                                                       \
-            x = on(BY_DIVISOR, type, x, x);                                                        \
+            f32 result = widen;                                                                    \
+            memcpy(wide + 2 * at, &result, sizeof result);                                         \
+        }                                                                                          \
+        return whole;                                                                              \
+    }                                                                                              \
+    TARGET static size_t narrow_##name(char *data, const char *wide, size_t size, int n)           \
+    {                                                                                              \
+        size_t whole = size - size % sizeof(type);                                                 \
+        for (size_t at = 0; at < whole; at += sizeof(type)) {                                      \
+            f32 x;                                                                                 \
+            memcpy(&x, wide + 2 * at, sizeof x);                                                   \
+            type result = narrow;                                                                  \
+            memcpy(data + at, &result, sizeof result);                                             \
+        }                                                                                          \
+        return whole;                                                                              \
+    }
+
+#define LONG_FLOATS(type, element, limit)                                                          \
+    TARGET static size_t check_##type(const char *data, size_t size, bool *large)                  \
+    {                                                                                              \
+        size_t whole = size - size % sizeof(type);                                                 \
+        u64 found = {0};                                                                           \
+        for (size_t at = 0; at < whole; at += sizeof(type)) {                                      \
+            type x;                                                                                \
+            memcpy(&x, data + at, sizeof x);                                                       \
+            found |= (u64)(x >= (limit)) | (u64)(x <= -(limit));                                   \
+        }                                                                                          \
+        for (size_t lane = 0; lane < WIDTH / sizeof(uint64_t); lane++)                             \
+            *large |= found[lane] != 0;                                                            \
+        return whole;                                                                              \
+    }                                                                                              \
+    TARGET static size_t divide_##type(char *data, size_t size, int divisor)                       \
+    {                                                                                              \
+        size_t whole = size - size % sizeof(type);                                                 \
+        for (size_t at = 0; at < whole; at += sizeof(type)) {                                      \
+            type x;                                                                                \
+            memcpy(&x, data + at, sizeof x);                                                       \
+            x = tidy_##type(x / (element)divisor);                                                 \
             memcpy(data + at, &x, sizeof x);                                                       \
         }                                                                                          \
         return whole;                                                                              \
@@ -102,8 +138,7 @@ TARGET static inline u32 round_bf16(f32 x)
     COMBINER(sum_##name, type, on, SUM)                                                            \
     COMBINER(product_##name, type, on, PRODUCT)                                                    \
     COMBINER(min_##name, type, on, MIN_OR_NAN)                                                     \
-    COMBINER(max_##name, type, on, MAX_OR_NAN)                                                     \
-    DIVIDER(divide_##name, type, on)
+    COMBINER(max_##name, type, on, MAX_OR_NAN)
 
 INTEGERS(8)
 INTEGERS(16)
@@ -115,8 +150,13 @@ COMBINER(xor_bits, u8, ON_INTEGERS, XOR)
 FLOATS(bf16, u32, ON_BF16)
 FLOATS(f32, f32, ON_F32)
 FLOATS(f64, f64, ON_F64)
+LONG_FLOATS(f32, float, TOW_LARGE_FLOAT32)
+LONG_FLOATS(f64, double, TOW_LARGE_FLOAT64)
+CONVERTERS(bf16, bf16, LOWER(__builtin_convertvector(x, u32)) * TOW_BFLOAT16_SCALE,
+           __builtin_convertvector(round_bf16(x / ((float)n * TOW_BFLOAT16_SCALE)) >> 16, bf16))
 #ifdef F16
 FLOATS(f16, F16, ON_F16)
+CONVERTERS(f16, F16, FROM_F16(x), TO_F16(tidy_f32(x / (float)n)))
 #endif
 
 const tow_kernels KERNELS = {
@@ -124,11 +164,13 @@ const tow_kernels KERNELS = {
     .combine = {TOW_INTEGER_ROWS(8), TOW_INTEGER_ROWS(16), TOW_INTEGER_ROWS(32),
                 TOW_INTEGER_ROWS(64), [TOW_BFLOAT16] = TOW_FLOAT_ROW(bf16),
                 [TOW_FLOAT32] = TOW_FLOAT_ROW(f32), [TOW_FLOAT64] = TOW_FLOAT_ROW(f64)},
-    .divide = {[TOW_BFLOAT16] = divide_bf16,
-               [TOW_FLOAT32] = divide_f32,
-               [TOW_FLOAT64] = divide_f64},
+    .widen[TOW_BFLOAT16] = widen_bf16,
+    .narrow[TOW_BFLOAT16] = narrow_bf16,
+    .check = {[TOW_FLOAT32] = check_f32, [TOW_FLOAT64] = check_f64},
+    .divide = {[TOW_FLOAT32] = divide_f32, [TOW_FLOAT64] = divide_f64},
 #ifdef F16
     .combine[TOW_FLOAT16] = TOW_FLOAT_ROW(f16),
-    .divide[TOW_FLOAT16] = divide_f16,
+    .widen[TOW_FLOAT16] = widen_f16,
+    .narrow[TOW_FLOAT16] = narrow_f16,
 #endif
 };
