@@ -28,7 +28,8 @@ TOW_API tow_status tow_peer_call(tow_peer *peer, const char *name, uint64_t tag,
                                  const tow_op_options *options, tow_op **op);
 
 /* The same, for a caller that wants no reply: the op ends when the buffer is free again. From then
- * on the call cannot be cancelled, and it is taken even if this side leaves. */
+ * on the call cannot be cancelled, and it is taken even if this side leaves. A node that
+ * drops such calls, as when it closes first, says so on standard error, once for each peer. */
 TOW_API tow_status tow_peer_tell(tow_peer *peer, const char *name, uint64_t tag,
                                  const tow_buffer *parts, size_t count,
                                  const tow_op_options *options, tow_op **op);

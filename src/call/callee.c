@@ -1,8 +1,13 @@
 /* A peer's calls, from their arrival until their answers have gone. */
 #include "call/state.h"
 
+#include <stdio.h>
+
 /* A stream of peers that tell and leave must be stopped somewhere. */
 #define LEFT_BEHIND_MAX ((uint64_t)1 << 30)
+
+#define NOT_SERVED_TEXT "this node does not serve their name, or has stopped"
+#define CLOSED_HERE_TEXT "this side closed before it took them"
 
 static uint64_t cost_of(const tow_request *request)
 {
@@ -60,8 +65,23 @@ static void say_refusal(tow_trunk *trunk, uint64_t id, tow_status status, const 
         tow_peer_signal(trunk->peer, &frame, why, TOW_MIN(strlen(why), TOW_REFUSAL_MAX));
 }
 
+/* The caller of a tell takes it for delivered, and no op here can fail in its place. */
+static void report_dropped_tell(tow_trunk *trunk, const char *why)
+{
+    char text[TOW_TEXT_MAX];
+    if (trunk->dropped_tell)
+        return;
+    trunk->dropped_tell = true;
+    tow_format(text, sizeof text, "dropped one or more tells from %s: %s", trunk->peer->party.name,
+               why);
+    tow_scrub(text);
+    (void)fprintf(stderr, "towline: %s\n", text);
+}
+
 void tow_request_refuse(tow_request *request, tow_status status, const char *why)
 {
+    if (request->told && status == TOW_NOT_FOUND)
+        report_dropped_tell(request->trunk, NOT_SERVED_TEXT);
     say_refusal(request->trunk, request->id, status, why);
     conclude(request);
 }
@@ -168,12 +188,13 @@ static void leave_behind(tow_request *request)
 {
     tow_call_exchange *exchange = request->trunk->exchange;
     tow_peer *peer = request->trunk->peer;
-    if (!request->told || (peer->closed_here && !peer->keeps_messages)) {
+    if (!request->told) {
+        conclude(request);
+    } else if (peer->closed_here && !peer->keeps_messages) {
+        report_dropped_tell(request->trunk, CLOSED_HERE_TEXT);
         conclude(request);
     } else if (exchange->left_behind >= LEFT_BEHIND_MAX) {
-        tow_log(peer->engine, TOW_LOG_WARNING,
-                "dropped a call that %s told: 1 GiB of such calls from departed peers is waiting",
-                peer->party.name);
+        report_dropped_tell(request->trunk, "1 GiB of tells from departed peers is waiting");
         conclude(request);
     } else {
         exchange->left_behind += cost_of(request);
@@ -231,11 +252,17 @@ static bool on_request(tow_trunk *trunk, const tow_frame *frame, const void *pay
     if (large != (size > TOW_PAYLOAD_MAX) || frame->id > TOW_CALL_ID_MAX ||
         trunk->peer->heard_bye || !tow_call_window_admits(&trunk->owed, size, TOW_LANES_IN_WINDOW))
         return false;
-    if (trunk->peer->closed_here)
+    bool ended = frame->channel && !large; /* The caller's op has, since it is a small tell. */
+    if (trunk->peer->closed_here) {
+        if (ended)
+            report_dropped_tell(trunk, CLOSED_HERE_TEXT);
         return true;
+    }
     bool served = tow_names_serve(trunk->exchange, frame->size);
     tow_request *request = served ? admit(trunk, frame, size) : NULL;
     if (!request) {
+        if (ended)
+            report_dropped_tell(trunk, served ? "memory ran out" : NOT_SERVED_TEXT);
         say_refusal(trunk, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
     } else if (large) {
         trunk->parcels++;

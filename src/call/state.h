@@ -101,6 +101,7 @@ typedef struct tow_trunk {
     tow_list requests; /* Theirs, until the answer has gone. */
     tow_list replies;  /* Those whose replies wait for room. */
     tow_call_window owed;
+    bool dropped_tell; /* That has been reported. */
 } tow_trunk;
 
 typedef enum tow_request_stage {

@@ -13,6 +13,7 @@ async with await actors.start_pool(processes=2) as pool:
 """
 
 from towline._objects import Snapshot
+from towline.actors import _exit  # noqa: F401 (It registers its handler.)
 from towline.actors._actor import Actor, concurrent
 from towline.actors._copies import BufferRef, FileRef, buffer_ref, copy_to, file_ref
 from towline.actors._pool import Pool, connect, start_pool

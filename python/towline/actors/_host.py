@@ -24,11 +24,12 @@ from towline.actors import _cycles, _token, _wire
 from towline.actors._copies import Loans, lenders
 from towline.actors._line import line_to
 from towline.actors._ref import Method
-from towline.actors._slot import CONCURRENT, Slot, Visit, current, missing
+from towline.actors._slot import CONCURRENT, Slot, Tell, Visit, current, missing
 from towline.actors._streams import Stream
-from towline.actors._wire import CALL, CLOSE, OPEN, STOP, TELL
+from towline.actors._wire import CALL, CLOSE, DRAIN, OPEN, STOP, TELL
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
+_DRAIN_SECONDS = 1.0  # For the next tell to finish. Some are meant to run for ever.
 
 
 class Host:
@@ -79,7 +80,7 @@ class Host:
             slot = self.slots.get(name)
             if slot is None:
                 raise missing(name, self.address)
-            visit = Visit(slot, peer, serial, subject)
+            visit = (Tell if kind == TELL else Visit)(slot, peer, serial, subject)
             current.set(visit)
             if not slot.ready:
                 await slot.enter(visit)
@@ -127,6 +128,8 @@ class Host:
         assert peer
         if kind == STOP:
             return lambda: self._stop(slot), True
+        if kind == DRAIN:
+            return lambda: self._drain(slot), False
         if kind == OPEN:
             stream = Stream(slot, peer, visit.serial, subject, args, kwargs)
         elif (peer, subject) in slot.streams:
@@ -173,6 +176,19 @@ class Host:
         except BaseException:
             self._remove(slot)
             raise
+
+    async def _drain(self, slot: Slot) -> int:
+        """An actor that runs tells in tasks of its own lists those in `_told_tasks`."""
+        tells = set(getattr(slot.actor, "_told_tasks", ()))
+        for task, (context, _) in self.server.waiting.items():
+            visit = context.get(current)
+            if isinstance(visit, Tell) and visit.slot is slot:
+                tells.add(task)
+        while tells:
+            finished, tells = await asyncio.wait(tells, timeout=_DRAIN_SECONDS)
+            if not finished:
+                break
+        return len(tells)
 
     async def _stop(self, slot: Slot) -> None:
         try:

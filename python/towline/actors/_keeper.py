@@ -21,11 +21,12 @@ from towline._options import endpoint
 from towline.actors._host import Host
 from towline.actors._line import line_to, node_for
 from towline.actors._process import Child
-from towline.actors._ref import ActorRef, Method, ask_host
+from towline.actors._ref import ActorRef, Method, ask_host, drain
 from towline.actors._slot import missing
 
-GRACE_SECONDS = 5.0  # For `on_stop`, before a process that is being closed is killed.
+GRACE_SECONDS = 5.0  # For tells, and then for `on_stop`, as a process is being closed.
 FAILED_STARTS = 3  # In a row, after which a process stays dead.
+_TELLS_LOST = "Any tells that it had not finished are lost"
 
 Restart = bool | Literal["empty"]
 Hook = Callable[[int], object] | None
@@ -192,6 +193,8 @@ class Keeper:
                     process.why += "" if process.leaving else " as it started: see its stderr"
                     return
                 _log.emit(logging.WARNING, f"process {process.index} {process.why}", None)
+                if not process.killed:
+                    _report(f"process {process.index} of the pool {process.why}. {_TELLS_LOST}")
                 process.state = "starting"
                 process.settled.clear()
                 await _notify(self._on_lost, process)
@@ -223,6 +226,10 @@ class Keeper:
         process.setting_up = setting_up = asyncio.create_task(self._set_up(process, recipes))
         try:
             await child.ended()
+        except asyncio.CancelledError:
+            if not process.leaving and not await self._drain(process):  # The loop is ending.
+                _report_kill(process, "the pool's loop ended")
+            raise
         finally:
             setting_up.cancel()
             child.kill()
@@ -288,23 +295,51 @@ class Keeper:
         process = self._process(index)
         if process is self._owner:
             raise ValueError("the pool's owner cannot be removed: close the pool")
-        await self._remove(process)
+        process.leaving = True
+        try:
+            await self._drain(process)
+        finally:
+            await self._remove(process)
         return process.status
+
+    async def _drain(self, process: _Process) -> bool:
+        """Lets the tells that its actors have got finish. Gives whether they all did."""
+        line = line_to(process.address, self._host.address, self._host.token)
+        if process.state != "running" or not line.connected():
+            return True
+        calls = [drain(line, name) for name, made in process.recipes.items() if made is not None]
+        try:
+            async with asyncio.timeout(GRACE_SECONDS):
+                left = await asyncio.gather(*calls, return_exceptions=True)
+        except TimeoutError:
+            return False
+        if self._closing and any(isinstance(error, PeerLost) for error in left):
+            _report(f"process {process.index} of the pool died as that closed. {_TELLS_LOST}")
+        return not any(count for count in left if isinstance(count, int))
 
     async def _remove(self, process: _Process) -> None:
         assert process.supervisor
-        process.leaving = True
+        supervisor = process.supervisor
         if process.state == "running":
-            self._ask(process, "dismiss").tell()
+            self._ask(process, "dismiss")()
         else:
-            process.supervisor.cancel()
-        deadline = asyncio.get_running_loop().call_later(GRACE_SECONDS, process.supervisor.cancel)
-        process.supervisor.add_done_callback(lambda _: deadline.cancel())
-        await asyncio.wait([process.supervisor])
+            supervisor.cancel()
+
+        def give_up() -> None:
+            _report_kill(process, f"it had not ended {GRACE_SECONDS:g} s after it was closed")
+            supervisor.cancel()
+
+        deadline = asyncio.get_running_loop().call_later(GRACE_SECONDS, give_up)
+        supervisor.add_done_callback(lambda _: deadline.cancel())
+        await asyncio.wait([supervisor])
         self._processes.pop(int(process.index), None)
 
     async def _close(self) -> None:
         self._closing = True
+        for process in self._processes.values():
+            process.leaving = True
+        # No actor stops before all have drained, since a tell may call any other.
+        await asyncio.gather(*map(self._drain, [self._owner, *self._processes.values()]))
         ours = asyncio.create_task(self._host.dismiss_all())
         removals = [self._remove(process) for process in self._processes.values()]
         await asyncio.gather(asyncio.wait([ours], timeout=GRACE_SECONDS), *removals)
@@ -333,5 +368,11 @@ async def _notify(hook: Hook, process: _Process) -> None:
         _report(f"the pool's hook {hook!r} failed", error)
 
 
-def _report(message: str, error: BaseException) -> None:
+def _report(message: str, error: BaseException | None = None) -> None:
+    """Unlike towline's logger, asyncio's writes to standard error by default."""
     asyncio.get_running_loop().call_exception_handler({"message": message, "exception": error})
+
+
+def _report_kill(process: _Process, why: str) -> None:
+    cure = "to wait for them, await actors.stop(ref) first"
+    _report(f"process {process.index} of the pool is killed, since {why}. {_TELLS_LOST}: {cure}")

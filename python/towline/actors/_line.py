@@ -51,6 +51,11 @@ class Line:
             self._backlog.append((started, (tag, request, tell, self, serial)))
             return EarlyCall(self, serial, started)
 
+    def waiting_tells(self) -> list[Future[_ActorCall]]:
+        """Those that wait for the connection."""
+        with _lock:
+            return [started for started, (_, _, tell, *_) in self._backlog if tell]
+
     def connected(self) -> Peer | None:
         """The peer, if it lives. It is known here once a call has started on it."""
         with _lock:
@@ -114,6 +119,11 @@ def node_for(token: bytes) -> Node:
         if node is None:
             node = _nodes[token] = Node(token=token)
         return node
+
+
+def all_lines_and_nodes() -> tuple[list[Line], list[Node]]:
+    with _lock:
+        return list(_lines.values()), list(_nodes.values())
 
 
 def _start_afresh() -> None:

@@ -98,7 +98,8 @@ class Pool:
     async def close(self) -> None:
         """Stops every actor and process, if this is the Pool that start_pool() gave.
 
-        Running calls are cancelled, and `on_stop` has 5 s. A Pool from connect() only lets go.
+        Tells may finish first. Then running calls are cancelled, and `on_stop` has 5 s. A Pool from
+        connect() only lets go.
         """
         if not self._closing:
             self._closing = asyncio.create_task(

@@ -8,7 +8,7 @@ from towline import _objects
 from towline._core import NotFound, _encode
 from towline.actors._early import Call
 from towline.actors._line import Line, line_to
-from towline.actors._wire import CALL, CLOSE, HOST, KEEPER, NEXT, OPEN, STOP, TELL
+from towline.actors._wire import CALL, CLOSE, DRAIN, HOST, KEEPER, NEXT, OPEN, STOP, TELL
 
 next_serial = itertools.count(1).__next__
 
@@ -104,6 +104,10 @@ def line_of(ref: ActorRef) -> Line:
 
 def ask_host(line: Line, method: str) -> Method:
     return Method(line, HOST, method)
+
+
+def drain(line: Line, actor: str) -> Call:
+    return Method(line, actor, "")._start(DRAIN, "close")
 
 
 async def stop(ref: ActorRef) -> None:

@@ -25,6 +25,12 @@ class Visit:
         self.turn: asyncio.Future[None] | None = None
 
 
+class Tell(Visit):
+    """A call whose caller would not learn that it was dropped."""
+
+    __slots__ = ()
+
+
 current: contextvars.ContextVar[Visit] = contextvars.ContextVar("towline.actors")
 
 

@@ -14,8 +14,9 @@ from towline._core import RemoteError, _decode
 
 SERVICE = "towline.actors/1"
 
-# The method of NEXT and CLOSE is the serial of the OPEN that began their stream.
-CALL, TELL, OPEN, NEXT, CLOSE, STOP = range(6)
+# The method of NEXT and CLOSE is the serial of the OPEN that began their stream. DRAIN waits for
+# the tells that came before it, and gives how many of them have not finished.
+CALL, TELL, OPEN, NEXT, CLOSE, STOP, DRAIN = range(7)
 
 # Actors of towline's own. No user's name starts with a null.
 HOST = "\0host"

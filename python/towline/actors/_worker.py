@@ -3,27 +3,42 @@
 import asyncio
 import os
 import traceback
+from typing import NoReturn
 
+from towline._exit import shut_down
 from towline.actors import _token
+from towline.actors._exit import send_last_tells
 from towline.actors._host import Host
 
 
 def main(address: str, pool: str, token: bytes, index: int, expected: list[str]) -> None:
     """If an actor calls sys.exit(), the process ends at once: callers see that as its death."""
     _token.inherited = token
+    hosts: list[Host] = []
+
+    async def serve() -> None:
+        hosts.append(host := Host(address, pool, token, expected))
+        await host.ask_keeper("started")(index, host.address)
+        await host.dismissed.wait()
+        await host.dismiss_all()
+        await host.close()
+
     with asyncio.Runner() as runner:
         try:
-            runner.run(_serve(address, pool, token, index, expected))
+            runner.run(serve())
         except SystemExit as leave:
-            os._exit(leave.code if isinstance(leave.code, int) else 1)
+            _die(hosts, leave.code if isinstance(leave.code, int) else 1)
         except BaseException:
             traceback.print_exc()
-            os._exit(1)
+            _die(hosts, 1)
 
 
-async def _serve(address: str, pool: str, token: bytes, index: int, expected: list[str]) -> None:
-    host = Host(address, pool, token, expected)
-    await host.ask_keeper("started")(index, host.address)
-    await host.dismissed.wait()
-    await host.dismiss_all()
-    await host.close()
+def _die(hosts: list[Host], status: int) -> NoReturn:
+    """Callers lose the process at once, but what it has sent to others still arrives."""
+    try:
+        for host in hosts:
+            host.node.close(abort=True)
+        send_last_tells()
+        shut_down()
+    finally:
+        os._exit(status)

@@ -6,6 +6,7 @@ stops; xoscar lets it finish, and cancels it only when asked, which the caller t
 
 import asyncio
 import contextlib
+import functools
 from typing import Any
 
 from towline import actors
@@ -26,6 +27,7 @@ class Cell(actors.Actor):
         self.loop = asyncio.get_running_loop()
         self.actor: Any = None
         self._calls: dict[object, asyncio.Task[Any]] = {}
+        self._told_tasks: set[asyncio.Task[Any]] = set()  # A pool that closes waits for them.
         self._retired = self._pool_stopped = False
 
     @actors.concurrent
@@ -72,7 +74,18 @@ class Cell(actors.Actor):
 
     @actors.concurrent
     def tell(self, message: Any) -> None:
-        self._start(object(), self._answer(message, copied=False))
+        task = self._start(object(), self._answer(message, copied=False))
+        self._told_tasks.add(task)
+        task.add_done_callback(functools.partial(self._on_told, message[0]))
+
+    def _on_told(self, method: object, task: asyncio.Task[Any]) -> None:
+        self._told_tasks.discard(task)
+        error = asyncio.CancelledError() if task.cancelled() else task.result()[1]
+        what = f"{method}() of {self._uid!r} at {self._address}, which was told,"
+        if isinstance(error, asyncio.CancelledError):
+            self.loop.call_exception_handler({"message": f"{what} was cancelled before its end"})
+        elif error is not None:
+            self.loop.call_exception_handler({"message": f"{what} failed", "exception": error})
 
     @actors.concurrent
     async def call(self, key: bytes, message: Any) -> Any:

@@ -87,4 +87,4 @@ class IteratorWrapper:
             if cell := _places.cells.get((self._ref.address, self._ref.uid)):
                 cell.forget(self._key)
             else:
-                self._ref._cell.forget.tell(self._key)
+                self._ref._cell.forget(self._key)

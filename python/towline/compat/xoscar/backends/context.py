@@ -115,7 +115,9 @@ class IndigenActorContext(BaseActorContext):
         if actor_ref._unchecked and not wait_response:  # No reply would say that it is elsewhere.
             try:
                 home = await _locate(actor_ref, anywhere=False)
-            except ActorNotExist:
+            except ActorNotExist as error:
+                report = {"message": "a tell was dropped", "exception": error}
+                asyncio.get_running_loop().call_exception_handler(report)
                 return None
             actor_ref._unchecked, actor_ref = home != actor_ref, home
         deliver = _call if wait_response else _tell

@@ -207,6 +207,12 @@ class MainActorPool:
             return await _close(member)
         removal = asyncio.create_task(member.pool.remove_process(member.process))
         if not (await asyncio.wait([removal], timeout=patience))[0]:
+            if patience:
+                message = (
+                    f"the sub-pool at {member.address} is killed, since it had not ended after "
+                    f"{patience:g} s. Tells that it has not finished are lost"
+                )
+                asyncio.get_running_loop().call_exception_handler({"message": message})
             with contextlib.suppress(ProcessLookupError):
                 process.send_signal(signal.SIGKILL)
         status = await removal

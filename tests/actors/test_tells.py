@@ -1,0 +1,171 @@
+"""A tell runs, or standard error says that it did not. Each test is a program that ends."""
+
+import asyncio
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from cast import Puppet
+
+from towline import actors
+
+PRELUDE = """
+import asyncio, os, sys, time
+from towline import actors
+from towline.compat import xoscar as xo
+
+class Methods:
+    async def write(self, text, ballast=b""):
+        await asyncio.sleep(0.002)
+        print(text, flush=True)
+
+    async def hang(self):
+        await asyncio.Event().wait()
+
+    def block(self):
+        time.sleep(600)
+
+    async def crash(self):
+        await asyncio.sleep(0.1)
+        os._exit(1)
+
+    def fail(self):
+        raise KeyError("the cause")
+
+    def leave(self, other):
+        for n in range(20):
+            other.write.tell(n, bytes(n * 100_000))
+        sys.exit(3)
+
+class Scribe(Methods, actors.Actor):
+    pass
+
+class XoScribe(Methods, xo.Actor):
+    pass
+
+async def xoscar_scribe():
+    pool = await xo.create_actor_pool("127.0.0.1", n_process=1)
+    there = xo.allocate_strategy.RandomSubPool()
+    ref = await xo.create_actor(XoScribe, address=pool.external_address, allocate_strategy=there)
+    return pool, ref
+
+async def main():
+"""
+
+NUMBERS = [str(n) for n in range(20)]
+
+
+def command(body):
+    main = textwrap.indent(textwrap.dedent(body), "    ")
+    return [sys.executable, "-c", f"{PRELUDE}{main}\nasyncio.run(main())"]
+
+
+def run_program(body):
+    done = subprocess.run(command(body), capture_output=True, text=True, timeout=100)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split(), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("process", "end"),
+    [
+        (0, "await pool.close()"),
+        ("owner", "await pool.close()"),
+        (0, "await pool.remove_process(0)"),
+        (0, "pass"),
+    ],
+)
+def test_tells_finish_before_their_pool_ends(link, process, end):
+    assert run_program(f"""
+        pool = await actors.start_pool()
+        ref = await pool.spawn(Scribe, process={process!r})
+        for n in range(20):
+            ref.write.tell(n, bytes(n * 100_000))
+        {end}
+    """) == (NUMBERS, "")
+
+
+@pytest.mark.parametrize(
+    ("method", "end", "report"),
+    [
+        ("hang", "await pool.close()", "scribe.write() failed"),
+        ("crash", "await pool.close()", "tells that it had not finished are lost"),
+        ("hang", "pass", "tells that it had not finished are lost"),
+        ("block", "await pool.close()", "had not ended 0.2 s after it was closed"),
+    ],
+)
+def test_tells_that_a_pool_cuts_off_are_reported(method, end, report):
+    lines, errors = run_program(f"""
+        actors._keeper.GRACE_SECONDS = {0.2 if method == "block" else 5}
+        pool = await actors.start_pool()
+        ref = await pool.spawn(Scribe, name="scribe")
+        await ref.{method}.tell()
+        await ref.write.tell("never")
+        {end}
+    """)
+    assert not lines and report in errors
+
+
+def test_the_tells_of_an_actor_that_exits_arrive_and_its_death_is_reported(link):
+    lines, errors = run_program("""
+        async with await actors.start_pool(processes=2, restart=False) as pool:
+            leaver, scribe = await pool.spawn(Scribe), await pool.spawn(Scribe)
+            await asyncio.gather(leaver.leave(scribe), return_exceptions=True)
+            await pool.recovered()
+    """)
+    assert lines == NUMBERS and "process 0 of the pool exited with status 3" in errors
+
+
+async def test_tells_that_nobody_awaits_leave_before_their_process_exits(link):
+    async with await actors.start_pool(token=link) as pool:
+        ref = await pool.spawn(Puppet)
+        body = f"""
+            os.environ["TOWLINE_TOKEN"] = {link!r}
+            ref = actors.ActorRef(*{actors.locate(ref)})
+            for n in range(20):
+                ref.do.tell(lambda self, n, _: self.log.append(n), n, bytes(n * 100_000))
+        """
+        assert await asyncio.to_thread(run_program, body) == ([], "")
+        assert await ref.until(19) == list(range(20))
+
+
+def test_a_tell_that_cannot_leave_is_reported_at_exit(new_node):
+    with new_node().listen() as listener:
+        address = listener.address
+    _, errors = run_program(f"actors.ActorRef({address!r}, 'nobody').write.tell(1)")
+    assert "1 of this process's tells had not left" in errors
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_node_that_drops_tells_says_so_once(pair, node, capfd, served):
+    if served:
+        node._start_serving("name")
+    for _ in range(3):
+        pair[1]._call_actor("name", 0, b"", True, None, 0)._wait()
+    pair[1].flush().wait()
+    node.close().wait()
+    assert capfd.readouterr().err.count("dropped one or more tells") == 1
+
+
+@pytest.mark.parametrize("end", ["await pool.stop()", "pass"])
+def test_xoscars_tells_finish_before_their_pool_ends(link, end):
+    assert run_program(f"""
+        pool, ref = await xoscar_scribe()
+        for n in range(20):
+            await ref.write.tell(n)
+        {end}
+    """) == (NUMBERS, "")
+
+
+def test_xoscars_tells_that_fail_or_are_cut_off_are_reported():
+    lines, errors = run_program("""
+        pool, ref = await xoscar_scribe()
+        await xo.create_actor_ref(pool.external_address, "nobody").write.tell(1)
+        await ref.fail.tell()
+        await ref.hang.tell()
+        await ref.write.tell("never")
+        await pool.stop()
+    """)
+    assert not lines and "a tell was dropped" in errors and "KeyError: 'the cause'" in errors
+    assert errors.count("was cancelled before its end") == 2 or "is killed" in errors
