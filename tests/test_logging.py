@@ -113,13 +113,19 @@ def test_callback_that_raises_is_logged_and_later_ones_run(errors, caplog):
 def test_flood_of_records_is_bounded_and_counted(node, caplog):
     caplog.set_level(logging.INFO, "towline")
     entered, resume = threading.Event(), threading.Event()
-    towline.gather([]).on_done(lambda op: entered.set() or resume.wait())
-    entered.wait()
+
+    def stall(record):
+        entered.set()
+        return resume.wait()
+
+    logging.getLogger("towline").addFilter(stall)
     try:
         for _ in range(1100):
             node.listen().close().wait()
+            entered.wait()
     finally:
         resume.set()
+        logging.getLogger("towline").removeFilter(stall)
     [record] = logged(caplog, "were dropped")
     assert caplog.text.count("listening on") + int(record.getMessage().split()[0]) == 1100
 

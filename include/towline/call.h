@@ -64,4 +64,9 @@ TOW_API tow_status tow_call_refuse(tow_op *call, const char *why);
  * such an op pending. */
 TOW_API tow_status tow_call_abandoned(tow_op *call, tow_op **op);
 
+/* Whether `op` is a pending call to the node and the name at which `call` was taken, and `call` is
+ * unanswered. A program that answers one call at a time must not wait for such an op. Any thread.
+ */
+TOW_API bool tow_call_follows(tow_op *op, tow_op *call);
+
 #endif

@@ -418,8 +418,14 @@ bool watchers_are_waiting(void);
 
 void callbacks_init(void);
 
-/* Runs `callback` on the callback thread, with the GIL, once the op has ended. */
-int callbacks_add(tow_op *op, tow_callback callback, void *context);
+/* Runs `function` on a callback thread, with the GIL, once the op has ended. If it looks at the op,
+ * the caller keeps that alive. */
+int callbacks_add(tow_op *op, tow_callback function, void *context);
+
+bool callbacks_run_here(void);
+
+/* For a callback that waits: later ones may start before it returns. */
+void callbacks_let_others_run(void);
 
 /* Has the callback thread call log_drain(). Any thread, without the GIL. */
 void callbacks_wake(void);
@@ -429,6 +435,10 @@ void callbacks_stop(void);
 bool callbacks_stopped(void);
 
 void callbacks_after_fork(void);
+
+/* calls/serving.c: raises if this thread runs a plain handler, and the op waits for that handler.
+ */
+int serving_check_wait(Op *op);
 
 /* log.c: none of these raises. */
 

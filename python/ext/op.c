@@ -6,6 +6,9 @@
 /* A signal that comes while the library spins, or goes to another thread, interrupts no sleep. */
 #define SIGNAL_CHECK_SECONDS 0.1
 
+/* A callback that waits for an op holds up the others for this long. */
+#define CALLBACK_WAIT_SECONDS 1e-3
+
 static Freelist freelist;
 
 void op_init(Op *self, Node *node, OpKind kind)
@@ -111,13 +114,30 @@ void op_wait_out(Op *self)
         WITHOUT_GIL(tow_op_wait(self->state.op));
 }
 
+static int wait_in_callback(Op *self)
+{
+    WITHOUT_GIL(tow_op_wait_for(self->state.op, CALLBACK_WAIT_SECONDS));
+    if (op_settle(self))
+        return 0;
+    callbacks_let_others_run();
+    WITHOUT_GIL(tow_op_wait_for(self->state.op, SIGNAL_CHECK_SECONDS));
+    return op_settle(self) ? 0 : serving_check_wait(self);
+}
+
+static int wait_one_slice(Op *self)
+{
+    if (callbacks_run_here())
+        return wait_in_callback(self);
+    WITHOUT_GIL(tow_op_wait_for(self->state.op, SIGNAL_CHECK_SECONDS));
+    return PyErr_CheckSignals();
+}
+
 /* Signals are checked after the last slice too: one that came just then would otherwise be raised
  * a moment later, and take the message with it. */
 PyObject *op_wait(Op *self, PyObject *unused UNUSED)
 {
     while (!op_settle(self)) {
-        WITHOUT_GIL(tow_op_wait_for(self->state.op, SIGNAL_CHECK_SECONDS));
-        if (PyErr_CheckSignals() < 0) {
+        if (wait_one_slice(self) < 0) {
             PyObject *interrupt = take_exception();
             op_abandon(self);
             op_wait_out(self);
@@ -227,8 +247,9 @@ static PyMethodDef methods[] = {
      "to finish first. `msg` is for asyncio: passing it cancels the tasks that await the op."},
     {"on_done", METHOD(op_on_done), FAST_KEYWORDS,
      "on_done($self, /, fn)\n--\n\n"
-     "Calls fn(op) once the op has ended, on towline's callback thread. Needs no event loop.\n\n"
-     "Callbacks run one at a time. An exception from one is logged."},
+     "Calls fn(op) once the op has ended, on a callback thread. Needs no event loop.\n\n"
+     "Callbacks start in order and run one at a time, but later ones overtake one that waits. An\n"
+     "exception from one is logged."},
     {"cancelled", METHOD(future_cancelled), METH_NOARGS,
      "cancelled($self, /)\n--\n\nFor asyncio: whether a cancel of its own ended the op."},
     {"get_loop", METHOD(future_get_loop), METH_NOARGS,

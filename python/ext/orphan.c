@@ -26,6 +26,7 @@ static void on_end(tow_op *op, void *context)
     lease_release(&orphan->lease);
     lease_release(&orphan->second);
     PyMem_Free(orphan);
+    tow_op_release(op);
 }
 
 /* If the op cannot be watched, its buffer is never let go: a leak, where the other choice is
@@ -41,7 +42,9 @@ static void watch(Op *op)
     op->lease.several = op->second.several = NULL;
     PyObject *kind, *exception, *traceback;
     PyErr_Fetch(&kind, &exception, &traceback);
-    if (orphan && callbacks_add(op->state.op, on_end, orphan) < 0)
+    if (orphan && callbacks_add(op->state.op, on_end, orphan) == 0)
+        op->state.op = NULL;
+    else
         PyMem_Free(orphan);
     PyErr_Restore(kind, exception, traceback);
 }

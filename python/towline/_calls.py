@@ -1,4 +1,4 @@
-"""Running the handlers of Node.serve(): on the callback thread, or on an event loop."""
+"""Running the handlers of Node.serve(): on a callback thread, or on an event loop."""
 
 import asyncio
 import contextvars
@@ -67,8 +67,12 @@ class _ThreadServer(_Server):
     """The next call waits until the last reply has left, so a handler may reuse its buffer."""
 
     def __init__(self, node: Node, name: str, handler: Callable[[Message], Any]) -> None:
-        super().__init__(node, name)
         self.handler = handler
+        # While the handler runs: its call, its thread, and an op for which it has waited a while.
+        self.take: Take | None = None
+        self.thread = 0
+        self.awaited: Op[Any] | None = None
+        super().__init__(node, name)
         node._take_call(name).on_done(self._run)
 
     def _next(self) -> Take | None:
@@ -80,6 +84,7 @@ class _ThreadServer(_Server):
             take.on_done(self._run)
 
     def _run(self, take: Take) -> None:
+        self.thread = threading.get_ident()
         deadline = time.monotonic() + _TURN_SECONDS
         while not take.exception():
             if reply := self._answer(take):
@@ -94,6 +99,7 @@ class _ThreadServer(_Server):
         self.stop()
 
     def _answer(self, take: Take) -> Op[None] | None:
+        self.take = take
         try:
             result = self.handler(take.result())
             if inspect.iscoroutine(result):
@@ -103,7 +109,40 @@ class _ThreadServer(_Server):
         except BaseException as error:
             _refuse(take, self.name, error)
             return None
+        finally:
+            self.take = self.awaited = None
         return None if type(result) is bytes else reply
+
+    def waits_for(self, other: "_ThreadServer") -> bool:
+        op, take = self.awaited, other.take
+        return op is not None and take is not None and _core._follows(op, take)
+
+
+def check_wait(op: Op[Any]) -> None:
+    """Raises if this thread's handler waits for itself, directly or through other handlers.
+
+    The extension calls this when a wait has lasted a while, by which time the replies to calls that
+    were answered earlier have arrived.
+    """
+    busy = [s for s in list(_servers.values()) if isinstance(s, _ThreadServer) and s.take]
+    ours = next((s for s in busy if s.thread == threading.get_ident()), None)
+    if ours is None:
+        return
+    ours.awaited = op
+    chains, seen = [[ours]], set()
+    for chain in chains:
+        for server in busy:
+            if server in seen or not chain[-1].waits_for(server):
+                continue
+            if server is ours:
+                ours.awaited = None
+                names = " -> ".join(repr(link.name) for link in [*chain, ours])
+                raise RuntimeError(
+                    "deadlock: a plain handler waits for a call to itself: make it an `async def` "
+                    f"({names})"
+                )
+            seen.add(server)
+            chains.append([*chain, server])
 
 
 async def _answer_later(name: str, handler: Any, take: Take, message: Message) -> None:

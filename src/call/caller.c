@@ -432,3 +432,15 @@ tow_status tow_peer_tell(tow_peer *peer, const char *name, uint64_t tag, const t
 {
     return start(peer, name, tag, parts, count, true, options, op);
 }
+
+bool tow_caller_awaits(tow_op *op, uint64_t instance, uint64_t name)
+{
+    if (!op->engine || tow_engine_inherited(op->engine))
+        return false;
+    tow_engine_lock(op->engine);
+    const call_op *call = tow_op_pending(op) && op->kind->stop == stop ? (call_op *)op : NULL;
+    bool awaits = call && !call->told && call->lane->name_key == name &&
+                  call->lane->trunk->peer->instance == instance;
+    tow_engine_unlock(op->engine);
+    return awaits;
+}

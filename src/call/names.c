@@ -217,3 +217,13 @@ tow_status tow_call_abandoned(tow_op *call, tow_op **op)
         ((watch_op *)request->watch)->request = request;
     return tow_op_leave(call->engine, request->watch, op);
 }
+
+bool tow_call_follows(tow_op *op, tow_op *call)
+{
+    tow_request *request;
+    if (enter_call(call, &request) != TOW_OK)
+        return false;
+    uint64_t instance = request->trunk->exchange->roster->instance, name = request->name;
+    tow_engine_unlock(call->engine);
+    return tow_caller_awaits(op, instance, name);
+}

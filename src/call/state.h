@@ -161,6 +161,10 @@ void tow_caller_on_frame(tow_trunk *trunk, const tow_frame *frame, const void *p
                          size_t size);
 void tow_caller_on_change(tow_trunk *trunk);
 
+/* Whether `op` is a pending call to that name's key at the node of that instance. Takes the lock.
+ */
+bool tow_caller_awaits(tow_op *op, uint64_t instance, uint64_t name);
+
 /* callee.c */
 void tow_callee_pump(tow_trunk *trunk);
 void tow_callee_on_frame(tow_trunk *trunk, const tow_frame *frame, const void *payload,

@@ -3,6 +3,8 @@
 
 #define SPIN_SECONDS 1e-3
 
+static bool has_served; /* Until then, a wait need not import towline._calls. */
+
 static PyObject *make_request(Op *op)
 {
     return OP_RECV->result(op);
@@ -26,6 +28,7 @@ static PyObject *node_start_serving(Node *self, PyObject *name_value)
     const char *name = parse_call_name(name_value);
     if (!name)
         return NULL;
+    has_served = true;
     tow_status status = tow_node_serve(self->node, name);
     return status == TOW_OK ? Py_NewRef(Py_None) : raise_status(status);
 }
@@ -128,14 +131,47 @@ static PyObject *spin(PyObject *module UNUSED, PyObject *value)
     return PyBool_FromLong(op_settle(op));
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): gathers nest to a bounded depth.
+static bool waits_behind(const Op *op, const Op *take)
+{
+    if (op->state.kind != OP_GATHER)
+        return tow_call_follows(op->state.op, take->state.op);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(op->state.members); i++)
+        if (waits_behind((Op *)PyTuple_GET_ITEM(op->state.members, i), take))
+            return true;
+    return false;
+}
+
+static PyObject *let_others_run(PyObject *module UNUSED, PyObject *unused UNUSED)
+{
+    callbacks_let_others_run();
+    Py_RETURN_NONE;
+}
+
+static PyObject *follows(PyObject *module UNUSED, PyObject *arguments)
+{
+    PyObject *op, *take;
+    if (!PyArg_ParseTuple(arguments, "O!O", &OpType, &op, &take) || !as_take(take))
+        return NULL;
+    return PyBool_FromLong(waits_behind((Op *)op, (Op *)take));
+}
+
+int serving_check_wait(Op *op)
+{
+    if (!has_served || callbacks_stopped())
+        return 0;
+    PyObject *checked = call_helper("towline._calls", "check_wait", "(O)", op);
+    Py_XDECREF(checked);
+    return checked ? 0 : -1;
+}
+
 PyMethodDef serving_methods[] = {
     {"serve", METHOD(node_serve), FAST_KEYWORDS,
      "serve($self, /, name, handler)\n--\n\n"
      "Answers peers' calls to `name` with handler(message), which gives a buffer or None.\n\n"
-     "A plain handler runs on towline's callback thread, one call at a time. An async one runs on\n"
-     "the loop that calls this, many at a time. Serving lasts until the node is closed, or this "
-     "is\n"
-     "called with None as the handler."},
+     "A plain handler runs on a callback thread, one call at a time, and may wait. An async one\n"
+     "runs on the loop that calls this, many at a time. Serving lasts until the node is closed,\n"
+     "or this is called with None as the handler."},
     {"_start_serving", METHOD(node_start_serving), METH_O,
      "_start_serving($self, name, /)\n--\n\n"},
     {"_stop_serving", METHOD(node_stop_serving), METH_O, "_stop_serving($self, name, /)\n--\n\n"},
@@ -150,6 +186,11 @@ PyMethodDef serving_functions[] = {
     {"_abandoned", abandoned, METH_O,
      "_abandoned($module, take, /)\n--\n\n"
      "Gives an op that succeeds if the caller gives up, or None if the call is answered."},
+    {"_let_others_run", let_others_run, METH_NOARGS,
+     "_let_others_run($module, /)\n--\n\nFor a callback that is about to block."},
+    {"_follows", follows, METH_VARARGS,
+     "_follows($module, op, take, /)\n--\n\n"
+     "Whether the op is, or gathers, a pending call to the node and name of that take."},
     {"_request", request_of, METH_O,
      "_request($module, take, /)\n--\n\nLike _decode(), of the call's message."},
     {"_first_step", METHOD(first_step), METH_FASTCALL,
