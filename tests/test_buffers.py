@@ -225,6 +225,7 @@ def test_dropped_tensor_lasts_until_it_is_sent(torch, pair):
     assert same(pair[1].recv(others[0]).wait().data.numpy(), pattern(LARGE))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
 def test_tensors_whose_memory_is_not_their_values_name_the_cure(torch, refused):
     grid, number = torch.ones(4, 6), torch.ones(1, dtype=torch.complex64)
     for tensor in (grid.T, grid[:, ::2], grid[0].expand(2, 6)):
@@ -236,3 +237,16 @@ def test_tensors_whose_memory_is_not_their_values_name_the_cure(torch, refused):
     freed = torch.ones(8)[4:]
     freed.untyped_storage().resize_(0)
     refused(freed, "no memory")
+    masked = torch.masked.masked_tensor(torch.ones(4), torch.ones(4) > 0)
+    for hollow in (masked, torch._efficientzerotensor(4)[1:]):
+        refused(hollow, "no memory of its own")
+
+
+def test_regions_refuse_lazily_conjugated_and_negated_views(torch, node, new_node):
+    number = torch.tensor([1 + 2j])
+    node.expose("number", number, writable=True)
+    region = new_node().connect(node.address).wait().region("number").wait()
+    for view in (number.conj(), number.conj().imag, [bytearray(1), number.conj().imag]):
+        for use in (lambda view: node.expose("view", view), region.read, region.write):
+            with pytest.raises(ValueError, match=r"resolve_(conj|neg)\(\)"):
+                use(view)

@@ -187,6 +187,9 @@ int numpy_check_dtype(PyObject *buffer);
 
 int dlpack_view(Py_buffer *view, PyObject *buffer, bool writable);
 
+/* storage.c */
+int storage_init(PyObject *module);
+
 extern PyTypeObject GpuViewType;
 
 /* Takes over `view->obj`, even if it fails. `stream` is an int, or NULL for the default one. */

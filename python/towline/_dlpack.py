@@ -12,15 +12,17 @@ _UNORDERED, _DEFAULT_STREAM = -1, 1
 def export(tensor: Any) -> object:
     """A capsule for the tensor's own memory, never for a copy.
 
-    For CUDA memory it gives a pair: the capsule, and the stream after which it may be used.
+    For CUDA memory it gives a pair: the capsule, and the stream after which it may be used. For a
+    torch tensor in host memory, the pair has what hold() gives in place of the stream.
     """
     torch = sys.modules.get("torch")
     try:
         if torch and isinstance(tensor, torch.Tensor):
-            capsule = _export_torch(torch, tensor)
+            original = tensor.detach()
+            capsule = _export_torch(torch, original)
             if tensor.is_cuda:
                 return capsule, torch.cuda.current_stream(tensor.device).cuda_stream
-            return capsule
+            return capsule, hold(tensor, original)
         locate = getattr(tensor, "__dlpack_device__", None)
         kind, device = locate() if locate else (None, 0)
         if kind not in (_CUDA, _CUDA_MANAGED):
@@ -52,8 +54,52 @@ def _ask(tensor: Any, **stream: int) -> object:
         return tensor.__dlpack__(**stream)
 
 
-def _is_freed(tensor: Any) -> bool:
-    return bool(tensor.numel() and not tensor.untyped_storage().nbytes())
+def hold(tensor: Any, original: Any) -> object:
+    """While the result lives, torch refuses to resize the storage. `original` is tensor.detach().
+
+    A storage that is held hides its allocator from torch, which needs that to share memory between
+    processes and to order the freeing of pinned and CUDA memory after a stream. So those are left.
+    """
+    base = sys.modules["torch"]._C.StorageBase
+    if not (original.is_cpu and original.nbytes and hasattr(base, "_swap_data_ptr_")):
+        return None
+    storage = original.untyped_storage()
+    if storage.is_shared() or original.is_pinned():
+        return None
+    return _core._hold(storage, tensor, original, base.__getitem__)
+
+
+def restore_shape(tensor: Any, original: Any) -> None:
+    """Undoes a resize that torch refused after it had changed the shape."""
+    if tensor.untyped_storage() is original.untyped_storage() and not _fits(tensor):
+        with sys.modules["torch"].inference_mode():  # In which every tensor may be written.
+            tensor.as_strided_(original.shape, original.stride(), original.storage_offset())
+
+
+def _fits(tensor: Any) -> bool:
+    if not (size := tensor.nbytes):
+        return True
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        size = (1 + sum((length - 1) * step for length, step in steps)) * tensor.itemsize
+    if offset := tensor.storage_offset():
+        size += offset * tensor.itemsize
+    return bool(size <= tensor.untyped_storage().nbytes())
+
+
+def check_memory(tensor: Any) -> None:
+    if not _fits(tensor):
+        raise ValueError(
+            "the tensor has a shape but no memory for all of it, since its storage was shrunk or "
+            "could not grow: allocate it"
+        )
+    # Without memory, a tensor has its offset for an address.
+    offset = tensor.storage_offset() * tensor.itemsize
+    if tensor.data_ptr() == offset and tensor.numel() and not tensor.is_meta:
+        raise ValueError(
+            f"the {type(tensor).__name__} has a shape but no memory of its own: allocate it, or "
+            "pass the plain tensor that it wraps"
+        )
 
 
 def _export_torch(torch: Any, tensor: Any) -> object:
@@ -62,10 +108,8 @@ def _export_torch(torch: Any, tensor: Any) -> object:
         raise ValueError("the tensor is a lazily conjugated view: use tensor.resolve_conj()")
     if tensor.is_neg():
         raise ValueError("the tensor is a lazily negated view: use tensor.resolve_neg()")
-    # DLPack would give such a view its offset for an address.
-    if tensor.layout == torch.strided and tensor.storage_offset() and _is_freed(tensor):
-        raise ValueError("the tensor has a shape but no memory: allocate it")
-    tensor = tensor.detach()
+    if tensor.layout is torch.strided and not tensor.is_nested:
+        check_memory(tensor)
     try:
         return torch.to_dlpack(tensor)
     except (BufferError, RuntimeError):  # DLPack has no name for some dtypes.
