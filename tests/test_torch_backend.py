@@ -1,6 +1,8 @@
 """The `towline` backend of torch.distributed, held against Gloo where Gloo can do the same."""
 
+import contextlib
 import importlib.util
+import itertools
 import os
 import re
 import runpy
@@ -492,10 +494,250 @@ def test_wrong_arguments_name_the_cure_and_leave_the_group_working(ranks):
             dist.all_reduce(one.to(torch.float8_e5m2))
         with pytest.raises(ValueError, match=r"use tensor.clone\(\)"):
             dist.all_reduce(one.expand(2))
+        with pytest.raises(ValueError, match=r"use tensor.clone\(\)"):
+            dist.all_gather([one.expand(2)] * 2, torch.ones(2), async_op=True)
+        with pytest.raises(ValueError, match="sends itself 1 elements, and has room for 2"):
+            dist.all_to_all_single(torch.ones(4), strided(torch.ones(2)), async_op=True)
         dist.all_reduce(one)
         assert one.item() == 2
 
     ranks(body, 2)
+
+
+def behind_a_late_rank(rank, start):
+    """Rank 0 has called all that start() calls before rank 1 calls any."""
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+    started = start()
+    if rank == 0:
+        dist.send(torch.ones(1), 1)
+    return started
+
+
+@pytest.mark.parametrize("layouts", [(dense, strided), (strided, dense), (strided, strided)])
+def test_each_collective_sees_what_the_one_before_it_wrote(ranks, link, layouts):
+    def chain(run):
+        def new(*shape):
+            return next(turns)(values(dist.get_rank(), *shape))
+
+        turns = itertools.cycle(layouts)
+        run(dist.all_reduce, a := new(2, 3))
+        run(dist.all_reduce, a)
+        run(dist.all_gather, b := [new(2, 3), new(2, 3)], a)
+        run(dist.all_gather_into_tensor, c := new(4, 3), b[1])
+        run(dist.all_to_all_single, d := new(4, 3), c)
+        run(dist.reduce_scatter_tensor, e := new(2, 3), d)
+        run(dist.reduce_scatter, f := new(2, 3), [e, a])
+        run(dist.all_to_all, g := [new(2, 3), new(2, 3)], [f, e])
+        run(dist.all_reduce_coalesced, g)
+        root = dist.get_rank() == 0
+        run(dist.gather, g[1], h := [new(2, 3), new(2, 3)] if root else None, 0)
+        run(dist.scatter, i := new(2, 3), h, 0)
+        run(dist.reduce, i, 1)
+        run(dist.broadcast, i, 1)
+        return [a, b, c, d, e, f, g, h, i]
+
+    def body(rank):
+        def start(collective, *args):
+            collective(*args, async_op=True)
+
+        warnings.simplefilter("ignore", FutureWarning)
+        overlapped = behind_a_late_rank(rank, lambda: chain(start))
+        dist.barrier()
+        assert_equal(overlapped, chain(blocking))
+
+    ranks(body, 2)
+
+
+def test_sparse_sums_take_their_turn_and_compare_shapes(ranks, link):
+    def body(rank):
+        tensor = torch.tensor([[rank, 0.0], [0, 0], [0, 1]]).to_sparse(1)
+        works = behind_a_late_rank(
+            rank, lambda: [dist.all_reduce(tensor, async_op=True) for _ in range(2)]
+        )
+        works[1].wait()
+        assert tensor.to_dense().tolist() == [[2, 0], [0, 0], [0, 4]]
+        for shape, dimensions in [((2 + rank, 2), 2), ((2, 2), 1 + rank)]:
+            with pytest.raises(RuntimeError, match=r"Mismatch.*sparse"):
+                dist.all_reduce(torch.ones(shape).to_sparse(dimensions), group=dist.new_group())
+
+    ranks(body, 2)
+
+
+def test_tensors_may_be_resized_once_a_later_collective_has_ended(ranks, link):
+    def body(rank):
+        tensors = [torch.ones(4), strided(torch.ones(4)), torch.ones(4)]
+        for tensor in tensors:
+
+            def start(tensor=tensor):
+                work = dist.all_reduce(tensor, async_op=True)
+                if rank == 0:
+                    with pytest.raises(RuntimeError, match="not resizable"):
+                        tensor.untyped_storage().resize_(0)
+                return work
+
+            work = behind_a_late_rank(rank, start)
+            dist.barrier()
+            assert tensor.tolist() == [2] * 4
+            tensor.untyped_storage().resize_(0)
+            assert work.wait()
+
+    ranks(body, 2)
+
+
+def unwritable():
+    class Unwritable(torch.Tensor):
+        def copy_(self, other):
+            raise OSError("no room")
+
+    return torch.ones(2).as_subclass(Unwritable)
+
+
+def test_copy_that_fails_in_the_background_fails_its_work_and_all_later_ones(ranks, link):
+    def body(rank):
+        tensors = [torch.ones(2) if rank else unwritable(), torch.ones(2)]
+        works = behind_a_late_rank(
+            rank, lambda: [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
+        )
+        if rank == 1:
+            works[0].wait()
+            with within(5), pytest.raises(RuntimeError, match=r"PeerClosed.*rank 0"):
+                works[1].wait()
+            return
+        eventually(works[0].is_completed)
+        assert not works[0].is_success()
+        for wait in (works[0].wait, works[0].get_future().wait, works[1].wait, dist.barrier):
+            with pytest.raises(RuntimeError, match="no room"):
+                wait()
+
+    ranks(body, 2)
+
+
+def test_copy_that_fails_after_a_receive_reaches_the_caller(ranks, link):
+    def body(rank):
+        if rank == 1:
+            return behind_a_late_rank(rank, lambda: dist.send(torch.ones(2), 0))
+        work = behind_a_late_rank(rank, lambda: dist.irecv(unwritable(), 1))
+        for wait in (work.get_future().wait, work.wait):
+            with pytest.raises(RuntimeError, match="no room"):
+                wait()
+        return None
+
+    ranks(body, 2)
+
+
+def test_timeout_includes_the_wait_for_earlier_collectives(ranks):
+    def body(rank):
+        group = dist.new_group()
+        if rank == 0:
+            dist.all_reduce(strided(torch.ones(2)), group=group, async_op=True)
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match="Timeout"):
+                dist.barrier(group, timeout=BRIEF)
+        dist.barrier()
+        if rank == 1:
+            dist.all_reduce(torch.ones(2), group=group)
+            with pytest.raises(RuntimeError, match="PeerClosed"):
+                dist.barrier(group)
+
+    ranks(body, 2)
+
+
+def test_callback_that_waits_holds_up_only_those_of_its_own_group(ranks, link):
+    def body(rank):
+        def start():
+            first, second, third = [
+                dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+                for group in (None, None, other)
+            ]
+            return [
+                first.then(lambda _: order.append(released.wait(10))),
+                second.then(lambda _: order.append("second")),
+                third.then(lambda _: released.set()),
+            ]
+
+        other, order, released = dist.new_group(), [], threading.Event()
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+            for group in (None, None, other):
+                dist.all_reduce(torch.ones(1), group=group)
+        else:
+            torch.futures.wait_all(behind_a_late_rank(rank, start))
+            assert order == [True, "second"]
+
+    ranks(body, 2)
+
+
+def mismatched_calls():
+    def new(*shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype)
+
+    def two(*shape, **dtype):
+        return [new(*shape, **dtype), new(*shape, **dtype)]
+
+    group, me = dist.group.WORLD, dist.get_rank()
+    e4m3, e5m2 = {"dtype": torch.float8_e4m3fn}, {"dtype": torch.float8_e5m2}
+    for parts in (two(3, 2), two(6), [new(2, 3), new(3, 2)], two(2, 3, dtype=torch.int32)):
+        yield dist.all_gather, parts, new(2, 3)
+        yield dist.all_gather_coalesced, [[part] for part in parts], [new(2, 3)]
+        yield dist.gather, new(2, 3), parts, me
+        yield dist.scatter, new(2, 3), parts, me
+        yield dist.all_to_all, parts, two(2, 3)
+    for parts in (two(3, 2), two(6), [new(2, 3)] * 3):
+        yield dist.reduce_scatter, new(2, 3), parts
+    for whole in (new(12), new(6, 2), new(2, 6), new(6, 3), new(4, 3, dtype=torch.int32)):
+        yield dist.all_gather_into_tensor, whole, new(2, 3)
+        yield dist.reduce_scatter_tensor, new(2, 3), whole
+    yield dist.all_gather_into_tensor, new(4, **e5m2), new(2, **e4m3)
+    yield dist.all_to_all_single, new(2, dtype=torch.int32), new(2)
+    yield dist.all_reduce, new(2), dist.ReduceOp.BAND
+    yield dist.all_reduce, new(2, 2).to_sparse_csr()
+    yield dist.broadcast, new(2).to_sparse(), 0
+    yield group.broadcast, new(2), 2
+
+
+@pytest.mark.parametrize("backend", ["gloo", "towline"])
+def test_mismatches_within_a_call_are_refused_as_gloo_refuses_them(ranks, backend):
+    def body(rank):
+        warnings.simplefilter("ignore")
+        accepted = []
+        for number, (collective, *args) in enumerate(mismatched_calls()):
+            with contextlib.suppress(RuntimeError, TypeError, ValueError):
+                collective(*args)
+                accepted.append((number, collective.__name__))
+        dist.barrier()
+        return accepted
+
+    assert ranks(body, 2, backend=backend) == [[], []]
+
+
+def test_ranks_compare_types_that_only_move_and_the_shapes_of_uneven_lists(ranks, link):
+    def body(rank):
+        tensor = torch.ones(2).to([torch.float8_e4m3fn, torch.float8_e5m2][rank])
+        with pytest.raises(RuntimeError, match=r"Mismatch.*float8"):
+            dist.all_gather([tensor.clone(), tensor.clone()], tensor, dist.new_group())
+        parts = [torch.ones(1), torch.ones([(2, 3), (3, 2)][rank])]
+        with pytest.raises(RuntimeError, match=r"Mismatch.*\(3, 2\)"):
+            dist.all_gather(parts, parts[rank].clone(), dist.new_group())
+        dist.all_gather_into_tensor(stacked := torch.empty(2, 1), torch.tensor([float(rank)]))
+        assert stacked.tolist() == [[0], [1]]
+
+    ranks(body, 2)
+
+
+def test_fully_sharded_model_frees_its_parameters_and_has_gloos_gradients(ranks):
+    def gradients(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        torch.manual_seed(0)
+        model, mesh = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), init_device_mesh("cpu", (2,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        for _ in range(2):
+            model(values(rank, 3, 4)).sum().backward()
+        return spelled([parameter.grad.full_tensor() for parameter in model.parameters()])
+
+    assert ranks(gradients, 2) == ranks(gradients, 2, backend="gloo")
 
 
 def test_device_id_is_accepted(ranks):

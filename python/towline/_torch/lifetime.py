@@ -6,11 +6,12 @@ import os
 
 import towline
 from towline._launch.meeting import setting
-from towline._torch.work import drain_callbacks
+from towline._torch.queue import CollectiveQueue
 
 EXIT_PATIENCE = 1.0  # Seconds for each group.
+CALLBACK_TIMEOUT = 5.0  # Seconds.
 
-_open: dict[towline.Group, towline.Node] = {}
+_open: dict[CollectiveQueue, towline.Node] = {}
 os.register_at_fork(after_in_child=_open.clear)
 
 
@@ -23,20 +24,22 @@ def node_for(size: int) -> towline.Node:
     return towline.Node(interfaces=setting("GLOO_SOCKET_IFNAME") or ("lo" if one_host else None))
 
 
-def enlist(group: towline.Group, node: towline.Node) -> None:
-    _open[group] = node
+def enlist(queue: CollectiveQueue, node: towline.Node) -> None:
+    _open[queue] = node
 
 
-def close(group: towline.Group, *, abort: bool = False, timeout: float | None = None) -> None:
-    if node := _open.pop(group, None):
+def close(queue: CollectiveQueue, *, abort: bool = False, timeout: float | None = None) -> None:
+    if node := _open.pop(queue, None):
         with contextlib.suppress(towline.Error):  # A rank that has died keeps nobody from leaving.
-            group.close(abort=abort, timeout=timeout).wait()
+            queue.group.close(abort=abort, timeout=timeout).wait()
         if not _open:
             node.close(abort=True).wait()
-        drain_callbacks()
+        # A thread that is inside torch when the interpreter exits aborts the process.
+        queue.jobs.join(CALLBACK_TIMEOUT)
+        queue.reporter.join(CALLBACK_TIMEOUT)
 
 
 @atexit.register
 def _close_all() -> None:
-    for group in list(_open):
-        close(group, timeout=EXIT_PATIENCE)
+    for queue in list(_open):
+        close(queue, timeout=EXIT_PATIENCE)

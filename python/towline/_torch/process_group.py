@@ -4,9 +4,9 @@ torch calls these methods by name, from Python and from C++. Most take their ten
 has one entry. Programs may leave out that list, and give a root or an operator for the options.
 """
 
-import contextlib
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,20 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import towline
-from towline._torch import lifetime
-from towline._torch.tensors import (
-    Copies,
-    Tensors,
-    counts,
-    joined_source,
-    joined_target,
-    numeric,
-    plain,
-    shared_out,
-    source,
-    target,
-)
-from towline._torch.work import Barrier, Transfer, Work, translated
+from towline._torch import checks, lifetime, sparse
+from towline._torch.queue import CollectiveQueue, Start
+from towline._torch.tensors import Staging, Tensors, counts, numeric
+from towline._torch.work import Reporter, Transfer, Work
 
 OPERATORS = {
     int(getattr(dist.ReduceOp, name.upper())): name
@@ -43,18 +33,14 @@ def _operator(opts: Any) -> str:
     raise ValueError(f"towline has no {kind}: use one of {', '.join(OPERATORS.values()).upper()}")
 
 
-def _root(opts: Any) -> int:
-    return int(getattr(opts, "rootRank", opts or 0))
-
-
 def _row(lists: Any) -> Tensors:
     """The one list of a tensor for each rank."""
     row: Tensors = lists if isinstance(lists[0], Tensor) else lists[0]
     return row
 
 
-def _all(ops: Sequence[towline.Op[Any]]) -> towline.Op[Any]:
-    return ops[0] if len(ops) == 1 else towline.gather(ops)
+def _counts(parts: Tensors, whole: Tensor) -> list[int] | None:
+    return counts([part.numel() for part in parts], whole)
 
 
 def _only(tensors: Tensors | Tensor) -> Tensor:
@@ -70,9 +56,10 @@ class ProcessGroup(dist.ProcessGroup):
         rank, size = settings.group_rank, settings.group_size
         super().__init__(rank, size)
         members = settings.global_ranks_in_group
-        self._context = f" (ranks count within the group of {members})" if members else ""
+        context = f" (ranks count within the group of {members})" if members else ""
+        self._reporter = Reporter(context)
         self._store, self._name, self._description = settings.store, settings.group_id, ""
-        self._latest: towline.Op[Any] | None = None
+        self._rank, self._size = rank, size
         self.set_timeout(settings.timeout)
         node = lifetime.node_for(size)
         try:
@@ -80,58 +67,39 @@ class ProcessGroup(dist.ProcessGroup):
                 settings.store, rank, size, node=node, name="torch", timeout=self._seconds
             )
         except towline.Error as error:
-            raise translated(error, self._context) from error
-        lifetime.enlist(self._group, node)
+            raise self._reporter.translated(error) from error
+        self._queue = CollectiveQueue(self._group, self._reporter)
+        lifetime.enlist(self._queue, node)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        tensor, op, timeout = _only(tensors), _operator(opts), self._timeout(opts)
+        tensor, op, staging = _only(tensors), _operator(opts), Staging()
         if tensor.is_sparse:
-            return self._allreduce_sparse(tensor, op, opts)
-        copies: Copies = []
-        data = numeric(target(tensor, copies), op)
-        return self._work(
-            self._group.allreduce(data, op=op, timeout=timeout), [tensor], copies, opts
-        )
-
-    def _allreduce_sparse(self, tensor: Tensor, op: str, opts: Any) -> Work:
-        """Blocks, since what the ranks exchange second depends on what they exchange first."""
-        if op != "sum":
-            raise ValueError(f"towline has no {op} of sparse tensors: use SUM, or to_dense()")
-        mine = tensor.detach().coalesce()
-        indices, values = mine.indices().T, mine.values()
-        lengths = torch.empty(self._group.size, dtype=torch.int64, device="cpu")
-        self.all_gather_single(lengths, lengths.new_tensor([len(values)]), opts).wait()
-        rows = lengths.tolist()
-        wholes = [part.new_empty(sum(rows), *part.shape[1:]) for part in (indices, values)]
-        self._allgather_lists([w.split(rows) for w in wholes], [indices, values], opts).wait()
-        total = torch.sparse_coo_tensor(wholes[0].T, wholes[1], mine.shape, check_invariants=True)
-        with torch.no_grad():
-            tensor.copy_(total.coalesce())
-        return self._work(towline.gather([]), [tensor], [], opts)
+            if op != "sum":
+                raise ValueError(f"towline has no {op} of sparse tensors: use SUM, or to_dense()")
+            staging.note(tensor)
+            start = partial(sparse.allreduce, self._group, tensor, staging)
+            return self._run([start], staging, [tensor], opts, in_steps=True)
+        data = numeric(staging.one(tensor, read=True, write=True), op)
+        return self._run([partial(self._group.allreduce, data, op=op)], staging, [tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        op, timeout = _operator(opts), self._timeout(opts)
-        copies: Copies = []
-        ops = []
+        op, staging, starts = _operator(opts), Staging(), []
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-            data = numeric(shared_out(joined_source(alike), alike, copies), op)
-            ops.append(self._group.allreduce(data, op=op, timeout=timeout))
-        return self._work(_all(ops), tensors, copies, opts)
+            data = numeric(staging.joined(alike, read=True, write=True), op)
+            starts.append(partial(self._group.allreduce, data, op=op))
+        return self._run(starts, staging, tensors, opts)
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensor, op, root = _only(tensors), _operator(opts), _root(opts)
-        copies: Copies = []
-        data = numeric(target(tensor, copies) if root == self._group.rank else source(tensor), op)
-        started = self._group.reduce(data, root=root, op=op, timeout=self._timeout(opts))
-        return self._work(started, [tensor], copies, opts)
+        tensor, op, root, staging = _only(tensors), _operator(opts), self._root(opts), Staging()
+        data = numeric(staging.one(tensor, read=True, write=root == self._rank), op)
+        start = partial(self._group.reduce, data, root=root, op=op)
+        return self._run([start], staging, [tensor], opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        tensor, root = _only(tensors), _root(opts)
-        copies: Copies = []
-        data = plain(source(tensor) if root == self._group.rank else target(tensor, copies))
-        started = self._group.broadcast(data, root=root, timeout=self._timeout(opts))
-        return self._work(started, [tensor], copies, opts)
+        tensor, root, staging = _only(tensors), self._root(opts), Staging()
+        data = staging.one(tensor, read=root == self._rank, write=root != self._rank)
+        return self._run([partial(self._group.broadcast, data, root=root)], staging, [tensor], opts)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         return self._allgather_lists([_row(outputs)], [_only(inputs)], opts)
@@ -143,14 +111,13 @@ class ProcessGroup(dist.ProcessGroup):
         return self._allgather_lists(list(zip(*outputs, strict=True)), inputs, opts)
 
     def _allgather_lists(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        copies: Copies = []
-        ops = []
+        staging, starts = Staging(), []
         for parts, tensor in zip(outputs, inputs, strict=True):
-            out = plain(joined_target(parts, copies))
-            shares, timeout = self._shares(parts, out), self._timeout(opts)
-            data = plain(source(tensor))
-            ops.append(self._group.allgather(data, out, counts=shares, timeout=timeout))
-        return self._work(_all(ops), [part for row in outputs for part in row], copies, opts)
+            checks.shares(parts, tensor, self._rank, self._size)
+            data, out = staging.one(tensor, read=True), staging.joined(parts, write=True)
+            shares, label = _counts(parts, out), checks.label(parts)
+            starts.append(partial(self._group.allgather, data, out, counts=shares, label=label))
+        return self._run(starts, staging, [part for row in outputs for part in row], opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -158,39 +125,41 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        copies: Copies = []
-        ops = []
+        staging, starts = Staging(), []
         for output, tensor in zip(outputs, inputs, strict=True):
-            data, out = plain(source(tensor)), plain(target(output, copies))
-            ops.append(self._group.allgather(data, out, timeout=self._timeout(opts)))
-        return self._work(_all(ops), outputs, copies, opts)
+            checks.whole(output, tensor, self._size)
+            data, out = staging.one(tensor, read=True), staging.one(output, write=True)
+            starts.append(partial(self._group.allgather, data, out))
+        return self._run(starts, staging, outputs, opts)
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        data, root = plain(source(_only(inputs))), _root(opts)
-        copies: Copies = []
-        parts = _row(outputs) if root == self._group.rank else []
-        out = plain(joined_target(parts, copies)) if parts else None
-        shares, timeout = self._shares(parts, out), self._timeout(opts)
-        started = self._group.gather(data, out, root=root, counts=shares, timeout=timeout)
-        return self._work(started, parts, copies, opts)
+        tensor, root, staging = _only(inputs), self._root(opts), Staging()
+        start = partial(self._group.gather, staging.one(tensor, read=True), root=root)
+        parts = _row(outputs) if root == self._rank else []
+        if root == self._rank:
+            checks.shares(parts, tensor, self._rank, self._size)
+            out = staging.joined(parts, write=True)
+            start = partial(start, out, counts=_counts(parts, out))
+        return self._run([start], staging, parts, opts)
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        copies: Copies = []
-        out, root = plain(target(_only(outputs), copies)), _root(opts)
-        parts = _row(inputs) if root == self._group.rank else []
-        data = plain(joined_source(parts)) if parts else None
-        shares, timeout = self._shares(parts, data), self._timeout(opts)
-        started = self._group.scatter(data, out, root=root, counts=shares, timeout=timeout)
-        return self._work(started, outputs, copies, opts)
+        output, root, staging = _only(outputs), self._root(opts), Staging()
+        data, shares, out = None, None, staging.one(output, write=True)
+        if root == self._rank:
+            checks.shares(parts := _row(inputs), output, self._rank, self._size)
+            data = staging.joined(parts, read=True)
+            shares = _counts(parts, data)
+        start = partial(self._group.scatter, data, out, root=root, counts=shares)
+        return self._run([start], staging, [output], opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        op, timeout = _operator(opts), self._timeout(opts)
-        copies: Copies = []
-        out = numeric(target(_only(outputs), copies), op)
-        data = numeric(joined_source(_row(inputs)), op)
-        shares = self._shares(_row(inputs), data)
-        started = self._group.reduce_scatter(data, out, op=op, counts=shares, timeout=timeout)
-        return self._work(started, outputs, copies, opts)
+        output, parts, op, staging = _only(outputs), _row(inputs), _operator(opts), Staging()
+        checks.shares(parts, output, self._rank, self._size)
+        data = numeric(staging.joined(parts, read=True), op)
+        out = numeric(staging.one(output, write=True), op)
+        shares, label = _counts(parts, data), checks.label(parts)
+        start = partial(self._group.reduce_scatter, data, out, op=op, counts=shares, label=label)
+        return self._run([start], staging, [output], opts)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -198,25 +167,23 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        op, timeout = _operator(opts), self._timeout(opts)
-        copies: Copies = []
-        ops = []
+        op, staging, starts = _operator(opts), Staging(), []
         for output, tensor in zip(outputs, inputs, strict=True):
-            data, out = numeric(source(tensor), op), numeric(target(output, copies), op)
-            ops.append(self._group.reduce_scatter(data, out, op=op, timeout=timeout))
-        return self._work(_all(ops), outputs, copies, opts)
+            checks.whole(tensor, output, self._size)
+            data = numeric(staging.one(tensor, read=True), op)
+            out = numeric(staging.one(output, write=True), op)
+            starts.append(partial(self._group.reduce_scatter, data, out, op=op))
+        return self._run(starts, staging, outputs, opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        copies: Copies = []
-        data, out = plain(joined_source(inputs)), plain(joined_target(outputs, copies))
-        started = self._group.all_to_all(
-            data,
-            out,
-            send_counts=self._shares(inputs, data),
-            recv_counts=self._shares(outputs, out),
-            timeout=self._timeout(opts),
-        )
-        return self._work(started, outputs, copies, opts)
+        checks.length(inputs, self._size)
+        for parts in (inputs, outputs):
+            checks.shares(parts, inputs[self._rank], self._rank, self._size)
+        staging = Staging()
+        data, out = staging.joined(inputs, read=True), staging.joined(outputs, write=True)
+        sent, received = _counts(inputs, data), _counts(outputs, out)
+        start = partial(self._group.all_to_all, data, out, send_counts=sent, recv_counts=received)
+        return self._run([start], staging, outputs, opts)
 
     def all_to_all_single(
         self,
@@ -226,16 +193,12 @@ class ProcessGroup(dist.ProcessGroup):
         input_rows: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        copies: Copies = []
-        data, out = plain(source(tensor)), plain(target(output, copies))
-        started = self._group.all_to_all(
-            data,
-            out,
-            send_counts=counts(self._split(tensor, input_rows), data),
-            recv_counts=counts(self._split(output, output_rows), out),
-            timeout=self._timeout(opts),
-        )
-        return self._work(started, [output], copies, opts)
+        checks.splits(tensor, input_rows, output, output_rows, self._rank, self._size)
+        staging = Staging()
+        data, out = staging.one(tensor, read=True), staging.one(output, write=True)
+        sent, received = counts(input_rows, data), counts(output_rows, out)
+        start = partial(self._group.all_to_all, data, out, send_counts=sent, recv_counts=received)
+        return self._run([start], staging, [output], opts)
 
     # Their names in earlier versions of torch.
     _allgather_base = all_gather_single
@@ -245,37 +208,41 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def barrier(self, opts: Any = None) -> Work:
-        self._latest = self._group.barrier(timeout=self._timeout(opts))
-        return Barrier(self._latest, [], [], self._context)
+        return self._run([self._group.barrier], Staging(), [], opts)
 
     def send(self, tensors: Tensors, rank: int, tag: int = 0) -> Work:
-        tensor = _only(tensors)
-        op = self._group.send(source(tensor), rank, tag=tag, timeout=None)
-        return self._transfer(op, tensor, [], f"the send to rank {rank} (tag {tag})")
+        tensor, staging = _only(tensors), Staging()
+        data = staging.one(tensor, read=True)
+        staging.copy_in()
+        op = self._group.send(data, rank, tag=tag, timeout=None)
+        what = f"the send to rank {rank} (tag {tag})"
+        return Transfer(op, tensor, Staging(), self._reporter, what, self._timeout)
 
     def recv(self, tensors: Tensors, rank: int | None, tag: int = 0) -> Work:
-        tensor = _only(tensors)
-        copies: Copies = []
-        op = self._group.recv(target(tensor, copies), rank, tag=tag, timeout=None)
-        sender = "any rank" if rank is None else f"rank {rank}"
-        return self._transfer(op, tensor, copies, f"the receive from {sender} (tag {tag})")
+        """A shorter message leaves the rest of the tensor as it was, so a copy is filled first."""
+        tensor, staging = _only(tensors), Staging()
+        into = staging.one(tensor, read=True, write=True)
+        if staging.copies:
+            staging.copy_in()
+            staging.hold()
+        op = self._group.recv(into, rank, tag=tag, timeout=None)
+        what = f"the receive from {'any rank' if rank is None else f'rank {rank}'} (tag {tag})"
+        return Transfer(op, tensor, staging, self._reporter, what, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._patience = timeout
+        self._timeout = timeout
         self._seconds = timeout.total_seconds() or None
 
     def shutdown(self) -> None:
         """As with Gloo, the collectives that have been started end first."""
-        with contextlib.suppress(towline.Error):
-            if self._latest:
-                self._latest.wait()
-        lifetime.close(self._group)
+        self._queue.join()
+        lifetime.close(self._queue)
 
     def abort(self) -> None:
-        lifetime.close(self._group, abort=True)
+        lifetime.close(self._queue, abort=True)
 
     # torch has these only for a group with backends, which one that is written in Python lacks.
 
@@ -306,38 +273,23 @@ class ProcessGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu")]
 
-    def _work(self, op: towline.Op[Any], result: Tensors, copies: Copies, opts: Any) -> Work:
-        self._latest = op
-        work = Work(op, result, copies, self._context)
-        if copies and getattr(opts, "asyncOp", True):
-            work.settle_in_background()
-        return work
-
-    def _transfer(self, op: towline.Op[Any], tensor: Tensor, copies: Copies, what: str) -> Work:
-        work = Transfer(op, [tensor], copies, self._context)
-        work.what, work.patience = what, self._patience
-        if copies:
-            work.settle_in_background()
-        return work
-
-    def _timeout(self, opts: Any) -> float | None:
+    def _run(
+        self,
+        starts: Sequence[Start],
+        staging: Staging,
+        result: Tensors,
+        opts: Any,
+        in_steps: bool = False,
+    ) -> Work:
         given = getattr(opts, "timeout", None)
-        return given.total_seconds() if given and given.days >= 0 else self._seconds
+        timeout = given.total_seconds() if given and given.days >= 0 else self._seconds
+        blocking = not getattr(opts, "asyncOp", True)
+        return self._queue.run(
+            starts, staging, result, timeout, blocking=blocking, in_steps=in_steps
+        )
 
-    def _shares(self, parts: Tensors, whole: Tensor | None) -> list[int] | None:
-        if whole is None:
-            return None
-        if len(parts) != self._group.size:
-            raise ValueError(
-                f"the list has {len(parts)} tensors: give one for each of {self._group.size} ranks"
-            )
-        return counts([part.numel() for part in parts], whole)
-
-    def _split(self, tensor: Tensor, rows: Sequence[int]) -> Sequence[int]:
-        size, total = self._group.size, len(tensor)
-        if (len(rows), sum(rows)) != (size, total) if rows else total % size:
-            raise ValueError(
-                f"a tensor of {total} rows cannot be split {list(rows) or 'evenly'} among {size} "
-                "ranks: give a number of rows for each, which add up to the whole"
-            )
-        return rows
+    def _root(self, opts: Any) -> int:
+        root = int(getattr(opts, "rootRank", opts or 0))
+        if not 0 <= root < self._size:
+            raise ValueError(f"the root is {root}: give a rank from 0 to {self._size - 1}")
+        return root

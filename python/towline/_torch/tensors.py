@@ -1,83 +1,131 @@
 """Between torch's tensors and the contiguous host memory that a Group works on."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from towline import _dlpack
+
 Tensors = Sequence[Tensor]
-# Pairs of a caller's tensor and the memory from which it is filled, once the op has ended.
-Copies = list[tuple[Tensor, Tensor]]
 
 _OWNERS = (Tensor, torch.nn.Parameter)  # Other classes may only wrap the memory.
-_TYPES = {
-    *(torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_INTEGERS = {
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
 }
 
 
-def source(tensor: Tensor) -> Tensor:
-    """The tensor if it can be read where it is, or else a copy."""
-    if (
-        type(tensor) in _OWNERS
-        and tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
-    ):
-        return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+class Staging:
+    """The host copies for those tensors of one call that cannot be used where they are.
+
+    They are allocated at the call, and filled by copy_in(), which any thread may run later.
+    """
+
+    def __init__(self) -> None:
+        # Pairs of a caller's tensor and its copy.
+        self._inputs: list[tuple[Tensor, Tensor]] = []
+        self._outputs: list[tuple[Tensor, Tensor]] = []
+        self._tensors: list[Tensor] = []
+        self._holds: list[object] = []
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    @property
+    def copies(self) -> bool:
+        return bool(self._inputs or self._outputs)
+
+    def one(self, tensor: Tensor, *, read: bool = False, write: bool = False) -> Tensor:
+        if (
+            type(tensor) in _OWNERS
+            and tensor.is_cpu
+            and _is_dense(tensor)
+            and tensor.is_contiguous()
+            and not (tensor.is_conj() or tensor.is_neg())
+        ):
+            self._tensors.append(tensor)
+            return tensor
+        return self.joined([tensor], read=read, write=write)
+
+    def joined(self, tensors: Tensors, *, read: bool = False, write: bool = False) -> Tensor:
+        """One copy of tensors of one type, end to end."""
+        for tensor in tensors:
+            _check_copy(tensor, write)
+            self.note(tensor)
+        sizes = [tensor.numel() for tensor in tensors]
+        whole = torch.empty(sum(sizes), dtype=tensors[0].dtype, device="cpu")
+        pairs = [(t, p.view(t.shape)) for t, p in zip(tensors, whole.split(sizes), strict=True)]
+        self._inputs += pairs if read else []
+        self._outputs += pairs if write else []
+        return whole
+
+    def note(self, tensor: Tensor) -> None:
+        """Copies to and from a CUDA tensor follow the stream that is current at the call."""
+        self._tensors.append(tensor)
+        if tensor.is_cuda:
+            self._streams[tensor.device] = torch.cuda.current_stream(tensor.device)
+
+    def hold(self) -> None:
+        """Keeps the tensors' memory in place until release(), for a call that ends later."""
+        owners = [t for t in self._tensors if type(t) in _OWNERS and _is_dense(t)]
+        for tensor in owners:
+            _dlpack.check_memory(tensor)
+        self._holds = [_dlpack.hold(tensor, tensor.detach()) for tensor in owners]
+
+    def release(self) -> None:
+        self._holds = []
+
+    def copy_in(self) -> None:
+        if self._inputs:
+            with self.as_caller():
+                for tensor, copy in self._inputs:
+                    copy.copy_(tensor)
+
+    def copy_out(self) -> None:
+        if self._outputs:
+            with self.as_caller():
+                for tensor, copy in self._outputs:
+                    tensor.copy_(copy)
+
+    @contextlib.contextmanager
+    def as_caller(self) -> Iterator[None]:
+        """On the caller's streams, and in the only mode in which every tensor may be written."""
+        with torch.inference_mode(), contextlib.ExitStack() as stack:
+            for stream in self._streams.values():
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
 
 
-def target(tensor: Tensor, copies: Copies) -> Tensor:
-    """The tensor if it can be read and written where it is, or else a copy that goes back."""
-    stand_in = source(tensor)
-    if stand_in is not tensor:
-        if any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
-            raise ValueError("an expanded tensor cannot be filled: use tensor.clone()")
-        copies.append((tensor, stand_in))
-    return stand_in
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def joined_source(tensors: Tensors) -> Tensor:
-    _check_types(tensors)
-    return torch.cat([source(tensor).detach().view(-1) for tensor in tensors])
-
-
-def joined_target(tensors: Tensors, copies: Copies) -> Tensor:
-    _check_types(tensors)
-    total = sum(tensor.numel() for tensor in tensors)
-    return shared_out(torch.empty(total, dtype=tensors[0].dtype, device="cpu"), tensors, copies)
-
-
-def shared_out(whole: Tensor, tensors: Tensors, copies: Copies) -> Tensor:
-    ends = accumulate(tensor.numel() for tensor in tensors)
-    for tensor, end in zip(tensors, ends, strict=True):
-        copies.append((tensor, whole[end - tensor.numel() : end].view(tensor.shape)))
-    return whole
-
-
-def copy_back(copies: Copies) -> None:
-    with torch.inference_mode():  # The only mode in which every tensor may be written.
-        for tensor, stand_in in copies:
-            tensor.copy_(stand_in)
-
-
-def plain(tensor: Tensor) -> Tensor:
-    """A contiguous tensor as a type that a Group knows, for moving it."""
-    if tensor.dtype in _TYPES:
-        return tensor
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+def _check_copy(tensor: Tensor, write: bool) -> None:
+    if tensor.is_meta or not _is_dense(tensor):
+        raise TypeError(
+            "towline takes no meta, nested or quantized tensor, and sparse ones only in COO "
+            "layout for all_reduce: pass a dense tensor"
+        )
+    if type(tensor) in _OWNERS:
+        _dlpack.check_memory(tensor)
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if write and tensor.numel() and any(length > 1 and not step for length, step in steps):
+        raise ValueError("an expanded tensor cannot be filled: use tensor.clone()")
 
 
 def numeric(tensor: Tensor, operator: str) -> Tensor:
-    """A contiguous tensor as a type that a Group knows, for reducing it."""
-    if tensor.dtype in _TYPES:
+    """A contiguous tensor as a type that a Group can combine with that operator."""
+    dtype = tensor.dtype
+    if dtype in _FLOATS:
+        if operator not in ("band", "bor", "bxor"):
+            return tensor
+        raise TypeError(f"towline has no {operator} of {dtype}: pass a tensor of integers")
+    if dtype in _INTEGERS or (dtype is torch.bool and operator != "avg"):
         return tensor
     if tensor.is_complex() and operator in ("sum", "avg"):
         return torch.view_as_real(tensor.detach())
-    raise TypeError(f"towline has no {operator} of {tensor.dtype}: convert the tensor to float32")
+    raise TypeError(f"towline has no {operator} of {dtype}: convert the tensor to float32")
 
 
 def counts(sizes: Sequence[int], whole: Tensor) -> list[int] | None:
@@ -86,8 +134,3 @@ def counts(sizes: Sequence[int], whole: Tensor) -> list[int] | None:
         return None
     unit = whole.numel() // sum(sizes)
     return [size * unit for size in sizes]
-
-
-def _check_types(tensors: Tensors) -> None:
-    if len(types := {str(tensor.dtype) for tensor in tensors}) > 1:
-        raise ValueError(f"the tensors of a list must have one dtype, not {sorted(types)}")

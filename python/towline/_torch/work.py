@@ -1,7 +1,10 @@
-"""An Op in the shape of torch's Work."""
+"""Ops and queued collectives in the shape of torch's Work."""
 
+import concurrent.futures
 import contextlib
 import threading
+import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import partial
@@ -12,145 +15,222 @@ from torch import Tensor
 from torch.futures import Future
 
 import towline
+from towline import _core
 from towline._launch.blame import note_lost_peer
-from towline._torch.tensors import Copies, Tensors, copy_back
+from towline._torch.executor import SerialExecutor
+from towline._torch.tensors import Staging, Tensors
 
-CALLBACK_PATIENCE = 5.0  # Seconds.
-
-# What each op still has to copy into the caller's tensors. Whoever first sees it end does so.
-_unsettled: dict[towline.Op[Any], Copies] = {}
-_settling = threading.Lock()
-# Futures end on towline's one callback thread, so nothing there may wait for another callback.
 _in_callback: ContextVar[bool] = ContextVar("in_callback", default=False)
 
 
-def _settle(op: towline.Op[Any]) -> None:
-    with _settling:
-        if op in _unsettled and op.done():
-            try:
-                if op.exception() is None:
-                    copy_back(_unsettled[op])
-            finally:
-                del _unsettled[op]
+class Reporter:
+    """How the program hears that a group's work has ended, or failed."""
+
+    def __init__(self, context: str) -> None:
+        self._context = context  # It ends the text of each error.
+        self.has_failed = False
+        # Callbacks of futures start collectives, which all ranks must do in the same order. So they
+        # never overtake each other.
+        self.callbacks = SerialExecutor()
+
+    def translated(self, error: BaseException) -> Exception:
+        """Programs that were written for Gloo catch RuntimeError."""
+        self.has_failed = True
+        if isinstance(error, towline.PeerLost):
+            note_lost_peer()
+        text = f"towline: {type(error).__name__}: {error}{self._context}"
+        failure: Exception = dist.DistBackendError(text)
+        failure.__cause__ = error
+        return failure
+
+    def join(self, seconds: float) -> None:
+        """Waits for the callbacks of the work that has ended."""
+        if not _in_callback.get():
+            with contextlib.suppress(towline.Closed):
+                _wait_for(towline.gather([]).on_done, seconds)
+                self.callbacks.join(seconds)
 
 
-def _end_future(future: Future[None], _: object) -> None:
-    _in_callback.set(True)
-    future.set_result(None)
-
-
-def _await_callback(op: towline.Op[Any], seconds: float) -> bool:
+def _wait_for(on_done: Callable[[Callable[[Any], object]], object], seconds: float) -> bool:
     ended = threading.Event()
-    op.on_done(lambda _: ended.set())
+    on_done(lambda _: ended.set())
+    _core._let_others_run()
     return ended.wait(min(seconds, threading.TIMEOUT_MAX))
 
 
-def drain_callbacks() -> None:
-    """A thread that is inside torch when the interpreter exits aborts the process."""
-    if not _in_callback.get():
-        with contextlib.suppress(towline.Closed):
-            _await_callback(towline.gather([]), CALLBACK_PATIENCE)
+def _end_future(future: Future[None]) -> None:
+    token = _in_callback.set(True)
+    future.set_result(None)
+    _in_callback.reset(token)
 
 
 class Work(dist.Work):
-    """`result` is what its future gives, and `context` ends the text of its error."""
+    """`result` is what its future gives."""
 
-    def __init__(self, op: towline.Op[Any], result: Tensors, copies: Copies, context: str) -> None:
+    def __init__(self, result: Tensors, reporter: Reporter) -> None:
         dist.Work.__init__(self)
-        self._op = op
         self._result = result
-        self._context = context
-        if copies:
-            _unsettled[op] = copies
+        self._reporter = reporter
 
-    def settle_in_background(self) -> None:
-        """For one that the caller may never wait for."""
-        self._op.on_done(_settle)
+    def is_completed(self) -> bool:
+        raise NotImplementedError
+
+    def _on_done(self, function: Callable[[Any], object]) -> None:
+        raise NotImplementedError
+
+    def _outcome(self) -> BaseException | None:
+        """Waits until the work has ended and its tensors are filled, and gives its error."""
+        raise NotImplementedError
+
+    def _limit(self, seconds: float) -> None:
+        """The work outlasts the wait, since cancelling a collective would break the group."""
+        if not _wait_for(self._on_done, seconds):
+            late = towline.Timeout(f"the collective has not ended within {seconds:g} s")
+            raise self._reporter.translated(late)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout and timeout.days >= 0 and not self._op.done():
-            self._wait_for(timeout.total_seconds())
-        try:
-            self._op.wait()
-        except towline.Error as error:
-            raise translated(error, self._context) from error
-        finally:
-            if _unsettled:
-                self._settle()
+        if timeout and timeout.days >= 0 and not self.is_completed():
+            self._limit(timeout.total_seconds())
+        if error := self._outcome():
+            raise self._reporter.translated(error)
         return True
 
     def get_future(self) -> Future[Any]:
         # To C++, in which DDP waits, a future has failed only if a callback of then() has raised.
         ended: Future[None] = Future()
         future = ended.then(lambda _: self.result())
-        if self._op.done() or _in_callback.get():
+        if _in_callback.get() or self.is_completed():
             ended.set_result(None)  # result() waits.
         else:
-            self._op.on_done(partial(_end_future, ended))
+            self._on_done(lambda _: self._reporter.callbacks.submit(partial(_end_future, ended)))
         return future
-
-    def is_completed(self) -> bool:
-        if done := self._op.poll():
-            self._settle()
-        return done
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        error = self._op.exception() if self.is_completed() else None
-        return error and translated(error, self._context)
+        error = self._outcome() if self.is_completed() else None
+        return self._reporter.translated(error) if error else None
 
     def result(self) -> list[Tensor]:
         self.wait()
         return list(self._result)
 
-    def _wait_for(self, seconds: float) -> None:
-        """The op outlasts the wait, since cancelling a collective would break the group."""
-        if not (_in_callback.get() or _await_callback(self._op, seconds)):
-            late = towline.Timeout(f"the collective has not ended within {seconds:g} s")
-            raise translated(late, self._context)
 
-    def _settle(self) -> None:
-        if self._op in _unsettled:
-            _settle(self._op)
+class StartedWork(Work):
+    """An op that has started. Whoever sees it end calls `finish`."""
+
+    def __init__(
+        self, op: towline.Op[Any], result: Tensors, reporter: Reporter, finish: Callable[[], object]
+    ) -> None:
+        super().__init__(result, reporter)
+        self._op = op
+        self._finish = finish
+
+    def is_completed(self) -> bool:
+        if done := self._op.poll():
+            self._finish()
+        return done
+
+    def _on_done(self, function: Callable[[Any], object]) -> None:
+        self._op.on_done(function)
+
+    def _outcome(self) -> BaseException | None:
+        try:
+            self._op.wait()
+        except towline.Error as error:
+            return error
+        finally:
+            self._finish()
+        return None
 
 
-class Barrier(Work):
-    """As with Gloo, earlier collectives have filled their tensors when it has ended."""
+class QueuedWork(Work):
+    """A collective that waits for its turn, which has to come by `deadline`."""
 
-    def _settle(self) -> None:
-        for op in _unsettled.copy():
-            _settle(op)
+    def __init__(
+        self,
+        ended: concurrent.futures.Future[None],
+        deadline: float | None,
+        result: Tensors,
+        reporter: Reporter,
+    ) -> None:
+        super().__init__(result, reporter)
+        self._ended = ended
+        self._deadline = deadline
+
+    def is_completed(self) -> bool:
+        return self._ended.done()
+
+    def _on_done(self, function: Callable[[Any], object]) -> None:
+        self._ended.add_done_callback(function)
+
+    def _outcome(self) -> BaseException | None:
+        if not self._ended.done():
+            _core._let_others_run()
+            if self._deadline and not _wait_for(self._on_done, self._deadline - time.monotonic()):
+                self._ended.cancel()  # Once it is running, its op has the timeout.
+        if self._ended.cancelled():
+            return towline.Timeout("the collective timed out while it waited for earlier ones")
+        return self._ended.exception()
 
 
-class Transfer(Work):
+class _Delivery:
+    """Fills the tensor of a receive from its copy, once, and keeps the error of that."""
+
+    def __init__(self, op: towline.Op[Any], staging: Staging) -> None:
+        self._op = op
+        self._staging: Staging | None = staging
+        self._lock = threading.Lock()
+        self.error: Exception | None = None
+
+    def __call__(self) -> None:
+        with self._lock:
+            if not self._staging or not self._op.done():
+                return
+            try:
+                if self._op.exception() is None:
+                    self._staging.copy_out()
+            except Exception as error:
+                self.error = error
+            self._staging.release()
+            self._staging = None
+
+
+class Transfer(StartedWork):
     """A send or receive. As with Gloo, its time runs only while somebody waits for it."""
 
-    what: str
-    patience: timedelta
+    def __init__(
+        self,
+        op: towline.Op[Any],
+        tensor: Tensor,
+        staging: Staging,
+        reporter: Reporter,
+        what: str,
+        timeout: timedelta,
+    ) -> None:
+        delivery = _Delivery(op, staging)
+        super().__init__(op, [tensor], reporter, delivery)
+        self._delivery, self._what, self._timeout = delivery, what, timeout
+        if staging.copies:  # The caller may never wait.
+            op.on_done(lambda _: reporter.callbacks.submit(delivery))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return super().wait(timeout or self.patience)
+        return super().wait(timeout or self._timeout)
 
     def source_rank(self) -> int:
         return int(self._op.result())
 
     _source_rank = source_rank
 
-    def _wait_for(self, seconds: float) -> None:
+    def _outcome(self) -> BaseException | None:
+        return super()._outcome() or self._delivery.error
+
+    def _limit(self, seconds: float) -> None:
         """The op is cancelled at the end of the wait, so a receive takes no later message."""
         with contextlib.suppress(towline.Error):
             towline.gather([self._op], timeout=seconds).wait()
         if isinstance(self._op.exception(), towline.Cancelled | towline.Timeout):
-            late = towline.Timeout(f"{self.what} has not ended within {seconds:g} s")
-            raise translated(late, self._context)
-
-
-def translated(error: Exception, context: str) -> Exception:
-    """Programs that were written for Gloo catch RuntimeError."""
-    if isinstance(error, towline.PeerLost):
-        note_lost_peer()
-    failure: Exception = dist.DistBackendError(f"towline: {type(error).__name__}: {error}{context}")
-    failure.__cause__ = error
-    return failure
+            self._finish()
+            late = towline.Timeout(f"{self._what} has not ended within {seconds:g} s")
+            raise self._reporter.translated(late)

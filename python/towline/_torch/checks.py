@@ -1,0 +1,81 @@
+"""Refusing the tensors of one call that do not fit together, also if their bytes would."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from towline._torch.tensors import Tensors
+
+
+def same_type(tensors: Tensors) -> None:
+    if len(types := {tensor.dtype for tensor in tensors}) > 1:
+        names = sorted(map(str, types))
+        raise ValueError(f"the tensors have the dtypes {names}: convert them to one")
+
+
+def length(parts: Tensors, size: int) -> None:
+    if len(parts) != size:
+        raise ValueError(f"the list has {len(parts)} tensors: give one for each of {size} ranks")
+
+
+def shares(parts: Tensors, own: Tensor, rank: int, size: int) -> None:
+    """Checks a list with a tensor for each rank, of which this rank's stands for `own`.
+
+    The tensors may differ in size. If none does, they must agree in shape, as with Gloo.
+    """
+    length(parts, size)
+    same_type([own, *parts])
+    even = all(part.numel() == own.numel() for part in parts)
+    for index in range(size) if even else [rank]:
+        if parts[index].shape != own.shape:
+            raise ValueError(
+                f"tensor {index} of the list has the shape {tuple(parts[index].shape)}: give it "
+                f"the shape of this rank's share, {tuple(own.shape)}"
+            )
+
+
+def label(parts: Tensors) -> str | None:
+    """What the ranks compare of a list that all of them have, beyond what shares() can check."""
+    shapes = [tuple(part.shape) for part in parts]
+    return None if len(set(shapes)) == 1 else f"shapes {shapes}"
+
+
+def whole(tensor: Tensor, share: Tensor, size: int) -> None:
+    """torch allows the ranks' shares to be concatenated or stacked, along the first dimension."""
+    same_type([tensor, share])
+    shape = tuple(share.shape)
+    stacked = (size, *shape)
+    joined = (size * shape[0], *shape[1:]) if shape else stacked
+    if tensor.shape not in (joined, stacked):
+        raise ValueError(
+            f"{size} shares of shape {shape} do not make a tensor of shape {tuple(tensor.shape)}: "
+            f"view it as {joined}"
+        )
+
+
+def splits(
+    tensor: Tensor,
+    rows: Sequence[int],
+    output: Tensor,
+    output_rows: Sequence[int],
+    rank: int,
+    size: int,
+) -> None:
+    same_type([tensor, output])
+    sent, kept = _own_share(tensor, rows, rank, size), _own_share(output, output_rows, rank, size)
+    if sent != kept:
+        raise ValueError(
+            f"this rank sends itself {sent} elements, and has room for {kept}: make its share the "
+            "same in the input and the output"
+        )
+
+
+def _own_share(tensor: Tensor, rows: Sequence[int], rank: int, size: int) -> int:
+    total = len(tensor)
+    fits = (len(rows), sum(rows)) == (size, total) and min(rows) >= 0 if rows else not total % size
+    if not fits:
+        raise ValueError(
+            f"a tensor of {total} rows cannot be split {list(rows) or 'evenly'} among {size} "
+            "ranks: give a number of rows for each, which add up to the whole"
+        )
+    return int((rows[rank] if rows else total // size) * tensor.shape[1:].numel())

@@ -1,0 +1,34 @@
+"""Summing sparse tensors, by gathering every rank's entries."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import towline
+from towline._torch.tensors import Staging
+
+
+def allreduce(
+    group: towline.Group, tensor: Tensor, staging: Staging, *, timeout: float | None
+) -> towline.Op[Any]:
+    """Blocks, since what the ranks exchange second depends on what they exchange first."""
+    with staging.as_caller():
+        mine = tensor.cpu().coalesce()
+    label = f"sparse {mine.dtype} of shape {tuple(mine.shape)}, sparse_dim {mine.sparse_dim()}"
+    parts = [mine.indices().T.contiguous(), mine.values().resolve_conj().contiguous()]
+    lengths = torch.empty(group.size, dtype=torch.int64, device="cpu")
+    length = lengths.new_tensor([len(parts[0])])
+    group.allgather(length, lengths, label=label, timeout=timeout).wait()
+    rows = lengths.tolist()
+    indices, values = wholes = [part.new_empty(sum(rows), *part.shape[1:]) for part in parts]
+    for part, whole in zip(parts, wholes, strict=True):
+        counts = [count * part.shape[1:].numel() for count in rows]
+        group.allgather(part, whole, counts=counts, timeout=timeout).wait()
+    total = torch.sparse_coo_tensor(
+        indices.T, values, mine.shape, device="cpu", check_invariants=True
+    ).coalesce()
+    # A sparse tensor adopts what is copied into it, and autograd refuses inference tensors.
+    with staging.as_caller(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(total)
+    return towline.gather([])
