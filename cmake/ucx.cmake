@@ -13,3 +13,12 @@ if(NOT UCX_INCLUDE_DIR)
     message(FATAL_ERROR "UCX's headers are missing. Install libucx-dev, or `pip install libucx-cu12`, "
                         "or pass -DUCX_INCLUDE_DIR=...")
 endif()
+
+# Programs in the build folder load the UCX that lies beside those headers, which the loader may not
+# know of. Installing removes the path. It is an RPATH, since a RUNPATH does not apply to the
+# dlopen() that a sanitizer makes on a program's behalf.
+cmake_path(SET ucx_libraries NORMALIZE "${UCX_INCLUDE_DIR}/../lib")
+if(NOT SKBUILD AND EXISTS "${ucx_libraries}/libucp.so.0")
+    list(APPEND CMAKE_BUILD_RPATH "${ucx_libraries}")
+    add_link_options(LINKER:--disable-new-dtags)
+endif()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import towline
-from harness import listening, require
+from harness import listening, require, require_modules
 
 BIN = Path(sys.executable).parent
 PAGE = Path(__file__).parents[1] / "docs/launching.md"
@@ -70,6 +70,7 @@ def test_under_mpirun(network):
 
 
 def test_under_torchrun_before_and_beside_torchs_own_group(network):
+    require_modules("torch")
     program = f"""{PROGRAM}
 import torch.distributed as dist
 dist.init_process_group("towline")

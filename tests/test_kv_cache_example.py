@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import eventually
+from harness import eventually, require_modules
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples/kv_cache"
 PROMPTS = [
@@ -95,6 +95,7 @@ def scenario(parent, folder):
 
 @pytest.mark.timeout(300)  # The first run downloads the model.
 def test_tokens_are_those_of_one_process_also_after_the_prefill_worker_is_killed(spawn, tmp_path):
+    require_modules("torch", "transformers")
     one_thread = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}  # So that it can fork.
     child = spawn(scenario, tmp_path, env=one_thread)
     expected = child.hear()
