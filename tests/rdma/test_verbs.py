@@ -90,7 +90,7 @@ def test_accesses_finish_while_the_owner_is_stopped(node, connected):
     assert other.run(lambda side: side.memory[0] == 9 and same(side.memory[MiB:], pattern(MiB, 1)))
 
 
-def test_owner_does_the_atomics_that_ucx_cannot_give_the_card(node, pair):
+def test_owner_does_the_atomics(node, pair):
     node.expose("counter", memory := np.array([5]), writable=True)
     counter = pair[1].region("counter").wait()
     assert counter.fetch_add(0, 2).wait() == 5 and counter.compare_swap(0, 7, 9).wait() == 7

@@ -305,12 +305,12 @@ def test_read_on_one_host_needs_nothing_of_the_owner(node, connected, memory):
 
 
 @only("rma")
-def test_rdma_path_carries_reads_writes_and_atomics(node, new_node):
+def test_rdma_path_carries_reads_and_writes_and_leaves_atomics_to_the_owner(node, new_node):
     reader = new_node()
-    node.expose("kv", np.zeros(100, np.uint64), writable=True)
+    node.expose("kv", memory := np.zeros(100, np.uint64), writable=True)
     kv = reader.connect(node.address).wait().region("kv").wait()
     towline.gather([kv.read(bytearray(100)), kv.write(bytes(20)), kv.fetch_add(64, 1)]).wait()
-    assert reader.stats()["one_sided_bytes"] == 128
+    assert reader.stats()["one_sided_bytes"] == 120 and memory[8] == 1
 
 
 def test_regions_go_on_under_a_flood_of_messages(link, new_node):

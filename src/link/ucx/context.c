@@ -156,8 +156,7 @@ static tow_status start(const tow_config *config, tow_ucx_context *context)
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP |
-                                       (context->one_sided ? UCP_FEATURE_RMA : 0) |
-                                       (context->atomics ? UCP_FEATURE_AMO64 : 0)};
+                                       (context->one_sided ? UCP_FEATURE_RMA : 0)};
     if (status == TOW_OK)
         result = tow_ucx_api.ucp_init_version(tow_ucx_api.major, tow_ucx_api.minor, &params,
                                               settings, &context->handle);
@@ -171,9 +170,7 @@ tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_con
     tow_status status = choose_devices(ucx->config, route, &wanted);
     if (status != TOW_OK)
         return status;
-    bool emulated = ucx->config->emulates_rma;
-    wanted.one_sided = emulated || (wanted.transports & TOW_USE_RDMA);
-    wanted.atomics = emulated || wanted.transports == TOW_USE_RDMA;
+    wanted.one_sided = ucx->config->emulates_rma || (wanted.transports & TOW_USE_RDMA);
     TOW_LIST_EACH (entry, &ucx->contexts) {
         *context = TOW_OWNER(entry, tow_ucx_context, link);
         if ((*context)->ipv6 == wanted.ipv6 && !strcmp((*context)->devices, wanted.devices))

@@ -172,8 +172,6 @@ static void learn_transports(tow_ucx_link *link)
         return;
     tow_ucx_api.ucp_ep_print_info(link->endpoint, stream);
     (void)fclose(stream);
-    /* Without such a lane, UCX has the owner do atomics, or fails them. */
-    link->does_atomics = link->emulates_rma || strstr(text, " amo#");
     for (const char *lane = text; (lane = strstr(lane + 1, " lane["));) {
         char name[32], device[40];
         if (sscanf(lane, " lane[%*[0-9]]: %*[0-9]:%31[^/]/%39s", name, device) != 2)
@@ -294,10 +292,6 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
     tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
     link->worker = worker;
     link->emulates_rma = config->emulates_rma;
-    /* A card's atomics and the processor's do not exclude each other, so the card's serve only an
-     * owner whose peers all come that way. */
-    link->offers_atomics =
-        config->emulates_rma || (config->transports & ~TOW_USE_CUDA) == TOW_USE_RDMA;
     /* Whoever gives UCX settings means them to apply to all the data. */
     link->stream.carries = !config->ucx;
     link->stream.check_every = config->peer_timeout;

@@ -125,7 +125,7 @@ static registration *begin(const tow_ucx_link *link, tow_exposure *exposure)
         free(made);
         return NULL;
     }
-    *head = (tow_ucx_key_head){.atomics = link->offers_atomics};
+    *head = (tow_ucx_key_head){0};
     *made = (registration){.base.release = release,
                            .context = link->worker->context,
                            .key = (char *)head,

@@ -40,7 +40,6 @@
     X(ucp_rkey_destroy)                                                                            \
     X(ucp_get_nbx)                                                                                 \
     X(ucp_put_nbx)                                                                                 \
-    X(ucp_atomic_op_nbx)                                                                           \
     X(ucp_ep_flush_nbx)                                                                            \
     X(ucp_request_check_status)                                                                    \
     X(ucp_request_free)                                                                            \

@@ -26,7 +26,7 @@ typedef struct tow_ucx_context {
     ucp_context_h handle;
     unsigned transports;
     bool ipv6, short_of_lock;
-    bool one_sided, atomics; /* It has UCX's put and get; UCX's atomics. */
+    bool one_sided; /* It has UCX's put and get. */
     char devices[TOW_UCX_DEVICES_MAX];
 } tow_ucx_context;
 
@@ -86,7 +86,7 @@ typedef struct tow_ucx_link {
     void *close_request;
     uint64_t their_key, sent, received;
     unsigned packets, chunks, receives, accesses; /* Requests in UCX's hands. */
-    bool bulk_first, emulates_rma, has_verbs, offers_atomics, does_atomics;
+    bool bulk_first, emulates_rma, has_verbs;
     bool connecting;
     tow_ucx_flush first_flush;
     bool failed;       /* UCX takes no more sends. */
@@ -106,7 +106,7 @@ enum { TOW_UCX_PIECES_MAX = 768, TOW_UCX_SLICES_MAX = 128 };
 
 /* A key is this, and then for each piece a tow_ucx_key_piece and UCX's packed key. */
 typedef struct tow_ucx_key_head {
-    uint32_t count, atomics;
+    uint64_t count;
 } tow_ucx_key_head;
 
 typedef struct tow_ucx_key_piece {

@@ -1,9 +1,12 @@
-/* Regions on RDMA: UCX's get, put and atomics, on memory that keys.c has registered.
+/* Regions on RDMA: UCX's get and put, on memory that keys.c has registered.
  *
  * UCX checks neither bounds nor whether a key still stands, and a bad access breaks the endpoint.
  * So a grant is never simply revoked: the owner waits until the other side has closed its window,
  * or until the link has closed, which destroys the connection that accesses came through.
- * Transports without such a connection get no windows (endpoint.c). */
+ * Transports without such a connection get no windows (endpoint.c).
+ *
+ * Atomics are left to the owner. A card's atomics and the processor's do not exclude each other,
+ * and UCX 1.22 breaks an endpoint that handles errors rather than do an atomic on it. */
 #include "link/ucx/state.h"
 
 enum { REQUESTS_MAX = 64, POSTS_PER_STEP = 256, POST_MAX = 4 << 20 };
@@ -15,7 +18,6 @@ typedef struct piece {
 
 typedef struct ucx_window {
     tow_window base;
-    bool atomics;
     size_t count;
     piece pieces[];
 } ucx_window;
@@ -46,7 +48,7 @@ static tow_window *open_window(tow_link *base, uint64_t id, uint64_t size, const
     ucx_window *window = fits ? malloc(sizeof *window + head.count * sizeof(piece)) : NULL;
     if (!window)
         return NULL;
-    *window = (ucx_window){{base}, .atomics = head.atomics && link->does_atomics};
+    *window = (ucx_window){.base = {base}};
     uint64_t start = 0;
     tow_ucx_key_piece entry;
     for (size_t at = sizeof head; window->count < head.count && key_size - at >= sizeof entry;) {
@@ -79,16 +81,10 @@ static const piece *piece_at(const ucx_window *window, uint64_t offset)
     return bsearch(&offset, window->pieces, window->count, sizeof(piece), compare);
 }
 
-/* The owner refuses an atomic that is out of line. */
-static bool suits(const tow_window *base, const tow_batch *batch)
+static bool suits(const tow_window *window, const tow_batch *batch)
 {
-    const ucx_window *window = (const ucx_window *)base;
-    if (batch->verb <= TOW_WRITE)
-        return true;
-    uint64_t offset = batch->blocks->remote_offset;
-    const piece *one = piece_at(window, offset);
-    return window->atomics && one->size - (offset - one->start) >= sizeof(uint64_t) &&
-           (one->address + offset - one->start) % sizeof(uint64_t) == 0;
+    (void)window;
+    return batch->verb <= TOW_WRITE;
 }
 
 static void on_complete(void *request, ucs_status_t status, void *user)
@@ -124,31 +120,12 @@ static void track(tow_ucx_link *link, tow_batch *batch, void *request)
     tow_poller_warm(link->link.engine, link->link.poller);
 }
 
-/* For a swap, UCX compares with its buffer, and stores what is in the reply. */
-static void *post_atomic(ucp_ep_h endpoint, tow_batch *batch, uint64_t address, ucp_rkey_h key)
-{
-    ucp_request_param_t params = params_for(batch);
-    params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
-    params.datatype = ucp_dt_make_contig(sizeof(uint64_t));
-    params.reply_buffer = &batch->operands[0];
-    bool adds = batch->verb == TOW_FETCH_ADD;
-    if (adds)
-        batch->operands[1] = batch->operands[0];
-    return tow_ucx_api.ucp_atomic_op_nbx(endpoint, adds ? UCP_ATOMIC_OP_ADD : UCP_ATOMIC_OP_CSWAP,
-                                         &batch->operands[1], 1, address, key, &params);
-}
-
 static void post(const ucx_window *window, tow_ucx_link *link, tow_batch *batch)
 {
     const tow_block *block = &batch->blocks[batch->at];
     const piece *one = piece_at(window, block->remote_offset);
     uint64_t skip = block->remote_offset - one->start, address = one->address + skip;
     size_t length = TOW_MIN(block->length, one->size - skip);
-    if (batch->verb > TOW_WRITE) {
-        tow_batch_advance(batch, length);
-        track(link, batch, post_atomic(link->endpoint, batch, address, one->key));
-        return;
-    }
     ucp_request_param_t params = params_for(batch);
     struct iovec here;
     tow_span_slice(&batch->local, block->local_offset, &length, &here, 1);
