@@ -58,19 +58,33 @@ def test_blocks_move_between_any_two_kinds_of_memory(connected):
 
 @stand_in
 @main_paths
-def test_scattered_blocks_cost_few_driver_calls_on_either_side(connected):
-    peer, other = connected()
-    warm_up(peer, other)
+def test_scattered_blocks_cost_few_driver_calls_on_either_side(link, remote):
+    """Both sides are children. If an earlier test had loaded UCX in this process before the
+    stand-in, it would refuse the owner's memory, and the owner would pay for two ways."""
     blocks, length = 4096, 4 * KiB
-    other.run(expose, "kv", "gpu", blocks * length)
-    remote, memory = peer.region("kv").wait(), Memory(blocks * length)
-    rows = shuffled(blocks, length)
-    rows[:, 0] = rows[::-1, 1]
-    for access in remote.read, remote.write:
-        ours, theirs = count("calls"), other.run(lambda side: count("calls"))
-        access(memory, blocks=rows).wait()
-        assert count("calls") - ours < 50
-        assert other.run(lambda side: count("calls")) - theirs < 50
+
+    def prepare(side):
+        side.peer = side.node.accept().wait()
+        side.remote, side.memory = side.peer.region("kv").wait(), Memory(blocks * length)
+        side.remote.read(side.memory[: 64 * KiB]).wait()
+
+    def access(side, verb):
+        rows = shuffled(blocks, length)
+        rows[:, 0] = rows[::-1, 1]
+        getattr(side.remote, verb)(side.memory, blocks=rows).wait()
+
+    def calls():
+        return np.array([each.run(lambda side: count("calls")) for each in (user, owner)])
+
+    user = remote()
+    owner = remote(user.run(lambda side: side.node.listen().address))
+    owner.run(expose, "kv", "gpu", blocks * length)
+    user.run(prepare)
+    for verb in "read", "write":
+        before = calls()
+        user.run(access, verb)
+        made = calls() - before
+        assert made.min() > 0 and made.max() < 50, made
 
 
 @only("ipc")
