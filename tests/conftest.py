@@ -22,6 +22,7 @@ import gc
 import os
 import signal
 import sys
+import tempfile
 
 import pytest
 
@@ -47,6 +48,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
+    # The tests and their children share a token file, which is not the user's.
+    folder = tempfile.TemporaryDirectory(prefix="towline-config-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name
+    os.environ.pop("TOWLINE_TOKEN", None)
+    os.environ.pop("TOWLINE_ALLOW_ANYONE", None)
     os.environ["TOWLINE_INTERFACES"] = "lo"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin, on cores that tests need.
     if config.getoption("rdma"):

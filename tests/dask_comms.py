@@ -159,6 +159,8 @@ def test_comm_that_nobody_keeps_is_closed(link):
 @only("tcp")
 def test_nothing_is_unpickled_for_a_peer_that_is_not_trusted(link, monkeypatch, new_node, caplog):
     monkeypatch.delenv("TOWLINE_TOKEN")
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/dev/null")
+    monkeypatch.setenv("TOWLINE_ALLOW_ANYONE", "1")
 
     async def main():
         handled = []

@@ -132,16 +132,17 @@ def test_two_hosts_measure_over_their_network(bench, network, tmp_path, monkeypa
     names = ["broadcast", "actor"] if token else []
     options = ["--sizes", "1MiB", *QUICK, "--json", tmp_path / "out.json"]
     run = bench(*names, "--connect", "10.7.0.1:7000", *options, prefix=b.prefix)
-    assert (run.finish(), run.err) == (0, "" if token else f"Leaving out `actor`: {NEEDS_TRUST}.\n")
+    assert (run.finish(), run.err) == (0, "")
     assert (listener.finish(), listener.err) == (0, "")
     assert [(r["scenario"], r["transports"]) for r in results_in(tmp_path / "out.json")] == [
-        (name, [["tcp", "eth0"]]) for name in names or SCENARIOS if token or name != "actor"
+        (name, [["tcp", "eth0"]]) for name in names or SCENARIOS
     ]
 
 
-def test_listener_starts_no_actors_for_a_stranger(bench, new_node):
+def test_listener_starts_no_actors_for_a_stranger(bench, new_node, monkeypatch):
+    monkeypatch.setenv("TOWLINE_ALLOW_ANYONE", "1")
     listener = bench("--listen", "127.0.0.1:0", "--transports", "tcp")
-    peer = new_node().connect(listener.address()).wait()
+    peer = new_node(token="a guess").connect(listener.address()).wait()
     session.greet(peer)
     with pytest.raises(CommandError, match="TOWLINE_TOKEN"):
         session.ask(peer, "case", scenario="actor", size=8)

@@ -222,9 +222,9 @@ def test_damaged_address_is_refused_before_ucx_sees_it(node, remote):
         ("secret", "secreT", "listener", towline.AuthError),
         ("secret", "secre", "listener", towline.AuthError),
         ("secret", "secrets", "listener", towline.AuthError),
-        (None, "secret", "listener", None),
+        (None, "secret", "listener", towline.AuthError),
         ("secret", "secret", "address", None),
-        ("secret", None, "address", None),
+        ("secret", None, "address", towline.AuthError),
         ("secret", "other", "address", towline.AuthError),
     ],
 )

@@ -74,4 +74,4 @@ def test_both_sides_may_not_copy_across_processes(spawn, link):
 def test_peer_that_becomes_another_user(node, spawn, link, when):
     require("setpriv", f"--reuid={NOBODY}", "true")
     steps = (drop_root, None) if when == "before connecting" else (None, drop_root)
-    assert exchange(node, spawn(echo, node.listen().address, *steps), link) == 0
+    assert exchange(node, spawn(echo, node.address, *steps), link) == 0

@@ -15,14 +15,13 @@ import pytest
 
 import towline
 from harness import descriptors, eventually, require, within
-from harness.confinement import NOBODY, drop_root, forbid_cross_process_copies
+from harness.confinement import NOBODY, drop_root, forbid_cross_process_copies, yama_stand_in
 from harness.system import loaded
 from harness.ucx import system_library, wheel_library
 from towline import _cli
 
 COMMAND = [sys.executable, "-m", "towline", "doctor"]
 SHM_ALONE = {"TOWLINE_TRANSPORTS": "shm"}
-SYSCTL = "/proc/sys/kernel"
 
 
 def examine(parent, before):
@@ -103,6 +102,18 @@ def test_variables_are_listed_without_the_token(doctor):
     check(findings["settings"], "ok", "UCX_RNDV_THRESH=8k")
     assert "TOWLINE_TOKEN" in findings["settings"]["text"]
     assert "swordfish" not in str(findings)
+
+
+def test_token_is_reported_and_its_file_is_neither_made_nor_shown(doctor, tmp_path):
+    env, file = {**SHM_ALONE, "XDG_CONFIG_HOME": str(tmp_path)}, tmp_path / "towline/token"
+    check(doctor(env=env)["token"], "ok", f"{file}, which is made")
+    file.parent.mkdir()
+    file.write_text("swordfish")
+    file.chmod(0o644)
+    findings = doctor(env=env)
+    check(findings["token"], "warning", "open to other users", "TOWLINE_TOKEN")
+    assert "swordfish" not in str(findings)
+    check(doctor(env={**env, "TOWLINE_ALLOW_ANYONE": "1"})["token"], "warning", "whoever reaches")
 
 
 def test_wrong_setting_is_a_finding(doctor):
@@ -282,10 +293,11 @@ def test_filter_that_kills_for_copies_fails_until_its_cure_is_applied(doctor):
 
     findings = doctor(confine, works=False)
     check(findings["single-copy"], "failed", "seccomp", "TOWLINE_SINGLE_COPY=off")
-    check(findings["devices"], "failed", "seccomp", "UCX_MODULES=^cma")
     check(findings["test-shm"], "failed", "Bad system call")
-    findings = doctor(confine, env={"TOWLINE_SINGLE_COPY": "off", "UCX_MODULES": "^cma"})
+    findings = doctor(confine, env={"TOWLINE_SINGLE_COPY": "off"})
     check(findings["single-copy"], "note", "turned off")
+    findings = doctor(confine, works=False, env={"UCX_MODULES": "all"})
+    check(findings["devices"], "failed", "seccomp", "UCX_MODULES=^cma")
 
 
 def test_process_that_changed_its_user_is_told_how_to_allow_copies(doctor):
@@ -301,18 +313,17 @@ def test_process_that_changed_its_user_is_told_how_to_allow_copies(doctor):
 
 
 @pytest.mark.parametrize(
-    ("scope", "cure"), [(1, "TOWLINE_SINGLE_COPY"), (2, "ptrace_scope=1"), (3, "reboot")]
+    ("scope", "verdict", "cure"),
+    [
+        (1, "note", "TOWLINE_SINGLE_COPY=on makes large messages about a quarter faster, but lets"),
+        (2, "warning", "ptrace_scope=1"),
+        (3, "warning", "reboot"),
+    ],
 )
-def test_yama_is_named_only_when_copies_are_refused(doctor, scope, cure):
+def test_yama_is_named_only_when_copies_are_refused(doctor, scope, verdict, cure):
     """Its setting is a stand-in, and the refusal comes from a change of user."""
-    script = (
-        f"mount -t tmpfs tmpfs {SYSCTL} && mkdir {SYSCTL}/yama && "
-        f'echo {scope} >{SYSCTL}/yama/ptrace_scope && exec "$@"'
-    )
-    prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
-    require(*prefix, "true")
-    options = {"prefix": prefix, "env": {**SHM_ALONE, "TOWLINE_SINGLE_COPY": "strict"}}
-    check(doctor(drop_root, **options)["single-copy"], "warning", f"ptrace_scope {scope}", cure)
+    options = {"prefix": yama_stand_in(scope), "env": SHM_ALONE}
+    check(doctor(drop_root, **options)["single-copy"], verdict, f"ptrace_scope {scope}", cure)
     check(doctor(**options)["single-copy"], "ok")
 
 

@@ -32,7 +32,7 @@ class Model:
 @ray.remote
 class Trainer(Model):
     def publish(self) -> bytes:
-        """The address holds a secret, so only those whom Ray gives it can connect."""
+        """The address holds a secret, so those whom Ray gives it can connect from any host."""
         self.node.expose("weights", self.layers)  # A list of arrays is one region.
         return self.node.address
 

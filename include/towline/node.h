@@ -4,20 +4,30 @@
 
 #include <towline/op.h>
 
-/* A field left at NULL or 0 is read from the variable TOWLINE_<FIELD>, and otherwise has the
- * default given here. Lists are separated by commas or spaces. The node copies what it keeps. */
+#define TOW_TOKEN_MAX 1024
+
+/* A field left at NULL, 0 or a blank text is read from the variable TOWLINE_<FIELD>, and otherwise
+ * has the default given here. Lists are separated by commas or spaces. The node copies what it
+ * keeps. */
 typedef struct tow_node_options {
     size_t size;
-    const char *token;         /* Peers must know it. At most 1024 bytes; default none. */
+    const char *token;         /* Peers must prove it; default that of tow_user_token(). */
     const char *interfaces;    /* Network interfaces and RDMA devices; default all. */
     const char *transports;    /* Of shm, tcp, rdma and cuda; default all that work. */
     double peer_timeout;       /* Seconds of silence after which a peer is lost; default 10. */
     uint64_t unexpected_limit; /* Bytes held for messages that await a receive; default 256 MiB. */
     const char *ucx;           /* Raw UCX settings, "NAME=value;NAME=value". */
     const char *ucx_fallback;  /* A libucp to load if the system has none. It has no variable. */
+    int allow_anyone; /* 1 accepts peers that prove nothing, and -1 (the default) does not. */
 } tow_node_options;
 
-#define TOW_NODE_OPTIONS_INIT {sizeof(tow_node_options), NULL, NULL, NULL, 0, 0, NULL, NULL}
+#define TOW_NODE_OPTIONS_INIT {sizeof(tow_node_options), NULL, NULL, NULL, 0, 0, NULL, NULL, 0}
+
+/* Gives the token in the user's token file, which it makes if there is none: towline/token in
+ * XDG_CONFIG_HOME, or else in ~/.config. A node that was given no token does the same when it first
+ * listens, connects or gives its address, and goes on without a token if that fails.
+ * Fails with TOW_AUTH_ERROR, TOW_NO_MEMORY, TOW_LIMIT_EXCEEDED or TOW_SYSTEM. */
+TOW_API tow_status tow_user_token(char token[TOW_TOKEN_MAX + 1]);
 
 /* Starts a node and its thread. It opens no port and does not load UCX.
  * Fails with TOW_INVALID, TOW_NO_MEMORY, TOW_LIMIT_EXCEEDED or TOW_SYSTEM. */
@@ -43,7 +53,8 @@ TOW_API tow_status tow_node_listen(tow_node *node, const char *address, tow_list
 
 /* Gives bytes that are enough to connect to this node, and makes it reachable on its interfaces
  * (on loopback alone, if that is where all its listeners are). They hold a secret that stands in
- * for the token. Borrowed from the node; the same on every call. Fails like tow_node_listen(). */
+ * for the token between nodes that were given none. Borrowed from the node; the same on every call.
+ * Fails like tow_node_listen(). */
 TOW_API tow_status tow_node_address(tow_node *node, const void **address, size_t *size);
 
 /* Starts connecting to the listener at "host:port"; takes TOW_RETRY. tow_op_peer() gives the peer,

@@ -23,8 +23,8 @@ TOW_API tow_status tow_peer_closed(tow_peer *peer, const tow_op_options *options
 /* False once either side has begun to close, or the peer is lost. */
 TOW_API bool tow_peer_alive(const tow_peer *peer);
 
-/* Whether the peer has proved this node's token, or is the same user on this host, as the kernel
- * reports for a connection by shared memory. Run code for no other peer. */
+/* Whether the peer has proved this node's token, or, if neither side was given one, is the same
+ * user on shared memory, as the kernel reports. Run code for no other peer. */
 TOW_API bool tow_peer_trusted(const tow_peer *peer);
 
 /* The same as an op, which has ended: with TOW_OK, or with TOW_AUTH_ERROR and the cure. */

@@ -23,12 +23,13 @@ typedef struct tow_bytes {
 
 typedef struct tow_store_options {
     size_t size;
-    const char *token;        /* Of a TCP store, as for a node. NULL reads TOWLINE_TOKEN. */
+    const char *token;        /* Of a TCP store, as for a node. */
     double timeout;           /* Seconds that a call waits for a server or a lock; 0 is 10. */
     const char *ucx_fallback; /* As for a node. */
+    int allow_anyone;         /* As for a node. */
 } tow_store_options;
 
-#define TOW_STORE_OPTIONS_INIT {sizeof(tow_store_options), NULL, 0, NULL}
+#define TOW_STORE_OPTIONS_INIT {sizeof(tow_store_options), NULL, 0, NULL, 0}
 
 /* Opens "memory://" (a new, empty store), "file:///directory" or "[tcp://]host:port". It waits for
  * a server that is not there yet. Also fails with TOW_AUTH_ERROR or TOW_UNSUPPORTED (a later

@@ -67,6 +67,13 @@ static PyObject *parse_size(PyObject *module UNUSED, PyObject *argument)
     return status == TOW_OK ? PyLong_FromUnsignedLongLong(size) : raise_status(status);
 }
 
+static PyObject *user_token(PyObject *module UNUSED, PyObject *unused UNUSED)
+{
+    char token[TOW_TOKEN_MAX + 1];
+    tow_status status = tow_user_token(token);
+    return status == TOW_OK ? PyBytes_FromString(token) : raise_status(status);
+}
+
 static PyMethodDef functions[] = {
     {"gather", METHOD(gather_start), FAST_KEYWORDS,
      "gather($module, /, ops, *, timeout=None)\n--\n\n"
@@ -83,6 +90,8 @@ static PyMethodDef functions[] = {
     {"_idle_stream", gpu_idle_stream, METH_O, "_idle_stream($module, device, /)\n--\n\n"},
     {"parse_size", parse_size, METH_O,
      "parse_size($module, text, /)\n--\n\nThe bytes in a size such as \"4096\" or \"64MiB\"."},
+    {"_user_token", user_token, METH_NOARGS,
+     "_user_token($module, /)\n--\n\nThe token in the user's token file, made if need be."},
     {"_examine", doctor_examine, METH_VARARGS,
      "_examine($module, report, ucx_fallback, /)\n--\n\n"
      "Calls report(verdict, topic, text, cure) for each finding. False if any has failed."},

@@ -10,9 +10,9 @@ static int start(Node *self, PyObject *values)
     unsigned long long limit;
     Py_ssize_t size;
     tow_status status;
-    if (!PyArg_ParseTuple(values, "z#zzdKzz#", &options.token, &size, &options.interfaces,
+    if (!PyArg_ParseTuple(values, "z#zzdKzz#i", &options.token, &size, &options.interfaces,
                           &options.transports, &options.peer_timeout, &limit, &options.ucx,
-                          &options.ucx_fallback, &size))
+                          &options.ucx_fallback, &size, &options.allow_anyone))
         return -1;
     options.unexpected_limit = limit;
     log_follow_level();
@@ -258,7 +258,7 @@ static PyGetSetDef attributes[] = {
     {"address", (getter)get_address, NULL,
      "Bytes that are enough to connect to this node, with no listener.\n\n"
      "Asking makes the node reachable on its interfaces. They hold a secret that stands in for\n"
-     "the token.",
+     "the token between nodes that were given none.",
      NULL},
     {"peers", (getter)get_peers, NULL, "A list of the live peers, accepted or not, oldest first.",
      NULL},
@@ -269,16 +269,17 @@ PyTypeObject NodeType = {
     STATIC_TYPE,
     .tp_name = "towline.Node",
     .tp_doc = "Node(*, token=None, interfaces=None, transports=None, peer_timeout=None, "
-              "unexpected_limit=None, ucx=None)\n--\n\n"
+              "unexpected_limit=None, ucx=None, allow_anyone=None)\n--\n\n"
               "One end of any number of connections.\n\n"
               "An option that is left out is read from the variable TOWLINE_<NAME>.\n\n"
-              "token: what peers must know; by default anyone may connect.\n"
+              "token: what peers must prove; by default the one in ~/.config/towline/token.\n"
               "interfaces: the network interfaces or RDMA devices to use; by default all.\n"
               "transports: some of shm, tcp, rdma and cuda; by default all that work.\n"
               "peer_timeout: seconds of silence after which a peer is lost; by default 10.\n"
               "unexpected_limit: bytes held for messages that await a receive; by default "
               "\"256MiB\".\n"
-              "ucx: a dict of raw UCX settings.\n\n"
+              "ucx: a dict of raw UCX settings.\n"
+              "allow_anyone: True accepts peers that prove nothing, and never trusts them.\n\n"
               "When it is collected or the interpreter exits, it closes, and reports on standard "
               "error what it could not deliver.",
     .tp_basicsize = sizeof(Node),

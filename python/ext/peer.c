@@ -183,7 +183,8 @@ static PyGetSetDef attributes[] = {
     {"alive", (getter)get_alive, NULL,
      "False once either side has begun to close, or the peer is lost.", NULL},
     {"trusted", (getter)get_trusted, NULL,
-     "Whether it has proved this node's token, or is the same user connected by shared memory.",
+     "Whether it has proved this node's token, or is the same user on shared memory while neither\n"
+     "side was given a token.",
      NULL},
     {"transports", (getter)get_transports, NULL, "The (transport, device) pairs in use.", NULL},
     {"local_address", (getter)get_local_address, NULL,

@@ -57,12 +57,15 @@ def make_parser() -> Parser:
 
 
 def dispatch(arguments: Sequence[str]) -> int:
-    name = make_parser().parse_args(arguments[:1]).command
+    name = make_parser().parse_args([word.strip() for word in arguments[:1]]).command
     command = importlib.import_module(COMMANDS[name][0])
     parser = Parser(prog=f"towline {name}")
     command.configure(parser)
-    parse = parser.parse_args if name in RUN_A_PROGRAM else parser.parse_intermixed_args
-    return int(command.run(parse(arguments[1:])))
+    if name in RUN_A_PROGRAM:
+        return int(command.run(parser.parse_args(arguments[1:])))
+    # A script that was saved with CRLF ends the last word with a CR, or makes a word of it.
+    words = [word.removesuffix("\r") for word in arguments[1:] if word != "\r"]
+    return int(command.run(parser.parse_intermixed_args(words)))
 
 
 def complain(problem: object, status: int) -> int:

@@ -38,7 +38,7 @@ VERSION = 1
 HEAD, FRAME = 0, 1  # Tags.
 LARGE = 32 << 10  # From this size on, a frame is not copied into the head.
 UNTRUSTED = (
-    "Dask runs what a peer sends, so it must be the same user on shared memory, or know the token. "
+    "Dask runs what a peer sends, so it must be trusted, which allow_anyone does not make it. "
     "Set the same TOWLINE_TOKEN for the scheduler, the workers and the clients"
 )
 WILDCARDS = ("", "0.0.0.0", "::")

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 
@@ -17,6 +18,7 @@ def node_options(
     peer_timeout: object = None,
     unexpected_limit: object = None,
     ucx: object = None,
+    allow_anyone: object = None,
 ) -> tuple[object, ...]:
     """The fields of `tow_node_options`, in order. None and 0 leave one to the library."""
     return (
@@ -27,6 +29,7 @@ def node_options(
         _limit(unexpected_limit),
         _ucx(ucx),
         wheel_ucx(),
+        _allow_anyone(allow_anyone),
     )
 
 
@@ -40,6 +43,7 @@ def endpoint(target: object) -> str:
             return target
         case (str(host), Integral() | str() as port):
             host = host.strip()
+            port = str(port).strip()
             return f"[{host}]:{port}" if ":" in host and "[" not in host else f"{host}:{port}"
     raise TypeError(f'an address is "host:port" or (host, port), not {target!r}')
 
@@ -55,6 +59,13 @@ def _token(token: object) -> bytes | None:
     return encoded or None
 
 
+def _allow_anyone(value: object) -> int:
+    """Text is refused, since "false" would count as true."""
+    if not isinstance(value, bool | None):
+        raise TypeError(f"allow_anyone must be True or False, not {value!r}")
+    return {True: 1, False: -1, None: 0}[value]
+
+
 def _names(option: str, value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value or None
@@ -66,8 +77,12 @@ def _names(option: str, value: object) -> str | None:
     return ",".join(map(str, names))
 
 
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def _peer_timeout(value: object) -> float:
-    if value is None or value == "":
+    if _is_blank(value):
         return 0.0
     if not isinstance(value, Real):
         raise TypeError(f"peer_timeout must be a number of seconds, not {value!r}")
@@ -78,10 +93,12 @@ def _peer_timeout(value: object) -> float:
 
 
 def _limit(value: object) -> int:
-    if value is None or value == "":
+    if _is_blank(value):
         return 0
     if not isinstance(value, str | Real):
         raise TypeError(f'unexpected_limit must be a size, such as 65536 or "64MiB", not {value!r}')
+    if str(value).strip().lower() in ("inf", "infinity"):
+        return sys.maxsize
     try:
         size = parse_size(str(value))
     except ValueError as error:

@@ -330,6 +330,7 @@ tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int 
 {
     meeting m = {.store = store, .rank = rank, .size = size};
     tow_engine *engine = mailbox->roster.engine;
+    uint64_t began = tow_now();
     tow_status status = check(&m, options);
     if (status == TOW_OK)
         status = write_card(&m, &mailbox->roster);
@@ -344,7 +345,10 @@ tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int 
         return TOW_OK;
     }
     char cause[TOW_TEXT_MAX];
+    tow_engine_lock(engine);
+    status = tow_auth_blame(&mailbox->roster.auth, mailbox->roster.config, began, status);
     tow_format(cause, sizeof cause, "%s", tow_last_error());
+    tow_engine_unlock(engine);
     tow_group_release(made);
     return tow_fail(status, "%s", cause);
 }

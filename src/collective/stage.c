@@ -32,7 +32,10 @@ static bool find_bell(const tow_group *group, int rank, tow_bell *bell)
         return false;
     uint64_t words[1 + TOW_SECRET_SIZE / 8] = {tow_group_door(group, card->nonce)};
     memcpy(words + 1, address.secret, TOW_SECRET_SIZE);
-    tow_digest digest = tow_sha256(words, sizeof words);
+    /* Whoever reads the store has those words, and they must not stand in for a given token. */
+    const char *token = group->mailbox->roster.config->token;
+    tow_digest digest =
+        tow_hmac(token ? token : "", token ? strlen(token) : 0, words, sizeof words);
     memcpy(bell, &digest, sizeof *bell);
     return true;
 }

@@ -3,6 +3,7 @@
 #include "core/clock.h"
 #include "core/list.h"
 #include "core/status.h"
+#include "core/token.h"
 
 #include <errno.h>
 #include <net/if.h>
@@ -11,11 +12,11 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { TOKEN_MAX = 1024, UNEXPECTED_MIN = 64 << 10, SETTING_MAX = 1024 };
+enum { UNEXPECTED_MIN = 64 << 10, SETTING_MAX = 1024 };
 
 static const char *pick(const char *given, const char *variable)
 {
-    const char *text = given ? given : getenv(variable);
+    const char *text = tow_blank(given) ? getenv(variable) : given;
     return tow_blank(text) ? NULL : text;
 }
 
@@ -70,6 +71,13 @@ static tow_status check_interfaces(const char *list)
 
 static tow_status check_ucx(const char *list)
 {
+    for (const char *rest = list; rest && *rest; rest += strspn(rest, ";")) {
+        size_t length = strcspn(rest, ";");
+        if (length >= SETTING_MAX)
+            return tow_fail(TOW_INVALID, "a UCX setting is too long: use at most %d bytes",
+                            SETTING_MAX - 1);
+        rest += length;
+    }
     char setting[SETTING_MAX], *value;
     while (tow_next_setting(&list, setting, sizeof setting, &value))
         if (!value || !*setting)
@@ -96,53 +104,86 @@ static tow_status read_timeout(double seconds, uint64_t *timeout)
 static tow_status read_limit(uint64_t given, uint64_t *limit)
 {
     const char *text = given ? NULL : pick(NULL, "TOWLINE_UNEXPECTED_LIMIT");
-    *limit = given ? TOW_MIN(given, UINT64_C(1) << 60) : 256 << 20;
-    if (text && tow_parse_size(text, limit) != TOW_OK)
+    *limit = given ? given : 256 << 20;
+    if (tow_text_is_infinity(text))
+        *limit = UINT64_MAX;
+    else if (text && tow_parse_size(text, limit) != TOW_OK)
         return tow_fail(TOW_INVALID, "TOWLINE_UNEXPECTED_LIMIT: %s", tow_last_error());
+    *limit = TOW_MIN(*limit, UINT64_C(1) << 60);
     if (*limit < UNEXPECTED_MIN)
         return tow_fail(TOW_INVALID, "unexpected_limit is %llu bytes: give at least 64KiB",
                         (unsigned long long)*limit);
     return TOW_OK;
 }
 
-static tow_status read_single_copy(tow_single_copy *mode)
+static tow_status read_switch(const char *variable, bool *on)
 {
-    static const char *const spellings[] = {[TOW_SINGLE_COPY_ON] = "on yes true 1",
-                                            [TOW_SINGLE_COPY_STRICT] = "strict",
-                                            [TOW_SINGLE_COPY_OFF] = "off no false 0"};
-    char given[TOW_WORD_MAX], word[TOW_WORD_MAX];
-    const char *text = getenv("TOWLINE_SINGLE_COPY");
-    if (!tow_next_word(&text, given, sizeof given))
-        return TOW_OK;
-    for (*mode = 0; *mode < TOW_COUNT(spellings); ++*mode)
-        for (const char *list = spellings[*mode]; tow_next_word(&list, word, sizeof word);)
-            if (!strcasecmp(word, given))
-                return TOW_OK;
-    return tow_fail(TOW_INVALID, "TOWLINE_SINGLE_COPY is \"%s\": use on, strict or off", given);
+    const char *text = pick(NULL, variable);
+    if (text && !tow_parse_switch(text, on))
+        return tow_fail(TOW_INVALID, "%s is \"%.80s\": use on or off", variable, text);
+    return TOW_OK;
 }
 
-tow_status tow_config_read(const tow_node_options *options, tow_config *config)
+static tow_status read_single_copy(tow_config *config)
 {
-    static const tow_node_options defaults = TOW_NODE_OPTIONS_INIT;
+    const char *launcher = pick(NULL, "TOWLINE_LAUNCHER_PID");
+    const char *text = pick(NULL, "TOWLINE_SINGLE_COPY");
+    bool on;
+    config->launcher = launcher ? (pid_t)strtol(launcher, NULL, 10) : 0;
+    if (!text || tow_text_is(text, "auto"))
+        config->single_copy = TOW_SINGLE_COPY_AUTO;
+    else if (tow_text_is(text, "strict"))
+        config->single_copy = TOW_SINGLE_COPY_STRICT;
+    else if (tow_parse_switch(text, &on))
+        config->single_copy = on ? TOW_SINGLE_COPY_ON : TOW_SINGLE_COPY_OFF;
+    else
+        return tow_fail(TOW_INVALID,
+                        "TOWLINE_SINGLE_COPY is \"%.80s\": use auto, on, strict or off", text);
+    return TOW_OK;
+}
+
+/* The file's place is settled here, since later another thread may be changing the environment. */
+static tow_status read_access(const tow_node_options *options, tow_config *config)
+{
+    if (!keep(&config->token, pick(options->token, "TOWLINE_TOKEN")))
+        return tow_fail_memory();
+    if (config->token && strlen(config->token) > TOW_TOKEN_MAX)
+        return tow_fail(TOW_INVALID, "the token is too long: use at most %d bytes", TOW_TOKEN_MAX);
+    if (!config->token) {
+        char path[PATH_MAX];
+        tow_token_path(path);
+        if (!keep(&config->token_path, path))
+            return tow_fail_memory();
+    }
+    config->allow_anyone = options->allow_anyone > 0;
+    return options->allow_anyone ? TOW_OK
+                                 : read_switch("TOWLINE_ALLOW_ANYONE", &config->allow_anyone);
+}
+
+tow_status tow_config_read(const tow_node_options *given, tow_config *config)
+{
+    tow_node_options whole = TOW_NODE_OPTIONS_INIT;
+    const tow_node_options *options = &whole;
     *config = (tow_config){0};
-    options = options ? options : &defaults;
-    if (options->size < sizeof *options)
+    if (given && given->size < offsetof(tow_node_options, allow_anyone))
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_NODE_OPTIONS_INIT");
+    if (given)
+        memcpy(&whole, given, TOW_MIN(given->size, sizeof whole));
     const char *interfaces = pick(options->interfaces, "TOWLINE_INTERFACES");
-    if (interfaces && !strcasecmp(interfaces, "all"))
+    if (tow_text_is(interfaces, "all"))
         interfaces = NULL;
-    if (!keep(&config->token, pick(options->token, "TOWLINE_TOKEN")) ||
-        !keep(&config->interfaces, interfaces) ||
+    if (!keep(&config->interfaces, interfaces) ||
         !keep(&config->ucx, pick(options->ucx, "TOWLINE_UCX")) ||
         !keep(&config->ucx_library, pick(NULL, "TOWLINE_UCX_LIBRARY")) ||
         !keep(&config->ucx_fallback,
               tow_blank(options->ucx_fallback) ? NULL : options->ucx_fallback))
         return tow_fail_memory();
-    if (config->token && strlen(config->token) > TOKEN_MAX)
-        return tow_fail(TOW_INVALID, "the token is too long: use at most %d bytes", TOKEN_MAX);
-    config->emulates_rma = pick(NULL, "TOWLINE_EMULATE_RMA");
-    tow_status status =
-        read_transports(pick(options->transports, "TOWLINE_TRANSPORTS"), &config->transports);
+    tow_status status = read_access(options, config);
+    if (status == TOW_OK)
+        status = read_switch("TOWLINE_EMULATE_RMA", &config->emulates_rma);
+    if (status == TOW_OK)
+        status =
+            read_transports(pick(options->transports, "TOWLINE_TRANSPORTS"), &config->transports);
     if (status == TOW_OK)
         status = check_interfaces(config->interfaces);
     if (status == TOW_OK)
@@ -151,12 +192,13 @@ tow_status tow_config_read(const tow_node_options *options, tow_config *config)
         status = read_timeout(options->peer_timeout, &config->peer_timeout);
     if (status == TOW_OK)
         status = read_limit(options->unexpected_limit, &config->unexpected_limit);
-    return status == TOW_OK ? read_single_copy(&config->single_copy) : status;
+    return status == TOW_OK ? read_single_copy(config) : status;
 }
 
 void tow_config_free(tow_config *config)
 {
     free(config->token);
+    free(config->token_path);
     free(config->interfaces);
     free(config->ucx);
     free(config->ucx_library);

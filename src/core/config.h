@@ -4,6 +4,7 @@
 
 #include "core/text.h"
 
+#include <sys/types.h>
 #include <towline/node.h>
 
 /* These values travel in the handshake. */
@@ -17,17 +18,21 @@ enum {
 };
 
 typedef enum tow_single_copy {
-    TOW_SINGLE_COPY_ON,
+    TOW_SINGLE_COPY_AUTO,   /* Opens the process to its launcher's descendants, if it has one. */
+    TOW_SINGLE_COPY_ON,     /* Opens it to every process of its user. */
     TOW_SINGLE_COPY_STRICT, /* Only where it needs no PR_SET_PTRACER. */
     TOW_SINGLE_COPY_OFF,
 } tow_single_copy;
 
 /* A text that is NULL was not given. */
 typedef struct tow_config {
-    char *token, *interfaces, *ucx, *ucx_library, *ucx_fallback;
+    char *token, *token_path; /* The path is set if the token is not. */
+    char *interfaces, *ucx, *ucx_library, *ucx_fallback;
     unsigned transports;
     uint64_t peer_timeout, unexpected_limit;
     tow_single_copy single_copy;
+    pid_t launcher; /* TOWLINE_LAUNCHER_PID, or 0. It need not be an ancestor any more. */
+    bool allow_anyone;
     bool emulates_rma; /* For tests: regions take their RDMA path over TCP. */
 } tow_config;
 

@@ -4,6 +4,8 @@
 #include "core/status.h"
 
 #include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -18,6 +20,31 @@ char *tow_trim(char *text)
     for (size_t end = strlen(text); end && isspace((unsigned char)text[end - 1]);)
         text[--end] = '\0';
     return text;
+}
+
+bool tow_text_is(const char *text, const char *word)
+{
+    if (!text)
+        return false;
+    text += strspn(text, TOW_WHITE_SPACE);
+    return !strncasecmp(text, word, strlen(word)) && tow_blank(text + strlen(word));
+}
+
+bool tow_text_is_infinity(const char *text)
+{
+    return tow_text_is(text, "inf") || tow_text_is(text, "infinity");
+}
+
+bool tow_parse_switch(const char *text, bool *on)
+{
+    static const char *const words[] = {"off", "on", "no", "yes", "false", "true", "0", "1"};
+    for (size_t i = 0; i < TOW_COUNT(words); i++) {
+        if (tow_text_is(text, words[i])) {
+            *on = i % 2;
+            return true;
+        }
+    }
+    return false;
 }
 
 static bool next_item(const char **list, const char *skipped, const char *ends, char *item,
@@ -51,7 +78,23 @@ bool tow_next_setting(const char **list, char *setting, size_t capacity, char **
     return true;
 }
 
-/* Reads digits with an optional fraction. Unlike strtod it ignores the locale. */
+/* Applies an exponent such as "e3" or "E-2", if the text begins with one, and returns the rest. */
+static const char *read_exponent(const char *text, long double *number)
+{
+    enum { EXPONENT_MAX = 400 }; /* Past the range of a double, and within that of a long one. */
+    if (tolower((unsigned char)*text) != 'e' ||
+        !isdigit((unsigned char)text[text[1] == '+' || text[1] == '-' ? 2 : 1]))
+        return text;
+    char *rest;
+    long exponent = strtol(text + 1, &rest, 10);
+    long double power = 1;
+    for (long i = 0; i < EXPONENT_MAX && (i < exponent || -i > exponent); i++)
+        power *= 10;
+    *number = exponent < 0 ? *number / power : *number * power;
+    return rest;
+}
+
+/* Reads digits with an optional fraction and exponent. Unlike strtod it ignores the locale. */
 static const char *read_number(const char *text, long double *number)
 {
     long double digits = 0, divisor = 1;
@@ -68,7 +111,7 @@ static const char *read_number(const char *text, long double *number)
         }
     }
     *number = digits / divisor;
-    return seen ? text : NULL;
+    return seen ? read_exponent(text, number) : NULL;
 }
 
 /* 0 for a unit that is none. */
@@ -107,6 +150,10 @@ bool tow_parse_seconds(const char *text, double *seconds)
 {
     char unit[TOW_WORD_MAX] = "";
     long double number;
+    if (tow_text_is_infinity(text)) {
+        *seconds = INFINITY;
+        return true;
+    }
     const char *rest = read_number(text, &number);
     bool has_unit = tow_next_word(&rest, unit, sizeof unit);
     bool milli = !strcasecmp(unit, "ms");

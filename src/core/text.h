@@ -4,7 +4,7 @@
 
 #include <towline/base.h>
 
-#define TOW_WHITE_SPACE " \t\r\n"
+#define TOW_WHITE_SPACE " \t\r\n\v\f"
 
 enum { TOW_WORD_MAX = 128 };
 
@@ -21,7 +21,15 @@ char *tow_trim(char *text);
 /* Whether it is NULL, or nothing but white space. */
 bool tow_blank(const char *text);
 
-/* Reads "10", "2.5 s" or "300ms". */
+/* Whether it is `word`, in any case and with any white space around it. NULL is no word. */
+bool tow_text_is(const char *text, const char *word);
+
+bool tow_text_is_infinity(const char *text);
+
+/* Reads "on", "yes", "true" or "1", and their opposites. */
+bool tow_parse_switch(const char *text, bool *on);
+
+/* Reads "10", "2.5 s", "300ms", "1e3" or "inf". */
 bool tow_parse_seconds(const char *text, double *seconds);
 
 #endif

@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -33,7 +32,7 @@ static char target;
 
 static tow_status own_memory(const tow_exam *exam, int socket, void *notes)
 {
-    ((probe *)notes)->owner = tow_identity_get(exam->config.single_copy);
+    ((probe *)notes)->owner = tow_identity_get(&exam->config);
     tow_trial_ready(socket);
     tow_trial_await(socket);
     return TOW_OK;
@@ -54,7 +53,7 @@ static tow_status reach_memory(const tow_exam *exam, int socket, void *notes)
     tow_status status = tow_trial_await(socket);
     if (status != TOW_OK)
         return status;
-    tow_identity ours = tow_identity_get(exam->config.single_copy);
+    tow_identity ours = tow_identity_get(&exam->config);
     tow_neighbour neighbour;
     seen->own_error = try_copies(getpid());
     seen->error = try_copies((pid_t)seen->owner.pid);
@@ -63,26 +62,26 @@ static tow_status reach_memory(const tow_exam *exam, int socket, void *notes)
     return TOW_OK;
 }
 
-/* 0 without Yama. */
-static int yama_scope(void)
-{
-    FILE *file = fopen("/proc/sys/kernel/yama/ptrace_scope", "re");
-    if (!file)
-        return 0;
-    int digit = fgetc(file);
-    fclose(file);
-    return digit >= '0' && digit <= '9' ? digit - '0' : 0;
-}
-
 static void warn(tow_exam *exam, const char *who, int error, const char *cure)
 {
     tow_exam_report(exam, TOW_VERDICT_WARNING, TOPIC, cure,
                     "%s forbids copies between processes (%s)" TWICE, who, strerror(error));
 }
 
+static void explain_yama(tow_exam *exam)
+{
+    tow_exam_report(exam, TOW_VERDICT_NOTE, TOPIC,
+                    "TOWLINE_SINGLE_COPY=on makes large messages about a quarter faster, but lets "
+                    "every process of this user trace this one and read its memory",
+                    "Yama's ptrace_scope 1 forbids copies between processes" TWICE "%s",
+                    exam->config.single_copy == TOW_SINGLE_COPY_AUTO
+                        ? ", except among the ranks of `towline run` and the processes of a pool"
+                        : "");
+}
+
 static void explain_refusal(tow_exam *exam, const probe *seen)
 {
-    int scope = yama_scope(), error = seen->error;
+    int scope = tow_yama_scope(), error = seen->error;
     if (seen->own_error && prctl(PR_GET_SECCOMP) != 0)
         warn(exam, "a seccomp filter", error, ALLOW_THE_CALLS);
     else if (seen->own_error)
@@ -93,9 +92,8 @@ static void explain_refusal(tow_exam *exam, const probe *seen)
     else if (scope == 2)
         warn(exam, "Yama's ptrace_scope 2", error,
              "Run `sysctl kernel.yama.ptrace_scope=1`, or give the processes CAP_SYS_PTRACE");
-    else if (scope == 1 && exam->config.single_copy == TOW_SINGLE_COPY_STRICT)
-        warn(exam, "Yama's ptrace_scope 1", error,
-             "Unset TOWLINE_SINGLE_COPY, so that towline asks Yama for an exception");
+    else if (scope == 1 && exam->config.single_copy != TOW_SINGLE_COPY_ON)
+        explain_yama(exam);
     else if (prctl(PR_GET_DUMPABLE) != 1)
         warn(exam, "not being dumpable", error,
              "A process loses that flag when it changes its user or has file capabilities. Start "
@@ -128,7 +126,7 @@ void tow_examine_copies(tow_exam *exam)
     tow_status status = tow_trial_run(exam, &trial);
     if (trial.signal == SIGSYS)
         tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,
-                        ALLOW_THE_CALLS ", or set TOWLINE_SINGLE_COPY=off and UCX_MODULES=^cma",
+                        ALLOW_THE_CALLS ", or set TOWLINE_SINGLE_COPY=off",
                         "a seccomp filter kills a process that tries to copy from or to another");
     else if (status != TOW_OK)
         tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,
@@ -144,8 +142,8 @@ void tow_examine_copies(tow_exam *exam)
     else
         tow_exam_report(exam, TOW_VERDICT_OK, TOPIC, NULL,
                         "allowed between this user's processes%s",
-                        yama_scope() == 1 && exam->config.single_copy == TOW_SINGLE_COPY_ON
-                            ? ", by an exception to Yama (PR_SET_PTRACER)"
+                        tow_yama_scope() == 1 && exam->config.single_copy == TOW_SINGLE_COPY_ON
+                            ? ", since TOWLINE_SINGLE_COPY=on lets each of them trace this one"
                             : "");
     report_namespace(exam);
 }

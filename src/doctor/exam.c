@@ -1,6 +1,8 @@
 /* The order of the examination, and the settings that it starts from. */
 #include "doctor/exam.h"
 
+#include "core/token.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -39,10 +41,32 @@ static void list_variables(tow_exam *exam)
                     *list ? list : "no TOWLINE_ or UCX_ variable is set");
 }
 
+/* It makes no token file, since the doctor changes nothing. */
+static void examine_token(tow_exam *exam)
+{
+    const tow_config *config = &exam->config;
+    char token[TOW_TOKEN_MAX + 1];
+    tow_status status = config->token ? TOW_OK : tow_token_read(config->token_path, false, token);
+    if (config->allow_anyone)
+        tow_exam_report(exam, TOW_VERDICT_WARNING, "token", "Unset TOWLINE_ALLOW_ANYONE",
+                        "not asked for: whoever reaches a listener becomes a peer");
+    else if (config->token)
+        tow_exam_report(exam, TOW_VERDICT_OK, "token", NULL, "given; every peer needs the same");
+    else if (status == TOW_OK || status == TOW_NOT_FOUND)
+        tow_exam_report(exam, TOW_VERDICT_OK, "token", NULL, "in %s%s", config->token_path,
+                        status == TOW_OK ? "" : ", which is made when it is first needed");
+    else
+        tow_exam_report(exam, TOW_VERDICT_WARNING, "token",
+                        "Set the same TOWLINE_TOKEN for all processes",
+                        "none, since %s. So a listener takes only this user, on shared memory",
+                        tow_last_error());
+}
+
 static void examine(tow_exam *exam)
 {
     unsigned transports = exam->config.transports;
     list_variables(exam);
+    examine_token(exam);
     bool has_ucx = (transports & TOW_USE_NETWORK) && tow_examine_ucx(exam);
     if (!(transports & TOW_USE_NETWORK))
         tow_exam_report(exam, TOW_VERDICT_NOTE, "ucx", "Add tcp or rdma to reach other hosts",

@@ -92,6 +92,8 @@ tow_status tow_group_from_env(tow_node *node, tow_store *store, const tow_group_
     forming f = {node, options, .access = TOW_STORE_OPTIONS_INIT};
     bool timed = options && options->size >= sizeof *options && options->timeout > 0;
     f.access.timeout = timed ? options->timeout : TOW_GROUP_TIMEOUT;
+    f.access.token = node->config.token;
+    f.access.allow_anyone = node->config.allow_anyone ? 1 : -1;
     f.access.ucx_fallback = node->config.ucx_fallback;
     tow_status status = tow_launcher_read(&f.launcher);
     if (status != TOW_OK)

@@ -99,6 +99,7 @@ static void say_hello(call *one)
     tow_greeting hello = tow_greeting_of(TOW_HELLO, 0);
     tow_status status =
         error ? explain(one->dial, error, &weight) : tow_random(&hello.nonce, sizeof hello.nonce);
+    tow_greeting_sign(&hello, NULL, &shake->transcript, NULL, NULL);
     if (status == TOW_OK)
         status = tow_source_watch(shake->roster->engine, &shake->source, EPOLLIN);
     if (status == TOW_OK)
@@ -109,12 +110,23 @@ static void say_hello(call *one)
     }
     one->state = SAID_HELLO;
     one->dial->answered = true;
-    shake->transcript.caller = hello.nonce;
 }
 
 static const uint8_t *secret_of(const tow_dial *dial)
 {
     return dial->by_address ? dial->address.secret : NULL;
+}
+
+/* NULL where a proof would serve nothing: the callee cannot check it, or both sides trust each
+ * other without it. */
+static const char *token_to_prove(const tow_shake *shake)
+{
+    unsigned ours = shake->our_policy, theirs = shake->their_policy;
+    if (!(theirs & (TOW_TOKEN_GIVEN | TOW_TOKEN_FROM_FILE)) ||
+        (tow_auth_judge(ours, theirs, 0) == TOW_TRUSTED &&
+         tow_auth_judge(theirs, ours, 0) == TOW_TRUSTED))
+        return NULL;
+    return tow_auth_token(&shake->roster->auth, shake->roster->config);
 }
 
 static void request(call *one)
@@ -134,7 +146,12 @@ static void request(call *one)
     greeting.peer_timeout = config->peer_timeout;
     memcpy(greeting.caller_end, dial->our_end, TOW_PLACE_TEXT);
     memcpy(greeting.callee_end, dial->their_end, TOW_PLACE_TEXT);
-    tow_greeting_sign(&greeting, &shake->transcript, config->token, secret_of(dial));
+    tow_place ours;
+    if (!shake->local && tow_socket_end(shake->source.fd, true, &ours))
+        tow_place_format(&ours, greeting.caller_end);
+    greeting.policy = shake->our_policy;
+    tow_greeting_sign(&greeting, shake->link->card, &shake->transcript, token_to_prove(shake),
+                      secret_of(dial));
     one->state = REQUESTED;
     status = send_letter(shake, &greeting, shake->link->card);
     tow_socket_close(&shake->segment);
@@ -169,10 +186,17 @@ static void on_challenge(call *one)
                 TOW_WRONG_PARTY);
         return;
     }
+    unsigned proved = tow_letter_verify(&shake->letter, &shake->transcript, NULL, secret_of(dial));
+    if (dial->by_address && !proved) {
+        give_up(one,
+                tow_fail(TOW_AUTH_ERROR, "it could not prove the address's secret, so it is not "
+                                         "the node that was meant. Get that node's address again"),
+                TOW_WRONG_PARTY);
+        return;
+    }
     hang_up_others(dial, one);
     dial->failure = TOW_OK;
-    shake->transcript.callee = challenge->nonce;
-    shake->transcript.instance = challenge->instance;
+    shake->their_policy = challenge->policy;
     bool both_share = challenge->transports & dial->roster->config->transports & TOW_USE_SHM;
     if (at_listener && both_share && (tow_dial_neighbour(dial) || dial->failure)) {
         hang_up(one);
@@ -187,7 +211,6 @@ static void on_answer(call *one)
     tow_dial *dial = one->dial;
     tow_shake *shake = &one->shake;
     const tow_greeting *answer = &shake->letter.head;
-    const char *token = dial->roster->config->token;
     tow_meeting meeting = {.instance = dial->address.instance,
                            .peer_timeout = answer->peer_timeout,
                            .local_address = dial->our_end,
@@ -195,14 +218,14 @@ static void on_answer(call *one)
                            .purpose = dial->purpose};
     tow_peer *peer;
     tow_status status;
-    /* A node without a token lets anyone in, and so claims no proof of one. */
-    unsigned claimed = (answer->keys & TOW_HAS_TOKEN) | (dial->by_address ? TOW_HAS_SECRET : 0);
-    unsigned proved = tow_greeting_verify(answer, &shake->transcript, token, secret_of(dial));
-    meeting.trusted = (proved & TOW_HAS_TOKEN) || tow_shake_same_user(shake);
-    if (claimed & ~proved)
+    unsigned proved = tow_letter_verify(&shake->letter, &shake->transcript, token_to_prove(shake),
+                                        secret_of(dial));
+    tow_admission admission = tow_auth_judge(shake->our_policy, shake->their_policy, proved);
+    meeting.trusted = admission == TOW_TRUSTED;
+    if (admission == TOW_DENIED || (dial->by_address && !(proved & TOW_HAS_SECRET)))
         status =
             tow_fail(TOW_AUTH_ERROR, "it could not prove the token or the address's secret, so "
-                                     "it is not the node that was meant");
+                                     "it is not the node that was meant. Check what listens there");
     else
         status = tow_shake_conclude(shake, &meeting, &peer);
     if (status == TOW_OK)
@@ -214,7 +237,11 @@ static void on_answer(call *one)
 static void on_refusal(call *one)
 {
     uint32_t status = one->shake.letter.head.status;
-    tow_set_error("the other side reports: %s", one->shake.letter.tail);
+    const tow_roster *roster = one->dial->roster;
+    if (status == TOW_AUTH_ERROR && one->state == REQUESTED)
+        tow_auth_explain(&roster->auth, roster->config, one->shake.their_policy);
+    else
+        tow_set_error("the other side reports: %s", one->shake.letter.tail);
     give_up(one,
             status == TOW_AUTH_ERROR || status == TOW_LIMIT_EXCEEDED || status == TOW_UNSUPPORTED
                 ? (tow_status)status

@@ -259,8 +259,11 @@ tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const t
         tow_format(dial->name, sizeof dial->name, strchr(target->host, ':') ? "[%s]:%u" : "%s:%u",
                    target->host, target->port);
     }
+    tow_status status = tow_auth_prepare(&roster->auth, roster->config);
     if (roster->closed)
         fail(dial, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    else if (status != TOW_OK)
+        fail(dial, status, tow_last_error());
     else if (address || tow_target_resolve(target, true, &dial->address.places) == TOW_OK)
         call(dial);
     else

@@ -94,8 +94,6 @@ static int bind_and_listen(const struct sockaddr *address, socklen_t size)
 
 static tow_status open_local_door(tow_roster *roster)
 {
-    if (roster->closed)
-        return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     if (!(roster->config->transports & TOW_USE_SHM))
         return TOW_OK;
     TOW_LIST_EACH (entry, &roster->doors)
@@ -109,6 +107,15 @@ static tow_status open_local_door(tow_roster *roster)
     if (status == TOW_OK)
         door->local = true;
     return status;
+}
+
+/* What a listener and the node's address both need. */
+static tow_status prepare_for_callers(tow_roster *roster)
+{
+    if (roster->closed)
+        return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    tow_status status = tow_auth_prepare(&roster->auth, roster->config);
+    return status == TOW_OK ? open_local_door(roster) : status;
 }
 
 static tow_status explain_binding(const tow_place *place)
@@ -188,7 +195,7 @@ static tow_status find_places(const char *address, tow_places *places)
 static tow_status open_listener(tow_roster *roster, tow_places *places, const tow_places *own,
                                 tow_listener *listener)
 {
-    tow_status status = open_local_door(roster);
+    tow_status status = prepare_for_callers(roster);
     if (status != TOW_OK)
         return status;
     tow_place *place = places->at;
@@ -258,7 +265,7 @@ static void close_address_doors(tow_roster *roster)
 static tow_status make_address(tow_roster *roster)
 {
     tow_places own = {0};
-    tow_status status = open_local_door(roster);
+    tow_status status = prepare_for_callers(roster);
     if (status == TOW_OK && (roster->config->transports & TOW_USE_NETWORK))
         status = tow_host_places(roster->config, &own);
     tow_address address = {.instance = roster->instance};

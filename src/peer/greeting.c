@@ -42,27 +42,44 @@ tow_reading tow_letter_check(tow_letter *letter, size_t size, size_t *missing)
     return TOW_READ_WHOLE;
 }
 
-void tow_greeting_sign(tow_greeting *greeting, const tow_transcript *transcript, const char *token,
-                       const uint8_t *secret)
+tow_transcript tow_transcript_begin(bool local)
 {
-    struct {
-        tow_transcript transcript;
-        uint64_t step;
-    } subject = {*transcript, greeting->step};
-    greeting->keys = (token ? TOW_HAS_TOKEN : 0) | (secret ? TOW_HAS_SECRET : 0);
-    if (token)
-        greeting->token_proof = tow_hmac(token, strlen(token), &subject, sizeof subject);
-    if (secret)
-        greeting->secret_proof = tow_hmac(secret, TOW_SECRET_SIZE, &subject, sizeof subject);
+    return (tow_transcript){{{local}}};
 }
 
-unsigned tow_greeting_verify(const tow_greeting *greeting, const tow_transcript *transcript,
-                             const char *token, const uint8_t *secret)
+static void record(tow_transcript *transcript, const tow_greeting *greeting, const void *tail)
 {
-    tow_greeting expected = {.step = greeting->step};
-    tow_greeting_sign(&expected, transcript, token, secret);
-    unsigned equal =
-        (tow_digest_equal(&greeting->token_proof, &expected.token_proof) ? TOW_HAS_TOKEN : 0) |
-        (tow_digest_equal(&greeting->secret_proof, &expected.secret_proof) ? TOW_HAS_SECRET : 0);
-    return equal & expected.keys;
+    tow_greeting bare = *greeting;
+    bare.token_proof = bare.secret_proof = (tow_digest){0};
+    tow_digest parts[] = {transcript->digest, tow_sha256(&bare, sizeof bare),
+                          tow_sha256(tail ? tail : "", greeting->tail_size)};
+    transcript->digest = tow_sha256(parts, sizeof parts);
+}
+
+static void prove(tow_greeting *greeting, const tow_transcript *transcript, const char *token,
+                  const uint8_t *secret)
+{
+    if (token)
+        greeting->token_proof = tow_hmac(token, strlen(token), transcript, sizeof *transcript);
+    if (secret)
+        greeting->secret_proof = tow_hmac(secret, TOW_SECRET_SIZE, transcript, sizeof *transcript);
+}
+
+void tow_greeting_sign(tow_greeting *greeting, const void *tail, tow_transcript *transcript,
+                       const char *token, const uint8_t *secret)
+{
+    record(transcript, greeting, tail);
+    prove(greeting, transcript, token, secret);
+}
+
+unsigned tow_letter_verify(const tow_letter *letter, tow_transcript *transcript, const char *token,
+                           const uint8_t *secret)
+{
+    const tow_greeting *head = &letter->head;
+    tow_greeting expected = {0};
+    record(transcript, head, letter->tail);
+    prove(&expected, transcript, token, secret);
+    bool has_token = token && tow_digest_equal(&head->token_proof, &expected.token_proof);
+    bool has_secret = secret && tow_digest_equal(&head->secret_proof, &expected.secret_proof);
+    return (has_token ? TOW_HAS_TOKEN : 0) | (has_secret ? TOW_HAS_SECRET : 0);
 }

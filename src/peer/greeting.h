@@ -2,12 +2,15 @@
  *
  *     caller                            callee
  *     HELLO      nonce             ->
- *                                  <-   CHALLENGE  nonce, instance, listener, transports
+ *                                  <-   CHALLENGE  nonce, instance, listener, proof of the secret
  *     REQUEST    proofs, its card  ->
  *                                  <-   ANSWER     proofs, its card
  *
- * The callee may send a REFUSAL, with a status and a text, in place of either of its messages. It
- * shows no proof before it has seen one, so a stranger gets nothing to guess the token from. */
+ * The callee may send a REFUSAL, with a status and a text, in place of either of its messages.
+ *
+ * Guesses at a token can be tested against a proof of it. So the callee proves the token only to a
+ * caller that has, and a caller that has an address proves it only to a callee that has proved the
+ * address's secret, which is too long to guess. */
 #ifndef TOW_PEER_GREETING_H
 #define TOW_PEER_GREETING_H
 
@@ -16,7 +19,7 @@
 #include "peer/net.h"
 
 /* Covers the handshake, every frame and the layout of shared memory. */
-enum { TOW_PROTOCOL_VERSION = 1 };
+enum { TOW_PROTOCOL_VERSION = 2 };
 
 typedef enum tow_greeting_step {
     TOW_HELLO = 1,
@@ -37,7 +40,8 @@ typedef struct tow_greeting {
     char magic[8];
     uint32_t version, tail_size;
 
-    uint32_t step, status, transports, keys;
+    uint32_t step, status, transports;
+    uint32_t policy; /* TOW_TOKEN_GIVEN and its like, from auth.h. */
     uint64_t instance, listener, peer_timeout;
     tow_nonce nonce;
     tow_digest token_proof, secret_proof;
@@ -64,18 +68,22 @@ tow_greeting tow_greeting_of(tow_greeting_step step, size_t tail_size);
  * In a whole letter, the tail and the texts end with a zero. */
 tow_reading tow_letter_check(tow_letter *letter, size_t size, size_t *missing);
 
-/* What a proof is about. Each handshake has its own, and so has each direction. */
+/* What a proof is about: the kind of socket, and every byte of the messages so far but for their
+ * proofs. So a proof holds for one step of one handshake, in which nothing was altered. */
 typedef struct tow_transcript {
-    tow_nonce caller, callee;
-    uint64_t instance; /* The callee's. */
+    tow_digest digest;
 } tow_transcript;
 
-/* Adds the proofs of the keys that are not NULL. */
-void tow_greeting_sign(tow_greeting *greeting, const tow_transcript *transcript, const char *token,
-                       const uint8_t *secret);
+tow_transcript tow_transcript_begin(bool local);
 
-/* Which of those keys the greeting proves, as TOW_HAS_TOKEN and TOW_HAS_SECRET. */
-unsigned tow_greeting_verify(const tow_greeting *greeting, const tow_transcript *transcript,
-                             const char *token, const uint8_t *secret);
+/* Adds a message that is about to be sent to the transcript, and gives it the proofs of the keys
+ * that are not NULL. */
+void tow_greeting_sign(tow_greeting *greeting, const void *tail, tow_transcript *transcript,
+                       const char *token, const uint8_t *secret);
+
+/* Adds a message that has come to the transcript. Returns which of those keys it proves, as
+ * TOW_HAS_TOKEN and TOW_HAS_SECRET. */
+unsigned tow_letter_verify(const tow_letter *letter, tow_transcript *transcript, const char *token,
+                           const uint8_t *secret);
 
 #endif

@@ -12,6 +12,7 @@
 #include "core/lookout.h"
 #include "link/ucx/ucx.h"
 #include "peer/address.h"
+#include "peer/auth.h"
 
 enum { TOW_HANDSHAKES_MAX = 256, TOW_UNACCEPTED_MAX = 4096, TOW_LOSSES_MAX = 4096 };
 
@@ -130,7 +131,7 @@ struct tow_peer {
     void (*opened)(void *opener, tow_peer *peer);
     void *opener;
     bool called_us;
-    bool trusted;      /* It has proved this node's token, or is the same user on the same host. */
+    bool trusted;      /* By the rules in auth.h. */
     uint64_t instance; /* Of its node. */
     uint64_t began_at; /* When the handshake ended on this side. */
     tow_purpose purpose;
@@ -163,6 +164,7 @@ struct tow_roster {
     tow_ucx ucx;
     uint64_t instance;
     uint8_t secret[TOW_SECRET_SIZE];
+    tow_auth auth;
     bool closed, aborted;
     bool exiting;   /* It closes with TOW_AT_EXIT. */
     bool discarded; /* The abort has cut off a message that was on its way. */
@@ -178,6 +180,7 @@ struct tow_roster {
 
     tow_list doors, visitors;
     size_t visitor_count;
+    uint64_t warned_until; /* Paces the warnings about callers that lack the token. */
     int spare;        /* A descriptor to give up, in order to tell a caller that none is left. */
     tow_timer reopen; /* Runs while the doors are not watched. */
     uint8_t address[TOW_ADDRESS_MAX];

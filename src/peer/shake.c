@@ -11,6 +11,16 @@ typedef struct one_descriptor {
     alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(int))];
 } one_descriptor;
 
+static bool is_same_user(int socket)
+{
+    /* Every user that our user namespace does not map is shown as this one. */
+    const uid_t unmapped = 65534;
+    struct ucred theirs;
+    socklen_t size = sizeof theirs;
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &theirs, &size) == 0 &&
+           theirs.uid == geteuid() && theirs.uid != unmapped;
+}
+
 tow_status tow_shake_begin(tow_shake *shake, tow_roster *roster, int socket, bool local,
                            void (*ready)(tow_source *), uint32_t events)
 {
@@ -19,6 +29,9 @@ tow_status tow_shake_begin(tow_shake *shake, tow_roster *roster, int socket, boo
     shake->source = (tow_source){socket, ready};
     shake->local = local;
     shake->segment = -1;
+    shake->our_policy =
+        tow_auth_policy(&roster->auth, roster->config, local && is_same_user(socket));
+    shake->transcript = tow_transcript_begin(local);
     return tow_source_watch(roster->engine, &shake->source, events);
 }
 
@@ -105,17 +118,6 @@ tow_status tow_shake_prepare(tow_shake *shake, const tow_greeting *theirs)
     tow_route route = {interface, ours.any.sa_family == AF_INET6, tow_place_is_loopback(&ours),
                        common, theirs->instance};
     return tow_ucx_prepare(&roster->ucx, &route, &shake->link);
-}
-
-bool tow_shake_same_user(const tow_shake *shake)
-{
-    /* Every user that our user namespace does not map is shown as this one. */
-    const uid_t unmapped = 65534;
-    struct ucred theirs;
-    socklen_t size = sizeof theirs;
-    return shake->local &&
-           getsockopt(shake->source.fd, SOL_SOCKET, SO_PEERCRED, &theirs, &size) == 0 &&
-           theirs.uid == geteuid() && theirs.uid != unmapped;
 }
 
 tow_status tow_shake_conclude(tow_shake *shake, const tow_meeting *meeting, tow_peer **peer)

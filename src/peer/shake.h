@@ -12,6 +12,7 @@ typedef struct tow_shake {
     int segment;       /* The descriptor that came with a letter, or -1. */
     bool segment_lost; /* One came, and this process had no room for it. */
     tow_link *link;    /* Prepared, and not yet attached. */
+    unsigned our_policy, their_policy;
     tow_transcript transcript;
     size_t filled;
     tow_letter letter;
@@ -31,9 +32,6 @@ bool tow_letter_send(int socket, const tow_greeting *greeting, const void *tail,
 
 /* Prepares the link that this kind of socket leads to. */
 tow_status tow_shake_prepare(tow_shake *shake, const tow_greeting *theirs);
-
-/* Whether the kernel says that the other end is a process of this user's. */
-bool tow_shake_same_user(const tow_shake *shake);
 
 /* Attaches it to the card in the last letter, and makes a peer, which then has the socket. */
 tow_status tow_shake_conclude(tow_shake *shake, const tow_meeting *meeting, tow_peer **peer);

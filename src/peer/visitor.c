@@ -13,14 +13,17 @@
 /* A caller may have to start UCX before it can go on, however short peer_timeout is. */
 #define GREETED_PATIENCE (10 * TOW_SECOND)
 
-enum { ADMISSIONS_PER_TURN = 32 };
+/* Strangers must not flood the log: after a burst of warnings, there is one in this long. */
+#define WARNING_INTERVAL (10 * TOW_SECOND)
+
+enum { WARNING_BURST = 10, ADMISSIONS_PER_TURN = 32 };
 
 typedef struct visitor {
     tow_list link;
     tow_timer deadline;
     uint64_t came_at;
     uint64_t listener; /* The id of its door's, or 0. */
-    bool greeted;
+    bool greeted, denied;
     char from[TOW_PLACE_TEXT];
     tow_shake shake;
 } visitor;
@@ -41,19 +44,31 @@ void tow_visitors_dismiss(tow_roster *roster)
         dismiss(TOW_OWNER(entry, visitor, link));
 }
 
-/* Sends this thread's last error. */
+/* Sends this thread's last error, unless that is about tokens: the caller has its own text then. */
 static void send_refusal(int socket, tow_status status)
 {
-    tow_greeting refusal = tow_greeting_of(TOW_REFUSAL, strlen(tow_last_error()));
+    const char *text = status == TOW_AUTH_ERROR ? "" : tow_last_error();
+    tow_greeting refusal = tow_greeting_of(TOW_REFUSAL, strlen(text));
     refusal.status = status;
-    tow_letter_send(socket, &refusal, tow_last_error(), -1);
+    tow_letter_send(socket, &refusal, text, -1);
+}
+
+static bool may_warn(tow_roster *roster)
+{
+    uint64_t now = tow_now(), until = TOW_MAX(roster->warned_until, now) + WARNING_INTERVAL;
+    if (until > now + WARNING_BURST * WARNING_INTERVAL)
+        return false;
+    roster->warned_until = until;
+    return true;
 }
 
 static void turn_away(visitor *guest, const char *why)
 {
     tow_roster *roster = guest->shake.roster;
     roster->refused_handshakes++;
-    tow_log(roster->engine, TOW_LOG_INFO, "refused a connection from %s: %s", guest->from, why);
+    tow_log(roster->engine, guest->denied && may_warn(roster) ? TOW_LOG_WARNING : TOW_LOG_INFO,
+            "refused a connection from %s: %s%s", guest->from, guest->denied ? "AuthError: " : "",
+            why);
     dismiss(guest);
 }
 
@@ -79,8 +94,9 @@ static tow_status challenge(visitor *guest)
     if (status != TOW_OK)
         return status;
     greeting.listener = guest->listener;
-    shake->transcript =
-        (tow_transcript){shake->letter.head.nonce, greeting.nonce, greeting.instance};
+    greeting.policy = shake->our_policy;
+    tow_letter_verify(&shake->letter, &shake->transcript, NULL, NULL);
+    tow_greeting_sign(&greeting, NULL, &shake->transcript, NULL, shake->roster->secret);
     guest->greeted = true;
     tow_timer_start(shake->roster->engine, &guest->deadline,
                     TOW_MAX(shake->roster->config->peer_timeout, GREETED_PATIENCE), on_deadline);
@@ -89,22 +105,42 @@ static tow_status challenge(visitor *guest)
     return TOW_OK;
 }
 
-/* The address's secret stands in for the token, but does not make up for a wrong one. */
-static tow_status authenticate(const tow_shake *shake, unsigned *proved)
+/* A stranger whom this node calls could pass its messages back to it, and so have it prove the
+ * token to itself. */
+static bool is_reflected(const visitor *guest)
 {
-    const tow_greeting *request = &shake->letter.head;
-    const char *token = shake->roster->config->token;
-    *proved = tow_greeting_verify(request, &shake->transcript, token, shake->roster->secret);
+    const tow_greeting *request = &guest->shake.letter.head;
+    return !guest->shake.local && request->instance == guest->shake.roster->instance &&
+           strcmp(request->caller_end, guest->from) != 0;
+}
+
+/* It also refuses a caller that would refuse this node, so that both sides learn why. */
+static tow_status authenticate(visitor *guest, unsigned *proved, bool *trusted)
+{
+    tow_shake *shake = &guest->shake;
+    tow_roster *roster = shake->roster;
+    tow_greeting *request = &shake->letter.head;
+    *proved = tow_letter_verify(&shake->letter, &shake->transcript,
+                                tow_auth_token(&roster->auth, roster->config), roster->secret);
+    if (!shake->local)
+        request->listener = guest->listener;
     if (!request->listener && !(*proved & TOW_HAS_SECRET))
         return tow_fail(TOW_CONNECT_ERROR, "that port is not a listener's. Connect to a listener, "
                                            "or pass the node's address");
-    if (!token || (*proved & TOW_HAS_TOKEN))
+    if (is_reflected(guest))
+        return tow_fail(TOW_CONNECT_ERROR, "that address leads back to the calling node, through a "
+                                           "relay. A node reaches itself only directly");
+    tow_admission admission = tow_auth_judge(shake->our_policy, request->policy, *proved);
+    *trusted = admission == TOW_TRUSTED;
+    guest->denied = admission == TOW_DENIED ||
+                    tow_auth_judge(request->policy, shake->our_policy, *proved) == TOW_DENIED;
+    if (!guest->denied)
         return TOW_OK;
-    if (request->keys & TOW_HAS_TOKEN)
-        return tow_fail(TOW_AUTH_ERROR, "the two nodes' tokens differ. Give both the same token");
-    if (!(*proved & TOW_HAS_SECRET))
-        return tow_fail(TOW_AUTH_ERROR, "a token is needed. Give both nodes the same token");
-    return TOW_OK;
+    if (*proved & TOW_HAS_SECRET) {
+        roster->auth.refused_at = tow_now();
+        roster->auth.refused_policy = request->policy;
+    }
+    return tow_auth_explain(&roster->auth, roster->config, request->policy);
 }
 
 static tow_status check_room(const tow_shake *shake)
@@ -129,9 +165,8 @@ static tow_status answer(visitor *guest)
     tow_roster *roster = shake->roster;
     tow_greeting *request = &shake->letter.head;
     unsigned proved;
-    if (!shake->local)
-        request->listener = guest->listener;
-    tow_status status = authenticate(shake, &proved);
+    bool trusted;
+    tow_status status = authenticate(guest, &proved, &trusted);
     if (status != TOW_OK)
         return status;
     tow_meeting meeting = {.called_us = true,
@@ -139,7 +174,7 @@ static tow_status answer(visitor *guest)
                            .peer_timeout = request->peer_timeout,
                            .local_address = "",
                            .remote_address = "",
-                           .trusted = (proved & TOW_HAS_TOKEN) || tow_shake_same_user(shake)};
+                           .trusted = trusted};
     if (request->listener) {
         meeting.listener = tow_doors_find_listener(roster, request->listener);
         if (!meeting.listener)
@@ -160,8 +195,8 @@ static tow_status answer(visitor *guest)
     if (status != TOW_OK)
         return status;
     tow_greeting greeting = introduce(roster, TOW_ANSWER, peer->link->card_size);
-    tow_greeting_sign(&greeting, &shake->transcript,
-                      proved & TOW_HAS_TOKEN ? roster->config->token : NULL,
+    tow_greeting_sign(&greeting, peer->link->card, &shake->transcript,
+                      proved & TOW_HAS_TOKEN ? tow_auth_token(&roster->auth, roster->config) : NULL,
                       proved & TOW_HAS_SECRET ? roster->secret : NULL);
     if (!tow_letter_send(socket, &greeting, peer->link->card, -1))
         tow_peer_start_closing(peer, true);

@@ -87,10 +87,25 @@ static tow_status read_file(const char *path, size_t most, tow_bytes *bytes, siz
 }
 
 /* Readers see the whole file, or what was there before. */
-static tow_status replace_file(const char *path, const char *draft, const char *text,
-                               tow_bytes bytes)
+/* Members' records hold their nodes' secrets, so only those who may write to the directory can read
+ * its files. */
+static FILE *create_file(const char *directory, const char *path)
 {
-    FILE *file = fopen(draft, "we");
+    struct stat facts;
+    if (stat(directory, &facts) != 0)
+        return NULL;
+    mode_t writers = facts.st_mode & (S_IWGRP | S_IWOTH), readers = writers << 1;
+    int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600 | writers | readers);
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
+    if (fd >= 0 && !file)
+        close(fd);
+    return file;
+}
+
+static tow_status replace_file(const file_store *files, const char *path, const char *draft,
+                               const char *text, tow_bytes bytes)
+{
+    FILE *file = create_file(files->path, draft);
     if (!file)
         return fail_on("create", draft);
     bool written = fputs(text, file) >= 0 && fwrite(bytes.data, 1, bytes.size, file) == bytes.size;
@@ -162,7 +177,7 @@ static tow_status write_format(const file_store *files, const char *path)
         return status;
     (void)snprintf(name, sizeof name, "format.%016" PRIx64 ".new", unique);
     (void)snprintf(text, sizeof text, FORMAT_WORDS "%d\n", FORMAT);
-    return replace_file(path, path_of(files, name, draft), text, (tow_bytes){"", 0});
+    return replace_file(files, path, path_of(files, name, draft), text, (tow_bytes){"", 0});
 }
 
 /* Also before each change, since the directory may have been removed or made anew. */
@@ -229,7 +244,7 @@ static tow_status write_record(const file_store *files, const char *name, const 
     (void)snprintf(head, sizeof head, HEAD_FORMAT "%s",
                    entry.expiry == TOW_NEVER ? 0 : entry.expiry, strlen(key), entry.value.size,
                    key);
-    return replace_file(path, draft, head, entry.value);
+    return replace_file(files, path, draft, head, entry.value);
 }
 
 static tow_status write_key(const file_store *files, const char *name,

@@ -12,7 +12,7 @@ static tow_status read_options(const tow_store_options *options, tow_store_setti
     *settings = (tow_store_settings){DEFAULT_PATIENCE, TOW_NODE_OPTIONS_INIT};
     if (!options)
         return TOW_OK;
-    if (options->size < sizeof *options)
+    if (options->size < offsetof(tow_store_options, allow_anyone))
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_STORE_OPTIONS_INIT");
     if (!(options->timeout >= 0))
         return tow_fail(TOW_INVALID, "the timeout is %g: give seconds", options->timeout);
@@ -20,6 +20,8 @@ static tow_status read_options(const tow_store_options *options, tow_store_setti
         settings->patience = tow_from_seconds(options->timeout);
     settings->node.token = options->token;
     settings->node.ucx_fallback = options->ucx_fallback;
+    if (options->size >= sizeof *options)
+        settings->node.allow_anyone = options->allow_anyone;
     return TOW_OK;
 }
 

@@ -359,9 +359,9 @@ async def test_a_reply_is_not_unpickled_from_a_node_that_has_proved_nothing(new_
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
-    impostor = new_node(transports="tcp")
+    impostor = new_node(transports="tcp", allow_anyone=True)
     impostor.serve(_wire.SERVICE, lambda _: _objects.pickled((True, Trap())))
-    with pytest.raises(towline.AuthError, match="no token"):
+    with pytest.raises(towline.AuthError, match="the other was not"):
         await actors.connect(impostor.listen().address, token="a secret")
     assert not (tmp_path / "sprung").exists()
 

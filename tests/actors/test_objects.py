@@ -226,12 +226,13 @@ def test_what_cannot_be_pickled_or_unpickled_fails_only_its_op(pair):
     ("callers", "callees"), [(None, None), (TOKEN, None), (TOKEN, TOKEN)], ids=str
 )
 def test_only_a_token_or_the_same_user_earns_trust(
-    link, new_node, tmp_path, callers, callees, by_address
+    link, new_node, tmp_path, monkeypatch, callers, callees, by_address
 ):
-    callee = new_node(token=callees)
-    out = new_node(token=callers).connect(callee.address if by_address else callee.listen().address)
+    monkeypatch.setenv("XDG_CONFIG_HOME", os.devnull)
+    callee, caller = (new_node(token=token, allow_anyone=True) for token in (callees, callers))
+    out = caller.connect(callee.address if by_address else callee.listen().address)
     ends = out.wait(), callee.accept().wait()
-    trusted = link == "shm" or callees is not None
+    trusted = callers == callees and (link == "shm" or callees is not None)
     for number, (sender, receiver) in enumerate([ends, ends[::-1]]):
         trap = tmp_path / str(number)
         sender.send_object(Trap(trap))
@@ -253,7 +254,7 @@ def as_another_user(parent, address):
 def test_another_user_on_this_host_is_not_trusted(node, spawn):
     if os.geteuid():
         pytest.skip("needs the right to change users")
-    child = spawn(as_another_user, node.listen().address)
+    child = spawn(as_another_user, node.address)
     assert child.hear() == ("shm", False)
     with pytest.raises(towline.AuthError, match="same token"):
         node.accept().wait().recv_object().wait()

@@ -1,6 +1,7 @@
 # The static library, so that tests reach its insides.
 add_library(test_support STATIC check.c nodes.c)
-target_compile_definitions(test_support PUBLIC _GNU_SOURCE)
+target_compile_definitions(test_support PUBLIC _GNU_SOURCE
+                           PRIVATE TEST_CONFIG_HOME="${CMAKE_CURRENT_BINARY_DIR}/config")
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_support PUBLIC towline_static Threads::Threads)
 

@@ -82,6 +82,7 @@ int main(int argc, char **argv)
     static const char *const links[] = {"shm", "tcp"};
     int ran = 0, failed = 0;
     (void)argc;
+    setenv("XDG_CONFIG_HOME", TEST_CONFIG_HOME, 1); /* The user's token file is left alone. */
     for (const test_case *test = first; test; test = test->next) {
         const char *file = strrchr(test->file, '/') ? strrchr(test->file, '/') + 1 : test->file;
         for (size_t i = 0; i < (test->on_each_link ? COUNT(links) : 1); i++) {

@@ -171,9 +171,9 @@ WRAP(FILE *, fmemopen, void *text, size_t size, const char *mode)
 }
 
 /* The library creates no file, so there is no mode. */
-WRAP(int, open, const char *path, int flags)
+WRAP(int, open, const char *path, int flags, mode_t mode)
 {
-    return CALL(open, EVERY, EMFILE, path, flags);
+    return CALL(open, EVERY, EMFILE, path, flags, mode);
 }
 
 WRAP(int, epoll_create1, int flags)

@@ -274,6 +274,8 @@ LINK_TEST(without_a_token_only_shared_memory_earns_trust)
 {
     side a, b;
     tow_op *check;
+    setenv("XDG_CONFIG_HOME", "/dev/null", 1);
+    setenv("TOWLINE_ALLOW_ANYONE", "1", 1);
     open_sides(&a, &b);
     bool local = !strcmp(test_link, "shm");
     CHECK(tow_peer_trusted(a.peer) == local && tow_peer_trusted(b.peer) == local);

@@ -157,9 +157,17 @@ TEST(sizes_are_read_as_people_write_them)
                 {"1.5 gb", 1500000000},
                 {".5K", 512},
                 {"1_000b", 1000},
+                {"1e3", 1000},
+                {"1.5E+3 kB\r", 1500000},
+                {"25e-2k", 256},
                 {"2T", UINT64_C(2) << 40}};
-    static const char *const bad[] = {
-        NULL, "", "k", "-1", "1e3", "1.2.3", "8 kbit", "1,5G", "8388608T", "99999999999999999999"};
+    static const char *const bad[] = {NULL,       "",
+                                      "k",        "-1",
+                                      "1e",       "1e+",
+                                      "1e19",     "1e99999999999999999999",
+                                      "inf",      "1.2.3",
+                                      "8 kbit",   "1,5G",
+                                      "8388608T", "99999999999999999999"};
     uint64_t size;
     for (size_t i = 0; i < COUNT(good); i++) {
         CHECK_OK(tow_parse_size(good[i].text, &size));

@@ -129,22 +129,42 @@ TEST(a_stranger_or_a_malformed_letter_is_known_early)
     CHECK_EQUAL(tow_letter_check(&letter, sizeof letter.head, &missing), TOW_READ_FOREIGN);
 }
 
+static unsigned verify(tow_transcript transcript, const char *token, const uint8_t *secret)
+{
+    return tow_letter_verify(&letter, &transcript, token, secret);
+}
+
 TEST(a_proof_holds_for_one_key_one_handshake_and_one_direction)
 {
     const uint8_t secret[TOW_SECRET_SIZE] = {1}, wrong[TOW_SECRET_SIZE] = {2};
-    const tow_transcript ours = {{{1}}, {{2}}, 3};
-    const tow_transcript others[] = {{{{9}}, {{2}}, 3}, {{{1}}, {{9}}, 3}, {{{1}}, {{2}}, 9}};
-    tow_greeting greeting = tow_greeting_of(TOW_REQUEST, 0);
-    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, NULL, NULL), 0);
-    tow_greeting_sign(&greeting, &ours, "token", secret);
-    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "token", secret),
-                TOW_HAS_TOKEN | TOW_HAS_SECRET);
-    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "other", secret), TOW_HAS_SECRET);
-    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "token", wrong), TOW_HAS_TOKEN);
-    for (size_t i = 0; i < COUNT(others); i++)
-        CHECK_EQUAL(tow_greeting_verify(&greeting, &others[i], "token", secret), 0);
-    greeting.step = TOW_ANSWER;
-    CHECK_EQUAL(tow_greeting_verify(&greeting, &ours, "token", secret), 0);
+    const tow_transcript before = tow_transcript_begin(false);
+    tow_transcript after = before;
+    letter.head = tow_greeting_of(TOW_REQUEST, 0);
+    CHECK_EQUAL(verify(before, NULL, NULL), 0);
+    tow_greeting_sign(&letter.head, NULL, &after, "token", secret);
+    CHECK_EQUAL(verify(before, "token", secret), TOW_HAS_TOKEN | TOW_HAS_SECRET);
+    CHECK_EQUAL(verify(before, "other", secret), TOW_HAS_SECRET);
+    CHECK_EQUAL(verify(before, "token", wrong), TOW_HAS_TOKEN);
+    CHECK_EQUAL(verify(tow_transcript_begin(true), "token", secret), 0);
+    CHECK_EQUAL(verify(after, "token", secret), 0);
+    letter.head.step = TOW_ANSWER;
+    CHECK_EQUAL(verify(before, "token", secret), 0);
+}
+
+TEST(a_proof_covers_every_byte_of_its_letter)
+{
+    const tow_transcript before = tow_transcript_begin(false);
+    tow_transcript after = before;
+    letter.head = tow_greeting_of(TOW_REQUEST, 32);
+    tow_greeting_sign(&letter.head, letter.tail, &after, "token", NULL);
+    for (size_t at = 0; at < sizeof letter.head + 32; at++) {
+        bool unused = at - offsetof(tow_greeting, secret_proof) < sizeof(tow_digest);
+        if (at - offsetof(tow_greeting, tail_size) < sizeof letter.head.tail_size)
+            continue; /* tow_letter_check() bounds it. */
+        ((char *)&letter)[at] ^= 1;
+        CHECK_EQUAL(verify(before, "token", NULL), unused ? TOW_HAS_TOKEN : 0);
+        ((char *)&letter)[at] ^= 1;
+    }
 }
 
 static tow_place loopback(uint16_t port)

@@ -143,8 +143,14 @@ class Bomb:
         return pytest.fail, ("it was unpickled",)
 
 
+@pytest.fixture
+def no_token(monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/dev/null")
+    monkeypatch.setenv("TOWLINE_ALLOW_ANYONE", "1")
+
+
 @pytest.mark.parametrize("link", ["tcp"], indirect=True)
-def test_pickle_of_a_peer_that_is_not_trusted_is_refused(link, agents):
+def test_pickle_of_a_peer_that_is_not_trusted_is_refused(link, no_token, agents):
     calls, _ = serving(agents, Service())
     with pytest.raises(RemoteRpcError, match="TOWLINE_TOKEN"):
         calls.add(Bomb(), 1).wait(20)

@@ -10,8 +10,9 @@
 typedef struct party {
     int socket, segment;
     const uint8_t *secret;
+    uint64_t instance;
     tow_transcript transcript;
-    bool proved; /* It has sent a letter with the right proof of the secret. */
+    bool proved_secret, proved_token; /* It has sent a letter with that proof. */
 } party;
 
 static tow_letter letter;
@@ -41,14 +42,18 @@ static void say(party *us, tow_greeting_step step, input *in)
     bool has_card = step >= TOW_REQUEST;
     memset(&letter, 0, sizeof letter);
     letter.head = tow_greeting_of(step, has_card ? sizeof(uint64_t[4]) : 0);
-    letter.head.instance = us->transcript.instance;
+    letter.head.instance = us->instance;
     letter.head.transports = TOW_USE_SHM;
     letter.head.peer_timeout = TOW_SECOND;
+    letter.head.policy = choose(in, 16);
     unsigned keys = choose(in, 4);
-    if (has_card)
-        tow_greeting_sign(&letter.head, &us->transcript, keys & 1 ? "token" : NULL,
-                          keys & 2 ? NULL : us->secret);
-    us->proved |= has_card && !(keys & 2);
+    /* What is altered before the signing still has a proof, and so gets further. */
+    alter(in);
+    letter.head.tail_size = TOW_MIN(letter.head.tail_size, TOW_CARD_MAX);
+    tow_greeting_sign(&letter.head, letter.tail, &us->transcript, keys & 1 ? "token" : NULL,
+                      keys & 2 ? NULL : us->secret);
+    us->proved_token |= keys & 1;
+    us->proved_secret |= !(keys & 2);
     alter(in);
     if (letter.head.tail_size <= TOW_CARD_MAX && choose(in, 2) == 0)
         tow_letter_send(us->socket, &letter.head, letter.tail,
@@ -59,14 +64,16 @@ static void say(party *us, tow_greeting_step step, input *in)
 }
 
 /* Whatever we sent, what the node sends is well formed. */
-static tow_greeting hear(const party *us)
+static void hear(party *us)
 {
     size_t missing;
     ssize_t size = recv(us->socket, &letter, sizeof letter, 0);
     if (size <= 0)
-        return (tow_greeting){0};
+        return;
     REQUIRE(tow_letter_check(&letter, (size_t)size, &missing) == TOW_READ_WHOLE);
-    return letter.head;
+    tow_letter_verify(&letter, &us->transcript, NULL, NULL);
+    /* The token is proved to nobody who has proved nothing. */
+    REQUIRE(us->proved_secret || tow_digest_equal(&letter.head.token_proof, &(tow_digest){0}));
 }
 
 static int make_segment(void)
@@ -92,9 +99,9 @@ static void call_node(party *us, input *in)
     REQUIRE(us->socket >= 0 && connect(us->socket, (struct sockaddr *)&name, length) == 0);
     us->secret = roster->secret;
     us->segment = make_segment();
-    us->transcript.instance = roster->instance;
+    us->instance = roster->instance;
     say(us, TOW_HELLO, in);
-    us->transcript.callee = hear(us).nonce;
+    hear(us);
     say(us, TOW_REQUEST, in);
     hear(us);
 }
@@ -116,7 +123,8 @@ static tow_op *answer_node(party *us, input *in)
     close(door);
     rig_drive();
     us->secret = address.secret;
-    us->transcript = (tow_transcript){.caller = hear(us).nonce, .instance = address.instance};
+    us->instance = address.instance;
+    hear(us);
     say(us, TOW_CHALLENGE, in);
     hear(us);
     say(us, TOW_ANSWER, in);
@@ -133,16 +141,22 @@ static bool is_one_line(const char *text)
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {
     input in = {bytes, size};
-    party us = {.segment = -1};
+    party us = {.segment = -1, .transcript = tow_transcript_begin(true)};
     tow_op *op = NULL;
     rig_start(&in);
     rig_node->config.token = choose(&in, 2) ? "token" : NULL;
+    rig_node->config.allow_anyone = choose(&in, 2);
     rig_node->config.single_copy = TOW_SINGLE_COPY_STRICT;
     if (choose(&in, 2))
         op = answer_node(&us, &in);
     else
         call_node(&us, &in);
-    REQUIRE(us.proved || tow_list_empty(&rig_node->mailbox.roster.peers));
+    TOW_LIST_EACH (entry, &rig_node->mailbox.roster.peers) {
+        bool lacks_token = rig_node->config.token && !us.proved_token;
+        REQUIRE(us.proved_secret);
+        REQUIRE(!lacks_token ||
+                (rig_node->config.allow_anyone && !TOW_OWNER(entry, tow_peer, member)->trusted));
+    }
     close(us.socket);
     rig_drive();
     if (op) {

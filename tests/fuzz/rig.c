@@ -42,7 +42,8 @@ void rig_start(input *in)
 {
     rig_node = calloc(1, sizeof *rig_node);
     REQUIRE(rig_node);
-    rig_node->config = (tow_config){.transports = TOW_USE_SHM,
+    rig_node->config = (tow_config){.token_path = "",
+                                    .transports = TOW_USE_SHM,
                                     .peer_timeout = 1000 * TOW_SECOND,
                                     .unexpected_limit = choose(in, 2) ? 64 << 10 : 256 << 20};
     REQUIRE(tow_engine_init(&rig_node->engine, free_node) == TOW_OK);

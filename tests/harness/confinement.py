@@ -6,6 +6,8 @@ import os
 import platform
 import struct
 
+from harness.network import require
+
 NOBODY = 65534
 CROSS_PROCESS_COPIES = {"x86_64": (310, 311), "aarch64": (270, 271)}
 
@@ -39,3 +41,15 @@ def forbid_cross_process_copies(*, kill=False):
 def drop_root():
     os.setgid(NOBODY)
     os.setuid(NOBODY)
+
+
+def yama_stand_in(scope):
+    """A command prefix under which Yama's setting reads as `scope`, though nothing enforces it."""
+    folder = "/proc/sys/kernel"
+    script = (
+        f"mount -t tmpfs tmpfs {folder} && mkdir {folder}/yama && "
+        f'echo {scope} >{folder}/yama/ptrace_scope && exec "$@"'
+    )
+    prefix = ["unshare", "--mount", "sh", "-c", script, "sh"]
+    require(*prefix, "true")
+    return prefix

@@ -30,7 +30,9 @@ class Collective(Trial):
             self.store = self.enter_context(store)
         settings = self.link.settings()
         node = towline.Node(
-            transports=settings.get("transports"), interfaces=settings.get("interfaces")
+            token=self.link.token,
+            transports=settings.get("transports"),
+            interfaces=settings.get("interfaces"),
         )
         self.enter_context(node)
         self.group = self.enter_context(towline.Group(self.store, self.rank, 2, node=node))

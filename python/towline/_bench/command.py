@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         [
             "scenarios:",
             *(f"  {name:<22}{scenario.summary}" for name, scenario in SCENARIOS.items()),
-            "\nbetween two hosts, with the same TOWLINE_TOKEN on both:",
+            "\nbetween two hosts, which share a home or have the same TOWLINE_TOKEN:",
             "  towline bench --listen :7000",
             "  towline bench --connect first-host:7000",
         ]
@@ -46,7 +46,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--sizes", type=size_list, metavar="LIST", help="such as 8,1KiB,64MiB; each up to 1 GiB")
     add("--seconds", type=duration, metavar="S", help=f"for each size; default: {DEFAULT_SECONDS}")
     add("--transports", metavar="LIST", help="of shm, tcp, rdma and cuda; default: all that work")
-    add("--device", choices=session.DEVICES, help="where the buffers are; default: cpu")
+    add(
+        "--device",
+        type=str.strip,
+        choices=session.DEVICES,
+        help="where the buffers are; default: cpu",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
 

@@ -19,7 +19,7 @@ _CURE = "run this where there is an NVIDIA GPU, or measure host memory"
 @functools.cache
 def driver() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(os.environ.get("TOWLINE_CUDA_LIBRARY") or "libcuda.so.1")
+        library = ctypes.CDLL(os.environ.get("TOWLINE_CUDA_LIBRARY", "").strip() or "libcuda.so.1")
     except OSError as error:
         raise towline.Unsupported(f"the CUDA driver cannot be loaded ({error}): {_CURE}") from None
     if result := library.cuInit(0):

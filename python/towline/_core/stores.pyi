@@ -35,10 +35,20 @@ class _Store:
     def url(self) -> str | None: ...
 
 def _open_store(
-    url: bytes, token: bytes | None, timeout: float, ucx_fallback: bytes | None, /
+    url: bytes,
+    token: bytes | None,
+    timeout: float,
+    ucx_fallback: bytes | None,
+    allow_anyone: int,
+    /,
 ) -> _Store: ...
 def _serve_store(
-    address: bytes, token: bytes | None, timeout: float, ucx_fallback: bytes | None, /
+    address: bytes,
+    token: bytes | None,
+    timeout: float,
+    ucx_fallback: bytes | None,
+    allow_anyone: int,
+    /,
 ) -> _Store: ...
 def _bridge_store(adapter: object, /) -> _Store: ...
 def _stop_bridges() -> None: ...

@@ -17,9 +17,9 @@ DIRECTORY = "TOWLINE_RUN_DIRECTORY"
 
 
 def note_lost_peer() -> None:
-    if directory := os.environ.get(DIRECTORY):
+    if directory := os.environ.get(DIRECTORY, "").strip():
         with contextlib.suppress(OSError):
-            _note(directory, os.environ.get("RANK")).touch()
+            _note(directory, os.environ.get("RANK", "").strip()).touch()
 
 
 @functools.cache

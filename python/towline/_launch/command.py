@@ -79,5 +79,6 @@ def environment(size: int, directory: str, port: int) -> dict[str, str]:
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # We may be running under torchrun.
         "TOWLINE_STORE": Path(directory, "store").as_uri(),
+        "TOWLINE_LAUNCHER_PID": str(os.getpid()),
         blame.DIRECTORY: directory,
     }

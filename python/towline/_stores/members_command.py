@@ -12,7 +12,9 @@ from towline._stores.directory import member_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Lists the members in a store. A TCP store's token is TOWLINE_TOKEN."
+    parser.description = (
+        "Lists the members in a store. A TCP store's token is TOWLINE_TOKEN, or else this user's."
+    )
     parser.add_argument("url", metavar="URL", help="tcp://host:port, file:///dir or redis://...")
     parser.add_argument("--scope", help="list only this scope (default: all)")
     parser.add_argument("--json", action="store_true", help="print JSON, with each topology")

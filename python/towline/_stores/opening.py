@@ -12,15 +12,19 @@ _opened: WeakSet[Store] = WeakSet()
 
 
 def open_store(
-    url: str | os.PathLike[str], *, token: str | bytes | None = None, timeout: float | None = 10.0
+    url: str | os.PathLike[str],
+    *,
+    token: str | bytes | None = None,
+    timeout: float | None = 10.0,
+    allow_anyone: bool | None = None,
 ) -> Store:
     """Opens `memory://`, `file:///directory`, `tcp://host:port` or `redis://host:port`.
 
     A Path is a file store, and `host:port` a TCP store.
-    `token` is that of a TCP store; by default TOWLINE_TOKEN. This call and each later one wait up
-    to `timeout` seconds for a server that is away or silent.
+    `token` and `allow_anyone` are for a TCP store, and are as for a Node. This call and each later
+    one wait up to `timeout` seconds for a server that is away or silent.
     """
-    from towline._options import _token, wheel_ucx
+    from towline._options import _allow_anyone, _token, wheel_ucx
 
     patience = seconds("timeout", timeout)
     if not patience > 0:
@@ -31,21 +35,26 @@ def open_store(
 
         scheme, _, rest = url.strip().partition("://")
         return _keep(open_redis(f"{scheme.lower()}://{rest}", patience))
-    return _keep(Native(_core._open_store(os.fsencode(url), _token(token), patience, wheel_ucx())))
+    options = _token(token), patience, wheel_ucx(), _allow_anyone(allow_anyone)
+    return _keep(Native(_core._open_store(os.fsencode(url), *options)))
 
 
 def serve_store(
-    address: str | tuple[str, int] = "127.0.0.1:0", *, token: str | bytes | None = None
+    address: str | tuple[str, int] = "127.0.0.1:0",
+    *,
+    token: str | bytes | None = None,
+    allow_anyone: bool | None = None,
 ) -> Store:
     """Makes a store in memory, and serves it at its `url` until it is closed or collected.
 
-    `address` is as for Node.listen(). With a `token`, by default TOWLINE_TOKEN, only those who know
-    it get in. It is served by a thread that never takes the GIL.
+    `address` is as for Node.listen(). `token` and `allow_anyone` say who gets in, as for a Node.
+    It is served by a thread that never takes the GIL.
     """
-    from towline._options import _token, endpoint, wheel_ucx
+    from towline._options import _allow_anyone, _token, endpoint, wheel_ucx
 
     where = os.fsencode(endpoint(address))
-    return _keep(Native(_core._serve_store(where, _token(token), 0.0, wheel_ucx())))
+    options = _token(token), 0.0, wheel_ucx(), _allow_anyone(allow_anyone)
+    return _keep(Native(_core._serve_store(where, *options)))
 
 
 def url_of(where: object) -> str:

@@ -2,9 +2,7 @@
 
 import argparse
 import contextlib
-import os
 import signal
-import sys
 import time
 
 import towline
@@ -13,7 +11,7 @@ import towline
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Runs a store in memory, and prints its URL. It ends at Ctrl-C or SIGTERM. "
-        "With TOWLINE_TOKEN set, only those who know that token get in."
+        "Callers need its token: TOWLINE_TOKEN, or else that in ~/.config/towline/token."
     )
     parser.add_argument(
         "address",
@@ -27,11 +25,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with towline.serve_store(args.address) as store, contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        local = str(store.url).startswith(("tcp://127.", "tcp://[::1]"))
-        if not local and not os.environ.get("TOWLINE_TOKEN", "").strip():
-            print(
-                "towline: anyone who reaches the store gets in: set TOWLINE_TOKEN", file=sys.stderr
-            )
         print(store.url, flush=True)
         while True:
             time.sleep(1)  # A signal that another thread took would not end a longer sleep.

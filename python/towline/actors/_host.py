@@ -36,7 +36,7 @@ class Host:
     """Without a `pool`, it is the pool's owner. Calls to `expected` actors wait for them."""
 
     def __init__(self, address: str, pool: str | None, token: bytes, expected: list[str]) -> None:
-        self.node = Node(token=token)
+        self.node = Node(token=token, allow_anyone=False)
         self.address = self.node.listen(address).address
         self.pool, self.token = pool or self.address, token
         self.slots = {name: Slot(self, name) for name in expected}

@@ -10,7 +10,7 @@ import weakref
 from concurrent.futures import Future
 from typing import Any
 
-from towline._core import AuthError, ConnectError, Node, Peer, _ActorCall, _encode
+from towline._core import ConnectError, Node, Peer, _ActorCall, _encode
 from towline.actors import _token, _wire
 from towline.actors._early import Call, EarlyCall
 from towline.actors._wire import SERVICE
@@ -87,9 +87,6 @@ class Line:
 
     def _connect(self) -> Peer:
         peer = node_for(self.token).connect(self.address).wait()
-        if not peer.trusted:
-            peer.close(abort=True)
-            raise AuthError(f"what listens at {self.address} has no token, so it is not a pool")
         # This also keeps the line, and so its connection, for as long as that lasts.
         peer.closed().on_done(lambda _: self._forget(peer))
         return peer
@@ -117,7 +114,7 @@ def node_for(token: bytes) -> Node:
     with _lock:
         node = _nodes.get(token)
         if node is None:
-            node = _nodes[token] = Node(token=token)
+            node = _nodes[token] = Node(token=token, allow_anyone=False)
         return node
 
 

@@ -37,7 +37,7 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT],
                 stdin=subprocess.PIPE,
-                env={**os.environ, **env},
+                env={**os.environ, "TOWLINE_LAUNCHER_PID": str(os.getpid()), **env},
                 pass_fds=[theirs],
                 start_new_session=True,
             )

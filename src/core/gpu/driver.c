@@ -2,9 +2,12 @@
 #include "core/gpu/driver.h"
 
 #include "core/process.h"
+#include "core/text.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <stdatomic.h>
+#include <stdio.h>
 
 enum { STREAM_NON_BLOCKING = 1, CAPTURE_RELAXED = 2 };
 
@@ -58,9 +61,10 @@ static tow_status load(bool only_if_present)
         size_t offset;
     } symbols[] = {TOW_CUDA_TABLE(SYMBOL)};
 #undef SYMBOL
-    const char *path = secure_getenv("TOWLINE_CUDA_LIBRARY");
-    void *library = dlopen(path && *path ? path : "libcuda.so.1",
-                           RTLD_NOW | (only_if_present ? RTLD_NOLOAD : 0));
+    const char *named = secure_getenv("TOWLINE_CUDA_LIBRARY");
+    char path[PATH_MAX];
+    (void)snprintf(path, sizeof path, "%s", tow_blank(named) ? "libcuda.so.1" : named);
+    void *library = dlopen(tow_trim(path), RTLD_NOW | (only_if_present ? RTLD_NOLOAD : 0));
     if (!library)
         return refuse("cannot be loaded", only_if_present ? "it is not in use" : dlerror());
     for (size_t i = 0; i < TOW_COUNT(symbols); i++) {

@@ -25,6 +25,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -38,6 +39,8 @@
 #define BACK(state) ((size_t)((state) & 0xffff))
 
 enum { UNIT_MIN = 16 << 10, SHARE_MAX = 2 << 20, UNITS_MAX = 0xffff };
+
+enum { STAT_PARENT = 4, STAT_START_TIME = 22 }; /* Fields of /proc/PID/stat. */
 
 _Static_assert(sizeof(((tow_slot *)0)->vectors[0]) == sizeof(struct iovec),
                "the kernel reads them");
@@ -84,25 +87,8 @@ static gate *open_gate(void)
     return our_gate;
 }
 
-tow_identity tow_identity_get(tow_single_copy mode)
-{
-    struct stat namespace = {0};
-    (void)stat("/proc/self/ns/pid", &namespace);
-    tow_identity identity = {.pid = (uint64_t)getpid(), .pid_namespace = namespace.st_ino};
-    gate *page = mode == TOW_SINGLE_COPY_OFF ? NULL : open_gate();
-    if (!page)
-        return identity;
-    /* Yama allows copies only from ancestors unless told otherwise. Without Yama this just fails.
-     */
-    if (mode == TOW_SINGLE_COPY_ON)
-        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
-    identity.gate = (uintptr_t)page;
-    identity.key = page->key;
-    return identity;
-}
-
-/* Reads a thread's state letter and start time. Fails with errno set. */
-static bool read_thread(pid_t pid, pid_t thread, char *state, uint64_t *started)
+/* Reads a thread's state letter, and the number in a later field. Fails with errno set. */
+static bool read_stat(pid_t pid, pid_t thread, int wanted, char *state, uint64_t *value)
 {
     char path[64], text[1024];
     tow_format(path, sizeof path, "/proc/%d/task/%d/stat", pid, thread);
@@ -114,22 +100,74 @@ static bool read_thread(pid_t pid, pid_t thread, char *state, uint64_t *started)
     close(fd);
     errno = error;
     text[TOW_MAX(length, 0)] = '\0';
-    /* The name, in brackets, may hold anything. The state is field 3, the start time field 22. */
+    /* The name, in brackets, may hold anything. The state is field 3. */
     const char *field = strrchr(text, ')');
     if (!field || !field[1])
         return false;
     *state = field[2];
-    for (int number = 2; field && number < 22; number++)
+    for (int number = 2; field && number < wanted; number++)
         field = strchr(field + 1, ' ');
     if (field)
-        *started = strtoull(field, NULL, 10);
+        *value = strtoull(field, NULL, 10);
     return field;
+}
+
+static bool read_thread(pid_t pid, pid_t thread, char *state, uint64_t *started)
+{
+    return read_stat(pid, thread, STAT_START_TIME, state, started);
 }
 
 static bool proc_shows_our_namespace(void)
 {
     char self[16] = "";
     return readlink("/proc/self", self, sizeof self - 1) > 0 && strtol(self, NULL, 10) == getpid();
+}
+
+int tow_yama_scope(void)
+{
+    FILE *file = fopen("/proc/sys/kernel/yama/ptrace_scope", "re");
+    if (!file)
+        return 0;
+    int digit = fgetc(file);
+    fclose(file);
+    return digit >= '0' && digit <= '9' ? digit - '0' : 0;
+}
+
+static bool is_ancestor(pid_t pid)
+{
+    char state;
+    uint64_t next = (uint64_t)getppid();
+    while (next && next != (uint64_t)pid)
+        if (!proc_shows_our_namespace() ||
+            !read_stat((pid_t)next, (pid_t)next, STAT_PARENT, &state, &next))
+            return false;
+    return next != 0;
+}
+
+/* Yama allows copies only from ancestors, and from one named process and its descendants. Without
+ * Yama the call just fails. A launcher's id is inherited, so it may since have gone to a stranger.
+ */
+static void admit_tracers(const tow_config *config)
+{
+    if (config->single_copy == TOW_SINGLE_COPY_ON)
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+    else if (config->single_copy == TOW_SINGLE_COPY_AUTO && config->launcher > 0 &&
+             is_ancestor(config->launcher))
+        prctl(PR_SET_PTRACER, (unsigned long)config->launcher, 0, 0, 0);
+}
+
+tow_identity tow_identity_get(const tow_config *config)
+{
+    struct stat namespace = {0};
+    (void)stat("/proc/self/ns/pid", &namespace);
+    tow_identity identity = {.pid = (uint64_t)getpid(), .pid_namespace = namespace.st_ino};
+    gate *page = config->single_copy == TOW_SINGLE_COPY_OFF ? NULL : open_gate();
+    if (!page)
+        return identity;
+    admit_tracers(config);
+    identity.gate = (uintptr_t)page;
+    identity.key = page->key;
+    return identity;
 }
 
 static struct iovec in_gate(const tow_neighbour *neighbour, size_t offset, size_t size)

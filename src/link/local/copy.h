@@ -36,7 +36,11 @@ typedef struct tow_neighbour {
     bool watchable; /* We can see whether its threads run, so it may write to us. */
 } tow_neighbour;
 
-tow_identity tow_identity_get(tow_single_copy mode);
+/* The kernel's ptrace_scope, or 0 without Yama. */
+int tow_yama_scope(void);
+
+/* Also lets other processes copy from and to this one, as far as `single_copy` allows. */
+tow_identity tow_identity_get(const tow_config *config);
 
 /* `pid` is the kernel's word for who is on the socket. */
 void tow_neighbour_probe(tow_neighbour *neighbour, pid_t pid, const tow_identity *ours,

@@ -234,8 +234,9 @@ static tow_status attach(tow_link *link, int socket, const void *card, size_t si
     /* The order of magnitude on a current server. */
     link->latency = 0.3e-6;
     link->bandwidth = local->neighbour.readable ? 15e9 : 8e9;
+    /* Under Yama's usual setting this is the rule, and no cause for a warning. */
     if (!local->neighbour.readable && local->identity.gate && theirs.gate)
-        tow_log(link->engine, TOW_LOG_WARNING,
+        tow_log(link->engine, tow_yama_scope() == 1 ? TOW_LOG_INFO : TOW_LOG_WARNING,
                 "the system forbids reading a neighbour's memory, so its large messages are copied "
                 "twice. `towline doctor` says what is in the way");
     tow_poller_warm(link->engine, &local->poller);
@@ -290,7 +291,7 @@ tow_status tow_local_prepare(tow_engine *engine, const tow_config *config, int *
     local->writer.ring = &local->theirs->ring;
     tow_list_init(&local->reading);
     tow_list_init(&local->lent);
-    local->identity = tow_identity_get(config->single_copy);
+    local->identity = tow_identity_get(config);
     local->link.card = &local->identity;
     local->link.card_size = sizeof local->identity;
     local->link.transports[local->link.transport_count++] = (tow_transport){"shm", "memory"};

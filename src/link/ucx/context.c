@@ -79,13 +79,21 @@ static ucs_status_t set(ucp_config_t *settings, const char *name, const char *va
     return tow_ucx_api.ucp_config_modify(settings, name, value);
 }
 
-/* Sets one of our defaults, unless the environment has a say. */
+/* Sets one of our defaults, unless the environment has a say. UCX would take white space around a
+ * variable's value for a part of it. */
 static void suggest(ucp_config_t *settings, const char *name, const char *value)
 {
     char variable[64];
     tow_format(variable, sizeof variable, "UCX_%s", name);
-    if (!getenv(variable))
+    const char *given = getenv(variable);
+    if (!given || tow_blank(given)) {
         set(settings, name, value);
+        return;
+    }
+    char *copy = strdup(given);
+    if (copy && strcmp(tow_trim(copy), given) != 0)
+        set(settings, name, tow_trim(copy));
+    free(copy);
 }
 
 static tow_status apply_users_settings(const char *list, ucp_config_t *settings)

@@ -20,6 +20,7 @@
 
 #define INSTALL_HINT "Install UCX 1.13 or later (Debian: libucx0; pip: libucx-cu12)"
 #define HOOKS "UCX_MEM_EVENTS"
+#define MODULES "UCX_MODULES"
 
 tow_ucx_library tow_ucx_api;
 
@@ -97,7 +98,8 @@ static bool same_folder(const char *a, const char *b)
 
 /* Loading UCX installs handlers for these signals, which are the program's to handle. It also
  * rewrites libc's mmap() and its like, which can crash a thread that is allocating. Only RDMA needs
- * that, and only the environment can turn it off. */
+ * that, and only the environment can turn it off. The same goes for its cma module, which we never
+ * use, and which opens the process to every process of its user under Yama. */
 static void *open_politely(const char *path)
 {
     static const int signals[] = {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
@@ -105,7 +107,10 @@ static void *open_politely(const char *path)
     for (size_t i = 0; i < TOW_COUNT(signals); i++)
         sigaction(signals[i], NULL, &before[i]);
     bool unhooked = !getenv(HOOKS) && !tow_ucx_host_has_ports() && setenv(HOOKS, "no", 0) == 0;
+    bool without_cma = !getenv(MODULES) && setenv(MODULES, "^cma", 0) == 0;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (without_cma)
+        unsetenv(MODULES);
     if (unhooked)
         unsetenv(HOOKS);
     for (size_t i = 0; i < TOW_COUNT(signals); i++)

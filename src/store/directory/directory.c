@@ -193,7 +193,8 @@ tow_status tow_directory_join(tow_roster *roster, tow_store *store, const tow_jo
     if (store)
         return join(roster, store, options, directory);
     const tow_config *config = roster->config;
-    tow_store_options access = {sizeof access, config->token, 0, config->ucx_fallback};
+    tow_store_options access = {sizeof access, config->token, 0, config->ucx_fallback,
+                                config->allow_anyone ? 1 : -1};
     tow_status status = tow_store_open(options->url, &access, &store);
     if (status == TOW_OK)
         status = join(roster, store, options, directory);

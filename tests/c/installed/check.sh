@@ -8,7 +8,7 @@ prefix=$(mktemp -d)
 trap 'rm -rf "$prefix"' EXIT
 lib=$prefix/$3
 "$cmake" --install "$build" --prefix "$prefix" --component library >/dev/null
-export TOWLINE_INTERFACES=lo
+export TOWLINE_INTERFACES=lo XDG_CONFIG_HOME="$prefix/config"
 
 # In CI, a test that would be skipped fails.
 need() {

@@ -8,7 +8,7 @@ import warnings
 
 def choose_ucx() -> str:
     finders = [("system", _system_has_it), ("wheel", _load_from_wheel)]
-    if os.environ.get("STARWAY_USE_SYSTEM_UCX", "true") != "true":
+    if os.environ.get("STARWAY_USE_SYSTEM_UCX", "true").strip() != "true":
         finders.reverse()
     (preferred, find_preferred), (other, find_other) = finders
     if find_preferred():
@@ -25,8 +25,14 @@ def _system_has_it() -> bool:
 
 
 def _load_from_wheel() -> bool:
+    """As a node would, it leaves out the cma module, which lets the user's processes trace ours."""
+    chosen = "UCX_MODULES" in os.environ
+    os.environ.setdefault("UCX_MODULES", "^cma")
     try:
         importlib.import_module("libucx").load_library()
     except (ImportError, OSError):
         return False
+    finally:
+        if not chosen:
+            del os.environ["UCX_MODULES"]
     return True

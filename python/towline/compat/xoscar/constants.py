@@ -3,6 +3,6 @@
 import os
 from pathlib import Path
 
-XOSCAR_TEMP_DIR = Path(os.environ.get("XOSCAR_DIR") or Path.home()) / ".xoscar"
+XOSCAR_TEMP_DIR = Path(os.environ.get("XOSCAR_DIR", "").strip() or Path.home()) / ".xoscar"
 XOSCAR_UNIX_SOCKET_DIR = XOSCAR_TEMP_DIR / "socket"
 XOSCAR_CONNECT_TIMEOUT = 8

@@ -29,10 +29,11 @@ _KNOWN = {
 def read(options: Mapping[str, object]) -> dict[str, str]:
     """The defaults, then the environment, then `options`."""
     config = {name: default for name, (default, _) in _KNOWN.items()}
-    config |= {name[4:]: text for name, text in os.environ.items() if name[:4] == "UCX_" and text}
-    config |= {name: str(value) for name, value in options.items()}
+    variables = {name[4:]: text.strip() for name, text in os.environ.items() if name[:4] == "UCX_"}
+    config |= {name: text for name, text in variables.items() if text}
+    config |= {name: str(value).strip() for name, value in options.items()}
     for name, (_, (pattern, form)) in _KNOWN.items():
-        if not re.fullmatch(pattern, config[name].strip(), re.IGNORECASE):
+        if not re.fullmatch(pattern, config[name], re.IGNORECASE):
             raise UCXConfigError(f"the UCX setting {name} must be {form}, not {config[name]!r}")
     return config
 

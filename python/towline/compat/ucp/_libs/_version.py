@@ -36,7 +36,7 @@ def _candidates() -> list[str]:
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
     if loaded := re.search(r" (/.*/)libucs\.so[.\d]*$", maps, re.MULTILINE):
         return [loaded[1] + _LIBRARY]
-    if named := os.environ.get("TOWLINE_UCX_LIBRARY"):
+    if named := os.environ.get("TOWLINE_UCX_LIBRARY", "").strip():
         return [named]
     wheel = importlib.util.find_spec("libucx")
     if wheel and wheel.origin:

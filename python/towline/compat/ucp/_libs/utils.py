@@ -10,7 +10,7 @@ _PREFERRED = ("ib", "eth", "en", "docker")
 
 def get_address(ifname: str | None = None) -> str:
     """The IPv4 address of `ifname`, else of UCXPY_IFNAME, else of the likeliest interface."""
-    ifname = ifname or os.environ.get("UCXPY_IFNAME")
+    ifname = (ifname or "").strip() or os.environ.get("UCXPY_IFNAME", "").strip()
     if ifname:
         return _address_of(ifname)
     names = sorted(name for _, name in socket.if_nameindex())

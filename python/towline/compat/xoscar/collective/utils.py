@@ -22,4 +22,4 @@ def get_rank_address_via_env(env_key: str, err_message: str) -> str:
     """The variable's value. If it is not set, raises RuntimeError with `err_message`."""
     if env_key not in os.environ:
         raise RuntimeError(err_message)
-    return os.environ[env_key]
+    return os.environ[env_key].strip()
