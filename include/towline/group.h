@@ -84,10 +84,11 @@ typedef struct tow_collective_options {
      * moved as TOW_UINT8. Ranks with different texts get TOW_MISMATCH. It is read during the call.
      * NULL is "". Sends, receives, splits and shrinks ignore it. */
     const char *label;
+    bool no_quorum; /* For a shrink: see there. */
 } tow_collective_options;
 
 #define TOW_COLLECTIVE_OPTIONS_INIT                                                                \
-    {sizeof(tow_collective_options), TOW_DEFAULT_TIMEOUT, 0, TOW_AUTO, NULL}
+    {sizeof(tow_collective_options), TOW_DEFAULT_TIMEOUT, 0, TOW_AUTO, NULL, false}
 
 /* Blocks until all `size` ranks have called it, on the same store and with the same name. It uses
  * the store only during the call, heeds tow_store_set_interrupt(), and makes the node reachable as
@@ -175,7 +176,11 @@ TOW_API tow_status tow_group_split(tow_group *group, int64_t color, int64_t key,
                                    const tow_collective_options *options, tow_op **op);
 
 /* Breaks the group, if it is not broken yet, and makes one of the ranks that have not died or
- * closed it, in their order. All of those must call it, once. tow_op_group() gives the new one. */
+ * closed it, in their order. All of those must call it, once. tow_op_group() gives the new one.
+ *
+ * Of the ranks that are not known to have exited or closed, the survivors must be more than half,
+ * or half with the lowest rank. Otherwise it ends with TOW_PEER_LOST, so that a partition leaves at
+ * most one group. With `no_quorum`, any number of survivors goes on. */
 TOW_API tow_status tow_group_shrink(tow_group *group, const tow_collective_options *options,
                                     tow_op **op);
 

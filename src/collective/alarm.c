@@ -14,9 +14,9 @@ static void tell_fate(const tow_line *line)
 
 static void tell_loss(const tow_line *line, int rank)
 {
-    const char *why = line->group->members[rank].why;
-    tow_line_say(line, &(tow_frame){.kind = TOW_FRAME_LOST, .id = (uint64_t)rank}, why,
-                 why ? strlen(why) : 0);
+    const tow_fellow *member = &line->group->members[rank];
+    tow_frame frame = {.kind = TOW_FRAME_LOST, .id = (uint64_t)rank, .size = member->silent};
+    tow_line_say(line, &frame, member->why, member->why ? strlen(member->why) : 0);
 }
 
 void tow_alarm_brief(const tow_line *line)
@@ -97,12 +97,19 @@ void tow_fellow_goes(tow_group *group, int rank, tow_presence presence, const ch
             tell_loss(TOW_OWNER(entry, tow_line, link), rank);
 }
 
+void tow_fellow_goes_with(tow_group *group, int rank, const tow_peer *peer)
+{
+    bool lost = peer->fate == TOW_PEER_LOST;
+    group->members[rank].silent |= lost && peer->silence >= peer->roster->config->peer_timeout;
+    tow_fellow_goes(group, rank, lost ? TOW_LOST : TOW_LEFT, peer->why);
+}
+
 bool tow_fellow_gone_from(tow_group *group, int rank, tow_lane lane)
 {
     const tow_peer *peer = tow_line_peer(group, rank, lane);
     bool gone = peer && (peer->fate == TOW_PEER_LOST || peer->fate == TOW_PEER_CLOSED);
     if (gone)
-        tow_fellow_goes(group, rank, peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT, peer->why);
+        tow_fellow_goes_with(group, rank, peer);
     return gone;
 }
 
@@ -151,10 +158,12 @@ void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text,
     memcpy(cause, text, TOW_MIN(size, sizeof cause - 1));
     tow_scrub(cause);
     bool us = group->size && frame->id == (uint64_t)group->rank;
-    if (frame->id >= (uint64_t)(group->size ? group->size : group->capacity))
+    if (frame->id >= (uint64_t)(group->size ? group->size : group->capacity)) {
         tow_peer_lose(line->peer, "it sent news of a rank that there is not");
-    else if (!us && group->members[line->rank].presence != TOW_LOST)
+    } else if (!us && group->members[line->rank].presence != TOW_LOST) {
+        group->members[frame->id].silent |= frame->size != 0;
         tow_fellow_goes(group, (int)frame->id, TOW_LOST, cause);
+    }
 }
 
 void tow_group_fail(const tow_group *group, tow_op *op)

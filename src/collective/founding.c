@@ -64,10 +64,13 @@ static void on_formed(tow_watch *watch, tow_op *inner)
         tow_canvass_begin(founding);
     } else {
         tow_list_remove(&founding->link);
-        if (inner->status == TOW_OK)
+        if (inner->status == TOW_OK) {
+            founding->child->absentees = (tow_absentees){0};
+            founding->child->formed_generation = founding->child->generation;
             tow_founding_hand_out(founding);
-        else
+        } else {
             tow_op_fail(&founding->op, inner->status, "%s", tow_op_error(inner));
+        }
     }
     tow_op_unref(inner);
 }

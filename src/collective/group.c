@@ -80,7 +80,7 @@ tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int 
 {
     tow_group *group = calloc(1, sizeof *group + ((size_t)capacity + 7) / 8);
     tow_fellow *members = calloc((size_t)capacity, sizeof *members);
-    if (!group || !members) {
+    if (!group || !members || !tow_probes_register(group, &mailbox->roster)) {
         free(members);
         free(group);
         return NULL;
@@ -88,7 +88,7 @@ tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int 
     group->engine = mailbox->roster.engine;
     group->mailbox = mailbox;
     group->references = 1;
-    group->id = id;
+    group->id = group->lineage = id;
     group->nonce = nonce;
     group->timeout = timeout;
     group->kernels = tow_kernels_best();
@@ -140,6 +140,8 @@ void tow_group_leave(tow_group *group, bool abort)
     group->notice = (tow_notice){
         .cause = "the group or its node was closed on this rank. Wait for ops before closing"};
     tow_timer_stop(group->engine, &group->tick);
+    tow_list_remove(&group->link);
+    tow_probes_drop(group, true);
     tow_lines_close(group, abort);
     tow_group_advance(group);
 }

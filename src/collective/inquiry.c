@@ -50,6 +50,10 @@ static void on_tick(tow_timer *timer)
     tow_group *group = TOW_OWNER(timer, tow_group, tick);
     tow_lines_review(group, true);
     bool canvassing = tow_canvass_review(group, true);
+    if (group->counting_since) {
+        tow_probes_drop(group, false);
+        tow_group_note(group);
+    }
     if (group->stage)
         tow_group_stir(group);
     TOW_LIST_EACH (entry, &group->busy)

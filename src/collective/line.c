@@ -87,10 +87,13 @@ void tow_line_call(tow_group *group, int rank, tow_lane lane)
     tow_address address;
     uint64_t detail = (uint64_t)group->roll << 32 | ((uint64_t)group->rank * TOW_LANES + lane);
     tow_purpose purpose = {tow_group_door(group, member->card->nonce), detail, true};
+    /* A shrink calls ranks to learn whether they are there, and silence is an answer. */
+    tow_op_settings settings = {.timeout = group->mailbox->roster.config->peer_timeout,
+                                .has_timeout = group->shrunk};
     if (line &&
         tow_address_decode(member->card->address, member->card->address_size, &address) == TOW_OK)
-        line->dial = tow_roster_connect(&group->mailbox->roster, NULL, &address, &purpose,
-                                        &(tow_op_settings){.timeout = TOW_NEVER});
+        line->dial =
+            tow_roster_connect(&group->mailbox->roster, NULL, &address, &purpose, &settings);
     if (!line || !line->dial) {
         tow_alarm(group, 0, 0, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
         return;
@@ -119,6 +122,7 @@ void tow_lines_review(tow_group *group, bool ticked)
                 drop_dial(line);
             continue;
         }
+        group->members[line->rank].silent |= status == TOW_TIMEOUT;
         if (status == TOW_CONNECT_ERROR || status == TOW_TIMEOUT || status == TOW_PEER_LOST)
             tow_fellow_goes(group, line->rank, TOW_UNREACHABLE, tow_op_error(dial));
         /* The callee may have taken it as the line, and would then turn down every other. */
@@ -202,6 +206,8 @@ void tow_lines_close(tow_group *group, bool abort)
         drop_dial(TOW_OWNER(entry, tow_line, link));
     TOW_LIST_EACH (entry, &group->lines) {
         const tow_line *line = TOW_OWNER(entry, tow_line, link);
+        if (group->shrunk && group->listed)
+            tow_line_say(line, &(tow_frame){.kind = TOW_FRAME_GOES_ON}, NULL, 0);
         /* A rank that another has lost would not answer either. */
         if (line->peer)
             tow_peer_start_closing(line->peer,
@@ -227,7 +233,9 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
     tow_line *line = line_of(peer);
     if (peer->closed_here)
         return;
-    if (line && frame->kind == TOW_FRAME_WELCOME && !line->peer) {
+    if (!line && frame->kind == TOW_FRAME_PRESENCE) {
+        tow_probe_on_answer(peer, frame);
+    } else if (line && frame->kind == TOW_FRAME_WELCOME && !line->peer) {
         adopt(line, peer);
     } else if (!line || line->peer != peer) {
         tow_peer_lose(peer, "it sent a frame of a group that it has no place in");
@@ -241,6 +249,8 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         tow_alarm_on_loss(line, frame, payload, size);
     } else if (frame->kind == TOW_FRAME_JOIN || frame->kind == TOW_FRAME_SURVIVORS) {
         tow_shrink_on_frame(line, frame, payload, size);
+    } else if (frame->kind == TOW_FRAME_GOES_ON) {
+        line->group->members[line->rank].goes_on = true;
     } else if (frame->kind == TOW_FRAME_CANVASS) {
         tow_canvass_on_question(line, frame);
     } else if (frame->kind == TOW_FRAME_REPLY) {
@@ -257,14 +267,13 @@ static void on_change(tow_peer *peer)
     if (line->peer != peer)
         return;
     if (!peer->closed_here)
-        tow_fellow_goes(group, line->rank, peer->fate == TOW_PEER_LOST ? TOW_LOST : TOW_LEFT,
-                        peer->why);
+        tow_fellow_goes_with(group, line->rank, peer);
     else if (peer->state == TOW_PEER_GONE && group->closed)
         tow_group_advance(group);
 }
 
 const tow_desk *tow_group_desk(void)
 {
-    static const tow_desk desk = {.frame = on_frame, .changed = on_change};
+    static const tow_desk desk = {.frame = on_frame, .changed = on_change, .free = tow_probes_free};
     return &desk;
 }

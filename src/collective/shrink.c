@@ -3,8 +3,8 @@
  * The coordinator is the lowest rank that has not gone. Every other rank reports to it: that it
  * joins, or the list of survivors, if an earlier coordinator gave it one before going. The
  * coordinator takes such a list over. Otherwise it waits until each rank has reported or gone,
- * calling them all to find out, and makes the list. A rank takes no list from one that it knows to
- * have gone, since it may have reported to the next already.
+ * calling them all to find out, counts the absentees (quorum.c), and makes the list. A rank takes
+ * no list from one that it knows to have gone, since it may have reported to the next already.
  *
  * When a line breaks between two living ranks, they disagree on who has gone. So whoever has the
  * list gives it to all that report, and to those that it takes for gone, who may be waiting for its
@@ -22,6 +22,14 @@ static bool survives(const tow_group *group, int rank)
     return group->survivors[rank / 8] >> rank % 8 & 1;
 }
 
+static int count_survivors(const tow_group *group)
+{
+    int count = 0;
+    for (int rank = 0; rank < group->size; rank++)
+        count += survives(group, rank);
+    return count;
+}
+
 static int find_coordinator(const tow_group *group)
 {
     int rank = 0;
@@ -33,7 +41,9 @@ static int find_coordinator(const tow_group *group)
 /* Returns false if the line is not open yet. */
 static bool report(tow_group *group, int rank)
 {
-    tow_frame frame = {.kind = group->listed ? TOW_FRAME_SURVIVORS : TOW_FRAME_JOIN};
+    tow_frame frame = {.kind = group->listed ? TOW_FRAME_SURVIVORS : TOW_FRAME_JOIN,
+                       .id = group->left_out.count,
+                       .tag = group->left_out.lower_ranks};
     tow_line_call(group, rank, TOW_JOB_LANE);
     if (!tow_line_peer(group, rank, TOW_JOB_LANE))
         return false;
@@ -56,8 +66,8 @@ static void decide(tow_group *group)
             complete = false;
         }
     }
-    group->listed = complete;
-    for (int rank = 0; complete && rank < group->size; rank++)
+    group->listed = complete && tow_quorum_count(group, group->shrink->needs_quorum);
+    for (int rank = 0; group->listed && rank < group->size; rank++)
         if (rank == group->rank || !group->members[rank].presence)
             group->survivors[rank / 8] |= (uint8_t)(1 << rank % 8);
 }
@@ -79,20 +89,42 @@ static uint32_t hash_list(const tow_group *group)
     return (uint32_t)hash | 1;
 }
 
-static void conclude(tow_group *group, tow_founding *founding)
+/* The child answers probes for this rank from now on. */
+static void join_lineage(tow_group *child, const tow_group *parent)
 {
-    int own = 0, size = 0;
-    if (!survives(group, group->rank)) {
+    child->lineage = parent->lineage;
+    child->generation = parent->generation + 1;
+    child->formed_generation = parent->formed_generation;
+}
+
+/* Others may be forming the child, and must not wait for as long as the op is kept. */
+static void refuse(const tow_group *group, tow_founding *founding)
+{
+    tow_group_leave(founding->child, false);
+    if (survives(group, group->rank))
+        tow_quorum_fail(group, count_survivors(group), &founding->op);
+    else
         tow_op_fail(&founding->op, TOW_PEER_LOST,
                     "the shrink failed: the others have taken rank %d for lost, and go on without "
                     "it. If it had only paused, raise peer_timeout",
                     group->rank);
+}
+
+static void conclude(tow_group *group, tow_founding *founding)
+{
+    int own = 0, size = 0;
+    if (!survives(group, group->rank) ||
+        (founding->needs_quorum && !tow_has_quorum(&group->left_out, count_survivors(group)))) {
+        refuse(group, founding);
         return;
     }
     uint32_t roll = hash_list(group), expected = founding->child->roll;
     if (expected && expected != roll && !tow_founding_start_over(founding))
         return;
-    founding->child->roll = roll;
+    tow_group *child = founding->child;
+    join_lineage(child, group);
+    child->roll = roll;
+    child->absentees = group->left_out;
     for (int rank = 0; rank < group->size; rank++) {
         own = rank == group->rank ? size : own;
         if (survives(group, rank))
@@ -120,6 +152,7 @@ void tow_shrink_review(tow_group *group)
         answer(group);
     if (founding && group->listed) {
         group->shrink = NULL;
+        tow_probes_drop(group, true);
         conclude(group, founding);
     }
 }
@@ -137,6 +170,7 @@ void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *pay
     member->answered = lists;
     if (lists && !group->listed && !member->presence) {
         memcpy(group->survivors, payload, size);
+        group->left_out = (tow_absentees){(uint32_t)frame->id, (uint32_t)frame->tag};
         group->listed = true;
     }
     tow_group_note(group);
@@ -149,10 +183,18 @@ void tow_shrink_stop(tow_founding *founding)
     int rank = find_coordinator(group);
     bool ours = rank == group->rank;
     group->shrink = NULL;
-    while (ours && rank < group->size - 1 && !awaited(group, rank))
+    while (ours && rank < group->size - 1 && !awaited(group, rank) &&
+           (!group->members[rank].probing || group->members[rank].vote))
         rank++;
+    bool probing = ours && group->members[rank].probing;
+    tow_probes_drop(group, true);
     if (op->stopping == TOW_CANCELLED)
         tow_op_stopped(op);
+    else if (probing)
+        tow_op_fail(op, TOW_TIMEOUT,
+                    "the shrink did not end within %g s: its quorum depends on whether rank %d has "
+                    "exited. Allow more time than peer_timeout",
+                    tow_to_seconds(op->timeout), rank);
     else
         tow_op_fail(op, TOW_TIMEOUT,
                     "the shrink did not end within %g s: it waits for rank %d%s. Every rank that "
@@ -177,6 +219,8 @@ tow_status tow_group_shrink(tow_group *group, const tow_collective_options *opti
         /* Also after another alarm, which may have spared jobs that this rank now never starts. */
         tow_alarm(group, 0, group->first.started, group->gone ? TOW_PEER_LOST : TOW_CANCELLED,
                   "rank %d has called shrink()", group->rank);
+        founding->needs_quorum = !asked.no_quorum;
+        join_lineage(founding->child, group);
         group->shrink = founding;
         group->shrunk = true;
         tow_group_keep_ticking(group);

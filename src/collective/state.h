@@ -25,11 +25,13 @@ enum {
     TOW_FRAME_ASK,                        /* tag, id: a job; size: ranks gone; signature, label */
     TOW_FRAME_ANSWER,                     /* tag, id: the job; size: a standing; channel: a rank */
     TOW_FRAME_ALARM,                      /* size: a status; a tow_notice */
-    TOW_FRAME_LOST,                       /* id: a rank; the cause */
+    TOW_FRAME_LOST,                       /* id: a rank; size: 1 if it fell silent; the cause */
     TOW_FRAME_JOIN,                       /* The sender has called shrink. */
-    TOW_FRAME_SURVIVORS,                  /* A bit for each rank. */
+    TOW_FRAME_SURVIVORS,                  /* id, tag: the tow_absentees; a bit for each rank */
     TOW_FRAME_CANVASS,                    /* channel: 1 for the shrink, or tag, id: a split's job */
     TOW_FRAME_REPLY,                      /* The same; size: 1 if the split fails */
+    TOW_FRAME_GOES_ON,  /* The sender closes the group, but may be in its child. */
+    TOW_FRAME_PRESENCE, /* Answers a probe. size: 1 if present; id: a generation */
 };
 
 /* Sends and receives have lines of their own, so that a flood of them cannot stall collectives.
@@ -62,6 +64,20 @@ typedef struct tow_line {
 
 typedef enum tow_presence { TOW_HERE, TOW_LEFT, TOW_LOST, TOW_UNREACHABLE } tow_presence;
 
+/* What a rank that has gone means for a quorum. */
+typedef enum tow_vote {
+    TOW_VOTE_UNKNOWN,
+    TOW_VOTE_VOID,   /* It has exited or closed. */
+    TOW_VOTE_COUNTS, /* It may be alive. */
+    TOW_VOTE_AHEAD,  /* It is in a later group that has formed. */
+} tow_vote;
+
+/* Ranks that count for a quorum, and are not among the survivors. */
+typedef struct tow_absentees {
+    uint32_t count;
+    uint32_t lower_ranks; /* How many survivors come before the first of them. */
+} tow_absentees;
+
 typedef struct tow_fellow {
     const tow_card *card;
     tow_line *lines[TOW_LANES];
@@ -71,6 +87,10 @@ typedef struct tow_fellow {
     int origin;            /* Its rank in the parent group. */
     bool joined, answered; /* In a shrink. */
     bool asked, replied;   /* In the canvass for this group. */
+    bool silent, goes_on;  /* How it has gone. */
+    bool probing;
+    uint8_t probes;
+    tow_vote vote;
 } tow_fellow;
 
 typedef enum tow_job_kind {
@@ -193,6 +213,15 @@ struct tow_group {
     bool shrunk;
     bool listed;     /* `survivors` is settled. */
     int coordinator; /* Whom we last told. */
+
+    /* A lineage is a group that was formed or split off, and all that shrinks have made of it. */
+    tow_list link; /* Among the node's groups, while it is open. */
+    uint64_t lineage;
+    uint64_t generation,
+        formed_generation;   /* Shrinks before it, and before the last that formed. */
+    tow_absentees absentees; /* Of the shrink that made it, unless it has formed. */
+    tow_absentees left_out;  /* Of its own, once `listed`. */
+    uint64_t counting_since;
 
     bool closed;
     tow_list closers;
@@ -317,6 +346,8 @@ void tow_alarm_brief(const tow_line *line);
 /* Ends an op with the group's fate. */
 void tow_group_fail(const tow_group *group, tow_op *op);
 void tow_fellow_goes(tow_group *group, int rank, tow_presence presence, const char *why);
+/* The same, for the reason that the peer of its line gives. */
+void tow_fellow_goes_with(tow_group *group, int rank, const tow_peer *peer);
 /* Whether the rank has left that line, or was lost on it. If so, it goes. */
 bool tow_fellow_gone_from(tow_group *group, int rank, tow_lane lane);
 tow_status tow_fellow_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX]);
@@ -332,6 +363,20 @@ void tow_mail_review(tow_group *group);
 /* Returns whether the next tick has to look again. */
 bool tow_mail_tick(tow_group *group);
 
+/* probe.c. A new group registers, so that its node answers for it. False if memory ran out. */
+bool tow_probes_register(tow_group *group, tow_roster *roster);
+void tow_probes_free(tow_roster *roster);
+/* Sets out to learn the rank's vote, unless a probe is there already. */
+void tow_probe_start(tow_group *group, int rank);
+void tow_probe_on_answer(tow_peer *peer, const tow_frame *frame);
+/* Drops the group's probes that have ended, so that they may start again, or all. */
+void tow_probes_drop(tow_group *group, bool all);
+
+/* quorum.c. The coordinator's part: sets `left_out`, or returns false while it waits for probes. */
+bool tow_quorum_count(tow_group *group, bool needed);
+bool tow_has_quorum(const tow_absentees *absentees, int survivors);
+void tow_quorum_fail(const tow_group *group, int survivors, tow_op *op);
+
 /* founding.c, shrink.c and canvass.c. A founding is an op that makes a group. */
 typedef struct tow_founding {
     tow_op op;
@@ -341,7 +386,7 @@ typedef struct tow_founding {
     struct tow_wish *wishes; /* A split's. */
     uint64_t tag, number;    /* Of the job that gathers them. */
     tow_list link;           /* Among the parent's foundings. */
-    bool canvassing, settled;
+    bool canvassing, settled, needs_quorum;
     bool missed; /* A member of the child did not get the wishes. */
 } tow_founding;
 

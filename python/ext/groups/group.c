@@ -163,9 +163,13 @@ static PyMethodDef methods[] = {
                "by rank.\n\n"
                "Every rank calls it. One whose color is None gets None."),
     {"shrink", METHOD(group_shrink), FAST_KEYWORDS,
-     "shrink($self, /, *, timeout=...)\n--\n\n"
+     "shrink($self, /, *, quorum=True, timeout=...)\n--\n\n"
      "The op gives a group of the ranks that have not died or left, in their order.\n\n"
-     "Each of those calls it, once, usually after a failure. This group is of no use afterwards."},
+     "Each of those calls it, once, usually after a failure. This group is of no use "
+     "afterwards.\n\n"
+     "quorum: of the ranks that are not known to have exited or closed, the survivors must be more "
+     "than half,\nor half with the lowest rank; otherwise PeerLost. Without it, a partition can "
+     "leave two groups."},
     {"close", METHOD(group_close), FAST_KEYWORDS,
      "close($self, /, *, abort=False, timeout=None)\n--\n\n"
      "Leaves the group. Pending ops end with Closed. May be called again.\n\n"

@@ -98,13 +98,17 @@ PyObject *group_split(Group *self, FAST_ARGUMENTS)
 
 PyObject *group_shrink(Group *self, FAST_ARGUMENTS)
 {
-    static const Signature signature = {"shrink", 0, 0, {NAME_timeout}};
+    static const Signature signature = {"shrink", 0, 0, {NAME_quorum, NAME_timeout}};
     static const OpClass kind = {.name = "shrink", .result = make_group};
     PyObject *values[MAX_PARAMETERS];
     tow_collective_options options;
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
-        parse_tag_and_timeout(NULL, values[0], &options) < 0)
+        parse_tag_and_timeout(NULL, values[1], &options) < 0)
         return NULL;
+    int quorum = values[0] ? PyObject_IsTrue(values[0]) : 1;
+    if (quorum < 0)
+        return NULL;
+    options.no_quorum = !quorum;
     Op *op = new_founding(self, &kind);
     return op ? op_started(op, tow_group_shrink(self->group, &options, &op->state.op)) : NULL;
 }
