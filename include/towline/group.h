@@ -193,7 +193,8 @@ TOW_API int tow_op_rank(const tow_op *op);
 
 /* Leaves the group, and closes its connections as tow_peer_close() does; takes TOW_ABORT. Pending
  * ops end with TOW_CLOSED. Other ranks still finish the collectives that have ended here. Groups
- * that were made from it stay. May be called again. */
+ * that were made from it stay. May be called again. It ends with TOW_PEER_LOST or TOW_TIMEOUT if a
+ * rank may lack what this one sent it, unless an op has told that the rank is gone. */
 TOW_API tow_status tow_group_close(tow_group *group, const tow_op_options *options, tow_op **op);
 
 /* After the last release, it closes as soon as its ops have ended. */

@@ -166,9 +166,10 @@ void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text,
     }
 }
 
-void tow_group_fail(const tow_group *group, tow_op *op)
+void tow_group_fail(tow_group *group, tow_op *op)
 {
     bool mendable = group->formed && !group->closed;
+    group->reported |= mendable;
     tow_op_fail(op, group->fate, "the %s%s failed: %s%s", op->kind->name,
                 group->formed ? "" : " of the group", group->notice.cause,
                 mendable ? ". This group is broken; shrink() makes a new one" : "");

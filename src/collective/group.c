@@ -6,30 +6,51 @@ typedef struct closer {
     tow_group *group;
 } closer;
 
+static bool lacks_messages(const tow_line *line)
+{
+    const tow_peer *peer = line->peer;
+    return peer && !line->excused && peer->verdict != TOW_CLOSED &&
+           (peer->loss.unacknowledged || peer->loss.interrupted);
+}
+
+static void end_closer(tow_group *group, tow_op *op)
+{
+    const tow_line *lacking = NULL;
+    TOW_LIST_EACH (entry, &group->lines) {
+        const tow_line *line = TOW_OWNER(entry, tow_line, link);
+        if (!lacks_messages(line))
+            continue;
+        lacking = line;
+        tow_loss_tell(line->peer, op);
+    }
+    if (!lacking)
+        tow_op_finish(op, TOW_OK);
+    else if (lacking->peer->verdict == TOW_TIMEOUT)
+        tow_op_fail(
+            op, TOW_TIMEOUT,
+            "the group is closed, but rank %d may lack the last messages: nothing moved for "
+            "peer_timeout. If such pauses are normal, raise that",
+            lacking->rank);
+    else
+        tow_op_fail(op, TOW_PEER_LOST,
+                    "the group is closed, but rank %d is lost, and may lack the last messages: %s",
+                    lacking->rank, lacking->peer->why);
+}
+
 static void end_closers(tow_group *group)
 {
-    int unanswered = -1;
     if (!tow_list_empty(&group->busy) || !tow_list_empty(&group->mail))
         return;
     TOW_LIST_EACH (entry, &group->lines) {
         const tow_line *line = TOW_OWNER(entry, tow_line, link);
         if (line->peer && line->peer->state != TOW_PEER_GONE)
             return;
-        if (line->peer && line->peer->verdict == TOW_TIMEOUT)
-            unanswered = line->rank;
     }
     tow_stage_close(group);
     tow_plan_free(group->spare);
     group->spare = NULL;
-    for (tow_op *op; (op = tow_listed_pop(&group->closers));) {
-        if (unanswered < 0)
-            tow_op_finish(op, TOW_OK);
-        else
-            tow_op_fail(op, TOW_TIMEOUT,
-                        "the group is closed, but rank %d did not answer within peer_timeout, and "
-                        "may lack the last messages",
-                        unanswered);
-    }
+    for (tow_op *op; (op = tow_listed_pop(&group->closers));)
+        end_closer(group, op);
 }
 
 unsigned tow_group_advance(tow_group *group)

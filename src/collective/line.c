@@ -107,8 +107,17 @@ bool tow_line_hopeless(const tow_group *group, int rank, tow_lane lane)
     return group->members[rank].presence && !(line && (line->peer || line->dial));
 }
 
-/* A call that was not welcomed, or that goes to a rank which has gone, is kept until a tick. That
- * leaves time for the other side's call, or for its welcome. */
+/* Whether a call may still be welcomed. A rank that has left may have taken it, and sent on it. */
+static bool has_prospects(const tow_line *line)
+{
+    if (line->dial->status == TOW_OK)
+        return line->dial->message.peer->state == TOW_PEER_OPEN;
+    tow_presence presence = line->group->members[line->rank].presence;
+    return presence == TOW_HERE || presence == TOW_LEFT;
+}
+
+/* A call without prospects is kept until a tick. That leaves time for the other side's call, or for
+ * its welcome. */
 void tow_lines_review(tow_group *group, bool ticked)
 {
     TOW_LIST_EACH (entry, &group->lines) {
@@ -131,8 +140,7 @@ void tow_lines_review(tow_group *group, bool ticked)
         else if (status != TOW_OK && status != TOW_PENDING)
             tow_alarm(group, 0, 0, status, "rank %d could not call rank %d: %s", group->rank,
                       line->rank, tow_op_error(dial));
-        else if (!ticked || (status == TOW_OK ? dial->message.peer->state == TOW_PEER_OPEN
-                                              : !group->members[line->rank].presence))
+        else if (!ticked || has_prospects(line))
             continue;
         drop_dial(line);
         tow_group_note(group);
@@ -199,20 +207,46 @@ void tow_lines_open(tow_group *group)
         tow_group_leave(group, true);
 }
 
+/* From here on, what a rank may lack is reported by the group's close or else by the node, unless
+ * the program has heard that the rank is gone, or has given it up. */
+static void account_for(tow_line *line, bool abort)
+{
+    const tow_group *group = line->group;
+    const tow_fellow *member = &group->members[line->rank];
+    tow_peer *peer = line->peer;
+    bool known = group->reported || member->reported || peer->roster->aborted;
+    line->excused |= abort || !group->formed || (member->presence && known);
+    if (line->excused) {
+        tow_loss_dismiss(peer);
+    } else if (!peer->loss.group_closed) {
+        peer->loss.group_closed = true;
+        peer->loss.dismissed = false;
+        tow_loss_review(peer);
+    }
+}
+
+static void close_line(tow_line *line, bool abort)
+{
+    const tow_group *group = line->group;
+    const tow_fellow *member = &group->members[line->rank];
+    /* A rank that another has lost would not answer either. */
+    bool lost = member->presence == TOW_LOST;
+    account_for(line, abort);
+    if (group->shrunk && group->listed)
+        tow_line_say(line, &(tow_frame){.kind = TOW_FRAME_GOES_ON}, NULL, 0);
+    if (lost && !line->excused)
+        tow_peer_lose(line->peer, member->why ? member->why : "another rank has lost it");
+    tow_peer_start_closing(line->peer, abort || lost);
+}
+
 void tow_lines_close(tow_group *group, bool abort)
 {
     tow_list_remove(&group->reception.link);
     TOW_LIST_EACH (entry, &group->lines)
         drop_dial(TOW_OWNER(entry, tow_line, link));
-    TOW_LIST_EACH (entry, &group->lines) {
-        const tow_line *line = TOW_OWNER(entry, tow_line, link);
-        if (group->shrunk && group->listed)
-            tow_line_say(line, &(tow_frame){.kind = TOW_FRAME_GOES_ON}, NULL, 0);
-        /* A rank that another has lost would not answer either. */
-        if (line->peer)
-            tow_peer_start_closing(line->peer,
-                                   abort || group->members[line->rank].presence == TOW_LOST);
-    }
+    TOW_LIST_EACH (entry, &group->lines)
+        if (TOW_OWNER(entry, tow_line, link)->peer)
+            close_line(TOW_OWNER(entry, tow_line, link), abort);
 }
 
 void tow_lines_free(tow_group *group)

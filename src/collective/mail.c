@@ -22,6 +22,7 @@ static void fail_for(mail_op *mail, int rank)
 {
     char cause[TOW_CAUSE_MAX];
     tow_status status = tow_fellow_explain(mail->group, rank, cause);
+    mail->group->members[rank].reported = true;
     tow_op_fail(&mail->op, status, "the %s failed: %s", mail->op.kind->name, cause);
 }
 

@@ -222,7 +222,7 @@ tow_status tow_group_shrink(tow_group *group, const tow_collective_options *opti
         founding->needs_quorum = !asked.no_quorum;
         join_lineage(founding->child, group);
         group->shrink = founding;
-        group->shrunk = true;
+        group->shrunk = group->reported = true;
         tow_group_keep_ticking(group);
         tow_group_note(group);
         tow_group_advance(group);

@@ -60,6 +60,7 @@ typedef struct tow_line {
     tow_peer *peer; /* For good, once there is one. */
     tow_op *dial;   /* Until it has failed, or the callee has decided. */
     tow_watch dialled;
+    bool excused; /* A close does not report what its rank may lack. */
 } tow_line;
 
 typedef enum tow_presence { TOW_HERE, TOW_LEFT, TOW_LOST, TOW_UNREACHABLE } tow_presence;
@@ -88,6 +89,7 @@ typedef struct tow_fellow {
     bool joined, answered; /* In a shrink. */
     bool asked, replied;   /* In the canvass for this group. */
     bool silent, goes_on;  /* How it has gone. */
+    bool reported;         /* A send or a receive has failed because it has. */
     bool probing;
     uint8_t probes;
     tow_vote vote;
@@ -207,6 +209,7 @@ struct tow_group {
 
     tow_status fate;
     tow_notice notice;
+    bool reported; /* The program knows that the group is broken. */
 
     tow_list foundings; /* Those whose child is seated. */
     struct tow_founding *shrink;
@@ -344,7 +347,7 @@ void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text,
 /* Tells a new line what has happened so far. */
 void tow_alarm_brief(const tow_line *line);
 /* Ends an op with the group's fate. */
-void tow_group_fail(const tow_group *group, tow_op *op);
+void tow_group_fail(tow_group *group, tow_op *op);
 void tow_fellow_goes(tow_group *group, int rank, tow_presence presence, const char *why);
 /* The same, for the reason that the peer of its line gives. */
 void tow_fellow_goes_with(tow_group *group, int rank, const tow_peer *peer);

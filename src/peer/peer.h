@@ -98,6 +98,7 @@ typedef struct tow_loss {
     bool send_failed;    /* A send has failed because the peer went. */
     bool interrupted;    /* It went while our close waited for a transfer. */
     bool aborted;        /* The program has given up what the peer may lack. */
+    bool group_closed;   /* It is a rank of a group that no longer reports it. */
     bool dismissed;      /* The node has nothing more to report of it. */
     size_t told;         /* Ops that have told the program of the loss. */
     tow_list link;       /* In the roster's `losses`, with a reference. */

@@ -38,8 +38,8 @@ static void note_loss(tow_peer *peer)
     loss->unacknowledged = !peer->heard_bye && tow_ack_count(peer) < peer->acks.required;
     loss->interrupted = peer->closed_here && !tow_desks_quiet(peer);
     roster->discarded |= roster->aborted && loss->unacknowledged;
-    /* A group reports the loss of its ranks, for as long as its node is open. */
-    loss->dismissed |= peer->purpose.hidden && !roster->closed;
+    /* A group reports the loss of its ranks, for as long as it and its node are open. */
+    loss->dismissed |= peer->purpose.hidden && !roster->closed && !loss->group_closed;
     tow_loss_review(peer);
 }
 

@@ -124,9 +124,9 @@ def test_partition_leaves_one_group(network, ranks, monkeypatch, places, sizes):
     children = ranks(4, go_on, hosts=[hosts[place] for place in places])
     for child in children:
         child.hear()
-    hosts["a"].run(
-        "nft 'add table inet cut; add chain inet cut in { type filter hook input priority 0; }; add rule inet cut in iifname eth0 drop'"
-    )
+    hosts["a"].run("nft 'add table inet cut'")
+    hosts["a"].run("nft 'add chain inet cut in { type filter hook input priority 0; }'")
+    hosts["a"].run("nft 'add rule inet cut in iifname eth0 drop'")
     for child in children:
         child.tell()
     assert [child.join() for child in children] == sizes
