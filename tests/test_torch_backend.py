@@ -389,6 +389,62 @@ def test_destroying_waits_for_callbacks_which_would_abort_an_exit(ranks):
     assert ranks(body, 2) == [True, False]
 
 
+@pytest.mark.parametrize("fresh", [True, False], ids=["interpreter", "multiprocessing"])
+def test_exit_waits_while_bytes_cross_a_slow_link(nurse, network, spawn, tmp_path, capfd, fresh):
+    def body(parent, rank):
+        dist.init_process_group("towline", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        dist.barrier()
+        tensors = [values(seed if rank == 0 else 0, 8000) for seed in range(24)]
+        for tensor in tensors[:12]:
+            dist.broadcast(tensor, 0)
+        for tensor in tensors[12:]:
+            (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        return all(tensor.equal(values(seed, 8000)) for seed, tensor in enumerate(tensors))
+
+    env = {**QUIET, "TOWLINE_PEER_TIMEOUT": "2"}
+    children = [
+        spawn(body, rank, host=host, env=env, fresh=fresh)
+        for rank, host in enumerate(network.slow_hosts())
+    ]
+    assert [child.join() for child in children] == [True, True]
+    assert "towline" not in capfd.readouterr().err
+
+
+def send_to_a_frozen_rank(rank):
+    """Rank 1 dies without having seen rank 0's last message."""
+    pid = torch.tensor([os.getpid()])
+    if rank == 1:
+        dist.send(pid, 0)
+        signal.pause()
+    dist.recv(pid, 1)
+    os.kill(pid.item(), signal.SIGSTOP)
+    threads = list(Path(f"/proc/{pid.item()}/task").glob("*/status"))
+    eventually(lambda: all("(stopped)" in thread.read_text() for thread in threads))
+    dist.send(torch.ones(1), 1)
+    os.kill(pid.item(), signal.SIGKILL)
+
+
+def test_destroying_raises_once_if_a_send_may_be_lost(ranks, link):
+    def body(rank):
+        send_to_a_frozen_rank(rank)
+        with pytest.raises(dist.DistBackendError, match="may lack the last messages"):
+            dist.destroy_process_group()
+        dist.destroy_process_group()
+        return dist.is_initialized()
+
+    assert ranks(body, 2, statuses=[0, -signal.SIGKILL]) == [False, None]
+
+
+def test_exit_reports_a_send_that_may_be_lost(ranks, link, tmp_path):
+    def body(rank):
+        send_to_a_frozen_rank(rank)
+        os.dup2(os.open(tmp_path / "errors", os.O_WRONLY | os.O_CREAT), 2)
+        dist.is_initialized = lambda: False  # So the rank ends without destroying its group.
+
+    ranks(body, 2, statuses=[0, -signal.SIGKILL])
+    assert "may lack the last messages" in (tmp_path / "errors").read_text()
+
+
 def test_example_runs_under_towline_run(nurse):
     command = [Path(sys.executable).with_name("towline"), "run", "-n2", sys.executable, EXAMPLE]
     done = subprocess.run([*command, "--steps=21", "--width=32"], capture_output=True, text=True)

@@ -1,14 +1,12 @@
 """The one node, and so the one background thread, that the process's groups share."""
 
-import atexit
-import contextlib
 import os
 
 import towline
+from towline import _exit
 from towline._launch.meeting import setting
 from towline._torch.queue import CollectiveQueue
 
-EXIT_PATIENCE = 1.0  # Seconds for each group.
 CALLBACK_TIMEOUT = 5.0  # Seconds.
 
 _open: dict[CollectiveQueue, towline.Node] = {}
@@ -25,21 +23,38 @@ def node_for(size: int) -> towline.Node:
 
 
 def enlist(queue: CollectiveQueue, node: towline.Node) -> None:
+    if _open:  # The node reports the losses of all its groups.
+        queue.reporter.sends = next(iter(_open)).reporter.sends
     _open[queue] = node
 
 
-def close(queue: CollectiveQueue, *, abort: bool = False, timeout: float | None = None) -> None:
-    if node := _open.pop(queue, None):
-        with contextlib.suppress(towline.Error):  # A rank that has died keeps nobody from leaving.
-            queue.group.close(abort=abort, timeout=timeout).wait()
-        if not _open:
-            node.close(abort=True).wait()
-        # A thread that is inside torch when the interpreter exits aborts the process.
-        queue.jobs.join(CALLBACK_TIMEOUT)
-        queue.reporter.join(CALLBACK_TIMEOUT)
+def close(queue: CollectiveQueue, *, abort: bool = False) -> None:
+    """Raises if a send may be lost. A program that knows of a lost rank can leave undisturbed."""
+    if not (node := _open.pop(queue, None)):
+        return
+    failure = None
+    for end in [queue.group.close] if _open else [queue.group.close, node.close]:
+        try:
+            end(abort=abort).wait()
+        except towline.Error as error:
+            failure = failure or error
+    _join(queue)
+    sends = queue.reporter.sends
+    if failure and sends.made and not (abort or sends.loss_reported):
+        raise queue.reporter.translated(failure)
 
 
-@atexit.register
-def _close_all() -> None:
+def _join(queue: CollectiveQueue) -> None:
+    """A thread that is inside torch when the interpreter exits aborts the process."""
+    queue.jobs.join(CALLBACK_TIMEOUT)
+    queue.reporter.join(CALLBACK_TIMEOUT)
+
+
+@_exit.register
+def _leave_all() -> None:
+    """Ends the pending work. The node closes later, like any other: it waits for as long as bytes
+    move, and reports what it could not deliver."""
     for queue in list(_open):
-        close(queue, timeout=EXIT_PATIENCE)
+        queue.group.close()
+    for queue in list(_open):
+        _join(queue)

@@ -215,6 +215,7 @@ class ProcessGroup(dist.ProcessGroup):
         data = staging.one(tensor, read=True)
         staging.copy_in()
         op = self._group.send(data, rank, tag=tag, timeout=None)
+        self._reporter.sends.made = True
         what = f"the send to rank {rank} (tag {tag})"
         return Transfer(op, tensor, Staging(), self._reporter, what, self._timeout)
 

@@ -55,7 +55,8 @@ class Staging:
             self.note(tensor)
         sizes = [tensor.numel() for tensor in tensors]
         whole = torch.empty(sum(sizes), dtype=tensors[0].dtype, device="cpu")
-        pairs = [(t, p.view(t.shape)) for t, p in zip(tensors, whole.split(sizes), strict=True)]
+        parts = whole.split_with_sizes(sizes)
+        pairs = [(t, part.view(t.shape)) for t, part in zip(tensors, parts, strict=True)]
         self._inputs += pairs if read else []
         self._outputs += pairs if write else []
         return whole

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -23,20 +24,28 @@ from towline._torch.tensors import Staging, Tensors
 _in_callback: ContextVar[bool] = ContextVar("in_callback", default=False)
 
 
+@dataclass
+class Sends:
+    """Whether the program has sent anything, and whether it has heard that a rank is lost."""
+
+    made: bool = False
+    loss_reported: bool = False
+
+
 class Reporter:
     """How the program hears that a group's work has ended, or failed."""
 
     def __init__(self, context: str) -> None:
         self._context = context  # It ends the text of each error.
-        self.has_failed = False
+        self.sends = Sends()
         # Callbacks of futures start collectives, which all ranks must do in the same order. So they
         # never overtake each other.
         self.callbacks = SerialExecutor()
 
     def translated(self, error: BaseException) -> Exception:
         """Programs that were written for Gloo catch RuntimeError."""
-        self.has_failed = True
         if isinstance(error, towline.PeerLost):
+            self.sends.loss_reported = True
             note_lost_peer()
         text = f"towline: {type(error).__name__}: {error}{self._context}"
         failure: Exception = dist.DistBackendError(text)
