@@ -401,7 +401,7 @@ def test_exit_waits_while_bytes_cross_a_slow_link(nurse, network, spawn, tmp_pat
             (dist.recv if rank else dist.send)(tensor, 1 - rank)
         return all(tensor.equal(values(seed, 8000)) for seed, tensor in enumerate(tensors))
 
-    env = {**QUIET, "TOWLINE_PEER_TIMEOUT": "2"}
+    env = {**QUIET, "GLOO_SOCKET_IFNAME": "eth0", "TOWLINE_PEER_TIMEOUT": "2"}
     children = [
         spawn(body, rank, host=host, env=env, fresh=fresh)
         for rank, host in enumerate(network.slow_hosts())
@@ -637,6 +637,26 @@ def test_tensors_may_be_resized_once_a_later_collective_has_ended(ranks, link):
             assert tensor.tolist() == [2] * 4
             tensor.untyped_storage().resize_(0)
             assert work.wait()
+
+    ranks(body, 2)
+
+
+def test_wait_tensor_covers_plain_calls_where_torch_promises_that(ranks):
+    def body(rank):
+        from torch.distributed import _functional_collectives as functional
+
+        total, letter = torch.ones(1), torch.tensor([rank])
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            if rank == 1:
+                time.sleep(0.2)  # Rank 0 has to wait.
+            dist.all_reduce(total, async_op=True)
+            assert functional.wait_tensor(total).item() == 2
+            if rank == 1:
+                time.sleep(0.2)
+                dist.send(letter, 0)
+            else:
+                dist.irecv(letter, 1)
+            assert functional.wait_tensor(letter).item() == 1
 
     ranks(body, 2)
 

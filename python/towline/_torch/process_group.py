@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 import towline
 from towline._torch import checks, lifetime, sparse
@@ -23,6 +24,9 @@ OPERATORS = {
     int(getattr(dist.ReduceOp, name.upper())): name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 }
+
+# Whether the program may call wait_tensor() in place of wait(). Earlier versions never allow it.
+_may_wait_by_tensor = getattr(c10d, "_allow_inflight_collective_as_graph_input", lambda: False)
 
 
 def _operator(opts: Any) -> str:
@@ -228,7 +232,10 @@ class ProcessGroup(dist.ProcessGroup):
             staging.hold()
         op = self._group.recv(into, rank, tag=tag, timeout=None)
         what = f"the receive from {'any rank' if rank is None else f'rank {rank}'} (tag {tag})"
-        return Transfer(op, tensor, staging, self._reporter, what, self._timeout)
+        work = Transfer(op, tensor, staging, self._reporter, what, self._timeout)
+        if _may_wait_by_tensor():
+            c10d._register_work(tensor, work)
+        return work
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -285,9 +292,13 @@ class ProcessGroup(dist.ProcessGroup):
         given = getattr(opts, "timeout", None)
         timeout = given.total_seconds() if given and given.days >= 0 else self._seconds
         blocking = not getattr(opts, "asyncOp", True)
-        return self._queue.run(
+        work = self._queue.run(
             starts, staging, result, timeout, blocking=blocking, in_steps=in_steps
         )
+        # torch's registry of pending work would keep this for good if the program called wait().
+        if _may_wait_by_tensor():
+            work.wait()
+        return work
 
     def _root(self, opts: Any) -> int:
         root = int(getattr(opts, "rootRank", opts or 0))
