@@ -61,7 +61,10 @@ TOW_API bool tow_node_probe(tow_node *node, uint64_t tag, uint64_t mask, uint64_
  * receive. It ends with TOW_PEER_LOST if the peer is lost, also before the call, and a message or a
  * tell is not known to have arrived. A peer that had everything, or that closed in good order, does
  * not fail it, unless that has failed a send. It may also end with TOW_CLOSED, TOW_TIMEOUT or
- * TOW_CANCELLED. */
+ * TOW_CANCELLED.
+ *
+ * With TOW_KEEP, a later close does not cancel the large sends that are held. It waits for them to
+ * be received, and treats them like messages that are not known to have arrived. */
 TOW_API tow_status tow_peer_flush(tow_peer *peer, const tow_op_options *options, tow_op **op);
 
 /* The same, for every peer. A loss fails one flush or close of the node, and only if the program

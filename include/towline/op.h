@@ -19,7 +19,7 @@ enum {
     TOW_RETRY = 1 << 0,   /* Connecting: try a refused port again until the timeout. */
     TOW_ABORT = 1 << 1,   /* Closing: do not wait for the peer. */
     TOW_DISCARD = 1 << 2, /* Receiving: drop a message that is too long, rather than keep it. */
-    TOW_KEEP = 1 << 3,    /* Closing a peer: its messages that have arrived stay receivable. */
+    TOW_KEEP = 1 << 3,    /* Closing a peer, or flushing: messages stay receivable. See each. */
     TOW_WAIT = 1 << 4,    /* Looking a region up: wait until it is exposed. */
     TOW_AT_EXIT = 1 << 5, /* Closing a node: as tow_node_destroy() does. */
 };

@@ -239,7 +239,7 @@ static PyMethodDef methods[] = {
     {"probe", METHOD(node_probe), FAST_KEYWORDS,
      "probe($self, /, *, tag=None, mask=None, space=0)\n--\n\nLike Peer.probe(), from any peer."},
     {"flush", METHOD(node_flush), FAST_KEYWORDS,
-     "flush($self, /, *, timeout=None)\n--\n\nLike Peer.flush(), for every peer.\n\n"
+     "flush($self, /, *, keep=False, timeout=None)\n--\n\nLike Peer.flush(), for every peer.\n\n"
      "It raises once for each loss that no op of the lost peer has told the program of."},
     {"stats", METHOD(node_stats), METH_NOARGS,
      "stats($self, /)\n--\n\n"

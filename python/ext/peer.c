@@ -152,9 +152,11 @@ static PyMethodDef methods[] = {
      "probe($self, /, *, tag=None, mask=None, space=0)\n--\n\n"
      "What recv() would take now, as a Message without data, or None. Does not wait."},
     {"flush", METHOD(peer_flush), FAST_KEYWORDS,
-     "flush($self, /, *, timeout=None)\n--\n\n"
+     "flush($self, /, *, keep=False, timeout=None)\n--\n\n"
      "The op ends when all that was sent before has reached the peer, or is held there for a\n"
-     "receive. It raises PeerLost if the peer is lost and a message may not have arrived."},
+     "receive. It raises PeerLost if the peer is lost and a message may not have arrived.\n\n"
+     "With `keep`, a later close or exit waits for the large messages that are held to be\n"
+     "received, and does not cancel their sends."},
     {"close", METHOD(peer_close), FAST_KEYWORDS,
      "close($self, /, *, abort=False, keep=False, timeout=None)\n--\n\n"
      "Closes the connection. The op ends when the peer has every message whose send had ended;\n"

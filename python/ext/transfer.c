@@ -86,8 +86,11 @@ PyObject *transfer_probe(Node *node, tow_peer *peer, FAST_ARGUMENTS)
 
 PyObject *transfer_flush(Node *node, tow_peer *peer, FAST_ARGUMENTS)
 {
+    static const Signature signature = {"flush", 0, 0, {NAME_keep, NAME_timeout}};
+    PyObject *values[MAX_PARAMETERS];
     tow_op_options options = TOW_OP_OPTIONS_INIT;
-    if (parse_only_timeout("flush", args, nargs, kwnames, &options) < 0)
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
+        parse_flag(values[0], TOW_KEEP, &options) < 0 || parse_timeout(values[1], &options) < 0)
         return NULL;
     Op *op = op_new(node, OP_FLUSH);
     if (!op)

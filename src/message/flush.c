@@ -13,6 +13,7 @@ typedef struct node_flush {
     tow_roster *roster;
     peer_flush *peers;
     size_t count, outstanding;
+    uint64_t flags; /* For each peer's flush. */
     bool out_of_memory;
 } node_flush;
 
@@ -83,7 +84,7 @@ static bool needs_flush(const tow_peer *peer)
 
 static bool add_peer(node_flush *flush, tow_peer *peer)
 {
-    const tow_op_settings settings = {.timeout = TOW_NEVER};
+    const tow_op_settings settings = {.timeout = TOW_NEVER, .flags = flush->flags};
     tow_op *op = peer->state == TOW_PEER_OPEN ? tow_send_flush((tow_channel *)peer, &settings)
                                               : tow_peer_await_departure(peer, &settings);
     if (!op)
@@ -113,8 +114,9 @@ static bool add_peers(node_flush *flush)
     return true;
 }
 
-static void start(node_flush *flush, tow_roster *roster)
+static void start(node_flush *flush, tow_roster *roster, uint64_t flags)
 {
+    flush->flags = flags & TOW_KEEP;
     flush->roster = roster;
     flush->peers = NULL;
     flush->count = 0;
@@ -139,6 +141,6 @@ tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options
         return status;
     tow_op *flush = tow_op_begin(engine, &kind, &settings);
     if (flush)
-        start((node_flush *)flush, &mailbox->roster);
+        start((node_flush *)flush, &mailbox->roster, settings.flags);
     return tow_op_leave(engine, flush, op);
 }

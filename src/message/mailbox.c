@@ -78,7 +78,7 @@ static void on_change(tow_peer *peer)
 
 static bool drained(const tow_peer *peer)
 {
-    return tow_list_empty(&((const tow_channel *)peer)->queue);
+    return tow_send_drained((const tow_channel *)peer);
 }
 
 static bool quiet(const tow_peer *peer)

@@ -17,7 +17,7 @@ typedef struct send_op {
     tow_keyed by_id;
     tow_channel *channel;
     stage stage;
-    bool is_flush;
+    bool is_flush, keeps; /* The second is TOW_KEEP. */
 } send_op;
 
 _Static_assert(sizeof(send_op) <= TOW_OP_SIZE, "a send fits an op");
@@ -83,6 +83,8 @@ static bool dispatch(send_op *send)
         return false;
     channel->credit -= cost_of(send);
     transfer->id = ++channel->last_id;
+    if (send->is_flush && send->keeps)
+        channel->kept_id = transfer->id;
     detach(send);
     send->stage = send->is_flush ? FLUSHING : OFFERED;
     tow_list_append(send->is_flush ? &channel->flushes : &channel->offered, &send->link);
@@ -108,6 +110,18 @@ TOW_APART void tow_send_pump(tow_channel *channel)
         }
         return;
     }
+}
+
+/* Whether an offer that came before a flush with TOW_KEEP still awaits its receive. */
+static bool has_kept_offer(const tow_channel *channel)
+{
+    return !tow_list_empty(&channel->offered) &&
+           send_at(channel->offered.next)->load.transfer.id < channel->kept_id;
+}
+
+bool tow_send_drained(const tow_channel *channel)
+{
+    return tow_list_empty(&channel->queue) && !has_kept_offer(channel);
 }
 
 static void note_failed_send(tow_peer *peer)
@@ -206,6 +220,10 @@ TOW_APART void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, c
 void tow_send_on_change(tow_channel *channel)
 {
     tow_peer *peer = &channel->peer;
+    if (peer->state == TOW_PEER_ENDING && !peer->heard_bye && has_kept_offer(channel)) {
+        peer->loss.unacknowledged = true;
+        tow_loss_review(peer);
+    }
     /* These keep their buffers until the link has closed, but flushes need not wait for that. */
     if (peer->state == TOW_PEER_ENDING && !tow_list_empty(&channel->moving))
         note_failed_send(peer);
@@ -269,6 +287,7 @@ TOW_APART static tow_op *enqueue(tow_channel *channel, tow_span *span, uint64_t 
     send->channel = channel;
     send->stage = QUEUED;
     send->is_flush = !span;
+    send->keeps = settings->flags & TOW_KEEP;
     send->load.inbound = false;
     send->load.transfer.layer = TOW_MESSAGE_FRAMES;
     send->load.transfer.span = span ? *span : tow_span_of(NULL, 0);

@@ -44,6 +44,7 @@ typedef struct tow_channel {
     tow_list flushes; /* That have gone, in order. */
     uint64_t credit, eager_max, last_id;
     uint64_t followed_id;   /* Offers up to this one were followed by an eager message. */
+    uint64_t kept_id;       /* A close waits for the offers before this flush. */
     bool probing, advanced; /* While closing: see send.c. */
 
     tow_inbox inboxes[TOW_SPACES];
@@ -174,6 +175,7 @@ void tow_send_on_frame(tow_channel *channel, const tow_frame *frame, const void 
                        size_t size);
 void tow_send_on_moved(tow_channel *channel, tow_load *load);
 void tow_send_on_change(tow_channel *channel);
+bool tow_send_drained(const tow_channel *channel);
 tow_op *tow_send_flush(tow_channel *channel, const tow_op_settings *settings);
 
 #endif
