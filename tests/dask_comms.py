@@ -143,6 +143,21 @@ def test_write_that_is_cancelled_halfway_closes_the_comm(link):
     with_comms(body)
 
 
+@pytest.mark.parametrize("read", [False, True])
+def test_close_reports_a_lost_write_unless_a_read_has(link, connected, read):
+    async def main():
+        peer, other = connected()
+        comm = _dask.Comm(peer, deserialize=True)
+        other.freeze()
+        await comm.write({"lost": "words"})
+        other.kill()
+        with pytest.raises(CommClosedError, match="is lost"):
+            await (comm.read() if read else comm.close())
+        await comm.close()
+
+    asyncio.run(main())
+
+
 @only("shm")
 def test_comm_that_nobody_keeps_is_closed(link):
     async def main():

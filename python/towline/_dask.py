@@ -46,6 +46,7 @@ WILDCARDS = ("", "0.0.0.0", "::")
 logger = logging.getLogger("towline")
 
 # Dask loads this module late, so its own handlers would run after towline has closed every node.
+# They must not run in a forked child, where they would close the parent's clusters.
 atexit.register(close_clusters)
 atexit.register(_close_global_client)
 
@@ -98,6 +99,7 @@ class Comm(core.Comm):
         self._peer_addr = f"{SCHEME}{peer.remote_address}"
         self._let_go = weakref.finalize(self, let_go, peer)
         self._let_go.atexit = False
+        self._failed = False  # A read or a write has raised.
 
     @property
     def local_address(self) -> str:
@@ -143,6 +145,7 @@ class Comm(core.Comm):
         try:
             yield
         except BaseException as error:
+            self._failed = True
             if not isinstance(error, unless):
                 self.abort()
             if isinstance(error, towline.Error):
@@ -150,8 +153,13 @@ class Comm(core.Comm):
             raise
 
     async def close(self) -> None:
-        self.abort()
-        await self._peer.closed()
+        """Raises if what was written may not have arrived, unless a read or a write has."""
+        reported = self._failed
+        try:
+            await (self._peer.close() if self._let_go.detach() else self._peer.closed())
+        except (towline.PeerLost, towline.Timeout) as error:
+            if not reported:
+                raise core.CommClosedError(f"in {self!r}: {error}") from error
 
     def abort(self) -> None:
         self._let_go()

@@ -200,6 +200,30 @@ def test_notices_come_from_the_peer_that_is_named(link, agents, new_agent):
     assert bytes(target) == b"ac"
 
 
+def test_no_access_overtakes_a_write_to_the_same_bytes(link, agents):
+    a, b = agents
+    size = 48 << 20
+    local, _ = register(a, "kv", b"A" * size + b"BBBB....")
+    remote, _ = register(b, "kv", size)
+    whole = [("kv", 0, 0, size)]
+    futures = [a.write("b", whole), a.read("b", [("kv", size + 4, size - 4, 4)])]
+    futures += [a.write("b", whole), a.write("b", [("kv", size, size - 4, 4)])]
+    assert [future.wait() for future in futures] == [0] * 4
+    assert bytes(local[-4:]) == b"AAAA" and bytes(remote[-8:]) == b"AAAABBBB"
+
+
+def test_notice_without_data_follows_earlier_writes_and_needs_no_region(link, agents):
+    a, b = agents
+    size = 48 << 20
+    register(a, "kv", b"A" * size)
+    remote, _ = register(b, "kv", size)
+    futures = [a.write("b", [("kv", 0, 0, size)]), a.write_with_imm("b", [], 1)]
+    assert b.imm_recv("a").wait() == 0 and bytes(remote[-4:]) == b"AAAA"
+    assert [future.wait() for future in futures] == [0, 0]
+    b.unregister_memory_region("kv")
+    assert a.write_with_imm("b", [], 2).wait() == 0 and b.imm_recv("a").wait() == 0
+
+
 def test_threads_have_thousands_of_operations_outstanding(link, agents):
     a, b = agents
     count = 4 * 2500

@@ -178,14 +178,15 @@ async def test_server_and_clients_close_at_the_same_moment():
 
 
 @pytest.mark.ours
-async def test_close_succeeds_when_a_client_does_not_answer(spawn, monkeypatch):
+async def test_close_fails_when_a_client_does_not_confirm_its_message(spawn, monkeypatch):
     server = Server()
     monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "0.5")
     child = spawn(in_loop(idle_client), listen(server))
     child.hear()
     child.freeze()
     await server.asend(server.list_clients().pop(), blank(), 0)
-    assert await server.aclose() is None
+    with pytest.raises(Exception, match=r"^Operation timed out$"):
+        await server.aclose()
 
 
 @pytest.mark.ours  # Starway leaves it pending for good.

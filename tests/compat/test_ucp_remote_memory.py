@@ -198,6 +198,17 @@ def test_failed_transfer_is_reported_by_its_call_callback_or_flush(spawn, fault)
         raise drive(ep.worker, lambda: calls)[0][1]
 
 
+@pytest.mark.ours
+@over_each_transport
+def test_failed_put_that_no_flush_has_reported_fails_the_close(spawn):
+    ep, child, memory = remote_memory(spawn, MiB)
+    child.tell("unmap")
+    child.hear()
+    with pytest.raises(UCXBaseException, match="no mapped memory"):
+        memory.put_nbi(bytes(MiB))
+        ep.close()
+
+
 def test_file_reads_back_what_it_wrote_and_stops_at_the_end(ctx):
     handle = ctx.map(target := bytearray(b"." * 10))
     file = ucx_api.UCXIO(handle.address + 1, 8, own_rkey(ctx, handle)[1])

@@ -294,12 +294,15 @@ def test_dlslime_finds_out_which_addresses_are_on_the_gpu(spawn):
         on_host = a.register_memory_region("copy", host.ctypes.data, 0, MiB)
         b.register_memory_region("kv", there.address, 0, MiB)
         remote = a.register_remote_memory_region("kv", b.mr_info()["kv"])
+        b.register_memory_region("other", result.address, 0, MiB)
+        other = a.register_remote_memory_region("other", b.mr_info()["other"])
         a.write([(local, remote, 0, 0, MiB)]).wait()
         with Stream() as stream:
             stream.copy(here, result)
             written = a.write([(local, remote, 0, 0, MiB)], stream.cuda_stream)
-            a.read([(on_host, remote, 0, 0, MiB)]).wait()
+            a.read([(on_host, other, 0, 0, MiB)]).wait()
         written.wait()
+        host[:] = 0
         a.read([(on_host, remote, 0, 0, MiB)]).wait()
         assert holds(host, pattern(MiB))
         received = b.recv((there.address, 0, 100))

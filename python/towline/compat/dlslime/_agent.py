@@ -1,14 +1,15 @@
 """An agent: a node that has joined a directory, with its memory and its links."""
 
-import atexit
 import contextlib
 import json
+import os
 import threading
 import time
 from typing import Any, Self
 
 import towline
-from towline import Message, Op, Peer
+from towline import Message, Op, Peer, _exit
+from towline.compat._losses import print_loss
 from towline.compat.dlslime import _registry
 from towline.compat.dlslime._connection import AgentEndpoint, PeerConnection
 from towline.compat.dlslime._endpoint import CONTROL, FORMAT, Assign, Chunk, Stream
@@ -20,6 +21,8 @@ _CATALOGUE = "dlslime.regions"
 _CONNECTING = 5.0  # Seconds that a transfer waits for a link that is being made.
 
 Nic = str | None
+
+_running: dict["PeerAgent", int] = {}  # Each with the process that made it.
 
 
 class PeerAgent:
@@ -63,7 +66,7 @@ class PeerAgent:
             "link_type": nic["ports"][0]["link_type"],
         }
         self._listen()
-        atexit.register(self.shutdown)
+        _running[self] = os.getpid()
 
     def __enter__(self) -> Self:
         return self
@@ -72,19 +75,29 @@ class PeerAgent:
         self.shutdown()
 
     def shutdown(self) -> None:
-        """Frees the alias and wakes every waiter. Afterwards no peer can touch the memory."""
-        atexit.unregister(self.shutdown)
+        """Frees the alias and wakes every waiter. Afterwards no peer can touch the memory.
+
+        Raises RuntimeError, when all that is done, if a finished send may not have arrived.
+        """
+        _running.pop(self, None)
         with contextlib.suppress(towline.Error):  # A forked child leaves its parent's agent alone.
             self._directory.close().wait()
         self._pool._detach(self._host)
-        self._host.close()
-        self._store.close()
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(self._drop_links)
+            afterwards.callback(self._store.close)
+            self._host.close()
+
+    def _drop_links(self) -> None:
         with self._lock:
             connections, self._connections = self._connections, {}
             self._pool = RDMAMemoryPool()
         for connection in connections.values():
             connection._settle(towline.Closed("the agent has shut down"))
             connection.endpoint._down.set()
+        for connection in connections.values():
+            if connection.endpoint._may_hide_loss:
+                connection.endpoint.shutdown()
 
     def list_agents(self) -> list[str]:
         """The live aliases of the scope, sorted. It includes this agent's."""
@@ -119,7 +132,7 @@ class PeerAgent:
         with self._lock:
             self._catch_up()
             connection = self._connections.get(peer_alias)
-            if connection is None or connection.state == "failed":
+            if connection is None or connection._is_spent():
                 connecting = self._directory.connect(peer_alias, timeout=None)
                 made = connection = self._replace(peer_alias)
                 connecting.on_done(lambda op: self._greet(made, op))
@@ -362,6 +375,16 @@ class PeerAgent:
             connection = self._replace(news["alias"])
         connection.remote_nic = news["nic"]
         connection._settle(peer)
+
+
+@_exit.register
+def _shut_down_all() -> None:
+    for agent, process in list(_running.items()):
+        try:
+            if process == os.getpid():
+                agent.shutdown()
+        except RuntimeError as error:
+            print_loss(error)
 
 
 def _tell(peer: Peer, **news: str) -> Op[Any]:

@@ -1,15 +1,15 @@
 """An agent's link to one peer: a single towline connection, used in both directions."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import towline
 from towline import Op, Peer, RemoteRegion
-from towline.compat.dlslime._endpoint import Assign, Blocks, RDMAEndpoint, Stream
-from towline.compat.dlslime._futures import ReadWriteFuture
-from towline.compat.dlslime._pool import Registration, by_name
+from towline.compat.dlslime._endpoint import CHUNKS, NOTICES, Assign, RDMAEndpoint, Stream
+from towline.compat.dlslime._futures import ImmRecvFuture, ReadWriteFuture
+from towline.compat.dlslime._order import Blocks
+from towline.compat.dlslime._pool import Registration, by_name, finish_closing
 
 if TYPE_CHECKING:
     from towline.compat.dlslime._agent import PeerAgent
@@ -22,13 +22,21 @@ class AgentEndpoint(RDMAEndpoint):
         self._set_up(agent._pool, agent._host)
         self._agent, self._peer_alias = agent, peer_alias
         self._withdrawals = 0
+        # The node takes a failed receive for a report of its peer's loss, and imm_recv gives none.
+        self._may_hide_loss = False
+
+    def imm_recv(self, stream: Stream = None) -> ImmRecvFuture:
+        self._may_hide_loss = True
+        return super().imm_recv(stream)
 
     def shutdown(self) -> None:
         """Ends this link alone."""
-        with contextlib.suppress(towline.Error):
+        self._may_hide_loss = False
+        try:
             if self._peer:
-                self._peer.close().wait()
-        self._down.set()
+                finish_closing(self._peer)
+        finally:
+            self._down.set()
 
     def _source(self) -> Peer:
         return self._connected()
@@ -122,6 +130,15 @@ class PeerConnection:
             raise TimeoutError(f"no link to peer {self.peer_alias!r}: {self._cause}")
         self._announced = True
         return self
+
+    def _is_spent(self) -> bool:
+        """A peer may have come, sent and left before this side asks for the link."""
+        if self.state != "failed":
+            return False
+        peer = self.endpoint._peer
+        if peer is None or self._qp_num is not None:
+            return True
+        return not (peer.probe(space=CHUNKS) or peer.probe(space=NOTICES))
 
     def _settle(self, outcome: Peer | Exception) -> None:
         """Only the first outcome counts."""

@@ -9,7 +9,9 @@ from typing import Any, TypeAlias
 
 import towline
 from towline import Op, Peer, RemoteRegion
+from towline.compat._losses import print_loss
 from towline.compat.dlslime._futures import ImmRecvFuture, MessageFuture, ReadWriteFuture
+from towline.compat.dlslime._order import Blocks, InFlight
 from towline.compat.dlslime._pool import (
     Host,
     RDMAContext,
@@ -27,7 +29,6 @@ FORMAT = 1  # Of endpoint_info(), and of what links carry.
 Assign: TypeAlias = Iterable[Sequence[Any]]
 Chunk: TypeAlias = tuple[int, int, int]
 Stream: TypeAlias = int | None
-Blocks: TypeAlias = list[tuple[int, int, int]]  # In towline's order: local, remote, length.
 Batches: TypeAlias = Mapping[tuple[Any, Any], Blocks]  # By local and remote handle, or name.
 
 
@@ -54,7 +55,7 @@ class RDMAEndpoint:
         self._pool._attach(self._host)
         self._accepting = self._host.node.accept()
         self._called: str | None = None
-        self._close = weakref.finalize(self, _close, self._host, self._accepting)
+        self._close = weakref.finalize(self, _close_dropped, self._host, self._accepting)
 
     def _set_up(self, pool: RDMAMemoryPool, host: Host) -> None:
         self._pool, self._host = pool, host
@@ -64,6 +65,7 @@ class RDMAEndpoint:
         self._remote_handles: dict[str, int] = {}
         self._targets: dict[int, str] = {}  # For each remote handle, the region to look up.
         self._found: dict[str, RemoteRegion] = {}
+        self._in_flight = InFlight()
 
     def register_memory_region(
         self, name: str | int, data_ptr: int, offset: int, length: int
@@ -134,8 +136,11 @@ class RDMAEndpoint:
     def shutdown(self) -> None:
         """Wakes every waiter with a failure. Afterwards the peer cannot touch the memory."""
         self._pool._detach(self._host)
-        self._close()
-        self._down.set()
+        try:
+            if self._close.detach():
+                _close(self._host, self._accepting)
+        finally:
+            self._down.set()
 
     def _connected(self) -> Peer:
         if self._peer is None:
@@ -205,12 +210,22 @@ class RDMAEndpoint:
         for count, (entry, region, blocks) in enumerate(accesses, 1):
             memory = towline.buffer(entry.address, entry.length, stream=stream)
             notify = notice if count == len(accesses) else None  # It follows the earlier ones too.
+            self._in_flight.wait_for_overlapping(region, blocks)
             ops.append(move(region, memory, blocks=blocks, notify=notify, space=NOTICES))
+            self._in_flight.add(ops[-1], region, blocks if move is RemoteRegion.write else [])
             if ops[-1].done() and ops[-1].exception():
                 break  # No notice may follow.
         if notice and not ops:
-            ops.append(peer.send(notice, space=NOTICES))
+            ops.append(self._notify(peer, notice))
         return ReadWriteFuture(self, ops[0] if len(ops) == 1 else towline.gather(ops))
+
+    def _notify(self, peer: Peer, notice: bytes) -> Op[None]:
+        """A send would overtake the accesses in flight, while an empty write's notice waits."""
+        if (region := self._in_flight.busy_region()) is None:
+            return peer.send(notice, space=NOTICES)
+        op = region.write(b"", notify=notice, space=NOTICES)
+        self._in_flight.add(op, region, [])
+        return op
 
 
 def _check_ranges(entry: Registration, region: RemoteRegion, blocks: Blocks) -> None:
@@ -230,6 +245,15 @@ def _memory(chunk: Chunk, stream: Stream) -> memoryview:
 
 
 def _close(host: Host, accepting: Op[Peer]) -> None:
-    host.close()
-    with contextlib.suppress(towline.Error):
-        accepting.wait()  # Or its failure would be logged.
+    try:
+        host.close()
+    finally:
+        with contextlib.suppress(towline.Error):
+            accepting.wait()  # Or its failure would be logged.
+
+
+def _close_dropped(host: Host, accepting: Op[Peer]) -> None:
+    try:
+        _close(host, accepting)
+    except RuntimeError as error:
+        print_loss(error)

@@ -1,6 +1,5 @@
 """Registered memory, and the nodes that offer it."""
 
-import contextlib
 import itertools
 import operator
 import secrets
@@ -67,9 +66,17 @@ class Host:
         return [region.close() for region in self._regions.pop(entry.handle, ())]
 
     def close(self) -> None:
-        """Fails neither for a peer that does not answer, nor in a forked child."""
-        with contextlib.suppress(towline.Error):
-            self.node.close().wait()
+        finish_closing(self.node)
+
+
+def finish_closing(owner: towline.Node | towline.Peer) -> None:
+    """Raises if a finished send or notice may not have arrived. DLSlime has no flush to say so."""
+    try:
+        owner.close().wait()
+    except towline.Closed:  # A forked child has nothing to close.
+        pass
+    except towline.Error as error:
+        raise RuntimeError(f"shutdown: {error}") from error
 
 
 class RDMAContext:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Self, TypeAlias
 
 import towline
+from towline.compat._losses import print_loss
 
 Loop: TypeAlias = asyncio.AbstractEventLoop | None
 OnFailure: TypeAlias = Callable[[str], object]
@@ -143,10 +144,15 @@ class OpFuture(asyncio.Future[Any]):
         _Base.add_done_callback(self, fn, context=context or contextvars.copy_context())
 
 
-class CloseFuture(OpFuture):
-    """The node is closed however its peers answered, so this one never fails."""
+class UnflushedCloseFuture(OpFuture):
+    """Starway promises delivery only to a program that flushes. Any other counts on a close that
+    succeeds when peers were killed."""
 
     __slots__ = ()
 
     def _fail(self, error: Exception) -> None:
-        self.set_result(None)
+        if isinstance(error, towline.PeerLost):
+            print_loss(error)
+            self.set_result(None)
+        else:
+            super()._fail(error)

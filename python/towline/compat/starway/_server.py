@@ -114,7 +114,7 @@ class Server(Worker):
 
     def aflush_ep(self, client_ep: ServerEndpoint, loop: Loop = None) -> asyncio.Future[None]:
         future = new_future(loop)
-        future.op = self._peer_of(client_ep).flush()
+        future.op = self._start_flush(self._peer_of(client_ep))
         return future
 
     def flush_ep(
@@ -124,7 +124,7 @@ class Server(Worker):
         fail_callback: OnFailure,
     ) -> None:
         check_callable(done_callback, fail_callback)
-        call_back(self._peer_of(client_ep).flush(), done_callback, fail_callback)
+        call_back(self._start_flush(self._peer_of(client_ep)), done_callback, fail_callback)
 
     def evaluate_perf(self, client_ep: ServerEndpoint, msg_size: int) -> float:
         """Roughly how many seconds it takes to send `msg_size` bytes."""

@@ -10,10 +10,10 @@ import towline
 from towline.compat._settings import node_options
 from towline.compat.starway._buffers import incoming, outgoing
 from towline.compat.starway._outcome import (
-    CloseFuture,
     Loop,
     OnFailure,
     OpFuture,
+    UnflushedCloseFuture,
     call_back,
     check_callable,
 )
@@ -46,6 +46,7 @@ def _close_dropped(node: towline.Node) -> None:
 class Worker:
     def __init__(self) -> None:
         self._started = False
+        self._flushed = False
         self._node: towline.Node | None = None  # Only while running.
 
     def _new_node(self) -> towline.Node:
@@ -68,6 +69,11 @@ class Worker:
             return node.recv(incoming(buffer), tag=tag, mask=mask, discard=True)
         except ValueError as error:
             raise TypeError(str(error)) from None
+
+    def _start_flush(self, scope: towline.Node | towline.Peer) -> towline.Op[None]:
+        """As in UCX, it waits for no receive. So it is the close that waits for large messages."""
+        self._flushed = True
+        return scope.flush(keep=True)
 
     def get_worker_address(self) -> bytes:
         if self._node is None:
@@ -95,15 +101,15 @@ class Worker:
 
     def aflush(self, loop: Loop = None) -> asyncio.Future[None]:
         future = new_future(loop)
-        future.op = self._running().flush()
+        future.op = self._start_flush(self._running())
         return future
 
     def flush(self, done_callback: Callable[[], object], fail_callback: OnFailure) -> None:
         check_callable(done_callback, fail_callback)
-        call_back(self._running().flush(), done_callback, fail_callback)
+        call_back(self._start_flush(self._running()), done_callback, fail_callback)
 
     def aclose(self, loop: Loop = None) -> asyncio.Future[None]:
-        future = new_future(loop, CloseFuture)
+        future = new_future(loop, OpFuture if self._flushed else UnflushedCloseFuture)
         future.op = self._running().close()
         self._node = None
         return future

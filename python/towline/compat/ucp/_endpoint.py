@@ -61,10 +61,10 @@ class Endpoint:
 
     def abort(self) -> None:
         """Closes, without a turn of the loop."""
-        self._connection.close()
+        self._connection.abandon()
 
     async def close(self) -> None:
-        """Closes. The peer can still receive all that was sent."""
+        """Closes. The peer can still receive all that was sent, or something has raised."""
         try:
             with contextlib.suppress(towline.Error):
                 if flush := self._connection.start_last_flush():
@@ -75,6 +75,8 @@ class Endpoint:
             if closing:
                 await closing
         await asyncio.sleep(0)  # Tasks that were receiving hear of it before we return.
+        if closing:
+            self._connection.check_closed(closing)
 
     async def send(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
         """Sends with this connection's private tag, mixed with `tag`; or with `tag` alone."""
@@ -104,6 +106,8 @@ class Endpoint:
             size = (await op).size
         except towline.Error as error:
             connection.inflow.pump()
+            if not raw:
+                connection.note_reported(error)
             raise receive_error(self._recv_name(tag), error) from None
         finally:
             if raw:
@@ -148,6 +152,7 @@ class Endpoint:
         async with self._am_turn:
             while not inflow.messages:
                 if inflow.op is None:
+                    self._connection.note_reported(self._connection.loss)
                     raise UCXCanceled(f"<am_recv> ep: {self.uid:#x}: the endpoint has closed")
                 await inflow.advance()
             obj, error = inflow.messages.popleft()
@@ -159,7 +164,7 @@ class Endpoint:
     async def flush(self) -> None:
         self._ep.raise_on_error()
         try:
-            await self._peer.flush()
+            await self._peer.flush(keep=True)
         except towline.Error as error:
             raise self._send_error("flush", error) from None
 

@@ -125,7 +125,7 @@ async def create_endpoint(
         peer = await _peer_of(endpoint)
         greeting = await peer.recv(tag=GREETING, space=SPACE, timeout=ctx.connect_timeout)
     except towline.Error as error:
-        endpoint._connection.close(0)
+        endpoint._connection.abandon(0)
         raise endpoint._connection.error(f"connecting to {ip_address}:{port}", error) from None
     tags = dict(zip(("msg_send", "msg_recv"), _GREETING.unpack(greeting.data), strict=True))
     return ctx.adopt(endpoint, tags)
@@ -189,8 +189,12 @@ def fence() -> None:
 
 async def flush() -> None:
     fence()
-    with contextlib.suppress(towline.PeerLost, towline.Closed):  # Their endpoints will say.
-        await _get_ctx().node.flush()
+    hub = _get_ctx().worker._hub
+    op = hub.node.flush(keep=True)
+    with contextlib.suppress(towline.Error):
+        await op
+    if error := hub.flush_error(op):
+        raise error
 
 
 def continuous_ucx_progress(event_loop: asyncio.AbstractEventLoop | None = None) -> None:

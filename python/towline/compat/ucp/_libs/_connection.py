@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import towline
 from towline import Op, Peer
+from towline.compat._losses import print_loss
 from towline.compat.ucp._libs._hub import PATIENCE, Hub
 from towline.compat.ucp._libs._inflow import SPACE, Inflow
 from towline.compat.ucp._libs._request import Function, UCXRequest, call
@@ -38,12 +39,13 @@ class Connection:
         self.receives: set[Op[towline.Message]] = set()
         self.ended = False  # As far as the program has been told.
         self.closed = False
+        self.reported = False  # A call or a callback has given the program the peer's loss.
         self.on_close: Function | None = None
         self.access_error: Exception | None = None  # Of a put or get that has no callback.
         self._accesses: set[Op[None]] = set()
         self._error_handling = error_handling
         self._sends: dict[Op[None], float] = {}  # Those still to end, and when each began.
-        self._loss: Exception | None = None  # A copy: a traceback would hold the endpoint.
+        self.loss: Exception | None = None  # A copy: a traceback would hold the endpoint.
         hub.connections.add(self)
         if isinstance(peer, Peer):
             self._adopt(peer)
@@ -59,7 +61,7 @@ class Connection:
         error = op.exception()
         if error is None:
             self._adopt(op.result())
-        self._loss = copy.copy(error)
+        self.loss = copy.copy(error)
         backlog, self.backlog = self.backlog, []
         for work in backlog:
             work()
@@ -68,7 +70,8 @@ class Connection:
 
     def error(self, name: str = "Endpoint", cause: Exception | None = None) -> UCXBaseException:
         """For a send that failed with `cause`, or for using a connection that has ended."""
-        cause = cause or self._loss
+        cause = cause or self.loss
+        self.note_reported(cause)
         match cause:
             case None:
                 return UCXCloseError(f"<{name}>: Endpoint closed")
@@ -83,6 +86,17 @@ class Connection:
             case towline.PeerLost() | towline.Timeout():
                 return UCXError(f"<{name}>: Endpoint timeout: {cause}")
         return UCXError(f"<{name}>: Destination is unreachable: {cause}")
+
+    def note_reported(self, cause: Exception | None) -> None:
+        """The failure of an op that closing has ended says nothing of the messages before it."""
+        self.reported |= isinstance(cause, towline.PeerLost) and not self.closed
+
+    def unreported_loss(self) -> UCXBaseException | None:
+        """Gives, once, the error for messages that a lost peer may lack."""
+        if self.reported or self.peer is None or self.peer.alive:
+            return None
+        cause = self.peer.flush().exception()  # With the peer gone, it has ended.
+        return self.error("flush", cause) if cause else None
 
     def follow(self, op: Op[None], request: UCXRequest, handle: object) -> None:
         """Ends the request with the op, and keeps the endpoint from being collected until then."""
@@ -135,10 +149,16 @@ class Connection:
 
     def cancel_receives(self) -> int:
         receives, self.receives = self.receives, set()
-        return sum(op.cancel() for op in receives) + self.inflow.cancel_waiters()
+        count = sum(op.cancel() for op in receives) + self.inflow.cancel_waiters()
+        if count:
+            self.note_reported(self.loss)
+        return count
 
     def close(self, timeout: float | None = None) -> None:
-        """Returns once the peer has what was sent, or has failed to answer."""
+        """Returns once the peer has what was sent, and raises if it may not.
+
+        After `timeout`, the node goes on with the close, and reports its failure.
+        """
         if self.closed:
             return
         if opening := self.opening:
@@ -149,9 +169,28 @@ class Connection:
         with contextlib.suppress(towline.Error):
             if flush := self.start_last_flush():
                 flush.wait()
+        closing = self.start_closing()
+        if closing is None or self.peer is None:
+            return
+        # A worker stops receiving from us once its own connection has ended, which closing our node
+        # brings about. So our messages must have arrived by then.
+        if self.remote_id and self.peer.stats()["messages_sent"]:
+            timeout = None
         with contextlib.suppress(towline.Error):
-            if closing := self.start_closing(timeout):
-                closing.wait()
+            self.peer.closed(timeout=timeout).wait()
+        self.check_closed(closing)
+
+    def abandon(self, timeout: float | None = None) -> None:
+        """Closes, where nothing can be raised."""
+        try:
+            self.close(timeout)
+        except UCXBaseException as error:
+            print_loss(error)
+
+    def check_closed(self, closing: Op[None]) -> None:
+        cause = closing.exception() if closing.done() else None
+        if isinstance(cause, towline.PeerLost | towline.Timeout) and not self.reported:
+            raise self.error("close", cause)
 
     def _linger(self) -> None:
         """Gives the peer a moment to take large sends, which closing would cancel.
@@ -169,7 +208,7 @@ class Connection:
         """Lets the receives that the peer has posted claim their large messages."""
         return self.peer.flush(timeout=PATIENCE) if self.peer and self.peer.alive else None
 
-    def start_closing(self, timeout: float | None = None) -> Op[None] | None:
+    def start_closing(self) -> Op[None] | None:
         if self.closed:
             return None
         self.closed = self.ended = True
@@ -177,8 +216,8 @@ class Connection:
         self.hub.failed.discard(self)
         self.inflow.stop()
         closing = None
-        if self.peer and self.peer.alive:
-            closing = self.peer.close(keep=True, timeout=timeout)  # Tags belong to the worker.
+        if self.peer:
+            closing = self.peer.close(keep=True)  # Tags belong to the worker.
             while self.peer.probe(space=SPACE):
                 self.peer.recv(bytearray(), space=SPACE, discard=True).exception()
         if self.remote_id and self.peer:
@@ -208,7 +247,7 @@ class Connection:
     def _lose(self, cause: Exception) -> None:
         if self.closed:
             return
-        self._loss = copy.copy(cause)
+        self.loss = copy.copy(cause)
         if self._error_handling:
             self.ended = True
             self.hub.note_failed(self)

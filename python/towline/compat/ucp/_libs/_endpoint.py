@@ -5,7 +5,7 @@ import weakref
 from typing import Any, Self
 
 import towline
-from towline import Op, Peer
+from towline import Op
 from towline.compat.ucp._libs._connection import Connection
 from towline.compat.ucp._libs._inflow import SPACE, STREAM, am_tag
 from towline.compat.ucp._libs._remote import UCXRkey
@@ -31,7 +31,7 @@ class UCXEndpoint:
     def __init__(self, worker: UCXWorker, connection: Connection) -> None:
         self.worker = worker
         self._connection = connection
-        weakref.finalize(self, connection.hub.collect, connection.close)
+        weakref.finalize(self, connection.hub.collect, connection.abandon)
 
     @classmethod
     def create(
@@ -102,7 +102,7 @@ class UCXEndpoint:
         self.raise_on_error()
         self._connection.finish_accesses()
         request = UCXRequest("flush", cb_func, cb_args, cb_kwargs)
-        self._connection.postpone(Peer.flush, request, self)
+        self._connection.postpone(lambda peer: peer.flush(keep=True), request, self)
         return request
 
     def unpack_rkey(self, rkey: Any) -> UCXRkey:
@@ -115,9 +115,14 @@ class UCXEndpoint:
         return f"UCP endpoint on towline {towline.__version__}, over {paths}"
 
     def close(self) -> None:
-        if self.initialized:
+        """Raises if a finished send, or a put_nbi(), is lost and nothing has said so."""
+        if not self.initialized:
+            return
+        try:
             self._connection.close()
+        finally:
             self._connection.hub.dispatch()
+        self._connection.finish_accesses()
 
     def _send(self, memory: Any, tag: int, space: int, *request_of: Any) -> UCXRequest | None:
         connection = self._connection

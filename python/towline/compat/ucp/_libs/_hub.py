@@ -7,16 +7,18 @@ The objects that programs hold are handles: they refer to a Hub or a Connection,
 other way round, so that dropping one closes it at once.
 """
 
-import contextlib
 import os
 import secrets
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import towline
-from towline import Op
+from towline import Op, _exit
+from towline.compat._losses import print_loss
+from towline.compat.ucp._libs.exceptions import UCXError
 
 if TYPE_CHECKING:
     from towline.compat.ucp._libs._connection import Connection
@@ -41,6 +43,7 @@ class Hub:
         self._later: deque[Callable[[], object]] = deque()
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._accept()
+        _hubs.add(self)
 
     @property
     def inherited(self) -> bool:
@@ -100,13 +103,30 @@ class Hub:
         self.nudge = lambda: None  # Or a cycle would keep the node's descriptors open.
         self.listeners.clear()
         for connection in list(self.connections):
-            connection.close(timeout)
+            connection.abandon(timeout)
         self.close_node(timeout)
         self.dispatch()
 
     def close_node(self, timeout: float | None) -> None:
-        with contextlib.suppress(towline.Error):
+        """After `timeout` the close goes on, and the node's collection or the exit waits for it."""
+        try:
             self.node.close(timeout=timeout).wait()
+        except towline.Closed:  # A forked child has nothing to close.
+            pass
+        except towline.Error as error:
+            if timeout is None or not isinstance(error, towline.Timeout):
+                print_loss(error)
+
+    def flush_error(self, flush: Op[None]) -> Exception | None:
+        """For a flush of the node that has ended.
+
+        Each connection always has a receive posted, whose failure the node takes for a report of
+        the loss. So the connections know better what the program has been told.
+        """
+        cause = flush.exception()
+        if cause and not isinstance(cause, towline.PeerLost):
+            return UCXError(f"<flush>: {cause}")
+        return next(filter(None, (each.unreported_loss() for each in self.connections)), None)
 
     def abandon(self) -> None:
         """Closes a worker that was collected. Nobody will call progress() again."""
@@ -129,3 +149,13 @@ class Hub:
             op = self._accepting
             if not op.done() or not self.pending.pop(op, None):
                 return
+
+
+_hubs: weakref.WeakSet[Hub] = weakref.WeakSet()
+
+
+@_exit.register
+def _close_all() -> None:
+    """A child of `multiprocessing` runs no finalizers."""
+    for hub in list(_hubs):
+        hub.abandon()

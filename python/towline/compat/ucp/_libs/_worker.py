@@ -162,16 +162,11 @@ class UCXWorker:
         self.fence()
         hub, request = self._open(), UCXRequest("flush", cb_func, cb_args, cb_kwargs)
 
-        def end(op: towline.Op[None]) -> None:
-            error = op.exception()
-            lost = error is None or isinstance(error, towline.PeerLost)  # Its endpoint will say.
-            request._end(None if lost else UCXError(f"<flush>: {error}"))
-
         def start() -> None:
             if opening := next((each for each in hub.connections if each.opening), None):
                 opening.backlog.append(start)
             else:
-                hub.watch(hub.node.flush(), end)
+                hub.watch(hub.node.flush(keep=True), lambda op: request._end(hub.flush_error(op)))
 
         start()
         return request
