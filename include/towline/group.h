@@ -107,9 +107,10 @@ typedef struct tow_launch {
  */
 TOW_API tow_status tow_launch_read(tow_launch *launch);
 
-/* tow_group_create() for those ranks. With `store` NULL, they meet at TOWLINE_STORE, in mpirun's
- * directory, or at a store that rank 0 serves meanwhile at MASTER_ADDR and MASTER_PORT. torchrun
- * keeps that port for itself, so it needs a store or TOWLINE_STORE; else that is TOW_UNSUPPORTED.
+/* tow_group_create() for those ranks, and for none of another job or TOWLINE_JOB. With `store`
+ * NULL, they meet at TOWLINE_STORE, in mpirun's directory, or at a store that rank 0 serves
+ * meanwhile at MASTER_ADDR and MASTER_PORT. torchrun keeps that port for itself, so it needs a
+ * store or TOWLINE_STORE; else that is TOW_UNSUPPORTED.
  */
 TOW_API tow_status tow_group_from_env(tow_node *node, tow_store *store,
                                       const tow_group_options *options, tow_group **group);

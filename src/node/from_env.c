@@ -16,14 +16,17 @@ typedef struct forming {
 static tow_status form_in(const forming *f, tow_store *store, tow_group **group)
 {
     const tow_launcher *launcher = &f->launcher;
-    char prefix[sizeof launcher->job + 1] = "";
+    char prefix[32] = "";
     tow_store *part = NULL;
-    if (*launcher->job)
-        tow_format(prefix, sizeof prefix, "%s/", launcher->job);
+    if (*launcher->job_text)
+        tow_format(prefix, sizeof prefix, "%016llx/", (unsigned long long)launcher->job);
     tow_status status = tow_store_prefixed(store, prefix, &part);
     if (status == TOW_OK)
         status = tow_group_create(f->node, part, launcher->launch.rank, launcher->launch.size,
                                   f->options, group);
+    if (status == TOW_TIMEOUT && *launcher->job_text)
+        tow_set_error("%s. Only ranks of one job meet, and this one has %s", tow_last_error(),
+                      launcher->job_text);
     tow_store_release(part);
     return status;
 }

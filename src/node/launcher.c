@@ -1,5 +1,6 @@
 #include "node/launcher.h"
 
+#include "core/index.h"
 #include "core/status.h"
 #include "core/text.h"
 
@@ -7,11 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #define DIGITS "0123456789"
 
-/* The first is torchrun's. Slurm's jobs get ports below those that the kernel hands out. */
-enum { DEFAULT_PORT = 29500, FIRST_SLURM_PORT = 20000, SLURM_PORTS = 9000 };
+/* The first is torchrun's. Jobs with ports of their own get them below those that the kernel hands
+ * out. */
+enum { DEFAULT_PORT = 29500, FIRST_JOB_PORT = 20000, JOB_PORTS = 9000 };
 
 /* Empty if it is not set. White space may still follow it. */
 static const char *setting(const char *name)
@@ -91,9 +94,99 @@ static void first_of(const char *hosts, char host[TOW_SETTING_MAX])
     tow_trim(host);
 }
 
+/* Adds to what tells this job from others. It must be the same on all ranks. */
+static void identify(tow_launcher *launcher, const char *name, const char *value)
+{
+    size_t size = strlen(value), used = strlen(launcher->job_text);
+    while (size && strchr(TOW_WHITE_SPACE, value[size - 1]))
+        size--;
+    if (!size)
+        return;
+    uint64_t parts[] = {launcher->job, tow_hash(name, strlen(name)), tow_hash(value, size)};
+    launcher->job = tow_hash((const char *)parts, sizeof parts);
+    tow_format(launcher->job_text + used, sizeof launcher->job_text - used, "%s%s=%.*s",
+               used ? " " : "", name, (int)size, value);
+}
+
+static void identify_by(tow_launcher *launcher, const char *name)
+{
+    identify(launcher, name, setting(name));
+}
+
+/* Open MPI 4 has only 16 bits for the mpirun in a namespace, but gives each job a random key. */
+static void identify_open_mpi(tow_launcher *launcher)
+{
+    identify_by(launcher, "PMIX_NAMESPACE");
+    identify_by(launcher, "OMPI_MCA_orte_precondition_transports");
+}
+
+static void identify_hydra(tow_launcher *launcher, bool one_host)
+{
+    char job[TOW_SETTING_MAX];
+    tow_hydra_job(one_host, job);
+    identify(launcher, "mpirun", job);
+}
+
+static void identify_slurm(tow_launcher *launcher)
+{
+    identify_by(launcher, "SLURM_CLUSTER_NAME");
+    identify_by(launcher, "SLURM_JOB_ID");
+    identify_by(launcher, "SLURM_STEP_ID");
+}
+
+/* A batch script has SLURM_PROCID as well, though it runs only once. */
+static bool under_srun(void)
+{
+    return *setting("SLURM_PROCID") && (*setting("SLURM_STEP_ID") || !is("ENVIRONMENT", "BATCH"));
+}
+
+static const char *slurm_size_name(void)
+{
+    return *setting("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+}
+
+static bool counts_all(const char *name, const tow_launch *launch)
+{
+    return strtoull(setting(name), NULL, 10) == (uint64_t)launch->size;
+}
+
+/* torchrun and `towline run` set RANK, and so do scripts that copy it from another launcher. */
+static void identify_by_rank(tow_launcher *launcher)
+{
+    const tow_launch *launch = &launcher->launch;
+    char host[TOW_SETTING_MAX];
+    /* Elsewhere the address is the meeting place itself, and its spelling does not matter. */
+    if (*setting("TOWLINE_STORE")) {
+        identify_by(launcher, "MASTER_ADDR");
+        identify_by(launcher, "MASTER_PORT");
+    }
+    if (*setting("TORCHELASTIC_RUN_ID")) {
+        identify_by(launcher, "TORCHELASTIC_RUN_ID");
+        if (launch->one_host && gethostname(host, sizeof host) == 0)
+            identify(launcher, "host", host);
+    } else if (counts_all("OMPI_COMM_WORLD_SIZE", launch)) {
+        identify_open_mpi(launcher);
+    } else if (*setting("MPI_LOCALNRANKS") && counts_all("PMI_SIZE", launch)) {
+        identify_hydra(launcher, counts_all("MPI_LOCALNRANKS", launch));
+    } else if (under_srun() && counts_all(slurm_size_name(), launch)) {
+        identify_slurm(launcher);
+    }
+}
+
+static tow_status read_hydra(tow_launcher *launcher)
+{
+    tow_launch *launch = &launcher->launch;
+    tow_status status = read_counts("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", launch);
+    if (status != TOW_OK)
+        return status;
+    identify_hydra(launcher, launch->one_host);
+    if (launch->one_host)
+        launcher->port = *launcher->job_text ? FIRST_JOB_PORT + launcher->job % JOB_PORTS : 0;
+    return TOW_OK;
+}
+
 static tow_status read_slurm(tow_launcher *launcher)
 {
-    const char *size = *setting("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
     const char *hosts =
         setting(*setting("SLURM_STEP_NODELIST") ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST");
     uint64_t job = 0, step = 0;
@@ -101,12 +194,11 @@ static tow_status read_slurm(tow_launcher *launcher)
     if (status == TOW_OK)
         status = read_number_if_set("SLURM_STEP_ID", &step);
     if (status == TOW_OK)
-        status = read_counts("SLURM_PROCID", size, NULL, &launcher->launch);
+        status = read_counts("SLURM_PROCID", slurm_size_name(), NULL, &launcher->launch);
     launcher->launch.one_host = *hosts && !strpbrk(hosts, ",[");
-    tow_format(launcher->job, sizeof launcher->job, "%llu.%llu", (unsigned long long)job,
-               (unsigned long long)step);
+    identify_slurm(launcher);
     first_of(hosts, launcher->first_host);
-    launcher->port = FIRST_SLURM_PORT + (job * 101 + step) % SLURM_PORTS;
+    launcher->port = FIRST_JOB_PORT + (job * 101 + step) % JOB_PORTS;
     return status;
 }
 
@@ -116,18 +208,22 @@ tow_status tow_launcher_read(tow_launcher *launcher)
     tow_launch *launch = &launcher->launch;
     *launcher = (tow_launcher){.port = DEFAULT_PORT,
                                .port_taken = is("TORCHELASTIC_USE_AGENT_STORE", "True")};
-    if (*setting("RANK"))
-        return read_counts("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", launch);
+    identify_by(launcher, "TOWLINE_JOB");
+    if (*setting("RANK")) {
+        tow_status status = read_counts("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", launch);
+        if (status == TOW_OK)
+            identify_by_rank(launcher);
+        return status;
+    }
     if (*setting("OMPI_COMM_WORLD_RANK")) {
-        copy_setting("PMIX_NAMESPACE", launcher->job, sizeof launcher->job);
+        identify_open_mpi(launcher);
         copy_setting("PMIX_SERVER_TMPDIR", launcher->directory, sizeof launcher->directory);
         return read_counts("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
                            "OMPI_COMM_WORLD_LOCAL_SIZE", launch);
     }
     if (*setting("MPI_LOCALNRANKS")) /* MPICH's mpirun. Slurm can set PMI_RANK too. */
-        return read_counts("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", launch);
-    /* A batch script has SLURM_PROCID as well, though it runs only once. */
-    if (*setting("SLURM_PROCID") && (*setting("SLURM_STEP_ID") || !is("ENVIRONMENT", "BATCH")))
+        return read_hydra(launcher);
+    if (under_srun())
         return read_slurm(launcher);
     return tow_fail(TOW_INVALID,
                     "no launcher has started this process: run it under `towline run -n 2 -- ...`, "
@@ -156,6 +252,11 @@ tow_status tow_launcher_address(const tow_launcher *launcher, char *address, siz
             "rank %d cannot tell where the others are: give every rank MASTER_ADDR, the "
             "host of rank 0 (with mpirun: -x MASTER_ADDR=HOST), or TOWLINE_STORE, a store's URL",
             launch->rank);
+    if (!port && !*setting("MASTER_PORT"))
+        return tow_fail(TOW_INVALID,
+                        "rank %d cannot see its mpirun in /proc, and so cannot tell its job from "
+                        "another: give every rank TOWLINE_JOB, a text of this job's own",
+                        launch->rank);
     bool v6 = strchr(host, ':'), is_name = !v6 && host[strspn(host, DIGITS ".")];
     /* On many systems a host's own name means 127.0.1.1 to itself, and something else to others. */
     if (!launch->rank && !launch->one_host && is_name && strcasecmp(host, "localhost") != 0)
