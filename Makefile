@@ -88,7 +88,8 @@ test-peers: $(LIBRARIES:%=build/real-%/.installed)
 	done
 
 RDMA_TESTS := tests/rdma tests/regions tests/groups tests/cuda/test_gpu_direct.py \
-    $(patsubst %,tests/test_%.py,messaging sizes closing lost_peers frozen_transfers stats)
+    $(patsubst %,tests/messages/test_%.py,messaging sizes frozen_transfers) \
+    $(patsubst %,tests/connections/test_%.py,closing lost_peers) tests/diagnostics/test_stats.py
 
 test-rdma: $(VENV)/.tools $(VENV)/.installed
 	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS))

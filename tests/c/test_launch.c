@@ -1,4 +1,5 @@
-/* Groups of a launcher's ranks. Its variables are covered in full by tests/test_from_env.py. */
+/* Groups of a launcher's ranks. Its variables are covered in full by tests/launch/test_from_env.py.
+ */
 #include "node/launcher.h"
 #include "nodes.h"
 

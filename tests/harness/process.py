@@ -24,7 +24,7 @@ _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["asyncio", "harness", "numpy.random"])
 
 _TESTS = str(Path(__file__).parent.parent)
-_FRESH = f"import sys; sys.path.insert(0, {_TESTS!r}); from harness.process import _fresh; _fresh()"
+_FRESH = "import sys; sys.path[:0] = {!r}; from harness.process import _fresh; _fresh()"
 
 
 def start_fork_server():
@@ -106,7 +106,9 @@ class Child:
         with theirs:
             if fresh or prefix:
                 prefix = [*(host.prefix if host else ()), *prefix]
-                command = [*prefix, sys.executable, "-c", _FRESH, str(theirs.fileno())]
+                folders = [_TESTS, *(path for path in sys.path if path.startswith(f"{_TESTS}/"))]
+                code = _FRESH.format(folders)
+                command = [*prefix, sys.executable, "-c", code, str(theirs.fileno())]
                 self._process = subprocess.Popen(
                     command, env=environment, pass_fds=[theirs.fileno()]
                 )

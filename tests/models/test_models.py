@@ -11,7 +11,7 @@ import pytest
 
 from harness import require
 
-MODELS = Path(__file__).with_name("models")
+MODELS = Path(__file__).parent
 
 
 @pytest.fixture(params=["bell", "progress", "offer", "copy"])

@@ -16,14 +16,14 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from torch_kit import Late, nursery
 
 import towline
 from harness import Child, descriptors, eventually, within
-from torch_kit import Late, nursery
 
 torch, dist, nn = Late("torch"), Late("torch.distributed"), Late("torch.nn")
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/ddp/train.py"
 SIZE = 3
 BRIEF = timedelta(seconds=0.3)

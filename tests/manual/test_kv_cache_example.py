@@ -15,7 +15,7 @@ import pytest
 
 from harness import eventually, require_modules
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples/kv_cache"
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples/kv_cache"
 PROMPTS = [
     "The lighthouse keeper had lived on the island for forty years, and in all that time he had "
     "never seen a ship like the one that came out of the fog on the morning of the storm. It was",

@@ -13,7 +13,7 @@ import towline
 from harness import listening, require, require_modules
 
 BIN = Path(sys.executable).parent
-PAGE = Path(__file__).parents[1] / "docs/launching.md"
+PAGE = Path(__file__).parents[2] / "docs/launching.md"
 [PROGRAM, _] = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 LAUNCHERS = "RANK|LOCAL_|WORLD_SIZE|MASTER_|TORCHELASTIC_|OMPI_|PMI|MPI_|SLURM_|TOWLINE_(STORE|JOB)"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import require_modules
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples/ray_weights/main.py"
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples/ray_weights/main.py"
 
 
 def test_replicas_answer_as_their_trainer_does_after_each_pull(network):

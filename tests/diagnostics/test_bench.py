@@ -26,7 +26,7 @@ from towline._bench.scenarios import SCENARIOS
 from towline._bench.trial import DATA, Link, Trial, batch_count
 from towline._cli import CommandError, main
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 QUICK = ("--seconds", "0.01")
 
 
