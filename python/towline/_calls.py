@@ -19,7 +19,7 @@ from towline._core import Message, Node, Op, _first_step
 Take: TypeAlias = Op[Message]
 Work: TypeAlias = Coroutine[Any, Any, None]
 
-_TURN_SECONDS = 1e-3  # Then other callbacks get the thread.
+_TIME_SLICE = 1e-3  # Then other callbacks get the thread.
 
 _servers: dict[tuple[Node, str], "_Server"] = {}
 
@@ -85,7 +85,7 @@ class _ThreadServer(_Server):
 
     def _run(self, take: Take) -> None:
         self.thread = threading.get_ident()
-        deadline = time.monotonic() + _TURN_SECONDS
+        deadline = time.monotonic() + _TIME_SLICE
         while not take.exception():
             if reply := self._answer(take):
                 reply.on_done(self._go_on)
@@ -170,9 +170,9 @@ class LoopServer(_Server):
         self.waiting: dict[asyncio.Task[None], tuple[contextvars.Context, Work]] = {}
         self._handle = handle
         self._context = contextvars.copy_context()
-        self._appoint()
+        self._start_taker()
 
-    def _appoint(self) -> None:
+    def _start_taker(self) -> None:
         # Not through the loop's factory: an eager one would run it before it is the taker.
         self._taker = asyncio.Task(self._take_calls(), name=f"towline serves {self.name}")
         self._taker.add_done_callback(self._on_end)
@@ -201,13 +201,13 @@ class LoopServer(_Server):
                 return await self._see_through(take, context, work, *awaited)
             del take, context
             if getrefcount(task) != holders or task.cancelling():
-                return self._appoint()
+                return self._start_taker()
 
     async def _see_through(
         self, take: Take, context: contextvars.Context, work: Work, awaited: object
     ) -> None:
         task = self._taker
-        self._appoint()
+        self._start_taker()
         self.waiting[task] = context, work
         if watch := _core._abandoned(take):
             watch.add_done_callback(lambda _: watch.exception() or task.cancel())

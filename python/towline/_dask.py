@@ -231,7 +231,7 @@ class Listener(core.BaseListener):
         if self._host not in WILDCARDS:
             self._host = self._listener.host  # No longer a name.
         self._accepting = asyncio.create_task(self._accept())
-        self._accepting.add_done_callback(self._turn_away)
+        self._accepting.add_done_callback(self._reject)
 
     def stop(self) -> None:
         listener, self._listener = self._listener, None
@@ -242,17 +242,17 @@ class Listener(core.BaseListener):
     async def _accept(self) -> None:
         with contextlib.suppress(towline.Closed):  # At exit.
             while True:
-                task = asyncio.create_task(self._attend(await self._node.accept()))
+                task = asyncio.create_task(self._serve(await self._node.accept()))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
 
-    def _turn_away(self, _task: object) -> None:
+    def _reject(self, _task: object) -> None:
         """Dask's handshake has no time limit, so a caller left waiting would wait for ever."""
         with contextlib.suppress(towline.Closed):
             for _ in range(self._node.stats()["unaccepted_peers"]):
                 let_go(self._node.accept().wait())
 
-    async def _attend(self, peer: towline.Peer) -> None:
+    async def _serve(self, peer: towline.Peer) -> None:
         if not self._listener:
             let_go(peer)
             return

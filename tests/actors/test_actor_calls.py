@@ -21,7 +21,7 @@ import towline
 from harness import LARGE, MiB, eventually, pattern, same
 from towline import actors
 from towline.actors import _token
-from towline.actors._ref import line_of
+from towline.actors._ref import connection_of
 
 
 @pytest.fixture
@@ -322,7 +322,7 @@ async def test_a_call_is_a_future_also_before_its_connection(ref, connected):
     async def unconnected():
         await ref.add(0)
         if not connected:
-            await line_of(ref).peer.close()
+            await connection_of(ref).peer.close()
         return ref
 
     call = (await unconnected()).add()
@@ -348,7 +348,7 @@ async def test_asking_a_connecting_call_whether_it_is_done_needs_no_loop(ref):
         return call, call.cancelled()
 
     await ref.add(0)
-    await line_of(ref).peer.close()
+    await connection_of(ref).peer.close()
     call, cancelled = await asyncio.to_thread(call_and_ask)
     assert (cancelled, await call, call.done()) == (False, 1, True)
 

@@ -97,7 +97,7 @@ def test_tells_finish_before_their_pool_ends(link, process, end):
 )
 def test_tells_that_a_pool_cuts_off_are_reported(method, end, report):
     lines, errors = run_program(f"""
-        actors._keeper.GRACE_SECONDS = {0.2 if method == "block" else 5}
+        actors._supervisor.GRACE_SECONDS = {0.2 if method == "block" else 5}
         pool = await actors.start_pool()
         ref = await pool.spawn(Scribe, name="scribe")
         await ref.{method}.tell()

@@ -21,12 +21,12 @@ from harness import eventually, within
 MANUAL = Path(__file__).resolve().parents[2] / "docs/dlslime.md"
 
 
-def keepers(port):
+def daemons(port):
     """The processes that the layer has started to serve that port."""
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         try:
-            if re.search(rb"dlslime\._keeper\0[^\0]*:%d\0" % port, path.read_bytes()):
+            if re.search(rb"dlslime\._registry_daemon\0[^\0]*:%d\0" % port, path.read_bytes()):
                 found.append(int(path.parent.name))
         except OSError:
             continue
@@ -85,8 +85,8 @@ def test_only_the_host_and_port_of_the_url_count(url, new_agent, form):
 
 
 def test_unreachable_registry_is_tried_for_a_while(monkeypatch):
-    assert _registry.PATIENCE == 15
-    monkeypatch.setattr(_registry, "PATIENCE", 0.3)
+    assert _registry.REGISTRY_TIMEOUT == 15
+    monkeypatch.setattr(_registry, "REGISTRY_TIMEOUT", 0.3)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with within(10, at_least=0.3), pytest.raises(RuntimeError, match="no store answers"):
@@ -109,19 +109,19 @@ def test_registry_outlives_the_agent_that_started_it_and_leaves_after_the_last(f
     assert "one" in starters[0].hear()
     assert "two" in starters[1].hear()
     with dlslime.PeerAgent(url, "last") as last:
-        keeper = eventually(lambda: len(found := keepers(free_port)) == 1 and found)
+        daemon = eventually(lambda: len(found := daemons(free_port)) == 1 and found)
         starters[0].tell(), starters[0].join(), starters[1].kill()
         eventually(lambda: last.list_agents() == ["last"], seconds=60)
-        assert keepers(free_port) == keeper
-    eventually(lambda: not keepers(free_port))
+        assert daemons(free_port) == daemon
+    eventually(lambda: not daemons(free_port))
 
 
 def test_registry_that_is_killed_is_replaced_and_lists_its_agents_again(free_port):
     url = f"http://127.0.0.1:{free_port}"
     with dlslime.PeerAgent(url, "a") as a:
-        [keeper] = keepers(free_port)
-        os.kill(keeper, signal.SIGKILL)
-        eventually(lambda: keeper not in keepers(free_port))
+        [daemon] = daemons(free_port)
+        os.kill(daemon, signal.SIGKILL)
+        eventually(lambda: daemon not in daemons(free_port))
         eventually(lambda: a.list_agents() == ["a"], seconds=30)
 
 

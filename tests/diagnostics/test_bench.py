@@ -143,7 +143,7 @@ def test_listener_starts_no_actors_for_a_stranger(bench, new_node, monkeypatch):
     monkeypatch.setenv("TOWLINE_ALLOW_ANYONE", "1")
     listener = bench("--listen", "127.0.0.1:0", "--transports", "tcp")
     peer = new_node(token="a guess").connect(listener.address()).wait()
-    session.greet(peer)
+    session.handshake(peer)
     with pytest.raises(CommandError, match="TOWLINE_TOKEN"):
         session.ask(peer, "case", scenario="actor", size=8)
     assert (listener.finish(), listener.err) == (1, f"towline: {NEEDS_TRUST}\n")
@@ -197,7 +197,7 @@ def test_wrong_bytes_at_the_responder_fail_the_run(bench, new_node, tmp_path, sc
 def test_wrong_bytes_at_the_driver_fail_the_run(bench, new_node):
     node = new_node()
     peer = node.connect(bench("--listen", "127.0.0.1:0").address()).wait()
-    session.greet(peer)
+    session.handshake(peer)
     with pytest.raises(Corrupt, match=r"512 of .* the first at offset 8192 of message 0"):
         faulty = Faulty(peer, 16 * KiB, keep_one_stale_byte)
         session.measure(Link(node, faulty), session.Case("pingpong", 16 * KiB), 0.01)
@@ -219,7 +219,7 @@ def test_one_stale_byte_fails_any_scenario(new_node, monkeypatch, scenario):
     peer = here.connect(there.listen().address).wait()
     with ThreadPoolExecutor() as threads, here:
         threads.submit(session.respond, Link(there, there.accept().wait(), "secret"))
-        session.greet(peer)
+        session.handshake(peer)
         with pytest.raises(CommandError, match=r"\b1 of .* arrived wrong, .* of message 3"):
             session.measure(Link(here, peer, "secret"), session.Case(scenario, MiB), 0.01)
 
@@ -248,7 +248,7 @@ def test_blocks_cover_each_byte_once_on_both_sides(size):
 def test_listener_refuses_a_request_that_makes_no_sense(bench, new_node, request_):
     listener = bench("--listen", "127.0.0.1:0")
     peer = new_node().connect(listener.address()).wait()
-    session.greet(peer)
+    session.handshake(peer)
     peer.send(request_).wait()
     assert session.hear(peer) == {"error": session.NOT_A_BENCH}
     assert (listener.finish(), listener.err) == (1, f"towline: {session.NOT_A_BENCH}\n")

@@ -50,7 +50,7 @@ static PyObject *peer_call_actor(Peer *peer, PyObject *const *args, Py_ssize_t n
     op_init(&self->op, peer->node, tell ? &tell_kind : &call_kind);
     self->op.state.fallible = !tell;
     self->op.state.finalized = true; /* Its memory is not an Op's to reuse. */
-    self->line = Py_NewRef(args[4]);
+    self->connection = Py_NewRef(args[4]);
     self->serial = Py_NewRef(args[5]);
     self->awaiter = self->loop = self->callback = self->context = NULL;
     self->wasted = 0;
@@ -101,7 +101,7 @@ static void finalize(Op *op)
 
 static int traverse(ActorCall *self, visitproc visit, void *arg)
 {
-    Py_VISIT(self->line);
+    Py_VISIT(self->connection);
     Py_VISIT(self->awaiter);
     Py_VISIT(self->loop);
     Py_VISIT(self->callback);
@@ -111,7 +111,7 @@ static int traverse(ActorCall *self, visitproc visit, void *arg)
 
 static void let_go(ActorCall *self)
 {
-    Py_CLEAR(self->line);
+    Py_CLEAR(self->connection);
     Py_CLEAR(self->serial);
     Py_CLEAR(self->awaiter);
     Py_CLEAR(self->loop);
@@ -200,7 +200,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyMemberDef members[] = {
-    {"_line", T_OBJECT_EX, offsetof(ActorCall, line), READONLY, NULL},
+    {"_connection", T_OBJECT_EX, offsetof(ActorCall, connection), READONLY, NULL},
     {"_serial", T_OBJECT_EX, offsetof(ActorCall, serial), READONLY, NULL},
     {0},
 };
@@ -227,7 +227,7 @@ int actor_calls_init(PyObject *module)
 {
     static PyMethodDef peer_methods[] = {
         {"_call_actor", METHOD(peer_call_actor), METH_FASTCALL,
-         "_call_actor($self, name, tag, buffer, tell, line, serial, /)\n--\n\n"},
+         "_call_actor($self, name, tag, buffer, tell, connection, serial, /)\n--\n\n"},
         {0},
     };
     ActorCallType.tp_getset = OpType.tp_getset;

@@ -51,7 +51,7 @@ static PyObject *make(bool from_env, PyObject *args, PyObject *kwargs)
     int rank = 0, size = 0, owns_node;
     tow_group_options options = TOW_GROUP_OPTIONS_INIT;
     Group *self = NULL;
-    PyObject *convert = from_env ? helper("towline._launch.meeting", "options_from_env")
+    PyObject *convert = from_env ? helper("towline._launch.bootstrap", "options_from_env")
                                  : helper("towline._groups", "group_options");
     PyObject *values = convert ? PyObject_Call(convert, args, kwargs) : NULL;
     if (values &&

@@ -171,9 +171,9 @@ def drive(args: argparse.Namespace) -> list[Result]:
     else:
         responder = remote_responder(args.connect, args.transports)
     with responder as link:
-        session.greet(link.peer)
+        session.handshake(link.peer)
         results = measure_all(link, choose_cases(args, link), args.seconds or DEFAULT_SECONDS)
-        session.dismiss(link.peer)
+        session.finish(link.peer)
     return results
 
 

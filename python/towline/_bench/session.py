@@ -33,7 +33,7 @@ HELLO_SECONDS = 10.0
 
 DEVICES = ("cpu", "cuda")
 MAX_SIZE = 1 << 30
-GPU_WAYS = ("staged", "ipc", "direct")
+GPU_PATHS = ("staged", "ipc", "direct")
 FEWEST_BATCHES = 5
 
 NOT_A_BENCH = "the other side is not `towline bench`, or is another version of it"
@@ -86,11 +86,11 @@ def ask(
     return reply
 
 
-def greet(peer: towline.Peer) -> None:
+def handshake(peer: towline.Peer) -> None:
     ask(peer, "hello", HELLO_SECONDS, protocol=PROTOCOL)
 
 
-def dismiss(peer: towline.Peer) -> None:
+def finish(peer: towline.Peer) -> None:
     ask(peer, "bye")
 
 
@@ -121,7 +121,9 @@ def measure(link: Link, case: Case, seconds: float) -> Result:
     transports = list(link.peer.transports)
     if case.device == "cuda":
         after = link.node.stats()
-        moved = {way: after[f"gpu_{way}_bytes"] - before[f"gpu_{way}_bytes"] for way in GPU_WAYS}
+        moved = {
+            path: after[f"gpu_{path}_bytes"] - before[f"gpu_{path}_bytes"] for path in GPU_PATHS
+        }
         transports.append(("cuda", max(moved, key=moved.__getitem__)))
     rate = 1 / float(samples.mean())
     return Result(

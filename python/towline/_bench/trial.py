@@ -69,23 +69,23 @@ class Trial(contextlib.ExitStack):
         self.out: Bytes = np.empty((0, size), np.uint8)
         self.inbox = Inbox(self.out.copy())
         self._on_gpu = on_gpu
-        self._twins: dict[int, Memory] = {}  # By the id of the array.
+        self._gpu_copies: dict[int, Memory] = {}  # By the id of the array.
 
     def whole(self, array: Bytes) -> Any:
         """The buffer to move for `out` or the inbox's array: that array, or its twin on the GPU."""
         if not self._on_gpu:
             return array
-        if id(array) not in self._twins:
-            self._twins[id(array)] = Memory(array.nbytes)
-            self._twins[id(array)].store(array)
-        return self._twins[id(array)]
+        if id(array) not in self._gpu_copies:
+            self._gpu_copies[id(array)] = Memory(array.nbytes)
+            self._gpu_copies[id(array)].store(array)
+        return self._gpu_copies[id(array)]
 
     def each(self, array: Bytes) -> list[Any]:
         """The same, message by message."""
         if not self._on_gpu:
             return list(array)
-        twin, size = self.whole(array), array.shape[1]
-        return [twin[start : start + size] for start in range(0, array.size, size)]
+        gpu_copy, size = self.whole(array), array.shape[1]
+        return [gpu_copy[start : start + size] for start in range(0, array.size, size)]
 
     def prepare(self) -> int:
         """Makes `out` and `inbox`, alone. Gives the port that the driver is to meet at, or 0."""
@@ -96,7 +96,7 @@ class Trial(contextlib.ExitStack):
 
     def advance(self) -> None:
         self.out += 1
-        if id(self.out) in self._twins:
+        if id(self.out) in self._gpu_copies:
             self.whole(self.out).store(self.out)
         self.inbox.advance()
 
@@ -108,6 +108,6 @@ class Trial(contextlib.ExitStack):
         """Takes the responder's part in the loop, if it has one."""
 
     def check(self) -> None:
-        if id(array := self.inbox.array) in self._twins:
+        if id(array := self.inbox.array) in self._gpu_copies:
             array[:] = self.whole(array).fetch().reshape(array.shape)
         self.inbox.check()

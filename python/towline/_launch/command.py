@@ -11,7 +11,7 @@ import socket
 from pathlib import Path
 
 from towline._cli import UsageError, cannot_run, complain
-from towline._launch import blame
+from towline._launch import first_failure
 from towline._launch.job import SIGNALLED, Job
 
 MOST_RANKS = 4096
@@ -80,5 +80,5 @@ def environment(size: int, directory: str, port: int) -> dict[str, str]:
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # We may be running under torchrun.
         "TOWLINE_STORE": Path(directory, "store").as_uri(),
         "TOWLINE_LAUNCHER_PID": str(os.getpid()),
-        blame.DIRECTORY: directory,
+        first_failure.DIRECTORY: directory,
     }

@@ -18,7 +18,7 @@ from functools import partial
 from typing import NamedTuple
 
 from towline._launch import sweeper
-from towline._launch.blame import has_lost_peer
+from towline._launch.first_failure import has_lost_peer
 from towline._launch.output import STALLED, Relay
 
 # Seconds that the others get after a failure, to say what it did to them, before SIGTERM.
@@ -83,11 +83,11 @@ class Job(contextlib.ExitStack):
 
     def wait(self) -> None:
         while self._running:
-            patience = None if self._deadline is None else self._deadline - time.monotonic()
-            if patience is not None and patience <= 0:
+            timeout = None if self._deadline is None else self._deadline - time.monotonic()
+            if timeout is not None and timeout <= 0:
                 self._stop(signal.SIGTERM)
                 continue
-            for key, _ in self._events.select(patience):
+            for key, _ in self._events.select(timeout):
                 if not key.data():
                     self._events.unregister(key.fd)
         for relay in self._relays:
@@ -144,11 +144,11 @@ class Job(contextlib.ExitStack):
         def pass_on(number: int, _: object) -> None:
             self._send(number)
 
-        alarm, bell = map(self.enter_context, socket.socketpair())
-        bell.setblocking(False)
-        before = signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+        wakeup_reader, wakeup_writer = map(self.enter_context, socket.socketpair())
+        wakeup_writer.setblocking(False)
+        before = signal.set_wakeup_fd(wakeup_writer.fileno(), warn_on_full_buffer=False)
         self.callback(signal.set_wakeup_fd, before)
-        self._watch(alarm.fileno(), lambda: bool(alarm.recv(64)))
+        self._watch(wakeup_reader.fileno(), lambda: bool(wakeup_reader.recv(64)))
         handlers = dict.fromkeys(ENDING, interrupt)
         handlers |= {signal.SIGTSTP: suspend, signal.SIGUSR1: pass_on, signal.SIGUSR2: pass_on}
         for number, handler in handlers.items():

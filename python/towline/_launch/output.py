@@ -13,13 +13,13 @@ STALLED = 1.0  # Seconds.
 class Relay:
     """Copies one stream of one rank to a descriptor of ours.
 
-    A reader that has stalled holds up the ranks, and counts as gone once `hurried` says so.
+    A reader that has stalled holds up the ranks, and counts as gone once `interrupted` says so.
     """
 
     def __init__(
-        self, source: IO[bytes], target: int, prefix: str, hurried: Callable[[], object]
+        self, source: IO[bytes], target: int, prefix: str, interrupted: Callable[[], object]
     ) -> None:
-        self._hurried = hurried
+        self._interrupted = interrupted
         self._source = source
         self._target = target
         self._prefix = prefix.encode()
@@ -57,6 +57,6 @@ class Relay:
         rest = memoryview(text)
         while rest:
             while not select.select([], [self._target], [], STALLED)[1]:
-                if self._hurried():
+                if self._interrupted():
                     raise BrokenPipeError
             rest = rest[os.write(self._target, rest) :]

@@ -26,16 +26,16 @@ def open_store(
     """
     from towline._options import _allow_anyone, _token, wheel_ucx
 
-    patience = seconds("timeout", timeout)
-    if not patience > 0:
+    limit = seconds("timeout", timeout)
+    if not limit > 0:
         raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
     url = url_of(url)
     if is_redis(url):
         from towline._stores.redis import open_redis
 
         scheme, _, rest = url.strip().partition("://")
-        return _keep(open_redis(f"{scheme.lower()}://{rest}", patience))
-    options = _token(token), patience, wheel_ucx(), _allow_anyone(allow_anyone)
+        return _keep(open_redis(f"{scheme.lower()}://{rest}", limit))
+    options = _token(token), limit, wheel_ucx(), _allow_anyone(allow_anyone)
     return _keep(Native(_core._open_store(os.fsencode(url), *options)))
 
 

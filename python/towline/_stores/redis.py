@@ -45,8 +45,8 @@ return 1
 """
 
 
-def open_redis(url: str, patience: float) -> Store:
-    store = Native(_core._bridge_store(Adapter(Redis(url, patience), owned=True)))
+def open_redis(url: str, timeout: float) -> Store:
+    store = Native(_core._bridge_store(Adapter(Redis(url, timeout), owned=True)))
     store.url, store._label = url, without_password(url)
     return store
 
@@ -83,12 +83,12 @@ def make_client(url: str, timeout: float) -> Any:
 class Redis(Store):
     """The library checks what reaches this, and asks again for a key that it waits for."""
 
-    def __init__(self, url: str, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, url: str, timeout: float) -> None:
+        self._timeout = timeout
         self._name = without_password(url)
         self._closed = self._checked = False
         try:
-            self._client = make_client(url, min(patience, 1e6))
+            self._client = make_client(url, min(timeout, 1e6))
         except (TypeError, ValueError):  # Its text may quote a piece of the password.
             raise ValueError(
                 f"cannot read the URL {self._name}: write redis://:password@host:port/number, with "
@@ -146,7 +146,7 @@ class Redis(Store):
         self._checked = True
 
     def _call(self, command: Callable[[], T], *, repeatable: bool = True) -> T:
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while True:
             sent = False
             try:
@@ -166,7 +166,7 @@ class Redis(Store):
                 ) from None
             except redis.TimeoutError:
                 raise _core.Timeout(
-                    f"the store at {self._name} did not answer within {self._patience:g} s, so a "
+                    f"the store at {self._name} did not answer within {self._timeout:g} s, so a "
                     "change may or may not have been made. Check that it is not frozen"
                 ) from None
             except redis.ConnectionError as error:

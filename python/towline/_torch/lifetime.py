@@ -4,7 +4,7 @@ import os
 
 import towline
 from towline import _exit
-from towline._launch.meeting import setting
+from towline._launch.bootstrap import setting
 from towline._torch.queue import CollectiveQueue
 
 CALLBACK_TIMEOUT = 5.0  # Seconds.
@@ -22,7 +22,7 @@ def node_for(size: int) -> towline.Node:
     return towline.Node(interfaces=setting("GLOO_SOCKET_IFNAME") or ("lo" if one_host else None))
 
 
-def enlist(queue: CollectiveQueue, node: towline.Node) -> None:
+def register_queue(queue: CollectiveQueue, node: towline.Node) -> None:
     if _open:  # The node reports the losses of all its groups.
         queue.reporter.sends = next(iter(_open)).reporter.sends
     _open[queue] = node

@@ -73,7 +73,7 @@ class ProcessGroup(dist.ProcessGroup):
         except towline.Error as error:
             raise self._reporter.translated(error) from error
         self._queue = CollectiveQueue(self._group, self._reporter)
-        lifetime.enlist(self._queue, node)
+        lifetime.register_queue(self._queue, node)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         tensor, op, staging = _only(tensors), _operator(opts), Staging()

@@ -17,7 +17,7 @@ from torch.futures import Future
 
 import towline
 from towline import _core
-from towline._launch.blame import note_lost_peer
+from towline._launch.first_failure import note_lost_peer
 from towline._torch.executor import SerialExecutor
 from towline._torch.tensors import Staging, Tensors
 

@@ -22,8 +22,8 @@ class Actor:
     @functools.cached_property
     def ref(self) -> ActorRef:
         """The ref through which others call this actor."""
-        if visit := current.get(None):
-            return visit.slot.ref
+        if invocation := current.get(None):
+            return invocation.slot.ref
         raise AttributeError("only an actor that a pool has made has a ref: use pool.spawn()")
 
     def on_start(self) -> Awaitable[None] | None:

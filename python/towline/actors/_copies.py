@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from towline._core import Error, Node, NotFound, Op, PeerLost, _Bytes
-from towline.actors._line import Line, line_to
+from towline.actors._connection import Connection, connection_to
 from towline.actors._ref import Method
 from towline.actors._slot import Slot, current
-from towline.actors._wire import LOANS
+from towline.actors._wire import EXPORTS
 
 BLOCK_SIZE = 4 << 20
 
 
-class Loans:
+class Exports:
     """What the actors of a process have lent out. Its public methods are for other processes."""
 
     def __init__(self, node: Node, address: str, pool: str) -> None:
@@ -31,8 +31,8 @@ class Loans:
         self._regions: set[str] = set()
 
     def _add(self, key: str, target: object) -> tuple[str, str, str]:
-        visit = current.get(None)
-        self._targets[key] = target, visit.slot if visit else None
+        invocation = current.get(None)
+        self._targets[key] = target, invocation.slot if invocation else None
         return *self._place, key
 
     def _find(self, key: str) -> Any:
@@ -52,7 +52,7 @@ class Loans:
         return closing
 
     def _end_all(self, slot: Slot) -> None:
-        for key in [key for key, (_, lender) in self._targets.items() if lender is slot]:
+        for key in [key for key, (_, exporter) in self._targets.items() if exporter is slot]:
             self._end(key)
 
     def check(self, key: str) -> None:
@@ -69,7 +69,7 @@ class Loans:
             await closing
 
 
-lenders: list[Loans] = []  # One for each pool that has a part in this process.
+all_exports: list[Exports] = []  # One for each pool that has a part in this process.
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,11 @@ class _Ref:
     _pool: str
     _key: str
 
-    def _line(self) -> Line:
-        return line_to(self._address, self._pool)
+    def _connection(self) -> Connection:
+        return connection_to(self._address, self._pool)
 
     def _ask(self, method: str) -> Method:
-        return Method(self._line(), LOANS, method)
+        return Method(self._connection(), EXPORTS, method)
 
     def close(self) -> Any:
         """Takes the loan back, from any process. Awaiting this, which is optional, waits until no
@@ -99,22 +99,22 @@ class FileRef(_Ref):
     """Where copy_to() can write, from file_ref(). It can be pickled."""
 
 
-def _loans() -> Loans:
-    if visit := current.get(None):
-        return visit.slot.host.loans
-    if not lenders:
+def _exports() -> Exports:
+    if invocation := current.get(None):
+        return invocation.slot.host.exports
+    if not all_exports:
         raise Error("only a process of a pool can lend: do this in an actor, or after start_pool()")
-    return lenders[-1]
+    return all_exports[-1]
 
 
 def buffer_ref(buffer: Any) -> BufferRef:
     """Lets others copy into a writable buffer, which is kept until the ref is closed or the calling
     actor stops.
     """
-    loans, key = _loans(), secrets.token_hex(16)
-    region = loans._node.expose(key, buffer, writable=True)
-    loans._regions.add(key)
-    return BufferRef(*loans._add(key, region))
+    exports, key = _exports(), secrets.token_hex(16)
+    region = exports._node.expose(key, buffer, writable=True)
+    exports._regions.add(key)
+    return BufferRef(*exports._add(key, region))
 
 
 def file_ref(file: Any) -> FileRef:
@@ -123,7 +123,7 @@ def file_ref(file: Any) -> FileRef:
     """
     if not callable(getattr(file, "write", None)):
         raise TypeError(f"file_ref() needs a file that is open for writing, not {file!r}")
-    return FileRef(*_loans()._add(secrets.token_hex(16), file))
+    return FileRef(*_exports()._add(secrets.token_hex(16), file))
 
 
 async def copy_to(
@@ -151,11 +151,13 @@ async def copy_to(
 
 
 async def _fill(source: Any, ref: _Ref, block_size: int) -> None:
-    line = ref._line()
+    connection = ref._connection()
     await ref._ask("check")(ref._key)
-    peer = line.connected()
+    peer = connection.connected()
     if not peer:
-        raise PeerLost(f"the process at {line.address} is lost: ask for a new ref once it is back")
+        raise PeerLost(
+            f"the process at {connection.address} is lost: ask for a new ref once it is back"
+        )
     region = await peer.region(ref._key)
     if not _is_file(source):
         await region.write(source)

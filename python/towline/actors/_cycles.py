@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from towline._core import Error
 from towline.actors._early import Call
 from towline.actors._ref import ask_host
-from towline.actors._slot import Slot, Visit, current
+from towline.actors._slot import Invocation, Slot, current
 
 if TYPE_CHECKING:
     from towline.actors._host import Host
 
 FIRST_DELAY, LAST_DELAY = 0.05, 1.0
 
-Trail: TypeAlias = list[tuple[str, int, str]]  # Running calls: address, identity, description.
+CallChain: TypeAlias = list[tuple[str, int, str]]  # Running calls: address, identity, description.
 
 
 def watch(slot: Slot, delay: float = FIRST_DELAY) -> None:
@@ -37,44 +37,44 @@ def _look(slot: Slot, delay: float) -> None:
         watch(slot, min(2 * delay, LAST_DELAY))
 
 
-def on_probe(host: "Host", serial: int, trail: Trail) -> None:
+def on_probe(host: "Host", serial: int, chain: CallChain) -> None:
     peer = current.get().peer
     for context, _ in host.server.waiting.values():
-        visit = context.get(current)
-        if visit and visit.serial == serial and visit.peer is peer:
-            _arrive(visit, trail)
+        invocation = context.get(current)
+        if invocation and invocation.serial == serial and invocation.peer is peer:
+            _arrive(invocation, chain)
             return
 
 
-def _step(visit: Visit) -> tuple[str, int, str]:
-    slot = visit.slot
+def _step(invocation: Invocation) -> tuple[str, int, str]:
+    slot = invocation.slot
     name = "the pool" if slot.name.startswith("\0") else slot.name
-    return slot.host.address, id(visit), f"{name}.{visit.method}()"
+    return slot.host.address, id(invocation), f"{name}.{invocation.method}()"
 
 
-def _arrive(visit: Visit, trail: Trail) -> None:
-    holder = visit.slot.holder
-    if not visit.turn or visit.turn.done() or not holder:
-        _follow(visit, trail)
-    elif _step(holder) == trail[0]:
-        cycle = " -> ".join(step[2] for step in [*trail, _step(visit)])
-        visit.turn.set_exception(
+def _arrive(invocation: Invocation, chain: CallChain) -> None:
+    holder = invocation.slot.holder
+    if not invocation.waiter or invocation.waiter.done() or not holder:
+        _follow(invocation, chain)
+    elif _step(holder) == chain[0]:
+        cycle = " -> ".join(step[2] for step in [*chain, _step(invocation)])
+        invocation.waiter.set_exception(
             Error(
                 f"these calls form a cycle, and would wait for ever: {cycle}. An actor runs one "
                 "call at a time: make one of the methods @concurrent, or use tell()"
             )
         )
     else:
-        _follow(holder, trail)
+        _follow(holder, chain)
 
 
-def _follow(visit: Visit, trail: Trail) -> None:
-    if _step(visit) in trail:
+def _follow(invocation: Invocation, chain: CallChain) -> None:
+    if _step(invocation) in chain:
         return  # Another's cycle, which its own probe breaks.
-    for task, (context, work) in visit.slot.host.server.waiting.items():
-        if context.get(current) is visit:
+    for task, (context, work) in invocation.slot.host.server.waiting.items():
+        if context.get(current) is invocation:
             for call in _calls_behind(task, work, set()):
-                ask_host(call._line, "probe").tell(call._serial, [*trail, _step(visit)])
+                ask_host(call._connection, "probe").tell(call._serial, [*chain, _step(invocation)])
 
 
 def _calls_behind(future: Any, coroutine: Any, seen: set[Any]) -> Iterator[Call]:

@@ -29,8 +29,8 @@ class EarlyCall:
     _task: asyncio.Task[Any] | None = None
     _seen = False
 
-    def __init__(self, line: Any, serial: int, started: Future[_ActorCall]) -> None:
-        self._line, self._serial, self._started = line, serial, started
+    def __init__(self, connection: Any, serial: int, started: Future[_ActorCall]) -> None:
+        self._connection, self._serial, self._started = connection, serial, started
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not self._seen and not exiting():
@@ -83,7 +83,7 @@ class EarlyCall:
                 self._started.cancelled() or self._started.exception()
             ):
                 return self._started.result()
-            twin: Any = EarlyCall(self._line, self._serial, self._started)
+            twin: Any = EarlyCall(self._connection, self._serial, self._started)
             loop = asyncio._get_running_loop() or idle_loop()
             self._task, self._seen = asyncio.Task(twin, loop=loop), True
         return self._task

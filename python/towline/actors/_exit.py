@@ -5,22 +5,22 @@ import sys
 import time
 
 from towline import _exit
-from towline.actors._line import all_lines_and_nodes
+from towline.actors._connection import all_connections_and_nodes
 
 _SILENCE_SECONDS = 5.0  # For a connection, and for each next tell to leave.
 _POLL_SECONDS = 0.01
 
 
 def _pending_tells() -> int:
-    _, nodes = all_lines_and_nodes()
+    _, nodes = all_connections_and_nodes()
     return sum(op["kind"] == "tell" for node in nodes for op in node.stats()["pending"])
 
 
 @_exit.register
 def send_last_tells() -> None:
     """Closing the nodes, which follows, sees to the tells that have ended."""
-    lines, _ = all_lines_and_nodes()
-    early = [started for line in lines for started in line.waiting_tells()]
+    connections, _ = all_connections_and_nodes()
+    early = [started for connection in connections for started in connection.waiting_tells()]
     started, unstarted = concurrent.futures.wait(early, _SILENCE_SECONDS)
     lost = len(unstarted) + sum(not each.cancelled() and bool(each.exception()) for each in started)
     pending, deadline = _pending_tells(), time.monotonic() + _SILENCE_SECONDS

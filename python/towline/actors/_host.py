@@ -21,10 +21,10 @@ from towline._core import (
     _request,
 )
 from towline.actors import _cycles, _token, _wire
-from towline.actors._copies import Loans, lenders
-from towline.actors._line import line_to
+from towline.actors._connection import connection_to
+from towline.actors._copies import Exports, all_exports
 from towline.actors._ref import Method
-from towline.actors._slot import CONCURRENT, Slot, Tell, Visit, current, missing
+from towline.actors._slot import CONCURRENT, Invocation, Slot, Tell, current, missing
 from towline.actors._streams import Stream
 from towline.actors._wire import CALL, CLOSE, DRAIN, OPEN, STOP, TELL
 
@@ -40,13 +40,13 @@ class Host:
         self.address = self.node.listen(address).address
         self.pool, self.token = pool or self.address, token
         self.slots = {name: Slot(self, name) for name in expected}
-        self.loans = Loans(self.node, self.address, self.pool)
-        lenders.append(self.loans)
+        self.exports = Exports(self.node, self.address, self.pool)
+        all_exports.append(self.exports)
         _token.hosted.append(token)
-        self.dismissed = asyncio.Event()
+        self.shutdown_requested = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.install(_wire.HOST, _Services(self))
-        self.install(_wire.LOANS, self.loans)
+        self.install(_wire.EXPORTS, self.exports)
         self.server = LoopServer(self.node, _wire.SERVICE, self._handle)
         self._life = self.in_background(asyncio.Event().wait())  # Cancelled as the loop ends.
         self._life.add_done_callback(self._on_loop_end)
@@ -54,10 +54,10 @@ class Host:
     def install(self, name: str, services: object) -> None:
         """Adds an actor of towline's own, all of whose methods are concurrent."""
         slot = self.slots[name] = Slot(self, name)
-        slot.actor, slot.ready, slot.holder, slot.takes_turns = services, True, None, False
+        slot.actor, slot.ready, slot.holder, slot.serialized = services, True, None, False
 
-    def ask_keeper(self, method: str) -> Method:
-        return Method(line_to(self.pool, self.pool, self.token), _wire.KEEPER, method)
+    def ask_supervisor(self, method: str) -> Method:
+        return Method(connection_to(self.pool, self.pool, self.token), _wire.SUPERVISOR, method)
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
@@ -74,31 +74,31 @@ class Host:
         if not peer.trusted:
             _refuse(take, b"the caller has not proved the pool's token")
             return
-        kind, visit, result = TELL, None, None  # What cannot be read may have been told.
+        kind, invocation, result = TELL, None, None  # What cannot be read may have been told.
         try:
             kind, serial, name, subject, args, kwargs = _request(take)
             slot = self.slots.get(name)
             if slot is None:
                 raise missing(name, self.address)
-            visit = (Tell if kind == TELL else Visit)(slot, peer, serial, subject)
-            current.set(visit)
+            invocation = (Tell if kind == TELL else Invocation)(slot, peer, serial, subject)
+            current.set(invocation)
             if not slot.ready:
-                await slot.enter(visit)
+                await slot.enter(invocation)
             if kind <= TELL:
                 exclusive = slot.exclusive.get(subject)
                 if exclusive is None:
                     exclusive = slot.look_up(subject)
                 method = getattr(slot.actor, subject)
             else:
-                method, exclusive = self._special(kind, visit, subject, args, kwargs)
+                method, exclusive = self._special(kind, invocation, subject, args, kwargs)
                 args, kwargs = (), {}
             if not exclusive:
-                if slot.holder is visit:
-                    slot.leave(visit)
+                if slot.holder is invocation:
+                    slot.leave(invocation)
             elif slot.holder is None:
-                slot.holder = visit
-            elif slot.holder is not visit:
-                await slot.enter(visit)
+                slot.holder = invocation
+            elif slot.holder is not invocation:
+                await slot.enter(invocation)
             result = method(*args, **kwargs)
             if type(result) not in _PLAIN and inspect.isawaitable(result):
                 result = await result
@@ -111,66 +111,71 @@ class Host:
         except (SystemExit, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
-            self._fail(take, kind, visit, result, error)
+            self._fail(take, kind, invocation, result, error)
         else:
             # The next call waits, or a slow caller would have the actor pile up large replies.
             if leaving and type(reply) is list:
                 with contextlib.suppress(Error):
                     await leaving
         finally:
-            if visit:
-                visit.slot.leave(visit)
+            if invocation:
+                invocation.slot.leave(invocation)
 
     def _special(
-        self, kind: int, visit: Visit, subject: Any, args: Any, kwargs: Any
+        self, kind: int, invocation: Invocation, subject: Any, args: Any, kwargs: Any
     ) -> tuple[Callable[[], Any], bool]:
-        slot, peer = visit.slot, visit.peer
+        slot, peer = invocation.slot, invocation.peer
         assert peer
         if kind == STOP:
             return lambda: self._stop(slot), True
         if kind == DRAIN:
             return lambda: self._drain(slot), False
         if kind == OPEN:
-            stream = Stream(slot, peer, visit.serial, subject, args, kwargs)
+            stream = Stream(slot, peer, invocation.serial, subject, args, kwargs)
         elif (peer, subject) in slot.streams:
             stream = slot.streams[peer, subject]
         elif kind == CLOSE:
             return lambda: None, False
         else:
             raise PeerLost(f"the stream of {slot.name!r} broke off: its actor or connection is new")
-        visit.method = stream.name
+        invocation.method = stream.name
         return stream.close if kind == CLOSE else stream.step, stream.exclusive
 
     def _fail(
-        self, take: Take, kind: int, visit: Visit | None, result: object, error: BaseException
+        self,
+        take: Take,
+        kind: int,
+        invocation: Invocation | None,
+        result: object,
+        error: BaseException,
     ) -> None:
-        what = f"{visit.slot.name}.{visit.method}()" if visit else "a call"
-        unheard = kind == TELL
+        what = f"{invocation.slot.name}.{invocation.method}()" if invocation else "a call"
+        unreported = kind == TELL
         if isinstance(error, asyncio.CancelledError):
             error = Cancelled(f"{what} was cancelled in its own process, or its actor stopped")
         elif kind == CALL and (inspect.isgenerator(result) or inspect.isasyncgen(result)):
             error = TypeError(f"{what} is a generator: iterate over its stream(...)")
-        elif kind == CLOSE and visit:
-            unheard = True
-        if unheard:
+        elif kind == CLOSE and invocation:
+            unreported = True
+        if unreported:
             report = {"message": f"{what} failed at {self.address}", "exception": error}
             asyncio.get_running_loop().call_exception_handler(report)
         _reply(take, _encode((False, _wire.pack(error, self.address))))
 
-    async def create(self, name: str, recipe: bytes) -> None:
+    async def create(self, name: str, spec: bytes) -> None:
         """The call that asks for this holds the slot, so a cycle through `on_start` is found."""
         slot = self.slots.get(name)
         if slot is None or slot.actor is not None:  # Unless it is expected, it is on its way out.
             slot = self.slots[name] = Slot(self, name)
-        visit = slot.holder = current.get()
-        visit.slot, visit.method = slot, "on_start"
+        invocation = slot.holder = current.get()
+        invocation.slot, invocation.method = slot, "on_start"
         try:
-            cls, args, kwargs = _decode(recipe)
+            cls, args, kwargs = _decode(spec)
             slot.actor = cls(*args, **kwargs)
             vars(slot.actor).setdefault("ref", slot.ref)
             if hasattr(slot.actor.on_start, CONCURRENT):
                 slot.ready = True
-                slot.leave(visit)
+                slot.leave(invocation)
             await _run_hook(slot.actor.on_start)
             slot.ready = True
         except BaseException:
@@ -181,8 +186,8 @@ class Host:
         """An actor that runs tells in tasks of its own lists those in `_told_tasks`."""
         tells = set(getattr(slot.actor, "_told_tasks", ()))
         for task, (context, _) in self.server.waiting.items():
-            visit = context.get(current)
-            if isinstance(visit, Tell) and visit.slot is slot:
+            invocation = context.get(current)
+            if isinstance(invocation, Tell) and invocation.slot is slot:
                 tells.add(task)
         while tells:
             finished, tells = await asyncio.wait(tells, timeout=_DRAIN_SECONDS)
@@ -192,12 +197,12 @@ class Host:
 
     async def _stop(self, slot: Slot) -> None:
         try:
-            await self._wind_up(slot)
+            await self._finalize(slot)
         finally:
             with contextlib.suppress(Error):
-                await asyncio.shield(self.ask_keeper("forget")(slot.name))
+                await asyncio.shield(self.ask_supervisor("forget")(slot.name))
 
-    async def _wind_up(self, slot: Slot) -> None:
+    async def _finalize(self, slot: Slot) -> None:
         try:
             self._cancel_calls(slot)
             for stream in list(slot.streams.values()):
@@ -211,36 +216,41 @@ class Host:
         slot.removed = True
         if self.slots.get(slot.name) is slot:
             del self.slots[slot.name]
-        self.loans._end_all(slot)
+        self.exports._end_all(slot)
         self._cancel_calls(slot)
 
     def _cancel_calls(self, slot: Slot) -> None:
         """Those that run, but for the one that asks."""
         for task, (context, _) in self.server.waiting.items():
-            visit = context.get(current)
-            if visit and visit.slot is slot and not visit.turn and visit is not current.get():
+            invocation = context.get(current)
+            if (
+                invocation
+                and invocation.slot is slot
+                and not invocation.waiter
+                and invocation is not current.get()
+            ):
                 task.cancel()
 
-    async def dismiss(self, slot: Slot) -> None:
+    async def stop_now(self, slot: Slot) -> None:
         """Stops an actor without waiting for its calls."""
-        visit = Visit(slot, None, 0, "on_stop")
-        current.set(visit)
+        invocation = Invocation(slot, None, 0, "on_stop")
+        current.set(invocation)
         for waiting in slot.queue:
-            if waiting.turn and not waiting.turn.done():
-                waiting.turn.set_exception(missing(slot.name, self.address))
+            if waiting.waiter and not waiting.waiter.done():
+                waiting.waiter.set_exception(missing(slot.name, self.address))
         self._cancel_calls(slot)
         try:
-            await slot.enter(visit)
-            await self._wind_up(slot)
+            await slot.enter(invocation)
+            await self._finalize(slot)
         except Exception as error:
-            if slot.ready and slot.holder is visit:
+            if slot.ready and slot.holder is invocation:
                 report = {"message": f"{slot.name}.on_stop() failed", "exception": error}
                 asyncio.get_running_loop().call_exception_handler(report)
         finally:
-            slot.leave(visit)
+            slot.leave(invocation)
 
     def _on_loop_end(self, _: object) -> None:
-        lenders.remove(self.loans)
+        all_exports.remove(self.exports)
         _token.hosted.remove(self.token)
         self.node.close()
 
@@ -249,9 +259,9 @@ class Host:
             await self.node.close()
         self._life.cancel()
 
-    async def dismiss_all(self) -> None:
+    async def stop_all_actors(self) -> None:
         slots = [slot for name, slot in self.slots.items() if not name.startswith("\0")]
-        await asyncio.gather(*(self.dismiss(slot) for slot in slots if slot.actor is not None))
+        await asyncio.gather(*(self.stop_now(slot) for slot in slots if slot.actor is not None))
 
 
 async def _run_hook(hook: Callable[[], Any]) -> None:
@@ -271,15 +281,15 @@ class _Services:
     def has(self, name: str) -> bool:
         return name in self._host.slots
 
-    async def create(self, name: str, recipe: bytes) -> None:
-        await self._host.create(name, recipe)
+    async def create(self, name: str, spec: bytes) -> None:
+        await self._host.create(name, spec)
 
     async def discard(self, name: str) -> None:
         if slot := self._host.slots.get(name):
-            await self._host.dismiss(slot)
+            await self._host.stop_now(slot)
 
-    def probe(self, serial: int, trail: _cycles.Trail) -> None:
-        _cycles.on_probe(self._host, serial, trail)
+    def probe(self, serial: int, chain: _cycles.CallChain) -> None:
+        _cycles.on_probe(self._host, serial, chain)
 
-    def dismiss(self) -> None:
-        self._host.dismissed.set()
+    def shut_down(self) -> None:
+        self._host.shutdown_requested.set()

@@ -10,10 +10,10 @@ from towline._core import Closed
 from towline._options import endpoint
 from towline.actors import _token, _wire
 from towline.actors._actor import Actor
+from towline.actors._connection import connection_to
 from towline.actors._host import Host
-from towline.actors._keeper import Keeper
-from towline.actors._line import line_to
 from towline.actors._ref import ActorRef, Method, ask_host
+from towline.actors._supervisor import Supervisor
 
 
 class Pool:
@@ -22,10 +22,10 @@ class Pool:
     It can be passed to an actor, which gets what connect() would give.
     """
 
-    def __init__(self, address: str, token: bytes, keeper: Keeper | None = None) -> None:
+    def __init__(self, address: str, token: bytes, supervisor: Supervisor | None = None) -> None:
         _token.known[address] = token
-        self._address, self._line = address, line_to(address, address, token)
-        self._keeper = keeper
+        self._address, self._connection = address, connection_to(address, address, token)
+        self._supervisor = supervisor
         self._closing: asyncio.Future[None] | None = None
 
     @property
@@ -36,7 +36,7 @@ class Pool:
     def _ask(self, method: str) -> Method:
         if self._closing:
             raise Closed(f"the pool at {self._address} was closed: start or connect to one")
-        return Method(self._line, _wire.KEEPER, method)
+        return Method(self._connection, _wire.SUPERVISOR, method)
 
     async def spawn(
         self,
@@ -58,8 +58,8 @@ class Pool:
             raise TypeError(f"args is a tuple of arguments, not a {type(args).__name__}: use (x,)")
         if name is not None:
             _check_name(name)
-        recipe = _objects.snapshot((cls, args, dict(kwargs or {})))
-        ref: ActorRef = await self._ask("spawn")(recipe, cls.__name__, name, process)
+        spec = _objects.snapshot((cls, args, dict(kwargs or {})))
+        ref: ActorRef = await self._ask("spawn")(spec, cls.__name__, name, process)
         return ref
 
     async def get(self, name: str) -> ActorRef:
@@ -103,7 +103,7 @@ class Pool:
         """
         if not self._closing:
             self._closing = asyncio.create_task(
-                self._keeper._close() if self._keeper else asyncio.sleep(0)
+                self._supervisor._close() if self._supervisor else asyncio.sleep(0)
             )
         await asyncio.shield(self._closing)
 
@@ -114,13 +114,13 @@ class Pool:
         await self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _guest, (self._address,)
+        return _unpickle_pool, (self._address,)
 
     def __repr__(self) -> str:
         return f"<towline.actors.Pool at {self._address}>"
 
 
-def _guest(address: str) -> Pool:
+def _unpickle_pool(address: str) -> Pool:
     return Pool(address, _token.of_pool(address))
 
 
@@ -163,11 +163,11 @@ async def start_pool(
     place, secret = endpoint(address).strip(), _token.choose(token)
     host = Host(place, None, secret, [])
     policy = restart if restart == "empty" else bool(restart)
-    keeper = Keeper(host, _interface(place), policy, on_lost, on_recovered)
-    host.install(_wire.KEEPER, keeper)
-    pool = Pool(host.address, secret, keeper)
+    supervisor = Supervisor(host, _interface(place), policy, on_lost, on_recovered)
+    host.install(_wire.SUPERVISOR, supervisor)
+    pool = Pool(host.address, secret, supervisor)
     try:
-        await asyncio.gather(*(keeper.add_process({}, 0) for _ in range(processes)))
+        await asyncio.gather(*(supervisor.add_process({}, 0) for _ in range(processes)))
     except BaseException:
         await pool.close()
         raise
@@ -181,4 +181,4 @@ async def connect(address: str | tuple[str, int], *, token: str | bytes | None =
     """
     place = endpoint(address).strip()
     secret = _token.choose(token)
-    return Pool(await ask_host(line_to(place, None, secret), "pool")(), secret)
+    return Pool(await ask_host(connection_to(place, None, secret), "pool")(), secret)

@@ -19,7 +19,7 @@ from towline.actors._worker import main
 main(**settings)
 """
 
-_lifelines: set[tuple[int, int]] = set()
+_death_pipes: set[tuple[int, int]] = set()
 
 
 class Child:
@@ -32,7 +32,7 @@ class Child:
 
     def __init__(self, env: dict[str, str], settings: dict[str, Any]) -> None:
         self._pipe = theirs, _ = os.pipe()
-        _lifelines.add(self._pipe)
+        _death_pipes.add(self._pipe)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOT],
@@ -45,19 +45,19 @@ class Child:
             fcntl.fcntl(theirs, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
         except BaseException:
-            _cut(self._pipe)
+            _close_pipe(self._pipe)
             raise
         self.pid = self._process.pid
         self._status: Future[int] = Future()
         self._status.set_running_or_notify_cancel()
-        letter = pickle.dumps(([os.fspath(entry) for entry in sys.path], settings))
+        startup = pickle.dumps(([os.fspath(entry) for entry in sys.path], settings))
         threading.Thread(
-            target=self._attend, args=[letter], name="towline-pool", daemon=True
+            target=self._wait_for_exit, args=[startup], name="towline-pool", daemon=True
         ).start()
 
-    def _attend(self, letter: bytes) -> None:
-        self._process.communicate(letter)
-        _cut(self._pipe)
+    def _wait_for_exit(self, startup: bytes) -> None:
+        self._process.communicate(startup)
+        _close_pipe(self._pipe)
         self._status.set_result(self._process.returncode)
 
     def kill(self) -> None:
@@ -72,17 +72,17 @@ class Child:
         return await asyncio.wrap_future(self._status)
 
 
-def _cut(lifeline: tuple[int, int]) -> None:
+def _close_pipe(pipe: tuple[int, int]) -> None:
     """The signal is sent only while the reading end is open."""
-    _lifelines.discard(lifeline)
-    for end in reversed(lifeline):
+    _death_pipes.discard(pipe)
+    for end in reversed(pipe):
         os.close(end)
 
 
-def _disown() -> None:
+def _close_inherited_pipes() -> None:
     """A fork of the owner must not keep the pool alive."""
-    for lifeline in list(_lifelines):
-        _cut(lifeline)
+    for pipe in list(_death_pipes):
+        _close_pipe(pipe)
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_close_inherited_pipes)

@@ -6,9 +6,9 @@ from typing import Any
 
 from towline import _objects
 from towline._core import NotFound, _encode
+from towline.actors._connection import Connection, connection_to
 from towline.actors._early import Call
-from towline.actors._line import Line, line_to
-from towline.actors._wire import CALL, CLOSE, DRAIN, HOST, KEEPER, NEXT, OPEN, STOP, TELL
+from towline.actors._wire import CALL, CLOSE, DRAIN, HOST, NEXT, OPEN, STOP, SUPERVISOR, TELL
 
 next_serial = itertools.count(1).__next__
 
@@ -16,23 +16,23 @@ next_serial = itertools.count(1).__next__
 class Method:
     """A method of an actor. Calling it starts the call; awaiting that gives the result."""
 
-    __slots__ = "_actor", "_line", "_name", "_tag"
+    __slots__ = "_actor", "_connection", "_name", "_tag"
 
-    def __init__(self, line: Line, actor: str, name: str) -> None:
-        self._line, self._actor, self._name = line, actor, name
+    def __init__(self, connection: Connection, actor: str, name: str) -> None:
+        self._connection, self._actor, self._name = connection, actor, name
         self._tag = abs(hash(actor))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         serial = next_serial()
         request = _encode((CALL, serial, self._actor, self._name, args, kwargs))
-        return self._line.send(self._tag, request, False, serial)
+        return self._connection.send(self._tag, request, False, serial)
 
     def _start(self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None) -> Call:
         serial = next_serial()
         request = _encode((kind, serial, self._actor, subject, args, kwargs or {}))
         if kind == TELL and type(request) is list:
             _objects.unshare(request)  # Its caller need not wait until it has left.
-        return self._line.send(self._tag, request, kind in (TELL, CLOSE), serial)
+        return self._connection.send(self._tag, request, kind in (TELL, CLOSE), serial)
 
     def tell(self, /, *args: Any, **kwargs: Any) -> Any:
         """Starts the call, and wants no reply. If the method fails, its process logs that.
@@ -51,14 +51,17 @@ class Method:
                 step = self._start(NEXT, stream)
             over = True
         finally:
-            if not over and self._line.connected():
+            if not over and self._connection.connected():
                 self._start(CLOSE, stream)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (ActorRef(self._line.address, self._actor, self._line.pool), self._name)
+        return getattr, (
+            ActorRef(self._connection.address, self._actor, self._connection.pool),
+            self._name,
+        )
 
     def __repr__(self) -> str:
-        return f"<method {self._name} of the actor {self._actor!r} at {self._line.address}>"
+        return f"<method {self._name} of the actor {self._actor!r} at {self._connection.address}>"
 
 
 class ActorRef:
@@ -75,7 +78,7 @@ class ActorRef:
     def __getattr__(self, name: str) -> Method:
         if name.startswith("_"):
             raise AttributeError(f"{name!r} is private: only public methods can be called")
-        method = vars(self)[name] = Method(line_of(self), self._name, name)
+        method = vars(self)[name] = Method(connection_of(self), self._name, name)
         return method
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,29 +101,29 @@ def locate(ref: ActorRef) -> tuple[str, str]:
     return ref._address, ref._name
 
 
-def line_of(ref: ActorRef) -> Line:
-    return line_to(locate(ref)[0], ref._pool)
+def connection_of(ref: ActorRef) -> Connection:
+    return connection_to(locate(ref)[0], ref._pool)
 
 
-def ask_host(line: Line, method: str) -> Method:
-    return Method(line, HOST, method)
+def ask_host(connection: Connection, method: str) -> Method:
+    return Method(connection, HOST, method)
 
 
-def drain(line: Line, actor: str) -> Call:
-    return Method(line, actor, "")._start(DRAIN, "close")
+def drain(connection: Connection, actor: str) -> Call:
+    return Method(connection, actor, "")._start(DRAIN, "close")
 
 
 async def stop(ref: ActorRef) -> None:
     """Ends the actor, after the calls that were made before. Raises what `on_stop` raised."""
-    await Method(line_of(ref), ref._name, "")._start(STOP, "stop")
+    await Method(connection_of(ref), ref._name, "")._start(STOP, "stop")
 
 
 async def exists(ref: ActorRef) -> bool:
     """Whether the actor is there. If its process is restarting, this waits for that."""
-    line = line_of(ref)
+    connection = connection_of(ref)
     for _ in range(2):  # A process that has just died may come back.
         try:
-            return bool(await ask_host(line, "has")(ref._name))
+            return bool(await ask_host(connection, "has")(ref._name))
         except (ConnectionError, NotFound):
             continue
     return False
@@ -131,9 +134,9 @@ async def kill(ref: ActorRef) -> None:
 
     If the actor is gone already, this raises NotFound and kills nothing.
     """
-    line = line_of(ref)
-    pool = line.pool or await ask_host(line, "pool")()
-    peer = line.peer
-    await Method(line_to(pool, pool, line.token), KEEPER, "kill")(*locate(ref))
+    connection = connection_of(ref)
+    pool = connection.pool or await ask_host(connection, "pool")()
+    peer = connection.peer
+    await Method(connection_to(pool, pool, connection.token), SUPERVISOR, "kill")(*locate(ref))
     if peer:
         await peer.closed()  # The next call must not go to the dead process.

@@ -15,23 +15,23 @@ if TYPE_CHECKING:
 CONCURRENT = "_towline_concurrent"
 
 
-class Visit:
-    """A call that has arrived. It has a `turn` while it waits for the actor."""
+class Invocation:
+    """A call that has arrived. It has a `waiter` while it waits for the actor."""
 
-    __slots__ = "method", "peer", "serial", "slot", "turn"
+    __slots__ = "method", "peer", "serial", "slot", "waiter"
 
     def __init__(self, slot: "Slot", peer: Peer | None, serial: int, method: str) -> None:
         self.slot, self.peer, self.serial, self.method = slot, peer, serial, method
-        self.turn: asyncio.Future[None] | None = None
+        self.waiter: asyncio.Future[None] | None = None
 
 
-class Tell(Visit):
+class Tell(Invocation):
     """A call whose caller would not learn that it was dropped."""
 
     __slots__ = ()
 
 
-current: contextvars.ContextVar[Visit] = contextvars.ContextVar("towline.actors")
+current: contextvars.ContextVar[Invocation] = contextvars.ContextVar("towline.actors")
 
 
 def missing(name: str, address: str) -> NotFound:
@@ -48,10 +48,10 @@ class Slot:
         self.ref = ActorRef(host.address, name, host.pool)
         self.actor: Any = None
         self.ready = self.removed = False
-        self.takes_turns = True
+        self.serialized = True
         self.exclusive: dict[str, bool] = {}  # Of the methods that have been called.
-        self.holder: Visit | None = Visit(self, None, 0, "__init__")
-        self.queue: collections.deque[Visit] = collections.deque()
+        self.holder: Invocation | None = Invocation(self, None, 0, "__init__")
+        self.queue: collections.deque[Invocation] = collections.deque()
         self.streams: dict[tuple[Peer, int], Stream] = {}
         self.watched = False  # For cycles.
 
@@ -60,35 +60,35 @@ class Slot:
         method = getattr(self.actor, name, None)
         if not callable(method) or name[0] == "_" or name in ("on_start", "on_stop"):
             raise AttributeError(f"{type(self.actor).__name__} has no public method {name!r}")
-        self.exclusive[name] = self.takes_turns and not hasattr(method, CONCURRENT)
+        self.exclusive[name] = self.serialized and not hasattr(method, CONCURRENT)
         return self.exclusive[name]
 
-    async def enter(self, visit: Visit) -> None:
-        """Waits until `visit` is the holder. The caller calls leave(), however this ends."""
+    async def enter(self, invocation: Invocation) -> None:
+        """Waits until `invocation` is the holder. The caller calls leave(), however this ends."""
         if self.holder is None:
-            self.holder = visit
+            self.holder = invocation
         else:
-            visit.turn = asyncio.get_running_loop().create_future()
-            self.queue.append(visit)
+            invocation.waiter = asyncio.get_running_loop().create_future()
+            self.queue.append(invocation)
             self.host.watch(self)
             try:
-                await visit.turn
+                await invocation.waiter
             except BaseException:
-                if visit in self.queue:
-                    self.queue.remove(visit)
+                if invocation in self.queue:
+                    self.queue.remove(invocation)
                 raise
             finally:
-                visit.turn = None
+                invocation.waiter = None
         if self.removed:
             raise missing(self.name, self.host.address)
 
-    def leave(self, visit: Visit) -> None:
-        if self.holder is not visit:
+    def leave(self, invocation: Invocation) -> None:
+        if self.holder is not invocation:
             return
         self.holder = None
         while self.queue:
             following = self.queue.popleft()
-            if following.turn and not following.turn.done():
+            if following.waiter and not following.waiter.done():
                 self.holder = following
-                following.turn.set_result(None)
+                following.waiter.set_result(None)
                 return

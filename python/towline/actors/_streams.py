@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any
 
 from towline._core import Op, Peer
-from towline.actors._slot import Slot, Visit
+from towline.actors._slot import Invocation, Slot
 
 
 class Stream:
@@ -64,13 +64,13 @@ class Stream:
 
     def _on_reader_gone(self, gone: Op[None]) -> None:
         if not gone.exception():
-            self._slot.host.in_background(self._close_in_turn())
+            self._slot.host.in_background(self._close_exclusively())
 
-    async def _close_in_turn(self) -> None:
-        visit = Visit(self._slot, None, 0, self.name)
+    async def _close_exclusively(self) -> None:
+        invocation = Invocation(self._slot, None, 0, self.name)
         try:
             if self.exclusive and not self._slot.removed:
-                await self._slot.enter(visit)
+                await self._slot.enter(invocation)
             await self.close()
         finally:
-            self._slot.leave(visit)
+            self._slot.leave(invocation)

@@ -20,8 +20,8 @@ CALL, TELL, OPEN, NEXT, CLOSE, STOP, DRAIN = range(7)
 
 # Actors of towline's own. No user's name starts with a null.
 HOST = "\0host"
-LOANS = "\0loans"
-KEEPER = "\0keeper"
+EXPORTS = "\0exports"
+SUPERVISOR = "\0supervisor"
 
 Failure: TypeAlias = tuple[bytes | None, str, str]
 
@@ -36,15 +36,21 @@ def pack(error: BaseException, address: str) -> Failure:
     while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
         frames = frames.tb_next
     lines = traceback.format_exception(type(error), error, frames)
-    story = f"in the process at {address} (pid {os.getpid()}):\n{''.join(lines).rstrip()}"
+    remote_traceback = (
+        f"in the process at {address} (pid {os.getpid()}):\n{''.join(lines).rstrip()}"
+    )
     try:
-        return _objects.snapshot(error), _summary(error), story
+        return _objects.snapshot(error), _summary(error), remote_traceback
     except Exception as problem:
-        return None, f"{_summary(error)} (which cannot be pickled: {_summary(problem)})", story
+        return (
+            None,
+            f"{_summary(error)} (which cannot be pickled: {_summary(problem)})",
+            remote_traceback,
+        )
 
 
 def unpack(failure: Failure) -> BaseException:
-    pickled, summary, story = failure
+    pickled, summary, remote_traceback = failure
     error: BaseException = RemoteError(summary)
     try:
         if pickled:
@@ -53,5 +59,5 @@ def unpack(failure: Failure) -> BaseException:
         error = RemoteError(f"{summary} (which cannot be unpickled here: {_summary(problem)})")
     if isinstance(error, StopIteration):  # No future can hold one, nor can an `await` raise it.
         error = RemoteError(f"the method raised {summary}")
-    error.__cause__ = RemoteError(story)
+    error.__cause__ = RemoteError(remote_traceback)
     return error

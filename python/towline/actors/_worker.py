@@ -18,9 +18,9 @@ def main(address: str, pool: str, token: bytes, index: int, expected: list[str])
 
     async def serve() -> None:
         hosts.append(host := Host(address, pool, token, expected))
-        await host.ask_keeper("started")(index, host.address)
-        await host.dismissed.wait()
-        await host.dismiss_all()
+        await host.ask_supervisor("started")(index, host.address)
+        await host.shutdown_requested.wait()
+        await host.stop_all_actors()
         await host.close()
 
     with asyncio.Runner() as runner:

@@ -17,7 +17,7 @@ from towline.compat.dlslime._futures import ImmRecvFuture, MessageFuture, ReadWr
 from towline.compat.dlslime._pool import Host, RDMAMemoryPool, Registration, by_name
 from towline.compat.dlslime._topology import record_of
 
-_CATALOGUE = "dlslime.regions"
+_REGION_TABLE = "dlslime.regions"
 _CONNECTING = 5.0  # Seconds that a transfer waits for a link that is being made.
 
 Nic = str | None
@@ -41,7 +41,7 @@ class PeerAgent:
         self._connections: dict[str, PeerConnection] = {}
         self._pool, self._host = RDMAMemoryPool(), Host()
         self._pool._attach(self._host)
-        self._host.node.serve(_CATALOGUE, lambda _: json.dumps(self._catalogue()).encode())
+        self._host.node.serve(_REGION_TABLE, lambda _: json.dumps(self._region_table()).encode())
         self._control: Op[Message] | None = None
         epoch = int(time.time())
         self._about = {"dlslime": FORMAT, "device": device, "epoch": epoch}
@@ -111,7 +111,7 @@ class PeerAgent:
             return None
         record = record_of(member.topology, member.metadata["device"], member.metadata["epoch"])
         with contextlib.suppress(towline.Error):
-            record["memory_keys"] = sorted(self._ask_catalogue(member.name, 1.0))
+            record["memory_keys"] = sorted(self._ask_region_table(member.name, 1.0))
         return record
 
     def connect_to(
@@ -135,7 +135,7 @@ class PeerAgent:
             if connection is None or connection._is_spent():
                 connecting = self._directory.connect(peer_alias, timeout=None)
                 made = connection = self._replace(peer_alias)
-                connecting.on_done(lambda op: self._greet(made, op))
+                connecting.on_done(lambda op: self._on_connected(made, op))
             if connection._qp_num is None:
                 connection._qp_num = qp_num
                 connection.local_nic = local_device or connection.local_nic
@@ -291,22 +291,24 @@ class PeerAgent:
             raise RuntimeError(f"memory region {name!r} is not registered on {self.alias!r}")
         return entry
 
-    def _catalogue(self) -> dict[str, dict[str, Any]]:
+    def _region_table(self) -> dict[str, dict[str, Any]]:
         return {
             name: {**self._place, "mr_name": name, **info, "lkey": info["rkey"]}
             for name, info in self._pool.mr_info().items()
         }
 
-    def _ask_catalogue(self, alias: str, timeout: float) -> dict[str, dict[str, Any]]:
+    def _ask_region_table(self, alias: str, timeout: float) -> dict[str, dict[str, Any]]:
         peer = self._directory.connect(alias, timeout=timeout).wait()
-        return dict(json.loads(bytes(peer.call(_CATALOGUE, timeout=timeout).wait())))
+        return dict(json.loads(bytes(peer.call(_REGION_TABLE, timeout=timeout).wait())))
 
     def _regions_of(self, alias: str | None) -> dict[str, dict[str, Any]]:
         if alias is None or alias == self.alias:
-            return self._catalogue()
+            return self._region_table()
         try:
             return (
-                self._ask_catalogue(alias, _registry.PATIENCE) if alias in self._members() else {}
+                self._ask_region_table(alias, _registry.REGISTRY_TIMEOUT)
+                if alias in self._members()
+                else {}
             )
         except towline.Error as error:
             raise RuntimeError(f"cannot ask {alias!r} for its regions: {error}") from error
@@ -334,7 +336,7 @@ class PeerAgent:
         connection = self._connections[alias] = PeerConnection(self, alias)
         return connection
 
-    def _greet(self, connection: PeerConnection, connecting: Op[Peer]) -> None:
+    def _on_connected(self, connection: PeerConnection, connecting: Op[Peer]) -> None:
         """The link is usable once the peer holds our alias, whether or not it has looked."""
         if error := connecting.exception():
             connection._settle(error)
@@ -360,9 +362,9 @@ class PeerAgent:
                 self._control = None
                 if op.exception() is None:  # Otherwise the node has closed.
                     self._listen()
-                    self._heed(op.result().peer, json.loads(bytes(op.result().data)))
+                    self._on_control(op.result().peer, json.loads(bytes(op.result().data)))
 
-    def _heed(self, peer: Peer, news: dict[str, Any]) -> None:
+    def _on_control(self, peer: Peer, news: dict[str, Any]) -> None:
         if "withdrawn" in news:
             for each in self._connections.values():
                 if each.endpoint._peer == peer:

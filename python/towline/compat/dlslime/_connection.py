@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import towline
 from towline import Op, Peer, RemoteRegion
-from towline.compat.dlslime._endpoint import CHUNKS, NOTICES, Assign, RDMAEndpoint, Stream
+from towline.compat.dlslime._endpoint import CHUNKS, NOTIFICATIONS, Assign, RDMAEndpoint, Stream
 from towline.compat.dlslime._futures import ImmRecvFuture, ReadWriteFuture
 from towline.compat.dlslime._order import Blocks
 from towline.compat.dlslime._pool import Registration, by_name, finish_closing
@@ -72,14 +72,14 @@ class AgentEndpoint(RDMAEndpoint):
         move: Callable[..., Op[None]],
         assign: Assign,
         stream: Stream,
-        notice: bytes | None = None,
+        notification: bytes | None = None,
     ) -> ReadWriteFuture:
         self._agent._catch_up()
         rows: Sequence[Any] = list(assign)
         if rows and isinstance(rows[0], str):
             rows = [rows]
         if not rows or not len(rows[0]) or not isinstance(rows[0][0], str):
-            return super()._access(move, rows, stream, notice)
+            return super()._access(move, rows, stream, notification)
         batches: dict[tuple[str, str], Blocks] = {}
         for row in rows:
             if len(row) not in (4, 5) or not (isinstance(row[0], str) and isinstance(row[-4], str)):
@@ -88,7 +88,7 @@ class AgentEndpoint(RDMAEndpoint):
                     f"same with a local and a remote name, not {row!r}"
                 )
             batches.setdefault((row[0], row[-4]), []).append((row[-3], row[-2], row[-1]))
-        return self._start(move, batches, self._by_names, stream, notice)
+        return self._start(move, batches, self._by_names, stream, notification)
 
 
 class PeerConnection:
@@ -138,7 +138,7 @@ class PeerConnection:
         peer = self.endpoint._peer
         if peer is None or self._qp_num is not None:
             return True
-        return not (peer.probe(space=CHUNKS) or peer.probe(space=NOTICES))
+        return not (peer.probe(space=CHUNKS) or peer.probe(space=NOTIFICATIONS))
 
     def _settle(self, outcome: Peer | Exception) -> None:
         """Only the first outcome counts."""

@@ -1,4 +1,4 @@
-"""One end of a link: reads, writes, notices and sends."""
+"""One end of a link: reads, writes, notifications and sends."""
 
 import contextlib
 import operator
@@ -22,7 +22,7 @@ from towline.compat.dlslime._pool import (
 )
 
 # The spaces of a link's messages.
-CHUNKS, NOTICES, CONTROL, REQUESTS, REPLIES = range(5)
+CHUNKS, NOTIFICATIONS, CONTROL, REQUESTS, REPLIES = range(5)
 
 FORMAT = 1  # Of endpoint_info(), and of what links carry.
 
@@ -116,13 +116,13 @@ class RDMAEndpoint:
     def write_with_imm(
         self, assign: Assign, imm_data: int = 0, stream: Stream = None
     ) -> ReadWriteFuture:
-        """A write, and after its data a notice for the peer's imm_recv()."""
+        """A write, and after its data a notification for the peer's imm_recv()."""
         if not -(1 << 31) <= (number := operator.index(imm_data)) < 1 << 32:
             raise ValueError(f"imm_data must fit in 32 bits, and {imm_data} does not")
         return self._access(RemoteRegion.write, assign, stream, number.to_bytes(8, signed=True))
 
     def imm_recv(self, stream: Stream = None) -> ImmRecvFuture:
-        return ImmRecvFuture(self, self._source().recv(space=NOTICES), self._down)
+        return ImmRecvFuture(self, self._source().recv(space=NOTIFICATIONS), self._down)
 
     def send(self, chunk: Chunk, stream_handler: Stream = None) -> MessageFuture:
         """`chunk` is (ptr, offset, length). As in DLSlime, the offset is ignored."""
@@ -178,7 +178,7 @@ class RDMAEndpoint:
         move: Callable[..., Op[None]],
         assign: Assign,
         stream: Stream,
-        notice: bytes | None = None,
+        notification: bytes | None = None,
     ) -> ReadWriteFuture:
         batches: dict[tuple[int, int], Blocks] = {}
         for row in assign:
@@ -188,7 +188,7 @@ class RDMAEndpoint:
                     f"local offset, length), not {row!r}"
                 )
             batches.setdefault((row[0], row[1]), []).append((row[3], row[2], row[4]))
-        return self._start(move, batches, self._by_handles, stream, notice)
+        return self._start(move, batches, self._by_handles, stream, notification)
 
     def _start(
         self,
@@ -196,7 +196,7 @@ class RDMAEndpoint:
         batches: Batches,
         resolve: Callable[[Any, Any], tuple[Registration, RemoteRegion]],
         stream: Stream,
-        notice: bytes | None,
+        notification: bytes | None,
     ) -> ReadWriteFuture:
         """One access for each pair of regions. All are checked before any starts."""
         peer = self._connected()
@@ -209,21 +209,23 @@ class RDMAEndpoint:
         ops = []
         for count, (entry, region, blocks) in enumerate(accesses, 1):
             memory = towline.buffer(entry.address, entry.length, stream=stream)
-            notify = notice if count == len(accesses) else None  # It follows the earlier ones too.
+            notify = (
+                notification if count == len(accesses) else None
+            )  # It follows the earlier ones too.
             self._in_flight.wait_for_overlapping(region, blocks)
-            ops.append(move(region, memory, blocks=blocks, notify=notify, space=NOTICES))
+            ops.append(move(region, memory, blocks=blocks, notify=notify, space=NOTIFICATIONS))
             self._in_flight.add(ops[-1], region, blocks if move is RemoteRegion.write else [])
             if ops[-1].done() and ops[-1].exception():
-                break  # No notice may follow.
-        if notice and not ops:
-            ops.append(self._notify(peer, notice))
+                break  # No notification may follow.
+        if notification and not ops:
+            ops.append(self._notify(peer, notification))
         return ReadWriteFuture(self, ops[0] if len(ops) == 1 else towline.gather(ops))
 
-    def _notify(self, peer: Peer, notice: bytes) -> Op[None]:
-        """A send would overtake the accesses in flight, while an empty write's notice waits."""
+    def _notify(self, peer: Peer, notification: bytes) -> Op[None]:
+        """A send would overtake accesses in flight, but an empty write's notification waits."""
         if (region := self._in_flight.busy_region()) is None:
-            return peer.send(notice, space=NOTICES)
-        op = region.write(b"", notify=notice, space=NOTICES)
+            return peer.send(notification, space=NOTIFICATIONS)
+        op = region.write(b"", notify=notification, space=NOTIFICATIONS)
         self._in_flight.add(op, region, [])
         return op
 

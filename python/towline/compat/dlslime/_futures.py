@@ -46,7 +46,9 @@ class MessageFuture:
 
 
 class ImmRecvFuture(MessageFuture):
-    """Of the next notice. As on RDMA, it outlasts the peer, until its own endpoint shuts down."""
+    """Of the next notification. As on RDMA, it outlasts the peer, until its own endpoint shuts
+    down.
+    """
 
     __slots__ = ("_down",)
 
@@ -60,7 +62,7 @@ class ImmRecvFuture(MessageFuture):
         return status
 
     def imm_data(self) -> int:
-        """The notice's integer. It is 0 until the notice has come."""
+        """The notification's integer. It is 0 until the notification has come."""
         if not self._op.done() or self._op.exception():
             return 0
         return int.from_bytes(self._op.result().data, signed=True)

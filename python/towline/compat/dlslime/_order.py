@@ -1,4 +1,4 @@
-"""An endpoint's accesses in flight, which a later access or notice must not overtake.
+"""An endpoint's accesses in flight, which a later access or notification must not overtake.
 
 A queue pair does its work in order, while towline lets accesses take turns.
 """

@@ -70,7 +70,9 @@ class Host:
 
 
 def finish_closing(owner: towline.Node | towline.Peer) -> None:
-    """Raises if a finished send or notice may not have arrived. DLSlime has no flush to say so."""
+    """Raises if a finished send or notification may not have arrived. DLSlime has no flush to say
+    so.
+    """
     try:
         owner.close().wait()
     except towline.Closed:  # A forked child has nothing to close.

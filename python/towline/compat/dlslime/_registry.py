@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 import towline
 
-PATIENCE = 15.0  # Seconds for which a registry that is away is tried.
+REGISTRY_TIMEOUT = 15.0  # Seconds for which a registry that is away is tried.
 COUNTERS = "dlslime/aliases/"  # The only keys that outlast their agents.
 
 logger = logging.getLogger("towline")
@@ -39,7 +39,7 @@ def open_registry(
         threading.Thread(
             target=_guard, args=(node, address, start, relist), name="dlslime-registry", daemon=True
         ).start()
-    return towline.open_store(f"tcp://{address}", timeout=PATIENCE)
+    return towline.open_store(f"tcp://{address}", timeout=REGISTRY_TIMEOUT)
 
 
 def _guard(
@@ -69,7 +69,7 @@ def _start_if_missing(host: str, port: int, address: str) -> None:
     with _starting:
         if not _can_bind(host, port):
             return
-        command = [sys.executable, "-P", "-m", "towline.compat.dlslime._keeper", address]
+        command = [sys.executable, "-P", "-m", "towline.compat.dlslime._registry_daemon", address]
         # It lets go of the pipe once it serves. Of several that start at once, one gets the port.
         done = subprocess.run(
             command,
@@ -87,9 +87,9 @@ def _start_if_missing(host: str, port: int, address: str) -> None:
 def _can_bind(host: str, port: int) -> bool:
     try:
         family, kind, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family, kind) as trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            trial.bind(place)
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(place)
     except OSError:
         return False
     return True

@@ -39,8 +39,8 @@ _RESULT, _FAILURE = b"\1", b"\2"
 _THREADS, _BACKLOG = 32, 1024  # Of one serve(), for a service that has parallel methods.
 
 _tags = itertools.count()
-_turns: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
-_turns_lock = threading.Lock()
+_queues: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
+_queues_lock = threading.Lock()
 
 
 class RpcError(Exception):
@@ -62,7 +62,7 @@ class RemoteRpcError(RpcError):
         return f"{self.type_name}: {self.message}"
 
 
-class _Exposure(NamedTuple):
+class _ExposedMethod(NamedTuple):
     raw: bool
     parallel: bool
 
@@ -78,13 +78,13 @@ def method(fn: Any = None, *, raw: bool = False, parallel: bool = False) -> Any:
     """Exposes a method. A raw one gets (channel, ptr, nbytes), and returns bytes."""
 
     def expose(function: Any) -> Any:
-        function._dlslime_rpc = _Exposure(raw, parallel)
+        function._dlslime_rpc = _ExposedMethod(raw, parallel)
         return function
 
     return expose if fn is None else expose(fn)
 
 
-def _exposed(service_cls: type) -> dict[str, _Exposure]:
+def _exposed(service_cls: type) -> dict[str, _ExposedMethod]:
     members = inspect.getmembers(service_cls, lambda member: hasattr(member, "_dlslime_rpc"))
     return {name: member._dlslime_rpc for name, member in members}
 
@@ -166,8 +166,8 @@ class _Server:
         self._source: Peer | towline.Node | None = agent._host.node if alias is None else None
         self._service, self._channel = service, _Channel(agent, alias)
         self.methods = _exposed(type(service))
-        with _turns_lock:  # One service may be served to several peers.
-            self._turn = _turns.setdefault(id(service), threading.RLock())
+        with _queues_lock:  # One service may be served to several peers.
+            self._turn = _queues.setdefault(id(service), threading.RLock())
 
     def take(self) -> Message | None:
         """The next request. None once the peer has gone, or the agent has shut down."""

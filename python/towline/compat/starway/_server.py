@@ -27,13 +27,13 @@ class Server(Worker):
         self._start(lambda node: node.address)
         return self.get_worker_address()
 
-    def _start(self, open_door: Callable[[towline.Node], object]) -> None:
+    def _start(self, listen: Callable[[towline.Node], object]) -> None:
         with self._lock:
             if self._started:
                 raise RuntimeError("Server: already listening, or closed: make a new Server")
             node = self._new_node()
             try:
-                open_door(node)
+                listen(node)
             except (towline.Error, ValueError) as error:
                 node.close()
                 raise RuntimeError(f"Server: {error}") from error

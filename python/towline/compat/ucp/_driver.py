@@ -11,20 +11,20 @@ from collections.abc import Awaitable
 from typing import Any
 
 from towline import Op
-from towline.compat.ucp._libs._hub import Hub
 from towline.compat.ucp._libs._request import logger
+from towline.compat.ucp._libs._worker_state import WorkerState
 
 _tasks: set[asyncio.Future[Any]] = set()  # A loop holds its tasks only weakly.
 
 
 class Driver:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, state: WorkerState) -> None:
+        self._state = state
         self._loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
         self._latest: asyncio.AbstractEventLoop | None = None
-        self._resting: set[asyncio.AbstractEventLoop] = set()  # Those with no visit scheduled.
+        self._idle_loops: set[asyncio.AbstractEventLoop] = set()  # Those with no visit scheduled.
         self._announced: set[Op[Any]] = set()  # Ops that will say when they end.
-        hub.nudge = self._nudge
+        state.notify = self._schedule
 
     def attach(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
         loop = loop or asyncio._get_running_loop()
@@ -33,34 +33,34 @@ class Driver:
         self._latest = loop
         if loop not in self._loops:
             self._loops.add(loop)
-            self._resting.add(loop)
-            self._nudge()
+            self._idle_loops.add(loop)
+            self._schedule()
 
     def progress(self) -> None:
-        if not self._hub.closed:
-            self._hub.progress()
-            self._hub.cancel_failed()
+        if not self._state.closed:
+            self._state.progress()
+            self._state.cancel_failed()
 
     def spawn(self, awaitable: Awaitable[Any]) -> None:
         task = asyncio.ensure_future(awaitable, loop=asyncio._get_running_loop() or self._latest)
         _tasks.add(task)
         task.add_done_callback(_reap)
 
-    def _nudge(self, _: object = None) -> None:
+    def _schedule(self, _: object = None) -> None:
         """Any thread."""
-        while self._resting:
+        while self._idle_loops:
             with contextlib.suppress(KeyError, RuntimeError):  # Taken by another thread; closed.
-                loop = self._resting.pop()
+                loop = self._idle_loops.pop()
                 here = loop is asyncio._get_running_loop()
-                (loop.call_soon if here else loop.call_soon_threadsafe)(self._visit, loop)
+                (loop.call_soon if here else loop.call_soon_threadsafe)(self._run, loop)
 
-    def _visit(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._resting.add(loop)
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._idle_loops.add(loop)
         self.progress()
         # Asking only now spares the callback thread every op that a task has awaited meanwhile.
-        pending = set(self._hub.pending)
+        pending = set(self._state.pending)
         for op in pending - self._announced:
-            op.on_done(self._nudge)
+            op.on_done(self._schedule)
         self._announced = pending
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import towline
-from towline.compat.ucp._libs._inflow import SPACE, am_tag
+from towline.compat.ucp._libs._am_receiver import SPACE, am_tag
 from towline.compat.ucp._libs._request import Function, length_mismatch, receive_error
 from towline.compat.ucp._libs.arr import _memory
 from towline.compat.ucp._libs.exceptions import UCXBaseException, UCXCanceled, UCXError
@@ -48,7 +48,7 @@ class Endpoint:
         self._peer = self._connection.peer
         self._received = 0
         self._close_after: int | None = None
-        self._am_turn = asyncio.Lock()
+        self._am_lock = asyncio.Lock()
         self._am_loop = asyncio._get_running_loop()  # A lock serves only one.
 
     @property
@@ -95,7 +95,7 @@ class Endpoint:
         raw = force_tag and tag is not None
         tag = operator.index(tag) if raw else self._private("msg_recv", tag)
         # Only this peer knows the private tag, and a receive from a peer ends when that does.
-        source = connection.hub.node if raw else self._peer
+        source = connection.state.node if raw else self._peer
         if connection.ended and not source.probe(tag=tag):
             raise connection.error("Recv")
         op = source.recv(memory, tag=tag, discard=True)
@@ -105,7 +105,7 @@ class Endpoint:
         try:
             size = (await op).size
         except towline.Error as error:
-            connection.inflow.pump()
+            connection.am_receiver.pump()
             if not raw:
                 connection.note_reported(error)
             raise receive_error(self._recv_name(tag), error) from None
@@ -142,20 +142,20 @@ class Endpoint:
 
     async def am_recv(self) -> Any:
         """The next active message, in an object from the registered allocator."""
-        inflow = self._connection.inflow
-        if not inflow.messages:
+        am_receiver = self._connection.am_receiver
+        if not am_receiver.messages:
             self._ep.raise_on_error()
             self._ctx.driver.attach()
         if (loop := asyncio.get_running_loop()) is not self._am_loop:
-            self._am_loop, self._am_turn = loop, asyncio.Lock()
+            self._am_loop, self._am_lock = loop, asyncio.Lock()
         # One task at a time awaits the connection's op, since a task's cancel reaches all who do.
-        async with self._am_turn:
-            while not inflow.messages:
-                if inflow.op is None:
+        async with self._am_lock:
+            while not am_receiver.messages:
+                if am_receiver.op is None:
                     self._connection.note_reported(self._connection.loss)
                     raise UCXCanceled(f"<am_recv> ep: {self.uid:#x}: the endpoint has closed")
-                await inflow.advance()
-            obj, error = inflow.messages.popleft()
+                await am_receiver.advance()
+            obj, error = am_receiver.messages.popleft()
         if error:
             raise error
         self._count_receive()
@@ -211,5 +211,5 @@ class Endpoint:
         return f"[Recv #{self._received:03}] ep: {self.uid:#x}, tag: {tag:#x}"
 
     def _send_error(self, name: str, cause: Exception) -> UCXBaseException:
-        self._connection.inflow.pump()
+        self._connection.am_receiver.pump()
         return self._connection.error(name, cause)

@@ -10,10 +10,10 @@ from towline.compat.ucp.utils import hash64bits
 @functools.lru_cache(maxsize=4096)
 def digest(tag: Hashable) -> int:
     """64 bits to mix in, which are the same for equal tags, in any process."""
-    return hash64bits(_essence(tag))
+    return hash64bits(_canonical(tag))
 
 
-def _essence(tag: Hashable) -> object:
+def _canonical(tag: Hashable) -> object:
     """Something with a stable repr(). hash() differs between processes for all that holds text."""
     match tag:
         case str():
@@ -21,7 +21,7 @@ def _essence(tag: Hashable) -> object:
         case bytes():
             return bytes(tag)
         case tuple():
-            return tuple(map(_essence, tag))
+            return tuple(map(_canonical, tag))
         case frozenset():
             return sorted(map(digest, tag))
         case None | enum.Enum() if not isinstance(tag, int):

@@ -16,14 +16,14 @@ import towline
 from towline.compat.ucp._driver import Driver
 from towline.compat.ucp._endpoint import Endpoint, Listener
 from towline.compat.ucp._libs import ucx_api
-from towline.compat.ucp._libs._inflow import GREETING, SPACE
+from towline.compat.ucp._libs._am_receiver import HANDSHAKE, SPACE
 from towline.compat.ucp._libs._request import Function, length_mismatch, logger, receive_error
 from towline.compat.ucp._libs._worker import ConnectionRequest
 from towline.compat.ucp._libs.arr import _memory
 from towline.compat.ucp._libs.exceptions import UCXError
 from towline.compat.ucp._libs.ucx_api import AllocatorType, UCXAddress, UCXEndpoint
 
-_GREETING = struct.Struct("<QQ")  # The private tags: towards the listener, and from it.
+_HANDSHAKE = struct.Struct("<QQ")  # The private tags: towards the listener, and from it.
 _ALLOCATOR_TYPES = {"host": AllocatorType.HOST, "cuda": AllocatorType.CUDA}
 
 
@@ -31,8 +31,8 @@ class ApplicationContext:
     def __init__(self, options: Mapping[str, object], connect_timeout: float) -> None:
         self.context = ucx_api.UCXContext(options)
         self.worker = ucx_api.UCXWorker(self.context)
-        self.node = self.worker._hub.node
-        self.driver = Driver(self.worker._hub)
+        self.node = self.worker._state.node
+        self.driver = Driver(self.worker._state)
         self.connect_timeout = connect_timeout
         self.children: weakref.WeakSet[Endpoint | Listener] = weakref.WeakSet()
 
@@ -96,18 +96,18 @@ def create_listener(
     """Calls callback_func(endpoint) for each client; as a task, if it is async."""
     ctx = _get_ctx()
     arguments = ctx, callback_func, endpoint_error_handling
-    listener = Listener(ucx_api.UCXListener(ctx.worker, port or 0, _welcome, arguments), ctx)
+    listener = Listener(ucx_api.UCXListener(ctx.worker, port or 0, _on_accept, arguments), ctx)
     ctx.children.add(listener)
     return listener
 
 
-def _welcome(
+def _on_accept(
     request: ConnectionRequest, ctx: ApplicationContext, callback: Function, error_handling: bool
 ) -> None:
     endpoint = UCXEndpoint.create_from_conn_request(ctx.worker, request, error_handling)
-    greeting = secrets.token_bytes(_GREETING.size)
-    endpoint._send(greeting, GREETING, SPACE, "greeting", lambda *_: None, None, None)
-    tags = dict(zip(("msg_recv", "msg_send"), _GREETING.unpack(greeting), strict=True))
+    handshake = secrets.token_bytes(_HANDSHAKE.size)
+    endpoint._send(handshake, HANDSHAKE, SPACE, "handshake", lambda *_: None, None, None)
+    tags = dict(zip(("msg_recv", "msg_send"), _HANDSHAKE.unpack(handshake), strict=True))
     result = callback(ctx.adopt(endpoint, tags))
     if inspect.isawaitable(result):
         ctx.driver.spawn(result)
@@ -123,11 +123,11 @@ async def create_endpoint(
     )
     try:
         peer = await _peer_of(endpoint)
-        greeting = await peer.recv(tag=GREETING, space=SPACE, timeout=ctx.connect_timeout)
+        handshake = await peer.recv(tag=HANDSHAKE, space=SPACE, timeout=ctx.connect_timeout)
     except towline.Error as error:
         endpoint._connection.abandon(0)
         raise endpoint._connection.error(f"connecting to {ip_address}:{port}", error) from None
-    tags = dict(zip(("msg_send", "msg_recv"), _GREETING.unpack(greeting.data), strict=True))
+    tags = dict(zip(("msg_send", "msg_recv"), _HANDSHAKE.unpack(handshake.data), strict=True))
     return ctx.adopt(endpoint, tags)
 
 
@@ -189,11 +189,11 @@ def fence() -> None:
 
 async def flush() -> None:
     fence()
-    hub = _get_ctx().worker._hub
-    op = hub.node.flush(keep=True)
+    state = _get_ctx().worker._state
+    op = state.node.flush(keep=True)
     with contextlib.suppress(towline.Error):
         await op
-    if error := hub.flush_error(op):
+    if error := state.flush_error(op):
         raise error
 
 

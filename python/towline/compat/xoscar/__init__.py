@@ -7,7 +7,7 @@ Each xoscar actor lives in a towline actor (_cell.py), and each group of pools i
 from typing import TypeAlias, TypeVar
 
 from . import debug
-from ._places import SCHEMES as _SCHEMES
+from ._addresses import SCHEMES as _SCHEMES
 from .api import (
     Actor,
     StatelessActor,

@@ -63,7 +63,7 @@ class _Marked:
         try:
             pickle.loads(cloudpickle.dumps(error))
         except Exception:  # As when `__init__` takes other arguments than it passes on.
-            return _remark, (type(error), *_parts(error), *place)
+            return _rebuild_marked, (type(error), *_parts(error), *place)
         return _mark, self._origin
 
 
@@ -103,5 +103,7 @@ def _mark(error: BaseException, address: str, pid: int, text: str) -> BaseExcept
     return marked
 
 
-def _remark(kind: type, args: tuple[Any, ...], state: dict[str, Any], *place: Any) -> BaseException:
+def _rebuild_marked(
+    kind: type, args: tuple[Any, ...], state: dict[str, Any], *place: Any
+) -> BaseException:
     return _mark(_assemble(kind, args, state), *place)

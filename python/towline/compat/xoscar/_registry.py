@@ -11,7 +11,7 @@ from typing import Any, Literal
 import towline
 from towline import actors
 
-from . import _cell, _places
+from . import _actor_host, _addresses
 from ._failures import Failure, failure, translate
 from .backends.allocate_strategy import Allocated, AllocateStrategy
 from .backends.config import ActorPoolConfig
@@ -29,8 +29,8 @@ class Member:
     native_address: str
     settings: dict[str, Any]
 
-    def cell(self, uid: Any) -> Any:
-        name = _places.cell_name(self.address, uid)
+    def actor_host(self, uid: Any) -> Any:
+        name = _addresses.actor_name(self.address, uid)
         return actors.ActorRef(self.native_address, name, self.pool.address)
 
 
@@ -45,9 +45,9 @@ class Registry:
         return self.members[0]
 
     def member(self, address: str) -> Member:
-        port = _places.split(address)[1]
+        port = _addresses.split(address)[1]
         for member in self.members.values():
-            if _places.split(member.address)[1] == port:
+            if _addresses.split(member.address)[1] == port:
                 return member
         raise KeyError(f"the group of {self.main.address} has no pool at {address}")
 
@@ -67,10 +67,10 @@ class Registry:
             for index, member in self.members.items()
         }
         return ActorPoolConfig(
-            {"pools": pools, "mapping": {a: _places.endpoint(a) for a in self.allocated}}
+            {"pools": pools, "mapping": {a: _addresses.endpoint(a) for a in self.allocated}}
         )
 
-    async def create(self, address: str, uid: Any, recipe: Any, strategy: AllocateStrategy) -> str:
+    async def create(self, address: str, uid: Any, spec: Any, strategy: AllocateStrategy) -> str:
         """Nothing else runs between the choice of a pool and the note of it."""
         member = self.member(address)
         if member is self.main:
@@ -82,16 +82,18 @@ class Registry:
         placed[ref] = strategy, None
         key = os.urandom(8).hex()
         if member.process == "owner":
-            _cell.handed_over[key], recipe = recipe, key
+            _actor_host.handed_over[key], spec = spec, key
         try:
-            name = _places.cell_name(member.address, uid)
-            arguments = member.address, uid, recipe
-            await member.pool.spawn(_cell.Cell, arguments, name=name, process=member.process)
+            name = _addresses.actor_name(member.address, uid)
+            arguments = member.address, uid, spec
+            await member.pool.spawn(
+                _actor_host.ActorHost, arguments, name=name, process=member.process
+            )
         except BaseException:
             placed.pop(ref, None)
             raise
         finally:
-            _cell.handed_over.pop(key, None)
+            _actor_host.handed_over.pop(key, None)
         placed[ref] = strategy, None  # Its process may have restarted meanwhile.
         return member.address
 
@@ -106,33 +108,33 @@ class Registry:
 
     async def destroy(self, address: str, uid: Any) -> None:
         member = self.member(await self.find(address, uid, False))
-        cell = member.cell(uid)
+        actor_host = member.actor_host(uid)
         try:
-            await cell.retire()
+            await actor_host.retire()
             await asyncio.shield(self._remove(member, uid))
         except towline.NotFound:
             raise ActorNotExist(f"Actor {uid!r} at {address} was destroyed already") from None
 
     async def _remove(self, member: Member, uid: Any) -> None:
-        await actors.stop(member.cell(uid))
+        await actors.stop(member.actor_host(uid))
         self.allocated.get(member.address, {}).pop(ActorRef(member.address, uid), None)
 
     async def kill(self, address: str, uid: Any) -> None:
         member = self.member(await self.find(address, uid, True))
         if member.process == "owner":
             raise ValueError("Cannot kill an actor in the main pool's process: destroy it")
-        await actors.kill(member.cell(uid))
+        await actors.kill(member.actor_host(uid))
 
     async def recovered(self, address: str) -> None:
         if self.member(address).process != "owner":
             await self.main.pool.recovered()
 
 
-class Desk(actors.Actor):
+class RegistryActor(actors.Actor):
     """Where other processes and loops ask the registry."""
 
     def __init__(self, address: str) -> None:
-        self._registry = _places.registries[address]
+        self._registry = _addresses.registries[address]
 
     @actors.concurrent
     async def answer(self, request: str, *args: Any) -> Any:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Self
 
-from . import _places, core
+from . import _addresses, core
 
 _END = object()
 
@@ -84,7 +84,7 @@ class IteratorWrapper:
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._responsible and not self._ended and not exiting():
-            if cell := _places.cells.get((self._ref.address, self._ref.uid)):
-                cell.forget(self._key)
+            if actor_host := _addresses.actor_hosts.get((self._ref.address, self._ref.uid)):
+                actor_host.forget(self._key)
             else:
-                self._ref._cell.forget(self._key)
+                self._ref._actor_host.forget(self._key)

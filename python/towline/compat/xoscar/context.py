@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from . import core
-from ._places import scheme_of
+from ._addresses import scheme_of
 
 _UID_SIZE = 32
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-from . import _places, context, debug
+from . import _addresses, context, debug
 from .errors import ActorNotExist
 
 CALL_METHOD_DEFAULT, CALL_METHOD_BATCH = 0, 1
@@ -43,8 +43,8 @@ class ActorRef:
         return context.get_context().destroy_actor(self)
 
     @functools.cached_property
-    def _cell(self) -> Any:
-        return _places.native(self.address, _places.cell_name(self.address, self.uid))
+    def _actor_host(self) -> Any:
+        return _addresses.native(self.address, _addresses.actor_name(self.address, self.uid))
 
     def __getattr__(self, name: str) -> "ActorRefMethod":
         if name.startswith("_") and not name.startswith("__xoscar_"):
@@ -122,8 +122,8 @@ class LocalActorRef(ActorRef):
         self._first_actor = weakref.ref(actor)
 
     def _resident(self) -> Any:
-        if cell := _places.cells.get((self.address, self.uid)):
-            return cell
+        if actor_host := _addresses.actor_hosts.get((self.address, self.uid)):
+            return actor_host
         raise ActorNotExist(
             f"Actor {self.uid!r} does not exist at {self.address}: it was destroyed"
         )
@@ -142,17 +142,17 @@ class _LocalMethod(ActorRefMethod):
     _ref: LocalActorRef
 
     def _send(self, message: tuple[Any, ...], wait: bool) -> Any:
-        cell = self._ref._resident()
+        actor_host = self._ref._resident()
         if wait:
-            return cell.actor._xoscar_run(message)
-        cell.tell(message)
+            return actor_host.actor._xoscar_run(message)
+        actor_host.tell(message)
         return asyncio.sleep(0)
 
 
 def _nearest_ref(address: str, uid: Any, unchecked: bool = False) -> ActorRef:
-    cell, options = _places.cells.get((address, uid)), debug.get_debug_options()
-    if cell and not cell.loop.is_closed() and not (options and options.log_cycle_send):
-        return LocalActorRef(cell.actor)
+    actor_host, options = _addresses.actor_hosts.get((address, uid)), debug.get_debug_options()
+    if actor_host and not actor_host.loop.is_closed() and not (options and options.log_cycle_send):
+        return LocalActorRef(actor_host.actor)
     ref = ActorRef(address, uid)
     ref._unchecked = unchecked
     return ref

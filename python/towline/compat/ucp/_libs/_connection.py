@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import towline
 from towline import Op, Peer
 from towline.compat._losses import print_loss
-from towline.compat.ucp._libs._hub import PATIENCE, Hub
-from towline.compat.ucp._libs._inflow import SPACE, Inflow
+from towline.compat.ucp._libs._am_receiver import SPACE, AmReceiver
 from towline.compat.ucp._libs._request import Function, UCXRequest, call
+from towline.compat.ucp._libs._worker_state import CLOSE_TIMEOUT, WorkerState
 from towline.compat.ucp._libs.exceptions import (
     UCXBaseException,
     UCXCanceled,
@@ -28,14 +28,14 @@ class Connection:
     """`remote_id` is that of the worker whose address it was made from, and otherwise 0."""
 
     def __init__(
-        self, hub: Hub, peer: Peer | Op[Peer], error_handling: bool, remote_id: int = 0
+        self, state: WorkerState, peer: Peer | Op[Peer], error_handling: bool, remote_id: int = 0
     ) -> None:
-        self.hub, self.remote_id = hub, remote_id
-        self.own_id = hub.id if remote_id else 0
+        self.state, self.remote_id = state, remote_id
+        self.own_id = state.id if remote_id else 0
         self.peer: Peer | None = None
         self.opening: Op[Peer] | None = None
         self.backlog: list[Callable[[], object]] = []  # Runs once `opening` has ended.
-        self.inflow = Inflow(hub, self._lose)
+        self.am_receiver = AmReceiver(state, self._lose)
         self.receives: set[Op[towline.Message]] = set()
         self.ended = False  # As far as the program has been told.
         self.closed = False
@@ -46,18 +46,18 @@ class Connection:
         self._error_handling = error_handling
         self._sends: dict[Op[None], float] = {}  # Those still to end, and when each began.
         self.loss: Exception | None = None  # A copy: a traceback would hold the endpoint.
-        hub.connections.add(self)
+        state.connections.add(self)
         if isinstance(peer, Peer):
             self._adopt(peer)
         else:
             self.opening = peer
-            hub.watch(peer, self.opened)
+            state.watch(peer, self.opened)
 
     def opened(self, op: Op[Peer]) -> None:
         if self.opening is None:
             return
         self.opening = None
-        self.hub.pending.pop(op, None)
+        self.state.pending.pop(op, None)
         error = op.exception()
         if error is None:
             self._adopt(op.result())
@@ -108,7 +108,7 @@ class Connection:
             request._end(error and self.error(request.info["name"], error))
 
         self._sends[op] = time.monotonic()
-        self.hub.watch(op, end)
+        self.state.watch(op, end)
 
     def follow_access(self, op: Op[None], request: UCXRequest, handle: object) -> None:
         self._accesses.add(op)
@@ -120,7 +120,7 @@ class Connection:
             with contextlib.suppress(towline.Error):
                 op.wait()
         if self._accesses:
-            self.hub.dispatch()
+            self.state.dispatch()
         error, self.access_error = self.access_error, None
         if error:
             raise error
@@ -134,7 +134,7 @@ class Connection:
                     raise self.error(request.info["name"])
                 self.follow(start(self.peer), request, handle)
             except Exception as error:
-                self.hub.later(lambda error=error: request._end(error))  # type: ignore[misc]
+                self.state.later(lambda error=error: request._end(error))  # type: ignore[misc]
 
         if self.opening:
             self.backlog.append(work)
@@ -145,11 +145,11 @@ class Connection:
         if self.closed:
             raise self.error()
         if self.ended:
-            self.hub.note_failed(self)
+            self.state.note_failed(self)
 
     def cancel_receives(self) -> int:
         receives, self.receives = self.receives, set()
-        count = sum(op.cancel() for op in receives) + self.inflow.cancel_waiters()
+        count = sum(op.cancel() for op in receives) + self.am_receiver.cancel_waiters()
         if count:
             self.note_reported(self.loss)
         return count
@@ -199,29 +199,29 @@ class Connection:
         own timeout will not do: that cancels, and a cancel can wait long for a stopped peer.
         """
         for op, began in list(self._sends.items()):
-            if not op.done() and (left := began + PATIENCE - time.monotonic()) > 0:
+            if not op.done() and (left := began + CLOSE_TIMEOUT - time.monotonic()) > 0:
                 ended = threading.Event()
                 op.on_done(lambda _, ended=ended: ended.set())  # type: ignore[misc]
                 ended.wait(left)
 
     def start_last_flush(self) -> Op[None] | None:
         """Lets the receives that the peer has posted claim their large messages."""
-        return self.peer.flush(timeout=PATIENCE) if self.peer and self.peer.alive else None
+        return self.peer.flush(timeout=CLOSE_TIMEOUT) if self.peer and self.peer.alive else None
 
     def start_closing(self) -> Op[None] | None:
         if self.closed:
             return None
         self.closed = self.ended = True
-        self.hub.connections.discard(self)
-        self.hub.failed.discard(self)
-        self.inflow.stop()
+        self.state.connections.discard(self)
+        self.state.failed.discard(self)
+        self.am_receiver.stop()
         closing = None
         if self.peer:
             closing = self.peer.close(keep=True)  # Tags belong to the worker.
             while self.peer.probe(space=SPACE):
                 self.peer.recv(bytearray(), space=SPACE, discard=True).exception()
         if self.remote_id and self.peer:
-            self._departure.cancel()
+            self._peer_closed.cancel()
         self.cancel_receives()
         self.announce_end()
         return closing
@@ -233,15 +233,15 @@ class Connection:
 
     def _adopt(self, peer: Peer) -> None:
         self.peer = peer
-        self.inflow.start(self.hub.node if self.remote_id else peer, self.remote_id)
+        self.am_receiver.start(self.state.node if self.remote_id else peer, self.remote_id)
         if self.remote_id:
-            self._departure = peer.closed()
-            self.hub.watch(self._departure, self._departed)
+            self._peer_closed = peer.closed()
+            self.state.watch(self._peer_closed, self._departed)
 
     def _departed(self, op: Op[Any]) -> None:
         if op.exception() is None:
-            self.inflow.pump()
-            self.inflow.stop()
+            self.am_receiver.pump()
+            self.am_receiver.stop()
             self._lose(towline.PeerLost("the worker at that address has gone"))
 
     def _lose(self, cause: Exception) -> None:
@@ -250,5 +250,5 @@ class Connection:
         self.loss = copy.copy(cause)
         if self._error_handling:
             self.ended = True
-            self.hub.note_failed(self)
+            self.state.note_failed(self)
             self.announce_end()

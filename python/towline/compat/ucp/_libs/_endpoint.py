@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import towline
 from towline import Op
+from towline.compat.ucp._libs._am_receiver import SPACE, STREAM, am_tag
 from towline.compat.ucp._libs._connection import Connection
-from towline.compat.ucp._libs._inflow import SPACE, STREAM, am_tag
 from towline.compat.ucp._libs._remote import UCXRkey
 from towline.compat.ucp._libs._request import (
     Args,
@@ -31,7 +31,7 @@ class UCXEndpoint:
     def __init__(self, worker: UCXWorker, connection: Connection) -> None:
         self.worker = worker
         self._connection = connection
-        weakref.finalize(self, connection.hub.collect, connection.abandon)
+        weakref.finalize(self, connection.state.collect, connection.abandon)
 
     @classmethod
     def create(
@@ -43,19 +43,19 @@ class UCXEndpoint:
         *,
         timeout: float = _CONNECT_TIMEOUT,
     ) -> Self:
-        hub = worker._open()
-        opening = hub.node.connect((ip_address, port), timeout=timeout)
-        return cls(worker, Connection(hub, opening, endpoint_error_handling))
+        state = worker._open()
+        opening = state.node.connect((ip_address, port), timeout=timeout)
+        return cls(worker, Connection(state, opening, endpoint_error_handling))
 
     @classmethod
     def create_from_conn_request(
         cls, worker: UCXWorker, conn_request: ConnectionRequest, endpoint_error_handling: bool
     ) -> Self:
-        hub = worker._open()
-        if getattr(conn_request, "_hub", None) is not hub or conn_request._peer is None:
+        state = worker._open()
+        if getattr(conn_request, "_state", None) is not state or conn_request._peer is None:
             raise UCXError("a conn_request makes one endpoint, on the worker of its listener")
         peer, conn_request._peer = conn_request._peer, None
-        return cls(worker, Connection(hub, peer, endpoint_error_handling))
+        return cls(worker, Connection(state, peer, endpoint_error_handling))
 
     @classmethod
     def create_from_worker_address(
@@ -66,13 +66,13 @@ class UCXEndpoint:
         *,
         timeout: float = _CONNECT_TIMEOUT,
     ) -> Self:
-        hub, address = worker._open(), UCXAddress.from_buffer(address)
+        state, address = worker._open(), UCXAddress.from_buffer(address)
         try:
-            opening = hub.node.connect(address[8:], timeout=timeout)
+            opening = state.node.connect(address[8:], timeout=timeout)
         except ValueError as error:
             raise UCXError(f"Destination is unreachable: {error}") from None
         remote_id = int.from_bytes(address[:8])
-        return cls(worker, Connection(hub, opening, endpoint_error_handling, remote_id))
+        return cls(worker, Connection(state, opening, endpoint_error_handling, remote_id))
 
     @property
     def initialized(self) -> bool:
@@ -86,7 +86,7 @@ class UCXEndpoint:
         return not self._connection.ended
 
     def am_probe(self) -> bool:
-        return bool(self._connection.inflow.messages)
+        return bool(self._connection.am_receiver.messages)
 
     def raise_on_error(self) -> None:
         if self._connection.ended:
@@ -121,7 +121,7 @@ class UCXEndpoint:
         try:
             self._connection.close()
         finally:
-            self._connection.hub.dispatch()
+            self._connection.state.dispatch()
         self._connection.finish_accesses()
 
     def _send(self, memory: Any, tag: int, space: int, *request_of: Any) -> UCXRequest | None:
@@ -206,11 +206,11 @@ def tag_recv_nb(
     cb_func(request, exception) runs in a later progress() even if the message is waiting, since
     earlier receives may have ended whose callbacks are still to run.
     """
-    hub, label = worker._open(Feature.TAG), name or "tag_recv_nb"
+    state, label = worker._open(Feature.TAG), name or "tag_recv_nb"
     memory = _memory(buffer, nbytes, writable=True)
     if ep:
         ep._connection.expect_receive()
-    op = hub.node.recv(memory, tag=operator.index(tag), mask=tag_mask, discard=True)
+    op = state.node.recv(memory, tag=operator.index(tag), mask=tag_mask, discard=True)
     request = UCXRequest(label, cb_func, cb_args, cb_kwargs)
     tied = ep._connection.receives if ep else set()
     tied.add(op)
@@ -223,7 +223,7 @@ def tag_recv_nb(
             size = op.result().size
             request._end(None if size == nbytes else length_mismatch(label, size, nbytes))
 
-    hub.watch(op, end)
+    state.watch(op, end)
     return request
 
 
@@ -236,10 +236,10 @@ def am_recv_nb(
 ) -> None:
     """cb_func(received_object, exception) runs inside this call if a message is queued."""
     ep.worker._open(Feature.AM)
-    inflow = ep._connection.inflow
-    if not inflow.messages:
+    am_receiver = ep._connection.am_receiver
+    if not am_receiver.messages:
         ep._connection.expect_receive()
-    inflow.ask(cb_func, cb_args, cb_kwargs)
+    am_receiver.ask(cb_func, cb_args, cb_kwargs)
 
 
 def stream_recv_nb(
@@ -252,10 +252,10 @@ def stream_recv_nb(
     name: str | None = None,
 ) -> UCXRequest:
     """cb_func(request, exception) runs once all `nbytes` have come."""
-    hub, inflow = ep.worker._open(Feature.STREAM), ep._connection.inflow
+    state, am_receiver = ep.worker._open(Feature.STREAM), ep._connection.am_receiver
     into = _bytes(_memory(buffer, nbytes, writable=True))
     ep._connection.expect_receive()
     request = UCXRequest(name or "stream_recv_nb", cb_func, cb_args, cb_kwargs)
-    inflow.stream_waiters.append((into, request))
-    hub.later(inflow.serve)
+    am_receiver.stream_waiters.append((into, request))
+    state.later(am_receiver.serve)
     return request

@@ -81,7 +81,7 @@ class UCXMemoryHandle:
 
     def _offer(self, worker: "UCXWorker") -> None:
         if self._unmap.alive and worker.initialized:
-            self._regions[worker] = worker._hub.node.expose(
+            self._regions[worker] = worker._state.node.expose(
                 self._name.hex(), self._memory, writable=not self._memory.readonly
             )
 

@@ -34,7 +34,7 @@ class UCXRkey:
         self._region: towline.RemoteRegion | None = self._result(
             connection.peer.region(name), "unpack_rkey"
         )
-        self._near = connection.remote_id == connection.hub.id or any(
+        self._near = connection.remote_id == connection.state.id or any(
             transport == "shm" for transport, _ in connection.peer.transports
         )
 

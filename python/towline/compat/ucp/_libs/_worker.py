@@ -8,9 +8,9 @@ from typing import Any, Self
 import towline
 from towline.compat._settings import node_options
 from towline.compat.ucp._libs import _config
-from towline.compat.ucp._libs._hub import Hub
 from towline.compat.ucp._libs._mapping import UCXMemoryHandle
 from towline.compat.ucp._libs._request import Args, Function, Kwargs, UCXRequest, call
+from towline.compat.ucp._libs._worker_state import WorkerState
 from towline.compat.ucp._libs.exceptions import UCXCloseError, UCXConfigError, UCXError
 
 
@@ -83,9 +83,9 @@ class UCXAddress(bytes):
 
     @classmethod
     def from_worker(cls, worker: "UCXWorker") -> Self:
-        hub = worker._open()
+        state = worker._open()
         try:
-            return cls(hub.id.to_bytes(8) + hub.node.address)
+            return cls(state.id.to_bytes(8) + state.node.address)
         except towline.Error as error:
             raise UCXError(str(error)) from error
 
@@ -109,20 +109,20 @@ class UCXWorker:
         if not context.initialized:
             raise UCXCloseError("the context is closed: make a new one")
         try:
-            self._hub = Hub(towline.Node(**context._node_options))
+            self._state = WorkerState(towline.Node(**context._node_options))
         except ValueError as error:
             raise UCXConfigError(str(error)) from None
         except towline.Error as error:
             raise UCXError(str(error)) from error
         self._context = context
         context._workers.add(self)
-        weakref.finalize(self, self._hub.abandon)
+        weakref.finalize(self, self._state.abandon)
         for mapping in list(context._mappings):
             mapping._offer(self)
 
     @property
     def initialized(self) -> bool:
-        return not self._hub.closed
+        return not self._state.closed
 
     @property
     def handle(self) -> int:
@@ -160,13 +160,15 @@ class UCXWorker:
         self, cb_func: Function, cb_args: Args = None, cb_kwargs: Kwargs = None
     ) -> UCXRequest:
         self.fence()
-        hub, request = self._open(), UCXRequest("flush", cb_func, cb_args, cb_kwargs)
+        state, request = self._open(), UCXRequest("flush", cb_func, cb_args, cb_kwargs)
 
         def start() -> None:
-            if opening := next((each for each in hub.connections if each.opening), None):
+            if opening := next((each for each in state.connections if each.opening), None):
                 opening.backlog.append(start)
             else:
-                hub.watch(hub.node.flush(keep=True), lambda op: request._end(hub.flush_error(op)))
+                state.watch(
+                    state.node.flush(keep=True), lambda op: request._end(state.flush_error(op))
+                )
 
         start()
         return request
@@ -175,21 +177,21 @@ class UCXWorker:
         return f"UCP worker on towline {towline.__version__}: {self._open().node.stats()}"
 
     def close(self) -> None:
-        self._hub.close()
+        self._state.close()
 
-    def _open(self, feature: Feature | None = None) -> Hub:
-        if self._hub.closed:
+    def _open(self, feature: Feature | None = None) -> WorkerState:
+        if self._state.closed:
             raise UCXCloseError("the worker is closed: make a new one")
         if feature and feature not in self._context._features:
             raise ValueError(f"UCXContext must be created with `Feature.{feature.name}`")
-        return self._hub
+        return self._state
 
 
 class ConnectionRequest:
     """A client, for UCXEndpoint.create_from_conn_request()."""
 
-    def __init__(self, hub: Hub, peer: towline.Peer) -> None:
-        self._hub = hub
+    def __init__(self, state: WorkerState, peer: towline.Peer) -> None:
+        self._state = state
         self._peer: towline.Peer | None = peer
 
 
@@ -204,17 +206,17 @@ class UCXListener:
         cb_args: Args = None,
         cb_kwargs: Kwargs = None,
     ) -> None:
-        hub = worker._open()
+        state = worker._open()
         try:
-            listener = hub.node.listen(f":{port}")
+            listener = state.node.listen(f":{port}")
         except towline.Error as error:
             raise UCXError(str(error)) from error
-        hub.listeners[listener] = lambda peer: call(
-            cb_func, (ConnectionRequest(hub, peer),), cb_args, cb_kwargs
+        state.listeners[listener] = lambda peer: call(
+            cb_func, (ConnectionRequest(state, peer),), cb_args, cb_kwargs
         )
         self.ip, self.port = listener.host, listener.port
         self._worker = worker
-        self._close = weakref.finalize(self, _stop_listening, hub, listener)
+        self._close = weakref.finalize(self, _stop_listening, state, listener)
 
     @property
     def initialized(self) -> bool:
@@ -224,6 +226,6 @@ class UCXListener:
         self._close()
 
 
-def _stop_listening(hub: Hub, listener: towline.Listener) -> None:
-    if hub.listeners.pop(listener, None) and not hub.inherited:
+def _stop_listening(state: WorkerState, listener: towline.Listener) -> None:
+    if state.listeners.pop(listener, None) and not state.inherited:
         listener.close().wait()

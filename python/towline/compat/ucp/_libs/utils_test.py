@@ -12,16 +12,16 @@ class _Outcome:
     """A callback that can be waited for."""
 
     def __init__(self) -> None:
-        self._heard: tuple[Any, Exception | None] | None = None
+        self._outcome: tuple[Any, Exception | None] | None = None
 
     def __call__(self, value: Any, exception: Exception | None) -> None:
-        self._heard = value, exception
+        self._outcome = value, exception
 
     def wait(self, worker: UCXWorker) -> Any:
-        while self._heard is None:
+        while self._outcome is None:
             worker.progress()
-            worker._hub.cancel_failed()  # Or a receive from a dead peer would wait for ever.
-        value, exception = self._heard
+            worker._state.cancel_failed()  # Or a receive from a dead peer would wait for ever.
+        value, exception = self._outcome
         if exception:
             raise exception
         return value

@@ -8,7 +8,7 @@ from typing import Any
 import towline
 from towline import actors
 
-from .. import _places, core
+from .. import _addresses, core
 from .._failures import Failure, translate
 from ..context import BaseActorContext
 from ..core import ActorRef
@@ -19,11 +19,11 @@ from .allocate_strategy import AddressSpecified, AllocateStrategy
 async def _ask(address: str, request: str, *args: Any) -> Any:
     """Asks the registry of the group that has a pool at `address`."""
     try:
-        registry = _places.registries.get(address)
-        if registry and _places.on_this_loop(registry):
+        registry = _addresses.registries.get(address)
+        if registry and _addresses.on_this_loop(registry):
             return await registry.answer(request, *args)
-        pool = await actors.connect(_places.endpoint(address))
-        return await _places.native(pool.address, _places.REGISTRY).answer(request, *args)
+        pool = await actors.connect(_addresses.endpoint(address))
+        return await _addresses.native(pool.address, _addresses.REGISTRY).answer(request, *args)
     except Exception as error:
         problem = translate(error)
     raise problem
@@ -31,29 +31,29 @@ async def _ask(address: str, request: str, *args: Any) -> Any:
 
 async def _locate(ref: ActorRef, anywhere: bool) -> ActorRef:
     """Asks the actor first, so that finding it does not need a main pool with time to spare."""
-    cell = _places.cells.get((ref.address, ref.uid))
-    if cell and not cell.loop.is_closed():
+    actor_host = _addresses.actor_hosts.get((ref.address, ref.uid))
+    if actor_host and not actor_host.loop.is_closed():
         return ActorRef(ref.address, ref.uid)
     try:
-        address = await ref._cell.where()
+        address = await ref._actor_host.where()
     except towline.NotFound:
         address = None
     except towline.Error as error:
         raise translate(error) from None
     address = address or await _ask(ref.address, "find", ref.address, ref.uid, anywhere)
-    return ActorRef(_places.seen_from(ref.address, address), ref.uid)
+    return ActorRef(_addresses.seen_from(ref.address, address), ref.uid)
 
 
 async def _call(ref: ActorRef, message: Any) -> Any:
-    cell = _places.cells.get((ref.address, ref.uid))
-    if cell and _places.on_this_loop(cell):
-        return await cell.call_here(message)
+    actor_host = _addresses.actor_hosts.get((ref.address, ref.uid))
+    if actor_host and _addresses.on_this_loop(actor_host):
+        return await actor_host.call_here(message)
     key = os.urandom(16)
     try:
-        return await ref._cell.call(key, message)
+        return await ref._actor_host.call(key, message)
     except asyncio.CancelledError as cancellation:
         try:
-            return await ref._cell.cancel(key)
+            return await ref._actor_host.cancel(key)
         except towline.Error:
             raise cancellation from None
         except Failure as failure:
@@ -63,11 +63,11 @@ async def _call(ref: ActorRef, message: Any) -> Any:
 
 
 async def _tell(ref: ActorRef, message: Any) -> None:
-    cell = _places.cells.get((ref.address, ref.uid))
-    if cell and _places.on_this_loop(cell):
-        cell.tell(message)
+    actor_host = _addresses.actor_hosts.get((ref.address, ref.uid))
+    if actor_host and _addresses.on_this_loop(actor_host):
+        actor_host.tell(message)
     else:
-        await ref._cell.tell.tell(message)
+        await ref._actor_host.tell.tell(message)
 
 
 class IndigenActorContext(BaseActorContext):
@@ -84,7 +84,7 @@ class IndigenActorContext(BaseActorContext):
             strategy = kwargs.pop("allocate_strategy")
         uid = ActorRef(address, uid).uid
         home = await _ask(address, "create", address, uid, (actor_cls, args, kwargs), strategy)
-        return ActorRef(_places.seen_from(address, home), uid)
+        return ActorRef(_addresses.seen_from(address, home), uid)
 
     async def actor_ref(self, *args: Any, **kwargs: Any) -> ActorRef:
         ref = await _locate(core.create_actor_ref(*args, **kwargs), anywhere=True)
@@ -156,11 +156,11 @@ class IndigenActorContext(BaseActorContext):
 
 
 async def _copy(sources: list[Any], refs: list[Any], block_size: int | None) -> None:
-    station = _places.native(refs[0].address, _places.station_name(refs[0].address))
+    agent = _addresses.native(refs[0].address, _addresses.agent_name(refs[0].address))
     try:
-        async with contextlib.aclosing(station.lend.stream(refs)) as lending:
-            async for loans in lending:
-                await actors.copy_to(sources, loans, block_size=block_size)
+        async with contextlib.aclosing(agent.export.stream(refs)) as exporting:
+            async for exports in exporting:
+                await actors.copy_to(sources, exports, block_size=block_size)
     except (Failure, towline.Error) as error:
         problem = translate(error)
     else:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from .. import _places
+from .. import _addresses
 from .indigen.pool import MainActorPool, _Plan, _settings
 
 MainActorPoolType: TypeAlias = MainActorPool
@@ -44,7 +44,7 @@ async def create_actor_pool(
     main pool, nor has `ports` if `address` has a port. `auto_recover` is what comes back after a
     sub-pool dies: its process and each "actor", only its "process", or with False nothing.
     """
-    scheme, (host, port) = _places.scheme_of(address), _places.split(address)
+    scheme, (host, port) = _addresses.scheme_of(address), _addresses.split(address)
     n = (os.cpu_count() or 1) if n_process is None else n_process
     if n < 0:
         raise ValueError(f"`n_process` must be 0 or more, not {n}")
@@ -57,7 +57,7 @@ async def create_actor_pool(
     _sized("enable_internal_addresses", enable_internal_addresses, n + 1, True)
     schemes = _sized("external_address_schemes", external_address_schemes, n + 1, scheme)
     for each in scheme, *schemes:
-        if (each or None) not in _places.SCHEMES:
+        if (each or None) not in _addresses.SCHEMES:
             raise KeyError(f"a pool's scheme is ucx, test or none, not {each!r}")
     given = [] if port is None else [port]
     common = modules, suspend_sigint, use_uvloop, logging_conf, kwargs

@@ -16,13 +16,13 @@ import numpy as np
 import towline
 from towline.compat._gpu import gpu_array, on_host
 
-from .. import _places
+from .. import _addresses
 from ..api import Actor, create_actor
 from . import common
 from .common import CollectiveReduceOp
 from .utils import convert_data_to_np_array, get_rank_address_via_env
 
-_MEETING_SECONDS = 300.0
+_RENDEZVOUS_TIMEOUT = 300.0
 _SUM = CollectiveReduceOp.SUM
 _NO_RANK = "this process has no rank: call init_process_group() in it, with its pool's address"
 
@@ -58,7 +58,7 @@ class RankActor(Actor):
             else:
                 url = f"tcp://{place}"
                 self._store = await asyncio.to_thread(
-                    towline.open_store, url, timeout=_MEETING_SECONDS
+                    towline.open_store, url, timeout=_RENDEZVOUS_TIMEOUT
                 )
         try:
             await self._form("default", self._rank, self._world)
@@ -75,7 +75,7 @@ class RankActor(Actor):
     async def _form(self, name: str, rank: int, size: int) -> None:
         with _as_runtime_error():
             self._groups[name] = await asyncio.to_thread(
-                towline.Group, self._store, rank, size, name=name, timeout=_MEETING_SECONDS
+                towline.Group, self._store, rank, size, name=name, timeout=_RENDEZVOUS_TIMEOUT
             )
 
     def rank(self) -> int:
@@ -127,8 +127,8 @@ async def init_process_group(
 
 def _rank_actor() -> Any:
     address = get_rank_address_via_env(common.RANK_ADDRESS_ENV_KEY, _NO_RANK)
-    if cell := _places.cells.get((address, b"RankActor")):
-        return cell.actor
+    if actor_host := _addresses.actor_hosts.get((address, b"RankActor")):
+        return actor_host.actor
     raise RuntimeError(_NO_RANK)
 
 

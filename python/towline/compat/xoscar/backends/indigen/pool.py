@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, Self
 import towline
 from towline import actors
 
-from ... import _places
+from ... import _addresses
 from ..._process import Process
-from ..._registry import Desk, Member, Registry
-from ..._station import Station
+from ..._process_agent import ProcessAgent
+from ..._registry import Member, Registry, RegistryActor
 
-_PATIENCE = 2.0  # Seconds for a sub-pool to end by itself.
+_EXIT_TIMEOUT = 2.0  # Seconds for a sub-pool to end by itself.
 
 _Hook = Callable[["MainActorPool", str], object] | None
 
@@ -87,7 +87,7 @@ class MainActorPool:
         try:
             facts = await self._facts(process)
             member = self._member(plan, pool, process, facts["address"])
-            await self._furnish(member)
+            await self._start_agent(member)
         except BaseException:
             await pool.remove_process(process)
             raise
@@ -98,10 +98,12 @@ class MainActorPool:
         with _as_os_error():
             pool = await actors.start_pool(f"{self._host}:{plan.port}", processes=0, **options)
         member = self._member(plan, pool, "owner", pool.address)
-        _places.registries[member.address] = self._registry
+        _addresses.registries[member.address] = self._registry
         try:
-            await self._furnish(member)
-            await pool.spawn(Desk, [member.address], name=_places.REGISTRY, process="owner")
+            await self._start_agent(member)
+            await pool.spawn(
+                RegistryActor, [member.address], name=_addresses.REGISTRY, process="owner"
+            )
         except BaseException:
             await _close(member)
             raise
@@ -109,13 +111,13 @@ class MainActorPool:
 
     def _member(self, plan: _Plan, pool: actors.Pool, process: Any, native_address: str) -> Member:
         prefix = f"{plan.scheme}://" if plan.scheme and not self._in_process else ""
-        address = f"{prefix}{self._host}:{_places.split(native_address)[1]}"
+        address = f"{prefix}{self._host}:{_addresses.split(native_address)[1]}"
         return Member(address, pool, process, native_address, plan.settings)
 
-    async def _furnish(self, member: Member) -> None:
+    async def _start_agent(self, member: Member) -> None:
         arguments = member.address, member.settings, member.process != "owner"
-        name = _places.station_name(member.address)
-        await member.pool.spawn(Station, arguments, name=name, process=member.process)
+        name = _addresses.agent_name(member.address)
+        await member.pool.spawn(ProcessAgent, arguments, name=name, process=member.process)
 
     def _admit(self, index: int, member: Member) -> str:
         registry = self._registry
@@ -146,11 +148,13 @@ class MainActorPool:
     async def _recovered(self, process: int) -> None:
         if member := self._member_in(process):
             if self._restart == "empty":
-                await self._furnish(member)
+                await self._start_agent(member)
             facts = await self._facts(process)
             self.sub_processes[member.address] = Process(facts["pid"])
             placed, rebuilt = self._registry.allocated[member.address], set(facts["actors"])
-            for ref in [r for r in placed if _places.cell_name(r.address, r.uid) not in rebuilt]:
+            for ref in [
+                r for r in placed if _addresses.actor_name(r.address, r.uid) not in rebuilt
+            ]:
                 del placed[ref]
             await self._notify(self._on_recover, member)
 
@@ -183,8 +187,8 @@ class MainActorPool:
         last = list(self._registry.members.values())[-1].settings
         logging_conf = logging_conf or last["logging_conf"]
         settings = _settings(label, env, modules, suspend_sigint, use_uvloop, logging_conf, kwargs)
-        scheme = _places.scheme_of(external_address or self.external_address)
-        port = _places.split(external_address or "")[1] or 0
+        scheme = _addresses.scheme_of(external_address or self.external_address)
+        port = _addresses.split(external_address or "")[1] or 0
         return await self._start_sub_pool(_Plan(scheme, port, settings))
 
     async def remove_sub_pool(
@@ -197,20 +201,18 @@ class MainActorPool:
             raise KeyError(f"{external_address} is the main pool, not a sub-pool: stop() it")
         registry.members = {i: each for i, each in registry.members.items() if each is not member}
         del registry.allocated[member.address]
-        patience = 0 if force else _PATIENCE if timeout is None else timeout
-        await asyncio.shield(
-            self._end(member, self.sub_processes.pop(member.address, None), patience)
-        )
+        grace = 0 if force else _EXIT_TIMEOUT if timeout is None else timeout
+        await asyncio.shield(self._end(member, self.sub_processes.pop(member.address, None), grace))
 
-    async def _end(self, member: Member, process: Process | None, patience: float) -> None:
+    async def _end(self, member: Member, process: Process | None, grace: float) -> None:
         if process is None or member.process == "owner":
             return await _close(member)
         removal = asyncio.create_task(member.pool.remove_process(member.process))
-        if not (await asyncio.wait([removal], timeout=patience))[0]:
-            if patience:
+        if not (await asyncio.wait([removal], timeout=grace))[0]:
+            if grace:
                 message = (
                     f"the sub-pool at {member.address} is killed, since it had not ended after "
-                    f"{patience:g} s. Tells that it has not finished are lost"
+                    f"{grace:g} s. Tells that it has not finished are lost"
                 )
                 asyncio.get_running_loop().call_exception_handler({"message": message})
             with contextlib.suppress(ProcessLookupError):
@@ -236,7 +238,9 @@ class MainActorPool:
     async def _stop(self) -> None:
         main, *subs = self._registry.members.values()
         try:
-            ends = [self._end(sub, self.sub_processes.get(sub.address), _PATIENCE) for sub in subs]
+            ends = [
+                self._end(sub, self.sub_processes.get(sub.address), _EXIT_TIMEOUT) for sub in subs
+            ]
             await asyncio.gather(*ends)
         finally:
             await _close(main)
@@ -251,7 +255,7 @@ class MainActorPool:
 
 
 async def _close(member: Member) -> None:
-    _places.registries.pop(member.address, None)
+    _addresses.registries.pop(member.address, None)
     await member.pool.close()
 
 

@@ -168,10 +168,12 @@ class Context(_context.Context):
         node = towline.Node(interfaces=dev._interface)
         with contextlib.ExitStack() as stack:
             if isinstance(store._values, towline.Store):
-                meeting = store._values.prefixed(f"{store._prefix}towline/")
+                bootstrap_store = store._values.prefixed(f"{store._prefix}towline/")
             else:
-                meeting = stack.enter_context(self._store_of_first_rank(store, dev))
-            group = towline.Group(meeting, self.rank, self.size, node=node, timeout=self._seconds)
+                bootstrap_store = stack.enter_context(self._store_of_first_rank(store, dev))
+            group = towline.Group(
+                bootstrap_store, self.rank, self.size, node=node, timeout=self._seconds
+            )
             group.barrier().wait()  # Whoever serves the store may now stop.
         self._connected, self._device = group, dev
 

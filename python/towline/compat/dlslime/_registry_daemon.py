@@ -13,7 +13,7 @@ from towline.compat.dlslime._registry import COUNTERS
 IDLE = 2.0  # Seconds without an agent, after which it leaves.
 
 
-def keep(address: str) -> None:
+def serve_until_idle(address: str) -> None:
     with towline.serve_store(address) as store:
         os.chdir("/")
         os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
@@ -25,4 +25,4 @@ def keep(address: str) -> None:
 
 
 if __name__ == "__main__" and os.fork() == 0:
-    keep(sys.argv[1])
+    serve_until_idle(sys.argv[1])

@@ -1,7 +1,7 @@
 """This process's connections to the processes of pools.
 
-A line belongs to no event loop, so refs work from any thread and outlast a loop. It connects when
-it is first used, and again after it has lost its peer; calls made meanwhile wait in order.
+A connection belongs to no event loop, so refs work from any thread and outlast a loop. It connects
+when it is first used, and again after it has lost its peer; calls made meanwhile wait in order.
 """
 
 import os
@@ -17,20 +17,22 @@ from towline.actors._wire import SERVICE
 
 _lock = threading.RLock()
 _nodes: weakref.WeakValueDictionary[bytes, Node] = weakref.WeakValueDictionary()
-_lines: weakref.WeakValueDictionary[tuple[str, bytes], "Line"] = weakref.WeakValueDictionary()
+_connections: weakref.WeakValueDictionary[tuple[str, bytes], "Connection"] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def line_to(address: str, pool: str | None, token: bytes | None = None) -> "Line":
+def connection_to(address: str, pool: str | None, token: bytes | None = None) -> "Connection":
     token = token or _token.of_pool(pool or address)
     with _lock:
-        line = _lines.get((address, token))
-        if line is None:
-            line = _lines[address, token] = Line(address, token)
-        line.pool = pool or line.pool
-        return line
+        connection = _connections.get((address, token))
+        if connection is None:
+            connection = _connections[address, token] = Connection(address, token)
+        connection.pool = pool or connection.pool
+        return connection
 
 
-class Line:
+class Connection:
     def __init__(self, address: str, token: bytes) -> None:
         self.address, self.token = address, token
         self.pool: str | None = None
@@ -80,14 +82,14 @@ class Line:
         except ConnectError:
             if self.pool in (None, self.address):
                 raise
-        question: object = _wire.CALL, 0, _wire.KEEPER, "await_process", (self.address,), {}
-        keeper = line_to(self.pool, self.pool, self.token)
-        keeper.send(0, _encode(question), False, 0)._wait()
+        question: object = _wire.CALL, 0, _wire.SUPERVISOR, "await_process", (self.address,), {}
+        supervisor = connection_to(self.pool, self.pool, self.token)
+        supervisor.send(0, _encode(question), False, 0)._wait()
         return self._connect()
 
     def _connect(self) -> Peer:
         peer = node_for(self.token).connect(self.address).wait()
-        # This also keeps the line, and so its connection, for as long as that lasts.
+        # The callback also keeps this Connection alive for as long as the peer lasts.
         peer.closed().on_done(lambda _: self._forget(peer))
         return peer
 
@@ -118,17 +120,17 @@ def node_for(token: bytes) -> Node:
         return node
 
 
-def all_lines_and_nodes() -> tuple[list[Line], list[Node]]:
+def all_connections_and_nodes() -> tuple[list[Connection], list[Node]]:
     with _lock:
-        return list(_lines.values()), list(_nodes.values())
+        return list(_connections.values()), list(_nodes.values())
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
     _nodes.clear()
-    for line in _lines.values():
-        line.peer, line._backlog = None, []
+    for connection in _connections.values():
+        connection.peer, connection._backlog = None, []
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -18,8 +18,8 @@ from typing import Any, Literal
 from towline import _log
 from towline._core import Closed, ConnectError, NotFound, PeerLost, Timeout
 from towline._options import endpoint
+from towline.actors._connection import connection_to, node_for
 from towline.actors._host import Host
-from towline.actors._line import line_to, node_for
 from towline.actors._process import Child
 from towline.actors._ref import ActorRef, Method, ask_host, drain
 from towline.actors._slot import missing
@@ -43,16 +43,16 @@ class _Process:
     restarts: int = 0
     status: int | None = None  # Of the last life that ended.
     child: Child | None = None
-    supervisor: asyncio.Task[None] | None = None
+    monitor: asyncio.Task[None] | None = None
     setting_up: asyncio.Task[None] | None = None
-    whole: bool = False  # In this life, it has made all its actors.
+    actors_ready: bool = False  # In this life, it has made all its actors.
     killed: bool = False  # In this life, on request.
     listening: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # Running or dead.
-    recipes: dict[str, bytes | None] = field(default_factory=dict)  # None while it is being made.
+    specs: dict[str, bytes | None] = field(default_factory=dict)  # None while it is being made.
 
 
-class Keeper:
+class Supervisor:
     """Its public methods are those that any process with the token can call."""
 
     def __init__(
@@ -63,13 +63,15 @@ class Keeper:
         self._owner = _Process("owner", {}, host.address, "running")
         self._owner.settled.set()
         self._processes: dict[int, _Process] = {}
-        self._homes: dict[str, _Process] = {}  # By actor's name.
+        self._process_by_actor: dict[str, _Process] = {}  # By actor's name.
         self._indexes = itertools.count()
         self._closing = False
         self._node = node_for(host.token)
 
     def _ask(self, process: _Process, method: str) -> Method:
-        return ask_host(line_to(process.address, self._host.address, self._host.token), method)
+        return ask_host(
+            connection_to(process.address, self._host.address, self._host.token), method
+        )
 
     def _process(self, index: int | str) -> _Process:
         if index == "owner":
@@ -98,7 +100,7 @@ class Keeper:
                 "state": process.state,
                 "restarts": process.restarts,
                 "status": process.status,
-                "actors": list(process.recipes),
+                "actors": list(process.specs),
             }
 
         return {
@@ -110,47 +112,47 @@ class Keeper:
 
     # Actors
 
-    async def spawn(self, recipe: bytes, kind: str, name: str | None, index: Any) -> ActorRef:
+    async def spawn(self, spec: bytes, kind: str, name: str | None, index: Any) -> ActorRef:
         self._check_open()
         name = name or f"{kind}-{secrets.token_hex(4)}"
-        if name in self._homes:
+        if name in self._process_by_actor:
             raise ValueError(f"the pool has an actor named {name!r}: get() it, or use another name")
         process = self._least_used() if index is None else self._process(index)
-        self._homes[name], process.recipes[name] = process, None
+        self._process_by_actor[name], process.specs[name] = process, None
         try:
             await self._until_running(process)
-            await self._ask(process, "create")(name, recipe)
+            await self._ask(process, "create")(name, spec)
         except BaseException as error:
             self.forget(name)
             if isinstance(error, asyncio.CancelledError) and process.state == "running":
                 self._ask(process, "discard").tell(name)
             raise
-        if name in self._homes:
-            process.recipes[name] = recipe if self._restart is True and process.child else b""
+        if name in self._process_by_actor:
+            process.specs[name] = spec if self._restart is True and process.child else b""
         return self._ref(process, name)
 
     def _least_used(self) -> _Process:
         alive = [p for p in self._processes.values() if p.state != "dead" and not p.leaving]
         if self._processes and not alive:
             raise PeerLost("every process of the pool is dead: add one with add_process()")
-        return min(alive, key=lambda process: len(process.recipes), default=self._owner)
+        return min(alive, key=lambda process: len(process.specs), default=self._owner)
 
     def _ref(self, process: _Process, name: str) -> ActorRef:
         return ActorRef(process.address, name, self._host.address)
 
     def get(self, name: str) -> ActorRef:
-        if name not in self._homes or self._homes[name].recipes[name] is None:
+        if name not in self._process_by_actor or self._process_by_actor[name].specs[name] is None:
             raise NotFound(
                 f"the pool at {self._host.address} has no actor {name!r}: spawn it first"
             )
-        return self._ref(self._homes[name], name)
+        return self._ref(self._process_by_actor[name], name)
 
     def forget(self, name: str) -> None:
-        if process := self._homes.pop(name, None):
-            del process.recipes[name]
+        if process := self._process_by_actor.pop(name, None):
+            del process.specs[name]
 
     def _forget_made(self, process: _Process) -> None:
-        for name in [name for name, recipe in process.recipes.items() if recipe is not None]:
+        for name in [name for name, spec in process.specs.items() if spec is not None]:
             self.forget(name)
 
     # Processes
@@ -160,13 +162,13 @@ class Keeper:
         index = next(self._indexes)
         reservation = _reserve(self._interface, port)
         process = self._processes[index] = _Process(index, env)
-        process.supervisor = asyncio.create_task(self._supervise(process, reservation))
-        process.supervisor.add_done_callback(lambda _: self._bury(process, reservation))
+        process.monitor = asyncio.create_task(self._monitor(process, reservation))
+        process.monitor.add_done_callback(lambda _: self._mark_dead(process, reservation))
         try:
             await self._until_running(process)
         except BaseException:
             process.leaving = True
-            process.supervisor.cancel()
+            process.monitor.cancel()
             self._processes.pop(index, None)
             raise
         return index
@@ -182,12 +184,12 @@ class Keeper:
         if process.state == "dead":
             raise PeerLost(f"process {process.index} of the pool is dead: it {process.why}")
 
-    async def _supervise(self, process: _Process, reservation: socket.socket) -> None:
+    async def _monitor(self, process: _Process, reservation: socket.socket) -> None:
         failures = 0
         try:
             while True:
                 await self._run(process, endpoint(reservation.getsockname()[:2]))
-                failures = 0 if process.whole or process.killed else failures + 1
+                failures = 0 if process.actors_ready or process.killed else failures + 1
                 first_start_failed = failures and not process.restarts
                 if process.leaving or first_start_failed:
                     process.why += "" if process.leaving else " as it started: see its stderr"
@@ -206,7 +208,7 @@ class Keeper:
         except (OSError, ValueError) as error:
             process.why = f"could not be started ({error})"
 
-    def _bury(self, process: _Process, reservation: socket.socket) -> None:
+    def _mark_dead(self, process: _Process, reservation: socket.socket) -> None:
         reservation.close()
         self._forget_made(process)
         process.state = "dead"
@@ -216,14 +218,14 @@ class Keeper:
 
     async def _run(self, process: _Process, address: str) -> None:
         """One life of a process."""
-        recipes = {name: recipe for name, recipe in process.recipes.items() if recipe}
+        specs = {name: spec for name, spec in process.specs.items() if spec}
         settings = {"address": address, "pool": self._host.address, "token": self._host.token}
         process.listening.clear()
-        process.whole = process.killed = False
+        process.actors_ready = process.killed = False
         process.child = child = Child(
-            process.env, {**settings, "index": process.index, "expected": list(recipes)}
+            process.env, {**settings, "index": process.index, "expected": list(specs)}
         )
-        process.setting_up = setting_up = asyncio.create_task(self._set_up(process, recipes))
+        process.setting_up = setting_up = asyncio.create_task(self._set_up(process, specs))
         try:
             await child.ended()
         except asyncio.CancelledError:
@@ -236,21 +238,21 @@ class Keeper:
             process.status = status = await child.ended()
             process.why = f"got signal {-status}" if status < 0 else f"exited with status {status}"
 
-    async def _set_up(self, process: _Process, recipes: dict[str, bytes]) -> None:
+    async def _set_up(self, process: _Process, specs: dict[str, bytes]) -> None:
         """It runs before its actors are back, since their `on_start` may spawn others there."""
         await process.listening.wait()
         create = self._ask(process, "create")
-        made = [create(name, recipe) for name, recipe in recipes.items()]
+        made = [create(name, spec) for name, spec in specs.items()]
         process.state = "running"
         process.settled.set()
         errors = await asyncio.gather(*made, return_exceptions=True)
         if any(isinstance(error, ConnectionError) for error in errors):
             await self._reach(process)  # If it has died again, this is cancelled.
-        for name, error in zip(recipes, errors, strict=True):
+        for name, error in zip(specs, errors, strict=True):
             if error:
                 _report(f"the actor {name!r} could not be made anew, and is gone", error)
                 self.forget(name)
-        process.whole = True
+        process.actors_ready = True
         if process.restarts:
             await asyncio.shield(self._host.in_background(_notify(self._on_recovered, process)))
 
@@ -283,7 +285,7 @@ class Keeper:
 
     async def kill(self, address: str, name: str) -> None:
         process = self._at(address)
-        if name not in process.recipes:
+        if name not in process.specs:
             raise missing(name, address)
         if not (child := process.child):
             raise ValueError("that actor lives in the pool's owner, which kill() spares: stop() it")
@@ -304,10 +306,12 @@ class Keeper:
 
     async def _drain(self, process: _Process) -> bool:
         """Lets the tells that its actors have got finish. Gives whether they all did."""
-        line = line_to(process.address, self._host.address, self._host.token)
-        if process.state != "running" or not line.connected():
+        connection = connection_to(process.address, self._host.address, self._host.token)
+        if process.state != "running" or not connection.connected():
             return True
-        calls = [drain(line, name) for name, made in process.recipes.items() if made is not None]
+        calls = [
+            drain(connection, name) for name, made in process.specs.items() if made is not None
+        ]
         try:
             async with asyncio.timeout(GRACE_SECONDS):
                 left = await asyncio.gather(*calls, return_exceptions=True)
@@ -318,20 +322,20 @@ class Keeper:
         return not any(count for count in left if isinstance(count, int))
 
     async def _remove(self, process: _Process) -> None:
-        assert process.supervisor
-        supervisor = process.supervisor
+        assert process.monitor
+        monitor = process.monitor
         if process.state == "running":
-            self._ask(process, "dismiss")()
+            self._ask(process, "shut_down")()
         else:
-            supervisor.cancel()
+            monitor.cancel()
 
         def give_up() -> None:
             _report_kill(process, f"it had not ended {GRACE_SECONDS:g} s after it was closed")
-            supervisor.cancel()
+            monitor.cancel()
 
         deadline = asyncio.get_running_loop().call_later(GRACE_SECONDS, give_up)
-        supervisor.add_done_callback(lambda _: deadline.cancel())
-        await asyncio.wait([supervisor])
+        monitor.add_done_callback(lambda _: deadline.cancel())
+        await asyncio.wait([monitor])
         self._processes.pop(int(process.index), None)
 
     async def _close(self) -> None:
@@ -340,7 +344,7 @@ class Keeper:
             process.leaving = True
         # No actor stops before all have drained, since a tell may call any other.
         await asyncio.gather(*map(self._drain, [self._owner, *self._processes.values()]))
-        ours = asyncio.create_task(self._host.dismiss_all())
+        ours = asyncio.create_task(self._host.stop_all_actors())
         removals = [self._remove(process) for process in self._processes.values()]
         await asyncio.gather(asyncio.wait([ours], timeout=GRACE_SECONDS), *removals)
         ours.cancel()

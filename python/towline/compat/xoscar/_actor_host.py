@@ -11,19 +11,19 @@ from typing import Any
 
 from towline import actors
 
-from . import _places
+from . import _addresses
 from ._actor import PLAIN_TYPES
 from ._failures import failure
 from .errors import SendMessageFailed, ServerClosed
 
-handed_over: dict[str, Any] = {}  # Recipes for cells of this process, which are not pickled.
+handed_over: dict[str, Any] = {}  # Recipes for ActorHosts of this process, which are not pickled.
 
 
-class Cell(actors.Actor):
-    """`recipe` is `(class, args, kwargs)`, or its key in `handed_over`."""
+class ActorHost(actors.Actor):
+    """`spec` is `(class, args, kwargs)`, or its key in `handed_over`."""
 
-    def __init__(self, address: str, uid: Any, recipe: Any) -> None:
-        self._address, self._uid, self._recipe = address, uid, recipe
+    def __init__(self, address: str, uid: Any, spec: Any) -> None:
+        self._address, self._uid, self._spec = address, uid, spec
         self.loop = asyncio.get_running_loop()
         self.actor: Any = None
         self._calls: dict[object, asyncio.Task[Any]] = {}
@@ -32,29 +32,29 @@ class Cell(actors.Actor):
 
     @actors.concurrent
     async def on_start(self) -> None:
-        recipe, self._recipe = self._recipe, None
-        kind, args, kwargs = handed_over[recipe] if isinstance(recipe, str) else recipe
+        spec, self._spec = self._spec, None
+        kind, args, kwargs = handed_over[spec] if isinstance(spec, str) else spec
         try:
             self.actor = actor = kind(*args, **kwargs)
             actor.uid, actor.address = self._uid, self._address
-            _places.cells[self._address, self._uid] = self
+            _addresses.actor_hosts[self._address, self._uid] = self
             await actor.__post_create__()
         except BaseException as error:
-            self._move_out()
+            self._unregister()
             if isinstance(error, Exception):
                 raise failure(error, self._address) from error
             raise
 
     def on_stop(self) -> None:
-        self._move_out()
+        self._unregister()
         if not self._retired:
             self._pool_stopped = True
             for task in self._calls.values():
                 task.cancel()
 
-    def _move_out(self) -> None:
-        if _places.cells.get((self._address, self._uid)) is self:
-            del _places.cells[self._address, self._uid]
+    def _unregister(self) -> None:
+        if _addresses.actor_hosts.get((self._address, self._uid)) is self:
+            del _addresses.actor_hosts[self._address, self._uid]
 
     @actors.concurrent
     async def retire(self) -> None:

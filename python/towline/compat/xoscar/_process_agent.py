@@ -13,7 +13,7 @@ from ._failures import failure
 from .core import BufferRef, FileObjectRef
 
 
-class Station(actors.Actor):
+class ProcessAgent(actors.Actor):
     """It is the first actor of its process, and so also the first to be made after a restart."""
 
     def __init__(self, address: str, settings: dict[str, Any], own_process: bool) -> None:
@@ -26,19 +26,19 @@ class Station(actors.Actor):
             importlib.import_module(module)
 
     @actors.concurrent
-    def lend(self, refs: list[BufferRef | FileObjectRef]) -> Iterator[list[Any]]:
+    def export(self, refs: list[BufferRef | FileObjectRef]) -> Iterator[list[Any]]:
         """Yields towline's refs once. As a stream, it takes them back even if the borrower dies."""
-        loans: list[Any] = []
+        exports: list[Any] = []
         try:
             for ref in refs:
-                lend = actors.buffer_ref if isinstance(ref, BufferRef) else actors.file_ref
-                loans.append(lend(ref._target()))
-            yield loans
+                export = actors.buffer_ref if isinstance(ref, BufferRef) else actors.file_ref
+                exports.append(export(ref._target()))
+            yield exports
         except Exception as error:
             raise failure(error, self._address) from error
         finally:
-            for loan in loans:
-                loan.close()
+            for exported in exports:
+                exported.close()
 
 
 def _set_up_logging(conf: Any) -> None:

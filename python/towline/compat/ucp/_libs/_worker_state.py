@@ -3,8 +3,8 @@
 towline advances by itself, but a UCX-Py program hears of nothing outside its own calls. So each op
 that somebody cares about waits here with a handler, which runs in progress().
 
-The objects that programs hold are handles: they refer to a Hub or a Connection, and never the
-other way round, so that dropping one closes it at once.
+The objects that programs hold are handles: they refer to a WorkerState or a Connection, and never
+the other way round, so that dropping one closes it at once.
 """
 
 import os
@@ -25,13 +25,15 @@ if TYPE_CHECKING:
 
 Handler: TypeAlias = Callable[[Op[Any]], object]
 
-PATIENCE = 1.0  # Seconds that a collected object waits for its peers.
+CLOSE_TIMEOUT = 1.0  # Seconds that a collected object waits for its peers.
 
 
-class Hub:
+class WorkerState:
     def __init__(self, node: towline.Node) -> None:
         self.node = node
-        self.id = (secrets.randbits(60) | 1 << 60) << 3  # Not 0, and with room: see _inflow.py.
+        self.id = (
+            secrets.randbits(60) | 1 << 60
+        ) << 3  # Not 0, and with room: see _am_receiver.py.
         self.closed = False
         self.pending: dict[Op[Any], Handler] = {}
         self.listeners: dict[towline.Listener | None, Callable[[towline.Peer], object]] = {}
@@ -39,11 +41,11 @@ class Hub:
         self.failed: set[Connection] = set()  # Those that may have receives to cancel.
         self.allocator: Callable[[int], Any] = bytearray
         self.gpu_allocator: Callable[[int], Any] | None = None
-        self.nudge: Callable[[], object] = lambda: None  # Told that there is more to look after.
+        self.notify: Callable[[], object] = lambda: None  # Told that there is more to look after.
         self._later: deque[Callable[[], object]] = deque()
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._accept()
-        _hubs.add(self)
+        _states.add(self)
 
     @property
     def inherited(self) -> bool:
@@ -52,11 +54,11 @@ class Hub:
 
     def watch(self, op: Op[Any], handler: Handler) -> None:
         self.pending[op] = handler
-        self.nudge()
+        self.notify()
 
     def later(self, work: Callable[[], object]) -> None:
         self._later.append(work)
-        self.nudge()
+        self.notify()
 
     def progress(self) -> None:
         self._thread = threading.get_ident()
@@ -75,7 +77,7 @@ class Hub:
 
     def note_failed(self, connection: "Connection") -> None:
         self.failed.add(connection)
-        self.nudge()
+        self.notify()
 
     def cancel_failed(self) -> int:
         if not self.failed:
@@ -92,15 +94,15 @@ class Hub:
         if self.inherited:
             return
         if threading.get_ident() == self._thread:
-            close(PATIENCE)
+            close(CLOSE_TIMEOUT)
         else:
-            self.later(lambda: close(PATIENCE))
+            self.later(lambda: close(CLOSE_TIMEOUT))
 
     def close(self, timeout: float | None = None) -> None:
         if self.closed:
             return
         self.closed = True
-        self.nudge = lambda: None  # Or a cycle would keep the node's descriptors open.
+        self.notify = lambda: None  # Or a cycle would keep the node's descriptors open.
         self.listeners.clear()
         for connection in list(self.connections):
             connection.abandon(timeout)
@@ -131,19 +133,19 @@ class Hub:
     def abandon(self) -> None:
         """Closes a worker that was collected. Nobody will call progress() again."""
         self.collect(self.close)
-        self.close_node(PATIENCE)
+        self.close_node(CLOSE_TIMEOUT)
 
     def _accept(self) -> None:
         self._accepting = self.node.accept()
-        self.watch(self._accepting, self._welcome)
+        self.watch(self._accepting, self._on_accept)
 
-    def _welcome(self, op: Op[towline.Peer]) -> None:
+    def _on_accept(self, op: Op[towline.Peer]) -> None:
         # A peer that came by our address needs no endpoint here: node.recv() takes its messages.
         while op.done() and op.exception() is None:
             peer = op.result()
             self._accept()
-            if welcome := self.listeners.get(peer.listener):
-                welcome(peer)
+            if handler := self.listeners.get(peer.listener):
+                handler(peer)
             elif peer.listener:
                 peer.close().on_done(Op.exception)
             op = self._accepting
@@ -151,11 +153,11 @@ class Hub:
                 return
 
 
-_hubs: weakref.WeakSet[Hub] = weakref.WeakSet()
+_states: weakref.WeakSet[WorkerState] = weakref.WeakSet()
 
 
 @_exit.register
 def _close_all() -> None:
     """A child of `multiprocessing` runs no finalizers."""
-    for hub in list(_hubs):
-        hub.abandon()
+    for state in list(_states):
+        state.abandon()

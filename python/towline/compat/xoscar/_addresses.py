@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 from towline import actors
 
 if TYPE_CHECKING:
-    from ._cell import Cell
+    from ._actor_host import ActorHost
     from ._registry import Registry
 
 SCHEMES = None, "ucx", "test"
 REGISTRY = "xoscar"
 
-cells: dict[tuple[str, Any], "Cell"] = {}  # By address and uid.
+actor_hosts: dict[tuple[str, Any], "ActorHost"] = {}  # By address and uid.
 registries: dict[str, "Registry"] = {}  # By the address of each pool that runs in this process.
 
-os.register_at_fork(after_in_child=cells.clear)
+os.register_at_fork(after_in_child=actor_hosts.clear)
 os.register_at_fork(after_in_child=registries.clear)
 
 
@@ -47,13 +47,13 @@ def seen_from(asked: str, address: str) -> str:
     return address.replace(host, split(asked)[0], 1) if host in ("0.0.0.0", "[::]") else address
 
 
-def cell_name(address: str, uid: Any) -> str:
+def actor_name(address: str, uid: Any) -> str:
     """Each pool of a group may have an actor of the same uid."""
     return f"{uid!r}@{split(address)[1]}"
 
 
-def station_name(address: str) -> str:
-    return f"station:{split(address)[1]}"
+def agent_name(address: str) -> str:
+    return f"agent:{split(address)[1]}"
 
 
 def endpoint(address: str) -> str:
@@ -69,5 +69,5 @@ def native(address: str, name: str) -> Any:
     return actors.ActorRef(endpoint(address), name)
 
 
-def on_this_loop(resident: "Cell | Registry") -> bool:
-    return resident.loop is asyncio.get_running_loop()
+def on_this_loop(hosted: "ActorHost | Registry") -> bool:
+    return hosted.loop is asyncio.get_running_loop()

@@ -8,7 +8,7 @@ from typing import Any
 import towline
 from towline import _core
 from towline._groups import DEFAULT_TIMEOUT, group_options
-from towline._launch.blame import note_lost_peer_at_exit
+from towline._launch.first_failure import note_lost_peer_at_exit
 from towline._stores.opening import is_redis
 
 YEAR = 365 * 86400.0  # For torch, which has no way to say for ever.
@@ -41,6 +41,6 @@ def _store(rank: int, size: int, timeout: float | None) -> object:
     if setting("TORCHELASTIC_USE_AGENT_STORE") == "True":
         from torch.distributed import TCPStore
 
-        patience = timedelta(seconds=min(timeout or YEAR, YEAR))
-        return TCPStore(setting("MASTER_ADDR"), int(setting("MASTER_PORT")), timeout=patience)
+        limit = timedelta(seconds=min(timeout or YEAR, YEAR))
+        return TCPStore(setting("MASTER_ADDR"), int(setting("MASTER_PORT")), timeout=limit)
     return None

@@ -15,13 +15,13 @@ from typing import Any
 
 import towline
 from towline import Op
-from towline.compat.ucp._libs._hub import Hub
 from towline.compat.ucp._libs._request import Args, Function, Kwargs, UCXRequest, call
+from towline.compat.ucp._libs._worker_state import WorkerState
 from towline.compat.ucp._libs.arr import _bytes, _memory, _on_gpu
 from towline.compat.ucp._libs.exceptions import UCXCanceled, UCXError
 
 SPACE = 1
-STREAM, GREETING, _FROM_GPU = 1, 2, 4
+STREAM, HANDSHAKE, _FROM_GPU = 1, 2, 4
 _EITHER = 2**64 - 1 - STREAM - _FROM_GPU
 _SMALL = 4096
 _DEEPEST = 16  # Callbacks within callbacks.
@@ -32,7 +32,7 @@ def am_tag(own_id: int, memory: Any) -> int:
     return own_id | _FROM_GPU if _on_gpu(memory) and memory.nbytes > _SMALL else own_id
 
 
-def _pour(into: memoryview, data: memoryview, name: str) -> UCXError | None:
+def _copy_into(into: memoryview, data: memoryview, name: str) -> UCXError | None:
     try:
         into[:] = data
     except (towline.Error, MemoryError, ValueError) as error:  # Only a copy to the GPU can fail.
@@ -40,22 +40,22 @@ def _pour(into: memoryview, data: memoryview, name: str) -> UCXError | None:
     return None
 
 
-class Inflow:
-    def __init__(self, hub: Hub, dried_up: Callable[[Exception], object]) -> None:
+class AmReceiver:
+    def __init__(self, state: WorkerState, on_peer_lost: Callable[[Exception], object]) -> None:
         self.op: Op[towline.Message] | None = None  # None while nothing can come.
         self.messages: deque[tuple[Any, UCXError | None]] = deque()
         self.message_waiters: deque[tuple[Function, Args, Kwargs]] = deque()
         self.stream_waiters: deque[tuple[memoryview, UCXRequest]] = deque()
         self._stream = bytearray()
-        self._doorstep = memoryview(bytearray(_SMALL))
-        self._hub, self._dried_up = hub, dried_up
+        self._eager_buffer = memoryview(bytearray(_SMALL))
+        self._state, self._on_peer_lost = state, on_peer_lost
         self._target: Any = None  # What `op` fills, unless that is the doorstep.
         self._stopped = False
         self._depth = 0
 
     def start(self, source: towline.Peer | towline.Node, sender: int) -> None:
         self._source, self._sender = source, sender
-        self._knock()
+        self._post_eager()
 
     def stop(self) -> None:
         self._stopped = True
@@ -65,25 +65,25 @@ class Inflow:
     def pump(self, _: object = None) -> None:
         """Takes all that has come, and serves those who wait for it."""
         while (op := self.op) and op.done():
-            self._hub.pending.pop(op, None)
+            self._state.pending.pop(op, None)
             self.op = None
             error = op.exception()
             if error is None:
                 self._keep(op.result())
-                self._knock()
+                self._post_eager()
             elif isinstance(error, towline.Truncated):
                 self._fetch()
             elif isinstance(error, towline.PeerLost) and isinstance(self._source, towline.Peer):
                 self.serve()
-                self._dried_up(error)
+                self._on_peer_lost(error)
             elif not isinstance(error, towline.Closed):
-                self._knock()
+                self._post_eager()
         self.serve()
 
     async def advance(self) -> None:
         """Waits for `op` in the hub's place, which spares a trip through the callback thread."""
         assert self.op
-        self._hub.pending.pop(self.op, None)
+        self._state.pending.pop(self.op, None)
         try:
             await self.op
         except towline.Error:
@@ -95,7 +95,7 @@ class Inflow:
         """A callback that asks again would otherwise nest once for each queued message."""
         self.message_waiters.append((function, args, kwargs))
         if self._depth == _DEEPEST:
-            self._hub.later(self.serve)
+            self._state.later(self.serve)
             return
         self._depth += 1
         try:
@@ -110,7 +110,7 @@ class Inflow:
         while self.stream_waiters and len(self.stream_waiters[0][0]) <= len(self._stream):
             into, request = self.stream_waiters.popleft()
             with memoryview(self._stream) as stream:
-                error = _pour(into, stream[: len(into)], request.info["name"])
+                error = _copy_into(into, stream[: len(into)], request.info["name"])
             del self._stream[: len(into)]
             request._end(error)
 
@@ -126,11 +126,11 @@ class Inflow:
 
     def _post(self, op: Op[towline.Message], target: Any) -> None:
         self.op, self._target = op, target
-        self._hub.watch(op, self.pump)
+        self._state.watch(op, self.pump)
 
-    def _knock(self) -> None:
+    def _post_eager(self) -> None:
         if not self._stopped:
-            op = self._source.recv(self._doorstep, tag=self._sender, mask=_EITHER, space=SPACE)
+            op = self._source.recv(self._eager_buffer, tag=self._sender, mask=_EITHER, space=SPACE)
             self._post(op, None)
 
     def _fetch(self) -> None:
@@ -139,11 +139,11 @@ class Inflow:
                 self._post(found.peer.recv(made[1], tag=found.tag, space=SPACE), made[0])
                 return
             found.peer.recv(bytearray(), tag=found.tag, space=SPACE, discard=True).exception()
-        self._knock()
+        self._post_eager()
 
     def _allocate(self, message: towline.Message) -> tuple[Any, Any] | None:
         """An object for the message, and its memory. A failure is queued in the message's place."""
-        allocator = (message.tag & _FROM_GPU and self._hub.gpu_allocator) or self._hub.allocator
+        allocator = (message.tag & _FROM_GPU and self._state.gpu_allocator) or self._state.allocator
         try:
             target = (bytearray if message.tag & STREAM else allocator)(message.size)
             return target, _memory(target, message.size, writable=True)
@@ -155,8 +155,8 @@ class Inflow:
 
     def _keep(self, message: towline.Message) -> None:
         target = self._target
-        if target is None and (message.tag & STREAM or self._hub.allocator is bytearray):
-            target = bytearray(self._doorstep[: message.size])
+        if target is None and (message.tag & STREAM or self._state.allocator is bytearray):
+            target = bytearray(self._eager_buffer[: message.size])
         # A shorter message comes in place of one whose send was cancelled.
         elif _on_gpu(message.data) and message.size < message.data.nbytes:
             target = message.data[: message.size]
