@@ -231,7 +231,6 @@ static void close_line(tow_line *line, bool abort)
     const tow_fellow *member = &group->members[line->rank];
     /* A rank that another has lost would not answer either. */
     bool lost = member->presence == TOW_LOST;
-    account_for(line, abort);
     if (group->shrunk && group->listed)
         tow_line_say(line, &(tow_frame){.kind = TOW_FRAME_GOES_ON}, NULL, 0);
     if (lost && !line->excused)
@@ -242,6 +241,10 @@ static void close_line(tow_line *line, bool abort)
 void tow_lines_close(tow_group *group, bool abort)
 {
     tow_list_remove(&group->reception.link);
+    /* All first, since closing one line may end the group's close. */
+    TOW_LIST_EACH (entry, &group->lines)
+        if (TOW_OWNER(entry, tow_line, link)->peer)
+            account_for(TOW_OWNER(entry, tow_line, link), abort);
     TOW_LIST_EACH (entry, &group->lines)
         drop_dial(TOW_OWNER(entry, tow_line, link));
     TOW_LIST_EACH (entry, &group->lines)

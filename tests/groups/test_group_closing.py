@@ -55,12 +55,14 @@ def test_child_of_multiprocessing_delivers_its_last_messages(link, spawn, store_
 
 @pytest.fixture
 def bereft(members):
-    """A rank whose broadcast has ended, and never reached the other rank, which is dead."""
-    root, other = members(2)
-    other.freeze()
+    """A rank whose broadcast has ended, and never reached the others, which are dead."""
+    root, *others = members(3)
+    for other in others:
+        other.freeze()
     root.run(lambda side: side.group.broadcast(np.ones(4), tag=1).wait())
-    other.kill()
-    root.run(lambda side: eventually(lambda: side.node.stats()["peers_lost"]))
+    for other in others:
+        other.kill()
+    root.run(lambda side: eventually(lambda: side.node.stats()["peers_lost"] == 2))
     return root
 
 
