@@ -5,7 +5,7 @@
 
 typedef struct Bytes {
     PyObject ob_base;
-    Lease lease;
+    BufferHold hold;
     tow_buffer whole;
 } Bytes;
 
@@ -18,7 +18,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords U
     if (PyList_Check(buffer) || PyTuple_Check(buffer))
         return PyErr_Format(PyExc_TypeError, "a list of buffers must be flat: join its lists");
     Bytes *self = (Bytes *)PyType_GenericAlloc(type, 0);
-    if (!self || lease_take(&self->lease, buffer, false, &parts) < 0) {
+    if (!self || hold_take(&self->hold, buffer, false, &parts) < 0) {
         Py_XDECREF(self);
         return NULL;
     }
@@ -28,7 +28,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords U
 
 static void dealloc(Bytes *self)
 {
-    lease_release(&self->lease);
+    hold_release(&self->hold);
     PyObject_Free(self);
 }
 

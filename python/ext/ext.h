@@ -137,14 +137,14 @@ PyObject *raise_object(PyObject *exception);
 /* Clears the current exception and returns it. */
 PyObject *take_exception(void);
 
-/* lease.c */
+/* buffer_hold.c */
 
 /* Holds the memory of a buffer, or of a list of them, in place. It may be moved by assignment. */
-typedef struct Lease {
+typedef struct BufferHold {
     size_t count;
     Py_buffer *several; /* NULL unless the buffer is a list. */
     Py_buffer one;
-} Lease;
+} BufferHold;
 
 /* The same memory as the library wants it described. */
 typedef struct Parts {
@@ -154,12 +154,12 @@ typedef struct Parts {
 } Parts;
 
 /* On success the caller frees `parts`, once the library has read them. */
-int lease_take(Lease *lease, PyObject *buffer, bool writable, Parts *parts);
-void lease_release(Lease *lease);
-int lease_traverse(const Lease *lease, visitproc visit, void *arg);
+int hold_take(BufferHold *hold, PyObject *buffer, bool writable, Parts *parts);
+void hold_release(BufferHold *hold);
+int hold_traverse(const BufferHold *hold, visitproc visit, void *arg);
 
 /* Sums up the addresses and sizes. */
-uint64_t lease_fingerprint(const Lease *lease);
+uint64_t hold_fingerprint(const BufferHold *hold);
 
 static inline void parts_free(Parts *parts)
 {
@@ -309,8 +309,8 @@ typedef struct OpState {
 typedef struct Op {
     PyObject ob_base;
     OpState state;
-    Lease lease;
-    Lease second; /* Of an op that has two buffers. */
+    BufferHold hold;
+    BufferHold second; /* Of an op that has two buffers. */
 } Op;
 
 extern PyTypeObject OpType;

@@ -18,8 +18,8 @@ void op_init(Op *self, Node *node, OpKind kind)
     self->state.kind = kind;
     self->state.fork_count = fork_count;
     self->state.node = (Node *)Py_XNewRef(node);
-    self->lease.count = self->second.count = 0;
-    self->lease.several = self->second.several = NULL;
+    self->hold.count = self->second.count = 0;
+    self->hold.several = self->second.several = NULL;
 }
 
 Op *op_new(Node *node, OpKind kind)
@@ -50,10 +50,10 @@ static int op_traverse(Op *self, visitproc visit, void *arg)
     Py_VISIT(self->state.subject);
     Py_VISIT(self->state.cancel_message);
     Py_VISIT(self->state.idle_loop);
-    if (self->lease.count == 0 || tow_op_status(self->state.op) == TOW_PENDING)
+    if (self->hold.count == 0 || tow_op_status(self->state.op) == TOW_PENDING)
         return 0;
-    int stop = lease_traverse(&self->lease, visit, arg);
-    return stop ? stop : lease_traverse(&self->second, visit, arg);
+    int stop = hold_traverse(&self->hold, visit, arg);
+    return stop ? stop : hold_traverse(&self->second, visit, arg);
 }
 
 /* The buffer is let go before the collector clears it: a memoryview that is still lent out would
@@ -84,8 +84,8 @@ static void op_dealloc(Op *self)
     Py_XDECREF(state->node);
     if (state->op && !state->delivered)
         orphan_adopt(self);
-    lease_release(&self->lease);
-    lease_release(&self->second);
+    hold_release(&self->hold);
+    hold_release(&self->second);
     if (state->payload)
         Py_DECREF(state->payload);
     else

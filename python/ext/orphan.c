@@ -7,7 +7,7 @@ typedef struct Orphan {
     OpKind kind;
     bool abandoned;
     bool reported;
-    Lease lease, second;
+    BufferHold hold, second;
 } Orphan;
 
 static void conclude(tow_op *op, OpKind kind, bool undo, bool reported)
@@ -23,8 +23,8 @@ static void on_end(tow_op *op, void *context)
 {
     Orphan *orphan = context;
     conclude(op, orphan->kind, orphan->abandoned, orphan->reported);
-    lease_release(&orphan->lease);
-    lease_release(&orphan->second);
+    hold_release(&orphan->hold);
+    hold_release(&orphan->second);
     PyMem_Free(orphan);
     tow_op_release(op);
 }
@@ -36,10 +36,10 @@ static void watch(Op *op)
     Orphan *orphan = PyMem_Malloc(sizeof *orphan);
     tow_op_ignore(op->state.op);
     if (orphan)
-        *orphan = (Orphan){op->state.kind, op->state.abandoned, op->state.reported, op->lease,
-                           op->second};
-    op->lease.count = op->second.count = 0;
-    op->lease.several = op->second.several = NULL;
+        *orphan =
+            (Orphan){op->state.kind, op->state.abandoned, op->state.reported, op->hold, op->second};
+    op->hold.count = op->second.count = 0;
+    op->hold.several = op->second.several = NULL;
     PyObject *kind, *exception, *traceback;
     PyErr_Fetch(&kind, &exception, &traceback);
     if (orphan && callbacks_add(op->state.op, on_end, orphan) == 0)

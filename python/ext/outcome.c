@@ -25,9 +25,9 @@ static void settle(Op *self, tow_status status)
     if (state->abandoned)
         undo(state);
     if (state->into)
-        state->fingerprint = lease_fingerprint(&self->lease);
-    lease_release(&self->lease);
-    lease_release(&self->second);
+        state->fingerprint = hold_fingerprint(&self->hold);
+    hold_release(&self->hold);
+    hold_release(&self->second);
     if (state->status != TOW_OK)
         Py_CLEAR(state->into);
 }
@@ -47,14 +47,14 @@ bool op_settle(Op *self)
  * it is taken again; if it has moved since, the program has used the message. */
 static void undo_settled_receive(OpState *state)
 {
-    Lease lease;
+    BufferHold hold;
     Parts parts;
     PyObject *into = Py_NewRef(state->into);
-    if (lease_take(&lease, into, true, &parts) == 0) {
-        if (lease_fingerprint(&lease) == state->fingerprint)
+    if (hold_take(&hold, into, true, &parts) == 0) {
+        if (hold_fingerprint(&hold) == state->fingerprint)
             undo(state);
         parts_free(&parts);
-        lease_release(&lease);
+        hold_release(&hold);
     }
     PyErr_Clear();
     Py_DECREF(into);

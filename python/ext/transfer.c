@@ -26,7 +26,7 @@ PyObject *transfer_send(Node *node, tow_peer *peer, FAST_ARGUMENTS)
         parse_space(values[3], &options.space) < 0)
         return NULL;
     Op *op = op_new(node, OP_SEND);
-    if (!op || lease_take(&op->lease, values[0], false, &parts) < 0) {
+    if (!op || hold_take(&op->hold, values[0], false, &parts) < 0) {
         Py_XDECREF(op);
         return NULL;
     }
@@ -53,7 +53,7 @@ PyObject *transfer_recv(Node *node, tow_peer *peer, FAST_ARGUMENTS)
         return NULL;
     PyObject *into = values[0] == Py_None ? NULL : values[0];
     Op *op = op_new(node, OP_RECV);
-    if (!op || (into && lease_take(&op->lease, into, true, &parts) < 0)) {
+    if (!op || (into && hold_take(&op->hold, into, true, &parts) < 0)) {
         Py_XDECREF(op);
         return NULL;
     }

@@ -13,29 +13,29 @@ enum {
 };
 
 /* The elements of each share that one round takes. Only a reduce_scatter has several shares. */
-static size_t round_count(const tow_job *job)
+static size_t round_count(const tow_coll_op *coll)
 {
-    return ROUND_BYTES / tow_wide_size(job->signature.type) / (size_t)job->data.parts;
+    return ROUND_BYTES / tow_wide_size(coll->signature.type) / (size_t)coll->data.parts;
 }
 
-static size_t widened(const tow_job *job, size_t size)
+static size_t widened(const tow_coll_op *coll, size_t size)
 {
-    return size / job->data.unit * tow_wide_size(job->signature.type);
+    return size / coll->data.unit * tow_wide_size(coll->signature.type);
 }
 
 static void plan_round(tow_plan *plan)
 {
-    const tow_job *job = plan->job;
+    const tow_coll_op *coll = plan->coll;
     tow_average *average = &plan->average;
-    tow_shares data = tow_shares_at(&job->data, average->data);
-    size_t length = round_count(job) * data.unit, round = average->rounds++;
-    size_t room = TOW_MIN(widened(job, data.size), ROUND_BYTES) / sizeof(size_t) + 1;
+    tow_shares data = tow_shares_at(&coll->data, average->data);
+    size_t length = round_count(coll) * data.unit, round = average->rounds++;
+    size_t room = TOW_MIN(widened(coll, data.size), ROUND_BYTES) / sizeof(size_t) + 1;
     size_t *scratch =
         (void *)tow_plan_scratch(plan, (room + (size_t)data.parts + 1) * sizeof *scratch);
     if (!scratch)
         return;
     size_t *starts = scratch + room;
-    plan->arithmetic.type = tow_wide_type(job->signature.type);
+    plan->arithmetic.type = tow_wide_type(coll->signature.type);
     plan->arithmetic.how = TOW_SUM;
     tow_shares sums = {(char *)scratch, 0, starts, (uint32_t)tow_type_size(plan->arithmetic.type),
                        data.parts};
@@ -44,12 +44,12 @@ static void plan_round(tow_plan *plan)
     for (int i = 0; i < data.parts; i++) {
         tow_run share = tow_share(&data, i), piece = tow_piece_of(share, round, length);
         tow_plan_convert(plan, TOW_STEP_WIDEN, piece, sums.data + sums.size);
-        starts[i + 1] = sums.size += widened(job, piece.size);
+        starts[i + 1] = sums.size += widened(coll, piece.size);
         more |= share.size > (round + 1) * length;
     }
-    tow_shares own = tow_one_share(tow_share(&sums, data.parts > 1 ? job->group->rank : 0));
-    tow_choose_algorithm(plan, job->signature.kind, &sums, &own);
-    tow_plan_convert(plan, TOW_STEP_NARROW, tow_piece_of(tow_whole(&job->out), round, length),
+    tow_shares own = tow_one_share(tow_share(&sums, data.parts > 1 ? coll->group->rank : 0));
+    tow_choose_algorithm(plan, coll->signature.kind, &sums, &own);
+    tow_plan_convert(plan, TOW_STEP_NARROW, tow_piece_of(tow_whole(&coll->out), round, length),
                      own.data);
     if (more)
         tow_plan_continue(plan, plan_round);
@@ -57,19 +57,19 @@ static void plan_round(tow_plan *plan)
 
 static void plan_after_check(tow_plan *plan)
 {
-    const tow_job *job = plan->job;
+    const tow_coll_op *coll = plan->coll;
     if (plan->average.large) {
         plan_round(plan);
         return;
     }
-    tow_shares data = tow_shares_at(&job->data, plan->average.data);
-    plan->arithmetic.type = job->signature.type;
+    tow_shares data = tow_shares_at(&coll->data, plan->average.data);
+    plan->arithmetic.type = coll->signature.type;
     plan->arithmetic.how = TOW_SUM;
-    tow_choose_algorithm(plan, job->signature.kind, &data, &job->out);
-    tow_plan_convert(plan, TOW_STEP_DIVIDE, tow_whole(&job->out), NULL);
+    tow_choose_algorithm(plan, coll->signature.kind, &data, &coll->out);
+    tow_plan_convert(plan, TOW_STEP_DIVIDE, tow_whole(&coll->out), NULL);
 }
 
-TOW_APART void tow_average_plan(tow_plan *plan, tow_run data)
+TOW_NOINLINE void tow_average_plan(tow_plan *plan, tow_run data)
 {
     plan->average = (tow_average){.data = data.data};
     plan->kept_scratches = plan->scratches;

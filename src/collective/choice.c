@@ -1,7 +1,7 @@
 /* Picks the algorithm for a job. Every rank must pick alike, so this looks only at what they all
  * know: the signature, the tag, and which ranks share a host. */
 #include "collective/algorithm/algorithms.h"
-#include "collective/stage.h"
+#include "collective/shm.h"
 
 enum {
     DOUBLING_MAX = 32 << 10, /* Up to here the steps cost more than the bytes. */
@@ -10,7 +10,7 @@ enum {
 };
 
 /* Stages serve tag 0 alone, since all seats must use them in one order. */
-typedef enum way { BY_MESSAGES, ON_ONE_STAGE, IN_TWO_LEVELS } way;
+typedef enum way { BY_MESSAGES, ON_ONE_SHM, IN_TWO_LEVELS } way;
 
 typedef struct call {
     tow_plan *plan;
@@ -26,8 +26,8 @@ static bool suits_ring(const tow_team *team, size_t size)
     return (team->size & (team->size - 1)) && size / (size_t)team->size >= RING_SHARE_MIN;
 }
 
-TOW_APART void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data,
-                                    tow_run out, tow_algorithm algorithm)
+TOW_NOINLINE void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const char *data,
+                                       tow_run out, tow_algorithm algorithm)
 {
     tow_shares sums = {out.data, out.size, NULL, (uint32_t)tow_type_size(plan->arithmetic.type),
                        team->size};
@@ -52,19 +52,19 @@ TOW_APART void tow_choose_allreduce(tow_plan *plan, const tow_team *team, const 
 static void allreduce(const call *c)
 {
     tow_run data = tow_whole(&c->data), out = tow_whole(&c->out);
-    if (c->way == ON_ONE_STAGE)
-        tow_staged_reduce(c->plan, data, out.data, TOW_EVERY_SEAT);
+    if (c->way == ON_ONE_SHM)
+        tow_staged_reduce(c->plan, data, out.data, TOW_EVERY_LOCAL_RANK);
     else if (c->way == IN_TWO_LEVELS)
         tow_two_level_allreduce(c->plan, data, out.data);
     else
-        tow_choose_allreduce(c->plan, &c->team, data.data, out, c->plan->job->signature.algorithm);
+        tow_choose_allreduce(c->plan, &c->team, data.data, out, c->plan->coll->signature.algorithm);
 }
 
 static void reduce(const call *c)
 {
     tow_run data = tow_whole(&c->data);
     char *out = c->team.index == c->root ? c->out.data : NULL;
-    if (c->way == ON_ONE_STAGE)
+    if (c->way == ON_ONE_SHM)
         tow_staged_reduce(c->plan, data, out, c->root);
     else if (c->way == IN_TWO_LEVELS)
         tow_two_level_reduce(c->plan, data, out, c->root);
@@ -75,7 +75,7 @@ static void reduce(const call *c)
 static void reduce_scatter(const call *c)
 {
     tow_run out = tow_whole(&c->out);
-    if (c->way == ON_ONE_STAGE) {
+    if (c->way == ON_ONE_SHM) {
         tow_staged_reduce_scatter(c->plan, &c->data, out);
     } else if (c->team.size < 4 || c->data.size / (size_t)c->team.size >= RING_SHARE_MIN) {
         tow_ring_reduce_scatter(c->plan, &c->team, &c->data, NULL, out);
@@ -91,8 +91,8 @@ static void reduce_scatter(const call *c)
 static void broadcast(const call *c)
 {
     tow_run data = tow_whole(&c->data);
-    if (c->way == ON_ONE_STAGE)
-        tow_staged_gather(c->plan, data, &c->out, c->root, TOW_EVERY_SEAT);
+    if (c->way == ON_ONE_SHM)
+        tow_staged_gather(c->plan, data, &c->out, c->root, TOW_EVERY_LOCAL_RANK);
     else if (c->way == IN_TWO_LEVELS)
         tow_two_level_broadcast(c->plan, data, c->root);
     else
@@ -101,8 +101,9 @@ static void broadcast(const call *c)
 
 static void allgather(const call *c)
 {
-    if (c->way == ON_ONE_STAGE)
-        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_SEAT, TOW_EVERY_SEAT);
+    if (c->way == ON_ONE_SHM)
+        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_LOCAL_RANK,
+                          TOW_EVERY_LOCAL_RANK);
     else if (suits_ring(&c->team, c->out.size))
         tow_ring_allgather(c->plan, &c->team, c->data.data, &c->out);
     else
@@ -110,22 +111,22 @@ static void allgather(const call *c)
 }
 
 /* A message is copied once, and waits for no third rank, but it takes a connection to the root. */
-static bool root_uses_stage(const call *c)
+static bool root_uses_shm(const call *c)
 {
-    return c->way == ON_ONE_STAGE && c->team.size > FEW;
+    return c->way == ON_ONE_SHM && c->team.size > FEW;
 }
 
 static void gather(const call *c)
 {
-    if (root_uses_stage(c))
-        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_SEAT, c->root);
+    if (root_uses_shm(c))
+        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_LOCAL_RANK, c->root);
     else
         tow_direct_gather(c->plan, &c->team, tow_whole(&c->data), &c->out, c->root);
 }
 
 static void scatter(const call *c)
 {
-    if (root_uses_stage(c))
+    if (root_uses_shm(c))
         tow_staged_scatter(c->plan, &c->data, &c->out, c->root);
     else
         tow_direct_scatter(c->plan, &c->team, &c->data, tow_whole(&c->out), c->root);
@@ -133,14 +134,14 @@ static void scatter(const call *c)
 
 static void all_to_all(const call *c)
 {
-    if (c->way == ON_ONE_STAGE)
-        tow_staged_scatter(c->plan, &c->data, &c->out, TOW_EVERY_SEAT);
+    if (c->way == ON_ONE_SHM)
+        tow_staged_scatter(c->plan, &c->data, &c->out, TOW_EVERY_LOCAL_RANK);
     else
         tow_direct_all_to_all(c->plan, &c->team, &c->data, &c->out);
 }
 
 /* The algorithms allow only this: that a rank's own part is at one place in both buffers. */
-static bool clash(const call *c, tow_job_kind kind)
+static bool clash(const call *c, tow_coll_kind kind)
 {
     uintptr_t data = (uintptr_t)c->data.data, out = (uintptr_t)c->out.data;
     if (!c->data.size || !c->out.size || data + c->data.size <= out || out + c->out.size <= data)
@@ -156,41 +157,41 @@ static void (*const planners[])(const call *) = {allreduce, reduce,   reduce_sca
 
 static call call_of(tow_plan *plan, const tow_shares *data, const tow_shares *out)
 {
-    const tow_job *job = plan->job;
-    const tow_group *group = job->group;
+    const tow_coll_op *coll = plan->coll;
+    const tow_group *group = coll->group;
     call c = {plan,        {group->size, group->rank, NULL, -1, 0},
               BY_MESSAGES, *data,
-              *out,        job->signature.root};
-    if (!tow_job_tag(job) && !job->signature.algorithm && group->leaders.size < group->size)
-        c.way = group->leaders.size == 1 ? ON_ONE_STAGE : IN_TWO_LEVELS;
+              *out,        coll->signature.root};
+    if (!tow_coll_tag(coll) && !coll->signature.algorithm && group->leaders.size < group->size)
+        c.way = group->leaders.size == 1 ? ON_ONE_SHM : IN_TWO_LEVELS;
     return c;
 }
 
-void tow_choose_algorithm(tow_plan *plan, tow_job_kind kind, const tow_shares *data,
+void tow_choose_algorithm(tow_plan *plan, tow_coll_kind kind, const tow_shares *data,
                           const tow_shares *out)
 {
     call c = call_of(plan, data, out);
     planners[kind](&c);
 }
 
-void tow_choose(tow_plan *plan, const tow_job *job)
+void tow_choose(tow_plan *plan, const tow_coll_op *coll)
 {
-    const tow_group *group = job->group;
-    tow_job_kind kind = job->signature.kind;
+    const tow_group *group = coll->group;
+    tow_coll_kind kind = coll->signature.kind;
     if (kind == TOW_FORMING) {
         tow_hosts_plan(plan);
         return;
     }
-    call c = call_of(plan, &job->data, &job->out);
+    call c = call_of(plan, &coll->data, &coll->out);
     if (clash(&c, kind)) {
         c.data.data = tow_plan_scratch(plan, c.data.size);
         if (!c.data.data)
             return;
-        tow_plan_copy(plan, tow_whole(&c.data), job->data.data);
+        tow_plan_copy(plan, tow_whole(&c.data), coll->data.data);
     }
     if (group->size == 1)
         tow_plan_copy(plan, tow_whole(&c.out), c.data.data);
-    else if (job->signature.how == TOW_AVERAGE)
+    else if (coll->signature.how == TOW_AVERAGE)
         tow_average_plan(plan, tow_whole(&c.data));
     else
         planners[kind](&c);

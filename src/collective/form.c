@@ -19,7 +19,7 @@ enum { VERSION = 1, NAME_MAX_BYTES = 256, LISTED_MAX = 8 };
  * `extra` bytes of its verdict's text, and then cards. */
 typedef struct head {
     char magic[4];
-    uint8_t version, verdict, shares_memory, unused;
+    uint8_t version, result, shares_memory, unused;
     uint32_t size, extra;
     uint64_t nonce, process;
 } head;
@@ -30,7 +30,7 @@ typedef struct meeting {
     int rank, size;
     uint64_t timeout, deadline;
     head call, ours;
-    char card[sizeof(head) + TOW_ADDRESS_MAX];
+    char rank_info[sizeof(head) + TOW_ADDRESS_MAX];
 } meeting;
 
 static tow_status get(const meeting *m, const char *leaf, uint64_t until, tow_bytes *value)
@@ -82,11 +82,11 @@ static bool list_absent(const meeting *m, int first, char text[TOW_CAUSE_MAX])
     char ranks[128] = "";
     int count = 0;
     for (int rank = first; rank < m->size && count <= LISTED_MAX; rank++) {
-        tow_bytes card;
-        tow_status status = get(m, leaf_of(m, rank).text, 0, &card);
+        tow_bytes rank_info;
+        tow_status status = get(m, leaf_of(m, rank).text, 0, &rank_info);
         size_t length = strlen(ranks);
         if (status == TOW_OK)
-            free(card.data);
+            free(rank_info.data);
         else if (status != TOW_NOT_FOUND)
             break;
         else if (++count > LISTED_MAX)
@@ -109,35 +109,35 @@ static void explain_sizes(char text[TOW_CAUSE_MAX], uint32_t first_size, int ran
                first_size, rank, size);
 }
 
-static void append(tow_bytes *table, const void *card, size_t size)
+static void append(tow_bytes *table, const void *rank_info, size_t size)
 {
-    memcpy((char *)table->data + table->size, card, size);
+    memcpy((char *)table->data + table->size, rank_info, size);
     table->size += size;
 }
 
 /* Adds the cards that come to `cards`, and writes the verdict to `table` and `text`. */
-static tow_status collect(meeting *m, tow_bytes *cards, head *table, char text[TOW_CAUSE_MAX])
+static tow_status collect(meeting *m, tow_bytes *rank_infos, head *table, char text[TOW_CAUSE_MAX])
 {
-    append(cards, m->card, sizeof m->ours + m->ours.extra);
+    append(rank_infos, m->rank_info, sizeof m->ours + m->ours.extra);
     for (int rank = 1; rank < m->size; rank++) {
-        tow_bytes card;
+        tow_bytes rank_info;
         head theirs;
         size_t end = 0;
-        tow_status status = get(m, leaf_of(m, rank).text, m->deadline, &card);
-        if (status == TOW_NOT_FOUND && !table->verdict) {
-            table->verdict = TOW_TIMEOUT;
+        tow_status status = get(m, leaf_of(m, rank).text, m->deadline, &rank_info);
+        if (status == TOW_NOT_FOUND && !table->result) {
+            table->result = TOW_TIMEOUT;
             list_absent(m, rank, text);
         }
         if (status == TOW_NOT_FOUND)
             continue;
         if (status != TOW_OK)
             return status;
-        bool sound = read_head(card, &end, &theirs) && theirs.extra <= TOW_ADDRESS_MAX;
-        append(cards, card.data, sound ? end : 0);
-        free(card.data);
-        if ((sound && theirs.size == m->ours.size) || table->verdict)
+        bool sound = read_head(rank_info, &end, &theirs) && theirs.extra <= TOW_ADDRESS_MAX;
+        append(rank_infos, rank_info.data, sound ? end : 0);
+        free(rank_info.data);
+        if ((sound && theirs.size == m->ours.size) || table->result)
             continue;
-        table->verdict = TOW_MISMATCH;
+        table->result = TOW_MISMATCH;
         m->deadline = TOW_MIN(m->deadline, tow_now() + GRACE);
         if (sound)
             explain_sizes(text, m->ours.size, rank, theirs.size);
@@ -150,18 +150,18 @@ static tow_status collect(meeting *m, tow_bytes *cards, head *table, char text[T
 static tow_status lead(meeting *m, tow_bytes *table)
 {
     char text[TOW_CAUSE_MAX] = "";
-    head verdict = m->call = m->ours;
+    head result = m->call = m->ours;
     m->call.extra = 0;
-    verdict.extra = sizeof text;
-    table->size = sizeof verdict + sizeof text;
-    table->data = malloc(table->size + (size_t)m->size * sizeof m->card);
+    result.extra = sizeof text;
+    table->size = sizeof result + sizeof text;
+    table->data = malloc(table->size + (size_t)m->size * sizeof m->rank_info);
     tow_status status = table->data ? set(m, "call", &m->call, sizeof m->call) : tow_fail_memory();
     if (status == TOW_OK)
-        status = collect(m, table, &verdict, text);
+        status = collect(m, table, &result, text);
     if (status != TOW_OK)
         return status;
-    memcpy(table->data, &verdict, sizeof verdict);
-    memcpy((char *)table->data + sizeof verdict, text, sizeof text);
+    memcpy(table->data, &result, sizeof result);
+    memcpy((char *)table->data + sizeof result, text, sizeof text);
     return set(m, leaf_of(m, -1).text, table->data, table->size);
 }
 
@@ -188,7 +188,7 @@ static tow_status heed_call(meeting *m)
     if (!sound || call.nonce == m->call.nonce)
         return sound ? TOW_OK : TOW_NOT_FOUND;
     m->call = call;
-    return set(m, leaf_of(m, m->rank).text, m->card, sizeof m->ours + m->ours.extra);
+    return set(m, leaf_of(m, m->rank).text, m->rank_info, sizeof m->ours + m->ours.extra);
 }
 
 static tow_status give_up(const meeting *m, bool answered)
@@ -209,12 +209,12 @@ static tow_status give_up(const meeting *m, bool answered)
 
 static tow_status follow(meeting *m, tow_bytes *table)
 {
-    uint64_t pause = 0, patience = 20 * TOW_MS;
-    for (;; patience = TOW_MIN(2 * patience, TOW_SECOND)) {
+    uint64_t pause = 0, timeout = 20 * TOW_MS;
+    for (;; timeout = TOW_MIN(2 * timeout, TOW_SECOND)) {
         tow_status status = heed_call(m);
         bool called = status == TOW_OK;
         if (called)
-            status = get(m, leaf_of(m, -1).text, TOW_MIN(tow_now() + patience, m->deadline), table);
+            status = get(m, leaf_of(m, -1).text, TOW_MIN(tow_now() + timeout, m->deadline), table);
         bool answered = status == TOW_OK;
         if (answered ? lists_us(m, *table) : status != TOW_NOT_FOUND)
             return status;
@@ -229,13 +229,13 @@ static tow_status follow(meeting *m, tow_bytes *table)
     }
 }
 
-static tow_status read_table(const meeting *m, tow_bytes table, tow_book *book)
+static tow_status read_table(const meeting *m, tow_bytes table, tow_address_table *address_table)
 {
     head found;
     size_t at = 0;
-    bool sound = read_head(table, &at, &found) && found.verdict <= TOW_UNSUPPORTED;
-    if (sound && found.verdict)
-        return tow_fail((tow_status)found.verdict, "%.*s", (int)TOW_MIN(found.extra, TOW_CAUSE_MAX),
+    bool sound = read_head(table, &at, &found) && found.result <= TOW_UNSUPPORTED;
+    if (sound && found.result)
+        return tow_fail((tow_status)found.result, "%.*s", (int)TOW_MIN(found.extra, TOW_CAUSE_MAX),
                         (char *)table.data + sizeof found);
     for (int rank = 0; sound && rank < m->size; rank++) {
         tow_address address;
@@ -243,22 +243,23 @@ static tow_status read_table(const meeting *m, tow_bytes table, tow_book *book)
         sound = read_head(table, &at, &found) &&
                 tow_address_decode(bytes, found.extra, &address) == TOW_OK;
         if (sound)
-            book->cards[rank] = (tow_card){found.nonce,         found.process, address.host,
-                                           found.shares_memory, bytes,         found.extra};
+            address_table->rank_infos[rank] = (tow_rank_info){
+                found.nonce, found.process, address.host, found.shares_memory, bytes, found.extra};
     }
-    if (sound && book->cards[m->rank].nonce == m->ours.nonce)
+    if (sound && address_table->rank_infos[m->rank].nonce == m->ours.nonce)
         return TOW_OK;
     return tow_fail(TOW_MISMATCH, "its table in the store is damaged. Check that nothing else "
                                   "writes to keys that begin with towline/group/");
 }
 
 /* Takes the book over. */
-static tow_status take_seats(const meeting *m, tow_group *group, tow_book *book)
+static tow_status take_local_ranks(const meeting *m, tow_group *group,
+                                   tow_address_table *address_table)
 {
     tow_engine_lock(group->engine);
     for (int rank = 0; rank < m->size; rank++)
-        group->members[rank].card = &book->cards[rank];
-    tow_op *forming = tow_group_seat(group, book, m->rank, m->size, m->timeout);
+        group->members[rank].rank_info = &address_table->rank_infos[rank];
+    tow_op *forming = tow_group_set_ranks(group, address_table, m->rank, m->size, m->timeout);
     tow_engine_unlock(group->engine);
     tow_status status = forming ? tow_store_await(forming) : tow_fail_memory();
     if (forming) {
@@ -271,16 +272,19 @@ static tow_status take_seats(const meeting *m, tow_group *group, tow_book *book)
 static tow_status meet(meeting *m, tow_group *group)
 {
     tow_bytes table = {0};
-    tow_book *book = calloc(1, sizeof *book + (size_t)m->size * sizeof *book->cards);
-    tow_status status = !book ? tow_fail_memory() : m->rank ? follow(m, &table) : lead(m, &table);
+    tow_address_table *address_table =
+        calloc(1, sizeof *address_table + (size_t)m->size * sizeof *address_table->rank_infos);
+    tow_status status = !address_table ? tow_fail_memory()
+                        : m->rank      ? follow(m, &table)
+                                       : lead(m, &table);
     if (status == TOW_OK)
-        status = read_table(m, table, book);
+        status = read_table(m, table, address_table);
     if (status == TOW_OK) {
-        book->bytes = table.data;
-        return take_seats(m, group, book);
+        address_table->bytes = table.data;
+        return take_local_ranks(m, group, address_table);
     }
     free(table.data);
-    free(book);
+    free(address_table);
     if (status == TOW_TIMEOUT || status == TOW_MISMATCH)
         tow_set_error("the group \"%s\" cannot form: %s", m->name, tow_last_error());
     return status;
@@ -306,22 +310,22 @@ static tow_status check(meeting *m, const tow_group_options *options)
     return TOW_OK;
 }
 
-static tow_status write_card(meeting *m, tow_roster *roster)
+static tow_status write_rank_info(meeting *m, tow_conn_manager *cm)
 {
     const void *address;
     size_t size;
-    tow_status status = tow_roster_address(roster, &address, &size);
+    tow_status status = tow_cm_address(cm, &address, &size);
     if (status != TOW_OK)
         return status;
     m->ours = (head){.magic = {'T', 'O', 'W', 'G'},
                      .version = VERSION,
-                     .shares_memory = (roster->config->transports & TOW_USE_SHM) != 0,
+                     .shares_memory = (cm->config->transports & TOW_USE_SHM) != 0,
                      .size = (uint32_t)m->size,
                      .extra = (uint32_t)size,
                      .process = (uint64_t)getpid()};
     status = tow_random(&m->ours.nonce, sizeof m->ours.nonce);
-    memcpy(m->card, &m->ours, sizeof m->ours);
-    memcpy(m->card + sizeof m->ours, address, size);
+    memcpy(m->rank_info, &m->ours, sizeof m->ours);
+    memcpy(m->rank_info + sizeof m->ours, address, size);
     return status;
 }
 
@@ -329,11 +333,11 @@ tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int 
                           const tow_group_options *options, tow_group **group)
 {
     meeting m = {.store = store, .rank = rank, .size = size};
-    tow_engine *engine = mailbox->roster.engine;
+    tow_engine *engine = mailbox->cm.engine;
     uint64_t began = tow_now();
     tow_status status = check(&m, options);
     if (status == TOW_OK)
-        status = write_card(&m, &mailbox->roster);
+        status = write_rank_info(&m, &mailbox->cm);
     if (status != TOW_OK)
         return status;
     tow_engine_lock(engine);
@@ -346,7 +350,7 @@ tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int 
     }
     char cause[TOW_TEXT_MAX];
     tow_engine_lock(engine);
-    status = tow_auth_blame(&mailbox->roster.auth, mailbox->roster.config, began, status);
+    status = tow_auth_blame(&mailbox->cm.auth, mailbox->cm.config, began, status);
     tow_format(cause, sizeof cause, "%s", tow_last_error());
     tow_engine_unlock(engine);
     tow_group_release(made);

@@ -1,31 +1,31 @@
 /* A group's life, and its poller. */
-#include "collective/stage.h"
+#include "collective/shm.h"
 
 typedef struct closer {
     tow_listed_op listed;
     tow_group *group;
 } closer;
 
-static bool lacks_messages(const tow_line *line)
+static bool lacks_messages(const tow_conn *conn)
 {
-    const tow_peer *peer = line->peer;
-    return peer && !line->excused && peer->verdict != TOW_CLOSED &&
+    const tow_peer *peer = conn->peer;
+    return peer && !conn->excused && peer->close_status != TOW_CLOSED &&
            (peer->loss.unacknowledged || peer->loss.interrupted);
 }
 
 static void end_closer(tow_group *group, tow_op *op)
 {
-    const tow_line *lacking = NULL;
-    TOW_LIST_EACH (entry, &group->lines) {
-        const tow_line *line = TOW_OWNER(entry, tow_line, link);
-        if (!lacks_messages(line))
+    const tow_conn *lacking = NULL;
+    TOW_LIST_EACH (entry, &group->conns) {
+        const tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
+        if (!lacks_messages(conn))
             continue;
-        lacking = line;
-        tow_loss_tell(line->peer, op);
+        lacking = conn;
+        tow_loss_tell(conn->peer, op);
     }
     if (!lacking)
         tow_op_finish(op, TOW_OK);
-    else if (lacking->peer->verdict == TOW_TIMEOUT)
+    else if (lacking->peer->close_status == TOW_TIMEOUT)
         tow_op_fail(
             op, TOW_TIMEOUT,
             "the group is closed, but rank %d may lack the last messages: nothing moved for "
@@ -39,14 +39,14 @@ static void end_closer(tow_group *group, tow_op *op)
 
 static void end_closers(tow_group *group)
 {
-    if (!tow_list_empty(&group->busy) || !tow_list_empty(&group->mail))
+    if (!tow_list_empty(&group->busy) || !tow_list_empty(&group->p2p))
         return;
-    TOW_LIST_EACH (entry, &group->lines) {
-        const tow_line *line = TOW_OWNER(entry, tow_line, link);
-        if (line->peer && line->peer->state != TOW_PEER_GONE)
+    TOW_LIST_EACH (entry, &group->conns) {
+        const tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
+        if (conn->peer && conn->peer->state != TOW_PEER_GONE)
             return;
     }
-    tow_stage_close(group);
+    tow_coll_shm_close(group);
     tow_plan_free(group->spare);
     group->spare = NULL;
     for (tow_op *op; (op = tow_listed_pop(&group->closers));)
@@ -56,16 +56,16 @@ static void end_closers(tow_group *group)
 unsigned tow_group_advance(tow_group *group)
 {
     unsigned found = TOW_IDLE;
-    group->stirred = false;
+    group->scheduled = false;
     if (group->news) {
         group->news = false;
-        tow_lines_review(group, false);
-        tow_mail_review(group);
-        tow_shrink_review(group);
-        tow_canvass_review(group, false);
+        tow_conns_progress(group, false);
+        tow_p2p_progress(group);
+        tow_shrink_progress(group);
+        tow_agree_progress(group, false);
     }
     TOW_LIST_EACH (entry, &group->busy)
-        found |= tow_track_advance(group, TOW_OWNER(entry, tow_track, link));
+        found |= tow_tag_queue_advance(group, TOW_CONTAINER_OF(entry, tow_tag_queue, link));
     if (group->closed)
         end_closers(group);
     return found;
@@ -73,119 +73,120 @@ unsigned tow_group_advance(tow_group *group)
 
 static unsigned poll_group(tow_poller *poller)
 {
-    tow_group *group = TOW_OWNER(poller, tow_group, poller);
-    tow_stage *stage = group->stage;
-    bool waiting = stage && stage->waiting;
+    tow_group *group = TOW_CONTAINER_OF(poller, tow_group, poller);
+    tow_coll_shm *shm = group->shm;
+    bool waiting = shm && shm->waiting;
     /* The other rank of a large message is likely to be copying, for longer than a usual spin. */
-    if (!group->stirred && !(waiting && tow_stage_arrived(stage)))
-        return (waiting ? stage->outlook : TOW_IDLE) | (group->bulky ? TOW_EXPECTING : TOW_IDLE);
+    if (!group->scheduled && !(waiting && tow_coll_shm_arrived(shm)))
+        return (waiting ? shm->outlook : TOW_IDLE) | (group->bulky ? TOW_EXPECTING : TOW_IDLE);
     poller->used = true;
     return tow_group_advance(group);
 }
 
-static bool cool(tow_poller *poller)
+static bool arm(tow_poller *poller)
 {
-    tow_group *group = TOW_OWNER(poller, tow_group, poller);
-    return !group->stirred && (!group->stage || tow_stage_doze(group->stage));
+    tow_group *group = TOW_CONTAINER_OF(poller, tow_group, poller);
+    return !group->scheduled && (!group->shm || tow_coll_shm_arm(group->shm));
 }
 
-static void warm(tow_poller *poller)
+static void disarm(tow_poller *poller)
 {
-    tow_group *group = TOW_OWNER(poller, tow_group, poller);
-    if (group->stage)
-        tow_stage_rise(group->stage);
+    tow_group *group = TOW_CONTAINER_OF(poller, tow_group, poller);
+    if (group->shm)
+        tow_coll_shm_disarm(group->shm);
 }
 
 tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int capacity,
                          uint64_t timeout)
 {
     tow_group *group = calloc(1, sizeof *group + ((size_t)capacity + 7) / 8);
-    tow_fellow *members = calloc((size_t)capacity, sizeof *members);
-    if (!group || !members || !tow_probes_register(group, &mailbox->roster)) {
+    tow_group_member *members = calloc((size_t)capacity, sizeof *members);
+    if (!group || !members || !tow_probes_register(group, &mailbox->cm)) {
         free(members);
         free(group);
         return NULL;
     }
-    group->engine = mailbox->roster.engine;
+    group->engine = mailbox->cm.engine;
     group->mailbox = mailbox;
     group->references = 1;
     group->id = group->lineage = id;
     group->nonce = nonce;
     group->timeout = timeout;
     group->kernels = tow_kernels_best();
-    group->poller = (tow_poller){.poll = poll_group, .cool = cool, .warm = warm};
-    group->party = (tow_party){.poller = &group->poller, .name = "the group"};
+    group->poller = (tow_poller){.poll = poll_group, .arm = arm, .disarm = disarm};
+    group->peer_info = (tow_peer_info){.poller = &group->poller, .name = "the group"};
     group->capacity = capacity;
     group->members = members;
     group->coordinator = -1;
-    tow_list *lists[] = {&group->busy,     &group->idle,    &group->lines,    &group->mail,
-                         &group->unposted, &group->closers, &group->foundings};
+    tow_list *lists[] = {&group->busy,     &group->idle,    &group->conns,     &group->p2p,
+                         &group->unposted, &group->closers, &group->create_ops};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
-    tow_index_init(&group->tracks);
-    tow_track_init(group, &group->first, 0);
-    tow_commons_init(&group->commons);
+    tow_index_init(&group->tag_queues);
+    tow_tag_queue_init(group, &group->first, 0);
+    tow_any_source_init(&group->any_source);
     tow_engine_retain(group->engine);
-    tow_lines_open(group);
+    tow_conns_open(group);
     return group;
 }
 
-tow_op *tow_group_seat(tow_group *group, tow_book *book, int rank, int size, uint64_t timeout)
+tow_op *tow_group_set_ranks(tow_group *group, tow_address_table *address_table, int rank, int size,
+                            uint64_t timeout)
 {
     static const tow_signature forming = {TOW_FORMING, TOW_UINT8, TOW_MINIMUM, .root = 0};
-    const tow_card *ours = group->members[rank].card;
-    group->book = book;
-    book->references++;
+    const tow_rank_info *ours = group->members[rank].rank_info;
+    group->address_table = address_table;
+    address_table->references++;
     group->rank = rank;
     group->size = size;
     for (int other = 0; other < size; other++)
-        group->party.same_process |= other != rank &&
-                                     group->members[other].card->host == ours->host &&
-                                     group->members[other].card->process == ours->process;
-    tow_job *job = tow_job_begin(group, 0, &forming, &(tow_op_settings){.timeout = timeout});
-    if (!job)
+        group->peer_info.same_process |= other != rank &&
+                                         group->members[other].rank_info->host == ours->host &&
+                                         group->members[other].rank_info->process == ours->process;
+    tow_coll_op *coll = tow_coll_begin(group, 0, &forming, &(tow_op_settings){.timeout = timeout});
+    if (!coll)
         return NULL;
-    job->data = job->out = (tow_shares){(char *)&group->staged, 1, NULL, 1, size};
-    tow_group_stir(group);
+    coll->data = coll->out = (tow_shares){(char *)&group->staged, 1, NULL, 1, size};
+    tow_group_schedule(group);
     /* Nothing may be left to drive a node that has closed. */
     if (group->closed)
         tow_group_advance(group);
-    return &job->op;
+    return &coll->op;
 }
 
 /* Nothing here waits for the poller, which a node that closes may never run again. */
 void tow_group_leave(tow_group *group, bool abort)
 {
     group->closed = group->news = true;
-    group->fate = TOW_CLOSED;
-    group->notice = (tow_notice){
+    group->error = TOW_CLOSED;
+    group->revoke_info = (tow_revoke_info){
         .cause = "the group or its node was closed on this rank. Wait for ops before closing"};
     tow_timer_stop(group->engine, &group->tick);
     tow_list_remove(&group->link);
     tow_probes_drop(group, true);
-    tow_lines_close(group, abort);
+    tow_conns_close(group, abort);
     tow_group_advance(group);
 }
 
 static void free_group(tow_task *task)
 {
-    tow_group *group = TOW_OWNER(task, tow_group, last_step);
+    tow_group *group = TOW_CONTAINER_OF(task, tow_group, last_step);
     tow_engine *engine = group->engine;
     tow_engine_lock(engine);
     tow_group_leave(group, false);
-    tow_lines_free(group);
-    tow_stage_close(group);
+    tow_conns_free(group);
+    tow_coll_shm_close(group);
     tow_poller_remove(&group->poller);
-    if (group->book && !--group->book->references) {
-        free(group->book->bytes);
-        free(group->book);
+    if (group->address_table && !--group->address_table->references) {
+        free(group->address_table->bytes);
+        free(group->address_table);
     }
     tow_engine_release(engine);
     tow_engine_unlock(engine);
     tow_list_remove(&group->first.link);
     TOW_LIST_EACH (entry, &group->idle)
-        free(TOW_OWNER(entry, tow_track, link));
-    tow_index_free(&group->tracks);
+        free(TOW_CONTAINER_OF(entry, tow_tag_queue, link));
+    tow_index_free(&group->tag_queues);
     tow_plan_free(group->spare);
     for (int rank = 0; rank < group->capacity; rank++)
         free(group->members[rank].why);

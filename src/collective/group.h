@@ -8,7 +8,7 @@
 
 enum { TOW_GROUP_TIMEOUT = 300 }; /* Seconds, by default. */
 
-const tow_desk *tow_group_desk(void);
+const tow_protocol *tow_group_protocol(void);
 
 /* tow_group_create(), on that mailbox's node. Takes the lock. */
 tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int size,

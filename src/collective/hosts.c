@@ -1,7 +1,7 @@
 /* The job that forms a group: it finds out which ranks share a host, and sets their stages up.
  * Either every host of several ranks gets its stage, or none keeps one, so all choose alike. */
 #include "collective/algorithm/algorithms.h"
-#include "collective/stage.h"
+#include "collective/shm.h"
 
 typedef struct resident {
     uint64_t host;
@@ -23,7 +23,7 @@ static int compare_residents(const void *left, const void *right)
 static int count_mates(const resident *residents, int size, int first)
 {
     int count = 1;
-    while (first + count < size && count < TOW_SEATS_MAX && !residents[first + count].apart &&
+    while (first + count < size && count < TOW_LOCAL_RANKS_MAX && !residents[first + count].apart &&
            residents[first + count].host == residents[first].host)
         count++;
     return count;
@@ -50,36 +50,36 @@ static void list_leaders(tow_group *group, const resident *residents, int *leade
     group->leaders = (tow_team){.size = hosts, .ranks = leaders, .substitute = -1};
     for (int first = 0, count; first < group->size; first += count) {
         count = count_mates(residents, group->size, first);
-        for (int seat = 0; seat < count; seat++)
-            group->members[residents[first + seat].rank].host =
+        for (int local_rank = 0; local_rank < count; local_rank++)
+            group->members[residents[first + local_rank].rank].host =
                 place_in(&group->leaders, residents[first].rank);
     }
     group->leaders.index = group->members[group->rank].host;
 }
 
 /* If all hosts have `seats` ranks, those in the same seat form a team. */
-static void list_column(tow_group *group, const resident *residents, int *column, int seat,
-                        int seats)
+static void list_column(tow_group *group, const resident *residents, int *column, int local_rank,
+                        int local_ranks)
 {
     group->column = (tow_team){.index = group->leaders.index, .ranks = column, .substitute = -1};
-    for (int first = 0; first < group->size; first += seats) {
-        if (count_mates(residents, group->size, first) != seats)
+    for (int first = 0; first < group->size; first += local_ranks) {
+        if (count_mates(residents, group->size, first) != local_ranks)
             return;
-        column[group->members[residents[first].rank].host] = residents[first + seat].rank;
+        column[group->members[residents[first].rank].host] = residents[first + local_rank].rank;
     }
     group->column.size = group->leaders.size;
 }
 
-static bool take_seat(tow_group *group, const resident *residents, int *column)
+static bool take_local_rank(tow_group *group, const resident *residents, int *column)
 {
-    int mates[TOW_SEATS_MAX], seats = 0, seat = 0;
+    int mates[TOW_LOCAL_RANKS_MAX], local_ranks = 0, local_rank = 0;
     for (int rank = 0; rank < group->size; rank++) {
-        seat = rank == group->rank ? seats : seat;
+        local_rank = rank == group->rank ? local_ranks : local_rank;
         if (group->members[rank].host == group->leaders.index)
-            mates[seats++] = rank;
+            mates[local_ranks++] = rank;
     }
-    list_column(group, residents, column, seat, seats);
-    return seats < 2 || tow_stage_open(group, mates, seats);
+    list_column(group, residents, column, local_rank, local_ranks);
+    return local_ranks < 2 || tow_coll_shm_open(group, mates, local_ranks);
 }
 
 /* Returns false if memory ran out. */
@@ -91,12 +91,12 @@ static bool survey(tow_group *group)
     bool enough = residents && leaders && column;
     if (enough) {
         for (int rank = 0; rank < group->size; rank++) {
-            const tow_card *card = group->members[rank].card;
-            residents[rank] = (resident){card->host, !card->shares_memory, rank};
+            const tow_rank_info *rank_info = group->members[rank].rank_info;
+            residents[rank] = (resident){rank_info->host, !rank_info->shares_memory, rank};
         }
         qsort(residents, size, sizeof *residents, compare_residents);
         list_leaders(group, residents, leaders);
-        group->staged = take_seat(group, residents, column);
+        group->staged = take_local_rank(group, residents, column);
     } else {
         free(column);
         free(leaders);
@@ -107,12 +107,12 @@ static bool survey(tow_group *group)
 
 static void lend(tow_group *group)
 {
-    group->staged = group->staged && (!group->stage || tow_stage_lend(group->stage));
+    group->staged = group->staged && (!group->shm || tow_coll_shm_export(group->shm));
 }
 
 static void borrow(tow_group *group)
 {
-    group->staged = group->staged && (!group->stage || tow_stage_borrow(group->stage));
+    group->staged = group->staged && (!group->shm || tow_coll_shm_import(group->shm));
 }
 
 static void settle(tow_group *group)
@@ -123,13 +123,13 @@ static void settle(tow_group *group)
     tow_log(group->engine, TOW_LOG_WARNING,
             "a rank could not set up the group's shared memory, so collectives use messages, which "
             "is slower. Check `ulimit -n` and `ulimit -v`");
-    tow_stage_close(group);
+    tow_coll_shm_close(group);
     group->leaders.size = group->size;
 }
 
-TOW_APART void tow_hosts_plan(tow_plan *plan)
+TOW_NOINLINE void tow_hosts_plan(tow_plan *plan)
 {
-    tow_group *group = plan->job->group;
+    tow_group *group = plan->coll->group;
     const tow_team all = {.size = group->size, .index = group->rank};
     tow_run flag = {(char *)&group->staged, 1};
     plan->starved |= !survey(group);

@@ -3,28 +3,28 @@
 
 enum { SCRATCH_KEPT = 8 << 20, STEPS_KEPT = 4096 };
 
-static uint64_t stamp_of(const tow_job *job)
+static uint64_t stamp_of(const tow_coll_op *coll)
 {
-    uint64_t words[3], stamp = tow_mix(tow_job_tag(job), job->signature.label);
+    uint64_t words[3], stamp = tow_mix(tow_coll_tag(coll), coll->signature.label);
     _Static_assert(sizeof words == offsetof(tow_signature, label), "a signature has no padding");
-    memcpy(words, &job->signature, sizeof words);
+    memcpy(words, &coll->signature, sizeof words);
     for (size_t i = 0; i < TOW_COUNT(words); i++)
         stamp = tow_mix(stamp, words[i]);
-    return tow_mix(stamp, job->number);
+    return tow_mix(stamp, coll->number);
 }
 
-tow_plan *tow_plan_new(tow_job *job)
+tow_plan *tow_plan_new(tow_coll_op *coll)
 {
-    tow_group *group = job->group;
+    tow_group *group = coll->group;
     tow_plan *plan = group->spare ? group->spare : calloc(1, sizeof *plan);
     if (!plan)
         return NULL;
     group->spare = NULL;
-    plan->job = job;
-    plan->stamp = stamp_of(job);
-    plan->arithmetic = (tow_arithmetic){group->kernels, job->signature.type, job->signature.how};
+    plan->coll = coll;
+    plan->stamp = stamp_of(coll);
+    plan->arithmetic = (tow_arithmetic){group->kernels, coll->signature.type, coll->signature.how};
     plan->count = plan->awaited = plan->next = plan->progress = 0;
-    plan->scratches = plan->acts = 0;
+    plan->scratches = plan->shm_steps = 0;
     plan->starved = plan->halted = false;
     plan->moves++;
     plan->stalls = 0;
@@ -43,11 +43,11 @@ void tow_plan_free(tow_plan *plan)
 
 void tow_plan_retire(tow_plan *plan)
 {
-    tow_group *group = plan->job->group;
+    tow_group *group = plan->coll->group;
     size_t held = 0;
     for (size_t i = 0; i < TOW_PLAN_SCRATCHES; i++)
         held += plan->scratch[i].size;
-    if (group->spare || group->fate || held > SCRATCH_KEPT || plan->capacity > STEPS_KEPT)
+    if (group->spare || group->error || held > SCRATCH_KEPT || plan->capacity > STEPS_KEPT)
         tow_plan_free(plan);
     else
         group->spare = plan;
@@ -67,7 +67,7 @@ char *tow_plan_scratch(tow_plan *plan, size_t size)
     return scratch->data;
 }
 
-TOW_APART static void grow(tow_plan *plan)
+TOW_NOINLINE static void grow(tow_plan *plan)
 {
     size_t capacity = 2 * plan->capacity + 16;
     tow_step *steps = reallocarray(plan->steps, capacity, sizeof *steps);
@@ -91,9 +91,9 @@ static size_t add(tow_plan *plan, tow_step step)
 /* The lower rank calls, so that two ranks seldom call each other at once. */
 static size_t add_message(tow_plan *plan, tow_step_kind kind, int rank, tow_run run)
 {
-    tow_group *group = plan->job->group;
+    tow_group *group = plan->coll->group;
     if (group->rank < rank)
-        tow_line_call(group, rank, TOW_JOB_LANE);
+        tow_conn_open(group, rank, TOW_COLL_TRAFFIC);
     return add(plan, (tow_step){kind, rank, run, .plan = plan});
 }
 
@@ -137,12 +137,12 @@ void tow_plan_convert(tow_plan *plan, tow_step_kind kind, tow_run run, char *wid
         add(plan, (tow_step){kind, .run = run, .wide = wide});
 }
 
-void tow_plan_act(tow_plan *plan, const tow_act *act)
+void tow_plan_shm_step(tow_plan *plan, const tow_shm_step *shm_step)
 {
-    if (plan->acts == TOW_PLAN_ACTS)
+    if (plan->shm_steps == TOW_PLAN_SHM_STEPS)
         abort();
-    plan->act[plan->acts] = *act;
-    add(plan, (tow_step){TOW_STEP_ACT, .target = plan->acts++});
+    plan->shm_step[plan->shm_steps] = *shm_step;
+    add(plan, (tow_step){TOW_STEP_SHM, .target = plan->shm_steps++});
 }
 
 void tow_plan_call(tow_plan *plan, void (*call)(tow_group *group))

@@ -9,7 +9,7 @@
 #include "collective/kernel/kernel.h"
 #include "core/op.h"
 
-typedef struct tow_job tow_job;
+typedef struct tow_coll_op tow_coll_op;
 typedef struct tow_plan tow_plan;
 
 typedef struct tow_run {
@@ -86,12 +86,12 @@ static inline int tow_team_rank(const tow_team *team, int index)
     return team->substitute >= 0 && index == team->replaced ? team->substitute : team->ranks[index];
 }
 
-/* A collective among the ranks of one host: see stage.h. `turn` returns false after the last. */
-typedef struct tow_act {
-    bool (*turn)(tow_plan *plan, const struct tow_act *act, size_t number);
+/* A collective among the ranks of one host: see shm.h. `turn` returns false after the last. */
+typedef struct tow_shm_step {
+    bool (*turn)(tow_plan *plan, const struct tow_shm_step *shm_step, size_t number);
     tow_shares data, out;
     int from, to; /* The one seat that gives, and the one that takes; negative for all. */
-} tow_act;
+} tow_shm_step;
 
 typedef enum tow_step_kind {
     TOW_STEP_SEND,
@@ -103,7 +103,7 @@ typedef enum tow_step_kind {
     TOW_STEP_DIVIDE,
     TOW_STEP_WIDEN,
     TOW_STEP_NARROW,
-    TOW_STEP_ACT,
+    TOW_STEP_SHM,
     TOW_STEP_CALL,
     TOW_STEP_CONTINUE,
 } tow_step_kind;
@@ -128,7 +128,7 @@ typedef struct tow_step {
     };
 } tow_step;
 
-enum { TOW_PLAN_SCRATCHES = 4, TOW_PLAN_ACTS = 2 };
+enum { TOW_PLAN_SCRATCHES = 4, TOW_PLAN_SHM_STEPS = 2 };
 
 typedef struct tow_average {
     char *data;    /* The job's, or a copy of it. */
@@ -137,25 +137,25 @@ typedef struct tow_average {
 } tow_average;
 
 struct tow_plan {
-    tow_job *job;
+    tow_coll_op *coll;
     uint64_t stamp;
     tow_arithmetic arithmetic;
     size_t count, awaited; /* The steps before `awaited` need no further await. */
     size_t next, progress; /* The step that is being taken, and how far it has come. */
     size_t pending;        /* Sends and receives. */
-    unsigned scratches, acts;
+    unsigned scratches, shm_steps;
     bool starved, halted;
 
     /* For inquiries. `moves` changes whenever anything happens. */
     uint64_t moves, moves_at_tick;
     unsigned stalls, finished_answers;
-    int culprit, standing;
+    int culprit, status;
 
     /* These outlast a job. */
     tow_step *steps;
     size_t capacity;
     tow_run scratch[TOW_PLAN_SCRATCHES];
-    tow_act act[TOW_PLAN_ACTS];
+    tow_shm_step shm_step[TOW_PLAN_SHM_STEPS];
 
     /* Set only by a job that has a use for them. */
     unsigned kept_scratches; /* So many outlast a TOW_STEP_CONTINUE. */
@@ -163,7 +163,7 @@ struct tow_plan {
 };
 
 /* plan.c: making one. */
-tow_plan *tow_plan_new(tow_job *job);
+tow_plan *tow_plan_new(tow_coll_op *coll);
 /* Nothing is pending. */
 void tow_plan_retire(tow_plan *plan);
 void tow_plan_free(tow_plan *plan);
@@ -180,7 +180,7 @@ void tow_plan_copy(tow_plan *plan, tow_run to, const char *from);
 void tow_plan_combine(tow_plan *plan, tow_run to, const char *a, const char *b);
 /* A step of an average. `run` has the job's own type; a check and a division have no `wide`. */
 void tow_plan_convert(tow_plan *plan, tow_step_kind kind, tow_run run, char *wide);
-void tow_plan_act(tow_plan *plan, const tow_act *act);
+void tow_plan_shm_step(tow_plan *plan, const tow_shm_step *shm_step);
 void tow_plan_call(tow_plan *plan, void (*call)(tow_group *group));
 /* A last step, which empties the plan and has `planner` fill it anew. All must be awaited by then.
  */

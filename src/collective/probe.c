@@ -14,7 +14,7 @@ enum { ATTEMPTS = 10 };
 
 /* What a node keeps from its first group on. */
 typedef struct registry {
-    tow_reception reception;
+    tow_acceptor acceptor;
     tow_list groups, probes;
 } registry;
 
@@ -26,24 +26,24 @@ typedef struct probe {
     tow_watch dialled;
 } probe;
 
-static registry *registry_of(const tow_roster *roster)
+static registry *registry_of(const tow_conn_manager *cm)
 {
-    return roster->desk_states[TOW_GROUP_DESK];
+    return cm->protocol_states[TOW_GROUP_PROTOCOL];
 }
 
-static bool admit_all(tow_reception *reception, const tow_peer *peer)
+static bool admit_all(tow_acceptor *acceptor, const tow_peer *peer)
 {
-    (void)reception;
+    (void)acceptor;
     (void)peer;
     return true;
 }
 
-static void answer(tow_reception *reception, tow_peer *peer)
+static void answer(tow_acceptor *acceptor, tow_peer *peer)
 {
-    tow_frame frame = {.kind = TOW_FRAME_PRESENCE};
-    TOW_LIST_EACH (entry, &TOW_OWNER(reception, registry, reception)->groups) {
-        const tow_group *group = TOW_OWNER(entry, tow_group, link);
-        if (!group->shrunk && tow_mix(group->nonce, group->lineage) == peer->purpose.detail) {
+    tow_frame frame = {.kind = TOW_FRAME_MEMBER_STATE};
+    TOW_LIST_EACH (entry, &TOW_CONTAINER_OF(acceptor, registry, acceptor)->groups) {
+        const tow_group *group = TOW_CONTAINER_OF(entry, tow_group, link);
+        if (!group->shrunk && tow_mix(group->nonce, group->lineage) == peer->private_data.detail) {
             frame.size = 1;
             frame.id = TOW_MAX(frame.id, group->formed_generation);
         }
@@ -52,31 +52,31 @@ static void answer(tow_reception *reception, tow_peer *peer)
     tow_peer_start_closing(peer, false);
 }
 
-static void on_node_closed(tow_reception *reception)
+static void on_node_closed(tow_acceptor *acceptor)
 {
-    (void)reception;
+    (void)acceptor;
 }
 
-bool tow_probes_register(tow_group *group, tow_roster *roster)
+bool tow_probes_register(tow_group *group, tow_conn_manager *cm)
 {
-    registry *ours = registry_of(roster);
+    registry *ours = registry_of(cm);
     if (!ours) {
-        ours = roster->desk_states[TOW_GROUP_DESK] = malloc(sizeof *ours);
+        ours = cm->protocol_states[TOW_GROUP_PROTOCOL] = malloc(sizeof *ours);
         if (!ours)
             return false;
-        ours->reception = (tow_reception){
+        ours->acceptor = (tow_acceptor){
             .key = PROBE_KEY, .admits = admit_all, .opened = answer, .closed = on_node_closed};
         tow_list_init(&ours->groups);
         tow_list_init(&ours->probes);
-        tow_list_append(&roster->receptions, &ours->reception.link);
+        tow_list_append(&cm->acceptors, &ours->acceptor.link);
     }
     tow_list_append(&ours->groups, &group->link);
     return true;
 }
 
-void tow_probes_free(tow_roster *roster)
+void tow_probes_free(tow_conn_manager *cm)
 {
-    free(registry_of(roster));
+    free(registry_of(cm));
 }
 
 static void drop(probe *one)
@@ -93,8 +93,8 @@ static void drop(probe *one)
 
 static void on_dialled(tow_watch *watch, tow_op *dial)
 {
-    const probe *one = TOW_OWNER(watch, probe, dialled);
-    tow_fellow *member = &one->group->members[one->rank];
+    const probe *one = TOW_CONTAINER_OF(watch, probe, dialled);
+    tow_group_member *member = &one->group->members[one->rank];
     if (tow_connect_found_nobody(dial))
         member->vote = TOW_VOTE_VOID;
     else if (dial->status == TOW_TIMEOUT)
@@ -104,18 +104,19 @@ static void on_dialled(tow_watch *watch, tow_op *dial)
 
 void tow_probe_start(tow_group *group, int rank)
 {
-    tow_roster *roster = &group->mailbox->roster;
-    tow_fellow *member = &group->members[rank];
+    tow_conn_manager *cm = &group->mailbox->cm;
+    tow_group_member *member = &group->members[rank];
     if (member->probing)
         return;
     tow_address address;
-    tow_purpose purpose = {PROBE_KEY, tow_mix(member->card->nonce, group->lineage), true};
-    tow_op_settings settings = {.timeout = roster->config->peer_timeout, .has_timeout = true};
+    tow_conn_private_data private_data = {PROBE_KEY,
+                                          tow_mix(member->rank_info->nonce, group->lineage), true};
+    tow_op_settings settings = {.timeout = cm->config->peer_timeout, .has_timeout = true};
     probe *one = member->probes++ < ATTEMPTS ? malloc(sizeof *one) : NULL;
     tow_op *dial = NULL;
-    if (one &&
-        tow_address_decode(member->card->address, member->card->address_size, &address) == TOW_OK)
-        dial = tow_roster_connect(roster, NULL, &address, &purpose, &settings);
+    if (one && tow_address_decode(member->rank_info->address, member->rank_info->address_size,
+                                  &address) == TOW_OK)
+        dial = tow_cm_connect(cm, NULL, &address, &private_data, &settings);
     if (!dial) {
         free(one);
         member->vote = TOW_VOTE_COUNTS;
@@ -124,17 +125,17 @@ void tow_probe_start(tow_group *group, int rank)
     *one = (probe){.group = group, .rank = rank, .dial = dial};
     member->probing = true;
     tow_list_init(&one->dialled.link);
-    tow_list_append(&registry_of(roster)->probes, &one->link);
+    tow_list_append(&registry_of(cm)->probes, &one->link);
     tow_op_watch(dial, &one->dialled, on_dialled);
 }
 
 void tow_probe_on_answer(tow_peer *peer, const tow_frame *frame)
 {
-    const registry *ours = registry_of(peer->roster);
+    const registry *ours = registry_of(peer->cm);
     if (!ours)
         return;
     TOW_LIST_EACH (entry, &ours->probes) {
-        const probe *one = TOW_OWNER(entry, probe, link);
+        const probe *one = TOW_CONTAINER_OF(entry, probe, link);
         if (one->dial->message.peer != peer)
             continue;
         tow_vote present = frame->id > one->group->generation ? TOW_VOTE_AHEAD : TOW_VOTE_COUNTS;
@@ -145,8 +146,8 @@ void tow_probe_on_answer(tow_peer *peer, const tow_frame *frame)
 
 void tow_probes_drop(tow_group *group, bool all)
 {
-    TOW_LIST_EACH (entry, &registry_of(&group->mailbox->roster)->probes) {
-        probe *one = TOW_OWNER(entry, probe, link);
+    TOW_LIST_EACH (entry, &registry_of(&group->mailbox->cm)->probes) {
+        probe *one = TOW_CONTAINER_OF(entry, probe, link);
         const tow_peer *peer = one->dial->message.peer;
         bool ended = peer ? peer->state != TOW_PEER_OPEN : !tow_op_pending(one->dial);
         if (one->group == group && (all || ended))

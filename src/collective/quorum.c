@@ -16,27 +16,27 @@ enum { OUTVOTED = TOW_RANKS_MAX };
 
 static bool stays(const tow_group *group, int rank)
 {
-    return rank == group->rank || !group->members[rank].presence;
+    return rank == group->rank || !group->members[rank].member_state;
 }
 
 static bool host_is_silent(const tow_group *group, uint64_t host)
 {
     for (int rank = 0; rank < group->size; rank++)
-        if (group->members[rank].silent && group->members[rank].card->host == host)
+        if (group->members[rank].silent && group->members[rank].rank_info->host == host)
             return true;
     return false;
 }
 
 /* A firewall can refuse a call just as a host does after an exit. So there is no probe for a rank
  * that fell silent, or that could not be reached on the host of one that did. */
-static tow_vote vote_without_probe(const tow_group *group, const tow_fellow *member)
+static tow_vote vote_without_probe(const tow_group *group, const tow_group_member *member)
 {
-    if (member->presence == TOW_LEFT && !member->goes_on)
+    if (member->member_state == TOW_LEFT && !member->goes_on)
         return TOW_VOTE_VOID;
-    uint64_t host = member->card->host;
-    bool remote = host != group->members[group->rank].card->host;
+    uint64_t host = member->rank_info->host;
+    bool remote = host != group->members[group->rank].rank_info->host;
     if (member->silent ||
-        (member->presence == TOW_UNREACHABLE && remote && host_is_silent(group, host)))
+        (member->member_state == TOW_UNREACHABLE && remote && host_is_silent(group, host)))
         return TOW_VOTE_COUNTS;
     return TOW_VOTE_UNKNOWN;
 }
@@ -48,7 +48,7 @@ static tow_absentees count_absentees(const tow_group *group, bool probed, int *s
     bool seen = false;
     *survivors = 0;
     for (int rank = 0; rank < group->size; rank++) {
-        const tow_fellow *member = &group->members[rank];
+        const tow_group_member *member = &group->members[rank];
         seen |= inherited->count && (uint32_t)rank >= inherited->lower_ranks;
         if (stays(group, rank)) {
             ++*survivors;
@@ -73,7 +73,7 @@ bool tow_quorum_count(tow_group *group, bool needed)
     bool known = true;
     int survivors;
     for (int rank = 0; rank < group->size; rank++) {
-        tow_fellow *member = &group->members[rank];
+        tow_group_member *member = &group->members[rank];
         if (stays(group, rank) || member->vote)
             continue;
         member->vote = vote_without_probe(group, member);

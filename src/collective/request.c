@@ -10,7 +10,7 @@ typedef struct request {
     tow_shares data, out;
     size_t *starts;
     tow_status status; /* The first failure. */
-    tow_mirror *mirror;
+    tow_host_staging *host_staging;
 } request;
 
 tow_status tow_group_enter(tow_group *group, const tow_collective_options *options,
@@ -39,7 +39,7 @@ tow_status tow_group_enter(tow_group *group, const tow_collective_options *optio
 
 static const char *name_of(const request *r)
 {
-    return tow_job_kind_name(r->signature.kind);
+    return tow_coll_kind_name(r->signature.kind);
 }
 
 static tow_shares no_buffer(void)
@@ -48,7 +48,8 @@ static tow_shares no_buffer(void)
     return (tow_shares){&nothing, 0, NULL, 1, 1};
 }
 
-static request begin(tow_group *group, tow_job_kind kind, tow_type type, tow_operator how, int root)
+static request begin(tow_group *group, tow_coll_kind kind, tow_type type, tow_operator how,
+                     int root)
 {
     request r = {group, {kind, type, how, .root = root}, no_buffer(), no_buffer(), NULL, TOW_OK,
                  NULL};
@@ -61,11 +62,12 @@ static request begin(tow_group *group, tow_job_kind kind, tow_type type, tow_ope
     return r;
 }
 
-TOW_APART static tow_status mirror(request *r, tow_shares *shares, const tow_buffer *buffer)
+TOW_NOINLINE static tow_status host_staging(request *r, tow_shares *shares,
+                                            const tow_buffer *buffer)
 {
     bool written = r->signature.kind == TOW_BROADCAST ? r->group->rank != r->signature.root
                                                       : shares == &r->out;
-    return tow_mirror_add(&r->mirror, buffer, written, &shares->data);
+    return tow_host_staging_add(&r->host_staging, buffer, written, &shares->data);
 }
 
 static void take(request *r, tow_shares *shares, const tow_buffer *buffer)
@@ -77,7 +79,7 @@ static void take(request *r, tow_shares *shares, const tow_buffer *buffer)
     if (buffer->size)
         *shares = (tow_shares){buffer->data, buffer->size, NULL, unit, 1};
     if (buffer->size && buffer->memory != TOW_MEMORY_HOST)
-        r->status = mirror(r, shares, buffer);
+        r->status = host_staging(r, shares, buffer);
     else if (buffer->size)
         r->status = tow_span_init(&span, buffer, 1);
     if (r->status == TOW_OK && buffer->size & (unit - 1))
@@ -168,7 +170,7 @@ static tow_status submit(request *r, const tow_collective_options *options, tow_
     tow_status status = r->status ? r->status : tow_group_enter(group, options, &asked, &settings);
     if (status != TOW_OK) {
         free(r->starts);
-        tow_mirror_free(r->mirror);
+        tow_host_staging_free(r->host_staging);
         return status;
     }
     r->signature.algorithm = r->signature.kind == TOW_ALLREDUCE ? asked.algorithm : TOW_AUTO;
@@ -177,26 +179,27 @@ static tow_status submit(request *r, const tow_collective_options *options, tow_
         r->signature.label = tow_hash(asked.label, strlen(asked.label)) | 1;
         label = strndup(asked.label, TOW_LABEL_SHOWN);
     }
-    tow_job *job = label || !r->signature.label
-                       ? tow_job_begin(group, asked.tag, &r->signature, &settings)
-                       : NULL;
-    if (!job) {
+    tow_coll_op *coll = label || !r->signature.label
+                            ? tow_coll_begin(group, asked.tag, &r->signature, &settings)
+                            : NULL;
+    if (!coll) {
         free(label);
         free(r->starts);
-        tow_mirror_free(r->mirror);
+        tow_host_staging_free(r->host_staging);
         return tow_op_leave(group->engine, NULL, op);
     }
-    job->label = label;
-    job->data = r->data;
-    job->out = r->out;
-    job->starts = r->starts;
-    job->mirror = r->mirror;
-    job->op.size = TOW_MAX(r->data.size, r->out.size);
-    if (group->fate || (job->op.size <= AT_ONCE_MAX && tow_track_front(job->track) == job))
-        tow_track_advance(group, job->track);
+    coll->label = label;
+    coll->data = r->data;
+    coll->out = r->out;
+    coll->starts = r->starts;
+    coll->host_staging = r->host_staging;
+    coll->op.size = TOW_MAX(r->data.size, r->out.size);
+    if (group->error ||
+        (coll->op.size <= AT_ONCE_MAX && tow_tag_queue_front(coll->tag_queue) == coll))
+        tow_tag_queue_advance(group, coll->tag_queue);
     else
-        tow_group_stir(group);
-    return tow_op_leave(group->engine, &job->op, op);
+        tow_group_schedule(group);
+    return tow_op_leave(group->engine, &coll->op, op);
 }
 
 TOW_HOT tow_status tow_group_allreduce(tow_group *group, tow_buffer data, tow_buffer out,

@@ -33,7 +33,7 @@ static int count_survivors(const tow_group *group)
 static int find_coordinator(const tow_group *group)
 {
     int rank = 0;
-    while (rank < group->rank && group->members[rank].presence)
+    while (rank < group->rank && group->members[rank].member_state)
         rank++;
     return rank;
 }
@@ -44,17 +44,18 @@ static bool report(tow_group *group, int rank)
     tow_frame frame = {.kind = group->listed ? TOW_FRAME_SURVIVORS : TOW_FRAME_JOIN,
                        .id = group->left_out.count,
                        .tag = group->left_out.lower_ranks};
-    tow_line_call(group, rank, TOW_JOB_LANE);
-    if (!tow_line_peer(group, rank, TOW_JOB_LANE))
+    tow_conn_open(group, rank, TOW_COLL_TRAFFIC);
+    if (!tow_conn_peer(group, rank, TOW_COLL_TRAFFIC))
         return false;
-    tow_line_say(group->members[rank].lines[TOW_JOB_LANE], &frame, group->survivors,
+    tow_conn_say(group->members[rank].conns[TOW_COLL_TRAFFIC], &frame, group->survivors,
                  group->listed ? list_size(group) : 0);
     return true;
 }
 
 static bool awaited(const tow_group *group, int rank)
 {
-    return rank != group->rank && !group->members[rank].joined && !group->members[rank].presence;
+    return rank != group->rank && !group->members[rank].joined &&
+           !group->members[rank].member_state;
 }
 
 static void decide(tow_group *group)
@@ -62,21 +63,21 @@ static void decide(tow_group *group)
     bool complete = true;
     for (int rank = 0; rank < group->size; rank++) {
         if (awaited(group, rank)) {
-            tow_line_call(group, rank, TOW_JOB_LANE);
+            tow_conn_open(group, rank, TOW_COLL_TRAFFIC);
             complete = false;
         }
     }
     group->listed = complete && tow_quorum_count(group, group->shrink->needs_quorum);
     for (int rank = 0; group->listed && rank < group->size; rank++)
-        if (rank == group->rank || !group->members[rank].presence)
+        if (rank == group->rank || !group->members[rank].member_state)
             group->survivors[rank / 8] |= (uint8_t)(1 << rank % 8);
 }
 
 static void answer(tow_group *group)
 {
     for (int rank = 0; rank < group->size; rank++) {
-        tow_fellow *member = &group->members[rank];
-        if ((member->joined || member->presence) && !member->answered)
+        tow_group_member *member = &group->members[rank];
+        if ((member->joined || member->member_state) && !member->answered)
             member->answered = report(group, rank);
     }
 }
@@ -98,49 +99,49 @@ static void join_lineage(tow_group *child, const tow_group *parent)
 }
 
 /* Others may be forming the child, and must not wait for as long as the op is kept. */
-static void refuse(const tow_group *group, tow_founding *founding)
+static void refuse(const tow_group *group, tow_group_create_op *create_op)
 {
-    tow_group_leave(founding->child, false);
+    tow_group_leave(create_op->child, false);
     if (survives(group, group->rank))
-        tow_quorum_fail(group, count_survivors(group), &founding->op);
+        tow_quorum_fail(group, count_survivors(group), &create_op->op);
     else
-        tow_op_fail(&founding->op, TOW_PEER_LOST,
+        tow_op_fail(&create_op->op, TOW_PEER_LOST,
                     "the shrink failed: the others have taken rank %d for lost, and go on without "
                     "it. If it had only paused, raise peer_timeout",
                     group->rank);
 }
 
-static void conclude(tow_group *group, tow_founding *founding)
+static void complete(tow_group *group, tow_group_create_op *create_op)
 {
     int own = 0, size = 0;
     if (!survives(group, group->rank) ||
-        (founding->needs_quorum && !tow_has_quorum(&group->left_out, count_survivors(group)))) {
-        refuse(group, founding);
+        (create_op->needs_quorum && !tow_has_quorum(&group->left_out, count_survivors(group)))) {
+        refuse(group, create_op);
         return;
     }
-    uint32_t roll = hash_list(group), expected = founding->child->roll;
-    if (expected && expected != roll && !tow_founding_start_over(founding))
+    uint32_t epoch = hash_list(group), expected = create_op->child->epoch;
+    if (expected && expected != epoch && !tow_create_op_start_over(create_op))
         return;
-    tow_group *child = founding->child;
+    tow_group *child = create_op->child;
     join_lineage(child, group);
-    child->roll = roll;
+    child->epoch = epoch;
     child->absentees = group->left_out;
     for (int rank = 0; rank < group->size; rank++) {
         own = rank == group->rank ? size : own;
         if (survives(group, rank))
-            tow_founding_enrol(founding, size++, rank);
+            tow_create_op_enrol(create_op, size++, rank);
     }
-    tow_founding_seat(founding, own, size);
+    tow_create_op_set_ranks(create_op, own, size);
 }
 
-void tow_shrink_review(tow_group *group)
+void tow_shrink_progress(tow_group *group)
 {
-    tow_founding *founding = group->shrink;
-    if (group->closed && founding) {
+    tow_group_create_op *create_op = group->shrink;
+    if (group->closed && create_op) {
         group->shrink = NULL;
-        tow_group_fail(group, &founding->op);
+        tow_group_fail(group, &create_op->op);
     }
-    if (group->closed || !(founding || (group->shrunk && group->listed)))
+    if (group->closed || !(create_op || (group->shrunk && group->listed)))
         return;
     int coordinator = find_coordinator(group);
     if (coordinator == group->rank && !group->listed)
@@ -150,25 +151,25 @@ void tow_shrink_review(tow_group *group)
         group->coordinator = coordinator;
     if (group->listed)
         answer(group);
-    if (founding && group->listed) {
+    if (create_op && group->listed) {
         group->shrink = NULL;
         tow_probes_drop(group, true);
-        conclude(group, founding);
+        complete(group, create_op);
     }
 }
 
-void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size)
+void tow_shrink_on_frame(tow_conn *conn, const tow_frame *frame, const void *payload, size_t size)
 {
-    tow_group *group = line->group;
-    tow_fellow *member = &group->members[line->rank];
+    tow_group *group = conn->group;
+    tow_group_member *member = &group->members[conn->rank];
     bool lists = frame->kind == TOW_FRAME_SURVIVORS;
     if (lists && (!group->size || size != list_size(group))) {
-        tow_peer_lose(line->peer, "it sent a malformed list of ranks");
+        tow_peer_lose(conn->peer, "it sent a malformed list of ranks");
         return;
     }
     member->joined = true;
     member->answered = lists;
-    if (lists && !group->listed && !member->presence) {
+    if (lists && !group->listed && !member->member_state) {
         memcpy(group->survivors, payload, size);
         group->left_out = (tow_absentees){(uint32_t)frame->id, (uint32_t)frame->tag};
         group->listed = true;
@@ -176,10 +177,10 @@ void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *pay
     tow_group_note(group);
 }
 
-void tow_shrink_stop(tow_founding *founding)
+void tow_shrink_stop(tow_group_create_op *create_op)
 {
-    tow_group *group = founding->parent;
-    tow_op *op = &founding->op;
+    tow_group *group = create_op->parent;
+    tow_op *op = &create_op->op;
     int rank = find_coordinator(group);
     bool ours = rank == group->rank;
     group->shrink = NULL;
@@ -214,18 +215,18 @@ tow_status tow_group_shrink(tow_group *group, const tow_collective_options *opti
         return tow_fail(TOW_INVALID, "shrink() has been called on this group already: use the "
                                      "group that it gave, or form a new one if it failed");
     }
-    tow_founding *founding = tow_founding_begin(group, false, 0, &settings);
-    if (founding) {
+    tow_group_create_op *create_op = tow_create_op_begin(group, false, 0, &settings);
+    if (create_op) {
         /* Also after another alarm, which may have spared jobs that this rank now never starts. */
-        tow_alarm(group, 0, group->first.started, group->gone ? TOW_PEER_LOST : TOW_CANCELLED,
-                  "rank %d has called shrink()", group->rank);
-        founding->needs_quorum = !asked.no_quorum;
-        join_lineage(founding->child, group);
-        group->shrink = founding;
+        tow_revoke(group, 0, group->first.started, group->gone ? TOW_PEER_LOST : TOW_CANCELLED,
+                   "rank %d has called shrink()", group->rank);
+        create_op->needs_quorum = !asked.no_quorum;
+        join_lineage(create_op->child, group);
+        group->shrink = create_op;
         group->shrunk = group->reported = true;
         tow_group_keep_ticking(group);
         tow_group_note(group);
         tow_group_advance(group);
     }
-    return tow_op_leave(group->engine, founding ? &founding->op : NULL, op);
+    return tow_op_leave(group->engine, create_op ? &create_op->op : NULL, op);
 }

@@ -6,7 +6,7 @@
  *
  * All that a job sends bears its stamp: a hash of its tag, its number on the track and its
  * signature. So ranks that disagree never take each other's data, but stall, and checking costs
- * nothing until then. A stalled job asks the rank that it waits for (inquiry.c).
+ * nothing until then. A stalled job asks the rank that it waits for (stall_check.c).
  *
  * The failure of a job is an alarm, which spreads along the lines and breaks the group. It spares
  * the earlier jobs of that track, and those of other tracks that its rank has finished: a slower
@@ -24,46 +24,50 @@ enum {
     TOW_FRAME_WELCOME = TOW_GROUP_FRAMES, /* The callee takes this connection as the line. */
     TOW_FRAME_ASK,                        /* tag, id: a job; size: ranks gone; signature, label */
     TOW_FRAME_ANSWER,                     /* tag, id: the job; size: a standing; channel: a rank */
-    TOW_FRAME_ALARM,                      /* size: a status; a tow_notice */
+    TOW_FRAME_GROUP_REVOKE,               /* size: a status; a tow_revoke_info */
     TOW_FRAME_LOST,                       /* id: a rank; size: 1 if it fell silent; the cause */
     TOW_FRAME_JOIN,                       /* The sender has called shrink. */
     TOW_FRAME_SURVIVORS,                  /* id, tag: the tow_absentees; a bit for each rank */
-    TOW_FRAME_CANVASS,                    /* channel: 1 for the shrink, or tag, id: a split's job */
+    TOW_FRAME_AGREE,                      /* channel: 1 for the shrink, or tag, id: a split's job */
     TOW_FRAME_REPLY,                      /* The same; size: 1 if the split fails */
-    TOW_FRAME_GOES_ON,  /* The sender closes the group, but may be in its child. */
-    TOW_FRAME_PRESENCE, /* Answers a probe. size: 1 if present; id: a generation */
+    TOW_FRAME_GOES_ON,      /* The sender closes the group, but may be in its child. */
+    TOW_FRAME_MEMBER_STATE, /* Answers a probe. size: 1 if present; id: a generation */
 };
 
 /* Sends and receives have lines of their own, so that a flood of them cannot stall collectives.
  * These are the tag spaces too. */
-typedef enum tow_lane { TOW_JOB_LANE, TOW_MAIL_LANE, TOW_LANES } tow_lane;
+typedef enum tow_traffic_class {
+    TOW_COLL_TRAFFIC,
+    TOW_P2P_TRAFFIC,
+    TOW_TRAFFIC_CLASSES
+} tow_traffic_class;
 
-typedef struct tow_card {
+typedef struct tow_rank_info {
     uint64_t nonce, process, host;
     bool shares_memory;
     const void *address;
     size_t address_size;
-} tow_card;
+} tow_rank_info;
 
 /* The ranks that met in a store. Every group that descends from theirs refers to it. */
-typedef struct tow_book {
+typedef struct tow_address_table {
     size_t references;
     void *bytes;
-    tow_card cards[];
-} tow_book;
+    tow_rank_info rank_infos[];
+} tow_address_table;
 
-typedef struct tow_line {
+typedef struct tow_conn {
     tow_list link;
     tow_group *group;
     int rank;
-    tow_lane lane;
+    tow_traffic_class traffic_class;
     tow_peer *peer; /* For good, once there is one. */
     tow_op *dial;   /* Until it has failed, or the callee has decided. */
     tow_watch dialled;
     bool excused; /* A close does not report what its rank may lack. */
-} tow_line;
+} tow_conn;
 
-typedef enum tow_presence { TOW_HERE, TOW_LEFT, TOW_LOST, TOW_UNREACHABLE } tow_presence;
+typedef enum tow_member_state { TOW_HERE, TOW_LEFT, TOW_LOST, TOW_UNREACHABLE } tow_member_state;
 
 /* What a rank that has gone means for a quorum. */
 typedef enum tow_vote {
@@ -79,11 +83,11 @@ typedef struct tow_absentees {
     uint32_t lower_ranks; /* How many survivors come before the first of them. */
 } tow_absentees;
 
-typedef struct tow_fellow {
-    const tow_card *card;
-    tow_line *lines[TOW_LANES];
+typedef struct tow_group_member {
+    const tow_rank_info *rank_info;
+    tow_conn *conns[TOW_TRAFFIC_CLASSES];
     char *why; /* It has gone; may be NULL. */
-    tow_presence presence;
+    tow_member_state member_state;
     int host;              /* Its place among the leaders. */
     int origin;            /* Its rank in the parent group. */
     bool joined, answered; /* In a shrink. */
@@ -93,9 +97,9 @@ typedef struct tow_fellow {
     bool probing;
     uint8_t probes;
     tow_vote vote;
-} tow_fellow;
+} tow_group_member;
 
-typedef enum tow_job_kind {
+typedef enum tow_coll_kind {
     TOW_ALLREDUCE,
     TOW_REDUCE,
     TOW_REDUCE_SCATTER,
@@ -107,8 +111,8 @@ typedef enum tow_job_kind {
     TOW_BARRIER,
     TOW_SPLIT,
     TOW_FORMING,
-    TOW_JOB_KINDS,
-} tow_job_kind;
+    TOW_COLL_KINDS,
+} tow_coll_kind;
 
 /* What all ranks must agree on. What only two of them know is checked as their data moves. */
 typedef struct tow_signature {
@@ -123,55 +127,55 @@ typedef struct tow_signature {
 enum { TOW_LABEL_SHOWN = 100 };
 
 /* Where a rank stands with a job. */
-typedef enum tow_standing {
+typedef enum tow_coll_status {
     TOW_SILENT,
     TOW_ABSENT,
     TOW_TOO_LATE, /* Absent still, after another rank had gone. */
     TOW_BUSY,
     TOW_FINISHED, /* So long ago that it has forgotten the signature. */
-} tow_standing;
+} tow_coll_status;
 
-typedef struct tow_track {
+typedef struct tow_tag_queue {
     tow_keyed keyed; /* By tag. */
     tow_list link;   /* Among the group's busy or idle ones. */
-    tow_list jobs;
+    tow_list colls;
     uint64_t started;
     uint64_t failed; /* The first job that did, or UINT64_MAX. */
-} tow_track;
+} tow_tag_queue;
 
-struct tow_job {
+struct tow_coll_op {
     tow_op op;
     tow_list link;
     tow_group *group;
-    tow_track *track;
+    tow_tag_queue *tag_queue;
     tow_plan *plan; /* Once it runs. */
     uint64_t number;
     tow_signature signature;
     char *label; /* Or NULL. It passes to the group's history. */
     tow_shares data, out;
-    size_t *starts;            /* Holds those of both. */
-    struct tow_mirror *mirror; /* If either is in GPU memory. */
+    size_t *starts;                        /* Holds those of both. */
+    struct tow_host_staging *host_staging; /* If either is in GPU memory. */
 };
 
-_Static_assert(sizeof(tow_job) <= TOW_OP_SIZE, "a job fits an op");
+_Static_assert(sizeof(tow_coll_op) <= TOW_OP_SIZE, "a job fits an op");
 
-enum { TOW_HISTORY = 256, TOW_CAUSE_MAX = 480, TOW_SPARED_TRACKS = 16 };
+enum { TOW_HISTORY = 256, TOW_CAUSE_MAX = 480, TOW_SPARED_TAG_QUEUES = 16 };
 
 typedef struct tow_spared {
     uint64_t tag, below; /* The jobs with lower numbers go on. */
 } tow_spared;
 
 /* What an alarm tells. A tag that it does not list has nothing spared. */
-typedef struct tow_notice {
-    tow_spared spared[TOW_SPARED_TRACKS];
+typedef struct tow_revoke_info {
+    tow_spared spared[TOW_SPARED_TAG_QUEUES];
     char cause[TOW_CAUSE_MAX];
-} tow_notice;
+} tow_revoke_info;
 
-typedef struct tow_memento {
+typedef struct tow_history_entry {
     uint64_t tag, number;
     tow_signature signature;
     char *label;
-} tow_memento;
+} tow_history_entry;
 
 struct tow_group {
     tow_engine *engine;
@@ -179,40 +183,40 @@ struct tow_group {
     size_t references; /* The program's, and those of its ops. */
     int rank, size;    /* `size` is 0 until it is seated, though others may call before. */
     uint64_t id, nonce, timeout;
-    uint32_t roll; /* After a shrink, a hash of the list. Until seated, its first caller's. */
+    uint32_t epoch; /* After a shrink, a hash of the list. Until seated, its first caller's. */
     const tow_kernels *kernels;
     tow_poller poller;
-    tow_party party;
-    bool stirred; /* There may be work. */
-    bool news;    /* Of lines, members or the fate. */
-    size_t bulky; /* Large messages that its plans wait for. */
+    tow_peer_info peer_info;
+    bool scheduled; /* There may be work. */
+    bool news;      /* Of lines, members or the fate. */
+    size_t bulky;   /* Large messages that its plans wait for. */
 
-    tow_track first; /* Of tag 0. */
+    tow_tag_queue first; /* Of tag 0. */
     tow_list busy, idle;
-    tow_index tracks;
+    tow_index tag_queues;
     tow_plan *spare;
     tow_timer tick;
 
     int capacity, gone;
-    tow_fellow *members;
-    tow_book *book;
-    tow_list lines;
-    tow_reception reception;
-    tow_commons commons;
-    tow_list mail, unposted; /* Sends and receives: under way, and waiting for their line. */
+    tow_group_member *members;
+    tow_address_table *address_table;
+    tow_list conns;
+    tow_acceptor acceptor;
+    tow_any_source_queues any_source;
+    tow_list p2p, unposted; /* Sends and receives: under way, and waiting for their line. */
 
     /* Ranks on one host share a stage. Without stages, every rank is a leader. */
-    struct tow_stage *stage;
+    struct tow_coll_shm *shm;
     tow_team leaders, column; /* The first rank of each host; those in our seat, if all match. */
     uint8_t staged;           /* While forming: whether all has gone well so far. */
     bool formed;
 
-    tow_status fate;
-    tow_notice notice;
+    tow_status error;
+    tow_revoke_info revoke_info;
     bool reported; /* The program knows that the group is broken. */
 
-    tow_list foundings; /* Those whose child is seated. */
-    struct tow_founding *shrink;
+    tow_list create_ops; /* Those whose child is seated. */
+    struct tow_group_create_op *shrink;
     bool shrunk;
     bool listed;     /* `survivors` is settled. */
     int coordinator; /* Whom we last told. */
@@ -231,7 +235,7 @@ struct tow_group {
     tow_task last_step;
 
     uint64_t finished;
-    tow_memento history[TOW_HISTORY];
+    tow_history_entry history[TOW_HISTORY];
     uint8_t survivors[]; /* A bit for each rank. */
 };
 
@@ -243,35 +247,37 @@ static inline uint64_t tow_mix(uint64_t hash, uint64_t value)
 }
 
 /* The key of a member's reception. */
-static inline uint64_t tow_group_door(const tow_group *group, uint64_t nonce)
+static inline uint64_t tow_group_acceptor_key(const tow_group *group, uint64_t nonce)
 {
     return tow_mix(nonce, group->id) | 1;
 }
 
-static inline void tow_group_stir(tow_group *group)
+static inline void tow_group_schedule(tow_group *group)
 {
-    group->stirred = true;
+    group->scheduled = true;
     if (group->references)
-        tow_poller_warm(group->engine, &group->poller);
+        tow_poller_disarm(group->engine, &group->poller);
 }
 
 static inline void tow_group_note(tow_group *group)
 {
     group->news = true;
-    tow_group_stir(group);
+    tow_group_schedule(group);
 }
 
-static inline tow_peer *tow_line_peer(const tow_group *group, int rank, tow_lane lane)
+static inline tow_peer *tow_conn_peer(const tow_group *group, int rank,
+                                      tow_traffic_class traffic_class)
 {
-    const tow_line *line = group->members[rank].lines[lane];
-    return line ? line->peer : NULL;
+    const tow_conn *conn = group->members[rank].conns[traffic_class];
+    return conn ? conn->peer : NULL;
 }
 
 /* group.c. A new group takes calls from up to `capacity` ranks. NULL if memory ran out. */
 tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int capacity,
                          uint64_t timeout);
 /* Once its members have their cards. Returns the job that forms it, or NULL. */
-tow_op *tow_group_seat(tow_group *group, tow_book *book, int rank, int size, uint64_t timeout);
+tow_op *tow_group_set_ranks(tow_group *group, tow_address_table *address_table, int rank, int size,
+                            uint64_t timeout);
 void tow_group_unref(tow_group *group);
 void tow_group_leave(tow_group *group, bool abort);
 unsigned tow_group_advance(tow_group *group);
@@ -280,42 +286,43 @@ unsigned tow_group_advance(tow_group *group);
 tow_status tow_group_enter(tow_group *group, const tow_collective_options *options,
                            tow_collective_options *asked, tow_op_settings *settings);
 
-/* mirror.c. A mirror is made by the first of at most two adds, which give the host memory to work
- * on. A copy returns true once all is fetched, or stored; until then the job is run again. */
-typedef struct tow_mirror tow_mirror;
-tow_status tow_mirror_add(tow_mirror **mirror, const tow_buffer *buffer, bool written,
-                          char **bytes);
-bool tow_mirror_copy(tow_job *job, bool storing, unsigned *found);
-void tow_mirror_free(tow_mirror *mirror);
+/* host_staging.c. A mirror is made by the first of at most two adds, which give the host memory to
+ * work on. A copy returns true once all is fetched, or stored; until then the job is run again. */
+typedef struct tow_host_staging tow_host_staging;
+tow_status tow_host_staging_add(tow_host_staging **host_staging, const tow_buffer *buffer,
+                                bool written, char **bytes);
+bool tow_host_staging_copy(tow_coll_op *coll, bool storing, unsigned *found);
+void tow_host_staging_free(tow_host_staging *host_staging);
 
-/* job.c. The caller fills in the buffers before the group next advances. */
-tow_job *tow_job_begin(tow_group *group, uint64_t tag, const tow_signature *signature,
-                       const tow_op_settings *settings);
-tow_track *tow_track_find(tow_group *group, uint64_t tag);
-void tow_track_init(tow_group *group, tow_track *track, uint64_t tag);
-unsigned tow_track_advance(tow_group *group, tow_track *track);
-const char *tow_job_kind_name(unsigned kind);
+/* coll_op.c. The caller fills in the buffers before the group next advances. */
+tow_coll_op *tow_coll_begin(tow_group *group, uint64_t tag, const tow_signature *signature,
+                            const tow_op_settings *settings);
+tow_tag_queue *tow_tag_queue_find(tow_group *group, uint64_t tag);
+void tow_tag_queue_init(tow_group *group, tow_tag_queue *tag_queue, uint64_t tag);
+unsigned tow_tag_queue_advance(tow_group *group, tow_tag_queue *tag_queue);
+const char *tow_coll_kind_name(unsigned kind);
 
-static inline tow_job *tow_track_front(const tow_track *track)
+static inline tow_coll_op *tow_tag_queue_front(const tow_tag_queue *tag_queue)
 {
-    return TOW_OWNER(track->jobs.next, tow_job, link);
+    return TOW_CONTAINER_OF(tag_queue->colls.next, tow_coll_op, link);
 }
 
 /* The jobs with lower numbers have ended. */
-static inline uint64_t tow_track_ended(const tow_track *track)
+static inline uint64_t tow_tag_queue_ended(const tow_tag_queue *tag_queue)
 {
-    return tow_list_empty(&track->jobs) ? track->started : tow_track_front(track)->number;
+    return tow_list_empty(&tag_queue->colls) ? tag_queue->started
+                                             : tow_tag_queue_front(tag_queue)->number;
 }
 
-static inline uint64_t tow_job_tag(const tow_job *job)
+static inline uint64_t tow_coll_tag(const tow_coll_op *coll)
 {
-    return job->track->keyed.key;
+    return coll->tag_queue->keyed.key;
 }
 
 /* choice.c */
-void tow_choose(tow_plan *plan, const tow_job *job);
+void tow_choose(tow_plan *plan, const tow_coll_op *coll);
 /* Adds a collective on other buffers than the job's, with the plan's arithmetic. */
-void tow_choose_algorithm(tow_plan *plan, tow_job_kind kind, const tow_shares *data,
+void tow_choose_algorithm(tow_plan *plan, tow_coll_kind kind, const tow_shares *data,
                           const tow_shares *out);
 
 /* average.c. `data` is the job's, or a copy of it. */
@@ -324,51 +331,52 @@ void tow_average_plan(tow_plan *plan, tow_run data);
 /* hosts.c */
 void tow_hosts_plan(tow_plan *plan);
 
-/* line.c. Starts to open a line, unless it is open or opening, or the rank has gone. */
-void tow_line_call(tow_group *group, int rank, tow_lane lane);
+/* conn.c. Starts to open a line, unless it is open or opening, or the rank has gone. */
+void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class);
 /* Whether the line is not open, and never will be. */
-bool tow_line_hopeless(const tow_group *group, int rank, tow_lane lane);
-void tow_line_say(const tow_line *line, const tow_frame *frame, const void *payload, size_t size);
-void tow_lines_open(tow_group *group);
-void tow_lines_review(tow_group *group, bool ticked);
-void tow_lines_close(tow_group *group, bool abort);
-void tow_lines_free(tow_group *group);
+bool tow_conn_hopeless(const tow_group *group, int rank, tow_traffic_class traffic_class);
+void tow_conn_say(const tow_conn *conn, const tow_frame *frame, const void *payload, size_t size);
+void tow_conns_open(tow_group *group);
+void tow_conns_progress(tow_group *group, bool ticked);
+void tow_conns_close(tow_group *group, bool abort);
+void tow_conns_free(tow_group *group);
 
-/* alarm.c. Breaks the group from that job on. */
-void tow_alarm(tow_group *group, uint64_t tag, uint64_t number, tow_status status,
-               const char *format, ...) TOW_PRINTF(5);
-#define tow_job_alarm(job, ...)                                                                    \
-    tow_alarm((job)->group, tow_job_tag(job), (job)->number, __VA_ARGS__)
+/* revoke.c. Breaks the group from that job on. */
+void tow_revoke(tow_group *group, uint64_t tag, uint64_t number, tow_status status,
+                const char *format, ...) TOW_PRINTF(5);
+#define tow_coll_revoke(coll, ...)                                                                 \
+    tow_revoke((coll)->group, tow_coll_tag(coll), (coll)->number, __VA_ARGS__)
 /* How many jobs of a tag go on. */
-uint64_t tow_notice_spares(const tow_notice *notice, uint64_t tag);
-void tow_alarm_for_fellow(const tow_job *job, int rank);
-void tow_alarm_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
-void tow_alarm_on_loss(tow_line *line, const tow_frame *frame, const char *text, size_t size);
+uint64_t tow_revoke_info_spares(const tow_revoke_info *revoke_info, uint64_t tag);
+void tow_revoke_for_member(const tow_coll_op *coll, int rank);
+void tow_revoke_on_frame(tow_conn *conn, const tow_frame *frame, const void *payload, size_t size);
+void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text, size_t size);
 /* Tells a new line what has happened so far. */
-void tow_alarm_brief(const tow_line *line);
+void tow_revoke_brief(const tow_conn *conn);
 /* Ends an op with the group's fate. */
 void tow_group_fail(tow_group *group, tow_op *op);
-void tow_fellow_goes(tow_group *group, int rank, tow_presence presence, const char *why);
+void tow_member_goes(tow_group *group, int rank, tow_member_state member_state, const char *why);
 /* The same, for the reason that the peer of its line gives. */
-void tow_fellow_goes_with(tow_group *group, int rank, const tow_peer *peer);
+void tow_member_goes_with(tow_group *group, int rank, const tow_peer *peer);
 /* Whether the rank has left that line, or was lost on it. If so, it goes. */
-bool tow_fellow_gone_from(tow_group *group, int rank, tow_lane lane);
-tow_status tow_fellow_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX]);
+bool tow_member_gone_from(tow_group *group, int rank, tow_traffic_class traffic_class);
+tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX]);
 
-/* inquiry.c */
+/* stall_check.c */
 void tow_group_keep_ticking(tow_group *group);
-void tow_inquiry_on_ask(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
-void tow_inquiry_on_answer(tow_line *line, const tow_frame *frame);
-void tow_inquiry_blame(const tow_job *job, char *text, size_t capacity);
+void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *payload,
+                            size_t size);
+void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame);
+void tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity);
 
-/* mail.c */
-void tow_mail_review(tow_group *group);
+/* p2p.c */
+void tow_p2p_progress(tow_group *group);
 /* Returns whether the next tick has to look again. */
-bool tow_mail_tick(tow_group *group);
+bool tow_p2p_tick(tow_group *group);
 
 /* probe.c. A new group registers, so that its node answers for it. False if memory ran out. */
-bool tow_probes_register(tow_group *group, tow_roster *roster);
-void tow_probes_free(tow_roster *roster);
+bool tow_probes_register(tow_group *group, tow_conn_manager *cm);
+void tow_probes_free(tow_conn_manager *cm);
 /* Sets out to learn the rank's vote, unless a probe is there already. */
 void tow_probe_start(tow_group *group, int rank);
 void tow_probe_on_answer(tow_peer *peer, const tow_frame *frame);
@@ -380,38 +388,38 @@ bool tow_quorum_count(tow_group *group, bool needed);
 bool tow_has_quorum(const tow_absentees *absentees, int survivors);
 void tow_quorum_fail(const tow_group *group, int survivors, tow_op *op);
 
-/* founding.c, shrink.c and canvass.c. A founding is an op that makes a group. */
-typedef struct tow_founding {
+/* create.c, shrink.c and agree.c. A founding is an op that makes a group. */
+typedef struct tow_group_create_op {
     tow_op op;
     tow_group *parent, *child;
     tow_op *inner; /* A job of either. */
     tow_watch watch;
-    struct tow_wish *wishes; /* A split's. */
-    uint64_t tag, number;    /* Of the job that gathers them. */
-    tow_list link;           /* Among the parent's foundings. */
-    bool canvassing, settled, needs_quorum;
+    struct tow_split_entry *split_entries; /* A split's. */
+    uint64_t tag, number;                  /* Of the job that gathers them. */
+    tow_list link;                         /* Among the parent's foundings. */
+    bool agreeing, settled, needs_quorum;
     bool missed; /* A member of the child did not get the wishes. */
-} tow_founding;
+} tow_group_create_op;
 
-_Static_assert(sizeof(tow_founding) <= TOW_OP_SIZE, "a founding fits an op");
+_Static_assert(sizeof(tow_group_create_op) <= TOW_OP_SIZE, "a founding fits an op");
 
-tow_founding *tow_founding_begin(tow_group *parent, bool splits, uint64_t id,
-                                 const tow_op_settings *settings);
+tow_group_create_op *tow_create_op_begin(tow_group *parent, bool splits, uint64_t id,
+                                         const tow_op_settings *settings);
 /* Replaces a child that is not seated yet. Returns false if that failed, and the op with it. */
-bool tow_founding_start_over(tow_founding *founding);
+bool tow_create_op_start_over(tow_group_create_op *create_op);
 /* Makes the parent's rank `origin` the child's rank `rank`. */
-void tow_founding_enrol(tow_founding *founding, int rank, int origin);
+void tow_create_op_enrol(tow_group_create_op *create_op, int rank, int origin);
 /* All are enrolled. */
-void tow_founding_seat(tow_founding *founding, int rank, int size);
-void tow_founding_hand_out(tow_founding *founding);
-void tow_shrink_review(tow_group *group);
-void tow_shrink_stop(tow_founding *founding);
-void tow_shrink_on_frame(tow_line *line, const tow_frame *frame, const void *payload, size_t size);
-void tow_canvass_begin(tow_founding *founding);
+void tow_create_op_set_ranks(tow_group_create_op *create_op, int rank, int size);
+void tow_create_op_hand_out(tow_group_create_op *create_op);
+void tow_shrink_progress(tow_group *group);
+void tow_shrink_stop(tow_group_create_op *create_op);
+void tow_shrink_on_frame(tow_conn *conn, const tow_frame *frame, const void *payload, size_t size);
+void tow_agree_begin(tow_group_create_op *create_op);
 /* Returns whether the next tick has to look again. */
-bool tow_canvass_review(tow_group *group, bool ticked);
-void tow_canvass_stop(tow_founding *founding);
-void tow_canvass_on_question(const tow_line *line, const tow_frame *frame);
-void tow_canvass_on_reply(const tow_line *line, const tow_frame *frame);
+bool tow_agree_progress(tow_group *group, bool ticked);
+void tow_agree_stop(tow_group_create_op *create_op);
+void tow_agree_on_question(const tow_conn *conn, const tow_frame *frame);
+void tow_agree_on_reply(const tow_conn *conn, const tow_frame *frame);
 
 #endif

@@ -1,5 +1,5 @@
 /* Carrying a plan out, a little at a time, so that the rest of the node never waits long. */
-#include "collective/stage.h"
+#include "collective/shm.h"
 #include "core/copy.h"
 
 enum { SLICE = 256 << 10, BULK = 32 << 10, STEPS_PER_POLL = 256 };
@@ -8,38 +8,38 @@ typedef enum outcome { BLOCKED, TAKEN, TIRED } outcome;
 
 void tow_plan_misfit(tow_plan *plan, int rank, size_t given, size_t expected)
 {
-    const tow_job *job = plan->job;
-    size_t unit = tow_type_size(job->signature.type);
-    tow_job_alarm(job, TOW_MISMATCH,
-                  "in the %s, rank %d sends %zu elements to rank %d, which expects %zu. Pass "
-                  "counts and buffers that agree",
-                  job->op.kind->name, rank, given / unit, job->group->rank, expected / unit);
+    const tow_coll_op *coll = plan->coll;
+    size_t unit = tow_type_size(coll->signature.type);
+    tow_coll_revoke(coll, TOW_MISMATCH,
+                    "in the %s, rank %d sends %zu elements to rank %d, which expects %zu. Pass "
+                    "counts and buffers that agree",
+                    coll->op.kind->name, rank, given / unit, coll->group->rank, expected / unit);
     plan->halted = true;
 }
 
 static outcome give_up_on(tow_plan *plan, int rank)
 {
-    tow_alarm_for_fellow(plan->job, rank);
+    tow_revoke_for_member(plan->coll, rank);
     plan->halted = true;
     return BLOCKED;
 }
 
 /* A small message can stand in the place of a large one that went with its sender. It never has
  * that one's size, so it is never taken for it. */
-TOW_APART static void refuse_message(const tow_step *step, size_t size)
+TOW_NOINLINE static void refuse_message(const tow_step *step, size_t size)
 {
-    tow_group *group = step->plan->job->group;
-    if (tow_recv_may_have_skipped(tow_line_peer(group, step->rank, TOW_JOB_LANE)) &&
-        tow_fellow_gone_from(group, step->rank, TOW_JOB_LANE))
+    tow_group *group = step->plan->coll->group;
+    if (tow_recv_may_have_skipped(tow_conn_peer(group, step->rank, TOW_COLL_TRAFFIC)) &&
+        tow_member_gone_from(group, step->rank, TOW_COLL_TRAFFIC))
         give_up_on(step->plan, step->rank);
     else
         tow_plan_misfit(step->plan, step->rank, size, step->run.size);
 }
 
-static void conclude(tow_step *step, const tow_op *op)
+static void complete(tow_step *step, const tow_op *op)
 {
     tow_plan *plan = step->plan;
-    const tow_job *job = plan->job;
+    const tow_coll_op *coll = plan->coll;
     plan->moves++;
     if (plan->halted)
         return;
@@ -47,39 +47,41 @@ static void conclude(tow_step *step, const tow_op *op)
         refuse_message(step, op->message.size);
     } else if (op->status != TOW_OK) {
         plan->halted = true;
-        if (tow_fellow_gone_from(job->group, step->rank, TOW_JOB_LANE))
-            tow_alarm_for_fellow(job, step->rank);
+        if (tow_member_gone_from(coll->group, step->rank, TOW_COLL_TRAFFIC))
+            tow_revoke_for_member(coll, step->rank);
         else
-            tow_job_alarm(job, op->status, "on rank %d, %s", job->group->rank, tow_op_error(op));
+            tow_coll_revoke(coll, op->status, "on rank %d, %s", coll->group->rank,
+                            tow_op_error(op));
     }
 }
 
 static void on_ended(tow_watch *watch, tow_op *op)
 {
-    tow_step *step = TOW_OWNER(watch, tow_step, watch);
-    conclude(step, op);
+    tow_step *step = TOW_CONTAINER_OF(watch, tow_step, watch);
+    complete(step, op);
     step->op = NULL;
     step->plan->pending--;
-    step->plan->job->group->bulky -= step->run.size > BULK;
-    tow_group_stir(step->plan->job->group);
+    step->plan->coll->group->bulky -= step->run.size > BULK;
+    tow_group_schedule(step->plan->coll->group);
     tow_op_unref(op);
 }
 
-TOW_APART static outcome start_message(tow_plan *plan, tow_step *step)
+TOW_NOINLINE static outcome start_message(tow_plan *plan, tow_step *step)
 {
-    static const tow_op_settings settings = {.timeout = TOW_NEVER, .space = TOW_JOB_LANE};
-    tow_group *group = plan->job->group;
-    tow_peer *peer = tow_line_peer(group, step->rank, TOW_JOB_LANE);
+    static const tow_op_settings settings = {.timeout = TOW_NEVER, .space = TOW_COLL_TRAFFIC};
+    tow_group *group = plan->coll->group;
+    tow_peer *peer = tow_conn_peer(group, step->rank, TOW_COLL_TRAFFIC);
     if (!peer)
-        return tow_line_hopeless(group, step->rank, TOW_JOB_LANE) ? give_up_on(plan, step->rank)
-                                                                  : BLOCKED;
+        return tow_conn_hopeless(group, step->rank, TOW_COLL_TRAFFIC) ? give_up_on(plan, step->rank)
+                                                                      : BLOCKED;
     tow_span span = tow_span_of(step->run.data, step->run.size);
-    tow_wanted wanted = {peer, &group->commons, plan->stamp, TOW_EXACT_TAG, ++group->mailbox->rank};
+    tow_wanted wanted = {peer, &group->any_source, plan->stamp, TOW_EXACT_TAG,
+                         ++group->mailbox->seq};
     tow_op *op = step->kind == TOW_STEP_SEND
                      ? tow_send_message(peer, &span, plan->stamp, &settings)
                      : tow_recv_message(group->mailbox, &wanted, &span, &settings);
     if (!op) {
-        tow_job_alarm(plan->job, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
+        tow_coll_revoke(plan->coll, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
         plan->halted = true;
     } else if (tow_op_pending(op)) {
         step->op = op;
@@ -87,19 +89,19 @@ TOW_APART static outcome start_message(tow_plan *plan, tow_step *step)
         tow_list_append(&op->watches, &step->watch.link);
         plan->pending++;
         group->bulky += step->run.size > BULK;
-        if (peer->party.poller)
-            tow_poller_warm(group->engine, peer->party.poller);
+        if (peer->peer_info.poller)
+            tow_poller_disarm(group->engine, peer->peer_info.poller);
     } else {
-        conclude(step, op);
+        complete(step, op);
         tow_op_unref(op);
     }
     return TAKEN;
 }
 
-TOW_APART static void convert(tow_plan *plan, const tow_step *step, size_t at, size_t size)
+TOW_NOINLINE static void convert(tow_plan *plan, const tow_step *step, size_t at, size_t size)
 {
-    const tow_group *group = plan->job->group;
-    tow_type type = plan->job->signature.type;
+    const tow_group *group = plan->coll->group;
+    tow_type type = plan->coll->signature.type;
     tow_arithmetic arithmetic = {group->kernels, type, TOW_AVERAGE};
     char *data = step->run.data + at;
     size_t wide_at = at / tow_type_size(type) * tow_wide_size(type);
@@ -127,41 +129,41 @@ static outcome compute(tow_plan *plan, const tow_step *step)
     return plan->progress < step->run.size ? TIRED : TAKEN;
 }
 
-static bool is_bulky(const tow_act *act)
+static bool is_bulky(const tow_shm_step *shm_step)
 {
-    return act->data.size > BULK || act->out.size > BULK;
+    return shm_step->data.size > BULK || shm_step->out.size > BULK;
 }
 
-static outcome perform(tow_plan *plan, const tow_act *act)
+static outcome perform(tow_plan *plan, const tow_shm_step *shm_step)
 {
-    tow_group *group = plan->job->group;
-    tow_stage *stage = group->stage;
+    tow_group *group = plan->coll->group;
+    tow_coll_shm *shm = group->shm;
     for (;;) {
-        if (plan->progress && !tow_stage_arrived(stage)) {
-            int rank = stage->ranks[stage->seen];
+        if (plan->progress && !tow_coll_shm_arrived(shm)) {
+            int rank = shm->ranks[shm->seen];
             /* What it wrote before it went is there by the time that we hear of its going. */
-            return group->members[rank].presence ? give_up_on(plan, rank) : BLOCKED;
+            return group->members[rank].member_state ? give_up_on(plan, rank) : BLOCKED;
         }
         plan->moves++;
-        stage->waiting = false;
-        if (!act->turn(plan, act, plan->progress++))
+        shm->waiting = false;
+        if (!shm_step->turn(plan, shm_step, plan->progress++))
             return TAKEN;
-        tow_stage_publish(stage, plan->stamp, is_bulky(act));
-        if (is_bulky(act))
+        tow_coll_shm_publish(shm, plan->stamp, is_bulky(shm_step));
+        if (is_bulky(shm_step))
             return TIRED;
     }
 }
 
 /* The step is gone afterwards, so it does not count as taken. */
-TOW_APART static outcome plan_anew(tow_plan *plan, void (*planner)(tow_plan *))
+TOW_NOINLINE static outcome plan_anew(tow_plan *plan, void (*planner)(tow_plan *))
 {
     plan->count = plan->awaited = plan->next = 0;
     plan->scratches = plan->kept_scratches;
-    plan->acts = 0;
+    plan->shm_steps = 0;
     planner(plan);
     if (plan->starved) {
-        tow_job_alarm(plan->job, TOW_NO_MEMORY, "rank %d ran out of memory",
-                      plan->job->group->rank);
+        tow_coll_revoke(plan->coll, TOW_NO_MEMORY, "rank %d ran out of memory",
+                        plan->coll->group->rank);
         plan->halted = true;
     }
     return TIRED;
@@ -175,10 +177,10 @@ static outcome take(tow_plan *plan, tow_step *step)
         return start_message(plan, step);
     case TOW_STEP_AWAIT:
         return plan->steps[step->target].op ? BLOCKED : TAKEN;
-    case TOW_STEP_ACT:
-        return perform(plan, &plan->act[step->target]);
+    case TOW_STEP_SHM:
+        return perform(plan, &plan->shm_step[step->target]);
     case TOW_STEP_CALL:
-        step->call(plan->job->group);
+        step->call(plan->coll->group);
         return TAKEN;
     case TOW_STEP_CONTINUE:
         return plan_anew(plan, step->planner);
@@ -199,7 +201,7 @@ unsigned tow_plan_advance(tow_plan *plan)
             break;
         plan->moves++;
         if (result == TIRED) {
-            tow_group_stir(plan->job->group);
+            tow_group_schedule(plan->coll->group);
             return TOW_WORKED | TOW_COPIED;
         }
         computed += step->kind > TOW_STEP_RECV ? step->run.size : 0;
@@ -212,8 +214,8 @@ unsigned tow_plan_advance(tow_plan *plan)
 void tow_plan_halt(tow_plan *plan)
 {
     plan->halted = true;
-    if (plan->next < plan->count && plan->steps[plan->next].kind == TOW_STEP_ACT)
-        plan->job->group->stage->waiting = false;
+    if (plan->next < plan->count && plan->steps[plan->next].kind == TOW_STEP_SHM)
+        plan->coll->group->shm->waiting = false;
     for (size_t i = plan->next; i-- && plan->pending;)
         if (plan->steps[i].kind <= TOW_STEP_RECV && plan->steps[i].op)
             tow_op_stop(plan->steps[i].op, TOW_CANCELLED);
@@ -224,9 +226,9 @@ int tow_plan_awaits(const tow_plan *plan)
     if (plan->next == plan->count || plan->halted)
         return -1;
     const tow_step *step = &plan->steps[plan->next];
-    const tow_stage *stage = plan->job->group->stage;
-    if (step->kind == TOW_STEP_ACT)
-        return stage->waiting && stage->seen < stage->size ? stage->ranks[stage->seen] : -1;
+    const tow_coll_shm *shm = plan->coll->group->shm;
+    if (step->kind == TOW_STEP_SHM)
+        return shm->waiting && shm->seen < shm->size ? shm->ranks[shm->seen] : -1;
     if (step->kind == TOW_STEP_AWAIT)
         step = &plan->steps[step->target];
     return step->kind <= TOW_STEP_RECV ? step->rank : -1;

@@ -22,7 +22,7 @@ static void set_watching(tow_engine *engine, bool watching)
 static void ring_in(tow_background *background, uint64_t delay)
 {
     struct itimerspec setting = {.it_value = tow_timespec(delay)};
-    timerfd_settime(background->alarm, 0, &setting, NULL);
+    timerfd_settime(background->timer_fd, 0, &setting, NULL);
 }
 
 void tow_background_step_back(tow_engine *engine)
@@ -40,7 +40,7 @@ void tow_background_take_over(tow_engine *engine)
 }
 
 /* Ticks pass without the lock for as long as users' threads keep up. */
-static void doze(tow_engine *engine)
+static void await_wake_up(tow_engine *engine)
 {
     bool ticking = engine->background.ticking;
     struct epoll_event events[2];
@@ -64,11 +64,11 @@ static void serve(tow_engine *engine)
     /* While this thread is awake, nobody needs to cool pollers or to wake it. */
     set_watching(engine, false);
     background->ticking = true;
-    tow_engine_harvest(engine, 0, NULL);
+    tow_engine_poll_events(engine, 0, NULL);
     do {
         uint64_t deadline = 0;
-        tow_drive(engine, NULL, &background->habit, TOW_NEVER, &deadline);
-    } while (left_alone(engine) && !tow_engine_cool(engine));
+        tow_drive(engine, NULL, &background->spin_state, TOW_NEVER, &deadline);
+    } while (left_alone(engine) && !tow_engine_arm(engine));
     tow_background_take_over(engine);
 }
 
@@ -84,7 +84,7 @@ static void *run(void *argument)
         /* A lead sleeper starts the ticks again when it leaves. */
         background->ticking = !background->watching && !engine->lead;
         if (!background->stopping)
-            doze(engine);
+            await_wake_up(engine);
     }
     tow_engine_unlock(engine);
     return NULL;
@@ -101,8 +101,9 @@ tow_status tow_background_start(tow_engine *engine)
     tow_background *background = &engine->background;
     background->epoll = epoll_create1(EPOLL_CLOEXEC);
     if (background->epoll >= 0)
-        background->alarm = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
-    if (background->alarm < 0 || !add(background->epoll, background->alarm, EPOLLIN | EPOLLET) ||
+        background->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (background->timer_fd < 0 ||
+        !add(background->epoll, background->timer_fd, EPOLLIN | EPOLLET) ||
         !add(background->epoll, engine->epoll, 0))
         return tow_fail_errno("create a node");
     return tow_thread_start(run, engine, &background->thread);

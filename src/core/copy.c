@@ -29,7 +29,7 @@ void tow_copy_past_cache(char *to, const char *from, size_t size)
     memcpy(to + at, from + at, size - at);
 }
 
-void tow_copy_settle(void)
+void tow_copy_fence(void)
 {
 #ifdef __SSE2__
     _mm_sfence();

@@ -46,8 +46,8 @@ static inline void tow_copy_bytes(char *to, const char *from, size_t size)
 }
 
 /* A memcpy that does not first read the destination into the cache, where the processor can.
- * Other threads are sure to see the bytes only after tow_copy_settle(), which serves any number. */
+ * Other threads are sure to see the bytes only after tow_copy_fence(), which serves any number. */
 void tow_copy_past_cache(char *to, const char *from, size_t size);
-void tow_copy_settle(void);
+void tow_copy_fence(void);
 
 #endif

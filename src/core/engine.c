@@ -24,12 +24,12 @@ tow_status tow_engine_init(tow_engine *engine, void (*destroy)(tow_task *task))
     *engine = (tow_engine){.generation = tow_watch_forks(),
                            .references = 1,
                            .waker = {-1, drain_waker},
-                           .alarm = {-1, tow_timers_expire},
-                           .alarm_at = TOW_NEVER,
-                           .background = {.epoll = -1, .alarm = -1},
+                           .timer_fd = {-1, tow_timers_expire},
+                           .timer_fd_at = TOW_NEVER,
+                           .background = {.epoll = -1, .timer_fd = -1},
                            .destroy.run = destroy};
     tow_list_init(&engine->tasks);
-    tow_list_init(&engine->hot);
+    tow_list_init(&engine->polling);
     tow_list_init(&engine->followers);
     tow_list_init(&engine->ops);
     engine->epoll = epoll_create1(EPOLL_CLOEXEC);
@@ -38,13 +38,13 @@ tow_status tow_engine_init(tow_engine *engine, void (*destroy)(tow_task *task))
     tow_status status = watch_new(engine, &engine->waker, eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (status != TOW_OK)
         return status;
-    return watch_new(engine, &engine->alarm,
+    return watch_new(engine, &engine->timer_fd,
                      timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
 }
 
 void tow_engine_free(tow_engine *engine)
 {
-    int fds[] = {engine->background.epoll, engine->background.alarm, engine->alarm.fd,
+    int fds[] = {engine->background.epoll, engine->background.timer_fd, engine->timer_fd.fd,
                  engine->waker.fd, engine->epoll};
     for (size_t i = 0; i < TOW_COUNT(fds); i++)
         if (fds[i] >= 0)
@@ -53,7 +53,7 @@ void tow_engine_free(tow_engine *engine)
     tow_pool_free(&engine->op_pool);
 }
 
-TOW_APART void tow_engine_contend(tow_engine *engine)
+TOW_NOINLINE void tow_engine_contend(tow_engine *engine)
 {
     engine->contenders++;
     /* A spinner gives the lock up within a turn, which is far quicker than a sleep. */
@@ -65,16 +65,16 @@ TOW_APART void tow_engine_contend(tow_engine *engine)
     engine->contenders--;
 }
 
-TOW_APART void tow_engine_settle_and_unlock(tow_engine *engine)
+TOW_NOINLINE void tow_engine_unlock_slow(tow_engine *engine)
 {
-    if (tow_engine_slept_on(engine) && !engine->spinners && !tow_engine_cool(engine))
+    if (tow_engine_slept_on(engine) && !engine->spinners && !tow_engine_arm(engine))
         tow_engine_wake(engine);
     tow_list tasks;
     tow_list_take(&tasks, &engine->tasks);
     tow_lock_release(&engine->lock);
     // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each task is unlinked as it is run.
     for (tow_list *entry; (entry = tow_list_pop(&tasks));) {
-        tow_task *task = TOW_OWNER(entry, tow_task, link);
+        tow_task *task = TOW_CONTAINER_OF(entry, tow_task, link);
         task->run(task);
     }
 }
@@ -125,7 +125,7 @@ void tow_source_stop(tow_engine *engine, tow_source *source)
     engine->sources[source->fd] = NULL;
 }
 
-bool tow_engine_harvest(tow_engine *engine, int timeout_ms, bool *interrupted)
+bool tow_engine_poll_events(tow_engine *engine, int timeout_ms, bool *interrupted)
 {
     struct epoll_event events[64];
     if (timeout_ms)
@@ -138,7 +138,7 @@ bool tow_engine_harvest(tow_engine *engine, int timeout_ms, bool *interrupted)
     bool expired = false;
     for (int i = 0; i < count; i++) {
         tow_source *source = source_at(engine, events[i].data.fd);
-        if (source == &engine->alarm)
+        if (source == &engine->timer_fd)
             expired = true;
         else if (source)
             source->ready(source);
@@ -149,7 +149,7 @@ bool tow_engine_harvest(tow_engine *engine, int timeout_ms, bool *interrupted)
         engine->awaited = NULL;
         tow_engine_poll(engine);
         engine->awaited = awaited;
-        engine->alarm.ready(&engine->alarm);
+        engine->timer_fd.ready(&engine->timer_fd);
     }
     return count > 0;
 }
@@ -157,31 +157,31 @@ bool tow_engine_harvest(tow_engine *engine, int timeout_ms, bool *interrupted)
 unsigned tow_engine_poll(tow_engine *engine)
 {
     unsigned found = TOW_IDLE;
-    TOW_LIST_EACH (entry, &engine->hot) {
-        tow_poller *poller = TOW_OWNER(entry, tow_poller, link);
+    TOW_LIST_EACH (entry, &engine->polling) {
+        tow_poller *poller = TOW_CONTAINER_OF(entry, tow_poller, link);
         found |= poller->poll(poller);
     }
     /* A poller that ends the awaited op cuts the others' turn short, so they take turns to lead. */
-    if (found && engine->hot.next != engine->hot.prev)
-        tow_list_move(&engine->hot, engine->hot.next);
+    if (found && engine->polling.next != engine->polling.prev)
+        tow_list_move(&engine->polling, engine->polling.next);
     return found;
 }
 
-bool tow_engine_cool(tow_engine *engine)
+bool tow_engine_arm(tow_engine *engine)
 {
-    TOW_LIST_EACH (entry, &engine->hot) {
-        tow_poller *poller = TOW_OWNER(entry, tow_poller, link);
-        if (poller->cool(poller))
+    TOW_LIST_EACH (entry, &engine->polling) {
+        tow_poller *poller = TOW_CONTAINER_OF(entry, tow_poller, link);
+        if (poller->arm(poller))
             tow_poller_remove(poller);
     }
-    return tow_list_empty(&engine->hot);
+    return tow_list_empty(&engine->polling);
 }
 
 void tow_engine_sweep(tow_engine *engine)
 {
-    TOW_LIST_EACH (entry, &engine->hot) {
-        tow_poller *poller = TOW_OWNER(entry, tow_poller, link);
-        if (!poller->used && poller->cool(poller))
+    TOW_LIST_EACH (entry, &engine->polling) {
+        tow_poller *poller = TOW_CONTAINER_OF(entry, tow_poller, link);
+        if (!poller->used && poller->arm(poller))
             tow_poller_remove(poller);
         poller->used = false;
     }

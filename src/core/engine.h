@@ -49,34 +49,34 @@ typedef struct tow_timer {
 enum {
     TOW_IDLE = 0,
     TOW_WORKED = 1 << 0,
-    TOW_COPIED = 1 << 1,    /* Bulk data moved, and more may be waiting. */
-    TOW_EXPECTING = 1 << 2, /* A transfer is under way or due; it is the peer's move. */
-    TOW_ROUSING = 1 << 3,   /* The peer had to be woken, so its answer will be late. */
+    TOW_COPIED = 1 << 1,     /* Bulk data moved, and more may be waiting. */
+    TOW_EXPECTING = 1 << 2,  /* A transfer is under way or due; it is the peer's move. */
+    TOW_PEER_WOKEN = 1 << 3, /* The peer had to be woken, so its answer will be late. */
 };
 
 typedef struct tow_poller {
     tow_list link;
-    bool hot, used;
+    bool polling, used;
     unsigned (*poll)(struct tow_poller *poller); /* May remove this poller, and no other. */
-    bool (*cool)(struct tow_poller *poller);     /* False if there is work. Calls nothing above. */
-    void (*warm)(struct tow_poller *poller);     /* Optional. */
+    bool (*arm)(struct tow_poller *poller);      /* False if there is work. Calls nothing above. */
+    void (*disarm)(struct tow_poller *poller);   /* Optional. */
 } tow_poller;
 
 /* What a spinning thread has learnt from its last waits. */
-typedef struct tow_habit {
-    uint64_t budget;     /* How long to spin with nothing to do. */
-    bool crowded;        /* The peer seems to need this core. */
-    uint64_t robbed_at;  /* When a yield last lost a time slice. */
-    uint64_t wary_until; /* Till then, it sleeps where it would have yielded. */
-} tow_habit;
+typedef struct tow_spin_state {
+    uint64_t budget;         /* How long to spin with nothing to do. */
+    bool core_shared;        /* The peer seems to need this core. */
+    uint64_t slice_lost_at;  /* When a yield last lost a time slice. */
+    uint64_t no_yield_until; /* Till then, it sleeps where it would have yielded. */
+} tow_spin_state;
 
 typedef struct tow_background {
     pthread_t thread;
-    int epoll, alarm;
+    int epoll, timer_fd;
     bool stopping;
     bool watching; /* The engine's epoll set wakes it. */
     bool ticking;  /* It will look, within a tick, whether anyone still drives. */
-    tow_habit habit;
+    tow_spin_state spin_state;
 } tow_background;
 
 struct tow_engine {
@@ -84,27 +84,27 @@ struct tow_engine {
     _Atomic unsigned contenders; /* Threads that want the lock, which a spinner then gives up. */
     unsigned generation;
     size_t references;
-    tow_list tasks, hot;
+    tow_list tasks, polling;
 
     unsigned spinners;         /* Users' threads that are driving now. */
     struct tow_sleeper *lead;  /* The one that sleeps on the epoll set. */
     tow_list followers;        /* Those that sleep until their op ends or the lead leaves. */
     const tow_op *awaited;     /* Of the thread whose turn it is. */
     _Atomic unsigned activity; /* Changes while users' threads keep up with the work. */
-    unsigned turns;
-    uint64_t harvested_at, swept_at;
-    tow_habit habit;
+    unsigned iterations;
+    uint64_t events_polled_at, swept_at;
+    tow_spin_state spin_state;
 
     tow_pool op_pool;
     tow_list ops;    /* Pending, oldest first. */
     size_t watchers; /* Callbacks that wait for an op. */
 
     int epoll;
-    tow_source waker, alarm;
+    tow_source waker, timer_fd;
     tow_source **sources; /* By descriptor, so that a stale event finds nothing. */
     size_t source_capacity;
     tow_timer *timers;
-    uint64_t alarm_at;
+    uint64_t timer_fd_at;
 
     tow_background background;
     tow_task destroy;
@@ -147,7 +147,7 @@ static inline void tow_relax(void)
 }
 
 void tow_engine_contend(tow_engine *engine);
-void tow_engine_settle_and_unlock(tow_engine *engine);
+void tow_engine_unlock_slow(tow_engine *engine);
 
 static inline void tow_engine_lock(tow_engine *engine)
 {
@@ -165,7 +165,7 @@ static inline void tow_engine_unlock(tow_engine *engine)
     if (tow_list_empty(&engine->tasks) && !tow_engine_slept_on(engine))
         tow_lock_release(&engine->lock);
     else
-        tow_engine_settle_and_unlock(engine);
+        tow_engine_unlock_slow(engine);
 }
 
 #define TOW_INHERITED_TEXT                                                                         \
@@ -190,36 +190,36 @@ void tow_source_stop(tow_engine *engine, tow_source *source);
 
 /* Serves the sources that are ready, and returns whether any was. A `timeout` other than 0 sleeps
  * for them with the lock released; `*interrupted` then tells of a signal. */
-bool tow_engine_harvest(tow_engine *engine, int timeout_ms, bool *interrupted);
+bool tow_engine_poll_events(tow_engine *engine, int timeout_ms, bool *interrupted);
 
 void tow_timer_start(tow_engine *engine, tow_timer *timer, uint64_t delay,
                      void (*fire)(tow_timer *));
 void tow_timer_stop(tow_engine *engine, tow_timer *timer);
-void tow_timers_expire(tow_source *alarm);
+void tow_timers_expire(tow_source *timer_fd);
 
-static inline void tow_poller_warm(tow_engine *engine, tow_poller *poller)
+static inline void tow_poller_disarm(tow_engine *engine, tow_poller *poller)
 {
     poller->used = true;
-    if (poller->hot)
+    if (poller->polling)
         return;
-    poller->hot = true;
-    tow_list_append(&engine->hot, &poller->link);
-    if (poller->warm)
-        poller->warm(poller);
+    poller->polling = true;
+    tow_list_append(&engine->polling, &poller->link);
+    if (poller->disarm)
+        poller->disarm(poller);
 }
 
 static inline void tow_poller_remove(tow_poller *poller)
 {
-    if (poller->hot)
+    if (poller->polling)
         tow_list_remove(&poller->link);
-    poller->hot = false;
+    poller->polling = false;
 }
 
 /* Polls each hot poller once. */
 unsigned tow_engine_poll(tow_engine *engine);
 
 /* Cools every poller that allows it, and returns whether all did. */
-bool tow_engine_cool(tow_engine *engine);
+bool tow_engine_arm(tow_engine *engine);
 
 /* Cools those that had no work since the last sweep, so that idle peers cost a turn nothing. */
 void tow_engine_sweep(tow_engine *engine);

@@ -39,7 +39,7 @@ static void switch_lock(tow_engine **held, tow_engine *wanted)
 
 static void release_members(tow_task *task)
 {
-    gather *all = TOW_OWNER(task, gather, task);
+    gather *all = TOW_CONTAINER_OF(task, gather, task);
     tow_engine *held = NULL;
     for (size_t i = 0; i < all->count; i++) {
         switch_lock(&held, all->members[i].op->engine);
@@ -55,7 +55,7 @@ static void count_down(gather *all)
 {
     if (--all->outstanding)
         return;
-    all->op.party = NULL;
+    all->op.peer_info = NULL;
     all->op.references++;
     tow_engine_defer(all->op.engine, &all->task, release_members);
     if (!all->failed)
@@ -68,7 +68,7 @@ static void count_down(gather *all)
 
 static void cancel_members(tow_task *task)
 {
-    gather *all = TOW_OWNER(task, gather, task);
+    gather *all = TOW_CONTAINER_OF(task, gather, task);
     tow_engine *held = NULL;
     /* Last to first, so that no later send or receive takes the place of an earlier one. */
     for (size_t i = all->count; i--;) {
@@ -102,7 +102,7 @@ static void take_note(member *one)
 
 static void report(tow_task *task)
 {
-    member *one = TOW_OWNER(task, member, report);
+    member *one = TOW_CONTAINER_OF(task, member, report);
     tow_engine *engine = one->owner->op.engine;
     tow_engine_lock(engine);
     take_note(one);
@@ -111,7 +111,7 @@ static void report(tow_task *task)
 
 static void member_ended(tow_watch *watch, tow_op *op)
 {
-    member *one = TOW_OWNER(watch, member, watch);
+    member *one = TOW_CONTAINER_OF(watch, member, watch);
     if (op->engine == one->owner->op.engine)
         take_note(one);
     else
@@ -132,8 +132,8 @@ static void attach_members(gather *all)
             continue;
         if (held != home)
             tow_background_take_over(held);
-        else if (!all->op.party)
-            all->op.party = one->op->party;
+        else if (!all->op.peer_info)
+            all->op.peer_info = one->op->peer_info;
     }
     switch_lock(&held, home);
     all->cancelling = false;

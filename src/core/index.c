@@ -53,21 +53,21 @@ tow_keyed *tow_index_find(const tow_index *index, const void *scope, uint64_t ke
 }
 
 void tow_index_add(tow_index *index, tow_keyed *entry, const void *scope, uint64_t key,
-                   uint64_t rank)
+                   uint64_t seq)
 {
     tow_keyed **place = locate(index, scope, key), *first = *place;
-    *entry = (tow_keyed){.peers.rank = rank, .scope = scope, .key = key};
+    *entry = (tow_keyed){.peers.seq = seq, .scope = scope, .key = key};
     if (!first) {
         tow_list_init(&entry->peers.link);
         *place = entry;
         if (++index->keys > (size_t)1 << index->bits)
             grow(index);
-    } else if (rank < first->peers.rank) {
+    } else if (seq < first->peers.seq) {
         tow_list_append(&first->peers.link, &entry->peers.link);
         entry->chain = first->chain;
         *place = entry;
     } else {
-        tow_ranked_insert(&first->peers.link, &entry->peers, rank);
+        tow_ordered_insert(&first->peers.link, &entry->peers, seq);
     }
 }
 
@@ -80,7 +80,7 @@ void tow_index_remove(tow_index *index, tow_keyed *entry)
         return;
     }
     if (*place == entry) {
-        *place = TOW_OWNER(entry->peers.link.next, tow_keyed, peers.link);
+        *place = TOW_CONTAINER_OF(entry->peers.link.next, tow_keyed, peers.link);
         (*place)->chain = entry->chain;
     }
     tow_list_remove(&entry->peers.link);

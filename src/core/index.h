@@ -6,25 +6,25 @@
 
 #include <stdint.h>
 
-typedef struct tow_ranked {
+typedef struct tow_ordered {
     tow_list link;
-    uint64_t rank;
-} tow_ranked;
+    uint64_t seq;
+} tow_ordered;
 
 /* Keeps `queue` sorted. Quick at its end, and near its front. */
-static inline void tow_ranked_insert(tow_list *queue, tow_ranked *entry, uint64_t rank)
+static inline void tow_ordered_insert(tow_list *queue, tow_ordered *entry, uint64_t seq)
 {
     tow_list *place = queue;
-    entry->rank = rank;
-    if (!tow_list_empty(queue) && TOW_OWNER(queue->prev, tow_ranked, link)->rank > rank)
-        for (place = queue->next; TOW_OWNER(place, tow_ranked, link)->rank < rank;)
+    entry->seq = seq;
+    if (!tow_list_empty(queue) && TOW_CONTAINER_OF(queue->prev, tow_ordered, link)->seq > seq)
+        for (place = queue->next; TOW_CONTAINER_OF(place, tow_ordered, link)->seq < seq;)
             place = place->next;
     tow_list_append(place, &entry->link);
 }
 
 /* Entries with one key form a ring, whose lowest rank stands for it in the bucket. */
 typedef struct tow_keyed {
-    tow_ranked peers;
+    tow_ordered peers;
     struct tow_keyed *chain;
     const void *scope;
     uint64_t key;
@@ -49,7 +49,7 @@ static inline uint64_t tow_hash(const char *bytes, size_t size)
 void tow_index_init(tow_index *index);
 void tow_index_free(tow_index *index);
 void tow_index_add(tow_index *index, tow_keyed *entry, const void *scope, uint64_t key,
-                   uint64_t rank);
+                   uint64_t seq);
 void tow_index_remove(tow_index *index, tow_keyed *entry);
 
 /* The entry of lowest rank with that scope and key, or NULL. */

@@ -5,7 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#define TOW_OWNER(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+#define TOW_CONTAINER_OF(pointer, type, member)                                                    \
+    ((type *)((char *)(pointer) - offsetof(type, member)))
 #define TOW_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TOW_MAX(a, b) ((a) > (b) ? (a) : (b))
 /* For the few functions that every small message passes: all that they call is inlined. */
@@ -14,7 +15,7 @@
 #else
 #define TOW_HOT __attribute__((hot, flatten))
 #endif
-#define TOW_APART __attribute__((noinline))
+#define TOW_NOINLINE __attribute__((noinline))
 #define TOW_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 typedef struct tow_list {

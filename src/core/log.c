@@ -46,7 +46,7 @@ void tow_log_set_handler(tow_log_level level, tow_log_handler handler, void *con
 
 static void emit(tow_task *task)
 {
-    record *entry = TOW_OWNER(task, record, task);
+    record *entry = TOW_CONTAINER_OF(task, record, task);
     lock_sink();
     sink to = current;
     unlock_sink();

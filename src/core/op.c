@@ -33,7 +33,7 @@ tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *s
 
 static void expire(tow_timer *timer)
 {
-    tow_op_stop(TOW_OWNER(timer, tow_op, deadline), TOW_TIMEOUT);
+    tow_op_stop(TOW_CONTAINER_OF(timer, tow_op, deadline), TOW_TIMEOUT);
 }
 
 tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_settings *settings)
@@ -49,7 +49,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     op->space = settings->space;
     op->engine = engine;
     op->kind = kind;
-    op->party = NULL;
+    op->peer_info = NULL;
     op->deadline.due = op->idle_at = op->tag = op->mask = op->size = 0;
     op->timeout = settings->timeout;
     op->began_at = tow_clock(CLOCK_MONOTONIC_COARSE);
@@ -82,10 +82,10 @@ void tow_op_finish(tow_op *op, tow_status status)
     if (op->deadline.due)
         tow_timer_stop(op->engine, &op->deadline);
     if (op->idle_at)
-        tow_habit_learn(&op->engine->habit, tow_now() - op->idle_at);
+        tow_spin_state_learn(&op->engine->spin_state, tow_now() - op->idle_at);
     atomic_store_explicit(&op->status, status, memory_order_release);
     for (tow_list *entry; (entry = tow_list_pop(&op->watches));) {
-        tow_watch *watch = TOW_OWNER(entry, tow_watch, link);
+        tow_watch *watch = TOW_CONTAINER_OF(entry, tow_watch, link);
         watch->ended(watch, op);
     }
     tow_op_unref(op);
@@ -108,8 +108,8 @@ void tow_op_stopped(tow_op *op)
     char what[160], tag[48] = "";
     if (op->mask)
         tow_format(tag, sizeof tag, " (tag %llu)", (unsigned long long)op->tag);
-    tow_format(what, sizeof what, "%s%s%s%s", op->kind->name, op->party ? " with " : "",
-               op->party ? op->party->name : "", tag);
+    tow_format(what, sizeof what, "%s%s%s%s", op->kind->name, op->peer_info ? " with " : "",
+               op->peer_info ? op->peer_info->name : "", tag);
     if (op->stopping == TOW_CANCELLED)
         tow_op_fail(op, TOW_CANCELLED, "the %s was cancelled", what);
     else

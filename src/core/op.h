@@ -10,11 +10,11 @@
 #include <towline/message.h>
 
 /* What the core needs to know of a peer. */
-typedef struct tow_party {
+typedef struct tow_peer_info {
     tow_poller *poller; /* Brings its news; NULL once it has gone. */
     bool same_process;
     char name[64];
-} tow_party;
+} tow_peer_info;
 
 typedef struct tow_op_kind {
     const char *name;
@@ -41,7 +41,7 @@ struct tow_op {
     uint8_t space;
     tow_engine *engine; /* NULL for tow_op_done. */
     const tow_op_kind *kind;
-    const tow_party *party; /* Whom it waits for, if that is one peer. */
+    const tow_peer_info *peer_info; /* Whom it waits for, if that is one peer. */
     tow_list link, watches;
     tow_timer deadline;
     uint64_t timeout, began_at;
@@ -130,7 +130,7 @@ static inline void tow_listed_add(tow_list *list, tow_op *op)
 static inline tow_op *tow_listed_pop(tow_list *list)
 {
     tow_list *entry = tow_list_pop(list);
-    return entry ? &TOW_OWNER(entry, tow_listed_op, link)->op : NULL;
+    return entry ? &TOW_CONTAINER_OF(entry, tow_listed_op, link)->op : NULL;
 }
 
 /* The `stop` of such an op. */

@@ -15,16 +15,16 @@
 /* Drives until `op` ends, `*deadline` passes or there has been no work for the habit's budget.
  * `*deadline` is 0 until the clock is first read, which then sets it `allowed` ahead. With `op`
  * NULL this is the background thread, which also stops when a user's thread comes. */
-void tow_drive(tow_engine *engine, tow_op *op, tow_habit *habit, uint64_t allowed,
+void tow_drive(tow_engine *engine, tow_op *op, tow_spin_state *spin_state, uint64_t allowed,
                uint64_t *deadline);
 
 void tow_drive_once(tow_op *op);
 
 /* Adjusts a habit to the news that work came `idle` after the last. */
-void tow_habit_learn(tow_habit *habit, uint64_t idle);
+void tow_spin_state_learn(tow_spin_state *spin_state, uint64_t idle);
 
 /* Takes in what has arrived, without waiting. `party` is optional. */
-void tow_engine_catch_up(tow_engine *engine, const tow_party *party);
+void tow_engine_catch_up(tow_engine *engine, const tow_peer_info *peer_info);
 
 /* Takes no lock. */
 tow_status tow_background_start(tow_engine *engine);

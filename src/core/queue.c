@@ -72,7 +72,7 @@ static bool post(notice *entry)
 
 static void ended(tow_watch *watch, tow_op *op)
 {
-    notice *entry = TOW_OWNER(watch, notice, watch);
+    notice *entry = TOW_CONTAINER_OF(watch, notice, watch);
     op->engine->watchers--;
     if (post(entry))
         return;
@@ -113,7 +113,7 @@ static size_t consume(tow_list *notices, bool call)
 {
     size_t count = 0;
     for (tow_list *link; (link = tow_list_pop(notices)); count++) {
-        notice *entry = TOW_OWNER(link, notice, watch.link);
+        notice *entry = TOW_CONTAINER_OF(link, notice, watch.link);
         if (call)
             entry->callback(entry->op, entry->context);
         tow_op_release(entry->op);

@@ -12,24 +12,24 @@ typedef struct tow_piece {
     size_t start, size; /* No piece is empty. */
 } tow_piece;
 
-typedef struct tow_mark {
+typedef struct tow_mem_attr {
     void *ready; /* An event, or NULL. */
     bool on_gpu;
-} tow_mark;
+} tow_mem_attr;
 
 /* Where each piece of a span is, if any is on a GPU. Only core/gpu can read or write such a span.
  */
-typedef struct tow_marks {
+typedef struct tow_mem_attrs {
     int device;
     bool mixed;     /* Some piece is in host memory. */
     size_t awaited; /* The events of the pieces before this one have happened. */
-    tow_mark each[];
-} tow_marks;
+    tow_mem_attr each[];
+} tow_mem_attrs;
 
 typedef struct tow_span {
     union {
-        char *data;       /* Of a contiguous span of host memory, which has no `pieces`. */
-        tow_marks *marks; /* Of one that has. */
+        char *data;               /* Of a contiguous span of host memory, which has no `pieces`. */
+        tow_mem_attrs *mem_attrs; /* Of one that has. */
     };
     size_t size;
     tow_piece *pieces;
@@ -43,7 +43,7 @@ static inline tow_span tow_span_of(const void *data, size_t size)
 
 static inline bool tow_span_on_gpu(const tow_span *span)
 {
-    return span->pieces && span->marks;
+    return span->pieces && span->mem_attrs;
 }
 
 tow_status tow_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
@@ -62,7 +62,7 @@ static inline void tow_span_free(tow_span *span)
 {
     if (span->pieces) {
         free(span->pieces);
-        free(span->marks);
+        free(span->mem_attrs);
     }
     *span = tow_span_of(NULL, 0);
 }

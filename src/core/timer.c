@@ -42,11 +42,11 @@ static tow_timer *meld_siblings(tow_timer *siblings)
 }
 
 /* Setting a timerfd also clears it; zero turns it off. */
-static void set_alarm(tow_engine *engine, uint64_t due)
+static void set_timer_fd(tow_engine *engine, uint64_t due)
 {
     struct itimerspec setting = {.it_value = tow_timespec(due == TOW_NEVER ? 0 : due)};
-    timerfd_settime(engine->alarm.fd, TFD_TIMER_ABSTIME, &setting, NULL);
-    engine->alarm_at = due;
+    timerfd_settime(engine->timer_fd.fd, TFD_TIMER_ABSTIME, &setting, NULL);
+    engine->timer_fd_at = due;
 }
 
 void tow_timer_start(tow_engine *engine, tow_timer *timer, uint64_t delay,
@@ -55,8 +55,8 @@ void tow_timer_start(tow_engine *engine, tow_timer *timer, uint64_t delay,
     tow_timer_stop(engine, timer);
     *timer = (tow_timer){.due = tow_now() + delay, .fire = fire};
     engine->timers = meld(engine->timers, timer);
-    if (timer->due < engine->alarm_at)
-        set_alarm(engine, timer->due);
+    if (timer->due < engine->timer_fd_at)
+        set_timer_fd(engine, timer->due);
 }
 
 void tow_timer_stop(tow_engine *engine, tow_timer *timer)
@@ -75,14 +75,14 @@ void tow_timer_stop(tow_engine *engine, tow_timer *timer)
     timer->due = 0;
 }
 
-void tow_timers_expire(tow_source *alarm)
+void tow_timers_expire(tow_source *timer_fd)
 {
-    tow_engine *engine = TOW_OWNER(alarm, tow_engine, alarm);
+    tow_engine *engine = TOW_CONTAINER_OF(timer_fd, tow_engine, timer_fd);
     uint64_t now = tow_now();
     while (engine->timers && engine->timers->due <= now) {
         tow_timer *timer = engine->timers;
         tow_timer_stop(engine, timer);
         timer->fire(timer);
     }
-    set_alarm(engine, engine->timers ? TOW_MIN(engine->timers->due, TOW_NEVER) : TOW_NEVER);
+    set_timer_fd(engine, engine->timers ? TOW_MIN(engine->timers->due, TOW_NEVER) : TOW_NEVER);
 }

@@ -39,11 +39,11 @@ void tow_token_path(char path[PATH_MAX])
         *path = '\0';
 }
 
-static tow_status fail_with_errno(const char *verb, const char *path)
+static tow_status fail_with_errno(const char *opcode, const char *path)
 {
     if (errno == EMFILE || errno == ENFILE || errno == ENOMEM)
         return tow_fail_errno("read the token file");
-    return tow_fail(TOW_AUTH_ERROR, "%.200s cannot be %s (%m)", path, verb);
+    return tow_fail(TOW_AUTH_ERROR, "%.200s cannot be %s (%m)", path, opcode);
 }
 
 static tow_status check_file(int fd, const char *path)

@@ -22,7 +22,7 @@ static void wake_follower(tow_sleeper *sleeper)
 
 static void wake_sleeper(tow_watch *watch, tow_op *op)
 {
-    tow_sleeper *sleeper = TOW_OWNER(watch, tow_sleeper, watch);
+    tow_sleeper *sleeper = TOW_CONTAINER_OF(watch, tow_sleeper, watch);
     if (sleeper != op->engine->lead)
         wake_follower(sleeper);
     else if (!pthread_equal(sleeper->thread, pthread_self()))
@@ -34,12 +34,13 @@ static bool lead(tow_engine *engine, tow_sleeper *sleeper, uint64_t left)
 {
     bool interrupted = false;
     /* A task that ran on the way to sleep could end the op, and nobody would wake us. */
-    if (!tow_list_empty(&engine->tasks) || !tow_engine_cool(engine))
+    if (!tow_list_empty(&engine->tasks) || !tow_engine_arm(engine))
         return false;
     engine->lead = sleeper;
-    tow_engine_harvest(engine, (int)TOW_MIN((left + TOW_MS - 1) / TOW_MS, INT_MAX), &interrupted);
+    tow_engine_poll_events(engine, (int)TOW_MIN((left + TOW_MS - 1) / TOW_MS, INT_MAX),
+                           &interrupted);
     engine->lead = NULL;
-    engine->harvested_at = tow_now();
+    engine->events_polled_at = tow_now();
     return interrupted;
 }
 
@@ -55,7 +56,7 @@ static bool follow(tow_engine *engine, tow_sleeper *sleeper, uint64_t left)
     return interrupted;
 }
 
-TOW_APART static bool sleep_for(tow_op *op, uint64_t left)
+TOW_NOINLINE static bool sleep_for(tow_op *op, uint64_t left)
 {
     tow_engine *engine = op->engine;
     tow_sleeper sleeper = {.watch.ended = wake_sleeper, .thread = pthread_self()};
@@ -74,8 +75,8 @@ static void arrive(tow_op *op)
     engine->spinners++;
     if (engine->background.watching || !engine->background.ticking)
         tow_background_step_back(engine);
-    if (tow_op_pending(op) && op->party && op->party->poller)
-        tow_poller_warm(engine, op->party->poller);
+    if (tow_op_pending(op) && op->peer_info && op->peer_info->poller)
+        tow_poller_disarm(engine, op->peer_info->poller);
 }
 
 static tow_status depart(tow_op *op)
@@ -83,7 +84,7 @@ static tow_status depart(tow_op *op)
     tow_engine *engine = op->engine;
     engine->spinners--;
     if (!engine->lead && !tow_list_empty(&engine->followers))
-        wake_follower(TOW_OWNER(engine->followers.next, tow_sleeper, link));
+        wake_follower(TOW_CONTAINER_OF(engine->followers.next, tow_sleeper, link));
     if (!engine->background.ticking)
         tow_background_step_back(engine);
     tow_engine_unlock(engine);
@@ -99,7 +100,7 @@ TOW_HOT tow_status tow_op_wait_for(tow_op *op, double seconds)
     uint64_t allowed = tow_from_seconds(seconds), deadline = 0;
     arrive(op);
     for (;;) {
-        tow_drive(engine, op, &engine->habit, allowed, &deadline);
+        tow_drive(engine, op, &engine->spin_state, allowed, &deadline);
         if (!tow_op_pending(op))
             break;
         uint64_t now = tow_now();
@@ -127,19 +128,19 @@ tow_status tow_op_spin(tow_op *op, double seconds)
     uint64_t deadline = 0;
     arrive(op);
     /* A peer in this process may need this very thread's event loop in order to answer. */
-    tow_habit impatient = {0};
-    bool nearby = tow_op_pending(op) && op->party && op->party->same_process;
-    tow_drive(engine, op, nearby ? &impatient : &engine->habit, tow_from_seconds(seconds),
+    tow_spin_state impatient = {0};
+    bool nearby = tow_op_pending(op) && op->peer_info && op->peer_info->same_process;
+    tow_drive(engine, op, nearby ? &impatient : &engine->spin_state, tow_from_seconds(seconds),
               &deadline);
     return depart(op);
 }
 
-void tow_engine_catch_up(tow_engine *engine, const tow_party *party)
+void tow_engine_catch_up(tow_engine *engine, const tow_peer_info *peer_info)
 {
-    if (party && party->poller)
-        tow_poller_warm(engine, party->poller);
+    if (peer_info && peer_info->poller)
+        tow_poller_disarm(engine, peer_info->poller);
     if (!engine->lead)
-        tow_engine_harvest(engine, 0, NULL);
+        tow_engine_poll_events(engine, 0, NULL);
     tow_engine_poll(engine);
 }
 

@@ -1,8 +1,8 @@
 /* Whether one process may copy from and to another's memory, and if not, who forbids it.
  *
  * The two are siblings, as a job's processes are: Yama would let a parent through. */
-#include "doctor/exam.h"
-#include "link/local/copy.h"
+#include "doctor/doctor.h"
+#include "link/shm/copy.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -24,17 +24,17 @@ typedef struct probe {
     tow_identity owner;
     int error;      /* Of a copy between the two; 0 if both directions worked. */
     int own_error;  /* Of a copy within one process, which only a filter or the kernel refuses. */
-    bool watchable; /* See tow_neighbour. */
+    bool watchable; /* See tow_local_peer. */
 } probe;
 
 /* At the same address in both children. */
 static char target;
 
-static tow_status own_memory(const tow_exam *exam, int socket, void *notes)
+static tow_status own_memory(const tow_doctor *doctor, int socket, void *notes)
 {
-    ((probe *)notes)->owner = tow_identity_get(&exam->config);
-    tow_trial_ready(socket);
-    tow_trial_await(socket);
+    ((probe *)notes)->owner = tow_identity_get(&doctor->config);
+    tow_subprocess_check_ready(socket);
+    tow_subprocess_check_await(socket);
     return TOW_OK;
 }
 
@@ -47,103 +47,105 @@ static int try_copies(pid_t pid)
     return worked ? 0 : errno;
 }
 
-static tow_status reach_memory(const tow_exam *exam, int socket, void *notes)
+static tow_status reach_memory(const tow_doctor *doctor, int socket, void *notes)
 {
     probe *seen = notes;
-    tow_status status = tow_trial_await(socket);
+    tow_status status = tow_subprocess_check_await(socket);
     if (status != TOW_OK)
         return status;
-    tow_identity ours = tow_identity_get(&exam->config);
-    tow_neighbour neighbour;
+    tow_identity ours = tow_identity_get(&doctor->config);
+    tow_local_peer local_peer;
     seen->own_error = try_copies(getpid());
     seen->error = try_copies((pid_t)seen->owner.pid);
-    tow_neighbour_probe(&neighbour, (pid_t)seen->owner.pid, &ours, &seen->owner);
-    seen->watchable = neighbour.watchable;
+    tow_local_peer_probe(&local_peer, (pid_t)seen->owner.pid, &ours, &seen->owner);
+    seen->watchable = local_peer.watchable;
     return TOW_OK;
 }
 
-static void warn(tow_exam *exam, const char *who, int error, const char *cure)
+static void warn(tow_doctor *doctor, const char *who, int error, const char *cure)
 {
-    tow_exam_report(exam, TOW_VERDICT_WARNING, TOPIC, cure,
-                    "%s forbids copies between processes (%s)" TWICE, who, strerror(error));
+    tow_doctor_report(doctor, TOW_VERDICT_WARNING, TOPIC, cure,
+                      "%s forbids copies between processes (%s)" TWICE, who, strerror(error));
 }
 
-static void explain_yama(tow_exam *exam)
+static void explain_yama(tow_doctor *doctor)
 {
-    tow_exam_report(exam, TOW_VERDICT_NOTE, TOPIC,
-                    "TOWLINE_SINGLE_COPY=on makes large messages about a quarter faster, but lets "
-                    "every process of this user trace this one and read its memory",
-                    "Yama's ptrace_scope 1 forbids copies between processes" TWICE "%s",
-                    exam->config.single_copy == TOW_SINGLE_COPY_AUTO
-                        ? ", except among the ranks of `towline run` and the processes of a pool"
-                        : "");
+    tow_doctor_report(
+        doctor, TOW_VERDICT_NOTE, TOPIC,
+        "TOWLINE_SINGLE_COPY=on makes large messages about a quarter faster, but lets "
+        "every process of this user trace this one and read its memory",
+        "Yama's ptrace_scope 1 forbids copies between processes" TWICE "%s",
+        doctor->config.single_copy == TOW_SINGLE_COPY_AUTO
+            ? ", except among the ranks of `towline run` and the processes of a pool"
+            : "");
 }
 
-static void explain_refusal(tow_exam *exam, const probe *seen)
+static void explain_refusal(tow_doctor *doctor, const probe *seen)
 {
     int scope = tow_yama_scope(), error = seen->error;
     if (seen->own_error && prctl(PR_GET_SECCOMP) != 0)
-        warn(exam, "a seccomp filter", error, ALLOW_THE_CALLS);
+        warn(doctor, "a seccomp filter", error, ALLOW_THE_CALLS);
     else if (seen->own_error)
-        warn(exam, "the kernel", error, "Use one that was built with CONFIG_CROSS_MEMORY_ATTACH");
+        warn(doctor, "the kernel", error, "Use one that was built with CONFIG_CROSS_MEMORY_ATTACH");
     else if (scope >= 3)
-        warn(exam, "Yama's ptrace_scope 3", error,
+        warn(doctor, "Yama's ptrace_scope 3", error,
              "Set kernel.yama.ptrace_scope to 1 in /etc/sysctl.d, and reboot");
     else if (scope == 2)
-        warn(exam, "Yama's ptrace_scope 2", error,
+        warn(doctor, "Yama's ptrace_scope 2", error,
              "Run `sysctl kernel.yama.ptrace_scope=1`, or give the processes CAP_SYS_PTRACE");
-    else if (scope == 1 && exam->config.single_copy != TOW_SINGLE_COPY_ON)
-        explain_yama(exam);
+    else if (scope == 1 && doctor->config.single_copy != TOW_SINGLE_COPY_ON)
+        explain_yama(doctor);
     else if (prctl(PR_GET_DUMPABLE) != 1)
-        warn(exam, "not being dumpable", error,
+        warn(doctor, "not being dumpable", error,
              "A process loses that flag when it changes its user or has file capabilities. Start "
              "it as its final user, or call prctl(PR_SET_DUMPABLE, 1)");
     else
-        warn(exam, "a security policy", error,
+        warn(doctor, "a security policy", error,
              "Allow ptrace between these processes in AppArmor or SELinux");
 }
 
-static void report_namespace(tow_exam *exam)
+static void report_namespace(tow_doctor *doctor)
 {
     struct stat namespace;
     if (stat("/proc/self/ns/pid", &namespace) == 0 && namespace.st_ino != HOST_PID_NAMESPACE)
-        tow_exam_report(exam, TOW_VERDICT_NOTE, "container",
-                        "Share it among containers that talk (Docker: --pid; Kubernetes: "
-                        "shareProcessNamespace). Without one network namespace too, they use TCP",
-                        "this is a PID namespace of its own, so large messages from outside it are "
-                        "copied twice");
+        tow_doctor_report(
+            doctor, TOW_VERDICT_NOTE, "container",
+            "Share it among containers that talk (Docker: --pid; Kubernetes: "
+            "shareProcessNamespace). Without one network namespace too, they use TCP",
+            "this is a PID namespace of its own, so large messages from outside it are "
+            "copied twice");
 }
 
-void tow_examine_copies(tow_exam *exam)
+void tow_examine_copies(tow_doctor *doctor)
 {
-    if (exam->config.single_copy == TOW_SINGLE_COPY_OFF) {
-        tow_exam_report(exam, TOW_VERDICT_NOTE, TOPIC, "Unset TOWLINE_SINGLE_COPY",
-                        "turned off" TWICE);
+    if (doctor->config.single_copy == TOW_SINGLE_COPY_OFF) {
+        tow_doctor_report(doctor, TOW_VERDICT_NOTE, TOPIC, "Unset TOWLINE_SINGLE_COPY",
+                          "turned off" TWICE);
         return;
     }
     probe seen = {0};
-    tow_trial trial = {reach_memory, own_memory, &seen, sizeof seen, 0};
-    tow_status status = tow_trial_run(exam, &trial);
-    if (trial.signal == SIGSYS)
-        tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,
-                        ALLOW_THE_CALLS ", or set TOWLINE_SINGLE_COPY=off",
-                        "a seccomp filter kills a process that tries to copy from or to another");
+    tow_subprocess_check subprocess_check = {reach_memory, own_memory, &seen, sizeof seen, 0};
+    tow_status status = tow_subprocess_check_run(doctor, &subprocess_check);
+    if (subprocess_check.signal == SIGSYS)
+        tow_doctor_report(doctor, TOW_VERDICT_FAILED, TOPIC,
+                          ALLOW_THE_CALLS ", or set TOWLINE_SINGLE_COPY=off",
+                          "a seccomp filter kills a process that tries to copy from or to another");
     else if (status != TOW_OK)
-        tow_exam_report(exam, TOW_VERDICT_FAILED, TOPIC,
-                        "Check `ulimit -a`, or set TOWLINE_SINGLE_COPY=off",
-                        "could not be tried: %s", tow_last_error());
+        tow_doctor_report(doctor, TOW_VERDICT_FAILED, TOPIC,
+                          "Check `ulimit -a`, or set TOWLINE_SINGLE_COPY=off",
+                          "could not be tried: %s", tow_last_error());
     else if (seen.error)
-        explain_refusal(exam, &seen);
+        explain_refusal(doctor, &seen);
     else if (!seen.watchable)
-        tow_exam_report(exam, TOW_VERDICT_WARNING, TOPIC,
-                        "Mount a /proc that belongs to this PID namespace",
-                        "allowed, but /proc does not show these processes, so a sender cannot help "
-                        "its receiver to copy");
+        tow_doctor_report(
+            doctor, TOW_VERDICT_WARNING, TOPIC, "Mount a /proc that belongs to this PID namespace",
+            "allowed, but /proc does not show these processes, so a sender cannot help "
+            "its receiver to copy");
     else
-        tow_exam_report(exam, TOW_VERDICT_OK, TOPIC, NULL,
-                        "allowed between this user's processes%s",
-                        tow_yama_scope() == 1 && exam->config.single_copy == TOW_SINGLE_COPY_ON
-                            ? ", since TOWLINE_SINGLE_COPY=on lets each of them trace this one"
-                            : "");
-    report_namespace(exam);
+        tow_doctor_report(doctor, TOW_VERDICT_OK, TOPIC, NULL,
+                          "allowed between this user's processes%s",
+                          tow_yama_scope() == 1 && doctor->config.single_copy == TOW_SINGLE_COPY_ON
+                              ? ", since TOWLINE_SINGLE_COPY=on lets each of them trace this one"
+                              : "");
+    report_namespace(doctor);
 }

@@ -1,7 +1,7 @@
 /* Two processes connect over one link, and one echoes what the other sends. */
 #include "core/list.h"
 #include "core/process.h"
-#include "doctor/exam.h"
+#include "doctor/doctor.h"
 #include "peer/address.h"
 
 #include <stdlib.h>
@@ -22,9 +22,9 @@ typedef struct test {
 } test;
 
 /* Whatever the settings say, it stays on loopback and lets no stranger in. */
-static tow_status make_node(const tow_exam *exam, const test *run, tow_node **node)
+static tow_status make_node(const tow_doctor *doctor, const test *run, tow_node **node)
 {
-    const char *given = exam->config.ucx ? exam->config.ucx : "";
+    const char *given = doctor->config.ucx ? doctor->config.ucx : "";
     char ucx[strlen(given) + 64];
     tow_format(ucx, sizeof ucx, "%s;TLS=tcp;NET_DEVICES=lo", given);
     tow_node_options options = TOW_NODE_OPTIONS_INIT;
@@ -32,9 +32,9 @@ static tow_status make_node(const tow_exam *exam, const test *run, tow_node **no
     options.interfaces = "lo";
     options.transports = run->local ? "shm" : "tcp";
     options.peer_timeout = 60; /* The trial's deadline comes first. */
-    options.unexpected_limit = exam->config.unexpected_limit;
+    options.unexpected_limit = doctor->config.unexpected_limit;
     options.ucx = ucx;
-    options.ucx_fallback = exam->config.ucx_fallback;
+    options.ucx_fallback = doctor->config.ucx_fallback;
     return tow_node_create(&options, node);
 }
 
@@ -60,15 +60,15 @@ static tow_status publish_address(tow_node *node, test *run)
     return status;
 }
 
-static tow_status echo(const tow_exam *exam, int socket, void *notes)
+static tow_status echo(const tow_doctor *doctor, int socket, void *notes)
 {
     tow_node *node;
     tow_op *received, *sent;
-    tow_status status = make_node(exam, notes, &node);
+    tow_status status = make_node(doctor, notes, &node);
     if (status == TOW_OK)
         status = publish_address(node, notes);
     if (status == TOW_OK)
-        tow_trial_ready(socket);
+        tow_subprocess_check_ready(socket);
     for (size_t i = 0; status == TOW_OK && i < TOW_COUNT(sizes); i++) {
         status = finish(tow_node_recv(node, NULL, 0, i, TOW_EXACT_TAG, NULL, &received), &received);
         if (status != TOW_OK)
@@ -77,7 +77,7 @@ static tow_status echo(const tow_exam *exam, int socket, void *notes)
         status = finish(tow_peer_send(tow_op_peer(received), &data, 1, i, NULL, &sent), &sent);
     }
     if (status == TOW_OK)
-        tow_trial_await(socket);
+        tow_subprocess_check_await(socket);
     return status;
 }
 
@@ -108,14 +108,14 @@ static tow_status exchange(tow_peer *peer)
     return status;
 }
 
-static tow_status call(const tow_exam *exam, int socket, void *notes)
+static tow_status call(const tow_doctor *doctor, int socket, void *notes)
 {
     test *run = notes;
     tow_node *node;
     tow_op *op;
-    tow_status status = tow_trial_await(socket);
+    tow_status status = tow_subprocess_check_await(socket);
     if (status == TOW_OK)
-        status = make_node(exam, run, &node);
+        status = make_node(doctor, run, &node);
     if (status != TOW_OK)
         return status;
     status = run->local ? tow_node_connect_address(node, run->address, run->address_size, NULL, &op)
@@ -129,7 +129,7 @@ static tow_status call(const tow_exam *exam, int socket, void *notes)
     return exchange(tow_op_peer(op));
 }
 
-void tow_examine_link(tow_exam *exam, unsigned transport)
+void tow_examine_link(tow_doctor *doctor, unsigned transport)
 {
     test run = {.local = transport == TOW_USE_SHM};
     const char *topic = run.local ? "test-shm" : "test-tcp";
@@ -137,17 +137,18 @@ void tow_examine_link(tow_exam *exam, unsigned transport)
     tow_status status = tow_random(secret, sizeof secret);
     tow_format(run.token, sizeof run.token, "%016llx%016llx", secret[0], secret[1]);
     if (status == TOW_OK)
-        status = tow_trial_run(exam, &(tow_trial){call, echo, &run, sizeof run, 0});
+        status = tow_subprocess_check_run(doctor,
+                                          &(tow_subprocess_check){call, echo, &run, sizeof run, 0});
     if (status == TOW_OK)
-        tow_exam_report(exam, TOW_VERDICT_OK, topic, NULL,
-                        "two processes exchanged messages of 0 bytes to %d MiB over %s/%s",
-                        LARGEST >> 20, run.used.name, run.used.device);
+        tow_doctor_report(doctor, TOW_VERDICT_OK, topic, NULL,
+                          "two processes exchanged messages of 0 bytes to %d MiB over %s/%s",
+                          LARGEST >> 20, run.used.name, run.used.device);
     else
-        tow_exam_report(exam, TOW_VERDICT_FAILED, topic,
-                        run.local
-                            ? "Cure the findings above, and let any sandbox allow memfd_create and "
-                              "abstract Unix sockets. TOWLINE_TRANSPORTS=tcp needs neither"
-                            : "Cure the findings above, bring loopback up (`ip link set lo up`), "
-                              "and let any firewall pass it. UCX_LOG_LEVEL=debug shows more",
-                        "%s", tow_last_error());
+        tow_doctor_report(
+            doctor, TOW_VERDICT_FAILED, topic,
+            run.local ? "Cure the findings above, and let any sandbox allow memfd_create and "
+                        "abstract Unix sockets. TOWLINE_TRANSPORTS=tcp needs neither"
+                      : "Cure the findings above, bring loopback up (`ip link set lo up`), "
+                        "and let any firewall pass it. UCX_LOG_LEVEL=debug shows more",
+            "%s", tow_last_error());
 }

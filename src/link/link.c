@@ -29,7 +29,7 @@ void tow_link_break(tow_link *link, const char *format, ...)
     (void)vsnprintf(link->why, sizeof link->why, format, arguments);
     va_end(arguments);
     link->broken = true;
-    tow_poller_warm(link->engine, link->poller);
+    tow_poller_disarm(link->engine, link->poller);
     if (link->methods->attend)
         link->methods->attend(link);
 }
@@ -59,24 +59,27 @@ void tow_link_unlist(tow_transfer *transfer)
 void tow_link_unlist_all(tow_link *link)
 {
     TOW_LIST_EACH (entry, &link->inbound)
-        tow_link_unlist(TOW_OWNER(entry, tow_transfer, link));
+        tow_link_unlist(TOW_CONTAINER_OF(entry, tow_transfer, link));
     TOW_LIST_EACH (entry, &link->outbound)
-        tow_link_unlist(TOW_OWNER(entry, tow_transfer, link));
+        tow_link_unlist(TOW_CONTAINER_OF(entry, tow_transfer, link));
 }
 
-void tow_ticket_fill(tow_ticket *ticket, const tow_span *span, size_t size)
+void tow_buffer_descriptor_fill(tow_buffer_descriptor *descriptor, const tow_span *span,
+                                size_t size)
 {
     size_t covered = size;
-    ticket->count = tow_span_slice(span, 0, &covered, ticket->pieces, TOW_TICKET_PIECES);
-    if (covered < size || (ticket->count > 1 && size / ticket->count < PIECE_MIN))
-        ticket->count = 0;
+    descriptor->count =
+        tow_span_slice(span, 0, &covered, descriptor->pieces, TOW_DESCRIPTOR_PIECES);
+    if (covered < size || (descriptor->count > 1 && size / descriptor->count < PIECE_MIN))
+        descriptor->count = 0;
 }
 
-void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *ticket, size_t size)
+void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *descriptor, size_t size)
 {
     tow_link_enlist(&link->outbound, transfer);
     /* Without memory for the ticket, the bytes go in frames. */
-    if (size && tow_span_from_wire(&transfer->remote, ticket, size, transfer->size) == TOW_INVALID)
+    if (size &&
+        tow_span_from_wire(&transfer->remote, descriptor, size, transfer->size) == TOW_INVALID)
         tow_link_break(link, "it described its buffer wrongly");
     link->methods->deliver(link);
 }
@@ -84,7 +87,7 @@ void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *ticket
 tow_transfer *tow_link_destination(tow_link *link, uint64_t id, uint64_t offset, uint64_t size)
 {
     TOW_LIST_EACH (entry, &link->inbound) {
-        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         if (transfer->id != id)
             continue;
         if (size > transfer->size - transfer->done || offset > transfer->size - size)
@@ -117,7 +120,7 @@ void tow_link_dispatch(tow_link *link, const tow_frame *frame, const void *paylo
         return;
     if (transfer->size >= PAST_CACHE && !transfer->span.pieces) {
         tow_copy_past_cache(transfer->span.data + frame->tag, payload, size);
-        tow_copy_settle();
+        tow_copy_fence();
     } else {
         tow_span_write(&transfer->span, frame->tag, payload, size);
     }

@@ -27,7 +27,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
 /* The header of every frame. Each layer has its own range of kinds. */
 typedef struct tow_frame {
     uint32_t kind;
-    uint32_t channel; /* Below TOW_SPACES: user messages, in that tag space. */
+    uint32_t arg; /* Below TOW_SPACES: user messages, in that tag space. */
     uint64_t id, tag, size;
 } tow_frame;
 
@@ -36,9 +36,9 @@ enum {
     TOW_PEER_FRAMES = 0x10,
     TOW_MESSAGE_FRAMES = 0x20,
     TOW_REGION_FRAMES = 0x40,
-    TOW_CALL_FRAMES = 0x60,
+    TOW_RPC_FRAMES = 0x60,
     TOW_GROUP_FRAMES = 0x80,
-    TOW_FERRY_FRAMES = 0xa0,
+    TOW_GPU_FRAMES = 0xa0,
 };
 
 enum {
@@ -49,25 +49,25 @@ enum {
 
 enum {
     TOW_PAYLOAD_MAX = 32 << 10,
-    TOW_TICKET_PIECES = 1024,
-    TOW_CARD_MAX = 16 << 10,
+    TOW_DESCRIPTOR_PIECES = 1024,
+    TOW_LINK_ADDRESS_MAX = 16 << 10,
     TOW_TRANSPORTS_MAX = 8,
 };
 
 /* The receiver's buffer, piece by piece. An empty ticket asks for the bytes in frames. */
-typedef struct tow_ticket {
+typedef struct tow_buffer_descriptor {
     size_t count;
-    struct iovec pieces[TOW_TICKET_PIECES];
-} tow_ticket;
+    struct iovec pieces[TOW_DESCRIPTOR_PIECES];
+} tow_buffer_descriptor;
 
 #define TOW_TRANSFER_ID(layer, number) ((uint64_t)(layer) << 56 | ((number) & (UINT64_MAX >> 8)))
 
 typedef struct tow_transfer {
     uint64_t id, size;
-    tow_span span;  /* At least `size` bytes. */
-    uint32_t layer; /* The first frame kind of the layer that it belongs to. */
-    bool ferried;   /* The ferry has it, in the link's place. */
-    uint8_t way;    /* The ferry's. */
+    tow_span span;    /* At least `size` bytes. */
+    uint32_t layer;   /* The first frame kind of the layer that it belongs to. */
+    bool on_gpu_path; /* The ferry has it, in the link's place. */
+    uint8_t path;     /* The ferry's. */
     /* The rest is the link's. */
     tow_list link;
     tow_span remote;
@@ -94,11 +94,11 @@ typedef struct tow_link_events {
 typedef struct tow_link_methods {
     /* Joins the link to the other side's card, and takes over `socket`, whose end-of-file is the
      * peer's death. After a failure the caller still has the socket, and calls `discard`. */
-    tow_status (*attach)(tow_link *link, int socket, const void *card, size_t size);
+    tow_status (*attach)(tow_link *link, int socket, const void *link_address, size_t size);
     void (*discard)(tow_link *link); /* Frees a link that is not attached. */
     /* Copies a frame out, or returns false for lack of room. */
     bool (*send)(tow_link *link, const tow_frame *frame, const tow_span *payload);
-    void (*expect)(tow_link *link, tow_transfer *transfer, tow_ticket *ticket);
+    void (*expect)(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
     void (*deliver)(tow_link *link); /* There is a new transfer in `outbound`. */
     /* Takes a transfer back. False if its buffer is still in use: `moved` then follows. */
     bool (*drop)(tow_link *link, tow_transfer *transfer);
@@ -140,14 +140,14 @@ struct tow_link {
     tow_list inbound, outbound; /* Transfers, oldest first. */
     uint64_t single_copy_bytes;
     double latency, bandwidth; /* Estimates: seconds, and bytes a second. */
-    const void *card;          /* What the other side needs in order to attach. */
-    size_t card_size;
+    const void *link_address;  /* What the other side needs in order to attach. */
+    size_t link_address_size;
     size_t transport_count;
     tow_transport transports[TOW_TRANSPORTS_MAX];
 };
 
 /* For users: reads the receiver's ticket into `transfer`, and delivers it. */
-void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *ticket, size_t size);
+void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *descriptor, size_t size);
 
 /* The rest is for links. */
 void tow_link_init(tow_link *link, const tow_link_methods *methods, tow_engine *engine,
@@ -162,7 +162,8 @@ void tow_link_unlist(tow_transfer *transfer);
 void tow_link_unlist_all(tow_link *link);
 
 /* Lists the first `size` bytes of `span`; none if they are in too many or too small pieces. */
-void tow_ticket_fill(tow_ticket *ticket, const tow_span *span, size_t size);
+void tow_buffer_descriptor_fill(tow_buffer_descriptor *descriptor, const tow_span *span,
+                                size_t size);
 
 /* The inbound transfer that has room for `size` bytes at `offset`; else breaks the link. */
 tow_transfer *tow_link_destination(tow_link *link, uint64_t id, uint64_t offset, uint64_t size);

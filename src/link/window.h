@@ -17,14 +17,19 @@ typedef struct tow_registration {
     void (*release)(struct tow_registration *registration);
 } tow_registration;
 
-typedef struct tow_exposure {
+typedef struct tow_mr {
     uint64_t id; /* Never 0, and never used again. */
     tow_span span;
     bool writable;
     tow_list registrations; /* Its owner releases them, after the last grant was revoked. */
-} tow_exposure;
+} tow_mr;
 
-typedef enum tow_verb { TOW_READ, TOW_WRITE, TOW_FETCH_ADD, TOW_COMPARE_SWAP } tow_verb;
+typedef enum tow_access_opcode {
+    TOW_READ,
+    TOW_WRITE,
+    TOW_FETCH_ADD,
+    TOW_COMPARE_SWAP
+} tow_access_opcode;
 
 /* An atomic has one block of 8 bytes, and no local buffer. */
 typedef struct tow_batch {
@@ -35,7 +40,7 @@ typedef struct tow_batch {
     size_t sorted;     /* A window may reorder blocks that have not been started. */
     uint64_t size;
     uint64_t operands[2]; /* The value, which becomes the old one; what a swap expects. */
-    tow_verb verb;
+    tow_access_opcode opcode;
     unsigned requests;
     bool unflushed, refused;
     void (*resume)(struct tow_batch *batch); /* After TOW_BATCH_WAIT. May only schedule a step. */
@@ -69,7 +74,7 @@ typedef struct tow_window {
 typedef struct tow_window_methods {
     /* Writes up to TOW_WINDOW_KEY_MAX bytes and returns their number: 0 if there is to be no
      * window. */
-    size_t (*grant)(tow_link *link, tow_exposure *exposure, uint32_t *grant, char *key);
+    size_t (*grant)(tow_link *link, tow_mr *mr, uint32_t *grant, char *key);
     /* False if the memory stays within reach until the other side has closed its window. */
     bool (*revoke)(tow_link *link, uint32_t grant);
     /* NULL if the key is of no use here. */
@@ -80,7 +85,7 @@ typedef struct tow_window_methods {
     tow_batch_result (*step)(tow_window *window, tow_batch *batch, bool halt);
     void (*close)(tow_window *window); /* No later than in the link's `closed`. */
     /* Optional, before `grant`: does a bounded part of its work. False if more is left. */
-    bool (*prepare)(tow_link *link, tow_exposure *exposure);
+    bool (*prepare)(tow_link *link, tow_mr *mr);
 } tow_window_methods;
 
 #endif

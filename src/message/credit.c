@@ -30,93 +30,93 @@ static uint64_t left_of(uint64_t whole, uint64_t used)
     return whole > used ? whole - used : 0;
 }
 
-static void grant(tow_channel *channel, uint32_t kind, uint64_t amount)
+static void grant(tow_msg_peer *msg_peer, uint32_t kind, uint64_t amount)
 {
-    channel->granted += amount;
-    channel->mailbox->committed += amount;
-    uint64_t eager_max = tow_list_empty(&channel->restricted) ? channel->mailbox->eager_max : 0;
+    msg_peer->granted += amount;
+    msg_peer->mailbox->committed += amount;
+    uint64_t eager_max = tow_list_empty(&msg_peer->restricted) ? msg_peer->mailbox->eager_max : 0;
     tow_frame frame = {.kind = kind, .tag = eager_max, .size = amount};
-    tow_peer_signal(&channel->peer, &frame, NULL, 0);
+    tow_peer_signal(&msg_peer->peer, &frame, NULL, 0);
 }
 
 static bool is_full(const tow_mailbox *mailbox)
 {
-    return tow_leftovers_held(mailbox) >= mailbox->roster.config->unexpected_limit;
+    return tow_leftovers_held(mailbox) >= mailbox->cm.config->unexpected_limit;
 }
 
 static void lift_restrictions(tow_mailbox *mailbox)
 {
     while (!tow_list_empty(&mailbox->restricted) && !is_full(mailbox)) {
         tow_list *entry = tow_list_pop(&mailbox->restricted);
-        grant(TOW_OWNER(entry, tow_channel, restricted), TOW_FRAME_CREDIT, 0);
+        grant(TOW_CONTAINER_OF(entry, tow_msg_peer, restricted), TOW_FRAME_CREDIT, 0);
     }
 }
 
-void tow_credit_start(tow_channel *channel)
+void tow_credit_start(tow_msg_peer *msg_peer)
 {
-    if (is_full(channel->mailbox))
-        tow_list_append(&channel->mailbox->restricted, &channel->restricted);
-    channel->window = quota(channel->mailbox);
-    grant(channel, TOW_FRAME_TERMS, channel->window);
+    if (is_full(msg_peer->mailbox))
+        tow_list_append(&msg_peer->mailbox->restricted, &msg_peer->restricted);
+    msg_peer->window = quota(msg_peer->mailbox);
+    grant(msg_peer, TOW_FRAME_TERMS, msg_peer->window);
 }
 
-TOW_APART void tow_credit_refill(tow_channel *channel)
+TOW_NOINLINE void tow_credit_refill(tow_msg_peer *msg_peer)
 {
-    tow_mailbox *mailbox = channel->mailbox;
-    if (channel->granted >= channel->window / 2 || channel->peer.state != TOW_PEER_OPEN)
+    tow_mailbox *mailbox = msg_peer->mailbox;
+    if (msg_peer->granted >= msg_peer->window / 2 || msg_peer->peer.state != TOW_PEER_OPEN)
         return;
-    uint64_t window = TOW_MIN(2 * channel->window, mailbox->window_max);
-    if (mailbox->widened + window - channel->window > mailbox->pool / 2)
-        window = channel->window;
-    uint64_t wanted = window - channel->granted;
-    uint64_t room = TOW_MAX(left_of(quota(mailbox), channel->granted + channel->held),
+    uint64_t window = TOW_MIN(2 * msg_peer->window, mailbox->window_max);
+    if (mailbox->widened + window - msg_peer->window > mailbox->pool / 2)
+        window = msg_peer->window;
+    uint64_t wanted = window - msg_peer->granted;
+    uint64_t room = TOW_MAX(left_of(quota(mailbox), msg_peer->granted + msg_peer->held),
                             left_of(mailbox->pool, mailbox->committed));
-    tow_list_remove(&channel->starved);
+    tow_list_remove(&msg_peer->starved);
     if (room >= wanted) {
-        mailbox->widened += window - channel->window;
-        channel->window = window;
+        mailbox->widened += window - msg_peer->window;
+        msg_peer->window = window;
     }
     /* Crumbs are worth a frame only to a peer whose messages are being received. */
-    if (room >= mailbox->cost_max || (room && channel->held < quota(mailbox)))
-        grant(channel, TOW_FRAME_CREDIT, TOW_MIN(room, wanted));
-    if (channel->granted < channel->window / 2)
-        tow_list_append(&mailbox->starved, &channel->starved);
+    if (room >= mailbox->cost_max || (room && msg_peer->held < quota(mailbox)))
+        grant(msg_peer, TOW_FRAME_CREDIT, TOW_MIN(room, wanted));
+    if (msg_peer->granted < msg_peer->window / 2)
+        tow_list_append(&mailbox->starved, &msg_peer->starved);
 }
 
 static void feed_the_starved(tow_mailbox *mailbox)
 {
     while (!tow_list_empty(&mailbox->starved) &&
            left_of(mailbox->pool, mailbox->committed) >= mailbox->cost_max)
-        tow_credit_refill(TOW_OWNER(tow_list_pop(&mailbox->starved), tow_channel, starved));
+        tow_credit_refill(TOW_CONTAINER_OF(tow_list_pop(&mailbox->starved), tow_msg_peer, starved));
 }
 
-void tow_credit_hold(tow_channel *channel, uint64_t cost)
+void tow_credit_hold(tow_msg_peer *msg_peer, uint64_t cost)
 {
-    channel->held += cost;
-    channel->mailbox->committed += cost;
-    TOW_TALLY(channel, unexpected_messages, 1);
-    TOW_TALLY(channel, unexpected_bytes, cost);
+    msg_peer->held += cost;
+    msg_peer->mailbox->committed += cost;
+    TOW_MSG_STAT_ADD(msg_peer, unexpected_messages, 1);
+    TOW_MSG_STAT_ADD(msg_peer, unexpected_bytes, cost);
 }
 
-void tow_credit_release(tow_channel *channel, uint64_t cost)
+void tow_credit_release(tow_msg_peer *msg_peer, uint64_t cost)
 {
-    channel->held -= cost;
-    channel->mailbox->committed -= cost;
-    TOW_TALLY(channel, unexpected_messages, -1);
-    TOW_TALLY(channel, unexpected_bytes, -cost);
-    if (!channel->tally.unexpected_messages)
-        tow_leftovers_gone(channel);
-    lift_restrictions(channel->mailbox);
-    feed_the_starved(channel->mailbox);
-    tow_credit_refill(channel);
+    msg_peer->held -= cost;
+    msg_peer->mailbox->committed -= cost;
+    TOW_MSG_STAT_ADD(msg_peer, unexpected_messages, -1);
+    TOW_MSG_STAT_ADD(msg_peer, unexpected_bytes, -cost);
+    if (!msg_peer->stats.unexpected_messages)
+        tow_leftovers_gone(msg_peer);
+    lift_restrictions(msg_peer->mailbox);
+    feed_the_starved(msg_peer->mailbox);
+    tow_credit_refill(msg_peer);
 }
 
-void tow_credit_revoke(tow_channel *channel)
+void tow_credit_revoke(tow_msg_peer *msg_peer)
 {
-    channel->mailbox->committed -= channel->granted;
-    channel->mailbox->widened -= left_of(channel->window, quota(channel->mailbox));
-    channel->granted = channel->window = 0;
-    tow_list_remove(&channel->starved);
-    tow_list_remove(&channel->restricted);
-    feed_the_starved(channel->mailbox);
+    msg_peer->mailbox->committed -= msg_peer->granted;
+    msg_peer->mailbox->widened -= left_of(msg_peer->window, quota(msg_peer->mailbox));
+    msg_peer->granted = msg_peer->window = 0;
+    tow_list_remove(&msg_peer->starved);
+    tow_list_remove(&msg_peer->restricted);
+    feed_the_starved(msg_peer->mailbox);
 }

@@ -10,7 +10,7 @@ typedef struct peer_flush {
 
 typedef struct node_flush {
     tow_op op;
-    tow_roster *roster;
+    tow_conn_manager *cm;
     peer_flush *peers;
     size_t count, outstanding;
     uint64_t flags; /* For each peer's flush. */
@@ -42,13 +42,13 @@ static void count_down(node_flush *flush)
     else if (failed)
         tow_op_fail(op, failed->status, "%s", tow_op_error(failed));
     else
-        tow_losses_report(flush->roster, op);
+        tow_losses_report(flush->cm, op);
 }
 
 static void on_peer_flushed(tow_watch *watch, tow_op *op)
 {
     (void)op;
-    count_down(TOW_OWNER(watch, peer_flush, watch)->owner);
+    count_down(TOW_CONTAINER_OF(watch, peer_flush, watch)->owner);
 }
 
 static void stop_peers(node_flush *flush)
@@ -77,7 +77,7 @@ static void dispose(tow_op *op)
 /* A peer that is closing takes no flush, but its close confirms as much. */
 static bool needs_flush(const tow_peer *peer)
 {
-    return !peer->purpose.hidden &&
+    return !peer->private_data.hidden &&
            (peer->state == TOW_PEER_OPEN ||
             (peer->closed_here && peer->state < TOW_PEER_ENDING && tow_peer_has_traffic(peer)));
 }
@@ -85,7 +85,7 @@ static bool needs_flush(const tow_peer *peer)
 static bool add_peer(node_flush *flush, tow_peer *peer)
 {
     const tow_op_settings settings = {.timeout = TOW_NEVER, .flags = flush->flags};
-    tow_op *op = peer->state == TOW_PEER_OPEN ? tow_send_flush((tow_channel *)peer, &settings)
+    tow_op *op = peer->state == TOW_PEER_OPEN ? tow_send_flush((tow_msg_peer *)peer, &settings)
                                               : tow_peer_await_departure(peer, &settings);
     if (!op)
         return false;
@@ -99,7 +99,7 @@ static bool add_peer(node_flush *flush, tow_peer *peer)
 
 static bool add_peers(node_flush *flush)
 {
-    const tow_list *peers = &flush->roster->peers;
+    const tow_list *peers = &flush->cm->peers;
     size_t most = 1;
     TOW_LIST_EACH (entry, peers)
         most++;
@@ -107,21 +107,21 @@ static bool add_peers(node_flush *flush)
     if (!flush->peers)
         return false;
     TOW_LIST_EACH (entry, peers) {
-        tow_peer *peer = TOW_OWNER(entry, tow_peer, member);
+        tow_peer *peer = TOW_CONTAINER_OF(entry, tow_peer, member);
         if (needs_flush(peer) && !add_peer(flush, peer))
             return false;
     }
     return true;
 }
 
-static void start(node_flush *flush, tow_roster *roster, uint64_t flags)
+static void start(node_flush *flush, tow_conn_manager *cm, uint64_t flags)
 {
     flush->flags = flags & TOW_KEEP;
-    flush->roster = roster;
+    flush->cm = cm;
     flush->peers = NULL;
     flush->count = 0;
     flush->outstanding = 1;
-    if (roster->closed) {
+    if (cm->closed) {
         tow_op_fail(&flush->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
         return;
     }
@@ -134,13 +134,13 @@ static void start(node_flush *flush, tow_roster *roster, uint64_t flags)
 tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options, tow_op **op)
 {
     static const tow_op_kind kind = {.name = "flush", .stop = stop, .dispose = dispose};
-    tow_engine *engine = mailbox->roster.engine;
+    tow_engine *engine = mailbox->cm.engine;
     tow_op_settings settings;
     tow_status status = tow_op_enter(engine, options, &settings);
     if (status != TOW_OK)
         return status;
     tow_op *flush = tow_op_begin(engine, &kind, &settings);
     if (flush)
-        start((node_flush *)flush, &mailbox->roster, settings.flags);
+        start((node_flush *)flush, &mailbox->cm, settings.flags);
     return tow_op_leave(engine, flush, op);
 }

@@ -8,36 +8,36 @@
 /* Where receives and messages wait for each other. In each tag space, a channel has its own, and
  * shares one with other channels. A message waits in both; a receive waits in one. */
 typedef struct tow_inbox {
-    tow_list receives; /* All of them. */
-    tow_list listed;   /* By rank: those that are not in the index, masked ones above all. */
-    tow_list arrivals; /* By rank. */
+    tow_list receives;        /* All of them. */
+    tow_list listed;          /* By rank: those that are not in the index, masked ones above all. */
+    tow_list unexpected_msgs; /* By rank. */
 } tow_inbox;
 
 /* For receives from any peer. A channel shares the node's, unless a layer above gives it others. */
-typedef struct tow_commons {
+typedef struct tow_any_source_queues {
     tow_inbox inboxes[TOW_SPACES];
     /* The latest receive to have taken a message, and the latest to have taken another peer's. */
-    struct tow_taker {
-        uint64_t rank;
-        const void *channel;
-    } takers[2];
-} tow_commons;
+    struct tow_last_match {
+        uint64_t seq;
+        const void *msg_peer;
+    } last_matches[2];
+} tow_any_source_queues;
 
-typedef struct tow_tally {
+typedef struct tow_msg_stats {
     uint64_t messages_sent, bytes_sent, messages_received, bytes_received, single_copy_bytes;
     uint64_t unexpected_messages, unexpected_bytes, posted_receives, queued_sends;
-} tow_tally;
+} tow_msg_stats;
 
 typedef struct tow_mailbox {
-    tow_roster roster;
-    tow_commons commons;
-    uint64_t rank;      /* Orders receives among themselves, and messages among themselves. */
+    tow_conn_manager cm;
+    tow_any_source_queues any_source;
+    uint64_t seq;       /* Orders receives among themselves, and messages among themselves. */
     tow_index receives; /* By inbox and tag. */
-    tow_index arrivals; /* By inbox and tag. */
-    tow_index offers;   /* Theirs that wait, by channel and id. */
-    tow_index sends;    /* Ours that are offered or moving, by channel and id. */
-    tow_index claims;   /* Receives that are moving, by channel and id. */
-    tow_pool small_arrivals;
+    tow_index unexpected_msgs; /* By inbox and tag. */
+    tow_index offers;          /* Theirs that wait, by channel and id. */
+    tow_index sends;           /* Ours that are offered or moving, by channel and id. */
+    tow_index claims;          /* Receives that are moving, by channel and id. */
+    tow_pool small_unexpected_msgs;
 
     uint64_t eager_max, cost_max, window_max, pool;
     uint64_t committed;  /* Credit that peers have, and the cost of what is held. */
@@ -48,12 +48,12 @@ typedef struct tow_mailbox {
     size_t departed_count;
     uint64_t empty_messages; /* That wait. */
     bool read_by_node;       /* The program has received or probed from any peer. */
-    tow_list landings;
-    tow_tally tally;
+    tow_list h2d_copies;
+    tow_msg_stats stats;
 } tow_mailbox;
 
 tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
-                            void (*emptied)(tow_roster *));
+                            void (*emptied)(tow_conn_manager *));
 void tow_mailbox_free(tow_mailbox *mailbox);
 
 /* Closes the roster too. */
@@ -66,9 +66,9 @@ tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
 /* What a receive matches. Without a `peer`, it takes from any that shares `commons`. */
 typedef struct tow_wanted {
     tow_peer *peer;
-    tow_commons *commons;
+    tow_any_source_queues *any_source;
     uint64_t tag, mask;
-    uint64_t rank; /* Its place among receives: a value of ++mailbox->rank. */
+    uint64_t seq; /* Its place among receives: a value of ++mailbox->seq. */
 } tow_wanted;
 
 /* Like tow_send_message(). Without a span, it allocates. */
@@ -78,11 +78,11 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
 /* Whether the peer has gone with a large message undelivered. Its later small ones are kept. */
 bool tow_recv_may_have_skipped(const tow_peer *peer);
 
-void tow_commons_init(tow_commons *commons);
+void tow_any_source_init(tow_any_source_queues *any_source);
 
 /* Keeps a peer's messages from the program. None has come yet, and `commons` lasts until the peer
  * has been closed on this side. */
-void tow_commons_add(tow_commons *commons, tow_peer *peer);
+void tow_any_source_add(tow_any_source_queues *any_source, tow_peer *peer);
 
 /* These take the lock. A `peer` of NULL is any. */
 tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
@@ -92,8 +92,8 @@ bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uin
                        uint64_t mask, tow_message *message);
 tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options, tow_op **op);
 
-enum { TOW_TALLY_COUNTERS = sizeof(tow_tally) / sizeof(uint64_t) };
+enum { TOW_MSG_COUNTERS = sizeof(tow_msg_stats) / sizeof(uint64_t) };
 
-void tow_mailbox_count(const tow_mailbox *mailbox, tow_counter counters[TOW_TALLY_COUNTERS]);
+void tow_mailbox_count(const tow_mailbox *mailbox, tow_counter counters[TOW_MSG_COUNTERS]);
 
 #endif

@@ -2,29 +2,33 @@
  * masks are searched. */
 #include "message/state.h"
 
-enum { SMALL_ARRIVAL = TOW_MESSAGE_COST, BYTES_AT = offsetof(tow_arrival, first_byte) };
+enum {
+    SMALL_UNEXPECTED_MSG = TOW_MESSAGE_COST,
+    BYTES_AT = offsetof(tow_unexpected_msg, first_byte)
+};
 
-_Static_assert(sizeof(tow_arrival) <= SMALL_ARRIVAL, "credit covers what an arrival takes");
+_Static_assert(sizeof(tow_unexpected_msg) <= SMALL_UNEXPECTED_MSG,
+               "credit covers what an arrival takes");
 
 void tow_inboxes_init(tow_inbox inboxes[TOW_SPACES])
 {
     for (tow_inbox *inbox = inboxes; inbox < inboxes + TOW_SPACES; inbox++) {
         tow_list_init(&inbox->receives);
         tow_list_init(&inbox->listed);
-        tow_list_init(&inbox->arrivals);
+        tow_list_init(&inbox->unexpected_msgs);
     }
 }
 
-void tow_commons_init(tow_commons *commons)
+void tow_any_source_init(tow_any_source_queues *any_source)
 {
-    *commons = (tow_commons){0};
-    tow_inboxes_init(commons->inboxes);
+    *any_source = (tow_any_source_queues){0};
+    tow_inboxes_init(any_source->inboxes);
 }
 
-void tow_commons_add(tow_commons *commons, tow_peer *peer)
+void tow_any_source_add(tow_any_source_queues *any_source, tow_peer *peer)
 {
-    tow_channel *channel = (tow_channel *)peer;
-    channel->commons = commons;
+    tow_msg_peer *msg_peer = (tow_msg_peer *)peer;
+    msg_peer->any_source = any_source;
 }
 
 void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
@@ -34,12 +38,12 @@ void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
     /* A receive that waits alone, as most do, is quicker to look at than to look up. */
     receive->indexed = receive->op.mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->listed);
     if (receive->indexed)
-        tow_index_add(&mailbox->receives, &receive->keyed, inbox, receive->op.tag, receive->rank);
+        tow_index_add(&mailbox->receives, &receive->keyed, inbox, receive->op.tag, receive->seq);
     else
-        tow_ranked_insert(&inbox->listed, &receive->keyed.peers, receive->rank);
-    mailbox->tally.posted_receives++;
+        tow_ordered_insert(&inbox->listed, &receive->keyed.peers, receive->seq);
+    mailbox->stats.posted_receives++;
     if (receive->from)
-        receive->from->tally.posted_receives++;
+        receive->from->stats.posted_receives++;
 }
 
 void tow_match_remove_receive(tow_mailbox *mailbox, tow_receive *receive)
@@ -49,9 +53,9 @@ void tow_match_remove_receive(tow_mailbox *mailbox, tow_receive *receive)
         tow_index_remove(&mailbox->receives, &receive->keyed);
     else
         tow_list_remove(&receive->keyed.peers.link);
-    mailbox->tally.posted_receives--;
+    mailbox->stats.posted_receives--;
     if (receive->from)
-        receive->from->tally.posted_receives--;
+        receive->from->stats.posted_receives--;
 }
 
 static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inbox, uint64_t tag,
@@ -60,11 +64,11 @@ static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inb
     if (tow_list_empty(&inbox->receives))
         return best;
     tow_keyed *exact = tow_index_find(&mailbox->receives, inbox, tag);
-    if (exact && (!best || exact->peers.rank < best->rank))
-        best = TOW_OWNER(exact, tow_receive, keyed);
+    if (exact && (!best || exact->peers.seq < best->seq))
+        best = TOW_CONTAINER_OF(exact, tow_receive, keyed);
     TOW_LIST_EACH (entry, &inbox->listed) {
-        tow_receive *receive = TOW_OWNER(entry, tow_receive, keyed.peers.link);
-        if (best && best->rank < receive->rank)
+        tow_receive *receive = TOW_CONTAINER_OF(entry, tow_receive, keyed.peers.link);
+        if (best && best->seq < receive->seq)
             break;
         if (!((receive->op.tag ^ tag) & receive->op.mask))
             return receive;
@@ -74,100 +78,103 @@ static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inb
 
 tow_receive *tow_match_find_receive(const tow_envelope *envelope)
 {
-    const tow_mailbox *mailbox = envelope->channel->mailbox;
-    const tow_inbox *own = &envelope->channel->inboxes[envelope->space];
-    return older_match(mailbox, &envelope->channel->commons->inboxes[envelope->space],
+    const tow_mailbox *mailbox = envelope->msg_peer->mailbox;
+    const tow_inbox *own = &envelope->msg_peer->inboxes[envelope->space];
+    return older_match(mailbox, &envelope->msg_peer->any_source->inboxes[envelope->space],
                        envelope->tag, older_match(mailbox, own, envelope->tag, NULL));
 }
 
 static bool is_small(const tow_envelope *envelope)
 {
-    return envelope->offer || envelope->size <= SMALL_ARRIVAL - BYTES_AT;
+    return envelope->offer || envelope->size <= SMALL_UNEXPECTED_MSG - BYTES_AT;
 }
 
-TOW_APART bool tow_match_add_arrival(const tow_envelope *envelope, const tow_span *bytes)
+TOW_NOINLINE bool tow_match_add_unexpected_msg(const tow_envelope *envelope, const tow_span *bytes)
 {
-    tow_channel *channel = envelope->channel;
-    tow_mailbox *mailbox = channel->mailbox;
-    tow_arrival *arrival = is_small(envelope)
-                               ? tow_pool_take(&mailbox->small_arrivals, SMALL_ARRIVAL)
-                               : malloc(BYTES_AT + envelope->size);
-    if (!arrival)
+    tow_msg_peer *msg_peer = envelope->msg_peer;
+    tow_mailbox *mailbox = msg_peer->mailbox;
+    tow_unexpected_msg *unexpected_msg =
+        is_small(envelope) ? tow_pool_take(&mailbox->small_unexpected_msgs, SMALL_UNEXPECTED_MSG)
+                           : malloc(BYTES_AT + envelope->size);
+    if (!unexpected_msg)
         return false;
-    arrival->envelope = *envelope;
+    unexpected_msg->envelope = *envelope;
     for (int i = 0; i < 2; i++) {
-        tow_inbox *inbox = tow_inbox_of(channel->commons, i ? channel : NULL, envelope->space);
-        struct tow_berth *berth = &arrival->berths[i];
-        tow_ranked_insert(&inbox->arrivals, &berth->listed, envelope->rank);
-        tow_index_add(&mailbox->arrivals, &berth->tagged, inbox, envelope->tag, envelope->rank);
+        tow_inbox *inbox = tow_inbox_of(msg_peer->any_source, i ? msg_peer : NULL, envelope->space);
+        struct tow_queue_entry *queue_entry = &unexpected_msg->queue_entries[i];
+        tow_ordered_insert(&inbox->unexpected_msgs, &queue_entry->listed, envelope->seq);
+        tow_index_add(&mailbox->unexpected_msgs, &queue_entry->tagged, inbox, envelope->tag,
+                      envelope->seq);
     }
     if (envelope->offer)
-        tow_index_add(&mailbox->offers, &arrival->by_id, channel, envelope->offer, 0);
+        tow_index_add(&mailbox->offers, &unexpected_msg->by_id, msg_peer, envelope->offer, 0);
     else
-        tow_span_read(bytes, 0, tow_arrival_bytes(arrival), envelope->size);
+        tow_span_read(bytes, 0, tow_unexpected_msg_bytes(unexpected_msg), envelope->size);
     mailbox->empty_messages += !envelope->size;
-    tow_peer_ref(&channel->peer);
-    tow_credit_hold(channel, tow_envelope_cost(envelope));
+    tow_peer_ref(&msg_peer->peer);
+    tow_credit_hold(msg_peer, tow_envelope_cost(envelope));
     return true;
 }
 
-TOW_APART void tow_match_remove_arrival(tow_arrival *arrival)
+TOW_NOINLINE void tow_match_remove_unexpected_msg(tow_unexpected_msg *unexpected_msg)
 {
-    tow_envelope envelope = arrival->envelope;
-    tow_mailbox *mailbox = envelope.channel->mailbox;
+    tow_envelope envelope = unexpected_msg->envelope;
+    tow_mailbox *mailbox = envelope.msg_peer->mailbox;
     for (int i = 0; i < 2; i++) {
-        tow_list_remove(&arrival->berths[i].listed.link);
-        tow_index_remove(&mailbox->arrivals, &arrival->berths[i].tagged);
+        tow_list_remove(&unexpected_msg->queue_entries[i].listed.link);
+        tow_index_remove(&mailbox->unexpected_msgs, &unexpected_msg->queue_entries[i].tagged);
     }
     if (envelope.offer)
-        tow_index_remove(&mailbox->offers, &arrival->by_id);
+        tow_index_remove(&mailbox->offers, &unexpected_msg->by_id);
     if (is_small(&envelope))
-        tow_pool_give(&mailbox->small_arrivals, arrival);
+        tow_pool_give(&mailbox->small_unexpected_msgs, unexpected_msg);
     else
-        free(arrival);
+        free(unexpected_msg);
     mailbox->empty_messages -= !envelope.size;
-    tow_credit_release(envelope.channel, tow_envelope_cost(&envelope));
-    tow_peer_unref(&envelope.channel->peer);
+    tow_credit_release(envelope.msg_peer, tow_envelope_cost(&envelope));
+    tow_peer_unref(&envelope.msg_peer->peer);
 }
 
-static tow_arrival *arrival_of(struct tow_berth *berth, bool in_channel)
+static tow_unexpected_msg *unexpected_msg_of(struct tow_queue_entry *queue_entry, bool in_msg_peer)
 {
-    return TOW_OWNER(berth - in_channel, tow_arrival, berths);
+    return TOW_CONTAINER_OF(queue_entry - in_msg_peer, tow_unexpected_msg, queue_entries);
 }
 
-tow_arrival *tow_match_find_arrival(tow_mailbox *mailbox, const tow_inbox *inbox, bool in_channel,
-                                    uint64_t tag, uint64_t mask)
+tow_unexpected_msg *tow_match_find_unexpected_msg(tow_mailbox *mailbox, const tow_inbox *inbox,
+                                                  bool in_msg_peer, uint64_t tag, uint64_t mask)
 {
-    if (mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->arrivals)) {
-        tow_keyed *exact = tow_index_find(&mailbox->arrivals, inbox, tag);
-        return exact ? arrival_of(TOW_OWNER(exact, struct tow_berth, tagged), in_channel) : NULL;
+    if (mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->unexpected_msgs)) {
+        tow_keyed *exact = tow_index_find(&mailbox->unexpected_msgs, inbox, tag);
+        return exact ? unexpected_msg_of(TOW_CONTAINER_OF(exact, struct tow_queue_entry, tagged),
+                                         in_msg_peer)
+                     : NULL;
     }
-    TOW_LIST_EACH (entry, &inbox->arrivals) {
-        tow_arrival *arrival =
-            arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), in_channel);
-        if (!((arrival->envelope.tag ^ tag) & mask))
-            return arrival;
+    TOW_LIST_EACH (entry, &inbox->unexpected_msgs) {
+        tow_unexpected_msg *unexpected_msg = unexpected_msg_of(
+            TOW_CONTAINER_OF(entry, struct tow_queue_entry, listed.link), in_msg_peer);
+        if (!((unexpected_msg->envelope.tag ^ tag) & mask))
+            return unexpected_msg;
     }
     return NULL;
 }
 
-tow_arrival *tow_match_find_offer(tow_channel *channel, uint64_t id)
+tow_unexpected_msg *tow_match_find_offer(tow_msg_peer *msg_peer, uint64_t id)
 {
-    tow_keyed *found = tow_index_find(&channel->mailbox->offers, channel, id);
-    return found ? TOW_OWNER(found, tow_arrival, by_id) : NULL;
+    tow_keyed *found = tow_index_find(&msg_peer->mailbox->offers, msg_peer, id);
+    return found ? TOW_CONTAINER_OF(found, tow_unexpected_msg, by_id) : NULL;
 }
 
-void tow_match_drop_arrivals(tow_channel *channel, bool offers_alone)
+void tow_match_drop_unexpected_msgs(tow_msg_peer *msg_peer, bool offers_alone)
 {
-    tow_peer_ref(&channel->peer);
+    tow_peer_ref(&msg_peer->peer);
     for (int space = 0; space < TOW_SPACES; space++) {
-        TOW_LIST_EACH (entry, &channel->inboxes[space].arrivals) {
-            tow_arrival *arrival =
-                arrival_of(TOW_OWNER(entry, struct tow_berth, listed.link), true);
-            channel->voided |= arrival->envelope.offer != 0;
-            if (arrival->envelope.offer || !offers_alone)
-                tow_match_remove_arrival(arrival);
+        TOW_LIST_EACH (entry, &msg_peer->inboxes[space].unexpected_msgs) {
+            tow_unexpected_msg *unexpected_msg = unexpected_msg_of(
+                TOW_CONTAINER_OF(entry, struct tow_queue_entry, listed.link), true);
+            msg_peer->voided |= unexpected_msg->envelope.offer != 0;
+            if (unexpected_msg->envelope.offer || !offers_alone)
+                tow_match_remove_unexpected_msg(unexpected_msg);
         }
     }
-    tow_peer_unref(&channel->peer);
+    tow_peer_unref(&msg_peer->peer);
 }

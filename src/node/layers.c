@@ -1,37 +1,37 @@
 /* The public calls that a node passes down to its layers, which do not know of nodes. */
-#include "call/call.h"
 #include "collective/group.h"
+#include "discovery/directory.h"
 #include "node/node.h"
-#include "store/directory/directory.h"
+#include "rpc/rpc.h"
 
 #include <towline/call.h>
 
 tow_status tow_node_listen(tow_node *node, const char *address, tow_listener **listener)
 {
-    return tow_roster_listen(&node->mailbox.roster, address, listener);
+    return tow_cm_listen(&node->mailbox.cm, address, listener);
 }
 
 tow_status tow_node_address(tow_node *node, const void **address, size_t *size)
 {
-    return tow_roster_address(&node->mailbox.roster, address, size);
+    return tow_cm_address(&node->mailbox.cm, address, size);
 }
 
-static tow_status connect_to(tow_node *node, const tow_target *target, const tow_address *address,
-                             const tow_op_options *options, tow_op **op)
+static tow_status connect_to(tow_node *node, const tow_host_port *target,
+                             const tow_address *address, const tow_op_options *options, tow_op **op)
 {
     tow_op_settings settings;
     tow_status status = tow_op_enter(&node->engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    tow_op *started = tow_roster_connect(&node->mailbox.roster, target, address, NULL, &settings);
+    tow_op *started = tow_cm_connect(&node->mailbox.cm, target, address, NULL, &settings);
     return tow_op_leave(&node->engine, started, op);
 }
 
 tow_status tow_node_connect(tow_node *node, const char *target, const tow_op_options *options,
                             tow_op **op)
 {
-    tow_target parsed;
-    tow_status status = tow_target_parse(target ? target : "", &parsed);
+    tow_host_port parsed;
+    tow_status status = tow_host_port_parse(target ? target : "", &parsed);
     if (status != TOW_OK)
         return status;
     if (!*parsed.host || !parsed.port)
@@ -55,7 +55,7 @@ tow_status tow_node_accept(tow_node *node, const tow_op_options *options, tow_op
     tow_status status = tow_op_enter(&node->engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    return tow_op_leave(&node->engine, tow_roster_accept(&node->mailbox.roster, &settings), op);
+    return tow_op_leave(&node->engine, tow_cm_accept(&node->mailbox.cm, &settings), op);
 }
 
 tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count, uint64_t tag,
@@ -83,24 +83,24 @@ tow_status tow_node_expose(tow_node *node, const char *name, const tow_buffer *p
 
 tow_status tow_node_serve(tow_node *node, const char *name)
 {
-    return tow_names_add(&node->mailbox.roster, name);
+    return tow_names_add(&node->mailbox.cm, name);
 }
 
 void tow_node_stop_serving(tow_node *node, const char *name)
 {
-    tow_names_remove(&node->mailbox.roster, name);
+    tow_names_remove(&node->mailbox.cm, name);
 }
 
 tow_status tow_node_take_call(tow_node *node, const char *name, const tow_op_options *options,
                               tow_op **op)
 {
-    return tow_names_take(&node->mailbox.roster, name, options, op);
+    return tow_names_take(&node->mailbox.cm, name, options, op);
 }
 
 tow_status tow_node_join(tow_node *node, tow_store *store, const tow_join_options *options,
                          tow_directory **directory)
 {
-    return tow_directory_join(&node->mailbox.roster, store, options, directory);
+    return tow_directory_join(&node->mailbox.cm, store, options, directory);
 }
 
 tow_status tow_group_create(tow_node *node, tow_store *store, int rank, int size,

@@ -1,9 +1,9 @@
 /* A node's life. */
 #include "node/node.h"
 
-#include "call/call.h"
 #include "collective/group.h"
 #include "core/progress.h"
+#include "rpc/rpc.h"
 
 typedef struct closer {
     tow_listed_op listed;
@@ -12,7 +12,7 @@ typedef struct closer {
 
 static void free_node(tow_task *task)
 {
-    tow_node *node = TOW_OWNER(task, tow_node, engine.destroy);
+    tow_node *node = TOW_CONTAINER_OF(task, tow_node, engine.destroy);
     tow_mailbox_free(&node->mailbox);
     tow_config_free(&node->config);
     tow_engine_free(&node->engine);
@@ -22,29 +22,29 @@ static void free_node(tow_task *task)
 /* A task, since the last peer leaves from inside its link, which UCX has to outlast. */
 static void finish_closing(tow_task *task)
 {
-    tow_node *node = TOW_OWNER(task, tow_node, last_step);
-    tow_roster *roster = &node->mailbox.roster;
+    tow_node *node = TOW_CONTAINER_OF(task, tow_node, last_step);
+    tow_conn_manager *cm = &node->mailbox.cm;
     tow_engine_lock(&node->engine);
     tow_regions_shut_down(&node->regions);
-    tow_ucx_shut_down(&roster->ucx);
+    tow_ucx_shut_down(&cm->ucx);
     node->finished = true;
     for (tow_op *op; (op = tow_listed_pop(&node->closers));) {
         if (((closer *)op)->aborts)
             tow_op_finish(op, TOW_OK);
-        else if (roster->discarded)
+        else if (cm->discarded)
             tow_op_fail(op, TOW_CLOSED,
                         "closing the node was aborted, so its peers may lack the last messages");
         else
-            tow_losses_report(roster, op);
+            tow_losses_report(cm, op);
     }
     tow_background_stop(&node->engine);
     tow_engine_release(&node->engine);
     tow_engine_unlock(&node->engine);
 }
 
-static void on_emptied(tow_roster *roster)
+static void on_emptied(tow_conn_manager *cm)
 {
-    tow_node *node = TOW_OWNER(roster, tow_node, mailbox.roster);
+    tow_node *node = TOW_CONTAINER_OF(cm, tow_node, mailbox.cm);
     if (node->finishing)
         return;
     node->finishing = true;
@@ -63,10 +63,10 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
         status = tow_config_read(options, &made->config);
     if (status == TOW_OK)
         status = tow_mailbox_init(&made->mailbox, &made->engine, &made->config, on_emptied);
-    tow_roster *roster = &made->mailbox.roster;
-    tow_regions_init(&made->regions, roster);
-    roster->desks[TOW_CALL_DESK] = tow_call_desk();
-    roster->desks[TOW_GROUP_DESK] = tow_group_desk();
+    tow_conn_manager *cm = &made->mailbox.cm;
+    tow_regions_init(&made->regions, cm);
+    cm->protocols[TOW_RPC_PROTOCOL] = tow_rpc_protocol();
+    cm->protocols[TOW_GROUP_PROTOCOL] = tow_group_protocol();
     if (status == TOW_OK)
         status = tow_background_start(&made->engine);
     if (status == TOW_OK)
@@ -79,7 +79,7 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
 static void start_closing(tow_node *node, uint64_t flags)
 {
     tow_mailbox_close(&node->mailbox, flags);
-    tow_roster_review(&node->mailbox.roster);
+    tow_cm_progress(&node->mailbox.cm);
 }
 
 tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op **op)
@@ -96,7 +96,7 @@ tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op 
         ((closer *)started)->aborts = settings.flags & TOW_ABORT;
         start_closing(node, settings.flags);
         if (node->finished)
-            tow_losses_report(&node->mailbox.roster, started);
+            tow_losses_report(&node->mailbox.cm, started);
         else
             tow_listed_add(&node->closers, started);
     }

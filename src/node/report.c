@@ -4,9 +4,9 @@
 static size_t list_peers(tow_node *node, tow_peer **peers, size_t capacity)
 {
     size_t count = 0;
-    TOW_LIST_EACH (entry, &node->mailbox.roster.peers) {
-        tow_peer *peer = TOW_OWNER(entry, tow_peer, member);
-        if (peer->state != TOW_PEER_OPEN || peer->purpose.hidden)
+    TOW_LIST_EACH (entry, &node->mailbox.cm.peers) {
+        tow_peer *peer = TOW_CONTAINER_OF(entry, tow_peer, member);
+        if (peer->state != TOW_PEER_OPEN || peer->private_data.hidden)
             continue;
         if (count < capacity)
             peers[count] = tow_peer_ref(peer);
@@ -29,13 +29,13 @@ static size_t list_pending(const tow_node *node, tow_pending *pending, size_t ca
     size_t count = 0;
     uint64_t now = tow_clock(CLOCK_MONOTONIC_COARSE);
     TOW_LIST_EACH (entry, &node->engine.ops) {
-        const tow_op *op = TOW_OWNER(entry, tow_op, link);
+        const tow_op *op = TOW_CONTAINER_OF(entry, tow_op, link);
         if (count++ >= capacity)
             continue;
         *pending = (tow_pending){op->kind->name, "",       op->tag,
                                  op->mask,       op->size, tow_to_seconds(now - op->began_at)};
-        if (op->party)
-            tow_format(pending->peer, sizeof pending->peer, "%s", op->party->name);
+        if (op->peer_info)
+            tow_format(pending->peer, sizeof pending->peer, "%s", op->peer_info->name);
         pending++;
     }
     return count;
@@ -52,25 +52,25 @@ size_t tow_node_pending(tow_node *node, tow_pending *pending, size_t capacity)
 
 size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
 {
-    const tow_roster *roster = &node->mailbox.roster;
+    const tow_conn_manager *cm = &node->mailbox.cm;
     if (tow_engine_enter(&node->engine) != TOW_OK)
         return 0;
     const tow_counter own[] = {
         {"peers", list_peers(node, NULL, 0)},
-        {"unaccepted_peers", roster->unaccepted_count},
-        {"peers_lost", roster->peers_lost},
-        {"handshakes", roster->visitor_count},
-        {"refused_handshakes", roster->refused_handshakes},
+        {"unaccepted_peers", cm->unaccepted_count},
+        {"peers_lost", cm->peers_lost},
+        {"handshakes", cm->pending_conn_count},
+        {"refused_handshakes", cm->refused_handshakes},
         {"pending_ops", list_pending(node, NULL, 0)},
         {"regions", node->regions.count},
         {"region_bytes_read", node->regions.bytes_read},
         {"region_bytes_written", node->regions.bytes_written},
         {"one_sided_bytes", node->regions.one_sided_bytes},
-        {"gpu_staged_bytes", roster->gpu_staged_bytes},
-        {"gpu_ipc_bytes", roster->gpu_ipc_bytes},
-        {"gpu_direct_bytes", roster->gpu_direct_bytes},
+        {"gpu_staged_bytes", cm->gpu_staged_bytes},
+        {"gpu_ipc_bytes", cm->gpu_ipc_bytes},
+        {"gpu_direct_bytes", cm->gpu_direct_bytes},
     };
-    tow_counter all[TOW_COUNT(own) + TOW_TALLY_COUNTERS];
+    tow_counter all[TOW_COUNT(own) + TOW_MSG_COUNTERS];
     tow_mailbox_count(&node->mailbox, mempcpy(all, own, sizeof own));
     tow_engine_unlock(&node->engine);
     for (size_t i = 0; i < TOW_MIN(capacity, TOW_COUNT(all)); i++)

@@ -26,7 +26,7 @@ void tow_ack_now(tow_peer *peer)
 
 static void on_delay(tow_timer *timer)
 {
-    tow_peer *peer = TOW_OWNER(timer, tow_peer, acks.timer);
+    tow_peer *peer = TOW_CONTAINER_OF(timer, tow_peer, acks.timer);
     tow_acks *acks = &peer->acks;
     if (acks->received == acks->received_at_tick)
         return;
@@ -35,12 +35,12 @@ static void on_delay(tow_timer *timer)
     tow_timer_start(peer->engine, timer, ACK_DELAY, on_delay);
 }
 
-TOW_APART void tow_ack_schedule(tow_peer *peer)
+TOW_NOINLINE void tow_ack_schedule(tow_peer *peer)
 {
     tow_acks *acks = &peer->acks;
     if (!acks->timer.due) {
         /* The ranks of a group learn of a death from their collectives, and need no haste. */
-        acks->quick_left = peer->purpose.hidden ? 0 : QUICK_ACKS;
+        acks->quick_left = peer->private_data.hidden ? 0 : QUICK_ACKS;
         tow_timer_start(peer->engine, &acks->timer, ACK_DELAY, on_delay);
     }
     if (acks->quick_left) {

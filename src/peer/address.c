@@ -7,43 +7,44 @@
 
 enum { CHECKSUM = 8 };
 
-typedef struct wire_place {
+typedef struct wire_sockaddr {
     uint8_t version, unused;
     uint16_t port;
     uint8_t host[16];
-} wire_place;
+} wire_sockaddr;
 
 typedef struct wire_address {
     char magic[4];
     uint8_t version, count, unused[2];
     uint64_t instance, host;
     uint8_t secret[TOW_SECRET_SIZE];
-    wire_place places[TOW_PLACES_MAX];
+    wire_sockaddr sockaddrs[TOW_SOCKADDRS_MAX];
 } wire_address;
 
 _Static_assert(sizeof(wire_address) + CHECKSUM == TOW_ADDRESS_MAX, "the layout has no padding");
 
 static size_t checked_size(size_t count)
 {
-    return offsetof(wire_address, places) + count * sizeof(wire_place);
+    return offsetof(wire_address, sockaddrs) + count * sizeof(wire_sockaddr);
 }
 
 size_t tow_address_encode(const tow_address *address, uint8_t bytes[TOW_ADDRESS_MAX])
 {
     wire_address wire = {.magic = {'T', 'O', 'W', 'A'},
                          .version = TOW_ADDRESS_VERSION,
-                         .count = (uint8_t)address->places.count,
+                         .count = (uint8_t)address->sockaddrs.count,
                          .instance = address->instance,
                          .host = address->host};
     memcpy(wire.secret, address->secret, sizeof wire.secret);
     for (size_t i = 0; i < wire.count; i++) {
-        const tow_place *place = &address->places.at[i];
-        bool v4 = place->any.sa_family == AF_INET;
-        wire.places[i] = (wire_place){.version = v4 ? 4 : 6, .port = tow_place_port(place)};
+        const tow_sockaddr *sockaddr = &address->sockaddrs.at[i];
+        bool v4 = sockaddr->any.sa_family == AF_INET;
+        wire.sockaddrs[i] =
+            (wire_sockaddr){.version = v4 ? 4 : 6, .port = tow_sockaddr_port(sockaddr)};
         if (v4)
-            memcpy(wire.places[i].host, &place->v4.sin_addr, 4);
+            memcpy(wire.sockaddrs[i].host, &sockaddr->v4.sin_addr, 4);
         else
-            memcpy(wire.places[i].host, &place->v6.sin6_addr, 16);
+            memcpy(wire.sockaddrs[i].host, &sockaddr->v6.sin6_addr, 16);
     }
     size_t size = checked_size(wire.count);
     tow_digest checksum = tow_sha256(&wire, size);
@@ -77,21 +78,21 @@ tow_status tow_address_decode(const void *bytes, size_t size, tow_address *addre
                         "the address has format %u, and this towline reads %d. Install the same "
                         "version on both sides",
                         wire.version, TOW_ADDRESS_VERSION);
-    if (wire.count > TOW_PLACES_MAX || size != checked_size(wire.count) + CHECKSUM)
+    if (wire.count > TOW_SOCKADDRS_MAX || size != checked_size(wire.count) + CHECKSUM)
         return refuse();
     memcpy(&wire, bytes, size - CHECKSUM);
-    *address = (tow_address){wire.instance, wire.host, .places.count = wire.count};
+    *address = (tow_address){wire.instance, wire.host, .sockaddrs.count = wire.count};
     memcpy(address->secret, wire.secret, sizeof wire.secret);
     for (size_t i = 0; i < wire.count; i++) {
-        tow_place *place = &address->places.at[i];
-        bool v4 = wire.places[i].version == 4;
-        memset(place, 0, sizeof *place);
-        place->any.sa_family = v4 ? AF_INET : AF_INET6;
-        place->v4.sin_port = htons(wire.places[i].port);
+        tow_sockaddr *sockaddr = &address->sockaddrs.at[i];
+        bool v4 = wire.sockaddrs[i].version == 4;
+        memset(sockaddr, 0, sizeof *sockaddr);
+        sockaddr->any.sa_family = v4 ? AF_INET : AF_INET6;
+        sockaddr->v4.sin_port = htons(wire.sockaddrs[i].port);
         if (v4)
-            memcpy(&place->v4.sin_addr, wire.places[i].host, 4);
+            memcpy(&sockaddr->v4.sin_addr, wire.sockaddrs[i].host, 4);
         else
-            memcpy(&place->v6.sin6_addr, wire.places[i].host, 16);
+            memcpy(&sockaddr->v6.sin6_addr, wire.sockaddrs[i].host, 16);
     }
     return TOW_OK;
 }

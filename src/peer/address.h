@@ -10,12 +10,16 @@
 
 #include "peer/net.h"
 
-enum { TOW_ADDRESS_VERSION = 1, TOW_SECRET_SIZE = 16, TOW_ADDRESS_MAX = 48 + 20 * TOW_PLACES_MAX };
+enum {
+    TOW_ADDRESS_VERSION = 1,
+    TOW_SECRET_SIZE = 16,
+    TOW_ADDRESS_MAX = 48 + 20 * TOW_SOCKADDRS_MAX
+};
 
 typedef struct tow_address {
     uint64_t instance, host;
     uint8_t secret[TOW_SECRET_SIZE];
-    tow_places places;
+    tow_sockaddrs sockaddrs;
 } tow_address;
 
 size_t tow_address_encode(const tow_address *address, uint8_t bytes[TOW_ADDRESS_MAX]);

@@ -1,7 +1,7 @@
 #include "peer/auth.h"
 
 #include "core/token.h"
-#include "peer/greeting.h"
+#include "peer/handshake_msg.h"
 
 tow_status tow_auth_prepare(tow_auth *auth, const tow_config *config)
 {

@@ -15,7 +15,7 @@ typedef struct connect_op {
 typedef struct tow_lookup {
     tow_engine *engine;
     tow_dial *dial;
-    tow_target target;
+    tow_host_port target;
 } tow_lookup;
 
 bool tow_connect_found_nobody(const tow_op *op)
@@ -25,7 +25,7 @@ bool tow_connect_found_nobody(const tow_op *op)
 
 void tow_connect_redirect(tow_op *op, uint64_t key)
 {
-    ((connect_op *)op)->dial->purpose.key = key;
+    ((connect_op *)op)->dial->private_data.key = key;
 }
 
 /* Returns the op, for the caller to end. */
@@ -51,10 +51,10 @@ static void fail(tow_dial *dial, tow_status status, const char *why)
     tow_op_fail(wind_up(dial), status, "%s", tow_last_error());
 }
 
-void tow_dials_close(tow_roster *roster)
+void tow_dials_close(tow_conn_manager *cm)
 {
-    TOW_LIST_EACH (entry, &roster->dials)
-        fail(TOW_OWNER(entry, tow_dial, link), TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    TOW_LIST_EACH (entry, &cm->dials)
+        fail(TOW_CONTAINER_OF(entry, tow_dial, link), TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
 }
 
 static void stop(tow_op *op)
@@ -84,11 +84,11 @@ void tow_dial_note(tow_dial *dial, tow_status status, int weight)
 }
 
 /* On this host, loopback leads to the node; from another, it leads anywhere but there. */
-static void call_by_address(tow_dial *dial)
+static void attempt_by_address(tow_dial *dial)
 {
-    const tow_places *places = &dial->address.places;
-    unsigned transports = dial->roster->config->transports;
-    if ((transports & TOW_USE_SHM) && (tow_dial_neighbour(dial) || dial->failure))
+    const tow_sockaddrs *sockaddrs = &dial->address.sockaddrs;
+    unsigned transports = dial->cm->config->transports;
+    if ((transports & TOW_USE_SHM) && (tow_dial_local_peer(dial) || dial->failure))
         return;
     uint64_t host;
     tow_status status = tow_host_id(&host);
@@ -97,10 +97,10 @@ static void call_by_address(tow_dial *dial)
         return;
     }
     bool here = dial->address.host == host, tried = false;
-    for (size_t i = 0; i < places->count && !(here && tried); i++) {
-        if (!here && tow_place_is_loopback(&places->at[i]))
+    for (size_t i = 0; i < sockaddrs->count && !(here && tried); i++) {
+        if (!here && tow_sockaddr_is_loopback(&sockaddrs->at[i]))
             continue;
-        tow_dial_place(dial, &places->at[i]);
+        tow_dial_sockaddr(dial, &sockaddrs->at[i]);
         tried = true;
     }
     if (tried)
@@ -109,7 +109,7 @@ static void call_by_address(tow_dial *dial)
     ((connect_op *)dial->op)->nobody = ended;
     if (ended)
         tow_set_error("its process has ended or closed the node. Get the new node's address");
-    else if (!places->count)
+    else if (!sockaddrs->count)
         tow_set_error("its transports allow shm alone. Allow tcp there, or use shm on one host");
     else
         tow_set_error("it is on another host, and reachable only through loopback. Have it listen "
@@ -118,35 +118,35 @@ static void call_by_address(tow_dial *dial)
     tow_dial_note(dial, TOW_CONNECT_ERROR, TOW_DECISIVE);
 }
 
-static void call(tow_dial *dial)
+static void attempt(tow_dial *dial)
 {
     dial->failure = TOW_OK;
     dial->refused = dial->answered = false;
     if (dial->by_address)
-        call_by_address(dial);
+        attempt_by_address(dial);
     else
-        for (size_t i = 0; i < dial->address.places.count; i++)
-            tow_dial_place(dial, &dial->address.places.at[i]);
-    tow_dial_review(dial);
+        for (size_t i = 0; i < dial->address.sockaddrs.count; i++)
+            tow_dial_sockaddr(dial, &dial->address.sockaddrs.at[i]);
+    tow_dial_progress(dial);
 }
 
-static void call_again(tow_timer *timer)
+static void attempt_again(tow_timer *timer)
 {
-    call(TOW_OWNER(timer, tow_dial, again));
+    attempt(TOW_CONTAINER_OF(timer, tow_dial, again));
 }
 
-void tow_dial_review(tow_dial *dial)
+void tow_dial_progress(tow_dial *dial)
 {
-    if (!tow_list_empty(&dial->calls))
+    if (!tow_list_empty(&dial->attempts))
         return;
     bool busy = dial->failure == TOW_PENDING;
     if (busy || (dial->retry && dial->refused && dial->weight == TOW_REFUSED)) {
         dial->answered = busy;
         dial->pause = dial->pause ? TOW_MIN(2 * dial->pause, LONGEST_PAUSE) : FIRST_PAUSE;
-        tow_timer_start(dial->op->engine, &dial->again, dial->pause, call_again);
+        tow_timer_start(dial->op->engine, &dial->again, dial->pause, attempt_again);
     } else {
         ((connect_op *)dial->op)->nobody |=
-            dial->weight == TOW_WRONG_PARTY || (dial->weight == TOW_REFUSED && !dial->answered);
+            dial->weight == TOW_WRONG_NODE || (dial->weight == TOW_REFUSED && !dial->answered);
         fail(dial, dial->failure, dial->why);
     }
 }
@@ -160,11 +160,11 @@ static void on_opened(void *opener, tow_peer *peer)
         tow_op_finish(wind_up(dial), TOW_OK);
         return;
     }
-    if (dial->purpose.key) {
+    if (dial->private_data.key) {
         /* Over a network, or after a long silence, the link itself may be what failed. */
         ((connect_op *)dial->op)->nobody =
             strcmp(peer->transports[0].name, "shm") == 0 &&
-            tow_now() - peer->began_at < dial->roster->config->peer_timeout / 2;
+            tow_now() - peer->began_at < dial->cm->config->peer_timeout / 2;
         tow_set_error("it no longer expects this connection, or no data passed (%s)", peer->why);
         fail(dial, TOW_CONNECT_ERROR, tow_last_error());
         return;
@@ -188,15 +188,15 @@ static void *look_up(void *argument)
 {
     tow_lookup *lookup = argument;
     tow_engine *engine = lookup->engine;
-    tow_places places;
-    tow_status status = tow_target_resolve(&lookup->target, false, &places);
+    tow_sockaddrs sockaddrs;
+    tow_status status = tow_host_port_resolve(&lookup->target, false, &sockaddrs);
     tow_engine_lock(engine);
     tow_dial *dial = lookup->dial;
     if (dial)
         dial->lookup = NULL;
     if (dial && status == TOW_OK) {
-        dial->address.places = places;
-        call(dial);
+        dial->address.sockaddrs = sockaddrs;
+        attempt(dial);
     } else if (dial) {
         fail(dial, status, tow_last_error());
     }
@@ -206,7 +206,7 @@ static void *look_up(void *argument)
     return NULL;
 }
 
-static void start_lookup(tow_dial *dial, const tow_target *target)
+static void start_lookup(tow_dial *dial, const tow_host_port *target)
 {
     pthread_t thread;
     tow_lookup *lookup = malloc(sizeof *lookup);
@@ -229,15 +229,16 @@ static tow_status put_back(tow_op *op)
     return TOW_OK;
 }
 
-tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
-                           const tow_purpose *purpose, const tow_op_settings *settings)
+tow_op *tow_cm_connect(tow_conn_manager *cm, const tow_host_port *target,
+                       const tow_address *address, const tow_conn_private_data *private_data,
+                       const tow_op_settings *settings)
 {
     static const tow_op_kind kind = {"connect", stop, tow_op_drop_peer, put_back};
     tow_op_settings timed = *settings;
     if (!timed.has_timeout)
         timed.timeout = DEFAULT_TIMEOUT;
     tow_dial *dial = calloc(1, sizeof *dial);
-    tow_op *op = dial ? tow_op_begin(roster->engine, &kind, &timed) : NULL;
+    tow_op *op = dial ? tow_op_begin(cm->engine, &kind, &timed) : NULL;
     if (!op) {
         free(dial);
         return NULL;
@@ -245,13 +246,13 @@ tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const t
     ((connect_op *)op)->dial = dial;
     ((connect_op *)op)->nobody = false;
     dial->op = op;
-    dial->roster = roster;
+    dial->cm = cm;
     dial->retry = settings->flags & TOW_RETRY;
     dial->by_address = address != NULL;
-    if (purpose)
-        dial->purpose = *purpose;
-    tow_list_init(&dial->calls);
-    tow_list_append(&roster->dials, &dial->link);
+    if (private_data)
+        dial->private_data = *private_data;
+    tow_list_init(&dial->attempts);
+    tow_list_append(&cm->dials, &dial->link);
     if (address) {
         dial->address = *address;
         tow_format(dial->name, sizeof dial->name, "node %08x", (uint32_t)(address->instance >> 32));
@@ -259,13 +260,13 @@ tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const t
         tow_format(dial->name, sizeof dial->name, strchr(target->host, ':') ? "[%s]:%u" : "%s:%u",
                    target->host, target->port);
     }
-    tow_status status = tow_auth_prepare(&roster->auth, roster->config);
-    if (roster->closed)
+    tow_status status = tow_auth_prepare(&cm->auth, cm->config);
+    if (cm->closed)
         fail(dial, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     else if (status != TOW_OK)
         fail(dial, status, tow_last_error());
-    else if (address || tow_target_resolve(target, true, &dial->address.places) == TOW_OK)
-        call(dial);
+    else if (address || tow_host_port_resolve(target, true, &dial->address.sockaddrs) == TOW_OK)
+        attempt(dial);
     else
         start_lookup(dial, target);
     return op;

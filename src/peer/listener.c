@@ -30,13 +30,13 @@ void tow_listener_unref(tow_listener *listener)
 {
     if (--listener->references)
         return;
-    tow_engine_release(listener->roster->engine);
+    tow_engine_release(listener->cm->engine);
     free(listener);
 }
 
 tow_listener *tow_listener_retain(tow_listener *listener)
 {
-    tow_engine *engine = listener->roster->engine;
+    tow_engine *engine = listener->cm->engine;
     if (tow_engine_inherited(engine))
         return listener;
     tow_engine_lock(engine);
@@ -47,7 +47,7 @@ tow_listener *tow_listener_retain(tow_listener *listener)
 
 void tow_listener_release(tow_listener *listener)
 {
-    tow_engine *engine = listener ? listener->roster->engine : NULL;
+    tow_engine *engine = listener ? listener->cm->engine : NULL;
     if (!engine || tow_engine_inherited(engine))
         return;
     tow_engine_lock(engine);

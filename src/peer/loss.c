@@ -10,16 +10,16 @@
 
 static void describe(const tow_peer *peer, char text[TOW_TEXT_MAX])
 {
-    const char *name = peer->party.name;
-    if (peer->verdict == TOW_PEER_LOST)
+    const char *name = peer->peer_info.name;
+    if (peer->close_status == TOW_PEER_LOST)
         tow_format(text, TOW_TEXT_MAX,
                    "the peer %s is lost, and may lack the last messages that were sent to it: %s",
                    name, peer->why);
-    else if (peer->verdict == TOW_TIMEOUT)
+    else if (peer->close_status == TOW_TIMEOUT)
         tow_format(text, TOW_TEXT_MAX,
                    "the peer %s may lack the last messages that were sent to it: nothing moved for "
                    "peer_timeout (%g s) while closing. If such pauses are normal, raise that",
-                   name, tow_to_seconds(peer->roster->config->peer_timeout));
+                   name, tow_to_seconds(peer->cm->config->peer_timeout));
     else
         tow_format(text, TOW_TEXT_MAX,
                    "the peer %s may lack the last messages that were sent to it, since closing was "
@@ -27,12 +27,12 @@ static void describe(const tow_peer *peer, char text[TOW_TEXT_MAX])
                    name);
 }
 
-static void describe_overflow(tow_roster *roster, char text[TOW_TEXT_MAX])
+static void describe_overflow(tow_conn_manager *cm, char text[TOW_TEXT_MAX])
 {
     tow_format(text, TOW_TEXT_MAX,
                "%zu more peers are lost, and may lack the last messages that were sent to them",
-               roster->unlisted_losses);
-    roster->unlisted_losses = 0;
+               cm->unlisted_losses);
+    cm->unlisted_losses = 0;
 }
 
 static void print(const char *text)
@@ -46,14 +46,14 @@ static void unlist(tow_peer *peer)
     if (tow_list_empty(&peer->loss.link))
         return;
     tow_list_remove(&peer->loss.link);
-    peer->roster->loss_count--;
+    peer->cm->loss_count--;
     tow_peer_unref(peer);
 }
 
-static tow_peer *oldest(const tow_roster *roster)
+static tow_peer *oldest(const tow_conn_manager *cm)
 {
-    return tow_list_empty(&roster->losses) ? NULL
-                                           : TOW_OWNER(roster->losses.next, tow_peer, loss.link);
+    return tow_list_empty(&cm->losses) ? NULL
+                                       : TOW_CONTAINER_OF(cm->losses.next, tow_peer, loss.link);
 }
 
 void tow_loss_dismiss(tow_peer *peer)
@@ -74,27 +74,27 @@ static void print_loss(tow_peer *peer)
 static bool is_due(const tow_peer *peer)
 {
     const tow_loss *loss = &peer->loss;
-    const tow_roster *roster = peer->roster;
+    const tow_conn_manager *cm = peer->cm;
     if (peer->heard_bye || loss->dismissed || loss->told || !tow_list_empty(&loss->link))
         return false;
-    if (peer->verdict == TOW_CLOSED)
-        return loss->unacknowledged && roster->exiting && roster->aborted;
-    return peer->verdict != TOW_OK && (loss->unacknowledged || loss->send_failed);
+    if (peer->close_status == TOW_CLOSED)
+        return loss->unacknowledged && cm->exiting && cm->aborted;
+    return peer->close_status != TOW_OK && (loss->unacknowledged || loss->send_failed);
 }
 
-void tow_loss_review(tow_peer *peer)
+void tow_loss_progress(tow_peer *peer)
 {
-    tow_roster *roster = peer->roster;
+    tow_conn_manager *cm = peer->cm;
     if (!is_due(peer))
         return;
-    if (roster->exiting) {
+    if (cm->exiting) {
         print_loss(peer);
-    } else if (roster->loss_count == TOW_LOSSES_MAX) {
-        roster->unlisted_losses++;
+    } else if (cm->loss_count == TOW_LOSSES_MAX) {
+        cm->unlisted_losses++;
         peer->loss.dismissed = true;
     } else {
-        tow_list_append(&roster->losses, &tow_peer_ref(peer)->loss.link);
-        roster->loss_count++;
+        tow_list_append(&cm->losses, &tow_peer_ref(peer)->loss.link);
+        cm->loss_count++;
     }
 }
 
@@ -102,7 +102,7 @@ void tow_loss_tell(tow_peer *peer, tow_op *op)
 {
     if (op->references == 1 || op->ignored)
         return;
-    op->tells_of_loss = op->party == &peer->party;
+    op->tells_of_loss = op->peer_info == &peer->peer_info;
     peer->loss.told++;
     unlist(peer);
 }
@@ -110,10 +110,10 @@ void tow_loss_tell(tow_peer *peer, tow_op *op)
 void tow_loss_fail(tow_peer *peer, tow_op *op)
 {
     char text[TOW_TEXT_MAX];
-    tow_status verdict = peer->verdict;
+    tow_status close_status = peer->close_status;
     describe(peer, text);
     tow_loss_tell(peer, op);
-    tow_op_fail(op, verdict, "%s", text);
+    tow_op_fail(op, close_status, "%s", text);
 }
 
 void tow_op_ignore(tow_op *op)
@@ -123,44 +123,44 @@ void tow_op_ignore(tow_op *op)
         return;
     op->ignored = true;
     if (op->tells_of_loss) {
-        tow_peer *peer = TOW_OWNER(op->party, tow_peer, party);
+        tow_peer *peer = TOW_CONTAINER_OF(op->peer_info, tow_peer, peer_info);
         op->tells_of_loss = false;
         peer->loss.told--;
-        tow_loss_review(peer);
+        tow_loss_progress(peer);
     }
     tow_engine_unlock(engine);
 }
 
-void tow_losses_report(tow_roster *roster, tow_op *op)
+void tow_losses_report(tow_conn_manager *cm, tow_op *op)
 {
-    tow_peer *peer = oldest(roster);
+    tow_peer *peer = oldest(cm);
     if (peer) {
         op->message.peer = tow_peer_ref(peer);
-        op->party = &peer->party;
+        op->peer_info = &peer->peer_info;
         tow_loss_fail(peer, op);
-    } else if (roster->unlisted_losses) {
+    } else if (cm->unlisted_losses) {
         char text[TOW_TEXT_MAX];
-        describe_overflow(roster, text);
+        describe_overflow(cm, text);
         tow_op_fail(op, TOW_PEER_LOST, "%s", text);
     } else {
         tow_op_finish(op, TOW_OK);
     }
 }
 
-void tow_losses_dismiss(tow_roster *roster)
+void tow_losses_dismiss(tow_conn_manager *cm)
 {
-    for (tow_peer *peer; (peer = oldest(roster));)
+    for (tow_peer *peer; (peer = oldest(cm));)
         tow_loss_dismiss(peer);
-    roster->unlisted_losses = 0;
+    cm->unlisted_losses = 0;
 }
 
-void tow_losses_print(tow_roster *roster)
+void tow_losses_print(tow_conn_manager *cm)
 {
-    for (tow_peer *peer; (peer = oldest(roster));)
+    for (tow_peer *peer; (peer = oldest(cm));)
         print_loss(peer);
-    if (roster->unlisted_losses) {
+    if (cm->unlisted_losses) {
         char text[TOW_TEXT_MAX];
-        describe_overflow(roster, text);
+        describe_overflow(cm, text);
         print(text);
     }
 }

@@ -25,7 +25,7 @@ static bool read_port(char *text, uint16_t *port)
     return digits && !text[digits] && value <= UINT16_MAX;
 }
 
-tow_status tow_target_parse(const char *text, tow_target *target)
+tow_status tow_host_port_parse(const char *text, tow_host_port *target)
 {
     char copy[sizeof target->host];
     if (strlen(text) >= sizeof copy)
@@ -59,7 +59,7 @@ tow_status tow_target_parse(const char *text, tow_target *target)
     return TOW_OK;
 }
 
-static bool same_host(const tow_place *a, const tow_place *b)
+static bool same_host(const tow_sockaddr *a, const tow_sockaddr *b)
 {
     if (a->any.sa_family != b->any.sa_family)
         return false;
@@ -67,30 +67,32 @@ static bool same_host(const tow_place *a, const tow_place *b)
                                        : IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr);
 }
 
-static bool take(const struct sockaddr *address, tow_place *place)
+static bool take(const struct sockaddr *address, tow_sockaddr *sockaddr)
 {
     if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
         return false;
-    memset(place, 0, sizeof *place);
-    memcpy(place, address, address->sa_family == AF_INET ? sizeof place->v4 : sizeof place->v6);
-    if (address->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&place->v6.sin6_addr)) {
-        struct sockaddr_in plain = {.sin_family = AF_INET, .sin_port = place->v6.sin6_port};
-        memcpy(&plain.sin_addr, place->v6.sin6_addr.s6_addr + 12, sizeof plain.sin_addr);
-        place->v4 = plain;
+    memset(sockaddr, 0, sizeof *sockaddr);
+    memcpy(sockaddr, address,
+           address->sa_family == AF_INET ? sizeof sockaddr->v4 : sizeof sockaddr->v6);
+    if (address->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&sockaddr->v6.sin6_addr)) {
+        struct sockaddr_in plain = {.sin_family = AF_INET, .sin_port = sockaddr->v6.sin6_port};
+        memcpy(&plain.sin_addr, sockaddr->v6.sin6_addr.s6_addr + 12, sizeof plain.sin_addr);
+        sockaddr->v4 = plain;
     }
     return true;
 }
 
-static void add(tow_places *places, const tow_place *place)
+static void add(tow_sockaddrs *sockaddrs, const tow_sockaddr *sockaddr)
 {
-    for (size_t i = 0; i < places->count; i++)
-        if (same_host(&places->at[i], place))
+    for (size_t i = 0; i < sockaddrs->count; i++)
+        if (same_host(&sockaddrs->at[i], sockaddr))
             return;
-    if (places->count < TOW_PLACES_MAX)
-        places->at[places->count++] = *place;
+    if (sockaddrs->count < TOW_SOCKADDRS_MAX)
+        sockaddrs->at[sockaddrs->count++] = *sockaddr;
 }
 
-tow_status tow_target_resolve(const tow_target *target, bool numeric, tow_places *places)
+tow_status tow_host_port_resolve(const tow_host_port *target, bool numeric,
+                                 tow_sockaddrs *sockaddrs)
 {
     struct addrinfo *found,
         hints = {.ai_socktype = SOCK_STREAM, .ai_flags = numeric ? AI_NUMERICHOST : 0};
@@ -103,64 +105,64 @@ tow_status tow_target_resolve(const tow_target *target, bool numeric, tow_places
         return tow_fail(TOW_CONNECT_ERROR,
                         "the host \"%s\" is not known (%s). Check the name, or give an IP address",
                         target->host, gai_strerror(error));
-    places->count = 0;
+    sockaddrs->count = 0;
     for (const struct addrinfo *each = found; each; each = each->ai_next) {
-        tow_place place;
-        if (!take(each->ai_addr, &place))
+        tow_sockaddr sockaddr;
+        if (!take(each->ai_addr, &sockaddr))
             continue;
-        place.v4.sin_port = htons(target->port);
-        add(places, &place);
+        sockaddr.v4.sin_port = htons(target->port);
+        add(sockaddrs, &sockaddr);
     }
     freeaddrinfo(found);
     return TOW_OK;
 }
 
-bool tow_place_is_loopback(const tow_place *place)
+bool tow_sockaddr_is_loopback(const tow_sockaddr *sockaddr)
 {
-    return place->any.sa_family == AF_INET ? ntohl(place->v4.sin_addr.s_addr) >> 24 == 127
-                                           : IN6_IS_ADDR_LOOPBACK(&place->v6.sin6_addr);
+    return sockaddr->any.sa_family == AF_INET ? ntohl(sockaddr->v4.sin_addr.s_addr) >> 24 == 127
+                                              : IN6_IS_ADDR_LOOPBACK(&sockaddr->v6.sin6_addr);
 }
 
-bool tow_place_is_wildcard(const tow_place *place)
+bool tow_sockaddr_is_wildcard(const tow_sockaddr *sockaddr)
 {
-    return place->any.sa_family == AF_INET ? !place->v4.sin_addr.s_addr
-                                           : IN6_IS_ADDR_UNSPECIFIED(&place->v6.sin6_addr);
+    return sockaddr->any.sa_family == AF_INET ? !sockaddr->v4.sin_addr.s_addr
+                                              : IN6_IS_ADDR_UNSPECIFIED(&sockaddr->v6.sin6_addr);
 }
 
-void tow_place_host(const tow_place *place, char text[TOW_PLACE_TEXT])
+void tow_sockaddr_host(const tow_sockaddr *sockaddr, char text[TOW_SOCKADDR_TEXT])
 {
-    if (getnameinfo(&place->any, tow_place_size(place), text, TOW_PLACE_TEXT, NULL, 0,
+    if (getnameinfo(&sockaddr->any, tow_sockaddr_size(sockaddr), text, TOW_SOCKADDR_TEXT, NULL, 0,
                     NI_NUMERICHOST) != 0)
-        tow_format(text, TOW_PLACE_TEXT, "?");
+        tow_format(text, TOW_SOCKADDR_TEXT, "?");
 }
 
-void tow_place_format(const tow_place *place, char text[TOW_PLACE_TEXT])
+void tow_sockaddr_format(const tow_sockaddr *sockaddr, char text[TOW_SOCKADDR_TEXT])
 {
-    char host[TOW_PLACE_TEXT];
-    tow_place_host(place, host);
-    tow_format(text, TOW_PLACE_TEXT, place->any.sa_family == AF_INET ? "%s:%u" : "[%s]:%u", host,
-               tow_place_port(place));
+    char host[TOW_SOCKADDR_TEXT];
+    tow_sockaddr_host(sockaddr, host);
+    tow_format(text, TOW_SOCKADDR_TEXT, sockaddr->any.sa_family == AF_INET ? "%s:%u" : "[%s]:%u",
+               host, tow_sockaddr_port(sockaddr));
 }
 
-bool tow_socket_end(int socket, bool ours, tow_place *place)
+bool tow_socket_end(int socket, bool ours, tow_sockaddr *sockaddr)
 {
-    tow_place raw = {0};
+    tow_sockaddr raw = {0};
     socklen_t size = sizeof raw;
     int result = ours ? getsockname(socket, &raw.any, &size) : getpeername(socket, &raw.any, &size);
-    return result == 0 && take(&raw.any, place);
+    return result == 0 && take(&raw.any, sockaddr);
 }
 
-tow_status tow_place_interface(const tow_place *place, char name[IF_NAMESIZE])
+tow_status tow_sockaddr_interface(const tow_sockaddr *sockaddr, char name[IF_NAMESIZE])
 {
     struct ifaddrs *all;
     tow_format(name, IF_NAMESIZE, "lo");
-    if (tow_place_is_loopback(place))
+    if (tow_sockaddr_is_loopback(sockaddr))
         return TOW_OK;
     if (getifaddrs(&all) != 0)
         return tow_fail_errno("list the network interfaces");
     for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
-        tow_place own;
-        if (take(each->ifa_addr, &own) && same_host(&own, place))
+        tow_sockaddr own;
+        if (take(each->ifa_addr, &own) && same_host(&own, sockaddr))
             tow_format(name, IF_NAMESIZE, "%.*s", (int)strcspn(each->ifa_name, ":"),
                        each->ifa_name);
     }
@@ -192,34 +194,34 @@ static void find_default_route(char name[IF_NAMESIZE])
 
 /* Lower is better; -1 is of no use. */
 static int rank_of(const tow_config *config, const struct ifaddrs *interface, const char *routed,
-                   tow_place *place)
+                   tow_sockaddr *sockaddr)
 {
-    if (!(interface->ifa_flags & IFF_UP) || !take(interface->ifa_addr, place))
+    if (!(interface->ifa_flags & IFF_UP) || !take(interface->ifa_addr, sockaddr))
         return -1;
-    if (tow_place_is_loopback(place))
+    if (tow_sockaddr_is_loopback(sockaddr))
         return 0;
-    bool v6 = place->any.sa_family == AF_INET6;
+    bool v6 = sockaddr->any.sa_family == AF_INET6;
     if (!tow_config_allows(config, interface->ifa_name) ||
-        (v6 && IN6_IS_ADDR_LINKLOCAL(&place->v6.sin6_addr)))
+        (v6 && IN6_IS_ADDR_LINKLOCAL(&sockaddr->v6.sin6_addr)))
         return -1;
     if (!strcmp(interface->ifa_name, routed))
         return 1 + v6;
     return interface->ifa_flags & IFF_RUNNING ? 3 + v6 : 5;
 }
 
-tow_status tow_host_places(const tow_config *config, tow_places *places)
+tow_status tow_host_sockaddrs(const tow_config *config, tow_sockaddrs *sockaddrs)
 {
     struct ifaddrs *all;
     char routed[IF_NAMESIZE];
     if (getifaddrs(&all) != 0)
         return tow_fail_errno("list the network interfaces");
     find_default_route(routed);
-    places->count = 0;
+    sockaddrs->count = 0;
     for (int rank = 0; rank <= 5; rank++) {
         for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
-            tow_place place;
-            if (rank_of(config, each, routed, &place) == rank && (rank || !places->count))
-                add(places, &place);
+            tow_sockaddr sockaddr;
+            if (rank_of(config, each, routed, &sockaddr) == rank && (rank || !sockaddrs->count))
+                add(sockaddrs, &sockaddr);
         }
     }
     freeifaddrs(all);

@@ -8,55 +8,56 @@
 #include <netinet/in.h>
 #include <sys/un.h>
 
-enum { TOW_PLACES_MAX = 16, TOW_PLACE_TEXT = 64 };
+enum { TOW_SOCKADDRS_MAX = 16, TOW_SOCKADDR_TEXT = 64 };
 
 /* An IP address and a port. */
-typedef union tow_place {
+typedef union tow_sockaddr {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
-} tow_place;
+} tow_sockaddr;
 
-typedef struct tow_places {
+typedef struct tow_sockaddrs {
     size_t count;
-    tow_place at[TOW_PLACES_MAX];
-} tow_places;
+    tow_sockaddr at[TOW_SOCKADDRS_MAX];
+} tow_sockaddrs;
 
 /* What a user typed. An empty host is every interface; a missing port is 0. */
-typedef struct tow_target {
+typedef struct tow_host_port {
     char host[256];
     uint16_t port;
-} tow_target;
+} tow_host_port;
 
-tow_status tow_target_parse(const char *text, tow_target *target);
+tow_status tow_host_port_parse(const char *text, tow_host_port *target);
 
 /* May wait for a name server, unless `numeric`. Fails with TOW_CONNECT_ERROR. */
-tow_status tow_target_resolve(const tow_target *target, bool numeric, tow_places *places);
+tow_status tow_host_port_resolve(const tow_host_port *target, bool numeric,
+                                 tow_sockaddrs *sockaddrs);
 
-static inline socklen_t tow_place_size(const tow_place *place)
+static inline socklen_t tow_sockaddr_size(const tow_sockaddr *sockaddr)
 {
-    return place->any.sa_family == AF_INET ? sizeof place->v4 : sizeof place->v6;
+    return sockaddr->any.sa_family == AF_INET ? sizeof sockaddr->v4 : sizeof sockaddr->v6;
 }
 
-static inline uint16_t tow_place_port(const tow_place *place)
+static inline uint16_t tow_sockaddr_port(const tow_sockaddr *sockaddr)
 {
-    return ntohs(place->v4.sin_port);
+    return ntohs(sockaddr->v4.sin_port);
 }
 
-bool tow_place_is_loopback(const tow_place *place);
-bool tow_place_is_wildcard(const tow_place *place);
-void tow_place_host(const tow_place *place, char text[TOW_PLACE_TEXT]);
-void tow_place_format(const tow_place *place, char text[TOW_PLACE_TEXT]);
+bool tow_sockaddr_is_loopback(const tow_sockaddr *sockaddr);
+bool tow_sockaddr_is_wildcard(const tow_sockaddr *sockaddr);
+void tow_sockaddr_host(const tow_sockaddr *sockaddr, char text[TOW_SOCKADDR_TEXT]);
+void tow_sockaddr_format(const tow_sockaddr *sockaddr, char text[TOW_SOCKADDR_TEXT]);
 
 /* Our end of a socket, or the other. IPv4 is IPv4, also on an IPv6 socket. */
-bool tow_socket_end(int socket, bool ours, tow_place *place);
+bool tow_socket_end(int socket, bool ours, tow_sockaddr *sockaddr);
 
 /* The name of the interface that has this address. */
-tow_status tow_place_interface(const tow_place *place, char name[IF_NAMESIZE]);
+tow_status tow_sockaddr_interface(const tow_sockaddr *sockaddr, char name[IF_NAMESIZE]);
 
 /* This host's addresses: one on loopback, then those of the interfaces that `config` allows, with
  * the default route's first. */
-tow_status tow_host_places(const tow_config *config, tow_places *places);
+tow_status tow_host_sockaddrs(const tow_config *config, tow_sockaddrs *sockaddrs);
 
 /* Equal for two processes that share a kernel and a network namespace. */
 tow_status tow_host_id(uint64_t *id);

@@ -1,21 +1,21 @@
 /* A peer as the program sees it: its facts, its references, and the ops that wait for it to go. */
 #include "peer/peer.h"
 
-typedef struct farewell {
+typedef struct close_waiter {
     tow_listed_op listed;
     tow_peer *peer;
     bool reports_loss; /* It is a close, and not an abort. */
-} farewell;
+} close_waiter;
 
 void tow_peer_fail(tow_peer *peer, tow_op *op)
 {
-    const char *name = peer->party.name, *what = op->kind->name;
-    if (peer->fate == TOW_PEER_LOST)
+    const char *name = peer->peer_info.name, *what = op->kind->name;
+    if (peer->error == TOW_PEER_LOST)
         tow_loss_tell(peer, op);
-    if (peer->fate == TOW_PEER_LOST)
+    if (peer->error == TOW_PEER_LOST)
         tow_op_fail(op, TOW_PEER_LOST, "the %s failed, since the peer %s is lost: %s", what, name,
                     peer->why);
-    else if (peer->fate == TOW_PEER_CLOSED)
+    else if (peer->error == TOW_PEER_CLOSED)
         tow_op_fail(op, TOW_PEER_CLOSED,
                     "the %s failed, since the peer %s has closed the connection. Connect again to "
                     "go on",
@@ -27,23 +27,23 @@ void tow_peer_fail(tow_peer *peer, tow_op *op)
                     what, name);
 }
 
-static void settle(tow_peer *peer, tow_op *op)
+static void complete(tow_peer *peer, tow_op *op)
 {
-    if (((farewell *)op)->reports_loss && (peer->loss.unacknowledged || peer->loss.interrupted))
+    if (((close_waiter *)op)->reports_loss && (peer->loss.unacknowledged || peer->loss.interrupted))
         tow_loss_fail(peer, op);
     else
         tow_op_finish(op, TOW_OK);
 }
 
-void tow_peer_bid_farewell(tow_peer *peer)
+void tow_peer_end_close_waiters(tow_peer *peer)
 {
-    for (tow_op *op; (op = tow_listed_pop(&peer->farewells));)
-        settle(peer, op);
+    for (tow_op *op; (op = tow_listed_pop(&peer->close_waiters));)
+        complete(peer, op);
 }
 
 static void dispose(tow_op *op)
 {
-    tow_peer_unref(((farewell *)op)->peer);
+    tow_peer_unref(((close_waiter *)op)->peer);
 }
 
 static tow_op *await_departure(tow_peer *peer, const tow_op_kind *kind,
@@ -52,13 +52,13 @@ static tow_op *await_departure(tow_peer *peer, const tow_op_kind *kind,
     tow_op *op = tow_op_begin(peer->engine, kind, settings);
     if (!op)
         return NULL;
-    op->party = &peer->party;
-    ((farewell *)op)->peer = tow_peer_ref(peer);
-    ((farewell *)op)->reports_loss = reports_loss;
+    op->peer_info = &peer->peer_info;
+    ((close_waiter *)op)->peer = tow_peer_ref(peer);
+    ((close_waiter *)op)->reports_loss = reports_loss;
     if (peer->state == TOW_PEER_GONE)
-        settle(peer, op);
+        complete(peer, op);
     else
-        tow_listed_add(&peer->farewells, op);
+        tow_listed_add(&peer->close_waiters, op);
     return op;
 }
 
@@ -76,7 +76,7 @@ tow_status tow_peer_close(tow_peer *peer, const tow_op_options *options, tow_op 
     if (status != TOW_OK)
         return status;
     bool abort = settings.flags & TOW_ABORT;
-    bool given_up = abort || peer->loss.aborted || peer->verdict == TOW_CLOSED;
+    bool given_up = abort || peer->loss.aborted || peer->close_status == TOW_CLOSED;
     tow_op *started = await_departure(peer, &kind, &settings, !given_up);
     if (started) {
         peer->loss.aborted |= abort;
@@ -119,13 +119,13 @@ tow_status tow_peer_check_trust(tow_peer *peer, tow_op **op)
         tow_op_fail(check, TOW_AUTH_ERROR,
                     "the peer %s is not trusted to run code here: it has proved no token, and is "
                     "not the same user connected by shared memory. Give both nodes the same token",
-                    peer->party.name);
+                    peer->peer_info.name);
     return tow_op_leave(peer->engine, check, op);
 }
 
 const char *tow_peer_name(const tow_peer *peer)
 {
-    return peer->party.name;
+    return peer->peer_info.name;
 }
 
 const char *tow_peer_local_address(const tow_peer *peer)
@@ -168,8 +168,8 @@ void tow_peer_free(tow_peer *peer)
 {
     if (peer->listener)
         tow_listener_unref(peer->listener);
-    for (int i = 0; i < TOW_DESKS; i++)
-        free(peer->desk_states[i]);
+    for (int i = 0; i < TOW_PROTOCOLS; i++)
+        free(peer->protocol_states[i]);
     tow_engine_release(peer->engine);
     free(peer);
 }

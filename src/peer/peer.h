@@ -9,7 +9,7 @@
 #ifndef TOW_PEER_PEER_H
 #define TOW_PEER_PEER_H
 
-#include "core/lookout.h"
+#include "core/backoff_poller.h"
 #include "link/ucx/ucx.h"
 #include "peer/address.h"
 #include "peer/auth.h"
@@ -24,7 +24,7 @@ enum {
     TOW_FRAME_ACK, /* id: see tow_acks. */
 };
 
-typedef struct tow_roster tow_roster;
+typedef struct tow_conn_manager tow_conn_manager;
 
 typedef enum tow_peer_state {
     TOW_PEER_OPENING, /* The link is attached, and has not yet carried a frame both ways. */
@@ -44,44 +44,44 @@ typedef struct tow_service {
     void (*moved)(tow_peer *peer, tow_transfer *transfer);
     /* `state`, `closed_here` or `heard_bye` has changed. By TOW_PEER_GONE every op must end. */
     void (*changed)(tow_peer *peer);
-    bool (*drained)(const tow_peer *peer);   /* Nothing waits to be sent. */
-    bool (*quiet)(const tow_peer *peer);     /* Nothing is under way. */
-    bool (*holds)(const tow_peer *peer);     /* Something of its waits for the program. */
-    tow_status (*admit)(tow_roster *roster); /* Whether the node can take another peer. */
+    bool (*drained)(const tow_peer *peer);     /* Nothing waits to be sent. */
+    bool (*quiet)(const tow_peer *peer);       /* Nothing is under way. */
+    bool (*holds)(const tow_peer *peer);       /* Something of its waits for the program. */
+    tow_status (*admit)(tow_conn_manager *cm); /* Whether the node can take another peer. */
 } tow_service;
 
-enum { TOW_REGION_DESK, TOW_CALL_DESK, TOW_GROUP_DESK, TOW_FERRY_DESK, TOW_DESKS };
+enum { TOW_REGION_PROTOCOL, TOW_RPC_PROTOCOL, TOW_GROUP_PROTOCOL, TOW_GPU_PROTOCOL, TOW_PROTOCOLS };
 
 /* A layer beside messages, with 32 kinds of frames of its own. It allocates its state for a peer or
  * a node when it first needs one. But for `frame`, a method is called only once that state exists.
  * Those that a service has too mean the same; only `frame` is needed. */
-typedef struct tow_desk {
+typedef struct tow_protocol {
     void (*frame)(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
     void (*room)(tow_peer *peer);
     void (*moved)(tow_peer *peer, tow_transfer *transfer);
     void (*changed)(tow_peer *peer);
     bool (*drained)(const tow_peer *peer);
     bool (*quiet)(const tow_peer *peer);
-    void (*close)(tow_roster *roster); /* Before the peers. May be called again. */
-    void (*free)(tow_roster *roster);  /* Unlocked, as the node's memory goes. */
-} tow_desk;
+    void (*close)(tow_conn_manager *cm); /* Before the peers. May be called again. */
+    void (*free)(tow_conn_manager *cm);  /* Unlocked, as the node's memory goes. */
+} tow_protocol;
 
 /* What a connection is for. A `key` of 0 is the program's own; any other names a reception. */
-typedef struct tow_purpose {
+typedef struct tow_conn_private_data {
     uint64_t key, detail;
     bool hidden; /* From the program's list of peers, on both sides. */
-} tow_purpose;
+} tow_conn_private_data;
 
 /* Takes the connections that come with its key, in place of an accept. Its owner appends it to the
  * roster's `receptions`, and removes it. */
-typedef struct tow_reception {
+typedef struct tow_acceptor {
     tow_list link;
     uint64_t key;
     /* The peer is still opening, and may be used once `opened` is called. False turns it away. */
-    bool (*admits)(struct tow_reception *reception, const tow_peer *peer);
-    void (*opened)(struct tow_reception *reception, tow_peer *peer);
-    void (*closed)(struct tow_reception *reception); /* The node closes, and has removed it. */
-} tow_reception;
+    bool (*admits)(struct tow_acceptor *acceptor, const tow_peer *peer);
+    void (*opened)(struct tow_acceptor *acceptor, tow_peer *peer);
+    void (*closed)(struct tow_acceptor *acceptor); /* The node closes, and has removed it. */
+} tow_acceptor;
 
 /* Counts of the frames whose ops end without an answer: see ack.c. */
 typedef struct tow_acks {
@@ -108,18 +108,18 @@ struct tow_peer {
     _Atomic tow_peer_state state;
     tow_link *link; /* NULL once gone. */
     tow_engine *engine;
-    tow_roster *roster;
+    tow_conn_manager *cm;
     size_t references; /* One is the roster's, until it has gone. */
     tow_list backlog;  /* Control frames that the link had no room for. */
     size_t backlog_count;
     uint64_t progress; /* Counts what has come from it, but for heartbeats. */
     tow_acks acks;
     bool closed_here, keeps_messages, heard_bye, heard_fin, sent_fin;
-    tow_party party;
+    tow_peer_info peer_info;
 
-    tow_status fate;    /* What its ops end with, once it is no longer open. */
-    tow_status verdict; /* What a close ends with. */
-    char why[200];      /* How it was lost. */
+    tow_status error;        /* What its ops end with, once it is no longer open. */
+    tow_status close_status; /* What a close ends with. */
+    char why[200];           /* How it was lost. */
     tow_loss loss;
     tow_timer heartbeat, exit_timer;
     uint64_t beat, progress_at_beat, progress_at_exit_timer;
@@ -127,7 +127,7 @@ struct tow_peer {
     uint64_t silence, standstill; /* Time in which nothing has come; in which nothing has moved. */
 
     tow_list member, unaccepted;
-    tow_list farewells; /* Ops that wait for it to go. */
+    tow_list close_waiters; /* Ops that wait for it to go. */
     /* Told once that it has opened, or else that it is ending. Set by whoever connected. */
     void (*opened)(void *opener, tow_peer *peer);
     void *opener;
@@ -135,12 +135,12 @@ struct tow_peer {
     bool trusted;      /* By the rules in auth.h. */
     uint64_t instance; /* Of its node. */
     uint64_t began_at; /* When the handshake ended on this side. */
-    tow_purpose purpose;
-    void *desk_states[TOW_DESKS]; /* Freed with the peer. */
-    unsigned turn;                /* Which layer is the first to hear of room. */
+    tow_conn_private_data private_data;
+    void *protocol_states[TOW_PROTOCOLS]; /* Freed with the peer. */
+    unsigned turn;                        /* Which layer is the first to hear of room. */
 
     tow_listener *listener;
-    char local_address[TOW_PLACE_TEXT], remote_address[TOW_PLACE_TEXT];
+    char local_address[TOW_SOCKADDR_TEXT], remote_address[TOW_SOCKADDR_TEXT];
     double latency, bandwidth;
     size_t transport_count;
     tow_transport transports[TOW_TRANSPORTS_MAX];
@@ -148,20 +148,20 @@ struct tow_peer {
 };
 
 struct tow_listener {
-    tow_roster *roster;
+    tow_conn_manager *cm;
     size_t references;
     uint64_t id;
-    struct tow_door *door; /* NULL once closed. */
-    char address[TOW_PLACE_TEXT], host[TOW_PLACE_TEXT];
+    struct tow_listen_socket *listen_socket; /* NULL once closed. */
+    char address[TOW_SOCKADDR_TEXT], host[TOW_SOCKADDR_TEXT];
     uint16_t port;
     void *context;
 };
 
-struct tow_roster {
+struct tow_conn_manager {
     tow_engine *engine;
     const tow_config *config;
     const tow_service *service;
-    void (*emptied)(tow_roster *roster); /* It is closed, and has no peer or membership left. */
+    void (*emptied)(tow_conn_manager *cm); /* It is closed, and has no peer or membership left. */
     tow_ucx ucx;
     uint64_t instance;
     uint8_t secret[TOW_SECRET_SIZE];
@@ -172,15 +172,15 @@ struct tow_roster {
 
     tow_list peers;      /* All that have not gone, oldest first. */
     tow_list unaccepted; /* Each with a reference. */
-    tow_list accepts, dials, receptions;
-    const tow_desk *desks[TOW_DESKS];
-    void *desk_states[TOW_DESKS];
+    tow_list accepts, dials, acceptors;
+    const tow_protocol *protocols[TOW_PROTOCOLS];
+    void *protocol_states[TOW_PROTOCOLS];
     size_t unaccepted_count, arriving_count;
     tow_list losses;
     size_t loss_count, unlisted_losses; /* The latter came past TOW_LOSSES_MAX. */
 
-    tow_list doors, visitors;
-    size_t visitor_count;
+    tow_list listen_sockets, pending_conns;
+    size_t pending_conn_count;
     uint64_t warned_until; /* Paces the warnings about callers that lack the token. */
     int spare;        /* A descriptor to give up, in order to tell a caller that none is left. */
     tow_timer reopen; /* Runs while the doors are not watched. */
@@ -190,42 +190,43 @@ struct tow_roster {
     size_t memberships; /* Directories that have yet to leave, for which a close waits. */
     uint64_t refused_handshakes, peers_lost;
 
-    tow_lookout lookout; /* For all that waits for a GPU. */
+    tow_backoff_poller backoff_poller; /* For all that waits for a GPU. */
     uint64_t gpu_staged_bytes, gpu_ipc_bytes, gpu_direct_bytes;
 };
 
 #define TOW_NODE_CLOSED_TEXT "this node was closed: make a new one"
 
-/* roster.c */
-tow_status tow_roster_init(tow_roster *roster, tow_engine *engine, const tow_config *config,
-                           const tow_service *service, void (*emptied)(tow_roster *));
-void tow_roster_close(tow_roster *roster, uint64_t flags); /* Takes TOW_ABORT and TOW_AT_EXIT. */
-void tow_roster_review(tow_roster *roster);                /* Calls `emptied`, if that is due. */
-bool tow_roster_make_room(tow_roster *roster);
-void tow_roster_announce(tow_roster *roster, tow_peer *peer);
-tow_reception *tow_roster_reception(tow_roster *roster, uint64_t key);
-tow_op *tow_roster_accept(tow_roster *roster, const tow_op_settings *settings);
+/* conn_manager.c */
+tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_config *config,
+                       const tow_service *service, void (*emptied)(tow_conn_manager *));
+void tow_cm_close(tow_conn_manager *cm, uint64_t flags); /* Takes TOW_ABORT and TOW_AT_EXIT. */
+void tow_cm_progress(tow_conn_manager *cm);              /* Calls `emptied`, if that is due. */
+bool tow_cm_make_room(tow_conn_manager *cm);
+void tow_cm_announce(tow_conn_manager *cm, tow_peer *peer);
+tow_acceptor *tow_cm_acceptor(tow_conn_manager *cm, uint64_t key);
+tow_op *tow_cm_accept(tow_conn_manager *cm, const tow_op_settings *settings);
 
-/* doors.c; the first two take the lock. */
-tow_status tow_roster_listen(tow_roster *roster, const char *address, tow_listener **listener);
-tow_status tow_roster_address(tow_roster *roster, const void **address, size_t *size);
-void tow_doors_close(tow_roster *roster);
+/* listen_socket.c; the first two take the lock. */
+tow_status tow_cm_listen(tow_conn_manager *cm, const char *address, tow_listener **listener);
+tow_status tow_cm_address(tow_conn_manager *cm, const void **address, size_t *size);
+void tow_listen_sockets_close(tow_conn_manager *cm);
 void tow_listener_unref(tow_listener *listener);
 
-/* desks.c: these tell or ask the service and the desks. */
-void tow_desks_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
-void tow_desks_room(tow_peer *peer);
-void tow_desks_moved(tow_peer *peer, tow_transfer *transfer);
-void tow_desks_changed(tow_peer *peer);
-bool tow_desks_drained(const tow_peer *peer);
-bool tow_desks_quiet(const tow_peer *peer);
-void tow_desks_close(tow_roster *roster);
-void tow_desks_free(tow_roster *roster);
+/* protocols.c: these tell or ask the service and the desks. */
+void tow_protocols_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
+void tow_protocols_room(tow_peer *peer);
+void tow_protocols_moved(tow_peer *peer, tow_transfer *transfer);
+void tow_protocols_changed(tow_peer *peer);
+bool tow_protocols_drained(const tow_peer *peer);
+bool tow_protocols_quiet(const tow_peer *peer);
+void tow_protocols_close(tow_conn_manager *cm);
+void tow_protocols_free(tow_conn_manager *cm);
 
 /* dial.c; one of `target` and `address` is NULL, and `purpose` may be. */
-tow_op *tow_roster_connect(tow_roster *roster, const tow_target *target, const tow_address *address,
-                           const tow_purpose *purpose, const tow_op_settings *settings);
-void tow_dials_close(tow_roster *roster);
+tow_op *tow_cm_connect(tow_conn_manager *cm, const tow_host_port *target,
+                       const tow_address *address, const tow_conn_private_data *private_data,
+                       const tow_op_settings *settings);
+void tow_dials_close(tow_conn_manager *cm);
 
 /* Whether a connect by address has failed since nobody is there to take it: the call was refused,
  * reached another node, or was turned away. Other failures may be this side's own. */
@@ -235,17 +236,18 @@ bool tow_connect_found_nobody(const tow_op *op);
 void tow_connect_redirect(tow_op *op, uint64_t key);
 
 /* What a handshake has found out. The texts are empty for a peer that came by an address. */
-typedef struct tow_meeting {
+typedef struct tow_handshake_result {
     bool called_us;
     uint64_t instance, peer_timeout;
     const char *local_address, *remote_address;
     tow_listener *listener;
-    tow_purpose purpose; /* The caller's. */
+    tow_conn_private_data private_data; /* The caller's. */
     bool trusted;
-} tow_meeting;
+} tow_handshake_result;
 
 /* session.c */
-void tow_peer_begin(tow_peer *peer, tow_roster *roster, tow_link *link, const tow_meeting *meeting);
+void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
+                    const tow_handshake_result *handshake_result);
 void tow_peer_start_closing(tow_peer *peer, bool abort);
 void tow_peer_lose(tow_peer *peer, const char *why);
 
@@ -292,20 +294,20 @@ static inline void tow_ack_received(tow_peer *peer)
 }
 
 /* loss.c */
-void tow_loss_review(tow_peer *peer);           /* Lists or prints its loss, if that is due. */
+void tow_loss_progress(tow_peer *peer);         /* Lists or prints its loss, if that is due. */
 void tow_loss_dismiss(tow_peer *peer);          /* The node is not to report it. */
 void tow_loss_tell(tow_peer *peer, tow_op *op); /* The op is about to fail for the peer's loss. */
 void tow_loss_fail(tow_peer *peer, tow_op *op); /* Fails it with the peer's verdict. */
-void tow_losses_dismiss(tow_roster *roster);
-void tow_losses_print(tow_roster *roster);
+void tow_losses_dismiss(tow_conn_manager *cm);
+void tow_losses_print(tow_conn_manager *cm);
 
 /* Ends the op with the oldest loss, or else with TOW_OK. It disposes with tow_op_drop_peer(). */
-void tow_losses_report(tow_roster *roster, tow_op *op);
+void tow_losses_report(tow_conn_manager *cm, tow_op *op);
 
 /* peer.c */
 tow_op *tow_peer_await_departure(tow_peer *peer, const tow_op_settings *settings);
 void tow_peer_free(tow_peer *peer);
-void tow_peer_bid_farewell(tow_peer *peer);
+void tow_peer_end_close_waiters(tow_peer *peer);
 
 /* Ends an op with the peer's fate. */
 void tow_peer_fail(tow_peer *peer, tow_op *op);

@@ -16,7 +16,7 @@ typedef struct delayed {
 static void enter(tow_peer *peer, tow_peer_state state)
 {
     if (peer->state == TOW_PEER_OPENING && peer->called_us)
-        peer->roster->arriving_count--;
+        peer->cm->arriving_count--;
     peer->state = state;
     void (*opened)(void *, tow_peer *) = peer->opened;
     peer->opened = NULL;
@@ -26,56 +26,56 @@ static void enter(tow_peer *peer, tow_peer_state state)
 
 bool tow_peer_has_traffic(const tow_peer *peer)
 {
-    return tow_ack_count(peer) < peer->acks.sent || !tow_desks_drained(peer) ||
-           !tow_desks_quiet(peer);
+    return tow_ack_count(peer) < peer->acks.sent || !tow_protocols_drained(peer) ||
+           !tow_protocols_quiet(peer);
 }
 
 /* A peer that has said BYE wants no more messages, so it lacks none. */
 static void note_loss(tow_peer *peer)
 {
-    tow_roster *roster = peer->roster;
+    tow_conn_manager *cm = peer->cm;
     tow_loss *loss = &peer->loss;
     loss->unacknowledged = !peer->heard_bye && tow_ack_count(peer) < peer->acks.required;
-    loss->interrupted = peer->closed_here && !tow_desks_quiet(peer);
-    roster->discarded |= roster->aborted && loss->unacknowledged;
+    loss->interrupted = peer->closed_here && !tow_protocols_quiet(peer);
+    cm->discarded |= cm->aborted && loss->unacknowledged;
     /* A group reports the loss of its ranks, for as long as it and its node are open. */
-    loss->dismissed |= peer->purpose.hidden && !roster->closed && !loss->group_closed;
-    tow_loss_review(peer);
+    loss->dismissed |= peer->private_data.hidden && !cm->closed && !loss->group_closed;
+    tow_loss_progress(peer);
 }
 
-static void end(tow_peer *peer, tow_status verdict)
+static void end(tow_peer *peer, tow_status close_status)
 {
     if (peer->state >= TOW_PEER_ENDING)
         return;
-    peer->verdict = verdict;
+    peer->close_status = close_status;
     tow_timer_stop(peer->engine, &peer->heartbeat);
-    if (verdict != TOW_OK)
+    if (close_status != TOW_OK)
         note_loss(peer);
     tow_timer_stop(peer->engine, &peer->exit_timer);
     tow_timer_stop(peer->engine, &peer->acks.timer);
     for (tow_list *entry; (entry = tow_list_pop(&peer->backlog));)
-        free(TOW_OWNER(entry, delayed, link));
+        free(TOW_CONTAINER_OF(entry, delayed, link));
     peer->backlog_count = 0;
     peer->link->methods->close(peer->link);
     enter(peer, TOW_PEER_ENDING);
-    tow_desks_changed(peer);
+    tow_protocols_changed(peer);
 }
 
-TOW_APART void tow_peer_lose(tow_peer *peer, const char *why)
+TOW_NOINLINE void tow_peer_lose(tow_peer *peer, const char *why)
 {
     if (peer->state >= TOW_PEER_ENDING)
         return;
     tow_format(peer->why, sizeof peer->why, "%s", why);
-    peer->fate = TOW_PEER_LOST;
-    peer->roster->peers_lost += peer->state != TOW_PEER_OPENING;
+    peer->error = TOW_PEER_LOST;
+    peer->cm->peers_lost += peer->state != TOW_PEER_OPENING;
     tow_log(peer->engine, peer->state == TOW_PEER_OPENING ? TOW_LOG_INFO : TOW_LOG_WARNING,
-            "lost the peer %s: %s", peer->party.name, why);
+            "lost the peer %s: %s", peer->peer_info.name, why);
     end(peer, TOW_PEER_LOST);
 }
 
 /* A failure here breaks the link, so that no caller sees the peer change under it. */
-TOW_APART void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload,
-                               size_t size)
+TOW_NOINLINE void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload,
+                                  size_t size)
 {
     tow_span span = tow_span_of(payload, size);
     if (tow_peer_state_of(peer) >= TOW_PEER_ENDING || tow_peer_try(peer, frame, &span))
@@ -101,12 +101,12 @@ static void say(tow_peer *peer, uint32_t kind)
 
 static bool finished(const tow_peer *peer)
 {
-    return peer->state == TOW_PEER_LEAVING && peer->heard_bye && tow_desks_quiet(peer);
+    return peer->state == TOW_PEER_LEAVING && peer->heard_bye && tow_protocols_quiet(peer);
 }
 
 void tow_peer_advance(tow_peer *peer)
 {
-    if (peer->state == TOW_PEER_DRAINING && tow_desks_drained(peer)) {
+    if (peer->state == TOW_PEER_DRAINING && tow_protocols_drained(peer)) {
         enter(peer, TOW_PEER_LEAVING);
         say(peer, TOW_FRAME_BYE);
     }
@@ -121,7 +121,7 @@ void tow_peer_advance(tow_peer *peer)
 
 static void on_exit_timer(tow_timer *timer)
 {
-    tow_peer *peer = TOW_OWNER(timer, tow_peer, exit_timer);
+    tow_peer *peer = TOW_CONTAINER_OF(timer, tow_peer, exit_timer);
     if (peer->progress != peer->progress_at_exit_timer || tow_peer_has_traffic(peer))
         tow_peer_prepare_exit(peer);
     else
@@ -141,7 +141,7 @@ void tow_peer_start_closing(tow_peer *peer, bool abort)
     tow_peer_state state = peer->state;
     bool first = !peer->closed_here;
     peer->closed_here = true;
-    peer->fate = TOW_CLOSED;
+    peer->error = TOW_CLOSED;
     if (state < TOW_PEER_ENDING && (abort || state == TOW_PEER_OPENING)) {
         end(peer, TOW_CLOSED);
         return;
@@ -149,7 +149,7 @@ void tow_peer_start_closing(tow_peer *peer, bool abort)
     peer->heard_of_progress |= first; /* The standstill of a close begins with the close. */
     if (state == TOW_PEER_OPEN)
         enter(peer, TOW_PEER_DRAINING);
-    tow_desks_changed(peer);
+    tow_protocols_changed(peer);
     tow_peer_advance(peer);
 }
 
@@ -169,8 +169,8 @@ static bool count_beat(tow_peer *peer)
  * does not blame its peers. */
 static void on_heartbeat(tow_timer *timer)
 {
-    tow_peer *peer = TOW_OWNER(timer, tow_peer, heartbeat);
-    uint64_t allowed = peer->roster->config->peer_timeout;
+    tow_peer *peer = TOW_CONTAINER_OF(timer, tow_peer, heartbeat);
+    uint64_t allowed = peer->cm->config->peer_timeout;
     tow_frame heartbeat = {.kind = TOW_FRAME_HEARTBEAT, .tag = count_beat(peer)};
     if (peer->closed_here && TOW_MAX(peer->silence, peer->standstill) >= allowed) {
         end(peer, TOW_TIMEOUT);
@@ -190,43 +190,44 @@ static void on_heartbeat(tow_timer *timer)
 
 static void say_open(tow_peer *peer)
 {
-    peer->roster->service->start(peer);
-    const tow_purpose *purpose = &peer->purpose;
-    tow_frame frame = {TOW_FRAME_OPEN, 0, purpose->detail, purpose->key, purpose->hidden};
+    peer->cm->service->start(peer);
+    const tow_conn_private_data *private_data = &peer->private_data;
+    tow_frame frame = {TOW_FRAME_OPEN, 0, private_data->detail, private_data->key,
+                       private_data->hidden};
     tow_peer_signal(peer, &frame, NULL, 0);
 }
 
 static void on_open(tow_peer *peer, const tow_frame *frame)
 {
-    tow_reception *reception = NULL;
+    tow_acceptor *acceptor = NULL;
     if (peer->called_us && frame->tag) {
-        peer->purpose = (tow_purpose){frame->tag, frame->id, frame->size != 0};
-        reception = tow_roster_reception(peer->roster, frame->tag);
-        if (!reception || !reception->admits(reception, peer)) {
+        peer->private_data = (tow_conn_private_data){frame->tag, frame->id, frame->size != 0};
+        acceptor = tow_cm_acceptor(peer->cm, frame->tag);
+        if (!acceptor || !acceptor->admits(acceptor, peer)) {
             tow_peer_start_closing(peer, true);
             return;
         }
     }
-    tow_log(peer->engine, TOW_LOG_INFO, "connected with %s over %s", peer->party.name,
+    tow_log(peer->engine, TOW_LOG_INFO, "connected with %s over %s", peer->peer_info.name,
             peer->transports[0].name);
     enter(peer, TOW_PEER_OPEN);
     if (!peer->called_us)
         return;
     say_open(peer);
-    if (reception)
-        reception->opened(reception, peer);
+    if (acceptor)
+        acceptor->opened(acceptor, peer);
     else
-        tow_roster_announce(peer->roster, peer);
+        tow_cm_announce(peer->cm, peer);
 }
 
 static void on_bye(tow_peer *peer)
 {
     peer->heard_bye = true;
     if (peer->state == TOW_PEER_OPEN) {
-        peer->fate = TOW_PEER_CLOSED;
+        peer->error = TOW_PEER_CLOSED;
         enter(peer, TOW_PEER_DRAINING);
     }
-    tow_desks_changed(peer);
+    tow_protocols_changed(peer);
 }
 
 static void on_their_heartbeat(tow_peer *peer, const tow_frame *frame)
@@ -235,7 +236,7 @@ static void on_their_heartbeat(tow_peer *peer, const tow_frame *frame)
     peer->heard_of_progress |= frame->tag != 0;
 }
 
-TOW_APART static void on_own_frame(tow_peer *peer, const tow_frame *frame)
+TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame)
 {
     uint32_t kind = frame->kind;
     bool opening = peer->state == TOW_PEER_OPENING;
@@ -258,9 +259,9 @@ static void on_frame(void *user, const tow_frame *frame, const void *payload, si
     tow_peer *peer = user;
     peer->progress += frame->kind != TOW_FRAME_HEARTBEAT;
     if (frame->kind >= TOW_REGION_FRAMES)
-        tow_desks_frame(peer, frame, payload, size);
+        tow_protocols_frame(peer, frame, payload, size);
     else if (frame->kind >= TOW_MESSAGE_FRAMES)
-        peer->roster->service->frame(peer, frame, payload, size);
+        peer->cm->service->frame(peer, frame, payload, size);
     else
         on_own_frame(peer, frame);
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
@@ -271,7 +272,7 @@ static void on_room(void *user)
 {
     tow_peer *peer = user;
     TOW_LIST_EACH (entry, &peer->backlog) {
-        delayed *later = TOW_OWNER(entry, delayed, link);
+        delayed *later = TOW_CONTAINER_OF(entry, delayed, link);
         tow_span payload = tow_span_of(later->payload, later->size);
         if (!peer->link->methods->send(peer->link, &later->frame, &payload))
             return;
@@ -279,7 +280,7 @@ static void on_room(void *user)
         peer->backlog_count--;
         free(later);
     }
-    tow_desks_room(peer);
+    tow_protocols_room(peer);
     tow_peer_advance(peer);
 }
 
@@ -287,7 +288,7 @@ static void on_moved(void *user, tow_transfer *transfer)
 {
     tow_peer *peer = user;
     peer->progress++;
-    tow_desks_moved(peer, transfer);
+    tow_protocols_moved(peer, transfer);
     tow_peer_advance(peer);
 }
 
@@ -304,36 +305,38 @@ static void on_broken(void *user, const char *why)
 static void on_closed(void *user)
 {
     tow_peer *peer = user;
-    tow_roster *roster = peer->roster;
+    tow_conn_manager *cm = peer->cm;
     enter(peer, TOW_PEER_GONE);
-    tow_desks_changed(peer);
+    tow_protocols_changed(peer);
     peer->link = NULL;
-    peer->party.poller = NULL;
+    peer->peer_info.poller = NULL;
     if (peer->closed_here)
-        peer->fate = TOW_CLOSED;
-    if (peer->verdict != TOW_PEER_LOST)
-        tow_log(peer->engine, TOW_LOG_INFO, "closed the peer %s", peer->party.name);
+        peer->error = TOW_CLOSED;
+    if (peer->close_status != TOW_PEER_LOST)
+        tow_log(peer->engine, TOW_LOG_INFO, "closed the peer %s", peer->peer_info.name);
     tow_list_remove(&peer->member);
-    tow_peer_bid_farewell(peer);
-    tow_roster_review(roster);
+    tow_peer_end_close_waiters(peer);
+    tow_cm_progress(cm);
     tow_peer_unref(peer);
 }
 
-static void describe(tow_peer *peer, const tow_link *link, const tow_meeting *meeting)
+static void describe(tow_peer *peer, const tow_link *link,
+                     const tow_handshake_result *handshake_result)
 {
-    peer->party = (tow_party){.poller = link->poller, .same_process = link->same_process};
-    if (*meeting->remote_address)
-        tow_format(peer->party.name, sizeof peer->party.name, "%s", meeting->remote_address);
+    peer->peer_info = (tow_peer_info){.poller = link->poller, .same_process = link->same_process};
+    if (*handshake_result->remote_address)
+        tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%s",
+                   handshake_result->remote_address);
     else
-        tow_format(peer->party.name, sizeof peer->party.name, "node %08x",
-                   (uint32_t)(meeting->instance >> 32));
-    tow_format(peer->local_address, TOW_PLACE_TEXT, "%s", meeting->local_address);
-    tow_format(peer->remote_address, TOW_PLACE_TEXT, "%s", meeting->remote_address);
-    peer->called_us = meeting->called_us;
-    peer->instance = meeting->instance;
-    peer->purpose = meeting->purpose;
-    peer->trusted = meeting->trusted;
-    peer->listener = meeting->listener;
+        tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "node %08x",
+                   (uint32_t)(handshake_result->instance >> 32));
+    tow_format(peer->local_address, TOW_SOCKADDR_TEXT, "%s", handshake_result->local_address);
+    tow_format(peer->remote_address, TOW_SOCKADDR_TEXT, "%s", handshake_result->remote_address);
+    peer->called_us = handshake_result->called_us;
+    peer->instance = handshake_result->instance;
+    peer->private_data = handshake_result->private_data;
+    peer->trusted = handshake_result->trusted;
+    peer->listener = handshake_result->listener;
     if (peer->listener)
         peer->listener->references++;
     peer->latency = link->latency;
@@ -342,29 +345,30 @@ static void describe(tow_peer *peer, const tow_link *link, const tow_meeting *me
     memcpy(peer->transports, link->transports, sizeof peer->transports);
 }
 
-void tow_peer_begin(tow_peer *peer, tow_roster *roster, tow_link *link, const tow_meeting *meeting)
+void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
+                    const tow_handshake_result *handshake_result)
 {
     static const tow_link_events events = {on_frame, on_room, on_moved, on_broken, on_closed};
     link->events = &events;
     link->user = peer;
     peer->link = link;
-    peer->engine = roster->engine;
-    peer->roster = roster;
+    peer->engine = cm->engine;
+    peer->cm = cm;
     peer->references = 1;
     peer->began_at = tow_now();
     tow_engine_retain(peer->engine);
     tow_list_init(&peer->backlog);
     tow_list_init(&peer->unaccepted);
-    tow_list_init(&peer->farewells);
+    tow_list_init(&peer->close_waiters);
     tow_list_init(&peer->loss.link);
-    tow_list_append(&roster->peers, &peer->member);
-    describe(peer, link, meeting);
-    uint64_t shorter = TOW_MIN(roster->config->peer_timeout, meeting->peer_timeout);
+    tow_list_append(&cm->peers, &peer->member);
+    describe(peer, link, handshake_result);
+    uint64_t shorter = TOW_MIN(cm->config->peer_timeout, handshake_result->peer_timeout);
     peer->beat = TOW_MAX((shorter + BEATS_PER_TIMEOUT - 1) / BEATS_PER_TIMEOUT, TOW_MS);
     tow_timer_start(peer->engine, &peer->heartbeat, peer->beat, on_heartbeat);
-    roster->service->init(peer);
+    cm->service->init(peer);
     if (peer->called_us)
-        roster->arriving_count++;
+        cm->arriving_count++;
     else
         say_open(peer);
 }

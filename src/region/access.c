@@ -16,9 +16,9 @@ typedef struct tow_notification {
     char bytes[];
 } tow_notification;
 
-static tow_side *side_of(const tow_access *access)
+static tow_region_peer *region_peer_of(const tow_access *access)
 {
-    return tow_side_of(access->remote->peer);
+    return tow_region_peer_of(access->remote->peer);
 }
 
 /* A close on this side lets accesses finish. One on the other side does not. */
@@ -36,7 +36,7 @@ static bool must_halt(const tow_access *access)
 static bool whole(const tow_access *access)
 {
     return access->batch.at == access->batch.count && !access->failure && !access->cut_short &&
-           !access->legs && !access->batch.window;
+           !access->fragments && !access->batch.window;
 }
 
 static void fail(tow_access *access)
@@ -58,23 +58,23 @@ static void fail(tow_access *access)
     else
         tow_op_fail(op, access->failure ? access->failure : TOW_NOT_FOUND,
                     "the %s on the region \"%.300s\" of %s failed: %s", op->kind->name,
-                    remote->name, remote->peer->party.name,
+                    remote->name, remote->peer->peer_info.name,
                     causes[access->failure ? access->failure : TOW_NOT_FOUND]);
 }
 
 static void succeed(tow_access *access)
 {
-    tow_regions *regions = side_of(access)->regions;
-    if (access->batch.verb == TOW_READ)
+    tow_regions *regions = region_peer_of(access)->regions;
+    if (access->batch.opcode == TOW_READ)
         regions->bytes_read += access->batch.size;
-    if (access->batch.verb == TOW_WRITE)
+    if (access->batch.opcode == TOW_WRITE)
         regions->bytes_written += access->batch.size;
     tow_op_finish(&access->op, TOW_OK);
 }
 
 static void on_notified(tow_watch *watch, tow_op *send)
 {
-    tow_access *access = TOW_OWNER(watch, tow_notification, watch)->access;
+    tow_access *access = TOW_CONTAINER_OF(watch, tow_notification, watch)->access;
     if (send->status == TOW_OK)
         succeed(access);
     else
@@ -85,12 +85,12 @@ static void on_notified(tow_watch *watch, tow_op *send)
 
 static void notify(tow_access *access)
 {
-    tow_notification *notice = access->notice;
-    tow_span span = tow_span_of(notice->bytes, notice->size);
+    tow_notification *notification = access->notification;
+    tow_span span = tow_span_of(notification->bytes, notification->size);
     tow_op_settings settings = {.timeout = TOW_NEVER, .space = access->op.space};
     tow_list_remove(&access->link);
-    bool voided = tow_list_empty(&notice->link);
-    tow_list_remove(&notice->link);
+    bool voided = tow_list_empty(&notification->link);
+    tow_list_remove(&notification->link);
     if (voided) {
         tow_op_fail(&access->op, TOW_CANCELLED,
                     "the %s is complete, but its owner was not notified, since an earlier write to "
@@ -98,31 +98,32 @@ static void notify(tow_access *access)
                     access->op.kind->name);
         return;
     }
-    notice->send = tow_send_message(access->remote->peer, &span, notice->tag, &settings);
-    if (!notice->send) {
+    notification->send =
+        tow_send_message(access->remote->peer, &span, notification->tag, &settings);
+    if (!notification->send) {
         access->failure = TOW_NO_MEMORY;
         fail(access);
     } else {
-        tow_op_watch(notice->send, &notice->watch, on_notified);
+        tow_op_watch(notification->send, &notification->watch, on_notified);
     }
 }
 
-void tow_access_pump(tow_side *side)
+void tow_access_pump(tow_region_peer *region_peer)
 {
-    tow_legs_send(side);
-    TOW_LIST_EACH (entry, &side->accesses) {
-        if (!whole(TOW_OWNER(entry, tow_access, link)))
+    tow_fragments_send(region_peer);
+    TOW_LIST_EACH (entry, &region_peer->accesses) {
+        if (!whole(TOW_CONTAINER_OF(entry, tow_access, link)))
             break;
-        notify(TOW_OWNER(entry, tow_access, link));
+        notify(TOW_CONTAINER_OF(entry, tow_access, link));
     }
 }
 
 static void resume(tow_batch *batch)
 {
-    tow_access *access = TOW_OWNER(batch, tow_access, batch);
-    tow_regions *regions = side_of(access)->regions;
-    tow_list_move(&regions->runnable, &access->turn);
-    tow_poller_warm(access->op.engine, &regions->poller);
+    tow_access *access = TOW_CONTAINER_OF(batch, tow_access, batch);
+    tow_regions *regions = region_peer_of(access)->regions;
+    tow_list_move(&regions->runnable, &access->queue_link);
+    tow_poller_disarm(access->op.engine, &regions->poller);
 }
 
 static void leave_window(tow_access *access)
@@ -138,16 +139,16 @@ static void take_step(tow_access *access)
         access->remote->peer->state == TOW_PEER_GONE
             ? TOW_BATCH_HALTED
             : window->link->windows->step(window, &access->batch, must_halt(access));
-    tow_list_remove(&access->turn);
+    tow_list_remove(&access->queue_link);
     if (step == TOW_BATCH_AGAIN)
         resume(&access->batch);
     if (step == TOW_BATCH_AGAIN || step == TOW_BATCH_WAIT)
         return;
     leave_window(access);
     if (step == TOW_BATCH_DONE)
-        side_of(access)->regions->one_sided_bytes += access->batch.size;
+        region_peer_of(access)->regions->one_sided_bytes += access->batch.size;
     else if (step == TOW_BATCH_REFUSED)
-        tow_list_append(&side_of(access)->queue, &access->turn);
+        tow_list_append(&region_peer_of(access)->queue, &access->queue_link);
     else if (step == TOW_BATCH_HALTED)
         access->cut_short = true;
     else
@@ -155,84 +156,85 @@ static void take_step(tow_access *access)
 }
 
 /* A notification vouches for the writes that were in flight when its access began. */
-static void void_later_notices(const tow_access *access)
+static void void_later_notifications(const tow_access *access)
 {
-    tow_list *notices = &side_of(access)->notices;
-    while (!tow_list_empty(notices) &&
-           TOW_OWNER(notices->prev, tow_notification, link)->access->serial > access->serial)
-        tow_list_remove(notices->prev);
+    tow_list *notifications = &region_peer_of(access)->notifications;
+    while (!tow_list_empty(notifications) &&
+           TOW_CONTAINER_OF(notifications->prev, tow_notification, link)->access->serial >
+               access->serial)
+        tow_list_remove(notifications->prev);
 }
 
-void tow_access_review(tow_access *access)
+void tow_access_progress(tow_access *access)
 {
     bool halt = must_halt(access);
     if (halt && access->batch.window)
         take_step(access);
     else if (halt)
-        tow_legs_give_up(access);
-    if (access->batch.window || access->legs || !(halt || whole(access)))
+        tow_fragments_give_up(access);
+    if (access->batch.window || access->fragments || !(halt || whole(access)))
         return;
-    tow_list_remove(&access->turn);
-    if (whole(access) && access->notice && !access->op.stopping)
+    tow_list_remove(&access->queue_link);
+    if (whole(access) && access->notification && !access->op.stopping)
         return; /* Its turn to notify will come. */
-    bool succeeded = whole(access) && !access->notice;
-    if (!whole(access) && access->batch.verb != TOW_READ && !cut_off(access->remote->peer))
-        void_later_notices(access);
+    bool succeeded = whole(access) && !access->notification;
+    if (!whole(access) && access->batch.opcode != TOW_READ && !cut_off(access->remote->peer))
+        void_later_notifications(access);
     tow_list_remove(&access->link);
-    if (access->notice)
-        tow_list_remove(&access->notice->link);
+    if (access->notification)
+        tow_list_remove(&access->notification->link);
     if (succeeded)
         succeed(access);
     else
         fail(access);
 }
 
-void tow_access_review_all(tow_side *side)
+void tow_access_progress_all(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &side->accesses)
-        tow_access_review(TOW_OWNER(entry, tow_access, link));
-    tow_access_pump(side);
+    TOW_LIST_EACH (entry, &region_peer->accesses)
+        tow_access_progress(TOW_CONTAINER_OF(entry, tow_access, link));
+    tow_access_pump(region_peer);
 }
 
 /* The access may hold the last reference to its peer. */
 static void move_on(tow_access *access)
 {
     tow_peer *peer = tow_peer_ref(access->remote->peer);
-    tow_access_review(access);
-    tow_access_pump(tow_side_of(peer));
+    tow_access_progress(access);
+    tow_access_pump(tow_region_peer_of(peer));
     tow_peer_advance(peer);
     tow_peer_unref(peer);
 }
 
 static unsigned poll_windows(tow_poller *poller)
 {
-    tow_regions *regions = TOW_OWNER(poller, tow_regions, poller);
+    tow_regions *regions = TOW_CONTAINER_OF(poller, tow_regions, poller);
     if (tow_list_empty(&regions->runnable)) {
         tow_poller_remove(poller);
         return TOW_IDLE;
     }
-    tow_access *access = TOW_OWNER(regions->runnable.next, tow_access, turn);
+    tow_access *access = TOW_CONTAINER_OF(regions->runnable.next, tow_access, queue_link);
     take_step(access);
     move_on(access);
     return tow_list_empty(&regions->runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
 }
 
-static bool cool(tow_poller *poller)
+static bool arm(tow_poller *poller)
 {
-    return tow_list_empty(&TOW_OWNER(poller, tow_regions, poller)->runnable);
+    return tow_list_empty(&TOW_CONTAINER_OF(poller, tow_regions, poller)->runnable);
 }
 
 void tow_access_init_poller(tow_regions *regions)
 {
     tow_list_init(&regions->runnable);
-    regions->poller = (tow_poller){.poll = poll_windows, .cool = cool};
+    regions->poller = (tow_poller){.poll = poll_windows, .arm = arm};
 }
 
 static void stop(tow_op *op)
 {
     tow_access *access = (tow_access *)op;
-    if (access->notice && access->notice->send)
-        tow_op_stop(access->notice->send, op->stopping);
+    if (access->notification && access->notification->send)
+        tow_op_stop(access->notification->send, op->stopping);
     else
         move_on(access);
 }
@@ -240,9 +242,9 @@ static void stop(tow_op *op)
 static void dispose(tow_op *op)
 {
     tow_access *access = (tow_access *)op;
-    if (access->notice && access->notice->send)
-        tow_op_unref(access->notice->send);
-    free(access->notice);
+    if (access->notification && access->notification->send)
+        tow_op_unref(access->notification->send);
+    free(access->notification);
     if (access->batch.blocks != &access->only_block)
         free(access->batch.blocks);
     tow_span_free(&access->batch.local);
@@ -260,19 +262,19 @@ static void launch(tow_access *access)
 {
     tow_remote *remote = access->remote;
     tow_window *window = remote->window;
-    tow_side *side = side_of(access);
+    tow_region_peer *region_peer = region_peer_of(access);
     tow_batch *batch = &access->batch;
-    if (batch->verb != TOW_READ && !remote->writable)
+    if (batch->opcode != TOW_READ && !remote->writable)
         access->failure = TOW_ACCESS_DENIED;
     if (must_halt(access) || tow_peer_state_of(remote->peer) != TOW_PEER_OPEN) {
         fail(access);
         return;
     }
-    access->serial = ++side->last_id;
-    tow_list_append(&side->accesses, &access->link);
-    if (access->notice) {
-        access->notice->access = access;
-        tow_list_append(&side->notices, &access->notice->link);
+    access->serial = ++region_peer->last_id;
+    tow_list_append(&region_peer->accesses, &access->link);
+    if (access->notification) {
+        access->notification->access = access;
+        tow_list_append(&region_peer->notifications, &access->notification->link);
     }
     if (batch->count && window && !tow_span_on_gpu(&batch->local) &&
         window->link->windows->suits(window, batch)) {
@@ -284,16 +286,16 @@ static void launch(tow_access *access)
     else if (batch->window)
         resume(batch);
     else if (batch->count)
-        tow_list_append(&side->queue, &access->turn);
-    tow_access_review(access);
-    tow_access_pump(side);
+        tow_list_append(&region_peer->queue, &access->queue_link);
+    tow_access_progress(access);
+    tow_access_pump(region_peer);
 }
 
 /* Takes over what `plan` owns, unless it returns NULL. `verdict` is that of tow_batch_plan(). */
-static tow_op *begin(tow_access *plan, tow_status verdict, const tow_op_settings *settings)
+static tow_op *begin(tow_access *plan, tow_status result, const tow_op_settings *settings)
 {
     tow_remote *remote = plan->remote;
-    tow_op *op = tow_op_begin(remote->peer->engine, &kinds[plan->batch.verb], settings);
+    tow_op *op = tow_op_begin(remote->peer->engine, &kinds[plan->batch.opcode], settings);
     tow_access *access = (tow_access *)op;
     if (!op)
         return NULL;
@@ -301,29 +303,28 @@ static tow_op *begin(tow_access *plan, tow_status verdict, const tow_op_settings
     if (plan->batch.blocks == &plan->only_block)
         access->batch.blocks = &access->only_block;
     access->batch.resume = resume;
-    tow_list_init(&access->turn);
-    op->party = &remote->peer->party;
+    tow_list_init(&access->queue_link);
+    op->peer_info = &remote->peer->peer_info;
     op->size = plan->batch.size;
     remote->references++;
-    if (verdict == TOW_OK)
+    if (result == TOW_OK)
         launch(access);
     else
-        tow_op_fail(op, verdict, "%s", tow_last_error());
+        tow_op_fail(op, result, "%s", tow_last_error());
     return op;
 }
 
-static tow_status submit(tow_access *plan, tow_status verdict, const tow_op_options *options,
+static tow_status submit(tow_access *plan, tow_status result, const tow_op_options *options,
                          tow_op **op)
 {
     tow_engine *engine = plan->remote->peer->engine;
     tow_op_settings settings;
-    tow_status status =
-        verdict == TOW_NO_MEMORY ? verdict : tow_op_enter(engine, options, &settings);
+    tow_status status = result == TOW_NO_MEMORY ? result : tow_op_enter(engine, options, &settings);
     if (status == TOW_OK)
-        status = tow_op_leave(engine, begin(plan, verdict, &settings), op);
+        status = tow_op_leave(engine, begin(plan, result, &settings), op);
     if (status == TOW_OK)
         return TOW_OK;
-    free(plan->notice);
+    free(plan->notification);
     if (plan->batch.blocks != &plan->only_block)
         free(plan->batch.blocks);
     tow_span_free(&plan->batch.local);
@@ -342,22 +343,22 @@ static tow_status check_options(const tow_access_options *access)
     return TOW_OK;
 }
 
-static tow_status copy_notice(tow_access *plan, const tow_access_options *access)
+static tow_status copy_notification(tow_access *plan, const tow_access_options *access)
 {
-    plan->notice = malloc(sizeof *plan->notice + access->notify_size);
-    if (!plan->notice)
+    plan->notification = malloc(sizeof *plan->notification + access->notify_size);
+    if (!plan->notification)
         return tow_fail_memory();
-    *plan->notice = (tow_notification){.tag = access->tag, .size = access->notify_size};
-    memcpy(plan->notice->bytes, access->notify, access->notify_size);
+    *plan->notification = (tow_notification){.tag = access->tag, .size = access->notify_size};
+    memcpy(plan->notification->bytes, access->notify, access->notify_size);
     return TOW_OK;
 }
 
-static tow_status transfer(tow_verb verb, tow_remote *remote, const tow_buffer *parts, size_t count,
-                           const tow_access_options *access, const tow_op_options *options,
-                           tow_op **op)
+static tow_status transfer(tow_access_opcode opcode, tow_remote *remote, const tow_buffer *parts,
+                           size_t count, const tow_access_options *access,
+                           const tow_op_options *options, tow_op **op)
 {
     static const tow_access_options plain = TOW_ACCESS_OPTIONS_INIT;
-    tow_access plan = {.batch.verb = verb, .remote = remote};
+    tow_access plan = {.batch.opcode = opcode, .remote = remote};
     access = access ? access : &plain;
     tow_status status = check_options(access);
     if (status == TOW_OK)
@@ -366,7 +367,7 @@ static tow_status transfer(tow_verb verb, tow_remote *remote, const tow_buffer *
         return status;
     status = tow_batch_plan(&plan.batch, &plan.only_block, remote, access);
     if (status == TOW_OK && access->notify)
-        status = copy_notice(&plan, access);
+        status = copy_notification(&plan, access);
     return submit(&plan, status, options, op);
 }
 
@@ -396,14 +397,14 @@ static tow_status atomic(tow_access *plan, uint64_t offset, const tow_op_options
 tow_status tow_remote_fetch_add(tow_remote *remote, uint64_t offset, uint64_t value,
                                 const tow_op_options *options, tow_op **op)
 {
-    tow_access plan = {.batch = {.verb = TOW_FETCH_ADD, .operands = {value}}, .remote = remote};
+    tow_access plan = {.batch = {.opcode = TOW_FETCH_ADD, .operands = {value}}, .remote = remote};
     return atomic(&plan, offset, options, op);
 }
 
 tow_status tow_remote_compare_swap(tow_remote *remote, uint64_t offset, uint64_t expected,
                                    uint64_t value, const tow_op_options *options, tow_op **op)
 {
-    tow_access plan = {.batch = {.verb = TOW_COMPARE_SWAP, .operands = {value, expected}},
+    tow_access plan = {.batch = {.opcode = TOW_COMPARE_SWAP, .operands = {value, expected}},
                        .remote = remote};
     return atomic(&plan, offset, options, op);
 }

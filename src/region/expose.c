@@ -8,7 +8,7 @@ typedef struct closer {
 
 static tow_engine *engine_of(const tow_region *region)
 {
-    return region->regions->roster->engine;
+    return region->regions->cm->engine;
 }
 
 static void unref(tow_region *region)
@@ -22,12 +22,12 @@ static void unref(tow_region *region)
 tow_region *tow_region_find(const tow_regions *regions, uint64_t id)
 {
     tow_keyed *found = tow_index_find(&regions->by_id, NULL, id);
-    return found ? TOW_OWNER(found, tow_region, by_id) : NULL;
+    return found ? TOW_CONTAINER_OF(found, tow_region, by_id) : NULL;
 }
 
 static tow_status check_room(const tow_regions *regions, const char *name)
 {
-    if (regions->roster->closed)
+    if (regions->cm->closed)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     if (tow_named_find(&regions->by_name, name))
         return tow_fail(
@@ -43,8 +43,8 @@ static tow_status check_room(const tow_regions *regions, const char *name)
 
 static void publish(tow_regions *regions, tow_region *region)
 {
-    region->exposure.id = ++regions->last_id;
-    tow_list *lists[] = {&region->exposure.registrations, &region->holders, &region->jobs,
+    region->mr.id = ++regions->last_id;
+    tow_list *lists[] = {&region->mr.registrations, &region->holders, &region->target_requests,
                          &region->closers};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
@@ -52,14 +52,14 @@ static void publish(tow_regions *regions, tow_region *region)
     tow_list_append(&regions->open, &region->link);
     regions->count++;
     tow_named_add(&regions->by_name, &region->named, region->name);
-    tow_index_add(&regions->by_id, &region->by_id, NULL, region->exposure.id, 0);
+    tow_index_add(&regions->by_id, &region->by_id, NULL, region->mr.id, 0);
     tow_holders_welcome(region);
 }
 
 tow_status tow_regions_expose(tow_regions *regions, const char *name, const tow_buffer *parts,
                               size_t count, bool writable, tow_region **region)
 {
-    tow_engine *engine = regions->roster->engine;
+    tow_engine *engine = regions->cm->engine;
     tow_span span;
     tow_status status = tow_name_check(name);
     if (status == TOW_OK)
@@ -87,18 +87,18 @@ free_all:
     return status;
 }
 
-void tow_region_review(tow_region *region)
+void tow_region_progress(tow_region *region)
 {
-    if (region->state != TOW_REGION_CLOSING || !tow_list_empty(&region->jobs) ||
+    if (region->state != TOW_REGION_CLOSING || !tow_list_empty(&region->target_requests) ||
         !tow_list_empty(&region->holders))
         return;
     region->state = TOW_REGION_CLOSED;
     tow_timer_stop(engine_of(region), &region->recheck);
-    for (tow_list *entry; (entry = tow_list_pop(&region->exposure.registrations));) {
-        tow_registration *registration = TOW_OWNER(entry, tow_registration, link);
+    for (tow_list *entry; (entry = tow_list_pop(&region->mr.registrations));) {
+        tow_registration *registration = TOW_CONTAINER_OF(entry, tow_registration, link);
         registration->release(registration);
     }
-    tow_span_free(&region->exposure.span);
+    tow_span_free(&region->mr.span);
     for (tow_op *op; (op = tow_listed_pop(&region->closers));)
         tow_op_finish(op, TOW_OK);
     unref(region);
@@ -107,11 +107,11 @@ void tow_region_review(tow_region *region)
 /* Nothing tells us when a writer has come to a stop, so we look. */
 static void evict(tow_timer *timer)
 {
-    tow_region *region = TOW_OWNER(timer, tow_region, recheck);
-    tow_jobs_evict(region);
-    if (!tow_list_empty(&region->jobs))
+    tow_region *region = TOW_CONTAINER_OF(timer, tow_region, recheck);
+    tow_target_requests_evict(region);
+    if (!tow_list_empty(&region->target_requests))
         tow_timer_start(engine_of(region), timer, TOW_MS, evict);
-    tow_region_review(region);
+    tow_region_progress(region);
 }
 
 static void start_closing(tow_region *region)
@@ -131,7 +131,7 @@ static void start_closing(tow_region *region)
 void tow_regions_shut_down(tow_regions *regions)
 {
     TOW_LIST_EACH (entry, &regions->open)
-        start_closing(TOW_OWNER(entry, tow_region, link));
+        start_closing(TOW_CONTAINER_OF(entry, tow_region, link));
 }
 
 static void stop(tow_op *op)
@@ -182,7 +182,7 @@ uint64_t tow_region_size(const tow_region *region)
 
 bool tow_region_writable(const tow_region *region)
 {
-    return region->exposure.writable;
+    return region->mr.writable;
 }
 
 void tow_region_release(tow_region *region)

@@ -18,10 +18,10 @@ void tow_remote_unref(tow_remote *remote)
     free(remote);
 }
 
-static tow_remote *find_remote(tow_side *side, uint64_t id)
+static tow_remote *find_remote(tow_region_peer *region_peer, uint64_t id)
 {
-    tow_keyed *found = tow_index_find(&side->regions->remotes, side, id);
-    return found ? TOW_OWNER(found, tow_remote, by_id) : NULL;
+    tow_keyed *found = tow_index_find(&region_peer->regions->remotes, region_peer, id);
+    return found ? TOW_CONTAINER_OF(found, tow_remote, by_id) : NULL;
 }
 
 /* The side counts as a user of the window, until the region or the peer has gone. */
@@ -32,35 +32,35 @@ void tow_remote_leave_window(tow_remote *remote)
         return;
     remote->window = NULL;
     window->link->windows->close(window);
-    tow_side_say(tow_side_of(remote->peer), TOW_FRAME_RELEASED, 0, remote->id);
+    tow_region_peer_say(tow_region_peer_of(remote->peer), TOW_FRAME_RELEASED, 0, remote->id);
 }
 
-static void forget_remote(tow_side *side, tow_remote *remote)
+static void forget_remote(tow_region_peer *region_peer, tow_remote *remote)
 {
     tow_list_remove(&remote->link);
-    tow_index_remove(&side->regions->remotes, &remote->by_id);
+    tow_index_remove(&region_peer->regions->remotes, &remote->by_id);
     tow_remote_leave_window(remote);
     tow_remote_unref(remote);
 }
 
-static tow_remote *add_remote(tow_side *side, const tow_frame *frame, const char *name,
-                              const char *key, size_t key_size)
+static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *frame,
+                              const char *name, const char *key, size_t key_size)
 {
-    tow_link *link = side->peer->link;
+    tow_link *link = region_peer->peer->link;
     size_t name_size = strlen(name) + 1;
     tow_remote *made = malloc(sizeof *made + name_size);
     if (!made)
         return NULL;
-    *made = (tow_remote){.peer = tow_peer_ref(side->peer),
+    *made = (tow_remote){.peer = tow_peer_ref(region_peer->peer),
                          .references = 1,
                          .id = frame->tag,
                          .size = frame->size,
-                         .writable = frame->channel & TOW_REGION_WRITABLE,
-                         .on_gpu = frame->channel & TOW_REGION_ON_GPU,
+                         .writable = frame->arg & TOW_REGION_WRITABLE,
+                         .on_gpu = frame->arg & TOW_REGION_ON_GPU,
                          .users = 1};
     memcpy(made->name, name, name_size);
-    tow_list_append(&side->remotes, &made->link);
-    tow_index_add(&side->regions->remotes, &made->by_id, side, made->id, 0);
+    tow_list_append(&region_peer->remotes, &made->link);
+    tow_index_add(&region_peer->regions->remotes, &made->by_id, region_peer, made->id, 0);
     if (key_size && link->windows)
         made->window = link->windows->open(link, made->id, made->size, key, key_size);
     return made;
@@ -70,33 +70,34 @@ static tow_remote *add_remote(tow_side *side, const tow_frame *frame, const char
 static tow_op *detach(lookup *one)
 {
     tow_list_remove(&one->link);
-    tow_side_of(one->peer)->lookup_count--;
+    tow_region_peer_of(one->peer)->lookup_count--;
     return &one->op;
 }
 
 /* NULL if it was cancelled. */
-static lookup *find_lookup(tow_side *side, uint64_t id)
+static lookup *find_lookup(tow_region_peer *region_peer, uint64_t id)
 {
-    TOW_LIST_EACH (entry, &side->lookups)
-        if (TOW_OWNER(entry, lookup, link)->id == id)
-            return TOW_OWNER(entry, lookup, link);
+    TOW_LIST_EACH (entry, &region_peer->lookups)
+        if (TOW_CONTAINER_OF(entry, lookup, link)->id == id)
+            return TOW_CONTAINER_OF(entry, lookup, link);
     return NULL;
 }
 
-static void on_found(tow_side *side, const tow_frame *frame, const char *payload, size_t size)
+static void on_found(tow_region_peer *region_peer, const tow_frame *frame, const char *payload,
+                     size_t size)
 {
     char name[TOW_REGION_NAME_MAX + 1];
     size_t length = tow_name_read(payload, size, name);
-    if (!length || frame->id > side->last_id || frame->size > PTRDIFF_MAX) {
-        tow_peer_lose(side->peer, "it described a region wrongly");
+    if (!length || frame->id > region_peer->last_id || frame->size > PTRDIFF_MAX) {
+        tow_peer_lose(region_peer->peer, "it described a region wrongly");
         return;
     }
-    tow_remote *remote = find_remote(side, frame->tag);
+    tow_remote *remote = find_remote(region_peer, frame->tag);
     if (!remote)
-        remote = add_remote(side, frame, name, payload + length + 1, size - length - 1);
-    lookup *one = find_lookup(side, frame->id);
+        remote = add_remote(region_peer, frame, name, payload + length + 1, size - length - 1);
+    lookup *one = find_lookup(region_peer, frame->id);
     if (!remote) {
-        tow_side_out_of_memory(side);
+        tow_region_peer_out_of_memory(region_peer);
     } else if (one) {
         one->remote = remote;
         remote->references++;
@@ -104,52 +105,53 @@ static void on_found(tow_side *side, const tow_frame *frame, const char *payload
     }
 }
 
-static void on_missing(tow_side *side, uint64_t id)
+static void on_missing(tow_region_peer *region_peer, uint64_t id)
 {
-    lookup *one = find_lookup(side, id);
+    lookup *one = find_lookup(region_peer, id);
     if (one)
         tow_op_fail(
             detach(one), TOW_NOT_FOUND,
             "the peer %s exposes no region named \"%.300s\": check the name, or ask to wait "
             "for it (wait=True)",
-            side->peer->party.name, one->name);
+            region_peer->peer->peer_info.name, one->name);
 }
 
-static void on_revoke(tow_side *side, uint64_t id)
+static void on_revoke(tow_region_peer *region_peer, uint64_t id)
 {
-    tow_remote *remote = find_remote(side, id);
+    tow_remote *remote = find_remote(region_peer, id);
     if (!remote || !remote->window)
-        tow_side_say(side, TOW_FRAME_RELEASED, 0, id);
+        tow_region_peer_say(region_peer, TOW_FRAME_RELEASED, 0, id);
     if (!remote)
         return;
     remote->revoked = true;
-    tow_access_review_all(side);
-    forget_remote(side, remote);
+    tow_access_progress_all(region_peer);
+    forget_remote(region_peer, remote);
 }
 
-void tow_lookup_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size)
+void tow_lookup_on_frame(tow_region_peer *region_peer, const tow_frame *frame, const void *payload,
+                         size_t size)
 {
     if (frame->kind == TOW_FRAME_FOUND)
-        on_found(side, frame, payload, size);
+        on_found(region_peer, frame, payload, size);
     else if (frame->kind == TOW_FRAME_MISSING)
-        on_missing(side, frame->id);
+        on_missing(region_peer, frame->id);
     else
-        on_revoke(side, frame->tag);
+        on_revoke(region_peer, frame->tag);
 }
 
-void tow_lookup_on_change(tow_side *side)
+void tow_lookup_on_change(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &side->lookups)
-        tow_peer_fail(side->peer, detach(TOW_OWNER(entry, lookup, link)));
-    if (side->peer->state == TOW_PEER_GONE)
-        TOW_LIST_EACH (entry, &side->remotes)
-            forget_remote(side, TOW_OWNER(entry, tow_remote, link));
+    TOW_LIST_EACH (entry, &region_peer->lookups)
+        tow_peer_fail(region_peer->peer, detach(TOW_CONTAINER_OF(entry, lookup, link)));
+    if (region_peer->peer->state == TOW_PEER_GONE)
+        TOW_LIST_EACH (entry, &region_peer->remotes)
+            forget_remote(region_peer, TOW_CONTAINER_OF(entry, tow_remote, link));
 }
 
 static void stop(tow_op *op)
 {
     lookup *one = (lookup *)op;
-    tow_side_say(tow_side_of(one->peer), TOW_FRAME_FORGET, one->id, 0);
+    tow_region_peer_say(tow_region_peer_of(one->peer), TOW_FRAME_FORGET, one->id, 0);
     detach(one);
     if (op->stopping == TOW_CANCELLED)
         tow_op_stopped(op);
@@ -157,7 +159,7 @@ static void stop(tow_op *op)
         tow_op_fail(op, TOW_TIMEOUT,
                     "the peer %s did not expose \"%.300s\" within %g s: check the name, or allow "
                     "more time",
-                    one->peer->party.name, one->name, tow_to_seconds(op->timeout));
+                    one->peer->peer_info.name, one->name, tow_to_seconds(op->timeout));
 }
 
 static void dispose(tow_op *op)
@@ -173,27 +175,27 @@ static const tow_op_kind kind = {.name = "region", .stop = stop, .dispose = disp
 
 static tow_op *start(tow_peer *peer, const char *name, const tow_op_settings *settings)
 {
-    tow_side *side = tow_side_get(peer);
-    char *copy = side ? strdup(name) : NULL;
+    tow_region_peer *region_peer = tow_region_peer_get(peer);
+    char *copy = region_peer ? strdup(name) : NULL;
     lookup *one = copy ? (lookup *)tow_op_begin(peer->engine, &kind, settings) : NULL;
     if (!one) {
         free(copy);
         return NULL;
     }
-    one->op.party = &peer->party;
+    one->op.peer_info = &peer->peer_info;
     one->peer = tow_peer_ref(peer);
     one->remote = NULL;
-    one->id = ++side->last_id;
+    one->id = ++region_peer->last_id;
     one->name = copy;
-    tow_list_append(&side->lookups, &one->link);
-    side->lookup_count++;
+    tow_list_append(&region_peer->lookups, &one->link);
+    region_peer->lookup_count++;
     tow_frame frame = {TOW_FRAME_LOOKUP, 0, one->id, 0, settings->flags & TOW_WAIT};
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
         tow_peer_fail(peer, detach(one));
-    else if (side->lookup_count > TOW_LOOKUPS_MAX)
+    else if (region_peer->lookup_count > TOW_LOOKUPS_MAX)
         tow_op_fail(detach(one), TOW_LIMIT_EXCEEDED,
                     "%d lookups are pending on the peer %s, which is the most: wait for some",
-                    TOW_LOOKUPS_MAX, peer->party.name);
+                    TOW_LOOKUPS_MAX, peer->peer_info.name);
     else
         tow_peer_signal(peer, &frame, name, strlen(name) + 1);
     return &one->op;

@@ -8,7 +8,7 @@
 #include <towline/region.h>
 
 typedef struct tow_regions {
-    tow_roster *roster;
+    tow_conn_manager *cm;
     tow_list open; /* Ours. */
     size_t count;
     uint64_t last_id;
@@ -21,7 +21,7 @@ typedef struct tow_regions {
     uint64_t bytes_read, bytes_written, one_sided_bytes;
 } tow_regions;
 
-void tow_regions_init(tow_regions *regions, tow_roster *roster);
+void tow_regions_init(tow_regions *regions, tow_conn_manager *cm);
 
 /* After the last peer has gone. Until then regions stand, so that a peer learns that the node has
  * closed, rather than a region. */

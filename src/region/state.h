@@ -20,7 +20,7 @@
 #ifndef TOW_REGION_STATE_H
 #define TOW_REGION_STATE_H
 
-#include "ferry/ferry.h"
+#include "bulk/gpu/pipeline.h"
 #include "link/window.h"
 #include "region/region.h"
 
@@ -28,13 +28,13 @@
 enum {
     TOW_FRAME_LOOKUP = TOW_REGION_FRAMES, /* size: whether to wait; the name */
     TOW_FRAME_FORGET,
-    TOW_FRAME_FOUND, /* size; channel: its traits; the name, a zero byte, a key */
+    TOW_FRAME_FOUND, /* size; arg: its traits; the name, a zero byte, a key */
     TOW_FRAME_MISSING,
     TOW_FRAME_REVOKE,
     TOW_FRAME_RELEASED,
-    TOW_FRAME_READ,   /* size; channel: how many rows; the rows, then a ticket */
-    TOW_FRAME_WRITE,  /* size; channel: how many rows; the rows, then the bytes if they fit */
-    TOW_FRAME_ATOMIC, /* size: the offset; channel: the verb; the two operands */
+    TOW_FRAME_READ,   /* size; arg: how many rows; the rows, then a ticket */
+    TOW_FRAME_WRITE,  /* size; arg: how many rows; the rows, then the bytes if they fit */
+    TOW_FRAME_ATOMIC, /* size: the offset; arg: the verb; the two operands */
     TOW_FRAME_GO,     /* A ticket. */
     TOW_FRAME_READ_DONE,
     TOW_FRAME_ANSWER, /* tag: a status; size: an atomic's old value; the bytes of a small read */
@@ -43,33 +43,33 @@ enum {
 enum { TOW_REGION_WRITABLE = 1 << 0, TOW_REGION_ON_GPU = 1 << 1 };
 
 /* Added to the number of rows. */
-enum { TOW_LEG_ON_GPU = 1 << 30 };
+enum { TOW_FRAGMENT_ON_GPU = 1 << 30 };
 
 typedef struct tow_row {
     uint64_t offset, length;
 } tow_row;
 
-enum { TOW_LEG_ROWS = 1024, TOW_LEG_BYTES = 8 << 20, TOW_LEGS_MAX = 64 };
+enum { TOW_FRAGMENT_ROWS = 1024, TOW_FRAGMENT_BYTES = 8 << 20, TOW_FRAGMENTS_MAX = 64 };
 
-_Static_assert(TOW_LEG_ROWS * sizeof(tow_row) + TOW_TICKET_PIECES * sizeof(struct iovec) <=
+_Static_assert(TOW_FRAGMENT_ROWS * sizeof(tow_row) + TOW_DESCRIPTOR_PIECES * sizeof(struct iovec) <=
                    TOW_PAYLOAD_MAX,
                "a read's rows and ticket fit a frame");
 
-static inline bool tow_leg_is_small(tow_verb verb, size_t rows, uint64_t size)
+static inline bool tow_fragment_is_small(tow_access_opcode opcode, size_t rows, uint64_t size)
 {
-    return !(rows & TOW_LEG_ON_GPU) &&
-           size + (verb == TOW_WRITE ? rows * sizeof(tow_row) : 0) <= TOW_PAYLOAD_MAX;
+    return !(rows & TOW_FRAGMENT_ON_GPU) &&
+           size + (opcode == TOW_WRITE ? rows * sizeof(tow_row) : 0) <= TOW_PAYLOAD_MAX;
 }
 
 /* What a leg and a job begin with. */
-typedef struct tow_haul {
+typedef struct tow_region_bulk {
     tow_transfer transfer;
     uint64_t id;
-    tow_verb verb;
-    bool is_job;
+    tow_access_opcode opcode;
+    bool is_target_request;
     bool moving;   /* The transfer is the link's. */
     void *scratch; /* Stands in for a buffer that was taken away. */
-} tow_haul;
+} tow_region_bulk;
 
 /* An entry of an index by name. */
 typedef struct tow_named {
@@ -78,7 +78,7 @@ typedef struct tow_named {
 } tow_named;
 
 struct tow_region {
-    tow_exposure exposure;
+    tow_mr mr;
     tow_regions *regions;
     size_t references; /* One is the node's, until the memory is free. */
     enum { TOW_REGION_OPEN, TOW_REGION_CLOSING, TOW_REGION_CLOSED } state;
@@ -86,7 +86,7 @@ struct tow_region {
     tow_list link;
     tow_named named;
     tow_keyed by_id;
-    tow_list holders, jobs, closers;
+    tow_list holders, target_requests, closers;
     tow_timer recheck;
     char name[];
 };
@@ -104,86 +104,91 @@ struct tow_remote {
 };
 
 /* One peer's part in all this. */
-typedef struct tow_side {
+typedef struct tow_region_peer {
     tow_peer *peer;
     tow_regions *regions;
     /* As the owner. */
     tow_list waiters, holders;
-    tow_list jobs, answers; /* Those that move, and those that wait for room. */
-    size_t waiter_count, job_count;
+    tow_list target_requests, answers; /* Those that move, and those that wait for room. */
+    size_t waiter_count, target_request_count;
     /* As the one that asks. */
     tow_list lookups, remotes;
-    tow_list accesses; /* In the order of their start. */
-    tow_list notices;  /* Theirs, likewise. */
-    tow_list queue;    /* Accesses with legs yet to send. */
-    tow_list legs;
-    size_t lookup_count, leg_count;
-    uint64_t leg_bytes, last_id;
-} tow_side;
+    tow_list accesses;      /* In the order of their start. */
+    tow_list notifications; /* Theirs, likewise. */
+    tow_list queue;         /* Accesses with legs yet to send. */
+    tow_list fragments;
+    size_t lookup_count, fragment_count;
+    uint64_t fragment_bytes, last_id;
+} tow_region_peer;
 
 typedef struct tow_access {
     tow_op op;
     tow_batch batch;
     tow_block only_block;
     tow_remote *remote;
-    struct tow_notification *notice;
-    tow_list link; /* In its side's accesses. */
-    tow_list turn; /* In its side's queue, or among the runnable. */
+    struct tow_notification *notification;
+    tow_list link;       /* In its side's accesses. */
+    tow_list queue_link; /* In its side's queue, or among the runnable. */
     uint64_t serial;
-    unsigned legs;
+    unsigned fragments;
     tow_status failure; /* The first that the owner or the window reported. */
     bool cut_short;     /* A leg was given up. */
 } tow_access;
 
 _Static_assert(sizeof(tow_access) <= TOW_OP_SIZE, "an access fits an op");
 
-static inline tow_side *tow_side_of(const tow_peer *peer)
+static inline tow_region_peer *tow_region_peer_of(const tow_peer *peer)
 {
-    return peer->desk_states[TOW_REGION_DESK];
+    return peer->protocol_states[TOW_REGION_PROTOCOL];
 }
 
-static inline void tow_side_say(tow_side *side, uint32_t kind, uint64_t id, uint64_t tag)
+static inline void tow_region_peer_say(tow_region_peer *region_peer, uint32_t kind, uint64_t id,
+                                       uint64_t tag)
 {
-    tow_peer_signal(side->peer, &(tow_frame){.kind = kind, .id = id, .tag = tag}, NULL, 0);
+    tow_peer_signal(region_peer->peer, &(tow_frame){.kind = kind, .id = id, .tag = tag}, NULL, 0);
 }
 
-static inline void tow_side_out_of_memory(tow_side *side)
+static inline void tow_region_peer_out_of_memory(tow_region_peer *region_peer)
 {
-    tow_link_break(side->peer->link, "memory ran out on this side");
+    tow_link_break(region_peer->peer->link, "memory ran out on this side");
 }
 
-/* desk.c */
-tow_side *tow_side_get(tow_peer *peer); /* NULL if memory ran out. */
+/* protocol.c */
+tow_region_peer *tow_region_peer_get(tow_peer *peer); /* NULL if memory ran out. */
 tow_status tow_name_check(const char *name);
 /* Copies the name at the start of a payload, and returns its length: 0 if there is none. */
 size_t tow_name_read(const char *payload, size_t size, char name[TOW_REGION_NAME_MAX + 1]);
 void tow_named_add(tow_index *index, tow_named *entry, const char *name);
 tow_named *tow_named_find(const tow_index *index, const char *name);
-void tow_haul_init(tow_haul *haul, uint64_t id, tow_verb verb, bool is_job);
+void tow_region_bulk_init(tow_region_bulk *bulk, uint64_t id, tow_access_opcode opcode,
+                          bool is_target_request);
 /* Moves a transfer into scratch memory. True once nothing can touch its first buffer any more. */
-bool tow_haul_divert(tow_haul *haul, tow_peer *peer);
-void tow_haul_free(tow_haul *haul);
+bool tow_region_bulk_divert(tow_region_bulk *bulk, tow_peer *peer);
+void tow_region_bulk_free(tow_region_bulk *bulk);
 
 /* expose.c */
 tow_region *tow_region_find(const tow_regions *regions, uint64_t id);
-void tow_region_review(tow_region *region); /* A job or a holder has left it. */
+void tow_region_progress(tow_region *region); /* A job or a holder has left it. */
 
 /* holders.c */
-void tow_holders_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
-void tow_holders_on_change(tow_side *side);
+void tow_holders_on_frame(tow_region_peer *region_peer, const tow_frame *frame, const void *payload,
+                          size_t size);
+void tow_holders_on_change(tow_region_peer *region_peer);
 void tow_holders_welcome(tow_region *region);
 void tow_holders_dismiss(tow_region *region);
 
-/* jobs.c */
-void tow_jobs_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
-void tow_jobs_on_moved(tow_side *side, tow_haul *haul);
-void tow_jobs_on_room(tow_side *side);
-void tow_jobs_on_gone(tow_side *side);
-void tow_jobs_evict(tow_region *region); /* Those that can leave now do. */
+/* target.c */
+void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
+                                  const void *payload, size_t size);
+void tow_target_requests_on_moved(tow_region_peer *region_peer, tow_region_bulk *bulk);
+void tow_target_requests_on_room(tow_region_peer *region_peer);
+void tow_target_requests_on_gone(tow_region_peer *region_peer);
+void tow_target_requests_evict(tow_region *region); /* Those that can leave now do. */
 
 /* lookup.c */
-void tow_lookup_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
-void tow_lookup_on_change(tow_side *side);
+void tow_lookup_on_frame(tow_region_peer *region_peer, const tow_frame *frame, const void *payload,
+                         size_t size);
+void tow_lookup_on_change(tow_region_peer *region_peer);
 void tow_remote_unref(tow_remote *remote);
 void tow_remote_leave_window(tow_remote *remote);
 
@@ -193,15 +198,16 @@ tow_status tow_batch_plan(tow_batch *batch, tow_block *only_block, const tow_rem
 
 /* access.c */
 void tow_access_init_poller(tow_regions *regions);
-void tow_access_review(tow_access *access); /* Ends it, if it can. It may be gone on return. */
-void tow_access_review_all(tow_side *side);
-void tow_access_pump(tow_side *side); /* Follows every review. */
+void tow_access_progress(tow_access *access); /* Ends it, if it can. It may be gone on return. */
+void tow_access_progress_all(tow_region_peer *region_peer);
+void tow_access_pump(tow_region_peer *region_peer); /* Follows every review. */
 
-/* legs.c */
-void tow_legs_send(tow_side *side);
-void tow_legs_give_up(tow_access *access);
-void tow_legs_on_frame(tow_side *side, const tow_frame *frame, const void *payload, size_t size);
-void tow_legs_on_moved(tow_side *side, tow_haul *haul);
-void tow_legs_on_gone(tow_side *side);
+/* fragments.c */
+void tow_fragments_send(tow_region_peer *region_peer);
+void tow_fragments_give_up(tow_access *access);
+void tow_fragments_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
+                            const void *payload, size_t size);
+void tow_fragments_on_moved(tow_region_peer *region_peer, tow_region_bulk *bulk);
+void tow_fragments_on_gone(tow_region_peer *region_peer);
 
 #endif

@@ -14,7 +14,7 @@ enum { IDLE_MAX = 4 };
 typedef struct client {
     tow_store store;
     tow_node *node;
-    uint64_t patience;
+    uint64_t timeout;
     pthread_mutex_t mutex;
     tow_peer *idle[IDLE_MAX];
     size_t idle_count;
@@ -139,12 +139,12 @@ static tow_status exchange(tow_peer *peer, const tow_store_request *request, uin
     return status == TOW_PEER_CLOSED ? TOW_PEER_LOST : status;
 }
 
-static tow_status read_reply(tow_op *answered, tow_store_verb verb, tow_reply *reply)
+static tow_status read_reply(tow_op *answered, tow_store_opcode opcode, tow_reply *reply)
 {
     tow_reply borrowed;
     tow_bytes message = {tow_op_data(answered), tow_op_message(answered)->size};
     tow_status status = tow_reply_decode(message, &borrowed);
-    if (status == TOW_OK && (verb == TOW_GET || verb == TOW_KEYS))
+    if (status == TOW_OK && (opcode == TOW_GET || opcode == TOW_KEYS))
         status = tow_bytes_copy(borrowed.bytes, &reply->bytes);
     else if (status == TOW_OK)
         reply->number = borrowed.number;
@@ -152,15 +152,16 @@ static tow_status read_reply(tow_op *answered, tow_store_verb verb, tow_reply *r
     return status;
 }
 
-static tow_status explain(const client *self, tow_store_verb verb, tow_status status)
+static tow_status explain(const client *self, tow_store_opcode opcode, tow_status status)
 {
-    const char *doubt =
-        verb == TOW_GET || verb == TOW_KEYS ? "" : ", so the change may or may not have been made";
+    const char *doubt = opcode == TOW_GET || opcode == TOW_KEYS
+                            ? ""
+                            : ", so the change may or may not have been made";
     if (status == TOW_TIMEOUT)
         return tow_fail(status,
                         "the store at %s did not answer within %g s%s. Check that it is a store, "
                         "and is not frozen",
-                        self->url, tow_to_seconds(self->patience), doubt);
+                        self->url, tow_to_seconds(self->timeout), doubt);
     if (status == TOW_PEER_LOST)
         return tow_fail(status, "the store at %s went away before it answered%s", self->url, doubt);
     return status;
@@ -169,9 +170,9 @@ static tow_status explain(const client *self, tow_store_verb verb, tow_status st
 static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     client *self = (client *)store;
-    tow_store_verb verb = request->verb;
-    uint64_t deadline = tow_now() + self->patience;
-    uint64_t wait = verb == TOW_GET ? (uint64_t)request->number : 0;
+    tow_store_opcode opcode = request->opcode;
+    uint64_t deadline = tow_now() + self->timeout;
+    uint64_t wait = opcode == TOW_GET ? (uint64_t)request->number : 0;
     for (;;) {
         tow_op *answered;
         tow_peer *peer = take_idle(self);
@@ -180,11 +181,11 @@ static tow_status answer(tow_store *store, const tow_store_request *request, tow
             status = exchange(peer, request, deadline + wait, &answered);
         if (status == TOW_OK) {
             give_back(self, peer);
-            return read_reply(answered, verb, reply);
+            return read_reply(answered, opcode, reply);
         }
-        bool repeatable = verb != TOW_ADD && verb != TOW_SWAP;
+        bool repeatable = opcode != TOW_ADD && opcode != TOW_SWAP;
         if (status != TOW_PEER_LOST || !repeatable || tow_now() >= deadline)
-            return explain(self, verb, status);
+            return explain(self, opcode, status);
         status = tow_store_stopped();
         if (status != TOW_OK)
             return status;
@@ -221,18 +222,18 @@ tow_status tow_client_open(const char *target, const tow_store_settings *setting
     client *self = malloc(sizeof *self);
     if (!self)
         return tow_fail_memory();
-    *self = (client){.patience = settings->patience, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    *self = (client){.timeout = settings->timeout, .mutex = PTHREAD_MUTEX_INITIALIZER};
     tow_format(self->url, sizeof self->url, "tcp://%s", target);
     tow_store_init(&self->store, &kind, self->url);
     /* A call's own patience decides when a silent server is given up. */
     tow_node_options options = settings->node;
-    options.peer_timeout = 10 + TOW_MIN(tow_to_seconds(self->patience), 1e6);
+    options.peer_timeout = 10 + TOW_MIN(tow_to_seconds(self->timeout), 1e6);
     tow_status status = tow_node_create(&options, &self->node);
     if (status != TOW_OK) {
         free(self);
         return status;
     }
-    status = connect_by(self, tow_now() + self->patience, &self->idle[0]);
+    status = connect_by(self, tow_now() + self->timeout, &self->idle[0]);
     if (status != TOW_OK) {
         tow_store_release(&self->store);
         return status;

@@ -44,7 +44,7 @@ static tow_status answer(tow_store *store, const tow_store_request *request, tow
     const tow_store_methods *methods = &custom->methods;
     void *context = custom->context;
     const char *key = request->key;
-    switch (request->verb) {
+    switch (request->opcode) {
     case TOW_GET:
         return methods->get ? get(custom, request, &reply->bytes) : lacks("get");
     case TOW_SET:

@@ -28,7 +28,7 @@ enum { FORMAT = 1, HASH_TEXT = 64, HEAD_MAX = 64, NAME_ROOM = HASH_TEXT + 8 };
 
 typedef struct file_store {
     tow_store store;
-    uint64_t patience;
+    uint64_t timeout;
     char *url;
     char path[PATH_MAX - NAME_ROOM];
 } file_store;
@@ -203,14 +203,14 @@ static tow_status check_format(const file_store *files)
 }
 
 /* A forked child closes its copy of `*fd`, which would keep the lock if we died. */
-static tow_status lock(const file_store *files, const char *name, uint64_t patience, int *fd)
+static tow_status lock(const file_store *files, const char *name, uint64_t timeout, int *fd)
 {
     char path[PATH_MAX], digits[13] = "";
     memcpy(digits, name, 12);
     struct flock range = {F_WRLCK, SEEK_SET, .l_start = strtoll(digits, NULL, 16), .l_len = 1};
     *fd = tow_socket_adopt(open(path_of(files, "lock", path), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
     tow_status status = *fd < 0 ? fail_on("open", path) : TOW_OK;
-    uint64_t deadline = tow_now() + patience, pause = 0;
+    uint64_t deadline = tow_now() + timeout, pause = 0;
     while (status == TOW_OK && fcntl(*fd, F_OFD_SETLK, &range) != 0) {
         if (errno != EAGAIN && errno != EACCES)
             status = fail_on("lock", path);
@@ -218,7 +218,7 @@ static tow_status lock(const file_store *files, const char *name, uint64_t patie
             status = tow_fail(TOW_TIMEOUT,
                               "another process has held a key of the store in %s for %g s. Check "
                               "that it is not frozen",
-                              files->path, tow_to_seconds(patience));
+                              files->path, tow_to_seconds(timeout));
         else
             status = tow_store_pause(&pause, deadline);
     }
@@ -255,8 +255,8 @@ static tow_status write_key(const file_store *files, const char *name,
     int fd = -1;
     tow_status status = check_format(files);
     if (status == TOW_OK)
-        status = lock(files, name, files->patience, &fd);
-    if (status == TOW_OK && request->verb != TOW_SET)
+        status = lock(files, name, files->timeout, &fd);
+    if (status == TOW_OK && request->opcode != TOW_SET)
         status = read_record(files, name, true, &old);
     if (status == TOW_OK)
         status = tow_store_request_apply(request, lives(&old) ? old.entry : (tow_entry){0},
@@ -311,11 +311,11 @@ static tow_status list_keys(const file_store *files, const char *prefix, tow_byt
 static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
 {
     const file_store *files = (file_store *)store;
-    if (request->verb == TOW_KEYS)
+    if (request->opcode == TOW_KEYS)
         return list_keys(files, request->key, &reply->bytes);
     char name[HASH_TEXT + 1];
     name_of(request->key, name);
-    if (request->verb != TOW_GET)
+    if (request->opcode != TOW_GET)
         return write_key(files, name, request, reply);
     record found;
     tow_status status = read_record(files, name, true, &found);
@@ -332,7 +332,7 @@ static void destroy(tow_store *store)
     free(store);
 }
 
-tow_status tow_file_store_open(const char *url, const char *path, uint64_t patience,
+tow_status tow_file_store_open(const char *url, const char *path, uint64_t timeout,
                                tow_store **store)
 {
     static const tow_store_kind kind = {answer, NULL, destroy};
@@ -340,7 +340,7 @@ tow_status tow_file_store_open(const char *url, const char *path, uint64_t patie
     if (!files)
         return tow_fail_memory();
     files->url = strdup(url);
-    files->patience = patience;
+    files->timeout = timeout;
     tow_store_init(&files->store, &kind, files->url);
     tow_status status = files->url ? TOW_OK : tow_fail_memory();
     if (status == TOW_OK && !memccpy(files->path, path, 0, sizeof files->path))

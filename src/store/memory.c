@@ -75,7 +75,7 @@ static void sweep(memory_store *memory, uint64_t now)
     memory->writes = 0;
     memory->earliest = TOW_NEVER;
     TOW_LIST_EACH (link, &memory->items) {
-        item *each = TOW_OWNER(link, item, link);
+        item *each = TOW_CONTAINER_OF(link, item, link);
         if (each->entry.expiry <= now)
             drop(memory, each);
         else
@@ -96,7 +96,7 @@ static void wake_waiters(memory_store *memory, const char *key)
 {
     uint64_t hash = hash_of(key);
     for (tow_keyed *keyed; (keyed = tow_index_find(&memory->waiters, NULL, hash));) {
-        tow_waiter *waiter = TOW_OWNER(keyed, tow_waiter, keyed);
+        tow_waiter *waiter = TOW_CONTAINER_OF(keyed, tow_waiter, keyed);
         unwatch(memory, waiter);
         waiter->wake(waiter);
     }
@@ -156,7 +156,7 @@ static tow_status list_keys(memory_store *memory, const char *prefix, tow_bytes 
     size_t length = strlen(prefix), capacity = 0;
     sweep(memory, tow_now());
     TOW_LIST_EACH (link, &memory->items) {
-        const char *key = TOW_OWNER(link, item, link)->key;
+        const char *key = TOW_CONTAINER_OF(link, item, link)->key;
         tow_status status =
             strncmp(key, prefix, length) ? TOW_OK : tow_listing_add(listing, &capacity, key);
         if (status != TOW_OK)
@@ -207,9 +207,10 @@ static tow_status answer(tow_store *store, const tow_store_request *request, tow
 {
     memory_store *memory = (memory_store *)store;
     pthread_mutex_lock(&memory->mutex);
-    tow_status status = request->verb == TOW_GET    ? get(memory, request, &reply->bytes)
-                        : request->verb == TOW_KEYS ? list_keys(memory, request->key, &reply->bytes)
-                                                    : write_key(memory, request, reply);
+    tow_status status = request->opcode == TOW_GET ? get(memory, request, &reply->bytes)
+                        : request->opcode == TOW_KEYS
+                            ? list_keys(memory, request->key, &reply->bytes)
+                            : write_key(memory, request, reply);
     pthread_mutex_unlock(&memory->mutex);
     return status;
 }

@@ -5,11 +5,11 @@
 
 #include <ctype.h>
 
-#define DEFAULT_PATIENCE (10 * TOW_SECOND)
+#define DEFAULT_TIMEOUT (10 * TOW_SECOND)
 
 static tow_status read_options(const tow_store_options *options, tow_store_settings *settings)
 {
-    *settings = (tow_store_settings){DEFAULT_PATIENCE, TOW_NODE_OPTIONS_INIT};
+    *settings = (tow_store_settings){DEFAULT_TIMEOUT, TOW_NODE_OPTIONS_INIT};
     if (!options)
         return TOW_OK;
     if (options->size < offsetof(tow_store_options, allow_anyone))
@@ -17,7 +17,7 @@ static tow_status read_options(const tow_store_options *options, tow_store_setti
     if (!(options->timeout >= 0))
         return tow_fail(TOW_INVALID, "the timeout is %g: give seconds", options->timeout);
     if (options->timeout > 0)
-        settings->patience = tow_from_seconds(options->timeout);
+        settings->timeout = tow_from_seconds(options->timeout);
     settings->node.token = options->token;
     settings->node.ucx_fallback = options->ucx_fallback;
     if (options->size >= sizeof *options)
@@ -54,7 +54,7 @@ static char *unescape(char *text)
     return text;
 }
 
-static tow_status open_file(const char *url, const char *rest, uint64_t patience, tow_store **store)
+static tow_status open_file(const char *url, const char *rest, uint64_t timeout, tow_store **store)
 {
     if (strncasecmp(rest, "localhost/", 10) == 0)
         rest += 9;
@@ -65,15 +65,15 @@ static tow_status open_file(const char *url, const char *rest, uint64_t patience
                         url);
     char *path = strdup(rest);
     tow_status status =
-        path ? tow_file_store_open(url, unescape(path), patience, store) : tow_fail_memory();
+        path ? tow_file_store_open(url, unescape(path), timeout, store) : tow_fail_memory();
     free(path);
     return status;
 }
 
 static bool is_host_and_port(const char *text)
 {
-    tow_target target;
-    return tow_target_parse(text, &target) == TOW_OK && target.port;
+    tow_host_port target;
+    return tow_host_port_parse(text, &target) == TOW_OK && target.port;
 }
 
 static tow_status open_url(char *url, const tow_store_settings *settings, tow_store **store)
@@ -83,7 +83,7 @@ static tow_status open_url(char *url, const tow_store_settings *settings, tow_st
     if (memory && !*memory)
         return tow_memory_store_open(TOW_STORE_CAPACITY, store);
     if (file)
-        return open_file(url, file, settings->patience, store);
+        return open_file(url, file, settings->timeout, store);
     /* A password may come before an "@", or after a "?". */
     bool secret = strpbrk(url, "@?") != NULL;
     if (!secret && (tcp || is_host_and_port(url)))

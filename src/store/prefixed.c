@@ -28,7 +28,7 @@ static tow_status answer(tow_store *store, const tow_store_request *request, tow
     stpcpy(stpcpy(key, part->prefix), request->key);
     tow_store_request longer = *request;
     longer.key = key;
-    if (request->verb != TOW_KEYS)
+    if (request->opcode != TOW_KEYS)
         return tow_store_ask(part->whole, &longer, reply);
     tow_status status = tow_store_keys(part->whole, key, &reply->bytes);
     if (status == TOW_OK)

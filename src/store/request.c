@@ -12,7 +12,7 @@
 enum { HAS_EXPECTED = 1, HAS_VALUE = 2 };
 
 typedef struct request_head {
-    uint8_t version, verb, present, unused;
+    uint8_t version, opcode, present, unused;
     uint32_t key_size, expected_size, value_size;
     int64_t number;
 } request_head;
@@ -27,7 +27,7 @@ _Static_assert(sizeof(request_head) == TOW_REQUEST_HEAD && sizeof(reply_head) ==
 
 tow_status tow_store_request_check(const tow_store_request *request)
 {
-    if (!request->key || (!*request->key && request->verb != TOW_KEYS))
+    if (!request->key || (!*request->key && request->opcode != TOW_KEYS))
         return tow_fail(TOW_INVALID, "the key is empty: give it at least one character");
     size_t length = strlen(request->key);
     if (length > TOW_KEY_MAX)
@@ -39,7 +39,7 @@ tow_status tow_store_request_check(const tow_store_request *request)
                         "the value has %zu bytes, and a store takes at most %zu MiB. Send it to a "
                         "peer instead",
                         size, TOW_VALUE_MAX >> 20);
-    if (request->verb != TOW_ADD && (uint64_t)request->number > TOW_NEVER)
+    if (request->opcode != TOW_ADD && (uint64_t)request->number > TOW_NEVER)
         return tow_fail(TOW_INVALID, "the time is out of range");
     return TOW_OK;
 }
@@ -76,8 +76,8 @@ static tow_status add(const tow_store_request *request, tow_entry current, tow_u
 tow_status tow_store_request_apply(const tow_store_request *request, tow_entry current,
                                    uint64_t now, tow_update *change, tow_reply *reply)
 {
-    change->made = request->verb != TOW_SWAP || tow_bytes_equal(current.value, request->expected);
-    if (request->verb == TOW_ADD)
+    change->made = request->opcode != TOW_SWAP || tow_bytes_equal(current.value, request->expected);
+    if (request->opcode == TOW_ADD)
         return add(request, current, change, &reply->number);
     change->entry =
         (tow_entry){request->value, TOW_MIN(now + (uint64_t)request->number, TOW_NEVER)};
@@ -89,7 +89,7 @@ void tow_store_request_encode(const tow_store_request *request, uint8_t head[TOW
                               tow_buffer parts[4])
 {
     request_head wire = {.version = TOW_STORE_VERSION,
-                         .verb = (uint8_t)request->verb,
+                         .opcode = (uint8_t)request->opcode,
                          .present = (request->expected.data ? HAS_EXPECTED : 0) |
                                     (request->value.data ? HAS_VALUE : 0),
                          .key_size = (uint32_t)strlen(request->key),
@@ -136,11 +136,11 @@ tow_status tow_store_request_decode(tow_bytes message, tow_store_request *reques
     if (status != TOW_OK)
         return status;
     char *key = (char *)message.data + sizeof wire;
-    if (wire.verb < TOW_GET || wire.verb > TOW_KEYS ||
+    if (wire.opcode < TOW_GET || wire.opcode > TOW_KEYS ||
         message.size != sizeof wire + wire.key_size + 1 + wire.expected_size + wire.value_size ||
         strnlen(key, (size_t)wire.key_size + 1) != wire.key_size)
         return malformed();
-    *request = (tow_store_request){wire.verb, key, .number = wire.number};
+    *request = (tow_store_request){wire.opcode, key, .number = wire.number};
     char *expected = key + wire.key_size + 1;
     if (wire.present & HAS_EXPECTED)
         request->expected = (tow_bytes){expected, wire.expected_size};

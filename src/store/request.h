@@ -23,10 +23,16 @@ enum { TOW_STORE_VERSION = 1, TOW_REQUEST_HEAD = 24, TOW_REPLY_HEAD = 16, TOW_NU
 #define TOW_REQUEST_MAX (TOW_REQUEST_HEAD + TOW_KEY_MAX + 1 + 2 * TOW_VALUE_MAX)
 
 /* Deleting is setting an absent value. */
-typedef enum tow_store_verb { TOW_GET = 1, TOW_SET, TOW_SWAP, TOW_ADD, TOW_KEYS } tow_store_verb;
+typedef enum tow_store_opcode {
+    TOW_GET = 1,
+    TOW_SET,
+    TOW_SWAP,
+    TOW_ADD,
+    TOW_KEYS
+} tow_store_opcode;
 
 typedef struct tow_store_request {
-    tow_store_verb verb;
+    tow_store_opcode opcode;
     const char *key;           /* For TOW_KEYS, the prefix. */
     tow_bytes expected, value; /* Without `data`, absent. */
     int64_t number; /* TOW_ADD's amount; otherwise nanoseconds, to wait or for the key to live. */

@@ -25,7 +25,7 @@ typedef struct server {
     char url[80];
 } server;
 
-typedef struct guest {
+typedef struct client {
     tow_waiter waiter;
     server *host;
     tow_peer *peer;
@@ -34,35 +34,35 @@ typedef struct guest {
     tow_store_request request;
     uint8_t head[TOW_REPLY_HEAD];
     tow_bytes body;
-} guest;
+} client;
 
-static void listen_to(guest *visitor);
+static void listen_to(client *pending_conn);
 
 /* `op` is the guest's, if it has one. */
-static void dismiss(guest *visitor, tow_op *op)
+static void dismiss(client *pending_conn, tow_op *op)
 {
     tow_op *closing;
     tow_op_options aborting = TOW_OP_OPTIONS_INIT;
     aborting.flags = TOW_ABORT;
-    if (tow_peer_alive(visitor->peer) &&
-        tow_peer_close(visitor->peer, &aborting, &closing) == TOW_OK)
+    if (tow_peer_alive(pending_conn->peer) &&
+        tow_peer_close(pending_conn->peer, &aborting, &closing) == TOW_OK)
         tow_op_release(closing);
     if (op) {
         tow_op_cancel(op);
         tow_op_wait(op);
         tow_op_release(op);
     }
-    free(visitor->message.data);
-    tow_peer_release(visitor->peer);
-    free(visitor->body.data);
-    free(visitor);
+    free(pending_conn->message.data);
+    tow_peer_release(pending_conn->peer);
+    free(pending_conn->body.data);
+    free(pending_conn);
 }
 
 /* Goes on with `next` once `op`, which is NULL if it did not start, has ended. */
-static bool then(guest *visitor, tow_op *op, tow_callback next)
+static bool then(client *pending_conn, tow_op *op, tow_callback next)
 {
-    if (!op || tow_op_on_done(op, visitor->host->queue, next, visitor) != TOW_OK) {
-        dismiss(visitor, op);
+    if (!op || tow_op_on_done(op, pending_conn->host->queue, next, pending_conn) != TOW_OK) {
+        dismiss(pending_conn, op);
         return false;
     }
     return true;
@@ -70,144 +70,145 @@ static bool then(guest *visitor, tow_op *op, tow_callback next)
 
 static void on_replied(tow_op *op, void *context)
 {
-    guest *visitor = context;
-    visitor->host->replying--;
+    client *pending_conn = context;
+    pending_conn->host->replying--;
     if (tow_op_status(op) != TOW_OK) {
-        dismiss(visitor, op);
+        dismiss(pending_conn, op);
         return;
     }
     tow_op_release(op);
-    free(visitor->body.data);
-    visitor->body = (tow_bytes){0};
-    listen_to(visitor);
+    free(pending_conn->body.data);
+    pending_conn->body = (tow_bytes){0};
+    listen_to(pending_conn);
 }
 
-static void reply_with(guest *visitor, tow_status status, tow_reply reply)
+static void reply_with(client *pending_conn, tow_status status, tow_reply reply)
 {
     if (status != TOW_OK) {
         reply = (tow_reply){0};
         tow_bytes_copy((tow_bytes){(char *)tow_last_error(), strlen(tow_last_error())},
                        &reply.bytes);
     }
-    free(visitor->message.data);
-    visitor->message.data = NULL;
-    visitor->body = reply.bytes;
-    tow_reply_encode(status, reply.number, visitor->head);
-    tow_buffer parts[] = {tow_host_buffer(visitor->head, sizeof visitor->head),
+    free(pending_conn->message.data);
+    pending_conn->message.data = NULL;
+    pending_conn->body = reply.bytes;
+    tow_reply_encode(status, reply.number, pending_conn->head);
+    tow_buffer parts[] = {tow_host_buffer(pending_conn->head, sizeof pending_conn->head),
                           tow_host_buffer(reply.bytes.data, reply.bytes.size)};
     tow_op *op = NULL;
-    tow_peer_send(visitor->peer, parts, TOW_COUNT(parts), TOW_STORE_TAG, NULL, &op);
-    if (then(visitor, op, on_replied))
-        visitor->host->replying++;
+    tow_peer_send(pending_conn->peer, parts, TOW_COUNT(parts), TOW_STORE_TAG, NULL, &op);
+    if (then(pending_conn, op, on_replied))
+        pending_conn->host->replying++;
 }
 
-static void serve(guest *visitor);
+static void serve(client *pending_conn);
 
 static void on_waited(tow_op *op, void *context)
 {
-    guest *visitor = context;
-    tow_memory_unwatch(visitor->host->memory, &visitor->waiter);
+    client *pending_conn = context;
+    tow_memory_unwatch(pending_conn->host->memory, &pending_conn->waiter);
     tow_op_release(op);
-    serve(visitor);
+    serve(pending_conn);
 }
 
 static void wake(tow_waiter *waiter)
 {
-    tow_op_cancel(((guest *)waiter)->waiting);
+    tow_op_cancel(((client *)waiter)->waiting);
 }
 
-static void await_key(guest *visitor, uint64_t wait)
+static void await_key(client *pending_conn, uint64_t wait)
 {
-    tow_store *memory = visitor->host->memory;
+    tow_store *memory = pending_conn->host->memory;
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     options.timeout = tow_to_seconds(wait);
-    visitor->waiting = NULL;
-    tow_status status = tow_peer_closed(visitor->peer, &options, &visitor->waiting);
+    pending_conn->waiting = NULL;
+    tow_status status = tow_peer_closed(pending_conn->peer, &options, &pending_conn->waiting);
     if (status == TOW_OK)
-        status = tow_memory_watch(memory, visitor->request.key, &visitor->waiter);
+        status = tow_memory_watch(memory, pending_conn->request.key, &pending_conn->waiter);
     if (status == TOW_OK)
-        status = tow_op_on_done(visitor->waiting, visitor->host->queue, on_waited, visitor);
+        status = tow_op_on_done(pending_conn->waiting, pending_conn->host->queue, on_waited,
+                                pending_conn);
     if (status == TOW_OK)
         return;
-    tow_memory_unwatch(memory, &visitor->waiter);
-    if (visitor->waiting)
-        tow_op_cancel(visitor->waiting);
-    tow_op_release(visitor->waiting);
-    reply_with(visitor, status, (tow_reply){0});
+    tow_memory_unwatch(memory, &pending_conn->waiter);
+    if (pending_conn->waiting)
+        tow_op_cancel(pending_conn->waiting);
+    tow_op_release(pending_conn->waiting);
+    reply_with(pending_conn, status, (tow_reply){0});
 }
 
-static void serve(guest *visitor)
+static void serve(client *pending_conn)
 {
     /* One that has given up may have made later requests, on another connection. */
-    if (!tow_peer_alive(visitor->peer)) {
-        dismiss(visitor, NULL);
+    if (!tow_peer_alive(pending_conn->peer)) {
+        dismiss(pending_conn, NULL);
         return;
     }
-    tow_store_request *request = &visitor->request;
+    tow_store_request *request = &pending_conn->request;
     uint64_t wait = 0;
-    if (request->verb == TOW_GET) {
+    if (request->opcode == TOW_GET) {
         wait = (uint64_t)request->number;
         request->number = 0;
     }
     tow_reply reply = {0};
-    tow_status status = tow_store_ask(visitor->host->memory, request, &reply);
+    tow_status status = tow_store_ask(pending_conn->host->memory, request, &reply);
     if (status == TOW_NOT_FOUND && wait)
-        await_key(visitor, wait);
+        await_key(pending_conn, wait);
     else
-        reply_with(visitor, status, reply);
+        reply_with(pending_conn, status, reply);
 }
 
 static void on_request(tow_op *op, void *context)
 {
-    guest *visitor = context;
+    client *pending_conn = context;
     if (tow_op_status(op) != TOW_OK) {
-        dismiss(visitor, op);
+        dismiss(pending_conn, op);
         return;
     }
-    visitor->message.size = tow_op_message(op)->size;
+    pending_conn->message.size = tow_op_message(op)->size;
     tow_op_release(op);
-    tow_status status = tow_store_request_decode(visitor->message, &visitor->request);
+    tow_status status = tow_store_request_decode(pending_conn->message, &pending_conn->request);
     if (status == TOW_OK)
-        serve(visitor);
+        serve(pending_conn);
     else
-        reply_with(visitor, status, (tow_reply){0});
+        reply_with(pending_conn, status, (tow_reply){0});
 }
 
 static void on_size(tow_op *op, void *context)
 {
-    guest *visitor = context;
+    client *pending_conn = context;
     const tow_message *message = tow_op_message(op);
     if (tow_op_status(op) != TOW_TRUNCATED || message->size > TOW_REQUEST_MAX ||
         message->tag != TOW_STORE_TAG) {
-        dismiss(visitor, op);
+        dismiss(pending_conn, op);
         return;
     }
-    visitor->message.data = malloc(message->size);
-    tow_buffer into = tow_host_buffer(visitor->message.data, message->size);
+    pending_conn->message.data = malloc(message->size);
+    tow_buffer into = tow_host_buffer(pending_conn->message.data, message->size);
     tow_op_release(op);
     tow_op *recv = NULL;
     if (into.data)
-        tow_peer_recv(visitor->peer, &into, 1, 0, TOW_ANY_TAG, NULL, &recv);
-    then(visitor, recv, on_request);
+        tow_peer_recv(pending_conn->peer, &into, 1, 0, TOW_ANY_TAG, NULL, &recv);
+    then(pending_conn, recv, on_request);
 }
 
-static void listen_to(guest *visitor)
+static void listen_to(client *pending_conn)
 {
-    tow_buffer nothing = tow_host_buffer(visitor->head, 0);
+    tow_buffer nothing = tow_host_buffer(pending_conn->head, 0);
     tow_op *op = NULL;
-    tow_peer_recv(visitor->peer, &nothing, 1, 0, TOW_ANY_TAG, NULL, &op);
-    then(visitor, op, on_size);
+    tow_peer_recv(pending_conn->peer, &nothing, 1, 0, TOW_ANY_TAG, NULL, &op);
+    then(pending_conn, op, on_size);
 }
 
 static void on_accepted(tow_op *op, void *context)
 {
     server *self = context;
     tow_peer *peer = tow_op_peer(op);
-    guest *visitor = peer ? malloc(sizeof *visitor) : NULL;
+    client *pending_conn = peer ? malloc(sizeof *pending_conn) : NULL;
     self->accepting = false;
-    if (visitor) {
-        *visitor = (guest){.waiter.wake = wake, .host = self, .peer = tow_peer_retain(peer)};
-        listen_to(visitor);
+    if (pending_conn) {
+        *pending_conn = (client){.waiter.wake = wake, .host = self, .peer = tow_peer_retain(peer)};
+        listen_to(pending_conn);
     } else if (peer) {
         tow_op_put_back(op);
     }

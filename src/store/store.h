@@ -56,12 +56,12 @@ static inline bool tow_store_away(tow_status status)
 
 /* A user's options, checked. */
 typedef struct tow_store_settings {
-    uint64_t patience;
+    uint64_t timeout;
     tow_node_options node;
 } tow_store_settings;
 
 tow_status tow_memory_store_open(size_t capacity, tow_store **store);
-tow_status tow_file_store_open(const char *url, const char *path, uint64_t patience,
+tow_status tow_file_store_open(const char *url, const char *path, uint64_t timeout,
                                tow_store **store);
 tow_status tow_client_open(const char *target, const tow_store_settings *settings,
                            tow_store **store);

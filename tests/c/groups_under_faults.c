@@ -236,7 +236,7 @@ static void split_and_shrink(void)
     disband();
 }
 
-TEST(founding_survives_each_fault)
+TEST(create_op_survives_each_fault)
 {
     faults_try_each(split_and_shrink);
     CHECK(faults_of("calloc") && faults_of("malloc"));

@@ -77,9 +77,9 @@ TEST(timers_fire_once_in_order_and_never_early_or_after_a_stop)
         CHECK(due_at[i] >= earliest && due_at[i] <= tow_now() + delay);
     }
     for (bool interrupted; running;)
-        tow_engine_harvest(&engine, -1, &interrupted);
+        tow_engine_poll_events(&engine, -1, &interrupted);
     CHECK(fired > TIMERS / 2 && !engine.timers);
-    CHECK(!tow_engine_harvest(&engine, 0, NULL));
+    CHECK(!tow_engine_poll_events(&engine, 0, NULL));
     tow_engine_unlock(&engine);
     tow_engine_free(&engine);
 }

@@ -1,4 +1,4 @@
-#include "link/local/ring.h"
+#include "link/shm/ring.h"
 #include "nodes.h"
 
 #include <pthread.h>

@@ -1,6 +1,6 @@
 /* Stores and directories through the C API, with threads, for the sanitizers. */
+#include "discovery/directory.h"
 #include "nodes.h"
-#include "store/directory/directory.h"
 #include "store/memory.h"
 
 #include <ftw.h>

@@ -14,12 +14,12 @@ static void try_address(const uint8_t *bytes, size_t size)
     REQUIRE(tow_address_encode(&first, once) == size);
     REQUIRE(tow_address_decode(once, size, &second) == TOW_OK);
     REQUIRE(tow_address_encode(&second, twice) == size && !memcmp(once, twice, size));
-    for (size_t i = 0; i < first.places.count; i++) {
-        char text[TOW_PLACE_TEXT];
-        tow_target target;
-        tow_place_format(&first.places.at[i], text);
-        REQUIRE(tow_target_parse(text, &target) == TOW_OK);
-        REQUIRE(target.port == tow_place_port(&first.places.at[i]));
+    for (size_t i = 0; i < first.sockaddrs.count; i++) {
+        char text[TOW_SOCKADDR_TEXT];
+        tow_host_port target;
+        tow_sockaddr_format(&first.sockaddrs.at[i], text);
+        REQUIRE(tow_host_port_parse(text, &target) == TOW_OK);
+        REQUIRE(target.port == tow_sockaddr_port(&first.sockaddrs.at[i]));
     }
 }
 
@@ -38,21 +38,21 @@ static void try_sealed_address(const uint8_t *bytes, size_t size)
 /* A numeric place that is printed reads back as the same. */
 static void try_target(const char *text)
 {
-    tow_target target;
-    tow_places places;
-    char once[TOW_PLACE_TEXT], twice[TOW_PLACE_TEXT];
-    if (tow_target_parse(text, &target) != TOW_OK) {
+    tow_host_port target;
+    tow_sockaddrs sockaddrs;
+    char once[TOW_SOCKADDR_TEXT], twice[TOW_SOCKADDR_TEXT];
+    if (tow_host_port_parse(text, &target) != TOW_OK) {
         REQUIRE(strstr(tow_last_error(), "host:port") && !strchr(tow_last_error(), '\n'));
         return;
     }
     REQUIRE(strlen(target.host) <= strlen(text));
-    if (tow_target_resolve(&target, true, &places) != TOW_OK)
+    if (tow_host_port_resolve(&target, true, &sockaddrs) != TOW_OK)
         return;
-    REQUIRE(places.count == 1 && tow_place_port(places.at) == target.port);
-    tow_place_format(places.at, once);
-    REQUIRE(tow_target_parse(once, &target) == TOW_OK);
-    REQUIRE(tow_target_resolve(&target, true, &places) == TOW_OK);
-    tow_place_format(places.at, twice);
+    REQUIRE(sockaddrs.count == 1 && tow_sockaddr_port(sockaddrs.at) == target.port);
+    tow_sockaddr_format(sockaddrs.at, once);
+    REQUIRE(tow_host_port_parse(once, &target) == TOW_OK);
+    REQUIRE(tow_host_port_resolve(&target, true, &sockaddrs) == TOW_OK);
+    tow_sockaddr_format(sockaddrs.at, twice);
     REQUIRE(!strcmp(once, twice));
 }
 

@@ -3,7 +3,7 @@
  * each reply must be that of its own call. */
 #include "rig.h"
 
-#include "call/state.h"
+#include "rpc/state.h"
 
 enum { SLOTS = 6 };
 
@@ -62,16 +62,16 @@ static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *p
     return !one->full;
 }
 
-static void expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket)
+static void expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
     REQUIRE(!link->closing && transfer->size <= transfer->span.size);
     tow_link_enlist(&link->inbound, transfer);
-    ticket->count = 0;
+    descriptor->count = 0;
 }
 
 static void deliver(tow_link *link)
 {
-    TOW_OWNER(link->outbound.prev, tow_transfer, link)->requests = ((end *)link)->clings;
+    TOW_CONTAINER_OF(link->outbound.prev, tow_transfer, link)->requests = ((end *)link)->clings;
 }
 
 static bool drop(tow_link *link, tow_transfer *transfer)
@@ -86,7 +86,7 @@ static bool drop(tow_link *link, tow_transfer *transfer)
 static void close_link(tow_link *link)
 {
     link->closing = true;
-    tow_poller_warm(link->engine, link->poller);
+    tow_poller_disarm(link->engine, link->poller);
 }
 
 static bool usable(const end *one)
@@ -98,7 +98,7 @@ static bool usable(const end *one)
 static void move_on(end *one)
 {
     TOW_LIST_EACH (entry, &one->link.outbound) {
-        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
         size_t size = TOW_MIN(transfer->size - transfer->done, TOW_PAYLOAD_MAX);
         tow_span_read(&transfer->span, transfer->size - 1, &(char){0}, 1);
@@ -113,12 +113,12 @@ static void move_on(end *one)
         }
     }
     TOW_LIST_EACH (entry, &one->link.inbound)
-        tow_span_read(&TOW_OWNER(entry, tow_transfer, link)->span, 0, &(char){0}, 1);
+        tow_span_read(&TOW_CONTAINER_OF(entry, tow_transfer, link)->span, 0, &(char){0}, 1);
 }
 
 static unsigned poll_link(tow_poller *poller)
 {
-    end *one = TOW_OWNER(poller, end, poller);
+    end *one = TOW_CONTAINER_OF(poller, end, poller);
     tow_link *link = &one->link;
     move_on(one);
     if (link->wants_room && !one->full && usable(one)) {
@@ -165,7 +165,7 @@ static void wake(void)
     tow_engine_lock(&rig_node->engine);
     for (end *one = ends; one < ends + 2; one++)
         if (!one->gone)
-            tow_poller_warm(&rig_node->engine, &one->poller);
+            tow_poller_disarm(&rig_node->engine, &one->poller);
     tow_engine_unlock(&rig_node->engine);
     rig_drive();
 }
@@ -183,7 +183,7 @@ static void forge(end *to, input *in)
     static const char zeros[TOW_PAYLOAD_MAX];
     uint64_t number = take_number(in), key;
     tow_name_key(names[0], &key);
-    tow_frame frame = {TOW_CALL_FRAMES + choose(in, 12), choose(in, 2), take_number(in),
+    tow_frame frame = {TOW_RPC_FRAMES + choose(in, 12), choose(in, 2), take_number(in),
                        take_number(in), choose(in, 2) ? key : take_number(in)};
     tow_span payload = choose(in, 2) ? tow_span_of(&number, sizeof number)
                                      : tow_span_of(zeros, number % (sizeof zeros + 1));
@@ -196,7 +196,7 @@ static void alter(letter *next, input *in)
     if (choose(in, 2))
         *numbers[choose(in, TOW_COUNT(numbers))] += take_number(in);
     else
-        next->frame.kind = TOW_CALL_FRAMES + choose(in, 12);
+        next->frame.kind = TOW_RPC_FRAMES + choose(in, 12);
 }
 
 static void act_on_link(end *one, input *in)
@@ -317,9 +317,9 @@ static void connect_ends(void)
                                              .drop = drop,
                                              .close = close_link};
     tow_engine_lock(&rig_node->engine);
-    rig_node->mailbox.roster.desks[TOW_CALL_DESK] = tow_call_desk();
+    rig_node->mailbox.cm.protocols[TOW_RPC_PROTOCOL] = tow_rpc_protocol();
     for (end *one = ends; one < ends + 2; one++) {
-        *one = (end){.poller = {.poll = poll_link, .cool = cool}};
+        *one = (end){.poller = {.poll = poll_link, .arm = cool}};
         tow_list_init(&one->inbox);
         tow_link_init(&one->link, &methods, &rig_node->engine, &one->poller);
     }
@@ -331,7 +331,7 @@ static void connect_ends(void)
 
 static void finish(void)
 {
-    const tow_call_exchange *exchange = rig_node->mailbox.roster.desk_states[TOW_CALL_DESK];
+    const tow_rpc_node *exchange = rig_node->mailbox.cm.protocol_states[TOW_RPC_PROTOCOL];
     tow_engine_lock(&rig_node->engine);
     tow_mailbox_close(&rig_node->mailbox, true);
     ends[0].clings = ends[1].clings = false;
@@ -341,7 +341,7 @@ static void finish(void)
     reap(true); /* Releasing a take ends its watch. */
     for (slot *one = slots; one < slots + SLOTS; one++)
         REQUIRE(!one->op);
-    REQUIRE(!exchange->lanes.keys && !exchange->calls.keys && !exchange->requests.keys &&
+    REQUIRE(!exchange->call_queues.keys && !exchange->calls.keys && !exchange->requests.keys &&
             !exchange->left_behind);
     for (end *one = ends; one < ends + 2; one++)
         for (tow_list *entry; (entry = tow_list_pop(&one->inbox));)

@@ -22,16 +22,16 @@ static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *p
     return !((fake *)link)->full;
 }
 
-static void expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket)
+static void expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
     REQUIRE(!link->closing && transfer->size <= transfer->span.size);
     tow_link_enlist(&link->inbound, transfer);
-    tow_ticket_fill(ticket, &transfer->span, transfer->size);
+    tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
 }
 
 static void deliver(tow_link *link)
 {
-    tow_transfer *transfer = TOW_OWNER(link->outbound.prev, tow_transfer, link);
+    tow_transfer *transfer = TOW_CONTAINER_OF(link->outbound.prev, tow_transfer, link);
     REQUIRE(!transfer->remote.size || transfer->remote.size == transfer->size);
     transfer->requests = ((fake *)link)->clings;
 }
@@ -49,14 +49,14 @@ static void close_link(tow_link *link)
 {
     REQUIRE(!link->closing);
     link->closing = true;
-    tow_poller_warm(link->engine, link->poller);
+    tow_poller_disarm(link->engine, link->poller);
 }
 
 /* Every buffer that a link still has must stand. */
 static void touch(const tow_list *transfers)
 {
     TOW_LIST_EACH (entry, transfers) {
-        const tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        const tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         if (transfer->size)
             tow_span_read(&transfer->span, transfer->size - 1, scratch, 1);
     }
@@ -70,7 +70,7 @@ static bool usable(const fake *one)
 static void let_go(fake *one)
 {
     TOW_LIST_EACH (entry, &one->link.outbound) {
-        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         transfer->requests = 0;
         if (transfer->dropped && usable(one)) {
             tow_link_unlist(transfer);
@@ -81,7 +81,7 @@ static void let_go(fake *one)
 
 static unsigned poll_link(tow_poller *poller)
 {
-    fake *one = TOW_OWNER(poller, fake, poller);
+    fake *one = TOW_CONTAINER_OF(poller, fake, poller);
     tow_link *link = &one->link;
     touch(&link->inbound);
     touch(&link->outbound);
@@ -114,7 +114,7 @@ static void attach(fake *one, input *in)
                                              .deliver = deliver,
                                              .drop = drop,
                                              .close = close_link};
-    *one = (fake){.poller = {.poll = poll_link, .cool = cool}};
+    *one = (fake){.poller = {.poll = poll_link, .arm = cool}};
     tow_engine_lock(&rig_node->engine);
     tow_link_init(&one->link, &methods, &rig_node->engine, &one->poller);
     one->peer = rig_add_peer(&one->link, choose(in, 2));
@@ -128,7 +128,7 @@ static void wake(fake *one)
 {
     tow_engine_lock(&rig_node->engine);
     if (!one->gone)
-        tow_poller_warm(&rig_node->engine, &one->poller);
+        tow_poller_disarm(&rig_node->engine, &one->poller);
     tow_engine_unlock(&rig_node->engine);
     rig_drive();
 }

@@ -1,6 +1,6 @@
 /* A node that reads and writes its own regions, over two stand-in links that are joined to each
  * other. The input decides when frames arrive, and how they are damaged on the way. */
-#include "link/local/state.h"
+#include "link/shm/state.h"
 #include "region/state.h"
 #include "rig.h"
 
@@ -52,15 +52,15 @@ static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *p
     return !((wire *)link)->full;
 }
 
-static void expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket)
+static void expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
     tow_link_enlist(&link->inbound, transfer);
-    tow_ticket_fill(ticket, &transfer->span, transfer->size);
+    tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
 }
 
 static void deliver(tow_link *link)
 {
-    tow_poller_warm(link->engine, link->poller);
+    tow_poller_disarm(link->engine, link->poller);
 }
 
 static bool drop(tow_link *link, tow_transfer *transfer)
@@ -85,7 +85,7 @@ static void close_link(tow_link *link)
 static void push_data(tow_link *link)
 {
     TOW_LIST_EACH (entry, &link->outbound) {
-        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         size_t size = TOW_MIN(transfer->size - transfer->done, TOW_PAYLOAD_MAX);
         tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
         if (size)
@@ -96,7 +96,7 @@ static void push_data(tow_link *link)
 
 static unsigned poll_link(tow_poller *poller)
 {
-    wire *one = TOW_OWNER(poller, wire, poller);
+    wire *one = TOW_CONTAINER_OF(poller, wire, poller);
     tow_link *link = &one->link;
     tow_link_report(link);
     if (link->closing) {
@@ -130,7 +130,7 @@ static void damage(packet *one, input *in)
     else if (choice == 3)
         one->frame.kind = TOW_REGION_FRAMES + number % 16 + choose(in, 12);
     else if (choice == 4)
-        one->frame.channel += (uint32_t)number;
+        one->frame.arg += (uint32_t)number;
     else if (choice == 5)
         one->size -= TOW_MIN(one->size, number);
     else if (one->size >= sizeof number)
@@ -145,7 +145,7 @@ static void carry(size_t from, input *in)
     unsigned fate = in ? choose(in, 16) : 0;
     tow_engine_lock(&rig_node->engine);
     tow_list *entry = tow_list_pop(&wires[from].sent);
-    packet *one = entry ? TOW_OWNER(entry, packet, link) : NULL;
+    packet *one = entry ? TOW_CONTAINER_OF(entry, packet, link) : NULL;
     if (one && fate >= 14)
         damage(one, in);
     for (int times = 1 + (fate == 13); one && times && !to->closing && !to->broken; times--)
@@ -190,7 +190,7 @@ static void expose_or_close(slot *one, input *in)
     tow_buffer parts[2];
     if (one->region && !one->op)
         REQUIRE(tow_region_close(one->region, NULL, &one->op) == TOW_OK);
-    if (one->region || rig_node->mailbox.roster.closed)
+    if (one->region || rig_node->mailbox.cm.closed)
         return;
     size_t count = take_memory(one, in, parts);
     one->guarded = choose(in, 4) == 3;
@@ -246,10 +246,10 @@ static void act(input *in)
 static void open_any_key(const uint8_t *key, size_t size)
 {
     static tow_half half;
-    tow_local local = {.theirs = &half, .identity.gate = 1};
-    tow_window *window = tow_local_windows.open(&local.link, 1, 100, (const char *)key, size);
+    tow_shm_link local = {.theirs = &half, .identity.guard_page = 1};
+    tow_window *window = tow_shm_windows.open(&local.link, 1, 100, (const char *)key, size);
     if (window)
-        tow_local_windows.close(window);
+        tow_shm_windows.close(window);
 }
 
 static void join_wires(void)
@@ -262,7 +262,7 @@ static void join_wires(void)
                                              .divert = divert};
     tow_engine_lock(&rig_node->engine);
     for (size_t i = 0; i < 2; i++) {
-        wires[i] = (wire){.poller = {.poll = poll_link, .cool = cool}};
+        wires[i] = (wire){.poller = {.poll = poll_link, .arm = cool}};
         tow_list_init(&wires[i].sent);
         tow_link_init(&wires[i].link, &methods, &rig_node->engine, &wires[i].poller);
         wires[i].peer = rig_add_peer(&wires[i].link, i);

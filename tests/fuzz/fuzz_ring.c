@@ -1,6 +1,6 @@
 /* A real local link, whose other side writes anything anywhere in their shared memory. */
-#include "link/local/local.h"
-#include "link/local/state.h"
+#include "link/shm/shm.h"
+#include "link/shm/state.h"
 #include "rig.h"
 
 #include <errno.h>
@@ -35,7 +35,7 @@ static void stamp(neighbour *other, uint64_t position, uint32_t length)
 }
 
 /* Starts both rings near their ends, where a long conversation would have taken them. */
-static void wind_forward(tow_local *local, neighbour *other, uint64_t position)
+static void wind_forward(tow_shm_link *local, neighbour *other, uint64_t position)
 {
     tow_ring_end *ends[] = {&local->reader, &local->writer, &other->reader, &other->writer};
     for (size_t i = 0; i < TOW_COUNT(ends); i++)
@@ -50,7 +50,7 @@ static void connect_to(neighbour *other, input *in)
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets) == 0);
     tow_engine_lock(engine);
     rig_node->config.single_copy = TOW_SINGLE_COPY_STRICT;
-    REQUIRE(tow_local_prepare(engine, &rig_node->config, &segment, &link) == TOW_OK);
+    REQUIRE(tow_shm_prepare(engine, &rig_node->config, &segment, &link) == TOW_OK);
     tow_segment *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, segment, 0);
     REQUIRE(shared != MAP_FAILED);
@@ -60,8 +60,9 @@ static void connect_to(neighbour *other, input *in)
                          {.ring = &shared->halves[OURS].ring},
                          {.ring = &shared->halves[THEIRS].ring},
                          NULL};
-    wind_forward((tow_local *)link, other, TOW_RING_SIZE - TOW_RING_LINE * (1 + choose(in, 256)));
-    tow_identity identity = ((tow_local *)link)->identity;
+    wind_forward((tow_shm_link *)link, other,
+                 TOW_RING_SIZE - TOW_RING_LINE * (1 + choose(in, 256)));
+    tow_identity identity = ((tow_shm_link *)link)->identity;
     identity.key = choose(in, 4) == 3; /* Unreadable. */
     identity.pid_namespace += choose(in, 2);
     REQUIRE(link->methods->attach(link, sockets[0], &identity, sizeof identity) == TOW_OK);
@@ -108,7 +109,7 @@ static void scribble(neighbour *other, input *in)
         half->ring.consumed += take_number(in);
         break;
     case 2:
-        half->bell = choose(in, 8);
+        half->doorbell = choose(in, 8);
         half->closed = choose(in, 2);
         break;
     case 3:

@@ -1,6 +1,6 @@
 /* What a store's server and its clients read from each other, and a directory from its store. */
+#include "discovery/record.h"
 #include "input.h"
-#include "store/directory/record.h"
 #include "store/store.h"
 
 static tow_bytes join_parts(const tow_buffer *parts, size_t count)
@@ -32,17 +32,17 @@ static void try_request(tow_store *store, tow_bytes message)
         return;
     tow_bytes again = encode(&first), value = {0};
     REQUIRE(tow_store_request_decode(again, &second) == TOW_OK);
-    REQUIRE(first.verb == second.verb && first.number == second.number);
+    REQUIRE(first.opcode == second.opcode && first.number == second.number);
     REQUIRE(!strcmp(first.key, second.key) && tow_bytes_equal(first.value, second.value) &&
             tow_bytes_equal(first.expected, second.expected));
     free(again.data);
-    if (first.verb == TOW_GET)
+    if (first.opcode == TOW_GET)
         first.number = 0;
     tow_reply reply = {0};
     bool done = tow_store_ask(store, &first, &reply) == TOW_OK;
-    if (done && first.verb == TOW_KEYS)
+    if (done && first.opcode == TOW_KEYS)
         REQUIRE(tow_listing_sort(&reply.bytes, first.key) == TOW_OK);
-    if (done && (first.verb == TOW_SET || first.verb == TOW_SWAP) && reply.number &&
+    if (done && (first.opcode == TOW_SET || first.opcode == TOW_SWAP) && reply.number &&
         (uint64_t)first.number > 3600 * TOW_SECOND) {
         tow_store_get(store, first.key, 0, &value);
         REQUIRE(tow_bytes_equal(value, first.value));
@@ -64,7 +64,7 @@ static void try_conversation(tow_store *store, input in)
     static const char *const keys[] = {"", "a", "ab", "b"};
     while (in.left) {
         char texts[2][32];
-        tow_store_request request = {.verb = TOW_GET + choose(&in, 5)};
+        tow_store_request request = {.opcode = TOW_GET + choose(&in, 5)};
         request.key = keys[choose(&in, TOW_COUNT(keys))];
         request.number = (int64_t)(choose(&in, 2) ? take_number(&in) : TOW_NEVER);
         request.expected = take_value(&in, texts[0]);

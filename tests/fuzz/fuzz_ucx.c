@@ -8,11 +8,11 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { CARD_KEY = 8, CHUNK_MAX = 1 << 19 };
+enum { LINK_ADDRESS_KEY = 8, CHUNK_MAX = 1 << 19 };
 
 static const char address[] = "a worker's address";
 static int events = -1;
-static const char *card_end;
+static const char *link_address_end;
 
 /* A chunk that UCX is receiving. */
 static struct {
@@ -47,7 +47,7 @@ static ucs_status_t worker_get_efd(ucp_worker_h worker, int *fd)
 /* Chance cannot mend a checksum, so only the address that we gave out may get this far. */
 static ucs_status_t ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep)
 {
-    REQUIRE((const char *)params->address + sizeof address == card_end);
+    REQUIRE((const char *)params->address + sizeof address == link_address_end);
     REQUIRE(!memcmp(params->address, address, sizeof address));
     *ep = (ucp_ep_h)worker;
     return UCS_OK;
@@ -152,18 +152,19 @@ static tow_ucx_link *link_to(const stranger *other)
 /* The link's own card is a sound one. It may be cut, lengthened, or have a byte changed. */
 static bool attach(tow_link *link, int socket, input *in)
 {
-    size_t size = choose(in, 8) == 7 ? choose(in, 256) : link->card_size;
-    char *card = calloc(1, size ? size : 1);
-    REQUIRE(card);
-    memcpy(card, link->card, TOW_MIN(size, link->card_size));
+    size_t size = choose(in, 8) == 7 ? choose(in, 256) : link->link_address_size;
+    char *link_address = calloc(1, size ? size : 1);
+    REQUIRE(link_address);
+    memcpy(link_address, link->link_address, TOW_MIN(size, link->link_address_size));
     if (size && choose(in, 8) == 7)
-        take_bytes(in, &card[choose(in, (unsigned)size)], 1);
-    if (size == link->card_size)
-        memcpy(card + CARD_KEY, (const char *)link->card + CARD_KEY, sizeof(uint64_t));
-    bool sound = size == link->card_size && !memcmp(card, link->card, size);
-    card_end = card + size;
-    tow_status status = link->methods->attach(link, socket, card, size);
-    free(card);
+        take_bytes(in, &link_address[choose(in, (unsigned)size)], 1);
+    if (size == link->link_address_size)
+        memcpy(link_address + LINK_ADDRESS_KEY, (const char *)link->link_address + LINK_ADDRESS_KEY,
+               sizeof(uint64_t));
+    bool sound = size == link->link_address_size && !memcmp(link_address, link->link_address, size);
+    link_address_end = link_address + size;
+    tow_status status = link->methods->attach(link, socket, link_address, size);
+    free(link_address);
     REQUIRE(status == (sound ? TOW_OK : TOW_CONNECT_ERROR));
     return sound;
 }
@@ -191,8 +192,9 @@ static bool connect_to(stranger *other, input *in)
     *other = (stranger){.socket = sockets[1]};
     tow_engine_lock(&rig_node->engine);
     rig_node->config.ucx = choose(in, 2) ? "" : NULL; /* With it, we send no data on the stream. */
-    REQUIRE(tow_ucx_prepare(&rig_node->mailbox.roster.ucx, &route, &link) == TOW_OK);
-    memcpy(&other->label.key, (const char *)link->card + CARD_KEY, sizeof other->label.key);
+    REQUIRE(tow_ucx_prepare(&rig_node->mailbox.cm.ucx, &route, &link) == TOW_OK);
+    memcpy(&other->label.key, (const char *)link->link_address + LINK_ADDRESS_KEY,
+           sizeof other->label.key);
     if (attach(link, sockets[0], in)) {
         other->peer = rig_add_peer(link, choose(in, 2));
         for (size_t i = 0; i < TOW_COUNT(opening_frames); i++) {
@@ -217,7 +219,7 @@ static const tow_transfer *awaited(const stranger *other)
 {
     static const tow_transfer none = {.size = 100};
     const tow_list *inbound = &other->peer->link->inbound;
-    return tow_list_empty(inbound) ? &none : TOW_OWNER(inbound->next, tow_transfer, link);
+    return tow_list_empty(inbound) ? &none : TOW_CONTAINER_OF(inbound->next, tow_transfer, link);
 }
 
 static size_t take_length(const tow_transfer *transfer, input *in)

@@ -2,7 +2,7 @@
  * for the frame that a sound peer might send next, or for that with one number wrong. */
 #include "rig.h"
 
-#include "ferry/state.h"
+#include "bulk/gpu/state.h"
 #include "message/state.h"
 
 static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
@@ -19,14 +19,14 @@ uint32_t take_space(input *in)
 static tow_frame any_frame(input *in, tow_span *payload)
 {
     static const uint32_t layers[] = {
-        TOW_LINK_FRAMES,        TOW_PEER_FRAMES,  TOW_MESSAGE_FRAMES,  TOW_MESSAGE_FRAMES + 4,
-        TOW_MESSAGE_FRAMES + 8, TOW_FERRY_FRAMES, TOW_FERRY_FRAMES + 4};
+        TOW_LINK_FRAMES,        TOW_PEER_FRAMES, TOW_MESSAGE_FRAMES, TOW_MESSAGE_FRAMES + 4,
+        TOW_MESSAGE_FRAMES + 8, TOW_GPU_FRAMES,  TOW_GPU_FRAMES + 4};
     unsigned choice = choose(in, 4 * TOW_COUNT(layers));
     tow_frame frame = {.kind = layers[choice / 4] + choice % 4};
     if (!frame.kind) {
         take_bytes(in, &frame, sizeof frame);
     } else {
-        frame.channel = take_space(in);
+        frame.arg = take_space(in);
         frame.id = take_number(in);
         frame.tag = take_number(in);
         frame.size = take_number(in);
@@ -56,8 +56,8 @@ static const tow_op *newest(const char *kind)
     static const tow_op none = {.size = 40000};
     const tow_op *found = &none;
     TOW_LIST_EACH (entry, &rig_node->engine.ops)
-        if (!strcmp(TOW_OWNER(entry, tow_op, link)->kind->name, kind))
-            found = TOW_OWNER(entry, tow_op, link);
+        if (!strcmp(TOW_CONTAINER_OF(entry, tow_op, link)->kind->name, kind))
+            found = TOW_CONTAINER_OF(entry, tow_op, link);
     return found;
 }
 
@@ -71,13 +71,13 @@ static tow_frame feed(const tow_transfer *transfer, bool lends, input *in, tow_s
                        .tag = transfer->done};
 }
 
-static tow_frame sound_frame(const tow_channel *channel, input *in, tow_span *payload)
+static tow_frame sound_frame(const tow_msg_peer *channel, input *in, tow_span *payload)
 {
     const tow_list *inbound = &channel->peer.link->inbound;
     unsigned choice = choose(in, 4);
     *payload = tow_span_of(vectors, 0);
     if (choice < 2 && !tow_list_empty(inbound))
-        return feed(TOW_OWNER(inbound->next, tow_transfer, link), choice, in, payload);
+        return feed(TOW_CONTAINER_OF(inbound->next, tow_transfer, link), choice, in, payload);
     if (choice > 1 && !tow_list_empty(&channel->offered)) {
         *payload = describe_buffer(newest("send")->size, in);
         return (tow_frame){.kind = TOW_FRAME_CLAIM, .id = channel->last_id};
@@ -89,37 +89,38 @@ static tow_frame sound_frame(const tow_channel *channel, input *in, tow_span *pa
                        recv->size ? recv->size : 40000};
 }
 
-static tow_frame next_of_ferry(const tow_ferry *ferry, uint32_t number, input *in,
+static tow_frame next_of_ferry(const tow_gpu_pipeline *ferry, uint32_t number, input *in,
                                tow_span *payload)
 {
     const tow_chunk *chunk = &ferry->out[number];
     if (!tow_list_empty(&ferry->asked))
         return (tow_frame){.kind = TOW_FRAME_READY - choose(in, 8) / 7,
-                           .id = TOW_OWNER(ferry->asked.next, tow_transfer, link)->id};
-    if (chunk->whole && chunk->stage == TOW_CHUNK_OFFERED) {
+                           .id = TOW_CONTAINER_OF(ferry->asked.next, tow_transfer, link)->id};
+    if (chunk->whole && chunk->state == TOW_CHUNK_OFFERED) {
         *payload = describe_buffer(chunk->part.size, in);
-        return (tow_frame){.kind = TOW_FRAME_TAKE, .channel = number};
+        return (tow_frame){.kind = TOW_FRAME_TAKE, .arg = number};
     }
     if (chunk->whole || tow_list_empty(&ferry->receiving))
-        return (tow_frame){.kind = TOW_FRAME_TAKEN, .channel = number};
-    const tow_transfer *whole = TOW_OWNER(ferry->receiving.next, tow_transfer, link);
-    return (tow_frame){TOW_FRAME_CHUNK + (choose(in, 4) ? 0 : choose(in, TOW_WAYS + 1)), number,
-                       whole->id, whole->done, (whole->size - whole->done) >> choose(in, 2)};
+        return (tow_frame){.kind = TOW_FRAME_TAKEN, .arg = number};
+    const tow_transfer *whole = TOW_CONTAINER_OF(ferry->receiving.next, tow_transfer, link);
+    return (tow_frame){TOW_FRAME_CHUNK + (choose(in, 4) ? 0 : choose(in, TOW_GPU_PATHS + 1)),
+                       number, whole->id, whole->done,
+                       (whole->size - whole->done) >> choose(in, 2)};
 }
 
 /* The same from a peer whose buffers are on a GPU. */
-static tow_frame ferry_frame(const tow_channel *channel, input *in, tow_span *payload)
+static tow_frame ferry_frame(const tow_msg_peer *channel, input *in, tow_span *payload)
 {
     const tow_list *inbound = &channel->peer.link->inbound;
-    const tow_ferry *ferry = channel->peer.desk_states[TOW_FERRY_DESK];
+    const tow_gpu_pipeline *ferry = channel->peer.protocol_states[TOW_GPU_PROTOCOL];
     *payload = tow_span_of(vectors, 0);
     if (ferry && choose(in, 4))
         return next_of_ferry(ferry, choose(in, TOW_CHUNKS), in, payload);
     if (!tow_list_empty(inbound))
         return (tow_frame){.kind = TOW_FRAME_BEGIN,
-                           .id = TOW_OWNER(inbound->next, tow_transfer, link)->id,
-                           .tag = choose(in, 2) ? TOW_STAGED : choose(in, TOW_WAYS)};
-    vectors[0] = (struct iovec){(void *)(uintptr_t)choose(in, TOW_WAYS), 0};
+                           .id = TOW_CONTAINER_OF(inbound->next, tow_transfer, link)->id,
+                           .tag = choose(in, 2) ? TOW_STAGED : choose(in, TOW_GPU_PATHS)};
+    vectors[0] = (struct iovec){(void *)(uintptr_t)choose(in, TOW_GPU_PATHS), 0};
     payload->size = sizeof *vectors;
     return (tow_frame){.kind = TOW_FRAME_CLAIM, .id = channel->last_id};
 }
@@ -130,7 +131,7 @@ tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
     if (choice % 2 == 0 || !peer->link)
         return any_frame(in, payload);
     tow_frame frame =
-        (choice == 5 ? ferry_frame : sound_frame)((const tow_channel *)peer, in, payload);
+        (choice == 5 ? ferry_frame : sound_frame)((const tow_msg_peer *)peer, in, payload);
     uint64_t *numbers[] = {&frame.id, &frame.tag, &frame.size, &vectors[1].iov_len};
     unsigned wrong = choose(in, 2 * TOW_COUNT(numbers));
     if (wrong >= TOW_COUNT(numbers))

@@ -26,16 +26,16 @@ int __wrap_posix_memalign(void **block, size_t alignment, size_t size)
 static void free_node(tow_task *task)
 {
     (void)task;
-    tow_ucx_shut_down(&rig_node->mailbox.roster.ucx);
+    tow_ucx_shut_down(&rig_node->mailbox.cm.ucx);
     tow_mailbox_free(&rig_node->mailbox);
     tow_engine_free(&rig_node->engine);
     free(rig_node);
     rig_node = NULL;
 }
 
-static void on_emptied(tow_roster *roster)
+static void on_emptied(tow_conn_manager *cm)
 {
-    (void)roster;
+    (void)cm;
 }
 
 void rig_start(input *in)
@@ -49,16 +49,16 @@ void rig_start(input *in)
     REQUIRE(tow_engine_init(&rig_node->engine, free_node) == TOW_OK);
     REQUIRE(tow_mailbox_init(&rig_node->mailbox, &rig_node->engine, &rig_node->config,
                              on_emptied) == TOW_OK);
-    tow_regions_init(&rig_node->regions, &rig_node->mailbox.roster);
+    tow_regions_init(&rig_node->regions, &rig_node->mailbox.cm);
 }
 
 tow_peer *rig_add_peer(tow_link *link, bool called_us)
 {
-    tow_roster *roster = &rig_node->mailbox.roster;
-    tow_peer *peer = calloc(1, roster->service->peer_size);
+    tow_conn_manager *cm = &rig_node->mailbox.cm;
+    tow_peer *peer = calloc(1, cm->service->peer_size);
     REQUIRE(peer && peer_count < PEERS);
-    tow_peer_begin(peer, roster, link,
-                   &(tow_meeting){called_us, 1, TOW_NEVER, "", "", .listener = NULL});
+    tow_peer_begin(peer, cm, link,
+                   &(tow_handshake_result){called_us, 1, TOW_NEVER, "", "", .listener = NULL});
     return peers[peer_count++] = tow_peer_ref(peer);
 }
 
@@ -91,9 +91,9 @@ void rig_drive(void)
     bool busy = true;
     for (int turn = 0; busy && turn < 16; turn++) {
         tow_engine_lock(engine);
-        busy = tow_engine_harvest(engine, 0, NULL);
+        busy = tow_engine_poll_events(engine, 0, NULL);
         busy |= tow_engine_poll(engine) & TOW_WORKED;
-        busy |= !tow_engine_cool(engine);
+        busy |= !tow_engine_arm(engine);
         tow_engine_unlock(engine);
         reap(puts_back);
     }
@@ -196,7 +196,7 @@ void rig_finish(void)
     puts_back = false;
     shut(true);
     rig_drive();
-    for (int ticks = 0; !tow_list_empty(&mailbox->roster.peers); ticks++) {
+    for (int ticks = 0; !tow_list_empty(&mailbox->cm.peers); ticks++) {
         REQUIRE(ticks < 100);
         tick();
         rig_drive();
@@ -206,11 +206,11 @@ void rig_finish(void)
     tow_engine_unlock(engine);
     while (peer_count)
         tow_peer_release(peers[--peer_count]);
-    REQUIRE(tow_list_empty(&engine->ops) && tow_list_empty(&engine->hot) && !engine->timers);
-    REQUIRE(!mailbox->committed && !mailbox->roster.arriving_count);
-    REQUIRE(!mailbox->tally.unexpected_bytes && !mailbox->tally.posted_receives &&
-            !mailbox->tally.queued_sends);
-    REQUIRE(!mailbox->receives.keys && !mailbox->arrivals.keys && !mailbox->offers.keys &&
+    REQUIRE(tow_list_empty(&engine->ops) && tow_list_empty(&engine->polling) && !engine->timers);
+    REQUIRE(!mailbox->committed && !mailbox->cm.arriving_count);
+    REQUIRE(!mailbox->stats.unexpected_bytes && !mailbox->stats.posted_receives &&
+            !mailbox->stats.queued_sends);
+    REQUIRE(!mailbox->receives.keys && !mailbox->unexpected_msgs.keys && !mailbox->offers.keys &&
             !mailbox->sends.keys && !mailbox->claims.keys);
     tow_engine_lock(engine);
     tow_engine_release(engine);

@@ -1,4 +1,4 @@
-/* The bell of a local link (src/link/local/state.h, local.c): a writer sends records through a ring
+/* The bell of a local link (src/link/shm/state.h, local.c): a writer sends records through a ring
  * to a reader, and either may go to sleep whenever it finds nothing to do.
  *
  * Each side's stores pass through a buffer of its own and reach memory later, in order, as on
@@ -41,7 +41,7 @@ byte count[2];
     (me == READER && count[READER] < memory[COUNT(WRITER)] ||                                      \
      me == WRITER && count[WRITER] < RECORDS && count[WRITER] - memory[COUNT(READER)] < CAPACITY)
 
-/* tow_local_ring_bell(). The exchange and the system call are fences themselves. */
+/* tow_shm_ring_doorbell(). The exchange and the system call are fences themselves. */
 inline ring_bell() {
 #ifdef WITHOUT_CLEARING_FIRST
     atomic { fence(); socket_readable[OTHER] = true }
@@ -55,7 +55,7 @@ inline ring_bell() {
 #endif
 }
 
-/* tow_local_notify() */
+/* tow_shm_notify() */
 inline notify(news) {
 #ifndef WITHOUT_NOTIFY_FENCE
     fence();

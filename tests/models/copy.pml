@@ -1,4 +1,4 @@
-/* Copies between two processes, and the write that can be revoked (src/link/local/copy.c).
+/* Copies between two processes, and the write that can be revoked (src/link/shm/copy.c).
  *
  * Two transfers pass through one slot. Each is one share, of two pieces, which the owner of the
  * destination reads or the sender writes. The owner may revoke or die at any time, and a stranger

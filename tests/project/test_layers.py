@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 # From the bottom.
-LAYERS = "core link peer ferry message call region store collective node doctor"
+LAYERS = "core link peer bulk message rpc region store discovery collective node doctor"
 HEIGHTS = {layer: height for height, layer in enumerate(LAYERS.split())}
 
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|"(\\.|[^"\\\n])*"', re.DOTALL)

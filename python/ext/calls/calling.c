@@ -8,7 +8,7 @@ PyObject *start_call(Op *op, Peer *peer, PyObject *name, uint64_t tag, PyObject 
 {
     Parts parts = {0};
     const char *text = parse_call_name(name);
-    if (!text || (buffer && lease_take(&op->lease, buffer, false, &parts) < 0)) {
+    if (!text || (buffer && hold_take(&op->hold, buffer, false, &parts) < 0)) {
         Py_DECREF(op);
         return NULL;
     }

@@ -39,7 +39,7 @@ static PyObject *peer_send_object(Peer *self, PyObject *arguments, PyObject *key
         return NULL;
     PyObject *encoded = encode_object(NULL, object);
     Op *op = encoded ? op_new(self->node, &send_kind) : NULL;
-    bool leased = op && lease_take(&op->lease, encoded, false, &parts) == 0;
+    bool leased = op && hold_take(&op->hold, encoded, false, &parts) == 0;
     Py_XDECREF(encoded);
     if (!leased) {
         Py_XDECREF(op);

@@ -62,7 +62,7 @@ static PyObject *reply(PyObject *module UNUSED, PyObject *const *args, Py_ssize_
     Parts parts;
     Op *take = check_count(nargs, 2) < 0 ? NULL : as_take(args[0]);
     Op *op = take ? op_new(take->state.node, &reply_kind) : NULL;
-    if (!op || lease_take(&op->lease, args[1], false, &parts) < 0) {
+    if (!op || hold_take(&op->hold, args[1], false, &parts) < 0) {
         Py_XDECREF(op);
         return NULL;
     }

@@ -79,7 +79,8 @@ static PyObject *end(Call *call, const tow_status *status)
     return NULL;
 }
 
-static int hold(const Call *call, Lease *lease, PyObject *buffer, bool writable, tow_buffer *piece)
+static int hold(const Call *call, BufferHold *hold, PyObject *buffer, bool writable,
+                tow_buffer *piece)
 {
     Parts parts;
     if (PyList_Check(buffer) || PyTuple_Check(buffer)) {
@@ -89,7 +90,7 @@ static int hold(const Call *call, Lease *lease, PyObject *buffer, bool writable,
                      call->function, Py_TYPE(buffer)->tp_name);
         return -1;
     }
-    if (lease_take(lease, buffer, writable, &parts) < 0)
+    if (hold_take(hold, buffer, writable, &parts) < 0)
         return -1;
     *piece = parts.one;
     return 0;
@@ -99,7 +100,7 @@ static int hold(const Call *call, Lease *lease, PyObject *buffer, bool writable,
 static int take_one(Call *call, PyObject *buffer, bool writable)
 {
     if (element_of(buffer, &call->element) < 0 ||
-        hold(call, &call->op->lease, buffer, writable, writable ? &call->out : &call->data) < 0)
+        hold(call, &call->op->hold, buffer, writable, writable ? &call->out : &call->data) < 0)
         return -1;
     PyObject *name = call->element.name;
     if (!name)

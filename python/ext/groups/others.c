@@ -35,7 +35,7 @@ static PyObject *transfer(Group *self, bool receives, const Signature *signature
     if (!any && receives && rank == TOW_ANY_RANK)
         return PyErr_Format(PyExc_ValueError, "there is no rank -1: pass None for any");
     Op *op = op_new(self->node, receives ? &receive : OP_SEND);
-    if (!op || lease_take(&op->lease, values[0], receives, &parts) < 0) {
+    if (!op || hold_take(&op->hold, values[0], receives, &parts) < 0) {
         Py_XDECREF(op);
         return NULL;
     }

@@ -8,7 +8,7 @@
 
 typedef struct Exposure {
     PyObject ob_base;
-    Lease lease;
+    BufferHold hold;
     PyObject *set; /* NULL once it has left. */
 } Exposure;
 
@@ -26,7 +26,7 @@ static void let_go(Exposure *self)
     self->set = NULL;
     if (set)
         PySet_Discard(set, (PyObject *)self);
-    lease_release(&self->lease);
+    hold_release(&self->hold);
     Py_XDECREF(set);
 }
 
@@ -53,7 +53,7 @@ static int expose(Region *self, const char *name, PyObject *buffer, bool writabl
     if (!node->exposures)
         node->exposures = PySet_New(NULL);
     self->exposure = node->exposures ? (Exposure *)PyType_GenericAlloc(&ExposureType, 0) : NULL;
-    if (!self->exposure || lease_take(&self->exposure->lease, buffer, writable, &parts) < 0)
+    if (!self->exposure || hold_take(&self->exposure->hold, buffer, writable, &parts) < 0)
         return -1;
     self->exposure->set = Py_NewRef(node->exposures);
     if (PySet_Add(node->exposures, (PyObject *)self->exposure) == 0) {

@@ -84,7 +84,7 @@ static PyObject *start(Remote *self, bool reads, PyObject *buffer, const tow_acc
     static const OpClass kinds[] = {{.name = "write"}, {.name = "read"}};
     Parts parts;
     Op *op = op_new(self->node, &kinds[reads]);
-    if (!op || lease_take(&op->lease, buffer, reads, &parts) < 0) {
+    if (!op || hold_take(&op->hold, buffer, reads, &parts) < 0) {
         Py_XDECREF(op);
         return NULL;
     }

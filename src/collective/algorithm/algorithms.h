@@ -32,7 +32,7 @@ typedef struct tow_cube {
     int corners, pairs;
     int corner; /* Ours. */
     int mate;   /* The rank that shares it, or -1. */
-    bool acts;
+    bool shm_steps;
 } tow_cube;
 
 static inline tow_cube tow_cube_of(const tow_team *team)
@@ -93,8 +93,8 @@ void tow_two_level_allreduce(tow_plan *plan, tow_run data, char *out);
 void tow_two_level_reduce(tow_plan *plan, tow_run data, char *out, int root);
 void tow_two_level_broadcast(tow_plan *plan, tow_run data, int root);
 
-/* The rest are among the seats of the stage. A seat of TOW_EVERY_SEAT stands for all. */
-enum { TOW_EVERY_SEAT = -1 };
+/* The rest are among the seats of the stage. A seat of TOW_EVERY_LOCAL_RANK stands for all. */
+enum { TOW_EVERY_LOCAL_RANK = -1 };
 
 /* Only `to` has an `out`. */
 void tow_staged_reduce(tow_plan *plan, tow_run data, char *out, int to);

@@ -8,7 +8,7 @@ void tow_halving_reduce_scatter(tow_plan *plan, const tow_team *team, const char
     tow_cube cube = tow_cube_of(team);
     tow_shares ours = tow_shares_at(work, (char *)data);
     tow_run whole = tow_whole(work);
-    if (!cube.acts) {
+    if (!cube.shm_steps) {
         tow_exchange_contribute(plan, cube.mate, tow_whole(&ours), TOW_SEGMENT);
         tow_exchange_copying(plan, -1, whole, cube.mate, tow_share(work, team->index));
         return;

@@ -1,7 +1,7 @@
 /* For several hosts with several ranks: the stage within a host, and messages between hosts, so
  * that no byte crosses the network once for each rank. */
 #include "collective/algorithm/algorithms.h"
-#include "collective/stage.h"
+#include "collective/shm.h"
 
 /* From this size on, every seat carries its own share across the network. */
 enum { SHARED_FROM = 256 << 10 };
@@ -10,7 +10,7 @@ enum { SHARED_FROM = 256 << 10 };
 typedef struct delegates {
     tow_team team;
     int root;
-    int seat; /* Of our host's. */
+    int local_rank; /* Of our host's. */
     bool us;
 } delegates;
 
@@ -20,43 +20,43 @@ static delegates choose_delegates(const tow_group *group, int root)
     chosen.team.substitute = root;
     chosen.team.replaced = chosen.root;
     int ours = tow_team_rank(&chosen.team, chosen.team.index);
-    while (group->stage && group->stage->ranks[chosen.seat] != ours)
-        chosen.seat++;
+    while (group->shm && group->shm->ranks[chosen.local_rank] != ours)
+        chosen.local_rank++;
     chosen.us = ours == group->rank;
     return chosen;
 }
 
-TOW_APART void tow_two_level_allreduce(tow_plan *plan, tow_run data, char *out)
+TOW_NOINLINE void tow_two_level_allreduce(tow_plan *plan, tow_run data, char *out)
 {
-    const tow_group *group = plan->job->group;
-    const tow_stage *stage = group->stage;
+    const tow_group *group = plan->coll->group;
+    const tow_coll_shm *shm = group->shm;
     tow_run whole = {out, data.size};
-    if (!stage) {
+    if (!shm) {
         tow_choose_allreduce(plan, &group->leaders, data.data, whole, TOW_AUTO);
     } else if (group->column.size && data.size >= SHARED_FROM) {
         tow_shares shares = {data.data, data.size, NULL,
-                             (uint32_t)tow_type_size(plan->arithmetic.type), stage->size};
+                             (uint32_t)tow_type_size(plan->arithmetic.type), shm->size};
         tow_shares sums = tow_shares_at(&shares, out);
-        tow_run ours = tow_share(&sums, stage->seat);
+        tow_run ours = tow_share(&sums, shm->local_rank);
         tow_staged_reduce_scatter(plan, &shares, ours);
         tow_choose_allreduce(plan, &group->column, ours.data, ours, TOW_AUTO);
-        tow_staged_gather(plan, ours, &sums, TOW_EVERY_SEAT, TOW_EVERY_SEAT);
+        tow_staged_gather(plan, ours, &sums, TOW_EVERY_LOCAL_RANK, TOW_EVERY_LOCAL_RANK);
     } else {
         tow_shares sums = tow_one_share(whole);
         tow_staged_reduce(plan, data, out, 0);
-        if (!stage->seat)
+        if (!shm->local_rank)
             tow_choose_allreduce(plan, &group->leaders, out, whole, TOW_AUTO);
-        tow_staged_gather(plan, whole, &sums, 0, TOW_EVERY_SEAT);
+        tow_staged_gather(plan, whole, &sums, 0, TOW_EVERY_LOCAL_RANK);
     }
 }
 
 void tow_two_level_reduce(tow_plan *plan, tow_run data, char *out, int root)
 {
-    const tow_group *group = plan->job->group;
+    const tow_group *group = plan->coll->group;
     delegates chosen = choose_delegates(group, root);
-    if (group->stage) {
+    if (group->shm) {
         char *sum = !chosen.us ? NULL : out ? out : tow_plan_scratch(plan, data.size);
-        tow_staged_reduce(plan, data, sum, chosen.seat);
+        tow_staged_reduce(plan, data, sum, chosen.local_rank);
         data.data = sum;
     }
     if (chosen.us && data.data)
@@ -65,11 +65,11 @@ void tow_two_level_reduce(tow_plan *plan, tow_run data, char *out, int root)
 
 void tow_two_level_broadcast(tow_plan *plan, tow_run data, int root)
 {
-    const tow_group *group = plan->job->group;
+    const tow_group *group = plan->coll->group;
     delegates chosen = choose_delegates(group, root);
     tow_shares out = tow_one_share(data);
     if (chosen.us)
         tow_tree_broadcast(plan, &chosen.team, data, chosen.root);
-    if (group->stage)
-        tow_staged_gather(plan, data, &out, chosen.seat, TOW_EVERY_SEAT);
+    if (group->shm)
+        tow_staged_gather(plan, data, &out, chosen.local_rank, TOW_EVERY_LOCAL_RANK);
 }

@@ -84,7 +84,7 @@ tow_status tow_copier_take(int device, tow_copier_kind kind, tow_copier **copier
     tow_list *spare = tow_gpu_take_spare(&tow_gpus[device].spare_copiers[kind]);
     if (!spare)
         return make(device, kind, copier);
-    *copier = TOW_OWNER(spare, tow_copier, link);
+    *copier = TOW_CONTAINER_OF(spare, tow_copier, link);
     return TOW_OK;
 }
 
@@ -150,7 +150,7 @@ static int give_round(tow_copier *copier, int few)
         // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): a run with bytes has an address.
         char *run = copier->run->data + run_skip;
         tow_gpu_row row = row_of(copier, piece->data + skip, run, size);
-        if (!span->marks->each[piece - span->pieces].on_gpu) {
+        if (!span->mem_attrs->each[piece - span->pieces].on_gpu) {
             memcpy(row.to, row.from, size);
         } else if (tabled && size < LARGE_PIECE) {
             size = TOW_MIN(size, ROW_MAX);
@@ -215,7 +215,7 @@ tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t 
                         bool into_span)
 {
     tow_copier *copier;
-    tow_status status = tow_copier_take(span->marks->device, TOW_COPIER_PINNED, &copier);
+    tow_status status = tow_copier_take(span->mem_attrs->device, TOW_COPIER_PINNED, &copier);
     if (status != TOW_OK)
         return status;
     for (size_t at = 0; at < size && status == TOW_OK; at += TOW_COPIER_SIZE) {

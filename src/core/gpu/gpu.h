@@ -70,29 +70,29 @@ tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t 
                         bool into_span);
 
 /* share.c. GPU memory that another process can map, with CUDA IPC. */
-enum { TOW_SHARE_SIZE = 64 << 20 };
+enum { TOW_IPC_STAGING_SIZE = 64 << 20 };
 
 typedef struct tow_gpu_handle {
     char bytes[64];
 } tow_gpu_handle;
 
-typedef struct tow_gpu_share {
+typedef struct tow_ipc_staging {
     tow_list link;
     int device;
     char *data;
     tow_gpu_handle handle;
-} tow_gpu_share;
+} tow_ipc_staging;
 
-tow_status tow_gpu_share_take(int device, tow_gpu_share **share);
-void tow_gpu_share_give(tow_gpu_share *share);
+tow_status tow_ipc_staging_take(int device, tow_ipc_staging **share);
+void tow_ipc_staging_give(tow_ipc_staging *share);
 
 /* During a visit: whether one mapping has all these bytes. */
 bool tow_gpu_has(char *data, size_t size);
 
 /* Maps another process's share for `device`, and sets `data`; the rest is filled in. */
-tow_status tow_gpu_share_map(tow_gpu_share *share);
+tow_status tow_ipc_staging_import(tow_ipc_staging *share);
 
 /* Unmaps and frees it on a thread of its own, since that may wait for the whole GPU. */
-void tow_gpu_share_unmap(tow_gpu_share *share);
+void tow_ipc_staging_unmap(tow_ipc_staging *share);
 
 #endif

@@ -7,22 +7,23 @@ static bool reserve(tow_span *span, size_t capacity, int device)
     if (!pieces)
         return false;
     span->pieces = pieces;
-    tow_marks *marks = reallocarray(span->marks, 1, sizeof *marks + capacity * sizeof *marks->each);
-    if (!marks)
+    tow_mem_attrs *mem_attrs =
+        reallocarray(span->mem_attrs, 1, sizeof *mem_attrs + capacity * sizeof *mem_attrs->each);
+    if (!mem_attrs)
         return false;
-    if (!span->marks)
-        *marks = (tow_marks){.device = device};
-    span->marks = marks;
+    if (!span->mem_attrs)
+        *mem_attrs = (tow_mem_attrs){.device = device};
+    span->mem_attrs = mem_attrs;
     return true;
 }
 
 /* Pieces that adjoin stay apart: they may be two allocations, which no one copy may span. */
-static void add(tow_span *span, char *data, size_t size, tow_mark mark)
+static void add(tow_span *span, char *data, size_t size, tow_mem_attr mark)
 {
-    tow_marks *marks = span->marks;
-    marks->each[span->count] = mark;
+    tow_mem_attrs *mem_attrs = span->mem_attrs;
+    mem_attrs->each[span->count] = mark;
     span->pieces[span->count++] = (tow_piece){data, span->size, size};
-    marks->mixed |= !mark.on_gpu;
+    mem_attrs->mixed |= !mark.on_gpu;
     span->size += size;
 }
 
@@ -50,7 +51,7 @@ tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size
         bool on_gpu = parts[i].memory != TOW_MEMORY_HOST;
         if (parts[i].size)
             add(span, parts[i].data, parts[i].size,
-                (tow_mark){on_gpu ? parts[i].ready : NULL, on_gpu});
+                (tow_mem_attr){on_gpu ? parts[i].ready : NULL, on_gpu});
     }
     return TOW_OK;
 }
@@ -58,7 +59,7 @@ tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size
 bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
                          size_t size)
 {
-    const tow_marks *marks = whole->marks;
+    const tow_mem_attrs *mem_attrs = whole->mem_attrs;
     for (size_t i = (size_t)(tow_span_piece_at(whole, offset) - whole->pieces); size; i++) {
         const tow_piece *piece = &whole->pieces[i];
         size_t skip = offset - piece->start, length = TOW_MIN(piece->size - skip, size);
@@ -66,10 +67,10 @@ bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole
             *view = (tow_span){0};
         if (view->count == *capacity) {
             *capacity = TOW_MAX(2 * *capacity, 16);
-            if (!reserve(view, *capacity, marks->device))
+            if (!reserve(view, *capacity, mem_attrs->device))
                 return false;
         }
-        add(view, piece->data + skip, length, marks->each[i]);
+        add(view, piece->data + skip, length, mem_attrs->each[i]);
         offset += length;
         size -= length;
     }
@@ -79,12 +80,12 @@ bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole
 /* An event that has happened is not asked about again, so its owner may then free it. */
 tow_status tow_gpu_span_ready(const tow_span *span)
 {
-    tow_marks *marks = span->marks;
-    for (void *happened = NULL; marks->awaited < span->count; marks->awaited++) {
-        void *event = marks->each[marks->awaited].ready;
+    tow_mem_attrs *mem_attrs = span->mem_attrs;
+    for (void *happened = NULL; mem_attrs->awaited < span->count; mem_attrs->awaited++) {
+        void *event = mem_attrs->each[mem_attrs->awaited].ready;
         if (!event || event == happened)
             continue;
-        tow_gpu_visit visit = tow_gpu_enter(marks->device);
+        tow_gpu_visit visit = tow_gpu_enter(mem_attrs->device);
         int result = tow_cuda.cuEventQuery(event);
         tow_gpu_leave(visit);
         if (result)

@@ -6,19 +6,19 @@
 #include "core/gpu/driver.h"
 #include "core/process.h"
 
-tow_status tow_gpu_share_take(int device, tow_gpu_share **share)
+tow_status tow_ipc_staging_take(int device, tow_ipc_staging **share)
 {
     tow_list *spare = tow_gpu_take_spare(&tow_gpus[device].spare_shares);
     if (spare) {
-        *share = TOW_OWNER(spare, tow_gpu_share, link);
+        *share = TOW_CONTAINER_OF(spare, tow_ipc_staging, link);
         return TOW_OK;
     }
-    tow_gpu_share *made = malloc(sizeof *made);
+    tow_ipc_staging *made = malloc(sizeof *made);
     if (!made)
         return tow_fail_memory();
-    *made = (tow_gpu_share){.device = device};
+    *made = (tow_ipc_staging){.device = device};
     tow_gpu_visit visit = tow_gpu_enter(device);
-    int result = tow_cuda.cuMemAlloc(&made->data, TOW_SHARE_SIZE);
+    int result = tow_cuda.cuMemAlloc(&made->data, TOW_IPC_STAGING_SIZE);
     if (!result) {
         result = tow_cuda.cuIpcGetMemHandle(&made->handle, made->data);
         if (result)
@@ -32,7 +32,7 @@ tow_status tow_gpu_share_take(int device, tow_gpu_share **share)
     return tow_cuda_check(result, "share GPU memory");
 }
 
-void tow_gpu_share_give(tow_gpu_share *share)
+void tow_ipc_staging_give(tow_ipc_staging *share)
 {
     tow_gpu_give_spare(&tow_gpus[share->device].spare_shares, &share->link);
 }
@@ -45,13 +45,13 @@ bool tow_gpu_has(char *data, size_t size)
            size <= whole - (size_t)(data - start);
 }
 
-tow_status tow_gpu_share_map(tow_gpu_share *share)
+tow_status tow_ipc_staging_import(tow_ipc_staging *share)
 {
     enum { ENABLE_PEER_ACCESS = 1, INVALID_VALUE = 1 };
     char *data = NULL;
     tow_gpu_visit visit = tow_gpu_enter(share->device);
     int result = tow_cuda.cuIpcOpenMemHandle(&data, share->handle, ENABLE_PEER_ACCESS);
-    if (!result && !tow_gpu_has(data, TOW_SHARE_SIZE)) {
+    if (!result && !tow_gpu_has(data, TOW_IPC_STAGING_SIZE)) {
         tow_cuda.cuIpcCloseMemHandle(data);
         result = INVALID_VALUE;
     }
@@ -62,7 +62,7 @@ tow_status tow_gpu_share_map(tow_gpu_share *share)
 
 static void *unmap(void *mapped)
 {
-    tow_gpu_share *share = mapped;
+    tow_ipc_staging *share = mapped;
     tow_gpu_visit visit = tow_gpu_enter(share->device);
     tow_cuda.cuIpcCloseMemHandle(share->data);
     tow_gpu_leave(visit);
@@ -70,7 +70,7 @@ static void *unmap(void *mapped)
     return NULL;
 }
 
-void tow_gpu_share_unmap(tow_gpu_share *share)
+void tow_ipc_staging_unmap(tow_ipc_staging *share)
 {
     tow_run_aside(unmap, share);
 }

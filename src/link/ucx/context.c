@@ -22,7 +22,7 @@ void tow_ucx_context_release(tow_ucx_context *context)
 void tow_ucx_shut_down(tow_ucx *ucx)
 {
     for (tow_list *entry; (entry = tow_list_pop(&ucx->contexts));)
-        tow_ucx_context_release(TOW_OWNER(entry, tow_ucx_context, link));
+        tow_ucx_context_release(TOW_CONTAINER_OF(entry, tow_ucx_context, link));
 }
 
 static void add_device(char *devices, const char *name)
@@ -180,7 +180,7 @@ tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_con
         return status;
     wanted.one_sided = ucx->config->emulates_rma || (wanted.transports & TOW_USE_RDMA);
     TOW_LIST_EACH (entry, &ucx->contexts) {
-        *context = TOW_OWNER(entry, tow_ucx_context, link);
+        *context = TOW_CONTAINER_OF(entry, tow_ucx_context, link);
         if ((*context)->ipv6 == wanted.ipv6 && !strcmp((*context)->devices, wanted.devices))
             return TOW_OK;
     }

@@ -26,8 +26,8 @@ typedef struct fetching {
 static gpu_place *find(const tow_ucx_context *context, const void *data)
 {
     TOW_LIST_EACH (entry, &context->gpu_places)
-        if (TOW_OWNER(entry, gpu_place, link)->data == data)
-            return TOW_OWNER(entry, gpu_place, link);
+        if (TOW_CONTAINER_OF(entry, gpu_place, link)->data == data)
+            return TOW_CONTAINER_OF(entry, gpu_place, link);
     return NULL;
 }
 
@@ -84,8 +84,9 @@ static bool reach(tow_link *link, struct iovec where, struct iovec *key)
 void tow_ucx_forget_gpu_places(tow_ucx_context *context)
 {
     for (tow_list *entry; (entry = tow_list_pop(&context->gpu_places));) {
-        tow_ucx_api.ucp_mem_unmap(context->handle, TOW_OWNER(entry, gpu_place, link)->handle);
-        free(TOW_OWNER(entry, gpu_place, link));
+        tow_ucx_api.ucp_mem_unmap(context->handle,
+                                  TOW_CONTAINER_OF(entry, gpu_place, link)->handle);
+        free(TOW_CONTAINER_OF(entry, gpu_place, link));
     }
 }
 
@@ -132,7 +133,7 @@ static void post(fetching *one, uint64_t address)
         tow_ucx_api.ucp_get_nbx(link->endpoint, into->data, into->size, address, one->key, &params);
     if (UCS_PTR_IS_ERR(request))
         end(one, UCS_PTR_STATUS(request));
-    tow_poller_warm(link->link.engine, link->link.poller);
+    tow_poller_disarm(link->link.engine, link->link.poller);
 }
 
 static void fetch(tow_link *base, tow_transfer *transfer, const void *key, size_t size)

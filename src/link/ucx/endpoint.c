@@ -10,16 +10,16 @@
 #define LAST_FRAMES_WAIT (100 * TOW_MS)
 
 /* A card is this, then the worker's address. UCX trusts an address blindly, hence the checksum. */
-typedef struct card_head {
+typedef struct link_address_head {
     uint32_t major, minor;
     uint64_t key, checksum;
-} card_head;
+} link_address_head;
 
 void tow_ucx_link_activate(tow_ucx_link *link)
 {
     if (tow_list_empty(&link->active))
         tow_list_append(&link->worker->active, &link->active);
-    tow_poller_warm(link->link.engine, link->link.poller);
+    tow_poller_disarm(link->link.engine, link->link.poller);
 }
 
 void tow_ucx_link_set_connecting(tow_ucx_link *link, bool connecting)
@@ -35,10 +35,10 @@ static void attend(tow_link *link)
 
 static void on_timer(tow_timer *timer)
 {
-    tow_ucx_link *link = TOW_OWNER(timer, tow_ucx_link, timer);
+    tow_ucx_link *link = TOW_CONTAINER_OF(timer, tow_ucx_link, timer);
     if (!link->link.closing && link->heard != link->heard_by_then) {
         link->heard_by_then = link->heard;
-        tow_timer_start(link->link.engine, timer, link->patience, on_timer);
+        tow_timer_start(link->link.engine, timer, link->timeout, on_timer);
         return;
     }
     tow_link_break(&link->link, "%s", link->ending_why);
@@ -46,15 +46,15 @@ static void on_timer(tow_timer *timer)
 }
 
 /* Breaks the link once nothing has come for `patience`. */
-static void begin_ending(tow_ucx_link *link, uint64_t patience, const char *why)
+static void begin_ending(tow_ucx_link *link, uint64_t timeout, const char *why)
 {
-    if (link->link.closing || (link->patience && link->patience <= patience))
+    if (link->link.closing || (link->timeout && link->timeout <= timeout))
         return;
-    if (!link->patience)
+    if (!link->timeout)
         tow_format(link->ending_why, sizeof link->ending_why, "%s", why);
-    link->patience = patience;
+    link->timeout = timeout;
     link->heard_by_then = link->heard;
-    tow_timer_start(link->link.engine, &link->timer, patience, on_timer);
+    tow_timer_start(link->link.engine, &link->timer, timeout, on_timer);
 }
 
 void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status)
@@ -132,7 +132,7 @@ static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
     if (!done_with_endpoint(link) || link->packets || link->chunks || link->receives ||
-        link->accesses || link->first_flush == TOW_FLUSH_PENDING || link->stream.poller.hot) {
+        link->accesses || link->first_flush == TOW_FLUSH_PENDING || link->stream.poller.polling) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }
@@ -206,12 +206,12 @@ static void learn_speed(tow_ucx_link *link)
     link->link.bandwidth = (double)large / ask_time(link, large, 1);
 }
 
-static tow_status read_card(const char *card, size_t size, card_head *head)
+static tow_status read_link_address(const char *link_address, size_t size, link_address_head *head)
 {
     if (size > sizeof *head)
-        memcpy(head, card, sizeof *head);
+        memcpy(head, link_address, sizeof *head);
     if (size <= sizeof *head ||
-        head->checksum != tow_hash(card + sizeof *head, size - sizeof *head))
+        head->checksum != tow_hash(link_address + sizeof *head, size - sizeof *head))
         return tow_fail(TOW_CONNECT_ERROR, "the other side's handshake is malformed");
     /* Mixed versions can abort the older process. */
     if (head->major != tow_ucx_api.major || head->minor != tow_ucx_api.minor)
@@ -235,23 +235,23 @@ static bool closes_for_good(const tow_link *link)
     return reliable && !dynamic;
 }
 
-static tow_status attach(tow_link *base, int socket, const void *card, size_t size)
+static tow_status attach(tow_link *base, int socket, const void *link_address, size_t size)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
-    card_head head;
-    tow_status status = read_card(card, size, &head);
+    link_address_head head;
+    tow_status status = read_link_address(link_address, size, &head);
     if (status == TOW_OK)
         status = tow_ucx_stream_open(&link->stream, socket);
     if (status != TOW_OK)
         return status;
-    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
-                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                                            UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                              .address = (const ucp_address_t *)((const char *)card + sizeof head),
-                              .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                              .err_handler = {on_endpoint_error, link}};
+    ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = (const ucp_address_t *)((const char *)link_address + sizeof head),
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {on_endpoint_error, link}};
     tow_ucx_forget_complaint();
-    tow_poller_warm(base->engine, base->poller);
+    tow_poller_disarm(base->engine, base->poller);
     ucs_status_t result = tow_ucx_api.ucp_ep_create(link->worker->handle, &params, &link->endpoint);
     if (result != UCS_OK) {
         tow_source_stop(base->engine, &link->stream.source);
@@ -278,15 +278,15 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
     static const tow_link_methods methods = {attach,         discard,         tow_ucx_send,
                                              tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop,
                                              close_link,     tow_ucx_divert,  attend};
-    card_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
-                      tow_hash((const char *)worker->address, worker->address_size)};
-    size_t card_size = sizeof head + worker->address_size;
-    if (card_size > TOW_CARD_MAX)
+    link_address_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
+                              tow_hash((const char *)worker->address, worker->address_size)};
+    size_t link_address_size = sizeof head + worker->address_size;
+    if (link_address_size > TOW_LINK_ADDRESS_MAX)
         return tow_fail(TOW_LIMIT_EXCEEDED, "UCX has too many devices: name some in interfaces");
     tow_status status = tow_random(&head.key, sizeof head.key);
     if (status != TOW_OK)
         return status;
-    tow_ucx_link *link = calloc(1, sizeof *link + card_size);
+    tow_ucx_link *link = calloc(1, sizeof *link + link_address_size);
     if (!link)
         return tow_fail_memory();
     tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
@@ -298,10 +298,10 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
     tow_format(link->interface, sizeof link->interface, "%s", route->interface);
     tow_list_init(&link->active);
     tow_index_add(&worker->links, &link->keyed, NULL, head.key, 0);
-    memcpy(link->card, &head, sizeof head);
-    memcpy(link->card + sizeof head, worker->address, worker->address_size);
-    link->link.card = link->card;
-    link->link.card_size = card_size;
+    memcpy(link->link_address, &head, sizeof head);
+    memcpy(link->link_address + sizeof head, worker->address, worker->address_size);
+    link->link.link_address = link->link_address;
+    link->link.link_address_size = link_address_size;
     *made = &link->link;
     return TOW_OK;
 }

@@ -106,19 +106,19 @@ static struct iovec next_piece(const tow_span *span, size_t at)
     return place;
 }
 
-static registration *find(const tow_ucx_link *link, const tow_exposure *exposure)
+static registration *find(const tow_ucx_link *link, const tow_mr *mr)
 {
-    TOW_LIST_EACH (entry, &exposure->registrations) {
-        registration *one = TOW_OWNER(entry, registration, base.link);
+    TOW_LIST_EACH (entry, &mr->registrations) {
+        registration *one = TOW_CONTAINER_OF(entry, registration, base.link);
         if (one->base.release == release && one->context == link->worker->context)
             return one;
     }
     return NULL;
 }
 
-static registration *begin(const tow_ucx_link *link, tow_exposure *exposure)
+static registration *begin(const tow_ucx_link *link, tow_mr *mr)
 {
-    size_t most = exposure->span.count + exposure->span.size / slice_size(&exposure->span);
+    size_t most = mr->span.count + mr->span.size / slice_size(&mr->span);
     registration *made = malloc(sizeof *made + most * sizeof(ucp_mem_h));
     tow_ucx_key_head *head = made ? malloc(sizeof *head) : NULL;
     if (!head) {
@@ -131,7 +131,7 @@ static registration *begin(const tow_ucx_link *link, tow_exposure *exposure)
                            .key = (char *)head,
                            .key_size = sizeof *head};
     made->context->references++;
-    tow_list_append(&exposure->registrations, &made->base.link);
+    tow_list_append(&mr->registrations, &made->base.link);
     return made;
 }
 
@@ -147,12 +147,12 @@ static void give_up(tow_engine *engine, registration *made, size_t size, ucs_sta
     withdraw(made);
 }
 
-bool tow_ucx_prepare_key(tow_link *base, tow_exposure *exposure)
+bool tow_ucx_prepare_key(tow_link *base, tow_mr *mr)
 {
-    const tow_span *span = &exposure->span;
-    registration *made = find((tow_ucx_link *)base, exposure);
+    const tow_span *span = &mr->span;
+    registration *made = find((tow_ucx_link *)base, mr);
     if (!made && span->size && span->count <= TOW_UCX_PIECES_MAX)
-        made = begin((tow_ucx_link *)base, exposure);
+        made = begin((tow_ucx_link *)base, mr);
     if (!made)
         return true;
     for (size_t from = made->done; made->key && made->done < span->size;) {
@@ -167,11 +167,11 @@ bool tow_ucx_prepare_key(tow_link *base, tow_exposure *exposure)
     return true;
 }
 
-size_t tow_ucx_grant_key(tow_link *base, tow_exposure *exposure, uint32_t *number, char *key)
+size_t tow_ucx_grant_key(tow_link *base, tow_mr *mr, uint32_t *number, char *key)
 {
-    const registration *found = find((tow_ucx_link *)base, exposure);
+    const registration *found = find((tow_ucx_link *)base, mr);
     *number = 0;
-    if (!found || !found->key || found->done < exposure->span.size)
+    if (!found || !found->key || found->done < mr->span.size)
         return 0;
     memcpy(key, found->key, found->key_size);
     return found->key_size;

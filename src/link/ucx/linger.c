@@ -22,8 +22,8 @@ static void forget(tow_ucx_link *link)
 
 static void on_beat(tow_timer *timer)
 {
-    tow_ucx_link *link = TOW_OWNER(timer, tow_ucx_link, timer);
-    tow_poller_warm(link->link.engine, &link->worker->poller);
+    tow_ucx_link *link = TOW_CONTAINER_OF(timer, tow_ucx_link, timer);
+    tow_poller_disarm(link->link.engine, &link->worker->poller);
     if (++link->beats < BEATS)
         tow_timer_start(link->link.engine, timer, BEAT, on_beat);
     else
@@ -45,5 +45,5 @@ void tow_ucx_linger(tow_ucx_link *link)
 void tow_ucx_end_lingering(tow_ucx_worker *worker)
 {
     for (tow_list *entry; (entry = tow_list_pop(&worker->lingering));)
-        forget(TOW_OWNER(entry, tow_ucx_link, lingering));
+        forget(TOW_CONTAINER_OF(entry, tow_ucx_link, lingering));
 }

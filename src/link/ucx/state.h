@@ -89,8 +89,8 @@ typedef struct tow_ucx_link {
     bool bulk_first, emulates_rma, has_verbs;
     bool connecting;
     tow_ucx_flush first_flush;
-    bool failed;       /* UCX takes no more sends. */
-    uint64_t patience; /* Once the peer has gone: for its last frames. */
+    bool failed;      /* UCX takes no more sends. */
+    uint64_t timeout; /* Once the peer has gone: for its last frames. */
     char ending_why[128];
     uint64_t heard, heard_by_then; /* Counts frames and chunks. */
     tow_ucx_pinned pinned_in, pinned_out;
@@ -98,7 +98,7 @@ typedef struct tow_ucx_link {
     char interface[IF_NAMESIZE]; /* The stream's. */
     tow_timer timer;
     unsigned beats; /* That it has lingered for. */
-    char card[];
+    char link_address[];
 } tow_ucx_link;
 
 /* A region of more pieces gets no window. Large ones are cut further, into slices. */
@@ -118,8 +118,8 @@ extern const tow_direct_methods tow_ucx_direct;
 
 void tow_ucx_forget_gpu_places(tow_ucx_context *context);
 
-bool tow_ucx_prepare_key(tow_link *link, tow_exposure *exposure);
-size_t tow_ucx_grant_key(tow_link *link, tow_exposure *exposure, uint32_t *number, char *key);
+bool tow_ucx_prepare_key(tow_link *link, tow_mr *mr);
+size_t tow_ucx_grant_key(tow_link *link, tow_mr *mr, uint32_t *number, char *key);
 
 ucs_status_t tow_ucx_map(ucp_context_h context, struct iovec place, ucs_memory_type_t type,
                          ucp_mem_h *handle);
@@ -165,7 +165,7 @@ ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_si
 ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_size, void *data,
                               size_t size, const ucp_am_recv_param_t *info);
 bool tow_ucx_send(tow_link *link, const tow_frame *frame, const tow_span *payload);
-void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket);
+void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
 void tow_ucx_deliver(tow_link *link);
 bool tow_ucx_drop(tow_link *link, tow_transfer *transfer);
 bool tow_ucx_divert(tow_link *link, tow_transfer *transfer);

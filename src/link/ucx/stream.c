@@ -18,7 +18,7 @@ enum { BYTES_MAX = 8 << 20, PIECES_MAX = 256 };
 
 static tow_ucx_link *link_of(tow_ucx_stream *stream)
 {
-    return TOW_OWNER(stream, tow_ucx_link, stream);
+    return TOW_CONTAINER_OF(stream, tow_ucx_link, stream);
 }
 
 /* Returns the bytes that moved, which are none if the socket is not ready or has ended. */
@@ -88,7 +88,7 @@ static tow_transfer *next_to_write(tow_ucx_stream *stream)
 
 static unsigned poll_stream(tow_poller *poller)
 {
-    tow_ucx_stream *stream = TOW_OWNER(poller, tow_ucx_stream, poller);
+    tow_ucx_stream *stream = TOW_CONTAINER_OF(poller, tow_ucx_stream, poller);
     const tow_link *link = &link_of(stream)->link;
     tow_transfer *transfer = next_to_write(stream);
     bool moved = transfer && write_some(stream, transfer);
@@ -107,9 +107,9 @@ static unsigned poll_stream(tow_poller *poller)
     return transfer || expecting ? TOW_EXPECTING : TOW_IDLE;
 }
 
-static bool cool(tow_poller *poller)
+static bool arm(tow_poller *poller)
 {
-    tow_ucx_stream *stream = TOW_OWNER(poller, tow_ucx_stream, poller);
+    tow_ucx_stream *stream = TOW_CONTAINER_OF(poller, tow_ucx_stream, poller);
     uint32_t events = EPOLLIN | (next_to_write(stream) ? EPOLLOUT : 0);
     if (stream->signalled && usable(stream))
         return false;
@@ -122,19 +122,19 @@ static bool cool(tow_poller *poller)
 
 static void on_ready(tow_source *source)
 {
-    tow_ucx_stream *stream = TOW_OWNER(source, tow_ucx_stream, source);
+    tow_ucx_stream *stream = TOW_CONTAINER_OF(source, tow_ucx_stream, source);
     tow_engine *engine = link_of(stream)->link.engine;
     if (stream->events != EPOLLIN && tow_source_watch(engine, source, EPOLLIN) == TOW_OK)
         stream->events = EPOLLIN;
     stream->signalled = true;
-    tow_poller_warm(engine, &stream->poller);
+    tow_poller_disarm(engine, &stream->poller);
 }
 
 /* Heartbeats take UCX's socket, so they go on when a firewall forgets this one. TCP_USER_TIMEOUT
  * would also end a transfer between two stopped processes, whose kernels still answer. */
 static void check(tow_timer *timer)
 {
-    tow_ucx_stream *stream = TOW_OWNER(timer, tow_ucx_stream, check);
+    tow_ucx_stream *stream = TOW_CONTAINER_OF(timer, tow_ucx_stream, check);
     tow_link *link = &link_of(stream)->link;
     struct tcp_info tcp = {0};
     getsockopt(stream->source.fd, IPPROTO_TCP, TCP_INFO, &tcp, &(socklen_t){sizeof tcp});
@@ -153,13 +153,13 @@ void tow_ucx_stream_deliver(tow_ucx_stream *stream)
     tow_engine *engine = link_of(stream)->link.engine;
     if (!stream->check.due)
         tow_timer_start(engine, &stream->check, stream->check_every, check);
-    tow_poller_warm(engine, &stream->poller);
+    tow_poller_disarm(engine, &stream->poller);
 }
 
 tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket)
 {
     stream->source = (tow_source){socket, on_ready};
-    stream->poller = (tow_poller){.poll = poll_stream, .cool = cool};
+    stream->poller = (tow_poller){.poll = poll_stream, .arm = arm};
     stream->events = EPOLLIN;
     /* It may be idle for hours, and firewalls forget such connections. */
     setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));

@@ -68,7 +68,7 @@ static void *send_message(tow_ucx_link *link, unsigned id, const tow_ucx_label *
     if (UCS_PTR_IS_ERR(request))
         tow_ucx_link_fail(link, UCS_PTR_STATUS(request));
     /* Even a send that has ended may have left bytes in UCX's buffers. */
-    tow_poller_warm(link->link.engine, link->link.poller);
+    tow_poller_disarm(link->link.engine, link->link.poller);
     return request;
 }
 
@@ -92,7 +92,7 @@ static void on_flushed(void *request, ucs_status_t status, void *user)
  * if that has had to wait for the socket and then finds the peer dead. A flush waits in its place.
  * The callee speaks only once that frame has come, over a socket that is up by then. For one that
  * has hung up, see linger.c. */
-TOW_APART static bool may_begin(tow_ucx_link *link)
+TOW_NOINLINE static bool may_begin(tow_ucx_link *link)
 {
     if (link->has_verbs)
         return true;
@@ -147,7 +147,7 @@ static tow_ucx_link *addressee(tow_ucx_worker *worker, const void *bytes, tow_uc
 {
     memcpy(label, bytes, sizeof *label);
     tow_keyed *keyed = tow_index_find(&worker->links, NULL, label->key);
-    tow_ucx_link *link = keyed ? TOW_OWNER(keyed, tow_ucx_link, keyed) : NULL;
+    tow_ucx_link *link = keyed ? TOW_CONTAINER_OF(keyed, tow_ucx_link, keyed) : NULL;
     if (!link || !usable(link))
         return NULL;
     link->heard++;
@@ -174,16 +174,16 @@ ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_si
     return UCS_OK;
 }
 
-void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_ticket *ticket)
+void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
     tow_ucx_stream *stream = &((tow_ucx_link *)link)->stream;
     if (stream->carries)
-        tow_poller_warm(link->engine, &stream->poller);
+        tow_poller_disarm(link->engine, &stream->poller);
     tow_link_enlist(&link->inbound, transfer);
-    tow_ticket_fill(ticket, &transfer->span, transfer->size);
+    tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
     /* The sender needs only to know where the pieces end. At address 1, none adjoins the next. */
-    for (size_t i = 0; i < ticket->count; i++)
-        ticket->pieces[i].iov_base = (void *)(uintptr_t)1;
+    for (size_t i = 0; i < descriptor->count; i++)
+        descriptor->pieces[i].iov_base = (void *)(uintptr_t)1;
 }
 
 static void chunk_received(chunk *part, ucs_status_t status)
@@ -328,7 +328,7 @@ static bool send_next(tow_ucx_link *link, tow_transfer *transfer)
 tow_transfer *tow_ucx_next_to_send(const tow_link *link)
 {
     TOW_LIST_EACH (entry, &link->outbound) {
-        tow_transfer *transfer = TOW_OWNER(entry, tow_transfer, link);
+        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         if (transfer->done < transfer->size && !transfer->dropped)
             return transfer;
     }

@@ -84,7 +84,7 @@ static const piece *piece_at(const ucx_window *window, uint64_t offset)
 static bool suits(const tow_window *window, const tow_batch *batch)
 {
     (void)window;
-    return batch->verb <= TOW_WRITE;
+    return batch->opcode <= TOW_WRITE;
 }
 
 static void on_complete(void *request, ucs_status_t status, void *user)
@@ -117,7 +117,7 @@ static void track(tow_ucx_link *link, tow_batch *batch, void *request)
     batch->requests += UCS_PTR_IS_PTR(request);
     link->accesses += UCS_PTR_IS_PTR(request);
     link->worker->chunks += UCS_PTR_IS_PTR(request);
-    tow_poller_warm(link->link.engine, link->link.poller);
+    tow_poller_disarm(link->link.engine, link->link.poller);
 }
 
 static void post(const ucx_window *window, tow_ucx_link *link, tow_batch *batch)
@@ -132,7 +132,7 @@ static void post(const ucx_window *window, tow_ucx_link *link, tow_batch *batch)
     /* Parts that shared a page would be registered again and again (see pins.c). */
     if (length > POST_MAX)
         length = POST_MAX - (uintptr_t)here.iov_base % POST_MAX;
-    void *request = batch->verb == TOW_READ
+    void *request = batch->opcode == TOW_READ
                         ? tow_ucx_api.ucp_get_nbx(link->endpoint, here.iov_base, length, address,
                                                   one->key, &params)
                         : tow_ucx_api.ucp_put_nbx(link->endpoint, here.iov_base, length, address,
@@ -144,7 +144,7 @@ static void post(const ucx_window *window, tow_ucx_link *link, tow_batch *batch)
         return;
     }
     tow_batch_advance(batch, length);
-    batch->unflushed = batch->verb == TOW_WRITE;
+    batch->unflushed = batch->opcode == TOW_WRITE;
     track(link, batch, request);
 }
 

@@ -31,7 +31,7 @@ void tow_ucx_worker_release(tow_ucx_worker *worker)
 
 static unsigned poll_worker(tow_poller *poller)
 {
-    tow_ucx_worker *worker = TOW_OWNER(poller, tow_ucx_worker, poller);
+    tow_ucx_worker *worker = TOW_CONTAINER_OF(poller, tow_ucx_worker, poller);
     worker->polling = true;
     unsigned found = tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
     /* UCX takes one TCP event in a call, and does not count those of connecting as work. On a
@@ -42,26 +42,26 @@ static unsigned poll_worker(tow_poller *poller)
         tow_list active;
         tow_list_take(&active, &worker->active);
         for (tow_list *entry; (entry = tow_list_pop(&active));)
-            found |= tow_ucx_link_tend(TOW_OWNER(entry, tow_ucx_link, active));
+            found |= tow_ucx_link_tend(TOW_CONTAINER_OF(entry, tow_ucx_link, active));
     }
     worker->polling = false;
     if (worker->chunks)
         found |= found ? TOW_COPIED | TOW_EXPECTING : TOW_EXPECTING;
     poller->used |= found & TOW_WORKED;
     tow_ucx_worker_release(worker);
-    return found | TOW_ROUSING;
+    return found | TOW_PEER_WOKEN;
 }
 
-static bool cool(tow_poller *poller)
+static bool arm(tow_poller *poller)
 {
-    tow_ucx_worker *worker = TOW_OWNER(poller, tow_ucx_worker, poller);
+    tow_ucx_worker *worker = TOW_CONTAINER_OF(poller, tow_ucx_worker, poller);
     return tow_list_empty(&worker->active) && tow_ucx_api.ucp_worker_arm(worker->handle) == UCS_OK;
 }
 
 static void on_event(tow_source *source)
 {
-    tow_ucx_worker *worker = TOW_OWNER(source, tow_ucx_worker, events);
-    tow_poller_warm(worker->engine, &worker->poller);
+    tow_ucx_worker *worker = TOW_CONTAINER_OF(source, tow_ucx_worker, events);
+    tow_poller_disarm(worker->engine, &worker->poller);
 }
 
 static ucs_status_t handle(tow_ucx_worker *worker, unsigned id, ucp_am_recv_callback_t callback)
@@ -104,7 +104,7 @@ static tow_status create(tow_engine *engine, tow_ucx_context *context, tow_ucx_w
     tow_ucx_worker *worker = malloc(sizeof *worker);
     if (!worker)
         return tow_fail_memory();
-    *worker = (tow_ucx_worker){.poller = {.poll = poll_worker, .cool = cool},
+    *worker = (tow_ucx_worker){.poller = {.poll = poll_worker, .arm = arm},
                                .events = {-1, on_event},
                                .engine = engine,
                                .context = context,
@@ -121,7 +121,7 @@ static tow_status create(tow_engine *engine, tow_ucx_context *context, tow_ucx_w
         destroy(worker);
         return status;
     }
-    tow_poller_warm(engine, &worker->poller);
+    tow_poller_disarm(engine, &worker->poller);
     *made = worker;
     return TOW_OK;
 }
@@ -142,10 +142,10 @@ tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_work
         return status;
     tow_list *entry = context->workers.next;
     while (entry != &context->workers &&
-           !may_meet(TOW_OWNER(entry, tow_ucx_worker, link), route->instance))
+           !may_meet(TOW_CONTAINER_OF(entry, tow_ucx_worker, link), route->instance))
         entry = entry->next;
     if (entry != &context->workers) {
-        *worker = TOW_OWNER(entry, tow_ucx_worker, link);
+        *worker = TOW_CONTAINER_OF(entry, tow_ucx_worker, link);
     } else {
         status = tow_ucx_check_port_range(ucx->config, context);
         if (status == TOW_OK)

@@ -1,0 +1,152 @@
+/* What the files of this folder share.
+ *
+ * A transfer crosses in chunks, a few at a time in each direction, so that the copy from one GPU,
+ * the link and the copy to the other all work at once:
+ *
+ *     BEGIN ->     <- REFUSE         if that way does not suit it; the sender begins another way
+ *     BEGIN ->     <- READY          once the receiver's stream has finished with its buffer
+ *     staged:        CHUNK ->    <- TAKE    (the link moves the chunk)      <- TAKEN
+ *     direct:        CHUNK ->    (the receiver's card fetches it)           <- TAKEN
+ *     shared, lent:  CHUNK ->    (the receiver copies it from its mapping)  <- TAKEN    END ->
+ *
+ * A staged chunk is a transfer of the link's: from or to pinned memory at an end that has a GPU
+ * buffer, and otherwise the buffer itself. The others stay on GPUs: a direct one in a copier's
+ * buffer, a shared one in the sender's share, and a lent one where the program has it. A sender
+ * that has given up on us uses its memory for other things, so only END makes mapped chunks good.
+ *
+ * Nothing is given to the GPU before the buffer's events have happened. So no chunk waits for a
+ * program's kernels, and whatever must stop can wait for the copies that are under way. */
+#ifndef TOW_BULK_GPU_STATE_H
+#define TOW_BULK_GPU_STATE_H
+
+#include "bulk/gpu/pipeline.h"
+#include "core/gpu/gpu.h"
+#include "link/ucx/ipc.h"
+
+/* From the slowest. A transfer may have staged chunks, whatever its way. */
+typedef enum tow_gpu_path {
+    TOW_STAGED,
+    TOW_DIRECT,
+    TOW_IPC_STAGED,
+    TOW_IPC,
+    TOW_GPU_PATHS
+} tow_gpu_path;
+
+/* `id` is that of the whole transfer, and `channel` the number of a chunk. */
+enum {
+    TOW_FRAME_REFUSE = TOW_GPU_FRAMES, /* This and the next three are the receiver's. */
+    TOW_FRAME_READY,
+    TOW_FRAME_TAKE, /* A ticket. */
+    TOW_FRAME_TAKEN,
+    TOW_FRAME_BEGIN, /* tag: the way. The handle of a share, or a loan. */
+    TOW_FRAME_END,
+    /* Plus the chunk's way. tag: the offset; size. If direct, a key; if lent, iovecs. */
+    TOW_FRAME_CHUNK,
+};
+
+enum { TOW_CHUNKS = 4, TOW_SHARED_CHUNK = TOW_IPC_STAGING_SIZE / TOW_CHUNKS };
+
+/* UCX would copy a shorter direct chunk with the processor, which cannot touch a GPU's memory. */
+enum { TOW_DIRECT_MIN = 32 << 10 };
+
+/* The most bytes in a chunk. Whatever must stop waits for four. */
+static inline uint64_t tow_chunk_most(tow_gpu_path path)
+{
+    return path == TOW_IPC          ? 256 << 20
+           : path == TOW_IPC_STAGED ? TOW_SHARED_CHUNK
+                                    : TOW_COPIER_SIZE;
+}
+
+typedef struct tow_chunk {
+    tow_transfer part;
+    tow_transfer *whole; /* NULL while the chunk is free. */
+    tow_copier *copier;  /* Between the buffer and `part`, unless this is a view of that. */
+    struct iovec key;    /* To the copier's buffer, if the card reaches it. */
+    uint64_t offset;
+    enum { TOW_CHUNK_COPYING, TOW_CHUNK_OFFERED, TOW_CHUNK_MOVING, TOW_CHUNK_TAKEN } state;
+    uint32_t number;
+    tow_gpu_path path;
+    bool outbound;
+} tow_chunk;
+
+/* One peer's part in all this. Of a transfer that is here, `done` counts the bytes that have been
+ * cut into chunks, `requests` the chunks in use, and `remote` is the share or the borrowed memory.
+ */
+typedef struct tow_gpu_pipeline {
+    tow_peer *peer;
+    tow_poll_entry poll_entry;
+    unsigned steps;          /* Grows whenever something has happened. */
+    bool wants_room;         /* A small payload was not ready. */
+    bool ipc_staging_failed; /* Sharing has failed once. */
+    bool indirect;           /* So has GPUDirect. */
+    bool export_failed;      /* So has a loan, but the next may work. */
+    uint64_t refused_at;     /* When the peer last refused one. */
+    tow_ucx_ipc_exporter *ipc_exporter;
+    tow_timer import_timer;
+    tow_list asked, sending;
+    tow_list expected, unready, receiving;
+    tow_list ipc_stagings, mappings;
+    tow_chunk out[TOW_CHUNKS], in[TOW_CHUNKS];
+} tow_gpu_pipeline;
+
+static inline bool tow_gpu_pipeline_usable(const tow_gpu_pipeline *pipeline)
+{
+    return tow_peer_state_of(pipeline->peer) < TOW_PEER_ENDING && !pipeline->peer->link->broken;
+}
+
+static inline void tow_gpu_pipeline_say(tow_gpu_pipeline *pipeline, tow_frame frame)
+{
+    pipeline->steps++;
+    tow_peer_signal(pipeline->peer, &frame, NULL, 0);
+}
+
+/* pipeline.c */
+void tow_gpu_pipeline_enlist(tow_list *list, tow_transfer *transfer);
+tow_transfer *tow_gpu_pipeline_find(const tow_list *list, uint64_t id);
+/* Whether `status` is TOW_OK. If it is pending, the ferry looks again; otherwise the link breaks.
+ */
+bool tow_gpu_pipeline_passes(tow_gpu_pipeline *pipeline, tow_status status);
+/* Gives a free chunk its bytes, and the memory that they pass through. */
+bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *whole,
+                   uint64_t offset, uint64_t size, tow_gpu_path path);
+/* Frees a chunk whose bytes have crossed, and returns its transfer. */
+tow_transfer *tow_chunk_complete(tow_gpu_pipeline *pipeline, tow_chunk *chunk);
+void tow_gpu_pipeline_report_moved(tow_gpu_pipeline *pipeline, tow_transfer *transfer);
+
+/* paths.c */
+tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span);
+/* Warns that the last error leaves only staging. */
+void tow_gpu_path_warn(const tow_gpu_pipeline *pipeline);
+/* Gives the chunk a copier whose buffer the card reaches, if it can. */
+bool tow_gpu_path_direct(tow_gpu_pipeline *pipeline, tow_chunk *chunk, int device);
+
+/* ipc.c */
+size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span,
+                      char *ipc_export); /* May be 0. */
+bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *ipc_export,
+                    size_t size);
+/* Makes the chunk's part of the places that its sender names. False if they were not lent. */
+bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *places,
+                       size_t size);
+void tow_ipc_close(tow_gpu_pipeline *pipeline);
+
+/* ipc_staging.c */
+const tow_ipc_staging *tow_ipc_staging_offer(tow_gpu_pipeline *pipeline,
+                                             int device); /* May be NULL. */
+char *tow_ipc_staging_map(tow_gpu_pipeline *pipeline, int device,
+                          const void *handle); /* May be NULL. */
+void tow_ipc_staging_end(tow_gpu_pipeline *pipeline);
+
+/* outbound.c and inbound.c. An `on_frame` returns false for a frame that is out of turn. */
+void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best);
+bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
+                           size_t size);
+void tow_outbound_on_moved(tow_gpu_pipeline *pipeline, tow_chunk *chunk);
+void tow_outbound_pump(tow_gpu_pipeline *pipeline);
+
+bool tow_inbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
+                          size_t size);
+void tow_inbound_on_moved(tow_chunk *chunk);
+void tow_inbound_pump(tow_gpu_pipeline *pipeline);
+
+#endif

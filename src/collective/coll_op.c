@@ -1,0 +1,180 @@
+/* Jobs, and the tracks on which they wait for their turn. */
+#include "collective/state.h"
+
+static void stop(tow_op *op)
+{
+    const tow_coll_op *coll = (tow_coll_op *)op;
+    char blame[160];
+    if (op->stopping == TOW_CANCELLED) {
+        tow_coll_revoke(coll, TOW_CANCELLED, "rank %d cancelled its %s", coll->group->rank,
+                        op->kind->name);
+        return;
+    }
+    tow_stall_check_blame(coll, blame, sizeof blame);
+    tow_coll_revoke(coll, TOW_TIMEOUT,
+                    "the %s did not end within %g s on rank %d%s. Check that every rank does its "
+                    "part, or allow more time",
+                    op->kind->name, tow_to_seconds(op->timeout), coll->group->rank, blame);
+}
+
+static void dispose(tow_op *op)
+{
+    tow_coll_op *coll = (tow_coll_op *)op;
+    if (coll->starts)
+        free(coll->starts);
+    if (coll->label)
+        free(coll->label);
+    if (coll->host_staging)
+        tow_host_staging_free(coll->host_staging);
+    tow_group_unref(coll->group);
+}
+
+#define KIND(text) {.name = (text), .stop = stop, .dispose = dispose}
+static const tow_op_kind kinds[TOW_COLL_KINDS] = {
+    KIND("allreduce"), KIND("reduce"), KIND("reduce_scatter"), KIND("broadcast"),
+    KIND("allgather"), KIND("gather"), KIND("scatter"),        KIND("all_to_all"),
+    KIND("barrier"),   KIND("split"),  KIND("forming")};
+
+const char *tow_coll_kind_name(unsigned kind)
+{
+    return kind < TOW_COLL_KINDS ? kinds[kind].name : "?";
+}
+
+void tow_tag_queue_init(tow_group *group, tow_tag_queue *tag_queue, uint64_t tag)
+{
+    tag_queue->started = 0;
+    tag_queue->failed = UINT64_MAX;
+    tow_list_init(&tag_queue->colls);
+    tow_list_append(&group->idle, &tag_queue->link);
+    tow_index_add(&group->tag_queues, &tag_queue->keyed, group, tag, 0);
+}
+
+tow_tag_queue *tow_tag_queue_find(tow_group *group, uint64_t tag)
+{
+    if (!tag)
+        return &group->first;
+    tow_keyed *found = tow_index_find(&group->tag_queues, group, tag);
+    return found ? TOW_CONTAINER_OF(found, tow_tag_queue, keyed) : NULL;
+}
+
+static tow_tag_queue *find_or_make(tow_group *group, uint64_t tag)
+{
+    tow_tag_queue *tag_queue = tow_tag_queue_find(group, tag);
+    if (tag_queue)
+        return tag_queue;
+    tag_queue = malloc(sizeof *tag_queue);
+    if (tag_queue)
+        tow_tag_queue_init(group, tag_queue, tag);
+    return tag_queue;
+}
+
+tow_coll_op *tow_coll_begin(tow_group *group, uint64_t tag, const tow_signature *signature,
+                            const tow_op_settings *settings)
+{
+    tow_tag_queue *tag_queue = tag ? find_or_make(group, tag) : &group->first;
+    tow_coll_op *coll =
+        tag_queue ? (tow_coll_op *)tow_op_begin(group->engine, &kinds[signature->kind], settings)
+                  : NULL;
+    if (!coll)
+        return NULL;
+    coll->op.peer_info = &group->peer_info;
+    coll->op.tag = tag;
+    coll->op.mask = TOW_EXACT_TAG;
+    coll->group = group;
+    coll->tag_queue = tag_queue;
+    coll->plan = NULL;
+    coll->number = tag_queue->started++;
+    coll->signature = *signature;
+    coll->label = NULL;
+    coll->starts = NULL;
+    coll->host_staging = NULL;
+    group->references++;
+    if (tow_list_empty(&tag_queue->colls))
+        tow_list_move(&group->busy, &tag_queue->link);
+    tow_list_append(&tag_queue->colls, &coll->link);
+    tow_poller_disarm(group->engine, &group->poller);
+    tow_group_keep_ticking(group);
+    return coll;
+}
+
+/* Returns the op, for the caller to end. */
+static tow_op *retire(tow_coll_op *coll)
+{
+    tow_tag_queue *tag_queue = coll->tag_queue;
+    if (coll->plan)
+        tow_plan_retire(coll->plan);
+    tow_list_remove(&coll->link);
+    if (tow_list_empty(&tag_queue->colls))
+        tow_list_move(&coll->group->idle, &tag_queue->link);
+    else
+        coll->group->scheduled = true;
+    return &coll->op;
+}
+
+static bool doomed(const tow_coll_op *coll)
+{
+    const tow_group *group = coll->group;
+    return group->error &&
+           coll->number >= tow_revoke_info_spares(&group->revoke_info, tow_coll_tag(coll));
+}
+
+TOW_NOINLINE static unsigned abandon(tow_group *group, tow_tag_queue *tag_queue)
+{
+    unsigned found = TOW_IDLE;
+    TOW_LIST_EACH (entry, &tag_queue->colls) {
+        tow_coll_op *coll = TOW_CONTAINER_OF(entry, tow_coll_op, link);
+        if (!doomed(coll))
+            continue;
+        if (coll->plan)
+            tow_plan_halt(coll->plan);
+        if (coll->plan && coll->plan->pending)
+            continue;
+        tag_queue->failed = TOW_MIN(tag_queue->failed, coll->number);
+        if (coll->op.stopping && coll->op.stopping != group->error)
+            tow_op_stopped(retire(coll));
+        else
+            tow_group_fail(group, retire(coll));
+        found = TOW_WORKED;
+    }
+    return found;
+}
+
+static void remember(tow_coll_op *coll)
+{
+    tow_history_entry *oldest = &coll->group->history[coll->group->finished++ % TOW_HISTORY];
+    if (oldest->label)
+        free(oldest->label);
+    *oldest = (tow_history_entry){tow_coll_tag(coll), coll->number, coll->signature, coll->label};
+    coll->label = NULL;
+}
+
+static unsigned run(tow_coll_op *coll)
+{
+    tow_group *group = coll->group;
+    unsigned found = TOW_IDLE;
+    if (!coll->plan) {
+        if (coll->host_staging && !tow_host_staging_copy(coll, false, &found))
+            return found;
+        coll->plan = tow_plan_new(coll);
+        if (coll->plan)
+            tow_choose(coll->plan, coll);
+        if (!coll->plan || coll->plan->starved) {
+            tow_coll_revoke(coll, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
+            return TOW_WORKED;
+        }
+    }
+    found = tow_plan_advance(coll->plan);
+    if (!tow_plan_done(coll->plan) ||
+        (coll->host_staging && !tow_host_staging_copy(coll, true, &found)))
+        return found;
+    remember(coll);
+    tow_op_finish(retire(coll), TOW_OK);
+    return TOW_WORKED;
+}
+
+unsigned tow_tag_queue_advance(tow_group *group, tow_tag_queue *tag_queue)
+{
+    tow_coll_op *front = tow_tag_queue_front(tag_queue);
+    unsigned found = doomed(front) ? TOW_IDLE : run(front);
+    return group->error ? found | abandon(group, tag_queue) : found;
+}

@@ -1,0 +1,211 @@
+/* A stage's memory and its bells.
+ *
+ * Each seat has an abstract datagram socket. The first seat makes a sealed memfd and sends it to
+ * the others, with a password, since anyone on the host can send to such a socket. */
+#include "collective/shm.h"
+
+#include "peer/hmac.h"
+
+#include <fcntl.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+enum { DATAGRAMS_PER_LOOK = 1024 };
+
+typedef union cmsg_buffer {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+} cmsg_buffer;
+
+static size_t memory_size(const tow_coll_shm *shm)
+{
+    return sizeof *shm->memory + (size_t)shm->size * sizeof *shm->memory->shm_buffers;
+}
+
+static bool find_doorbell(const tow_group *group, int rank, tow_doorbell *doorbell)
+{
+    const tow_rank_info *rank_info = group->members[rank].rank_info;
+    tow_address address;
+    if (tow_address_decode(rank_info->address, rank_info->address_size, &address) != TOW_OK)
+        return false;
+    uint64_t words[1 + TOW_SECRET_SIZE / 8] = {tow_group_acceptor_key(group, rank_info->nonce)};
+    memcpy(words + 1, address.secret, TOW_SECRET_SIZE);
+    /* Whoever reads the store has those words, and they must not stand in for a given token. */
+    const char *token = group->mailbox->cm.config->token;
+    tow_digest digest =
+        tow_hmac(token ? token : "", token ? strlen(token) : 0, words, sizeof words);
+    memcpy(doorbell, &digest, sizeof *doorbell);
+    return true;
+}
+
+static socklen_t name_of(const tow_coll_shm *shm, int local_rank, struct sockaddr_un *name)
+{
+    return tow_unix_name(shm->doorbells[local_rank].name, name);
+}
+
+static void answer_doorbell(tow_source *source)
+{
+    tow_coll_shm *shm = TOW_CONTAINER_OF(source, tow_coll_shm, socket);
+    char ring;
+    if (recv(source->fd, &ring, 1, MSG_DONTWAIT) >= 0)
+        tow_group_schedule(shm->group);
+}
+
+bool tow_coll_shm_open(tow_group *group, const int *ranks, int size)
+{
+    tow_coll_shm *shm = calloc(1, sizeof *shm + (size_t)size * sizeof *ranks);
+    if (!shm)
+        return false;
+    group->shm = shm;
+    shm->group = group;
+    shm->size = size;
+    shm->socket = (tow_source){-1, answer_doorbell};
+    shm->doorbells = calloc((size_t)size, sizeof *shm->doorbells);
+    for (int local_rank = 0; local_rank < size; local_rank++) {
+        shm->ranks[local_rank] = ranks[local_rank];
+        shm->local_rank = ranks[local_rank] == group->rank ? local_rank : shm->local_rank;
+        if (!shm->doorbells ||
+            !find_doorbell(group, ranks[local_rank], &shm->doorbells[local_rank]))
+            return false;
+    }
+    struct sockaddr_un name;
+    socklen_t length = name_of(shm, shm->local_rank, &name);
+    shm->socket.fd = tow_socket_adopt(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    return shm->socket.fd >= 0 && bind(shm->socket.fd, (struct sockaddr *)&name, length) == 0;
+}
+
+static bool map(tow_coll_shm *shm, int fd)
+{
+    struct stat facts;
+    size_t size = memory_size(shm);
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &facts) != 0 ||
+        (size_t)facts.st_size != size)
+        return false;
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (memory == MAP_FAILED)
+        return false;
+    madvise(memory, size, MADV_DONTFORK);
+    shm->memory = memory;
+    return tow_source_watch(shm->group->engine, &shm->socket, EPOLLIN) == TOW_OK;
+}
+
+static bool send_memory(tow_coll_shm *shm, int local_rank, int fd)
+{
+    struct sockaddr_un name;
+    cmsg_buffer control = {{CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}};
+    struct iovec password = {&shm->doorbells[local_rank].password, sizeof(uint64_t)};
+    struct msghdr message = {.msg_name = &name,
+                             .msg_namelen = name_of(shm, local_rank, &name),
+                             .msg_iov = &password,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+    return sendmsg(shm->socket.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
+}
+
+bool tow_coll_shm_export(tow_coll_shm *shm)
+{
+    if (shm->local_rank)
+        return true;
+    int fd = memfd_create("towline-group", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0)
+        return false;
+    bool lent = ftruncate(fd, (off_t)memory_size(shm)) == 0 &&
+                fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
+                map(shm, fd);
+    for (int local_rank = 1; lent && local_rank < shm->size; local_rank++)
+        lent = send_memory(shm, local_rank, fd);
+    close(fd);
+    return lent;
+}
+
+bool tow_coll_shm_import(tow_coll_shm *shm)
+{
+    for (int i = 0; !shm->memory && i < DATAGRAMS_PER_LOOK; i++) {
+        uint64_t password = 0;
+        cmsg_buffer control = {0};
+        int fd;
+        /* Room for exactly one descriptor: the kernel closes any that a stranger adds. */
+        struct msghdr message = {.msg_iov = &(struct iovec){&password, sizeof password},
+                                 .msg_iovlen = 1,
+                                 .msg_control = &control,
+                                 .msg_controllen = CMSG_LEN(sizeof fd)};
+        if (recvmsg(shm->socket.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) < 0)
+            return false;
+        if (control.header.cmsg_len != CMSG_LEN(sizeof fd))
+            continue;
+        memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
+        bool genuine = password == shm->doorbells[shm->local_rank].password;
+        bool mapped = genuine && map(shm, fd);
+        close(fd);
+        if (genuine)
+            return mapped;
+    }
+    return shm->memory;
+}
+
+void tow_coll_shm_close(tow_group *group)
+{
+    tow_coll_shm *shm = group->shm;
+    if (!shm)
+        return;
+    if (shm->socket.fd >= 0)
+        tow_source_stop(group->engine, &shm->socket);
+    tow_socket_close(&shm->socket.fd);
+    if (shm->memory)
+        munmap(shm->memory, memory_size(shm));
+    free(shm->doorbells);
+    free(shm);
+    group->shm = NULL;
+}
+
+/* If the datagram cannot go, the sleeper's next tick finds the mark. */
+TOW_NOINLINE static void ring(tow_coll_shm *shm, int local_rank)
+{
+    struct sockaddr_un name;
+    uint16_t us = (uint16_t)(shm->local_rank + 1);
+    if (!atomic_compare_exchange_strong(&shm->memory->waits_for[local_rank], &us, 0))
+        return;
+    socklen_t length = name_of(shm, local_rank, &name);
+    sendto(shm->socket.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, (struct sockaddr *)&name, length);
+    shm->outlook |= TOW_PEER_WOKEN;
+}
+
+void tow_coll_shm_publish(tow_coll_shm *shm, uint64_t stamp, bool bulky)
+{
+    tow_shm_buffer *shm_buffer = tow_coll_shm_ours(shm);
+    shm->mark = tow_mix(stamp, ++shm->round);
+    shm->seen = 0;
+    shm->waiting = true;
+    shm->outlook = bulky ? TOW_EXPECTING : TOW_IDLE;
+    atomic_store(&shm_buffer->mark, shm->mark);
+    for (int local_rank = 0; local_rank < shm->size; local_rank++)
+        if (atomic_load(&shm->memory->waits_for[local_rank]) == shm->local_rank + 1)
+            ring(shm, local_rank);
+}
+
+bool tow_coll_shm_arm(tow_coll_shm *shm)
+{
+    if (!shm->waiting)
+        return true;
+    while (!tow_coll_shm_arrived(shm)) {
+        int awaited = shm->seen;
+        shm->dozing = true;
+        atomic_store(&shm->memory->waits_for[shm->local_rank], (uint16_t)(awaited + 1));
+        if (!tow_coll_shm_arrived(shm) && shm->seen == awaited)
+            return true;
+    }
+    tow_coll_shm_disarm(shm);
+    return false;
+}
+
+void tow_coll_shm_disarm(tow_coll_shm *shm)
+{
+    if (shm->dozing)
+        atomic_store_explicit(&shm->memory->waits_for[shm->local_rank], 0, memory_order_relaxed);
+    shm->dozing = false;
+}

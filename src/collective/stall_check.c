@@ -1,0 +1,209 @@
+/* Why a job has stalled. On every tick it asks the rank that it waits for, which compares their
+ * signatures and answers where it stands. A rank that is itself held up names its own culprit, so
+ * the blame travels back along a chain of waits, one hop a tick. */
+#include "collective/state.h"
+
+#define TICK (50 * TOW_MS)
+
+/* A short stall is not worth a new connection. */
+enum { STALLS_BEFORE_CALLING = 3, TEXT = 180 };
+
+/* A call, as a question bears it. */
+typedef struct question {
+    tow_signature signature;
+    char label[TOW_LABEL_SHOWN + 1];
+} question;
+
+static question question_of(const tow_signature *signature, const char *label)
+{
+    question made = {*signature, ""};
+    if (label)
+        memcpy(made.label, label, strlen(label));
+    return made;
+}
+
+static void ask(tow_coll_op *coll)
+{
+    tow_group *group = coll->group;
+    tow_plan *plan = coll->plan;
+    int rank = plan ? tow_plan_awaits(plan) : -1;
+    if (rank < 0)
+        return;
+    if (plan->moves != plan->moves_at_tick) {
+        plan->moves_at_tick = plan->moves;
+        plan->stalls = plan->finished_answers = 0;
+        plan->culprit = rank;
+        plan->status = TOW_SILENT;
+    }
+    plan->stalls++;
+    tow_frame frame = {TOW_FRAME_ASK, 0, coll->number, tow_coll_tag(coll), (uint64_t)group->gone};
+    question ours = question_of(&coll->signature, coll->label);
+    if (tow_conn_peer(group, rank, TOW_COLL_TRAFFIC))
+        tow_conn_say(group->members[rank].conns[TOW_COLL_TRAFFIC], &frame, &ours,
+                     sizeof ours.signature + strlen(ours.label));
+    else if (plan->stalls >= STALLS_BEFORE_CALLING)
+        tow_conn_open(group, rank, TOW_COLL_TRAFFIC);
+}
+
+static void on_tick(tow_timer *timer)
+{
+    tow_group *group = TOW_CONTAINER_OF(timer, tow_group, tick);
+    tow_conns_progress(group, true);
+    bool agreeing = tow_agree_progress(group, true);
+    if (group->counting_since) {
+        tow_probes_drop(group, false);
+        tow_group_note(group);
+    }
+    if (group->shm)
+        tow_group_schedule(group);
+    TOW_LIST_EACH (entry, &group->busy)
+        ask(tow_tag_queue_front(TOW_CONTAINER_OF(entry, tow_tag_queue, link)));
+    if (tow_p2p_tick(group) || !tow_list_empty(&group->busy) || group->shrink || agreeing)
+        tow_group_keep_ticking(group);
+}
+
+void tow_group_keep_ticking(tow_group *group)
+{
+    if (!group->tick.due && !group->closed)
+        tow_timer_start(group->engine, &group->tick, TICK, on_tick);
+}
+
+static void describe(const question *asked, char text[TEXT])
+{
+    static const char *const algorithms[] = {"", ", algorithm ring", ", algorithm doubling",
+                                             ", algorithm halving"};
+    const tow_signature *call = &asked->signature;
+    unsigned kind = call->kind;
+    char count[32] = "", how[32] = "", root[32] = "";
+    if (kind >= TOW_BARRIER) {
+        tow_format(text, TEXT, "%s(%s)", tow_coll_kind_name(kind), asked->label);
+        return;
+    }
+    if (kind <= TOW_ALLGATHER)
+        tow_format(count, sizeof count, "%llu x ", (unsigned long long)call->count);
+    if (kind <= TOW_REDUCE_SCATTER)
+        tow_format(how, sizeof how, ", op %s", tow_operator_name(call->how));
+    if (kind == TOW_REDUCE || kind == TOW_BROADCAST || kind == TOW_GATHER || kind == TOW_SCATTER)
+        tow_format(root, sizeof root, ", root %d", call->root);
+    tow_format(text, TEXT, "%s(%s%s%s%s%s%s%s%s)", tow_coll_kind_name(kind), count,
+               tow_type_name(call->type), call->label ? " as " : "", asked->label, how, root,
+               algorithms[call->algorithm % TOW_COUNT(algorithms)],
+               call->counts ? ", uneven counts" : "");
+}
+
+static void disagree(const tow_conn *conn, const tow_frame *frame, const question *ours,
+                     const question *theirs)
+{
+    tow_group *group = conn->group;
+    bool we_lead = group->rank < conn->rank;
+    char first[TEXT], second[TEXT];
+    describe(we_lead ? ours : theirs, first);
+    describe(we_lead ? theirs : ours, second);
+    const char *unseen = ours->signature.label == theirs->signature.label
+                             ? " with other counts"
+                             : " with another type or label";
+    tow_revoke(group, frame->tag, frame->id, TOW_MISMATCH,
+               "rank %d called %s, but rank %d called %s%s. Make the same calls on every rank, in "
+               "the same order",
+               TOW_MIN(group->rank, conn->rank), first, TOW_MAX(group->rank, conn->rank), second,
+               strcmp(first, second) ? "" : unseen);
+}
+
+static tow_coll_op *find_coll(const tow_tag_queue *tag_queue, uint64_t number)
+{
+    TOW_LIST_EACH (entry, &tag_queue->colls)
+        if (TOW_CONTAINER_OF(entry, tow_coll_op, link)->number == number)
+            return TOW_CONTAINER_OF(entry, tow_coll_op, link);
+    return NULL;
+}
+
+static const tow_history_entry *recall(const tow_group *group, uint64_t tag, uint64_t number)
+{
+    for (size_t i = 0; i < TOW_MIN(group->finished, TOW_HISTORY); i++)
+        if (group->history[i].tag == tag && group->history[i].number == number)
+            return &group->history[i];
+    return NULL;
+}
+
+/* Whether the plan's culprit is still the one that holds it up. */
+static bool stalled(const tow_plan *plan)
+{
+    return plan && plan->stalls && plan->moves == plan->moves_at_tick;
+}
+
+void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *payload,
+                            size_t size)
+{
+    tow_group *group = conn->group;
+    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->tag);
+    const tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->id) : NULL;
+    const tow_history_entry *past = coll ? NULL : recall(group, frame->tag, frame->id);
+    const tow_signature *ours = coll ? &coll->signature : past ? &past->signature : NULL;
+    if (ours && memcmp(ours, payload, sizeof *ours) != 0) {
+        question own = question_of(ours, coll ? coll->label : past->label), theirs = {0};
+        memcpy(&theirs, payload, TOW_MIN(size, sizeof *ours + TOW_LABEL_SHOWN));
+        tow_scrub(theirs.label);
+        disagree(conn, frame, &own, &theirs);
+        return;
+    }
+    tow_frame answer = {TOW_FRAME_ANSWER, (uint32_t)group->rank, frame->id, frame->tag, TOW_BUSY};
+    const tow_plan *plan = coll ? tow_tag_queue_front(tag_queue)->plan : NULL;
+    if (!tag_queue || frame->id >= tag_queue->started) {
+        answer.size = frame->size ? TOW_TOO_LATE : TOW_ABSENT;
+    } else if (!coll && !ours && !group->error) {
+        answer.size = TOW_FINISHED;
+    } else if (stalled(plan) && plan->status != TOW_FINISHED) {
+        answer.arg = (uint32_t)plan->culprit;
+        answer.size = (uint64_t)plan->status;
+    }
+    tow_conn_say(conn, &answer, NULL, 0);
+}
+
+/* No rank can finish such a job before all have started it. */
+static bool needs_everyone(const tow_coll_op *coll)
+{
+    unsigned kind = coll->signature.kind;
+    return kind != TOW_REDUCE && kind != TOW_BROADCAST && kind != TOW_GATHER && kind != TOW_SCATTER;
+}
+
+void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
+{
+    tow_group *group = conn->group;
+    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->tag);
+    tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->id) : NULL;
+    if (!coll || !stalled(coll->plan) || tow_plan_awaits(coll->plan) != conn->rank ||
+        frame->size > TOW_FINISHED || frame->arg >= (uint32_t)group->size)
+        return;
+    tow_plan *plan = coll->plan;
+    plan->culprit = (int)frame->arg;
+    plan->status = frame->size == TOW_TOO_LATE ? TOW_ABSENT : (int)frame->size;
+    /* All that it sent for the job came before its first such answer, and was of no use. */
+    if (frame->size == TOW_FINISHED && plan->finished_answers++) {
+        char ours[TEXT];
+        question own = question_of(&coll->signature, coll->label);
+        describe(&own, ours);
+        tow_coll_revoke(coll, TOW_MISMATCH,
+                        "rank %d called %s, where rank %d has long finished another call. Make the "
+                        "same calls on every rank, in the same order",
+                        group->rank, ours, conn->rank);
+    }
+    /* A rank that has gone cannot have done its part, so the latecomer is not worth the wait. */
+    if (frame->size == TOW_TOO_LATE && needs_everyone(coll))
+        for (int rank = 0; rank < group->size; rank++)
+            if (group->members[rank].member_state)
+                tow_revoke_for_member(coll, rank);
+}
+
+void tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity)
+{
+    const tow_plan *plan = tow_tag_queue_front(coll->tag_queue)->plan;
+    int rank = plan ? tow_plan_awaits(plan) : -1;
+    const char *which = "";
+    if (stalled(plan)) {
+        rank = plan->culprit;
+        which = plan->status == TOW_ABSENT ? ", which has not started it" : "";
+    }
+    *text = '\0';
+    if (rank >= 0)
+        tow_format(text, capacity, ": it waits for rank %d%s", rank, which);
+}

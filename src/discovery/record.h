@@ -1,0 +1,70 @@
+/* What a directory keeps in a store. Nothing here waits, or knows of sockets.
+ *
+ *     towline/LENGTH:SCOPE/member/NAME        The member's record, for as long as its lease.
+ *     towline/LENGTH:SCOPE/joined/STAMP/NAME  Empty, for a few seconds after it has joined.
+ *
+ * LENGTH is the scope's, in decimal, so no scope's keys begin like another's. STAMP is the time and
+ * the incarnation, in 16 hexadecimal digits each. A record is, with the three sizes first:
+ *
+ *     "TOWM"  version  transports  0 0   id  lease   address  topology  metadata  0
+ *        4       1         1        2     8    8        4        4         4      4 */
+#ifndef TOW_DISCOVERY_RECORD_H
+#define TOW_DISCOVERY_RECORD_H
+
+#include "core/clock.h"
+#include "peer/address.h"
+
+#include <towline/directory.h>
+
+#define TOW_DIRECTORY_ROOT "towline/"
+#define TOW_MEMBER_KEYS "member/"
+#define TOW_JOINED_KEYS "joined/"
+#define TOW_LEASE_MIN (50 * TOW_MS)
+#define TOW_LEASE_MAX (86400 * TOW_SECOND)
+
+enum { TOW_RECORD_VERSION = 1, TOW_STAMP_TEXT = 32, TOW_JOIN_BITS = 16 };
+
+/* No id, since the hash of a name is odd. */
+#define TOW_NOBODY UINT64_C(1)
+
+typedef char tow_key[TOW_KEY_MAX + 1];
+
+typedef struct tow_record {
+    /* The hash of the name, above TOW_JOIN_BITS that count its process's joins. Never 0. */
+    uint64_t id;
+    uint64_t lease; /* Nanoseconds. */
+    unsigned transports;
+    tow_address address;
+    tow_bytes topology, metadata; /* Borrowed. */
+} tow_record;
+
+/* Tells a member from every other that had its name. */
+static inline uint64_t tow_record_incarnation(const tow_record *record)
+{
+    return record->address.instance ^ record->id;
+}
+
+uint64_t tow_name_hash(const char *name);
+
+/* `what` is "name" or "scope"; only a scope may be empty. */
+tow_status tow_member_name_check(const char *what, const char *name);
+
+tow_status tow_record_encode(const tow_record *record, tow_bytes *bytes);
+
+/* Fails with TOW_UNSUPPORTED for a later version, and otherwise with TOW_MISMATCH. */
+tow_status tow_record_decode(const char *name, tow_bytes bytes, tow_record *record);
+
+/* These take checked names, and return `key`. `kind` may be empty, for all keys of the scope. */
+char *tow_key_of(const char *scope, const char *kind, const char *name, tow_key key);
+char *tow_joined_key(const char *scope, const char *name, uint64_t incarnation, tow_key key);
+
+typedef struct tow_key_parts {
+    char scope[TOW_MEMBER_NAME_MAX + 1];
+    const char *name;
+    bool joined;
+    uint64_t incarnation; /* If `joined`. */
+} tow_key_parts;
+
+bool tow_key_parse(const char *key, tow_key_parts *parts);
+
+#endif

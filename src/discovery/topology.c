@@ -1,0 +1,217 @@
+/* A host's NICs, NUMA nodes and GPUs, as the JSON that docs/discovery.md describes. What the system
+ * does not say is null. */
+#include "discovery/directory.h"
+
+#include <ctype.h>
+#include <fnmatch.h>
+#include <glob.h>
+#include <ifaddrs.h>
+#include <limits.h>
+#include <stdio.h>
+#include <unistd.h>
+
+enum { FACT_MAX = 256, TOPOLOGY_MAX = 256 << 10 };
+
+typedef struct survey {
+    FILE *json;
+    const char *sysfs;
+    const tow_config *config;
+    bool first; /* In its list. */
+} survey;
+
+/* The first line of a file, or NULL. */
+static const char *fact(const char *folder, const char *name, char text[FACT_MAX])
+{
+    char path[PATH_MAX];
+    tow_format(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return NULL;
+    bool read = fgets(text, FACT_MAX, file) != NULL;
+    fclose(file);
+    return read ? tow_trim(text) : NULL;
+}
+
+static void put_text(FILE *json, const char *before, const char *text)
+{
+    fputs(before, json);
+    fputs(text ? "\"" : "null", json);
+    for (const char *each = text; each && *each; each++) {
+        unsigned char code = (unsigned char)*each;
+        if (code < ' ' || code == '"' || code == '\\')
+            fprintf(json, "\\u%04x", code);
+        else
+            fputc(code, json);
+    }
+    fputs(text ? "\"" : "", json);
+}
+
+static void begin_item(survey *host)
+{
+    fputs(host->first ? "{" : ",{", host->json);
+    host->first = false;
+}
+
+/* Ends an item with where its device sits. A virtio device is a child of the PCI one. */
+static void end_with_place(FILE *json, const char *device)
+{
+    char path[PATH_MAX], text[FACT_MAX];
+    const char *pci = NULL, *node = NULL;
+    char *slash = realpath(device, path) ? strrchr(path, '/') : NULL;
+    for (; slash && !pci; slash = strrchr(path, '/')) {
+        if (fnmatch("*:??:??.?", slash + 1, 0) == 0) {
+            pci = slash + 1;
+            node = fact(path, "numa_node", text);
+        }
+        *slash = 0;
+    }
+    put_text(json, ",\"pci\":", pci);
+    if (node && isdigit((unsigned char)*node))
+        fprintf(json, ",\"numa_node\":%ld}", strtol(node, NULL, 10));
+    else
+        fputs(",\"numa_node\":null}", json);
+}
+
+static void each_folder(survey *host, const char *pattern,
+                        void (*describe)(survey *host, char *folder))
+{
+    char path[PATH_MAX];
+    glob_t found;
+    tow_format(path, sizeof path, "%s/%s", host->sysfs, pattern);
+    if (glob(path, 0, NULL, &found) == 0)
+        for (size_t i = 0; i < found.gl_pathc; i++)
+            describe(host, found.gl_pathv[i]);
+    globfree(&found);
+}
+
+/* A host of containers has hundreds of interfaces with only a link-local address. */
+static bool has_address(const struct ifaddrs *each, const char *name)
+{
+    int family = each->ifa_addr ? each->ifa_addr->sa_family : AF_UNSPEC;
+    const tow_sockaddr *place = (const tow_sockaddr *)each->ifa_addr;
+    return (family == AF_INET ||
+            (family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&place->v6.sin6_addr))) &&
+           strcmp(each->ifa_name, name) == 0;
+}
+
+static void describe_interface(survey *host, const struct ifaddrs *first)
+{
+    char text[PATH_MAX];
+    unsigned flags = first->ifa_flags;
+    begin_item(host);
+    put_text(host->json, "\"name\":", first->ifa_name);
+    put_text(host->json, ",\"kind\":", flags & IFF_LOOPBACK ? "loopback" : "ip");
+    put_text(host->json, ",\"state\":", (flags & IFF_UP) && (flags & IFF_RUNNING) ? "up" : "down");
+    fputs(",\"addresses\":[", host->json);
+    for (const struct ifaddrs *each = first; each; each = each->ifa_next) {
+        if (!has_address(each, first->ifa_name))
+            continue;
+        tow_sockaddr_host((const tow_sockaddr *)each->ifa_addr, text);
+        put_text(host->json, each == first ? "" : ",", text);
+    }
+    fputc(']', host->json);
+    tow_format(text, sizeof text, "%s/class/net/%s/device", host->sysfs, first->ifa_name);
+    end_with_place(host->json, text);
+}
+
+static tow_status describe_interfaces(survey *host)
+{
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return tow_fail_errno("list the network interfaces");
+    for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+        const struct ifaddrs *first = all;
+        while (first && !has_address(first, each->ifa_name))
+            first = first->ifa_next;
+        if (first == each &&
+            ((each->ifa_flags & IFF_LOOPBACK) || tow_config_allows(host->config, each->ifa_name)))
+            describe_interface(host, each);
+    }
+    freeifaddrs(all);
+    return TOW_OK;
+}
+
+/* `folder` is .../DEVICE/ports/NUMBER. */
+static void describe_rdma_port(survey *host, char *folder)
+{
+    char texts[2][FACT_MAX], name[FACT_MAX], device[PATH_MAX];
+    const char *state = fact(folder, "state", texts[0]);
+    const char *layer = fact(folder, "link_layer", texts[1]);
+    char *port = strrchr(folder, '/');
+    *(port - strlen("/ports")) = 0;
+    tow_format(name, sizeof name, "%s:%s", strrchr(folder, '/') + 1, port + 1);
+    if (!tow_config_allows(host->config, name))
+        return;
+    begin_item(host);
+    put_text(host->json, "\"name\":", name);
+    put_text(host->json, ",\"kind\":", layer && !strcmp(layer, "Ethernet") ? "roce" : "infiniband");
+    put_text(host->json, ",\"state\":", state && strstr(state, "ACTIVE") ? "up" : "down");
+    fputs(",\"addresses\":[]", host->json);
+    tow_format(device, sizeof device, "%s/device", folder);
+    end_with_place(host->json, device);
+}
+
+static void describe_numa_node(survey *host, char *folder)
+{
+    char text[FACT_MAX];
+    begin_item(host);
+    fprintf(host->json, "\"id\":%ld", strtol(strrchr(folder, '/') + strlen("/node"), NULL, 10));
+    put_text(host->json, ",\"cpus\":", fact(folder, "cpulist", text));
+    fputc('}', host->json);
+}
+
+/* Display controllers and accelerators, but not the one in a server's management chip. */
+static void describe_gpu(survey *host, char *folder)
+{
+    char text[FACT_MAX];
+    const char *kind = fact(folder, "class", text);
+    if (!kind || (strncmp(kind, "0x03", 4) != 0 && strncmp(kind, "0x12", 4) != 0))
+        return;
+    const char *code = fact(folder, "vendor", text);
+    long number = code ? strtol(code, NULL, 16) : 0;
+    const char *vendor = number == 0x10de ? "nvidia" : number == 0x1002 ? "amd" : NULL;
+    if (!vendor)
+        return;
+    begin_item(host);
+    put_text(host->json, "\"vendor\":", vendor);
+    end_with_place(host->json, folder);
+}
+
+static void begin_list(survey *host, const char *text)
+{
+    fputs(text, host->json);
+    host->first = true;
+}
+
+static tow_status describe_host(survey *host)
+{
+    char name[HOST_NAME_MAX + 1] = "";
+    gethostname(name, sizeof name - 1);
+    put_text(host->json, "{\"host\":", name);
+    begin_list(host, ",\"nics\":[");
+    each_folder(host, "class/infiniband/*/ports/*", describe_rdma_port);
+    tow_status status = describe_interfaces(host);
+    begin_list(host, "],\"numa_nodes\":[");
+    each_folder(host, "devices/system/node/node[0-9]*", describe_numa_node);
+    begin_list(host, "],\"gpus\":[");
+    each_folder(host, "bus/pci/devices/*", describe_gpu);
+    fputs("]}", host->json);
+    if (status == TOW_OK && (fflush(host->json) != 0 || ferror(host->json)))
+        return tow_fail(TOW_LIMIT_EXCEEDED,
+                        "describing this host takes more than %d KiB. Name the interfaces to use",
+                        TOPOLOGY_MAX >> 10);
+    return status;
+}
+
+tow_status tow_topology_describe(const char *sysfs, const tow_config *config, tow_bytes *json)
+{
+    char *text = malloc(TOPOLOGY_MAX);
+    survey host = {text ? fmemopen(text, TOPOLOGY_MAX, "w") : NULL, sysfs, config, true};
+    tow_status status = host.json ? describe_host(&host) : tow_fail_memory();
+    if (status == TOW_OK)
+        status = tow_bytes_copy((tow_bytes){text, (size_t)ftell(host.json)}, json);
+    if (host.json)
+        fclose(host.json);
+    free(text);
+    return status;
+}

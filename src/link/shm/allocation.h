@@ -1,0 +1,18 @@
+/* Where the memory of tow_allocate() is, for a neighbour that wants to map it. */
+#ifndef TOW_LINK_SHM_ALLOCATION_H
+#define TOW_LINK_SHM_ALLOCATION_H
+
+#include <towline/base.h>
+
+/* This travels in a key. */
+typedef struct tow_backing {
+    uint64_t descriptor, inode, offset; /* `inode` is 0 for any other memory. */
+} tow_backing;
+
+/* Like a shared mmap(), at an address that huge pages can have. */
+void *tow_map_aligned(int fd, size_t size, int protection);
+
+/* Takes no engine's lock. */
+tow_backing tow_backing_of(const char *data, size_t size);
+
+#endif

@@ -1,0 +1,93 @@
+/* The state of a local link, for the files of this folder.
+ *
+ * The two processes share a segment with one half for each. Their Unix socket carries nothing but
+ * doorbells, and its end-of-file.
+ *
+ * Sleeping: a side that cools sets its `bell` and then looks for work. A side that makes work
+ * publishes it and then looks at the other's `bell`. Both have a full fence between the two steps,
+ * so at least one of them sees the other. */
+#ifndef TOW_LINK_SHM_STATE_H
+#define TOW_LINK_SHM_STATE_H
+
+#include "link/shm/copy.h"
+#include "link/shm/ring.h"
+#include "link/window.h"
+
+/* What a side wants to be woken for. */
+enum { TOW_DOORBELL_WORK = 1 << 0, TOW_DOORBELL_ROOM = 1 << 1, TOW_DOORBELL_SHARE = 1 << 2 };
+
+enum { TOW_REGION_EPOCHS = 4096 };
+
+typedef struct tow_half {
+    alignas(128) _Atomic uint32_t doorbell;
+    _Atomic uint32_t closed;             /* Its buffers no longer stand. */
+    alignas(128) _Atomic uint64_t count; /* The link's `our_count`. */
+    alignas(128) tow_slot slot;          /* For transfers to this side. */
+    tow_ring ring;                       /* For frames to this side. */
+    _Atomic uint64_t
+        region_epochs[TOW_REGION_EPOCHS]; /* The regions of this side that the other may read. */
+} tow_half;
+
+typedef struct tow_segment {
+    tow_half halves[2];
+} tow_segment;
+
+typedef struct tow_shm_link {
+    tow_link link;
+    tow_poller poller;
+    tow_ring_end reader, writer;
+    tow_half *ours, *theirs;
+    size_t refused; /* The length of the record that last found no room; else 0. */
+    bool peer_woken, hung_up;
+    bool bulk_turn; /* Frames from above have had room since bulk data last did. */
+
+    /* A transfer leaves the link's lists for these once its START or last DATA has passed. */
+    tow_list reading, published;
+    uint32_t read_serial, published_serial;
+    bool slot_open, shares_writes, source_gone;
+    bool denied; /* Reading worked once, and no longer does: one side has changed its user, say. */
+    tow_local_peer local_peer;
+    uint64_t proved_at; /* When a window last read the neighbour's key. */
+
+    tow_source socket;
+    tow_timer recheck;
+    tow_identity identity;
+    tow_segment *segment;
+    ino_t inode; /* The segment's. */
+} tow_shm_link;
+
+extern const tow_window_methods tow_shm_windows;
+
+void tow_shm_ring_doorbell(tow_shm_link *local);
+
+/* Follows whatever the other side may be waiting for. */
+static inline void tow_shm_notify(tow_shm_link *local, uint32_t news)
+{
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(&local->theirs->doorbell, memory_order_relaxed) & news)
+        tow_shm_ring_doorbell(local);
+}
+
+/* Sends `size` bytes of `span`, from `offset`, behind `frame`. */
+bool tow_shm_put(tow_shm_link *local, const tow_frame *frame, const tow_span *span, size_t offset,
+                 size_t size);
+
+void tow_shm_bulk_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
+void tow_shm_bulk_deliver(tow_link *link);
+bool tow_shm_bulk_drop(tow_link *link, tow_transfer *transfer);
+bool tow_shm_bulk_divert(tow_link *link, tow_transfer *transfer);
+void tow_shm_bulk_start(tow_shm_link *local, const tow_frame *frame, const void *pieces,
+                        size_t size);
+void tow_shm_bulk_restart(tow_shm_link *local, uint64_t id);
+unsigned tow_shm_bulk_poll(tow_shm_link *local);
+bool tow_shm_bulk_has_work(const tow_shm_link *local);
+bool tow_shm_bulk_would_share(const tow_shm_link *local);
+void tow_shm_bulk_clear(tow_shm_link *local);
+
+static inline bool tow_shm_bulk_active(const tow_shm_link *local)
+{
+    return !tow_list_empty(&local->link.inbound) || !tow_list_empty(&local->link.outbound) ||
+           !tow_list_empty(&local->reading) || !tow_list_empty(&local->published);
+}
+
+#endif

@@ -1,0 +1,322 @@
+/* Reading a neighbour's region without its help: out of a mapping of our own where the region is
+ * allocated memory, and otherwise through the kernel.
+ *
+ * The owner keeps the region's id in a seal in the link's shared memory, and clears that to revoke.
+ * A reader looks at the seal after each copy, so the owner never waits for it.
+ *
+ * No write comes this way, since a memcpy that was frozen would go on after the region had closed.
+ * Writes are transfers, whose writer can be revoked (copy.c). */
+#include "core/copy.h"
+#include "link/shm/allocation.h"
+#include "link/shm/state.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define PROOF_LASTS (50 * TOW_US)
+
+/* The node is locked during a step. */
+enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
+
+/* The kernel pins pages block by block. For many small blocks, the owner packs them faster. */
+enum { FEW_BLOCKS = 64, BLOCK_MIN = 4096 };
+
+enum { SORTED_AT_ONCE = 4096 };
+
+/* A key is the seal's number, and then one of these for each piece of the region. */
+typedef struct key_piece {
+    struct iovec place;
+    tow_backing backing;
+} key_piece;
+
+enum { PIECES_MAX = (TOW_WINDOW_KEY_MAX - sizeof(uint64_t)) / sizeof(key_piece) };
+
+/* A process may have about 65,000 mappings, and the program needs most of them. */
+enum { MAPPINGS_MAX = 8192 };
+static _Atomic size_t mapping_total;
+
+typedef struct mapping {
+    char *data;
+    size_t size;
+    uint64_t inode;
+} mapping;
+
+typedef struct local_window {
+    tow_window base;
+    const _Atomic uint64_t *region_epoch;
+    uint64_t id;
+    tow_span span; /* In our address space if there are mappings, and otherwise in theirs. */
+    size_t mapping_count;
+    mapping mappings[];
+} local_window;
+
+static size_t grant(tow_link *link, tow_mr *mr, uint32_t *number, char *key)
+{
+    _Atomic uint64_t *region_epochs = ((tow_shm_link *)link)->ours->region_epochs;
+    const tow_span *span = &mr->span;
+    uint64_t region_epoch = 0;
+    if (!((tow_shm_link *)link)->identity.guard_page || !span->size || span->count > PIECES_MAX)
+        return 0;
+    while (region_epoch < TOW_REGION_EPOCHS && region_epochs[region_epoch])
+        region_epoch++;
+    if (region_epoch == TOW_REGION_EPOCHS)
+        return 0;
+    region_epochs[region_epoch] = mr->id;
+    *number = (uint32_t)region_epoch;
+    memcpy(key, &region_epoch, sizeof region_epoch);
+    size_t size = sizeof region_epoch;
+    key_piece piece;
+    for (size_t at = 0; at < span->size; at += piece.place.iov_len, size += sizeof piece) {
+        tow_span_slice(span, at, &(size_t){span->size - at}, &piece.place, 1);
+        piece.backing = tow_backing_of(piece.place.iov_base, piece.place.iov_len);
+        memcpy(key + size, &piece, sizeof piece);
+    }
+    return size;
+}
+
+static bool revoke_region_epoch(tow_link *link, uint32_t number)
+{
+    ((tow_shm_link *)link)->ours->region_epochs[number] = 0;
+    atomic_thread_fence(memory_order_seq_cst);
+    return true;
+}
+
+static void unmap_all(local_window *window)
+{
+    while (window->mapping_count) {
+        const mapping *old = &window->mappings[--window->mapping_count];
+        munmap(old->data, old->size);
+        mapping_total--;
+    }
+}
+
+/* The kernel lets us open the file only if we may look into the owner's process anyway. */
+static bool map_file(local_window *window, pid_t owner, const tow_backing *backing)
+{
+    char path[64];
+    struct stat facts;
+    tow_format(path, sizeof path, "/proc/%d/fd/%d", owner, (int)backing->descriptor);
+    bool wanted = backing->inode && mapping_total < MAPPINGS_MAX;
+    int fd = wanted ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
+    if (fd < 0)
+        return false;
+    int applied = fcntl(fd, F_GET_SEALS);
+    bool safe = applied >= 0 && (applied & F_SEAL_SHRINK) && fstat(fd, &facts) == 0 &&
+                facts.st_ino == backing->inode;
+    char *data = safe ? tow_map_aligned(fd, (size_t)facts.st_size, PROT_READ) : MAP_FAILED;
+    close(fd);
+    if (data == MAP_FAILED)
+        return false;
+    madvise(data, (size_t)facts.st_size, MADV_DONTFORK);
+    window->mappings[window->mapping_count++] =
+        (mapping){data, (size_t)facts.st_size, facts.st_ino};
+    mapping_total++;
+    return true;
+}
+
+static bool map_piece(local_window *window, pid_t owner, const key_piece *piece, struct iovec *here)
+{
+    const mapping *file = window->mappings, *end = file + window->mapping_count;
+    while (file < end && file->inode != piece->backing.inode)
+        file++;
+    size_t size = piece->place.iov_len;
+    if ((file == end && !map_file(window, owner, &piece->backing)) || size > file->size ||
+        piece->backing.offset > file->size - size)
+        return false;
+    *here = (struct iovec){file->data + piece->backing.offset, size};
+    return true;
+}
+
+static void close_window(tow_window *base)
+{
+    local_window *window = (local_window *)base;
+    unmap_all(window);
+    tow_span_free(&window->span);
+    free(window);
+}
+
+static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const char *key,
+                               size_t key_size)
+{
+    tow_shm_link *local = (tow_shm_link *)link;
+    uint64_t region_epoch = TOW_REGION_EPOCHS;
+    if (key_size >= sizeof region_epoch)
+        memcpy(&region_epoch, key, sizeof region_epoch);
+    size_t count = (key_size - sizeof region_epoch) / sizeof(key_piece);
+    if (region_epoch >= TOW_REGION_EPOCHS || count > PIECES_MAX || !local->identity.guard_page)
+        return NULL;
+    local_window *window = malloc(sizeof *window + count * sizeof *window->mappings);
+    if (!window)
+        return NULL;
+    *window = (local_window){{link}, &local->theirs->region_epochs[region_epoch], .id = id};
+    struct iovec there[PIECES_MAX], here[PIECES_MAX];
+    bool mapped = true;
+    for (size_t i = 0; i < count; i++) {
+        key_piece piece;
+        memcpy(&piece, key + sizeof region_epoch + i * sizeof piece, sizeof piece);
+        there[i] = piece.place;
+        mapped = mapped && map_piece(window, local->local_peer.pid, &piece, &here[i]);
+    }
+    if (!mapped)
+        unmap_all(window);
+    if (tow_span_from_wire(&window->span, mapped ? here : there, count * sizeof *here, size) ==
+        TOW_OK)
+        return &window->base;
+    window->span = tow_span_of(NULL, 0);
+    close_window(&window->base);
+    return NULL;
+}
+
+static bool suits(const tow_window *base, const tow_batch *batch)
+{
+    const tow_shm_link *local = (const tow_shm_link *)base->link;
+    if (batch->opcode != TOW_READ)
+        return false;
+    return ((const local_window *)base)->mapping_count ||
+           (local->local_peer.readable && !local->denied &&
+            (batch->count <= FEW_BLOCKS || batch->size / batch->count >= BLOCK_MIN));
+}
+
+/* Whole blocks, between buffers of one piece each. */
+TOW_WIDE static size_t copy_plainly(char *to, const char *from, tow_batch *batch)
+{
+    const tow_block *block = batch->blocks + batch->at, *last = batch->blocks + batch->count - 1;
+    size_t done = 0;
+    for (; block < last && done + block->length <= STEP_BYTES; block++) {
+        tow_copy_ahead(to + block->local_offset, from + block->remote_offset, block->length,
+                       (uintptr_t)to + block[1].local_offset,
+                       (uintptr_t)from + block[1].remote_offset);
+        done += block->length;
+    }
+    batch->at = (size_t)(block - batch->blocks);
+    return done;
+}
+
+static size_t copy_mapped(const local_window *window, tow_batch *batch)
+{
+    bool plain = !window->span.pieces && !batch->local.pieces;
+    size_t done = plain ? copy_plainly(batch->local.data, window->span.data, batch) : 0;
+    while (batch->at < batch->count && done < STEP_BYTES) {
+        const tow_block *block = &batch->blocks[batch->at];
+        size_t length = TOW_MIN(block->length, STEP_BYTES);
+        struct iovec from, to;
+        tow_span_slice(&window->span, block->remote_offset, &length, &from, 1);
+        tow_span_slice(&batch->local, block->local_offset, &length, &to, 1);
+        tow_copy_bytes(to.iov_base, from.iov_base, length);
+        tow_batch_advance(batch, length);
+        done += length;
+    }
+    return done;
+}
+
+static bool still_there(const tow_shm_link *local)
+{
+    struct iovec room[2];
+    return tow_local_peer_read(&local->local_peer, room, 0, room + 1, 0, 0);
+}
+
+/* Reading the owner's key too costs a small read a third of its time. So one proof that the process
+ * id is still the owner's serves for a moment, in which no other program can have taken its place.
+ */
+static bool read_owner(tow_shm_link *local, struct iovec *here, size_t count, struct iovec *there,
+                       size_t runs, size_t size)
+{
+    uint64_t began = tow_now();
+    if (began - local->proved_at < PROOF_LASTS) {
+        ssize_t got = process_vm_readv(local->local_peer.pid, here, count, there, runs, 0);
+        errno = got < 0 ? errno : EFAULT;
+        return got == (ssize_t)size &&
+               (tow_now() - local->proved_at < 2 * PROOF_LASTS || still_there(local));
+    }
+    if (!tow_local_peer_read(&local->local_peer, here, count, there, runs, size))
+        return false;
+    local->proved_at = began;
+    return true;
+}
+
+static int by_remote_offset(const void *a, const void *b)
+{
+    uint64_t first = ((const tow_block *)a)->remote_offset;
+    uint64_t second = ((const tow_block *)b)->remote_offset;
+    return (first > second) - (first < second);
+}
+
+/* In the owner's order, blocks that adjoin there are pinned as one run, and read as one stream. */
+static void sort_ahead(tow_batch *batch)
+{
+    size_t count = TOW_MIN(batch->count - batch->at, SORTED_AT_ONCE);
+    if (batch->at < batch->sorted || count <= FEW_BLOCKS)
+        return;
+    qsort(batch->blocks + batch->at, count, sizeof *batch->blocks, by_remote_offset);
+    batch->sorted = batch->at + count;
+}
+
+/* Returns 0 after a failure, with errno set and nothing cut from the batch. */
+static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
+{
+    struct iovec local[VECTORS + 1], remote[VECTORS + 1];
+    sort_ahead(batch);
+    tow_block block = batch->blocks[batch->at];
+    size_t at = batch->at, count = 0, runs = 0, done = 0;
+    const char *run_end = NULL;
+    for (; at < batch->count && count < VECTORS && done < STEP_BYTES; count++) {
+        size_t length = TOW_MIN(block.length, STEP_BYTES);
+        tow_span_slice(&window->span, block.remote_offset, &length, &remote[runs], 1);
+        tow_span_slice(&batch->local, block.local_offset, &length, &local[count], 1);
+        const char *start = remote[runs].iov_base;
+        if (runs && start == run_end)
+            remote[runs - 1].iov_len += length;
+        else
+            remote[runs++].iov_len = length;
+        run_end = start + length;
+        done += length;
+        block = (tow_block){block.local_offset + length, block.remote_offset + length,
+                            block.length - length};
+        if (!block.length && ++at < batch->count)
+            block = batch->blocks[at];
+    }
+    if (!read_owner((tow_shm_link *)window->base.link, local, count, remote, runs, done))
+        return 0;
+    batch->at = at;
+    if (at < batch->count)
+        batch->blocks[at] = block;
+    return done;
+}
+
+/* An owner that has left is reported by the link, after the frames that it sent before. */
+static tow_batch_result explain(tow_shm_link *local, int error)
+{
+    if (error == EPERM || error == ENOSYS || error == ENOMEM)
+        return TOW_BATCH_REFUSED;
+    return still_there(local) ? TOW_BATCH_FAULT : TOW_BATCH_WAIT;
+}
+
+static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
+{
+    local_window *window = (local_window *)base;
+    tow_shm_link *local = (tow_shm_link *)base->link;
+    if (halt)
+        return TOW_BATCH_HALTED;
+    size_t done = 0;
+    if (*window->region_epoch == window->id && !local->theirs->closed)
+        done =
+            window->mapping_count ? copy_mapped(window, batch) : copy_through_kernel(window, batch);
+    int error = errno;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (local->theirs->closed)
+        return TOW_BATCH_WAIT;
+    if (*window->region_epoch != window->id)
+        return TOW_BATCH_REVOKED;
+    if (!done)
+        return explain(local, error);
+    local->link.single_copy_bytes += done;
+    return batch->at < batch->count ? TOW_BATCH_AGAIN : TOW_BATCH_DONE;
+}
+
+const tow_window_methods tow_shm_windows = {grant, revoke_region_epoch, open_window, suits,
+                                            step,  close_window,        NULL};

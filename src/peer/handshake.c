@@ -1,0 +1,144 @@
+#include "peer/handshake.h"
+
+#include "link/shm/shm.h"
+
+#include <errno.h>
+#include <stdalign.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+typedef struct one_descriptor {
+    alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(int))];
+} one_descriptor;
+
+static bool is_same_user(int socket)
+{
+    /* Every user that our user namespace does not map is shown as this one. */
+    const uid_t unmapped = 65534;
+    struct ucred theirs;
+    socklen_t size = sizeof theirs;
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &theirs, &size) == 0 &&
+           theirs.uid == geteuid() && theirs.uid != unmapped;
+}
+
+tow_status tow_handshake_begin(tow_handshake *handshake, tow_conn_manager *cm, int socket,
+                               bool local, void (*ready)(tow_source *), uint32_t events)
+{
+    memset(handshake, 0, offsetof(tow_handshake, handshake_msg));
+    handshake->cm = cm;
+    handshake->source = (tow_source){socket, ready};
+    handshake->local = local;
+    handshake->segment = -1;
+    handshake->our_policy = tow_auth_policy(&cm->auth, cm->config, local && is_same_user(socket));
+    handshake->transcript = tow_transcript_begin(local);
+    return tow_source_watch(cm->engine, &handshake->source, events);
+}
+
+void tow_handshake_end(tow_handshake *handshake)
+{
+    tow_source_stop(handshake->cm->engine, &handshake->source);
+    tow_socket_close(&handshake->source.fd);
+    tow_socket_close(&handshake->segment);
+    if (handshake->link)
+        handshake->link->methods->discard(handshake->link);
+    handshake->link = NULL;
+}
+
+static void keep_descriptor(tow_handshake *handshake, struct msghdr *message)
+{
+    struct cmsghdr *control = CMSG_FIRSTHDR(message);
+    if (control && control->cmsg_type == SCM_RIGHTS && control->cmsg_len == CMSG_LEN(sizeof(int))) {
+        tow_socket_close(&handshake->segment);
+        memcpy(&handshake->segment, CMSG_DATA(control), sizeof(int));
+    } else if (message->msg_flags & MSG_CTRUNC) {
+        handshake->segment_lost = true;
+    }
+}
+
+tow_reading tow_handshake_read(tow_handshake *handshake)
+{
+    size_t missing;
+    tow_reading reading;
+    while ((reading = tow_handshake_msg_check(&handshake->handshake_msg, handshake->filled,
+                                              &missing)) == TOW_READ_PART) {
+        one_descriptor control;
+        struct iovec into = {(char *)&handshake->handshake_msg + handshake->filled, missing};
+        struct msghdr message = {.msg_iov = &into,
+                                 .msg_iovlen = 1,
+                                 .msg_control = &control,
+                                 .msg_controllen = CMSG_LEN(sizeof(int))};
+        ssize_t count = recvmsg(handshake->source.fd, &message, MSG_CMSG_CLOEXEC);
+        if (count < 0 && (errno == EAGAIN || errno == EINTR))
+            return TOW_READ_PART;
+        if (count <= 0)
+            return TOW_READ_ENDED;
+        keep_descriptor(handshake, &message);
+        handshake->filled += (size_t)count;
+    }
+    handshake->filled = 0;
+    return reading;
+}
+
+bool tow_handshake_msg_send(int socket, const tow_handshake_header *handshake_header,
+                            const void *tail, int segment)
+{
+    one_descriptor control = {0};
+    struct iovec parts[] = {{(void *)handshake_header, sizeof *handshake_header},
+                            {(void *)tail, handshake_header->tail_size}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = TOW_COUNT(parts)};
+    if (segment >= 0) {
+        message.msg_control = &control;
+        message.msg_controllen = sizeof control;
+        struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+        header->cmsg_level = SOL_SOCKET;
+        header->cmsg_type = SCM_RIGHTS;
+        header->cmsg_len = CMSG_LEN(sizeof segment);
+        memcpy(CMSG_DATA(header), &segment, sizeof segment);
+    }
+    ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
+    return sent == (ssize_t)(sizeof *handshake_header + handshake_header->tail_size);
+}
+
+tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_header *theirs)
+{
+    tow_conn_manager *cm = handshake->cm;
+    unsigned common = cm->config->transports & theirs->transports;
+    if (!(common & (handshake->local ? TOW_USE_SHM : TOW_USE_NETWORK)))
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "the two nodes' transports have nothing in common that reaches from one to "
+                        "the other. Allow tcp on both, or shm if they share a host");
+    if (handshake->local)
+        return tow_shm_prepare(cm->engine, cm->config, &handshake->segment, &handshake->link);
+    tow_sockaddr ours;
+    char interface[IF_NAMESIZE];
+    if (!tow_socket_end(handshake->source.fd, true, &ours))
+        return tow_fail_errno("learn a socket's address");
+    tow_status status = tow_sockaddr_interface(&ours, interface);
+    if (status != TOW_OK)
+        return status;
+    tow_route route = {interface, ours.any.sa_family == AF_INET6, tow_sockaddr_is_loopback(&ours),
+                       common, theirs->instance};
+    return tow_ucx_prepare(&cm->ucx, &route, &handshake->link);
+}
+
+tow_status tow_handshake_complete(tow_handshake *handshake,
+                                  const tow_handshake_result *handshake_result, tow_peer **peer)
+{
+    tow_link *link = handshake->link;
+    tow_peer *made = calloc(1, handshake->cm->service->peer_size);
+    if (!made)
+        return tow_fail_memory();
+    tow_source_stop(handshake->cm->engine, &handshake->source);
+    tow_status status =
+        link->methods->attach(link, handshake->source.fd, handshake->handshake_msg.tail,
+                              handshake->handshake_msg.head.tail_size);
+    if (status != TOW_OK) {
+        free(made);
+        return status;
+    }
+    handshake->link = NULL;
+    handshake->source.fd = -1;
+    tow_peer_begin(made, handshake->cm, link, handshake_result);
+    *peer = made;
+    return TOW_OK;
+}

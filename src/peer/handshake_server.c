@@ -1,0 +1,330 @@
+/* The callee's half of the handshake. Until its proof is checked, a visitor costs one block of
+ * memory and one descriptor, for a bounded time. */
+#include "peer/handshake.h"
+#include "peer/listen_socket.h"
+
+#include <errno.h>
+#include <sys/epoll.h>
+
+/* When there are too many visitors, one may be shown out after this long. */
+#define SILENT_GRACE (250 * TOW_MS)
+#define GREETED_GRACE (2 * TOW_SECOND)
+
+/* A caller may have to start UCX before it can go on, however short peer_timeout is. */
+#define GREETED_TIMEOUT (10 * TOW_SECOND)
+
+/* Strangers must not flood the log: after a burst of warnings, there is one in this long. */
+#define WARNING_INTERVAL (10 * TOW_SECOND)
+
+enum { WARNING_BURST = 10, ADMISSIONS_PER_TURN = 32 };
+
+typedef struct pending_conn {
+    tow_list link;
+    tow_timer deadline;
+    uint64_t came_at;
+    uint64_t listener; /* The id of its door's, or 0. */
+    bool greeted, denied;
+    char from[TOW_SOCKADDR_TEXT];
+    tow_handshake handshake;
+} pending_conn;
+
+static void dismiss(pending_conn *pending)
+{
+    tow_conn_manager *cm = pending->handshake.cm;
+    tow_list_remove(&pending->link);
+    cm->pending_conn_count--;
+    tow_timer_stop(cm->engine, &pending->deadline);
+    tow_handshake_end(&pending->handshake);
+    free(pending);
+}
+
+void tow_pending_conns_dismiss(tow_conn_manager *cm)
+{
+    TOW_LIST_EACH (entry, &cm->pending_conns)
+        dismiss(TOW_CONTAINER_OF(entry, pending_conn, link));
+}
+
+/* Sends this thread's last error, unless that is about tokens: the caller has its own text then. */
+static void send_refusal(int socket, tow_status status)
+{
+    const char *text = status == TOW_AUTH_ERROR ? "" : tow_last_error();
+    tow_handshake_header refusal = tow_handshake_header_of(TOW_REFUSAL, strlen(text));
+    refusal.status = status;
+    tow_handshake_msg_send(socket, &refusal, text, -1);
+}
+
+static bool may_warn(tow_conn_manager *cm)
+{
+    uint64_t now = tow_now(), until = TOW_MAX(cm->warned_until, now) + WARNING_INTERVAL;
+    if (until > now + WARNING_BURST * WARNING_INTERVAL)
+        return false;
+    cm->warned_until = until;
+    return true;
+}
+
+static void turn_away(pending_conn *pending, const char *why)
+{
+    tow_conn_manager *cm = pending->handshake.cm;
+    cm->refused_handshakes++;
+    tow_log(cm->engine, pending->denied && may_warn(cm) ? TOW_LOG_WARNING : TOW_LOG_INFO,
+            "refused a connection from %s: %s%s", pending->from,
+            pending->denied ? "AuthError: " : "", why);
+    dismiss(pending);
+}
+
+static void on_deadline(tow_timer *timer)
+{
+    turn_away(TOW_CONTAINER_OF(timer, pending_conn, deadline),
+              "it did not finish its handshake in time");
+}
+
+static tow_handshake_header introduce(const tow_conn_manager *cm, tow_handshake_header_step step,
+                                      size_t tail_size)
+{
+    tow_handshake_header handshake_header = tow_handshake_header_of(step, tail_size);
+    handshake_header.instance = cm->instance;
+    handshake_header.transports = cm->config->transports;
+    handshake_header.peer_timeout = cm->config->peer_timeout;
+    return handshake_header;
+}
+
+static tow_status challenge(pending_conn *pending)
+{
+    tow_handshake *handshake = &pending->handshake;
+    tow_handshake_header handshake_header = introduce(handshake->cm, TOW_CHALLENGE, 0);
+    tow_status status = tow_random(&handshake_header.nonce, sizeof handshake_header.nonce);
+    if (status != TOW_OK)
+        return status;
+    handshake_header.listener = pending->listener;
+    handshake_header.policy = handshake->our_policy;
+    tow_handshake_msg_verify(&handshake->handshake_msg, &handshake->transcript, NULL, NULL);
+    tow_handshake_header_sign(&handshake_header, NULL, &handshake->transcript, NULL,
+                              handshake->cm->secret);
+    pending->greeted = true;
+    tow_timer_start(handshake->cm->engine, &pending->deadline,
+                    TOW_MAX(handshake->cm->config->peer_timeout, GREETED_TIMEOUT), on_deadline);
+    if (!tow_handshake_msg_send(handshake->source.fd, &handshake_header, NULL, -1))
+        return tow_fail(TOW_CONNECT_ERROR, "the handshake broke off");
+    return TOW_OK;
+}
+
+/* A stranger whom this node calls could pass its messages back to it, and so have it prove the
+ * token to itself. */
+static bool is_reflected(const pending_conn *pending)
+{
+    const tow_handshake_header *request = &pending->handshake.handshake_msg.head;
+    return !pending->handshake.local && request->instance == pending->handshake.cm->instance &&
+           strcmp(request->caller_end, pending->from) != 0;
+}
+
+/* It also refuses a caller that would refuse this node, so that both sides learn why. */
+static tow_status authenticate(pending_conn *pending, unsigned *proved, bool *trusted)
+{
+    tow_handshake *handshake = &pending->handshake;
+    tow_conn_manager *cm = handshake->cm;
+    tow_handshake_header *request = &handshake->handshake_msg.head;
+    *proved = tow_handshake_msg_verify(&handshake->handshake_msg, &handshake->transcript,
+                                       tow_auth_token(&cm->auth, cm->config), cm->secret);
+    if (!handshake->local)
+        request->listener = pending->listener;
+    if (!request->listener && !(*proved & TOW_HAS_SECRET))
+        return tow_fail(TOW_CONNECT_ERROR, "that port is not a listener's. Connect to a listener, "
+                                           "or pass the node's address");
+    if (is_reflected(pending))
+        return tow_fail(TOW_CONNECT_ERROR, "that address leads back to the calling node, through a "
+                                           "relay. A node reaches itself only directly");
+    tow_admission admission = tow_auth_judge(handshake->our_policy, request->policy, *proved);
+    *trusted = admission == TOW_TRUSTED;
+    pending->denied = admission == TOW_DENIED ||
+                      tow_auth_judge(request->policy, handshake->our_policy, *proved) == TOW_DENIED;
+    if (!pending->denied)
+        return TOW_OK;
+    if (*proved & TOW_HAS_SECRET) {
+        cm->auth.refused_at = tow_now();
+        cm->auth.refused_policy = request->policy;
+    }
+    return tow_auth_explain(&cm->auth, cm->config, request->policy);
+}
+
+static tow_status check_room(const tow_handshake *handshake)
+{
+    tow_conn_manager *cm = handshake->cm;
+    if (!tow_cm_make_room(cm))
+        return tow_fail(TOW_LIMIT_EXCEEDED,
+                        "%d peers wait there to be accepted. Have that node call accept",
+                        TOW_UNACCEPTED_MAX);
+    if (handshake->segment_lost) {
+        errno = EMFILE;
+        return tow_fail_errno("take another peer");
+    }
+    if (handshake->local && handshake->segment < 0)
+        return tow_fail(TOW_CONNECT_ERROR, "the request came without shared memory");
+    return cm->service->admit(cm);
+}
+
+static tow_status answer(pending_conn *pending)
+{
+    tow_handshake *handshake = &pending->handshake;
+    tow_conn_manager *cm = handshake->cm;
+    tow_handshake_header *request = &handshake->handshake_msg.head;
+    unsigned proved;
+    bool trusted;
+    tow_status status = authenticate(pending, &proved, &trusted);
+    if (status != TOW_OK)
+        return status;
+    tow_handshake_result handshake_result = {.called_us = true,
+                                             .instance = request->instance,
+                                             .peer_timeout = request->peer_timeout,
+                                             .local_address = "",
+                                             .remote_address = "",
+                                             .trusted = trusted};
+    if (request->listener) {
+        handshake_result.listener = tow_listen_sockets_find_listener(cm, request->listener);
+        if (!handshake_result.listener)
+            return tow_fail(TOW_CONNECT_ERROR, "the listener has just closed, and so refused");
+        tow_sockaddr ours;
+        if (!handshake->local && tow_socket_end(handshake->source.fd, true, &ours))
+            tow_sockaddr_format(&ours, request->callee_end);
+        handshake_result.local_address = request->callee_end;
+        handshake_result.remote_address = handshake->local ? request->caller_end : pending->from;
+    }
+    int socket = handshake->source.fd;
+    tow_peer *peer;
+    status = check_room(handshake);
+    if (status == TOW_OK)
+        status = tow_handshake_prepare(handshake, request);
+    if (status == TOW_OK)
+        status = tow_handshake_complete(handshake, &handshake_result, &peer);
+    if (status != TOW_OK)
+        return status;
+    tow_handshake_header handshake_header =
+        introduce(cm, TOW_ANSWER, peer->link->link_address_size);
+    tow_handshake_header_sign(&handshake_header, peer->link->link_address, &handshake->transcript,
+                              proved & TOW_HAS_TOKEN ? tow_auth_token(&cm->auth, cm->config) : NULL,
+                              proved & TOW_HAS_SECRET ? cm->secret : NULL);
+    if (!tow_handshake_msg_send(socket, &handshake_header, peer->link->link_address, -1))
+        tow_peer_start_closing(peer, true);
+    return TOW_OK;
+}
+
+static void on_handshake_msg(tow_source *source)
+{
+    pending_conn *pending = TOW_CONTAINER_OF(source, pending_conn, handshake.source);
+    const tow_handshake_header *head = &pending->handshake.handshake_msg.head;
+    tow_reading reading = tow_handshake_read(&pending->handshake);
+    bool last = pending->greeted;
+    tow_status status;
+    if (reading == TOW_READ_PART)
+        return;
+    if (reading == TOW_READ_ENDED) {
+        dismiss(pending); /* As does a neighbour, on its way to the Unix socket. */
+        return;
+    }
+    if (reading == TOW_READ_OTHER_VERSION) {
+        status = tow_fail(TOW_CONNECT_ERROR, "it speaks version %u of the protocol, and we %d",
+                          head->version, TOW_PROTOCOL_VERSION);
+    } else if (reading == TOW_READ_FOREIGN || head->step != (last ? TOW_REQUEST : TOW_HELLO)) {
+        turn_away(pending, "it does not speak towline's protocol");
+        return;
+    } else {
+        status = last ? answer(pending) : challenge(pending);
+    }
+    if (status != TOW_OK) {
+        send_refusal(source->fd, status);
+        turn_away(pending, tow_last_error());
+    } else if (last) {
+        dismiss(pending);
+    }
+}
+
+static void receive(const tow_listen_socket *listen_socket, int socket)
+{
+    tow_conn_manager *cm = listen_socket->cm;
+    pending_conn *pending = malloc(sizeof *pending);
+    if (!pending) {
+        send_refusal(socket, tow_fail_memory());
+        tow_socket_close(&socket);
+        return;
+    }
+    memset(pending, 0, offsetof(pending_conn, handshake));
+    pending->came_at = tow_now();
+    pending->listener = listen_socket->listener ? listen_socket->listener->id : 0;
+    tow_sockaddr theirs;
+    if (tow_socket_end(socket, false, &theirs))
+        tow_sockaddr_format(&theirs, pending->from);
+    else
+        tow_format(pending->from, sizeof pending->from, "a process on this host");
+    tow_list_append(&cm->pending_conns, &pending->link);
+    cm->pending_conn_count++;
+    tow_timer_start(cm->engine, &pending->deadline, cm->config->peer_timeout, on_deadline);
+    tow_status status = tow_handshake_begin(&pending->handshake, cm, socket, listen_socket->local,
+                                            on_handshake_msg, EPOLLIN);
+    if (status != TOW_OK) {
+        send_refusal(socket, status);
+        turn_away(pending, tow_last_error());
+    }
+}
+
+/* The analyzer cannot see that a visitor leaves the list before it is freed. */
+// NOLINTBEGIN(clang-analyzer-unix.Malloc)
+static pending_conn *find_stalled_conn(const tow_conn_manager *cm)
+{
+    uint64_t now = tow_now();
+    TOW_LIST_EACH (entry, &cm->pending_conns) {
+        pending_conn *pending = TOW_CONTAINER_OF(entry, pending_conn, link);
+        if (now - pending->came_at > (pending->greeted ? GREETED_GRACE : SILENT_GRACE))
+            return pending;
+    }
+    return NULL;
+}
+
+// NOLINTEND(clang-analyzer-unix.Malloc)
+
+static int accept_on(const tow_listen_socket *listen_socket)
+{
+    return tow_socket_adopt(
+        accept4(listen_socket->source.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
+}
+
+/* Out of descriptors, a caller would wait in the kernel's queue and never learn why. */
+static void refuse_on_spare(const tow_listen_socket *listen_socket)
+{
+    tow_conn_manager *cm = listen_socket->cm;
+    tow_status status = tow_fail_errno("take another peer");
+    tow_socket_close(&cm->spare);
+    int socket = accept_on(listen_socket);
+    if (socket >= 0) {
+        send_refusal(socket, status);
+        cm->refused_handshakes++;
+        tow_log(cm->engine, TOW_LOG_WARNING, "%s", tow_last_error());
+    } else if (errno != EAGAIN) {
+        tow_listen_sockets_pause(cm);
+    }
+    tow_socket_close(&socket);
+    tow_listen_sockets_keep_spare(cm);
+}
+
+void tow_listen_socket_admit(tow_source *source)
+{
+    const tow_listen_socket *listen_socket = TOW_CONTAINER_OF(source, tow_listen_socket, source);
+    tow_conn_manager *cm = listen_socket->cm;
+    for (int i = 0; i < ADMISSIONS_PER_TURN; i++) {
+        bool full = cm->pending_conn_count == TOW_HANDSHAKES_MAX;
+        pending_conn *stalled_conn = full ? find_stalled_conn(cm) : NULL;
+        if (full && !stalled_conn) {
+            tow_listen_sockets_pause(cm);
+            return;
+        }
+        int socket = accept_on(listen_socket);
+        if (socket < 0) {
+            if (errno == EMFILE || errno == ENFILE)
+                refuse_on_spare(listen_socket);
+            else if (errno == ENOMEM || errno == ENOBUFS)
+                tow_listen_sockets_pause(cm);
+            return;
+        }
+        if (stalled_conn)
+            turn_away(stalled_conn, "it lingered while others waited");
+        receive(listen_socket, socket);
+    }
+}

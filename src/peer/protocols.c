@@ -1,0 +1,85 @@
+/* Shares a peer's events out among its service and its desks. */
+#include "peer/peer.h"
+
+enum { KINDS_PER_PROTOCOL = TOW_RPC_FRAMES - TOW_REGION_FRAMES };
+
+static const tow_protocol *protocol_for(const tow_peer *peer, uint32_t kind)
+{
+    uint32_t number = (kind - TOW_REGION_FRAMES) / KINDS_PER_PROTOCOL;
+    return number < TOW_PROTOCOLS ? peer->cm->protocols[number] : NULL;
+}
+
+static const tow_protocol *in_use(const tow_peer *peer, unsigned number)
+{
+    static const tow_protocol idle;
+    return peer->protocol_states[number] ? peer->cm->protocols[number] : &idle;
+}
+
+TOW_NOINLINE void tow_protocols_frame(tow_peer *peer, const tow_frame *frame, const void *payload,
+                                      size_t size)
+{
+    const tow_protocol *protocol = protocol_for(peer, frame->kind);
+    if (protocol && peer->state != TOW_PEER_OPENING)
+        protocol->frame(peer, frame, payload, size);
+    else
+        tow_peer_lose(peer, "it sent a frame of an unknown kind");
+}
+
+/* They take turns to go first, so that none can keep the others off the link. */
+void tow_protocols_room(tow_peer *peer)
+{
+    unsigned first = peer->turn++;
+    for (unsigned i = 0; i <= TOW_PROTOCOLS && peer->state < TOW_PEER_ENDING; i++) {
+        unsigned number = (first + i) % (TOW_PROTOCOLS + 1);
+        void (*room)(tow_peer *) =
+            number == TOW_PROTOCOLS ? peer->cm->service->room : in_use(peer, number)->room;
+        if (room)
+            room(peer);
+    }
+}
+
+void tow_protocols_moved(tow_peer *peer, tow_transfer *transfer)
+{
+    if (transfer->layer == TOW_MESSAGE_FRAMES)
+        peer->cm->service->moved(peer, transfer);
+    else
+        protocol_for(peer, transfer->layer)->moved(peer, transfer);
+}
+
+void tow_protocols_changed(tow_peer *peer)
+{
+    peer->cm->service->changed(peer);
+    for (unsigned i = 0; i < TOW_PROTOCOLS; i++)
+        if (in_use(peer, i)->changed)
+            in_use(peer, i)->changed(peer);
+}
+
+bool tow_protocols_drained(const tow_peer *peer)
+{
+    for (unsigned i = 0; i < TOW_PROTOCOLS; i++)
+        if (in_use(peer, i)->drained && !in_use(peer, i)->drained(peer))
+            return false;
+    return peer->cm->service->drained(peer);
+}
+
+bool tow_protocols_quiet(const tow_peer *peer)
+{
+    for (unsigned i = 0; i < TOW_PROTOCOLS; i++)
+        if (in_use(peer, i)->quiet && !in_use(peer, i)->quiet(peer))
+            return false;
+    return peer->cm->service->quiet(peer);
+}
+
+void tow_protocols_close(tow_conn_manager *cm)
+{
+    for (unsigned i = 0; i < TOW_PROTOCOLS; i++)
+        if (cm->protocol_states[i] && cm->protocols[i]->close)
+            cm->protocols[i]->close(cm);
+}
+
+void tow_protocols_free(tow_conn_manager *cm)
+{
+    for (unsigned i = 0; i < TOW_PROTOCOLS; i++)
+        if (cm->protocol_states[i] && cm->protocols[i]->free)
+            cm->protocols[i]->free(cm);
+}

@@ -1,0 +1,285 @@
+/* The owner's side of an access: checking a leg, moving its bytes, and answering. */
+#include "core/gpu/gpu.h"
+#include "region/state.h"
+
+typedef struct target_request {
+    tow_region_bulk bulk;
+    tow_list link; /* In its side's jobs or answers. */
+    tow_list of_region;
+    tow_region_peer *region_peer;
+    tow_region *region; /* For as long as the job may touch it. */
+    tow_status status;
+    uint64_t offset, operands[2], old_value; /* Of an atomic. */
+    tow_poll_entry poll_entry;               /* While an atomic waits for its region's stream. */
+    bool carries;                            /* Its answer has the bytes of the span. */
+} target_request;
+
+static void leave_region(target_request *one)
+{
+    tow_region *region = one->region;
+    one->region = NULL;
+    tow_list_remove(&one->of_region);
+    if (region)
+        tow_region_progress(region);
+}
+
+static void drop(target_request *one)
+{
+    leave_region(one);
+    tow_list_remove(&one->poll_entry.link);
+    tow_list_remove(&one->link);
+    one->region_peer->target_request_count--;
+    tow_region_bulk_free(&one->bulk);
+}
+
+void tow_target_requests_on_room(tow_region_peer *region_peer)
+{
+    TOW_LIST_EACH (entry, &region_peer->answers) {
+        target_request *one = TOW_CONTAINER_OF(entry, target_request, link);
+        tow_frame frame = {TOW_FRAME_ANSWER, 0, one->bulk.id, one->status, one->old_value};
+        bool carries = one->carries && one->status == TOW_OK;
+        if (!tow_peer_try(region_peer->peer, &frame,
+                          carries ? &one->bulk.transfer.span : &(tow_span){0}))
+            return;
+        drop(one);
+    }
+}
+
+static void answer(target_request *one)
+{
+    tow_region_peer *region_peer = one->region_peer;
+    bool first = tow_list_empty(&region_peer->answers);
+    if (!one->carries)
+        leave_region(one);
+    tow_list_move(&region_peer->answers, &one->link);
+    if (first)
+        tow_target_requests_on_room(region_peer);
+}
+
+void tow_target_requests_on_moved(tow_region_peer *region_peer, tow_region_bulk *bulk)
+{
+    (void)region_peer;
+    answer((target_request *)bulk);
+}
+
+void tow_target_requests_on_gone(tow_region_peer *region_peer)
+{
+    TOW_LIST_EACH (entry, &region_peer->target_requests)
+        drop(TOW_CONTAINER_OF(entry, target_request, link));
+    TOW_LIST_EACH (entry, &region_peer->answers)
+        drop(TOW_CONTAINER_OF(entry, target_request, link));
+}
+
+void tow_target_requests_evict(tow_region *region)
+{
+    TOW_LIST_EACH (entry, &region->target_requests) {
+        target_request *one = TOW_CONTAINER_OF(entry, target_request, of_region);
+        one->status = TOW_NOT_FOUND;
+        if (!tow_region_bulk_divert(&one->bulk, one->region_peer->peer))
+            continue;
+        one->region = NULL;
+        tow_list_remove(entry);
+    }
+}
+
+static size_t rows_in(const tow_frame *frame)
+{
+    return frame->arg & ~(uint32_t)TOW_FRAGMENT_ON_GPU;
+}
+
+static tow_status enter_region(target_request *one, const tow_frame *frame)
+{
+    tow_region *region = tow_region_find(one->region_peer->regions, frame->tag);
+    if (!region)
+        return TOW_NOT_FOUND;
+    if (one->bulk.opcode != TOW_READ && !region->mr.writable)
+        return TOW_ACCESS_DENIED;
+    if (one->bulk.opcode <= TOW_WRITE && tow_span_on_gpu(&region->mr.span) &&
+        !(frame->arg & TOW_FRAGMENT_ON_GPU))
+        return TOW_UNSUPPORTED;
+    one->region = region;
+    tow_list_append(&region->target_requests, &one->of_region);
+    return TOW_OK;
+}
+
+static void operate(target_request *one, _Atomic uint64_t *target)
+{
+    one->old_value = one->operands[1];
+    if (one->bulk.opcode == TOW_FETCH_ADD)
+        one->old_value = atomic_fetch_add(target, one->operands[0]);
+    else
+        atomic_compare_exchange_strong(target, &one->old_value, one->operands[0]);
+}
+
+/* TOW_PENDING if the job is not to be answered now. */
+static tow_status operate_on_gpu(target_request *one, const tow_span *span)
+{
+    tow_peer *peer = one->region_peer->peer;
+    _Atomic uint64_t word = 0;
+    tow_status status = tow_gpu_span_ready(span);
+    if (status == TOW_OK)
+        status = tow_gpu_copy(span, one->offset, (char *)&word, sizeof word, false);
+    if (status == TOW_OK) {
+        operate(one, &word);
+        if (word != one->old_value)
+            status = tow_gpu_copy(span, one->offset, (char *)&word, sizeof word, true);
+    }
+    if (status == TOW_PENDING)
+        tow_poll_entry_keep(&one->poll_entry, &peer->cm->backoff_poller);
+    else if (status != TOW_OK)
+        tow_link_break(peer->link, "this side %s", tow_last_error());
+    return status == TOW_OK ? TOW_OK : TOW_PENDING;
+}
+
+static tow_status apply_atomic(target_request *one)
+{
+    const tow_span *span = &one->region->mr.span;
+    struct iovec word;
+    size_t size = sizeof(uint64_t);
+    if (span->size < size || one->offset > span->size - size)
+        return TOW_OUT_OF_BOUNDS;
+    tow_span_slice(span, one->offset, &size, &word, 1);
+    if (size != sizeof(uint64_t) || (uintptr_t)word.iov_base % size)
+        return TOW_OUT_OF_BOUNDS;
+    if (tow_span_on_gpu(span) &&
+        span->mem_attrs->each[tow_span_piece_at(span, one->offset) - span->pieces].on_gpu)
+        return operate_on_gpu(one, span);
+    operate(one, word.iov_base);
+    return TOW_OK;
+}
+
+/* A job that was evicted meanwhile has its status, and no region. */
+static bool resume_atomic(tow_poll_entry *poll_entry)
+{
+    target_request *one = TOW_CONTAINER_OF(poll_entry, target_request, poll_entry);
+    if (one->region)
+        one->status = apply_atomic(one);
+    if (one->status == TOW_PENDING)
+        return false;
+    tow_peer *peer = tow_peer_ref(one->region_peer->peer);
+    answer(one);
+    tow_peer_advance(peer);
+    tow_peer_unref(peer);
+    return true;
+}
+
+/* Each row is read once, since the peer may be able to change it. */
+static tow_status read_rows(target_request *one, const tow_frame *frame, const char *rows)
+{
+    const tow_span *whole = &one->region->mr.span;
+    tow_span *view = &one->bulk.transfer.span;
+    size_t capacity = 0;
+    for (size_t i = 0; i < rows_in(frame); i++) {
+        tow_row row;
+        memcpy(&row, rows + i * sizeof row, sizeof row);
+        if (row.length > frame->size - view->size || row.length > whole->size ||
+            row.offset > whole->size - row.length)
+            return TOW_OUT_OF_BOUNDS;
+        if (!tow_span_append(view, &capacity, whole, row.offset, row.length))
+            return TOW_NO_MEMORY;
+    }
+    one->bulk.transfer.size = view->size;
+    return view->size == frame->size ? TOW_OK : TOW_OUT_OF_BOUNDS;
+}
+
+static void start_moving(target_request *one, const char *descriptor, size_t descriptor_size)
+{
+    tow_peer *peer = one->region_peer->peer;
+    tow_transfer *transfer = &one->bulk.transfer;
+    one->bulk.moving = true;
+    if (one->bulk.opcode == TOW_READ) {
+        tow_transfer_deliver(peer, transfer, descriptor, descriptor_size);
+        transfer->divertible = true;
+        return;
+    }
+    tow_buffer_descriptor ours;
+    tow_transfer_expect(peer, transfer, &ours);
+    tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_GO, .id = one->bulk.id}, ours.pieces,
+                    ours.count * sizeof *ours.pieces);
+}
+
+static void serve(target_request *one, const tow_frame *frame, const char *payload, size_t size)
+{
+    tow_access_opcode opcode = one->bulk.opcode;
+    size_t rows_size = rows_in(frame) * sizeof(tow_row);
+    one->status = enter_region(one, frame);
+    if (opcode > TOW_WRITE) {
+        one->offset = frame->size;
+        memcpy(one->operands, payload, sizeof one->operands);
+    }
+    if (one->status == TOW_OK)
+        one->status = opcode > TOW_WRITE ? apply_atomic(one) : read_rows(one, frame, payload);
+    if (one->status == TOW_OK && opcode <= TOW_WRITE) {
+        if (!tow_fragment_is_small(opcode, frame->arg, frame->size)) {
+            start_moving(one, payload + rows_size, size - rows_size);
+            return;
+        }
+        if (opcode == TOW_WRITE)
+            tow_span_write(&one->bulk.transfer.span, 0, payload + rows_size, frame->size);
+        one->carries = opcode == TOW_READ;
+    }
+    if (one->status != TOW_PENDING)
+        answer(one);
+}
+
+static bool well_formed(const tow_frame *frame, tow_access_opcode opcode, size_t size)
+{
+    size_t rows = rows_in(frame), rows_size = rows * sizeof(tow_row);
+    if (frame->kind == TOW_FRAME_ATOMIC)
+        return (opcode == TOW_FETCH_ADD || opcode == TOW_COMPARE_SWAP) &&
+               size == 2 * sizeof(uint64_t);
+    if (rows > TOW_FRAGMENT_ROWS || rows_size > size || !frame->size ||
+        frame->size > TOW_FRAGMENT_BYTES)
+        return false;
+    return opcode == TOW_READ ||
+           size - rows_size ==
+               (tow_fragment_is_small(opcode, frame->arg, frame->size) ? frame->size : 0);
+}
+
+static target_request *find_moving(const tow_region_peer *region_peer, uint64_t id)
+{
+    TOW_LIST_EACH (entry, &region_peer->target_requests)
+        if (TOW_CONTAINER_OF(entry, target_request, link)->bulk.id == id)
+            return TOW_CONTAINER_OF(entry, target_request, link);
+    return NULL;
+}
+
+static void on_read_done(tow_region_peer *region_peer, uint64_t id)
+{
+    target_request *one = find_moving(region_peer, id);
+    if (!one || one->bulk.opcode != TOW_READ) {
+        tow_peer_lose(region_peer->peer, "it finished a read that it had not begun");
+    } else if (tow_transfer_drop(region_peer->peer, &one->bulk.transfer)) {
+        one->bulk.moving = false;
+        answer(one);
+    }
+}
+
+void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
+                                  const void *payload, size_t size)
+{
+    if (frame->kind == TOW_FRAME_READ_DONE) {
+        on_read_done(region_peer, frame->id);
+        return;
+    }
+    tow_access_opcode opcode = frame->kind == TOW_FRAME_READ    ? TOW_READ
+                               : frame->kind == TOW_FRAME_WRITE ? TOW_WRITE
+                                                                : (tow_access_opcode)frame->arg;
+    if (!well_formed(frame, opcode, size) ||
+        region_peer->target_request_count == TOW_FRAGMENTS_MAX || region_peer->peer->heard_bye) {
+        tow_peer_lose(region_peer->peer, "it asked wrongly for a region's bytes");
+        return;
+    }
+    target_request *one = malloc(sizeof *one);
+    if (!one) {
+        tow_region_peer_out_of_memory(region_peer);
+        return;
+    }
+    *one = (target_request){.region_peer = region_peer};
+    tow_region_bulk_init(&one->bulk, frame->id, opcode, true);
+    tow_list_init(&one->of_region);
+    tow_poll_entry_init(&one->poll_entry, resume_atomic);
+    tow_list_append(&region_peer->target_requests, &one->link);
+    region_peer->target_request_count++;
+    serve(one, frame, payload, size);
+}

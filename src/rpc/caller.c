@@ -1,0 +1,450 @@
+/* Our calls, from their start to their answer.
+ *
+ * A call that has left holds a reference to its op, so that the op can end before the answer comes.
+ * Each event records what has happened and calls settle(), which draws the conclusions. */
+#include "rpc/state.h"
+
+typedef enum request_state {
+    QUEUED,
+    OFFERED,
+    MOVING,
+    DELIVERED, /* The callee has it, and the link has yet to let go. */
+    SENT,
+} request_state;
+
+/* The calls with one name and tag. It lasts while there are any. */
+typedef struct call_queue {
+    tow_keyed keyed;
+    tow_list waiting; /* In its trunk's list, unless the queue is empty. */
+    tow_list unsent;
+    tow_call_window asked;
+    tow_rpc_peer *rpc_peer;
+    uint64_t name_key, tag;
+    bool blocked; /* By a large request. */
+    char name[];
+} call_queue;
+
+typedef struct inbound_reply {
+    tow_rpc_bulk bulk;
+    struct call_op *call;
+} inbound_reply;
+
+typedef struct call_op {
+    tow_op op;
+    tow_rpc_bulk bulk;
+    tow_list link; /* In its lane's queue, or its trunk's calls. */
+    tow_keyed by_id;
+    call_queue *queue;
+    inbound_reply *arriving; /* A large reply. */
+    request_state state;
+    tow_status answer; /* TOW_PENDING until it is whole. `op.data` is the reply, or why not. */
+    bool one_way;
+} call_op;
+
+_Static_assert(sizeof(call_op) <= TOW_OP_SIZE, "a call fits an op");
+
+static call_queue *call_queue_for(tow_rpc_peer *rpc_peer, const char *name, uint64_t name_key,
+                                  uint64_t tag)
+{
+    tow_index *call_queues = &rpc_peer->rpc_node->call_queues;
+    uint64_t key = name_key + (tag * UINT64_C(0x9e3779b97f4a7c15));
+    call_queue *queue = (call_queue *)tow_index_find(call_queues, rpc_peer, key);
+    for (; queue; queue = (call_queue *)tow_index_find(call_queues, rpc_peer, ++key))
+        if (queue->name_key == name_key && queue->tag == tag)
+            return queue;
+    size_t size = strlen(name) + 1;
+    queue = malloc(sizeof *queue + size);
+    if (!queue)
+        return NULL;
+    tow_index_add(call_queues, &queue->keyed, rpc_peer, key, 0);
+    tow_list_init(&queue->waiting);
+    tow_list_init(&queue->unsent);
+    queue->asked = (tow_call_window){0};
+    queue->rpc_peer = rpc_peer;
+    queue->name_key = name_key;
+    queue->tag = tag;
+    queue->blocked = false;
+    memcpy(queue->name, name, size);
+    return queue;
+}
+
+static void tidy(call_queue *queue)
+{
+    if (!tow_list_empty(&queue->unsent))
+        return;
+    tow_list_remove(&queue->waiting);
+    if (queue->asked.calls)
+        return;
+    tow_index_remove(&queue->rpc_peer->rpc_node->call_queues, &queue->keyed);
+    free(queue);
+}
+
+static void report(call_op *call)
+{
+    tow_op *op = &call->op;
+    const char *peer = op->peer_info->name, *name = call->queue->name;
+    if (call->answer == TOW_OK) {
+        op->has_message = true;
+        tow_op_finish(op, TOW_OK);
+    } else if (call->answer == TOW_NOT_FOUND) {
+        tow_op_fail(op, TOW_NOT_FOUND,
+                    "the peer %s does not serve '%s'. Check the name, and have that node serve it "
+                    "before it is called",
+                    peer, name);
+    } else if (call->answer == TOW_NO_MEMORY) {
+        tow_op_fail(op, TOW_NO_MEMORY,
+                    "the call of '%s' with %s failed, since there was no memory for its %s. Free "
+                    "some, or send less at a time",
+                    name, peer, op->message.size ? "reply here" : "request there");
+    } else {
+        tow_op_fail(op, TOW_REMOTE_ERROR, "the handler of '%s' at %s failed: %s", name, peer,
+                    op->data ? (const char *)op->data : "its reason was lost");
+    }
+}
+
+/* Whether the answer can no longer come, or is no longer waited for. */
+static bool cut_off(const call_op *call, const tow_peer *peer)
+{
+    return peer->closed_here || peer->state >= TOW_PEER_ENDING ||
+           (peer->heard_bye && !call->arriving);
+}
+
+static void end_if_due(call_op *call, tow_rpc_peer *rpc_peer)
+{
+    tow_op *op = &call->op;
+    bool answered = call->answer != TOW_PENDING;
+    if (answered) {
+        report(call);
+    } else if (call->one_way && call->state == SENT) {
+        tow_op_finish(op, TOW_OK);
+    } else if (op->stopping) {
+        tow_rpc_peer_say(rpc_peer, TOW_FRAME_CANCEL, call->by_id.key);
+        tow_op_stopped(op);
+    } else if (cut_off(call, rpc_peer->peer)) {
+        if (call->state == OFFERED)
+            tow_rpc_peer_say(rpc_peer, TOW_FRAME_CANCEL, call->by_id.key);
+        tow_peer_fail(rpc_peer->peer, op);
+    }
+}
+
+static void retire(call_op *call)
+{
+    call_queue *queue = call->queue;
+    tow_call_window_leave(&queue->asked, call->op.size);
+    tow_call_window_leave(&queue->rpc_peer->asked, call->op.size);
+    tow_index_remove(&queue->rpc_peer->rpc_node->calls, &call->by_id);
+    tow_list_remove(&call->link);
+    tidy(queue);
+    tow_op_unref(&call->op);
+}
+
+static void progress(call_op *call)
+{
+    if (call->state == MOVING || call->state == DELIVERED)
+        return;
+    if (tow_op_pending(&call->op))
+        end_if_due(call, call->queue->rpc_peer);
+    if (call->answer != TOW_PENDING)
+        retire(call);
+}
+
+static void on_request_moved(tow_rpc_bulk *bulk)
+{
+    call_op *call = TOW_CONTAINER_OF(bulk, call_op, bulk);
+    tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
+    rpc_peer->bulks--;
+    call->state = SENT;
+    progress(call);
+    tow_caller_pump(rpc_peer);
+}
+
+/* False if the link has no room. */
+static bool dispatch(call_op *call)
+{
+    call_queue *queue = call->queue;
+    tow_rpc_peer *rpc_peer = queue->rpc_peer;
+    const tow_span *span = &call->bulk.transfer.span;
+    uint64_t size = call->op.size, id = rpc_peer->last_id + 1;
+    bool large = size > TOW_PAYLOAD_MAX;
+    tow_frame frame = {large ? TOW_FRAME_REQUEST_OFFER : TOW_FRAME_REQUEST, call->one_way, id,
+                       queue->tag, queue->name_key};
+    tow_span offer = tow_span_of(&size, sizeof size);
+    if (!tow_payload_try(rpc_peer->peer, &frame, large ? &offer : span))
+        return false;
+    rpc_peer->last_id = id;
+    if (large)
+        tow_rpc_bulk_init(&call->bulk, id, false, *span, on_request_moved);
+    queue->blocked = large;
+    call->state = large ? OFFERED : SENT;
+    call->op.references++;
+    tow_call_window_enter(&queue->asked, size);
+    tow_call_window_enter(&rpc_peer->asked, size);
+    tow_list_move(&rpc_peer->calls, &call->link);
+    tow_index_add(&rpc_peer->rpc_node->calls, &call->by_id, rpc_peer, id, 0);
+    if (call->one_way && !large) {
+        tow_ack_sent(rpc_peer->peer, true);
+        tow_op_finish(&call->op, TOW_OK);
+    }
+    return true;
+}
+
+/* False if the link has no room. */
+static bool pump_call_queue(call_queue *queue)
+{
+    while (!tow_list_empty(&queue->unsent)) {
+        call_op *call = TOW_CONTAINER_OF(queue->unsent.next, call_op, link);
+        if (queue->blocked || !tow_call_window_admits(&queue->asked, call->op.size, 1) ||
+            !tow_call_window_admits(&queue->rpc_peer->asked, call->op.size,
+                                    TOW_CALL_QUEUES_IN_WINDOW))
+            return true;
+        if (!dispatch(call))
+            return false;
+    }
+    tow_list_remove(&queue->waiting);
+    return true;
+}
+
+/* A lane that has had a turn goes to the back, so that none can keep the others waiting. */
+void tow_caller_pump(tow_rpc_peer *rpc_peer)
+{
+    if (tow_list_empty(&rpc_peer->waiting) || tow_peer_state_of(rpc_peer->peer) != TOW_PEER_OPEN)
+        return;
+    const tow_list *last = rpc_peer->waiting.prev;
+    TOW_LIST_EACH (entry, &rpc_peer->waiting) {
+        uint64_t before = rpc_peer->last_id;
+        bool room = pump_call_queue(TOW_CONTAINER_OF(entry, call_queue, waiting));
+        if (rpc_peer->last_id != before && !tow_list_empty(entry))
+            tow_list_move(&rpc_peer->waiting, entry);
+        if (!room || entry == last)
+            return;
+    }
+}
+
+static void on_reply_moved(tow_rpc_bulk *bulk)
+{
+    call_op *call = ((inbound_reply *)bulk)->call;
+    tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
+    free(call->arriving);
+    call->arriving = NULL;
+    call->answer = TOW_OK;
+    rpc_peer->bulks--;
+    tow_rpc_peer_say(rpc_peer, TOW_FRAME_REPLY_HAVE, call->by_id.key);
+    progress(call);
+    tow_caller_pump(rpc_peer);
+}
+
+static void on_reply_offer(call_op *call, tow_rpc_peer *rpc_peer, uint64_t size)
+{
+    tow_op *op = &call->op;
+    uint64_t id = call->by_id.key;
+    op->message.size = size;
+    op->data = tow_op_pending(op) ? tow_block_take(call->queue->rpc_peer->rpc_node, size) : NULL;
+    call->arriving = op->data ? malloc(sizeof *call->arriving) : NULL;
+    if (!call->arriving) {
+        call->answer = TOW_NO_MEMORY;
+        tow_rpc_peer_say(rpc_peer, TOW_FRAME_REPLY_HAVE, id);
+        return;
+    }
+    call->arriving->call = call;
+    rpc_peer->bulks++;
+    tow_rpc_bulk_init(&call->arriving->bulk, id, true, tow_span_of(op->data, size), on_reply_moved);
+    tow_rpc_bulk_claim(&call->arriving->bulk, rpc_peer->peer, TOW_FRAME_REPLY_CLAIM, id);
+}
+
+static void on_reply(call_op *call, const void *payload, size_t size)
+{
+    tow_op *op = &call->op;
+    op->message.size = size;
+    op->data = tow_op_pending(op) ? tow_block_take(call->queue->rpc_peer->rpc_node, size) : NULL;
+    call->answer = op->data ? TOW_OK : TOW_NO_MEMORY;
+    if (op->data && size)
+        memcpy(op->data, payload, size);
+}
+
+static void on_refusal(call_op *call, uint64_t status, const void *why, size_t size)
+{
+    bool known = status == TOW_NOT_FOUND || status == TOW_NO_MEMORY;
+    call->answer = known ? (tow_status)status : TOW_REMOTE_ERROR;
+    size = TOW_MIN(size, TOW_REFUSAL_MAX);
+    call->op.data = size ? calloc(1, size + 1) : NULL;
+    if (call->op.data)
+        memcpy(call->op.data, why, size);
+    if (call->state == OFFERED) {
+        call->state = SENT;
+        call->queue->blocked = false;
+    } else if (call->one_way) {
+        call->answer = TOW_OK; /* It was delivered, which is all that a tell waits for. */
+    }
+}
+
+/* False if the frame is out of turn. */
+static bool note(call_op *call, const tow_frame *frame, const void *payload, size_t size)
+{
+    tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
+    bool unanswered = call->answer == TOW_PENDING && !call->arriving;
+    bool may_reply = unanswered && call->state >= DELIVERED;
+    if (frame->kind == TOW_FRAME_REPLY && may_reply) {
+        on_reply(call, payload, size);
+        tow_ack_received(rpc_peer->peer);
+    } else if (frame->kind == TOW_FRAME_REPLY_OFFER && may_reply && frame->size > TOW_PAYLOAD_MAX) {
+        on_reply_offer(call, rpc_peer, frame->size);
+    } else if (frame->kind == TOW_FRAME_REFUSAL && unanswered && call->state != MOVING) {
+        on_refusal(call, frame->tag, payload, size);
+    } else if (frame->kind == TOW_FRAME_REQUEST_CLAIM && call->state == OFFERED) {
+        if (!tow_op_pending(&call->op))
+            return true;
+        call->state = MOVING;
+        rpc_peer->bulks++;
+        tow_transfer_deliver(rpc_peer->peer, &call->bulk.transfer, payload, size);
+    } else if (frame->kind == TOW_FRAME_REQUEST_HAVE && call->state == MOVING) {
+        bool dropped = tow_transfer_drop(rpc_peer->peer, &call->bulk.transfer);
+        call->queue->blocked = false;
+        call->state = dropped ? SENT : DELIVERED;
+        rpc_peer->bulks -= dropped;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+TOW_HOT void tow_caller_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
+                                 const void *payload, size_t size)
+{
+    tow_keyed *found = tow_index_find(&rpc_peer->rpc_node->calls, rpc_peer, frame->id);
+    call_op *call = found ? TOW_CONTAINER_OF(found, call_op, by_id) : NULL;
+    if (!call || !note(call, frame, payload, size)) {
+        tow_peer_lose(rpc_peer->peer, "it answered a call out of turn");
+        return;
+    }
+    progress(call);
+    tow_caller_pump(rpc_peer);
+}
+
+static void fail_queued(call_queue *queue)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&queue->unsent));)
+        tow_peer_fail(queue->rpc_peer->peer, &TOW_CONTAINER_OF(entry, call_op, link)->op);
+    tidy(queue);
+}
+
+void tow_caller_on_change(tow_rpc_peer *rpc_peer)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&rpc_peer->waiting));)
+        fail_queued(TOW_CONTAINER_OF(entry, call_queue, waiting));
+    TOW_LIST_EACH (entry, &rpc_peer->calls) {
+        call_op *call = TOW_CONTAINER_OF(entry, call_op, link);
+        if (rpc_peer->peer->state != TOW_PEER_GONE) {
+            progress(call);
+            continue;
+        }
+        free(call->arriving);
+        if (tow_op_pending(&call->op) && call->answer != TOW_PENDING)
+            report(call);
+        else if (tow_op_pending(&call->op))
+            tow_peer_fail(rpc_peer->peer, &call->op);
+        retire(call);
+    }
+}
+
+static void stop(tow_op *op)
+{
+    call_op *call = (call_op *)op;
+    tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
+    if (call->state != QUEUED) {
+        progress(call);
+        return;
+    }
+    tow_list_remove(&call->link);
+    tidy(call->queue);
+    tow_op_stopped(op);
+    tow_caller_pump(rpc_peer);
+}
+
+static void dispose(tow_op *op)
+{
+    tow_span_free(&((call_op *)op)->bulk.transfer.span);
+    if (op->data)
+        tow_block_give(tow_rpc_peer_of(op->message.peer)->rpc_node, op->data, op->message.size);
+    tow_op_drop_peer(op);
+}
+
+/* Takes the span over, unless memory runs out. */
+static tow_op *begin(call_queue *queue, tow_span *span, bool one_way,
+                     const tow_op_settings *settings)
+{
+    static const tow_op_kind kinds[] = {{.name = "call", .stop = stop, .dispose = dispose},
+                                        {.name = "tell", .stop = stop, .dispose = dispose}};
+    tow_rpc_peer *rpc_peer = queue->rpc_peer;
+    tow_peer *peer = rpc_peer->peer;
+    call_op *call = (call_op *)tow_op_begin(peer->engine, &kinds[one_way], settings);
+    if (!call) {
+        tidy(queue);
+        return NULL;
+    }
+    call->op.peer_info = &peer->peer_info;
+    call->op.message = (tow_message){tow_peer_ref(peer), queue->tag, 0};
+    call->op.size = span->size;
+    call->bulk.transfer.span = *span;
+    *span = tow_span_of(NULL, 0);
+    call->queue = queue;
+    call->arriving = NULL;
+    call->state = QUEUED;
+    call->answer = TOW_PENDING;
+    call->one_way = one_way;
+    bool first = tow_list_empty(&queue->unsent);
+    tow_list_append(&queue->unsent, &call->link);
+    if (tow_peer_state_of(peer) != TOW_PEER_OPEN) {
+        fail_queued(queue);
+    } else if (first) {
+        tow_list_append(&rpc_peer->waiting, &queue->waiting);
+        pump_call_queue(queue);
+    }
+    return &call->op;
+}
+
+static tow_status start(tow_peer *peer, const char *name, uint64_t tag, const tow_buffer *parts,
+                        size_t count, bool one_way, const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    tow_span span;
+    uint64_t key;
+    tow_status status = tow_name_key(name, &key);
+    if (status == TOW_OK)
+        status = tow_span_init(&span, parts, count);
+    if (status != TOW_OK)
+        return status;
+    status = tow_op_enter(peer->engine, options, &settings);
+    if (status == TOW_OK) {
+        tow_rpc_peer *rpc_peer = tow_rpc_peer_of(peer);
+        call_queue *queue = rpc_peer ? call_queue_for(rpc_peer, name, key, tag) : NULL;
+        status =
+            tow_op_leave(peer->engine, queue ? begin(queue, &span, one_way, &settings) : NULL, op);
+    }
+    tow_span_free(&span);
+    return status;
+}
+
+TOW_HOT tow_status tow_peer_call(tow_peer *peer, const char *name, uint64_t tag,
+                                 const tow_buffer *parts, size_t count,
+                                 const tow_op_options *options, tow_op **op)
+{
+    return start(peer, name, tag, parts, count, false, options, op);
+}
+
+tow_status tow_peer_tell(tow_peer *peer, const char *name, uint64_t tag, const tow_buffer *parts,
+                         size_t count, const tow_op_options *options, tow_op **op)
+{
+    return start(peer, name, tag, parts, count, true, options, op);
+}
+
+bool tow_caller_awaits(tow_op *op, uint64_t instance, uint64_t name)
+{
+    if (!op->engine || tow_engine_inherited(op->engine))
+        return false;
+    tow_engine_lock(op->engine);
+    const call_op *call = tow_op_pending(op) && op->kind->stop == stop ? (call_op *)op : NULL;
+    bool awaits = call && !call->one_way && call->queue->name_key == name &&
+                  call->queue->rpc_peer->peer->instance == instance;
+    tow_engine_unlock(op->engine);
+    return awaits;
+}

@@ -1,0 +1,189 @@
+/* What the files of this folder share.
+ *
+ * A small request is one REQUEST frame, and a small reply one REPLY. A large one of either is
+ *
+ *     OFFER ->     <- CLAIM     (the link moves the bytes)     <- HAVE
+ *
+ * and is claimed as it arrives, into memory of towline's. No later call of its lane leaves before
+ * the HAVE, so the callee keeps order by doing nothing.
+ *
+ * Every request is answered exactly once, by a reply or a REFUSAL, even if it was cancelled or
+ * wants no reply. The caller keeps its record until then, though the op may have ended: that is
+ * what drops a late reply, and what frees the call's place in the windows. The callee frees its own
+ * count no later than the caller does, so a caller that overruns it is at fault.
+ *
+ * A caller may cancel an offer until it has read the CLAIM, which it then ignores. */
+#ifndef TOW_RPC_STATE_H
+#define TOW_RPC_STATE_H
+
+#include "bulk/gpu/pipeline.h"
+#include "core/index.h"
+#include "rpc/rpc.h"
+
+#include <towline/call.h>
+
+/* `id` is always the call's, which the caller chooses. */
+enum {
+    /* To the callee. */
+    TOW_FRAME_REQUEST = TOW_RPC_FRAMES, /* channel: 1 if told; tag; size: the name's key; bytes */
+    TOW_FRAME_REQUEST_OFFER,            /* The same, with the size in place of the bytes. */
+    TOW_FRAME_CANCEL,
+    TOW_FRAME_REPLY_CLAIM, /* A ticket. */
+    TOW_FRAME_REPLY_HAVE,  /* Also without a claim, for a reply that is not wanted. */
+    /* To the caller. */
+    TOW_FRAME_REQUEST_CLAIM,
+    TOW_FRAME_REQUEST_HAVE,
+    TOW_FRAME_REPLY,       /* The bytes. */
+    TOW_FRAME_REPLY_OFFER, /* size */
+    TOW_FRAME_REFUSAL,     /* tag: a status; a text */
+};
+
+enum { TOW_CALL_QUEUES_IN_WINDOW = 4, TOW_REFUSAL_MAX = 400 };
+
+#define TOW_CALL_ID_MAX (UINT64_MAX >> 9)
+
+/* Unanswered calls, and the bytes of their requests. */
+typedef struct tow_call_window {
+    uint64_t calls, small, large;
+} tow_call_window;
+
+static inline bool tow_call_window_admits(const tow_call_window *window, uint64_t size,
+                                          uint64_t call_queues)
+{
+    return window->calls < call_queues * TOW_CALLS_IN_FLIGHT &&
+           (size <= TOW_PAYLOAD_MAX ? window->small < call_queues * TOW_SMALL_CALL_BYTES
+                                    : window->large < call_queues * TOW_LARGE_CALL_BYTES);
+}
+
+static inline void tow_call_window_enter(tow_call_window *window, uint64_t size)
+{
+    window->calls++;
+    *(size <= TOW_PAYLOAD_MAX ? &window->small : &window->large) += size;
+}
+
+static inline void tow_call_window_leave(tow_call_window *window, uint64_t size)
+{
+    window->calls--;
+    *(size <= TOW_PAYLOAD_MAX ? &window->small : &window->large) -= size;
+}
+
+/* The bytes of a large request or reply, on their way in or out. */
+typedef struct tow_rpc_bulk {
+    tow_transfer transfer;
+    void (*moved)(struct tow_rpc_bulk *bulk);
+} tow_rpc_bulk;
+
+/* A node's state. */
+typedef struct tow_rpc_node {
+    tow_conn_manager *cm;
+    tow_list served;
+    tow_index names;       /* By key. */
+    tow_index call_queues; /* By trunk, and name and tag. */
+    tow_index calls;       /* By trunk and id. */
+    tow_index requests;    /* By trunk and id. */
+    uint64_t left_behind;  /* The cost of told requests whose peers have gone. */
+    void *spare;           /* A huge block. */
+    uint64_t spare_size;
+    tow_timer spare_deadline;
+} tow_rpc_node;
+
+/* A peer's state. */
+typedef struct tow_rpc_peer {
+    tow_peer *peer;
+    tow_rpc_node *rpc_node;
+    size_t bulks; /* That the link has, or that we offered as replies. */
+
+    tow_list calls;   /* Ours that have left, until they are answered. */
+    tow_list waiting; /* Lanes with calls that have not. */
+    tow_call_window asked;
+    uint64_t last_id;
+
+    tow_list requests; /* Theirs, until the answer has gone. */
+    tow_list replies;  /* Those whose replies wait for room. */
+    tow_call_window owed;
+    bool dropped_tell; /* That has been reported. */
+} tow_rpc_peer;
+
+typedef enum tow_request_state {
+    TOW_REQUEST_ARRIVING,
+    TOW_REQUEST_WAITING, /* For a take. */
+    TOW_REQUEST_TAKEN,
+    TOW_REQUEST_REPLYING, /* The reply waits for room. */
+    TOW_REQUEST_OFFERED,
+    TOW_REQUEST_LEAVING,   /* The reply moves. */
+    TOW_REQUEST_DELIVERED, /* The caller has it, and the link has yet to let go. */
+    TOW_REQUEST_OVER,
+} tow_request_state;
+
+/* A peer's call. It holds a reference to the peer, and lasts until it is over and no take has it.
+ */
+typedef struct tow_request {
+    tow_rpc_peer *rpc_peer;
+    tow_request_state state;
+    bool one_way, abandoned;
+    bool owed; /* It is in the trunk's index and window. */
+    uint64_t id, name, tag, size;
+    void *data; /* Until it is taken. */
+    tow_list member;
+    tow_list queued; /* For a take, or for room. */
+    tow_keyed by_id;
+    tow_op *take, *reply, *watch;
+    tow_rpc_bulk bulk; /* Its own bytes, and later those of its reply. */
+} tow_request;
+
+/* protocol.c; the first two give NULL if memory ran out. */
+tow_rpc_node *tow_rpc_node_of(tow_conn_manager *cm);
+tow_rpc_peer *tow_rpc_peer_of(tow_peer *peer);
+
+/* Names travel as 64-bit hashes. Fails with TOW_INVALID. */
+tow_status tow_name_key(const char *name, uint64_t *key);
+
+/* block.c; the first gives NULL if memory ran out. */
+void *tow_block_take(tow_rpc_node *rpc_node, uint64_t size);
+void tow_block_give(tow_rpc_node *rpc_node, void *block, uint64_t size);
+void tow_block_drop_spare(tow_rpc_node *rpc_node);
+
+/* bulk.c */
+void tow_rpc_bulk_init(tow_rpc_bulk *bulk, uint64_t call, bool is_reply, tow_span span,
+                       void (*moved)(tow_rpc_bulk *));
+
+/* Has the link expect it, and sends a claim of that `kind`. */
+void tow_rpc_bulk_claim(tow_rpc_bulk *bulk, tow_peer *peer, uint32_t kind, uint64_t call);
+
+static inline void tow_rpc_peer_say(tow_rpc_peer *rpc_peer, uint32_t kind, uint64_t id)
+{
+    tow_peer_signal(rpc_peer->peer, &(tow_frame){.kind = kind, .id = id}, NULL, 0);
+}
+
+/* caller.c */
+void tow_caller_pump(tow_rpc_peer *rpc_peer);
+void tow_caller_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame, const void *payload,
+                         size_t size);
+void tow_caller_on_change(tow_rpc_peer *rpc_peer);
+
+/* Whether `op` is a pending call to that name's key at the node of that instance. Takes the lock.
+ */
+bool tow_caller_awaits(tow_op *op, uint64_t instance, uint64_t name);
+
+/* callee.c */
+void tow_callee_pump(tow_rpc_peer *rpc_peer);
+void tow_callee_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame, const void *payload,
+                         size_t size);
+void tow_callee_on_change(tow_rpc_peer *rpc_peer);
+void tow_request_unqueue(tow_request *request);
+void tow_request_refuse(tow_request *request, tow_status status, const char *why);
+
+/* Gives an op that has the span, or NULL. */
+tow_op *tow_request_reply(tow_request *request, tow_span *span);
+
+/* Its take is being freed. */
+void tow_request_let_go(tow_request *request);
+
+/* names.c */
+bool tow_names_serve(const tow_rpc_node *rpc_node, uint64_t key);
+
+/* Hands a whole request to a take, has it wait for one, or refuses it. */
+void tow_names_deliver(tow_request *request);
+void tow_names_close(tow_rpc_node *rpc_node);
+
+#endif
