@@ -3,6 +3,7 @@
 
 Run it with the Python that has towline. Libraries take turns, in fresh processes with the same
 pinning, default settings and ordinary NumPy arrays, inside a network namespace that has only lo.
+In the TCP rows, each rank has a namespace of its own, and a veth pair joins the two.
 After the warm-up the arrays get new contents, and after the timed loop the receivers check them.
 
 The exit status is 1 if a line could not be measured; a missed target is only printed.
@@ -10,19 +11,24 @@ To profile: perf record -g bench/compare.py P1 --match await --towline-only --ro
 """
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 from comparison import report
+from comparison.hosts import open_hosts
 from comparison.line import Line
 from comparison.rounds import Outcome, run_rounds
 from comparison.rows import ROWS, method
 from comparison.setting import ROOT, Setting, install_peers, raise_loopback, run_in_namespace
+
+SYSTEM_CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -38,6 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, default=5, metavar="N", help="default: 5")
     add("--seconds", type=float, default=0.25, metavar="S", help="of a measurement; default: 0.25")
     add("--cpus", type=int, nargs=2, metavar="CPU", help="the two cores; default: the first two")
+    add("--congestion", metavar="NAME", help="TCP's congestion control; default: the system's")
     add("--json", type=Path, metavar="FILE", help="also write every round's figures")
     add("--peers", type=Path, metavar="DIR", help="a ready environment, in place of build/peers")
     add("--towline-only", action="store_true", help="leave the peers out, for profiling")
@@ -52,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     args.rows = " ".join(args.rows).upper().replace(",", " ").split() or list(ROWS)
     allowed = sorted(os.sched_getaffinity(0))
     args.cpus = args.cpus or allowed[:2]
+    args.congestion = args.congestion or SYSTEM_CONGESTION_CONTROL.read_text().strip()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]}: choose from {', '.join(ROWS)}")
     if not any(chosen_lines(row, args) for row in args.rows):
@@ -81,8 +89,17 @@ def measure_row(row: str, args: argparse.Namespace, setting: Setting) -> list[Ou
         for line in lines
         for contender in (line.ours, *(() if args.towline_only else line.peers))
     ]
-    rounds = run_rounds(contenders, args.rounds, setting)
-    return [Outcome.of(line, rounds) for line in lines]
+    with contextlib.ExitStack() as stack:
+        if any(contender.route == "tcp" for contender in contenders):
+            hosts = stack.enter_context(open_hosts(setting.congestion_control))
+            setting = dataclasses.replace(setting, hosts=hosts)
+        rounds = run_rounds(contenders, args.rounds, setting)
+    outcomes = [Outcome.of(line, rounds) for line in lines]
+    if sweep := [each for each in outcomes if each.line.ours.job.sweep and each.ratios]:
+        worst = min(sweep, key=lambda outcome: statistics.median(outcome.ratios))
+        line = dataclasses.replace(worst.line, label=f"the worst: {worst.line.label}")
+        outcomes.append(dataclasses.replace(worst, line=line))
+    return outcomes
 
 
 def compare(args: argparse.Namespace, setting: Setting) -> int:
@@ -106,7 +123,7 @@ def main() -> int:
     if args.in_namespace:
         raise_loopback()
         build = ROOT / os.environ.get("TOWLINE_BUILD_DIR", "build/c")
-        return compare(args, Setting(peers, build, tuple(args.cpus), args.seconds))
+        return compare(args, Setting(peers, build, tuple(args.cpus), args.seconds, args.congestion))
     if importlib.util.find_spec("towline") is None:
         sys.exit(f"compare.py: {sys.executable} has no towline: use the Python that has")
     if args.json:

@@ -18,10 +18,11 @@ from typing import ClassVar, Literal
 
 from sides.job import Job
 
+from comparison.hosts import DEVICE
 from comparison.processes import Crew, Failed, free_port, open_crew
 from comparison.setting import Setting, ucx_wheel
 
-# By metric: "seconds" (of one message), "cpu_share", "peer_bytes".
+# By metric: "seconds" (of one message), "cpu_share", "peer_bytes", "time_share".
 Figures = dict[str, float]
 
 Route = Literal["default", "tcp", "no single copy"]
@@ -37,6 +38,7 @@ class Contender:
     """One library doing one job. Equal contenders in a row are measured once a round."""
 
     job: Job
+    route: Route = dataclasses.field(default="default", kw_only=True)
 
     library: ClassVar[str]
     ours: ClassVar[bool] = False
@@ -48,6 +50,8 @@ class Contender:
     @property
     def team(self) -> "Contender":
         """Contenders with equal teams share their processes, where those are slow to start."""
+        if self.job.sweep:
+            return dataclasses.replace(self, job=dataclasses.replace(self.job, size=0))
         if self.job.area != "collectives":
             return self
         return dataclasses.replace(self, job=Job("allreduce", ranks=self.job.ranks))
@@ -66,7 +70,8 @@ class Contender:
     def pinned(self, setting: Setting, rank: int) -> list[object]:
         if self.job.area in ("actors", "engines"):  # They start further processes, on both cores.
             return ["taskset", "-c", ",".join(map(str, setting.cpus))]
-        return ["taskset", "-c", setting.cpus[0 if self.job.one_core else rank % 2]]
+        host = setting.hosts[rank].prefix if self.route == "tcp" else []
+        return [*host, "taskset", "-c", setting.cpus[0 if self.job.one_core else rank % 2]]
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,6 @@ class PythonContender(Contender):
 
 @dataclass(frozen=True)
 class Towline(PythonContender):
-    route: Route = "default"
     ucx: Ucx | None = None
 
     library = "towline"
@@ -117,22 +121,26 @@ class Towline(PythonContender):
         return env
 
 
-@dataclass(frozen=True)
 class Mpi4py(PythonContender):
-    route: Route = "default"
-
     library = "mpi4py"
 
     def start(self, crew: Crew, setting: Setting, ranks: list[list[object]]) -> None:
         # Binding is left to taskset, as for the others. A user namespace makes anybody root.
         mpiexec = [setting.peers / "bin/mpiexec", "--allow-run-as-root", "--bind-to", "none"]
         programs = [word for command in ranks for word in (":", "-n", 1, *command)]
-        crew.start([*mpiexec, "--oversubscribe", *programs[1:]], self.environment())
+        env = self.environment()
+        if self.route == "tcp":  # Both ranks must reach mpiexec's PMIx server.
+            mpiexec = [*setting.hosts[0].prefix, *mpiexec]
+            env |= {
+                "PMIX_MCA_ptl_tcp_remote_connections": "1",
+                "PMIX_MCA_ptl_base_if_include": DEVICE,
+            }
+        crew.start([*mpiexec, "--oversubscribe", *programs[1:]], env)
 
     def environment(self) -> dict[str, str]:
         parameters = {
             "default": {},
-            "tcp": {"pml": "ob1", "btl": "tcp,self", "btl_tcp_if_include": "lo"},
+            "tcp": {"pml": "ob1", "btl": "tcp,self", "btl_tcp_if_include": DEVICE},
             "no single copy": {"pml": "ob1", "btl": "sm,self", "smsc": "^cma,knem,xpmem"},
         }[self.route]
         if self.job.ranks > 2:
@@ -196,7 +204,6 @@ class UcpLayer(Layer):
 
 @dataclass(frozen=True)
 class Nixl(PythonContender):
-    route: Route = "default"
     errors: Literal["peer", "none"] = "peer"
 
     library = "NIXL"
@@ -254,7 +261,8 @@ class Gloo(PythonContender):
         return "Gloo"
 
     def environment(self) -> dict[str, str]:
-        return {"BENCH_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        device = DEVICE if self.route == "tcp" else "lo"
+        return {"BENCH_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": device, "OMP_NUM_THREADS": "1"}
 
 
 class TowlineBackend(PythonContender):

@@ -15,7 +15,7 @@ MIB = 1 << 20
 class Line:
     """towline against the fastest of `peers`, where `target` and `goal` are ratios to reach.
 
-    A line without peers is a figure of towline's alone, and `target` is a limit to stay under.
+    A line without peers is a figure of towline's alone, and both are limits to stay under.
     """
 
     label: str
@@ -23,7 +23,7 @@ class Line:
     peers: tuple[Contender, ...]
     target: float | None
     goal: float | None = None
-    metric: Literal["seconds", "cpu_share", "peer_bytes"] = "seconds"
+    metric: Literal["seconds", "cpu_share", "peer_bytes", "time_share"] = "seconds"
 
 
 def blocking(job: Job) -> Job:

@@ -12,7 +12,7 @@ from comparison.setting import Setting
 
 JSON_FORMAT = 1
 
-COLUMNS = "{:<4}{:<28}{:>11}{:>11}  {:<22}{:>6} {:<12}{:>10}{:>5}  {}"
+COLUMNS = "{:<4}{:<28}{:>11}{:>11}  {:<22}{:>6} {:<12}{:>11}{:>12}  {}"
 
 
 def overrides() -> dict[str, str]:
@@ -36,6 +36,7 @@ def print_heading(setting: Setting, rounds: int) -> None:
     first, second = setting.cpus
     print(f"Medians of {rounds} x {setting.seconds} s, on cores {first} and {second}.", end=" ")
     print("Above 1, towline is faster.")
+    print(f"TCP runs over veth, with the congestion control {setting.congestion_control}.")
     if rounds < 5:
         print("Figures to be quoted need at least five rounds.")
     for name, value in overrides().items():
@@ -49,7 +50,7 @@ def figure(line: Line, values: list[float]) -> str:
     if not values:
         return "-"
     value, job = statistics.median(values), line.ours.job
-    if line.metric == "cpu_share":
+    if line.metric in ("cpu_share", "time_share"):
         return f"{value:.3%}"
     if line.metric == "peer_bytes":
         return f"{value / KIB:.0f} KiB"
@@ -64,10 +65,11 @@ def figure(line: Line, values: list[float]) -> str:
     return f"{value * 1e6:.{3 if value < 1e-6 else 2}f} µs"
 
 
-def target(line: Line) -> str:
-    if line.target is None:
+def bound(line: Line, value: float | None) -> str:
+    """The line's target or goal."""
+    if value is None:
         return ""
-    return f"{round(float(line.target), 2)}" if line.peers else "<" + figure(line, [line.target])
+    return f"{round(float(value), 2)}" if line.peers else "<" + figure(line, [value])
 
 
 def print_outcome(row: str, outcome: Outcome) -> None:
@@ -80,8 +82,8 @@ def print_outcome(row: str, outcome: Outcome) -> None:
         fastest or "",
         f"{statistics.median(ratios):.2f}" if ratios else "",
         f"{min(ratios):.2f}-{max(ratios):.2f}" if ratios else "",
-        target(line),
-        f"{round(float(line.goal), 2)}" if line.goal else "",
+        bound(line, line.target),
+        bound(line, line.goal),
         outcome.verdict,
     )
     print(COLUMNS.format(*cells).rstrip())
@@ -101,6 +103,7 @@ def as_json(outcomes: list[tuple[str, Outcome]], setting: Setting) -> dict[str, 
         "python": platform.python_version(),
         "cpus": setting.cpus,
         "seconds": setting.seconds,
+        "congestion_control": setting.congestion_control,
         "overrides": overrides(),
         "lines": [line_as_json(row, outcome) for row, outcome in outcomes],
     }

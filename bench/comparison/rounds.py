@@ -76,7 +76,10 @@ class Outcome:
         if line.target is None:
             return ""
         if not line.peers:
-            return "met" if statistics.median(self.ours) < line.target else "MISSED"
+            figure = statistics.median(self.ours)
+            if line.goal is not None and figure < line.goal:
+                return "goal"
+            return "met" if figure < line.target else "MISSED"
         if not self.ratios:
             if all(isinstance(self.failures.get(peer), Missing) for peer in line.peers):
                 return "skipped"

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from comparison.hosts import Host
+
 BENCH = Path(__file__).resolve().parents[1]
 ROOT = BENCH.parent
 
@@ -25,6 +27,8 @@ class Setting:
     build: Path  # The CMake build that holds the C ping-pong.
     cpus: tuple[int, int]  # By rank.
     seconds: float  # Of one measurement, after its warm-up.
+    congestion_control: str  # Between the hosts.
+    hosts: tuple[Host, ...] = ()  # By rank, in a row that has lines over TCP.
 
 
 def ucx_wheel() -> Path:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import itertools
 import json
+import os
 import select
 import sys
 import time
@@ -17,6 +18,9 @@ from sides.job import Job
 
 WARM_UP_SECONDS = 0.04
 FEWEST_REPEATS = 4
+
+LOOPBACK = "127.0.0.1"
+ADDRESS = os.environ.get("BENCH_ADDRESS", LOOPBACK)  # Of this rank's host.
 
 
 class Channel:

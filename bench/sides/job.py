@@ -21,7 +21,8 @@ COLLECTIVES = (
 
 # Each area's package describes its works, which every library writes in its own idiom.
 WORKS = {
-    "messages": ("pingpong", "stream", "window", "wake", "idle"),
+    "messages": ("pingpong", "stream", "window", "wake", "idle", "connect"),
+    "fairness": ("read_beside", "reply_beside"),
     "regions": ("read", "write", "peek"),
     "collectives": (*COLLECTIVES, "train"),
     "gpu": ("within", "upload", "download", "blocks"),
@@ -43,6 +44,7 @@ class Job:
     ranks: int = 2
     blocking: bool = False
     one_core: bool = False
+    sweep: bool = False  # One of many sizes, which share their processes.
 
     @property
     def area(self) -> str:

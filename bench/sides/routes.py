@@ -15,14 +15,16 @@ def check_transports(peer: towline.Peer) -> None:
         sys.exit(f"towline used {transports}, which is not what this row measures")
 
 
-def loopback_bytes() -> int:
-    return int(Path("/proc/net/dev").read_text().partition(" lo:")[2].split()[0])
+def network_bytes() -> int:
+    """What this host has sent and received on devices other than lo."""
+    rows = map(str.split, Path("/proc/net/dev").read_text().splitlines()[2:])
+    return sum(int(row[1]) + int(row[9]) for row in rows if row[0] != "lo:")
 
 
 @contextlib.contextmanager
-def check_loopback(least: int) -> Iterator[None]:
+def check_network(least: int) -> Iterator[None]:
     """For a group, which does not show its peers."""
-    before = loopback_bytes()
+    before = network_bytes()
     yield
-    if os.environ.get("TOWLINE_TRANSPORTS") == "tcp" and loopback_bytes() - before < least:
+    if os.environ.get("TOWLINE_TRANSPORTS") == "tcp" and network_bytes() - before < least:
         sys.exit("towline did not use TCP, which is what this row measures")

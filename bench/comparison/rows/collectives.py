@@ -40,8 +40,8 @@ def p18() -> Iterator[Line]:
     for place, ranks, route in (("TCP", 2, "tcp"), ("4 ranks", 4, "default")):
         for work in COLLECTIVES:
             job = Job(work, MIB, ranks=ranks, in_place=work.endswith("reduce"))
-            peers = (Mpi4py(blocking(job), route), Gloo(blocking(job)))
-            yield Line(f"{place}: {work}", Towline(job, route), peers, 1.0, 1.5)
+            peers = (Mpi4py(blocking(job), route=route), Gloo(blocking(job), route=route))
+            yield Line(f"{place}: {work}", Towline(job, route=route), peers, 1.0, 1.5)
 
 
 def p19() -> Iterator[Line]:

@@ -9,6 +9,7 @@ from comparison.contenders import (
     Mpi4py,
     Perftest,
     Pyzmq,
+    Route,
     Starway,
     StarwayLayer,
     StarwayOnWheel,
@@ -69,22 +70,23 @@ def p4() -> Iterator[Line]:
 
 
 def over_tcp(label: str, job: Job, target: float, goal: float) -> Iterator[Line]:
-    peers = (Mpi4py(blocking(job), "tcp"),)
+    peers = (Mpi4py(blocking(job), route="tcp"),)
     for ucx in ("system", "wheel"):
-        yield Line(f"{label}, {ucx} UCX", Towline(job, "tcp", ucx), peers, target, goal)
+        yield Line(f"{label}, {ucx} UCX", Towline(job, ucx, route="tcp"), peers, target, goal)
 
 
 def p5() -> Iterator[Line]:
-    """P1's await line over TCP on loopback, against mpi4py on Open MPI's own TCP transport.
+    """P1's await line over TCP, against mpi4py on Open MPI's own TCP transport.
 
-    towline has TOWLINE_TRANSPORTS=tcp, and runs once with the system's UCX and once with that of
-    the libucx-cu12 wheel. Open MPI has pml=ob1 and btl=tcp,self.
+    Each rank has a network namespace of its own. A veth pair joins them, and its routes lock one
+    congestion control. towline has TOWLINE_TRANSPORTS=tcp, and runs once with the system's UCX and
+    once with that of the libucx-cu12 wheel. Open MPI has pml=ob1 and btl=tcp,self.
     """
     yield from over_tcp("8 B, TCP", PINGPONG, 1.0, 1.3)
 
 
 def p6() -> Iterator[Line]:
-    """P4's 64 MiB stream over TCP on loopback, with the settings of P5."""
+    """P4's 64 MiB stream over TCP, with the settings of P5."""
     yield from over_tcp("64 MiB, TCP", LARGE, 0.9, 1.2)
 
 
@@ -129,8 +131,8 @@ def p10() -> Iterator[Line]:
     towline has TOWLINE_SINGLE_COPY=off, and its counters must show no such copy. Open MPI has its
     shared-memory transport and no single-copy component (smsc).
     """
-    peers = (Mpi4py(blocking(LARGE), "no single copy"),)
-    yield Line("64 MiB, no single copy", Towline(LARGE, "no single copy"), peers, 1.0, 1.5)
+    peers = (Mpi4py(blocking(LARGE), route="no single copy"),)
+    yield Line("64 MiB, no single copy", Towline(LARGE, route="no single copy"), peers, 1.0, 1.5)
 
 
 # The work of P1, P3 and P4, with the target and the goal of a layer.
@@ -162,4 +164,69 @@ def p11() -> Iterator[Line]:
         yield Line(f"ucp {label}", UcpLayer(job), peers, None)
 
 
-ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11)
+def size_label(size: int) -> str:
+    unit, name = (MIB, "MiB") if size >= MIB else (KIB, "KiB") if size >= KIB else (1, "B")
+    return f"{size // unit} {name}" + (f" + {size % unit}" if size % unit else "")
+
+
+def sweep(route: Route, target: float, goal: float) -> Iterator[Line]:
+    powers = [1 << shift for shift in range(3, 25)]
+    just_past = [size + 1 for size in powers if KIB <= size < 16 * MIB]
+    for size in sorted([*powers, *just_past, 48 * KIB, 96 * KIB]):
+        job = replace(PINGPONG, size=size, sweep=True)
+        peers = (Mpi4py(blocking(job), route=route),)
+        yield Line(size_label(size), Towline(job, route=route), peers, target, goal)
+
+
+def p26() -> Iterator[Line]:
+    """Ping-pong over TCP at every size from 8 B to 16 MiB, against mpi4py; the worst counts.
+
+    The sizes are the powers of two, 48 KiB and 96 KiB. From 1 KiB on, they also include one byte
+    more than each power, since that is where libraries change their protocol. All sizes share each
+    round's processes. The settings are those of P5.
+    """
+    yield from sweep("tcp", 1.1, 1.5)
+
+
+def p27() -> Iterator[Line]:
+    """1 KiB and 64 B messages over TCP, 64 in flight, against blocking pyzmq.
+
+    The work is that of P3, with the settings of P5. pyzmq queues each send for its I/O thread, and
+    receives into the arrays one by one.
+    """
+    for size in (KIB, 64):
+        job = Job("window", size, in_flight=64)
+        peers = (Pyzmq(blocking(job), route="tcp"),)
+        yield Line(f"{size_label(size)}, 64 in flight", Towline(job, route="tcp"), peers, 2, 5)
+
+
+def p29() -> Iterator[Line]:
+    """The time and the memory of a new peer over TCP.
+
+    Two nodes that are already connected make 100 more connections, one after another, and pass 8 B
+    each way on each. Memory is the growth of both resident sets together, so both ends count.
+    """
+    ours = Towline(Job("connect", blocking=True), route="tcp")
+    yield Line("a new peer, time", ours, (), 1e-3, 0.3e-3)
+    yield Line("a new peer, memory", ours, (), 100 * KIB, 32 * KIB, metric="peer_bytes")
+
+
+def p31() -> Iterator[Line]:
+    """P26 on one host, with default settings."""
+    yield from sweep("default", 1.3, 1.8)
+
+
+def p32() -> Iterator[Line]:
+    """A 64 KiB read or reply beside a 512 MiB message to the same peer, on each link.
+
+    The 64 KiB travel in the message's direction, and are asked for when a tenth of its time has
+    passed. The figure is their time as a share of the message's, and the median of a round.
+    """
+    routes: dict[str, Route] = {"shm": "default", "ring": "no single copy", "TCP": "tcp"}
+    for link, route in routes.items():
+        for what in ("read", "reply"):
+            ours = Towline(Job(f"{what}_beside", 512 * MIB, blocking=True), route=route)
+            yield Line(f"{link}: 64 KiB {what}", ours, (), 0.05, 0.01, metric="time_share")
+
+
+ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p26, p27, p29, p31, p32)

@@ -15,7 +15,7 @@ WRITE = replace(READ, work="write")
 
 def engines(job: Job, route: Route) -> tuple[Contender, ...]:
     job = blocking(job)
-    return Nixl(job, route), Nixl(job, route, "none"), Mooncake(job)
+    return Nixl(job, route=route), Nixl(job, "none", route=route), Mooncake(job, route=route)
 
 
 def p12() -> Iterator[Line]:
@@ -47,16 +47,16 @@ def p13() -> Iterator[Line]:
 
 
 def p14() -> Iterator[Line]:
-    """P12 over TCP on loopback, against the faster of NIXL and Mooncake.
+    """P12 over TCP, against the faster of NIXL and Mooncake.
 
     towline has the settings of P5, and NIXL has UCX_TLS=tcp. The lines against towline's own
     stream of as many bytes (P6) show the goal.
     """
     for job in (READ, WRITE):
         for ucx in ("system", "wheel"):
-            label, ours = f"{job.work}, {ucx} UCX", Towline(job, "tcp", ucx)
+            label, ours = f"{job.work}, {ucx} UCX", Towline(job, ucx, route="tcp")
             yield Line(label, ours, engines(job, "tcp"), 1.5)
-            yield Line(f"{label}, goal", ours, (Towline(LARGE, "tcp", ucx),), None, 0.9)
+            yield Line(f"{label}, goal", ours, (Towline(LARGE, ucx, route="tcp"),), None, 0.9)
 
 
 def p15() -> Iterator[Line]:
@@ -66,7 +66,7 @@ def p15() -> Iterator[Line]:
     share. The figure is the mean time of a read. NIXL runs as in P12.
     """
     job = Job("peek")
-    peers = (Nixl(blocking(job)), Nixl(blocking(job), "default", "none"))
+    peers = (Nixl(blocking(job)), Nixl(blocking(job), "none"))
     yield Line("8 B read, owner busy", Towline(job), peers, 1.5, 5)
 
 

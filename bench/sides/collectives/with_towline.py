@@ -8,7 +8,7 @@ import towline
 from sides.collectives import CollectiveSide
 from sides.common import Channel, main
 from sides.job import Job
-from sides.routes import check_loopback
+from sides.routes import check_network
 
 
 @cache
@@ -29,7 +29,7 @@ class Towline(CollectiveSide):
         return partial(getattr(self.group, self.job.work), *arrays)
 
     def measure(self, seconds: float) -> dict[str, Any]:
-        with check_loopback(self.job.size):
+        with check_network(self.job.size):
             return super().measure(seconds)
 
     def close(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ window    Rank 0 starts `in_flight` sends and waits for all, rank 1 as many rece
 wake      Rank 0 sleeps for SILENCE and then sends; rank 1 is waiting in a receive. The loop
           returns, for each message, the time just before its send or just after its receive.
 idle      Both wait, for IDLE_SECONDS, for a message that does not come.
+connect   Rank 0 makes new connections to rank 1, and does one ping-pong on each.
 """
 
 import statistics

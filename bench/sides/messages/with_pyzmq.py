@@ -1,4 +1,4 @@
-"""pyzmq, with PAIR sockets over ipc://, its fastest way between processes."""
+"""pyzmq, with PAIR sockets over ipc://, its fastest way on one host, or over tcp://."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from typing import Any
 import zmq
 import zmq.asyncio
 
-from sides.common import Channel, main
+from sides.common import ADDRESS, LOOPBACK, Channel, main
 from sides.job import SILENCE, Job
 from sides.messages import MessageSide
 
@@ -21,10 +21,10 @@ class Pyzmq(MessageSide):
 
     def connect(self, index: int) -> zmq.SyncSocket:
         socket = self.context.socket(zmq.PAIR)
-        url = f"ipc://{self.channel.directory}/socket-{index}"
         if self.rank == 1:
-            socket.bind(url)
-        self.channel.exchange()
+            local = f"ipc://{self.channel.directory}/socket-{index}"
+            socket.bind(local if ADDRESS == LOOPBACK else f"tcp://{ADDRESS}:*")
+        url = self.channel.exchange(socket.getsockopt_string(zmq.LAST_ENDPOINT))[1]
         if self.rank == 0:
             socket.connect(url)
         socket.send(b"")
@@ -47,6 +47,19 @@ class Blocking(Pyzmq):
             for _ in range(count):
                 recv(into)
                 send(out)
+
+    def window(self, count: int) -> None:
+        send, recv, outs, intos = self.socket.send, self.socket.recv_into, self.outs, self.intos
+        if self.rank == 0:
+            for _ in range(count):
+                for out in outs:
+                    send(out)
+                recv(self.ack)
+        else:
+            for _ in range(count):
+                for into in intos:
+                    recv(into)
+                send(self.ack)
 
     def wake(self, count: int) -> list[float]:
         send, recv, out, into = self.socket.send, self.socket.recv_into, self.outs[0], self.intos[0]

@@ -5,34 +5,43 @@ import contextlib
 import os
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import towline
-from sides.common import Channel, main
+from sides.common import ADDRESS, Channel, main
 from sides.job import IDLE_SECONDS, SILENCE, Job
 from sides.messages import MessageSide
 from sides.routes import check_transports
+
+NEW_PEERS = 100
 
 
 def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+@cache
+def open_node(channel: Channel) -> tuple[towline.Node, str, towline.Peer]:
+    """Gives this rank's node, rank 1's address and the peer. The jobs of a sweep share them."""
+    node = towline.Node()
+    address = channel.exchange(node.listen(f"{ADDRESS}:0").address if channel.rank else None)[1]
+    return node, address, (node.accept() if channel.rank else node.connect(address)).wait()
+
+
 class Towline(MessageSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
-        self.node = towline.Node()
-        self.address = channel.exchange(self.node.listen().address if self.rank else None)[1]
-        self.peer = self.connect()
+        self.node, self.address, self.peer = open_node(channel)
         before = resident_bytes()
-        idle = [self.use(self.connect()) for _ in range(job.idle_peers)]
+        idle = [self.use(self.new_peer()) for _ in range(job.idle_peers)]
         self.growth = max(channel.exchange(resident_bytes() - before))
         self.others = [self.post_other(i, idle) for i in range(job.other_receives)]
 
-    def connect(self) -> towline.Peer:
+    def new_peer(self) -> towline.Peer:
         return (self.node.accept() if self.rank else self.node.connect(self.address)).wait()
 
     def use(self, peer: towline.Peer) -> towline.Peer:
@@ -61,6 +70,24 @@ class Towline(MessageSide):
 
 
 class Blocking(Towline):
+    def measure(self, seconds: float) -> dict[str, Any]:
+        if self.job.work != "connect":
+            return super().measure(seconds)
+        self.peers = [self.peer]
+        self.timed(1)
+        self.fill()
+        before = resident_bytes()
+        elapsed = self.timed(NEW_PEERS)
+        growth = sum(self.channel.exchange(resident_bytes() - before))
+        self.check()
+        return {"seconds": elapsed / NEW_PEERS, "peer_bytes": growth / NEW_PEERS}
+
+    def connect(self, count: int) -> None:
+        for _ in range(count):
+            self.peer = self.new_peer()
+            self.peers.append(self.peer)
+            self.pingpong(1)
+
     def pingpong(self, count: int) -> None:
         send, recv, out, into = self.peer.send, self.peer.recv, self.outs[0], self.intos[0]
         if self.rank == 0:

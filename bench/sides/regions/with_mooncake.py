@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from mooncake.engine import TransferEngine
 
-from sides.common import Channel, main
+from sides.common import ADDRESS, Channel, main
 from sides.job import Job
 from sides.regions import RegionSide
 
@@ -20,9 +20,9 @@ class Blocking(RegionSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         self.engine = TransferEngine()
-        succeed(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""))
+        succeed(self.engine.initialize(ADDRESS, "P2PHANDSHAKE", "tcp", ""))
         succeed(self.engine.register_memory(self.pool.ctypes.data, self.pool_size))
-        self.owner = channel.exchange(f"127.0.0.1:{self.engine.get_rpc_port()}")[1]
+        self.owner = channel.exchange(f"{ADDRESS}:{self.engine.get_rpc_port()}")[1]
         self.columns = (
             self.rows() + np.array([*channel.exchange(self.pool.ctypes.data), 0])
         ).T.tolist()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import towline
-from sides.common import Channel, main
+from sides.common import ADDRESS, Channel, main
 from sides.job import Job
 from sides.regions import RegionSide
 from sides.routes import check_transports
@@ -20,7 +20,8 @@ class Awaiting(RegionSide):
                 self.pool = np.frombuffer(self.node.allocate(self.pool_size), np.uint8)
                 self.pool[:] = 0
             self.node.expose("pool", self.pool, writable=self.writes)
-        address = channel.exchange(self.node.listen().address if self.rank else None)[1]
+        listener = self.node.listen(f"{ADDRESS}:0") if self.rank else None
+        address = channel.exchange(listener and listener.address)[1]
         self.peer = (self.node.accept() if self.rank else self.node.connect(address)).wait()
         if self.rank == 0:
             self.remote = self.peer.region("pool").wait()
