@@ -1,14 +1,14 @@
 /* What a split or a shrink does if its child fails to form: the child's members agree, on the
- * parent's lines, whether all of them that live have it. A child that forms needs no such proof,
- * since forming takes every member.
+ * parent's connections, whether all of them that live have it. A child that forms needs no such
+ * proof, since forming takes every member.
  *
  * Without it, a death could part the living. A rank that is handed a broken child lets go of the
  * parent and shrinks the child, while another, which never heard the outcome, shrinks the parent.
  *
  * The leader is the member of lowest rank in the parent that has not gone. It asks all the others,
- * and they ask it for the verdict. A rank that cannot tell yet is silent, and is asked again.
- * In a shrink, a rank can tell once it has a list of survivors, or has given up: until then the
- * others stay, and can give it the list. In a split, it tells whether it missed the wishes. If one
+ * and they ask it for the result. A rank that cannot tell yet is silent, and is asked again. In a
+ * shrink, a rank can tell once it has a list of survivors, or has given up: until then the others
+ * stay, and can give it the list. In a split, it tells whether it missed the split entries. If one
  * did, the child can have formed nowhere, and the split fails on all.
  *
  * A rank hears only its own leader, and answers no other that it takes for living. So a new leader
@@ -41,7 +41,7 @@ static int find_leader(const tow_group_create_op *create_op)
     int leader = create_op->parent->rank;
     for (int rank = 0; rank < create_op->child->size; rank++) {
         int origin = create_op->child->members[rank].origin;
-        if (origin < leader && !create_op->parent->members[origin].member_state)
+        if (origin < leader && !create_op->parent->members[origin].state)
             leader = origin;
     }
     return leader;
@@ -51,13 +51,12 @@ static bool awaited(const tow_group_create_op *create_op, int leader,
                     const tow_group_member *member)
 {
     const tow_group *group = create_op->parent;
-    if (member->origin == group->rank || member->replied ||
-        group->members[member->origin].member_state)
+    if (member->origin == group->rank || member->replied || group->members[member->origin].state)
         return false;
     return leader == group->rank || leader == member->origin;
 }
 
-/* Returns false if the line is not open yet. */
+/* Returns false if the connection is not open yet. */
 static bool say(const tow_group_create_op *create_op, const tow_group_member *member, uint32_t kind)
 {
     const tow_conn *conn = create_op->parent->members[member->origin].conns[TOW_COLL_TRAFFIC];
@@ -67,7 +66,7 @@ static bool say(const tow_group_create_op *create_op, const tow_group_member *me
     return conn && conn->peer;
 }
 
-/* Returns whether there is a verdict. */
+/* Returns whether there is a result. */
 static bool ask(tow_group_create_op *create_op, bool again)
 {
     tow_group *child = create_op->child;
@@ -155,7 +154,7 @@ void tow_agree_on_question(const tow_conn *conn, const tow_frame *frame)
     if (create_op) {
         /* One that we could not reach would otherwise wait for us, and others for it. */
         knows = create_op->agreeing && !create_op->settled &&
-                (find_leader(create_op) == conn->rank || group->members[conn->rank].member_state);
+                (find_leader(create_op) == conn->rank || group->members[conn->rank].state);
     } else if (frame->arg) {
         knows = !group->shrink;
     } else {
@@ -178,7 +177,7 @@ void tow_agree_on_reply(const tow_conn *conn, const tow_frame *frame)
         if (member->origin != conn->rank || !awaited(create_op, leader, member))
             continue;
         member->replied = true;
-        /* The alarm that made it miss came before. */
+        /* The revoke that made it miss came before. */
         create_op->missed = frame->size && create_op->split_entries && group->error;
         create_op->settled = create_op->missed || leader == conn->rank;
     }

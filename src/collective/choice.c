@@ -1,5 +1,5 @@
-/* Picks the algorithm for a job. Every rank must pick alike, so this looks only at what they all
- * know: the signature, the tag, and which ranks share a host. */
+/* Picks the algorithm for a collective. Every rank must pick the same, so this looks only at what
+ * they all know: the signature, the tag, and which ranks share a host. */
 #include "collective/algorithm/algorithms.h"
 #include "collective/shm.h"
 
@@ -9,18 +9,19 @@ enum {
     FEW = 4
 };
 
-/* Stages serve tag 0 alone, since all seats must use them in one order. */
-typedef enum way { BY_MESSAGES, ON_ONE_SHM, IN_TWO_LEVELS } way;
+/* Shared memory serves only tag 0, since all local ranks must use it in the same order. */
+typedef enum route { BY_MESSAGES, ON_ONE_SHM, IN_TWO_LEVELS } route;
 
-typedef struct call {
+typedef struct choice {
     tow_plan *plan;
     tow_team team;
-    way way;
+    route route;
     tow_shares data, out;
     int root;
-} call;
+} choice;
 
-/* On a cube, halving and doubling move as few bytes as the ring, in fewer steps. */
+/* Among a power of two of ranks, halving and doubling move as few bytes as the ring, in fewer
+ * steps. */
 static bool suits_ring(const tow_team *team, size_t size)
 {
     return (team->size & (team->size - 1)) && size / (size_t)team->size >= RING_SHARE_MIN;
@@ -49,34 +50,34 @@ TOW_NOINLINE void tow_choose_allreduce(tow_plan *plan, const tow_team *team, con
     }
 }
 
-static void allreduce(const call *c)
+static void allreduce(const choice *c)
 {
     tow_run data = tow_whole(&c->data), out = tow_whole(&c->out);
-    if (c->way == ON_ONE_SHM)
-        tow_staged_reduce(c->plan, data, out.data, TOW_EVERY_LOCAL_RANK);
-    else if (c->way == IN_TWO_LEVELS)
+    if (c->route == ON_ONE_SHM)
+        tow_coll_shm_reduce(c->plan, data, out.data, TOW_EVERY_LOCAL_RANK);
+    else if (c->route == IN_TWO_LEVELS)
         tow_two_level_allreduce(c->plan, data, out.data);
     else
         tow_choose_allreduce(c->plan, &c->team, data.data, out, c->plan->coll->signature.algorithm);
 }
 
-static void reduce(const call *c)
+static void reduce(const choice *c)
 {
     tow_run data = tow_whole(&c->data);
     char *out = c->team.index == c->root ? c->out.data : NULL;
-    if (c->way == ON_ONE_SHM)
-        tow_staged_reduce(c->plan, data, out, c->root);
-    else if (c->way == IN_TWO_LEVELS)
+    if (c->route == ON_ONE_SHM)
+        tow_coll_shm_reduce(c->plan, data, out, c->root);
+    else if (c->route == IN_TWO_LEVELS)
         tow_two_level_reduce(c->plan, data, out, c->root);
     else
         tow_tree_reduce(c->plan, &c->team, data, out, c->root);
 }
 
-static void reduce_scatter(const call *c)
+static void reduce_scatter(const choice *c)
 {
     tow_run out = tow_whole(&c->out);
-    if (c->way == ON_ONE_SHM) {
-        tow_staged_reduce_scatter(c->plan, &c->data, out);
+    if (c->route == ON_ONE_SHM) {
+        tow_coll_shm_reduce_scatter(c->plan, &c->data, out);
     } else if (c->team.size < 4 || c->data.size / (size_t)c->team.size >= RING_SHARE_MIN) {
         tow_ring_reduce_scatter(c->plan, &c->team, &c->data, NULL, out);
     } else {
@@ -88,22 +89,22 @@ static void reduce_scatter(const call *c)
     }
 }
 
-static void broadcast(const call *c)
+static void broadcast(const choice *c)
 {
     tow_run data = tow_whole(&c->data);
-    if (c->way == ON_ONE_SHM)
-        tow_staged_gather(c->plan, data, &c->out, c->root, TOW_EVERY_LOCAL_RANK);
-    else if (c->way == IN_TWO_LEVELS)
+    if (c->route == ON_ONE_SHM)
+        tow_coll_shm_gather(c->plan, data, &c->out, c->root, TOW_EVERY_LOCAL_RANK);
+    else if (c->route == IN_TWO_LEVELS)
         tow_two_level_broadcast(c->plan, data, c->root);
     else
         tow_tree_broadcast(c->plan, &c->team, data, c->root);
 }
 
-static void allgather(const call *c)
+static void allgather(const choice *c)
 {
-    if (c->way == ON_ONE_SHM)
-        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_LOCAL_RANK,
-                          TOW_EVERY_LOCAL_RANK);
+    if (c->route == ON_ONE_SHM)
+        tow_coll_shm_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_LOCAL_RANK,
+                            TOW_EVERY_LOCAL_RANK);
     else if (suits_ring(&c->team, c->out.size))
         tow_ring_allgather(c->plan, &c->team, c->data.data, &c->out);
     else
@@ -111,37 +112,38 @@ static void allgather(const call *c)
 }
 
 /* A message is copied once, and waits for no third rank, but it takes a connection to the root. */
-static bool root_uses_shm(const call *c)
+static bool root_uses_shm(const choice *c)
 {
-    return c->way == ON_ONE_SHM && c->team.size > FEW;
+    return c->route == ON_ONE_SHM && c->team.size > FEW;
 }
 
-static void gather(const call *c)
+static void gather(const choice *c)
 {
     if (root_uses_shm(c))
-        tow_staged_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_LOCAL_RANK, c->root);
+        tow_coll_shm_gather(c->plan, tow_whole(&c->data), &c->out, TOW_EVERY_LOCAL_RANK, c->root);
     else
         tow_direct_gather(c->plan, &c->team, tow_whole(&c->data), &c->out, c->root);
 }
 
-static void scatter(const call *c)
+static void scatter(const choice *c)
 {
     if (root_uses_shm(c))
-        tow_staged_scatter(c->plan, &c->data, &c->out, c->root);
+        tow_coll_shm_scatter(c->plan, &c->data, &c->out, c->root);
     else
         tow_direct_scatter(c->plan, &c->team, &c->data, tow_whole(&c->out), c->root);
 }
 
-static void all_to_all(const call *c)
+static void all_to_all(const choice *c)
 {
-    if (c->way == ON_ONE_SHM)
-        tow_staged_scatter(c->plan, &c->data, &c->out, TOW_EVERY_LOCAL_RANK);
+    if (c->route == ON_ONE_SHM)
+        tow_coll_shm_scatter(c->plan, &c->data, &c->out, TOW_EVERY_LOCAL_RANK);
     else
         tow_direct_all_to_all(c->plan, &c->team, &c->data, &c->out);
 }
 
-/* The algorithms allow only this: that a rank's own part is at one place in both buffers. */
-static bool clash(const call *c, tow_coll_kind kind)
+/* Whether `data` and `out` overlap in a way that needs a copy. The algorithms allow only that a
+ * rank's own part is at the same place in both. */
+static bool needs_copy(const choice *c, tow_coll_kind kind)
 {
     uintptr_t data = (uintptr_t)c->data.data, out = (uintptr_t)c->out.data;
     if (!c->data.size || !c->out.size || data + c->data.size <= out || out + c->out.size <= data)
@@ -151,26 +153,26 @@ static bool clash(const call *c, tow_coll_kind kind)
     return data != out || (kind == TOW_ALL_TO_ALL && c->team.size > 1);
 }
 
-static void (*const planners[])(const call *) = {allreduce, reduce,   reduce_scatter, broadcast,
-                                                 allgather, gather,   scatter,        all_to_all,
-                                                 allreduce, allgather};
+static void (*const planners[])(const choice *) = {allreduce, reduce,   reduce_scatter, broadcast,
+                                                   allgather, gather,   scatter,        all_to_all,
+                                                   allreduce, allgather};
 
-static call call_of(tow_plan *plan, const tow_shares *data, const tow_shares *out)
+static choice choice_of(tow_plan *plan, const tow_shares *data, const tow_shares *out)
 {
     const tow_coll_op *coll = plan->coll;
     const tow_group *group = coll->group;
-    call c = {plan,        {group->size, group->rank, NULL, -1, 0},
-              BY_MESSAGES, *data,
-              *out,        coll->signature.root};
+    choice c = {plan,        {group->size, group->rank, NULL, -1, 0},
+                BY_MESSAGES, *data,
+                *out,        coll->signature.root};
     if (!tow_coll_tag(coll) && !coll->signature.algorithm && group->leaders.size < group->size)
-        c.way = group->leaders.size == 1 ? ON_ONE_SHM : IN_TWO_LEVELS;
+        c.route = group->leaders.size == 1 ? ON_ONE_SHM : IN_TWO_LEVELS;
     return c;
 }
 
 void tow_choose_algorithm(tow_plan *plan, tow_coll_kind kind, const tow_shares *data,
                           const tow_shares *out)
 {
-    call c = call_of(plan, data, out);
+    choice c = choice_of(plan, data, out);
     planners[kind](&c);
 }
 
@@ -182,8 +184,8 @@ void tow_choose(tow_plan *plan, const tow_coll_op *coll)
         tow_hosts_plan(plan);
         return;
     }
-    call c = call_of(plan, &coll->data, &coll->out);
-    if (clash(&c, kind)) {
+    choice c = choice_of(plan, &coll->data, &coll->out);
+    if (needs_copy(&c, kind)) {
         c.data.data = tow_plan_scratch(plan, c.data.size);
         if (!c.data.data)
             return;

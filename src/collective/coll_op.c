@@ -1,4 +1,4 @@
-/* Jobs, and the tracks on which they wait for their turn. */
+/* Collectives in progress. Each tag has a queue of them, and only the front one of a queue runs. */
 #include "collective/state.h"
 
 static void stop(tow_op *op)
@@ -97,7 +97,7 @@ tow_coll_op *tow_coll_begin(tow_group *group, uint64_t tag, const tow_signature 
     return coll;
 }
 
-/* Returns the op, for the caller to end. */
+/* Takes the collective off its queue. Returns its op, for the caller to end. */
 static tow_op *retire(tow_coll_op *coll)
 {
     tow_tag_queue *tag_queue = coll->tag_queue;
@@ -111,19 +111,19 @@ static tow_op *retire(tow_coll_op *coll)
     return &coll->op;
 }
 
-static bool doomed(const tow_coll_op *coll)
+static bool is_revoked(const tow_coll_op *coll)
 {
     const tow_group *group = coll->group;
     return group->error &&
            coll->number >= tow_revoke_info_spares(&group->revoke_info, tow_coll_tag(coll));
 }
 
-TOW_NOINLINE static unsigned abandon(tow_group *group, tow_tag_queue *tag_queue)
+TOW_NOINLINE static unsigned fail_revoked(tow_group *group, tow_tag_queue *tag_queue)
 {
     unsigned found = TOW_IDLE;
     TOW_LIST_EACH (entry, &tag_queue->colls) {
         tow_coll_op *coll = TOW_CONTAINER_OF(entry, tow_coll_op, link);
-        if (!doomed(coll))
+        if (!is_revoked(coll))
             continue;
         if (coll->plan)
             tow_plan_halt(coll->plan);
@@ -139,7 +139,7 @@ TOW_NOINLINE static unsigned abandon(tow_group *group, tow_tag_queue *tag_queue)
     return found;
 }
 
-static void remember(tow_coll_op *coll)
+static void add_to_history(tow_coll_op *coll)
 {
     tow_history_entry *oldest = &coll->group->history[coll->group->finished++ % TOW_HISTORY];
     if (oldest->label)
@@ -158,7 +158,7 @@ static unsigned run(tow_coll_op *coll)
         coll->plan = tow_plan_new(coll);
         if (coll->plan)
             tow_choose(coll->plan, coll);
-        if (!coll->plan || coll->plan->starved) {
+        if (!coll->plan || coll->plan->out_of_memory) {
             tow_coll_revoke(coll, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
             return TOW_WORKED;
         }
@@ -167,7 +167,7 @@ static unsigned run(tow_coll_op *coll)
     if (!tow_plan_done(coll->plan) ||
         (coll->host_staging && !tow_host_staging_copy(coll, true, &found)))
         return found;
-    remember(coll);
+    add_to_history(coll);
     tow_op_finish(retire(coll), TOW_OK);
     return TOW_WORKED;
 }
@@ -175,6 +175,6 @@ static unsigned run(tow_coll_op *coll)
 unsigned tow_tag_queue_advance(tow_group *group, tow_tag_queue *tag_queue)
 {
     tow_coll_op *front = tow_tag_queue_front(tag_queue);
-    unsigned found = doomed(front) ? TOW_IDLE : run(front);
-    return group->error ? found | abandon(group, tag_queue) : found;
+    unsigned found = is_revoked(front) ? TOW_IDLE : run(front);
+    return group->error ? found | fail_revoked(group, tag_queue) : found;
 }

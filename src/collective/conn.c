@@ -1,10 +1,11 @@
-/* A group's connections: at most one to each rank in each lane.
+/* A group's connections: at most one to each rank in each traffic class.
  *
  * Either side may call. The callee decides: it welcomes the call, or closes it because there is a
- * line already or its own call is under way. Of two calls that cross, the lower rank's wins. */
+ * connection already or its own call is under way. Of two calls that cross, the lower rank's
+ * wins. */
 #include "collective/state.h"
 
-/* What a peer that is, or may become, a line keeps at its desk. */
+/* What a peer that is, or may become, a connection keeps at its protocol state. */
 typedef struct conn_ref {
     tow_conn *conn;
 } conn_ref;
@@ -64,7 +65,7 @@ static void adopt(tow_conn *conn, tow_peer *peer)
 {
     conn->peer = tow_peer_ref(peer);
     tow_any_source_add(&conn->group->any_source, peer);
-    tow_revoke_brief(conn);
+    tow_revoke_catch_up(conn);
     /* Before its first message, which a later receive from any rank would otherwise take. */
     tow_p2p_progress(conn->group);
     tow_group_note(conn->group);
@@ -82,7 +83,7 @@ void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class)
 {
     const tow_group_member *member = &group->members[rank];
     tow_conn *conn = find_or_make(group, rank, traffic_class);
-    if (conn && (conn->peer || conn->dial || member->member_state || group->closed))
+    if (conn && (conn->peer || conn->dial || member->state || group->closed))
         return;
     tow_address address;
     uint64_t detail = (uint64_t)group->epoch << 32 |
@@ -105,7 +106,7 @@ void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class)
 bool tow_conn_hopeless(const tow_group *group, int rank, tow_traffic_class traffic_class)
 {
     const tow_conn *conn = group->members[rank].conns[traffic_class];
-    return group->members[rank].member_state && !(conn && (conn->peer || conn->dial));
+    return group->members[rank].state && !(conn && (conn->peer || conn->dial));
 }
 
 /* Whether a call may still be welcomed. A rank that has left may have taken it, and sent on it. */
@@ -113,8 +114,8 @@ static bool has_prospects(const tow_conn *conn)
 {
     if (conn->dial->status == TOW_OK)
         return conn->dial->message.peer->state == TOW_PEER_OPEN;
-    tow_member_state member_state = conn->group->members[conn->rank].member_state;
-    return member_state == TOW_HERE || member_state == TOW_LEFT;
+    tow_member_state state = conn->group->members[conn->rank].state;
+    return state == TOW_HERE || state == TOW_LEFT;
 }
 
 /* A call without prospects is kept until a tick. That leaves time for the other side's call, or for
@@ -135,7 +136,7 @@ void tow_conns_progress(tow_group *group, bool ticked)
         group->members[conn->rank].silent |= status == TOW_TIMEOUT;
         if (status == TOW_CONNECT_ERROR || status == TOW_TIMEOUT || status == TOW_PEER_LOST)
             tow_member_goes(group, conn->rank, TOW_UNREACHABLE, tow_op_error(dial));
-        /* The callee may have taken it as the line, and would then turn down every other. */
+        /* The callee may have taken it as the connection, and would then turn down every other. */
         else if (status == TOW_OK && dial->message.peer->error == TOW_PEER_LOST)
             tow_member_goes(group, conn->rank, TOW_UNREACHABLE, dial->message.peer->why);
         else if (status != TOW_OK && status != TOW_PENDING)
@@ -218,7 +219,7 @@ static void account_for(tow_conn *conn, bool abort)
     const tow_group_member *member = &group->members[conn->rank];
     tow_peer *peer = conn->peer;
     bool known = group->reported || member->reported || peer->cm->aborted;
-    conn->excused |= abort || !group->formed || (member->member_state && known);
+    conn->excused |= abort || !group->formed || (member->state && known);
     if (conn->excused) {
         tow_loss_dismiss(peer);
     } else if (!peer->loss.group_closed) {
@@ -233,7 +234,7 @@ static void close_conn(tow_conn *conn, bool abort)
     const tow_group *group = conn->group;
     const tow_group_member *member = &group->members[conn->rank];
     /* A rank that another has lost would not answer either. */
-    bool lost = member->member_state == TOW_LOST;
+    bool lost = member->state == TOW_LOST;
     if (group->shrunk && group->listed)
         tow_conn_say(conn, &(tow_frame){.kind = TOW_FRAME_GOES_ON}, NULL, 0);
     if (lost && !conn->excused)
@@ -244,7 +245,7 @@ static void close_conn(tow_conn *conn, bool abort)
 void tow_conns_close(tow_group *group, bool abort)
 {
     tow_list_remove(&group->acceptor.link);
-    /* All first, since closing one line may end the group's close. */
+    /* All first, since closing one connection may end the group's close. */
     TOW_LIST_EACH (entry, &group->conns)
         if (TOW_CONTAINER_OF(entry, tow_conn, link)->peer)
             account_for(TOW_CONTAINER_OF(entry, tow_conn, link), abort);
@@ -314,7 +315,7 @@ static void on_change(tow_peer *peer)
 
 const tow_protocol *tow_group_protocol(void)
 {
-    static const tow_protocol shm_buffer = {
+    static const tow_protocol protocol = {
         .frame = on_frame, .changed = on_change, .free = tow_probes_free};
-    return &shm_buffer;
+    return &protocol;
 }

@@ -1,10 +1,10 @@
-/* A group's life, and its poller. */
+/* Creating, closing and freeing a group, and the poller that advances it. */
 #include "collective/shm.h"
 
-typedef struct closer {
+typedef struct close_op {
     tow_listed_op listed;
     tow_group *group;
-} closer;
+} close_op;
 
 static bool lacks_messages(const tow_conn *conn)
 {
@@ -13,7 +13,7 @@ static bool lacks_messages(const tow_conn *conn)
            (peer->loss.unacknowledged || peer->loss.interrupted);
 }
 
-static void end_closer(tow_group *group, tow_op *op)
+static void end_close_op(tow_group *group, tow_op *op)
 {
     const tow_conn *lacking = NULL;
     TOW_LIST_EACH (entry, &group->conns) {
@@ -37,7 +37,7 @@ static void end_closer(tow_group *group, tow_op *op)
                     lacking->rank, lacking->peer->why);
 }
 
-static void end_closers(tow_group *group)
+static void end_close_ops(tow_group *group)
 {
     if (!tow_list_empty(&group->busy) || !tow_list_empty(&group->p2p))
         return;
@@ -49,8 +49,8 @@ static void end_closers(tow_group *group)
     tow_coll_shm_close(group);
     tow_plan_free(group->spare);
     group->spare = NULL;
-    for (tow_op *op; (op = tow_listed_pop(&group->closers));)
-        end_closer(group, op);
+    for (tow_op *op; (op = tow_listed_pop(&group->close_ops));)
+        end_close_op(group, op);
 }
 
 unsigned tow_group_advance(tow_group *group)
@@ -67,7 +67,7 @@ unsigned tow_group_advance(tow_group *group)
     TOW_LIST_EACH (entry, &group->busy)
         found |= tow_tag_queue_advance(group, TOW_CONTAINER_OF(entry, tow_tag_queue, link));
     if (group->closed)
-        end_closers(group);
+        end_close_ops(group);
     return found;
 }
 
@@ -76,9 +76,10 @@ static unsigned poll_group(tow_poller *poller)
     tow_group *group = TOW_CONTAINER_OF(poller, tow_group, poller);
     tow_coll_shm *shm = group->shm;
     bool waiting = shm && shm->waiting;
-    /* The other rank of a large message is likely to be copying, for longer than a usual spin. */
+    /* While a large message is pending, its other rank is probably copying, which takes longer than
+     * a usual spin. TOW_EXPECTING makes the spin longer. */
     if (!group->scheduled && !(waiting && tow_coll_shm_arrived(shm)))
-        return (waiting ? shm->outlook : TOW_IDLE) | (group->bulky ? TOW_EXPECTING : TOW_IDLE);
+        return (waiting ? shm->poll_flags : TOW_IDLE) | (group->bulky ? TOW_EXPECTING : TOW_IDLE);
     poller->used = true;
     return tow_group_advance(group);
 }
@@ -118,8 +119,8 @@ tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int 
     group->capacity = capacity;
     group->members = members;
     group->coordinator = -1;
-    tow_list *lists[] = {&group->busy,     &group->idle,    &group->conns,     &group->p2p,
-                         &group->unposted, &group->closers, &group->create_ops};
+    tow_list *lists[] = {&group->busy,     &group->idle,      &group->conns,     &group->p2p,
+                         &group->unposted, &group->close_ops, &group->create_ops};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     tow_index_init(&group->tag_queues);
@@ -146,15 +147,15 @@ tow_op *tow_group_set_ranks(tow_group *group, tow_address_table *address_table, 
     tow_coll_op *coll = tow_coll_begin(group, 0, &forming, &(tow_op_settings){.timeout = timeout});
     if (!coll)
         return NULL;
-    coll->data = coll->out = (tow_shares){(char *)&group->staged, 1, NULL, 1, size};
+    coll->data = coll->out = (tow_shares){(char *)&group->shm_works, 1, NULL, 1, size};
     tow_group_schedule(group);
-    /* Nothing may be left to drive a node that has closed. */
+    /* If the node has closed, no thread may be left to run the poller. */
     if (group->closed)
         tow_group_advance(group);
     return &coll->op;
 }
 
-/* Nothing here waits for the poller, which a node that closes may never run again. */
+/* This advances the group itself, since a node that is closing may never run the poller again. */
 void tow_group_leave(tow_group *group, bool abort)
 {
     group->closed = group->news = true;
@@ -206,7 +207,7 @@ void tow_group_unref(tow_group *group)
 
 static void dispose(tow_op *op)
 {
-    tow_group_unref(((closer *)op)->group);
+    tow_group_unref(((close_op *)op)->group);
 }
 
 tow_status tow_group_close(tow_group *group, const tow_op_options *options, tow_op **op)
@@ -218,9 +219,9 @@ tow_status tow_group_close(tow_group *group, const tow_op_options *options, tow_
         return status;
     tow_op *started = tow_op_begin(group->engine, &kind, &settings);
     if (started) {
-        ((closer *)started)->group = group;
+        ((close_op *)started)->group = group;
         group->references++;
-        tow_listed_add(&group->closers, started);
+        tow_listed_add(&group->close_ops, started);
         tow_group_leave(group, settings.flags & TOW_ABORT);
     }
     return tow_op_leave(group->engine, started, op);

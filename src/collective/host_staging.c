@@ -1,34 +1,34 @@
-/* A job's GPU buffers, mirrored in host memory, where the algorithms work.
+/* Host copies of a collective's GPU buffers, since the algorithms work on host memory.
  *
- * A job fetches what it reads before its plan is made, and stores what it has written after its
- * plan is done. Each copy is short and is waited for, so a job that ends leaves nothing under way.
- */
+ * A collective fetches its input before its plan is made, and stores its output after its plan is
+ * done. Each copy is short and is waited for, so a collective that ends leaves no copy under
+ * way. */
 #include "collective/state.h"
 #include "core/gpu/gpu.h"
 
-typedef struct image {
+typedef struct host_copy {
     tow_span span;
     char *bytes;
-    size_t unfetched, unstored; /* How many of the last bytes. */
-} image;
+    size_t unfetched, unstored; /* The bytes at the end that are still to be copied. */
+} host_copy;
 
 struct tow_host_staging {
     tow_poll_entry poll_entry;
     tow_coll_op *coll;
     size_t count;
-    image images[2]; /* They share their bytes, if they are of the same memory. */
+    host_copy copies[2]; /* Two of the same GPU memory share their `bytes`. */
 };
 
 static tow_status readiness(const tow_host_staging *host_staging)
 {
     tow_status status = TOW_OK;
     for (size_t i = 0; i < host_staging->count && status == TOW_OK; i++)
-        status = tow_gpu_span_ready(&host_staging->images[i].span);
+        status = tow_gpu_span_ready(&host_staging->copies[i].span);
     return status;
 }
 
-/* The events of a job that has ended may be gone. */
-static bool look(tow_poll_entry *poll_entry)
+/* Polls the buffers' events, unless the collective has ended: then they may be gone. */
+static bool poll_events(tow_poll_entry *poll_entry)
 {
     tow_host_staging *host_staging = TOW_CONTAINER_OF(poll_entry, tow_host_staging, poll_entry);
     tow_group *group = host_staging->coll->group;
@@ -49,9 +49,9 @@ tow_status tow_host_staging_add(tow_host_staging **host_staging, const tow_buffe
         *host_staging = calloc(1, sizeof **host_staging);
         if (!*host_staging)
             return tow_fail_memory();
-        tow_poll_entry_init(&(*host_staging)->poll_entry, look);
+        tow_poll_entry_init(&(*host_staging)->poll_entry, poll_events);
     }
-    image *first = (*host_staging)->images, *one = &first[(*host_staging)->count];
+    host_copy *first = (*host_staging)->copies, *one = &first[(*host_staging)->count];
     tow_status status = tow_span_init(&one->span, buffer, 1);
     if (status != TOW_OK)
         return status;
@@ -67,20 +67,20 @@ void tow_host_staging_free(tow_host_staging *host_staging)
 {
     if (!host_staging)
         return;
-    image *images = host_staging->images;
+    host_copy *copies = host_staging->copies;
     tow_list_remove(&host_staging->poll_entry.link);
-    if (images[1].bytes != images[0].bytes)
-        free(images[1].bytes);
-    free(images[0].bytes);
-    tow_span_free(&images[0].span);
-    tow_span_free(&images[1].span);
+    if (copies[1].bytes != copies[0].bytes)
+        free(copies[1].bytes);
+    free(copies[0].bytes);
+    tow_span_free(&copies[0].span);
+    tow_span_free(&copies[1].span);
     free(host_staging);
 }
 
 static tow_status copy_some(tow_coll_op *coll, bool storing)
 {
     for (size_t i = 0; i < coll->host_staging->count; i++) {
-        image *one = &coll->host_staging->images[i];
+        host_copy *one = &coll->host_staging->copies[i];
         size_t *left = storing ? &one->unstored : &one->unfetched;
         size_t offset = one->span.size - *left, size = TOW_MIN(*left, TOW_COPIER_SIZE);
         tow_status status =

@@ -1,5 +1,5 @@
-/* Sends and receives between two ranks. Each is a message op, wrapped so that it can wait for its
- * line and name ranks in its failures. */
+/* Sends and receives between two ranks. Each wraps a message op, so that it can wait for its
+ * connection and name ranks in its errors. */
 #include "collective/state.h"
 
 typedef struct p2p_op {
@@ -9,9 +9,9 @@ typedef struct p2p_op {
     tow_span span; /* Until it is posted. */
     tow_op *inner;
     tow_watch watch;
-    uint64_t place; /* Among receives. */
+    uint64_t seq; /* Its place in the order of the node's receives. */
     int rank;
-    int missed; /* The rank whose going has failed a receive from any; otherwise -1. */
+    int missed; /* The lost rank that has failed a receive from any rank; otherwise -1. */
 } p2p_op;
 
 _Static_assert(sizeof(p2p_op) <= TOW_OP_SIZE, "it fits an op");
@@ -38,7 +38,7 @@ static void time_out(p2p_op *p2p)
                 tow_to_seconds(p2p->op.timeout), other);
 }
 
-/* Ends one that has moved no message. */
+/* Fails an op that has moved no message. */
 static void give_up(p2p_op *p2p)
 {
     int rank = p2p->rank == TOW_ANY_RANK ? p2p->missed : p2p->rank;
@@ -49,7 +49,7 @@ static void give_up(p2p_op *p2p)
         tow_op_stopped(&p2p->op);
     else if (p2p->group->error)
         tow_group_fail(p2p->group, &p2p->op);
-    else if (rank >= 0 && p2p->group->members[rank].member_state)
+    else if (rank >= 0 && p2p->group->members[rank].state)
         fail_for(p2p, rank);
     else if (p2p->inner)
         tow_op_fail(&p2p->op, p2p->inner->status, "%s", tow_op_error(p2p->inner));
@@ -97,7 +97,7 @@ static void post(p2p_op *p2p, tow_peer *peer)
 {
     static const tow_op_settings settings = {.timeout = TOW_NEVER, .space = TOW_P2P_TRAFFIC};
     tow_group *group = p2p->group;
-    tow_wanted wanted = {peer, &group->any_source, p2p->op.tag, TOW_EXACT_TAG, p2p->place};
+    tow_wanted wanted = {peer, &group->any_source, p2p->op.tag, TOW_EXACT_TAG, p2p->seq};
     tow_list_move(&group->p2p, &p2p->link);
     p2p->op.peer_info = peer ? &peer->peer_info : NULL;
     p2p->inner = p2p->op.kind == &sending
@@ -126,7 +126,8 @@ static void try_to_post(p2p_op *p2p)
         tow_conn_open(group, p2p->rank, TOW_P2P_TRAFFIC);
 }
 
-/* Stopping one op may end others, so those that were asked are set aside first. */
+/* Cancels the posted ops: all of them, or the receives from any rank if `missed` is a rank.
+ * Stopping one op may end others, so the list is taken over first. */
 static void cancel_each(tow_group *group, int missed)
 {
     tow_list rest;
@@ -150,18 +151,18 @@ void tow_p2p_progress(tow_group *group)
         cancel_each(group, -1);
 }
 
-/* A rank whose line is open may still have messages on their way, whatever others say of it. */
+/* Fails the receives from any rank once a rank is lost, or all others have gone. A rank whose
+ * connection is still open may have messages on their way, whatever others report of it. */
 bool tow_p2p_tick(tow_group *group)
 {
     int missed = -1, silent = 0;
     bool lingering = false;
     for (int rank = 0; group->gone && !tow_list_empty(&group->p2p) && rank < group->size; rank++) {
         const tow_peer *peer = tow_conn_peer(group, rank, TOW_P2P_TRAFFIC);
-        tow_member_state member_state = group->members[rank].member_state;
-        if (member_state && peer && peer->state == TOW_PEER_OPEN)
+        tow_member_state state = group->members[rank].state;
+        if (state && peer && peer->state == TOW_PEER_OPEN)
             lingering = true;
-        else if (member_state && (++silent == group->size - 1 || member_state == TOW_LOST) &&
-                 missed < 0)
+        else if (state && (++silent == group->size - 1 || state == TOW_LOST) && missed < 0)
             missed = rank;
     }
     if (missed >= 0)
@@ -208,7 +209,7 @@ static tow_op *begin(tow_group *group, const tow_op_kind *kind, tow_span *span, 
     p2p->group = group;
     p2p->span = *span;
     p2p->inner = NULL;
-    p2p->place = ++group->mailbox->seq;
+    p2p->seq = ++group->mailbox->seq;
     p2p->rank = rank;
     p2p->missed = -1;
     *span = tow_span_of(NULL, 0);

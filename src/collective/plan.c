@@ -1,4 +1,5 @@
-/* Making a plan. A group keeps its last one, so that a steady flow of jobs never calls malloc. */
+/* Making a plan. A group keeps its last plan for reuse, so that a steady flow of collectives never
+ * calls malloc. */
 #include "collective/state.h"
 
 enum { SCRATCH_KEPT = 8 << 20, STEPS_KEPT = 4096 };
@@ -24,8 +25,8 @@ tow_plan *tow_plan_new(tow_coll_op *coll)
     plan->stamp = stamp_of(coll);
     plan->arithmetic = (tow_arithmetic){group->kernels, coll->signature.type, coll->signature.how};
     plan->count = plan->awaited = plan->next = plan->progress = 0;
-    plan->scratches = plan->shm_steps = 0;
-    plan->starved = plan->halted = false;
+    plan->scratches = plan->shm_step_count = 0;
+    plan->out_of_memory = plan->halted = false;
     plan->moves++;
     plan->stalls = 0;
     return plan;
@@ -63,7 +64,7 @@ char *tow_plan_scratch(tow_plan *plan, size_t size)
         scratch->size = size / 64 * 64 + 64;
         scratch->data = aligned_alloc(64, scratch->size);
     }
-    plan->starved |= !scratch->data;
+    plan->out_of_memory |= !scratch->data;
     return scratch->data;
 }
 
@@ -71,7 +72,7 @@ TOW_NOINLINE static void grow(tow_plan *plan)
 {
     size_t capacity = 2 * plan->capacity + 16;
     tow_step *steps = reallocarray(plan->steps, capacity, sizeof *steps);
-    plan->starved |= !steps;
+    plan->out_of_memory |= !steps;
     if (steps) {
         plan->steps = steps;
         plan->capacity = capacity;
@@ -80,15 +81,15 @@ TOW_NOINLINE static void grow(tow_plan *plan)
 
 static size_t add(tow_plan *plan, tow_step step)
 {
-    if (plan->count == plan->capacity && !plan->starved)
+    if (plan->count == plan->capacity && !plan->out_of_memory)
         grow(plan);
-    if (plan->starved)
+    if (plan->out_of_memory)
         return 0;
     plan->steps[plan->count] = step;
     return plan->count++;
 }
 
-/* The lower rank calls, so that two ranks seldom call each other at once. */
+/* Only the lower rank opens the connection, so that two connects seldom cross. */
 static size_t add_message(tow_plan *plan, tow_step_kind kind, int rank, tow_run run)
 {
     tow_group *group = plan->coll->group;
@@ -139,10 +140,10 @@ void tow_plan_convert(tow_plan *plan, tow_step_kind kind, tow_run run, char *wid
 
 void tow_plan_shm_step(tow_plan *plan, const tow_shm_step *shm_step)
 {
-    if (plan->shm_steps == TOW_PLAN_SHM_STEPS)
+    if (plan->shm_step_count == TOW_PLAN_SHM_STEPS)
         abort();
-    plan->shm_step[plan->shm_steps] = *shm_step;
-    add(plan, (tow_step){TOW_STEP_SHM, .target = plan->shm_steps++});
+    plan->shm_steps[plan->shm_step_count] = *shm_step;
+    add(plan, (tow_step){TOW_STEP_SHM, .target = plan->shm_step_count++});
 }
 
 void tow_plan_call(tow_plan *plan, void (*call)(tow_group *group))

@@ -1,8 +1,9 @@
-/* A plan is one rank's part in a collective: steps that are taken in order. A send or a receive
- * only starts; a later step awaits it. Between two ranks, they match in the order planned.
+/* A plan is one rank's part in a collective: a list of steps that are taken in order. A send or
+ * receive step only starts the message, and a later TOW_STEP_AWAIT waits for it. The messages
+ * between two ranks match in the order in which they were planned.
  *
- * A plan must not count on a send ending before its receive has started. If memory runs out while
- * it is made, it notes that and ignores further steps. */
+ * A plan must not rely on a send ending before its receive has started. If memory runs out while a
+ * plan is being made, `out_of_memory` is set and further steps are ignored. */
 #ifndef TOW_COLLECTIVE_PLAN_H
 #define TOW_COLLECTIVE_PLAN_H
 
@@ -65,7 +66,8 @@ static inline tow_run tow_piece_of(tow_run run, size_t index, size_t length)
     return (tow_run){run.data + start, TOW_MIN(length, run.size - start)};
 }
 
-/* At least one, so that empty buffers meet and are checked like others. */
+/* The number of pieces in `size` bytes. It is at least one, so that ranks also exchange, and thus
+ * check, an empty buffer. */
 static inline size_t tow_pieces_in(size_t size, size_t length)
 {
     return size > length ? (size + length - 1) / length : 1;
@@ -86,11 +88,12 @@ static inline int tow_team_rank(const tow_team *team, int index)
     return team->substitute >= 0 && index == team->replaced ? team->substitute : team->ranks[index];
 }
 
-/* A collective among the ranks of one host: see shm.h. `turn` returns false after the last. */
+/* A collective among the ranks of one host, in rounds: see shm.h. `run_round` does this rank's work
+ * for one round, and returns false after the last. */
 typedef struct tow_shm_step {
-    bool (*turn)(tow_plan *plan, const struct tow_shm_step *shm_step, size_t number);
+    bool (*run_round)(tow_plan *plan, const struct tow_shm_step *shm_step, size_t number);
     tow_shares data, out;
-    int from, to; /* The one seat that gives, and the one that takes; negative for all. */
+    int from, to; /* The local rank that sends, and the one that receives; negative for all. */
 } tow_shm_step;
 
 typedef enum tow_step_kind {
@@ -122,7 +125,7 @@ typedef struct tow_step {
             const char *a, *b;
         };
         char *wide;
-        size_t target; /* A step, or an act. */
+        size_t target; /* The index of a step, or of an entry in `shm_steps`. */
         void (*call)(tow_group *group);
         void (*planner)(tow_plan *plan);
     };
@@ -131,9 +134,9 @@ typedef struct tow_step {
 enum { TOW_PLAN_SCRATCHES = 4, TOW_PLAN_SHM_STEPS = 2 };
 
 typedef struct tow_average {
-    char *data;    /* The job's, or a copy of it. */
-    size_t rounds; /* That have been planned. */
-    char large;    /* Whether a sum in the job's own type might overflow. */
+    char *data;    /* The collective's input, or a copy of it. */
+    size_t rounds; /* How many rounds have been planned. */
+    char large;    /* Whether a sum in the collective's own type might overflow. */
 } tow_average;
 
 struct tow_plan {
@@ -142,58 +145,59 @@ struct tow_plan {
     tow_arithmetic arithmetic;
     size_t count, awaited; /* The steps before `awaited` need no further await. */
     size_t next, progress; /* The step that is being taken, and how far it has come. */
-    size_t pending;        /* Sends and receives. */
-    unsigned scratches, shm_steps;
-    bool starved, halted;
+    size_t pending;        /* Sends and receives that have started and not ended. */
+    unsigned scratches, shm_step_count;
+    bool out_of_memory, halted;
 
-    /* For inquiries. `moves` changes whenever anything happens. */
+    /* For stall_check.c. `moves` changes whenever the plan makes progress. */
     uint64_t moves, moves_at_tick;
     unsigned stalls, finished_answers;
     int culprit, status;
 
-    /* These outlast a job. */
+    /* These are kept when the plan is reused for the next collective. */
     tow_step *steps;
     size_t capacity;
     tow_run scratch[TOW_PLAN_SCRATCHES];
-    tow_shm_step shm_step[TOW_PLAN_SHM_STEPS];
+    tow_shm_step shm_steps[TOW_PLAN_SHM_STEPS];
 
-    /* Set only by a job that has a use for them. */
-    unsigned kept_scratches; /* So many outlast a TOW_STEP_CONTINUE. */
+    /* Only an average sets these. */
+    unsigned kept_scratches; /* How many scratch buffers outlast a TOW_STEP_CONTINUE. */
     tow_average average;
 };
 
-/* plan.c: making one. */
+/* plan.c: making a plan. */
 tow_plan *tow_plan_new(tow_coll_op *coll);
-/* Nothing is pending. */
+/* Frees the plan, or keeps it for reuse. None of its messages may be pending. */
 void tow_plan_retire(tow_plan *plan);
 void tow_plan_free(tow_plan *plan);
 
-/* Memory for the length of the job, or NULL. */
+/* Returns memory that lasts until the collective ends, or NULL. */
 char *tow_plan_scratch(tow_plan *plan, size_t size);
 
-/* These two return the step, to be awaited. */
+/* These two return the index of the step, for tow_plan_await(). */
 size_t tow_plan_send(tow_plan *plan, int rank, tow_run run);
 size_t tow_plan_recv(tow_plan *plan, int rank, tow_run run);
 void tow_plan_await(tow_plan *plan, size_t step);
 void tow_plan_await_all(tow_plan *plan);
 void tow_plan_copy(tow_plan *plan, tow_run to, const char *from);
 void tow_plan_combine(tow_plan *plan, tow_run to, const char *a, const char *b);
-/* A step of an average. `run` has the job's own type; a check and a division have no `wide`. */
+/* Adds a step of an average. `run` has the collective's own type. TOW_STEP_CHECK and
+ * TOW_STEP_DIVIDE take no `wide`. */
 void tow_plan_convert(tow_plan *plan, tow_step_kind kind, tow_run run, char *wide);
 void tow_plan_shm_step(tow_plan *plan, const tow_shm_step *shm_step);
 void tow_plan_call(tow_plan *plan, void (*call)(tow_group *group));
-/* A last step, which empties the plan and has `planner` fill it anew. All must be awaited by then.
- */
+/* Adds a last step, which empties the plan and has `planner` fill it again. Every message must have
+ * been awaited by then. */
 void tow_plan_continue(tow_plan *plan, void (*planner)(tow_plan *plan));
 
-/* steps.c: carrying it out. Returns what a poll would. */
+/* steps.c: running a plan. Returns the flags of a poll. */
 unsigned tow_plan_advance(tow_plan *plan);
-/* Asks whatever is pending to end. */
+/* Stops the plan, and cancels its pending messages. */
 void tow_plan_halt(tow_plan *plan);
-/* The rank that holds it up, or -1. */
+/* Returns the rank that the current step waits for, or -1. */
 int tow_plan_awaits(const tow_plan *plan);
-/* Raises the alarm: `rank` gives `given` bytes, where this one expects others. */
-void tow_plan_misfit(tow_plan *plan, int rank, size_t given, size_t expected);
+/* Revokes the group with TOW_MISMATCH: `rank` sends `given` bytes where `expected` are due. */
+void tow_plan_mismatch(tow_plan *plan, int rank, size_t given, size_t expected);
 
 static inline bool tow_plan_done(const tow_plan *plan)
 {

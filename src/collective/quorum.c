@@ -16,7 +16,7 @@ enum { OUTVOTED = TOW_RANKS_MAX };
 
 static bool stays(const tow_group *group, int rank)
 {
-    return rank == group->rank || !group->members[rank].member_state;
+    return rank == group->rank || !group->members[rank].state;
 }
 
 static bool host_is_silent(const tow_group *group, uint64_t host)
@@ -31,12 +31,12 @@ static bool host_is_silent(const tow_group *group, uint64_t host)
  * that fell silent, or that could not be reached on the host of one that did. */
 static tow_vote vote_without_probe(const tow_group *group, const tow_group_member *member)
 {
-    if (member->member_state == TOW_LEFT && !member->goes_on)
+    if (member->state == TOW_LEFT && !member->goes_on)
         return TOW_VOTE_VOID;
     uint64_t host = member->rank_info->host;
     bool remote = host != group->members[group->rank].rank_info->host;
     if (member->silent ||
-        (member->member_state == TOW_UNREACHABLE && remote && host_is_silent(group, host)))
+        (member->state == TOW_UNREACHABLE && remote && host_is_silent(group, host)))
         return TOW_VOTE_COUNTS;
     return TOW_VOTE_UNKNOWN;
 }

@@ -1,7 +1,7 @@
-/* The public collectives: each checks what one rank can know, and starts a job. */
+/* The public collectives. Each checks what one rank can check, and starts a tow_coll_op. */
 #include "collective/state.h"
 
-/* A larger job is left to whoever drives next, so that the call returns at once. */
+/* A larger collective is left to the next poll, so that the call returns at once. */
 enum { AT_ONCE_MAX = 64 << 10 };
 
 typedef struct request {
@@ -148,8 +148,8 @@ static void compare_own(request *r)
                out->parts > 1 ? "this rank's share of " : "", count_of(out, taken));
 }
 
-/* For a buffer that has the same length and shares on every rank. Counts that are all equal are
- * the same as none. */
+/* Adds a buffer's count and shares to the signature. It must be one that has the same shape on
+ * every rank. Counts that are all equal are the same as none. */
 static void sign(request *r, const tow_shares *shares)
 {
     uint64_t hash = 0;

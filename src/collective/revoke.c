@@ -1,32 +1,33 @@
-/* Bad news: a job has failed, or a rank is lost. Each rank passes on what is new to it. The lines
- * that formed the group join all ranks, in a number of hops that grows with the logarithm. */
+/* Spreading failures: that a collective has failed, which revokes the group, or that a rank is
+ * lost. Each rank passes what is new to it on to all its connections. The connections that formed
+ * the group reach every rank in O(log n) hops. */
 #include "collective/state.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
-static void tell_error(const tow_conn *conn)
+static void send_revoke(const tow_conn *conn)
 {
     const tow_group *group = conn->group;
     tow_conn_say(conn, &(tow_frame){.kind = TOW_FRAME_GROUP_REVOKE, .size = group->error},
                  &group->revoke_info, sizeof group->revoke_info);
 }
 
-static void tell_loss(const tow_conn *conn, int rank)
+static void send_loss(const tow_conn *conn, int rank)
 {
     const tow_group_member *member = &conn->group->members[rank];
     tow_frame frame = {.kind = TOW_FRAME_LOST, .id = (uint64_t)rank, .size = member->silent};
     tow_conn_say(conn, &frame, member->why, member->why ? strlen(member->why) : 0);
 }
 
-void tow_revoke_brief(const tow_conn *conn)
+void tow_revoke_catch_up(const tow_conn *conn)
 {
     const tow_group *group = conn->group;
     for (int rank = 0; group->gone && rank < group->capacity; rank++)
-        if (group->members[rank].member_state == TOW_LOST)
-            tell_loss(conn, rank);
+        if (group->members[rank].state == TOW_LOST)
+            send_loss(conn, rank);
     if (group->error)
-        tell_error(conn);
+        send_revoke(conn);
 }
 
 uint64_t tow_revoke_info_spares(const tow_revoke_info *revoke_info, uint64_t tag)
@@ -37,7 +38,7 @@ uint64_t tow_revoke_info_spares(const tow_revoke_info *revoke_info, uint64_t tag
     return 0;
 }
 
-static void heed(tow_group *group, tow_status status, const tow_revoke_info *revoke_info)
+static void apply_revoke(tow_group *group, tow_status status, const tow_revoke_info *revoke_info)
 {
     bool fresh = !group->error;
     if (fresh) {
@@ -53,11 +54,12 @@ static void heed(tow_group *group, tow_status status, const tow_revoke_info *rev
     tow_group_note(group);
     if (fresh)
         TOW_LIST_EACH (entry, &group->conns)
-            tell_error(TOW_CONTAINER_OF(entry, tow_conn, link));
+            send_revoke(TOW_CONTAINER_OF(entry, tow_conn, link));
 }
 
-/* Lists tracks after the `count` that `notice` has, but not that of `tag`. The latest come first.
- */
+/* Adds to the first `count` entries of `revoke_info->spared` the collectives that have ended on
+ * each of `tag_queues`, the most recently used first. It skips tag 0 and `tag`. Returns the new
+ * count. */
 static size_t spare_finished(tow_revoke_info *revoke_info, size_t count, const tow_list *tag_queues,
                              uint64_t tag)
 {
@@ -82,22 +84,22 @@ void tow_revoke(tow_group *group, uint64_t tag, uint64_t number, tow_status stat
     va_start(arguments, format);
     (void)vsnprintf(revoke_info.cause, sizeof revoke_info.cause, format, arguments);
     va_end(arguments);
-    heed(group, status, &revoke_info);
+    apply_revoke(group, status, &revoke_info);
 }
 
-void tow_member_goes(tow_group *group, int rank, tow_member_state member_state, const char *why)
+void tow_member_goes(tow_group *group, int rank, tow_member_state state, const char *why)
 {
     tow_group_member *member = &group->members[rank];
-    if (member->member_state || group->closed)
+    if (member->state || group->closed)
         return;
-    member->member_state = member_state;
+    member->state = state;
     member->why = strdup(why);
     group->gone++;
     tow_group_note(group);
     tow_group_keep_ticking(group);
-    if (member_state == TOW_LOST)
+    if (state == TOW_LOST)
         TOW_LIST_EACH (entry, &group->conns)
-            tell_loss(TOW_CONTAINER_OF(entry, tow_conn, link), rank);
+            send_loss(TOW_CONTAINER_OF(entry, tow_conn, link), rank);
 }
 
 void tow_member_goes_with(tow_group *group, int rank, const tow_peer *peer)
@@ -120,17 +122,17 @@ tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_C
 {
     const tow_group_member *member = &group->members[rank];
     const char *why = member->why ? member->why : "the reason was lost";
-    if (member->member_state == TOW_LEFT) {
+    if (member->state == TOW_LEFT) {
         tow_format(cause, TOW_CAUSE_MAX, "rank %d has left the group", rank);
         return TOW_PEER_CLOSED;
     }
-    if (member->member_state == TOW_LOST)
+    if (member->state == TOW_LOST)
         tow_format(cause, TOW_CAUSE_MAX, "rank %d is lost: %s", rank, why);
     else
         tow_format(cause, TOW_CAUSE_MAX, "rank %d has gone, or is out of reach of rank %d (%s)",
                    rank, group->rank, why);
     bool met = group->formed || group->id;
-    return member->member_state == TOW_LOST || met ? TOW_PEER_LOST : TOW_CONNECT_ERROR;
+    return member->state == TOW_LOST || met ? TOW_PEER_LOST : TOW_CONNECT_ERROR;
 }
 
 TOW_NOINLINE void tow_revoke_for_member(const tow_coll_op *coll, int rank)
@@ -144,16 +146,17 @@ void tow_revoke_on_frame(tow_conn *conn, const tow_frame *frame, const void *pay
 {
     tow_revoke_info revoke_info;
     if (size != sizeof revoke_info || frame->size <= TOW_INVALID || frame->size > TOW_UNSUPPORTED) {
-        tow_peer_lose(conn->peer, "it sent an alarm that makes no sense");
+        tow_peer_lose(conn->peer, "it sent a malformed revoke");
         return;
     }
     memcpy(&revoke_info, payload, size);
     revoke_info.cause[sizeof revoke_info.cause - 1] = '\0';
     tow_scrub(revoke_info.cause);
-    heed(conn->group, (tow_status)frame->size, &revoke_info);
+    apply_revoke(conn->group, (tow_status)frame->size, &revoke_info);
 }
 
-/* A rank that was frozen or cut off has lost all the others, so its word counts for nothing. */
+/* A rank that was frozen or cut off has lost all the others, so a report from a rank that is itself
+ * lost is ignored. */
 void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text, size_t size)
 {
     tow_group *group = conn->group;
@@ -163,7 +166,7 @@ void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text
     bool us = group->size && frame->id == (uint64_t)group->rank;
     if (frame->id >= (uint64_t)(group->size ? group->size : group->capacity)) {
         tow_peer_lose(conn->peer, "it sent news of a rank that there is not");
-    } else if (!us && group->members[conn->rank].member_state != TOW_LOST) {
+    } else if (!us && group->members[conn->rank].state != TOW_LOST) {
         group->members[frame->id].silent |= frame->size != 0;
         tow_member_goes(group, (int)frame->id, TOW_LOST, cause);
     }

@@ -1,7 +1,7 @@
-/* A stage's memory and its bells.
+/* A group's shared segment, and the doorbells that wake its ranks.
  *
- * Each seat has an abstract datagram socket. The first seat makes a sealed memfd and sends it to
- * the others, with a password, since anyone on the host can send to such a socket. */
+ * Each local rank has an abstract datagram socket. Local rank 0 makes a sealed memfd and sends it
+ * to the others, with a password, since anyone on the host can send to such a socket. */
 #include "collective/shm.h"
 
 #include "peer/hmac.h"
@@ -21,7 +21,7 @@ typedef union cmsg_buffer {
 
 static size_t memory_size(const tow_coll_shm *shm)
 {
-    return sizeof *shm->memory + (size_t)shm->size * sizeof *shm->memory->shm_buffers;
+    return sizeof *shm->memory + (size_t)shm->size * sizeof *shm->memory->buffers;
 }
 
 static bool find_doorbell(const tow_group *group, int rank, tow_doorbell *doorbell)
@@ -32,7 +32,7 @@ static bool find_doorbell(const tow_group *group, int rank, tow_doorbell *doorbe
         return false;
     uint64_t words[1 + TOW_SECRET_SIZE / 8] = {tow_group_acceptor_key(group, rank_info->nonce)};
     memcpy(words + 1, address.secret, TOW_SECRET_SIZE);
-    /* Whoever reads the store has those words, and they must not stand in for a given token. */
+    /* Whoever reads the store knows `words`, so they must not suffice where a token was given. */
     const char *token = group->mailbox->cm.config->token;
     tow_digest digest =
         tow_hmac(token ? token : "", token ? strlen(token) : 0, words, sizeof words);
@@ -114,13 +114,13 @@ bool tow_coll_shm_export(tow_coll_shm *shm)
     int fd = memfd_create("towline-group", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd < 0)
         return false;
-    bool lent = ftruncate(fd, (off_t)memory_size(shm)) == 0 &&
-                fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
-                map(shm, fd);
-    for (int local_rank = 1; lent && local_rank < shm->size; local_rank++)
-        lent = send_memory(shm, local_rank, fd);
+    bool exported = ftruncate(fd, (off_t)memory_size(shm)) == 0 &&
+                    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
+                    map(shm, fd);
+    for (int local_rank = 1; exported && local_rank < shm->size; local_rank++)
+        exported = send_memory(shm, local_rank, fd);
     close(fd);
-    return lent;
+    return exported;
 }
 
 bool tow_coll_shm_import(tow_coll_shm *shm)
@@ -163,7 +163,7 @@ void tow_coll_shm_close(tow_group *group)
     group->shm = NULL;
 }
 
-/* If the datagram cannot go, the sleeper's next tick finds the mark. */
+/* Wakes a rank that waits for this one. If the datagram is lost, its next tick finds the mark. */
 TOW_NOINLINE static void ring(tow_coll_shm *shm, int local_rank)
 {
     struct sockaddr_un name;
@@ -172,17 +172,17 @@ TOW_NOINLINE static void ring(tow_coll_shm *shm, int local_rank)
         return;
     socklen_t length = name_of(shm, local_rank, &name);
     sendto(shm->socket.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, (struct sockaddr *)&name, length);
-    shm->outlook |= TOW_PEER_WOKEN;
+    shm->poll_flags |= TOW_PEER_WOKEN;
 }
 
 void tow_coll_shm_publish(tow_coll_shm *shm, uint64_t stamp, bool bulky)
 {
-    tow_shm_buffer *shm_buffer = tow_coll_shm_ours(shm);
+    tow_shm_buffer *buffer = tow_coll_shm_ours(shm);
     shm->mark = tow_mix(stamp, ++shm->round);
     shm->seen = 0;
     shm->waiting = true;
-    shm->outlook = bulky ? TOW_EXPECTING : TOW_IDLE;
-    atomic_store(&shm_buffer->mark, shm->mark);
+    shm->poll_flags = bulky ? TOW_EXPECTING : TOW_IDLE;
+    atomic_store(&buffer->mark, shm->mark);
     for (int local_rank = 0; local_rank < shm->size; local_rank++)
         if (atomic_load(&shm->memory->waits_for[local_rank]) == shm->local_rank + 1)
             ring(shm, local_rank);
@@ -194,7 +194,7 @@ bool tow_coll_shm_arm(tow_coll_shm *shm)
         return true;
     while (!tow_coll_shm_arrived(shm)) {
         int awaited = shm->seen;
-        shm->dozing = true;
+        shm->sleeping = true;
         atomic_store(&shm->memory->waits_for[shm->local_rank], (uint16_t)(awaited + 1));
         if (!tow_coll_shm_arrived(shm) && shm->seen == awaited)
             return true;
@@ -205,7 +205,7 @@ bool tow_coll_shm_arm(tow_coll_shm *shm)
 
 void tow_coll_shm_disarm(tow_coll_shm *shm)
 {
-    if (shm->dozing)
+    if (shm->sleeping)
         atomic_store_explicit(&shm->memory->waits_for[shm->local_rank], 0, memory_order_relaxed);
-    shm->dozing = false;
+    shm->sleeping = false;
 }

@@ -6,10 +6,10 @@
  * calling them all to find out, counts the absentees (quorum.c), and makes the list. A rank takes
  * no list from one that it knows to have gone, since it may have reported to the next already.
  *
- * When a line breaks between two living ranks, they disagree on who has gone. So whoever has the
- * list gives it to all that report, and to those that it takes for gone, who may be waiting for its
- * report. There can even be two lists. Calls to the new group therefore bear a hash of the list,
- * and only ranks that share it meet. */
+ * When a connection breaks between two living ranks, they disagree on who has gone. So whoever has
+ * the list gives it to all that report, and to those that it takes for gone, who may be waiting for
+ * its report. There can even be two lists. Calls to the new group therefore bear a hash of the
+ * list, and only ranks that share it meet. */
 #include "collective/state.h"
 
 static size_t list_size(const tow_group *group)
@@ -33,12 +33,12 @@ static int count_survivors(const tow_group *group)
 static int find_coordinator(const tow_group *group)
 {
     int rank = 0;
-    while (rank < group->rank && group->members[rank].member_state)
+    while (rank < group->rank && group->members[rank].state)
         rank++;
     return rank;
 }
 
-/* Returns false if the line is not open yet. */
+/* Returns false if the connection is not open yet. */
 static bool report(tow_group *group, int rank)
 {
     tow_frame frame = {.kind = group->listed ? TOW_FRAME_SURVIVORS : TOW_FRAME_JOIN,
@@ -54,8 +54,7 @@ static bool report(tow_group *group, int rank)
 
 static bool awaited(const tow_group *group, int rank)
 {
-    return rank != group->rank && !group->members[rank].joined &&
-           !group->members[rank].member_state;
+    return rank != group->rank && !group->members[rank].joined && !group->members[rank].state;
 }
 
 static void decide(tow_group *group)
@@ -69,7 +68,7 @@ static void decide(tow_group *group)
     }
     group->listed = complete && tow_quorum_count(group, group->shrink->needs_quorum);
     for (int rank = 0; group->listed && rank < group->size; rank++)
-        if (rank == group->rank || !group->members[rank].member_state)
+        if (rank == group->rank || !group->members[rank].state)
             group->survivors[rank / 8] |= (uint8_t)(1 << rank % 8);
 }
 
@@ -77,7 +76,7 @@ static void answer(tow_group *group)
 {
     for (int rank = 0; rank < group->size; rank++) {
         tow_group_member *member = &group->members[rank];
-        if ((member->joined || member->member_state) && !member->answered)
+        if ((member->joined || member->state) && !member->answered)
             member->answered = report(group, rank);
     }
 }
@@ -169,7 +168,7 @@ void tow_shrink_on_frame(tow_conn *conn, const tow_frame *frame, const void *pay
     }
     member->joined = true;
     member->answered = lists;
-    if (lists && !group->listed && !member->member_state) {
+    if (lists && !group->listed && !member->state) {
         memcpy(group->survivors, payload, size);
         group->left_out = (tow_absentees){(uint32_t)frame->id, (uint32_t)frame->tag};
         group->listed = true;
@@ -217,7 +216,8 @@ tow_status tow_group_shrink(tow_group *group, const tow_collective_options *opti
     }
     tow_group_create_op *create_op = tow_create_op_begin(group, false, 0, &settings);
     if (create_op) {
-        /* Also after another alarm, which may have spared jobs that this rank now never starts. */
+        /* Also after another revoke, which may have spared collectives that this rank now never
+         * starts. */
         tow_revoke(group, 0, group->first.started, group->gone ? TOW_PEER_LOST : TOW_CANCELLED,
                    "rank %d has called shrink()", group->rank);
         create_op->needs_quorum = !asked.no_quorum;

@@ -1,14 +1,14 @@
-/* Why a job has stalled. On every tick it asks the rank that it waits for, which compares their
- * signatures and answers where it stands. A rank that is itself held up names its own culprit, so
- * the blame travels back along a chain of waits, one hop a tick. */
+/* Finding out why a collective has stalled. On every tick it asks the rank that it waits for, which
+ * compares their signatures and answers with its own status. A rank that is itself stalled names
+ * the rank that it blames, so the blame travels back along a chain of waits, one hop a tick. */
 #include "collective/state.h"
 
 #define TICK (50 * TOW_MS)
 
 /* A short stall is not worth a new connection. */
-enum { STALLS_BEFORE_CALLING = 3, TEXT = 180 };
+enum { STALLS_BEFORE_CONNECTING = 3, TEXT = 180 };
 
-/* A call, as a question bears it. */
+/* The payload of TOW_FRAME_ASK: what the asking rank has called. */
 typedef struct question {
     tow_signature signature;
     char label[TOW_LABEL_SHOWN + 1];
@@ -41,7 +41,7 @@ static void ask(tow_coll_op *coll)
     if (tow_conn_peer(group, rank, TOW_COLL_TRAFFIC))
         tow_conn_say(group->members[rank].conns[TOW_COLL_TRAFFIC], &frame, &ours,
                      sizeof ours.signature + strlen(ours.label));
-    else if (plan->stalls >= STALLS_BEFORE_CALLING)
+    else if (plan->stalls >= STALLS_BEFORE_CONNECTING)
         tow_conn_open(group, rank, TOW_COLL_TRAFFIC);
 }
 
@@ -117,7 +117,8 @@ static tow_coll_op *find_coll(const tow_tag_queue *tag_queue, uint64_t number)
     return NULL;
 }
 
-static const tow_history_entry *recall(const tow_group *group, uint64_t tag, uint64_t number)
+static const tow_history_entry *find_in_history(const tow_group *group, uint64_t tag,
+                                                uint64_t number)
 {
     for (size_t i = 0; i < TOW_MIN(group->finished, TOW_HISTORY); i++)
         if (group->history[i].tag == tag && group->history[i].number == number)
@@ -125,7 +126,7 @@ static const tow_history_entry *recall(const tow_group *group, uint64_t tag, uin
     return NULL;
 }
 
-/* Whether the plan's culprit is still the one that holds it up. */
+/* Whether the plan has not moved since it last asked, so that `culprit` and `status` still hold. */
 static bool stalled(const tow_plan *plan)
 {
     return plan && plan->stalls && plan->moves == plan->moves_at_tick;
@@ -137,7 +138,7 @@ void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *
     tow_group *group = conn->group;
     const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->tag);
     const tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->id) : NULL;
-    const tow_history_entry *past = coll ? NULL : recall(group, frame->tag, frame->id);
+    const tow_history_entry *past = coll ? NULL : find_in_history(group, frame->tag, frame->id);
     const tow_signature *ours = coll ? &coll->signature : past ? &past->signature : NULL;
     if (ours && memcmp(ours, payload, sizeof *ours) != 0) {
         question own = question_of(ours, coll ? coll->label : past->label), theirs = {0};
@@ -159,7 +160,7 @@ void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *
     tow_conn_say(conn, &answer, NULL, 0);
 }
 
-/* No rank can finish such a job before all have started it. */
+/* Whether no rank can finish this collective before all have started it. */
 static bool needs_everyone(const tow_coll_op *coll)
 {
     unsigned kind = coll->signature.kind;
@@ -177,7 +178,8 @@ void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
     tow_plan *plan = coll->plan;
     plan->culprit = (int)frame->arg;
     plan->status = frame->size == TOW_TOO_LATE ? TOW_ABSENT : (int)frame->size;
-    /* All that it sent for the job came before its first such answer, and was of no use. */
+    /* Whatever that rank sent for this collective came before its first such answer. If the plan is
+     * still stalled at the second, none of it matched. */
     if (frame->size == TOW_FINISHED && plan->finished_answers++) {
         char ours[TEXT];
         question own = question_of(&coll->signature, coll->label);
@@ -187,10 +189,11 @@ void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
                         "same calls on every rank, in the same order",
                         group->rank, ours, conn->rank);
     }
-    /* A rank that has gone cannot have done its part, so the latecomer is not worth the wait. */
+    /* The awaited rank had not started when another rank went. So the one that went cannot have
+     * finished its part, and waiting is of no use. */
     if (frame->size == TOW_TOO_LATE && needs_everyone(coll))
         for (int rank = 0; rank < group->size; rank++)
-            if (group->members[rank].member_state)
+            if (group->members[rank].state)
                 tow_revoke_for_member(coll, rank);
 }
 

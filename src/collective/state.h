@@ -1,19 +1,21 @@
 /* What the files of this folder share.
  *
- * A group has connections of its own, its lines, which it opens when it first needs them. A
- * collective is a job. When it reaches the front of its tag's track, it gets a plan, which the
- * group's poller carries out.
+ * A group has connections of its own, its connections, which it opens when it first needs them. A
+ * collective is a collective. When it reaches the front of its tag's tag queue, it gets a plan,
+ * which the group's poller carries out.
  *
- * All that a job sends bears its stamp: a hash of its tag, its number on the track and its
- * signature. So ranks that disagree never take each other's data, but stall, and checking costs
- * nothing until then. A stalled job asks the rank that it waits for (stall_check.c).
+ * All that a collective sends bears its stamp: a hash of its tag, its number on the tag queue and
+ * its signature. So ranks that disagree never take each other's data, but stall, and checking costs
+ * nothing until then. A stalled collective asks the rank that it waits for (stall_check.c).
  *
- * The failure of a job is an alarm, which spreads along the lines and breaks the group. It spares
- * the earlier jobs of that track, and those of other tracks that its rank has finished: a slower
- * rank may still be in them, or even in the forming. A further alarm can only spare less. A rank
- * that goes is no failure until a job needs it: it may have done its part.
+ * The failure of a collective is a revoke, which spreads along the connections and breaks the
+ * group. It spares the earlier collectives of that tag queue, and those of other tag queues that
+ * its rank has finished: a slower rank may still be in them, or even in the forming. A further
+ * revoke can only spare less. A rank that goes is no failure until a collective needs it: it may
+ * have done its part.
  *
- * Events only take notes and stir the group. Jobs start, advance and end in tow_group_advance(). */
+ * Events only take notes and schedule the group. Collectives start, advance and end in
+ * tow_group_advance(). */
 #ifndef TOW_COLLECTIVE_STATE_H
 #define TOW_COLLECTIVE_STATE_H
 
@@ -21,21 +23,21 @@
 #include "collective/plan.h"
 
 enum {
-    TOW_FRAME_WELCOME = TOW_GROUP_FRAMES, /* The callee takes this connection as the line. */
-    TOW_FRAME_ASK,                        /* tag, id: a job; size: ranks gone; signature, label */
-    TOW_FRAME_ANSWER,                     /* tag, id: the job; size: a standing; channel: a rank */
-    TOW_FRAME_GROUP_REVOKE,               /* size: a status; a tow_revoke_info */
-    TOW_FRAME_LOST,                       /* id: a rank; size: 1 if it fell silent; the cause */
-    TOW_FRAME_JOIN,                       /* The sender has called shrink. */
-    TOW_FRAME_SURVIVORS,                  /* id, tag: the tow_absentees; a bit for each rank */
-    TOW_FRAME_AGREE,                      /* channel: 1 for the shrink, or tag, id: a split's job */
-    TOW_FRAME_REPLY,                      /* The same; size: 1 if the split fails */
+    TOW_FRAME_WELCOME = TOW_GROUP_FRAMES, /* The callee takes this connection as the connection. */
+    TOW_FRAME_ASK,          /* tag, id: a collective; size: ranks gone; signature, label */
+    TOW_FRAME_ANSWER,       /* tag, id: the collective; size: a status; channel: a rank */
+    TOW_FRAME_GROUP_REVOKE, /* size: a status; a tow_revoke_info */
+    TOW_FRAME_LOST,         /* id: a rank; size: 1 if it fell silent; the cause */
+    TOW_FRAME_JOIN,         /* The sender has called shrink. */
+    TOW_FRAME_SURVIVORS,    /* id, tag: the tow_absentees; a bit for each rank */
+    TOW_FRAME_AGREE,        /* channel: 1 for the shrink, or tag, id: a split's collective */
+    TOW_FRAME_REPLY,        /* The same; size: 1 if the split fails */
     TOW_FRAME_GOES_ON,      /* The sender closes the group, but may be in its child. */
     TOW_FRAME_MEMBER_STATE, /* Answers a probe. size: 1 if present; id: a generation */
 };
 
-/* Sends and receives have lines of their own, so that a flood of them cannot stall collectives.
- * These are the tag spaces too. */
+/* Sends and receives have connections of their own, so that a flood of them cannot stall
+ * collectives. These are the tag spaces too. */
 typedef enum tow_traffic_class {
     TOW_COLL_TRAFFIC,
     TOW_P2P_TRAFFIC,
@@ -87,11 +89,11 @@ typedef struct tow_group_member {
     const tow_rank_info *rank_info;
     tow_conn *conns[TOW_TRAFFIC_CLASSES];
     char *why; /* It has gone; may be NULL. */
-    tow_member_state member_state;
+    tow_member_state state;
     int host;              /* Its place among the leaders. */
     int origin;            /* Its rank in the parent group. */
     bool joined, answered; /* In a shrink. */
-    bool asked, replied;   /* In the canvass for this group. */
+    bool asked, replied;   /* In the agreement for this group. */
     bool silent, goes_on;  /* How it has gone. */
     bool reported;         /* A send or a receive has failed because it has. */
     bool probing;
@@ -126,7 +128,7 @@ typedef struct tow_signature {
 /* So many bytes of a label are kept, to explain a mismatch. */
 enum { TOW_LABEL_SHOWN = 100 };
 
-/* Where a rank stands with a job. */
+/* Where a rank stands with a collective. */
 typedef enum tow_coll_status {
     TOW_SILENT,
     TOW_ABSENT,
@@ -140,7 +142,7 @@ typedef struct tow_tag_queue {
     tow_list link;   /* Among the group's busy or idle ones. */
     tow_list colls;
     uint64_t started;
-    uint64_t failed; /* The first job that did, or UINT64_MAX. */
+    uint64_t failed; /* The first collective that did, or UINT64_MAX. */
 } tow_tag_queue;
 
 struct tow_coll_op {
@@ -162,10 +164,10 @@ _Static_assert(sizeof(tow_coll_op) <= TOW_OP_SIZE, "a job fits an op");
 enum { TOW_HISTORY = 256, TOW_CAUSE_MAX = 480, TOW_SPARED_TAG_QUEUES = 16 };
 
 typedef struct tow_spared {
-    uint64_t tag, below; /* The jobs with lower numbers go on. */
+    uint64_t tag, below; /* The collectives with lower numbers go on. */
 } tow_spared;
 
-/* What an alarm tells. A tag that it does not list has nothing spared. */
+/* What a revoke tells. A tag that it does not list has nothing spared. */
 typedef struct tow_revoke_info {
     tow_spared spared[TOW_SPARED_TAG_QUEUES];
     char cause[TOW_CAUSE_MAX];
@@ -181,14 +183,15 @@ struct tow_group {
     tow_engine *engine;
     tow_mailbox *mailbox;
     size_t references; /* The program's, and those of its ops. */
-    int rank, size;    /* `size` is 0 until it is seated, though others may call before. */
+    int rank, size;    /* `size` is 0 until it is given its ranks, though others may call before. */
     uint64_t id, nonce, timeout;
-    uint32_t epoch; /* After a shrink, a hash of the list. Until seated, its first caller's. */
+    uint32_t
+        epoch; /* After a shrink, a hash of the list. Until given its ranks, its first caller's. */
     const tow_kernels *kernels;
     tow_poller poller;
     tow_peer_info peer_info;
     bool scheduled; /* There may be work. */
-    bool news;      /* Of lines, members or the fate. */
+    bool news;      /* Of connections, members or the error. */
     size_t bulky;   /* Large messages that its plans wait for. */
 
     tow_tag_queue first; /* Of tag 0. */
@@ -203,19 +206,20 @@ struct tow_group {
     tow_list conns;
     tow_acceptor acceptor;
     tow_any_source_queues any_source;
-    tow_list p2p, unposted; /* Sends and receives: under way, and waiting for their line. */
+    tow_list p2p, unposted; /* Sends and receives: under way, and waiting for their connection. */
 
-    /* Ranks on one host share a stage. Without stages, every rank is a leader. */
+    /* Ranks on one host share a segment. Without segments, every rank is a leader. */
     struct tow_coll_shm *shm;
-    tow_team leaders, column; /* The first rank of each host; those in our seat, if all match. */
-    uint8_t staged;           /* While forming: whether all has gone well so far. */
+    tow_team leaders,
+        column;        /* The first rank of each host; those in our local rank, if all match. */
+    uint8_t shm_works; /* While forming: whether all has gone well so far. */
     bool formed;
 
     tow_status error;
     tow_revoke_info revoke_info;
     bool reported; /* The program knows that the group is broken. */
 
-    tow_list create_ops; /* Those whose child is seated. */
+    tow_list create_ops; /* Those whose child is given its ranks. */
     struct tow_group_create_op *shrink;
     bool shrunk;
     bool listed;     /* `survivors` is settled. */
@@ -231,7 +235,7 @@ struct tow_group {
     uint64_t counting_since;
 
     bool closed;
-    tow_list closers;
+    tow_list close_ops;
     tow_task last_step;
 
     uint64_t finished;
@@ -246,7 +250,7 @@ static inline uint64_t tow_mix(uint64_t hash, uint64_t value)
     return hash ^ hash >> 29;
 }
 
-/* The key of a member's reception. */
+/* The key of a member's acceptor. */
 static inline uint64_t tow_group_acceptor_key(const tow_group *group, uint64_t nonce)
 {
     return tow_mix(nonce, group->id) | 1;
@@ -275,7 +279,7 @@ static inline tow_peer *tow_conn_peer(const tow_group *group, int rank,
 /* group.c. A new group takes calls from up to `capacity` ranks. NULL if memory ran out. */
 tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int capacity,
                          uint64_t timeout);
-/* Once its members have their cards. Returns the job that forms it, or NULL. */
+/* Once its members have their rank infos. Returns the collective that forms it, or NULL. */
 tow_op *tow_group_set_ranks(tow_group *group, tow_address_table *address_table, int rank, int size,
                             uint64_t timeout);
 void tow_group_unref(tow_group *group);
@@ -286,8 +290,9 @@ unsigned tow_group_advance(tow_group *group);
 tow_status tow_group_enter(tow_group *group, const tow_collective_options *options,
                            tow_collective_options *asked, tow_op_settings *settings);
 
-/* host_staging.c. A mirror is made by the first of at most two adds, which give the host memory to
- * work on. A copy returns true once all is fetched, or stored; until then the job is run again. */
+/* host_staging.c. A host staging is made by the first of at most two adds, which give the host
+ * memory to work on. A copy returns true once all is fetched, or stored; until then the collective
+ * is run again. */
 typedef struct tow_host_staging tow_host_staging;
 tow_status tow_host_staging_add(tow_host_staging **host_staging, const tow_buffer *buffer,
                                 bool written, char **bytes);
@@ -307,7 +312,7 @@ static inline tow_coll_op *tow_tag_queue_front(const tow_tag_queue *tag_queue)
     return TOW_CONTAINER_OF(tag_queue->colls.next, tow_coll_op, link);
 }
 
-/* The jobs with lower numbers have ended. */
+/* The collectives with lower numbers have ended. */
 static inline uint64_t tow_tag_queue_ended(const tow_tag_queue *tag_queue)
 {
     return tow_list_empty(&tag_queue->colls) ? tag_queue->started
@@ -321,19 +326,19 @@ static inline uint64_t tow_coll_tag(const tow_coll_op *coll)
 
 /* choice.c */
 void tow_choose(tow_plan *plan, const tow_coll_op *coll);
-/* Adds a collective on other buffers than the job's, with the plan's arithmetic. */
+/* Adds a collective on other buffers than the collective's, with the plan's arithmetic. */
 void tow_choose_algorithm(tow_plan *plan, tow_coll_kind kind, const tow_shares *data,
                           const tow_shares *out);
 
-/* average.c. `data` is the job's, or a copy of it. */
+/* average.c. `data` is the collective's, or a copy of it. */
 void tow_average_plan(tow_plan *plan, tow_run data);
 
 /* hosts.c */
 void tow_hosts_plan(tow_plan *plan);
 
-/* conn.c. Starts to open a line, unless it is open or opening, or the rank has gone. */
+/* conn.c. Starts to open a connection, unless it is open or opening, or the rank has gone. */
 void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class);
-/* Whether the line is not open, and never will be. */
+/* Whether the connection is not open, and never will be. */
 bool tow_conn_hopeless(const tow_group *group, int rank, tow_traffic_class traffic_class);
 void tow_conn_say(const tow_conn *conn, const tow_frame *frame, const void *payload, size_t size);
 void tow_conns_open(tow_group *group);
@@ -341,24 +346,24 @@ void tow_conns_progress(tow_group *group, bool ticked);
 void tow_conns_close(tow_group *group, bool abort);
 void tow_conns_free(tow_group *group);
 
-/* revoke.c. Breaks the group from that job on. */
+/* revoke.c. Breaks the group from that collective on. */
 void tow_revoke(tow_group *group, uint64_t tag, uint64_t number, tow_status status,
                 const char *format, ...) TOW_PRINTF(5);
 #define tow_coll_revoke(coll, ...)                                                                 \
     tow_revoke((coll)->group, tow_coll_tag(coll), (coll)->number, __VA_ARGS__)
-/* How many jobs of a tag go on. */
+/* How many collectives of a tag go on. */
 uint64_t tow_revoke_info_spares(const tow_revoke_info *revoke_info, uint64_t tag);
 void tow_revoke_for_member(const tow_coll_op *coll, int rank);
 void tow_revoke_on_frame(tow_conn *conn, const tow_frame *frame, const void *payload, size_t size);
 void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text, size_t size);
-/* Tells a new line what has happened so far. */
-void tow_revoke_brief(const tow_conn *conn);
-/* Ends an op with the group's fate. */
+/* Tells a new connection what has happened so far. */
+void tow_revoke_catch_up(const tow_conn *conn);
+/* Ends an op with the group's error. */
 void tow_group_fail(tow_group *group, tow_op *op);
-void tow_member_goes(tow_group *group, int rank, tow_member_state member_state, const char *why);
-/* The same, for the reason that the peer of its line gives. */
+void tow_member_goes(tow_group *group, int rank, tow_member_state state, const char *why);
+/* The same, for the reason that the peer of its connection gives. */
 void tow_member_goes_with(tow_group *group, int rank, const tow_peer *peer);
-/* Whether the rank has left that line, or was lost on it. If so, it goes. */
+/* Whether the rank has left that connection, or was lost on it. If so, it goes. */
 bool tow_member_gone_from(tow_group *group, int rank, tow_traffic_class traffic_class);
 tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_CAUSE_MAX]);
 
@@ -388,24 +393,25 @@ bool tow_quorum_count(tow_group *group, bool needed);
 bool tow_has_quorum(const tow_absentees *absentees, int survivors);
 void tow_quorum_fail(const tow_group *group, int survivors, tow_op *op);
 
-/* create.c, shrink.c and agree.c. A founding is an op that makes a group. */
+/* create.c, shrink.c and agree.c. A create op is an op that makes a group. */
 typedef struct tow_group_create_op {
     tow_op op;
     tow_group *parent, *child;
-    tow_op *inner; /* A job of either. */
+    tow_op *inner; /* A collective of either. */
     tow_watch watch;
     struct tow_split_entry *split_entries; /* A split's. */
-    uint64_t tag, number;                  /* Of the job that gathers them. */
-    tow_list link;                         /* Among the parent's foundings. */
+    uint64_t tag, number;                  /* Of the collective that gathers them. */
+    tow_list link;                         /* Among the parent's create ops. */
     bool agreeing, settled, needs_quorum;
-    bool missed; /* A member of the child did not get the wishes. */
+    bool missed; /* A member of the child did not get the split entries. */
 } tow_group_create_op;
 
 _Static_assert(sizeof(tow_group_create_op) <= TOW_OP_SIZE, "a founding fits an op");
 
 tow_group_create_op *tow_create_op_begin(tow_group *parent, bool splits, uint64_t id,
                                          const tow_op_settings *settings);
-/* Replaces a child that is not seated yet. Returns false if that failed, and the op with it. */
+/* Replaces a child that is not given its ranks yet. Returns false if that failed, and the op with
+ * it. */
 bool tow_create_op_start_over(tow_group_create_op *create_op);
 /* Makes the parent's rank `origin` the child's rank `rank`. */
 void tow_create_op_enrol(tow_group_create_op *create_op, int rank, int origin);

@@ -1,12 +1,13 @@
-/* Carrying a plan out, a little at a time, so that the rest of the node never waits long. */
+/* Running a plan. Each call does a bounded amount of work, so that the rest of the node never waits
+ * long. */
 #include "collective/shm.h"
 #include "core/copy.h"
 
 enum { SLICE = 256 << 10, BULK = 32 << 10, STEPS_PER_POLL = 256 };
 
-typedef enum outcome { BLOCKED, TAKEN, TIRED } outcome;
+typedef enum outcome { BLOCKED, DONE, YIELDED } outcome;
 
-void tow_plan_misfit(tow_plan *plan, int rank, size_t given, size_t expected)
+void tow_plan_mismatch(tow_plan *plan, int rank, size_t given, size_t expected)
 {
     const tow_coll_op *coll = plan->coll;
     size_t unit = tow_type_size(coll->signature.type);
@@ -24,8 +25,8 @@ static outcome give_up_on(tow_plan *plan, int rank)
     return BLOCKED;
 }
 
-/* A small message can stand in the place of a large one that went with its sender. It never has
- * that one's size, so it is never taken for it. */
+/* The message has the wrong size. That is a mismatch, unless its sender has gone: then a large
+ * message that was lost with the sender may have let a later, small one match in its place. */
 TOW_NOINLINE static void refuse_message(const tow_step *step, size_t size)
 {
     tow_group *group = step->plan->coll->group;
@@ -33,7 +34,7 @@ TOW_NOINLINE static void refuse_message(const tow_step *step, size_t size)
         tow_member_gone_from(group, step->rank, TOW_COLL_TRAFFIC))
         give_up_on(step->plan, step->rank);
     else
-        tow_plan_misfit(step->plan, step->rank, size, step->run.size);
+        tow_plan_mismatch(step->plan, step->rank, size, step->run.size);
 }
 
 static void complete(tow_step *step, const tow_op *op)
@@ -95,7 +96,7 @@ TOW_NOINLINE static outcome start_message(tow_plan *plan, tow_step *step)
         complete(step, op);
         tow_op_unref(op);
     }
-    return TAKEN;
+    return DONE;
 }
 
 TOW_NOINLINE static void convert(tow_plan *plan, const tow_step *step, size_t at, size_t size)
@@ -126,7 +127,7 @@ static outcome compute(tow_plan *plan, const tow_step *step)
     else
         convert(plan, step, at, size);
     plan->progress += size;
-    return plan->progress < step->run.size ? TIRED : TAKEN;
+    return plan->progress < step->run.size ? YIELDED : DONE;
 }
 
 static bool is_bulky(const tow_shm_step *shm_step)
@@ -134,7 +135,7 @@ static bool is_bulky(const tow_shm_step *shm_step)
     return shm_step->data.size > BULK || shm_step->out.size > BULK;
 }
 
-static outcome perform(tow_plan *plan, const tow_shm_step *shm_step)
+static outcome run_shm_step(tow_plan *plan, const tow_shm_step *shm_step)
 {
     tow_group *group = plan->coll->group;
     tow_coll_shm *shm = group->shm;
@@ -142,46 +143,47 @@ static outcome perform(tow_plan *plan, const tow_shm_step *shm_step)
         if (plan->progress && !tow_coll_shm_arrived(shm)) {
             int rank = shm->ranks[shm->seen];
             /* What it wrote before it went is there by the time that we hear of its going. */
-            return group->members[rank].member_state ? give_up_on(plan, rank) : BLOCKED;
+            return group->members[rank].state ? give_up_on(plan, rank) : BLOCKED;
         }
         plan->moves++;
         shm->waiting = false;
-        if (!shm_step->turn(plan, shm_step, plan->progress++))
-            return TAKEN;
+        if (!shm_step->run_round(plan, shm_step, plan->progress++))
+            return DONE;
         tow_coll_shm_publish(shm, plan->stamp, is_bulky(shm_step));
         if (is_bulky(shm_step))
-            return TIRED;
+            return YIELDED;
     }
 }
 
-/* The step is gone afterwards, so it does not count as taken. */
+/* Replaces the plan's steps. It does not return DONE, since `next` already names the first new
+ * step. */
 TOW_NOINLINE static outcome plan_anew(tow_plan *plan, void (*planner)(tow_plan *))
 {
     plan->count = plan->awaited = plan->next = 0;
     plan->scratches = plan->kept_scratches;
-    plan->shm_steps = 0;
+    plan->shm_step_count = 0;
     planner(plan);
-    if (plan->starved) {
+    if (plan->out_of_memory) {
         tow_coll_revoke(plan->coll, TOW_NO_MEMORY, "rank %d ran out of memory",
                         plan->coll->group->rank);
         plan->halted = true;
     }
-    return TIRED;
+    return YIELDED;
 }
 
-static outcome take(tow_plan *plan, tow_step *step)
+static outcome run_step(tow_plan *plan, tow_step *step)
 {
     switch (step->kind) {
     case TOW_STEP_SEND:
     case TOW_STEP_RECV:
         return start_message(plan, step);
     case TOW_STEP_AWAIT:
-        return plan->steps[step->target].op ? BLOCKED : TAKEN;
+        return plan->steps[step->target].op ? BLOCKED : DONE;
     case TOW_STEP_SHM:
-        return perform(plan, &plan->shm_step[step->target]);
+        return run_shm_step(plan, &plan->shm_steps[step->target]);
     case TOW_STEP_CALL:
         step->call(plan->coll->group);
-        return TAKEN;
+        return DONE;
     case TOW_STEP_CONTINUE:
         return plan_anew(plan, step->planner);
     default:
@@ -195,12 +197,12 @@ unsigned tow_plan_advance(tow_plan *plan)
     size_t computed = 0;
     for (int taken = 0; plan->next < plan->count && !plan->halted; taken++) {
         tow_step *step = &plan->steps[plan->next];
-        bool rested = taken < STEPS_PER_POLL && computed < SLICE;
-        outcome result = rested ? take(plan, step) : TIRED;
+        bool has_budget = taken < STEPS_PER_POLL && computed < SLICE;
+        outcome result = has_budget ? run_step(plan, step) : YIELDED;
         if (result == BLOCKED)
             break;
         plan->moves++;
-        if (result == TIRED) {
+        if (result == YIELDED) {
             tow_group_schedule(plan->coll->group);
             return TOW_WORKED | TOW_COPIED;
         }

@@ -7,15 +7,15 @@
 
 enum { RANKS = 3, SHARE = 5000, TOTAL = RANKS * SHARE };
 
-typedef struct player {
+typedef struct participant {
     pthread_t thread;
     tow_node *node;
     tow_group *group;
     int rank;
     int32_t data[TOTAL], out[TOTAL];
-} player;
+} participant;
 
-static player players[RANKS];
+static participant participants[RANKS];
 static tow_store *store;
 
 static bool failed(tow_status status, const char *text)
@@ -33,7 +33,7 @@ static bool failed(tow_status status, const char *text)
             CHECK_OK(call);                                                                        \
     } while (0)
 
-#define EACH(one) for (player *one = players; one < players + RANKS; one++) // NOLINT
+#define EACH(one) for (participant *one = participants; one < participants + RANKS; one++) // NOLINT
 
 static bool succeeds(tow_op *op)
 {
@@ -56,10 +56,10 @@ static void ignore_record(tow_log_level level, const char *text, void *context)
     (void)level, (void)text, (void)context;
 }
 
-/* Others cannot know of a rank that fails before it has left its card, so the store is closed. */
+/* Others cannot notice a rank that fails before it is in the store, so the store is closed. */
 static void *arrive(void *argument)
 {
-    player *self = argument;
+    participant *self = argument;
     self->group = NULL;
     tow_status status = tow_group_create(self->node, store, self->rank, RANKS, NULL, &self->group);
     if (failed(status, tow_last_error()))
@@ -78,7 +78,7 @@ static bool form(bool under_faults)
     CHECK_OK(tow_store_open("memory://", NULL, &store));
     EACH(one)
     {
-        one->rank = (int)(one - players);
+        one->rank = (int)(one - participants);
         CHECK_OK(tow_node_create(&options, &one->node));
         CHECK_OK(tow_node_address(one->node, &(const void *){NULL}, &(size_t){0}));
     }
@@ -96,7 +96,7 @@ static bool form(bool under_faults)
     return formed;
 }
 
-static void disband(void)
+static void release_all(void)
 {
     EACH(one)
     tow_group_release(one->group);
@@ -138,7 +138,7 @@ static void form_and_sum(void)
 {
     if (form(true))
         sum(0);
-    disband();
+    release_all();
 }
 
 TEST(forming_survives_each_fault)
@@ -169,13 +169,13 @@ static bool exchange(void)
 }
 
 /* A send that has failed leaves its receive waiting, since it breaks nothing. */
-static void write_home(void)
+static void send_to_rank_0(void)
 {
     int32_t word = 7, heard = 0;
     tow_buffer from = part(&word, 1), into = part(&heard, 1);
     tow_op *send, *recv;
-    INSIST(tow_group_recv(players[0].group, &into, 1, TOW_ANY_RANK, NULL, &recv));
-    INSIST(tow_group_send(players[1].group, &from, 1, 0, NULL, &send));
+    INSIST(tow_group_recv(participants[0].group, &into, 1, TOW_ANY_RANK, NULL, &recv));
+    INSIST(tow_group_send(participants[1].group, &from, 1, 0, NULL, &send));
     if (!succeeds(send))
         tow_op_cancel(recv);
     CHECK(!succeeds(recv) || (heard == word && tow_op_rank(recv) == 1));
@@ -188,8 +188,8 @@ static void run_collectives(void)
     CHECK(form(false));
     faults_begin();
     if (sum(0) && sum(1) && exchange())
-        write_home();
-    disband();
+        send_to_rank_0();
+    release_all();
 }
 
 TEST(collectives_survive_each_fault)
@@ -203,7 +203,7 @@ static bool move_on(tow_op *ops[RANKS])
 {
     bool whole = true;
     for (int left = RANKS, turns = 0; left; turns++) {
-        player *one = &players[turns % RANKS];
+        participant *one = &participants[turns % RANKS];
         tow_op *op = ops[one->rank], *closing;
         if (!op || tow_op_wait_for(op, 0.001) == TOW_PENDING)
             continue;
@@ -233,10 +233,10 @@ static void split_and_shrink(void)
         if (move_on(ops))
             sum(0);
     }
-    disband();
+    release_all();
 }
 
-TEST(create_op_survives_each_fault)
+TEST(split_and_shrink_survive_each_fault)
 {
     faults_try_each(split_and_shrink);
     CHECK(faults_of("calloc") && faults_of("malloc"));

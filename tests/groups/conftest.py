@@ -44,7 +44,7 @@ def members(link, remote, store_url):
     def form(side, rank, size):
         store = towline.open_store(store_url)
         side.group = towline.Group(store, rank, size, node=side.node, timeout=30)
-        side.group.all_to_all(np.ones(size), np.ones(size), tag=1).wait()  # Opens every line.
+        side.group.all_to_all(np.ones(size), np.ones(size), tag=1).wait()  # Opens all connections.
 
     def members(size, peer_timeouts=()):
         children = [remote(peer_timeout=seconds) for seconds in peer_timeouts]

@@ -153,7 +153,7 @@ def test_rank_that_thaws_after_its_loss_takes_no_other_with_it(link, ranks, monk
         parent.hear()
         assert outcome(group.recv(bytearray(1))) is towline.PeerLost
         if group.rank == 3:
-            # It blames ranks 1 and 2, and says so on the line to rank 0 that this opens.
+            # It blames ranks 1 and 2, and says so on the connection to rank 0 that this opens.
             assert "waits for rank 0" in failure(group.shrink(timeout=0.5))[1]
         parent.tell()
         parent.hear()
@@ -428,18 +428,18 @@ def test_ranks_that_disagree_on_the_size_are_told(spawn, store_url):
 def test_restart_on_the_keys_of_the_last_run_forms_a_fresh_group(spawn, store_url, last_run):
     store = towline.open_store(store_url)
 
-    def cards(rank):
+    def rank_infos(rank):
         return [store.get(key) for key in store.keys("towline/") if key.endswith(f"/{rank}")]
 
     if last_run == "killed":
         children = [spawn(form, store_url, rank, 3, 30) for rank in range(2)]
-        eventually(lambda: cards(1))
+        eventually(lambda: rank_infos(1))
         for child in children:
             child.kill()
     else:
         size = 3 if last_run == "finished" else 4
         join([spawn(form, store_url, rank, size, 30) for rank in range(size)])
-    stale = cards(1)
+    stale = rank_infos(1)
     children = [spawn(form, store_url, rank, 3, 30) for rank in (1, 2)]
-    eventually(lambda: cards(1) != stale)
+    eventually(lambda: rank_infos(1) != stale)
     assert join([*children, spawn(form, store_url, 0, 3, 30)]) == [3, 3, 3]

@@ -8,7 +8,8 @@
 /* Long messages go in segments, so that one is combined or passed on while the next one moves. */
 enum { TOW_SEGMENT = 1 << 20 };
 
-/* exchange.c: what the others are made of. A rank of -1 leaves that half out. */
+/* exchange.c: the building block of the other algorithms. A rank of -1 leaves out that
+ * direction. */
 typedef struct tow_exchange {
     int to, from;
     tow_run sent, out;
@@ -26,13 +27,13 @@ void tow_exchange_combining(tow_plan *plan, const tow_exchange *exchange);
 /* Only sends, in segments of `length`, to a rank that combines. */
 void tow_exchange_contribute(tow_plan *plan, int to, tow_run sent, size_t length);
 
-/* A team as a hypercube. If its size is no power of two, the first ranks pair up at a corner each,
- * and the lower of a pair acts for both. */
+/* A team as a hypercube. If its size is no power of two, the first ranks pair up at one corner
+ * each, and only the lower of a pair is `active`. */
 typedef struct tow_cube {
     int corners, pairs;
     int corner; /* Ours. */
     int mate;   /* The rank that shares it, or -1. */
-    bool shm_steps;
+    bool active;
 } tow_cube;
 
 static inline tow_cube tow_cube_of(const tow_team *team)
@@ -63,11 +64,11 @@ void tow_doubling_allreduce(tow_plan *plan, const tow_team *team, const char *da
 void tow_doubling_allgather(tow_plan *plan, const tow_team *team, const char *data,
                             const tow_shares *out);
 
-/* Leaves each rank's share of the result in `work`, and spoils the rest of that. */
+/* Leaves each rank's share of the result in `work`, and overwrites the rest of `work`. */
 void tow_halving_reduce_scatter(tow_plan *plan, const tow_team *team, const char *data,
                                 const tow_shares *work);
 
-/* `work` is as long as `data`, and is spoilt. Without it, scratch memory serves. */
+/* `work` is as long as `data`, and is overwritten. If it is NULL, scratch memory is used. */
 void tow_ring_reduce_scatter(tow_plan *plan, const tow_team *team, const tow_shares *data,
                              char *work, tow_run out);
 void tow_ring_allgather(tow_plan *plan, const tow_team *team, const char *data,
@@ -93,17 +94,17 @@ void tow_two_level_allreduce(tow_plan *plan, tow_run data, char *out);
 void tow_two_level_reduce(tow_plan *plan, tow_run data, char *out, int root);
 void tow_two_level_broadcast(tow_plan *plan, tow_run data, int root);
 
-/* The rest are among the seats of the stage. A seat of TOW_EVERY_LOCAL_RANK stands for all. */
+/* The rest run among the local ranks, in shared memory. TOW_EVERY_LOCAL_RANK stands for all. */
 enum { TOW_EVERY_LOCAL_RANK = -1 };
 
 /* Only `to` has an `out`. */
-void tow_staged_reduce(tow_plan *plan, tow_run data, char *out, int to);
-void tow_staged_reduce_scatter(tow_plan *plan, const tow_shares *data, tow_run out);
+void tow_coll_shm_reduce(tow_plan *plan, tow_run data, char *out, int to);
+void tow_coll_shm_reduce_scatter(tow_plan *plan, const tow_shares *data, tow_run out);
 
-/* `from` gives all of `data` to `to`. With one giver, `out` has one share. */
-void tow_staged_gather(tow_plan *plan, tow_run data, const tow_shares *out, int from, int to);
-/* `from` gives each seat its share of `data`. */
-void tow_staged_scatter(tow_plan *plan, const tow_shares *data, const tow_shares *out, int from);
+/* `from` gives all of `data` to `to`. If `from` is one rank, `out` has one share. */
+void tow_coll_shm_gather(tow_plan *plan, tow_run data, const tow_shares *out, int from, int to);
+/* `from` gives each local rank its share of `data`. */
+void tow_coll_shm_scatter(tow_plan *plan, const tow_shares *data, const tow_shares *out, int from);
 
 static inline tow_shares tow_one_share(tow_run run)
 {

@@ -7,7 +7,7 @@ void tow_doubling_allreduce(tow_plan *plan, const tow_team *team, const char *da
 {
     tow_cube cube = tow_cube_of(team);
     tow_run ours = {(char *)data, out.size};
-    if (!cube.shm_steps) {
+    if (!cube.active) {
         tow_exchange_contribute(plan, cube.mate, ours, TOW_SEGMENT);
         tow_exchange_copying(plan, -1, out, cube.mate, out);
         return;
@@ -36,7 +36,7 @@ void tow_doubling_allgather(tow_plan *plan, const tow_team *team, const char *da
     tow_cube cube = tow_cube_of(team);
     tow_run whole = tow_whole(out), place = tow_share(out, team->index);
     tow_run own = {(char *)data, place.size};
-    if (!cube.shm_steps) {
+    if (!cube.active) {
         tow_exchange_copying(plan, cube.mate, own, -1, whole);
         tow_exchange_copying(plan, -1, whole, cube.mate, whole);
         return;

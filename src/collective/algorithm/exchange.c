@@ -17,7 +17,7 @@ void tow_exchange_copying(tow_plan *plan, int to, tow_run sent, int from, tow_ru
     tow_plan_await_all(plan);
 }
 
-static tow_run landing(const tow_exchange *exchange, size_t segment)
+static tow_run recv_buffer(const tow_exchange *exchange, size_t segment)
 {
     return (tow_run){exchange->scratch + segment % AHEAD * TOW_SEGMENT,
                      tow_piece_of(exchange->out, segment, TOW_SEGMENT).size};
@@ -33,7 +33,7 @@ void tow_exchange_combining(tow_plan *plan, const tow_exchange *exchange)
         if (next >= AHEAD && due < receives) {
             tow_run out = tow_piece_of(exchange->out, due, TOW_SEGMENT);
             const char *ours = exchange->own + due * TOW_SEGMENT;
-            const char *theirs = landing(exchange, due).data;
+            const char *theirs = recv_buffer(exchange, due).data;
             tow_plan_await(plan, receiving[slot]);
             if (due < sends && exchange->sent.data == exchange->out.data)
                 tow_plan_await(plan, sending[slot]);
@@ -44,7 +44,7 @@ void tow_exchange_combining(tow_plan *plan, const tow_exchange *exchange)
             sending[slot] =
                 tow_plan_send(plan, exchange->to, tow_piece_of(exchange->sent, next, TOW_SEGMENT));
         if (next < receives)
-            receiving[slot] = tow_plan_recv(plan, exchange->from, landing(exchange, next));
+            receiving[slot] = tow_plan_recv(plan, exchange->from, recv_buffer(exchange, next));
     }
     tow_plan_await_all(plan);
 }

@@ -1,5 +1,5 @@
-/* Recursive halving: log2(n) steps, in each of which a rank gives half of what it still answers for
- * to the rank across one edge of the cube, and combines the other half. */
+/* Recursive halving: log2(n) steps, in each of which a rank sends half of its remaining shares to
+ * the rank across one edge of the cube, and combines the other half. */
 #include "collective/algorithm/algorithms.h"
 
 void tow_halving_reduce_scatter(tow_plan *plan, const tow_team *team, const char *data,
@@ -8,7 +8,7 @@ void tow_halving_reduce_scatter(tow_plan *plan, const tow_team *team, const char
     tow_cube cube = tow_cube_of(team);
     tow_shares ours = tow_shares_at(work, (char *)data);
     tow_run whole = tow_whole(work);
-    if (!cube.shm_steps) {
+    if (!cube.active) {
         tow_exchange_contribute(plan, cube.mate, tow_whole(&ours), TOW_SEGMENT);
         tow_exchange_copying(plan, -1, whole, cube.mate, tow_share(work, team->index));
         return;

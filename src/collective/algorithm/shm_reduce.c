@@ -1,50 +1,49 @@
-/* Reductions on a stage. Operands are combined in the order of the seats, straight off the desks.
- */
+/* Reductions in shared memory. Operands are combined in the order of the local ranks, straight out
+ * of their buffers. */
 #include "collective/algorithm/algorithms.h"
 #include "collective/shm.h"
 #include "core/copy.h"
 
 enum {
     BLOCK = 2 << 10,         /* A sum of this size stays in the first-level cache. */
-    TOGETHER_MAX = 16 << 10, /* Bytes from other seats that one round beats two for. */
+    TOGETHER_MAX = 16 << 10, /* Up to this many bytes from others, one round beats two. */
     PAST_CACHE = 16 << 20    /* A result of this size would not stay in the cache anyway. */
 };
 
-static bool takes(const tow_shm_step *shm_step, int local_rank)
+static bool takes(const tow_shm_step *step, int local_rank)
 {
-    return shm_step->to == TOW_EVERY_LOCAL_RANK || shm_step->to == local_rank;
+    return step->to == TOW_EVERY_LOCAL_RANK || step->to == local_rank;
 }
 
-/* In place, the lines of the result have just been read. */
-static bool passes_cache(const tow_shm_step *shm_step)
+/* Whether the result is written past the cache. In place, its cache lines have just been read. */
+static bool passes_cache(const tow_shm_step *step)
 {
-    return shm_step->out.size >= PAST_CACHE && shm_step->out.data != shm_step->data.data;
+    return step->out.size >= PAST_CACHE && step->out.data != step->data.data;
 }
 
-static void put_result(const tow_shm_step *shm_step, char *to, const char *from, size_t size)
+static void put_result(const tow_shm_step *step, char *to, const char *from, size_t size)
 {
-    if (passes_cache(shm_step))
+    if (passes_cache(step))
         tow_copy_past_cache(to, from, size);
     else
         tow_copy_bytes(to, from, size);
 }
 
-/* One round: each seat shows all its data, and each taker combines everything for itself. */
-static bool reduce_together(tow_plan *plan, const tow_shm_step *shm_step, size_t turn)
+/* One round: each rank publishes all its data, and each receiver combines everything for itself. */
+static bool reduce_together(tow_plan *plan, const tow_shm_step *step, size_t round)
 {
     const tow_coll_shm *shm = plan->coll->group->shm;
-    size_t size = shm_step->data.size;
-    if (!turn) {
-        tow_copy_bytes(tow_shm_buffer_bytes(tow_coll_shm_ours(shm), size), shm_step->data.data,
-                       size);
+    size_t size = step->data.size;
+    if (!round) {
+        tow_copy_bytes(tow_shm_buffer_bytes(tow_coll_shm_ours(shm), size), step->data.data, size);
         return true;
     }
     const char *sum = tow_shm_buffer_bytes(tow_coll_shm_theirs(shm, 0), size);
-    for (int local_rank = 1; size && local_rank < shm->size && takes(shm_step, shm->local_rank);
+    for (int local_rank = 1; size && local_rank < shm->size && takes(step, shm->local_rank);
          local_rank++) {
-        tow_combine(&plan->arithmetic, shm_step->out.data, sum,
+        tow_combine(&plan->arithmetic, step->out.data, sum,
                     tow_shm_buffer_bytes(tow_coll_shm_theirs(shm, local_rank), size), size);
-        sum = shm_step->out.data;
+        sum = step->out.data;
     }
     return false;
 }
@@ -55,12 +54,12 @@ static char *our_slot_on(const tow_coll_shm *shm, int local_rank)
            (size_t)shm->local_rank * tow_coll_shm_slot(shm);
 }
 
-/* Combines `own` with what the seats have put in our slot, into `out` unless that is NULL, and over
- * the operands of the seats that fetch it. */
-static void combine_slots(tow_plan *plan, const tow_shm_step *shm_step, tow_run own, char *out)
+/* Combines `own` with what the other ranks have put in this rank's slots. The result goes to `out`,
+ * unless that is NULL, and replaces the operand of each rank that fetches it. */
+static void combine_slots(tow_plan *plan, const tow_shm_step *step, tow_run own, char *out)
 {
     const tow_coll_shm *shm = plan->coll->group->shm;
-    int first = !shm->local_rank; /* Its operand is used up by the first step, and makes room. */
+    int first = !shm->local_rank; /* The first other rank, whose slot holds the running sum. */
     for (size_t at = 0; at < own.size; at += BLOCK) {
         size_t size = TOW_MIN(BLOCK, own.size - at);
         char *sum = our_slot_on(shm, first) + at;
@@ -70,55 +69,55 @@ static void combine_slots(tow_plan *plan, const tow_shm_step *shm_step, tow_run 
                         (local_rank == shm->local_rank ? own.data : our_slot_on(shm, local_rank)) +
                             at,
                         size);
-        for (int local_rank = first + 1; shm_step->out.parts > 1 && local_rank < shm->size;
+        for (int local_rank = first + 1; step->out.parts > 1 && local_rank < shm->size;
              local_rank++)
-            if (local_rank != shm->local_rank && takes(shm_step, local_rank))
+            if (local_rank != shm->local_rank && takes(step, local_rank))
                 tow_copy_bytes(our_slot_on(shm, local_rank) + at, sum, size);
         if (out)
-            put_result(shm_step, out + at, sum, size);
+            put_result(step, out + at, sum, size);
     }
 }
 
-/* Empties a slot into `fetched`, and fills it with `given` while its lines are at hand. */
-static void refill(const tow_shm_step *shm_step, char *slot, tow_run fetched, tow_run given)
+/* Copies a slot to `fetched`, and refills it from `given` while it is in the cache. */
+static void refill(const tow_shm_step *step, char *slot, tow_run fetched, tow_run given)
 {
     for (size_t i = 0; i * BLOCK < TOW_MAX(fetched.size, given.size); i++) {
         tow_run to = tow_piece_of(fetched, i, BLOCK), from = tow_piece_of(given, i, BLOCK);
-        put_result(shm_step, to.data, slot + i * BLOCK, to.size);
+        put_result(step, to.data, slot + i * BLOCK, to.size);
         tow_copy_bytes(slot + i * BLOCK, from.data, from.size);
     }
 }
 
-/* Each seat combines one share, a slot's worth in each round. Piece k of a share is put out for its
- * seat in turn k and combined in turn k + 1. If `out` is whole, the sum takes the place of that
- * piece, and is fetched in turn k + 2. So a cache line passes between two cores twice, and carries
- * data both ways; with sums in lines of their own, it took up to 2.5 times as long. */
-static bool reduce_in_shares(tow_plan *plan, const tow_shm_step *shm_step, size_t turn)
+/* Each rank combines one share, a slot's worth in each round. Piece k of a share is published in
+ * round k and combined in round k + 1. If `out` is whole, the sum takes the place of that piece,
+ * and is fetched in round k + 2. So a cache line passes between two cores twice, and carries data
+ * both ways. Sums in cache lines of their own take up to 2.5 times as long. */
+static bool reduce_in_shares(tow_plan *plan, const tow_shm_step *step, size_t round)
 {
     const tow_coll_shm *shm = plan->coll->group->shm;
     size_t slot = tow_coll_shm_slot(shm), pieces = 1;
-    bool whole = shm_step->out.parts > 1, taking = takes(shm_step, shm->local_rank);
+    bool whole = step->out.parts > 1, taking = takes(step, shm->local_rank);
     for (int local_rank = 0; local_rank < shm->size; local_rank++) {
-        tow_run share = tow_share(&shm_step->data, local_rank), fetched = {share.data, 0};
+        tow_run share = tow_share(&step->data, local_rank), fetched = {share.data, 0};
         pieces = TOW_MAX(pieces, tow_pieces_in(share.size, slot));
-        if (turn >= 2 && whole && taking)
-            fetched = tow_piece_of(tow_share(&shm_step->out, local_rank), turn - 2, slot);
+        if (round >= 2 && whole && taking)
+            fetched = tow_piece_of(tow_share(&step->out, local_rank), round - 2, slot);
         if (local_rank != shm->local_rank)
-            refill(shm_step, tow_coll_shm_ours(shm)->bytes + (size_t)local_rank * slot, fetched,
-                   tow_piece_of(share, turn, slot));
+            refill(step, tow_coll_shm_ours(shm)->bytes + (size_t)local_rank * slot, fetched,
+                   tow_piece_of(share, round, slot));
     }
-    if (turn >= 1) {
-        tow_run out = tow_share(&shm_step->out, whole ? shm->local_rank : 0);
-        combine_slots(plan, shm_step,
-                      tow_piece_of(tow_share(&shm_step->data, shm->local_rank), turn - 1, slot),
-                      taking ? tow_piece_of(out, turn - 1, slot).data : NULL);
+    if (round >= 1) {
+        tow_run out = tow_share(&step->out, whole ? shm->local_rank : 0);
+        combine_slots(plan, step,
+                      tow_piece_of(tow_share(&step->data, shm->local_rank), round - 1, slot),
+                      taking ? tow_piece_of(out, round - 1, slot).data : NULL);
     }
-    if (passes_cache(shm_step))
+    if (passes_cache(step))
         tow_copy_fence();
-    return turn < pieces + whole;
+    return round < pieces + whole;
 }
 
-void tow_staged_reduce(tow_plan *plan, tow_run data, char *out, int to)
+void tow_coll_shm_reduce(tow_plan *plan, tow_run data, char *out, int to)
 {
     const tow_coll_shm *shm = plan->coll->group->shm;
     tow_shares shares = {data.data, data.size, NULL, (uint32_t)tow_type_size(plan->arithmetic.type),
@@ -129,7 +128,7 @@ void tow_staged_reduce(tow_plan *plan, tow_run data, char *out, int to)
                                             TOW_EVERY_LOCAL_RANK, to});
 }
 
-void tow_staged_reduce_scatter(tow_plan *plan, const tow_shares *data, tow_run out)
+void tow_coll_shm_reduce_scatter(tow_plan *plan, const tow_shares *data, tow_run out)
 {
     tow_plan_shm_step(plan, &(tow_shm_step){reduce_in_shares, *data, tow_one_share(out),
                                             TOW_EVERY_LOCAL_RANK, TOW_EVERY_LOCAL_RANK});

@@ -50,11 +50,11 @@ void tow_tree_broadcast(tow_plan *plan, const tow_team *team, tow_run data, int 
 }
 
 /* The parts that come in are numbered by segment, and then by child. */
-static size_t fetch(tow_plan *plan, const tree *ours, tow_run data, char *landing, size_t part)
+static size_t fetch(tow_plan *plan, const tree *ours, tow_run data, char *recv_buffer, size_t part)
 {
     size_t count = (size_t)ours->count;
     size_t size = tow_piece_of(data, part / count, segment_for(data.size)).size;
-    return tow_plan_recv(plan, ours->children[part % count], (tow_run){landing, size});
+    return tow_plan_recv(plan, ours->children[part % count], (tow_run){recv_buffer, size});
 }
 
 void tow_tree_reduce(tow_plan *plan, const tow_team *team, tow_run data, char *out, int root)
@@ -68,24 +68,24 @@ void tow_tree_reduce(tow_plan *plan, const tow_team *team, tow_run data, char *o
     }
     size_t count = (size_t)ours.count;
     size_t receiving[AHEAD] = {0}, sending[AHEAD] = {0};
-    char *landings = tow_plan_scratch(plan, 2 * AHEAD * length);
-    if (!landings)
+    char *recv_buffers = tow_plan_scratch(plan, 2 * AHEAD * length);
+    if (!recv_buffers)
         return;
     for (size_t part = 0; part < TOW_MIN(AHEAD, segments * count); part++)
-        receiving[part] = fetch(plan, &ours, data, landings + part * length, part);
+        receiving[part] = fetch(plan, &ours, data, recv_buffers + part * length, part);
     for (size_t part = 0; part < segments * count; part++) {
         size_t segment = part / count;
-        char *landing = landings + part % AHEAD * length;
+        char *recv_buffer = recv_buffers + part % AHEAD * length;
         tow_run own = tow_piece_of(data, segment, length);
         tow_run sum = {ours.parent < 0 ? out + segment * length
-                                       : landings + (AHEAD + segment % AHEAD) * length,
+                                       : recv_buffers + (AHEAD + segment % AHEAD) * length,
                        own.size};
         if (part % count == 0 && ours.parent >= 0 && segment >= AHEAD)
             tow_plan_await(plan, sending[segment % AHEAD]);
         tow_plan_await(plan, receiving[part % AHEAD]);
-        tow_plan_combine(plan, sum, part % count ? sum.data : own.data, landing);
+        tow_plan_combine(plan, sum, part % count ? sum.data : own.data, recv_buffer);
         if (part + AHEAD < segments * count)
-            receiving[part % AHEAD] = fetch(plan, &ours, data, landing, part + AHEAD);
+            receiving[part % AHEAD] = fetch(plan, &ours, data, recv_buffer, part + AHEAD);
         if (part % count == count - 1 && ours.parent >= 0)
             sending[segment % AHEAD] = tow_plan_send(plan, ours.parent, sum);
     }

@@ -1,16 +1,16 @@
-/* For several hosts with several ranks: the stage within a host, and messages between hosts, so
+/* For several hosts with several ranks: shared memory within a host, and messages between hosts, so
  * that no byte crosses the network once for each rank. */
 #include "collective/algorithm/algorithms.h"
 #include "collective/shm.h"
 
-/* From this size on, every seat carries its own share across the network. */
+/* From this size on, every local rank carries its own share across the network. */
 enum { SHARED_FROM = 256 << 10 };
 
-/* One rank from each host: the root on its own, and the first elsewhere. */
+/* One rank from each host: the root on its host, and the first rank on every other. */
 typedef struct delegates {
     tow_team team;
     int root;
-    int local_rank; /* Of our host's. */
+    int local_rank; /* That of this host's delegate. */
     bool us;
 } delegates;
 
@@ -38,15 +38,15 @@ TOW_NOINLINE void tow_two_level_allreduce(tow_plan *plan, tow_run data, char *ou
                              (uint32_t)tow_type_size(plan->arithmetic.type), shm->size};
         tow_shares sums = tow_shares_at(&shares, out);
         tow_run ours = tow_share(&sums, shm->local_rank);
-        tow_staged_reduce_scatter(plan, &shares, ours);
+        tow_coll_shm_reduce_scatter(plan, &shares, ours);
         tow_choose_allreduce(plan, &group->column, ours.data, ours, TOW_AUTO);
-        tow_staged_gather(plan, ours, &sums, TOW_EVERY_LOCAL_RANK, TOW_EVERY_LOCAL_RANK);
+        tow_coll_shm_gather(plan, ours, &sums, TOW_EVERY_LOCAL_RANK, TOW_EVERY_LOCAL_RANK);
     } else {
         tow_shares sums = tow_one_share(whole);
-        tow_staged_reduce(plan, data, out, 0);
+        tow_coll_shm_reduce(plan, data, out, 0);
         if (!shm->local_rank)
             tow_choose_allreduce(plan, &group->leaders, out, whole, TOW_AUTO);
-        tow_staged_gather(plan, whole, &sums, 0, TOW_EVERY_LOCAL_RANK);
+        tow_coll_shm_gather(plan, whole, &sums, 0, TOW_EVERY_LOCAL_RANK);
     }
 }
 
@@ -56,7 +56,7 @@ void tow_two_level_reduce(tow_plan *plan, tow_run data, char *out, int root)
     delegates chosen = choose_delegates(group, root);
     if (group->shm) {
         char *sum = !chosen.us ? NULL : out ? out : tow_plan_scratch(plan, data.size);
-        tow_staged_reduce(plan, data, sum, chosen.local_rank);
+        tow_coll_shm_reduce(plan, data, sum, chosen.local_rank);
         data.data = sum;
     }
     if (chosen.us && data.data)
@@ -71,5 +71,5 @@ void tow_two_level_broadcast(tow_plan *plan, tow_run data, int root)
     if (chosen.us)
         tow_tree_broadcast(plan, &chosen.team, data, chosen.root);
     if (group->shm)
-        tow_staged_gather(plan, data, &out, chosen.local_rank, TOW_EVERY_LOCAL_RANK);
+        tow_coll_shm_gather(plan, data, &out, chosen.local_rank, TOW_EVERY_LOCAL_RANK);
 }

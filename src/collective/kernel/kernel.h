@@ -18,7 +18,8 @@ typedef size_t tow_widener(char *wide, const char *data, size_t size);
 typedef size_t tow_narrower(char *data, const char *wide, size_t size, int divisor);
 typedef size_t tow_checker(const char *data, size_t size, bool *large);
 
-/* What a set lacks is NULL. Bool and most signed operators borrow others' entries. */
+/* An entry that a set lacks is NULL. Bool and most signed operators use the entries of other
+ * types. */
 typedef struct tow_kernels {
     const char *name;
     tow_combiner *combine[TOW_TYPES][TOW_OPERATORS];

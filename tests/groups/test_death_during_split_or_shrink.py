@@ -38,7 +38,7 @@ def sizes(*children):
 
 def test_split_that_fails_on_one_rank_fails_on_all(members):
     *living, victim = members(4)
-    victim.run(split)  # It sends its own wish, and never passes on those of others.
+    victim.run(split)  # It sends its own color, and never passes on those of others.
     victim.freeze()
     for child in living:
         child.run(split)
