@@ -1,19 +1,20 @@
-/* Feeds of changes: the keeper looks into the store for each, and ops take what it finds. */
+/* Watches, which the public API calls tow_changes. The lease thread polls the store for each watch,
+ * and the ops of tow_changes_next() take the events that it finds. */
 #include "discovery/directory.h"
 #include "discovery/view.h"
 
 #define SHORTEST_PAUSE (100 * TOW_MS)
 #define LONGEST_PAUSE (2 * TOW_SECOND)
 
-/* A feed with this many unread changes is not looked after until some are read. */
+/* A watch with this many unread events is not polled until some are read. */
 enum { BACKLOG_MAX = 4096 };
 
 struct tow_changes {
     tow_directory *directory;
     size_t references;
-    tow_list link; /* In the directory's feeds, until it is closed. */
+    tow_list link; /* In the directory's `watches`, until it is closed. */
     tow_view view;
-    uint64_t look_at;
+    uint64_t poll_at;
     tow_list events, readers;
     size_t backlog;
 };
@@ -44,7 +45,7 @@ static bool is_closed(const tow_changes *watch)
     return tow_list_empty(&watch->link);
 }
 
-static void hand_out(tow_changes *watch)
+static void deliver(tow_changes *watch)
 {
     while (!tow_list_empty(&watch->readers) && (watch->backlog || is_closed(watch))) {
         tow_op *op = tow_listed_pop(&watch->readers);
@@ -61,7 +62,7 @@ static void hand_out(tow_changes *watch)
 static void close_watch(tow_changes *watch)
 {
     tow_list_remove(&watch->link);
-    hand_out(watch);
+    deliver(watch);
 }
 
 void tow_directory_watches_close(tow_directory *directory)
@@ -70,29 +71,30 @@ void tow_directory_watches_close(tow_directory *directory)
         close_watch(TOW_CONTAINER_OF(entry, tow_changes, link));
 }
 
-/* A large scope, or a slow store, is looked at less often, so that members do not keep it busy. */
+/* A large scope, or a slow store, is polled less often, so that members do not keep the store busy.
+ */
 static uint64_t pause_after(const tow_view *view, uint64_t took)
 {
     uint64_t pause = TOW_MAX(view->keys.size * 2 * TOW_US, 4 * took);
     return view->behind || pause < SHORTEST_PAUSE ? SHORTEST_PAUSE : TOW_MIN(pause, LONGEST_PAUSE);
 }
 
-static void look(tow_directory *directory, tow_changes *watch)
+static void poll_watch(tow_directory *directory, tow_changes *watch)
 {
     tow_list events;
     uint64_t began = tow_now();
     tow_list_init(&events);
     tow_engine_unlock(directory->engine);
     tow_status status =
-        tow_view_look(&watch->view, directory->store, &directory->doubted_at, &events);
+        tow_view_poll(&watch->view, directory->store, &directory->outage_at, &events);
     tow_engine_lock(directory->engine);
     uint64_t now = tow_now();
-    watch->look_at = now + pause_after(&watch->view, now - began);
+    watch->poll_at = now + pause_after(&watch->view, now - began);
     for (tow_list *entry; (entry = tow_list_pop(&events)); watch->backlog++)
         tow_list_append(&watch->events, entry);
     if (status == TOW_CLOSED)
         tow_list_remove(&watch->link);
-    hand_out(watch);
+    deliver(watch);
 }
 
 uint64_t tow_directory_watches_step(tow_directory *directory)
@@ -100,18 +102,18 @@ uint64_t tow_directory_watches_step(tow_directory *directory)
     tow_changes *first = NULL;
     TOW_LIST_EACH (entry, &directory->watches) {
         tow_changes *each = TOW_CONTAINER_OF(entry, tow_changes, link);
-        if (each->backlog < BACKLOG_MAX && (!first || each->look_at < first->look_at))
+        if (each->backlog < BACKLOG_MAX && (!first || each->poll_at < first->poll_at))
             first = each;
     }
-    if (!first || first->look_at > tow_now())
-        return first ? first->look_at : TOW_NEVER;
+    if (!first || first->poll_at > tow_now())
+        return first ? first->poll_at : TOW_NEVER;
     first->references++;
-    look(directory, first);
+    poll_watch(directory, first);
     unref(first);
     return 0;
 }
 
-static tow_status take_first_look(tow_directory *directory, tow_view *view)
+static tow_status first_poll(tow_directory *directory, tow_view *view)
 {
     tow_store *store;
     tow_list events;
@@ -119,7 +121,7 @@ static tow_status take_first_look(tow_directory *directory, tow_view *view)
     tow_status status = tow_directory_store(directory, &store);
     if (status != TOW_OK)
         return status;
-    status = tow_view_look(view, store, &(uint64_t){0}, &events);
+    status = tow_view_poll(view, store, &(uint64_t){0}, &events);
     free_events(&events);
     tow_store_release(store);
     return status;
@@ -130,12 +132,12 @@ tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes
     tow_changes *watch = malloc(sizeof *watch);
     if (!watch)
         return tow_fail_memory();
-    *watch = (tow_changes){directory, .references = 1, .look_at = tow_now() + SHORTEST_PAUSE};
+    *watch = (tow_changes){directory, .references = 1, .poll_at = tow_now() + SHORTEST_PAUSE};
     tow_list_init(&watch->link);
     tow_list_init(&watch->events);
     tow_list_init(&watch->readers);
     tow_view_init(&watch->view, directory->scope, directory->name);
-    tow_status status = take_first_look(directory, &watch->view);
+    tow_status status = first_poll(directory, &watch->view);
     if (status != TOW_OK) {
         tow_view_free(&watch->view);
         free(watch);
@@ -175,7 +177,7 @@ static tow_status put_back(tow_op *op)
     tow_list_append(watch->events.next, &TOW_CONTAINER_OF(op->data, tow_event, change)->link);
     op->data = NULL;
     watch->backlog++;
-    hand_out(watch);
+    deliver(watch);
     return TOW_OK;
 }
 
@@ -194,7 +196,7 @@ tow_status tow_changes_next(tow_changes *changes, const tow_op_options *options,
         changes->references++;
         ((reader *)started)->watch = changes;
         tow_listed_add(&changes->readers, started);
-        hand_out(changes);
+        deliver(changes);
     }
     return tow_op_leave(engine, started, op);
 }

@@ -1,10 +1,10 @@
-/* A directory's life: joining and leaving. */
+/* Joining and leaving a directory. */
 #include "discovery/directory.h"
 
 #include <unistd.h>
 
 #define DEFAULT_LEASE (10 * TOW_SECOND)
-/* Within the second that a node's destruction may take. */
+/* How long a closing node waits to free the name. Destroying a node may take a second in all. */
 #define CLOSING_NODE_TIMEOUT (600 * TOW_MS)
 
 static void free_directory(tow_directory *directory)
@@ -64,7 +64,7 @@ static void make_name(tow_directory *directory, unsigned number)
                (unsigned long long)((directory->own.address.instance ^ number) << 16 >> 16));
 }
 
-static tow_status describe(tow_directory *directory, const tow_join_options *options)
+static tow_status make_record(tow_directory *directory, const tow_join_options *options)
 {
     static _Atomic uint16_t joins;
     tow_record *own = &directory->own;
@@ -99,7 +99,7 @@ static tow_status describe(tow_directory *directory, const tow_join_options *opt
     return tow_record_encode(&whole, &directory->record);
 }
 
-/* Before the record is written, so that whoever reads it is expected. */
+/* This runs before the record is written, so that a member which reads the record can connect. */
 static tow_status open_acceptor(tow_directory *directory)
 {
     tow_conn_manager *cm = directory->cm;
@@ -135,7 +135,7 @@ static tow_status start_lease_thread(tow_directory *directory)
     return status;
 }
 
-static tow_status take_up_name(tow_directory *directory)
+static tow_status claim_name(tow_directory *directory)
 {
     tow_status status = tow_lease_claim(directory);
     if (status != TOW_OK)
@@ -144,7 +144,7 @@ static tow_status take_up_name(tow_directory *directory)
     if (status != TOW_OK) {
         char why[TOW_TEXT_MAX];
         tow_format(why, sizeof why, "%s", tow_last_error());
-        tow_lease_give_up(directory);
+        tow_lease_release(directory);
         tow_set_error("%s", why);
     }
     return status;
@@ -161,14 +161,14 @@ static tow_status join(tow_conn_manager *cm, tow_store *store, const tow_join_op
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     sem_init(&made->news, 0, 0);
-    tow_status status = describe(made, options);
+    tow_status status = make_record(made, options);
     if (status == TOW_OK)
         status = open_acceptor(made);
     if (status != TOW_OK) {
         free_directory(made);
         return status;
     }
-    status = take_up_name(made);
+    status = claim_name(made);
     if (status == TOW_OK) {
         *directory = made;
         return TOW_OK;

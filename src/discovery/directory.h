@@ -1,8 +1,8 @@
-/* The inside of a directory.
+/* The state of a directory.
  *
- * Its node's lock guards it, but is never held across a store call. Those are made by the user's
- * thread, or by the keeper: a thread that renews the lease, looks names up for connects and follows
- * changes. Nothing that a connection needs waits for the keeper, since the store may be away.
+ * The node's lock guards it, but is never held across a store call. Store calls are made by the
+ * user's thread, or by the lease thread, which renews the lease, looks names up for connects and
+ * polls for changes. No connection waits for the lease thread, since the store may be away.
  *
  * A record is only ever written by compare-and-set, so no member overwrites its successor. */
 #ifndef TOW_DISCOVERY_DIRECTORY_H
@@ -15,21 +15,21 @@
 #include <semaphore.h>
 
 /* How long the store shows that a member has joined, whatever becomes of it. */
-#define TOW_JOINED_LIFE (10 * TOW_SECOND)
+#define TOW_MARKER_TTL (10 * TOW_SECOND)
 #define TOW_LEAVING_TIMEOUT (2 * TOW_SECOND)
 #define TOW_DIRECTORY_CLOSED_TEXT "this directory or its node was closed: join again"
 
 typedef enum tow_membership {
     TOW_JOINING,
     TOW_JOINED,
-    TOW_LEAVING, /* The keeper is freeing the name, and a close waits for that. */
+    TOW_LEAVING, /* The lease thread is freeing the name, and a close waits for that. */
     TOW_LEFT,
 } tow_membership;
 
 struct tow_directory {
     tow_engine *engine;
     tow_conn_manager *cm;
-    tow_store *store; /* NULL once the keeper has ended. */
+    tow_store *store; /* NULL once the lease thread has ended. */
     size_t references;
     _Atomic tow_membership state;
     char scope[TOW_MEMBER_NAME_MAX + 1], name[TOW_MEMBER_NAME_MAX + 1];
@@ -43,11 +43,11 @@ struct tow_directory {
     tow_list closers;
     tow_timer leaving;
 
-    sem_t news; /* For the keeper. */
-    /* The keeper's own. */
+    sem_t news; /* For the lease thread. */
+    /* Only the lease thread uses these. */
     uint64_t renew_at, tried_at; /* The next renewal, and the end of the last. */
     bool failing;                /* Keeps an outage to one warning. */
-    uint64_t doubted_at; /* When the store was last seen to have failed, or to have forgotten us. */
+    uint64_t outage_at; /* When the store was last seen to have failed, or to have forgotten us. */
 };
 
 /* directory.c */
@@ -71,13 +71,14 @@ tow_status tow_lease_claim(tow_directory *directory);
 
 /* `*lapsed` says that the record had gone. Fails with TOW_ACCESS_DENIED if it is another's. */
 tow_status tow_lease_renew(tow_directory *directory, tow_store *store, bool *lapsed);
-void tow_lease_give_up(tow_directory *directory);
+void tow_lease_release(tow_directory *directory);
 
 /* lease_thread.c */
 void *tow_lease_thread_run(void *directory);
 
-/* For the keeper, between the store calls of a long job: does what cannot wait. Takes the lock. */
-void tow_lease_thread_attend(tow_directory *directory);
+/* For the lease thread, between the store calls of a long job: does what cannot wait. Takes the
+ * lock. */
+void tow_lease_thread_run_urgent(tow_directory *directory);
 
 /* connect.c and changes.c. A `step` does one job that is due, with the lock released meanwhile, and
  * returns 0; or else it returns when the next will be. */

@@ -1,15 +1,15 @@
-/* Taking a name, keeping it and freeing it. */
+/* Claiming a name in the store, renewing its lease and releasing it. */
 #include "discovery/directory.h"
 
-#define CALL_PAUSE (250 * TOW_MS)
+#define PROBE_PAUSE (250 * TOW_MS)
 
-/* What is known of the member that has the name we want. */
+/* What a joining member knows of the member that holds the name it wants. */
 typedef struct holder {
     uint64_t incarnation;
-    uint64_t lease_ends; /* If it is still listed after that, it has renewed. */
-    uint64_t called_at;
-    bool in_vain; /* The call has ended, and told nothing. */
-    tow_op *call;
+    uint64_t lease_ends; /* A holder that is still listed after this time has renewed its lease. */
+    uint64_t probed_at;
+    bool inconclusive; /* The probe has failed in a way that proves nothing. */
+    tow_op *probe;     /* A connect to the holder, which shows whether it is alive. */
 } holder;
 
 tow_status tow_record_read(tow_store *store, const char *scope, const char *name, tow_bytes *bytes,
@@ -33,9 +33,10 @@ static bool is_ours(const tow_directory *directory, const tow_record *record)
     return tow_record_incarnation(record) == tow_record_incarnation(&directory->own);
 }
 
-/* Our record is copied after `found` was read, so an older one never replaces a newer. */
-static tow_status replace(tow_directory *directory, tow_store *store, tow_bytes found,
-                          bool *swapped)
+/* Replaces `found` with this member's record. The record is copied after `found` was read, so when
+ * two threads write, an older record never replaces a newer one. */
+static tow_status write_record(tow_directory *directory, tow_store *store, tow_bytes found,
+                               bool *swapped)
 {
     tow_key key;
     tow_bytes record;
@@ -53,37 +54,38 @@ static tow_status replace(tow_directory *directory, tow_store *store, tow_bytes 
     return status;
 }
 
-static void hang_up(holder *other)
+static void end_probe(holder *other)
 {
-    if (!other->call)
+    if (!other->probe)
         return;
-    tow_op_cancel(other->call);
-    if (tow_op_peer(other->call))
-        tow_op_put_back(other->call);
-    tow_op_release(other->call);
-    other->call = NULL;
+    tow_op_cancel(other->probe);
+    if (tow_op_peer(other->probe))
+        tow_op_put_back(other->probe);
+    tow_op_release(other->probe);
+    other->probe = NULL;
 }
 
-static tow_status call(tow_directory *directory, const tow_record *record, holder *other)
+static tow_status start_probe(tow_directory *directory, const tow_record *record, holder *other)
 {
-    hang_up(other);
-    other->called_at = tow_now();
-    tow_conn_private_data only_asking = {.key = record->id, .hidden = true};
+    end_probe(other);
+    other->probed_at = tow_now();
+    tow_conn_private_data private_data = {.key = record->id, .hidden = true};
     tow_engine_lock(directory->engine);
-    other->call = tow_cm_connect(directory->cm, NULL, &record->address, &only_asking,
-                                 &(tow_op_settings){.timeout = TOW_NEVER});
+    other->probe = tow_cm_connect(directory->cm, NULL, &record->address, &private_data,
+                                  &(tow_op_settings){.timeout = TOW_NEVER});
     tow_engine_unlock(directory->engine);
-    return other->call ? TOW_OK : tow_fail_memory();
+    return other->probe ? TOW_OK : tow_fail_memory();
 }
 
-/* Only on this host does a refusal prove a death: elsewhere it may be a firewall's. */
+/* A refused connection proves that the holder is dead only if it was on this host. Between hosts, a
+ * firewall may have refused it. */
 static bool is_local_peer(const tow_directory *directory, const tow_record *record)
 {
     return record->address.host == directory->own.address.host &&
            (record->transports & directory->own.transports & (TOW_USE_SHM | TOW_USE_TCP));
 }
 
-static tow_status refuse(const tow_directory *directory)
+static tow_status name_is_taken(const tow_directory *directory)
 {
     return tow_fail(TOW_ACCESS_DENIED,
                     "a live member of the scope \"%.200s\" has the name \"%.200s\". Close that one "
@@ -91,30 +93,30 @@ static tow_status refuse(const tow_directory *directory)
                     directory->scope, directory->name);
 }
 
-/* TOW_OK if the holder is dead, and TOW_PENDING while that is not known. A call whose failure
- * proves nothing is made again, since the holder may die meanwhile. */
-static tow_status judge(tow_directory *directory, const tow_record *record, uint64_t read_at,
-                        holder *other)
+/* Returns TOW_OK if the holder is dead, and TOW_PENDING while that is not known. An inconclusive
+ * probe is repeated, since the holder may die meanwhile. */
+static tow_status check_holder(tow_directory *directory, const tow_record *record, uint64_t read_at,
+                               holder *other)
 {
-    bool is_new = !other->call || other->incarnation != tow_record_incarnation(record);
+    bool is_new = !other->probe || other->incarnation != tow_record_incarnation(record);
     if (is_new) {
         other->incarnation = tow_record_incarnation(record);
         other->lease_ends = tow_now() + record->lease + record->lease / 8;
     }
-    if (is_new || (other->in_vain && tow_now() > other->called_at + CALL_PAUSE)) {
-        tow_status status = call(directory, record, other);
+    if (is_new || (other->inconclusive && tow_now() > other->probed_at + PROBE_PAUSE)) {
+        tow_status status = start_probe(directory, record, other);
         if (status != TOW_OK)
             return status;
     }
-    tow_status answer = tow_op_wait_for(other->call, tow_to_seconds(TOW_STORE_SLICE / 2));
-    if (answer == TOW_CONNECT_ERROR && tow_connect_found_nobody(other->call) &&
+    tow_status answer = tow_op_wait_for(other->probe, tow_to_seconds(TOW_STORE_SLICE / 2));
+    if (answer == TOW_CONNECT_ERROR && tow_connect_found_nobody(other->probe) &&
         is_local_peer(directory, record))
         return TOW_OK;
     if (answer == TOW_CLOSED)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     if (answer == TOW_OK || answer == TOW_AUTH_ERROR || read_at > other->lease_ends)
-        return refuse(directory);
-    other->in_vain = answer != TOW_PENDING;
+        return name_is_taken(directory);
+    other->inconclusive = answer != TOW_PENDING;
     return TOW_PENDING;
 }
 
@@ -126,10 +128,10 @@ static tow_status try_to_claim(tow_directory *directory, holder *other)
     uint64_t now = tow_now();
     tow_status status = read_ours(directory, directory->store, &found, &record);
     if (status == TOW_OK)
-        status = judge(directory, &record, now, other);
+        status = check_holder(directory, &record, now, other);
     directory->renew_at = tow_now() + directory->own.lease / 3;
     if (status == TOW_OK || status == TOW_NOT_FOUND)
-        status = replace(directory, directory->store, found, &swapped);
+        status = write_record(directory, directory->store, found, &swapped);
     free(found.data);
     return status == TOW_OK && !swapped ? TOW_PENDING : status;
 }
@@ -145,12 +147,12 @@ tow_status tow_lease_claim(tow_directory *directory)
     }
     char why[TOW_TEXT_MAX];
     tow_format(why, sizeof why, "%s", tow_last_error());
-    hang_up(&other);
+    end_probe(&other);
     if (status != TOW_OK)
         return tow_fail(status, "%s", why);
     tow_key key;
     tow_joined_key(directory->scope, directory->name, tow_record_incarnation(&directory->own), key);
-    return tow_store_set(directory->store, key, (tow_bytes){0}, tow_to_seconds(TOW_JOINED_LIFE));
+    return tow_store_set(directory->store, key, (tow_bytes){0}, tow_to_seconds(TOW_MARKER_TTL));
 }
 
 tow_status tow_lease_renew(tow_directory *directory, tow_store *store, bool *lapsed)
@@ -167,7 +169,7 @@ tow_status tow_lease_renew(tow_directory *directory, tow_store *store, bool *lap
                               "listed. If such pauses are normal, raise the lease",
                               directory->name);
         if (status == TOW_OK || status == TOW_NOT_FOUND)
-            status = replace(directory, store, found, &swapped);
+            status = write_record(directory, store, found, &swapped);
         free(found.data);
         if (status != TOW_OK || swapped)
             return status;
@@ -177,7 +179,7 @@ tow_status tow_lease_renew(tow_directory *directory, tow_store *store, bool *lap
     }
 }
 
-void tow_lease_give_up(tow_directory *directory)
+void tow_lease_release(tow_directory *directory)
 {
     tow_key key;
     tow_bytes found;

@@ -13,12 +13,12 @@ static bool is_past(void *deadline)
     return tow_now() >= *(uint64_t *)deadline;
 }
 
-/* A doubt that has come up since the last renewal makes the next one due. */
+/* An outage that was noticed since the last renewal makes the next one due at once. */
 static void renew_if_due(tow_directory *directory)
 {
     tow_engine *engine = directory->engine;
     uint64_t began = tow_now(), period = directory->own.lease / 3;
-    if (began < directory->renew_at && directory->doubted_at <= directory->tried_at)
+    if (began < directory->renew_at && directory->outage_at <= directory->tried_at)
         return;
     bool lapsed = false;
     tow_engine_unlock(engine);
@@ -26,7 +26,7 @@ static void renew_if_due(tow_directory *directory)
     tow_engine_lock(engine);
     bool failed = status != TOW_OK;
     if (lapsed || (failed && status != TOW_ACCESS_DENIED))
-        directory->doubted_at = tow_now();
+        directory->outage_at = tow_now();
     directory->tried_at = tow_now();
     directory->renew_at = began + (failed ? TOW_MIN(period, RETRY_PAUSE) : period);
     if (failed && !directory->failing && !is_leaving(directory))
@@ -37,7 +37,7 @@ static void renew_if_due(tow_directory *directory)
     directory->failing = failed;
 }
 
-void tow_lease_thread_attend(tow_directory *directory)
+void tow_lease_thread_run_urgent(tow_directory *directory)
 {
     tow_engine_lock(directory->engine);
     if (!is_leaving(directory)) {
@@ -57,7 +57,7 @@ static void sleep_until(tow_directory *directory, uint64_t time)
     tow_engine_lock(directory->engine);
 }
 
-/* Each kind of job gets its turn, however many of another are due. */
+/* Each round does at most one renewal, one lookup and one poll, so that none starves the others. */
 static void work(tow_directory *directory)
 {
     while (!is_leaving(directory)) {
@@ -82,7 +82,7 @@ void *tow_lease_thread_run(void *argument)
 
     uint64_t deadline = tow_now() + TOW_LEAVING_TIMEOUT;
     tow_store_set_interrupt(is_past, &deadline);
-    tow_lease_give_up(directory);
+    tow_lease_release(directory);
     tow_store_release(directory->store);
     tow_store_set_interrupt(NULL, NULL);
 

@@ -14,7 +14,7 @@ static tow_bytes bytes_of(const char *text)
     return (tow_bytes){(char *)text, strlen(text)};
 }
 
-/* Gives none for a member that has just left, or for what is not a record. */
+/* Leaves `*member` NULL if the member has just left, or if its key holds no record. */
 static tow_status read_member(tow_store *store, const tow_key_parts *key, tow_member **member)
 {
     tow_bytes bytes, scope = bytes_of(key->scope), name = bytes_of(key->name);

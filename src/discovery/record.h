@@ -24,13 +24,14 @@
 
 enum { TOW_RECORD_VERSION = 1, TOW_STAMP_TEXT = 32, TOW_JOIN_BITS = 16 };
 
-/* No id, since the hash of a name is odd. */
+/* An id that no member has, since tow_name_hash() is never 0. */
 #define TOW_NOBODY UINT64_C(1)
 
 typedef char tow_key[TOW_KEY_MAX + 1];
 
 typedef struct tow_record {
-    /* The hash of the name, above TOW_JOIN_BITS that count its process's joins. Never 0. */
+    /* The hash of the name, followed by TOW_JOIN_BITS bits that count the process's joins. Never 0.
+     */
     uint64_t id;
     uint64_t lease; /* Nanoseconds. */
     unsigned transports;
@@ -38,7 +39,7 @@ typedef struct tow_record {
     tow_bytes topology, metadata; /* Borrowed. */
 } tow_record;
 
-/* Tells a member from every other that had its name. */
+/* A number that distinguishes a member from every other that has had its name. */
 static inline uint64_t tow_record_incarnation(const tow_record *record)
 {
     return record->address.instance ^ record->id;

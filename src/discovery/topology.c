@@ -10,24 +10,24 @@
 #include <stdio.h>
 #include <unistd.h>
 
-enum { FACT_MAX = 256, TOPOLOGY_MAX = 256 << 10 };
+enum { LINE_MAX_SIZE = 256, TOPOLOGY_MAX = 256 << 10 };
 
-typedef struct survey {
+typedef struct json_writer {
     FILE *json;
     const char *sysfs;
     const tow_config *config;
-    bool first; /* In its list. */
-} survey;
+    bool first; /* The next item is the first of its list. */
+} json_writer;
 
 /* The first line of a file, or NULL. */
-static const char *fact(const char *folder, const char *name, char text[FACT_MAX])
+static const char *read_line(const char *folder, const char *name, char text[LINE_MAX_SIZE])
 {
     char path[PATH_MAX];
     tow_format(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
     if (!file)
         return NULL;
-    bool read = fgets(text, FACT_MAX, file) != NULL;
+    bool read = fgets(text, LINE_MAX_SIZE, file) != NULL;
     fclose(file);
     return read ? tow_trim(text) : NULL;
 }
@@ -46,22 +46,23 @@ static void put_text(FILE *json, const char *before, const char *text)
     fputs(text ? "\"" : "", json);
 }
 
-static void begin_item(survey *host)
+static void begin_item(json_writer *host)
 {
     fputs(host->first ? "{" : ",{", host->json);
     host->first = false;
 }
 
-/* Ends an item with where its device sits. A virtio device is a child of the PCI one. */
-static void end_with_place(FILE *json, const char *device)
+/* Ends an item with the PCI address and NUMA node of its device. It searches upwards, since a
+ * virtio device is a child of the PCI device. */
+static void end_with_location(FILE *json, const char *device)
 {
-    char path[PATH_MAX], text[FACT_MAX];
+    char path[PATH_MAX], text[LINE_MAX_SIZE];
     const char *pci = NULL, *node = NULL;
     char *slash = realpath(device, path) ? strrchr(path, '/') : NULL;
     for (; slash && !pci; slash = strrchr(path, '/')) {
         if (fnmatch("*:??:??.?", slash + 1, 0) == 0) {
             pci = slash + 1;
-            node = fact(path, "numa_node", text);
+            node = read_line(path, "numa_node", text);
         }
         *slash = 0;
     }
@@ -72,8 +73,8 @@ static void end_with_place(FILE *json, const char *device)
         fputs(",\"numa_node\":null}", json);
 }
 
-static void each_folder(survey *host, const char *pattern,
-                        void (*describe)(survey *host, char *folder))
+static void each_folder(json_writer *host, const char *pattern,
+                        void (*describe)(json_writer *host, char *folder))
 {
     char path[PATH_MAX];
     glob_t found;
@@ -84,17 +85,18 @@ static void each_folder(survey *host, const char *pattern,
     globfree(&found);
 }
 
-/* A host of containers has hundreds of interfaces with only a link-local address. */
+/* Link-local addresses do not count, since a host of containers has hundreds of interfaces with no
+ * other. */
 static bool has_address(const struct ifaddrs *each, const char *name)
 {
     int family = each->ifa_addr ? each->ifa_addr->sa_family : AF_UNSPEC;
-    const tow_sockaddr *place = (const tow_sockaddr *)each->ifa_addr;
+    const tow_sockaddr *address = (const tow_sockaddr *)each->ifa_addr;
     return (family == AF_INET ||
-            (family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&place->v6.sin6_addr))) &&
+            (family == AF_INET6 && !IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr))) &&
            strcmp(each->ifa_name, name) == 0;
 }
 
-static void describe_interface(survey *host, const struct ifaddrs *first)
+static void describe_interface(json_writer *host, const struct ifaddrs *first)
 {
     char text[PATH_MAX];
     unsigned flags = first->ifa_flags;
@@ -111,10 +113,10 @@ static void describe_interface(survey *host, const struct ifaddrs *first)
     }
     fputc(']', host->json);
     tow_format(text, sizeof text, "%s/class/net/%s/device", host->sysfs, first->ifa_name);
-    end_with_place(host->json, text);
+    end_with_location(host->json, text);
 }
 
-static tow_status describe_interfaces(survey *host)
+static tow_status describe_interfaces(json_writer *host)
 {
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
@@ -132,11 +134,11 @@ static tow_status describe_interfaces(survey *host)
 }
 
 /* `folder` is .../DEVICE/ports/NUMBER. */
-static void describe_rdma_port(survey *host, char *folder)
+static void describe_rdma_port(json_writer *host, char *folder)
 {
-    char texts[2][FACT_MAX], name[FACT_MAX], device[PATH_MAX];
-    const char *state = fact(folder, "state", texts[0]);
-    const char *layer = fact(folder, "link_layer", texts[1]);
+    char texts[2][LINE_MAX_SIZE], name[LINE_MAX_SIZE], device[PATH_MAX];
+    const char *state = read_line(folder, "state", texts[0]);
+    const char *layer = read_line(folder, "link_layer", texts[1]);
     char *port = strrchr(folder, '/');
     *(port - strlen("/ports")) = 0;
     tow_format(name, sizeof name, "%s:%s", strrchr(folder, '/') + 1, port + 1);
@@ -148,42 +150,43 @@ static void describe_rdma_port(survey *host, char *folder)
     put_text(host->json, ",\"state\":", state && strstr(state, "ACTIVE") ? "up" : "down");
     fputs(",\"addresses\":[]", host->json);
     tow_format(device, sizeof device, "%s/device", folder);
-    end_with_place(host->json, device);
+    end_with_location(host->json, device);
 }
 
-static void describe_numa_node(survey *host, char *folder)
+static void describe_numa_node(json_writer *host, char *folder)
 {
-    char text[FACT_MAX];
+    char text[LINE_MAX_SIZE];
     begin_item(host);
     fprintf(host->json, "\"id\":%ld", strtol(strrchr(folder, '/') + strlen("/node"), NULL, 10));
-    put_text(host->json, ",\"cpus\":", fact(folder, "cpulist", text));
+    put_text(host->json, ",\"cpus\":", read_line(folder, "cpulist", text));
     fputc('}', host->json);
 }
 
-/* Display controllers and accelerators, but not the one in a server's management chip. */
-static void describe_gpu(survey *host, char *folder)
+/* Describes a display controller or accelerator of NVIDIA or AMD. That leaves out the display of a
+ * server's management chip. */
+static void describe_gpu(json_writer *host, char *folder)
 {
-    char text[FACT_MAX];
-    const char *kind = fact(folder, "class", text);
+    char text[LINE_MAX_SIZE];
+    const char *kind = read_line(folder, "class", text);
     if (!kind || (strncmp(kind, "0x03", 4) != 0 && strncmp(kind, "0x12", 4) != 0))
         return;
-    const char *code = fact(folder, "vendor", text);
+    const char *code = read_line(folder, "vendor", text);
     long number = code ? strtol(code, NULL, 16) : 0;
     const char *vendor = number == 0x10de ? "nvidia" : number == 0x1002 ? "amd" : NULL;
     if (!vendor)
         return;
     begin_item(host);
     put_text(host->json, "\"vendor\":", vendor);
-    end_with_place(host->json, folder);
+    end_with_location(host->json, folder);
 }
 
-static void begin_list(survey *host, const char *text)
+static void begin_list(json_writer *host, const char *text)
 {
     fputs(text, host->json);
     host->first = true;
 }
 
-static tow_status describe_host(survey *host)
+static tow_status describe_host(json_writer *host)
 {
     char name[HOST_NAME_MAX + 1] = "";
     gethostname(name, sizeof name - 1);
@@ -206,7 +209,7 @@ static tow_status describe_host(survey *host)
 tow_status tow_topology_describe(const char *sysfs, const tow_config *config, tow_bytes *json)
 {
     char *text = malloc(TOPOLOGY_MAX);
-    survey host = {text ? fmemopen(text, TOPOLOGY_MAX, "w") : NULL, sysfs, config, true};
+    json_writer host = {text ? fmemopen(text, TOPOLOGY_MAX, "w") : NULL, sysfs, config, true};
     tow_status status = host.json ? describe_host(&host) : tow_fail_memory();
     if (status == TOW_OK)
         status = tow_bytes_copy((tow_bytes){text, (size_t)ftell(host.json)}, json);

@@ -1,6 +1,7 @@
-/* One listing of keys tells most: who is there, and who has joined of late, be it for a moment or
- * in another's place. Records are read only where it differs from the view. That also covers for
- * stores whose listings can miss a key that is being written. */
+/* A poll lists the keys of the scope once. The "member/" keys say who is there. The "joined/"
+ * markers say who has joined recently, even for a moment or as a restart. A record is read only
+ * where the listing differs from the view. That read also protects against a listing that has
+ * missed a key which was being written. */
 #include "discovery/view.h"
 
 #include "discovery/directory.h"
@@ -10,15 +11,15 @@
 /* Keys must be listed again well within TOW_JOINED_LIFE, however many records are left to read. */
 #define READING_TIME TOW_SECOND
 
-/* Begins with its name, so that a pointer to any name can be looked up in the tree. */
-typedef struct known {
+/* `name` comes first, so that compare() takes both a member and a pointer to a name. */
+typedef struct view_member {
     const char *name;
     tow_list link;
     uint64_t incarnation, lease;
-    bool present; /* As far as the events have told. */
+    bool present; /* The last event said that it joined. */
     bool listed, unread;
     char text[];
-} known;
+} view_member;
 
 static int compare(const void *a, const void *b)
 {
@@ -37,16 +38,16 @@ void tow_view_free(tow_view *view)
     free(view->keys.data);
 }
 
-/* Makes it if need be, or returns NULL. */
-static known *member_of(tow_view *view, const char *name)
+/* Returns NULL if memory ran out. */
+static view_member *find_or_add(tow_view *view, const char *name)
 {
-    known **found = (known **)tfind((const void *)&name, &view->tree, compare);
+    view_member **found = (view_member **)tfind((const void *)&name, &view->tree, compare);
     if (found)
         return *found;
-    known *made = malloc(sizeof *made + strlen(name) + 1);
+    view_member *made = malloc(sizeof *made + strlen(name) + 1);
     if (!made)
         return NULL;
-    *made = (known){.name = made->text, .unread = true};
+    *made = (view_member){.name = made->text, .unread = true};
     stpcpy(made->text, name);
     if (!tsearch(made, &view->tree, compare)) {
         free(made);
@@ -56,7 +57,7 @@ static known *member_of(tow_view *view, const char *name)
     return made;
 }
 
-static tow_status tell(known *member, bool present, tow_list *events)
+static tow_status set_present(view_member *member, bool present, tow_list *events)
 {
     if (member->present == present)
         return TOW_OK;
@@ -69,16 +70,18 @@ static tow_status tell(known *member, bool present, tow_list *events)
     return TOW_OK;
 }
 
-static tow_status meet(known *member, uint64_t incarnation, tow_list *events)
+static tow_status set_incarnation(view_member *member, uint64_t incarnation, tow_list *events)
 {
-    tow_status status = member->incarnation == incarnation ? TOW_OK : tell(member, false, events);
+    tow_status status =
+        member->incarnation == incarnation ? TOW_OK : set_present(member, false, events);
     if (status != TOW_OK)
         return status;
     member->incarnation = incarnation;
-    return tell(member, true, events);
+    return set_present(member, true, events);
 }
 
-/* Both listings are sorted, so `*old` only moves forward. */
+/* Whether the previous listing lacks `key`. Both listings are sorted, so `*old` only moves forward.
+ */
 static bool is_new(const tow_view *view, const char *key, const char **old)
 {
     while (*old && strcmp(*old, key) < 0)
@@ -86,24 +89,25 @@ static bool is_new(const tow_view *view, const char *key, const char **old)
     return !*old || strcmp(*old, key) != 0;
 }
 
-static tow_status take_in(tow_view *view, tow_bytes keys, bool *forgotten, tow_list *events)
+static tow_status apply_listing(tow_view *view, tow_bytes keys, bool *own_key_missing,
+                                tow_list *events)
 {
     const char *old = tow_listing_next(view->keys, NULL);
     TOW_LIST_EACH (entry, &view->members)
-        TOW_CONTAINER_OF(entry, known, link)->listed = false;
+        TOW_CONTAINER_OF(entry, view_member, link)->listed = false;
     for (const char *key = NULL; (key = tow_listing_next(keys, key));) {
         tow_key_parts parts;
         if (!tow_key_parse(key, &parts) || (parts.joined && !is_new(view, key, &old)))
             continue;
-        known *member = member_of(view, parts.name);
+        view_member *member = find_or_add(view, parts.name);
         if (!member)
             return tow_fail_memory();
         if (!parts.joined) {
             member->listed = true;
-            *forgotten &= strcmp(parts.name, view->own_name) != 0;
+            *own_key_missing &= strcmp(parts.name, view->own_name) != 0;
         } else if (parts.incarnation != member->incarnation) {
             member->unread = true;
-            tow_status status = meet(member, parts.incarnation, events);
+            tow_status status = set_incarnation(member, parts.incarnation, events);
             if (status != TOW_OK)
                 return status;
         }
@@ -111,8 +115,8 @@ static tow_status take_in(tow_view *view, tow_bytes keys, bool *forgotten, tow_l
     return TOW_OK;
 }
 
-static tow_status read_again(tow_view *view, tow_store *store, known *member, uint64_t doubted_at,
-                             tow_list *events)
+static tow_status read_record(tow_view *view, tow_store *store, view_member *member,
+                              uint64_t outage_at, tow_list *events)
 {
     tow_bytes bytes;
     tow_record record;
@@ -121,13 +125,13 @@ static tow_status read_again(tow_view *view, tow_store *store, known *member, ui
     member->unread = status != TOW_OK;
     if (status == TOW_OK) {
         member->lease = record.lease;
-        return meet(member, tow_record_incarnation(&record), events);
+        return set_incarnation(member, tow_record_incarnation(&record), events);
     }
     if (status != TOW_NOT_FOUND && status != TOW_MISMATCH && status != TOW_UNSUPPORTED)
         return status;
-    if (doubted_at && tow_now() < doubted_at + member->lease)
+    if (outage_at && tow_now() < outage_at + member->lease)
         return TOW_OK;
-    status = tell(member, false, events);
+    status = set_present(member, false, events);
     if (status == TOW_OK) {
         tdelete(member, &view->tree, compare);
         tow_list_remove(&member->link);
@@ -136,59 +140,61 @@ static tow_status read_again(tow_view *view, tow_store *store, known *member, ui
     return status;
 }
 
-static tow_status read_records(tow_view *view, tow_store *store, const uint64_t *doubted_at,
+static tow_status read_records(tow_view *view, tow_store *store, const uint64_t *outage_at,
                                tow_list *events)
 {
     uint64_t until = view->kept_by ? tow_now() + READING_TIME : TOW_NEVER;
     TOW_LIST_EACH (entry, &view->members) {
-        known *member = TOW_CONTAINER_OF(entry, known, link);
+        view_member *member = TOW_CONTAINER_OF(entry, view_member, link);
         if (member->listed && !member->unread)
             continue;
         if (tow_now() > until) {
-            /* The next look begins here. */
+            /* Rotate the list, so that the next poll begins with this member. */
             tow_list_remove(&view->members);
             tow_list_append(entry, &view->members);
             view->behind = true;
             break;
         }
         if (view->kept_by)
-            tow_lease_thread_attend(view->kept_by);
-        tow_status status = read_again(view, store, member, *doubted_at, events);
+            tow_lease_thread_run_urgent(view->kept_by);
+        tow_status status = read_record(view, store, member, *outage_at, events);
         if (status != TOW_OK)
             return status;
     }
     return TOW_OK;
 }
 
-static tow_status look(tow_view *view, tow_store *store, uint64_t *doubted_at, tow_list *events)
+static tow_status poll_store(tow_view *view, tow_store *store, uint64_t *outage_at,
+                             tow_list *events)
 {
     tow_key prefix;
     tow_bytes keys;
-    bool forgotten = true;
+    bool own_key_missing = true;
     uint64_t began = tow_now();
     view->behind = false;
     tow_status status = tow_store_keys(store, tow_key_of(view->scope, "", "", prefix), &keys);
     if (status != TOW_OK)
         return status;
-    status = take_in(view, keys, &forgotten, events);
+    status = apply_listing(view, keys, &own_key_missing, events);
     free(view->keys.data);
     view->keys = keys;
-    if (forgotten)
-        *doubted_at = tow_now();
+    if (own_key_missing)
+        *outage_at = tow_now();
     if (status != TOW_OK)
         return status;
-    /* The signs of a restart may have been lost, or have come and gone. */
-    if (*doubted_at >= view->looked_at || tow_now() - view->looked_at > TOW_JOINED_LIFE / 2)
+    /* After an outage or a long pause, markers may have been lost or have expired unseen, so every
+     * record is read again. */
+    if (*outage_at >= view->polled_at || tow_now() - view->polled_at > TOW_MARKER_TTL / 2)
         TOW_LIST_EACH (entry, &view->members)
-            TOW_CONTAINER_OF(entry, known, link)->unread = true;
-    view->looked_at = began;
-    return read_records(view, store, doubted_at, events);
+            TOW_CONTAINER_OF(entry, view_member, link)->unread = true;
+    view->polled_at = began;
+    return read_records(view, store, outage_at, events);
 }
 
-tow_status tow_view_look(tow_view *view, tow_store *store, uint64_t *doubted_at, tow_list *events)
+tow_status tow_view_poll(tow_view *view, tow_store *store, uint64_t *outage_at, tow_list *events)
 {
-    tow_status status = look(view, store, doubted_at, events);
+    tow_status status = poll_store(view, store, outage_at, events);
     if (status != TOW_OK)
-        *doubted_at = tow_now();
+        *outage_at = tow_now();
     return status;
 }

@@ -1,5 +1,5 @@
-/* Who was a member at the last look into the store, and what has changed since. One thread uses a
- * view at a time, and holds no lock. */
+/* A view is the set of members at the last poll of the store. Each poll turns the differences into
+ * events. One thread uses a view at a time, and holds no lock meanwhile. */
 #ifndef TOW_DISCOVERY_VIEW_H
 #define TOW_DISCOVERY_VIEW_H
 
@@ -15,10 +15,10 @@ typedef struct tow_view {
     const char *scope, *own_name;
     void *tree; /* Of the members, by name. */
     tow_list members;
-    tow_bytes keys; /* At the last look that succeeded. */
-    uint64_t looked_at;
-    /* Set once the keeper does the looking. A look then lets it attend to its other jobs, and may
-     * leave records for the next, in which case the view is `behind`. */
+    tow_bytes keys; /* The listing of the last poll that succeeded. */
+    uint64_t polled_at;
+    /* Set once the lease thread does the polling. A poll then lets that thread do its urgent work
+     * between reads, and may leave records for the next poll, in which case it sets `behind`. */
     tow_directory *kept_by;
     bool behind;
 } tow_view;
@@ -26,8 +26,9 @@ typedef struct tow_view {
 void tow_view_init(tow_view *view, const char *scope, const char *own_name);
 void tow_view_free(tow_view *view);
 
-/* Appends what has changed to `events`, also if it then fails. It moves `*doubted_at` on when the
- * store fails or has forgotten us, and gives other members a lease from then to come back. */
-tow_status tow_view_look(tow_view *view, tow_store *store, uint64_t *doubted_at, tow_list *events);
+/* Appends what has changed to `events`, even if it then fails. It sets `*outage_at` to the present
+ * when the store fails or has lost this member's record. Members that are missing get one lease
+ * from that time to list themselves again. */
+tow_status tow_view_poll(tow_view *view, tow_store *store, uint64_t *outage_at, tow_list *events);
 
 #endif

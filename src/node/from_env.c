@@ -6,14 +6,14 @@
 
 #include <stdio.h>
 
-typedef struct forming {
+typedef struct bootstrap {
     tow_node *node;
     const tow_group_options *options;
-    tow_store_options access;
+    tow_store_options store_options;
     tow_launcher launcher;
-} forming;
+} bootstrap;
 
-static tow_status form_in(const forming *f, tow_store *store, tow_group **group)
+static tow_status form_in(const bootstrap *f, tow_store *store, tow_group **group)
 {
     const tow_launcher *launcher = &f->launcher;
     char prefix[32] = "";
@@ -43,9 +43,10 @@ static tow_status pass_barrier(tow_group *group)
     return status;
 }
 
-/* Rank 0 serves until all are done with the store, and nobody goes on before it has stopped: the
- * port is then free for torch, or for the next group. */
-static tow_status form_at_first_rank(const forming *f, tow_group **group)
+/* Rank 0 serves the store. The first barrier keeps it serving until all ranks are done with it. The
+ * second holds them until it has stopped, so that the port is free for torch or for the next group.
+ */
+static tow_status form_at_first_rank(const bootstrap *f, tow_group **group)
 {
     char url[TOW_SETTING_MAX + 32] = "tcp://", why[TOW_TEXT_MAX];
     tow_store *store = NULL;
@@ -56,8 +57,8 @@ static tow_status form_at_first_rank(const forming *f, tow_group **group)
     tow_status status =
         tow_launcher_address(&f->launcher, url + strlen(url), sizeof url - strlen(url));
     if (status == TOW_OK)
-        status =
-            (f->launcher.launch.rank ? tow_store_open : tow_store_serve)(url, &f->access, &store);
+        status = (f->launcher.launch.rank ? tow_store_open
+                                          : tow_store_serve)(url, &f->store_options, &store);
     if (status == TOW_OK)
         status = form_in(f, store, &made);
     if (status == TOW_OK)
@@ -74,30 +75,30 @@ static tow_status form_at_first_rank(const forming *f, tow_group **group)
     return tow_fail(status, "%s", why);
 }
 
-/* Gives NULL if the ranks have none. */
-static tow_status open_store(const forming *f, tow_store **store)
+/* Gives NULL if the ranks share no store, in which case rank 0 has to serve one. */
+static tow_status open_store(const bootstrap *f, tow_store **store)
 {
     const tow_launcher *launcher = &f->launcher;
     const char *url = launcher->launch.size == 1 ? "memory://" : getenv("TOWLINE_STORE");
     char path[sizeof launcher->directory + sizeof "/towline"];
     *store = NULL;
     if (!tow_blank(url))
-        return tow_store_open(url, &f->access, store);
+        return tow_store_open(url, &f->store_options, store);
     if (!launcher->launch.one_host || !*launcher->directory)
         return TOW_OK;
     (void)snprintf(path, sizeof path, "%s/towline", launcher->directory);
-    return tow_file_store_open(path, path, tow_from_seconds(f->access.timeout), store);
+    return tow_file_store_open(path, path, tow_from_seconds(f->store_options.timeout), store);
 }
 
 tow_status tow_group_from_env(tow_node *node, tow_store *store, const tow_group_options *options,
                               tow_group **group)
 {
-    forming f = {node, options, .access = TOW_STORE_OPTIONS_INIT};
+    bootstrap f = {node, options, .store_options = TOW_STORE_OPTIONS_INIT};
     bool timed = options && options->size >= sizeof *options && options->timeout > 0;
-    f.access.timeout = timed ? options->timeout : TOW_GROUP_TIMEOUT;
-    f.access.token = node->config.token;
-    f.access.allow_anyone = node->config.allow_anyone ? 1 : -1;
-    f.access.ucx_fallback = node->config.ucx_fallback;
+    f.store_options.timeout = timed ? options->timeout : TOW_GROUP_TIMEOUT;
+    f.store_options.token = node->config.token;
+    f.store_options.allow_anyone = node->config.allow_anyone ? 1 : -1;
+    f.store_options.ucx_fallback = node->config.ucx_fallback;
     tow_status status = tow_launcher_read(&f.launcher);
     if (status != TOW_OK)
         return status;

@@ -41,8 +41,8 @@ static long parent_of(long pid)
     return find(pid, "status", '\n', "PPid:", text) ? strtol(text, NULL, 10) : 0;
 }
 
-/* Launchers that derive from Hydra have other command lines. On one host, the nearest ancestor that
- * is not a rank itself stands for the job. */
+/* Launchers that derive from Hydra have other command lines. For those, a job on one host is
+ * identified by the nearest ancestor that is not itself a rank. */
 void tow_hydra_job(bool one_host, char job[TOW_SETTING_MAX])
 {
     char text[TOW_SETTING_MAX];

@@ -12,11 +12,11 @@
 
 #define DIGITS "0123456789"
 
-/* The first is torchrun's. Jobs with ports of their own get them below those that the kernel hands
- * out. */
+/* DEFAULT_PORT is torchrun's. A port that is derived from a job's id lies below the range that the
+ * kernel hands out. */
 enum { DEFAULT_PORT = 29500, FIRST_JOB_PORT = 20000, JOB_PORTS = 9000 };
 
-/* Empty if it is not set. White space may still follow it. */
+/* Returns the variable without its leading white space, or "" if it is not set. */
 static const char *setting(const char *name)
 {
     const char *text = getenv(name);
@@ -75,7 +75,7 @@ static tow_status read_counts(const char *rank_name, const char *size_name,
     return TOW_OK;
 }
 
-/* Of a list in Slurm's notation: "r[2-3]n[08,11],login" begins with "r2n08". */
+/* Gives the first host of a list in Slurm's notation: that of "r[2-3]n[08,11],login" is "r2n08". */
 static void first_of(const char *hosts, char host[TOW_SETTING_MAX])
 {
     size_t length = 0;
@@ -94,7 +94,8 @@ static void first_of(const char *hosts, char host[TOW_SETTING_MAX])
     tow_trim(host);
 }
 
-/* Adds to what tells this job from others. It must be the same on all ranks. */
+/* Mixes `value` into `launcher->job`, which distinguishes this job from others. The value must be
+ * the same on all ranks. */
 static void identify(tow_launcher *launcher, const char *name, const char *value)
 {
     size_t size = strlen(value), used = strlen(launcher->job_text);
@@ -155,7 +156,8 @@ static void identify_by_rank(tow_launcher *launcher)
 {
     const tow_launch *launch = &launcher->launch;
     char host[TOW_SETTING_MAX];
-    /* Elsewhere the address is the meeting place itself, and its spelling does not matter. */
+    /* Without TOWLINE_STORE the ranks meet at this address, which already keeps jobs apart, and
+     * which ranks may spell differently. */
     if (*setting("TOWLINE_STORE")) {
         identify_by(launcher, "MASTER_ADDR");
         identify_by(launcher, "MASTER_PORT");

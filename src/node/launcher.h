@@ -7,20 +7,21 @@
 
 enum { TOW_SETTING_MAX = 256 };
 
-/* A text that is empty is not known. */
+/* An empty text means that the launcher does not say. */
 typedef struct tow_launcher {
     tow_launch launch;
-    uint64_t job;                     /* A hash of all that tells it from other jobs. */
-    char job_text[TOW_SETTING_MAX];   /* The start of that, for errors. */
-    char directory[PATH_MAX];         /* The job's own, on this host. */
+    uint64_t job;                     /* A hash of the settings that identify the job. */
+    char job_text[TOW_SETTING_MAX];   /* Those settings, for error messages. */
+    char directory[PATH_MAX];         /* The job's temporary directory on this host. */
     char first_host[TOW_SETTING_MAX]; /* Where rank 0 is. */
-    uint64_t port;                    /* On which it may listen, or 0. */
-    bool port_taken;                  /* By torchrun. */
+    uint64_t port;                    /* The port on which rank 0 may listen, or 0. */
+    bool port_taken;                  /* torchrun's own store listens on the port. */
 } tow_launcher;
 
 tow_status tow_launcher_read(tow_launcher *launcher);
 
-/* Gives the "host:port" at which rank 0 serves a store, as this rank listens on it or calls it. */
+/* Gives the "host:port" of the store that rank 0 serves: the address to listen on for rank 0, and
+ * to connect to for the others. */
 tow_status tow_launcher_address(const tow_launcher *launcher, char *address, size_t capacity);
 
 /* hydra.c. Gives a text that the ranks of one mpirun share, or none. */

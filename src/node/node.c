@@ -1,4 +1,4 @@
-/* A node's life. */
+/* Creating, closing and destroying a node. */
 #include "node/node.h"
 
 #include "collective/group.h"
@@ -19,7 +19,8 @@ static void free_node(tow_task *task)
     free(node);
 }
 
-/* A task, since the last peer leaves from inside its link, which UCX has to outlast. */
+/* This is a deferred task, because the last peer goes inside a callback of its link, and UCX cannot
+ * be shut down from there. */
 static void finish_closing(tow_task *task)
 {
     tow_node *node = TOW_CONTAINER_OF(task, tow_node, last_step);
@@ -103,8 +104,8 @@ tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op 
     return tow_op_leave(engine, started, op);
 }
 
-/* It makes no op, which could fail for want of memory: the thread stops once the node has closed.
- */
+/* It waits for the background thread, which stops once the node has closed. Waiting for an op would
+ * need memory, and so could fail. */
 void tow_node_destroy(tow_node *node)
 {
     if (!node || tow_engine_inherited(&node->engine))

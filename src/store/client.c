@@ -139,9 +139,9 @@ static tow_status exchange(tow_peer *peer, const tow_store_request *request, uin
     return status == TOW_PEER_CLOSED ? TOW_PEER_LOST : status;
 }
 
-static tow_status read_reply(tow_op *answered, tow_store_opcode opcode, tow_reply *reply)
+static tow_status read_reply(tow_op *answered, tow_store_opcode opcode, tow_store_reply *reply)
 {
-    tow_reply borrowed;
+    tow_store_reply borrowed;
     tow_bytes message = {tow_op_data(answered), tow_op_message(answered)->size};
     tow_status status = tow_reply_decode(message, &borrowed);
     if (status == TOW_OK && (opcode == TOW_GET || opcode == TOW_KEYS))
@@ -167,7 +167,7 @@ static tow_status explain(const client *self, tow_store_opcode opcode, tow_statu
     return status;
 }
 
-static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
 {
     client *self = (client *)store;
     tow_store_opcode opcode = request->opcode;

@@ -20,7 +20,7 @@ static double seconds_of(const tow_store_request *request)
 }
 
 static tow_status swap(const custom_store *custom, const tow_store_request *request,
-                       tow_reply *reply)
+                       tow_store_reply *reply)
 {
     bool swapped = false;
     tow_status status = custom->methods.compare_set(
@@ -38,7 +38,7 @@ static tow_status get(const custom_store *custom, const tow_store_request *reque
     return status == TOW_OK && !value->data ? tow_bytes_copy((tow_bytes){0}, value) : status;
 }
 
-static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
 {
     const custom_store *custom = (custom_store *)store;
     const tow_store_methods *methods = &custom->methods;

@@ -33,7 +33,7 @@ typedef struct file_store {
     char path[PATH_MAX - NAME_ROOM];
 } file_store;
 
-/* A key's file. Its key is NULL if there is none. */
+/* The parsed content of a key's file. `key` is NULL if the file does not exist. */
 typedef struct record {
     char *bytes;
     const char *key;
@@ -62,17 +62,18 @@ static void name_of(const char *key, char name[HASH_TEXT + 1])
         (void)snprintf(name + 2 * i, 3, "%02x", hash.bytes[i]);
 }
 
-/* Gives the first `most` bytes and the whole size; no bytes if the file is absent. */
+/* Reads up to `most` bytes, and gives the size of the whole file. `bytes->data` is NULL if the file
+ * does not exist. */
 static tow_status read_file(const char *path, size_t most, tow_bytes *bytes, size_t *size)
 {
-    struct stat facts;
+    struct stat info;
     *bytes = (tow_bytes){0};
     FILE *file = fopen(path, "re");
     if (!file)
         return errno == ENOENT ? TOW_OK : fail_on("open", path);
-    tow_status status = fstat(fileno(file), &facts) == 0 ? TOW_OK : fail_on("examine", path);
+    tow_status status = fstat(fileno(file), &info) == 0 ? TOW_OK : fail_on("examine", path);
     if (status == TOW_OK) {
-        *size = (size_t)facts.st_size;
+        *size = (size_t)info.st_size;
         size_t wanted = TOW_MIN(*size, most);
         char *data = calloc(1, wanted + 1);
         if (data && fread(data, 1, wanted, file) == wanted) {
@@ -86,15 +87,14 @@ static tow_status read_file(const char *path, size_t most, tow_bytes *bytes, siz
     return status;
 }
 
-/* Readers see the whole file, or what was there before. */
 /* Members' records hold their nodes' secrets, so only those who may write to the directory can read
  * its files. */
 static FILE *create_file(const char *directory, const char *path)
 {
-    struct stat facts;
-    if (stat(directory, &facts) != 0)
+    struct stat info;
+    if (stat(directory, &info) != 0)
         return NULL;
-    mode_t writers = facts.st_mode & (S_IWGRP | S_IWOTH), readers = writers << 1;
+    mode_t writers = info.st_mode & (S_IWGRP | S_IWOTH), readers = writers << 1;
     int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600 | writers | readers);
     FILE *file = fd < 0 ? NULL : fdopen(fd, "w");
     if (fd >= 0 && !file)
@@ -102,17 +102,19 @@ static FILE *create_file(const char *directory, const char *path)
     return file;
 }
 
-static tow_status replace_file(const file_store *files, const char *path, const char *draft,
+/* Writes `temporary` and renames it, so that readers see the whole new file or the whole old one.
+ */
+static tow_status replace_file(const file_store *files, const char *path, const char *temporary,
                                const char *text, tow_bytes bytes)
 {
-    FILE *file = create_file(files->path, draft);
+    FILE *file = create_file(files->path, temporary);
     if (!file)
-        return fail_on("create", draft);
+        return fail_on("create", temporary);
     bool written = fputs(text, file) >= 0 && fwrite(bytes.data, 1, bytes.size, file) == bytes.size;
-    if (fclose(file) == 0 && written && rename(draft, path) == 0)
+    if (fclose(file) == 0 && written && rename(temporary, path) == 0)
         return TOW_OK;
     tow_status status = fail_on("write", path);
-    unlink(draft);
+    unlink(temporary);
     return status;
 }
 
@@ -132,7 +134,7 @@ static bool parse(tow_bytes bytes, size_t size, record *found)
     return true;
 }
 
-/* The value may be used only if it was read. The caller frees `found->bytes`. */
+/* `found->entry.value` is valid only if `with_value` is set. The caller frees `found->bytes`. */
 static tow_status read_record(const file_store *files, const char *name, bool with_value,
                               record *found)
 {
@@ -148,7 +150,7 @@ static tow_status read_record(const file_store *files, const char *name, bool wi
                     path);
 }
 
-static bool lives(const record *found)
+static bool is_unexpired(const record *found)
 {
     return found->key && found->entry.expiry > tow_clock(CLOCK_REALTIME);
 }
@@ -168,7 +170,7 @@ static tow_status make_directories(const char *whole)
 
 static tow_status write_format(const file_store *files, const char *path)
 {
-    char draft[PATH_MAX], name[NAME_ROOM], text[32];
+    char temporary[PATH_MAX], name[NAME_ROOM], text[32];
     uint64_t unique;
     tow_status status = tow_random(&unique, sizeof unique);
     if (status == TOW_OK)
@@ -177,10 +179,11 @@ static tow_status write_format(const file_store *files, const char *path)
         return status;
     (void)snprintf(name, sizeof name, "format.%016" PRIx64 ".new", unique);
     (void)snprintf(text, sizeof text, FORMAT_WORDS "%d\n", FORMAT);
-    return replace_file(files, path, path_of(files, name, draft), text, (tow_bytes){"", 0});
+    return replace_file(files, path, path_of(files, name, temporary), text, (tow_bytes){"", 0});
 }
 
-/* Also before each change, since the directory may have been removed or made anew. */
+/* This runs when the store opens and before each change, since the directory may have been removed
+ * or replaced. */
 static tow_status check_format(const file_store *files)
 {
     char path[PATH_MAX];
@@ -202,7 +205,8 @@ static tow_status check_format(const file_store *files)
     return TOW_OK;
 }
 
-/* A forked child closes its copy of `*fd`, which would keep the lock if we died. */
+/* Locks the byte that stands for `name`. tow_socket_adopt() has a forked child close its copy of
+ * `*fd`, which would otherwise keep the lock after this process has died. */
 static tow_status lock(const file_store *files, const char *name, uint64_t timeout, int *fd)
 {
     char path[PATH_MAX], digits[13] = "";
@@ -235,20 +239,20 @@ static void unlock(int fd)
 static tow_status write_record(const file_store *files, const char *name, const char *key,
                                tow_entry entry)
 {
-    char path[PATH_MAX], draft[PATH_MAX], head[HEAD_MAX + TOW_KEY_MAX];
-    stpcpy(stpcpy(draft, path_of(files, name, path)), ".new");
+    char path[PATH_MAX], temporary[PATH_MAX], head[HEAD_MAX + TOW_KEY_MAX];
+    stpcpy(stpcpy(temporary, path_of(files, name, path)), ".new");
     if (!entry.value.data) {
-        unlink(draft);
+        unlink(temporary);
         return unlink(path) == 0 || errno == ENOENT ? TOW_OK : fail_on("remove", path);
     }
     (void)snprintf(head, sizeof head, HEAD_FORMAT "%s",
                    entry.expiry == TOW_NEVER ? 0 : entry.expiry, strlen(key), entry.value.size,
                    key);
-    return replace_file(files, path, draft, head, entry.value);
+    return replace_file(files, path, temporary, head, entry.value);
 }
 
 static tow_status write_key(const file_store *files, const char *name,
-                            const tow_store_request *request, tow_reply *reply)
+                            const tow_store_request *request, tow_store_reply *reply)
 {
     record old = {0};
     tow_update change;
@@ -259,7 +263,7 @@ static tow_status write_key(const file_store *files, const char *name,
     if (status == TOW_OK && request->opcode != TOW_SET)
         status = read_record(files, name, true, &old);
     if (status == TOW_OK)
-        status = tow_store_request_apply(request, lives(&old) ? old.entry : (tow_entry){0},
+        status = tow_store_request_apply(request, is_unexpired(&old) ? old.entry : (tow_entry){0},
                                          tow_clock(CLOCK_REALTIME), &change, reply);
     if (status == TOW_OK && change.made)
         status = write_record(files, name, request->key, change.entry);
@@ -268,13 +272,13 @@ static tow_status write_key(const file_store *files, const char *name,
     return status;
 }
 
-/* If it can: the key is as good as gone either way. */
+/* Failures are ignored, since readers already treat an expired key as absent. */
 static void remove_expired(const file_store *files, const char *name)
 {
     record old = {0};
     int fd;
     if (lock(files, name, 0, &fd) == TOW_OK && read_record(files, name, false, &old) == TOW_OK &&
-        !lives(&old))
+        !is_unexpired(&old))
         write_record(files, name, "", (tow_entry){0});
     free(old.bytes);
     unlock(fd);
@@ -296,7 +300,7 @@ static tow_status list_keys(const file_store *files, const char *prefix, tow_byt
         status = read_record(files, name, false, &found);
         if (status == TOW_MISMATCH)
             status = TOW_OK;
-        if (found.key && !lives(&found))
+        if (found.key && !is_unexpired(&found))
             remove_expired(files, name);
         else if (found.key && strncmp(found.key, prefix, strlen(prefix)) == 0)
             status = tow_listing_add(listing, &capacity, found.key);
@@ -308,7 +312,7 @@ static tow_status list_keys(const file_store *files, const char *prefix, tow_byt
     return status;
 }
 
-static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
 {
     const file_store *files = (file_store *)store;
     if (request->opcode == TOW_KEYS)
@@ -320,8 +324,8 @@ static tow_status answer(tow_store *store, const tow_store_request *request, tow
     record found;
     tow_status status = read_record(files, name, true, &found);
     if (status == TOW_OK)
-        status = lives(&found) ? tow_bytes_copy(found.entry.value, &reply->bytes)
-                               : tow_fail(TOW_NOT_FOUND, "no such key");
+        status = is_unexpired(&found) ? tow_bytes_copy(found.entry.value, &reply->bytes)
+                                      : tow_fail(TOW_NOT_FOUND, "no such key");
     free(found.bytes);
     return status;
 }

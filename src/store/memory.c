@@ -3,7 +3,8 @@
 #include <pthread.h>
 #include <search.h>
 
-/* Begins with its key, so that a pointer to any key can be looked up in the tree. */
+/* A key and its value. `key` comes first, so that compare() takes both an item and a pointer to a
+ * key. */
 typedef struct item {
     const char *key;
     tow_list link;
@@ -18,7 +19,7 @@ typedef struct memory_store {
     tow_list items;
     size_t count, cost, capacity;
     size_t writes;     /* Since the last sweep. */
-    uint64_t earliest; /* Nothing expires before. */
+    uint64_t earliest; /* No item expires before this time. */
     tow_index waiters; /* By the hash of their key. */
     size_t waiter_count;
 } memory_store;
@@ -33,7 +34,7 @@ static int compare(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* A collision only wakes a waiter early. */
+/* If two keys have the same hash, a waiter is woken early and waits again. */
 static uint64_t hash_of(const char *key)
 {
     return tow_hash(key, strlen(key));
@@ -44,7 +45,7 @@ static size_t cost_of(const char *key, tow_bytes value)
     return TOW_KEY_COST + strlen(key) + value.size;
 }
 
-static void forget(memory_store *memory, item *old)
+static void free_item(memory_store *memory, item *old)
 {
     tow_list_remove(&old->link);
     memory->count--;
@@ -52,10 +53,10 @@ static void forget(memory_store *memory, item *old)
     free(old);
 }
 
-static void drop(memory_store *memory, item *old)
+static void remove_item(memory_store *memory, item *old)
 {
     tdelete(old, &memory->tree, compare);
-    forget(memory, old);
+    free_item(memory, old);
 }
 
 static item *find(memory_store *memory, const char *key, uint64_t now)
@@ -64,7 +65,7 @@ static item *find(memory_store *memory, const char *key, uint64_t now)
     if (found && (*found)->entry.expiry > now)
         return *found;
     if (found)
-        drop(memory, *found);
+        remove_item(memory, *found);
     return NULL;
 }
 
@@ -77,7 +78,7 @@ static void sweep(memory_store *memory, uint64_t now)
     TOW_LIST_EACH (link, &memory->items) {
         item *each = TOW_CONTAINER_OF(link, item, link);
         if (each->entry.expiry <= now)
-            drop(memory, each);
+            remove_item(memory, each);
         else
             memory->earliest = TOW_MIN(memory->earliest, each->entry.expiry);
     }
@@ -115,14 +116,14 @@ static tow_status put(memory_store *memory, const char *key, item *old, tow_entr
     made->key = memcpy(made->bytes, key, length);
     made->entry = entry;
     made->entry.value.data = memcpy(made->bytes + length, entry.value.data, entry.value.size);
-    item **place = (item **)tsearch(made, &memory->tree, compare);
-    if (!place) {
+    item **slot = (item **)tsearch(made, &memory->tree, compare);
+    if (!slot) {
         free(made);
         return tow_fail_memory();
     }
-    *place = made;
+    *slot = made;
     if (old)
-        forget(memory, old);
+        free_item(memory, old);
     tow_list_append(&memory->items, &made->link);
     memory->count++;
     memory->cost += cost;
@@ -132,7 +133,7 @@ static tow_status put(memory_store *memory, const char *key, item *old, tow_entr
 }
 
 static tow_status write_key(memory_store *memory, const tow_store_request *request,
-                            tow_reply *reply)
+                            tow_store_reply *reply)
 {
     uint64_t now = tow_now();
     if (++memory->writes > memory->count ||
@@ -147,7 +148,7 @@ static tow_status write_key(memory_store *memory, const tow_store_request *reque
     if (change.entry.value.data)
         return put(memory, request->key, old, change.entry);
     if (old)
-        drop(memory, old);
+        remove_item(memory, old);
     return TOW_OK;
 }
 
@@ -203,7 +204,7 @@ static tow_status get(memory_store *memory, const tow_store_request *request, to
                  : tow_fail(TOW_NOT_FOUND, "no such key");
 }
 
-static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
 {
     memory_store *memory = (memory_store *)store;
     pthread_mutex_lock(&memory->mutex);

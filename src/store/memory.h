@@ -14,7 +14,8 @@ typedef struct tow_waiter {
     void (*wake)(struct tow_waiter *waiter);
 } tow_waiter;
 
-/* Fails with TOW_LIMIT_EXCEEDED. If the key is there already, it wakes the waiter at once. */
+/* Has `waiter` woken when `key` is set, or at once if it is there already. Fails with
+ * TOW_LIMIT_EXCEEDED. */
 tow_status tow_memory_watch(tow_store *store, const char *key, tow_waiter *waiter);
 void tow_memory_unwatch(tow_store *store, tow_waiter *waiter);
 

@@ -25,7 +25,7 @@ static tow_status read_options(const tow_store_options *options, tow_store_setti
     return TOW_OK;
 }
 
-/* What follows `start`, or NULL. */
+/* Returns the rest of `url` if it begins with `start`, and otherwise NULL. */
 static char *after(char *url, const char *start)
 {
     return strncasecmp(url, start, strlen(start)) == 0 ? url + strlen(start) : NULL;
@@ -39,7 +39,7 @@ static char *without_slash(char *text)
     return text;
 }
 
-/* A "%" that begins no escape is itself. */
+/* Decodes percent escapes in place. A "%" that begins no escape is kept. */
 static char *unescape(char *text)
 {
     char *to = text;

@@ -13,7 +13,7 @@ static void strip(tow_bytes *listing, size_t length)
     char *start = listing->data, *to = start;
     for (const char *key = start; key < start + listing->size;) {
         size_t size = strlen(key) + 1;
-        /* The prefix itself would be an empty key. */
+        /* A key that equals the prefix is left out, since it would become empty. */
         if (size > length + 1)
             to = (char *)memmove(to, key + length, size - length) + size - length;
         key += size;
@@ -21,7 +21,7 @@ static void strip(tow_bytes *listing, size_t length)
     listing->size = (size_t)(to - start);
 }
 
-static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
 {
     part_store *part = (part_store *)store;
     char key[2 * TOW_KEY_MAX + 1];

@@ -44,7 +44,7 @@ tow_status tow_store_request_check(const tow_store_request *request)
     return TOW_OK;
 }
 
-/* Takes only what it would write, as Redis does. */
+/* Accepts a number only in the form that add() writes, as Redis does. */
 static bool read_number(tow_bytes value, int64_t *number)
 {
     char text[TOW_NUMBER_TEXT] = "", again[TOW_NUMBER_TEXT];
@@ -74,7 +74,7 @@ static tow_status add(const tow_store_request *request, tow_entry current, tow_u
 }
 
 tow_status tow_store_request_apply(const tow_store_request *request, tow_entry current,
-                                   uint64_t now, tow_update *change, tow_reply *reply)
+                                   uint64_t now, tow_update *change, tow_store_reply *reply)
 {
     change->made = request->opcode != TOW_SWAP || tow_bytes_equal(current.value, request->expected);
     if (request->opcode == TOW_ADD)
@@ -149,7 +149,7 @@ tow_status tow_store_request_decode(tow_bytes message, tow_store_request *reques
     return tow_store_request_check(request);
 }
 
-tow_status tow_reply_decode(tow_bytes message, tow_reply *reply)
+tow_status tow_reply_decode(tow_bytes message, tow_store_reply *reply)
 {
     reply_head wire;
     tow_status status = read_head(message, &wire, sizeof wire);
@@ -161,7 +161,7 @@ tow_status tow_reply_decode(tow_bytes message, tow_reply *reply)
     if (wire.status != TOW_OK)
         return tow_fail(wire.status, "%.*s", (int)TOW_MIN(rest.size, TOW_TEXT_MAX),
                         (const char *)rest.data);
-    *reply = (tow_reply){rest, wire.number};
+    *reply = (tow_store_reply){rest, wire.number};
     return TOW_OK;
 }
 

@@ -22,7 +22,7 @@ enum { TOW_STORE_VERSION = 1, TOW_REQUEST_HEAD = 24, TOW_REPLY_HEAD = 16, TOW_NU
 
 #define TOW_REQUEST_MAX (TOW_REQUEST_HEAD + TOW_KEY_MAX + 1 + 2 * TOW_VALUE_MAX)
 
-/* Deleting is setting an absent value. */
+/* A delete is a TOW_SET whose value is absent. */
 typedef enum tow_store_opcode {
     TOW_GET = 1,
     TOW_SET,
@@ -34,14 +34,14 @@ typedef enum tow_store_opcode {
 typedef struct tow_store_request {
     tow_store_opcode opcode;
     const char *key;           /* For TOW_KEYS, the prefix. */
-    tow_bytes expected, value; /* Without `data`, absent. */
+    tow_bytes expected, value; /* Absent if `data` is NULL. */
     int64_t number; /* TOW_ADD's amount; otherwise nanoseconds, to wait or for the key to live. */
 } tow_store_request;
 
-typedef struct tow_reply {
+typedef struct tow_store_reply {
     tow_bytes bytes; /* Of TOW_GET and TOW_KEYS. */
-    int64_t number;  /* TOW_ADD's sum, or whether TOW_SWAP did. */
-} tow_reply;
+    int64_t number;  /* TOW_ADD's sum, or 1 if TOW_SWAP stored its value. */
+} tow_store_reply;
 
 tow_status tow_store_request_check(const tow_store_request *request);
 
@@ -57,9 +57,9 @@ typedef struct tow_update {
     char digits[TOW_NUMBER_TEXT];
 } tow_update;
 
-/* Works out what a request that writes makes of `current`. */
+/* Computes the change that a TOW_SET, TOW_SWAP or TOW_ADD makes to the entry `current`. */
 tow_status tow_store_request_apply(const tow_store_request *request, tow_entry current,
-                                   uint64_t now, tow_update *change, tow_reply *reply);
+                                   uint64_t now, tow_update *change, tow_store_reply *reply);
 
 /* Fills `head`, and describes the message as four parts. */
 void tow_store_request_encode(const tow_store_request *request, uint8_t head[TOW_REQUEST_HEAD],
@@ -68,7 +68,7 @@ void tow_reply_encode(tow_status status, int64_t number, uint8_t head[TOW_REPLY_
 
 /* What they give points into `message`. A reply that tells of a failure gives that failure. */
 tow_status tow_store_request_decode(tow_bytes message, tow_store_request *request);
-tow_status tow_reply_decode(tow_bytes message, tow_reply *reply);
+tow_status tow_reply_decode(tow_bytes message, tow_store_reply *reply);
 
 /* The copy is followed by a null byte. */
 tow_status tow_bytes_copy(tow_bytes bytes, tow_bytes *copy);
@@ -77,8 +77,8 @@ bool tow_bytes_equal(tow_bytes a, tow_bytes b);
 /* Adds a key to a listing that began as zeros. On failure it frees the listing. */
 tow_status tow_listing_add(tow_bytes *listing, size_t *capacity, const char *key);
 
-/* Checks a listing that a store has made, and replaces it with a sorted one. Frees it on failure.
- */
+/* Checks the listing that a store has made, and replaces it with a sorted one. On failure it frees
+ * the listing. */
 tow_status tow_listing_sort(tow_bytes *listing, const char *prefix);
 
 /* The key after `key`, or with NULL the first; NULL at the end. */

@@ -25,7 +25,7 @@ typedef struct server {
     char url[80];
 } server;
 
-typedef struct client {
+typedef struct connection {
     tow_waiter waiter;
     server *host;
     tow_peer *peer;
@@ -34,35 +34,34 @@ typedef struct client {
     tow_store_request request;
     uint8_t head[TOW_REPLY_HEAD];
     tow_bytes body;
-} client;
+} connection;
 
-static void listen_to(client *pending_conn);
+static void listen_to(connection *conn);
 
 /* `op` is the guest's, if it has one. */
-static void dismiss(client *pending_conn, tow_op *op)
+static void dismiss(connection *conn, tow_op *op)
 {
     tow_op *closing;
     tow_op_options aborting = TOW_OP_OPTIONS_INIT;
     aborting.flags = TOW_ABORT;
-    if (tow_peer_alive(pending_conn->peer) &&
-        tow_peer_close(pending_conn->peer, &aborting, &closing) == TOW_OK)
+    if (tow_peer_alive(conn->peer) && tow_peer_close(conn->peer, &aborting, &closing) == TOW_OK)
         tow_op_release(closing);
     if (op) {
         tow_op_cancel(op);
         tow_op_wait(op);
         tow_op_release(op);
     }
-    free(pending_conn->message.data);
-    tow_peer_release(pending_conn->peer);
-    free(pending_conn->body.data);
-    free(pending_conn);
+    free(conn->message.data);
+    tow_peer_release(conn->peer);
+    free(conn->body.data);
+    free(conn);
 }
 
 /* Goes on with `next` once `op`, which is NULL if it did not start, has ended. */
-static bool then(client *pending_conn, tow_op *op, tow_callback next)
+static bool then(connection *conn, tow_op *op, tow_callback next)
 {
-    if (!op || tow_op_on_done(op, pending_conn->host->queue, next, pending_conn) != TOW_OK) {
-        dismiss(pending_conn, op);
+    if (!op || tow_op_on_done(op, conn->host->queue, next, conn) != TOW_OK) {
+        dismiss(conn, op);
         return false;
     }
     return true;
@@ -70,145 +69,144 @@ static bool then(client *pending_conn, tow_op *op, tow_callback next)
 
 static void on_replied(tow_op *op, void *context)
 {
-    client *pending_conn = context;
-    pending_conn->host->replying--;
+    connection *conn = context;
+    conn->host->replying--;
     if (tow_op_status(op) != TOW_OK) {
-        dismiss(pending_conn, op);
+        dismiss(conn, op);
         return;
     }
     tow_op_release(op);
-    free(pending_conn->body.data);
-    pending_conn->body = (tow_bytes){0};
-    listen_to(pending_conn);
+    free(conn->body.data);
+    conn->body = (tow_bytes){0};
+    listen_to(conn);
 }
 
-static void reply_with(client *pending_conn, tow_status status, tow_reply reply)
+static void reply_with(connection *conn, tow_status status, tow_store_reply reply)
 {
     if (status != TOW_OK) {
-        reply = (tow_reply){0};
+        reply = (tow_store_reply){0};
         tow_bytes_copy((tow_bytes){(char *)tow_last_error(), strlen(tow_last_error())},
                        &reply.bytes);
     }
-    free(pending_conn->message.data);
-    pending_conn->message.data = NULL;
-    pending_conn->body = reply.bytes;
-    tow_reply_encode(status, reply.number, pending_conn->head);
-    tow_buffer parts[] = {tow_host_buffer(pending_conn->head, sizeof pending_conn->head),
+    free(conn->message.data);
+    conn->message.data = NULL;
+    conn->body = reply.bytes;
+    tow_reply_encode(status, reply.number, conn->head);
+    tow_buffer parts[] = {tow_host_buffer(conn->head, sizeof conn->head),
                           tow_host_buffer(reply.bytes.data, reply.bytes.size)};
     tow_op *op = NULL;
-    tow_peer_send(pending_conn->peer, parts, TOW_COUNT(parts), TOW_STORE_TAG, NULL, &op);
-    if (then(pending_conn, op, on_replied))
-        pending_conn->host->replying++;
+    tow_peer_send(conn->peer, parts, TOW_COUNT(parts), TOW_STORE_TAG, NULL, &op);
+    if (then(conn, op, on_replied))
+        conn->host->replying++;
 }
 
-static void serve(client *pending_conn);
+static void serve(connection *conn);
 
 static void on_waited(tow_op *op, void *context)
 {
-    client *pending_conn = context;
-    tow_memory_unwatch(pending_conn->host->memory, &pending_conn->waiter);
+    connection *conn = context;
+    tow_memory_unwatch(conn->host->memory, &conn->waiter);
     tow_op_release(op);
-    serve(pending_conn);
+    serve(conn);
 }
 
 static void wake(tow_waiter *waiter)
 {
-    tow_op_cancel(((client *)waiter)->waiting);
+    tow_op_cancel(((connection *)waiter)->waiting);
 }
 
-static void await_key(client *pending_conn, uint64_t wait)
+static void await_key(connection *conn, uint64_t wait)
 {
-    tow_store *memory = pending_conn->host->memory;
+    tow_store *memory = conn->host->memory;
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     options.timeout = tow_to_seconds(wait);
-    pending_conn->waiting = NULL;
-    tow_status status = tow_peer_closed(pending_conn->peer, &options, &pending_conn->waiting);
+    conn->waiting = NULL;
+    tow_status status = tow_peer_closed(conn->peer, &options, &conn->waiting);
     if (status == TOW_OK)
-        status = tow_memory_watch(memory, pending_conn->request.key, &pending_conn->waiter);
+        status = tow_memory_watch(memory, conn->request.key, &conn->waiter);
     if (status == TOW_OK)
-        status = tow_op_on_done(pending_conn->waiting, pending_conn->host->queue, on_waited,
-                                pending_conn);
+        status = tow_op_on_done(conn->waiting, conn->host->queue, on_waited, conn);
     if (status == TOW_OK)
         return;
-    tow_memory_unwatch(memory, &pending_conn->waiter);
-    if (pending_conn->waiting)
-        tow_op_cancel(pending_conn->waiting);
-    tow_op_release(pending_conn->waiting);
-    reply_with(pending_conn, status, (tow_reply){0});
+    tow_memory_unwatch(memory, &conn->waiter);
+    if (conn->waiting)
+        tow_op_cancel(conn->waiting);
+    tow_op_release(conn->waiting);
+    reply_with(conn, status, (tow_store_reply){0});
 }
 
-static void serve(client *pending_conn)
+static void serve(connection *conn)
 {
     /* One that has given up may have made later requests, on another connection. */
-    if (!tow_peer_alive(pending_conn->peer)) {
-        dismiss(pending_conn, NULL);
+    if (!tow_peer_alive(conn->peer)) {
+        dismiss(conn, NULL);
         return;
     }
-    tow_store_request *request = &pending_conn->request;
+    tow_store_request *request = &conn->request;
     uint64_t wait = 0;
     if (request->opcode == TOW_GET) {
         wait = (uint64_t)request->number;
         request->number = 0;
     }
-    tow_reply reply = {0};
-    tow_status status = tow_store_ask(pending_conn->host->memory, request, &reply);
+    tow_store_reply reply = {0};
+    tow_status status = tow_store_ask(conn->host->memory, request, &reply);
     if (status == TOW_NOT_FOUND && wait)
-        await_key(pending_conn, wait);
+        await_key(conn, wait);
     else
-        reply_with(pending_conn, status, reply);
+        reply_with(conn, status, reply);
 }
 
 static void on_request(tow_op *op, void *context)
 {
-    client *pending_conn = context;
+    connection *conn = context;
     if (tow_op_status(op) != TOW_OK) {
-        dismiss(pending_conn, op);
+        dismiss(conn, op);
         return;
     }
-    pending_conn->message.size = tow_op_message(op)->size;
+    conn->message.size = tow_op_message(op)->size;
     tow_op_release(op);
-    tow_status status = tow_store_request_decode(pending_conn->message, &pending_conn->request);
+    tow_status status = tow_store_request_decode(conn->message, &conn->request);
     if (status == TOW_OK)
-        serve(pending_conn);
+        serve(conn);
     else
-        reply_with(pending_conn, status, (tow_reply){0});
+        reply_with(conn, status, (tow_store_reply){0});
 }
 
 static void on_size(tow_op *op, void *context)
 {
-    client *pending_conn = context;
+    connection *conn = context;
     const tow_message *message = tow_op_message(op);
     if (tow_op_status(op) != TOW_TRUNCATED || message->size > TOW_REQUEST_MAX ||
         message->tag != TOW_STORE_TAG) {
-        dismiss(pending_conn, op);
+        dismiss(conn, op);
         return;
     }
-    pending_conn->message.data = malloc(message->size);
-    tow_buffer into = tow_host_buffer(pending_conn->message.data, message->size);
+    conn->message.data = malloc(message->size);
+    tow_buffer into = tow_host_buffer(conn->message.data, message->size);
     tow_op_release(op);
     tow_op *recv = NULL;
     if (into.data)
-        tow_peer_recv(pending_conn->peer, &into, 1, 0, TOW_ANY_TAG, NULL, &recv);
-    then(pending_conn, recv, on_request);
+        tow_peer_recv(conn->peer, &into, 1, 0, TOW_ANY_TAG, NULL, &recv);
+    then(conn, recv, on_request);
 }
 
-static void listen_to(client *pending_conn)
+static void listen_to(connection *conn)
 {
-    tow_buffer nothing = tow_host_buffer(pending_conn->head, 0);
+    tow_buffer nothing = tow_host_buffer(conn->head, 0);
     tow_op *op = NULL;
-    tow_peer_recv(pending_conn->peer, &nothing, 1, 0, TOW_ANY_TAG, NULL, &op);
-    then(pending_conn, op, on_size);
+    tow_peer_recv(conn->peer, &nothing, 1, 0, TOW_ANY_TAG, NULL, &op);
+    then(conn, op, on_size);
 }
 
 static void on_accepted(tow_op *op, void *context)
 {
     server *self = context;
     tow_peer *peer = tow_op_peer(op);
-    client *pending_conn = peer ? malloc(sizeof *pending_conn) : NULL;
+    connection *conn = peer ? malloc(sizeof *conn) : NULL;
     self->accepting = false;
-    if (pending_conn) {
-        *pending_conn = (client){.waiter.wake = wake, .host = self, .peer = tow_peer_retain(peer)};
-        listen_to(pending_conn);
+    if (conn) {
+        *conn = (connection){.waiter.wake = wake, .host = self, .peer = tow_peer_retain(peer)};
+        listen_to(conn);
     } else if (peer) {
         tow_op_put_back(op);
     }
@@ -262,7 +260,7 @@ static void *run(void *argument)
     return NULL;
 }
 
-static tow_status answer(tow_store *store, const tow_store_request *request, tow_reply *reply)
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
 {
     return tow_store_ask(((server *)store)->memory, request, reply);
 }

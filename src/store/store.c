@@ -1,21 +1,22 @@
-/* The calls of every store, and how they wait. */
+/* The public calls of every store, and the helpers with which they wait. */
 #include "store/store.h"
 
 #include "core/process.h"
 
 #define LONGEST_PAUSE (50 * TOW_MS)
 
-/* The stores that this thread is inside of, innermost first. */
-typedef struct visit {
+/* A store call that this thread is making. Calls nest, as when a prefixed store asks the store
+ * behind it. */
+typedef struct active_call {
     const tow_store *store;
-    const struct visit *outer;
-} visit;
+    const struct active_call *outer;
+} active_call;
 
 static _Thread_local struct {
-    const visit *innermost;
+    const active_call *innermost;
     bool (*interrupted)(void *context);
     void *context;
-} here;
+} this_thread;
 
 void tow_store_init(tow_store *store, const tow_store_kind *kind, const char *url)
 {
@@ -24,8 +25,8 @@ void tow_store_init(tow_store *store, const tow_store_kind *kind, const char *ur
 
 void tow_store_set_interrupt(bool (*interrupted)(void *context), void *context)
 {
-    here.interrupted = interrupted;
-    here.context = context;
+    this_thread.interrupted = interrupted;
+    this_thread.context = context;
 }
 
 static tow_status check_open(const tow_store *store)
@@ -38,11 +39,11 @@ static tow_status check_open(const tow_store *store)
 
 tow_status tow_store_stopped(void)
 {
-    if (here.interrupted && here.interrupted(here.context))
+    if (this_thread.interrupted && this_thread.interrupted(this_thread.context))
         return tow_fail(TOW_CANCELLED, "the wait for the store was interrupted");
-    for (const visit *inside = here.innermost; inside; inside = inside->outer)
-        if (inside->store->closed)
-            return check_open(inside->store);
+    for (const active_call *call = this_thread.innermost; call; call = call->outer)
+        if (call->store->closed)
+            return check_open(call->store);
     return TOW_OK;
 }
 
@@ -66,18 +67,18 @@ tow_status tow_store_await(tow_op *op)
     return status == TOW_OK ? status : tow_fail(status, "%s", tow_op_error(op));
 }
 
-tow_status tow_store_ask(tow_store *store, const tow_store_request *request, tow_reply *reply)
+tow_status tow_store_ask(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
 {
     tow_status status = tow_store_request_check(request);
     if (status == TOW_OK)
         status = check_open(store);
     if (status != TOW_OK)
         return status;
-    visit inside = {store, here.innermost};
-    here.innermost = &inside;
-    *reply = (tow_reply){0};
+    active_call call = {store, this_thread.innermost};
+    this_thread.innermost = &call;
+    *reply = (tow_store_reply){0};
     status = store->kind->answer(store, request, reply);
-    here.innermost = inside.outer;
+    this_thread.innermost = call.outer;
     return status != TOW_OK && store->closed ? check_open(store) : status;
 }
 
@@ -91,7 +92,7 @@ static tow_status take_value(const tow_bytes *given, tow_bytes *value)
 }
 
 static tow_status write_key(tow_store *store, tow_store_request request, const tow_bytes *value,
-                            double ttl, tow_reply *reply)
+                            double ttl, tow_store_reply *reply)
 {
     if (!(ttl > 0))
         return tow_fail(TOW_INVALID, "the ttl is %g: give more than 0 seconds, or none", ttl);
@@ -102,20 +103,21 @@ static tow_status write_key(tow_store *store, tow_store_request request, const t
 
 tow_status tow_store_set(tow_store *store, const char *key, tow_bytes value, double ttl)
 {
-    return write_key(store, (tow_store_request){TOW_SET, .key = key}, &value, ttl, &(tow_reply){0});
+    return write_key(store, (tow_store_request){TOW_SET, .key = key}, &value, ttl,
+                     &(tow_store_reply){0});
 }
 
 tow_status tow_store_delete(tow_store *store, const char *key)
 {
     return write_key(store, (tow_store_request){TOW_SET, .key = key}, NULL, TOW_FOREVER,
-                     &(tow_reply){0});
+                     &(tow_store_reply){0});
 }
 
 tow_status tow_store_compare_set(tow_store *store, const char *key, const tow_bytes *expected,
                                  const tow_bytes *value, double ttl, bool *swapped)
 {
     tow_store_request request = {TOW_SWAP, .key = key};
-    tow_reply reply;
+    tow_store_reply reply;
     tow_status status = take_value(expected, &request.expected);
     if (status == TOW_OK)
         status = write_key(store, request, value, ttl, &reply);
@@ -126,7 +128,7 @@ tow_status tow_store_compare_set(tow_store *store, const char *key, const tow_by
 
 tow_status tow_store_add(tow_store *store, const char *key, int64_t amount, int64_t *sum)
 {
-    tow_reply reply;
+    tow_store_reply reply;
     tow_status status =
         tow_store_ask(store, &(tow_store_request){TOW_ADD, key, .number = amount}, &reply);
     if (status == TOW_OK)
@@ -153,7 +155,7 @@ tow_status tow_store_get(tow_store *store, const char *key, double timeout, tow_
     uint64_t now = tow_now(), deadline = now + tow_from_seconds(timeout), pause = 0;
     for (;;) {
         uint64_t began = now, wait = TOW_MIN(deadline - now, TOW_SECOND);
-        tow_reply reply;
+        tow_store_reply reply;
         tow_status status = tow_store_ask(
             store, &(tow_store_request){TOW_GET, key, .number = (int64_t)wait}, &reply);
         if (status == TOW_OK)
@@ -177,7 +179,7 @@ tow_status tow_store_get(tow_store *store, const char *key, double timeout, tow_
 tow_status tow_store_keys(tow_store *store, const char *prefix, tow_bytes *keys)
 {
     tow_store_request request = {TOW_KEYS, .key = prefix ? prefix : ""};
-    tow_reply reply;
+    tow_store_reply reply;
     tow_status status = tow_store_ask(store, &request, &reply);
     if (status == TOW_OK)
         status = tow_listing_sort(&reply.bytes, request.key);

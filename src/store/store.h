@@ -1,5 +1,8 @@
-/* The inside of a store. Each kind is a struct that begins with a tow_store, and answers requests
- * that have been checked. Waiting for a key beyond a second, and sorting keys, is done above it. */
+/* What the kinds of store have in common.
+ *
+ * Each kind is a struct that begins with a tow_store, and answers requests that tow_store_ask() has
+ * checked. A kind need not wait for a key for more than a second, or sort its keys: store.c does
+ * both. */
 #ifndef TOW_STORE_STORE_H
 #define TOW_STORE_STORE_H
 
@@ -19,10 +22,11 @@
 #define TOW_STORE_CAPACITY ((size_t)1 << 30)
 
 typedef struct tow_store_kind {
-    /* The bytes of the reply are the caller's to free. */
-    tow_status (*answer)(tow_store *store, const tow_store_request *request, tow_reply *reply);
+    /* The caller frees `reply->bytes`. */
+    tow_status (*answer)(tow_store *store, const tow_store_request *request,
+                         tow_store_reply *reply);
     void (*close)(tow_store *store);   /* Optional. Requests may be under way. */
-    void (*destroy)(tow_store *store); /* Frees it. */
+    void (*destroy)(tow_store *store); /* Frees the store. */
 } tow_store_kind;
 
 struct tow_store {
@@ -30,22 +34,24 @@ struct tow_store {
     _Atomic size_t references;
     _Atomic bool closed;
     unsigned generation;
-    const char *url; /* The kind's. */
+    const char *url; /* The kind owns this text. */
 };
 
 void tow_store_init(tow_store *store, const tow_store_kind *kind, const char *url);
 
 /* Checks a request, and has the store answer it. */
-tow_status tow_store_ask(tow_store *store, const tow_store_request *request, tow_reply *reply);
+tow_status tow_store_ask(tow_store *store, const tow_store_request *request,
+                         tow_store_reply *reply);
 
-/* Fails if this thread is to stop waiting: it was interrupted, or its store closed. It may run a
- * user's code, so no lock is held. */
+/* Fails if this thread must stop waiting, because it was interrupted or its store has closed. It
+ * may run a user's code, so call it with no lock held. */
 tow_status tow_store_stopped(void);
 
 /* Sleeps between two tries, longer each time, but not past `deadline`. `*pause` begins as 0. */
 tow_status tow_store_pause(uint64_t *pause, uint64_t deadline);
 
-/* Returns how the op ended, with its text as the last error, or else why this thread stopped. */
+/* Waits for `op`, and returns its status with its text as the last error. If tow_store_stopped()
+ * fails first, it returns that failure, and the op runs on. */
 tow_status tow_store_await(tow_op *op);
 
 /* Whether a failure says that the server is away or silent. */
@@ -54,7 +60,7 @@ static inline bool tow_store_away(tow_status status)
     return status == TOW_CONNECT_ERROR || status == TOW_PEER_LOST || status == TOW_TIMEOUT;
 }
 
-/* A user's options, checked. */
+/* A tow_store_options that has been checked, with its defaults filled in. */
 typedef struct tow_store_settings {
     uint64_t timeout;
     tow_node_options node;

@@ -37,9 +37,9 @@ static void check_value(tow_store *store, const char *key, const char *expected)
     free(value.data);
 }
 
-static int remove_one(const char *path, const struct stat *facts, int kind, struct FTW *place)
+static int remove_one(const char *path, const struct stat *info, int kind, struct FTW *position)
 {
-    (void)facts, (void)kind, (void)place;
+    (void)info, (void)kind, (void)position;
     return remove(path);
 }
 

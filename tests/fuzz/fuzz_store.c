@@ -38,7 +38,7 @@ static void try_request(tow_store *store, tow_bytes message)
     free(again.data);
     if (first.opcode == TOW_GET)
         first.number = 0;
-    tow_reply reply = {0};
+    tow_store_reply reply = {0};
     bool done = tow_store_ask(store, &first, &reply) == TOW_OK;
     if (done && first.opcode == TOW_KEYS)
         REQUIRE(tow_listing_sort(&reply.bytes, first.key) == TOW_OK);
@@ -58,7 +58,8 @@ static tow_bytes take_value(input *in, char text[32])
     return (tow_bytes){size == 31 ? NULL : text, size == 31 ? 0 : size};
 }
 
-/* Few inputs would get the sizes right by chance. Each of these has at most one byte wrong. */
+/* Random bytes rarely get the sizes right, so this builds valid requests and spoils at most one
+ * byte of each. */
 static void try_conversation(tow_store *store, input in)
 {
     static const char *const keys[] = {"", "a", "ab", "b"};
@@ -80,7 +81,7 @@ static void try_conversation(tow_store *store, input in)
 
 static void try_reply(tow_bytes message)
 {
-    tow_reply reply;
+    tow_store_reply reply;
     tow_bytes listing;
     tow_status status = tow_reply_decode(message, &reply);
     REQUIRE(status != TOW_PENDING && (status == TOW_OK || !strchr(tow_last_error(), '\n')));
