@@ -72,6 +72,11 @@ TOW_API tow_status tow_node_connect_address(tow_node *node, const void *address,
  * message is held are forgotten, oldest first. */
 TOW_API tow_status tow_node_accept(tow_node *node, const tow_op_options *options, tow_op **op);
 
+/* Gives an op that stands for one which cannot start yet, such as a call to a peer that is still
+ * connecting. It stays pending, also past the node's close, until it is cancelled, times out or is
+ * given to tow_op_resolve(). */
+TOW_API tow_status tow_node_promise(tow_node *node, const tow_op_options *options, tow_op **op);
+
 /* Returns the number of live peers, and stores up to `capacity` of them, oldest first. The caller
  * releases those that were stored. */
 TOW_API size_t tow_node_peers(tow_node *node, tow_peer **peers, size_t capacity);

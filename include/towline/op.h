@@ -66,6 +66,12 @@ TOW_API void tow_op_cancel(tow_op *op);
 TOW_API tow_status tow_op_gather(tow_op *const *ops, size_t count, const tow_op_options *options,
                                  tow_op **op);
 
+/* Has `op`, from tow_node_promise(), end when and as `target` does, with its message and its data.
+ * From now on a cancel or a timeout of `op` cancels `target`. The caller keeps its reference to
+ * `target`, which must be an op of the same node and no promise itself.
+ * Fails with TOW_INVALID, also if `op` has ended or was resolved already. `target` then runs on. */
+TOW_API tow_status tow_op_resolve(tow_op *op, tow_op *target);
+
 /* The peer that a connect or accept gave, or that a receive's message came from; otherwise NULL.
  * Borrowed from the op: keep it with tow_peer_retain(). */
 TOW_API tow_peer *tow_op_peer(const tow_op *op);

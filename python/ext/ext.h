@@ -302,7 +302,8 @@ typedef struct OpState {
     PyObject *outcome;    /* The result or the exception, once it has been asked for. */
     PyObject *subject;    /* Whatever else its kind needs in order to make the result. */
     PyObject *cancel_message;
-    PyObject *idle_loop; /* The loop that asked for it while none was running. */
+    PyObject *idle_loop;       /* The loop that asked for it while none was running. */
+    const void *wait_for_task; /* The task that waits in asyncio.wait_for(). Only compared. */
     PyObject *weak_references;
 } OpState;
 
@@ -324,9 +325,6 @@ PyObject *op_started(Op *op, tow_status status);
 void op_init(Op *op, Node *node, OpKind kind);
 
 PyObject *op_wait(Op *op, PyObject *unused);
-PyObject *op_done(Op *op, PyObject *unused);
-PyObject *op_result_now(Op *op, PyObject *unused);
-PyObject *op_exception_now(Op *op, PyObject *unused);
 
 /* Blocks until the op is settled, whatever signals come. */
 void op_wait_out(Op *op);
@@ -414,6 +412,9 @@ int watcher_add(PyObject *loop, Op *op, PyObject *function, PyObject *context);
 
 /* Returns how many calls it took back. */
 Py_ssize_t watcher_remove(PyObject *loop, Op *op, PyObject *function);
+
+/* For each op that `loop` watches, a list of (function, op, context). */
+PyObject *watcher_list(PyObject *module, PyObject *loop);
 
 bool watchers_are_waiting(void);
 

@@ -21,14 +21,28 @@ int loop_call_soon(PyObject *loop, PyObject *function, PyObject *argument, PyObj
     return handle ? 0 : -1;
 }
 
-/* Tasks and asyncio.gather() pass a message, even if that is None. asyncio.wait_for() passes none,
- * like the program, and can only be told from it by where the call is made. */
-static bool called_by_wait_for(void)
+/* A task or asyncio.gather() that cancels an op passes a message, even if that is None.
+ * asyncio.wait_for() passes none, like the program. But it first adds a callback of its own, so the
+ * op notes the task that did: that task runs none of the program's code before the op has ended. */
+static int note_wait_for(Op *op, PyObject *callback)
 {
-    PyObject *globals = PyEval_GetGlobals();
-    PyObject *module = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
-    return module && PyUnicode_Check(module) &&
-           PyUnicode_CompareWithASCIIString(module, "asyncio.tasks") == 0;
+    if (PyFunction_Check(callback) || PyMethod_Check(callback))
+        return 0;
+    PyObject *task = call_helper("towline._asyncio", "task_in_wait_for", "(O)", callback);
+    if (task && task != Py_None)
+        op->state.wait_for_task = task;
+    Py_XDECREF(task);
+    return task ? 0 : -1;
+}
+
+static int called_by_wait_for(const Op *op)
+{
+    if (!op->state.wait_for_task)
+        return 0;
+    PyObject *task = call_helper("towline._asyncio", "running_task", "()");
+    int same = task ? task == op->state.wait_for_task : -1;
+    Py_XDECREF(task);
+    return same;
 }
 
 /* Once this has returned True, asyncio counts on the awaiter to raise CancelledError. */
@@ -47,8 +61,9 @@ PyObject *future_cancel(Op *op, FAST_ARGUMENTS)
     PyObject *values[MAX_PARAMETERS];
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0)
         return NULL;
-    if (values[0] || called_by_wait_for())
-        return interrupt(op, values[0]);
+    int by_asyncio = values[0] ? 1 : called_by_wait_for(op);
+    if (by_asyncio)
+        return by_asyncio < 0 ? NULL : interrupt(op, values[0]);
     if (op_settle(op))
         Py_RETURN_FALSE;
     tow_op_cancel(op->state.op);
@@ -83,7 +98,7 @@ PyObject *future_get_loop(Op *op, PyObject *unused UNUSED)
     PyObject *loop = running_loop();
     if (loop != Py_None)
         return loop;
-    Py_SETREF(loop, call_helper("towline._asyncio", "idle_loop", "()"));
+    Py_SETREF(loop, call_helper("asyncio", "get_event_loop", "()"));
     if (loop)
         Py_XSETREF(op->state.idle_loop, Py_NewRef(loop));
     return loop;
@@ -112,6 +127,8 @@ PyObject *future_add_done_callback(Op *op, FAST_ARGUMENTS)
     if (!PyCallable_Check(values[0]) || (given && !PyContext_CheckExact(values[1])))
         return PyErr_Format(PyExc_TypeError, "add_done_callback() needs a function of the op, and "
                                              "a contextvars.Context or None");
+    if (!given && note_wait_for(op, values[0]) < 0)
+        return NULL;
     PyObject *context = given ? Py_NewRef(values[1]) : PyContext_CopyCurrent();
     int outcome = context ? call_when_done(op, values[0], context) : -1;
     Py_XDECREF(context);

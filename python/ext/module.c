@@ -95,6 +95,9 @@ static PyMethodDef functions[] = {
     {"_examine", doctor_examine, METH_VARARGS,
      "_examine($module, report, ucx_fallback, /)\n--\n\n"
      "Calls report(verdict, topic, text, cure) for each finding. False if any has failed."},
+    {"_watched", watcher_list, METH_O,
+     "_watched($module, loop, /)\n--\n\n"
+     "For each op that the loop waits for, a list of (callback, op, context)."},
     {"_shut_down", shut_down, METH_NOARGS,
      "_shut_down($module, /)\n--\n\nCloses every node, as the interpreter exits."},
     {0},

@@ -152,7 +152,7 @@ static PyObject *refuse_pending(Op *self)
     return raise_object(call_helper("towline._asyncio", "NotDone", "(s)", self->state.kind->name));
 }
 
-PyObject *op_done(Op *self, PyObject *unused UNUSED)
+static PyObject *op_done(Op *self, PyObject *unused UNUSED)
 {
     return PyBool_FromLong(op_settle(self));
 }
@@ -164,12 +164,12 @@ static PyObject *op_poll(Op *self, PyObject *unused UNUSED)
     return PyBool_FromLong(op_settle(self));
 }
 
-PyObject *op_result_now(Op *self, PyObject *unused UNUSED)
+static PyObject *op_result_now(Op *self, PyObject *unused UNUSED)
 {
     return op_settle(self) ? op_result(self) : refuse_pending(self);
 }
 
-PyObject *op_exception_now(Op *self, PyObject *unused UNUSED)
+static PyObject *op_exception_now(Op *self, PyObject *unused UNUSED)
 {
     return op_settle(self) ? op_exception(self) : refuse_pending(self);
 }
@@ -205,10 +205,17 @@ static PyObject *op_on_done(Op *self, FAST_ARGUMENTS)
     Py_RETURN_NONE;
 }
 
-/* An op is only ever yielded in order to be waited for, so there is nothing to record. */
+/* An op is only yielded in order to be waited for, so there is no state to keep.
+ *
+ * None tells asyncio that the op is no future. While no loop runs, the op cannot know which loop
+ * is about to, and loop.run_until_complete() refuses a future of another. So it wraps the op in a
+ * task. */
 static PyObject *get_blocking(PyObject *self UNUSED, void *closure UNUSED)
 {
-    Py_RETURN_TRUE;
+    PyObject *loop = running_loop();
+    if (loop && loop != Py_None)
+        Py_SETREF(loop, Py_NewRef(Py_True));
+    return loop;
 }
 
 static int set_blocking(PyObject *self UNUSED, PyObject *value UNUSED, void *closure UNUSED)

@@ -184,6 +184,12 @@ Py_ssize_t watcher_remove(PyObject *loop, Op *op, PyObject *function)
     return removed;
 }
 
+PyObject *watcher_list(PyObject *module UNUSED, PyObject *loop)
+{
+    const Watcher *self = find(loop);
+    return self ? PyDict_Values(self->waiting) : PyList_New(0);
+}
+
 static int watcher_traverse(Watcher *self, visitproc visit, void *arg)
 {
     Py_VISIT(self->loop);

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextvars
-import sys
+import functools
+import inspect
 from collections.abc import Callable
-from types import FrameType
+from typing import Any
 
 from towline import _core
 
@@ -25,16 +26,34 @@ def add_reader(loop: asyncio.AbstractEventLoop, fd: int, reader: Callable[[], ob
     contextvars.Context().run(loop.add_reader, fd, reader)
 
 
-def idle_loop() -> asyncio.AbstractEventLoop:
-    """The loop of an op that is asked for it while none is running.
+def running_task() -> asyncio.Task[Any] | None:
+    loop = asyncio._get_running_loop()
+    return asyncio.current_task(loop) if loop else None
 
-    `loop.run_until_complete(op)` refuses a future of another loop, and does not say which loop it
-    is: that is known only to asyncio's frames, which are calling.
+
+def task_in_wait_for(callback: object) -> asyncio.Task[Any] | None:
+    """The running task, if it is adding the done-callback of asyncio.wait_for()."""
+    return running_task() if _is_of_wait_for(callback) else None
+
+
+def _is_of_wait_for(callback: object) -> bool:
+    function = callback.func if isinstance(callback, functools.partial) else None
+    return getattr(function, "__module__", None) == "asyncio.tasks"
+
+
+def completed_by(callback: Any) -> Any:
+    """The task that a done-callback of asyncio's wakes, or the future that it helps to complete.
+
+    It is None for any other callback. asyncio has no public way to tell who waits for a future.
     """
-    frame: FrameType | None = sys._getframe().f_back
-    while frame and frame.f_globals.get("__name__", "").startswith(("asyncio.", "towline.")):
-        loop = frame.f_locals.get("loop")
-        if isinstance(loop, asyncio.AbstractEventLoop):
-            return loop
-        frame = frame.f_back
-    return asyncio.get_event_loop()
+    owner = getattr(callback, "__self__", None)
+    if isinstance(owner, asyncio.Task) and callback.__name__.endswith("wakeup"):
+        return owner
+    if isinstance(owner, asyncio.TaskGroup):
+        return vars(owner).get("_on_completed_fut")
+    if _is_of_wait_for(callback):
+        return callback.args[0]
+    if inspect.isfunction(callback) and callback.__module__ == "asyncio.tasks":
+        variable = {"gather": "outer", "_wait": "waiter"}.get(callback.__qualname__.split(".")[0])
+        return variable and inspect.getclosurevars(callback).nonlocals.get(variable)
+    return None

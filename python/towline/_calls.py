@@ -8,16 +8,15 @@ import logging
 import threading
 import time
 import traceback
-import types
-from collections.abc import Callable, Coroutine, Generator
-from sys import getrefcount
+from asyncio import _enter_task, _leave_task
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from towline import _core, _log
+from towline._call_tasks import CallTask, LazyTask, Work, continue_in
 from towline._core import Message, Node, Op, _first_step
 
 Take: TypeAlias = Op[Message]
-Work: TypeAlias = Coroutine[Any, Any, None]
 
 _TIME_SLICE = 1e-3  # Then other callbacks get the thread.
 
@@ -157,78 +156,59 @@ async def _answer_later(name: str, handler: Any, take: Take, message: Message) -
 
 
 class LoopServer(_Server):
-    """Runs `handle(take, message)` for each call, in order, as if each had a task of its own.
+    """Runs `handle(take, message)` for each call, in order, with its own task and context.
 
-    A task costs more than the rest of a call. So the task that takes a call also runs it, and only
-    if that has to wait does a new task take over the taking. One does so too after a call that
-    has kept its task, or cancelled it, since that must not reach other calls. Each call has its own
-    context.
+    One task takes the calls, and runs the first step of each: see towline._call_tasks.
     """
 
     def __init__(self, node: Node, name: str, handle: Callable[[Take, Message], Work]) -> None:
         super().__init__(node, name)
-        self.waiting: dict[asyncio.Task[None], tuple[contextvars.Context, Work]] = {}
+        self._suspended: dict[asyncio.Task[None], contextvars.Context] = {}
         self._handle = handle
         self._context = contextvars.copy_context()
-        self._start_taker()
-
-    def _start_taker(self) -> None:
-        # Not through the loop's factory: an eager one would run it before it is the taker.
+        # Not through the loop's factory: an eager one would run it before `_taker` is set.
         self._taker = asyncio.Task(self._take_calls(), name=f"towline serves {self.name}")
-        self._taker.add_done_callback(self._on_end)
+        self._taker.add_done_callback(lambda _: self.stop())
 
-    def _on_end(self, task: asyncio.Task[None]) -> None:
-        if task is self._taker:
-            self.stop()
+    def suspended(self) -> list[tuple[asyncio.Task[None], contextvars.Context]]:
+        """The task and the context of each call that is past its first step and has not ended."""
+        return [(task, context) for task, context in self._suspended.items() if not task.done()]
 
     async def _take_calls(self) -> None:
         take_call, name, handle = self.node._take_call, self.name, self._handle
-        new_context, task = self._context.copy, self._taker
+        new_context, new_task, taker = self._context.copy, LazyTask.__new__, self._taker
+        loop, finished = taker.get_loop(), asyncio.Task(asyncio.sleep(0))
+        await finished
         while not self.stopped:
+            # These are made while there is no call yet, so that no caller waits for them.
+            task, context = new_task(LazyTask), new_context()
+            task.origin = finished, context
             take = take_call(name)
             try:
                 work = handle(take, await take)
             except _core.Closed:
                 return
-            context, holders = new_context(), getrefcount(task)
+            _leave_task(loop, taker)
+            _enter_task(loop, task)
             try:
                 awaited = _first_step(context, work)
             except (SystemExit, KeyboardInterrupt):
                 raise
             except BaseException:  # It fails this call alone.
                 awaited = ()
+            finally:
+                _leave_task(loop, task)
+                _enter_task(loop, taker)
             if awaited:
-                return await self._see_through(take, context, work, *awaited)
-            del take, context
-            if getrefcount(task) != holders or task.cancelling():
-                return self._start_taker()
+                continue_in(task, work, *awaited)
+                self._track(take, task, context)
+            del take, task, context, work
+            if awaited:
+                del awaited
+                await asyncio.sleep(0)  # The call's task goes first, since `await take` may spin.
 
-    async def _see_through(
-        self, take: Take, context: contextvars.Context, work: Work, awaited: object
-    ) -> None:
-        task = self._taker
-        self._start_taker()
-        self.waiting[task] = context, work
+    def _track(self, take: Take, task: CallTask, context: contextvars.Context) -> None:
+        self._suspended[task] = context
+        task.add_done_callback(self._suspended.pop)
         if watch := _core._abandoned(take):
             watch.add_done_callback(lambda _: watch.exception() or task.cancel())
-        try:
-            await _resume(context, work, awaited)
-        finally:
-            del self.waiting[task]
-
-
-@types.coroutine
-def _resume(context: contextvars.Context, work: Work, awaited: object) -> Generator[Any, Any, None]:
-    """Awaits a coroutine that has already yielded `awaited`."""
-    while True:
-        step: Callable[[Any], object] = work.send
-        try:
-            news = yield awaited
-        except BaseException as error:
-            step, news = work.throw, error
-        try:
-            awaited = context.run(step, news)
-        except StopIteration:
-            return
-        finally:
-            news = None

@@ -14,6 +14,7 @@ import pickle
 import struct
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,8 +31,13 @@ _LARGE_PICKLE = 4 << 20  # It may hold `bytes` that span huge pages.
 
 _dump = pickle.Pickler.dump
 
-# The blocks of snapshots, by id. Nothing changes them, so they need no second copy.
+# Blocks that are copies already, by id. Nothing changes them, so unshare() skips them.
 _constant: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+# Memory that unshare() has used, and that no op holds any more. Below the size at which NumPy asks
+# for huge pages, the faults on fresh memory would cost ten times as much as the copy.
+_spare: deque[Any] = deque(maxlen=8)
+_SPARE_SIZES = range(64 << 10, 4 << 20)
 
 
 class Snapshot:
@@ -112,6 +118,8 @@ class _Pickler(DefinitionPickler):
         order, flat = "C", array
         if not array.flags.c_contiguous:
             order, flat = ("F", array.T) if array.flags.f_contiguous else ("C", array.copy())
+            if order == "C":
+                _constant[id(flat)] = flat
         dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
         return type(array), (array.shape, dtype, self._bytes_of(flat), 0, None, order)
 
@@ -193,36 +201,33 @@ def snapshot(obj: object) -> bytes:
 
 
 def unshare(parts: list[Any]) -> None:
-    """Replaces with a copy each part, of what pickled() gave, that the program can still change.
-
-    An array that only `parts` holds is not copied, so the caller lets go of the object first.
-    """
-    for index in range(len(parts)):
-        if type(parts[index]) is not bytes and not _is_private(parts, index):
-            parts[index] = _copy(parts[index])
+    """Replaces with a copy each part, of what pickled() gave, that the program might change."""
+    for index, part in enumerate(parts):
+        if type(part) is not bytes and id(part) not in _constant:
+            parts[index] = _copy_to_spare(part) if _fits_spare(part) else _copy(part)
 
 
-def _references(holder: list[Any], index: int) -> int:
-    return sys.getrefcount(holder[index]) + weakref.getweakrefcount(holder[index])
-
-
-def _is_private(parts: list[Any], index: int) -> bool:
-    if id(parts[index]) in _constant:
-        return True
-    alone = _references([object()], 0)
-    if _references(parts, index) != alone:
-        return False
-    part = parts[index]
+def _fits_spare(part: Any) -> bool:
     if _tensors.is_torchs(type(part)):
-        return _tensors.has_storage_to_itself(part)
-    kind = type(part)
-    if kind.__name__ != "ndarray":
-        return kind is bytearray
-    if part.base is None:
-        return bool(part.flags.owndata)
-    # NumPy makes the owner of the memory the base of every view.
-    owned = type(part.base) is kind and part.base.flags.owndata
-    return bool(owned and _references([part.base], 0) == alone + 1)
+        return part.nbytes in _SPARE_SIZES and _tensors.gpu_of(part) is None
+    return type(part).__name__ == "ndarray" and part.nbytes in _SPARE_SIZES
+
+
+def _copy_to_spare(part: Any) -> Any:
+    """The memory is reused once the array that this gives is freed, so make no views of that."""
+    import numpy
+
+    try:
+        memory = _spare.popleft()
+    except IndexError:
+        memory = ()
+    if len(memory) < part.nbytes:
+        memory = numpy.empty(part.nbytes, numpy.uint8)
+    copy = memory[: part.nbytes]
+    address = part.ctypes.data if isinstance(part, numpy.ndarray) else part.data_ptr()
+    copy[:] = numpy.frombuffer(_core.buffer(address, part.nbytes), numpy.uint8)
+    weakref.finalize(copy, _spare.append, memory).atexit = False
+    return copy
 
 
 def _copy(part: Any) -> Any:

@@ -111,19 +111,6 @@ def gpu_of(holder: Any) -> int | None:
     return holder.device.index if on_gpu else None
 
 
-def _holders(tensor: Any) -> tuple[int, int]:
-    storage = tensor.untyped_storage()
-    return sys.modules["torch"]._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
-
-
-def has_storage_to_itself(tensor: Any) -> bool:
-    """Whether no other tensor, array or process can reach its memory."""
-    torch, storage = sys.modules["torch"], tensor.untyped_storage()
-    allocated = storage.resizable() and (tensor.is_cuda or not storage.is_shared())
-    del storage
-    return bool(allocated and _holders(tensor) == _holders(torch.empty(1, device="cpu")))
-
-
 def copy_on_host(flat: Any) -> Any:
     """A GPU may have no room for the copy, and the bytes pass through the host in any case."""
     if gpu_of(flat) is not None:

@@ -1,5 +1,6 @@
 /* The public calls that a node passes down to its layers, which do not know of nodes. */
 #include "collective/group.h"
+#include "core/promise.h"
 #include "discovery/directory.h"
 #include "node/node.h"
 #include "rpc/rpc.h"
@@ -56,6 +57,15 @@ tow_status tow_node_accept(tow_node *node, const tow_op_options *options, tow_op
     if (status != TOW_OK)
         return status;
     return tow_op_leave(&node->engine, tow_cm_accept(&node->mailbox.cm, &settings), op);
+}
+
+tow_status tow_node_promise(tow_node *node, const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    tow_status status = tow_op_enter(&node->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    return tow_op_leave(&node->engine, tow_promise_begin(&node->engine, &settings), op);
 }
 
 tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count, uint64_t tag,

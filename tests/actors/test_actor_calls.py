@@ -274,6 +274,41 @@ async def test_cancelling_the_task_of_a_finished_call_harms_no_other(ref):
     assert await ref.add() == 1
 
 
+async def test_each_call_has_one_task_of_its_own_whether_or_not_it_suspends(ref):
+    def keep(self):
+        self.untouched = asyncio.current_task()
+
+    def watch(self):
+        self.watched = asyncio.current_task()
+        self.watched.add_done_callback(self.log.append)
+
+    async def look(self):
+        task = asyncio.current_task()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await asyncio.Event().wait()
+        await asyncio.gather(self.untouched, self.watched)
+        assert self.untouched.done() and self.log == [self.watched]
+        assert task is asyncio.current_task() and task in asyncio.all_tasks()
+        return len({task, self.untouched, self.watched})
+
+    await ref.do(keep)
+    await ref.do(watch)
+    assert await ref.do(look) == 3
+
+
+async def test_a_cancel_in_a_calls_first_step_reaches_what_it_awaits(ref):
+    async def cancel_itself(_):
+        future = asyncio.get_running_loop().create_future()
+        asyncio.current_task().cancel("why")
+        try:
+            await future
+        except asyncio.CancelledError as error:
+            return future.cancelled(), error.args, asyncio.current_task().cancelling()
+
+    assert await ref.do(cancel_itself) == (True, ("why",), 1)
+
+
 async def test_a_gather_of_many_calls_leaves_the_loop_its_turns(ref):
     def work(_):
         end = time.perf_counter() + 20e-6
@@ -423,7 +458,9 @@ async def test_the_late_reply_of_a_method_that_ignores_a_cancel_goes_to_nobody(r
     assert call.cancelled()
 
 
-@pytest.mark.parametrize("way", ["await", "task", "gather", "wait_for", "group", "stream", "stop"])
+@pytest.mark.parametrize(
+    "way", ["await", "task", "gather", "wait_for", "wait", "nested", "group", "stream", "stop"]
+)
 async def test_an_actor_that_waits_for_itself_gets_an_error_that_names_the_cycle(make, way):
     """A5."""
 
@@ -434,7 +471,11 @@ async def test_an_actor_that_waits_for_itself_gets_an_error_that_names_the_cycle
                     group.create_task(self.ref.add())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
+        if way == "wait":
+            [task], _ = await asyncio.wait([asyncio.create_task(self.ref.add())])
+            task.result()
         await {
+            "nested": lambda: asyncio.wait_for(asyncio.gather(self.ref.add()), 50),
             "await": self.ref.add,
             "task": lambda: asyncio.create_task(self.ref.add()),
             "gather": lambda: asyncio.gather(self.ref.add()),

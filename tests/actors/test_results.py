@@ -57,7 +57,21 @@ async def test_a_result_is_what_it_was_when_the_method_returned(link):
         assert await ref.do_now(lambda self: self.gate.set() or self.log) == ["held", 1]
 
 
-def test_only_arrays_that_the_program_still_reaches_are_copied():
+def test_the_memory_of_a_copy_is_not_reused_while_an_op_has_it(pair):
+    def send(value):
+        parts = _core._encode(np.full(SIZE - value, value, np.uint8))
+        _objects.unshare(parts)
+        return pair[0].send(parts)
+
+    for values in range(1, 12), range(12, 0, -1):
+        sends = [send(value) for value in values]
+        for value, sending in zip(values, sends, strict=True):
+            got = _core._decode(pair[1].recv().wait().data)
+            assert got.shape == (SIZE - value,) and (got == value).all()
+            sending.wait()
+
+
+def test_an_array_that_is_a_copy_already_is_not_copied_again():
     def copied(make):
         parts = _core._encode(make())
         tracemalloc.start()
@@ -69,12 +83,11 @@ def test_only_arrays_that_the_program_still_reaches_are_copied():
 
     kept = np.ones(SIZE)
     assert copied(lambda: kept) and copied(lambda: kept[1:])
-    assert not copied(lambda: {"sum": kept + 1})
-    assert not copied(lambda: (kept + 1).reshape(2, -1).T)
+    assert not copied(lambda: kept[::2])
     assert not copied(lambda: actors.Snapshot(kept))
 
 
-def test_only_tensors_that_the_program_still_reaches_are_copied():
+def test_tensors_are_copied_whatever_holds_their_memory():
     torch = pytest.importorskip("torch")
 
     def copied(make):
@@ -87,4 +100,3 @@ def test_only_tensors_that_the_program_still_reaches_are_copied():
     assert copied(lambda: kept) and copied(kept.detach) and copied(lambda: kept[1:])
     assert copied(lambda: torch.empty(0).set_(storage))
     assert copied(lambda: torch.from_numpy(array))
-    assert not copied(lambda: kept + 1)

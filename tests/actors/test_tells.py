@@ -142,7 +142,7 @@ def test_a_node_that_drops_tells_says_so_once(pair, node, capfd, served):
     if served:
         node._start_serving("name")
     for _ in range(3):
-        pair[1]._call_actor("name", 0, b"", True, None, 0)._wait()
+        pair[1]._call_actor("name", 0, b"", True, None, 0).wait()
     pair[1].flush().wait()
     node.close().wait()
     assert capfd.readouterr().err.count("dropped one or more tells") == 1

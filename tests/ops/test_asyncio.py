@@ -116,6 +116,18 @@ def test_loop_runs_until_an_op_is_complete(new_loop, pair):
         assert bytes(loop.run_until_complete(pair[0].recv()).data) == b"x"
 
 
+@only("shm")
+@on_each_loop
+async def test_cancelling_an_op_does_not_cancel_the_task_that_has_it_in_wait_for(new_loop, pair):
+    op = pair[0].recv()
+    task = asyncio.create_task(asyncio.wait_for(op, 50))
+    await asyncio.sleep(0)
+    op.cancel()
+    with pytest.raises(towline.Cancelled):
+        await task
+    assert not task.cancelled() and not op.cancelled()
+
+
 def test_loops_in_turn_share_one_op_and_leave_nothing(pair):
     async def look(op):
         return (await asyncio.wait([op], timeout=0.001))[0]

@@ -1,8 +1,11 @@
-/* A call to an actor: an op whose result is what the method returned, or whose exception is what it
+/* A call to an actor: an Op whose result is what the method returned, or whose exception is what it
  * raised. towline.actors._wire describes the reply.
  *
- * To asyncio it is a coroutine, so that create_task() takes it. It is a future too, so that
- * gather() makes no task for it, which would cost more than the call. */
+ * The subtype adds the methods of a coroutine, so that asyncio.create_task() takes a call. Op
+ * itself must not have them, since asyncio.wait() refuses coroutines. A call stays a future too, so
+ * that asyncio.gather() makes no task for it, which would cost more than the call.
+ *
+ * A call that is made before its peer is connected waits on a promise: see queue_actor_call(). */
 #include "calls/calls.h"
 
 #include <stddef.h>
@@ -38,26 +41,80 @@ static void keep_up(Op *call)
     WITHOUT_GIL(tow_op_poll(call->state.op));
 }
 
+/* `args` are `tell`, `connection` and `serial`. */
+static Op *call_new(Node *node, PyObject *const *args)
+{
+    bool tell = args[0] == Py_True;
+    ActorCall *self = PyObject_GC_New(ActorCall, &ActorCallType);
+    if (!self)
+        return NULL;
+    op_init(&self->op, node, tell ? &tell_kind : &call_kind);
+    self->op.state.fallible = !tell;
+    self->op.state.finalized = true; /* Keeps its memory out of the freelist of plain Ops. */
+    self->connection = Py_NewRef(args[1]);
+    self->serial = Py_NewRef(args[2]);
+    self->awaiter = self->loop = self->callback = self->context = NULL;
+    self->wasted = 0;
+    return &self->op;
+}
+
 static PyObject *peer_call_actor(Peer *peer, PyObject *const *args, Py_ssize_t nargs)
 {
     uint64_t tag = 0;
     if (check_count(nargs, 6) < 0 || parse_u64(args[1], "tag", &tag) < 0)
         return NULL;
     bool tell = args[3] == Py_True;
-    ActorCall *self = PyObject_GC_New(ActorCall, &ActorCallType);
-    if (!self)
-        return NULL;
-    op_init(&self->op, peer->node, tell ? &tell_kind : &call_kind);
-    self->op.state.fallible = !tell;
-    self->op.state.finalized = true; /* Its memory is not an Op's to reuse. */
-    self->connection = Py_NewRef(args[4]);
-    self->serial = Py_NewRef(args[5]);
-    self->awaiter = self->loop = self->callback = self->context = NULL;
-    self->wasted = 0;
-    PyObject *started = start_call(&self->op, peer, args[0], tag, args[2], tell, NULL);
+    Op *op = call_new(peer->node, args + 3);
+    PyObject *started = op ? start_call(op, peer, args[0], tag, args[2], tell, NULL) : NULL;
     if (started && !tell)
-        keep_up(&self->op);
+        keep_up(op);
     return started;
+}
+
+/* Before the connection */
+
+/* The caller later gives the call a peer with _start(), or an exception with _fail(). */
+static PyObject *queue_actor_call(Node *node, PyObject *const *args, Py_ssize_t nargs)
+{
+    Op *op = check_count(nargs, 3) < 0 ? NULL : call_new(node, args);
+    return op ? op_started(op, tow_node_promise(node->node, NULL, &op->state.op)) : NULL;
+}
+
+/* The real call is made as an Op of its own. Once that resolves the promise, `self` takes over its
+ * buffer. If `self` was cancelled first, the real call is cancelled and keeps the buffer itself. */
+static PyObject *call_start(Op *self, PyObject *arguments)
+{
+    Peer *peer;
+    PyObject *name, *buffer;
+    unsigned long long tag;
+    if (!PyArg_ParseTuple(arguments, "O!OKO", &PeerType, &peer, &name, &tag, &buffer))
+        return NULL;
+    if (op_settle(self))
+        Py_RETURN_NONE;
+    Op *real = op_new(peer->node, self->state.kind);
+    if (!real || !start_call(real, peer, name, tag, buffer, self->state.kind == &tell_kind, NULL))
+        return NULL;
+    if (tow_op_resolve(self->state.op, real->state.op) == TOW_OK) {
+        self->hold = real->hold;
+        real->hold = (BufferHold){0};
+        real->state.delivered = true;
+    } else {
+        op_abandon(real);
+    }
+    Py_DECREF(real);
+    Py_RETURN_NONE;
+}
+
+static PyObject *call_fail(Op *self, PyObject *exception)
+{
+    if (op_settle(self))
+        Py_RETURN_NONE;
+    bool closed = PyErr_GivenExceptionMatches(exception, error_class(TOW_CLOSED));
+    self->state.status = closed ? TOW_CLOSED : TOW_CONNECT_ERROR;
+    self->state.outcome = Py_NewRef(exception);
+    self->state.fallible = true; /* So that finalize() logs the failure of a tell too. */
+    tow_op_cancel(self->state.op);
+    Py_RETURN_NONE;
 }
 
 /* Dropping */
@@ -186,16 +243,12 @@ static PyMethodDef methods[] = {
     {"send", METHOD(call_send), METH_VARARGS, "send($self, /, *arguments)\n--\n\n"},
     {"throw", METHOD(call_throw), METH_VARARGS, "throw($self, /, *arguments)\n--\n\n"},
     {"close", METHOD(call_close), METH_NOARGS, NULL},
-    {"done", METHOD(op_done), METH_NOARGS, NULL},
-    {"result", METHOD(op_result_now), METH_NOARGS, NULL},
-    {"exception", METHOD(op_exception_now), METH_NOARGS, NULL},
     {"cancel", METHOD(call_cancel), FAST_KEYWORDS, NULL},
-    {"cancelled", METHOD(future_cancelled), METH_NOARGS, NULL},
-    {"get_loop", METHOD(future_get_loop), METH_NOARGS, NULL},
     {"add_done_callback", METHOD(batch_add_done_callback), FAST_KEYWORDS, NULL},
     {"remove_done_callback", METHOD(batch_remove_done_callback), METH_O, NULL},
-    {"_make_cancelled_error", METHOD(future_make_cancelled_error), METH_NOARGS, NULL},
-    {"_wait", METHOD(op_wait), METH_NOARGS, NULL},
+    {"_start", METHOD(call_start), METH_VARARGS,
+     "_start($self, peer, name, tag, buffer, /)\n--\n\n"},
+    {"_fail", METHOD(call_fail), METH_O, "_fail($self, exception, /)\n--\n\n"},
     {0},
 };
 
@@ -205,20 +258,17 @@ static PyMemberDef members[] = {
     {0},
 };
 
-static PyAsyncMethods async_methods = {.am_await = (unaryfunc)awaiter_new};
-
 PyTypeObject ActorCallType = {
     STATIC_TYPE,
     .tp_name = "towline._core._ActorCall",
     .tp_doc = "A call to an actor. It runs whether or not it is awaited.",
     .tp_basicsize = sizeof(ActorCall),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
-    .tp_weaklistoffset = offsetof(Op, state.weak_references),
     .tp_dealloc = (destructor)dealloc,
     .tp_traverse = (traverseproc)traverse,
     .tp_finalize = (destructor)finalize,
     .tp_clear = (inquiry)clear,
-    .tp_as_async = &async_methods,
+    .tp_base = &OpType,
     .tp_methods = methods,
     .tp_members = members,
 };
@@ -230,6 +280,12 @@ int actor_calls_init(PyObject *module)
          "_call_actor($self, name, tag, buffer, tell, connection, serial, /)\n--\n\n"},
         {0},
     };
-    ActorCallType.tp_getset = OpType.tp_getset;
-    return add_methods(&PeerType, peer_methods) < 0 ? -1 : PyModule_AddType(module, &ActorCallType);
+    static PyMethodDef node_methods[] = {
+        {"_queue_actor_call", METHOD(queue_actor_call), METH_FASTCALL,
+         "_queue_actor_call($self, tell, connection, serial, /)\n--\n\n"},
+        {0},
+    };
+    if (add_methods(&PeerType, peer_methods) < 0 || add_methods(&NodeType, node_methods) < 0)
+        return -1;
+    return PyModule_AddType(module, &ActorCallType);
 }

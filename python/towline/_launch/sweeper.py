@@ -2,7 +2,8 @@
 
 Each rank leads a session, and writes its id to our input before it runs the program. That input
 ends when the launcher is done or dead. We then kill what is left of those sessions, and remove the
-directory named by our argument.
+directory named by our argument. The pipe that ends a pool's processes would not do here: the kernel
+can signal a process group through it, but not a session.
 """
 
 import contextlib

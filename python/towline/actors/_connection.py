@@ -7,12 +7,10 @@ when it is first used, and again after it has lost its peer; calls made meanwhil
 import os
 import threading
 import weakref
-from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from towline._core import ConnectError, Node, Peer, _ActorCall, _encode
 from towline.actors import _token, _wire
-from towline.actors._early import Call, EarlyCall
 from towline.actors._wire import SERVICE
 
 _lock = threading.RLock()
@@ -32,14 +30,21 @@ def connection_to(address: str, pool: str | None, token: bytes | None = None) ->
         return connection
 
 
+class _Queued(NamedTuple):
+    call: _ActorCall
+    tag: int
+    request: Any
+    tell: bool
+
+
 class Connection:
     def __init__(self, address: str, token: bytes) -> None:
         self.address, self.token = address, token
         self.pool: str | None = None
-        self.peer: Peer | None = None  # Set once nothing waits for it.
-        self._backlog: list[tuple[Future[_ActorCall], tuple[Any, ...]]] = []
+        self.peer: Peer | None = None  # Set once the backlog has started on it.
+        self._backlog: list[_Queued] = []
 
-    def send(self, tag: int, request: Any, tell: bool, serial: int) -> Call:
+    def send(self, tag: int, request: Any, tell: bool, serial: int) -> _ActorCall:
         peer = self.peer
         if peer is not None and peer.alive:
             return peer._call_actor(SERVICE, tag, request, tell, self, serial)
@@ -47,16 +52,16 @@ class Connection:
             if self.peer is not None and self.peer.alive:
                 return self.peer._call_actor(SERVICE, tag, request, tell, self, serial)
             self.peer = None
+            call = node_for(self.token)._queue_actor_call(tell, self, serial)
             if not self._backlog:
                 threading.Thread(target=self._open, name="towline-connect", daemon=True).start()
-            started: Future[_ActorCall] = Future()
-            self._backlog.append((started, (tag, request, tell, self, serial)))
-            return EarlyCall(self, serial, started)
+            self._backlog.append(_Queued(call, tag, request, tell))
+            return call
 
-    def waiting_tells(self) -> list[Future[_ActorCall]]:
-        """Those that wait for the connection."""
+    def queued_tells(self) -> list[_ActorCall]:
+        """The tells that wait for the peer to be connected."""
         with _lock:
-            return [started for started, (_, _, tell, *_) in self._backlog if tell]
+            return [queued.call for queued in self._backlog if queued.tell]
 
     def connected(self) -> Peer | None:
         """The peer, if it lives. It is known here once a call has started on it."""
@@ -64,17 +69,21 @@ class Connection:
             return self.peer if self.peer and self.peer.alive else None
 
     def _open(self) -> None:
-        outcome: Peer | Exception
         try:
-            outcome = self._reach()
+            peer = self._reach()
         except Exception as error:
-            outcome = error
+            with _lock:
+                for queued in self._backlog:
+                    queued.call._fail(error)
+                self._backlog = []
+            return
         with _lock:
-            for entry in self._backlog:
-                _start(outcome, *entry)
-            self._backlog = []
-            if isinstance(outcome, Peer):
-                self.peer = outcome
+            for queued in self._backlog:
+                try:
+                    queued.call._start(peer, SERVICE, queued.tag, queued.request)
+                except Exception as error:
+                    queued.call._fail(error)
+            self._backlog, self.peer = [], peer
 
     def _reach(self) -> Peer:
         try:
@@ -84,7 +93,7 @@ class Connection:
                 raise
         question: object = _wire.CALL, 0, _wire.SUPERVISOR, "await_process", (self.address,), {}
         supervisor = connection_to(self.pool, self.pool, self.token)
-        supervisor.send(0, _encode(question), False, 0)._wait()
+        supervisor.send(0, _encode(question), False, 0).wait()
         return self._connect()
 
     def _connect(self) -> Peer:
@@ -97,18 +106,6 @@ class Connection:
         with _lock:
             if self.peer is peer:
                 self.peer = None
-
-
-def _start(to: Peer | Exception, started: Future[_ActorCall], arguments: tuple[Any, ...]) -> None:
-    if not started.set_running_or_notify_cancel():
-        return
-    if isinstance(to, Exception):
-        started.set_exception(to)
-        return
-    try:
-        started.set_result(to._call_actor(SERVICE, *arguments))
-    except Exception as error:
-        started.set_exception(error)
 
 
 def node_for(token: bytes) -> Node:

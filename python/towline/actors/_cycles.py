@@ -12,8 +12,8 @@ import asyncio
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from towline._core import Error
-from towline.actors._early import Call
+from towline._asyncio import completed_by
+from towline._core import Error, _ActorCall, _watched
 from towline.actors._ref import ask_host
 from towline.actors._slot import Invocation, Slot, current
 
@@ -39,7 +39,7 @@ def _look(slot: Slot, delay: float) -> None:
 
 def on_probe(host: "Host", serial: int, chain: CallChain) -> None:
     peer = current.get().peer
-    for context, _ in host.server.waiting.values():
+    for _, context in host.server.suspended():
         invocation = context.get(current)
         if invocation and invocation.serial == serial and invocation.peer is peer:
             _arrive(invocation, chain)
@@ -71,30 +71,30 @@ def _arrive(invocation: Invocation, chain: CallChain) -> None:
 def _follow(invocation: Invocation, chain: CallChain) -> None:
     if _step(invocation) in chain:
         return  # Another's cycle, which its own probe breaks.
-    for task, (context, work) in invocation.slot.host.server.waiting.items():
+    for task, context in invocation.slot.host.server.suspended():
         if context.get(current) is invocation:
-            for call in _calls_behind(task, work, set()):
+            for call in _calls_awaited_by(task):
                 ask_host(call._connection, "probe").tell(call._serial, [*chain, _step(invocation)])
 
 
-def _calls_behind(future: Any, coroutine: Any, seen: set[Any]) -> Iterator[Call]:
-    """asyncio has no public way to tell what a task waits for."""
-    if future is None or future in seen:
-        return
-    seen.add(future)
-    if isinstance(future, Call):
-        yield future
-        return
-    parts = [getattr(future, "_fut_waiter", None), *getattr(future, "_children", ())]
-    for part in [*parts, *_waited_for_by_asyncio(coroutine)]:
-        yield from _calls_behind(part, isinstance(part, asyncio.Task) and part.get_coro(), seen)
+def _calls_awaited_by(task: asyncio.Task[Any]) -> Iterator[_ActorCall]:
+    for entries in _watched(task.get_loop()):
+        calls = (
+            op
+            for callback, op, _ in entries
+            if isinstance(op, _ActorCall) and _leads_to(callback, task)
+        )
+        yield from set(calls)
 
 
-def _waited_for_by_asyncio(coroutine: Any) -> Iterator[Any]:
-    """The tasks of a wait_for(), a wait() or a TaskGroup in which a coroutine is suspended."""
-    while frame := getattr(coroutine, "cr_frame", None):
-        if frame.f_globals.get("__name__") in ("asyncio.tasks", "asyncio.taskgroups"):
-            names = frame.f_locals
-            tasks = [names.get("fut"), *names.get("fs", ())]
-            yield from filter(asyncio.isfuture, [*tasks, *getattr(names.get("self"), "_tasks", ())])
-        coroutine = coroutine.cr_await
+def _leads_to(callback: object, task: asyncio.Task[Any]) -> bool:
+    """Whether `task` waits for the future that has this done-callback, directly or not."""
+    callbacks, seen = [callback], set()
+    while callbacks:
+        future = completed_by(callbacks.pop())
+        if future is task:
+            return True
+        if future is not None and future not in seen and not future.done():
+            seen.add(future)
+            callbacks += [each for each, _ in future._callbacks or ()]
+    return False

@@ -1,6 +1,5 @@
 """Letting the tells that nobody has awaited leave before the process exits."""
 
-import concurrent.futures
 import sys
 import time
 
@@ -20,9 +19,12 @@ def _pending_tells() -> int:
 def send_last_tells() -> None:
     """Closing the nodes, which follows, sees to the tells that have ended."""
     connections, _ = all_connections_and_nodes()
-    early = [started for connection in connections for started in connection.waiting_tells()]
-    started, unstarted = concurrent.futures.wait(early, _SILENCE_SECONDS)
-    lost = len(unstarted) + sum(not each.cancelled() and bool(each.exception()) for each in started)
+    queued = [tell for connection in connections for tell in connection.queued_tells()]
+    deadline = time.monotonic() + _SILENCE_SECONDS
+    while any(each.queued_tells() for each in connections) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    lost = sum(not tell.done() for each in connections for tell in each.queued_tells())
+    lost += sum(tell.done() and not tell.cancelled() and bool(tell.exception()) for tell in queued)
     pending, deadline = _pending_tells(), time.monotonic() + _SILENCE_SECONDS
     while pending and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

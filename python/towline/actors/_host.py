@@ -185,7 +185,7 @@ class Host:
     async def _drain(self, slot: Slot) -> int:
         """An actor that runs tells in tasks of its own lists those in `_told_tasks`."""
         tells = set(getattr(slot.actor, "_told_tasks", ()))
-        for task, (context, _) in self.server.waiting.items():
+        for task, context in self.server.suspended():
             invocation = context.get(current)
             if isinstance(invocation, Tell) and invocation.slot is slot:
                 tells.add(task)
@@ -221,7 +221,7 @@ class Host:
 
     def _cancel_calls(self, slot: Slot) -> None:
         """Those that run, but for the one that asks."""
-        for task, (context, _) in self.server.waiting.items():
+        for task, context in self.server.suspended():
             invocation = context.get(current)
             if (
                 invocation

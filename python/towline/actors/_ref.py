@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from towline import _objects
-from towline._core import NotFound, _encode
+from towline._core import NotFound, _ActorCall, _encode
 from towline.actors._connection import Connection, connection_to
-from towline.actors._early import Call
 from towline.actors._wire import CALL, CLOSE, DRAIN, HOST, NEXT, OPEN, STOP, SUPERVISOR, TELL
 
 next_serial = itertools.count(1).__next__
@@ -27,7 +26,9 @@ class Method:
         request = _encode((CALL, serial, self._actor, self._name, args, kwargs))
         return self._connection.send(self._tag, request, False, serial)
 
-    def _start(self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None) -> Call:
+    def _start(
+        self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None
+    ) -> _ActorCall:
         serial = next_serial()
         request = _encode((kind, serial, self._actor, subject, args, kwargs or {}))
         if kind == TELL and type(request) is list:
@@ -109,7 +110,7 @@ def ask_host(connection: Connection, method: str) -> Method:
     return Method(connection, HOST, method)
 
 
-def drain(connection: Connection, actor: str) -> Call:
+def drain(connection: Connection, actor: str) -> _ActorCall:
     return Method(connection, actor, "")._start(DRAIN, "close")
 
 
