@@ -1,6 +1,7 @@
 /* The thread that drives while the program computes. It sleeps on an epoll set of its own, which
  * holds its alarm and the engine's set; turning the latter on and off hands the work over without
  * waking anyone. */
+#include "core/io.h"
 #include "core/progress.h"
 
 #include <sys/epoll.h>
@@ -31,6 +32,16 @@ void tow_background_step_back(tow_engine *engine)
     if (!engine->background.ticking)
         ring_in(&engine->background, TICK_MS * TOW_MS);
     engine->background.ticking = true;
+}
+
+void tow_poller_disarm_soon(tow_engine *engine, tow_poller *poller, uint64_t delay)
+{
+    if (!poller->polling && !poller->deferred) {
+        poller->deferred = true;
+        tow_list_append(&engine->deferred, &poller->link);
+    }
+    if (!engine->background.stopping)
+        ring_in(&engine->background, delay);
 }
 
 void tow_background_take_over(tow_engine *engine)
@@ -79,6 +90,7 @@ static void *run(void *argument)
     pthread_setname_np(pthread_self(), "towline");
     tow_engine_lock(engine);
     while (!background->stopping) {
+        tow_engine_disarm_deferred(engine);
         if (left_alone(engine))
             serve(engine);
         /* A lead sleeper starts the ticks again when it leaves. */
@@ -86,6 +98,7 @@ static void *run(void *argument)
         if (!background->stopping)
             await_wake_up(engine);
     }
+    tow_io_shut_down(engine);
     tow_engine_unlock(engine);
     return NULL;
 }

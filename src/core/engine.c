@@ -1,5 +1,7 @@
 #include "core/engine.h"
 
+#include "core/io.h"
+
 #include <errno.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -32,6 +34,8 @@ tow_status tow_engine_init(tow_engine *engine, void (*destroy)(tow_task *task))
     tow_list_init(&engine->polling);
     tow_list_init(&engine->followers);
     tow_list_init(&engine->ops);
+    tow_list_init(&engine->deferred);
+    tow_io_init(engine);
     engine->epoll = epoll_create1(EPOLL_CLOEXEC);
     if (engine->epoll < 0)
         return tow_fail_errno("create a node");

@@ -15,6 +15,7 @@
 #ifndef TOW_CORE_ENGINE_H
 #define TOW_CORE_ENGINE_H
 
+#include "core/assert.h"
 #include "core/clock.h"
 #include "core/list.h"
 #include "core/lock.h"
@@ -57,6 +58,7 @@ enum {
 typedef struct tow_poller {
     tow_list link;
     bool polling, used;
+    bool deferred;                               /* It is in the engine's `deferred` list. */
     unsigned (*poll)(struct tow_poller *poller); /* May remove this poller, and no other. */
     bool (*arm)(struct tow_poller *poller);      /* False if there is work. Calls nothing above. */
     void (*disarm)(struct tow_poller *poller);   /* Optional. */
@@ -79,12 +81,27 @@ typedef struct tow_background {
     tow_spin_state spin_state;
 } tow_background;
 
+enum { TOW_IO_THREADS_MAX = 4 };
+
+/* See io.h. */
+typedef struct tow_io_queue {
+    tow_list queue;
+    tow_poller poller;
+    unsigned unfinished; /* Requests that are queued or running. */
+    unsigned thread_count, thread_limit, idle_threads;
+    bool stopping;
+    _Atomic uint32_t wake_ups; /* A futex, on which idle threads sleep. */
+    pthread_t threads[TOW_IO_THREADS_MAX];
+} tow_io_queue;
+
 struct tow_engine {
     tow_lock lock;
     _Atomic unsigned contenders; /* Threads that want the lock, which a spinner then gives up. */
     unsigned generation;
     size_t references;
     tow_list tasks, polling;
+    tow_list
+        deferred; /* Armed pollers that the next driver disarms: see tow_poller_disarm_soon(). */
 
     unsigned spinners;         /* Users' threads that are driving now. */
     struct tow_sleeper *lead;  /* The one that sleeps on the epoll set. */
@@ -107,6 +124,7 @@ struct tow_engine {
     uint64_t timer_fd_at;
 
     tow_background background;
+    tow_io_queue io;
     tow_task destroy;
 };
 
@@ -202,10 +220,19 @@ static inline void tow_poller_disarm(tow_engine *engine, tow_poller *poller)
     poller->used = true;
     if (poller->polling)
         return;
+    if (poller->deferred)
+        tow_list_remove(&poller->link);
     poller->polling = true;
+    poller->deferred = false;
     tow_list_append(&engine->polling, &poller->link);
     if (poller->disarm)
         poller->disarm(poller);
+}
+
+static inline void tow_engine_disarm_deferred(tow_engine *engine)
+{
+    while (!tow_list_empty(&engine->deferred))
+        tow_poller_disarm(engine, TOW_CONTAINER_OF(engine->deferred.next, tow_poller, link));
 }
 
 static inline void tow_poller_remove(tow_poller *poller)

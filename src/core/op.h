@@ -52,7 +52,7 @@ struct tow_op {
     char *error;
 };
 
-enum { TOW_OP_SIZE = 448 };
+enum { TOW_OP_SIZE = 512 };
 
 /* Stands for every op that succeeds within the call and has no result. */
 extern tow_op tow_op_done;

@@ -33,6 +33,9 @@ void tow_background_stop(tow_engine *engine);
 void tow_background_join(tow_engine *engine);
 
 void tow_background_step_back(tow_engine *engine);
+/* Has the poller run, or be armed anew, when a thread next drives, and after `delay` at the latest.
+ * Unlike tow_poller_disarm(), it wakes nobody before then. */
+void tow_poller_disarm_soon(tow_engine *engine, tow_poller *poller, uint64_t delay);
 void tow_background_take_over(tow_engine *engine);
 
 #endif

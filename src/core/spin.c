@@ -1,4 +1,5 @@
 /* The spin: how long it lasts, and how it shares the core and the lock. */
+#include "core/io.h"
 #include "core/progress.h"
 
 #include <sched.h>
@@ -125,6 +126,10 @@ static unsigned take_iteration(spin *s)
     engine->awaited = s->op;
     unsigned found = tow_engine_poll(engine);
     engine->awaited = NULL;
+    if (tow_io_queued(engine) && wanted(s)) {
+        tow_io_run_next(engine);
+        found |= TOW_WORKED | TOW_COPIED;
+    }
     if (s->op && !(found & TOW_COPIED)) {
         unsigned activity = atomic_load_explicit(&engine->activity, memory_order_relaxed);
         atomic_store_explicit(&engine->activity, activity + 1, memory_order_relaxed);

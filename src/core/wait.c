@@ -73,6 +73,7 @@ static void arrive(tow_op *op)
     tow_engine *engine = op->engine;
     tow_engine_lock(engine);
     engine->spinners++;
+    tow_engine_disarm_deferred(engine);
     if (engine->background.watching || !engine->background.ticking)
         tow_background_step_back(engine);
     if (tow_op_pending(op) && op->peer_info && op->peer_info->poller)
@@ -139,6 +140,7 @@ void tow_engine_catch_up(tow_engine *engine, const tow_peer_info *peer_info)
 {
     if (peer_info && peer_info->poller)
         tow_poller_disarm(engine, peer_info->poller);
+    tow_engine_disarm_deferred(engine);
     if (!engine->lead)
         tow_engine_poll_events(engine, 0, NULL);
     tow_engine_poll(engine);

@@ -1,4 +1,4 @@
-/* What both links do alike: failures, lists of transfers, and bulk data that comes in frames. */
+/* What all links do alike: failures, lists of transfers, and bulk data that comes in frames. */
 #include "link/link.h"
 
 #include "core/copy.h"
@@ -12,12 +12,21 @@ enum { PIECE_MIN = 4096 };
 /* A message of this size would push its own start out of the cache. */
 enum { PAST_CACHE = 32 << 20 };
 
+/* A transfer gives way to the next after about this many bytes. */
+enum { TURN = 1 << 20 };
+
 void tow_link_init(tow_link *link, const tow_link_methods *methods, tow_engine *engine,
                    tow_poller *poller)
 {
-    *link = (tow_link){.methods = methods, .engine = engine, .poller = poller};
-    tow_list_init(&link->inbound);
+    *link = (tow_link){
+        .methods = methods, .engine = engine, .poller = poller, .payload_max = TOW_PAYLOAD_MAX};
     tow_list_init(&link->outbound);
+    tow_index_init(&link->inbound);
+}
+
+void tow_link_free(tow_link *link)
+{
+    tow_index_free(&link->inbound);
 }
 
 void tow_link_break(tow_link *link, const char *format, ...)
@@ -42,28 +51,6 @@ void tow_link_report(tow_link *link)
     link->events->broken(link->user, link->why);
 }
 
-void tow_link_enlist(tow_list *list, tow_transfer *transfer)
-{
-    transfer->remote = tow_span_of(NULL, 0);
-    transfer->done = transfer->requests = 0;
-    transfer->started = transfer->dropped = transfer->divertible = transfer->diverted = false;
-    tow_list_append(list, &transfer->link);
-}
-
-void tow_link_unlist(tow_transfer *transfer)
-{
-    tow_list_remove(&transfer->link);
-    tow_span_free(&transfer->remote);
-}
-
-void tow_link_unlist_all(tow_link *link)
-{
-    TOW_LIST_EACH (entry, &link->inbound)
-        tow_link_unlist(TOW_CONTAINER_OF(entry, tow_transfer, link));
-    TOW_LIST_EACH (entry, &link->outbound)
-        tow_link_unlist(TOW_CONTAINER_OF(entry, tow_transfer, link));
-}
-
 void tow_buffer_descriptor_fill(tow_buffer_descriptor *descriptor, const tow_span *span,
                                 size_t size)
 {
@@ -76,37 +63,74 @@ void tow_buffer_descriptor_fill(tow_buffer_descriptor *descriptor, const tow_spa
 
 void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *descriptor, size_t size)
 {
-    tow_link_enlist(&link->outbound, transfer);
-    /* Without memory for the ticket, the bytes go in frames. */
+    tow_list_append(&link->outbound, &transfer->link);
+    /* Without memory for the descriptor, the bytes go in frames. */
     if (size &&
         tow_span_from_wire(&transfer->remote, descriptor, size, transfer->size) == TOW_INVALID)
         tow_link_break(link, "it described its buffer wrongly");
-    link->methods->deliver(link);
+    link->methods->deliver(link, transfer);
+}
+
+void tow_link_add_inbound(tow_link *link, tow_transfer *transfer)
+{
+    tow_index_add(&link->inbound, &transfer->by_id, NULL, transfer->id, 0);
+    transfer->indexed = true;
+}
+
+static void unlist(tow_link *link, tow_transfer *transfer)
+{
+    tow_list_remove(&transfer->link);
+    if (transfer->indexed)
+        tow_index_remove(&link->inbound, &transfer->by_id);
+    transfer->indexed = false;
 }
 
 tow_transfer *tow_link_destination(tow_link *link, uint64_t id, uint64_t offset, uint64_t size)
 {
-    TOW_LIST_EACH (entry, &link->inbound) {
-        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        if (transfer->id != id)
-            continue;
-        if (size > transfer->size - transfer->done || offset > transfer->size - size)
-            break;
-        transfer->started = true;
-        return transfer;
+    tow_keyed *found = tow_index_find(&link->inbound, NULL, id);
+    if (!found && id <= link->last_transfer_id)
+        return NULL;
+    tow_transfer *transfer = found ? TOW_CONTAINER_OF(found, tow_transfer, by_id) : NULL;
+    if (!transfer || size > transfer->size || offset > transfer->size - size) {
+        tow_link_break(link, "it sent data that was not asked for");
+        return NULL;
     }
-    tow_link_break(link, "it sent data that was not asked for");
-    return NULL;
+    transfer->started = true;
+    return transfer;
 }
 
 void tow_link_arrived(tow_link *link, tow_transfer *transfer, uint64_t size)
 {
     transfer->done += size;
     link->heard |= size != 0;
-    if (transfer->done < transfer->size || transfer->requests)
+    if ((transfer->done < transfer->size && !transfer->stopped) || transfer->requests ||
+        link->closing)
         return;
-    tow_link_unlist(transfer);
-    link->events->moved(link->user, transfer);
+    unlist(link, transfer);
+    link->events->released(link->user, transfer);
+}
+
+void tow_link_sent(tow_list *queue, tow_transfer *transfer, uint64_t size)
+{
+    uint64_t turn = transfer->done / TURN;
+    transfer->done += size;
+    if (transfer->done == transfer->size)
+        tow_list_remove(&transfer->link);
+    else if (transfer->done / TURN != turn)
+        tow_list_move(queue, &transfer->link);
+}
+
+bool tow_link_stop(tow_link *link, tow_transfer *transfer)
+{
+    transfer->stopped = true;
+    unlist(link, transfer);
+    return !transfer->requests;
+}
+
+void tow_link_release_if_stopped(tow_link *link, tow_transfer *transfer)
+{
+    if (transfer->stopped && !transfer->requests && !link->closing)
+        link->events->released(link->user, transfer);
 }
 
 void tow_link_dispatch(tow_link *link, const tow_frame *frame, const void *payload, size_t size)

@@ -1,25 +1,26 @@
-/* A link joins two nodes. It carries frames, whole and in order, and it moves bulk data between two
+/* A link joins two nodes. It carries frames, whole and in order, and it moves transfers between two
  * buffers in host memory. What the frames mean is the business of the layers above.
  *
- * A link calls up only from its poller, never from inside one of its methods, so its user may call
- * any method from any of those calls. A method that meets a failure notes it, and the next poll
- * reports it.
+ * A link calls up only from its poller or from the end of an I/O request, never from inside one of
+ * its methods, so its user may call any method from any of those calls. A method that meets a
+ * failure notes it, and the next poll reports it.
  *
- * A transfer: the receiver calls `expect`, and sends the ticket that it gets to the sender, which
- * calls `deliver`. The receiver's link reports `moved`. The receiver tells the sender, which calls
- * `drop`. Until `moved`, a successful `drop` or `closed`, the buffer is the link's. No two
- * transfers in one direction have the same id, so layers above messages make theirs with
- * TOW_TRANSFER_ID. */
+ * For a transfer, the receiver calls `expect` and sends the descriptor that it gets to the sender,
+ * which calls `deliver`. bulk/ does that, and is the only user of these methods. A link has the
+ * buffer until it reports `released` or `closed`, or until `stop` returns true. Transfers take
+ * turns by chunk. Data for a transfer that the receiver has stopped is dropped. */
 #ifndef TOW_LINK_LINK_H
 #define TOW_LINK_LINK_H
 
 #include "core/config.h"
+#include "core/index.h"
 #include "core/op.h"
 #include "core/span.h"
 
 #include <towline/peer.h>
 
 #define TOW_HUNG_UP_TEXT "its process ended, or it dropped the connection"
+#define TOW_OUT_OF_MEMORY_TEXT "memory ran out on this side"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
                "wire formats are the memory layout of a little-endian, 64-bit machine");
@@ -27,7 +28,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
 /* The header of every frame. Each layer has its own range of kinds. */
 typedef struct tow_frame {
     uint32_t kind;
-    uint32_t arg; /* Below TOW_SPACES: user messages, in that tag space. */
+    uint32_t arg; /* Its meaning depends on the kind. */
     uint64_t id, tag, size;
 } tow_frame;
 
@@ -35,47 +36,53 @@ enum {
     TOW_LINK_FRAMES = 0x00,
     TOW_PEER_FRAMES = 0x10,
     TOW_MESSAGE_FRAMES = 0x20,
-    TOW_REGION_FRAMES = 0x40,
-    TOW_RPC_FRAMES = 0x60,
-    TOW_GROUP_FRAMES = 0x80,
-    TOW_GPU_FRAMES = 0xa0,
+    TOW_BULK_FRAMES = 0x40,
+    TOW_REGION_FRAMES = 0x60,
+    TOW_RPC_FRAMES = 0x80,
+    TOW_GROUP_FRAMES = 0xa0,
+    TOW_GPU_FRAMES = 0xc0,
 };
 
 enum {
     TOW_FRAME_DATA = TOW_LINK_FRAMES + 1, /* Bytes of transfer `id`, from offset `tag`. */
-    TOW_FRAME_START,                      /* Local: copy transfer `id` from these iovecs. */
-    TOW_FRAME_DENIED, /* Local: that copy is forbidden; send the bytes in frames. */
+    TOW_FRAME_START,  /* Shared memory: copy transfer `id` from these iovecs. arg: its serial. */
+    TOW_FRAME_DENIED, /* Shared memory: that copy is forbidden, so send the bytes in frames. */
 };
 
 enum {
-    TOW_PAYLOAD_MAX = 32 << 10,
+    TOW_PAYLOAD_MAX = 32 << 10, /* Every link takes a payload of this size: see `payload_max`. */
     TOW_DESCRIPTOR_PIECES = 1024,
     TOW_LINK_ADDRESS_MAX = 16 << 10,
     TOW_TRANSPORTS_MAX = 8,
 };
 
-/* The receiver's buffer, piece by piece. An empty ticket asks for the bytes in frames. */
+/* The receiver's buffer, piece by piece. An empty descriptor asks for the bytes in frames. */
 typedef struct tow_buffer_descriptor {
     size_t count;
     struct iovec pieces[TOW_DESCRIPTOR_PIECES];
 } tow_buffer_descriptor;
 
-#define TOW_TRANSFER_ID(layer, number) ((uint64_t)(layer) << 56 | ((number) & (UINT64_MAX >> 8)))
-
+/* Its user fills in the first group of fields, and leaves the rest as zeros. */
 typedef struct tow_transfer {
-    uint64_t id, size;
-    tow_span span;    /* At least `size` bytes. */
-    uint32_t layer;   /* The first frame kind of the layer that it belongs to. */
-    bool on_gpu_path; /* The ferry has it, in the link's place. */
-    uint8_t path;     /* The ferry's. */
-    /* The rest is the link's. */
+    uint64_t id; /* From the receiver's tow_link_next_transfer_id(). */
+    uint64_t size;
+    tow_span span;                                   /* At least `size` bytes. */
+    void (*released)(struct tow_transfer *transfer); /* Called through the link's event. */
+    bool revocable; /* A `stop` must not wait for the receiver, which may then get zeros. */
+    bool host_only; /* Neither end may be in GPU memory. */
+
     tow_list link;
-    tow_span remote;
+    tow_keyed by_id;
+    tow_span remote; /* The user frees it. */
+    /* The bytes that have arrived. In the sender, those that can no longer be held back: while this
+     * is less than `size`, a `stop` keeps the receiver from completing the transfer. */
     uint64_t done;
-    uint32_t serial, requests;
-    bool started, dropped;
-    bool divertible; /* Set by a sender after `deliver`, if it may want to `divert`. */
-    bool diverted;
+    uint32_t serial;
+    uint32_t requests; /* Chunks in flight, each of which may touch the buffer. */
+    int fault;         /* The errno with which the sender's memory could not be read, or 0. */
+    uint8_t path;      /* A tow_gpu_path. */
+    bool on_gpu_path;  /* bulk/gpu/ has it, in the link's place. */
+    bool indexed, started, stopped;
 } tow_transfer;
 
 typedef struct tow_link tow_link;
@@ -84,7 +91,8 @@ typedef struct tow_link_events {
     /* `payload` is valid during the call, and the peer may be able to change it meanwhile. */
     void (*frame)(void *user, const tow_frame *frame, const void *payload, size_t size);
     void (*room)(void *user); /* After `send` was refused. */
-    void (*moved)(void *user, tow_transfer *transfer);
+    /* An inbound transfer is complete, or has a `fault`; or a stopped transfer is free at last. */
+    void (*released)(void *user, tow_transfer *transfer);
     /* Once, after the frames that arrived. The user then calls `close`. */
     void (*broken)(void *user, const char *why);
     /* The last call. No buffer is touched any more, and the link frees itself. */
@@ -92,22 +100,19 @@ typedef struct tow_link_events {
 } tow_link_events;
 
 typedef struct tow_link_methods {
-    /* Joins the link to the other side's card, and takes over `socket`, whose end-of-file is the
+    /* Joins the link to the other side's address, and takes over `socket`, whose end-of-file is the
      * peer's death. After a failure the caller still has the socket, and calls `discard`. */
     tow_status (*attach)(tow_link *link, int socket, const void *link_address, size_t size);
     void (*discard)(tow_link *link); /* Frees a link that is not attached. */
     /* Copies a frame out, or returns false for lack of room. */
     bool (*send)(tow_link *link, const tow_frame *frame, const tow_span *payload);
     void (*expect)(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
-    void (*deliver)(tow_link *link); /* There is a new transfer in `outbound`. */
-    /* Takes a transfer back. False if its buffer is still in use: `moved` then follows. */
-    bool (*drop)(tow_link *link, tow_transfer *transfer);
+    void (*deliver)(tow_link *link, tow_transfer *transfer); /* It has just joined `outbound`. */
+    /* Starts no further chunk. False if the buffer is still in use: `released` then follows. */
+    bool (*stop)(tow_link *link, tow_transfer *transfer);
     void (*close)(tow_link *link);
-    /* The user has put another span of the same size in the transfer, whose bytes no longer matter.
-     * False while the first may still be touched: ask again, or wait for the transfer's end. */
-    bool (*divert)(tow_link *link, tow_transfer *transfer);
-    void (*attend)(
-        tow_link *link); /* It has broken. Needed if its poller serves other links too. */
+    /* The link has broken. Only a link whose poller serves other links too needs this. */
+    void (*attend)(tow_link *link);
 } tow_link_methods;
 
 /* GPUDirect: a network card moves bytes out of GPU memory, and into it. */
@@ -115,8 +120,8 @@ typedef struct tow_direct_methods {
     /* Registers GPU memory that is never freed, once, and gives the key to it. False, with this
      * thread's last error, if the card cannot reach it. */
     bool (*reach)(tow_link *link, struct iovec place, struct iovec *key);
-    /* Fills a contiguous transfer from the place of the other side's key, and reports it `moved`.
-     * It is in host memory, or at the start of a place that was reached. */
+    /* Fills a contiguous transfer from the memory of the other side's key, and reports it
+     * `released`. It is in host memory, or at the start of memory that `reach` has registered. */
     void (*fetch)(tow_link *link, tow_transfer *transfer, const void *key, size_t size);
 } tow_direct_methods;
 
@@ -128,16 +133,21 @@ struct tow_link {
     void *user;
     tow_engine *engine;
     tow_poller *poller;
+    size_t payload_max; /* The longest payload of a frame: TOW_PAYLOAD_MAX or more. */
     bool same_process;
     bool wants_room; /* `send` was refused, and `room` is owed. */
     bool closing;
-    bool heard; /* Bulk data has come. The user clears it. */
+    bool heard; /* Bulk data, or a part of a long frame, has come. The user clears it. */
     /* Words of shared memory, one for each side's user to write, or NULL: see peer/ack.c. */
     _Atomic uint64_t *our_count;
     const _Atomic uint64_t *their_count;
+    /* The same, for transfers in each direction, but both sides write them: see bulk/commit.c. */
+    _Atomic uint64_t *inbound_commits, *outbound_commits;
     bool broken, reported;
     char why[160];
-    tow_list inbound, outbound; /* Transfers, oldest first. */
+    tow_list outbound; /* Transfers with bytes yet to send. It is the first one's turn. */
+    tow_index inbound; /* By id. */
+    uint64_t last_transfer_id;
     uint64_t single_copy_bytes;
     double latency, bandwidth; /* Estimates: seconds, and bytes a second. */
     const void *link_address;  /* What the other side needs in order to attach. */
@@ -146,30 +156,54 @@ struct tow_link {
     tow_transport transports[TOW_TRANSPORTS_MAX];
 };
 
-/* For users: reads the receiver's ticket into `transfer`, and delivers it. */
+static inline uint64_t tow_link_next_transfer_id(tow_link *link)
+{
+    return ++link->last_transfer_id;
+}
+
+/* For users: reads the receiver's descriptor into `transfer`, and delivers it. */
 void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *descriptor, size_t size);
 
 /* The rest is for links. */
 void tow_link_init(tow_link *link, const tow_link_methods *methods, tow_engine *engine,
                    tow_poller *poller);
+void tow_link_free(tow_link *link); /* Frees what it holds, but not the link itself. */
 
 /* Notes the first failure, and has the poller run. */
 void tow_link_break(tow_link *link, const char *format, ...) TOW_PRINTF(2);
 void tow_link_report(tow_link *link);
 
-void tow_link_enlist(tow_list *list, tow_transfer *transfer);
-void tow_link_unlist(tow_transfer *transfer);
-void tow_link_unlist_all(tow_link *link);
+static inline bool tow_link_usable(const tow_link *link)
+{
+    return !link->broken && !link->closing;
+}
+
+static inline tow_transfer *tow_transfer_first(const tow_list *list)
+{
+    return tow_list_empty(list) ? NULL : TOW_CONTAINER_OF(list->next, tow_transfer, link);
+}
 
 /* Lists the first `size` bytes of `span`; none if they are in too many or too small pieces. */
 void tow_buffer_descriptor_fill(tow_buffer_descriptor *descriptor, const tow_span *span,
                                 size_t size);
 
-/* The inbound transfer that has room for `size` bytes at `offset`; else breaks the link. */
+void tow_link_add_inbound(tow_link *link, tow_transfer *transfer);
+
+/* The inbound transfer of that id, if it has room for `size` bytes at `offset`. NULL if it has been
+ * stopped. Also NULL if it was never expected or has no such room, which breaks the link. */
 tow_transfer *tow_link_destination(tow_link *link, uint64_t id, uint64_t offset, uint64_t size);
 
-/* Counts bytes into an inbound transfer, and reports it once it is whole. */
+/* Counts bytes into an inbound transfer, and releases it once it is whole or stopped. */
 void tow_link_arrived(tow_link *link, tow_transfer *transfer, uint64_t size);
+
+/* Counts bytes out of the first transfer in `queue`, which gives way once it has had its turn. */
+void tow_link_sent(tow_list *queue, tow_transfer *transfer, uint64_t size);
+
+/* The `stop` of a link that needs to do no more than wait for the transfer's `requests`. */
+bool tow_link_stop(tow_link *link, tow_transfer *transfer);
+
+/* Follows the end of a request: releases a stopped transfer that has no other. */
+void tow_link_release_if_stopped(tow_link *link, tow_transfer *transfer);
 
 /* Takes the data frames, and passes the others up. */
 void tow_link_dispatch(tow_link *link, const tow_frame *frame, const void *payload, size_t size);

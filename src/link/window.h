@@ -31,6 +31,17 @@ typedef enum tow_access_opcode {
     TOW_COMPARE_SWAP
 } tow_access_opcode;
 
+/* After any but the first two, the batch is no longer the window's. */
+typedef enum tow_batch_result {
+    TOW_BATCH_AGAIN,
+    TOW_BATCH_WAIT, /* For `resume`, or for the link to end. */
+    TOW_BATCH_DONE,
+    TOW_BATCH_HALTED,
+    TOW_BATCH_REVOKED,
+    TOW_BATCH_FAULT,   /* The memory is not there. */
+    TOW_BATCH_REFUSED, /* Ask the owner for the rest. */
+} tow_batch_result;
+
 /* An atomic has one block of 8 bytes, and no local buffer. */
 typedef struct tow_batch {
     struct tow_window *window; /* While it goes through one. */
@@ -41,7 +52,8 @@ typedef struct tow_batch {
     uint64_t size;
     uint64_t operands[2]; /* The value, which becomes the old one; what a swap expects. */
     tow_access_opcode opcode;
-    unsigned requests;
+    unsigned requests; /* While there are any, `blocks`, `at` and `sorted` are the window's. */
+    tow_batch_result result; /* Of the last request, for windows that need to keep it. */
     bool unflushed, refused;
     void (*resume)(struct tow_batch *batch); /* After TOW_BATCH_WAIT. May only schedule a step. */
 } tow_batch;
@@ -54,17 +66,6 @@ static inline void tow_batch_advance(tow_batch *batch, uint64_t length)
     block->length -= length;
     batch->at += !block->length;
 }
-
-/* After any but the first two, the batch is no longer the window's. */
-typedef enum tow_batch_result {
-    TOW_BATCH_AGAIN,
-    TOW_BATCH_WAIT, /* For `resume`, or for the link to end. */
-    TOW_BATCH_DONE,
-    TOW_BATCH_HALTED,
-    TOW_BATCH_REVOKED,
-    TOW_BATCH_FAULT,   /* The memory is not there. */
-    TOW_BATCH_REFUSED, /* Ask the owner for the rest. */
-} tow_batch_result;
 
 /* Each link's own struct begins with this. */
 typedef struct tow_window {

@@ -6,11 +6,14 @@
  * until credit is never what it waits for. Credit cannot be taken back from a peer that has gone
  * idle, so windows widen only into half of the pool.
  *
+ * A rendezvous would cost a message just past the eager limit more than its copy does. So once such
+ * medium messages are being received, the window widens, and they go eagerly while credit lasts.
+ *
  * A channel that starts while the node is full is restricted until there is room again: its peer
  * offers every message that has bytes, as it does large ones. */
 #include "message/state.h"
 
-enum { WINDOW_MAX = 1 << 20 };
+enum { WINDOW_MAX = 1 << 20, MEDIUM_PER_WINDOW = 4 };
 
 void tow_credit_init(tow_mailbox *mailbox, uint64_t limit)
 {
@@ -35,7 +38,8 @@ static void grant(tow_msg_peer *msg_peer, uint32_t kind, uint64_t amount)
     msg_peer->granted += amount;
     msg_peer->mailbox->committed += amount;
     uint64_t eager_max = tow_list_empty(&msg_peer->restricted) ? msg_peer->mailbox->eager_max : 0;
-    tow_frame frame = {.kind = kind, .tag = eager_max, .size = amount};
+    uint64_t medium_max = eager_max ? msg_peer->window / MEDIUM_PER_WINDOW : 0;
+    tow_frame frame = {.kind = kind, .id = medium_max, .tag = eager_max, .size = amount};
     tow_peer_signal(&msg_peer->peer, &frame, NULL, 0);
 }
 
@@ -81,6 +85,20 @@ TOW_NOINLINE void tow_credit_refill(tow_msg_peer *msg_peer)
         grant(msg_peer, TOW_FRAME_CREDIT, TOW_MIN(room, wanted));
     if (msg_peer->granted < msg_peer->window / 2)
         tow_list_append(&mailbox->starved, &msg_peer->starved);
+}
+
+void tow_credit_widen(tow_msg_peer *msg_peer, uint64_t size)
+{
+    tow_mailbox *mailbox = msg_peer->mailbox;
+    uint64_t more = left_of(mailbox->window_max, msg_peer->window);
+    if (size > TOW_MIN(msg_peer->peer.link->payload_max, mailbox->window_max / MEDIUM_PER_WINDOW) ||
+        size <= msg_peer->window / MEDIUM_PER_WINDOW ||
+        mailbox->widened + more > mailbox->pool / 2 ||
+        more > left_of(mailbox->pool, mailbox->committed))
+        return;
+    mailbox->widened += more;
+    msg_peer->window += more;
+    grant(msg_peer, TOW_FRAME_CREDIT, more);
 }
 
 static void feed_the_starved(tow_mailbox *mailbox)

@@ -15,7 +15,7 @@ typedef struct h2d_copy {
 /* Ends the receive, unless it returns TOW_PENDING. */
 static tow_status land(tow_receive *receive, char *bytes, const char *after_failure)
 {
-    const tow_span *into = &receive->bulk.transfer.span;
+    const tow_span *into = &receive->bulk.span;
     tow_message message = receive->op.message;
     tow_status status = tow_gpu_span_ready(into);
     if (status == TOW_OK)
@@ -67,8 +67,7 @@ TOW_NOINLINE bool tow_h2d_copy_begin(tow_receive *receive, const tow_span *bytes
         free(one);
         return status == TOW_OK;
     }
-    receive->claimed = true;
-    msg_peer->received_seq = TOW_MAX(msg_peer->received_seq, receive->message_seq);
+    receive->state = TOW_RECEIVE_COPYING;
     one->receive = receive;
     tow_list_append(&mailbox->h2d_copies, &one->link);
     tow_poll_entry_init(&one->poll_entry, look);

@@ -7,9 +7,10 @@ static void init_msg_peer(tow_peer *peer)
     msg_peer->mailbox = tow_mailbox_of(peer->cm);
     msg_peer->any_source = &msg_peer->mailbox->any_source;
     tow_inboxes_init(msg_peer->inboxes);
-    tow_list *lists[] = {&msg_peer->queue,      &msg_peer->offered, &msg_peer->moving,
-                         &msg_peer->flushes,    &msg_peer->claimed, &msg_peer->starved,
-                         &msg_peer->restricted, &msg_peer->departed};
+    tow_bulk_peer_init(&msg_peer->bulk, peer, tow_pull_on_withdrawn);
+    tow_list *lists[] = {&msg_peer->queue,        &msg_peer->offered, &msg_peer->flushes,
+                         &msg_peer->masked_pulls, &msg_peer->starved, &msg_peer->restricted,
+                         &msg_peer->departed};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
 }
@@ -25,24 +26,18 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
     tow_msg_peer *msg_peer = (tow_msg_peer *)peer;
     switch (frame->arg < TOW_SPACES ? frame->kind : 0) {
     case TOW_FRAME_EAGER:
-    case TOW_FRAME_OFFER:
+    case TOW_FRAME_RTS:
         tow_recv_on_message(msg_peer, frame, payload, size);
         break;
     case TOW_FRAME_TERMS:
     case TOW_FRAME_CREDIT:
         msg_peer->eager_max = TOW_MIN(frame->tag, TOW_PAYLOAD_MAX);
+        msg_peer->medium_max = TOW_MIN(frame->id, peer->link->payload_max);
         msg_peer->credit += frame->size;
         tow_send_pump(msg_peer);
         break;
-    case TOW_FRAME_CLAIM:
-    case TOW_FRAME_DONE:
-    case TOW_FRAME_WITHDRAWN:
     case TOW_FRAME_FLUSHED:
-        tow_send_on_frame(msg_peer, frame, payload, size);
-        break;
-    case TOW_FRAME_WITHDRAW:
-    case TOW_FRAME_GONE:
-        tow_recv_on_withdrawal(msg_peer, frame);
+        tow_send_on_flushed(msg_peer, frame->id);
         break;
     case TOW_FRAME_FLUSH:
         tow_ack_now(peer);
@@ -56,15 +51,6 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
 static void on_room(tow_peer *peer)
 {
     tow_send_pump((tow_msg_peer *)peer);
-}
-
-static void on_moved(tow_peer *peer, tow_transfer *transfer)
-{
-    tow_msg_bulk *bulk = TOW_CONTAINER_OF(transfer, tow_msg_bulk, transfer);
-    if (bulk->inbound)
-        tow_recv_on_moved((tow_msg_peer *)peer, TOW_CONTAINER_OF(bulk, tow_receive, bulk));
-    else
-        tow_send_on_moved((tow_msg_peer *)peer, bulk);
 }
 
 static void on_change(tow_peer *peer)
@@ -83,9 +69,7 @@ static bool drained(const tow_peer *peer)
 
 static bool quiet(const tow_peer *peer)
 {
-    const tow_msg_peer *msg_peer = (const tow_msg_peer *)peer;
-    return tow_list_empty(&msg_peer->moving) && tow_list_empty(&msg_peer->claimed) &&
-           tow_list_empty(&msg_peer->flushes);
+    return tow_list_empty(&((const tow_msg_peer *)peer)->flushes);
 }
 
 static bool holds(const tow_peer *peer)
@@ -98,8 +82,7 @@ static void each_index(tow_mailbox *mailbox, void (*apply)(tow_index *))
     apply(&mailbox->receives);
     apply(&mailbox->unexpected_msgs);
     apply(&mailbox->offers);
-    apply(&mailbox->sends);
-    apply(&mailbox->claims);
+    apply(&mailbox->pulls);
 }
 
 tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
@@ -110,7 +93,6 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
                                         start,
                                         on_frame,
                                         on_room,
-                                        on_moved,
                                         on_change,
                                         drained,
                                         quiet,
@@ -125,6 +107,7 @@ tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_
     each_index(mailbox, tow_index_init);
     tow_credit_init(mailbox, config->unexpected_limit);
     tow_status status = tow_cm_init(&mailbox->cm, engine, config, &service, emptied);
+    mailbox->cm.protocols[TOW_BULK_PROTOCOL] = tow_bulk_protocol();
     mailbox->cm.protocols[TOW_GPU_PROTOCOL] = tow_gpu_pipeline_protocol();
     return status;
 }

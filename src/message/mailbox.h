@@ -35,8 +35,7 @@ typedef struct tow_mailbox {
     tow_index receives; /* By inbox and tag. */
     tow_index unexpected_msgs; /* By inbox and tag. */
     tow_index offers;          /* Theirs that wait, by channel and id. */
-    tow_index sends;           /* Ours that are offered or moving, by channel and id. */
-    tow_index claims;          /* Receives that are moving, by channel and id. */
+    tow_index pulls;           /* Receives that are pulling, by their peer's inbox and their tag. */
     tow_pool small_unexpected_msgs;
 
     uint64_t eager_max, cost_max, window_max, pool;

@@ -23,7 +23,6 @@ void tow_recv_succeed(tow_receive *receive, tow_msg_peer *msg_peer)
 {
     TOW_MSG_STAT_ADD(msg_peer, messages_received, 1);
     TOW_MSG_STAT_ADD(msg_peer, bytes_received, receive->op.message.size);
-    msg_peer->received_seq = TOW_MAX(msg_peer->received_seq, receive->message_seq);
     receive->op.has_message = true;
     tow_op_finish(&receive->op, TOW_OK);
 }
@@ -36,7 +35,7 @@ static bool make_room(tow_receive *receive, const tow_envelope *envelope)
     unsigned long long tag = envelope->tag, size = envelope->size;
     if (receive->allocates) {
         op->data = allocate(size);
-        receive->bulk.transfer.span = tow_span_of(op->data, size);
+        receive->bulk.span = tow_span_of(op->data, size);
         if (op->data)
             return true;
         tow_op_fail(
@@ -58,33 +57,10 @@ static bool make_room(tow_receive *receive, const tow_envelope *envelope)
     return false;
 }
 
-TOW_NOINLINE static void claim(tow_receive *receive, const tow_envelope *offer)
-{
-    tow_msg_peer *msg_peer = offer->msg_peer;
-    tow_transfer *transfer = &receive->bulk.transfer;
-    tow_buffer_descriptor descriptor;
-    receive->claimed = receive->bulk.inbound = true;
-    transfer->layer = TOW_MESSAGE_FRAMES;
-    transfer->id = offer->offer;
-    transfer->size = offer->size;
-    tow_list_append(&msg_peer->claimed, &receive->link);
-    tow_index_add(&msg_peer->mailbox->claims, &receive->keyed, msg_peer, offer->offer, 0);
-    tow_transfer_expect(&msg_peer->peer, transfer, &descriptor);
-    tow_peer_signal(&msg_peer->peer, &(tow_frame){.kind = TOW_FRAME_CLAIM, .id = offer->offer},
-                    descriptor.pieces, descriptor.count * sizeof *descriptor.pieces);
-}
-
-static void unclaim(tow_receive *receive, tow_msg_peer *msg_peer)
-{
-    receive->claimed = false;
-    tow_list_remove(&receive->link);
-    tow_index_remove(&msg_peer->mailbox->claims, &receive->keyed);
-}
-
 static bool discard(const tow_envelope *envelope)
 {
     if (envelope->offer)
-        tow_msg_peer_say(envelope->msg_peer, TOW_FRAME_DONE, envelope->offer);
+        tow_bulk_discard(&envelope->msg_peer->peer, envelope->offer);
     return true;
 }
 
@@ -116,16 +92,18 @@ static void note_last_match(const tow_receive *receive, const tow_msg_peer *msg_
 static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_span *bytes)
 {
     tow_msg_peer *msg_peer = envelope->msg_peer;
-    const tow_span *into = &receive->bulk.transfer.span;
+    const tow_span *into = &receive->bulk.span;
     receive->op.message =
         (tow_message){tow_peer_ref(&msg_peer->peer), envelope->tag, envelope->size};
     receive->message_seq = envelope->seq;
     note_last_match(receive, msg_peer);
+    if (msg_peer->watched_pulls)
+        tow_pull_note_overtaking(envelope);
     bool discards = receive->discards; /* A receive that fails may be freed. */
     if (!make_room(receive, envelope))
         return discards && discard(envelope);
     if (envelope->offer) {
-        claim(receive, envelope);
+        tow_pull_begin(receive, envelope);
         return true;
     }
     if (tow_span_on_gpu(into))
@@ -138,8 +116,7 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
     return true;
 }
 
-/* False if the message has to wait, and there is no memory for it. */
-static bool deliver(const tow_envelope *envelope, const tow_span *bytes)
+bool tow_recv_deliver(const tow_envelope *envelope, const tow_span *bytes)
 {
     tow_msg_peer *msg_peer = envelope->msg_peer;
     for (tow_receive *receive; (receive = tow_match_find_receive(envelope));) {
@@ -155,17 +132,17 @@ static bool may_still_send(const tow_peer *peer)
     return tow_peer_state_of(peer) <= TOW_PEER_OPEN;
 }
 
-static tow_unexpected_msg *next_match(const tow_receive *receive)
+tow_unexpected_msg *tow_recv_next_match(const tow_receive *receive)
 {
     return tow_match_find_unexpected_msg(receive->mailbox, receive->inbox, receive->from,
                                          receive->op.tag, receive->op.mask);
 }
 
-static void post(tow_receive *receive)
+void tow_recv_post(tow_receive *receive)
 {
     tow_mailbox *mailbox = receive->mailbox;
     tow_op *op = &receive->op;
-    tow_unexpected_msg *unexpected_msg = next_match(receive);
+    tow_unexpected_msg *unexpected_msg = tow_recv_next_match(receive);
     if (unexpected_msg) {
         tow_span bytes =
             tow_span_of(tow_unexpected_msg_bytes(unexpected_msg), unexpected_msg->envelope.size);
@@ -180,47 +157,12 @@ static void post(tow_receive *receive)
     }
 }
 
-/* Whether, posted again, it could get a later message of some peer than a later receive has got:
- * of another peer, or of the one whose message it had claimed. */
-static bool would_swap(const tow_receive *receive, const tow_msg_peer *msg_peer)
-{
-    const struct tow_last_match *last_matches = msg_peer->any_source->last_matches;
-    if (!receive->from && last_matches[last_matches[0].msg_peer == msg_peer].seq > receive->seq)
-        return true;
-    const tow_unexpected_msg *next = next_match(receive);
-    return msg_peer->received_seq > receive->message_seq && next &&
-           next->envelope.msg_peer == msg_peer;
-}
-
-/* The offer that it claimed has come to nothing, and its buffer is untouched. */
-static void post_again(tow_receive *receive, tow_msg_peer *msg_peer)
-{
-    tow_op *op = &receive->op;
-    unclaim(receive, msg_peer);
-    tow_op_drop_peer(op);
-    op->message.peer = NULL;
-    free(op->data);
-    op->data = NULL;
-    if (op->stopping)
-        tow_op_stopped(op);
-    else if (!would_swap(receive, msg_peer))
-        post(receive);
-    else if (msg_peer->peer.state == TOW_PEER_GONE)
-        tow_peer_fail(&msg_peer->peer, op);
-    else
-        tow_op_fail(op, TOW_CANCELLED,
-                    "the peer %s took back the message that this recv had matched, and later "
-                    "receives have gone ahead. Nothing is lost: receive again",
-                    msg_peer->peer.peer_info.name);
-}
-
 /* False if it has lost the peer. */
 static bool admit(const tow_envelope *envelope, bool offer, const void *payload, size_t size)
 {
     tow_msg_peer *msg_peer = envelope->msg_peer;
     uint64_t cost = tow_envelope_cost(envelope);
-    bool well_formed =
-        offer ? envelope->offer && envelope->size : !size || tow_list_empty(&msg_peer->restricted);
+    bool well_formed = offer ? envelope->size != 0 : !size || tow_list_empty(&msg_peer->restricted);
     if (cost > msg_peer->granted || !well_formed ||
         tow_peer_state_of(&msg_peer->peer) != TOW_PEER_OPEN) {
         tow_peer_lose(&msg_peer->peer, "it sent a message that it had no right to");
@@ -229,7 +171,7 @@ static bool admit(const tow_envelope *envelope, bool offer, const void *payload,
     msg_peer->granted -= cost;
     msg_peer->mailbox->committed -= cost;
     tow_span bytes = tow_span_of(payload, size);
-    if (!deliver(envelope, &bytes)) {
+    if (!tow_recv_deliver(envelope, &bytes)) {
         tow_peer_lose(&msg_peer->peer, "memory ran out on this side");
         return false;
     }
@@ -242,12 +184,12 @@ void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const v
                          size_t size)
 {
     tow_mailbox *mailbox = msg_peer->mailbox;
-    bool offer = frame->kind == TOW_FRAME_OFFER;
+    bool offer = frame->kind == TOW_FRAME_RTS;
     tow_envelope envelope = {msg_peer,
                              frame->tag,
                              offer ? frame->size : size,
                              ++mailbox->seq,
-                             offer ? frame->id : 0,
+                             offer ? TOW_BULK_ID(TOW_MESSAGE_FRAMES, frame->id) : 0,
                              (uint8_t)frame->arg};
     if (!msg_peer->peer.closed_here && !admit(&envelope, offer, payload, size))
         return;
@@ -255,31 +197,6 @@ void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const v
         msg_peer->peer.acks.acknowledged = frame->id;
         tow_ack_received(&msg_peer->peer);
     }
-}
-
-TOW_NOINLINE void tow_recv_on_withdrawal(tow_msg_peer *msg_peer, const tow_frame *frame)
-{
-    tow_unexpected_msg *offer = tow_match_find_offer(msg_peer, frame->id);
-    tow_keyed *claimed = tow_index_find(&msg_peer->mailbox->claims, msg_peer, frame->id);
-    if (offer)
-        tow_match_remove_unexpected_msg(offer);
-    if (frame->kind == TOW_FRAME_WITHDRAW && !claimed)
-        tow_msg_peer_say(msg_peer, TOW_FRAME_WITHDRAWN, frame->id);
-    if (frame->kind == TOW_FRAME_WITHDRAW || !claimed)
-        return;
-    tow_receive *receive = TOW_CONTAINER_OF(claimed, tow_receive, keyed);
-    if (!receive->bulk.transfer.started &&
-        tow_transfer_drop(&msg_peer->peer, &receive->bulk.transfer))
-        post_again(receive, msg_peer);
-    else
-        tow_peer_lose(&msg_peer->peer, "it took back a message that was moving");
-}
-
-void tow_recv_on_moved(tow_msg_peer *msg_peer, tow_receive *receive)
-{
-    unclaim(receive, msg_peer);
-    tow_msg_peer_say(msg_peer, TOW_FRAME_DONE, receive->bulk.transfer.id);
-    tow_recv_succeed(receive, msg_peer);
 }
 
 static bool keeps_messages(const tow_peer *peer)
@@ -299,19 +216,8 @@ void tow_recv_on_change(tow_msg_peer *msg_peer)
             tow_peer_fail(peer, &receive->op);
         }
     }
-    if (peer->state != TOW_PEER_GONE)
-        return;
-    tow_leftovers_keep(msg_peer);
-    TOW_LIST_EACH (entry, &msg_peer->claimed) {
-        tow_receive *receive = TOW_CONTAINER_OF(entry, tow_receive, link);
-        msg_peer->voided = true;
-        if (!receive->bulk.transfer.started) {
-            post_again(receive, msg_peer);
-            continue;
-        }
-        unclaim(receive, msg_peer);
-        tow_peer_fail(peer, &receive->op);
-    }
+    if (peer->state == TOW_PEER_GONE)
+        tow_leftovers_keep(msg_peer);
 }
 
 bool tow_recv_may_have_skipped(const tow_peer *peer)
@@ -337,10 +243,12 @@ void tow_recv_close(tow_mailbox *mailbox)
 static void stop(tow_op *op)
 {
     tow_receive *receive = (tow_receive *)op;
-    if (receive->claimed)
-        return;
-    tow_match_remove_receive(receive->mailbox, receive);
-    tow_op_stopped(op);
+    if (receive->state == TOW_RECEIVE_PULLING) {
+        tow_bulk_cancel(&receive->bulk);
+    } else if (receive->state == TOW_RECEIVE_WAITING) {
+        tow_match_remove_receive(receive->mailbox, receive);
+        tow_op_stopped(op);
+    }
 }
 
 static void dispose(tow_op *op)
@@ -348,7 +256,7 @@ static void dispose(tow_op *op)
     tow_receive *receive = (tow_receive *)op;
     if (op->data)
         free(op->data);
-    tow_span_free(&receive->bulk.transfer.span);
+    tow_span_free(&receive->bulk.span);
     tow_op_drop_peer(op);
     if (receive->from)
         tow_peer_unref(&receive->from->peer);
@@ -357,13 +265,13 @@ static void dispose(tow_op *op)
 static tow_status deliver_again(const tow_envelope *envelope, const tow_span *buffer)
 {
     if (!tow_span_on_gpu(buffer))
-        return deliver(envelope, buffer) ? TOW_OK : tow_fail_memory();
+        return tow_recv_deliver(envelope, buffer) ? TOW_OK : tow_fail_memory();
     char *bytes = allocate(envelope->size);
     if (!bytes)
         return tow_fail_memory();
     tow_span copy = tow_span_of(bytes, envelope->size);
     tow_status status = tow_gpu_copy(buffer, 0, bytes, copy.size, false);
-    if (status == TOW_OK && !deliver(envelope, &copy))
+    if (status == TOW_OK && !tow_recv_deliver(envelope, &copy))
         status = tow_fail_memory();
     free(bytes);
     return status;
@@ -376,7 +284,7 @@ static tow_status put_back(tow_op *op)
     tow_envelope envelope = {msg_peer, op->message.tag, op->message.size, receive->message_seq,
                              0,        op->space};
     bool wanted = keeps_messages(&msg_peer->peer) && !msg_peer->mailbox->cm.closed;
-    tow_status status = wanted ? deliver_again(&envelope, &receive->bulk.transfer.span) : TOW_OK;
+    tow_status status = wanted ? deliver_again(&envelope, &receive->bulk.span) : TOW_OK;
     if (status != TOW_OK)
         return status;
     TOW_MSG_STAT_ADD(msg_peer, messages_received, -1);
@@ -395,18 +303,18 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
     receive->op.peer_info = peer ? &peer->peer_info : NULL;
     receive->op.tag = wanted->tag;
     receive->op.mask = wanted->mask;
-    receive->bulk.transfer.span = span ? *span : tow_span_of(NULL, 0);
-    receive->op.size = receive->bulk.transfer.span.size;
+    receive->bulk.span = span ? *span : tow_span_of(NULL, 0);
+    receive->op.size = receive->bulk.span.size;
     receive->mailbox = mailbox;
     receive->from = peer ? (tow_msg_peer *)tow_peer_ref(peer) : NULL;
     receive->inbox = tow_inbox_of(wanted->any_source, receive->from, settings->space);
     receive->seq = wanted->seq;
-    receive->claimed = false;
+    receive->state = TOW_RECEIVE_WAITING;
     receive->allocates = !span;
     receive->discards = span && (settings->flags & TOW_DISCARD);
     if (span)
         *span = tow_span_of(NULL, 0);
-    post(receive);
+    tow_recv_post(receive);
     return &receive->op;
 }
 

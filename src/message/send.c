@@ -1,20 +1,17 @@
 /* Sends and flushes. They share one queue, so that a flush follows all that was sent before it. */
 #include "message/state.h"
 
-/* How long a cancelled send waits to hear whether its offer had been claimed. */
-#define WITHDRAWAL_GRACE (100 * TOW_MS)
-
 /* The id of the flush that a closing channel sends when it is out of credit. All credit that the
  * peer is willing to give comes before the answer. */
 enum { PROBE = 0 };
 
-typedef enum state { QUEUED, OFFERED, MOVING, FLUSHING, FLUSHED } state;
+typedef enum state { QUEUED, OFFERED, FLUSHING, FLUSHED } state;
 
 typedef struct send_op {
     tow_op op;
-    tow_msg_bulk bulk;
+    tow_bulk bulk; /* Its span is the buffer. */
     tow_list link;
-    tow_keyed by_id;
+    uint64_t id; /* Of its RTS or FLUSH. */
     tow_msg_peer *msg_peer;
     state state;
     bool is_flush, keeps; /* The second is TOW_KEEP. */
@@ -33,8 +30,6 @@ static tow_op *detach(send_op *send)
     tow_list_remove(&send->link);
     if (send->state == QUEUED && !send->is_flush)
         TOW_MSG_STAT_ADD(send->msg_peer, queued_sends, -1);
-    if (send->state == OFFERED || send->state == MOVING)
-        tow_index_remove(&send->msg_peer->mailbox->sends, &send->by_id);
     return &send->op;
 }
 
@@ -59,37 +54,53 @@ static bool send_eagerly(tow_msg_peer *msg_peer, uint8_t space, uint64_t tag, co
     return true;
 }
 
+/* Behind an RTS, a message of the same size must be one too: if the first is lost with its sender,
+ * a collective must not take the second for it. */
+static bool may_go_eagerly(const tow_msg_peer *msg_peer, const tow_span *span)
+{
+    return span->size <= msg_peer->eager_max ||
+           (span->size <= msg_peer->medium_max &&
+            TOW_MESSAGE_COST + span->size <= msg_peer->credit &&
+            tow_list_empty(&msg_peer->offered) && !tow_span_on_gpu(span));
+}
+
 static uint64_t cost_of(const send_op *send)
 {
     uint64_t size = send->op.size;
     return send->is_flush ? 0 : TOW_MESSAGE_COST + (size > send->msg_peer->eager_max ? 0 : size);
 }
 
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result);
+static void on_bulk_paused(tow_bulk *bulk);
+static void on_bulk_overdue(tow_bulk *bulk);
+static const tow_bulk_kind bulk_kind = {
+    .ended = on_bulk_ended, .paused = on_bulk_paused, .overdue = on_bulk_overdue};
+
 /* False if the link has no room. */
 static bool dispatch(send_op *send)
 {
     tow_msg_peer *msg_peer = send->msg_peer;
     tow_op *op = &send->op;
-    tow_transfer *transfer = &send->bulk.transfer;
-    if (!send->is_flush && op->size <= msg_peer->eager_max) {
-        if (!send_eagerly(msg_peer, op->space, op->tag, &transfer->span))
+    if (!send->is_flush && may_go_eagerly(msg_peer, &send->bulk.span)) {
+        if (!send_eagerly(msg_peer, op->space, op->tag, &send->bulk.span))
             return false;
         tow_op_finish(detach(send), TOW_OK);
         return true;
     }
-    tow_frame frame = {send->is_flush ? TOW_FRAME_FLUSH : TOW_FRAME_OFFER, op->space,
+    tow_frame frame = {send->is_flush ? TOW_FRAME_FLUSH : TOW_FRAME_RTS, op->space,
                        msg_peer->last_id + 1, op->tag, op->size};
     if (!tow_peer_try(&msg_peer->peer, &frame, &(tow_span){0}))
         return false;
     msg_peer->credit -= cost_of(send);
-    transfer->id = ++msg_peer->last_id;
+    send->id = ++msg_peer->last_id;
     if (send->is_flush && send->keeps)
-        msg_peer->kept_id = transfer->id;
+        msg_peer->kept_id = send->id;
     detach(send);
     send->state = send->is_flush ? FLUSHING : OFFERED;
     tow_list_append(send->is_flush ? &msg_peer->flushes : &msg_peer->offered, &send->link);
     if (!send->is_flush)
-        tow_index_add(&msg_peer->mailbox->sends, &send->by_id, msg_peer, transfer->id, 0);
+        tow_bulk_offer(&msg_peer->peer, &send->bulk, TOW_BULK_ID(TOW_MESSAGE_FRAMES, send->id),
+                       &bulk_kind);
     return true;
 }
 
@@ -116,7 +127,7 @@ TOW_NOINLINE void tow_send_pump(tow_msg_peer *msg_peer)
 static bool has_kept_offer(const tow_msg_peer *msg_peer)
 {
     return !tow_list_empty(&msg_peer->offered) &&
-           send_at(msg_peer->offered.next)->bulk.transfer.id < msg_peer->kept_id;
+           send_at(msg_peer->offered.next)->id < msg_peer->kept_id;
 }
 
 bool tow_send_drained(const tow_msg_peer *msg_peer)
@@ -151,21 +162,29 @@ static void fail_all(tow_list *list)
         end_unsent(send_at(entry));
 }
 
-/* A flush also waits for the earlier messages that were claimed before it was answered. */
+static bool is_moving_before(const tow_msg_peer *msg_peer, uint64_t id)
+{
+    TOW_LIST_EACH (entry, &msg_peer->offered) {
+        if (send_at(entry)->id > id)
+            break;
+        if (tow_bulk_moving(&send_at(entry)->bulk))
+            return true;
+    }
+    return false;
+}
+
+/* A flush also waits for the earlier messages that are moving. */
 static void progress_flushes(tow_msg_peer *msg_peer)
 {
     TOW_LIST_EACH (entry, &msg_peer->flushes) {
         send_op *flush = send_at(entry);
-        if (flush->state != FLUSHED)
+        if (flush->state != FLUSHED || is_moving_before(msg_peer, flush->id))
             return;
-        TOW_LIST_EACH (other, &msg_peer->moving)
-            if (send_at(other)->bulk.transfer.id < flush->bulk.transfer.id)
-                return;
         tow_op_finish(detach(flush), TOW_OK);
     }
 }
 
-static void on_flushed(tow_msg_peer *msg_peer, uint64_t id)
+TOW_NOINLINE void tow_send_on_flushed(tow_msg_peer *msg_peer, uint64_t id)
 {
     if (id == PROBE && msg_peer->probing) {
         msg_peer->probing = false;
@@ -175,46 +194,67 @@ static void on_flushed(tow_msg_peer *msg_peer, uint64_t id)
         tow_send_pump(msg_peer);
     }
     TOW_LIST_EACH (entry, &msg_peer->flushes) {
-        if (send_at(entry)->bulk.transfer.id > id)
+        if (send_at(entry)->id > id)
             break;
         send_at(entry)->state = FLUSHED;
     }
     progress_flushes(msg_peer);
 }
 
-void tow_send_on_moved(tow_msg_peer *msg_peer, tow_msg_bulk *bulk)
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
 {
     send_op *send = TOW_CONTAINER_OF(bulk, send_op, bulk);
-    count_sent(msg_peer, send->op.size);
-    tow_op_finish(detach(send), TOW_OK);
+    tow_msg_peer *msg_peer = send->msg_peer;
+    if (result == TOW_BULK_DONE) {
+        count_sent(msg_peer, send->op.size);
+        msg_peer->followed_id = TOW_MAX(msg_peer->followed_id, send->id);
+        tow_op_finish(detach(send), TOW_OK);
+    } else if (result == TOW_BULK_CANCELLED && send->op.stopping) {
+        tow_op_stopped(detach(send));
+    } else {
+        end_unsent(send);
+    }
     progress_flushes(msg_peer);
 }
 
-TOW_NOINLINE void tow_send_on_frame(tow_msg_peer *msg_peer, const tow_frame *frame,
-                                    const void *payload, size_t size)
+/* A receive whose message is taken back waits again. Had a later message gone to a later receive,
+ * the two would be swapped. So only the last messages sent are aborted without asking, from the
+ * back.
+ */
+static void on_bulk_overdue(tow_bulk *bulk)
 {
-    if (frame->kind == TOW_FRAME_FLUSHED) {
-        on_flushed(msg_peer, frame->id);
-        return;
+    send_op *overdue = TOW_CONTAINER_OF(bulk, send_op, bulk);
+    tow_msg_peer *msg_peer = overdue->msg_peer;
+    bool asks = true;
+    for (tow_list *entry = msg_peer->offered.prev; entry != &msg_peer->offered;) {
+        send_op *last = send_at(entry);
+        entry = entry->prev;
+        if (!last->op.stopping || last->id <= msg_peer->followed_id)
+            break;
+        asks &= last != overdue;
+        if (tow_bulk_abort(&last->bulk))
+            on_bulk_ended(&last->bulk, TOW_BULK_CANCELLED);
+        else if (!tow_bulk_aborted(&last->bulk))
+            break;
     }
-    tow_keyed *found = tow_index_find(&msg_peer->mailbox->sends, msg_peer, frame->id);
-    if (!found)
-        return; /* It crossed our GONE. */
-    send_op *send = TOW_CONTAINER_OF(found, send_op, by_id);
-    if (frame->kind == TOW_FRAME_CLAIM && send->state == OFFERED) {
-        send->state = MOVING;
-        tow_list_move(&msg_peer->moving, &send->link);
-        tow_transfer_deliver(&msg_peer->peer, &send->bulk.transfer, payload, size);
-    } else if (frame->kind == TOW_FRAME_DONE && send->state == MOVING) {
-        if (tow_transfer_drop(&msg_peer->peer, &send->bulk.transfer))
-            tow_send_on_moved(msg_peer, &send->bulk);
-    } else if (frame->kind == TOW_FRAME_DONE && send->state == OFFERED) {
-        tow_send_on_moved(msg_peer, &send->bulk); /* The peer has discarded it. */
-    } else if (frame->kind == TOW_FRAME_WITHDRAWN && send->state == OFFERED && send->op.stopping) {
-        tow_op_stopped(detach(send));
-    } else {
-        tow_peer_lose(&msg_peer->peer, "it answered an offer out of turn");
-    }
+    if (asks)
+        tow_bulk_withdraw(bulk);
+}
+
+/* A peer that has said BYE matches no more messages. */
+static void void_if_unmatched(send_op *send)
+{
+    if (!tow_bulk_moving(&send->bulk) && tow_bulk_abort(&send->bulk))
+        end_unsent(send);
+}
+
+static void on_bulk_paused(tow_bulk *bulk)
+{
+    send_op *send = TOW_CONTAINER_OF(bulk, send_op, bulk);
+    tow_msg_peer *msg_peer = send->msg_peer;
+    if (msg_peer->peer.heard_bye)
+        void_if_unmatched(send);
+    progress_flushes(msg_peer);
 }
 
 void tow_send_on_change(tow_msg_peer *msg_peer)
@@ -224,32 +264,17 @@ void tow_send_on_change(tow_msg_peer *msg_peer)
         peer->loss.unacknowledged = true;
         tow_loss_progress(peer);
     }
-    /* These keep their buffers until the link has closed, but flushes need not wait for that. */
-    if (peer->state == TOW_PEER_ENDING && !tow_list_empty(&msg_peer->moving))
+    /* These end with their bulks, but flushes need not wait for that. */
+    if (peer->state == TOW_PEER_ENDING && !tow_list_empty(&msg_peer->offered))
         note_failed_send(peer);
-    if (peer->heard_bye || peer->state >= TOW_PEER_ENDING) {
-        fail_all(&msg_peer->offered);
+    if (peer->heard_bye)
+        TOW_LIST_EACH (entry, &msg_peer->offered)
+            void_if_unmatched(send_at(entry));
+    if (peer->heard_bye || peer->state >= TOW_PEER_ENDING)
         fail_all(&msg_peer->queue);
-    }
-    if (peer->state == TOW_PEER_GONE)
-        fail_all(&msg_peer->moving);
     if (peer->state >= TOW_PEER_ENDING)
         fail_all(&msg_peer->flushes);
     tow_send_pump(msg_peer);
-}
-
-/* A receive that had claimed one of these waits again. Had a later message gone to a later receive
- * meanwhile, the two would be swapped; so only the last messages sent can be taken back unheard. */
-static void withdraw_unheard(tow_timer *timer)
-{
-    tow_msg_peer *msg_peer = TOW_CONTAINER_OF(timer, send_op, op.deadline)->msg_peer;
-    while (!tow_list_empty(&msg_peer->offered)) {
-        send_op *last = send_at(msg_peer->offered.prev);
-        if (!last->op.stopping || last->bulk.transfer.id <= msg_peer->followed_id)
-            return;
-        tow_msg_peer_say(msg_peer, TOW_FRAME_GONE, last->bulk.transfer.id);
-        tow_op_stopped(detach(last));
-    }
 }
 
 static void stop(tow_op *op)
@@ -257,9 +282,8 @@ static void stop(tow_op *op)
     send_op *send = (send_op *)op;
     tow_msg_peer *msg_peer = send->msg_peer;
     if (send->state == OFFERED) {
-        tow_msg_peer_say(msg_peer, TOW_FRAME_WITHDRAW, send->bulk.transfer.id);
-        tow_timer_start(op->engine, &op->deadline, WITHDRAWAL_GRACE, withdraw_unheard);
-    } else if (send->state != MOVING) {
+        tow_bulk_cancel(&send->bulk);
+    } else {
         tow_op_stopped(detach(send));
         tow_send_pump(msg_peer);
         tow_peer_advance(&msg_peer->peer);
@@ -269,7 +293,7 @@ static void stop(tow_op *op)
 static void dispose(tow_op *op)
 {
     send_op *send = (send_op *)op;
-    tow_span_free(&send->bulk.transfer.span);
+    tow_span_free(&send->bulk.span);
     tow_peer_unref(&send->msg_peer->peer);
 }
 
@@ -288,13 +312,11 @@ TOW_NOINLINE static tow_op *enqueue(tow_msg_peer *msg_peer, tow_span *span, uint
     send->state = QUEUED;
     send->is_flush = !span;
     send->keeps = settings->flags & TOW_KEEP;
-    send->bulk.inbound = false;
-    send->bulk.transfer.layer = TOW_MESSAGE_FRAMES;
-    send->bulk.transfer.span = span ? *span : tow_span_of(NULL, 0);
+    send->bulk.span = span ? *span : tow_span_of(NULL, 0);
     if (span) {
         send->op.tag = tag;
         send->op.mask = TOW_EXACT_TAG;
-        send->op.size = send->bulk.transfer.size = span->size;
+        send->op.size = send->bulk.size = span->size;
         *span = tow_span_of(NULL, 0);
         TOW_MSG_STAT_ADD(msg_peer, queued_sends, 1);
     }
@@ -318,7 +340,7 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
         return status;
     status = tow_op_enter(peer->engine, options, &settings);
     if (status == TOW_OK) {
-        bool sent = span.size <= msg_peer->eager_max && tow_list_empty(&msg_peer->queue) &&
+        bool sent = may_go_eagerly(msg_peer, &span) && tow_list_empty(&msg_peer->queue) &&
                     tow_peer_state_of(peer) == TOW_PEER_OPEN &&
                     send_eagerly(msg_peer, settings.space, tag, &span);
         tow_op *started =

@@ -1,31 +1,26 @@
 /* What the files of this folder share.
  *
- * A small message is one EAGER frame. A large one is
+ * A small message is one EAGER frame. A large one is a bulk (bulk/bulk.h), whose opening frame is
+ * an RTS. The RTS is matched like a small message, and the receive that takes it pulls the bytes.
  *
- *     OFFER ->     <- CLAIM     (the link moves the bytes)     <- DONE
- *
- * and stays the sender's until the CLAIM reaches it. To cancel, the sender asks with WITHDRAW, and
- * gets either WITHDRAWN or the CLAIM. If neither comes soon it ends the send anyway and says GONE,
- * upon which a receive that had claimed the message waits again. BYE voids all unclaimed offers.
+ * If the sender abandons the bulk, that receive waits again. If the receiver does, the RTS goes
+ * back to the queue of unexpected messages. BYE voids every RTS that has not been matched.
  *
  * No waiting receive ever matches a waiting message: whichever comes second looks for the other. */
 #ifndef TOW_MESSAGE_STATE_H
 #define TOW_MESSAGE_STATE_H
 
+#include "bulk/bulk.h"
 #include "bulk/gpu/pipeline.h"
 #include "message/mailbox.h"
 
 enum {
-    TOW_FRAME_TERMS = TOW_MESSAGE_FRAMES, /* size: credit; tag: the longest EAGER payload. */
-    TOW_FRAME_CREDIT,                     /* The same. */
-    TOW_FRAME_EAGER,                      /* tag; id: as in an ACK; the message */
-    TOW_FRAME_OFFER,                      /* id, tag, size */
-    TOW_FRAME_CLAIM,                      /* id; a ticket */
-    TOW_FRAME_DONE,                       /* id, as have the rest */
-    TOW_FRAME_WITHDRAW,
-    TOW_FRAME_WITHDRAWN,
-    TOW_FRAME_GONE,
-    TOW_FRAME_FLUSH,
+    /* size: credit; tag: `eager_max`; id: `medium_max` */
+    TOW_FRAME_TERMS = TOW_MESSAGE_FRAMES,
+    TOW_FRAME_CREDIT, /* The same. */
+    TOW_FRAME_EAGER,  /* tag; id: as in an ACK; the message */
+    TOW_FRAME_RTS,    /* id, tag, size */
+    TOW_FRAME_FLUSH,  /* id, as has the next */
     TOW_FRAME_FLUSHED,
 };
 
@@ -39,22 +34,24 @@ typedef struct tow_msg_peer {
     tow_msg_stats stats;
 
     tow_list queue;   /* Sends and flushes that have not gone, in order. */
-    tow_list offered; /* Sends. */
-    tow_list moving;  /* Sends. */
+    tow_list offered; /* Sends whose RTS has gone, in order. */
     tow_list flushes; /* That have gone, in order. */
-    uint64_t credit, eager_max, last_id;
-    uint64_t followed_id;   /* Offers up to this one were followed by an eager message. */
-    uint64_t kept_id;       /* A close waits for the offers before this flush. */
+    uint64_t credit, last_id;
+    uint64_t eager_max;   /* A message up to this size goes eagerly, and waits for credit to. */
+    uint64_t medium_max;  /* One up to this size does if it can at once, and otherwise as an RTS. */
+    uint64_t followed_id; /* The sends up to this one were followed by one that has ended well. */
+    uint64_t kept_id;     /* A close waits for the offers before this flush. */
     bool probing, advanced; /* While closing: see send.c. */
 
     tow_inbox inboxes[TOW_SPACES];
-    tow_list claimed;      /* Receives. */
-    uint64_t received_seq; /* Of the latest message that a receive has ended with. */
+    size_t watched_pulls;  /* Receives that are pulling, and have not been overtaken: see pull.c. */
+    tow_list masked_pulls; /* Those of them that have a mask. */
     uint64_t granted;      /* Credit that the peer has, as far as we know. */
     uint64_t held, window;
     bool voided;       /* The peer's going has taken an offer with it. */
     bool read_by_peer; /* The program has received from this peer alone. */
     tow_list starved, restricted, departed;
+    tow_bulk_peer bulk;
 } tow_msg_peer;
 
 /* Adds to a counter of a channel and of its mailbox. */
@@ -65,7 +62,7 @@ typedef struct tow_msg_peer {
 typedef struct tow_envelope {
     tow_msg_peer *msg_peer;
     uint64_t tag, size, seq;
-    uint64_t offer; /* Its id; 0 if the bytes are here. */
+    uint64_t offer; /* The id of its bulk; 0 if the bytes are here. */
     uint8_t space;
 } tow_envelope;
 
@@ -92,22 +89,23 @@ static inline uint64_t tow_envelope_cost(const tow_envelope *envelope)
     return TOW_MESSAGE_COST + (envelope->offer ? 0 : envelope->size);
 }
 
-/* A transfer, and which kind of op it is part of. */
-typedef struct tow_msg_bulk {
-    tow_transfer transfer;
-    bool inbound;
-} tow_msg_bulk;
+typedef enum tow_receive_state {
+    TOW_RECEIVE_WAITING,
+    TOW_RECEIVE_PULLING,
+    TOW_RECEIVE_COPYING, /* To a GPU: see h2d_copy.c. */
+} tow_receive_state;
 
 typedef struct tow_receive {
     tow_op op;
-    tow_msg_bulk bulk;
-    tow_list link;   /* In its inbox's receives, or its channel's claimed. */
-    tow_keyed keyed; /* While it waits, and while it is claimed. */
+    tow_bulk bulk;   /* Its span is the buffer. */
+    tow_list link;   /* In its inbox's receives, or its peer's masked_pulls. */
+    tow_keyed keyed; /* By tag, while it waits and while it pulls. */
     tow_mailbox *mailbox;
     tow_msg_peer *from; /* NULL for any. */
     tow_inbox *inbox;
     uint64_t seq, message_seq;
-    bool indexed, claimed, allocates, discards;
+    tow_receive_state state;
+    bool indexed, overtaken, allocates, discards;
 } tow_receive;
 
 _Static_assert(sizeof(tow_receive) <= TOW_OP_SIZE, "a receive fits an op");
@@ -145,6 +143,7 @@ void tow_match_drop_unexpected_msgs(tow_msg_peer *msg_peer, bool offers_alone);
 void tow_credit_init(tow_mailbox *mailbox, uint64_t limit);
 void tow_credit_start(tow_msg_peer *msg_peer);
 void tow_credit_refill(tow_msg_peer *msg_peer);
+void tow_credit_widen(tow_msg_peer *msg_peer, uint64_t size); /* A receive takes such an RTS. */
 void tow_credit_hold(tow_msg_peer *msg_peer, uint64_t cost);
 void tow_credit_release(tow_msg_peer *msg_peer, uint64_t cost);
 void tow_credit_revoke(tow_msg_peer *msg_peer);
@@ -158,13 +157,23 @@ tow_status tow_leftovers_admit(tow_conn_manager *cm);
 /* recv.c */
 void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const void *payload,
                          size_t size);
-void tow_recv_on_withdrawal(tow_msg_peer *msg_peer, const tow_frame *frame);
-void tow_recv_on_moved(tow_msg_peer *msg_peer, tow_receive *receive);
 void tow_recv_on_change(tow_msg_peer *msg_peer);
 void tow_recv_close(tow_mailbox *mailbox);
 
+/* Matches a receive that is in no queue, or has it wait. */
+void tow_recv_post(tow_receive *receive);
+tow_unexpected_msg *tow_recv_next_match(const tow_receive *receive);
+
+/* Gives a message to a receive, or has it wait. False if there is no memory for that. */
+bool tow_recv_deliver(const tow_envelope *envelope, const tow_span *bytes);
+
 /* Ends a receive whose buffer has the message. */
 void tow_recv_succeed(tow_receive *receive, tow_msg_peer *msg_peer);
+
+/* pull.c */
+void tow_pull_begin(tow_receive *receive, const tow_envelope *rts);
+void tow_pull_note_overtaking(const tow_envelope *taken);
+void tow_pull_on_withdrawn(tow_peer *peer, uint64_t id);
 
 /* h2d_copy.c. False if the receive has failed, and the message is still to be had. */
 bool tow_h2d_copy_begin(tow_receive *receive, const tow_span *bytes);
@@ -172,9 +181,7 @@ void tow_h2d_copies_close(tow_mailbox *mailbox);
 
 /* send.c */
 void tow_send_pump(tow_msg_peer *msg_peer);
-void tow_send_on_frame(tow_msg_peer *msg_peer, const tow_frame *frame, const void *payload,
-                       size_t size);
-void tow_send_on_moved(tow_msg_peer *msg_peer, tow_msg_bulk *bulk);
+void tow_send_on_flushed(tow_msg_peer *msg_peer, uint64_t id);
 void tow_send_on_change(tow_msg_peer *msg_peer);
 bool tow_send_drained(const tow_msg_peer *msg_peer);
 tow_op *tow_send_flush(tow_msg_peer *msg_peer, const tow_op_settings *settings);

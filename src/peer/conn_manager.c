@@ -5,6 +5,7 @@ tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_confi
                        const tow_service *service, void (*emptied)(tow_conn_manager *))
 {
     *cm = (tow_conn_manager){engine, config, service, emptied, .spare = -1};
+    tow_tcp_init(&cm->tcp, engine);
     tow_ucx_init(&cm->ucx, engine, config);
     tow_backoff_poller_init(&cm->backoff_poller, engine);
     tow_list *lists[] = {&cm->peers,          &cm->unaccepted,    &cm->accepts,   &cm->dials,

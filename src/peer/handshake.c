@@ -99,10 +99,19 @@ bool tow_handshake_msg_send(int socket, const tow_handshake_header *handshake_he
     return sent == (ssize_t)(sizeof *handshake_header + handshake_header->tail_size);
 }
 
+unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local)
+{
+    const tow_config *config = cm->config;
+    if (local || !(config->transports & TOW_USE_TCP))
+        return config->transports;
+    return tow_ucx_is_wanted(config) ? config->transports | TOW_USE_RDMA
+                                     : config->transports & ~(unsigned)TOW_USE_RDMA;
+}
+
 tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_header *theirs)
 {
     tow_conn_manager *cm = handshake->cm;
-    unsigned common = cm->config->transports & theirs->transports;
+    unsigned common = tow_handshake_transports(cm, handshake->local) & theirs->transports;
     if (!(common & (handshake->local ? TOW_USE_SHM : TOW_USE_NETWORK)))
         return tow_fail(TOW_CONNECT_ERROR,
                         "the two nodes' transports have nothing in common that reaches from one to "
@@ -116,6 +125,8 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
     tow_status status = tow_sockaddr_interface(&ours, interface);
     if (status != TOW_OK)
         return status;
+    if ((common & TOW_USE_TCP) && !(common & TOW_USE_RDMA))
+        return tow_tcp_prepare(&cm->tcp, interface, &handshake->link);
     tow_route route = {interface, ours.any.sa_family == AF_INET6, tow_sockaddr_is_loopback(&ours),
                        common, theirs->instance};
     return tow_ucx_prepare(&cm->ucx, &route, &handshake->link);

@@ -31,6 +31,9 @@ tow_reading tow_handshake_read(tow_handshake *handshake);
 bool tow_handshake_msg_send(int socket, const tow_handshake_header *handshake_header,
                             const void *tail, int segment);
 
+/* What this side offers. Beside TCP, it offers RDMA only if it has a port for that. */
+unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local);
+
 /* Prepares the link that this kind of socket leads to. */
 tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_header *theirs);
 

@@ -144,7 +144,7 @@ static void request(attempt *one)
         tow_handshake_header_of(TOW_REQUEST, handshake->link->link_address_size);
     handshake_header.instance = dial->cm->instance;
     handshake_header.listener = dial->listener;
-    handshake_header.transports = config->transports;
+    handshake_header.transports = tow_handshake_transports(dial->cm, handshake->local);
     handshake_header.peer_timeout = config->peer_timeout;
     memcpy(handshake_header.caller_end, dial->our_end, TOW_SOCKADDR_TEXT);
     memcpy(handshake_header.callee_end, dial->their_end, TOW_SOCKADDR_TEXT);

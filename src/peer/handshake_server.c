@@ -83,7 +83,7 @@ static tow_handshake_header introduce(const tow_conn_manager *cm, tow_handshake_
 {
     tow_handshake_header handshake_header = tow_handshake_header_of(step, tail_size);
     handshake_header.instance = cm->instance;
-    handshake_header.transports = cm->config->transports;
+    handshake_header.transports = tow_handshake_transports(cm, false);
     handshake_header.peer_timeout = cm->config->peer_timeout;
     return handshake_header;
 }

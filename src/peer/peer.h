@@ -10,6 +10,7 @@
 #define TOW_PEER_PEER_H
 
 #include "core/backoff_poller.h"
+#include "link/tcp/tcp.h"
 #include "link/ucx/ucx.h"
 #include "peer/address.h"
 #include "peer/auth.h"
@@ -41,7 +42,6 @@ typedef struct tow_service {
     void (*start)(tow_peer *peer); /* It may send from now on. */
     void (*frame)(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
     void (*room)(tow_peer *peer);
-    void (*moved)(tow_peer *peer, tow_transfer *transfer);
     /* `state`, `closed_here` or `heard_bye` has changed. By TOW_PEER_GONE every op must end. */
     void (*changed)(tow_peer *peer);
     bool (*drained)(const tow_peer *peer);     /* Nothing waits to be sent. */
@@ -50,7 +50,14 @@ typedef struct tow_service {
     tow_status (*admit)(tow_conn_manager *cm); /* Whether the node can take another peer. */
 } tow_service;
 
-enum { TOW_REGION_PROTOCOL, TOW_RPC_PROTOCOL, TOW_GROUP_PROTOCOL, TOW_GPU_PROTOCOL, TOW_PROTOCOLS };
+enum {
+    TOW_BULK_PROTOCOL,
+    TOW_REGION_PROTOCOL,
+    TOW_RPC_PROTOCOL,
+    TOW_GROUP_PROTOCOL,
+    TOW_GPU_PROTOCOL,
+    TOW_PROTOCOLS
+};
 
 /* A layer beside messages, with 32 kinds of frames of its own. It allocates its state for a peer or
  * a node when it first needs one. But for `frame`, a method is called only once that state exists.
@@ -58,10 +65,10 @@ enum { TOW_REGION_PROTOCOL, TOW_RPC_PROTOCOL, TOW_GROUP_PROTOCOL, TOW_GPU_PROTOC
 typedef struct tow_protocol {
     void (*frame)(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
     void (*room)(tow_peer *peer);
-    void (*moved)(tow_peer *peer, tow_transfer *transfer);
     void (*changed)(tow_peer *peer);
     bool (*drained)(const tow_peer *peer);
     bool (*quiet)(const tow_peer *peer);
+    void (*free_peer)(tow_peer *peer);   /* In place of a free() of its state for the peer. */
     void (*close)(tow_conn_manager *cm); /* Before the peers. May be called again. */
     void (*free)(tow_conn_manager *cm);  /* Unlocked, as the node's memory goes. */
 } tow_protocol;
@@ -162,6 +169,7 @@ struct tow_conn_manager {
     const tow_config *config;
     const tow_service *service;
     void (*emptied)(tow_conn_manager *cm); /* It is closed, and has no peer or membership left. */
+    tow_tcp tcp;
     tow_ucx ucx;
     uint64_t instance;
     uint8_t secret[TOW_SECRET_SIZE];
@@ -215,7 +223,6 @@ void tow_listener_unref(tow_listener *listener);
 /* protocols.c: these tell or ask the service and the desks. */
 void tow_protocols_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
 void tow_protocols_room(tow_peer *peer);
-void tow_protocols_moved(tow_peer *peer, tow_transfer *transfer);
 void tow_protocols_changed(tow_peer *peer);
 bool tow_protocols_drained(const tow_peer *peer);
 bool tow_protocols_quiet(const tow_peer *peer);

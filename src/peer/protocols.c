@@ -1,11 +1,11 @@
 /* Shares a peer's events out among its service and its desks. */
 #include "peer/peer.h"
 
-enum { KINDS_PER_PROTOCOL = TOW_RPC_FRAMES - TOW_REGION_FRAMES };
+enum { KINDS_PER_PROTOCOL = TOW_REGION_FRAMES - TOW_BULK_FRAMES };
 
 static const tow_protocol *protocol_for(const tow_peer *peer, uint32_t kind)
 {
-    uint32_t number = (kind - TOW_REGION_FRAMES) / KINDS_PER_PROTOCOL;
+    uint32_t number = (kind - TOW_BULK_FRAMES) / KINDS_PER_PROTOCOL;
     return number < TOW_PROTOCOLS ? peer->cm->protocols[number] : NULL;
 }
 
@@ -36,14 +36,6 @@ void tow_protocols_room(tow_peer *peer)
         if (room)
             room(peer);
     }
-}
-
-void tow_protocols_moved(tow_peer *peer, tow_transfer *transfer)
-{
-    if (transfer->layer == TOW_MESSAGE_FRAMES)
-        peer->cm->service->moved(peer, transfer);
-    else
-        protocol_for(peer, transfer->layer)->moved(peer, transfer);
 }
 
 void tow_protocols_changed(tow_peer *peer)

@@ -258,7 +258,7 @@ static void on_frame(void *user, const tow_frame *frame, const void *payload, si
 {
     tow_peer *peer = user;
     peer->progress += frame->kind != TOW_FRAME_HEARTBEAT;
-    if (frame->kind >= TOW_REGION_FRAMES)
+    if (frame->kind >= TOW_BULK_FRAMES)
         tow_protocols_frame(peer, frame, payload, size);
     else if (frame->kind >= TOW_MESSAGE_FRAMES)
         peer->cm->service->frame(peer, frame, payload, size);
@@ -284,11 +284,11 @@ static void on_room(void *user)
     tow_peer_advance(peer);
 }
 
-static void on_moved(void *user, tow_transfer *transfer)
+static void on_released(void *user, tow_transfer *transfer)
 {
     tow_peer *peer = user;
     peer->progress++;
-    tow_protocols_moved(peer, transfer);
+    transfer->released(transfer);
     tow_peer_advance(peer);
 }
 
@@ -348,7 +348,7 @@ static void describe(tow_peer *peer, const tow_link *link,
 void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
                     const tow_handshake_result *handshake_result)
 {
-    static const tow_link_events events = {on_frame, on_room, on_moved, on_broken, on_closed};
+    static const tow_link_events events = {on_frame, on_room, on_released, on_broken, on_closed};
     link->events = &events;
     link->user = peer;
     peer->link = link;

@@ -35,8 +35,8 @@ static bool must_halt(const tow_access *access)
 
 static bool whole(const tow_access *access)
 {
-    return access->batch.at == access->batch.count && !access->failure && !access->cut_short &&
-           !access->fragments && !access->batch.window;
+    return !access->batch.window && access->batch.at == access->batch.count && !access->failure &&
+           !access->cut_short && !access->fragments;
 }
 
 static void fail(tow_access *access)

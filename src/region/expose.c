@@ -104,16 +104,6 @@ void tow_region_progress(tow_region *region)
     unref(region);
 }
 
-/* Nothing tells us when a writer has come to a stop, so we look. */
-static void evict(tow_timer *timer)
-{
-    tow_region *region = TOW_CONTAINER_OF(timer, tow_region, recheck);
-    tow_target_requests_evict(region);
-    if (!tow_list_empty(&region->target_requests))
-        tow_timer_start(engine_of(region), timer, TOW_MS, evict);
-    tow_region_progress(region);
-}
-
 static void start_closing(tow_region *region)
 {
     tow_regions *regions = region->regions;
@@ -125,7 +115,10 @@ static void start_closing(tow_region *region)
     tow_index_remove(&regions->by_name, &region->named.keyed);
     tow_index_remove(&regions->by_id, &region->by_id);
     tow_holders_dismiss(region);
-    evict(&region->recheck);
+    region->references++;
+    tow_target_requests_evict(region);
+    tow_region_progress(region);
+    unref(region);
 }
 
 void tow_regions_shut_down(tow_regions *regions)

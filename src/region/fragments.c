@@ -5,17 +5,23 @@
 enum { BYTES_IN_FLIGHT = 4 * TOW_FRAGMENT_BYTES };
 
 typedef struct fragment {
-    tow_region_bulk bulk;
+    tow_bulk bulk; /* Its span is the fragment's part of the local buffer. */
     tow_list link;
+    tow_region_peer *region_peer;
     tow_access *access; /* NULL once given up. */
-    enum { SMALL, ASKED, MOVED, ANSWERED } state;
+    uint64_t id;
+    tow_access_opcode opcode;
+    bool large, moving; /* It has a bulk; that has not ended. */
+    bool moved, answered;
 } fragment;
+
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result);
 
 /* Takes the next blocks of the batch, into the leg's span and into `rows`. Returns their number, or
  * 0 if memory ran out. */
 static size_t cut(fragment *one, tow_batch *batch, tow_row *rows)
 {
-    tow_span *view = &one->bulk.transfer.span;
+    tow_span *view = &one->bulk.span;
     size_t count = 0, capacity = 0;
     while (batch->at < batch->count && count < TOW_FRAGMENT_ROWS &&
            view->size < TOW_FRAGMENT_BYTES) {
@@ -29,13 +35,13 @@ static size_t cut(fragment *one, tow_batch *batch, tow_row *rows)
             rows[count++] = (tow_row){block->remote_offset, length};
         tow_batch_advance(batch, length);
     }
-    one->bulk.transfer.size = view->size;
+    one->bulk.size = view->size;
     return count;
 }
 
 static void ask_atomic(tow_region_peer *region_peer, fragment *one, tow_batch *batch)
 {
-    tow_frame frame = {TOW_FRAME_ATOMIC, batch->opcode, one->bulk.id, one->access->remote->id,
+    tow_frame frame = {TOW_FRAME_ATOMIC, batch->opcode, one->id, one->access->remote->id,
                        batch->blocks->remote_offset};
     batch->at = batch->count;
     tow_peer_signal(region_peer->peer, &frame, batch->operands, sizeof batch->operands);
@@ -43,28 +49,34 @@ static void ask_atomic(tow_region_peer *region_peer, fragment *one, tow_batch *b
 
 static bool ask(tow_region_peer *region_peer, fragment *one, tow_batch *batch)
 {
+    static const tow_bulk_kind kind = {.ended = on_bulk_ended};
     tow_row rows[TOW_PAYLOAD_MAX / sizeof(tow_row)];
-    tow_transfer *transfer = &one->bulk.transfer;
-    size_t count = cut(one, batch, rows), more = 0;
+    tow_peer *peer = region_peer->peer;
+    tow_bulk *bulk = &one->bulk;
+    size_t count = cut(one, batch, rows), bytes = 0;
     if (!count)
         return false;
-    bool on_gpu = one->access->remote->on_gpu || tow_span_on_gpu(&transfer->span);
+    bool on_gpu = one->access->remote->on_gpu || tow_span_on_gpu(&bulk->span);
     uint32_t arg = (uint32_t)count + (on_gpu ? TOW_FRAGMENT_ON_GPU : 0);
-    one->state = tow_fragment_is_small(batch->opcode, arg, transfer->size) ? SMALL : ASKED;
-    if (one->state == SMALL && batch->opcode == TOW_WRITE) {
-        more = transfer->size;
-        tow_span_read(&transfer->span, 0, rows + count, more);
-    } else if (one->state == ASKED && batch->opcode == TOW_READ) {
-        tow_buffer_descriptor descriptor;
-        tow_transfer_expect(region_peer->peer, transfer, &descriptor);
-        one->bulk.moving = true;
-        more = descriptor.count * sizeof *descriptor.pieces;
-        memcpy(rows + count, descriptor.pieces, more);
+    bool reads = batch->opcode == TOW_READ;
+    one->large = one->moving = !tow_fragment_is_small(batch->opcode, arg, bulk->size);
+    if (!one->large && !reads) {
+        bytes = bulk->size;
+        tow_span_read(&bulk->span, 0, rows + count, bytes);
     }
-    tow_frame frame = {batch->opcode == TOW_READ ? TOW_FRAME_READ : TOW_FRAME_WRITE, arg,
-                       one->bulk.id, one->access->remote->id, transfer->size};
-    tow_peer_signal(region_peer->peer, &frame, rows, count * sizeof *rows + more);
+    tow_frame frame = {reads ? TOW_FRAME_READ : TOW_FRAME_WRITE, arg, one->id,
+                       one->access->remote->id, bulk->size};
+    tow_peer_signal(peer, &frame, rows, count * sizeof *rows + bytes);
+    if (one->large)
+        (reads ? tow_bulk_pull
+               : tow_bulk_offer)(peer, bulk, tow_fragment_bulk_id(one->id, batch->opcode), &kind);
     return true;
+}
+
+static void free_fragment(fragment *one)
+{
+    tow_span_free(&one->bulk.span);
+    free(one);
 }
 
 static bool send_fragment(tow_region_peer *region_peer, tow_access *access)
@@ -73,17 +85,19 @@ static bool send_fragment(tow_region_peer *region_peer, tow_access *access)
     fragment *one = malloc(sizeof *one);
     if (!one)
         return false;
-    *one = (fragment){.access = access};
-    tow_region_bulk_init(&one->bulk, ++region_peer->last_id, batch->opcode, false);
+    *one = (fragment){.region_peer = region_peer,
+                      .access = access,
+                      .id = ++region_peer->last_id,
+                      .opcode = batch->opcode};
     if (batch->opcode > TOW_WRITE) {
         ask_atomic(region_peer, one, batch);
     } else if (!ask(region_peer, one, batch)) {
-        tow_region_bulk_free(&one->bulk);
+        free_fragment(one);
         return false;
     }
     tow_list_append(&region_peer->fragments, &one->link);
     region_peer->fragment_count++;
-    region_peer->fragment_bytes += one->bulk.transfer.size;
+    region_peer->fragment_bytes += one->bulk.size;
     access->fragments++;
     return true;
 }
@@ -114,16 +128,28 @@ static void disown(fragment *one)
     one->access = NULL;
 }
 
-/* A read changes nothing at its owner, so it need not wait for an answer. */
+static void abort_bulk(fragment *one)
+{
+    if (one->moving && tow_bulk_abort(&one->bulk))
+        one->moving = false;
+}
+
+/* A read changes nothing at its owner, so it need not wait for an answer. A write must. */
 void tow_fragments_give_up(tow_access *access)
 {
-    tow_peer *peer = access->remote->peer;
+    tow_region_peer *region_peer = tow_region_peer_of(access->remote->peer);
     tow_list_remove(&access->queue_link);
-    if (access->batch.opcode != TOW_READ || !access->fragments || !access->op.stopping)
+    if (!access->fragments || !access->op.stopping)
         return;
-    TOW_LIST_EACH (entry, &tow_region_peer_of(peer)->fragments) {
+    TOW_LIST_EACH (entry, &region_peer->fragments) {
         fragment *one = TOW_CONTAINER_OF(entry, fragment, link);
-        if (one->access == access && tow_region_bulk_divert(&one->bulk, peer))
+        if (one->access != access)
+            continue;
+        if (one->opcode == TOW_READ)
+            abort_bulk(one);
+        else if (one->moving)
+            tow_bulk_cancel(&one->bulk);
+        if (one->opcode == TOW_READ && !one->moving)
             disown(one);
     }
 }
@@ -132,8 +158,8 @@ static void drop(tow_region_peer *region_peer, fragment *one)
 {
     tow_list_remove(&one->link);
     region_peer->fragment_count--;
-    region_peer->fragment_bytes -= one->bulk.transfer.size;
-    tow_region_bulk_free(&one->bulk);
+    region_peer->fragment_bytes -= one->bulk.size;
+    free_fragment(one);
 }
 
 void tow_fragments_on_gone(tow_region_peer *region_peer)
@@ -146,63 +172,66 @@ void tow_fragments_on_gone(tow_region_peer *region_peer)
     }
 }
 
-static void complete(tow_region_peer *region_peer, fragment *one)
+/* Follows the end of its bulk, or its answer. A read that is being cancelled needs no answer. */
+static void progress(fragment *one)
 {
+    tow_region_peer *region_peer = one->region_peer;
     tow_access *access = one->access;
-    if (access && one->bulk.scratch)
-        access->cut_short = true;
-    drop(region_peer, one);
-    if (access) {
-        access->fragments--;
-        tow_access_progress(access);
+    if (one->answered && !one->moving) {
+        if (access) {
+            access->cut_short |= one->large && !one->moved;
+            access->fragments--;
+        }
+        drop(region_peer, one);
     }
+    if (access)
+        tow_access_progress(access);
     tow_access_pump(region_peer);
 }
 
-void tow_fragments_on_moved(tow_region_peer *region_peer, tow_region_bulk *bulk)
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
 {
     fragment *one = (fragment *)bulk;
-    if (one->state == ANSWERED) {
-        complete(region_peer, one);
-        return;
-    }
-    one->state = MOVED;
-    tow_region_peer_say(region_peer, TOW_FRAME_READ_DONE, bulk->id, 0);
+    one->moving = false;
+    one->moved = result == TOW_BULK_DONE;
+    progress(one);
 }
 
+/* The owner answers after its side of the bulk has ended, unless it has refused to begin. */
 static bool answer_fits(const fragment *one, uint64_t status, size_t size)
 {
-    const tow_region_bulk *bulk = &one->bulk;
-    bool begun = bulk->opcode == TOW_READ && bulk->moving && bulk->transfer.started;
+    if (status == TOW_CANCELLED)
+        return !one->access || one->access->op.stopping;
     if (status != TOW_OK)
-        return !begun && (status == TOW_NOT_FOUND || status == TOW_ACCESS_DENIED ||
-                          status == TOW_OUT_OF_BOUNDS || status == TOW_NO_MEMORY);
-    if (bulk->opcode == TOW_READ)
-        return one->state == SMALL ? size == bulk->transfer.size : one->state == MOVED;
-    return one->state == SMALL || bulk->moving;
+        return status == TOW_NOT_FOUND || status == TOW_ACCESS_DENIED ||
+               status == TOW_OUT_OF_BOUNDS || status == TOW_NO_MEMORY;
+    if (!one->large)
+        return one->opcode != TOW_READ || size == one->bulk.size;
+    return one->moving ? tow_bulk_ending(&one->bulk) : one->moved || !one->access;
 }
 
-static void on_answer(tow_region_peer *region_peer, fragment *one, const tow_frame *frame,
-                      const void *payload)
+static void on_answer(fragment *one, const tow_frame *frame, const void *payload)
 {
     tow_access *access = one->access;
-    tow_transfer *transfer = &one->bulk.transfer;
-    if (access && frame->tag != TOW_OK && !access->failure)
-        access->failure = (tow_status)frame->tag;
-    if (access && frame->tag == TOW_OK && one->state == SMALL && one->bulk.opcode == TOW_READ)
-        tow_span_write(&transfer->span, 0, payload, transfer->size);
-    if (access && one->bulk.opcode > TOW_WRITE)
+    tow_status status = (tow_status)frame->tag;
+    if (access && status == TOW_CANCELLED)
+        access->cut_short = true;
+    else if (access && !access->failure)
+        access->failure = status;
+    if (access && status == TOW_OK && !one->large && one->opcode == TOW_READ)
+        tow_span_write(&one->bulk.span, 0, payload, one->bulk.size);
+    if (access && one->opcode > TOW_WRITE)
         access->batch.operands[0] = frame->size;
-    one->state = ANSWERED;
-    if (!one->bulk.moving || tow_transfer_drop(region_peer->peer, transfer))
-        complete(region_peer, one);
+    one->answered = true;
+    abort_bulk(one);
+    progress(one);
 }
 
 static fragment *find_fragment(const tow_region_peer *region_peer, uint64_t id)
 {
     TOW_LIST_EACH (entry, &region_peer->fragments) {
         fragment *one = TOW_CONTAINER_OF(entry, fragment, link);
-        if (one->bulk.id == id && one->state != ANSWERED)
+        if (one->id == id && !one->answered)
             return one;
     }
     return NULL;
@@ -212,13 +241,8 @@ void tow_fragments_on_frame(tow_region_peer *region_peer, const tow_frame *frame
                             const void *payload, size_t size)
 {
     fragment *one = find_fragment(region_peer, frame->id);
-    if (one && frame->kind == TOW_FRAME_ANSWER && answer_fits(one, frame->tag, size)) {
-        on_answer(region_peer, one, frame, payload);
-    } else if (one && frame->kind == TOW_FRAME_GO && one->bulk.opcode == TOW_WRITE &&
-               one->state == ASKED && !one->bulk.moving) {
-        one->bulk.moving = true;
-        tow_transfer_deliver(region_peer->peer, &one->bulk.transfer, payload, size);
-    } else {
+    if (one && answer_fits(one, frame->tag, size))
+        on_answer(one, frame, payload);
+    else
         tow_peer_lose(region_peer->peer, "it answered an access out of turn");
-    }
 }

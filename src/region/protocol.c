@@ -42,10 +42,8 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
     case TOW_FRAME_READ:
     case TOW_FRAME_WRITE:
     case TOW_FRAME_ATOMIC:
-    case TOW_FRAME_READ_DONE:
         tow_target_requests_on_frame(region_peer, frame, payload, size);
         break;
-    case TOW_FRAME_GO:
     case TOW_FRAME_ANSWER:
         tow_fragments_on_frame(region_peer, frame, payload, size);
         break;
@@ -58,16 +56,6 @@ static void on_room(tow_peer *peer)
 {
     tow_target_requests_on_room(tow_region_peer_of(peer));
     tow_access_pump(tow_region_peer_of(peer));
-}
-
-static void on_moved(tow_peer *peer, tow_transfer *transfer)
-{
-    tow_region_bulk *bulk = TOW_CONTAINER_OF(transfer, tow_region_bulk, transfer);
-    bulk->moving = false;
-    if (bulk->is_target_request)
-        tow_target_requests_on_moved(tow_region_peer_of(peer), bulk);
-    else
-        tow_fragments_on_moved(tow_region_peer_of(peer), bulk);
 }
 
 static void on_change(tow_peer *peer)
@@ -111,7 +99,6 @@ void tow_regions_init(tow_regions *regions, tow_conn_manager *cm)
 {
     static const tow_protocol protocol = {.frame = on_frame,
                                           .room = on_room,
-                                          .moved = on_moved,
                                           .changed = on_change,
                                           .drained = drained,
                                           .quiet = quiet,
@@ -160,37 +147,4 @@ tow_named *tow_named_find(const tow_index *index, const char *name)
             break;
     }
     return NULL;
-}
-
-void tow_region_bulk_init(tow_region_bulk *bulk, uint64_t id, tow_access_opcode opcode,
-                          bool is_target_request)
-{
-    *bulk = (tow_region_bulk){.id = id, .opcode = opcode, .is_target_request = is_target_request};
-    /* Our reads and the peer's writes move the same way, and each side counts for itself. */
-    bulk->transfer.id = TOW_TRANSFER_ID(TOW_REGION_FRAMES, 2 * id + (opcode == TOW_WRITE));
-    bulk->transfer.layer = TOW_REGION_FRAMES;
-}
-
-bool tow_region_bulk_divert(tow_region_bulk *bulk, tow_peer *peer)
-{
-    tow_transfer *transfer = &bulk->transfer;
-    if (!bulk->moving)
-        return true;
-    if (!bulk->scratch) {
-        bulk->scratch = calloc(1, transfer->size);
-        if (!bulk->scratch) {
-            tow_link_break(peer->link, "memory ran out on this side");
-            return false;
-        }
-        tow_span_free(&transfer->span);
-        transfer->span = tow_span_of(bulk->scratch, transfer->size);
-    }
-    return tow_transfer_divert(peer, transfer);
-}
-
-void tow_region_bulk_free(tow_region_bulk *bulk)
-{
-    tow_span_free(&bulk->transfer.span);
-    free(bulk->scratch);
-    free(bulk);
 }

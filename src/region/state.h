@@ -4,23 +4,23 @@
  * window, if the link has one; the owner then counts that peer as a holder, and tells it with
  * REVOKE when the region closes.
  *
- * An access that suits no window is cut into legs, which the owner serves as jobs:
+ * An access that suits no window is cut into fragments, which the owner serves as target requests:
  *
- *     small:  READ or WRITE or ATOMIC ->   <- ANSWER               (the bytes are in the frames)
- *     large:  READ ->    (the link moves the bytes)    DONE ->     <- ANSWER
- *             WRITE ->   <- GO    (the link moves the bytes)       <- ANSWER
+ *     READ, WRITE or ATOMIC ->     <- ANSWER
  *
- * A leg with GPU memory at either end goes as a large one, whatever its size. An atomic on GPU
+ * The bytes of a small fragment are in those frames. Those of a large one are a bulk (bulk/bulk.h),
+ * which moves between the two. A reader pulls it right behind its READ, to save a round trip.
+ *
+ * A fragment with GPU memory at either end goes as a large one, whatever its size. An atomic on GPU
  * memory is a copy out and one back, both under the owner's lock.
  *
- * Only an ANSWER says that a leg has succeeded. When a region closes under a job that is moving,
- * the job goes on in scratch memory and is answered with a failure; so neither side waits for the
- * other, and the link stays in step. The owner checks the id, the rights and the bounds of every
- * leg, whatever the other side has checked. */
+ * Only an ANSWER says that a fragment has succeeded. A region that closes abandons its bulks and
+ * answers with a failure, so it waits for no peer. The owner checks the id, the rights and the
+ * bounds of every fragment, whatever the other side has checked. */
 #ifndef TOW_REGION_STATE_H
 #define TOW_REGION_STATE_H
 
-#include "bulk/gpu/pipeline.h"
+#include "bulk/bulk.h"
 #include "link/window.h"
 #include "region/region.h"
 
@@ -32,11 +32,9 @@ enum {
     TOW_FRAME_MISSING,
     TOW_FRAME_REVOKE,
     TOW_FRAME_RELEASED,
-    TOW_FRAME_READ,   /* size; arg: how many rows; the rows, then a ticket */
+    TOW_FRAME_READ,   /* size; arg: how many rows; the rows */
     TOW_FRAME_WRITE,  /* size; arg: how many rows; the rows, then the bytes if they fit */
     TOW_FRAME_ATOMIC, /* size: the offset; arg: the verb; the two operands */
-    TOW_FRAME_GO,     /* A ticket. */
-    TOW_FRAME_READ_DONE,
     TOW_FRAME_ANSWER, /* tag: a status; size: an atomic's old value; the bytes of a small read */
 };
 
@@ -51,9 +49,7 @@ typedef struct tow_row {
 
 enum { TOW_FRAGMENT_ROWS = 1024, TOW_FRAGMENT_BYTES = 8 << 20, TOW_FRAGMENTS_MAX = 64 };
 
-_Static_assert(TOW_FRAGMENT_ROWS * sizeof(tow_row) + TOW_DESCRIPTOR_PIECES * sizeof(struct iovec) <=
-                   TOW_PAYLOAD_MAX,
-               "a read's rows and ticket fit a frame");
+_Static_assert(TOW_FRAGMENT_ROWS * sizeof(tow_row) <= TOW_PAYLOAD_MAX, "the rows fit a frame");
 
 static inline bool tow_fragment_is_small(tow_access_opcode opcode, size_t rows, uint64_t size)
 {
@@ -61,15 +57,12 @@ static inline bool tow_fragment_is_small(tow_access_opcode opcode, size_t rows, 
            size + (opcode == TOW_WRITE ? rows * sizeof(tow_row) : 0) <= TOW_PAYLOAD_MAX;
 }
 
-/* What a leg and a job begin with. */
-typedef struct tow_region_bulk {
-    tow_transfer transfer;
-    uint64_t id;
-    tow_access_opcode opcode;
-    bool is_target_request;
-    bool moving;   /* The transfer is the link's. */
-    void *scratch; /* Stands in for a buffer that was taken away. */
-} tow_region_bulk;
+/* Our writes and the peer's reads move in the same direction, and are numbered by different sides.
+ */
+static inline uint64_t tow_fragment_bulk_id(uint64_t fragment, tow_access_opcode opcode)
+{
+    return TOW_BULK_ID(TOW_REGION_FRAMES, 2 * fragment + (opcode == TOW_WRITE));
+}
 
 /* An entry of an index by name. */
 typedef struct tow_named {
@@ -160,11 +153,6 @@ tow_status tow_name_check(const char *name);
 size_t tow_name_read(const char *payload, size_t size, char name[TOW_REGION_NAME_MAX + 1]);
 void tow_named_add(tow_index *index, tow_named *entry, const char *name);
 tow_named *tow_named_find(const tow_index *index, const char *name);
-void tow_region_bulk_init(tow_region_bulk *bulk, uint64_t id, tow_access_opcode opcode,
-                          bool is_target_request);
-/* Moves a transfer into scratch memory. True once nothing can touch its first buffer any more. */
-bool tow_region_bulk_divert(tow_region_bulk *bulk, tow_peer *peer);
-void tow_region_bulk_free(tow_region_bulk *bulk);
 
 /* expose.c */
 tow_region *tow_region_find(const tow_regions *regions, uint64_t id);
@@ -180,7 +168,6 @@ void tow_holders_dismiss(tow_region *region);
 /* target.c */
 void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
                                   const void *payload, size_t size);
-void tow_target_requests_on_moved(tow_region_peer *region_peer, tow_region_bulk *bulk);
 void tow_target_requests_on_room(tow_region_peer *region_peer);
 void tow_target_requests_on_gone(tow_region_peer *region_peer);
 void tow_target_requests_evict(tow_region *region); /* Those that can leave now do. */
@@ -207,7 +194,6 @@ void tow_fragments_send(tow_region_peer *region_peer);
 void tow_fragments_give_up(tow_access *access);
 void tow_fragments_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
                             const void *payload, size_t size);
-void tow_fragments_on_moved(tow_region_peer *region_peer, tow_region_bulk *bulk);
 void tow_fragments_on_gone(tow_region_peer *region_peer);
 
 #endif

@@ -3,7 +3,10 @@
 #include "region/state.h"
 
 typedef struct target_request {
-    tow_region_bulk bulk;
+    tow_bulk bulk; /* Its span is the part of the region that the fragment names. */
+    uint64_t id;
+    tow_access_opcode opcode;
+    bool moving;   /* It has a bulk that has not ended. */
     tow_list link; /* In its side's jobs or answers. */
     tow_list of_region;
     tow_region_peer *region_peer;
@@ -29,17 +32,17 @@ static void drop(target_request *one)
     tow_list_remove(&one->poll_entry.link);
     tow_list_remove(&one->link);
     one->region_peer->target_request_count--;
-    tow_region_bulk_free(&one->bulk);
+    tow_span_free(&one->bulk.span);
+    free(one);
 }
 
 void tow_target_requests_on_room(tow_region_peer *region_peer)
 {
     TOW_LIST_EACH (entry, &region_peer->answers) {
         target_request *one = TOW_CONTAINER_OF(entry, target_request, link);
-        tow_frame frame = {TOW_FRAME_ANSWER, 0, one->bulk.id, one->status, one->old_value};
+        tow_frame frame = {TOW_FRAME_ANSWER, 0, one->id, one->status, one->old_value};
         bool carries = one->carries && one->status == TOW_OK;
-        if (!tow_peer_try(region_peer->peer, &frame,
-                          carries ? &one->bulk.transfer.span : &(tow_span){0}))
+        if (!tow_peer_try(region_peer->peer, &frame, carries ? &one->bulk.span : &(tow_span){0}))
             return;
         drop(one);
     }
@@ -56,10 +59,16 @@ static void answer(target_request *one)
         tow_target_requests_on_room(region_peer);
 }
 
-void tow_target_requests_on_moved(tow_region_peer *region_peer, tow_region_bulk *bulk)
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
 {
-    (void)region_peer;
-    answer((target_request *)bulk);
+    target_request *one = (target_request *)bulk;
+    one->moving = false;
+    if (result != TOW_BULK_DONE && one->status == TOW_OK)
+        one->status = TOW_CANCELLED;
+    if (result == TOW_BULK_LOST)
+        drop(one);
+    else
+        answer(one);
 }
 
 void tow_target_requests_on_gone(tow_region_peer *region_peer)
@@ -70,15 +79,27 @@ void tow_target_requests_on_gone(tow_region_peer *region_peer)
         drop(TOW_CONTAINER_OF(entry, target_request, link));
 }
 
+/* Sending an answer may drop other requests of this region, so that waits until all have left. */
 void tow_target_requests_evict(tow_region *region)
 {
+    tow_list aborted;
+    tow_list_init(&aborted);
     TOW_LIST_EACH (entry, &region->target_requests) {
         target_request *one = TOW_CONTAINER_OF(entry, target_request, of_region);
         one->status = TOW_NOT_FOUND;
-        if (!tow_region_bulk_divert(&one->bulk, one->region_peer->peer))
+        if (one->moving && !tow_bulk_abort(&one->bulk))
             continue;
         one->region = NULL;
         tow_list_remove(entry);
+        if (one->moving)
+            tow_list_append(&aborted, entry);
+    }
+    // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each leaves `aborted` in turn.
+    for (tow_list *entry; (entry = tow_list_pop(&aborted));) {
+        target_request *one = TOW_CONTAINER_OF(entry, target_request, of_region);
+        tow_peer *peer = one->region_peer->peer;
+        on_bulk_ended(&one->bulk, TOW_BULK_CANCELLED);
+        tow_peer_advance(peer);
     }
 }
 
@@ -92,9 +113,9 @@ static tow_status enter_region(target_request *one, const tow_frame *frame)
     tow_region *region = tow_region_find(one->region_peer->regions, frame->tag);
     if (!region)
         return TOW_NOT_FOUND;
-    if (one->bulk.opcode != TOW_READ && !region->mr.writable)
+    if (one->opcode != TOW_READ && !region->mr.writable)
         return TOW_ACCESS_DENIED;
-    if (one->bulk.opcode <= TOW_WRITE && tow_span_on_gpu(&region->mr.span) &&
+    if (one->opcode <= TOW_WRITE && tow_span_on_gpu(&region->mr.span) &&
         !(frame->arg & TOW_FRAGMENT_ON_GPU))
         return TOW_UNSUPPORTED;
     one->region = region;
@@ -105,7 +126,7 @@ static tow_status enter_region(target_request *one, const tow_frame *frame)
 static void operate(target_request *one, _Atomic uint64_t *target)
 {
     one->old_value = one->operands[1];
-    if (one->bulk.opcode == TOW_FETCH_ADD)
+    if (one->opcode == TOW_FETCH_ADD)
         one->old_value = atomic_fetch_add(target, one->operands[0]);
     else
         atomic_compare_exchange_strong(target, &one->old_value, one->operands[0]);
@@ -167,7 +188,7 @@ static bool resume_atomic(tow_poll_entry *poll_entry)
 static tow_status read_rows(target_request *one, const tow_frame *frame, const char *rows)
 {
     const tow_span *whole = &one->region->mr.span;
-    tow_span *view = &one->bulk.transfer.span;
+    tow_span *view = &one->bulk.span;
     size_t capacity = 0;
     for (size_t i = 0; i < rows_in(frame); i++) {
         tow_row row;
@@ -178,29 +199,21 @@ static tow_status read_rows(target_request *one, const tow_frame *frame, const c
         if (!tow_span_append(view, &capacity, whole, row.offset, row.length))
             return TOW_NO_MEMORY;
     }
-    one->bulk.transfer.size = view->size;
+    one->bulk.size = view->size;
     return view->size == frame->size ? TOW_OK : TOW_OUT_OF_BOUNDS;
 }
 
-static void start_moving(target_request *one, const char *descriptor, size_t descriptor_size)
+static void start_moving(target_request *one)
 {
-    tow_peer *peer = one->region_peer->peer;
-    tow_transfer *transfer = &one->bulk.transfer;
-    one->bulk.moving = true;
-    if (one->bulk.opcode == TOW_READ) {
-        tow_transfer_deliver(peer, transfer, descriptor, descriptor_size);
-        transfer->divertible = true;
-        return;
-    }
-    tow_buffer_descriptor ours;
-    tow_transfer_expect(peer, transfer, &ours);
-    tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_GO, .id = one->bulk.id}, ours.pieces,
-                    ours.count * sizeof *ours.pieces);
+    static const tow_bulk_kind kind = {.ended = on_bulk_ended, .revocable = true};
+    one->moving = true;
+    (one->opcode == TOW_READ ? tow_bulk_offer : tow_bulk_pull)(
+        one->region_peer->peer, &one->bulk, tow_fragment_bulk_id(one->id, one->opcode), &kind);
 }
 
-static void serve(target_request *one, const tow_frame *frame, const char *payload, size_t size)
+static void serve(target_request *one, const tow_frame *frame, const char *payload)
 {
-    tow_access_opcode opcode = one->bulk.opcode;
+    tow_access_opcode opcode = one->opcode;
     size_t rows_size = rows_in(frame) * sizeof(tow_row);
     one->status = enter_region(one, frame);
     if (opcode > TOW_WRITE) {
@@ -211,11 +224,11 @@ static void serve(target_request *one, const tow_frame *frame, const char *paylo
         one->status = opcode > TOW_WRITE ? apply_atomic(one) : read_rows(one, frame, payload);
     if (one->status == TOW_OK && opcode <= TOW_WRITE) {
         if (!tow_fragment_is_small(opcode, frame->arg, frame->size)) {
-            start_moving(one, payload + rows_size, size - rows_size);
+            start_moving(one);
             return;
         }
         if (opcode == TOW_WRITE)
-            tow_span_write(&one->bulk.transfer.span, 0, payload + rows_size, frame->size);
+            tow_span_write(&one->bulk.span, 0, payload + rows_size, frame->size);
         one->carries = opcode == TOW_READ;
     }
     if (one->status != TOW_PENDING)
@@ -236,32 +249,9 @@ static bool well_formed(const tow_frame *frame, tow_access_opcode opcode, size_t
                (tow_fragment_is_small(opcode, frame->arg, frame->size) ? frame->size : 0);
 }
 
-static target_request *find_moving(const tow_region_peer *region_peer, uint64_t id)
-{
-    TOW_LIST_EACH (entry, &region_peer->target_requests)
-        if (TOW_CONTAINER_OF(entry, target_request, link)->bulk.id == id)
-            return TOW_CONTAINER_OF(entry, target_request, link);
-    return NULL;
-}
-
-static void on_read_done(tow_region_peer *region_peer, uint64_t id)
-{
-    target_request *one = find_moving(region_peer, id);
-    if (!one || one->bulk.opcode != TOW_READ) {
-        tow_peer_lose(region_peer->peer, "it finished a read that it had not begun");
-    } else if (tow_transfer_drop(region_peer->peer, &one->bulk.transfer)) {
-        one->bulk.moving = false;
-        answer(one);
-    }
-}
-
 void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
                                   const void *payload, size_t size)
 {
-    if (frame->kind == TOW_FRAME_READ_DONE) {
-        on_read_done(region_peer, frame->id);
-        return;
-    }
     tow_access_opcode opcode = frame->kind == TOW_FRAME_READ    ? TOW_READ
                                : frame->kind == TOW_FRAME_WRITE ? TOW_WRITE
                                                                 : (tow_access_opcode)frame->arg;
@@ -275,11 +265,10 @@ void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame 
         tow_region_peer_out_of_memory(region_peer);
         return;
     }
-    *one = (target_request){.region_peer = region_peer};
-    tow_region_bulk_init(&one->bulk, frame->id, opcode, true);
+    *one = (target_request){.id = frame->id, .opcode = opcode, .region_peer = region_peer};
     tow_list_init(&one->of_region);
     tow_poll_entry_init(&one->poll_entry, resume_atomic);
     tow_list_append(&region_peer->target_requests, &one->link);
     region_peer->target_request_count++;
-    serve(one, frame, payload, size);
+    serve(one, frame, payload);
 }

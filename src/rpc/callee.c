@@ -106,8 +106,8 @@ static void end_reply(tow_request *request, bool delivered)
 {
     tow_op *reply = request->reply;
     tow_peer *peer = request->rpc_peer->peer;
-    request->rpc_peer->bulks -= request->state >= TOW_REQUEST_OFFERED;
-    tow_span_free(&request->bulk.transfer.span);
+    request->rpc_peer->offered_replies -= request->state == TOW_REQUEST_OFFERED;
+    tow_span_free(&request->bulk.span);
     if (delivered)
         tow_op_finish(reply, TOW_OK);
     else
@@ -115,9 +115,10 @@ static void end_reply(tow_request *request, bool delivered)
     complete(request);
 }
 
-static void on_reply_moved(tow_rpc_bulk *bulk)
+/* A caller that abandons the reply no longer wants it, which is no failure here. */
+static void on_reply_ended(tow_bulk *bulk, tow_bulk_result result)
 {
-    end_reply(TOW_CONTAINER_OF(bulk, tow_request, bulk), true);
+    end_reply(TOW_CONTAINER_OF(bulk, tow_request, bulk), result != TOW_BULK_LOST);
 }
 
 static bool send_small(const tow_request *request, const tow_span *span)
@@ -131,10 +132,11 @@ static bool send_small(const tow_request *request, const tow_span *span)
 
 void tow_callee_pump(tow_rpc_peer *rpc_peer)
 {
+    static const tow_bulk_kind kind = {.ended = on_reply_ended};
     TOW_LIST_EACH (entry, &rpc_peer->replies) {
         tow_request *request = TOW_CONTAINER_OF(entry, tow_request, queued);
-        const tow_span *span = &request->bulk.transfer.span;
-        tow_frame offer = {.kind = TOW_FRAME_REPLY_OFFER, .id = request->id, .size = span->size};
+        const tow_span *span = &request->bulk.span;
+        tow_frame offer = {.kind = TOW_FRAME_REPLY_RTS, .id = request->id, .size = span->size};
         if (span->size <= TOW_PAYLOAD_MAX) {
             if (!send_small(request, span))
                 return;
@@ -144,7 +146,9 @@ void tow_callee_pump(tow_rpc_peer *rpc_peer)
                 return;
             tow_list_remove(entry);
             request->state = TOW_REQUEST_OFFERED;
-            rpc_peer->bulks++;
+            rpc_peer->offered_replies++;
+            tow_bulk_offer(rpc_peer->peer, &request->bulk, tow_rpc_bulk_id(request->id, true),
+                           &kind);
         }
     }
 }
@@ -176,7 +180,8 @@ tow_op *tow_request_reply(tow_request *request, tow_span *span)
     reply->size = span->size;
     request->reply = reply;
     request->state = TOW_REQUEST_REPLYING;
-    tow_rpc_bulk_init(&request->bulk, request->id, true, *span, on_reply_moved);
+    request->bulk.span = *span;
+    request->bulk.size = span->size;
     *span = tow_span_of(NULL, 0);
     tow_list_append(&rpc_peer->replies, &request->queued);
     tow_callee_pump(rpc_peer);
@@ -202,17 +207,36 @@ static void leave_behind(tow_request *request)
     }
 }
 
-static void on_request_moved(tow_rpc_bulk *bulk)
+static void on_request_ended(tow_bulk *bulk, tow_bulk_result result)
 {
     tow_request *request = TOW_CONTAINER_OF(bulk, tow_request, bulk);
-    tow_rpc_peer *rpc_peer = request->rpc_peer;
-    bool open = rpc_peer->peer->state == TOW_PEER_OPEN;
-    rpc_peer->bulks--;
-    tow_rpc_peer_say(rpc_peer, TOW_FRAME_REQUEST_HAVE, request->id);
-    if (open || request->one_way)
+    bool open = request->rpc_peer->peer->state == TOW_PEER_OPEN;
+    if (result == TOW_BULK_DONE && (request->one_way || (open && !request->abandoned)))
         tow_names_deliver(request);
     else
-        complete(request);
+        tow_request_refuse(request, TOW_CANCELLED, "");
+}
+
+static void pull_request(tow_request *request)
+{
+    static const tow_bulk_kind kind = {.ended = on_request_ended};
+    request->bulk.span = tow_span_of(request->data, request->size);
+    request->bulk.size = request->size;
+    tow_bulk_pull(request->rpc_peer->peer, &request->bulk, tow_rpc_bulk_id(request->id, false),
+                  &kind);
+}
+
+/* The caller frees a call's place once it has the reply, while the link here may still hold it. */
+static bool has_room_for(tow_rpc_peer *rpc_peer, uint64_t size)
+{
+    if (tow_call_window_admits(&rpc_peer->owed, size, TOW_CALL_QUEUES_IN_WINDOW))
+        return true;
+    TOW_LIST_EACH (entry, &rpc_peer->requests) {
+        tow_request *request = TOW_CONTAINER_OF(entry, tow_request, member);
+        if (request->state == TOW_REQUEST_OFFERED && tow_bulk_ending(&request->bulk))
+            write_off(request);
+    }
+    return tow_call_window_admits(&rpc_peer->owed, size, TOW_CALL_QUEUES_IN_WINDOW);
 }
 
 static tow_request *admit(tow_rpc_peer *rpc_peer, const tow_frame *frame, uint64_t size)
@@ -246,13 +270,12 @@ static tow_request *admit(tow_rpc_peer *rpc_peer, const tow_frame *frame, uint64
 static bool on_request(tow_rpc_peer *rpc_peer, const tow_frame *frame, const void *payload,
                        size_t bytes)
 {
-    bool large = frame->kind == TOW_FRAME_REQUEST_OFFER;
+    bool large = frame->kind == TOW_FRAME_REQUEST_RTS;
     uint64_t size = bytes;
     if (large && bytes == sizeof size)
         memcpy(&size, payload, sizeof size);
     if (large != (size > TOW_PAYLOAD_MAX) || frame->id > TOW_CALL_ID_MAX ||
-        rpc_peer->peer->heard_bye ||
-        !tow_call_window_admits(&rpc_peer->owed, size, TOW_CALL_QUEUES_IN_WINDOW))
+        rpc_peer->peer->heard_bye || !has_room_for(rpc_peer, size))
         return false;
     bool ended = frame->arg && !large; /* The caller's op has, since it is a small tell. */
     if (rpc_peer->peer->closed_here) {
@@ -267,10 +290,7 @@ static bool on_request(tow_rpc_peer *rpc_peer, const tow_frame *frame, const voi
             report_dropped_tell(rpc_peer, served ? "memory ran out" : NOT_SERVED_TEXT);
         say_refusal(rpc_peer, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
     } else if (large) {
-        rpc_peer->bulks++;
-        tow_rpc_bulk_init(&request->bulk, frame->id, false, tow_span_of(request->data, size),
-                          on_request_moved);
-        tow_rpc_bulk_claim(&request->bulk, rpc_peer->peer, TOW_FRAME_REQUEST_CLAIM, frame->id);
+        pull_request(request);
     } else {
         if (size)
             memcpy(request->data, payload, size);
@@ -279,60 +299,25 @@ static bool on_request(tow_rpc_peer *rpc_peer, const tow_frame *frame, const voi
     return true;
 }
 
-static bool on_cancel(tow_request *request)
+/* A request that is still arriving is refused when its bulk ends. */
+static void on_cancel(tow_request *request)
 {
-    tow_peer *peer = request->rpc_peer->peer;
-    tow_transfer *transfer = &request->bulk.transfer;
-    if (request->state == TOW_REQUEST_ARRIVING) {
-        if (transfer->started || !tow_transfer_drop(peer, transfer))
-            return false;
-        request->rpc_peer->bulks--;
-    }
-    if (request->state <= TOW_REQUEST_WAITING)
+    if (request->state == TOW_REQUEST_WAITING)
         tow_request_refuse(request, TOW_CANCELLED, "");
     else
         abandon(request);
-    return true;
-}
-
-/* False if the frame is out of turn. */
-static bool note(tow_request *request, const tow_frame *frame, const void *payload, size_t size)
-{
-    tow_peer *peer = request->rpc_peer->peer;
-    tow_transfer *transfer = &request->bulk.transfer;
-    if (frame->kind == TOW_FRAME_CANCEL)
-        return on_cancel(request);
-    if (frame->kind == TOW_FRAME_REPLY_CLAIM && request->state == TOW_REQUEST_OFFERED) {
-        request->state = TOW_REQUEST_LEAVING;
-        tow_transfer_deliver(peer, transfer, payload, size);
-        return true;
-    }
-    if (frame->kind != TOW_FRAME_REPLY_HAVE ||
-        (request->state != TOW_REQUEST_OFFERED && request->state != TOW_REQUEST_LEAVING))
-        return false;
-    if (request->state == TOW_REQUEST_OFFERED || tow_transfer_drop(peer, transfer)) {
-        end_reply(request, true);
-        return true;
-    }
-    /* Its place in the window is free now, since the caller counts on that. */
-    request->state = TOW_REQUEST_DELIVERED;
-    write_off(request);
-    tow_list_append(&request->rpc_peer->requests, &request->member);
-    return true;
 }
 
 TOW_HOT void tow_callee_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
                                  const void *payload, size_t size)
 {
     tow_keyed *found = tow_index_find(&rpc_peer->rpc_node->requests, rpc_peer, frame->id);
-    bool in_order;
-    if (frame->kind <= TOW_FRAME_REQUEST_OFFER)
-        in_order = !found && on_request(rpc_peer, frame, payload, size);
-    else if (found)
-        in_order = note(TOW_CONTAINER_OF(found, tow_request, by_id), frame, payload, size);
-    else
-        in_order = frame->kind == TOW_FRAME_CANCEL; /* It crossed the answer. */
-    if (!in_order)
+    if (frame->kind == TOW_FRAME_CANCEL) {
+        if (found) /* Otherwise it has crossed the answer. */
+            on_cancel(TOW_CONTAINER_OF(found, tow_request, by_id));
+        return;
+    }
+    if (found || !on_request(rpc_peer, frame, payload, size))
         tow_peer_lose(rpc_peer->peer, "it made a call that it had no right to, or out of turn");
     else if (frame->kind == TOW_FRAME_REQUEST && frame->arg)
         tow_ack_received(rpc_peer->peer);
@@ -341,22 +326,17 @@ TOW_HOT void tow_callee_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
 void tow_callee_on_change(tow_rpc_peer *rpc_peer)
 {
     const tow_peer *peer = rpc_peer->peer;
-    bool ending = peer->state >= TOW_PEER_ENDING, gone = peer->state == TOW_PEER_GONE;
     TOW_LIST_EACH (entry, &rpc_peer->requests) {
         tow_request *request = TOW_CONTAINER_OF(entry, tow_request, member);
-        tow_request_state state = request->state;
-        if (state == TOW_REQUEST_ARRIVING) {
-            if (gone)
-                complete(request);
-        } else if (state == TOW_REQUEST_WAITING) {
+        if (request->state == TOW_REQUEST_WAITING) {
             leave_behind(request);
-        } else if (state == TOW_REQUEST_TAKEN) {
+        } else if (request->state == TOW_REQUEST_TAKEN) {
             write_off(request);
             if (!request->one_way)
                 abandon(request);
-        } else if (gone || (ending && state <= TOW_REQUEST_OFFERED) ||
-                   (peer->heard_bye && state == TOW_REQUEST_REPLYING)) {
-            end_reply(request, state == TOW_REQUEST_DELIVERED);
+        } else if (request->state == TOW_REQUEST_REPLYING &&
+                   (peer->heard_bye || peer->state >= TOW_PEER_ENDING)) {
+            end_reply(request, false);
         }
     }
 }

@@ -1,16 +1,10 @@
 /* Our calls, from their start to their answer.
  *
  * A call that has left holds a reference to its op, so that the op can end before the answer comes.
- * Each event records what has happened and calls settle(), which draws the conclusions. */
+ * Each event records what has happened and calls progress(), which draws the conclusions. */
 #include "rpc/state.h"
 
-typedef enum request_state {
-    QUEUED,
-    OFFERED,
-    MOVING,
-    DELIVERED, /* The callee has it, and the link has yet to let go. */
-    SENT,
-} request_state;
+typedef enum request_state { QUEUED, SENDING /* Its bulk has not ended. */, SENT } request_state;
 
 /* The calls with one name and tag. It lasts while there are any. */
 typedef struct call_queue {
@@ -25,20 +19,20 @@ typedef struct call_queue {
 } call_queue;
 
 typedef struct inbound_reply {
-    tow_rpc_bulk bulk;
+    tow_bulk bulk;
     struct call_op *call;
 } inbound_reply;
 
 typedef struct call_op {
     tow_op op;
-    tow_rpc_bulk bulk;
+    tow_bulk bulk;
     tow_list link; /* In its lane's queue, or its trunk's calls. */
     tow_keyed by_id;
     call_queue *queue;
     inbound_reply *arriving; /* A large reply. */
     request_state state;
     tow_status answer; /* TOW_PENDING until it is whole. `op.data` is the reply, or why not. */
-    bool one_way;
+    bool one_way, delivered;
 } call_op;
 
 _Static_assert(sizeof(call_op) <= TOW_OP_SIZE, "a call fits an op");
@@ -113,16 +107,15 @@ static void end_if_due(call_op *call, tow_rpc_peer *rpc_peer)
 {
     tow_op *op = &call->op;
     bool answered = call->answer != TOW_PENDING;
-    if (answered) {
-        report(call);
-    } else if (call->one_way && call->state == SENT) {
+    if (call->one_way && call->delivered) {
         tow_op_finish(op, TOW_OK);
+    } else if (answered && call->answer != TOW_CANCELLED && (call->delivered || !op->stopping)) {
+        report(call);
     } else if (op->stopping) {
-        tow_rpc_peer_say(rpc_peer, TOW_FRAME_CANCEL, call->by_id.key);
-        tow_op_stopped(op);
-    } else if (cut_off(call, rpc_peer->peer)) {
-        if (call->state == OFFERED)
+        if (!answered)
             tow_rpc_peer_say(rpc_peer, TOW_FRAME_CANCEL, call->by_id.key);
+        tow_op_stopped(op);
+    } else if (answered || cut_off(call, rpc_peer->peer)) {
         tow_peer_fail(rpc_peer->peer, op);
     }
 }
@@ -138,22 +131,47 @@ static void retire(call_op *call)
     tow_op_unref(&call->op);
 }
 
+static void note_sent(call_op *call, bool delivered)
+{
+    call->state = SENT;
+    call->delivered = delivered;
+    call->queue->blocked = false;
+}
+
+/* Whether the callee is yet to pull a request that no longer matters. */
+static bool is_in_vain(const call_op *call)
+{
+    return !tow_bulk_moving(&call->bulk) && (call->op.stopping || call->answer != TOW_PENDING ||
+                                             cut_off(call, call->queue->rpc_peer->peer));
+}
+
+/* TOW_CANCELLED stands for a reply that has been given up. */
+static void note_reply(call_op *call, tow_status answer)
+{
+    free(call->arriving);
+    call->arriving = NULL;
+    call->answer = answer;
+}
+
 static void progress(call_op *call)
 {
-    if (call->state == MOVING || call->state == DELIVERED)
+    if (call->state == SENDING && is_in_vain(call) && tow_bulk_abort(&call->bulk))
+        note_sent(call, false);
+    if (call->state == SENDING)
         return;
     if (tow_op_pending(&call->op))
         end_if_due(call, call->queue->rpc_peer);
+    if (call->arriving && !tow_op_pending(&call->op) && tow_bulk_abort(&call->arriving->bulk))
+        note_reply(call, TOW_CANCELLED);
     if (call->answer != TOW_PENDING)
         retire(call);
 }
 
-static void on_request_moved(tow_rpc_bulk *bulk)
+static void on_request_ended(tow_bulk *bulk, tow_bulk_result result)
 {
     call_op *call = TOW_CONTAINER_OF(bulk, call_op, bulk);
     tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
-    rpc_peer->bulks--;
-    call->state = SENT;
+    note_sent(call, result == TOW_BULK_DONE);
     progress(call);
     tow_caller_pump(rpc_peer);
 }
@@ -161,21 +179,23 @@ static void on_request_moved(tow_rpc_bulk *bulk)
 /* False if the link has no room. */
 static bool dispatch(call_op *call)
 {
+    static const tow_bulk_kind kind = {.ended = on_request_ended};
     call_queue *queue = call->queue;
     tow_rpc_peer *rpc_peer = queue->rpc_peer;
-    const tow_span *span = &call->bulk.transfer.span;
+    const tow_span *span = &call->bulk.span;
     uint64_t size = call->op.size, id = rpc_peer->last_id + 1;
     bool large = size > TOW_PAYLOAD_MAX;
-    tow_frame frame = {large ? TOW_FRAME_REQUEST_OFFER : TOW_FRAME_REQUEST, call->one_way, id,
+    tow_frame frame = {large ? TOW_FRAME_REQUEST_RTS : TOW_FRAME_REQUEST, call->one_way, id,
                        queue->tag, queue->name_key};
     tow_span offer = tow_span_of(&size, sizeof size);
     if (!tow_payload_try(rpc_peer->peer, &frame, large ? &offer : span))
         return false;
     rpc_peer->last_id = id;
     if (large)
-        tow_rpc_bulk_init(&call->bulk, id, false, *span, on_request_moved);
+        tow_bulk_offer(rpc_peer->peer, &call->bulk, tow_rpc_bulk_id(id, false), &kind);
     queue->blocked = large;
-    call->state = large ? OFFERED : SENT;
+    call->state = large ? SENDING : SENT;
+    call->delivered = !large;
     call->op.references++;
     tow_call_window_enter(&queue->asked, size);
     tow_call_window_enter(&rpc_peer->asked, size);
@@ -220,35 +240,34 @@ void tow_caller_pump(tow_rpc_peer *rpc_peer)
     }
 }
 
-static void on_reply_moved(tow_rpc_bulk *bulk)
+static void on_reply_ended(tow_bulk *bulk, tow_bulk_result result)
 {
     call_op *call = ((inbound_reply *)bulk)->call;
     tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
-    free(call->arriving);
-    call->arriving = NULL;
-    call->answer = TOW_OK;
-    rpc_peer->bulks--;
-    tow_rpc_peer_say(rpc_peer, TOW_FRAME_REPLY_HAVE, call->by_id.key);
+    note_reply(call, result == TOW_BULK_DONE      ? TOW_OK
+                     : result == TOW_BULK_REFUSED ? TOW_REMOTE_ERROR
+                                                  : TOW_CANCELLED);
+    if (result == TOW_BULK_REFUSED)
+        *(char *)call->op.data = '\0'; /* It is read as the reason. */
     progress(call);
     tow_caller_pump(rpc_peer);
 }
 
-static void on_reply_offer(call_op *call, tow_rpc_peer *rpc_peer, uint64_t size)
+static void on_reply_rts(call_op *call, tow_rpc_peer *rpc_peer, uint64_t size)
 {
+    static const tow_bulk_kind kind = {.ended = on_reply_ended};
     tow_op *op = &call->op;
-    uint64_t id = call->by_id.key;
+    uint64_t id = tow_rpc_bulk_id(call->by_id.key, true);
     op->message.size = size;
-    op->data = tow_op_pending(op) ? tow_block_take(call->queue->rpc_peer->rpc_node, size) : NULL;
+    op->data = tow_op_pending(op) ? tow_block_take(rpc_peer->rpc_node, size) : NULL;
     call->arriving = op->data ? malloc(sizeof *call->arriving) : NULL;
     if (!call->arriving) {
         call->answer = TOW_NO_MEMORY;
-        tow_rpc_peer_say(rpc_peer, TOW_FRAME_REPLY_HAVE, id);
+        tow_bulk_discard(rpc_peer->peer, id);
         return;
     }
-    call->arriving->call = call;
-    rpc_peer->bulks++;
-    tow_rpc_bulk_init(&call->arriving->bulk, id, true, tow_span_of(op->data, size), on_reply_moved);
-    tow_rpc_bulk_claim(&call->arriving->bulk, rpc_peer->peer, TOW_FRAME_REPLY_CLAIM, id);
+    *call->arriving = (inbound_reply){{.span = tow_span_of(op->data, size), .size = size}, call};
+    tow_bulk_pull(rpc_peer->peer, &call->arriving->bulk, id, &kind);
 }
 
 static void on_reply(call_op *call, const void *payload, size_t size)
@@ -269,12 +288,6 @@ static void on_refusal(call_op *call, uint64_t status, const void *why, size_t s
     call->op.data = size ? calloc(1, size + 1) : NULL;
     if (call->op.data)
         memcpy(call->op.data, why, size);
-    if (call->state == OFFERED) {
-        call->state = SENT;
-        call->queue->blocked = false;
-    } else if (call->one_way) {
-        call->answer = TOW_OK; /* It was delivered, which is all that a tell waits for. */
-    }
 }
 
 /* False if the frame is out of turn. */
@@ -282,25 +295,15 @@ static bool note(call_op *call, const tow_frame *frame, const void *payload, siz
 {
     tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
     bool unanswered = call->answer == TOW_PENDING && !call->arriving;
-    bool may_reply = unanswered && call->state >= DELIVERED;
+    bool may_reply = unanswered && (call->state == SENT || tow_bulk_ending(&call->bulk));
     if (frame->kind == TOW_FRAME_REPLY && may_reply) {
         on_reply(call, payload, size);
         tow_ack_received(rpc_peer->peer);
-    } else if (frame->kind == TOW_FRAME_REPLY_OFFER && may_reply && frame->size > TOW_PAYLOAD_MAX) {
-        on_reply_offer(call, rpc_peer, frame->size);
-    } else if (frame->kind == TOW_FRAME_REFUSAL && unanswered && call->state != MOVING) {
+    } else if (frame->kind == TOW_FRAME_REPLY_RTS && may_reply && frame->size > TOW_PAYLOAD_MAX) {
+        on_reply_rts(call, rpc_peer, frame->size);
+    } else if (frame->kind == TOW_FRAME_REFUSAL &&
+               (may_reply || (unanswered && !tow_bulk_moving(&call->bulk)))) {
         on_refusal(call, frame->tag, payload, size);
-    } else if (frame->kind == TOW_FRAME_REQUEST_CLAIM && call->state == OFFERED) {
-        if (!tow_op_pending(&call->op))
-            return true;
-        call->state = MOVING;
-        rpc_peer->bulks++;
-        tow_transfer_deliver(rpc_peer->peer, &call->bulk.transfer, payload, size);
-    } else if (frame->kind == TOW_FRAME_REQUEST_HAVE && call->state == MOVING) {
-        bool dropped = tow_transfer_drop(rpc_peer->peer, &call->bulk.transfer);
-        call->queue->blocked = false;
-        call->state = dropped ? SENT : DELIVERED;
-        rpc_peer->bulks -= dropped;
     } else {
         return false;
     }
@@ -333,16 +336,9 @@ void tow_caller_on_change(tow_rpc_peer *rpc_peer)
         fail_queued(TOW_CONTAINER_OF(entry, call_queue, waiting));
     TOW_LIST_EACH (entry, &rpc_peer->calls) {
         call_op *call = TOW_CONTAINER_OF(entry, call_op, link);
-        if (rpc_peer->peer->state != TOW_PEER_GONE) {
-            progress(call);
-            continue;
-        }
-        free(call->arriving);
-        if (tow_op_pending(&call->op) && call->answer != TOW_PENDING)
-            report(call);
-        else if (tow_op_pending(&call->op))
-            tow_peer_fail(rpc_peer->peer, &call->op);
-        retire(call);
+        if (rpc_peer->peer->state == TOW_PEER_GONE && call->answer == TOW_PENDING)
+            call->answer = TOW_CANCELLED;
+        progress(call);
     }
 }
 
@@ -350,19 +346,24 @@ static void stop(tow_op *op)
 {
     call_op *call = (call_op *)op;
     tow_rpc_peer *rpc_peer = call->queue->rpc_peer;
-    if (call->state != QUEUED) {
+    tow_peer *peer = tow_peer_ref(rpc_peer->peer);
+    if (call->state == QUEUED) {
+        tow_list_remove(&call->link);
+        tidy(call->queue);
+        tow_op_stopped(op);
+    } else if (call->state == SENDING && tow_bulk_moving(&call->bulk)) {
+        tow_bulk_cancel(&call->bulk);
+    } else {
         progress(call);
-        return;
     }
-    tow_list_remove(&call->link);
-    tidy(call->queue);
-    tow_op_stopped(op);
     tow_caller_pump(rpc_peer);
+    tow_peer_advance(peer);
+    tow_peer_unref(peer);
 }
 
 static void dispose(tow_op *op)
 {
-    tow_span_free(&((call_op *)op)->bulk.transfer.span);
+    tow_span_free(&((call_op *)op)->bulk.span);
     if (op->data)
         tow_block_give(tow_rpc_peer_of(op->message.peer)->rpc_node, op->data, op->message.size);
     tow_op_drop_peer(op);
@@ -383,8 +384,8 @@ static tow_op *begin(call_queue *queue, tow_span *span, bool one_way,
     }
     call->op.peer_info = &peer->peer_info;
     call->op.message = (tow_message){tow_peer_ref(peer), queue->tag, 0};
-    call->op.size = span->size;
-    call->bulk.transfer.span = *span;
+    call->op.size = call->bulk.size = span->size;
+    call->bulk.span = *span;
     *span = tow_span_of(NULL, 0);
     call->queue = queue;
     call->arriving = NULL;

@@ -55,7 +55,7 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
     tow_rpc_peer *rpc_peer = tow_rpc_peer_of(peer);
     if (!rpc_peer)
         tow_peer_lose(peer, "memory ran out on this side");
-    else if (frame->kind < TOW_FRAME_REQUEST_CLAIM)
+    else if (frame->kind < TOW_FRAME_REPLY)
         tow_callee_on_frame(rpc_peer, frame, payload, size);
     else
         tow_caller_on_frame(rpc_peer, frame, payload, size);
@@ -65,13 +65,6 @@ static void on_room(tow_peer *peer)
 {
     tow_callee_pump(peer->protocol_states[TOW_RPC_PROTOCOL]);
     tow_caller_pump(peer->protocol_states[TOW_RPC_PROTOCOL]);
-}
-
-static void on_moved(tow_peer *peer, tow_transfer *transfer)
-{
-    (void)peer;
-    tow_rpc_bulk *bulk = TOW_CONTAINER_OF(transfer, tow_rpc_bulk, transfer);
-    bulk->moved(bulk);
 }
 
 static void on_change(tow_peer *peer)
@@ -89,7 +82,7 @@ static bool drained(const tow_peer *peer)
 static bool quiet(const tow_peer *peer)
 {
     const tow_rpc_peer *rpc_peer = peer->protocol_states[TOW_RPC_PROTOCOL];
-    return !rpc_peer->bulks;
+    return !rpc_peer->offered_replies;
 }
 
 static void on_close(tow_conn_manager *cm)
@@ -108,7 +101,6 @@ const tow_protocol *tow_rpc_protocol(void)
 {
     static const tow_protocol protocol = {.frame = on_frame,
                                           .room = on_room,
-                                          .moved = on_moved,
                                           .changed = on_change,
                                           .drained = drained,
                                           .quiet = quiet,

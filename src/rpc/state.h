@@ -1,21 +1,18 @@
 /* What the files of this folder share.
  *
- * A small request is one REQUEST frame, and a small reply one REPLY. A large one of either is
- *
- *     OFFER ->     <- CLAIM     (the link moves the bytes)     <- HAVE
- *
- * and is claimed as it arrives, into memory of towline's. No later call of its lane leaves before
- * the HAVE, so the callee keeps order by doing nothing.
+ * A small request is one REQUEST frame, and a small reply one REPLY. A large one of either is a
+ * bulk (bulk/bulk.h), which opens with an RTS and is pulled at once, into memory of towline's. No
+ * later call of its queue leaves before that bulk has ended, so the callee keeps order by doing
+ * nothing.
  *
  * Every request is answered exactly once, by a reply or a REFUSAL, even if it was cancelled or
  * wants no reply. The caller keeps its record until then, though the op may have ended: that is
  * what drops a late reply, and what frees the call's place in the windows. The callee frees its own
- * count no later than the caller does, so a caller that overruns it is at fault.
- *
- * A caller may cancel an offer until it has read the CLAIM, which it then ignores. */
+ * count no later than the caller does, so a caller that overruns it is at fault. */
 #ifndef TOW_RPC_STATE_H
 #define TOW_RPC_STATE_H
 
+#include "bulk/bulk.h"
 #include "bulk/gpu/pipeline.h"
 #include "core/index.h"
 #include "rpc/rpc.h"
@@ -26,21 +23,23 @@
 enum {
     /* To the callee. */
     TOW_FRAME_REQUEST = TOW_RPC_FRAMES, /* channel: 1 if told; tag; size: the name's key; bytes */
-    TOW_FRAME_REQUEST_OFFER,            /* The same, with the size in place of the bytes. */
+    TOW_FRAME_REQUEST_RTS,              /* The same, with the size in place of the bytes. */
     TOW_FRAME_CANCEL,
-    TOW_FRAME_REPLY_CLAIM, /* A ticket. */
-    TOW_FRAME_REPLY_HAVE,  /* Also without a claim, for a reply that is not wanted. */
     /* To the caller. */
-    TOW_FRAME_REQUEST_CLAIM,
-    TOW_FRAME_REQUEST_HAVE,
-    TOW_FRAME_REPLY,       /* The bytes. */
-    TOW_FRAME_REPLY_OFFER, /* size */
-    TOW_FRAME_REFUSAL,     /* tag: a status; a text */
+    TOW_FRAME_REPLY,     /* The bytes. */
+    TOW_FRAME_REPLY_RTS, /* size */
+    TOW_FRAME_REFUSAL,   /* tag: a status; a text */
 };
 
 enum { TOW_CALL_QUEUES_IN_WINDOW = 4, TOW_REFUSAL_MAX = 400 };
 
-#define TOW_CALL_ID_MAX (UINT64_MAX >> 9)
+#define TOW_CALL_ID_MAX (TOW_BULK_NUMBER_MAX >> 1)
+
+/* Our requests and our replies move in the same direction, and are numbered by different sides. */
+static inline uint64_t tow_rpc_bulk_id(uint64_t call, bool is_reply)
+{
+    return TOW_BULK_ID(TOW_RPC_FRAMES, call << 1 | is_reply);
+}
 
 /* Unanswered calls, and the bytes of their requests. */
 typedef struct tow_call_window {
@@ -67,12 +66,6 @@ static inline void tow_call_window_leave(tow_call_window *window, uint64_t size)
     *(size <= TOW_PAYLOAD_MAX ? &window->small : &window->large) -= size;
 }
 
-/* The bytes of a large request or reply, on their way in or out. */
-typedef struct tow_rpc_bulk {
-    tow_transfer transfer;
-    void (*moved)(struct tow_rpc_bulk *bulk);
-} tow_rpc_bulk;
-
 /* A node's state. */
 typedef struct tow_rpc_node {
     tow_conn_manager *cm;
@@ -91,7 +84,7 @@ typedef struct tow_rpc_node {
 typedef struct tow_rpc_peer {
     tow_peer *peer;
     tow_rpc_node *rpc_node;
-    size_t bulks; /* That the link has, or that we offered as replies. */
+    size_t offered_replies;
 
     tow_list calls;   /* Ours that have left, until they are answered. */
     tow_list waiting; /* Lanes with calls that have not. */
@@ -109,9 +102,7 @@ typedef enum tow_request_state {
     TOW_REQUEST_WAITING, /* For a take. */
     TOW_REQUEST_TAKEN,
     TOW_REQUEST_REPLYING, /* The reply waits for room. */
-    TOW_REQUEST_OFFERED,
-    TOW_REQUEST_LEAVING,   /* The reply moves. */
-    TOW_REQUEST_DELIVERED, /* The caller has it, and the link has yet to let go. */
+    TOW_REQUEST_OFFERED,  /* The reply is a bulk that has not ended. */
     TOW_REQUEST_OVER,
 } tow_request_state;
 
@@ -128,7 +119,7 @@ typedef struct tow_request {
     tow_list queued; /* For a take, or for room. */
     tow_keyed by_id;
     tow_op *take, *reply, *watch;
-    tow_rpc_bulk bulk; /* Its own bytes, and later those of its reply. */
+    tow_bulk bulk; /* Its own bytes, and later those of its reply. */
 } tow_request;
 
 /* protocol.c; the first two give NULL if memory ran out. */
@@ -142,13 +133,6 @@ tow_status tow_name_key(const char *name, uint64_t *key);
 void *tow_block_take(tow_rpc_node *rpc_node, uint64_t size);
 void tow_block_give(tow_rpc_node *rpc_node, void *block, uint64_t size);
 void tow_block_drop_spare(tow_rpc_node *rpc_node);
-
-/* bulk.c */
-void tow_rpc_bulk_init(tow_rpc_bulk *bulk, uint64_t call, bool is_reply, tow_span span,
-                       void (*moved)(tow_rpc_bulk *));
-
-/* Has the link expect it, and sends a claim of that `kind`. */
-void tow_rpc_bulk_claim(tow_rpc_bulk *bulk, tow_peer *peer, uint32_t kind, uint64_t call);
 
 static inline void tow_rpc_peer_say(tow_rpc_peer *rpc_peer, uint32_t kind, uint64_t id)
 {

@@ -80,7 +80,7 @@ def test_congestion_control_is_the_systems_except_on_loopback(network, remote, l
     address = target(server, "listener", "127.0.0.1:0" if loopback else "10.7.0.1:0")
     client = remote(address, host=a if loopback else b)
     usual, used = client.run(congestion_controls)
-    assert used == {usual, b"reno" if loopback else usual}
+    assert used == {b"reno" if loopback else usual}
 
 
 @either_way
@@ -190,13 +190,10 @@ def test_host_that_drops_packets_is_a_timeout_with_cure(network, remote):
     assert "firewall" in text
 
 
-def test_firewall_that_admits_only_the_listener_does_not_hang_a_connect(network, remote):
+def test_firewall_that_admits_only_the_listener_is_no_obstacle(network, remote):
     a, b = network.two_hosts()
-    address = target(remote(host=a), "listener", "10.7.0.1:7000")
+    server = remote(host=a)
+    address = target(server, "listener", "10.7.0.1:7000")
     a.drop_packets()
     a.run("nft add rule inet cut in tcp dport 7000 accept")
-    client = remote(host=b)
-    with within(3):
-        error, text = failure(client, address, timeout=1)
-    assert error in (towline.Timeout, towline.ConnectError)
-    assert "firewall" in text
+    assert transports_after_an_exchange(server, remote(address, host=b)) == {("tcp", "eth0")}

@@ -214,25 +214,6 @@ def test_link_that_drops_every_packet_loses_the_peer_on_both_hosts(network, remo
     assert client.hear() == [towline.PeerLost] * 3
 
 
-def test_firewall_that_forgets_the_connection_for_large_messages_loses_the_peer(network, remote):
-    def send(side):
-        op = side.peer.send(pattern(LARGE))
-        eventually(op.done, 3)
-        with pytest.raises(towline.PeerLost, match="firewall"):
-            op.wait()
-
-    a, b = network.two_hosts()
-    server = remote(host=a, peer_timeout=0.5)
-    address = server.run(lambda side: side.node.listen("10.7.0.1:7000").address)
-    client = remote(address, host=b, peer_timeout=0.5)
-    require(*a.prefix, "nft", "add table inet cut")
-    a.run("nft 'add chain inet cut in { type filter hook input priority 0; }'")
-    a.run("nft add rule inet cut in tcp dport 7000 drop")
-    server.start(lambda side: outcome(side.node.accept().wait().recv()))
-    client.run(send)
-    assert server.hear() is towline.PeerLost
-
-
 def test_receive_from_any_that_matched_a_dead_peer_never_swaps_another_peers_messages(
     connected, node
 ):

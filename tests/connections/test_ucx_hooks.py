@@ -13,7 +13,8 @@ import ctypes, towline
 libc = ctypes.CDLL("libc.so.6")
 libc.getenv.restype = ctypes.c_char_p
 before = ctypes.string_at(libc.munmap, 16)
-with towline.Node(transports="tcp") as a, towline.Node(transports="tcp") as b:
+options = {"transports": "tcp", "ucx": "MAX_RNDV_RAILS=1"}
+with towline.Node(**options) as a, towline.Node(**options) as b:
     b.connect(a.listen().address).wait()
 print(ctypes.string_at(libc.munmap, 16) != before, libc.getenv(b"UCX_MEM_EVENTS"))
 """

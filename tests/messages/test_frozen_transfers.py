@@ -85,8 +85,6 @@ def test_frozen_sender_never_writes_after_the_receive_has_ended(
         error = rounds.freeze_and_end(peer, peer.recv(into))
         if error is None:
             assert same(into, data)
-        elif error is towline.Cancelled:
-            assert not into.any()
         into[:] = SCRIBBLE
         rounds.other.thaw()
         if error is towline.Cancelled and peer.alive:

@@ -33,7 +33,7 @@ WRONG = [
     ("node.recv(tag=1, mask=-1)", ValueError, "mask must be from 0"),
     ("peer.probe(7)", TypeError, r"tag=\.\.\."),
     ("node.probe(timeout=1)", TypeError, "unexpected keyword"),
-    ("peer.flush(1)", TypeError, r"timeout=\.\.\."),
+    ("peer.flush(1)", TypeError, r"keep=\.\.\."),
     ("peer.close(True)", TypeError, r"abort=\.\.\."),
     ("peer.estimate(-1)", ValueError, "size must be from 0"),
     ("node.connect()", TypeError, "needs the argument 'target'"),

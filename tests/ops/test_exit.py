@@ -275,15 +275,12 @@ def test_forked_child_makes_its_own_node_even_from_a_running_loop(node, connecte
 
 
 @only("tcp")
-def test_forked_child_is_told_that_ucx_is_its_parents(node, connected):
+def test_forked_child_reaches_other_hosts_with_a_node_of_its_own(node, connected):
     def fork(side, address):
-        def child():
-            with pytest.raises(towline.Error, match="fork"):
-                towline.Node().connect(address).wait()
-
-        return in_fork(child)
+        return in_fork(lambda: towline.Node().connect(address).wait().send(b"forked").wait())
 
     assert connected()[1].run(fork, node.listen().address) == 0
+    assert bytes(node.recv().wait().data) == b"forked"
 
 
 def test_death_is_noticed_although_a_forked_child_lives_on(connected):

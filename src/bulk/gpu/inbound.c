@@ -5,12 +5,21 @@
 static tow_transfer *take_from_link(tow_gpu_pipeline *pipeline, uint64_t id)
 {
     tow_link *link = pipeline->peer->link;
-    tow_transfer *transfer = tow_gpu_pipeline_find(&link->inbound, id);
-    if (!transfer || transfer->started || transfer->layer == TOW_GPU_FRAMES ||
-        !link->methods->drop(link, transfer))
+    tow_keyed *found = tow_index_find(&link->inbound, NULL, id);
+    tow_transfer *transfer = found ? TOW_CONTAINER_OF(found, tow_transfer, by_id) : NULL;
+    if (!transfer || transfer->started || transfer->host_only)
         return NULL;
-    tow_gpu_pipeline_enlist(&pipeline->expected, transfer);
+    link->methods->stop(link, transfer); /* One that has not started is free at once. */
+    transfer->stopped = false;
+    transfer->on_gpu_path = true;
+    tow_list_append(&pipeline->expected, &transfer->link);
     return transfer;
+}
+
+/* Whether a transfer that cannot be found may have stopped. */
+static bool was_expected(const tow_gpu_pipeline *pipeline, uint64_t id)
+{
+    return id <= pipeline->peer->link->last_transfer_id;
 }
 
 static bool accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *offer,
@@ -35,7 +44,9 @@ static bool on_begin(tow_gpu_pipeline *pipeline, const tow_frame *frame, const v
     tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->expected, frame->id);
     if (!transfer)
         transfer = take_from_link(pipeline, frame->id);
-    if (!transfer || frame->tag >= TOW_GPU_PATHS)
+    if (!transfer)
+        return was_expected(pipeline, frame->id);
+    if (frame->tag >= TOW_GPU_PATHS)
         return false;
     transfer->path = (uint8_t)frame->tag;
     if (!accept_path(pipeline, transfer, offer, size)) {
@@ -52,14 +63,35 @@ static bool has_all(const tow_transfer *transfer)
     return transfer->done == transfer->size && !transfer->requests;
 }
 
+static void say_taken(tow_gpu_pipeline *pipeline, uint32_t number)
+{
+    tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_TAKEN, .arg = number});
+}
+
 static void finish_if_copied(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
 {
     if (chunk->copier && !tow_gpu_pipeline_passes(pipeline, tow_copier_step(chunk->copier)))
         return;
-    tow_transfer *whole = tow_chunk_complete(pipeline, chunk);
-    tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_TAKEN, .arg = chunk->number});
-    if (has_all(whole) && whole->path < TOW_IPC_STAGED)
-        tow_gpu_pipeline_report_moved(pipeline, whole);
+    tow_chunk_count(chunk);
+    say_taken(pipeline, chunk->number);
+    tow_transfer *whole = tow_chunk_free(chunk);
+    if (whole && has_all(whole) && whole->path < TOW_IPC_STAGED)
+        tow_gpu_pipeline_release(whole);
+}
+
+/* A chunk with a copier has memory of its own, into which the link may go on writing. */
+void tow_inbound_stop_chunk(tow_chunk *chunk)
+{
+    if (chunk->copier)
+        tow_copier_halt(chunk->copier);
+    if (chunk->has_bulk && tow_bulk_abort(&chunk->bulk))
+        chunk->has_bulk = false;
+    if (chunk->copier || !chunk->has_bulk)
+        tow_chunk_detach(chunk);
+    if (chunk->has_bulk || (chunk->path == TOW_DIRECT && chunk->state == TOW_CHUNK_CROSSING))
+        return;
+    say_taken(chunk->pipeline, chunk->number);
+    tow_chunk_free(chunk);
 }
 
 void tow_inbound_pump(tow_gpu_pipeline *pipeline)
@@ -73,48 +105,77 @@ void tow_inbound_pump(tow_gpu_pipeline *pipeline)
         tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_READY, .id = transfer->id});
     }
     for (int i = 0; i < TOW_CHUNKS && tow_gpu_pipeline_usable(pipeline); i++)
-        if (pipeline->in[i].whole && pipeline->in[i].state == TOW_CHUNK_COPYING)
+        if (pipeline->in[i].state == TOW_CHUNK_COPYING)
             finish_if_copied(pipeline, &pipeline->in[i]);
 }
 
-/* The bytes of a transfer that was diverted meanwhile go nowhere. */
-void tow_inbound_on_moved(tow_chunk *chunk)
+static void copy_to_buffer(tow_chunk *chunk)
 {
-    const tow_transfer *whole = chunk->whole;
     chunk->state = TOW_CHUNK_COPYING;
-    if (chunk->copier && tow_span_on_gpu(&whole->span))
-        tow_copier_start(chunk->copier, &whole->span, chunk->offset, &chunk->part.span, true);
+    if (chunk->copier)
+        tow_copier_start(chunk->copier, &chunk->whole->span, chunk->offset, &chunk->part.span,
+                         true);
+}
+
+/* A chunk that its sender has abandoned does not count, so its transfer never completes. */
+static void on_crossed(tow_chunk *chunk, bool arrived)
+{
+    tow_gpu_pipeline *pipeline = chunk->pipeline;
+    if (tow_peer_state_of(pipeline->peer) >= TOW_PEER_ENDING)
+        return;
+    if (chunk->whole && !arrived)
+        chunk->whole->done -= chunk->part.size;
+    if (arrived && chunk->whole && !chunk->whole->stopped) {
+        copy_to_buffer(chunk);
+    } else {
+        say_taken(pipeline, chunk->number);
+        tow_chunk_free(chunk);
+    }
+    tow_gpu_pipeline_pump(pipeline);
+}
+
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
+{
+    tow_chunk *chunk = TOW_CONTAINER_OF(bulk, tow_chunk, bulk);
+    chunk->has_bulk = false;
+    on_crossed(chunk, result == TOW_BULK_DONE);
+}
+
+static void on_fetched(tow_transfer *part)
+{
+    on_crossed(TOW_CONTAINER_OF(part, tow_chunk, part), true);
 }
 
 static bool on_chunk(tow_gpu_pipeline *pipeline, tow_transfer *whole, const tow_frame *frame,
                      const void *payload, size_t payload_size)
 {
+    static const tow_bulk_kind kind = {.ended = on_bulk_ended, .host_only = true};
     tow_link *link = pipeline->peer->link;
     tow_chunk *chunk = &pipeline->in[frame->arg];
     tow_gpu_path path = frame->kind - TOW_FRAME_CHUNK;
     uint64_t offset = frame->tag, size = frame->size;
-    if (chunk->whole || size < (path == TOW_DIRECT ? TOW_DIRECT_MIN : 1) ||
-        size > tow_chunk_most(path) || size > whole->size - whole->done ||
-        offset > whole->size - size || (path != TOW_STAGED && path != whole->path))
+    if (size < (path == TOW_DIRECT ? TOW_DIRECT_MIN : 1) || size > tow_chunk_most(path) ||
+        size > whole->size - whole->done || offset > whole->size - size ||
+        (path != TOW_STAGED && path != whole->path))
         return false;
     if (!tow_chunk_cut(pipeline, chunk, whole, offset, size, path))
         return true;
     if (path == TOW_IPC && chunk->copier &&
         !tow_ipc_translate(pipeline, chunk, payload, payload_size))
         return false;
-    if (path >= TOW_IPC_STAGED || (path == TOW_DIRECT && !chunk->copier)) {
-        tow_inbound_on_moved(chunk);
+    if (path >= TOW_IPC_STAGED) {
+        copy_to_buffer(chunk);
         return true;
     }
-    chunk->state = TOW_CHUNK_MOVING;
+    chunk->state = TOW_CHUNK_CROSSING;
     if (path == TOW_DIRECT) {
+        chunk->path = TOW_DIRECT;
+        chunk->part.released = on_fetched;
         link->direct->fetch(link, &chunk->part, payload, payload_size);
         return true;
     }
-    tow_buffer_descriptor descriptor;
-    link->methods->expect(link, &chunk->part, &descriptor);
-    tow_peer_signal(pipeline->peer, &(tow_frame){.kind = TOW_FRAME_TAKE, .arg = chunk->number},
-                    descriptor.pieces, descriptor.count * sizeof *descriptor.pieces);
+    chunk->has_bulk = true;
+    tow_bulk_pull(pipeline->peer, &chunk->bulk, tow_chunk_bulk_id(chunk), &kind);
     return true;
 }
 
@@ -124,10 +185,17 @@ bool tow_inbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, co
     if (frame->kind == TOW_FRAME_BEGIN)
         return on_begin(pipeline, frame, payload, size);
     tow_transfer *whole = tow_gpu_pipeline_find(&pipeline->receiving, frame->id);
-    if (whole && frame->kind >= TOW_FRAME_CHUNK)
-        return on_chunk(pipeline, whole, frame, payload, size);
-    if (!whole || frame->kind != TOW_FRAME_END || !has_all(whole))
+    bool is_chunk = frame->kind >= TOW_FRAME_CHUNK;
+    if (is_chunk && pipeline->in[frame->arg].state != TOW_CHUNK_FREE)
         return false;
-    tow_gpu_pipeline_report_moved(pipeline, whole);
+    if (!whole && is_chunk)
+        say_taken(pipeline, frame->arg);
+    if (!whole)
+        return was_expected(pipeline, frame->id);
+    if (is_chunk)
+        return on_chunk(pipeline, whole, frame, payload, size);
+    if (!has_all(whole))
+        return false;
+    tow_gpu_pipeline_release(whole);
     return true;
 }

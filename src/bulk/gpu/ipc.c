@@ -74,7 +74,7 @@ static void close_imports_when_free(tow_timer *timer)
     tow_gpu_pipeline *pipeline = TOW_CONTAINER_OF(timer, tow_gpu_pipeline, import_timer);
     bool busy = has_imported(&pipeline->unready) || has_imported(&pipeline->receiving);
     for (int i = 0; i < TOW_CHUNKS; i++) /* Those of a dropped transfer are in no list. */
-        busy |= pipeline->in[i].whole && pipeline->in[i].path == TOW_IPC;
+        busy |= pipeline->in[i].state != TOW_CHUNK_FREE && pipeline->in[i].path == TOW_IPC;
     if (busy)
         tow_timer_start(pipeline->peer->engine, timer, REST / 4, close_imports_when_free);
     else

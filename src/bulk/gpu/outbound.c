@@ -22,11 +22,65 @@ void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_
     tow_peer_signal(pipeline->peer, &begin, offer, size);
 }
 
+/* The receiver has said TAKEN, and the link has let go of the chunk. */
+static void finish(tow_chunk *chunk)
+{
+    tow_gpu_pipeline *pipeline = chunk->pipeline;
+    tow_chunk_count(chunk);
+    tow_transfer *whole = tow_chunk_free(chunk);
+    if (whole && !whole->requests && whole->path >= TOW_IPC_STAGED && whole->done == whole->size)
+        tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_END, .id = whole->id});
+}
+
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
+{
+    tow_chunk *chunk = TOW_CONTAINER_OF(bulk, tow_chunk, bulk);
+    tow_transfer *whole = chunk->whole;
+    chunk->has_bulk = false;
+    if (result == TOW_BULK_LOST || tow_peer_state_of(chunk->pipeline->peer) >= TOW_PEER_ENDING)
+        return;
+    if (chunk->state == TOW_CHUNK_TAKEN) {
+        finish(chunk);
+        tow_gpu_pipeline_pump(chunk->pipeline);
+    } else if (whole && whole->stopped) {
+        tow_chunk_detach(chunk);
+        if (!whole->requests)
+            tow_gpu_pipeline_release(whole);
+    }
+}
+
+static void abort_bulk(tow_chunk *chunk)
+{
+    if (chunk->has_bulk && tow_bulk_abort(&chunk->bulk))
+        chunk->has_bulk = false;
+}
+
+/* Once it has been copied, only a view of a host buffer still needs that buffer. A peer that has
+ * imported our memory only reads it, and trusts nothing without END. */
+void tow_outbound_stop_chunk(tow_chunk *chunk)
+{
+    if (chunk->state == TOW_CHUNK_COPYING && chunk->copier)
+        tow_copier_halt(chunk->copier);
+    if (!chunk->copier)
+        abort_bulk(chunk);
+    if (chunk->copier || !chunk->has_bulk)
+        tow_chunk_detach(chunk);
+    if (chunk->state == TOW_CHUNK_COPYING || (chunk->state == TOW_CHUNK_TAKEN && !chunk->has_bulk))
+        tow_chunk_free(chunk);
+}
+
 static void offer(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *payload, size_t size)
 {
+    static const tow_bulk_kind kinds[] = {
+        {.ended = on_bulk_ended, .host_only = true},
+        {.ended = on_bulk_ended, .host_only = true, .revocable = true}};
     tow_frame frame = {TOW_FRAME_CHUNK + chunk->path, chunk->number, chunk->whole->id,
                        chunk->offset, chunk->part.size};
-    chunk->state = TOW_CHUNK_OFFERED;
+    chunk->state = TOW_CHUNK_CROSSING;
+    chunk->has_bulk = chunk->path == TOW_STAGED;
+    if (chunk->has_bulk)
+        tow_bulk_offer(pipeline->peer, &chunk->bulk, tow_chunk_bulk_id(chunk),
+                       &kinds[chunk->whole->revocable && !chunk->copier]);
     pipeline->steps++;
     tow_peer_signal(pipeline->peer, &frame, payload, size);
 }
@@ -64,7 +118,8 @@ static bool fill(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
         return false;
     if (whole->done == whole->size)
         tow_list_remove(&whole->link);
-    chunk->state = TOW_CHUNK_COPYING;
+    else
+        tow_list_move(&pipeline->sending, &whole->link);
     if (path == TOW_IPC)
         offer(pipeline, chunk, places, count * sizeof *places);
     else if (chunk->copier)
@@ -77,28 +132,19 @@ void tow_outbound_pump(tow_gpu_pipeline *pipeline)
     bool more = true;
     for (int i = 0; i < TOW_CHUNKS && tow_gpu_pipeline_usable(pipeline); i++) {
         tow_chunk *chunk = &pipeline->out[i];
-        if (!chunk->whole && more)
+        if (chunk->state == TOW_CHUNK_FREE && more)
             more = fill(pipeline, chunk);
-        if (chunk->whole && chunk->state == TOW_CHUNK_COPYING)
+        if (chunk->state == TOW_CHUNK_COPYING)
             offer_if_copied(pipeline, chunk);
     }
-}
-
-void tow_outbound_on_moved(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
-{
-    tow_transfer *whole = tow_chunk_complete(pipeline, chunk);
-    if (whole->requests)
-        return;
-    if (whole->dropped)
-        tow_gpu_pipeline_report_moved(pipeline, whole);
-    else if (whole->path >= TOW_IPC_STAGED && whole->done == whole->size)
-        tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_END, .id = whole->id});
 }
 
 static bool on_answer(tow_gpu_pipeline *pipeline, const tow_frame *frame)
 {
     tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->asked, frame->id);
-    if (!transfer || (frame->kind == TOW_FRAME_REFUSE && transfer->path == TOW_STAGED))
+    if (!transfer)
+        return true; /* It has stopped. */
+    if (frame->kind == TOW_FRAME_REFUSE && transfer->path == TOW_STAGED)
         return false;
     if (frame->kind == TOW_FRAME_READY) {
         tow_list_move(&pipeline->sending, &transfer->link);
@@ -115,25 +161,15 @@ static bool on_answer(tow_gpu_pipeline *pipeline, const tow_frame *frame)
 bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
                            size_t size)
 {
-    if (frame->kind < TOW_FRAME_TAKE)
+    (void)payload, (void)size;
+    if (frame->kind != TOW_FRAME_TAKEN)
         return on_answer(pipeline, frame);
-    tow_link *link = pipeline->peer->link;
     tow_chunk *chunk = &pipeline->out[frame->arg];
-    if (!chunk->whole)
-        return false;
-    bool staged = chunk->path == TOW_STAGED;
-    if (frame->kind == TOW_FRAME_TAKE) {
-        if (!staged || chunk->state != TOW_CHUNK_OFFERED)
-            return false;
-        chunk->state = TOW_CHUNK_MOVING;
-        tow_link_deliver(link, &chunk->part, payload, size);
-        chunk->part.divertible = chunk->whole->divertible && !chunk->copier;
-        return true;
-    }
-    if (chunk->state != (staged ? TOW_CHUNK_MOVING : TOW_CHUNK_OFFERED))
+    if (chunk->state != TOW_CHUNK_CROSSING)
         return false;
     chunk->state = TOW_CHUNK_TAKEN;
-    if (!staged || link->methods->drop(link, &chunk->part))
-        tow_outbound_on_moved(pipeline, chunk);
+    abort_bulk(chunk); /* A receiver that has stopped does not pull. */
+    if (!chunk->has_bulk)
+        finish(chunk);
     return true;
 }

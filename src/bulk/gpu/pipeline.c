@@ -8,7 +8,7 @@ static tow_chunk *chunk_at(tow_gpu_pipeline *pipeline, unsigned i)
     return i < TOW_CHUNKS ? &pipeline->out[i] : &pipeline->in[i - TOW_CHUNKS];
 }
 
-static void pump(tow_gpu_pipeline *pipeline)
+void tow_gpu_pipeline_pump(tow_gpu_pipeline *pipeline)
 {
     tow_inbound_pump(pipeline);
     tow_outbound_pump(pipeline);
@@ -22,7 +22,7 @@ static bool look(tow_poll_entry *poll_entry)
         pipeline->wants_room = false;
         tow_protocols_room(pipeline->peer);
     }
-    pump(pipeline);
+    tow_gpu_pipeline_pump(pipeline);
     tow_peer_advance(pipeline->peer);
     return pipeline->steps != before;
 }
@@ -51,19 +51,10 @@ static tow_gpu_pipeline *gpu_pipeline_of(tow_peer *peer)
         tow_chunk *chunk = chunk_at(pipeline, i);
         chunk->number = i % TOW_CHUNKS;
         chunk->outbound = i < TOW_CHUNKS;
-        chunk->part.id = TOW_TRANSFER_ID(TOW_GPU_FRAMES, chunk->number);
-        chunk->part.layer = TOW_GPU_FRAMES;
+        chunk->pipeline = pipeline;
     }
     peer->protocol_states[TOW_GPU_PROTOCOL] = pipeline;
     return pipeline;
-}
-
-/* Without a `list`, the transfer only waits for its peer to go. */
-void tow_gpu_pipeline_enlist(tow_list *list, tow_transfer *transfer)
-{
-    tow_list_init(&transfer->link);
-    tow_link_enlist(list ? list : &transfer->link, transfer);
-    transfer->on_gpu_path = true;
 }
 
 tow_transfer *tow_gpu_pipeline_find(const tow_list *list, uint64_t id)
@@ -115,7 +106,9 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
     }
     chunk->whole = whole;
     chunk->offset = offset;
-    chunk->part.size = size;
+    chunk->part.size = chunk->bulk.size = size;
+    chunk->bulk.span = *view;
+    chunk->state = TOW_CHUNK_COPYING;
     chunk->path = path == TOW_DIRECT && !chunk->key.iov_len ? TOW_STAGED : path;
     whole->done += size;
     whole->requests++;
@@ -123,117 +116,97 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
     return true;
 }
 
-static void strip(tow_chunk *chunk)
+static void vacate(tow_chunk *chunk)
 {
     if (chunk->copier)
         tow_copier_give(chunk->copier);
     tow_span_free(&chunk->part.span);
     chunk->copier = NULL;
     chunk->key.iov_len = 0;
+    chunk->state = TOW_CHUNK_FREE;
 }
 
-static void vacate(tow_chunk *chunk)
+void tow_chunk_count(const tow_chunk *chunk)
 {
-    strip(chunk);
-    chunk->whole = NULL;
-}
-
-tow_transfer *tow_chunk_complete(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
-{
-    tow_conn_manager *cm = pipeline->peer->cm;
-    tow_transfer *whole = chunk->whole;
+    tow_conn_manager *cm = chunk->pipeline->peer->cm;
     if (chunk->path >= TOW_IPC_STAGED)
         cm->gpu_ipc_bytes += chunk->part.size;
     else if (chunk->path == TOW_DIRECT)
         cm->gpu_direct_bytes += chunk->part.size;
     else if (chunk->copier)
         cm->gpu_staged_bytes += chunk->part.size;
+}
+
+void tow_chunk_detach(tow_chunk *chunk)
+{
+    if (chunk->whole)
+        chunk->whole->requests--;
+    chunk->whole = NULL;
+}
+
+void tow_gpu_pipeline_release(tow_transfer *transfer)
+{
+    tow_list_remove(&transfer->link);
+    transfer->released(transfer);
+}
+
+tow_transfer *tow_chunk_free(tow_chunk *chunk)
+{
+    tow_transfer *whole = chunk->whole;
+    tow_chunk_detach(chunk);
     vacate(chunk);
-    whole->requests--;
-    pipeline->steps++;
-    return whole;
+    chunk->pipeline->steps++;
+    if (!whole || !whole->stopped)
+        return whole;
+    if (!whole->requests)
+        tow_gpu_pipeline_release(whole);
+    return NULL;
 }
 
-void tow_gpu_pipeline_report_moved(tow_gpu_pipeline *pipeline, tow_transfer *transfer)
+/* The descriptor of a GPU buffer is one piece of no length, whose address is the best path to it.
+ * Without a pipeline, the link has broken, and the transfer only waits for its peer to go. */
+void tow_gpu_expect(tow_peer *peer, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
-    tow_link_unlist(transfer);
-    tow_protocols_moved(pipeline->peer, transfer);
-}
-
-/* The ticket of a GPU buffer is one piece of no length, whose address is the best way to it. */
-void tow_transfer_expect(tow_peer *peer, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
-{
-    transfer->on_gpu_path = false;
-    if (!tow_span_on_gpu(&transfer->span)) {
-        peer->link->methods->expect(peer->link, transfer, descriptor);
-        return;
-    }
     tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
-    tow_gpu_pipeline_enlist(pipeline ? &pipeline->expected : NULL, transfer);
+    transfer->on_gpu_path = true;
+    if (pipeline)
+        tow_list_append(&pipeline->expected, &transfer->link);
     uintptr_t path = pipeline ? tow_gpu_path_best(pipeline, &transfer->span) : TOW_STAGED;
     descriptor->count = 1;
     descriptor->pieces[0] = (struct iovec){(void *)path, 0};
 }
 
-void tow_transfer_deliver(tow_peer *peer, tow_transfer *transfer, const void *descriptor,
-                          size_t size)
+bool tow_gpu_deliver(tow_peer *peer, tow_transfer *transfer, const void *descriptor, size_t size)
 {
     struct iovec only = {NULL, 1};
     if (size == sizeof only)
         memcpy(&only, descriptor, size);
-    transfer->on_gpu_path = false;
-    if (only.iov_len && !tow_span_on_gpu(&transfer->span)) {
-        tow_link_deliver(peer->link, transfer, descriptor, size);
-        return;
-    }
+    if (transfer->host_only || (only.iov_len && !tow_span_on_gpu(&transfer->span)))
+        return false;
     tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
-    tow_gpu_pipeline_enlist(pipeline ? &pipeline->asked : NULL, transfer);
+    transfer->on_gpu_path = true;
     if (!pipeline)
-        return;
+        return true;
+    tow_list_append(&pipeline->asked, &transfer->link);
     tow_gpu_path path = tow_gpu_path_best(pipeline, &transfer->span);
     tow_outbound_begin(pipeline, transfer,
                        !only.iov_len && (uintptr_t)only.iov_base == path ? path : TOW_STAGED);
+    return true;
 }
 
-bool tow_transfer_drop(tow_peer *peer, tow_transfer *transfer)
+bool tow_gpu_stop(tow_peer *peer, tow_transfer *transfer)
 {
-    if (!transfer->on_gpu_path)
-        return peer->link->methods->drop(peer->link, transfer);
-    if (transfer->done && transfer->done < transfer->size)
-        tow_link_break(peer->link, "it acknowledged data that it could not have");
-    tow_link_unlist(transfer);
-    transfer->dropped = true;
-    return !transfer->requests;
-}
-
-static bool divert_chunk(tow_link *link, tow_chunk *chunk)
-{
-    if (chunk->outbound && chunk->path == TOW_IPC)
-        return true; /* The neighbour only reads, and learns that the bytes are void. */
-    /* Its buffer has what is left over from another transfer, which is not for this peer. */
-    bool unfilled =
-        chunk->outbound && chunk->path < TOW_IPC_STAGED && chunk->state == TOW_CHUNK_COPYING;
-    if (chunk->copier && !unfilled) {
-        tow_copier_halt(chunk->copier);
-        return true;
-    }
-    strip(chunk);
-    if (unfilled)
-        chunk->path = TOW_STAGED;
-    chunk->part.span = tow_span_of(chunk->whole->span.data + chunk->offset, chunk->part.size);
-    return chunk->state < TOW_CHUNK_MOVING || link->methods->divert(link, &chunk->part);
-}
-
-bool tow_transfer_divert(tow_peer *peer, tow_transfer *transfer)
-{
-    if (!transfer->on_gpu_path)
-        return peer->link->methods->divert(peer->link, transfer);
     tow_gpu_pipeline *pipeline = peer->protocol_states[TOW_GPU_PROTOCOL];
-    bool untouched = true;
-    for (unsigned i = 0; pipeline && i < ALL_CHUNKS; i++)
-        if (chunk_at(pipeline, i)->whole == transfer)
-            untouched &= divert_chunk(peer->link, chunk_at(pipeline, i));
-    return untouched;
+    transfer->stopped = true;
+    tow_list_remove(&transfer->link);
+    for (unsigned i = 0; transfer->requests && i < ALL_CHUNKS; i++) {
+        tow_chunk *chunk = chunk_at(pipeline, i);
+        if (chunk->whole != transfer)
+            continue;
+        (chunk->outbound ? tow_outbound_stop_chunk : tow_inbound_stop_chunk)(chunk);
+        tow_poll_entry_keep(&pipeline->poll_entry, &peer->cm->backoff_poller);
+    }
+    return !transfer->requests;
 }
 
 TOW_NOINLINE bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame,
@@ -265,22 +238,9 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
     bool answers = frame->kind < TOW_FRAME_BEGIN;
     if (frame->arg < TOW_CHUNKS &&
         (answers ? tow_outbound_on_frame : tow_inbound_on_frame)(pipeline, frame, payload, size))
-        pump(pipeline);
+        tow_gpu_pipeline_pump(pipeline);
     else
         tow_peer_lose(peer, "it moved GPU memory out of turn");
-}
-
-static void on_moved(tow_peer *peer, tow_transfer *part)
-{
-    tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
-    tow_chunk *chunk = TOW_CONTAINER_OF(part, tow_chunk, part);
-    if (!pipeline)
-        return;
-    if (chunk->outbound)
-        tow_outbound_on_moved(pipeline, chunk);
-    else
-        tow_inbound_on_moved(chunk);
-    pump(pipeline);
 }
 
 /* The GPU lets go as the link begins to close. By the time that the peer has gone, so has the link,
@@ -295,7 +255,7 @@ static void on_change(tow_peer *peer)
                          &pipeline->unready, &pipeline->receiving};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         TOW_LIST_EACH (entry, lists[i])
-            tow_link_unlist(TOW_CONTAINER_OF(entry, tow_transfer, link));
+            tow_list_remove(entry);
     for (unsigned i = 0; i < ALL_CHUNKS; i++) {
         tow_chunk *chunk = chunk_at(pipeline, i);
         if (chunk->copier)
@@ -310,7 +270,6 @@ static void on_change(tow_peer *peer)
 
 const tow_protocol *tow_gpu_pipeline_protocol(void)
 {
-    static const tow_protocol protocol = {
-        .frame = on_frame, .moved = on_moved, .changed = on_change};
+    static const tow_protocol protocol = {.frame = on_frame, .changed = on_change};
     return &protocol;
 }

@@ -1,7 +1,5 @@
-/* How the layers above move a program's bytes, wherever those are.
- *
- * A link's transfers are of host memory. One with GPU memory at either end is taken across by the
- * pipeline instead, which keeps the contract of link.h. These functions choose between the two. */
+/* Moves a transfer that has GPU memory at either end, in the link's place. It keeps the contract of
+ * link.h: these functions stand for the link's `expect`, `deliver` and `stop`. */
 #ifndef TOW_BULK_GPU_PIPELINE_H
 #define TOW_BULK_GPU_PIPELINE_H
 
@@ -9,11 +7,11 @@
 
 const tow_protocol *tow_gpu_pipeline_protocol(void);
 
-void tow_transfer_expect(tow_peer *peer, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
-void tow_transfer_deliver(tow_peer *peer, tow_transfer *transfer, const void *descriptor,
-                          size_t size);
-bool tow_transfer_drop(tow_peer *peer, tow_transfer *transfer);
-bool tow_transfer_divert(tow_peer *peer, tow_transfer *transfer);
+void tow_gpu_expect(tow_peer *peer, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
+
+/* False if both ends are in host memory, which leaves the transfer to the link. */
+bool tow_gpu_deliver(tow_peer *peer, tow_transfer *transfer, const void *descriptor, size_t size);
+bool tow_gpu_stop(tow_peer *peer, tow_transfer *transfer);
 
 bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame, const tow_span *payload);
 

@@ -5,20 +5,24 @@
  *
  *     BEGIN ->     <- REFUSE         if that way does not suit it; the sender begins another way
  *     BEGIN ->     <- READY          once the receiver's stream has finished with its buffer
- *     staged:        CHUNK ->    <- TAKE    (the link moves the chunk)      <- TAKEN
+ *     staged:        CHUNK ->    (the chunk moves as a bulk of its own)     <- TAKEN
  *     direct:        CHUNK ->    (the receiver's card fetches it)           <- TAKEN
  *     shared, lent:  CHUNK ->    (the receiver copies it from its mapping)  <- TAKEN    END ->
  *
- * A staged chunk is a transfer of the link's: from or to pinned memory at an end that has a GPU
+ * A staged chunk moves over the link: from or to pinned memory at an end that has a GPU
  * buffer, and otherwise the buffer itself. The others stay on GPUs: a direct one in a copier's
  * buffer, a shared one in the sender's share, and a lent one where the program has it. A sender
  * that has given up on us uses its memory for other things, so only END makes mapped chunks good.
+ *
+ * A transfer that stops lets go of its chunks, which then finish without it. Every CHUNK gets a
+ * TAKEN, also one whose transfer has stopped.
  *
  * Nothing is given to the GPU before the buffer's events have happened. So no chunk waits for a
  * program's kernels, and whatever must stop can wait for the copies that are under way. */
 #ifndef TOW_BULK_GPU_STATE_H
 #define TOW_BULK_GPU_STATE_H
 
+#include "bulk/bulk.h"
 #include "bulk/gpu/pipeline.h"
 #include "core/gpu/gpu.h"
 #include "link/ucx/ipc.h"
@@ -34,9 +38,8 @@ typedef enum tow_gpu_path {
 
 /* `id` is that of the whole transfer, and `channel` the number of a chunk. */
 enum {
-    TOW_FRAME_REFUSE = TOW_GPU_FRAMES, /* This and the next three are the receiver's. */
+    TOW_FRAME_REFUSE = TOW_GPU_FRAMES, /* This and the next two are the receiver's. */
     TOW_FRAME_READY,
-    TOW_FRAME_TAKE, /* A ticket. */
     TOW_FRAME_TAKEN,
     TOW_FRAME_BEGIN, /* tag: the way. The handle of a share, or a loan. */
     TOW_FRAME_END,
@@ -57,17 +60,31 @@ static inline uint64_t tow_chunk_most(tow_gpu_path path)
                                     : TOW_COPIER_SIZE;
 }
 
+typedef enum tow_chunk_state {
+    TOW_CHUNK_FREE,
+    TOW_CHUNK_COPYING, /* Between the program's buffer and `part`. */
+    TOW_CHUNK_CROSSING,
+    TOW_CHUNK_TAKEN, /* In the sender, whose bulk has yet to end. */
+} tow_chunk_state;
+
 typedef struct tow_chunk {
-    tow_transfer part;
-    tow_transfer *whole; /* NULL while the chunk is free. */
-    tow_copier *copier;  /* Between the buffer and `part`, unless this is a view of that. */
+    tow_transfer part; /* The memory that it crosses from or into. A direct chunk is fetched so. */
+    tow_bulk bulk;     /* A staged chunk's, with the span of `part`. */
+    struct tow_gpu_pipeline *pipeline;
+    tow_transfer *whole; /* NULL while the chunk is free, and once that transfer has stopped. */
+    tow_copier *copier;  /* Between the buffer and `part`, unless this is a view of the buffer. */
     struct iovec key;    /* To the copier's buffer, if the card reaches it. */
     uint64_t offset;
-    enum { TOW_CHUNK_COPYING, TOW_CHUNK_OFFERED, TOW_CHUNK_MOVING, TOW_CHUNK_TAKEN } state;
+    tow_chunk_state state;
     uint32_t number;
     tow_gpu_path path;
-    bool outbound;
+    bool outbound, has_bulk;
 } tow_chunk;
+
+static inline uint64_t tow_chunk_bulk_id(const tow_chunk *chunk)
+{
+    return TOW_BULK_ID(TOW_GPU_FRAMES, chunk->number);
+}
 
 /* One peer's part in all this. Of a transfer that is here, `done` counts the bytes that have been
  * cut into chunks, `requests` the chunks in use, and `remote` is the share or the borrowed memory.
@@ -101,7 +118,7 @@ static inline void tow_gpu_pipeline_say(tow_gpu_pipeline *pipeline, tow_frame fr
 }
 
 /* pipeline.c */
-void tow_gpu_pipeline_enlist(tow_list *list, tow_transfer *transfer);
+void tow_gpu_pipeline_pump(tow_gpu_pipeline *pipeline);
 tow_transfer *tow_gpu_pipeline_find(const tow_list *list, uint64_t id);
 /* Whether `status` is TOW_OK. If it is pending, the ferry looks again; otherwise the link breaks.
  */
@@ -109,9 +126,12 @@ bool tow_gpu_pipeline_passes(tow_gpu_pipeline *pipeline, tow_status status);
 /* Gives a free chunk its bytes, and the memory that they pass through. */
 bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *whole,
                    uint64_t offset, uint64_t size, tow_gpu_path path);
-/* Frees a chunk whose bytes have crossed, and returns its transfer. */
-tow_transfer *tow_chunk_complete(tow_gpu_pipeline *pipeline, tow_chunk *chunk);
-void tow_gpu_pipeline_report_moved(tow_gpu_pipeline *pipeline, tow_transfer *transfer);
+void tow_chunk_count(const tow_chunk *chunk); /* Its bytes have crossed. */
+void tow_chunk_detach(tow_chunk *chunk);      /* From its transfer, if it has one. */
+
+/* Frees a chunk. Returns its transfer, unless that has stopped: such a one is released instead. */
+tow_transfer *tow_chunk_free(tow_chunk *chunk);
+void tow_gpu_pipeline_release(tow_transfer *transfer);
 
 /* paths.c */
 tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span);
@@ -141,12 +161,12 @@ void tow_ipc_staging_end(tow_gpu_pipeline *pipeline);
 void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best);
 bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
                            size_t size);
-void tow_outbound_on_moved(tow_gpu_pipeline *pipeline, tow_chunk *chunk);
+void tow_outbound_stop_chunk(tow_chunk *chunk);
 void tow_outbound_pump(tow_gpu_pipeline *pipeline);
 
 bool tow_inbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
                           size_t size);
-void tow_inbound_on_moved(tow_chunk *chunk);
+void tow_inbound_stop_chunk(tow_chunk *chunk);
 void tow_inbound_pump(tow_gpu_pipeline *pipeline);
 
 #endif

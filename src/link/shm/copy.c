@@ -214,9 +214,10 @@ static size_t share_of(const tow_copy *copy, size_t left, bool shared)
     return TOW_MIN(left, shared ? TOW_MIN(most, half) : most);
 }
 
-void tow_copy_open(const tow_copy *copy)
+void tow_copy_open(const tow_copy *copy, size_t offset)
 {
-    copy->slot->state = OPEN | (uint64_t)copy->serial << 32 | units_in(copy);
+    copy->slot->state =
+        OPEN | (uint64_t)copy->serial << 32 | offset / unit_of(copy) << 16 | units_in(copy);
 }
 
 bool tow_local_peer_read(const tow_local_peer *local_peer, struct iovec *local, size_t locals,
@@ -246,6 +247,20 @@ static bool read_range(const tow_copy *copy, size_t offset, size_t end)
         offset += size;
     }
     return true;
+}
+
+tow_copy_result tow_copy_read_alone(const tow_copy *copy, size_t offset, uint64_t *copied)
+{
+    size_t end = TOW_MIN(offset + share_of(copy, UNITS_MAX, false) * unit_of(copy), copy->size);
+    if (!read_range(copy, offset, end))
+        return TOW_COPY_FAILED;
+    *copied += end - offset;
+    return end == copy->size ? TOW_COPY_WHOLE : TOW_COPY_SOME;
+}
+
+bool tow_copy_has_writer(const tow_slot *slot)
+{
+    return slot->state & BUSY;
 }
 
 bool tow_copy_waits_for_writer(const tow_slot *slot)

@@ -20,7 +20,7 @@ enum {
     TOW_RING_SIZE = 256 << 10,
     TOW_RING_LINE = 64,
     TOW_RING_STAMP = 8,
-    TOW_RING_RECORD_MAX = (32 << 10) + 32,
+    TOW_RING_RECORD_MAX = (96 << 10) + 32,
     TOW_RING_REPORT_EVERY = 32 << 10,
 };
 

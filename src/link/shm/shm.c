@@ -82,7 +82,7 @@ static bool read_frame(tow_shm_link *local)
     ORDER(acquire, local, ours, reader);
     memcpy(&frame, record, sizeof frame);
     if (frame.kind == TOW_FRAME_START)
-        tow_shm_bulk_start(local, &frame, record + sizeof frame, length - sizeof frame);
+        tow_shm_reader_on_start(local, &frame, record + sizeof frame, length - sizeof frame);
     else if (frame.kind == TOW_FRAME_DENIED)
         tow_shm_bulk_restart(local, frame.id);
     else
@@ -95,6 +95,7 @@ static bool read_frame(tow_shm_link *local)
 static void discard(tow_link *link)
 {
     tow_shm_link *local = (tow_shm_link *)link;
+    tow_link_free(link);
     munmap(local->segment, sizeof *local->segment);
     free(local);
 }
@@ -105,25 +106,31 @@ static void look_again(tow_timer *timer)
     tow_poller_disarm(local->link.engine, &local->poller);
 }
 
+void tow_shm_recheck_later(tow_shm_link *local)
+{
+    tow_timer_start(local->link.engine, &local->recheck, TOW_MS, look_again);
+}
+
+/* The end of a copy, like the timer, has the poller run again. */
+static bool closing_must_wait(const tow_shm_link *local)
+{
+    return local->recheck.due || local->read.io.busy || local->write.io.busy ||
+           local->window_copies;
+}
+
 static unsigned finish_closing(tow_shm_link *local)
 {
     tow_link *link = &local->link;
-    if (local->recheck.due)
+    if (closing_must_wait(local))
         return TOW_IDLE;
     if (!tow_copy_quiet(&local->ours->slot, &local->local_peer)) {
-        tow_timer_start(link->engine, &local->recheck, TOW_MS, look_again);
+        tow_shm_recheck_later(local);
         return TOW_IDLE;
     }
-    tow_shm_bulk_clear(local);
     link->events->closed(link->user);
     tow_poller_remove(&local->poller);
     discard(link);
     return TOW_WORKED;
-}
-
-static bool usable(const tow_link *link)
-{
-    return !link->broken && !link->closing;
 }
 
 static unsigned poll_link(tow_poller *poller)
@@ -131,8 +138,8 @@ static unsigned poll_link(tow_poller *poller)
     tow_shm_link *local = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
     tow_link *link = &local->link;
     unsigned found = TOW_IDLE;
-    for (int i = 0; i < FRAMES_PER_POLL && usable(link) && !tow_engine_satisfied(link->engine);
-         i++) {
+    for (int i = 0;
+         i < FRAMES_PER_POLL && tow_link_usable(link) && !tow_engine_satisfied(link->engine); i++) {
         if (!read_frame(local)) {
             if (local->hung_up)
                 tow_link_break(link, TOW_HUNG_UP_TEXT);
@@ -140,17 +147,18 @@ static unsigned poll_link(tow_poller *poller)
         }
         found = TOW_WORKED;
     }
-    if (local->refused && usable(link) && tow_ring_has_room(&local->writer, local->refused)) {
+    if (local->refused && tow_link_usable(link) &&
+        tow_ring_has_room(&local->writer, local->refused)) {
         found = TOW_WORKED;
         local->refused = 0;
     }
-    if (tow_shm_bulk_active(local) && usable(link))
+    if (tow_shm_bulk_active(local) && tow_link_usable(link))
         found |= tow_shm_bulk_poll(local);
-    if (link->wants_room && !local->refused && usable(link)) {
+    if (link->wants_room && !local->refused && tow_link_usable(link)) {
         link->wants_room = false;
         link->events->room(link->user);
     }
-    if (!usable(link)) {
+    if (!tow_link_usable(link)) {
         tow_link_report(link);
         return finish_closing(local);
     }
@@ -181,7 +189,7 @@ static bool arm(tow_poller *poller)
 {
     tow_shm_link *local = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
     if (local->link.closing)
-        return local->recheck.due;
+        return closing_must_wait(local);
     local->ours->doorbell = TOW_DOORBELL_WORK | (local->refused ? TOW_DOORBELL_ROOM : 0) |
                             (tow_shm_bulk_would_share(local) ? TOW_DOORBELL_SHARE : 0);
     if (!has_work(local))
@@ -268,15 +276,13 @@ static tow_status map_segment(int *fd, tow_segment **segment, ino_t *inode)
 tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *segment,
                            tow_link **link)
 {
-    static const tow_link_methods methods = {attach,
-                                             discard,
-                                             send_frame,
-                                             tow_shm_bulk_expect,
-                                             tow_shm_bulk_deliver,
-                                             tow_shm_bulk_drop,
-                                             close_link,
-                                             tow_shm_bulk_divert,
-                                             NULL};
+    static const tow_link_methods methods = {.attach = attach,
+                                             .discard = discard,
+                                             .send = send_frame,
+                                             .expect = tow_shm_bulk_expect,
+                                             .deliver = tow_shm_bulk_deliver,
+                                             .stop = tow_shm_bulk_stop,
+                                             .close = close_link};
     bool accepting = *segment < 0;
     tow_shm_link *local = calloc(1, sizeof *local);
     if (!local)
@@ -287,12 +293,15 @@ tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *se
         return status;
     }
     tow_link_init(&local->link, &methods, engine, &local->poller);
+    local->link.payload_max = TOW_RING_RECORD_MAX - sizeof(tow_frame);
     local->link.windows = &tow_shm_windows;
     local->poller = (tow_poller){.poll = poll_link, .arm = arm, .disarm = disarm};
     local->ours = &local->segment->halves[accepting];
     local->theirs = &local->segment->halves[!accepting];
     local->link.our_count = &local->ours->count;
     local->link.their_count = &local->theirs->count;
+    local->link.inbound_commits = &local->ours->commits;
+    local->link.outbound_commits = &local->theirs->commits;
     local->reader.ring = &local->ours->ring;
     local->writer.ring = &local->theirs->ring;
     tow_list_init(&local->reading);

@@ -9,6 +9,7 @@
 #ifndef TOW_LINK_SHM_STATE_H
 #define TOW_LINK_SHM_STATE_H
 
+#include "core/io.h"
 #include "link/shm/copy.h"
 #include "link/shm/ring.h"
 #include "link/window.h"
@@ -20,10 +21,11 @@ enum { TOW_REGION_EPOCHS = 4096 };
 
 typedef struct tow_half {
     alignas(128) _Atomic uint32_t doorbell;
-    _Atomic uint32_t closed;             /* Its buffers no longer stand. */
-    alignas(128) _Atomic uint64_t count; /* The link's `our_count`. */
-    alignas(128) tow_slot slot;          /* For transfers to this side. */
-    tow_ring ring;                       /* For frames to this side. */
+    _Atomic uint32_t closed;               /* Its buffers no longer stand. */
+    alignas(128) _Atomic uint64_t count;   /* The link's `our_count`. */
+    alignas(128) _Atomic uint64_t commits; /* The link's `inbound_commits`. */
+    alignas(128) tow_slot slot;            /* For transfers to this side. */
+    tow_ring ring;                         /* For frames to this side. */
     _Atomic uint64_t
         region_epochs[TOW_REGION_EPOCHS]; /* The regions of this side that the other may read. */
 } tow_half;
@@ -31,6 +33,18 @@ typedef struct tow_half {
 typedef struct tow_segment {
     tow_half halves[2];
 } tow_segment;
+
+/* One system call's worth of a copy between the two processes. */
+typedef struct tow_shm_copy {
+    tow_io io;
+    tow_transfer *transfer;
+    tow_copy copy;
+    bool in_slot; /* It takes its share from the slot, and not from `offset`. */
+    size_t offset;
+    uint64_t copied;
+    tow_copy_result result;
+    int error;
+} tow_shm_copy;
 
 typedef struct tow_shm_link {
     tow_link link;
@@ -41,13 +55,17 @@ typedef struct tow_shm_link {
     bool peer_woken, hung_up;
     bool bulk_turn; /* Frames from above have had room since bulk data last did. */
 
-    /* A transfer leaves the link's lists for these once its START or last DATA has passed. */
-    tow_list reading, published;
-    uint32_t read_serial, published_serial;
-    bool slot_open, shares_writes, source_gone;
+    tow_list reading;   /* Inbound transfers whose START has come. It is the first one's turn. */
+    tow_list published; /* Outbound transfers whose START has gone. */
+    uint32_t published_serial;
+    tow_transfer *slot_owner; /* The inbound transfer that the sender may help with. */
+    bool slot_revoked;        /* The owner holds a request until no writer can touch it. */
+    tow_shm_copy read, write;
+    unsigned window_copies; /* Those that are running outside the lock. */
+    bool shares_writes, source_gone;
     bool denied; /* Reading worked once, and no longer does: one side has changed its user, say. */
     tow_local_peer local_peer;
-    uint64_t proved_at; /* When a window last read the neighbour's key. */
+    _Atomic uint64_t proved_at; /* When a window last read the neighbour's key. */
 
     tow_source socket;
     tow_timer recheck;
@@ -72,22 +90,29 @@ static inline void tow_shm_notify(tow_shm_link *local, uint32_t news)
 bool tow_shm_put(tow_shm_link *local, const tow_frame *frame, const tow_span *span, size_t offset,
                  size_t size);
 
+/* Has the poller run again in a millisecond. */
+void tow_shm_recheck_later(tow_shm_link *local);
+
+/* bulk.c */
 void tow_shm_bulk_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
-void tow_shm_bulk_deliver(tow_link *link);
-bool tow_shm_bulk_drop(tow_link *link, tow_transfer *transfer);
-bool tow_shm_bulk_divert(tow_link *link, tow_transfer *transfer);
-void tow_shm_bulk_start(tow_shm_link *local, const tow_frame *frame, const void *pieces,
-                        size_t size);
+void tow_shm_bulk_deliver(tow_link *link, tow_transfer *transfer);
+bool tow_shm_bulk_stop(tow_link *link, tow_transfer *transfer);
 void tow_shm_bulk_restart(tow_shm_link *local, uint64_t id);
 unsigned tow_shm_bulk_poll(tow_shm_link *local);
 bool tow_shm_bulk_has_work(const tow_shm_link *local);
 bool tow_shm_bulk_would_share(const tow_shm_link *local);
-void tow_shm_bulk_clear(tow_shm_link *local);
 
 static inline bool tow_shm_bulk_active(const tow_shm_link *local)
 {
-    return !tow_list_empty(&local->link.inbound) || !tow_list_empty(&local->link.outbound) ||
-           !tow_list_empty(&local->reading) || !tow_list_empty(&local->published);
+    return local->link.inbound.keys || !tow_list_empty(&local->link.outbound) ||
+           !tow_list_empty(&local->published) || local->slot_owner;
 }
+
+/* reader.c */
+void tow_shm_reader_on_start(tow_shm_link *local, const tow_frame *frame, const void *pieces,
+                             size_t size);
+void tow_shm_reader_revoke_slot(tow_shm_link *local);
+unsigned tow_shm_reader_poll(tow_shm_link *local);
+bool tow_shm_reader_has_work(const tow_shm_link *local);
 
 #endif

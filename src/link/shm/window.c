@@ -20,7 +20,6 @@
 
 #define PROOF_LASTS (50 * TOW_US)
 
-/* The node is locked during a step. */
 enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
 
 /* The kernel pins pages block by block. For many small blocks, the owner packs them faster. */
@@ -296,26 +295,74 @@ static tow_batch_result explain(tow_shm_link *local, int error)
     return still_there(local) ? TOW_BATCH_FAULT : TOW_BATCH_WAIT;
 }
 
-static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
+/* One step of a batch. */
+typedef struct window_copy {
+    tow_io io;
+    local_window *window;
+    tow_batch *batch;
+    size_t done;
+    int error;
+} window_copy;
+
+static void run_copy(tow_io *io)
 {
-    local_window *window = (local_window *)base;
-    tow_shm_link *local = (tow_shm_link *)base->link;
-    if (halt)
-        return TOW_BATCH_HALTED;
-    size_t done = 0;
-    if (*window->region_epoch == window->id && !local->theirs->closed)
-        done =
-            window->mapping_count ? copy_mapped(window, batch) : copy_through_kernel(window, batch);
-    int error = errno;
+    window_copy *copy = (window_copy *)io;
+    const local_window *window = copy->window;
+    if (*window->region_epoch == window->id && !((tow_shm_link *)window->base.link)->theirs->closed)
+        copy->done = window->mapping_count ? copy_mapped(window, copy->batch)
+                                           : copy_through_kernel(window, copy->batch);
+    copy->error = errno;
     atomic_thread_fence(memory_order_seq_cst);
+}
+
+static tow_batch_result judge(const window_copy *copy)
+{
+    const local_window *window = copy->window;
+    tow_shm_link *local = (tow_shm_link *)window->base.link;
     if (local->theirs->closed)
         return TOW_BATCH_WAIT;
     if (*window->region_epoch != window->id)
         return TOW_BATCH_REVOKED;
-    if (!done)
-        return explain(local, error);
-    local->link.single_copy_bytes += done;
-    return batch->at < batch->count ? TOW_BATCH_AGAIN : TOW_BATCH_DONE;
+    if (!copy->done)
+        return explain(local, copy->error);
+    local->link.single_copy_bytes += copy->done;
+    return copy->batch->at < copy->batch->count ? TOW_BATCH_AGAIN : TOW_BATCH_DONE;
+}
+
+static void on_copied(tow_io *io)
+{
+    window_copy *copy = (window_copy *)io;
+    tow_batch *batch = copy->batch;
+    tow_shm_link *local = (tow_shm_link *)copy->window->base.link;
+    batch->result = judge(copy);
+    batch->requests--;
+    free(copy);
+    local->window_copies--;
+    if (local->link.closing)
+        tow_poller_disarm(local->link.engine, &local->poller);
+    batch->resume(batch);
+}
+
+/* A large batch is copied outside the lock, and the next step reports how that went. */
+static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
+{
+    if (batch->requests)
+        return TOW_BATCH_WAIT;
+    if (halt && batch->result != TOW_BATCH_DONE)
+        return TOW_BATCH_HALTED;
+    if (batch->result != TOW_BATCH_AGAIN)
+        return batch->result;
+    window_copy now = {.io = {.run = run_copy, .done = on_copied}, (local_window *)base, batch};
+    window_copy *later = batch->size > TOW_IO_INLINE_MAX ? malloc(sizeof *later) : NULL;
+    if (!later) {
+        run_copy(&now.io);
+        return judge(&now);
+    }
+    *later = now;
+    batch->requests++;
+    ((tow_shm_link *)base->link)->window_copies++;
+    tow_io_submit(base->link->engine, &later->io);
+    return TOW_BATCH_WAIT;
 }
 
 const tow_window_methods tow_shm_windows = {grant, revoke_region_epoch, open_window, suits,

@@ -25,6 +25,14 @@ void tow_ucx_shut_down(tow_ucx *ucx)
         tow_ucx_context_release(TOW_CONTAINER_OF(entry, tow_ucx_context, link));
 }
 
+bool tow_ucx_is_wanted(const tow_config *config)
+{
+    tow_rdma_ports ports = {0};
+    if (config->transports & TOW_USE_RDMA)
+        tow_ucx_list_ports(config, &ports);
+    return *ports.active || config->ucx || config->emulates_rma;
+}
+
 static void add_device(char *devices, const char *name)
 {
     size_t length = strlen(devices);

@@ -104,7 +104,7 @@ static void end(fetching *one, ucs_status_t status)
                                  "IOMMU, or leave cuda out of the transports");
     } else if (!link->link.broken && !link->link.closing) {
         link->heard++;
-        link->link.events->moved(link->link.user, transfer);
+        link->link.events->released(link->link.user, transfer);
     }
 }
 

@@ -4,7 +4,12 @@
  * been acknowledged by then. */
 #include "link/ucx/state.h"
 
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
 
 /* The socket's end-of-file can overtake the peer's last frames. */
 #define LAST_FRAMES_WAIT (100 * TOW_MS)
@@ -72,15 +77,30 @@ static void on_endpoint_error(void *link, ucp_ep_h endpoint, ucs_status_t status
     tow_ucx_link_fail(link, status);
 }
 
-void tow_ucx_link_hung_up(tow_ucx_link *link)
+/* Nothing is ever sent on the socket, so whatever makes it readable is its end. */
+static void on_socket(tow_source *source)
 {
+    tow_ucx_link *link = TOW_CONTAINER_OF(source, tow_ucx_link, socket);
+    if (recv(source->fd, &(char){0}, 1, MSG_DONTWAIT) < 0 && (errno == EAGAIN || errno == EINTR))
+        return;
+    tow_source_stop(link->link.engine, source);
     begin_ending(link, LAST_FRAMES_WAIT, TOW_HUNG_UP_TEXT);
+}
+
+static tow_status watch_socket(tow_ucx_link *link, int socket)
+{
+    /* It may be idle for hours, and firewalls forget such connections. */
+    setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+    setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){60}, sizeof(int));
+    link->socket = (tow_source){socket, on_socket};
+    return tow_source_watch(link->link.engine, &link->socket, EPOLLIN);
 }
 
 static void discard(tow_link *base)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
     tow_ucx_worker *worker = link->worker;
+    tow_link_free(base);
     tow_list_remove(&link->active);
     tow_index_remove(&worker->links, &link->keyed);
     if (link->endpoint)
@@ -95,9 +115,8 @@ static void close_link(tow_link *base)
     tow_ucx_link *link = (tow_ucx_link *)base;
     base->closing = true;
     tow_ucx_link_set_connecting(link, false);
-    tow_timer_stop(base->engine, &link->stream.check);
-    tow_source_stop(base->engine, &link->stream.source);
-    tow_socket_close(&link->stream.source.fd);
+    tow_source_stop(base->engine, &link->socket);
+    tow_socket_close(&link->socket.fd);
     tow_ucx_link_activate(link);
 }
 
@@ -132,12 +151,11 @@ static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
     if (!done_with_endpoint(link) || link->packets || link->chunks || link->receives ||
-        link->accesses || link->first_flush == TOW_FLUSH_PENDING || link->stream.poller.polling) {
+        link->accesses || link->first_flush == TOW_FLUSH_PENDING) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }
     tow_timer_stop(base->engine, &link->timer);
-    tow_link_unlist_all(base);
     base->events->closed(base->user);
     discard(base);
     return TOW_WORKED;
@@ -241,7 +259,7 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
     link_address_head head;
     tow_status status = read_link_address(link_address, size, &head);
     if (status == TOW_OK)
-        status = tow_ucx_stream_open(&link->stream, socket);
+        status = watch_socket(link, socket);
     if (status != TOW_OK)
         return status;
     ucp_ep_params_t params = {
@@ -254,7 +272,7 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
     tow_poller_disarm(base->engine, base->poller);
     ucs_status_t result = tow_ucx_api.ucp_ep_create(link->worker->handle, &params, &link->endpoint);
     if (result != UCS_OK) {
-        tow_source_stop(base->engine, &link->stream.source);
+        tow_source_stop(base->engine, &link->socket);
         return tow_ucx_fail("reach the other side", link->worker->context->devices, result);
     }
     link->their_key = head.key;
@@ -266,18 +284,19 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
     /* Before 1.16, UCX's get takes all memory for the host's. */
     if (closes_for_good(base) && base->windows && tow_ucx_api.minor >= 16)
         base->direct = &tow_ucx_direct;
-    link->stream.carries &= base->transport_count == 1 &&
-                            !strcmp(base->transports[0].name, "tcp") &&
-                            !strcmp(base->transports[0].device, link->interface);
     return TOW_OK;
 }
 
-static tow_status create(const tow_config *config, const tow_route *route, tow_ucx_worker *worker,
-                         tow_link **made)
+static tow_status create(const tow_config *config, tow_ucx_worker *worker, tow_link **made)
 {
-    static const tow_link_methods methods = {attach,         discard,         tow_ucx_send,
-                                             tow_ucx_expect, tow_ucx_deliver, tow_ucx_drop,
-                                             close_link,     tow_ucx_divert,  attend};
+    static const tow_link_methods methods = {.attach = attach,
+                                             .discard = discard,
+                                             .send = tow_ucx_send,
+                                             .expect = tow_ucx_expect,
+                                             .deliver = tow_ucx_deliver,
+                                             .stop = tow_link_stop,
+                                             .close = close_link,
+                                             .attend = attend};
     link_address_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
                               tow_hash((const char *)worker->address, worker->address_size)};
     size_t link_address_size = sizeof head + worker->address_size;
@@ -292,11 +311,8 @@ static tow_status create(const tow_config *config, const tow_route *route, tow_u
     tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
     link->worker = worker;
     link->emulates_rma = config->emulates_rma;
-    /* Whoever gives UCX settings means them to apply to all the data. */
-    link->stream.carries = !config->ucx;
-    link->stream.check_every = config->peer_timeout;
-    tow_format(link->interface, sizeof link->interface, "%s", route->interface);
     tow_list_init(&link->active);
+    tow_list_init(&link->stopped);
     tow_index_add(&worker->links, &link->keyed, NULL, head.key, 0);
     memcpy(link->link_address, &head, sizeof head);
     memcpy(link->link_address + sizeof head, worker->address, worker->address_size);
@@ -317,7 +333,7 @@ tow_status tow_ucx_prepare(tow_ucx *ucx, const tow_route *route, tow_link **link
         status = tow_ucx_worker_get(ucx, route, &worker);
     if (status != TOW_OK)
         return status;
-    status = create(ucx->config, route, worker, link);
+    status = create(ucx->config, worker, link);
     tow_ucx_worker_release(worker);
     return status;
 }

@@ -57,19 +57,6 @@ typedef struct tow_ucx_label {
     tow_frame frame;
 } tow_ucx_label;
 
-typedef struct tow_ucx_stream {
-    tow_poller poller; /* Once hot, it alone removes itself. */
-    tow_source source;
-    uint32_t events;
-    bool carries; /* Our bulk data goes this way. */
-    bool signalled, ended;
-    uint64_t id; /* Of the transfer that is coming in. */
-    size_t id_read, id_written;
-    tow_timer check; /* Runs while we send. */
-    uint64_t check_every;
-    bool unanswered; /* At the last check. */
-} tow_ucx_stream;
-
 /* The transfer that was last registered, and up to which offset. */
 typedef struct tow_ucx_pinned {
     uint64_t id, end;
@@ -82,6 +69,7 @@ typedef struct tow_ucx_link {
     tow_ucx_worker *worker;
     tow_keyed keyed;
     tow_list active, lingering;
+    tow_list stopped; /* Outbound transfers that the next tow_ucx_pump() releases. */
     ucp_ep_h endpoint;
     void *close_request;
     uint64_t their_key, sent, received;
@@ -94,8 +82,7 @@ typedef struct tow_ucx_link {
     char ending_why[128];
     uint64_t heard, heard_by_then; /* Counts frames and chunks. */
     tow_ucx_pinned pinned_in, pinned_out;
-    tow_ucx_stream stream;
-    char interface[IF_NAMESIZE]; /* The stream's. */
+    tow_source socket; /* The handshake's. Its end-of-file reports a death on any transport. */
     tow_timer timer;
     unsigned beats; /* That it has lingered for. */
     char link_address[];
@@ -147,7 +134,6 @@ void tow_ucx_link_activate(tow_ucx_link *link);
 unsigned tow_ucx_link_tend(tow_ucx_link *link);
 void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status);
 void tow_ucx_link_set_connecting(tow_ucx_link *link, bool connecting);
-void tow_ucx_link_hung_up(tow_ucx_link *link);
 
 /* By force. Returns UCX's request, if it made one. */
 void *tow_ucx_link_close_endpoint(tow_ucx_link *link);
@@ -157,20 +143,13 @@ bool tow_ucx_must_linger(const tow_ucx_link *link);
 void tow_ucx_linger(tow_ucx_link *link);
 void tow_ucx_end_lingering(tow_ucx_worker *worker);
 
-tow_status tow_ucx_stream_open(tow_ucx_stream *stream, int socket);
-void tow_ucx_stream_deliver(tow_ucx_stream *stream);
-
 ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_size, void *data,
                               size_t size, const ucp_am_recv_param_t *info);
 ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_size, void *data,
                               size_t size, const ucp_am_recv_param_t *info);
 bool tow_ucx_send(tow_link *link, const tow_frame *frame, const tow_span *payload);
 void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
-void tow_ucx_deliver(tow_link *link);
-bool tow_ucx_drop(tow_link *link, tow_transfer *transfer);
-bool tow_ucx_divert(tow_link *link, tow_transfer *transfer);
-
-tow_transfer *tow_ucx_next_to_send(const tow_link *link);
+void tow_ucx_deliver(tow_link *link, tow_transfer *transfer);
 
 /* Sends what is waiting, as far as there is room. */
 unsigned tow_ucx_pump(tow_ucx_link *link);

@@ -1,6 +1,6 @@
 /* Frames and bulk data on a UCX link, as active messages.
  *
- * A frame is copied into a packet and sent eagerly. Bulk data that does not take the stream goes in
+ * A frame is copied into a packet and sent eagerly. Bulk data goes in
  * chunks by rendezvous, straight from buffer to buffer; where either buffer is in small pieces, it
  * goes in frames. Only a few of each are in UCX's hands at a time, so that a control frame never
  * queues behind much. */
@@ -96,7 +96,7 @@ TOW_NOINLINE static bool may_begin(tow_ucx_link *link)
 {
     if (link->has_verbs)
         return true;
-    if (poll(&(struct pollfd){link->stream.source.fd, POLLRDHUP, 0}, 1, 0) > 0) {
+    if (poll(&(struct pollfd){link->socket.fd, POLLRDHUP, 0}, 1, 0) > 0) {
         tow_link_break(&link->link, TOW_HUNG_UP_TEXT);
         return false;
     }
@@ -176,10 +176,7 @@ ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_si
 
 void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
-    tow_ucx_stream *stream = &((tow_ucx_link *)link)->stream;
-    if (stream->carries)
-        tow_poller_disarm(link->engine, &stream->poller);
-    tow_link_enlist(&link->inbound, transfer);
+    tow_link_add_inbound(link, transfer);
     tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
     /* The sender needs only to know where the pieces end. At address 1, none adjoins the next. */
     for (size_t i = 0; i < descriptor->count; i++)
@@ -242,10 +239,11 @@ ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_si
         return UCS_OK;
     tow_transfer *transfer =
         tow_link_destination(&link->link, label.frame.id, label.frame.tag, size);
-    struct iovec into = {0};
+    if (!transfer)
+        return UCS_OK; /* UCX drops the chunk, and ends its send. */
+    struct iovec into;
     size_t fits = size;
-    if (transfer)
-        tow_span_slice(&transfer->span, label.frame.tag, &fits, &into, 1);
+    tow_span_slice(&transfer->span, label.frame.tag, &fits, &into, 1);
     chunk *part = into.iov_len == size ? malloc(sizeof *part) : NULL;
     if (!part) {
         tow_link_break(&link->link, "a part of its message could not be received");
@@ -265,10 +263,9 @@ static void chunk_sent(chunk *part)
     link->chunks--;
     link->worker->chunks--;
     tow_ucx_link_activate(link);
-    if (--transfer->requests || !transfer->dropped || link->link.closing)
-        return;
-    tow_link_unlist(transfer);
-    link->link.events->moved(link->link.user, transfer);
+    /* A frame that is sent from this callback could overtake those that UCX has pending. */
+    if (!--transfer->requests && transfer->stopped)
+        tow_list_append(&link->stopped, &transfer->link);
 }
 
 static void on_chunk_sent(void *request, ucs_status_t status, void *user)
@@ -321,30 +318,21 @@ static bool send_next(tow_ucx_link *link, tow_transfer *transfer)
     if (direct ? !send_chunk(link, transfer, &frame, source)
                : !put(link, &frame, &transfer->span, transfer->done, size))
         return false;
-    transfer->done += size;
+    tow_link_sent(&link->link.outbound, transfer, size);
     return true;
-}
-
-tow_transfer *tow_ucx_next_to_send(const tow_link *link)
-{
-    TOW_LIST_EACH (entry, &link->outbound) {
-        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        if (transfer->done < transfer->size && !transfer->dropped)
-            return transfer;
-    }
-    return NULL;
 }
 
 static bool send_bulk(tow_ucx_link *link)
 {
-    bool able = has_room(link) && !link->stream.carries;
-    tow_transfer *transfer = able ? tow_ucx_next_to_send(&link->link) : NULL;
+    tow_transfer *transfer = has_room(link) ? tow_transfer_first(&link->link.outbound) : NULL;
     return transfer && send_next(link, transfer);
 }
 
 unsigned tow_ucx_pump(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
+    for (tow_list *entry; (entry = tow_list_pop(&link->stopped));)
+        tow_link_release_if_stopped(base, TOW_CONTAINER_OF(entry, tow_transfer, link));
     /* Bulk data and frames from above take turns to go first, so that neither starves. */
     link->bulk_first = !link->bulk_first;
     bool sent = link->bulk_first && send_bulk(link);
@@ -359,28 +347,8 @@ unsigned tow_ucx_pump(tow_ucx_link *link)
     return TOW_WORKED | TOW_COPIED;
 }
 
-void tow_ucx_deliver(tow_link *base)
+void tow_ucx_deliver(tow_link *link, tow_transfer *transfer)
 {
-    tow_ucx_link *link = (tow_ucx_link *)base;
-    if (link->stream.carries)
-        tow_ucx_stream_deliver(&link->stream);
-    else
-        tow_ucx_link_activate(link);
-}
-
-bool tow_ucx_drop(tow_link *link, tow_transfer *transfer)
-{
-    if (transfer->done && transfer->done < transfer->size)
-        tow_link_break(link, "it acknowledged data that it could not have");
-    transfer->dropped = true;
-    if (transfer->requests)
-        return false;
-    tow_link_unlist(transfer);
-    return true;
-}
-
-bool tow_ucx_divert(tow_link *link, tow_transfer *transfer)
-{
-    (void)link;
-    return !transfer->requests;
+    (void)transfer;
+    tow_ucx_link_activate((tow_ucx_link *)link);
 }

@@ -16,6 +16,9 @@ void tow_ucx_init(tow_ucx *ucx, tow_engine *engine, const tow_config *config);
 /* After the last link has reported `closed`. */
 void tow_ucx_shut_down(tow_ucx *ucx);
 
+/* Whether the node has an RDMA port that it may use, or has asked for UCX by its settings. */
+bool tow_ucx_is_wanted(const tow_config *config);
+
 /* Which way a link goes. */
 typedef struct tow_route {
     const char *interface; /* The one that carries the handshake's socket. */

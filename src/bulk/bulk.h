@@ -1,0 +1,120 @@
+/* Bulk data: the one rendezvous under messages, calls, regions and GPU transfers.
+ *
+ * The sender offers a buffer under an id. The layer above makes that id known in an opening frame
+ * of its own, such as a message's RTS. The receiver pulls the bytes into its buffer:
+ *
+ *     sender                              receiver
+ *     tow_bulk_offer()
+ *       the layer's opening frame   ->
+ *                                   <-    CTS      tow_bulk_pull()
+ *       the link, or bulk/gpu/, moves the bytes in chunks
+ *                                   <-    FIN
+ *
+ * Either side can abandon it. A receiver says so in its FIN. A sender says ABORT, but only while
+ * the receiver cannot complete, so a bulk that has ended as TOW_BULK_CANCELLED was never received.
+ * A frame for an id that has gone has crossed its end, and is ignored.
+ *
+ * A bulk ends exactly once, and only when nothing can touch its buffer. No function here calls
+ * `ended`: that comes from a frame, a timer, the link or a change of the peer. */
+#ifndef TOW_BULK_BULK_H
+#define TOW_BULK_BULK_H
+
+#include "peer/peer.h"
+
+/* `frames` is the first frame kind of the layer that numbers it. An id is unique among the bulks
+ * that move in one direction. */
+#define TOW_BULK_ID(frames, number) ((uint64_t)(frames) << 56 | ((number) & TOW_BULK_NUMBER_MAX))
+#define TOW_BULK_NUMBER_MAX (UINT64_MAX >> 8)
+
+typedef enum tow_bulk_result {
+    TOW_BULK_DONE,      /* The receiver has the bytes, or has discarded them. */
+    TOW_BULK_CANCELLED, /* This side has abandoned it. */
+    TOW_BULK_REFUSED,   /* The other side has. */
+    TOW_BULK_LOST,      /* The peer has gone. */
+} tow_bulk_result;
+
+typedef struct tow_bulk tow_bulk;
+
+typedef struct tow_bulk_kind {
+    void (*ended)(tow_bulk *bulk, tow_bulk_result result);
+    /* If a sender has this, a receiver that abandons the bulk leaves it on offer, and this is
+     * called. The receiver may pull it again. */
+    void (*paused)(tow_bulk *bulk);
+    /* Optional. Called in place of tow_bulk_abort() when a cancelled bulk has had its time. */
+    void (*overdue)(tow_bulk *bulk);
+    /* Optional, for a receiver: the sender takes the bulk back. Unless it is `forced`, it goes on
+     * if this returns false. */
+    bool (*withdrawing)(tow_bulk *bulk, bool forced);
+    /* The sender can abort at any time, and the receiver may then complete with zeros. The layer
+     * must tell the receiver by other means whether the bytes are good. */
+    bool revocable;
+    bool host_only; /* Neither end may be in GPU memory. */
+} tow_bulk_kind;
+
+struct tow_bulk {
+    tow_span span; /* The layer owns it. At least `size` bytes. */
+    uint64_t size;
+    bool started; /* Once an inbound bulk has ended: its buffer may have been written. */
+
+    /* The rest belongs to bulk/. */
+    bool inbound, abandoned;
+    uint8_t state, result;
+    unsigned attempts;                /* Those that may still touch the buffer. */
+    struct tow_bulk_attempt *attempt; /* The one that has not been stopped, or NULL. */
+    const tow_bulk_kind *kind;
+    struct tow_bulk_peer *owner;
+    tow_keyed by_id;
+    tow_list member, waiting;
+    uint64_t abort_at;
+};
+
+/* The caller has set `span` and `size`, which is not 0. */
+void tow_bulk_offer(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind);
+void tow_bulk_pull(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind);
+
+/* Tells the sender that its offer is not wanted. It counts as received. */
+void tow_bulk_discard(tow_peer *peer, uint64_t id);
+
+/* Abandons a bulk as soon as that can be done. Returns true if it has ended within the call, as
+ * TOW_BULK_CANCELLED and with no call of `ended`. Otherwise it may yet end with any result. */
+bool tow_bulk_abort(tow_bulk *bulk);
+
+/* For a cancel or a timeout of the program's. A bulk that is moving gets 100 ms to finish. */
+void tow_bulk_cancel(tow_bulk *bulk);
+
+/* Asks the receiver to give an outbound bulk up, which its `withdrawing` decides. */
+void tow_bulk_withdraw(tow_bulk *bulk);
+
+static inline uint64_t tow_bulk_id(const tow_bulk *bulk)
+{
+    return bulk->by_id.key;
+}
+
+/* Whether the receiver has asked for the bytes, or the bulk is about to end. */
+bool tow_bulk_moving(const tow_bulk *bulk);
+
+/* Whether its result is known, so that `ended` waits only for the buffer. */
+bool tow_bulk_ending(const tow_bulk *bulk);
+
+/* Whether that result is TOW_BULK_CANCELLED. */
+bool tow_bulk_aborted(const tow_bulk *bulk);
+
+/* A peer's state. It lies within the peer's allocation, so that no bulk can fail to start. */
+typedef struct tow_bulk_peer {
+    tow_peer *peer;
+    /* The sender has taken back the offer of that id, which has not been pulled. */
+    void (*withdrawn)(tow_peer *peer, uint64_t id);
+    tow_index offers_and_pulls; /* By direction and id. */
+    tow_list bulks, attempts;
+    tow_list cancelled; /* Bulks, in the order of their `abort_at`. */
+    tow_timer abort_timer;
+    /* See commit.c. */
+    tow_list awaiting_fin, awaiting_abort;
+    uint32_t commits_made, aborts_seen, aborts_made, commits_seen;
+} tow_bulk_peer;
+
+void tow_bulk_peer_init(tow_bulk_peer *state, tow_peer *peer,
+                        void (*withdrawn)(tow_peer *peer, uint64_t id));
+const tow_protocol *tow_bulk_protocol(void);
+
+#endif

@@ -1,0 +1,99 @@
+/* The side of a bulk that gets the bytes. */
+#include "bulk/gpu/pipeline.h"
+#include "bulk/state.h"
+
+TOW_NOINLINE void tow_bulk_pull(tow_peer *peer, tow_bulk *bulk, uint64_t id,
+                                const tow_bulk_kind *kind)
+{
+    tow_bulk_begin(peer, bulk, id, kind, true);
+    tow_transfer *transfer =
+        tow_peer_state_of(peer) < TOW_PEER_ENDING
+            ? tow_bulk_start_attempt(bulk, tow_link_next_transfer_id(peer->link))
+            : NULL;
+    if (!transfer)
+        return;
+    tow_buffer_descriptor descriptor;
+    if (tow_span_on_gpu(&transfer->span))
+        tow_gpu_expect(peer, transfer, &descriptor);
+    else
+        peer->link->methods->expect(peer->link, transfer, &descriptor);
+    tow_frame cts = {.kind = TOW_FRAME_CTS, .id = id, .tag = transfer->id};
+    tow_peer_signal(peer, &cts, descriptor.pieces, descriptor.count * sizeof *descriptor.pieces);
+}
+
+void tow_bulk_discard(tow_peer *peer, uint64_t id)
+{
+    tow_bulk_say(peer->protocol_states[TOW_BULK_PROTOCOL], TOW_FRAME_BULK_FIN, id,
+                 TOW_FIN_DISCARDED);
+}
+
+bool tow_bulk_receiver_abort(tow_bulk *bulk)
+{
+    tow_bulk_say(bulk->owner, TOW_FRAME_BULK_FIN, bulk->by_id.key, TOW_FIN_ABANDONED);
+    return tow_bulk_resolve(bulk, TOW_BULK_CANCELLED);
+}
+
+/* A fault is to be expected if the sender has aborted and freed its buffer. So it too waits until
+ * no ABORT is on its way, in `result`. */
+static void commit(tow_bulk *bulk)
+{
+    tow_bulk_peer *state = bulk->owner;
+    if (!tow_commit_receipt(state)) {
+        tow_list_move(&state->awaiting_abort, &bulk->waiting);
+    } else if (bulk->result) {
+        tow_link_break(state->peer->link,
+                       "a copy from its memory failed (%s): was a buffer freed too soon?",
+                       strerror(bulk->result));
+    } else {
+        tow_bulk_say(state, TOW_FRAME_BULK_FIN, bulk->by_id.key, TOW_FIN_RECEIVED);
+        tow_bulk_end(bulk, TOW_BULK_DONE);
+    }
+}
+
+void tow_bulk_receiver_on_arrived(tow_bulk *bulk, int fault)
+{
+    bulk->state = TOW_BULK_UNCOMMITTED;
+    bulk->result = (uint8_t)fault;
+    commit(bulk);
+}
+
+static void retry_commits(tow_bulk_peer *state)
+{
+    tow_list due;
+    tow_list_take(&due, &state->awaiting_abort);
+    // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each bulk leaves `due` in turn.
+    for (tow_list *entry; (entry = tow_list_pop(&due));)
+        commit(TOW_CONTAINER_OF(entry, tow_bulk, waiting));
+}
+
+static bool gives_up(tow_bulk *bulk, bool forced)
+{
+    return !bulk->kind->withdrawing || bulk->kind->withdrawing(bulk, forced);
+}
+
+static void on_withdraw(tow_bulk_peer *state, tow_bulk *bulk, const tow_frame *frame)
+{
+    if (bulk && (!frame->arg || !gives_up(bulk, false)))
+        return;
+    tow_bulk_say(state, TOW_FRAME_WITHDRAWN, frame->id, 0);
+    if (bulk)
+        tow_bulk_end(bulk, TOW_BULK_REFUSED);
+}
+
+void tow_bulk_receiver_on_frame(tow_bulk_peer *state, const tow_frame *frame)
+{
+    tow_bulk *bulk = tow_bulk_find(state, frame->id, true);
+    if (!bulk)
+        state->withdrawn(state->peer, frame->id);
+    if (frame->kind == TOW_FRAME_WITHDRAW) {
+        on_withdraw(state, bulk, frame);
+        return;
+    }
+    state->aborts_seen += frame->arg != 0;
+    if (bulk) {
+        gives_up(bulk, true);
+        tow_bulk_end(bulk, TOW_BULK_REFUSED);
+    }
+    if (frame->arg)
+        retry_commits(state);
+}

@@ -1,0 +1,102 @@
+/* The side of a bulk that has the bytes. */
+#include "bulk/gpu/pipeline.h"
+#include "bulk/state.h"
+
+void tow_bulk_offer(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind)
+{
+    tow_bulk_begin(peer, bulk, id, kind, false);
+}
+
+/* Whether the receiver cannot complete without more from us. */
+static bool holds_bytes_back(const tow_bulk *bulk)
+{
+    return !bulk->attempt || bulk->attempt->transfer.done < bulk->size;
+}
+
+/* One that cannot be aborted now is tried again at each FIN, and is soon complete in any case. */
+bool tow_bulk_sender_abort(tow_bulk *bulk)
+{
+    tow_bulk_peer *state = bulk->owner;
+    bool counted = !bulk->kind->revocable && !holds_bytes_back(bulk);
+    if (counted && !tow_commit_abort(state)) {
+        if (state->peer->link->outbound_commits)
+            tow_list_append(&state->awaiting_fin, &bulk->waiting);
+        return false;
+    }
+    tow_bulk_say(state, TOW_FRAME_ABORT, bulk->by_id.key, counted);
+    return tow_bulk_resolve(bulk, TOW_BULK_CANCELLED);
+}
+
+void tow_bulk_withdraw(tow_bulk *bulk)
+{
+    if (!tow_bulk_ending(bulk))
+        tow_bulk_say(bulk->owner, TOW_FRAME_WITHDRAW, bulk->by_id.key, 1);
+}
+
+static void abort_and_end(tow_bulk *bulk)
+{
+    if (tow_bulk_abort(bulk))
+        bulk->kind->ended(bulk, TOW_BULK_CANCELLED);
+}
+
+static void retry_aborts(tow_bulk_peer *state)
+{
+    tow_list due;
+    tow_list_take(&due, &state->awaiting_fin);
+    // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each bulk leaves `due` in turn.
+    for (tow_list *entry; (entry = tow_list_pop(&due));)
+        abort_and_end(TOW_CONTAINER_OF(entry, tow_bulk, waiting));
+}
+
+static void on_cts(tow_bulk *bulk, uint64_t transfer_id, const void *descriptor, size_t size)
+{
+    tow_peer *peer = bulk->owner->peer;
+    bulk->state = TOW_BULK_MOVING;
+    tow_transfer *transfer = tow_bulk_start_attempt(bulk, transfer_id);
+    if (transfer && !tow_gpu_deliver(peer, transfer, descriptor, size))
+        tow_link_deliver(peer->link, transfer, descriptor, size);
+}
+
+static void on_abandoned(tow_bulk *bulk)
+{
+    if (!bulk->kind->paused) {
+        tow_bulk_end(bulk, TOW_BULK_REFUSED);
+        return;
+    }
+    bulk->state = TOW_BULK_OFFERED;
+    tow_bulk_stop_attempt(bulk);
+    tow_list_remove(&bulk->waiting);
+    if (bulk->abandoned)
+        tow_bulk_cancel(bulk);
+    bulk->kind->paused(bulk);
+}
+
+/* False if the frame is out of order. */
+static bool handle(tow_bulk *bulk, const tow_frame *frame, const void *payload, size_t size)
+{
+    bool moving = bulk->state == TOW_BULK_MOVING, fin = frame->kind == TOW_FRAME_BULK_FIN;
+    if (frame->kind == TOW_FRAME_CTS && !moving)
+        on_cts(bulk, frame->tag, payload, size);
+    else if (frame->kind == TOW_FRAME_WITHDRAWN && bulk->abandoned)
+        tow_bulk_end(bulk, TOW_BULK_CANCELLED);
+    else if (fin && frame->arg == (moving ? TOW_FIN_RECEIVED : TOW_FIN_DISCARDED) &&
+             !(moving && holds_bytes_back(bulk)))
+        tow_bulk_end(bulk, TOW_BULK_DONE);
+    else if (fin && frame->arg == TOW_FIN_ABANDONED && moving)
+        on_abandoned(bulk);
+    else
+        return false;
+    return true;
+}
+
+void tow_bulk_sender_on_frame(tow_bulk_peer *state, const tow_frame *frame, const void *payload,
+                              size_t size)
+{
+    tow_bulk *bulk = tow_bulk_find(state, frame->id, false);
+    bool receipt = frame->kind == TOW_FRAME_BULK_FIN && frame->arg == TOW_FIN_RECEIVED;
+    state->commits_seen += receipt;
+    if (bulk && !tow_bulk_ending(bulk) && !handle(bulk, frame, payload, size))
+        tow_peer_lose(state->peer, "it answered an offer out of turn");
+    else if (receipt)
+        retry_aborts(state);
+}

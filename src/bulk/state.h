@@ -1,0 +1,65 @@
+/* What the files of this folder share. bulk.h describes the protocol. */
+#ifndef TOW_BULK_STATE_H
+#define TOW_BULK_STATE_H
+
+#include "bulk/bulk.h"
+
+/* `id` is the bulk's. */
+enum {
+    TOW_FRAME_CTS = TOW_BULK_FRAMES, /* tag: the transfer's id. The payload is a descriptor. */
+    TOW_FRAME_BULK_FIN,              /* arg: a tow_fin. */
+    TOW_FRAME_WITHDRAWN,             /* The receiver agrees to a WITHDRAW. */
+    TOW_FRAME_WITHDRAW, /* From the sender: give it up. arg: 1 to ask so also if it is moving. */
+    TOW_FRAME_ABORT,    /* From the sender. arg: 1 if commit.c has counted it. */
+};
+
+typedef enum tow_fin { TOW_FIN_RECEIVED, TOW_FIN_DISCARDED, TOW_FIN_ABANDONED } tow_fin;
+
+typedef enum tow_bulk_state {
+    TOW_BULK_OFFERED,
+    TOW_BULK_MOVING,
+    TOW_BULK_UNCOMMITTED, /* All has arrived, but an ABORT is on its way: see commit.c. */
+    TOW_BULK_ENDING,      /* It has its result, and waits for its attempts to be released. */
+} tow_bulk_state;
+
+/* What one CTS sets in motion. A stopped attempt may still hold the buffer when the next starts. */
+typedef struct tow_bulk_attempt {
+    tow_transfer transfer;
+    tow_bulk *bulk;
+    tow_list link;
+} tow_bulk_attempt;
+
+static inline void tow_bulk_say(tow_bulk_peer *state, uint32_t kind, uint64_t id, uint32_t arg)
+{
+    tow_peer_signal(state->peer, &(tow_frame){.kind = kind, .arg = arg, .id = id}, NULL, 0);
+}
+
+/* bulk.c */
+void tow_bulk_begin(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind,
+                    bool inbound);
+tow_bulk *tow_bulk_find(tow_bulk_peer *state, uint64_t id, bool inbound);
+
+/* Gives the bulk its result, and stops its attempt. Returns true if its buffer is free, and it has
+ * thus ended without a call of `ended`. */
+bool tow_bulk_resolve(tow_bulk *bulk, tow_bulk_result result);
+
+/* The same, but it calls `ended`. The bulk may be gone on return. */
+void tow_bulk_end(tow_bulk *bulk, tow_bulk_result result);
+
+/* Gives the bulk a new attempt, and returns its transfer. NULL if that has broken the link. */
+tow_transfer *tow_bulk_start_attempt(tow_bulk *bulk, uint64_t transfer_id);
+void tow_bulk_stop_attempt(tow_bulk *bulk);
+
+/* sender.c and receiver.c. Each `abort` is tow_bulk_abort(). */
+bool tow_bulk_sender_abort(tow_bulk *bulk);
+void tow_bulk_sender_on_frame(tow_bulk_peer *state, const tow_frame *frame, const void *payload,
+                              size_t size);
+bool tow_bulk_receiver_abort(tow_bulk *bulk);
+void tow_bulk_receiver_on_frame(tow_bulk_peer *state, const tow_frame *frame);
+void tow_bulk_receiver_on_arrived(tow_bulk *bulk, int fault);
+
+/* commit.c. Each returns whether this side may go ahead. */
+bool tow_commit_receipt(tow_bulk_peer *state);
+bool tow_commit_abort(tow_bulk_peer *state);
+
+#endif

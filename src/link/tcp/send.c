@@ -1,0 +1,257 @@
+/* What a TCP link sends: frames, alone or in batches, and the chunks of transfers.
+ *
+ * A lone frame leaves at once. The frames of a burst, and those sent while the link is polled, are
+ * corked: they gather in the buffer and leave in one system call. */
+#include "core/progress.h"
+#include "link/tcp/state.h"
+
+#include <errno.h>
+
+/* A burst is more than BURST_MIN frames, each within BURST_GAP of the last, with no poll between.
+ */
+#define BURST_GAP (10 * TOW_US)
+#define CORK_MAX (100 * TOW_US)
+#define CHUNK_TIME (2 * TOW_MS)
+
+enum {
+    BURST_MIN = 3,
+    BATCH = 64 << 10, /* With this much in the buffer, it is written, or takes no further frame. */
+    COPIED_MAX = 4 << 10, /* A longer payload is not copied if it can leave at once. */
+    CHUNK_MIN = 16 << 10,
+    UNSENT_MIN = 64 << 10,
+};
+
+/* Returns the bytes that the socket took. */
+static size_t account(tow_tcp_socket *socket, ssize_t result, int error, size_t asked)
+{
+    if (result >= 0 || error == EAGAIN || error == EINTR) {
+        socket->out.ready = result == (ssize_t)asked;
+        return (size_t)TOW_MAX(result, 0);
+    }
+    if (error != EPIPE && error != ECONNRESET)
+        tow_tcp_fail(socket, error);
+    socket->send_failed = socket->in.ready = true;
+    tow_poller_disarm(socket->link->link.engine, &socket->link->poller);
+    return 0;
+}
+
+static bool may_write_frames(const tow_tcp_socket *socket)
+{
+    return socket->out.ready && !socket->out.left && !socket->send_failed;
+}
+
+void tow_tcp_flush(tow_tcp_socket *socket)
+{
+    tow_tcp_buffer *buffer = &socket->out.buffer;
+    if (!tow_tcp_buffered(buffer) || !may_write_frames(socket))
+        return;
+    struct iovec all = {buffer->bytes + buffer->start, tow_tcp_buffered(buffer)};
+    ssize_t result = tow_tcp_write(socket, &all, 1);
+    tow_tcp_consume(buffer, account(socket, result, errno, all.iov_len));
+    socket->link->corked_at = 0;
+}
+
+/* Adds a record to the buffer, but for its first `sent` bytes. */
+static void append(tow_tcp_link *link, const tow_tcp_header *header, const tow_span *payload,
+                   size_t sent)
+{
+    tow_tcp_buffer *buffer = &link->control.out.buffer;
+    size_t size = sizeof *header + payload->size;
+    if (sent == size || !tow_tcp_reserve(link, buffer, tow_tcp_buffered(buffer) + size))
+        return;
+    memcpy(buffer->bytes + buffer->end, header, sizeof *header);
+    tow_span_read(payload, 0, buffer->bytes + buffer->end + sizeof *header, payload->size);
+    buffer->end += size;
+    buffer->start += sent;
+}
+
+/* The buffer's frames, if it has any, leave in the same call. */
+TOW_NOINLINE static void send_uncopied(tow_tcp_link *link, const tow_tcp_header *header,
+                                       const tow_span *payload)
+{
+    tow_tcp_socket *socket = &link->control;
+    tow_tcp_buffer *buffer = &socket->out.buffer;
+    size_t earlier = tow_tcp_buffered(buffer);
+    struct iovec vectors[] = {{earlier ? buffer->bytes + buffer->start : NULL, earlier},
+                              {(void *)header, sizeof *header},
+                              {payload->data, payload->size}};
+    ssize_t result = tow_tcp_write(socket, vectors, TOW_COUNT(vectors));
+    size_t sent = account(socket, result, errno, earlier + sizeof *header + payload->size);
+    tow_tcp_consume(buffer, TOW_MIN(sent, earlier));
+    append(link, header, payload, sent - TOW_MIN(sent, earlier));
+    link->corked_at = 0;
+}
+
+/* Whether the frame that was just added may wait for those that follow it. */
+static bool cork(tow_tcp_link *link)
+{
+    if (tow_tcp_buffered(&link->control.out.buffer) >= BATCH)
+        return false;
+    if (link->in_poll)
+        return true;
+    if (++link->burst <= BURST_MIN)
+        return false;
+    uint64_t now = tow_now(), gap = now - link->sent_at;
+    link->sent_at = now;
+    if (gap > BURST_GAP || (link->corked_at && now - link->corked_at > CORK_MAX))
+        return false;
+    if (!link->corked_at) {
+        link->corked_at = now;
+        tow_poller_disarm_soon(link->link.engine, &link->poller, 2 * CORK_MAX);
+    }
+    return true;
+}
+
+bool tow_tcp_has_room(const tow_tcp_link *link)
+{
+    return tow_tcp_buffered(&link->control.out.buffer) < BATCH && !link->control.send_failed;
+}
+
+TOW_HOT bool tow_tcp_send(tow_link *base, const tow_frame *frame, const tow_span *payload)
+{
+    tow_tcp_link *link = (tow_tcp_link *)base;
+    tow_tcp_socket *socket = &link->control;
+    tow_tcp_header header = {payload->size, *frame};
+    if (!tow_tcp_has_room(link) || !tow_link_usable(base)) {
+        base->wants_room = true;
+        return false;
+    }
+    if (payload->size > COPIED_MAX && !payload->pieces && may_write_frames(socket)) {
+        send_uncopied(link, &header, payload);
+    } else {
+        append(link, &header, payload, 0);
+        if (cork(link))
+            return true;
+        tow_tcp_flush(socket);
+    }
+    if (link->burst >= BURST_MIN)
+        link->sent_at = tow_now();
+    if (tow_tcp_buffered(&socket->out.buffer))
+        tow_poller_disarm(base->engine, &link->poller);
+    return true;
+}
+
+void tow_tcp_deliver(tow_link *base, tow_transfer *transfer)
+{
+    tow_tcp_link *link = (tow_tcp_link *)base;
+    if (transfer->size <= TOW_TCP_SMALL_TRANSFER)
+        tow_list_move(&link->small, &transfer->link);
+    tow_poller_disarm(base->engine, &link->poller);
+}
+
+/* The queue that this socket's next chunk comes from, or NULL. */
+static tow_list *next_queue(const tow_tcp_socket *socket)
+{
+    tow_tcp_link *link = socket->link;
+    bool is_control = socket == &link->control;
+    bool large = !tow_list_empty(&link->link.outbound) && (!is_control || link->socket_count == 1);
+    if (is_control && !tow_list_empty(&link->small) && !(large && link->small_went_last))
+        return &link->small;
+    return large ? &link->link.outbound : NULL;
+}
+
+static void resize_chunks(tow_tcp_socket *socket, size_t size)
+{
+    size = TOW_MIN(TOW_MAX(size, CHUNK_MIN), TOW_TCP_CHUNK_MAX);
+    if (size != socket->chunk_size)
+        tow_tcp_limit_unsent(socket, TOW_MAX(size, UNSENT_MIN));
+    socket->chunk_size = size;
+}
+
+static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
+{
+    tow_transfer *transfer = tow_transfer_first(queue);
+    tow_tcp_flow *out = &socket->out;
+    if (!socket->chunk_size)
+        resize_chunks(socket, TOW_TCP_SMALL_TRANSFER);
+    out->transfer = transfer;
+    out->offset = transfer->done;
+    out->left = TOW_MIN(transfer->size - transfer->done, socket->chunk_size);
+    socket->header = (tow_tcp_header){
+        out->left, {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done}};
+    socket->header_left = sizeof socket->header;
+    socket->chunk_began_at = tow_now();
+    socket->link->small_went_last = queue == &socket->link->small;
+    transfer->requests++;
+    tow_link_sent(queue, transfer, out->left);
+}
+
+/* Chunks grow by steps, since an empty socket takes one at any rate, but shrink at once. */
+static void adapt_chunk_size(tow_tcp_socket *socket)
+{
+    uint64_t took = tow_now() - socket->chunk_began_at, size = socket->header.size;
+    if (took > 4 * CHUNK_TIME)
+        resize_chunks(socket, size * CHUNK_TIME / took);
+    else if (took < CHUNK_TIME / 2 && size == socket->chunk_size)
+        resize_chunks(socket, 2 * size);
+}
+
+static size_t list_zeros(size_t *size, struct iovec *vectors)
+{
+    static const char zeros[4096];
+    size_t count = 0, covered = 0;
+    for (; covered < *size && count < TOW_TCP_VECTORS; covered += vectors[count++].iov_len)
+        vectors[count] = (struct iovec){(void *)zeros, TOW_MIN(*size - covered, sizeof zeros)};
+    *size = covered;
+    return count;
+}
+
+static void run_write(tow_io *io)
+{
+    tow_tcp_socket *socket = TOW_CONTAINER_OF(io, tow_tcp_socket, out.io);
+    tow_tcp_flow *out = &socket->out;
+    struct iovec vectors[1 + TOW_TCP_VECTORS];
+    vectors[0] =
+        (struct iovec){(char *)(&socket->header + 1) - socket->header_left, socket->header_left};
+    size_t size = out->left;
+    size_t count = out->transfer ? tow_span_slice(&out->transfer->span, out->offset, &size,
+                                                  vectors + 1, TOW_TCP_VECTORS)
+                                 : list_zeros(&size, vectors + 1);
+    out->asked = socket->header_left + size;
+    out->result = tow_tcp_write(socket, vectors, 1 + count);
+    out->error = errno;
+}
+
+static void on_written(tow_io *io)
+{
+    tow_tcp_socket *socket = TOW_CONTAINER_OF(io, tow_tcp_socket, out.io);
+    tow_tcp_link *link = socket->link;
+    tow_tcp_flow *out = &socket->out;
+    tow_poller_disarm(link->link.engine, &link->poller);
+    if (link->link.closing)
+        return;
+    size_t sent = account(socket, out->result, out->error, out->asked);
+    size_t of_header = TOW_MIN(sent, socket->header_left);
+    socket->header_left -= of_header;
+    out->offset += sent - of_header;
+    out->left -= sent - of_header;
+    if (!out->left)
+        adapt_chunk_size(socket);
+    if (out->transfer && (!out->left || out->transfer->stopped))
+        tow_link_release_if_stopped(&link->link, tow_tcp_leave_transfer(out));
+}
+
+bool tow_tcp_has_output(const tow_tcp_socket *socket)
+{
+    return !socket->out.io.busy && !socket->send_failed &&
+           (socket->out.left || tow_tcp_buffered(&socket->out.buffer) || next_queue(socket));
+}
+
+/* Frames go before the next chunk, but only those that are in the buffer by then. */
+unsigned tow_tcp_send_poll(tow_tcp_socket *socket)
+{
+    tow_tcp_flow *out = &socket->out;
+    if (!tow_tcp_has_output(socket))
+        return TOW_IDLE;
+    if (!out->ready)
+        return TOW_EXPECTING;
+    tow_tcp_flush(socket);
+    tow_list *queue = may_write_frames(socket) ? next_queue(socket) : NULL;
+    if (queue)
+        begin_chunk(socket, queue);
+    if (!out->left)
+        return TOW_WORKED;
+    out->io = (tow_io){.run = run_write, .done = on_written};
+    tow_io_start(socket->link->link.engine, &out->io, out->left);
+    return TOW_WORKED | TOW_COPIED;
+}

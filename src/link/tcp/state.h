@@ -1,0 +1,126 @@
+/* The state of a TCP link, for the files of this folder.
+ *
+ * A link has a control socket, and may have data sockets. Each carries records: a tow_tcp_header
+ * and then `size` bytes. A DATA record is a chunk of a transfer, and moves straight between the
+ * socket and the transfer's buffer, in I/O requests. Any other record is a frame, and passes
+ * through a buffer.
+ *
+ * Frames and small transfers take the control socket. Large transfers take the data sockets, a
+ * chunk each in turn, or the control socket if there are none. A chunk lasts about CHUNK_TIME at
+ * the socket's rate, and the kernel is given little more than one, so a frame never waits long.
+ *
+ * A chunk whose transfer stops is still completed, to keep the stream in step: the sender fills it
+ * with zeros, and the receiver drops what is left of it. */
+#ifndef TOW_LINK_TCP_STATE_H
+#define TOW_LINK_TCP_STATE_H
+
+#include "core/io.h"
+#include "link/tcp/tcp.h"
+
+typedef struct tow_tcp_header {
+    uint64_t size;
+    tow_frame frame;
+} tow_tcp_header;
+
+enum {
+    TOW_TCP_PAYLOAD_MAX = 128 << 10,
+    TOW_TCP_CHUNK_MAX = 4 << 20,
+    TOW_TCP_SMALL_TRANSFER = 256 << 10,
+    TOW_TCP_DATA_SOCKETS_MAX = 8,
+    TOW_TCP_VECTORS = 256, /* In one system call. */
+};
+
+/* The bytes from `start` to `end` are in use. */
+typedef struct tow_tcp_buffer {
+    char *bytes;
+    size_t start, end, capacity;
+} tow_tcp_buffer;
+
+/* One direction of a socket. */
+typedef struct tow_tcp_flow {
+    tow_io io;
+    tow_tcp_buffer buffer;
+    bool ready; /* The socket may take or give more. */
+    /* The chunk that is under way, while `left` is not 0. It holds a request of its transfer. */
+    tow_transfer *transfer; /* NULL if that has stopped. */
+    uint64_t offset, left;
+    /* Of the last I/O request. */
+    size_t asked;
+    ssize_t result;
+    int error;
+} tow_tcp_flow;
+
+typedef struct tow_tcp_socket {
+    struct tow_tcp_link *link;
+    tow_source source;
+    uint32_t events; /* Those that the engine watches for. */
+    tow_tcp_flow in, out;
+    tow_tcp_header header; /* Of the outbound chunk. */
+    size_t header_left;
+    size_t chunk_size;
+    uint64_t chunk_began_at;
+    bool send_failed; /* What the peer had sent is still to be read. */
+} tow_tcp_socket;
+
+typedef struct tow_tcp_link {
+    tow_link link;
+    tow_tcp *tcp;
+    tow_poller poller;
+    tow_list polling;
+    bool scanned;           /* The sockets' `ready` flags are newer than its last poll. */
+    bool in_poll;           /* Frames wait for the poll's end, and leave together. */
+    bool data_sockets_busy; /* At the last poll, one was in a chunk or full. */
+    tow_list small;         /* Like `outbound`, which keeps the large transfers. */
+    bool small_went_last;
+    unsigned burst; /* Frames that were sent in quick succession since the last poll. */
+    uint64_t sent_at, corked_at;
+    tow_timer trim_timer;
+    size_t socket_count;
+    tow_tcp_socket *sockets[1 + TOW_TCP_DATA_SOCKETS_MAX];
+    tow_tcp_socket control;
+} tow_tcp_link;
+
+static inline size_t tow_tcp_buffered(const tow_tcp_buffer *buffer)
+{
+    return buffer->end - buffer->start;
+}
+
+/* buffer.c. Makes room for `size` bytes from `start`. False if that has broken the link. */
+bool tow_tcp_reserve(tow_tcp_link *link, tow_tcp_buffer *buffer, size_t size);
+void tow_tcp_consume(tow_tcp_buffer *buffer, size_t size);
+
+/* socket.c. These two take no lock, and return as send() and recv() do. */
+ssize_t tow_tcp_write(tow_tcp_socket *socket, const struct iovec *vectors, size_t count);
+ssize_t tow_tcp_read(tow_tcp_socket *socket, const struct iovec *vectors, size_t count);
+void tow_tcp_configure(int socket, const char *interface);
+void tow_tcp_limit_unsent(const tow_tcp_socket *socket, size_t size);
+
+/* Updates the `ready` flags of every link that is being polled, in one system call. */
+void tow_tcp_scan(tow_tcp *tcp);
+
+/* Breaks the link for that errno of the socket's, or for its end-of-file if that is 0. */
+void tow_tcp_fail(tow_tcp_socket *socket, int error);
+
+/* Ends the flow's hold on its transfer. Returns that transfer, or NULL. */
+static inline tow_transfer *tow_tcp_leave_transfer(tow_tcp_flow *flow)
+{
+    tow_transfer *transfer = flow->transfer;
+    if (transfer)
+        transfer->requests--;
+    flow->transfer = NULL;
+    return transfer;
+}
+
+/* send.c */
+bool tow_tcp_send(tow_link *link, const tow_frame *frame, const tow_span *payload);
+void tow_tcp_deliver(tow_link *link, tow_transfer *transfer);
+void tow_tcp_flush(tow_tcp_socket *socket);
+unsigned tow_tcp_send_poll(tow_tcp_socket *socket);
+bool tow_tcp_has_output(const tow_tcp_socket *socket);
+bool tow_tcp_has_room(const tow_tcp_link *link);
+
+/* receive.c */
+unsigned tow_tcp_receive_poll(tow_tcp_socket *socket);
+bool tow_tcp_has_input(const tow_tcp_socket *socket); /* In its buffer, and ready to be taken. */
+
+#endif

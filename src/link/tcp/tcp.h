@@ -1,0 +1,22 @@
+/* The link between hosts, over TCP. */
+#ifndef TOW_LINK_TCP_TCP_H
+#define TOW_LINK_TCP_TCP_H
+
+#include "link/link.h"
+
+/* What the TCP links of a node share. */
+typedef struct tow_tcp {
+    tow_engine *engine;
+    tow_list polling; /* Links whose pollers are not armed. */
+} tow_tcp;
+
+void tow_tcp_init(tow_tcp *tcp, tow_engine *engine);
+
+/* Makes a link that is yet to be attached to a socket, which goes out by that interface. */
+tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, tow_link **link);
+
+/* Gives an attached link another socket to the same peer, for large transfers. The link takes the
+ * socket over, unless this fails. */
+tow_status tow_tcp_add_data_socket(tow_link *link, int socket);
+
+#endif

@@ -1,0 +1,153 @@
+/* A receive that has matched an RTS, from then until its bulk ends.
+ *
+ * If the sender takes the message back, the receive waits again. That would reorder messages once
+ * it has been overtaken: a later message that it would have matched has gone to another receive. So
+ * a sender that has sent later messages must ask (send.c), and an overtaken receive refuses. To
+ * notice that, a receive that pulls stays findable by its tag, as while it waited. */
+#include "message/state.h"
+
+static tow_msg_peer *sender_of(const tow_receive *receive)
+{
+    return (tow_msg_peer *)receive->op.message.peer;
+}
+
+static void watch(tow_receive *receive)
+{
+    tow_msg_peer *msg_peer = sender_of(receive);
+    const tow_op *op = &receive->op;
+    receive->overtaken = false;
+    msg_peer->watched_pulls++;
+    if (op->mask == TOW_EXACT_TAG)
+        tow_index_add(&receive->mailbox->pulls, &receive->keyed, &msg_peer->inboxes[op->space],
+                      op->tag, 0);
+    else
+        tow_list_append(&msg_peer->masked_pulls, &receive->link);
+}
+
+static void unwatch(tow_receive *receive)
+{
+    sender_of(receive)->watched_pulls--;
+    if (receive->op.mask == TOW_EXACT_TAG)
+        tow_index_remove(&receive->mailbox->pulls, &receive->keyed);
+    else
+        tow_list_remove(&receive->link);
+}
+
+static void overtake(tow_receive *receive)
+{
+    unwatch(receive);
+    receive->overtaken = true;
+}
+
+TOW_NOINLINE void tow_pull_note_overtaking(const tow_envelope *taken)
+{
+    tow_msg_peer *msg_peer = taken->msg_peer;
+    const tow_inbox *inbox = &msg_peer->inboxes[taken->space];
+    for (tow_keyed *found; (found = tow_index_find(&msg_peer->mailbox->pulls, inbox, taken->tag));)
+        overtake(TOW_CONTAINER_OF(found, tow_receive, keyed));
+    TOW_LIST_EACH (entry, &msg_peer->masked_pulls) {
+        tow_receive *receive = TOW_CONTAINER_OF(entry, tow_receive, link);
+        const tow_op *op = &receive->op;
+        if (op->space == taken->space && !((op->tag ^ taken->tag) & op->mask))
+            overtake(receive);
+    }
+}
+
+/* Whether, posted again, it could get a later message of some peer than a later receive has got:
+ * of another peer, or of the one whose message it had matched. */
+static bool would_reorder(const tow_receive *receive, const tow_msg_peer *msg_peer)
+{
+    const struct tow_last_match *last = msg_peer->any_source->last_matches;
+    if (!receive->from && last[last[0].msg_peer == msg_peer].seq > receive->seq)
+        return true;
+    const tow_unexpected_msg *next = tow_recv_next_match(receive);
+    return receive->overtaken &&
+           (msg_peer->peer.state == TOW_PEER_OPEN || (next && next->envelope.msg_peer == msg_peer));
+}
+
+static void forget_message(tow_op *op)
+{
+    tow_op_drop_peer(op);
+    op->message.peer = NULL;
+    free(op->data);
+    op->data = NULL;
+}
+
+static void post_again(tow_receive *receive, tow_msg_peer *msg_peer)
+{
+    tow_op *op = &receive->op;
+    forget_message(op);
+    if (op->stopping)
+        tow_op_stopped(op);
+    else if (!would_reorder(receive, msg_peer))
+        tow_recv_post(receive);
+    else if (msg_peer->peer.state != TOW_PEER_OPEN)
+        tow_peer_fail(&msg_peer->peer, op);
+    else
+        tow_op_fail(op, TOW_CANCELLED,
+                    "the peer %s took back the message that this recv had matched, and later "
+                    "receives have gone ahead. Nothing is lost: receive again",
+                    msg_peer->peer.peer_info.name);
+}
+
+/* The sender still offers the message, so its RTS goes to the next receive. */
+static void give_back(tow_receive *receive, tow_msg_peer *msg_peer)
+{
+    tow_op *op = &receive->op;
+    tow_envelope rts = {msg_peer,
+                        op->message.tag,
+                        op->message.size,
+                        receive->message_seq,
+                        tow_bulk_id(&receive->bulk),
+                        op->space};
+    forget_message(op);
+    if (msg_peer->peer.state != TOW_PEER_OPEN)
+        msg_peer->voided = true;
+    else if (!tow_recv_deliver(&rts, &(tow_span){0}))
+        tow_link_break(msg_peer->peer.link, TOW_OUT_OF_MEMORY_TEXT);
+    tow_op_stopped(op);
+}
+
+static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
+{
+    tow_receive *receive = TOW_CONTAINER_OF(bulk, tow_receive, bulk);
+    tow_msg_peer *msg_peer = sender_of(receive);
+    if (!receive->overtaken)
+        unwatch(receive);
+    receive->state = TOW_RECEIVE_WAITING;
+    msg_peer->voided |= result == TOW_BULK_LOST;
+    if (result == TOW_BULK_DONE)
+        tow_recv_succeed(receive, msg_peer);
+    else if (result == TOW_BULK_CANCELLED)
+        give_back(receive, msg_peer);
+    else if (result == TOW_BULK_LOST && bulk->started)
+        tow_peer_fail(&msg_peer->peer, &receive->op);
+    else
+        post_again(receive, msg_peer);
+}
+
+/* A sender that does not ask has also taken back every message that had overtaken this one. */
+static bool on_withdrawing(tow_bulk *bulk, bool forced)
+{
+    tow_receive *receive = TOW_CONTAINER_OF(bulk, tow_receive, bulk);
+    if (forced && receive->overtaken)
+        watch(receive);
+    return !would_reorder(receive, sender_of(receive));
+}
+
+TOW_NOINLINE void tow_pull_begin(tow_receive *receive, const tow_envelope *rts)
+{
+    static const tow_bulk_kind kind = {.ended = on_bulk_ended, .withdrawing = on_withdrawing};
+    receive->state = TOW_RECEIVE_PULLING;
+    receive->bulk.size = rts->size;
+    watch(receive);
+    tow_credit_widen(rts->msg_peer, rts->size);
+    tow_bulk_pull(&rts->msg_peer->peer, &receive->bulk, rts->offer, &kind);
+}
+
+void tow_pull_on_withdrawn(tow_peer *peer, uint64_t id)
+{
+    tow_unexpected_msg *rts = tow_match_find_offer((tow_msg_peer *)peer, id);
+    if (rts)
+        tow_match_remove_unexpected_msg(rts);
+}
