@@ -77,6 +77,9 @@ TOW_API tow_status tow_node_accept(tow_node *node, const tow_op_options *options
  * given to tow_op_resolve(). */
 TOW_API tow_status tow_node_promise(tow_node *node, const tow_op_options *options, tow_op **op);
 
+/* The node's peer_timeout in seconds, from its options, the environment or the default. */
+TOW_API double tow_node_peer_timeout(const tow_node *node);
+
 /* Returns the number of live peers, and stores up to `capacity` of them, oldest first. The caller
  * releases those that were stored. */
 TOW_API size_t tow_node_peers(tow_node *node, tow_peer **peers, size_t capacity);

@@ -184,6 +184,11 @@ static PyObject *node_stats(Node *self, PyObject *unused UNUSED)
     return nodes_check_own(self) < 0 ? NULL : stats_of_node(self->node);
 }
 
+static PyObject *get_peer_timeout(Node *self, void *closure UNUSED)
+{
+    return PyFloat_FromDouble(tow_node_peer_timeout(self->node));
+}
+
 static PyObject *get_address(Node *self, void *closure UNUSED)
 {
     const void *address;
@@ -260,6 +265,7 @@ static PyGetSetDef attributes[] = {
      "Asking makes the node reachable on its interfaces. They hold a secret that stands in for\n"
      "the token between nodes that were given none.",
      NULL},
+    {"_peer_timeout", (getter)get_peer_timeout, NULL, NULL, NULL},
     {"peers", (getter)get_peers, NULL, "A list of the live peers, accepted or not, oldest first.",
      NULL},
     {0},

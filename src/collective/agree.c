@@ -63,7 +63,7 @@ static bool say(const tow_group_create_op *create_op, const tow_group_member *me
     tow_frame frame = frame_for(create_op, kind);
     if (conn)
         tow_conn_say(conn, &frame, NULL, 0);
-    return conn && conn->peer;
+    return conn && conn->once.peer;
 }
 
 /* Returns whether there is a result. */

@@ -8,7 +8,7 @@ typedef struct close_op {
 
 static bool lacks_messages(const tow_conn *conn)
 {
-    const tow_peer *peer = conn->peer;
+    const tow_peer *peer = conn->once.peer;
     return peer && !conn->excused && peer->close_status != TOW_CLOSED &&
            (peer->loss.unacknowledged || peer->loss.interrupted);
 }
@@ -21,11 +21,11 @@ static void end_close_op(tow_group *group, tow_op *op)
         if (!lacks_messages(conn))
             continue;
         lacking = conn;
-        tow_loss_tell(conn->peer, op);
+        tow_loss_tell(conn->once.peer, op);
     }
     if (!lacking)
         tow_op_finish(op, TOW_OK);
-    else if (lacking->peer->close_status == TOW_TIMEOUT)
+    else if (lacking->once.peer->close_status == TOW_TIMEOUT)
         tow_op_fail(
             op, TOW_TIMEOUT,
             "the group is closed, but rank %d may lack the last messages: nothing moved for "
@@ -34,7 +34,7 @@ static void end_close_op(tow_group *group, tow_op *op)
     else
         tow_op_fail(op, TOW_PEER_LOST,
                     "the group is closed, but rank %d is lost, and may lack the last messages: %s",
-                    lacking->rank, lacking->peer->why);
+                    lacking->rank, lacking->once.peer->why);
 }
 
 static void end_close_ops(tow_group *group)
@@ -43,7 +43,7 @@ static void end_close_ops(tow_group *group)
         return;
     TOW_LIST_EACH (entry, &group->conns) {
         const tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
-        if (conn->peer && conn->peer->state != TOW_PEER_GONE)
+        if (conn->once.peer && conn->once.peer->state != TOW_PEER_GONE)
             return;
     }
     tow_coll_shm_close(group);
@@ -59,7 +59,6 @@ unsigned tow_group_advance(tow_group *group)
     group->scheduled = false;
     if (group->news) {
         group->news = false;
-        tow_conns_progress(group, false);
         tow_p2p_progress(group);
         tow_shrink_progress(group);
         tow_agree_progress(group, false);

@@ -60,7 +60,7 @@ static void give_up(p2p_op *p2p)
 static const tow_conn *conn_with(const tow_group *group, const tow_peer *peer)
 {
     TOW_LIST_EACH (entry, &group->conns)
-        if (TOW_CONTAINER_OF(entry, tow_conn, link)->peer == peer)
+        if (TOW_CONTAINER_OF(entry, tow_conn, link)->once.peer == peer)
             return TOW_CONTAINER_OF(entry, tow_conn, link);
     return NULL;
 }

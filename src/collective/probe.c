@@ -31,11 +31,11 @@ static registry *registry_of(const tow_conn_manager *cm)
     return cm->protocol_states[TOW_GROUP_PROTOCOL];
 }
 
-static bool admit_all(tow_acceptor *acceptor, const tow_peer *peer)
+static tow_accept_decision admit_all(tow_acceptor *acceptor, const tow_peer *peer)
 {
     (void)acceptor;
     (void)peer;
-    return true;
+    return TOW_ACCEPT;
 }
 
 static void answer(tow_acceptor *acceptor, tow_peer *peer)

@@ -146,7 +146,7 @@ void tow_revoke_on_frame(tow_conn *conn, const tow_frame *frame, const void *pay
 {
     tow_revoke_info revoke_info;
     if (size != sizeof revoke_info || frame->size <= TOW_INVALID || frame->size > TOW_UNSUPPORTED) {
-        tow_peer_lose(conn->peer, "it sent a malformed revoke");
+        tow_peer_lose(conn->once.peer, "it sent a malformed revoke");
         return;
     }
     memcpy(&revoke_info, payload, size);
@@ -165,7 +165,7 @@ void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text
     tow_scrub(cause);
     bool us = group->size && frame->id == (uint64_t)group->rank;
     if (frame->id >= (uint64_t)(group->size ? group->size : group->capacity)) {
-        tow_peer_lose(conn->peer, "it sent news of a rank that there is not");
+        tow_peer_lose(conn->once.peer, "it sent news of a rank that there is not");
     } else if (!us && group->members[conn->rank].state != TOW_LOST) {
         group->members[frame->id].silent |= frame->size != 0;
         tow_member_goes(group, (int)frame->id, TOW_LOST, cause);

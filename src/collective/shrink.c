@@ -163,7 +163,7 @@ void tow_shrink_on_frame(tow_conn *conn, const tow_frame *frame, const void *pay
     tow_group_member *member = &group->members[conn->rank];
     bool lists = frame->kind == TOW_FRAME_SURVIVORS;
     if (lists && (!group->size || size != list_size(group))) {
-        tow_peer_lose(conn->peer, "it sent a malformed list of ranks");
+        tow_peer_lose(conn->once.peer, "it sent a malformed list of ranks");
         return;
     }
     member->joined = true;

@@ -48,7 +48,7 @@ static void ask(tow_coll_op *coll)
 static void on_tick(tow_timer *timer)
 {
     tow_group *group = TOW_CONTAINER_OF(timer, tow_group, tick);
-    tow_conns_progress(group, true);
+    tow_conns_tick(group);
     bool agreeing = tow_agree_progress(group, true);
     if (group->counting_since) {
         tow_probes_drop(group, false);

@@ -21,15 +21,15 @@
 
 #include "collective/group.h"
 #include "collective/plan.h"
+#include "peer/connect_once.h"
 
 enum {
-    TOW_FRAME_WELCOME = TOW_GROUP_FRAMES, /* The callee takes this connection as the connection. */
-    TOW_FRAME_ASK,          /* tag, id: a collective; size: ranks gone; signature, label */
-    TOW_FRAME_ANSWER,       /* tag, id: the collective; size: a status; channel: a rank */
-    TOW_FRAME_GROUP_REVOKE, /* size: a status; a tow_revoke_info */
-    TOW_FRAME_LOST,         /* id: a rank; size: 1 if it fell silent; the cause */
-    TOW_FRAME_JOIN,         /* The sender has called shrink. */
-    TOW_FRAME_SURVIVORS,    /* id, tag: the tow_absentees; a bit for each rank */
+    TOW_FRAME_ASK = TOW_GROUP_FRAMES, /* tag, id: a collective; size: ranks gone; signature */
+    TOW_FRAME_ANSWER,                 /* tag, id: the collective; size: a status; channel: a rank */
+    TOW_FRAME_GROUP_REVOKE,           /* size: a status; a tow_revoke_info */
+    TOW_FRAME_LOST,                   /* id: a rank; size: 1 if it fell silent; the cause */
+    TOW_FRAME_JOIN,                   /* The sender has called shrink. */
+    TOW_FRAME_SURVIVORS,              /* id, tag: the tow_absentees; a bit for each rank */
     TOW_FRAME_AGREE,        /* channel: 1 for the shrink, or tag, id: a split's collective */
     TOW_FRAME_REPLY,        /* The same; size: 1 if the split fails */
     TOW_FRAME_GOES_ON,      /* The sender closes the group, but may be in its child. */
@@ -63,10 +63,8 @@ typedef struct tow_conn {
     tow_group *group;
     int rank;
     tow_traffic_class traffic_class;
-    tow_peer *peer; /* For good, once there is one. */
-    tow_op *dial;   /* Until it has failed, or the callee has decided. */
-    tow_watch dialled;
-    bool excused; /* A close does not report what its rank may lack. */
+    tow_connect_once once; /* Its peer is never replaced. */
+    bool excused;          /* A close does not report what its rank may lack. */
 } tow_conn;
 
 typedef enum tow_member_state { TOW_HERE, TOW_LEFT, TOW_LOST, TOW_UNREACHABLE } tow_member_state;
@@ -273,7 +271,7 @@ static inline tow_peer *tow_conn_peer(const tow_group *group, int rank,
                                       tow_traffic_class traffic_class)
 {
     const tow_conn *conn = group->members[rank].conns[traffic_class];
-    return conn ? conn->peer : NULL;
+    return conn ? conn->once.peer : NULL;
 }
 
 /* group.c. A new group takes calls from up to `capacity` ranks. NULL if memory ran out. */
@@ -342,7 +340,7 @@ void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class);
 bool tow_conn_hopeless(const tow_group *group, int rank, tow_traffic_class traffic_class);
 void tow_conn_say(const tow_conn *conn, const tow_frame *frame, const void *payload, size_t size);
 void tow_conns_open(tow_group *group);
-void tow_conns_progress(tow_group *group, bool ticked);
+void tow_conns_tick(tow_group *group);
 void tow_conns_close(tow_group *group, bool abort);
 void tow_conns_free(tow_group *group);
 

@@ -82,7 +82,7 @@ void tow_lease_thread_run_urgent(tow_directory *directory);
 
 /* connect.c and changes.c. A `step` does one job that is due, with the lock released meanwhile, and
  * returns 0; or else it returns when the next will be. */
-bool tow_member_conns_admit(tow_acceptor *acceptor, const tow_peer *peer);
+tow_accept_decision tow_member_conns_admit(tow_acceptor *acceptor, const tow_peer *peer);
 void tow_member_conns_opened(tow_acceptor *acceptor, tow_peer *peer);
 uint64_t tow_connects_step(tow_directory *directory);
 void tow_connects_close(tow_directory *directory);

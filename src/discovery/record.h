@@ -24,9 +24,6 @@
 
 enum { TOW_RECORD_VERSION = 1, TOW_STAMP_TEXT = 32, TOW_JOIN_BITS = 16 };
 
-/* An id that no member has, since tow_name_hash() is never 0. */
-#define TOW_NOBODY UINT64_C(1)
-
 typedef char tow_key[TOW_KEY_MAX + 1];
 
 typedef struct tow_record {

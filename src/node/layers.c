@@ -17,6 +17,11 @@ tow_status tow_node_address(tow_node *node, const void **address, size_t *size)
     return tow_cm_address(&node->mailbox.cm, address, size);
 }
 
+double tow_node_peer_timeout(const tow_node *node)
+{
+    return tow_to_seconds(node->config.peer_timeout);
+}
+
 static tow_status connect_to(tow_node *node, const tow_host_port *target,
                              const tow_address *address, const tow_op_options *options, tow_op **op)
 {
@@ -24,6 +29,8 @@ static tow_status connect_to(tow_node *node, const tow_host_port *target,
     tow_status status = tow_op_enter(&node->engine, options, &settings);
     if (status != TOW_OK)
         return status;
+    if (!settings.has_timeout)
+        settings.timeout = TOW_CONNECT_TIMEOUT;
     tow_op *started = tow_cm_connect(&node->mailbox.cm, target, address, NULL, &settings);
     return tow_op_leave(&node->engine, started, op);
 }

@@ -1,7 +1,6 @@
 /* A connect op: finding the places to call, trying again, and ending. */
 #include "peer/dial.h"
 
-#define DEFAULT_TIMEOUT (30 * TOW_SECOND)
 #define FIRST_PAUSE (10 * TOW_MS)
 #define LONGEST_PAUSE (200 * TOW_MS)
 
@@ -234,11 +233,8 @@ tow_op *tow_cm_connect(tow_conn_manager *cm, const tow_host_port *target,
                        const tow_op_settings *settings)
 {
     static const tow_op_kind kind = {"connect", stop, tow_op_drop_peer, put_back};
-    tow_op_settings timed = *settings;
-    if (!timed.has_timeout)
-        timed.timeout = DEFAULT_TIMEOUT;
     tow_dial *dial = calloc(1, sizeof *dial);
-    tow_op *op = dial ? tow_op_begin(cm->engine, &kind, &timed) : NULL;
+    tow_op *op = dial ? tow_op_begin(cm->engine, &kind, settings) : NULL;
     if (!op) {
         free(dial);
         return NULL;

@@ -15,6 +15,9 @@
 #include "peer/address.h"
 #include "peer/auth.h"
 
+/* The default of the connects that a program starts. Those of the library follow peer_timeout. */
+#define TOW_CONNECT_TIMEOUT (30 * TOW_SECOND)
+
 enum { TOW_HANDSHAKES_MAX = 256, TOW_UNACCEPTED_MAX = 4096, TOW_LOSSES_MAX = 4096 };
 
 enum {
@@ -79,13 +82,19 @@ typedef struct tow_conn_private_data {
     bool hidden; /* From the program's list of peers, on both sides. */
 } tow_conn_private_data;
 
+typedef enum tow_accept_decision {
+    TOW_REJECT,
+    TOW_ACCEPT,
+    TOW_DEFER, /* Ask again shortly. The caller's connect stays pending meanwhile. */
+} tow_accept_decision;
+
 /* Takes the connections that come with its key, in place of an accept. Its owner appends it to the
  * roster's `receptions`, and removes it. */
 typedef struct tow_acceptor {
     tow_list link;
     uint64_t key;
-    /* The peer is still opening, and may be used once `opened` is called. False turns it away. */
-    bool (*admits)(struct tow_acceptor *acceptor, const tow_peer *peer);
+    /* The peer is still opening, and may be used once `opened` is called. */
+    tow_accept_decision (*admits)(struct tow_acceptor *acceptor, const tow_peer *peer);
     void (*opened)(struct tow_acceptor *acceptor, tow_peer *peer);
     void (*closed)(struct tow_acceptor *acceptor); /* The node closes, and has removed it. */
 } tow_acceptor;
@@ -138,6 +147,7 @@ struct tow_peer {
     /* Told once that it has opened, or else that it is ending. Set by whoever connected. */
     void (*opened)(void *opener, tow_peer *peer);
     void *opener;
+    tow_timer deferral; /* Runs while an acceptor defers it. */
     bool called_us;
     bool trusted;      /* By the rules in auth.h. */
     uint64_t instance; /* Of its node. */

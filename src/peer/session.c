@@ -4,6 +4,9 @@
 /* How long an exit waits for a silent peer with no traffic. It leaves the rest of a second. */
 #define EXIT_TIMEOUT (800 * TOW_MS)
 
+/* How soon an acceptor that has deferred a peer is asked again. */
+#define DEFERRAL (10 * TOW_MS)
+
 enum { BEATS_PER_TIMEOUT = 4, BACKLOG_MAX = 1 << 20 };
 
 typedef struct delayed {
@@ -52,6 +55,7 @@ static void end(tow_peer *peer, tow_status close_status)
     if (close_status != TOW_OK)
         note_loss(peer);
     tow_timer_stop(peer->engine, &peer->exit_timer);
+    tow_timer_stop(peer->engine, &peer->deferral);
     tow_timer_stop(peer->engine, &peer->acks.timer);
     for (tow_list *entry; (entry = tow_list_pop(&peer->backlog));)
         free(TOW_CONTAINER_OF(entry, delayed, link));
@@ -197,26 +201,39 @@ static void say_open(tow_peer *peer)
     tow_peer_signal(peer, &frame, NULL, 0);
 }
 
-static void on_open(tow_peer *peer, const tow_frame *frame)
+static void enter_open(tow_peer *peer)
 {
-    tow_acceptor *acceptor = NULL;
-    if (peer->called_us && frame->tag) {
-        peer->private_data = (tow_conn_private_data){frame->tag, frame->id, frame->size != 0};
-        acceptor = tow_cm_acceptor(peer->cm, frame->tag);
-        if (!acceptor || !acceptor->admits(acceptor, peer)) {
-            tow_peer_start_closing(peer, true);
-            return;
-        }
-    }
     tow_log(peer->engine, TOW_LOG_INFO, "connected with %s over %s", peer->peer_info.name,
             peer->transports[0].name);
     enter(peer, TOW_PEER_OPEN);
-    if (!peer->called_us)
-        return;
-    say_open(peer);
-    if (acceptor)
+    if (peer->called_us)
+        say_open(peer);
+}
+
+static void ask_acceptor(tow_timer *deferral)
+{
+    tow_peer *peer = TOW_CONTAINER_OF(deferral, tow_peer, deferral);
+    tow_acceptor *acceptor = tow_cm_acceptor(peer->cm, peer->private_data.key);
+    tow_accept_decision decision = acceptor ? acceptor->admits(acceptor, peer) : TOW_REJECT;
+    if (decision == TOW_REJECT) {
+        tow_peer_start_closing(peer, true);
+    } else if (decision == TOW_DEFER) {
+        tow_timer_start(peer->engine, deferral, DEFERRAL, ask_acceptor);
+    } else {
+        enter_open(peer);
         acceptor->opened(acceptor, peer);
-    else
+    }
+}
+
+static void on_open(tow_peer *peer, const tow_frame *frame)
+{
+    if (peer->called_us && frame->tag) {
+        peer->private_data = (tow_conn_private_data){frame->tag, frame->id, frame->size != 0};
+        ask_acceptor(&peer->deferral);
+        return;
+    }
+    enter_open(peer);
+    if (peer->called_us)
         tow_cm_announce(peer->cm, peer);
 }
 
@@ -244,7 +261,7 @@ TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame)
         on_their_heartbeat(peer, frame);
     else if (kind == TOW_FRAME_ACK)
         peer->acks.acknowledged = frame->id;
-    else if (kind == TOW_FRAME_OPEN && opening)
+    else if (kind == TOW_FRAME_OPEN && opening && !peer->deferral.due)
         on_open(peer, frame);
     else if (kind == TOW_FRAME_BYE && !opening && !peer->heard_bye)
         on_bye(peer);

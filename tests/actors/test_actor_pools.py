@@ -156,6 +156,17 @@ async def test_the_owner_reaches_a_pool_that_one_of_its_actors_has_started():
         assert await inner.add() == 6
 
 
+async def test_each_call_to_a_frozen_process_is_lost_after_peer_timeout(monkeypatch):
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "1")
+    async with await actors.start_pool(token="of a node with that timeout") as pool:
+        ref = await pool.spawn(Puppet)
+        os.kill(pid := await ref.pid(), signal.SIGSTOP)
+        for _ in range(2):  # The second has to connect anew.
+            with within(5), pytest.raises(towline.PeerLost):
+                await ref.add()
+        os.kill(pid, signal.SIGCONT)
+
+
 async def test_a_pool_leaves_nothing_behind_when_it_closes_or_its_loop_ends():
     async def use(close):
         pool = await actors.start_pool(token=f"token {close}")

@@ -77,7 +77,7 @@ def test_recv_matches_rank_and_tag_and_gives_the_sender(trio, size):
     towline.gather(sends).wait()
 
 
-def test_messages_keep_their_order_while_their_line_opens(trio):
+def test_messages_keep_their_order_while_their_connection_opens(trio):
     a, b, _ = trio
     boxes = np.zeros((2, 50, 1), np.int64)
     ops = []

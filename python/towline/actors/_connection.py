@@ -9,7 +9,7 @@ import threading
 import weakref
 from typing import Any, NamedTuple
 
-from towline._core import ConnectError, Node, Peer, _ActorCall, _encode
+from towline._core import ConnectError, Node, Peer, PeerLost, Timeout, _ActorCall, _encode
 from towline.actors import _token, _wire
 from towline.actors._wire import SERVICE
 
@@ -97,7 +97,13 @@ class Connection:
         return self._connect()
 
     def _connect(self) -> Peer:
-        peer = node_for(self.token).connect(self.address).wait()
+        node = node_for(self.token)
+        try:
+            peer = node.connect(self.address, timeout=node._peer_timeout).wait()
+        except Timeout as error:
+            if self.pool in (None, self.address):
+                raise
+            raise PeerLost(f"{error}. If such pauses are normal, raise peer_timeout") from None
         # The callback also keeps this Connection alive for as long as the peer lasts.
         peer.closed().on_done(lambda _: self._forget(peer))
         return peer

@@ -260,7 +260,7 @@ class Supervisor:
         """Waits until the process is dead, or answers, as it does even while its actors compute."""
         while process.state != "dead":
             with contextlib.suppress(ConnectionError, Timeout):
-                peer = await self._node.connect(process.address)
+                peer = await self._node.connect(process.address, timeout=self._node._peer_timeout)
                 await peer.close()
                 return
             await asyncio.sleep(0.02)

@@ -1,0 +1,52 @@
+"""A wait for a rank follows peer_timeout, also if no connection to that rank is open yet."""
+
+import time
+
+import pytest
+
+import towline
+from harness import outcome, within
+from harness.checks import stretched
+
+
+@pytest.fixture
+def sparse_members(link, remote, store_url):
+    """Like `members`, with only the connections of the forming: none joins ranks 0 and 3."""
+
+    def form(side, rank, size):
+        store = towline.open_store(store_url)
+        side.group = towline.Group(store, rank, size, node=side.node, timeout=30)
+
+    def sparse_members(peer_timeouts):
+        children = [remote(peer_timeout=seconds) for seconds in peer_timeouts]
+        for rank, child in enumerate(children):
+            child.start(form, rank, len(children))
+        for child in children:
+            child.hear()
+        return children
+
+    return sparse_members
+
+
+def send_to_3(side):
+    side.op = side.group.send(b"word", 3)
+
+
+def test_rank_that_does_not_answer_a_connect_is_lost_after_peer_timeout(sparse_members):
+    first, _, _, frozen = sparse_members([1, 60, 60, 60])
+    frozen.freeze()
+    with within(5):
+        first.run(send_to_3)
+        assert first.run(lambda side: outcome(side.op)) is towline.PeerLost
+    assert f"after {stretched(1):g} s" in first.run(lambda side: str(side.op.exception()))
+
+
+def test_rank_that_was_itself_stopped_does_not_blame_the_one_that_it_connects_to(sparse_members):
+    first, _, _, last = sparse_members([2, 60, 60, 60])
+    last.freeze()
+    first.run(send_to_3)
+    first.freeze()
+    time.sleep(stretched(2.2))
+    last.thaw()
+    first.thaw()
+    assert last.run(lambda side: side.group.recv(bytearray(4), 0, timeout=10).wait()) == 0
