@@ -29,7 +29,7 @@ foreach(link tcp shm)
     endforeach()
 endforeach()
 add_test(NAME faults_stores COMMAND c_faults stores_under_faults.)
-foreach(stage forming collectives founding)
+foreach(stage forming collectives split)
     add_test(NAME faults_${stage} COMMAND c_faults groups_under_faults.${stage})
 endforeach()
 

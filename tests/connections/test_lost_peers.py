@@ -14,7 +14,6 @@ from harness import (
     every_path,
     outcome,
     pattern,
-    require,
     same,
     shrunk,
     within,

@@ -18,7 +18,7 @@ def talk_to_itself(parent, preload=None, **options):
     if preload:
         ctypes.CDLL(preload)
     try:
-        with towline.Node(transports="tcp", ucx="MAX_RNDV_RAILS=1", **options) as node:
+        with towline.Node(transports="tcp", **{"ucx": "MAX_RNDV_RAILS=1", **options}) as node:
             send = node.connect(node.listen().address).wait().send(pattern(LARGE))
             assert same(node.recv().wait().data, pattern(LARGE))
             send.wait()

@@ -10,7 +10,8 @@ from harness.system import descriptors, listening, resident
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
-EAGER = 32 * KiB  # The largest message that goes without waiting for a receive.
+EAGER = 32 * KiB  # The largest message that always goes without waiting for a receive.
+MEDIUM = 128 * KiB  # The largest that ever does.
 LARGE = 1 * MiB + 1
 _SHM, _TCP = [("shm", "memory")], [("tcp", "lo")]
 TRANSPORTS = {"shm": _SHM, "ring": _SHM, "ipc": _SHM, "tcp": _TCP, "rendezvous": _TCP, "rma": _TCP}
@@ -29,6 +30,7 @@ def only(link):
 __all__ = [
     "EAGER",
     "LARGE",
+    "MEDIUM",
     "TRANSPORTS",
     "Child",
     "GiB",

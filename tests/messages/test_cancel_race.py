@@ -13,7 +13,7 @@ import time
 import pytest
 
 import towline
-from harness import EAGER
+from harness import MEDIUM
 
 RACES = {"shm": 18_000, "tcp": 7_000}  # For each of the four ways: 100,000 in all.
 STEP, LIMIT = 2e-6, 300e-6  # Of the lead, in seconds.
@@ -21,7 +21,7 @@ FOLLOWER = b"the message behind it"
 
 
 def payload(number):
-    size = EAGER + 8 if number % 64 == 0 else 64
+    size = MEDIUM + 8 if number % 64 == 0 else 64
     return (number + 1).to_bytes(8) * (size // 8)
 
 

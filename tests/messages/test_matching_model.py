@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import towline
-from harness import EAGER, KiB, outcome, pattern, same
+from harness import EAGER, MEDIUM, KiB, outcome, pattern, same
 
 TAGS = [0, 1, 2, 3, 1 << 63, (1 << 63) + 1]
 EXACT = 2**64 - 1
 MASKS = [EXACT, EXACT, EXACT, 0, 1, 2, 1 << 63]
-SIZES = [8, 100, EAGER, EAGER + 1, 200 * KiB]
+SIZES = [8, 100, EAGER, EAGER + 1, MEDIUM + 1, 200 * KiB]
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,7 +90,7 @@ class Model:
             assert outcome(op) is towline.Cancelled
 
     def cancel_send(self):
-        if large := [sent for sent in self.queued if sent.size > EAGER]:
+        if large := [sent for sent in self.queued if sent.size > MEDIUM]:
             self.queued.remove(sent := self.rng.choice(large))
             assert self.processes[sent.peer].run(withdraw, sent.number) is towline.Cancelled
 
