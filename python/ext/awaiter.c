@@ -1,25 +1,25 @@
-/* One `await op`.
+/* The iterator behind one `await op`.
  *
- * It drives the op on the caller's thread for as long as that pays, and only then parks: it yields
- * the op as a future, and the loop's watcher wakes the task. When the task's share of the loop's
- * turn has run out it yields None, which only lets the loop go round.
+ * It drives the op on the caller's thread while the library finds that worthwhile. Then it parks:
+ * it yields the op as a future, and the loop's watcher (watcher.c) wakes the task. When the task's
+ * time slice has run out, it yields None instead, which lets the loop run one iteration.
  *
- * An exception that is thrown in abandons the op, and is held until the op has ended. */
+ * An exception that is thrown in abandons the op, and is raised only once the op has ended. */
 #include "ext.h"
 
-/* Longer than the library spins for nothing. A spin that uses up its time was thus moving bytes,
- * and is worth taking up again. */
+/* This is longer than tow_op_spin() goes on when it finds no work. So a spin that uses all of its
+ * time was moving bytes, and is resumed after a yield rather than parked. */
 #define MIN_SPIN_SECONDS 100e-6
 
-typedef enum Stage { FRESH, YIELDED, PARKED } Stage;
+typedef enum AwaiterState { FRESH, YIELDED, PARKED } AwaiterState;
 
 typedef struct Awaiter {
     PyObject ob_base;
     Op *op;
     PyObject *held; /* The exception that was thrown in; without an op, the value to give. */
-    Stage stage;
-    unsigned interrupts; /* The op's, when it was parked. */
-    uint64_t ticket;
+    AwaiterState state;
+    unsigned interrupts; /* The op's `interrupts` when the task parked. */
+    uint64_t iteration;
 } Awaiter;
 
 static Freelist freelist;
@@ -31,7 +31,7 @@ static PyObject *make(Op *op, PyObject *value)
         return NULL;
     self->op = (Op *)Py_XNewRef(op);
     self->held = Py_XNewRef(value);
-    self->stage = FRESH;
+    self->state = FRESH;
     PyObject_GC_Track(self);
     return (PyObject *)self;
 }
@@ -46,11 +46,12 @@ PyObject *awaiter_ready(PyObject *value)
     return make(NULL, value);
 }
 
-/* The await itself has failed, and cannot count on the loop. The op must still end first. */
-static PySendResult break_off(Awaiter *self)
+/* Handles a failure of the await itself. The loop may be unusable, so this blocks until the op has
+ * ended and its buffer is free. */
+static PySendResult fail_await(Awaiter *self)
 {
     PyObject *exception = take_exception();
-    self->stage = FRESH;
+    self->state = FRESH;
     op_abandon(self->op);
     op_wait_out(self->op);
     raise_object(exception);
@@ -65,24 +66,24 @@ static PySendResult park(Awaiter *self, PyObject **out)
     Py_XDECREF(loop);
     *out = NULL;
     if (!ready)
-        return break_off(self);
-    self->stage = PARKED;
+        return fail_await(self);
+    self->state = PARKED;
     self->interrupts = self->op->state.interrupts;
     *out = Py_NewRef(self->op);
     return PYGEN_NEXT;
 }
 
-static PySendResult give_turn(Awaiter *self, PyObject **out)
+static PySendResult yield_to_loop(Awaiter *self, PyObject **out)
 {
-    self->stage = YIELDED;
-    self->ticket = turn_yield();
+    self->state = YIELDED;
+    self->iteration = time_slice_yield();
     *out = Py_NewRef(Py_None);
     return PYGEN_NEXT;
 }
 
 static PySendResult finish(Awaiter *self, PyObject **out)
 {
-    self->stage = FRESH;
+    self->state = FRESH;
     if (self->held) {
         PyObject *exception = self->held;
         self->held = NULL;
@@ -93,36 +94,37 @@ static PySendResult finish(Awaiter *self, PyObject **out)
     return *out ? PYGEN_RETURN : PYGEN_ERROR;
 }
 
-/* asyncio counts on a future that it has seen done not to suspend: shield() gives it back bare. */
+/* An op that is known to be done must not suspend its task. asyncio relies on that: shield()
+ * returns a done future unwrapped. */
 static PySendResult drive(Awaiter *self, PyObject **out)
 {
     if (self->op->state.status != TOW_PENDING)
         return finish(self, out);
     double start = clock_now(), seconds;
-    if (turn_time_left(start, &seconds) < 0)
-        return break_off(self);
-    if (seconds <= 0 && self->stage == FRESH)
-        return give_turn(self, out);
+    if (time_slice_left(start, &seconds) < 0)
+        return fail_await(self);
+    if (seconds <= 0 && self->state == FRESH)
+        return yield_to_loop(self, out);
     if (op_settle(self->op))
         return finish(self, out);
     seconds = seconds > MIN_SPIN_SECONDS ? seconds : MIN_SPIN_SECONDS;
-    turn_note_spin(self->op);
+    time_slice_note_spin(self->op);
     WITHOUT_GIL(tow_op_spin(self->op->state.op, seconds));
     if (op_settle(self->op))
         return finish(self, out);
-    return clock_now() - start < seconds ? park(self, out) : give_turn(self, out);
+    return clock_now() - start < seconds ? park(self, out) : yield_to_loop(self, out);
 }
 
-/* If the op accepted a cancel while the task waited for it, the task is owed a CancelledError,
+/* If asyncio cancelled the op while the task was parked, the task must get a CancelledError,
  * however the op then ended. */
 static int resume(Awaiter *self)
 {
-    if (self->stage == PARKED && self->interrupts != self->op->state.interrupts && !self->held) {
+    if (self->state == PARKED && self->interrupts != self->op->state.interrupts && !self->held) {
         self->held = future_make_cancelled_error(self->op, NULL);
         if (!self->held)
             return -1;
     }
-    turn_resume(self->stage == YIELDED ? self->ticket : 0);
+    time_slice_resume(self->state == YIELDED ? self->iteration : 0);
     return 0;
 }
 
@@ -138,9 +140,9 @@ static PySendResult awaiter_send(Awaiter *self, PyObject *sent UNUSED, PyObject 
         *out = Py_NewRef(self->held ? self->held : Py_None);
         return PYGEN_RETURN;
     }
-    if (self->stage != FRESH && resume(self) < 0)
+    if (self->state != FRESH && resume(self) < 0)
         return PYGEN_ERROR;
-    return self->stage == PARKED ? finish_or_park(self, out) : drive(self, out);
+    return self->state == PARKED ? finish_or_park(self, out) : drive(self, out);
 }
 
 /* A result may be a tuple or an exception, which PyErr_SetObject() would take apart. */
@@ -186,8 +188,8 @@ static PyObject *thrown_exception(PyObject *arguments)
 
 static PyObject *awaiter_close(Awaiter *self, PyObject *unused UNUSED)
 {
-    if (self->op && self->stage != FRESH) {
-        self->stage = FRESH;
+    if (self->op && self->state != FRESH) {
+        self->state = FRESH;
         op_abandon(self->op);
         op_wait_out(self->op);
     }
@@ -198,7 +200,7 @@ static PyObject *awaiter_close(Awaiter *self, PyObject *unused UNUSED)
 static PyObject *awaiter_throw(Awaiter *self, PyObject *arguments)
 {
     PyObject *exception = thrown_exception(arguments), *value;
-    if (!exception || !self->op || self->stage == FRESH)
+    if (!exception || !self->op || self->state == FRESH)
         return raise_object(exception);
     if (exception != self->op->state.outcome)
         Py_XSETREF(self->held, Py_NewRef(exception));

@@ -78,7 +78,7 @@ int hold_take(BufferHold *hold, PyObject *buffer, bool writable, Parts *parts)
     return -1;
 }
 
-/* Letting go can run any code, so the lease is emptied first. */
+/* Releasing a view can run any code, so `hold` is emptied first. */
 void hold_release(BufferHold *hold)
 {
     size_t count = hold->count;

@@ -56,7 +56,7 @@ PyObject *bytes_from_gpu(tow_buffer buffer)
     return bytes;
 }
 
-/* As a slice does, it stops at the end. */
+/* Like a slice, the result is cut off at the buffer's end. */
 static tow_buffer cut(const Bytes *self, Py_ssize_t start, Py_ssize_t size)
 {
     tow_buffer part = self->whole;

@@ -20,8 +20,9 @@
 enum {
     MAX_THREADS = 256,
     TICK_MILLISECONDS = 10,
-    BLOCKED_TICKS = 5, /* A callback has stalled after this many in which it hardly computed, */
-    BUSY_TICKS = 100,  /* or after this many of any kind, since it may be polling. */
+    BLOCKED_TICKS =
+        5, /* A callback has stalled after this many ticks in which it used hardly any CPU time, */
+    BUSY_TICKS = 100, /* or after this many ticks in all, since it may be polling. */
 };
 
 #define BLOCKED_CPU_SECONDS 2e-3 /* In one tick. */
@@ -41,14 +42,14 @@ static struct Pool {
     tow_queue *queue;       /* NULL until the monitor has started. */
     int log_fd, monitor_fd; /* They wake the leader and the monitor. */
     atomic_int attaching;   /* Threads that the interpreter does not know yet. */
-    Callback *first, *last; /* Those whose ops have ended. */
-    atomic_int threads;     /* Without the monitor. */
+    Callback *first, *last; /* The callbacks whose ops have ended. */
+    atomic_int threads;     /* How many there are, not counting the monitor. */
     const void *leader;     /* The `identity` of that thread. */
     clockid_t leader_clock;
-    atomic_uint started;      /* How many callbacks have. */
+    atomic_uint started;      /* How many callbacks have started. */
     atomic_bool running;      /* The leader is in a callback. */
-    atomic_bool stalled;      /* That callback holds up no others. */
-    atomic_bool monitor_idle; /* It does not tick, so it has to be woken. */
+    atomic_bool stalled;      /* Later callbacks may start before that one returns. */
+    atomic_bool monitor_idle; /* The monitor is not ticking, and must be woken. */
     bool logging, logs_waiting, warned;
 } pool;
 
@@ -387,7 +388,8 @@ void callbacks_wake(void)
         eventfd_write(pool.log_fd, 1);
 }
 
-/* Python ends the threads that it knows of safely, but a new one must not arrive as it exits. */
+/* At exit, Python stops the threads that it knows safely. But no new thread may attach to the
+ * interpreter by then. */
 void callbacks_stop(void)
 {
     pthread_mutex_lock(&lock);

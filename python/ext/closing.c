@@ -19,7 +19,7 @@ PyObject *closing_aexit(PyObject *self, PyObject *const *args, Py_ssize_t nargs)
         return PyErr_Format(PyExc_TypeError, "leaving a block takes 3 arguments, not %zd", nargs);
     Op *close = (Op *)PyObject_CallMethod(self, "close", NULL);
     if (close)
-        close->state.forgiving = args[0] != Py_None;
+        close->state.only_log_failure = args[0] != Py_None;
     if (close || !PyErr_ExceptionMatches(error_class(TOW_CLOSED)))
         return (PyObject *)close;
     PyErr_Clear();

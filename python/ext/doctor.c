@@ -1,7 +1,7 @@
 /* The findings of `towline doctor`, passed one by one to a Python function. */
 #include "ext.h"
 
-/* Once the function has raised, its exception waits for the examination to end. */
+/* If the function raises, its exception is kept until the doctor has finished. */
 static void pass_on(const tow_finding *finding, void *function)
 {
     static const char *const verdicts[] = {[TOW_VERDICT_OK] = "ok",

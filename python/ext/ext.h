@@ -45,7 +45,7 @@ static inline void freelist_give(Freelist *list, void *object)
 
 /* module.c */
 
-/* Grows in the child of a fork, so that objects can tell that they were inherited. */
+/* Is incremented in the child of a fork, so that objects can tell that they were inherited. */
 extern unsigned fork_count;
 
 #define INHERITED_TEXT "it belongs to the parent process: after a fork, make a new Node"
@@ -158,7 +158,7 @@ int hold_take(BufferHold *hold, PyObject *buffer, bool writable, Parts *parts);
 void hold_release(BufferHold *hold);
 int hold_traverse(const BufferHold *hold, visitproc visit, void *arg);
 
-/* Sums up the addresses and sizes. */
+/* A checksum of the addresses and sizes. */
 uint64_t hold_fingerprint(const BufferHold *hold);
 
 static inline void parts_free(Parts *parts)
@@ -175,7 +175,7 @@ enum { ON_GPU = 1 };
 int view_take(Py_buffer *view, PyObject *buffer, bool writable);
 PyObject *buffer_from_address(PyObject *module, FAST_ARGUMENTS);
 
-/* Each raises the error that names the cure, and returns -1. */
+/* Each raises an error that says how to mend the argument, and returns -1. */
 int refuse_strided(PyObject *buffer);
 int refuse_read_only(PyObject *buffer);
 int refuse_objects(void);
@@ -214,9 +214,9 @@ typedef struct Node {
     PyObject ob_base;
     tow_node *node;
     struct Node *next, **link; /* In the list of this process's nodes. */
-    const void *spinner;       /* The turn that last spun on it without handing it over. */
+    const void *spinner;       /* The thread that last spun on it without a hand-over. */
     bool closed;
-    PyObject *exposures; /* A set of what holds its regions' buffers, or NULL. */
+    PyObject *region_holds; /* A set of RegionHold objects, or NULL. */
     PyObject *weak_references;
 } Node;
 
@@ -230,7 +230,7 @@ typedef struct Peer {
 extern PyTypeObject NodeType, PeerType, ListenerType;
 
 /* Lets go of the buffers of a closed node's regions. */
-void exposures_release(Node *node);
+void region_holds_release(Node *node);
 
 void nodes_add(Node *node);
 void nodes_remove(Node *node);
@@ -273,7 +273,7 @@ struct Op;
 
 typedef struct OpClass {
     const char *name;
-    PyObject *(*result)(struct Op *op); /* Of a success, made once. Without it, None. */
+    PyObject *(*result)(struct Op *op); /* Makes the result of a success. NULL means None. */
 } OpClass;
 
 typedef const OpClass *OpKind;
@@ -284,23 +284,23 @@ extern const OpClass OP_SEND[1], OP_RECV[1], OP_FLUSH[1], OP_CONNECT[1], OP_ACCE
 typedef struct OpState {
     tow_op *op;
     OpKind kind;
-    tow_status status;    /* TOW_PENDING until the op is settled. */
-    unsigned fork_count;  /* At its start. */
-    unsigned interrupts;  /* How many of asyncio's cancels it has accepted. */
-    unsigned char depth;  /* Of gathers within gathers. */
-    bool abandoned;       /* Its waiter has left: undo it, if it succeeds. */
-    bool delivered;       /* The program has the outcome, so there is nothing to undo or to log. */
-    bool forgiving;       /* A failure is logged, and the result is None all the same. */
-    bool reported;        /* A gather answers for its failure. */
-    bool fallible;        /* Making its result can fail, as unpickling can. */
-    bool finalized;       /* The collector has marked its memory, which is then not for reuse. */
-    uint64_t fingerprint; /* Of the lease of a receive that is settled. */
-    Node *node;           /* NULL for a gather. */
-    PyObject *members;    /* A gather's tuple of ops. */
-    PyObject *into;       /* A receive's buffer, as it was given. */
-    PyObject *payload;    /* Owns `op`, once a message's bytes have been handed out. */
-    PyObject *outcome;    /* The result or the exception, once it has been asked for. */
-    PyObject *subject;    /* Whatever else its kind needs in order to make the result. */
+    tow_status status;     /* TOW_PENDING until the op is settled. */
+    unsigned fork_count;   /* The global `fork_count` when the op started. */
+    unsigned interrupts;   /* How many of asyncio's cancels it has accepted. */
+    unsigned char depth;   /* Of gathers within gathers. */
+    bool abandoned;        /* Its waiter has left: undo it, if it succeeds. */
+    bool delivered;        /* The program has the outcome, so there is nothing to undo or to log. */
+    bool only_log_failure; /* A failure is logged, and the result is None all the same. */
+    bool reported;         /* Its failure is not logged, since a gather reports it. */
+    bool fallible;         /* Making its result can fail, as unpickling can. */
+    bool finalized;        /* The collector has finalized it, so it may not enter the freelist. */
+    uint64_t fingerprint;  /* hold_fingerprint() of a settled receive's buffer. */
+    Node *node;            /* NULL for a gather. */
+    PyObject *members;     /* A gather's tuple of ops. */
+    PyObject *into;        /* A receive's buffer, as it was given. */
+    PyObject *payload;     /* Owns `op`, once a message's bytes have been handed out. */
+    PyObject *outcome;     /* The result or the exception, once it has been asked for. */
+    PyObject *subject;     /* Whatever else its kind needs in order to make the result. */
     PyObject *cancel_message;
     PyObject *idle_loop;       /* The loop that asked for it while none was running. */
     const void *wait_for_task; /* The task that waits in asyncio.wait_for(). Only compared. */
@@ -332,15 +332,16 @@ void op_wait_out(Op *op);
 /* Returns whether the op has ended; if so, its buffer has been let go. Never fails. */
 bool op_settle(Op *op);
 
-/* For a waiter that leaves: cancels the op, and undoes it if it succeeds or has succeeded unseen.
- * Returns false if the op had ended and its outcome stands. Needs that no exception is set. */
+/* For a waiter that is interrupted: cancels the op, and undoes it if it succeeds or has succeeded
+ * without being delivered. Returns false if the op had ended and its outcome stands. No exception
+ * may be set. */
 bool op_abandon(Op *op);
 
-/* Of a settled op. op_exception() gives None for a success. */
+/* Both need a settled op. op_exception() gives None for a success. */
 PyObject *op_result(Op *op);
 PyObject *op_exception(Op *op);
 
-/* Takes over the library's op and the lease from an Op that is being freed. */
+/* Takes over the library's op and the buffer holds from an Op that is being freed. */
 void orphan_adopt(Op *op);
 
 PyObject *gather_start(PyObject *module, FAST_ARGUMENTS);
@@ -349,7 +350,7 @@ bool gather_undo(Op *gather);
 PyObject *gather_results(Op *gather);
 
 /* The member whose failure is the gather's, or NULL. Borrowed. */
-Op *gather_culprit(Op *gather);
+Op *gather_failed_member(Op *gather);
 
 /* message.c and transfer.c */
 
@@ -367,7 +368,7 @@ PyObject *transfer_recv(Node *node, tow_peer *peer, FAST_ARGUMENTS);
 PyObject *transfer_probe(Node *node, tow_peer *peer, FAST_ARGUMENTS);
 PyObject *transfer_flush(Node *node, tow_peer *peer, FAST_ARGUMENTS);
 
-/* awaiter.c, turn.c, future.c and watcher.c */
+/* awaiter.c, time_slice.c, future.c and watcher.c */
 
 extern PyTypeObject AwaiterType, WatcherType;
 
@@ -379,17 +380,17 @@ PyObject *awaiter_ready(PyObject *value);
 /* Seconds on the monotonic clock. */
 double clock_now(void);
 
-/* Stores how long this task may still keep the loop. */
-int turn_time_left(double now, double *seconds);
+/* Stores how many seconds are left of the running task's time slice. */
+int time_slice_left(double now, double *seconds);
 
-/* Notes a bare yield, and returns the ticket for turn_resume(). */
-uint64_t turn_yield(void);
+/* Notes that a task yields None to its loop. Returns the iteration, for time_slice_resume(). */
+uint64_t time_slice_yield(void);
 
-/* Notes that a task runs again: after a bare yield, or with ticket 0 after waiting for an op. */
-void turn_resume(uint64_t ticket);
+/* Notes that a task runs again. `iteration` is 0 if it waited for an op rather than yielded. */
+void time_slice_resume(uint64_t iteration);
 
 /* Notes that this thread is about to drive the op's nodes. */
-void turn_note_spin(Op *op);
+void time_slice_note_spin(Op *op);
 
 /* This thread's running loop, or None. */
 PyObject *running_loop(void);
@@ -434,7 +435,7 @@ void callbacks_let_others_run(void);
 /* Has the callback thread call log_drain(). Any thread, without the GIL. */
 void callbacks_wake(void);
 
-/* For good, as the interpreter exits. */
+/* Stops the callback threads permanently, as the interpreter exits. */
 void callbacks_stop(void);
 bool callbacks_stopped(void);
 

@@ -45,7 +45,7 @@ static int called_by_wait_for(const Op *op)
     return same;
 }
 
-/* Once this has returned True, asyncio counts on the awaiter to raise CancelledError. */
+/* Cancels on behalf of asyncio. If this returns True, the awaiter must raise CancelledError. */
 static PyObject *interrupt(Op *op, PyObject *message)
 {
     if (!op_abandon(op))

@@ -117,7 +117,7 @@ PyObject *gather_results(Op *gather)
 }
 
 /* Several members may have failed; the gather's error quotes that of the first. */
-Op *gather_culprit(Op *gather)
+Op *gather_failed_member(Op *gather)
 {
     const char *text = tow_op_error(gather->state.op);
     for (Py_ssize_t i = 0; gather->state.status != TOW_CANCELLED && i < count_of(gather); i++) {

@@ -1,12 +1,12 @@
 /* Views of GPU memory, and the events that order them after their streams. */
 #include "ext.h"
 
-/* What such a view has for its `obj`. */
+/* The `obj` of a Py_buffer that describes GPU memory. */
 typedef struct GpuView {
     PyObject ob_base;
     PyObject *owner;
     void *stream;
-    void *event; /* NULL if another view of the lease has the same stream. */
+    void *event; /* NULL if another view of the same buffer has the same stream. */
     int device;
 } GpuView;
 

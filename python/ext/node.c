@@ -43,8 +43,8 @@ static void node_dealloc(Node *self)
     if (self->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
     WITHOUT_GIL(tow_node_destroy(self->node));
-    exposures_release(self);
-    Py_XDECREF(self->exposures);
+    region_holds_release(self);
+    Py_XDECREF(self->region_holds);
     PyObject_Free(self);
 }
 
@@ -143,7 +143,7 @@ static PyObject *node_accept(Node *self, FAST_ARGUMENTS)
 
 static PyObject *after_close(Op *op)
 {
-    exposures_release(op->state.node);
+    region_holds_release(op->state.node);
     Py_RETURN_NONE;
 }
 

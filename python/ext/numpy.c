@@ -4,8 +4,8 @@
  * A reference is all that NumPy's own export holds, too. */
 #include "ext.h"
 
-/* The start of an array, which is part of NumPy's ABI. It is trusted only when `dtype` is an
- * object that the attribute of that name gave before. */
+/* The first fields of an ndarray, which are part of NumPy's ABI. They are trusted only if `dtype`
+ * is an object that an array's `dtype` attribute has given before. */
 typedef struct Array {
     PyObject ob_base;
     char *data;
@@ -25,7 +25,7 @@ enum { KNOWN_DTYPES = 16 };
 
 static PyTypeObject *array_type;
 
-/* Dtypes that hold no objects. The oldest makes room. */
+/* A cache of dtypes that hold no objects. The oldest entry is replaced first. */
 static struct {
     PyObject *dtype;
     Py_ssize_t item_size;
@@ -63,7 +63,8 @@ bool numpy_owns(PyObject *buffer)
             return true;
         if (strcmp(type->tp_name, "numpy.ndarray") != 0)
             continue;
-        /* A quick view is released like any other, which must then be only a lost reference. */
+        /* A view from numpy_quick_view() is released like any other. That is safe only if releasing
+         * an array's view does nothing but drop a reference. */
         if (!array_type && type->tp_as_buffer && !type->tp_as_buffer->bf_releasebuffer)
             array_type = (PyTypeObject *)Py_NewRef(type);
         return true;

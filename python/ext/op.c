@@ -3,7 +3,8 @@
 
 #include <stddef.h>
 
-/* A signal that comes while the library spins, or goes to another thread, interrupts no sleep. */
+/* A signal does not interrupt the wait if it comes during a spin or goes to another thread. So
+ * waits are cut into slices of this length. */
 #define SIGNAL_CHECK_SECONDS 0.1
 
 /* A callback that waits for an op holds up the others for this long. */
@@ -41,7 +42,8 @@ PyObject *op_started(Op *self, tow_status status)
     return (PyObject *)self;
 }
 
-/* The collector must not clear a buffer that the library still uses, so it is shown only later. */
+/* The collector must not clear a buffer that the library still uses, so the buffer is visited only
+ * once the op has ended. */
 static int op_traverse(Op *self, visitproc visit, void *arg)
 {
     Py_VISIT(self->state.members);
@@ -56,8 +58,8 @@ static int op_traverse(Op *self, visitproc visit, void *arg)
     return stop ? stop : hold_traverse(&self->second, visit, arg);
 }
 
-/* The buffer is let go before the collector clears it: a memoryview that is still lent out would
- * not survive that. */
+/* The buffer is released before the collector clears its object, since a memoryview that still has
+ * exports must not be cleared. */
 static void op_finalize(Op *self)
 {
     self->state.finalized = true;
@@ -80,7 +82,7 @@ static void op_dealloc(Op *self)
     PyObject_GC_UnTrack(self);
     if (state->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
-    /* The node goes first: if this was its last holder, that ends the op. */
+    /* The node is released first: if this op held its last reference, that ends the op. */
     Py_XDECREF(state->node);
     if (state->op && !state->delivered)
         orphan_adopt(self);

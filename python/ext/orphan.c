@@ -10,7 +10,7 @@ typedef struct Orphan {
     BufferHold hold, second;
 } Orphan;
 
-static void conclude(tow_op *op, OpKind kind, bool undo, bool reported)
+static void complete(tow_op *op, OpKind kind, bool undo, bool reported)
 {
     bool succeeded = tow_op_status(op) == TOW_OK;
     if (succeeded && undo)
@@ -22,15 +22,15 @@ static void conclude(tow_op *op, OpKind kind, bool undo, bool reported)
 static void on_end(tow_op *op, void *context)
 {
     Orphan *orphan = context;
-    conclude(op, orphan->kind, orphan->abandoned, orphan->reported);
+    complete(op, orphan->kind, orphan->abandoned, orphan->reported);
     hold_release(&orphan->hold);
     hold_release(&orphan->second);
     PyMem_Free(orphan);
     tow_op_release(op);
 }
 
-/* If the op cannot be watched, its buffer is never let go: a leak, where the other choice is
- * corruption. */
+/* If no callback can be added, the buffer is never released. That leaks it, but releasing it could
+ * corrupt memory. */
 static void watch(Op *op)
 {
     Orphan *orphan = PyMem_Malloc(sizeof *orphan);
@@ -57,6 +57,6 @@ void orphan_adopt(Op *op)
     if (tow_op_status(state->op) == TOW_PENDING)
         watch(op);
     else
-        conclude(state->op, state->kind, state->abandoned && state->status == TOW_PENDING,
+        complete(state->op, state->kind, state->abandoned && state->status == TOW_PENDING,
                  state->reported);
 }

@@ -109,9 +109,9 @@ static PyObject *make_exception(Op *self)
     if (state->status == TOW_CANCELLED && state->interrupts > 0)
         return call_helper("towline._asyncio", "Cancelled", "(N)",
                            text_or_none(failure_text(state)));
-    Op *culprit = state->kind == OP_GATHER ? gather_culprit(self) : NULL;
-    if (culprit)
-        return op_exception(culprit);
+    Op *failed = state->kind == OP_GATHER ? gather_failed_member(self) : NULL;
+    if (failed)
+        return op_exception(failed);
     PyObject *exception =
         PyObject_CallFunction(error_class(state->status), "N", text_or_none(failure_text(state)));
     const tow_message *message = state->status == TOW_TRUNCATED ? tow_op_message(state->op) : NULL;
@@ -141,7 +141,7 @@ PyObject *op_result(Op *self)
     OpState *state = &self->state;
     if (state->status == TOW_OK)
         return deliver(self);
-    if (state->forgiving) {
+    if (state->only_log_failure) {
         if (!state->delivered)
             log_unseen_failure(state->op, state->kind);
         state->delivered = true;

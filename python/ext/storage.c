@@ -33,8 +33,8 @@ static Swap *find_swap(PyObject *storage)
     return address ? PyLong_AsVoidPtr(address) : NULL;
 }
 
-/* The storage whose method is called has no size for an instant, which a thread that computes
- * without the GIL could see. So that is never the program's. */
+/* During the swap, the storage whose method is called briefly has size 0, which a thread that
+ * computes without the GIL could see. So the method is never called on the program's storage. */
 static int exchange(PyObject *storage, PyObject *ours)
 {
     PyObject *result = PyObject_CallMethodOneArg(ours, name_swap, storage);

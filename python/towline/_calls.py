@@ -18,7 +18,7 @@ from towline._core import Message, Node, Op, _first_step
 
 Take: TypeAlias = Op[Message]
 
-_TIME_SLICE = 1e-3  # Then other callbacks get the thread.
+_TIME_SLICE = 1e-3  # Seconds after which a plain handler lets other callbacks run.
 
 _servers: dict[tuple[Node, str], "_Server"] = {}
 
@@ -78,7 +78,7 @@ class _ThreadServer(_Server):
         with self.lock:
             return None if self.stopped else self.node._take_call(self.name)
 
-    def _go_on(self, _reply: object) -> None:
+    def _take_next(self, _reply: object) -> None:
         if take := self._next():
             take.on_done(self._run)
 
@@ -87,7 +87,7 @@ class _ThreadServer(_Server):
         deadline = time.monotonic() + _TIME_SLICE
         while not take.exception():
             if reply := self._answer(take):
-                reply.on_done(self._go_on)
+                reply.on_done(self._take_next)
                 return
             if not (following := self._next()):
                 return

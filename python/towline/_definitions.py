@@ -105,7 +105,7 @@ def _childs_main_by_value() -> Iterator[None]:
 
 
 def _method(function: FunctionType, owner: Any) -> MethodType:
-    """`function` may be a copy, with globals of its own, of what the owner's class has here."""
+    """`function` may be a copy, with globals of its own, of a method of the local class."""
     found = getattr(owner if isinstance(owner, type) else type(owner), function.__name__, None)
     found = getattr(found, "__func__", found)
     same = type(found) is FunctionType and found.__qualname__ == function.__qualname__
@@ -156,8 +156,8 @@ def _named_class(class_id: str, fingerprint: Fingerprint | None, name: str, why:
     return known
 
 
-def _fill_class(cls: type, news: tuple[Any, Any, str, bool]) -> None:
-    set_state, state, class_id, from_original = news
+def _fill_class(cls: type, update: tuple[Any, Any, str, bool]) -> None:
+    set_state, state, class_id, from_original = update
     with _lock:
         copy = _copies.get(cls)
         if copy is None:

@@ -44,7 +44,7 @@ def _literal(value: Any, otherwise: object, depth: int = 8) -> object:
 
 @functools.lru_cache(4096)
 def _of_code(code: CodeType) -> bytes:
-    """It leaves out the file and the lines."""
+    """The content of a code object, without its file name and line numbers."""
     signature = code.co_argcount, code.co_kwonlyargcount, code.co_varnames
     return _hash(code.co_code, code.co_names, signature, _literal(code.co_consts, None))
 
@@ -53,7 +53,7 @@ def _of_code(code: CodeType) -> bytes:
 
 
 class Fingerprint(NamedTuple):
-    """Of a class in the main module, with its bases."""
+    """Identifies the definition of a class in the main module, and those of its bases."""
 
     name: str
     process: tuple[bytes, int]
@@ -84,18 +84,18 @@ def in_main(name: str) -> Any:
 
 
 def fingerprint(cls: type) -> Fingerprint | None:
-    """None for a class that the main module does not have under its name."""
+    """Gives None if the main module does not have the class under its name."""
     name, process = cls.__qualname__, (_INTERPRETER, os.getpid())
     if cls not in _fingerprints and cls.__module__ in _MAINS and in_main(name) is cls:
         sources, contents = zip(*map(_facts_of_class, cls.__mro__), strict=True)
         _fingerprints[cls] = Fingerprint(name, process, _hash(*sources), _hash(*contents))
     known = _fingerprints.get(cls)
-    return known and known._replace(process=process)  # This may be a fork.
+    return known and known._replace(process=process)  # After a fork, the process differs.
 
 
 @functools.lru_cache(8)
 def _script(main: ModuleType) -> bytes:
-    """Equal in processes that run the same text. A notebook is like no other."""
+    """Identifies the main script by its text. Two notebooks never have the same value."""
     if sys.argv[:1] == ["-c"] and not hasattr(main, "__file__"):
         return _hash(sys.orig_argv[-len(sys.argv) :][:1])
     return _source(main) or os.urandom(16)
@@ -109,7 +109,7 @@ def _source(definition: Any) -> bytes | None:
 
 
 def _facts_of_class(cls: type) -> tuple[object, object]:
-    """Its source and its content, without those of its bases."""
+    """Describes a class's source and content, without those of its bases."""
     if cls.__module__ not in _MAINS:
         return ((cls.__module__, cls.__qualname__),) * 2
     source = _source(cls) or _script(sys.modules["__main__"])
@@ -214,7 +214,7 @@ def members(attributes: dict[str, Any]) -> list[Member]:
         if not _is_special(name) or type(value) is FunctionType
     ]
     read: dict[tuple[str, str], Member] = {}
-    for function in functions:  # It grows meanwhile.
+    for function in functions:  # The list grows during the loop.
         namespace = function.__globals__
         module = namespace.get("__name__")
         for name in _globals_of(function.__code__) if module else ():

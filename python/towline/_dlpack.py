@@ -40,7 +40,7 @@ def export(tensor: Any) -> object:
 
 
 def _named_stream(tensor: Any) -> Any:
-    """Better than the idle stream, which waits for the producers of all earlier buffers too."""
+    """Preferred to the idle stream, which also waits for the producers of all earlier buffers."""
     try:
         return tensor.__cuda_array_interface__.get("stream")
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
@@ -58,7 +58,8 @@ def hold(tensor: Any, original: Any) -> object:
     """While the result lives, torch refuses to resize the storage. `original` is tensor.detach().
 
     A storage that is held hides its allocator from torch, which needs that to share memory between
-    processes and to order the freeing of pinned and CUDA memory after a stream. So those are left.
+    processes and to order the freeing of pinned and CUDA memory after a stream. So those are not
+    held.
     """
     base = sys.modules["torch"]._C.StorageBase
     if not (original.is_cpu and original.nbytes and hasattr(base, "_swap_data_ptr_")):
@@ -93,7 +94,7 @@ def check_memory(tensor: Any) -> None:
             "the tensor has a shape but no memory for all of it, since its storage was shrunk or "
             "could not grow: allocate it"
         )
-    # Without memory, a tensor has its offset for an address.
+    # A tensor that has no memory reports its offset as its address.
     offset = tensor.storage_offset() * tensor.itemsize
     if tensor.data_ptr() == offset and tensor.numel() and not tensor.is_meta:
         raise ValueError(

@@ -17,7 +17,7 @@ class GpuBuffer:
 
     def __init__(self, address: int, size: int, stream: object) -> None:
         self.nbytes = size
-        self._stream = stream  # Its library destroys it with the object.
+        self._stream = stream  # Keeps the object, and so the CUDA stream, alive.
         self.__cuda_array_interface__ = {
             "version": 3,
             "data": (address, False),

@@ -34,4 +34,4 @@ def group_options(
     return store, rank, size, node or Node(), node is None, name, seconds
 
 
-group_options.__qualname__ = "Group"  # What Python's own errors call it.
+group_options.__qualname__ = "Group"  # The name in a TypeError about its arguments.

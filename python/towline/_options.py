@@ -33,7 +33,7 @@ def node_options(
     )
 
 
-node_options.__qualname__ = "Node"  # What Python's own errors call it.
+node_options.__qualname__ = "Node"  # The name in a TypeError about its arguments.
 
 
 def endpoint(target: object) -> str:

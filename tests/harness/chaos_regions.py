@@ -74,7 +74,7 @@ class RegionWorker(Worker):
         self.start("read" if reads else "write", op, buffer=buffer, detail=(remote, expected))
 
     def check_notice(self, message):
-        """A write that fails leaves what its buffer held by then, which may be scribble."""
+        """A write that fails may have delivered bytes that the writer has overwritten since."""
         size, start, length = np.frombuffer(message.data, int)
         for memory in [one.memory for one in self.exposed.values() if len(one.memory) == size]:
             seen = memory[start : start + length].copy()

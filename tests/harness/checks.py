@@ -16,7 +16,7 @@ def stretched(seconds):
 
 
 def shrunk(amount):
-    """Of work, which an emulated machine does less of."""
+    """Scales an amount of work down on an emulated machine."""
     return max(amount // 8, 1) if SLOWNESS in os.environ else amount
 
 

@@ -28,7 +28,7 @@ _FRESH = "import sys; sys.path[:0] = {!r}; from harness.process import _fresh; _
 
 
 def start_fork_server():
-    """The server takes no notice of sys.path, and passes over modules that it cannot find."""
+    """The fork server ignores sys.path, and silently skips preloads that it cannot find."""
     path = os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))
     with mock.patch.dict(os.environ, PYTHONPATH=path):
         multiprocessing.forkserver.ensure_running()

@@ -30,14 +30,14 @@ static PyObject *make_outcome(Op *op)
 static const OpClass call_kind = {.name = "call", .result = make_outcome};
 static const OpClass tell_kind = {.name = "tell"};
 
-/* A thread that only makes calls would leave their replies to the background thread, and each of
- * those would wake it, at a greater cost than the call's. */
-static void keep_up(Op *call)
+/* A thread that only starts calls would leave their replies to the background thread. Each reply
+ * would then wake that thread, which costs more than the call. */
+static void poll_periodically(Op *call)
 {
     static unsigned calls;
     if (++calls % CALLS_PER_POLL)
         return;
-    turn_note_spin(call);
+    time_slice_note_spin(call);
     WITHOUT_GIL(tow_op_poll(call->state.op));
 }
 
@@ -67,7 +67,7 @@ static PyObject *peer_call_actor(Peer *peer, PyObject *const *args, Py_ssize_t n
     Op *op = call_new(peer->node, args + 3);
     PyObject *started = op ? start_call(op, peer, args[0], tag, args[2], tell, NULL) : NULL;
     if (started && !tell)
-        keep_up(op);
+        poll_periodically(op);
     return started;
 }
 
@@ -140,7 +140,8 @@ static void on_end(tow_op *ended UNUSED, void *op)
     Py_DECREF(op);
 }
 
-/* Only the reply tells whether the method failed, so a call lives on until that has come. */
+/* Only the reply tells whether the method failed. So a call that is dropped is kept alive until it
+ * has ended, and its failure is logged then. */
 static void finalize(Op *op)
 {
     const OpState *state = &op->state;
@@ -211,7 +212,8 @@ static PyObject *call_send(ActorCall *self, PyObject *arguments)
     return step(self, "send", arguments);
 }
 
-/* Unlike a coroutine, it has begun before its first step, so it too must first be ended. */
+/* Unlike a coroutine, a call is running before its first step. So an exception that is thrown in
+ * early must also wait until the call has ended. */
 static PyObject *call_throw(ActorCall *self, PyObject *arguments)
 {
     if (!self->awaiter && op_abandon(&self->op) && !op_settle(&self->op)) {
@@ -231,7 +233,8 @@ static PyObject *call_close(ActorCall *self, PyObject *unused UNUSED)
 
 /* As a future */
 
-/* Every cancel is asyncio's, so that whoever awaits the call gets a CancelledError. */
+/* Every cancel of a call counts as one by asyncio, so that whoever awaits it gets a
+ * CancelledError. */
 static PyObject *call_cancel(Op *self, FAST_ARGUMENTS)
 {
     if (nargs || kwnames)

@@ -1,12 +1,13 @@
-/* The callbacks of actors' calls, as asyncio.gather() adds them.
+/* The done-callbacks of actor calls, as asyncio.gather() adds them.
  *
- * A batch is the list of calls that were given one in a round of the loop. While replies come
- * quickly, the loop fetches them itself: being told of each would cost more than the call, and
- * would set the background thread to compete with the loop. Once that has wasted more time than it
- * can save, the rest are left to the loop's watcher, like any op. */
+ * A batch is the list of calls that got their first callback in one iteration of the loop. While
+ * replies come quickly, the loop's thread spins for them: a wake-up for each would cost more than
+ * the call, and would make the background thread compete with the loop. Once the spins that found
+ * nothing have taken longer than the remaining wake-ups would, the rest go to the loop's watcher
+ * like any op. */
 #include "calls/calls.h"
 
-#define WATCH_SECONDS 5e-6 /* About what it costs to be told of a reply. */
+#define WATCH_SECONDS 5e-6 /* About the cost of a wake-up through the watcher. */
 #define SPIN_SECONDS 1e-3
 
 /* The batch that has not begun to run, and its loop. The loop's handle holds it too. */
@@ -45,18 +46,18 @@ static int call_back(ActorCall *call)
     return result ? 0 : -1;
 }
 
-/* Goes through the batch until the loop needs its turn, and counts the calls that are `done`. */
-static int work_off(PyObject *batch, Py_ssize_t *done, double *wasted)
+/* Handles calls until the time slice ends, and counts them in `done`. */
+static int run_batch(PyObject *batch, Py_ssize_t *done, double *wasted)
 {
     for (double left = 1; left > 0 && *done < PyList_GET_SIZE(batch);) {
         ActorCall *call = (ActorCall *)PyList_GET_ITEM(batch, *done);
         double start = clock_now();
-        bool hopeless = *wasted > WATCH_SECONDS * (double)(PyList_GET_SIZE(batch) - *done);
-        if (turn_time_left(start, &left) < 0)
+        bool spin_too_costly = *wasted > WATCH_SECONDS * (double)(PyList_GET_SIZE(batch) - *done);
+        if (time_slice_left(start, &left) < 0)
             return -1;
         bool ended = op_settle(&call->op);
-        if (call->callback && !ended && !hopeless) {
-            turn_note_spin(&call->op);
+        if (call->callback && !ended && !spin_too_costly) {
+            time_slice_note_spin(&call->op);
             WITHOUT_GIL(tow_op_spin(call->op.state.op, SPIN_SECONDS));
             if (!op_settle(&call->op))
                 *wasted += clock_now() - start;
@@ -69,14 +70,14 @@ static int work_off(PyObject *batch, Py_ssize_t *done, double *wasted)
     return 0;
 }
 
-static int go_on_later(PyObject *batch, Py_ssize_t done, double wasted)
+static int reschedule_rest(PyObject *batch, Py_ssize_t done, double wasted)
 {
     if (PyList_SetSlice(batch, 0, done, NULL) < 0)
         return -1;
     if (PyList_GET_SIZE(batch) == 0)
         return 0;
     ((ActorCall *)PyList_GET_ITEM(batch, 0))->wasted = wasted;
-    turn_yield();
+    time_slice_yield();
     PyObject *loop = running_loop();
     int outcome = loop ? schedule(loop, batch) : -1;
     Py_XDECREF(loop);
@@ -93,9 +94,9 @@ static PyObject *run(PyObject *self UNUSED, PyObject *batch)
         Py_DECREF(batch);
         Py_CLEAR(open_loop);
     }
-    turn_resume(0);
-    PyObject *failure = work_off(batch, &done, &wasted) < 0 ? take_exception() : NULL;
-    if (go_on_later(batch, done, wasted) < 0) {
+    time_slice_resume(0);
+    PyObject *failure = run_batch(batch, &done, &wasted) < 0 ? take_exception() : NULL;
+    if (reschedule_rest(batch, done, wasted) < 0) {
         Py_XDECREF(failure);
         return NULL;
     }
@@ -120,7 +121,7 @@ static int join(PyObject *loop, ActorCall *call)
         Py_XDECREF(batch);
         return -1;
     }
-    /* Letting go of the last may run any code, so it comes last. */
+    /* Releasing the previous batch may run any code, so that is done last. */
     PyObject *last_batch = open_batch, *last_loop = open_loop;
     open_batch = batch;
     open_loop = Py_NewRef(loop);
@@ -129,8 +130,9 @@ static int join(PyObject *loop, ActorCall *call)
     return 0;
 }
 
-/* Only a call's first callback joins a batch, and not if it is a task's, which passes a context and
- * has spun already. A later one stays behind the first, and may be another loop's. */
+/* Only a call's first callback joins a batch. A task's callback, known by its `context`, does not:
+ * the task has spun already. A later callback must run after the first, and may belong to another
+ * loop. */
 PyObject *batch_add_done_callback(ActorCall *call, FAST_ARGUMENTS)
 {
     PyObject *loop = running_loop();

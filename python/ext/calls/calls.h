@@ -23,11 +23,11 @@ PyObject *start_call(Op *op, Peer *peer, PyObject *name, uint64_t tag, PyObject 
 
 typedef struct ActorCall {
     Op op;
-    PyObject *connection, *serial; /* By which towline.actors follows cycles. */
+    PyObject *connection, *serial; /* For towline.actors._cycles. */
     PyObject *awaiter;             /* While it runs as a coroutine. */
     PyObject *loop;                /* On which it got its first callback. */
     PyObject *callback, *context;  /* While it is in a batch. */
-    double wasted;                 /* By the batch that it leads. */
+    double wasted;                 /* If it is first in a batch: seconds of vain spinning. */
 } ActorCall;
 
 extern PyTypeObject ActorCallType;

@@ -39,9 +39,9 @@ static PyObject *peer_send_object(Peer *self, PyObject *arguments, PyObject *key
         return NULL;
     PyObject *encoded = encode_object(NULL, object);
     Op *op = encoded ? op_new(self->node, &send_kind) : NULL;
-    bool leased = op && hold_take(&op->hold, encoded, false, &parts) == 0;
+    bool held = op && hold_take(&op->hold, encoded, false, &parts) == 0;
     Py_XDECREF(encoded);
-    if (!leased) {
+    if (!held) {
         Py_XDECREF(op);
         return NULL;
     }

@@ -64,7 +64,7 @@ static int begin(Call *call, Group *self, const Signature *signature, OpKind kin
     return call->op ? 0 : -1;
 }
 
-/* Without a `status`, an exception is set. */
+/* If `status` is NULL, an exception must be set. */
 static PyObject *end(Call *call, const tow_status *status)
 {
     if (call->counts || call->more_counts) {
@@ -135,7 +135,7 @@ static int take(Call *call, PyObject *data, PyObject *out)
     return same ? 0 : refuse_mixed(call->function, data, out);
 }
 
-/* Once the buffers are taken. */
+/* Call this after the buffers have been taken. */
 static int take_operator(Call *call, PyObject *data, PyObject *how)
 {
     if (parse_operator(how, &call->how) < 0)

@@ -4,7 +4,7 @@
 
 enum { KNOWN_DTYPES = 32 };
 
-/* The oldest makes room. */
+/* A cache, whose oldest entry is replaced first. */
 static struct {
     PyObject *kind, *dtype;
     Element element;
@@ -56,7 +56,7 @@ int element_of(PyObject *buffer, Element *element)
         return -1;
     }
     unsigned i = learned++ % KNOWN_DTYPES;
-    /* Letting go can run any code, so the entry is complete before that. */
+    /* Releasing the old objects can run any code, so the entry is completed first. */
     PyObject *old[] = {known[i].kind, known[i].dtype, known[i].element.name};
     known[i].kind = Py_NewRef(Py_TYPE(buffer));
     known[i].dtype = dtype;

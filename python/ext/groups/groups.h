@@ -12,16 +12,16 @@ typedef struct Group {
     PyObject *weak_references;
 } Group;
 
-/* What a buffer holds. One of no type in tow_type is moved as `scale` bytes. */
+/* The type of a buffer's elements. A type that tow_type lacks is moved as `scale` bytes each. */
 typedef struct Element {
     tow_type type;
     size_t scale;
-    PyObject *name; /* Of such a type, and otherwise NULL. */
+    PyObject *name; /* The name of such a type; otherwise NULL. */
 } Element;
 
 /* element.c. The caller releases `element->name`. Arrays that are more than their bytes fail. */
 int element_of(PyObject *buffer, Element *element);
-/* Each raises the error that names the cure, and returns -1. */
+/* Each raises an error that says how to mend the argument, and returns -1. */
 int refuse_untyped(const char *function, PyObject *buffer);
 int refuse_mixed(const char *function, PyObject *data, PyObject *out);
 

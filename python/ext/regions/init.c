@@ -33,7 +33,7 @@ static PyMethodDef peer_methods[] = {
 
 int regions_init(PyObject *module)
 {
-    if (PyType_Ready(&ExposureType) < 0 || PyType_Ready(&AllocationType) < 0 ||
+    if (PyType_Ready(&RegionHoldType) < 0 || PyType_Ready(&AllocationType) < 0 ||
         PyModule_AddType(module, &RegionType) < 0 || PyModule_AddType(module, &RemoteType) < 0 ||
         add_methods(&NodeType, node_methods) < 0)
         return -1;

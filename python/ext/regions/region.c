@@ -1,26 +1,26 @@
 /* The Region type.
  *
- * A region lasts whether or not the program keeps it, so its buffer is held by an exposure, which
- * is in its node's set. An exposure leaves the set once the region or the node has closed. */
+ * A region lasts whether or not the program keeps its Region object. So its buffer is held by a
+ * RegionHold, which stays in the node's `region_holds` until the region or the node has closed. */
 #include "regions.h"
 
 #include <stddef.h>
 
-typedef struct Exposure {
+typedef struct RegionHold {
     PyObject ob_base;
     BufferHold hold;
-    PyObject *set; /* NULL once it has left. */
-} Exposure;
+    PyObject *set; /* The node's `region_holds`; NULL once released. */
+} RegionHold;
 
 typedef struct Region {
     PyObject ob_base;
     tow_region *region;
     Node *node;
-    Exposure *exposure;
+    RegionHold *region_hold;
     PyObject *weak_references;
 } Region;
 
-static void let_go(Exposure *self)
+static void let_go(RegionHold *self)
 {
     PyObject *set = self->set;
     self->set = NULL;
@@ -30,19 +30,19 @@ static void let_go(Exposure *self)
     Py_XDECREF(set);
 }
 
-void exposures_release(Node *node)
+void region_holds_release(Node *node)
 {
-    while (node->exposures && PySet_GET_SIZE(node->exposures)) {
-        PyObject *exposure = PySet_Pop(node->exposures);
-        let_go((Exposure *)exposure);
-        Py_DECREF(exposure);
+    while (node->region_holds && PySet_GET_SIZE(node->region_holds)) {
+        PyObject *region_hold = PySet_Pop(node->region_holds);
+        let_go((RegionHold *)region_hold);
+        Py_DECREF(region_hold);
     }
 }
 
-PyTypeObject ExposureType = {
+PyTypeObject RegionHoldType = {
     STATIC_TYPE,
-    .tp_name = "towline._core._Exposure",
-    .tp_basicsize = sizeof(Exposure),
+    .tp_name = "towline._core._RegionHold",
+    .tp_basicsize = sizeof(RegionHold),
     .tp_flags = Py_TPFLAGS_DEFAULT,
 };
 
@@ -50,13 +50,14 @@ static int expose(Region *self, const char *name, PyObject *buffer, bool writabl
 {
     Node *node = self->node;
     Parts parts;
-    if (!node->exposures)
-        node->exposures = PySet_New(NULL);
-    self->exposure = node->exposures ? (Exposure *)PyType_GenericAlloc(&ExposureType, 0) : NULL;
-    if (!self->exposure || hold_take(&self->exposure->hold, buffer, writable, &parts) < 0)
+    if (!node->region_holds)
+        node->region_holds = PySet_New(NULL);
+    self->region_hold =
+        node->region_holds ? (RegionHold *)PyType_GenericAlloc(&RegionHoldType, 0) : NULL;
+    if (!self->region_hold || hold_take(&self->region_hold->hold, buffer, writable, &parts) < 0)
         return -1;
-    self->exposure->set = Py_NewRef(node->exposures);
-    if (PySet_Add(node->exposures, (PyObject *)self->exposure) == 0) {
+    self->region_hold->set = Py_NewRef(node->region_holds);
+    if (PySet_Add(node->region_holds, (PyObject *)self->region_hold) == 0) {
         tow_status status =
             tow_node_expose(node->node, name, parts.items, parts.count, writable, &self->region);
         if (status != TOW_OK)
@@ -66,7 +67,7 @@ static int expose(Region *self, const char *name, PyObject *buffer, bool writabl
     if (self->region)
         return 0;
     PyObject *failure = take_exception();
-    let_go(self->exposure);
+    let_go(self->region_hold);
     raise_object(failure);
     return -1;
 }
@@ -94,32 +95,32 @@ static void dealloc(Region *self)
     if (self->weak_references)
         PyObject_ClearWeakRefs((PyObject *)self);
     tow_region_release(self->region);
-    Py_XDECREF(self->exposure);
+    Py_XDECREF(self->region_hold);
     Py_DECREF(self->node);
     PyObject_Free(self);
 }
 
 static PyObject *after_close(Op *op)
 {
-    let_go((Exposure *)op->state.subject);
+    let_go((RegionHold *)op->state.subject);
     Py_RETURN_NONE;
 }
 
-static void on_closed(tow_op *op UNUSED, void *exposure)
+static void on_closed(tow_op *op UNUSED, void *region_hold)
 {
-    let_go(exposure);
-    Py_DECREF(exposure);
+    let_go(region_hold);
+    Py_DECREF(region_hold);
 }
 
-/* The program's own op may be cancelled or dropped, so a second one watches. If that fails, the
- * buffer is held until the node closes. */
+/* The program may cancel or drop its own close op, so a second op waits for the close. If that
+ * cannot start, the buffer is held until the node closes. */
 static void let_go_later(Region *self)
 {
     tow_op *watch;
     if (tow_region_close(self->region, NULL, &watch) != TOW_OK)
         return;
-    if (callbacks_add(watch, on_closed, self->exposure) == 0)
-        Py_INCREF(self->exposure);
+    if (callbacks_add(watch, on_closed, self->region_hold) == 0)
+        Py_INCREF(self->region_hold);
     PyErr_Clear();
     tow_op_release(watch);
 }
@@ -133,10 +134,10 @@ static PyObject *region_close(Region *self, FAST_ARGUMENTS)
     Op *op = op_new(self->node, &kind);
     if (!op)
         return NULL;
-    op->state.subject = Py_NewRef(self->exposure);
+    op->state.subject = Py_NewRef(self->region_hold);
     tow_status status = tow_region_close(self->region, &options, &op->state.op);
     if (status == TOW_OK && tow_op_status(op->state.op) == TOW_OK)
-        let_go(self->exposure);
+        let_go(self->region_hold);
     else if (status == TOW_OK)
         let_go_later(self);
     return op_started(op, status);
@@ -162,7 +163,7 @@ static PyObject *repr(Region *self)
     PyObject *name = get_name(self, NULL);
     PyObject *text = name ? PyUnicode_FromFormat("<towline.Region %R of %llu bytes%s>", name,
                                                  (unsigned long long)tow_region_size(self->region),
-                                                 self->exposure->set ? "" : ", closed")
+                                                 self->region_hold->set ? "" : ", closed")
                           : NULL;
     Py_XDECREF(name);
     return text;

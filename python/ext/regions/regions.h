@@ -9,7 +9,7 @@ int parse_region_name(PyObject *value, const char **name);
 
 /* region.c */
 
-extern PyTypeObject RegionType, ExposureType;
+extern PyTypeObject RegionType, RegionHoldType;
 
 PyObject *node_expose(Node *node, FAST_ARGUMENTS);
 
@@ -27,7 +27,8 @@ PyObject *peer_region(Peer *peer, FAST_ARGUMENTS);
 
 /* blocks.c */
 
-/* An offset or a length. One that fits no buffer stays that way, for the library to refuse. */
+/* Parses an offset or a length. A value that fits no buffer stays too large, so that the library
+ * refuses it. */
 int parse_extent(PyObject *value, const char *name, uint64_t *number);
 
 /* Points `access` at the blocks, which `view` then holds until PyBuffer_Release(). */

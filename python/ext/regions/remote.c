@@ -65,7 +65,7 @@ static int fetch_view(Py_buffer *view)
     return outcome;
 }
 
-/* The library refuses one that is too long without reading it. */
+/* The library refuses a notification that is too long, without reading it. */
 static int parse_notify(PyObject *value, Py_buffer *view, tow_access_options *access)
 {
     int outcome = view_take(view, value, false);

@@ -72,7 +72,7 @@ class Trial(contextlib.ExitStack):
         self._gpu_copies: dict[int, Memory] = {}  # By the id of the array.
 
     def whole(self, array: Bytes) -> Any:
-        """The buffer to move for `out` or the inbox's array: that array, or its twin on the GPU."""
+        """The buffer to move for `out` or the inbox's array: that array, or its copy on the GPU."""
         if not self._on_gpu:
             return array
         if id(array) not in self._gpu_copies:

@@ -1,1 +1,1 @@
-"""Starting ranks, and meeting those that a launcher has started."""
+"""Starting ranks, and forming a group from those that a launcher has started."""

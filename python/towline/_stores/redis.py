@@ -81,7 +81,7 @@ def make_client(url: str, timeout: float) -> Any:
 
 
 class Redis(Store):
-    """The library checks what reaches this, and asks again for a key that it waits for."""
+    """The library checks the arguments of these methods, and polls get() to wait for a key."""
 
     def __init__(self, url: str, timeout: float) -> None:
         self._timeout = timeout
@@ -134,7 +134,7 @@ class Redis(Store):
         self._client.close()
 
     def _check_format(self) -> None:
-        """Also after each outage, since the server may be another."""
+        """Runs again after each outage, since another server may have taken over."""
         found = self._client.get(FORMAT_KEY)
         if found is None:
             self._client.set(FORMAT_KEY, FORMAT, nx=True)
@@ -150,7 +150,7 @@ class Redis(Store):
         while True:
             sent = False
             try:
-                # What must not be repeated goes only to a server that has just answered.
+                # A command that must not be repeated is sent only after the server has answered.
                 if not (self._checked and repeatable):
                     self._check_format()
                 sent = True

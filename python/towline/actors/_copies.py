@@ -23,7 +23,7 @@ BLOCK_SIZE = 4 << 20
 
 
 class Exports:
-    """What the actors of a process have lent out. Its public methods are for other processes."""
+    """The buffers and files that a process's actors export. Others call its public methods."""
 
     def __init__(self, node: Node, address: str, pool: str) -> None:
         self._node, self._place = node, (address, pool)
@@ -85,7 +85,7 @@ class _Ref:
         return Method(self._connection(), EXPORTS, method)
 
     def close(self) -> Any:
-        """Takes the loan back, from any process. Awaiting this, which is optional, waits until no
+        """Ends the export, from any process. Awaiting this, which is optional, waits until no
         copy can touch a buffer any more. A file stays open.
         """
         return self._ask("end")(self._key)

@@ -27,10 +27,10 @@ CallChain: TypeAlias = list[tuple[str, int, str]]  # Running calls: address, ide
 
 def watch(slot: Slot, delay: float = FIRST_DELAY) -> None:
     slot.watched = True
-    asyncio.get_running_loop().call_later(delay, _look, slot, delay)
+    asyncio.get_running_loop().call_later(delay, _check_blocked, slot, delay)
 
 
-def _look(slot: Slot, delay: float) -> None:
+def _check_blocked(slot: Slot, delay: float) -> None:
     slot.watched = False
     if slot.queue and slot.holder:
         _follow(slot.holder, [])
@@ -42,7 +42,7 @@ def on_probe(host: "Host", serial: int, chain: CallChain) -> None:
     for _, context in host.server.suspended():
         invocation = context.get(current)
         if invocation and invocation.serial == serial and invocation.peer is peer:
-            _arrive(invocation, chain)
+            _continue_probe(invocation, chain)
             return
 
 
@@ -52,7 +52,7 @@ def _step(invocation: Invocation) -> tuple[str, int, str]:
     return slot.host.address, id(invocation), f"{name}.{invocation.method}()"
 
 
-def _arrive(invocation: Invocation, chain: CallChain) -> None:
+def _continue_probe(invocation: Invocation, chain: CallChain) -> None:
     holder = invocation.slot.holder
     if not invocation.waiter or invocation.waiter.done() or not holder:
         _follow(invocation, chain)
@@ -70,7 +70,7 @@ def _arrive(invocation: Invocation, chain: CallChain) -> None:
 
 def _follow(invocation: Invocation, chain: CallChain) -> None:
     if _step(invocation) in chain:
-        return  # Another's cycle, which its own probe breaks.
+        return  # The first actor is not part of this cycle. Another probe will break it.
     for task, context in invocation.slot.host.server.suspended():
         if context.get(current) is invocation:
             for call in _calls_awaited_by(task):

@@ -29,11 +29,11 @@ from towline.actors._streams import Stream
 from towline.actors._wire import CALL, CLOSE, DRAIN, OPEN, STOP, TELL
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
-_DRAIN_SECONDS = 1.0  # For the next tell to finish. Some are meant to run for ever.
+_DRAIN_SECONDS = 1.0  # The wait for each next tell to finish, since some run for ever.
 
 
 class Host:
-    """Without a `pool`, it is the pool's owner. Calls to `expected` actors wait for them."""
+    """`pool` is None in the pool's owner. Calls to `expected` actors wait until they are made."""
 
     def __init__(self, address: str, pool: str | None, token: bytes, expected: list[str]) -> None:
         self.node = Node(token=token, allow_anyone=False)
@@ -48,8 +48,8 @@ class Host:
         self.install(_wire.HOST, _Services(self))
         self.install(_wire.EXPORTS, self.exports)
         self.server = LoopServer(self.node, _wire.SERVICE, self._handle)
-        self._life = self.in_background(asyncio.Event().wait())  # Cancelled as the loop ends.
-        self._life.add_done_callback(self._on_loop_end)
+        self._loop_guard = self.in_background(asyncio.Event().wait())  # Cancelled as the loop ends.
+        self._loop_guard.add_done_callback(self._on_loop_end)
 
     def install(self, name: str, services: object) -> None:
         """Adds an actor of towline's own, all of whose methods are concurrent."""
@@ -74,7 +74,7 @@ class Host:
         if not peer.trusted:
             _refuse(take, b"the caller has not proved the pool's token")
             return
-        kind, invocation, result = TELL, None, None  # What cannot be read may have been told.
+        kind, invocation, result = TELL, None, None  # An unreadable request may be a tell.
         try:
             kind, serial, name, subject, args, kwargs = _request(take)
             slot = self.slots.get(name)
@@ -163,9 +163,9 @@ class Host:
         _reply(take, _encode((False, _wire.pack(error, self.address))))
 
     async def create(self, name: str, spec: bytes) -> None:
-        """The call that asks for this holds the slot, so a cycle through `on_start` is found."""
+        """Makes an actor. The current call holds its slot, so cycles via `on_start` are found."""
         slot = self.slots.get(name)
-        if slot is None or slot.actor is not None:  # Unless it is expected, it is on its way out.
+        if slot is None or slot.actor is not None:  # An old actor of that name may be stopping.
             slot = self.slots[name] = Slot(self, name)
         invocation = slot.holder = current.get()
         invocation.slot, invocation.method = slot, "on_start"
@@ -212,7 +212,7 @@ class Host:
             self._remove(slot)
 
     def _remove(self, slot: Slot) -> None:
-        """Calls that wait for their turn get NotFound."""
+        """Calls that are queued for the actor then get NotFound."""
         slot.removed = True
         if self.slots.get(slot.name) is slot:
             del self.slots[slot.name]
@@ -220,7 +220,7 @@ class Host:
         self._cancel_calls(slot)
 
     def _cancel_calls(self, slot: Slot) -> None:
-        """Those that run, but for the one that asks."""
+        """Cancels the actor's running calls, except the current one."""
         for task, context in self.server.suspended():
             invocation = context.get(current)
             if (
@@ -257,7 +257,7 @@ class Host:
     async def close(self) -> None:
         with contextlib.suppress(Error):
             await self.node.close()
-        self._life.cancel()
+        self._loop_guard.cancel()
 
     async def stop_all_actors(self) -> None:
         slots = [slot for name, slot in self.slots.items() if not name.startswith("\0")]

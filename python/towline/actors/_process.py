@@ -23,11 +23,11 @@ _death_pipes: set[tuple[int, int]] = set()
 
 
 class Child:
-    """The kernel kills it when its lifeline, a pipe that only the owner can write to, closes. That
+    """The kernel kills it when a pipe closes whose writing end only the owner has. That
     needs no help from the child, which may be frozen or hold the GIL.
 
     It has its own session, so that Ctrl-C reaches the owner alone. Nothing else would then end the
-    processes that it starts, so the lifeline is its whole group's, and is cut when it ends.
+    processes that it starts, so the signal goes to its process group, also when it exits.
     """
 
     def __init__(self, env: dict[str, str], settings: dict[str, Any]) -> None:

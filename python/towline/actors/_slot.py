@@ -1,4 +1,4 @@
-"""One actor in its process: the object, and whose turn it is."""
+"""One actor in its process: the object, and the queue of calls that wait for it."""
 
 import asyncio
 import collections
@@ -26,7 +26,7 @@ class Invocation:
 
 
 class Tell(Invocation):
-    """A call whose caller would not learn that it was dropped."""
+    """A one-way call. Its caller would not learn that it was dropped, so draining waits for it."""
 
     __slots__ = ()
 
@@ -41,7 +41,7 @@ def missing(name: str, address: str) -> NotFound:
 
 
 class Slot:
-    """Until it is `ready`, a slot is held, so that every call waits for the actor to start."""
+    """An actor and its lock. The lock is held until the actor is `ready`, so early calls wait."""
 
     def __init__(self, host: "Host", name: str) -> None:
         self.host, self.name = host, name
@@ -49,11 +49,11 @@ class Slot:
         self.actor: Any = None
         self.ready = self.removed = False
         self.serialized = True
-        self.exclusive: dict[str, bool] = {}  # Of the methods that have been called.
+        self.exclusive: dict[str, bool] = {}  # Caches look_up(), by method name.
         self.holder: Invocation | None = Invocation(self, None, 0, "__init__")
         self.queue: collections.deque[Invocation] = collections.deque()
         self.streams: dict[tuple[Peer, int], Stream] = {}
-        self.watched = False  # For cycles.
+        self.watched = False  # Whether _cycles.watch() has a timer for it.
 
     def look_up(self, name: str) -> bool:
         """Checks that a method may be called, and gives whether it needs the actor to itself."""

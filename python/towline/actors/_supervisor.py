@@ -38,15 +38,15 @@ class _Process:
     env: dict[str, str]
     address: str = ""
     state: Literal["starting", "running", "dead"] = "starting"
-    why: str = "was removed"  # It is dead.
+    why: str = "was removed"  # Why it is dead.
     leaving: bool = False
     restarts: int = 0
-    status: int | None = None  # Of the last life that ended.
+    status: int | None = None  # Its last exit status.
     child: Child | None = None
     monitor: asyncio.Task[None] | None = None
     setting_up: asyncio.Task[None] | None = None
-    actors_ready: bool = False  # In this life, it has made all its actors.
-    killed: bool = False  # In this life, on request.
+    actors_ready: bool = False  # Since its last start, it has made all its actors.
+    killed: bool = False  # Since its last start, kill() was called for it.
     listening: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # Running or dead.
     specs: dict[str, bytes | None] = field(default_factory=dict)  # None while it is being made.
@@ -217,7 +217,7 @@ class Supervisor:
             self._processes.pop(int(process.index), None)
 
     async def _run(self, process: _Process, address: str) -> None:
-        """One life of a process."""
+        """Starts the process once, and waits until it has exited."""
         specs = {name: spec for name, spec in process.specs.items() if spec}
         settings = {"address": address, "pool": self._host.address, "token": self._host.token}
         process.listening.clear()
@@ -239,7 +239,7 @@ class Supervisor:
             process.why = f"got signal {-status}" if status < 0 else f"exited with status {status}"
 
     async def _set_up(self, process: _Process, specs: dict[str, bytes]) -> None:
-        """It runs before its actors are back, since their `on_start` may spawn others there."""
+        """The process is "running" before its actors are back: their `on_start` may spawn there."""
         await process.listening.wait()
         create = self._ask(process, "create")
         made = [create(name, spec) for name, spec in specs.items()]
@@ -266,7 +266,7 @@ class Supervisor:
             await asyncio.sleep(0.02)
 
     async def await_process(self, address: str) -> None:
-        """Its death may not have been noticed here yet, so its state alone proves nothing."""
+        """Connects to the process too, since its `state` may not show its death yet."""
         process = self._at(address)
         await self._reach(process)
         if process.state == "dead":
@@ -352,7 +352,7 @@ class Supervisor:
 
 
 def _reserve(host: str, port: int) -> socket.socket:
-    """A socket that is bound but does not listen keeps a port free for each life of a process."""
+    """A socket that is bound but does not listen keeps a port for every restart of a process."""
     family, kind, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     reservation = socket.socket(family, kind)
     try:

@@ -1,4 +1,4 @@
-"""Which token opens which pool."""
+"""Choosing the token with which to reach a pool."""
 
 import os
 
@@ -6,7 +6,7 @@ from towline._core import _user_token
 
 known: dict[str, bytes] = {}  # By the address of a pool that this process has started or reached.
 inherited: bytes | None = None  # In a pool's process: that pool's.
-hosted: list[bytes] = []  # Of each pool that has a part in this process, as its owner or not.
+hosted: list[bytes] = []  # The token of each pool that this process owns or belongs to.
 
 
 def choose(given: str | bytes | None = None) -> bytes:
