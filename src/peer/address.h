@@ -1,9 +1,9 @@
 /* A node's address, and its bytes:
  *
- *     "TOWA"  version  count  0 0   instance  host  secret   count x place   checksum
- *        4       1       1     2       8       8      16      count x 20        8
+ *     "TOWA"  version  count  0 0   instance  host  secret   count x sockaddr   checksum
+ *        4       1       1     2       8       8      16      count x 20           8
  *
- * A place is its IP version, a zero, its port and its address. The checksum is the start of the
+ * A sockaddr is its IP version, a zero, its port and its address. The checksum is the start of the
  * SHA-256 of all that comes before it. */
 #ifndef TOW_PEER_ADDRESS_H
 #define TOW_PEER_ADDRESS_H

@@ -1,4 +1,4 @@
-/* A connect op: finding the places to call, trying again, and ending. */
+/* A connect op: it resolves the target, starts the attempts, retries and completes. */
 #include "peer/dial.h"
 
 #define FIRST_PAUSE (10 * TOW_MS)
@@ -27,11 +27,11 @@ void tow_connect_redirect(tow_op *op, uint64_t key)
     ((connect_op *)op)->dial->private_data.key = key;
 }
 
-/* Returns the op, for the caller to end. */
-static tow_op *wind_up(tow_dial *dial)
+/* Frees the dial, and returns its op for the caller to complete. */
+static tow_op *release(tow_dial *dial)
 {
     tow_op *op = dial->op;
-    tow_dial_hang_up(dial);
+    tow_dial_end_attempts(dial);
     tow_timer_stop(op->engine, &dial->again);
     tow_list_remove(&dial->link);
     if (dial->lookup)
@@ -47,7 +47,7 @@ static tow_op *wind_up(tow_dial *dial)
 static void fail(tow_dial *dial, tow_status status, const char *why)
 {
     tow_set_error("cannot connect to %s: %s", dial->name, why);
-    tow_op_fail(wind_up(dial), status, "%s", tow_last_error());
+    tow_op_fail(release(dial), status, "%s", tow_last_error());
 }
 
 void tow_dials_close(tow_conn_manager *cm)
@@ -156,7 +156,7 @@ static void on_opened(void *opener, tow_peer *peer)
     dial->peer = NULL;
     if (peer->state == TOW_PEER_OPEN) {
         dial->op->message.peer = tow_peer_ref(peer);
-        tow_op_finish(wind_up(dial), TOW_OK);
+        tow_op_finish(release(dial), TOW_OK);
         return;
     }
     if (dial->private_data.key) {
@@ -177,7 +177,7 @@ static void on_opened(void *opener, tow_peer *peer)
 
 void tow_dial_await_opening(tow_dial *dial, tow_peer *peer)
 {
-    tow_dial_hang_up(dial);
+    tow_dial_end_attempts(dial);
     dial->peer = peer;
     peer->opened = on_opened;
     peer->opener = dial;

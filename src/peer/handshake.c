@@ -24,7 +24,7 @@ static bool is_same_user(int socket)
 tow_status tow_handshake_begin(tow_handshake *handshake, tow_conn_manager *cm, int socket,
                                bool local, void (*ready)(tow_source *), uint32_t events)
 {
-    memset(handshake, 0, offsetof(tow_handshake, handshake_msg));
+    memset(handshake, 0, offsetof(tow_handshake, message));
     handshake->cm = cm;
     handshake->source = (tow_source){socket, ready};
     handshake->local = local;
@@ -44,13 +44,13 @@ void tow_handshake_end(tow_handshake *handshake)
     handshake->link = NULL;
 }
 
-static void keep_descriptor(tow_handshake *handshake, struct msghdr *message)
+static void keep_descriptor(tow_handshake *handshake, struct msghdr *msg)
 {
-    struct cmsghdr *control = CMSG_FIRSTHDR(message);
+    struct cmsghdr *control = CMSG_FIRSTHDR(msg);
     if (control && control->cmsg_type == SCM_RIGHTS && control->cmsg_len == CMSG_LEN(sizeof(int))) {
         tow_socket_close(&handshake->segment);
         memcpy(&handshake->segment, CMSG_DATA(control), sizeof(int));
-    } else if (message->msg_flags & MSG_CTRUNC) {
+    } else if (msg->msg_flags & MSG_CTRUNC) {
         handshake->segment_lost = true;
     }
 }
@@ -59,44 +59,43 @@ tow_reading tow_handshake_read(tow_handshake *handshake)
 {
     size_t missing;
     tow_reading reading;
-    while ((reading = tow_handshake_msg_check(&handshake->handshake_msg, handshake->filled,
-                                              &missing)) == TOW_READ_PART) {
+    while ((reading = tow_handshake_msg_check(&handshake->message, handshake->filled, &missing)) ==
+           TOW_READ_PART) {
         one_descriptor control;
-        struct iovec into = {(char *)&handshake->handshake_msg + handshake->filled, missing};
-        struct msghdr message = {.msg_iov = &into,
-                                 .msg_iovlen = 1,
-                                 .msg_control = &control,
-                                 .msg_controllen = CMSG_LEN(sizeof(int))};
-        ssize_t count = recvmsg(handshake->source.fd, &message, MSG_CMSG_CLOEXEC);
+        struct iovec into = {(char *)&handshake->message + handshake->filled, missing};
+        struct msghdr msg = {.msg_iov = &into,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+        ssize_t count = recvmsg(handshake->source.fd, &msg, MSG_CMSG_CLOEXEC);
         if (count < 0 && (errno == EAGAIN || errno == EINTR))
             return TOW_READ_PART;
         if (count <= 0)
             return TOW_READ_ENDED;
-        keep_descriptor(handshake, &message);
+        keep_descriptor(handshake, &msg);
         handshake->filled += (size_t)count;
     }
     handshake->filled = 0;
     return reading;
 }
 
-bool tow_handshake_msg_send(int socket, const tow_handshake_header *handshake_header,
-                            const void *tail, int segment)
+bool tow_handshake_msg_send(int socket, const tow_handshake_header *head, const void *tail,
+                            int segment)
 {
     one_descriptor control = {0};
-    struct iovec parts[] = {{(void *)handshake_header, sizeof *handshake_header},
-                            {(void *)tail, handshake_header->tail_size}};
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = TOW_COUNT(parts)};
+    struct iovec parts[] = {{(void *)head, sizeof *head}, {(void *)tail, head->tail_size}};
+    struct msghdr msg = {.msg_iov = parts, .msg_iovlen = TOW_COUNT(parts)};
     if (segment >= 0) {
-        message.msg_control = &control;
-        message.msg_controllen = sizeof control;
-        struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+        msg.msg_control = &control;
+        msg.msg_controllen = sizeof control;
+        struct cmsghdr *header = CMSG_FIRSTHDR(&msg);
         header->cmsg_level = SOL_SOCKET;
         header->cmsg_type = SCM_RIGHTS;
         header->cmsg_len = CMSG_LEN(sizeof segment);
         memcpy(CMSG_DATA(header), &segment, sizeof segment);
     }
-    ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
-    return sent == (ssize_t)(sizeof *handshake_header + handshake_header->tail_size);
+    ssize_t sent = sendmsg(socket, &msg, MSG_NOSIGNAL);
+    return sent == (ssize_t)(sizeof *head + head->tail_size);
 }
 
 unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local)
@@ -132,24 +131,23 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
     return tow_ucx_prepare(&cm->ucx, &route, &handshake->link);
 }
 
-tow_status tow_handshake_complete(tow_handshake *handshake,
-                                  const tow_handshake_result *handshake_result, tow_peer **peer)
+tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_result *result,
+                                  tow_peer **peer)
 {
     tow_link *link = handshake->link;
     tow_peer *made = calloc(1, handshake->cm->service->peer_size);
     if (!made)
         return tow_fail_memory();
     tow_source_stop(handshake->cm->engine, &handshake->source);
-    tow_status status =
-        link->methods->attach(link, handshake->source.fd, handshake->handshake_msg.tail,
-                              handshake->handshake_msg.head.tail_size);
+    tow_status status = link->methods->attach(link, handshake->source.fd, handshake->message.tail,
+                                              handshake->message.head.tail_size);
     if (status != TOW_OK) {
         free(made);
         return status;
     }
     handshake->link = NULL;
     handshake->source.fd = -1;
-    tow_peer_begin(made, handshake->cm, link, handshake_result);
+    tow_peer_begin(made, handshake->cm, link, result);
     *peer = made;
     return TOW_OK;
 }

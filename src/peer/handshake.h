@@ -9,13 +9,13 @@ typedef struct tow_handshake {
     tow_conn_manager *cm;
     tow_source source;
     bool local;        /* A Unix socket. */
-    int segment;       /* The descriptor that came with a letter, or -1. */
+    int segment;       /* The descriptor that came with a message, or -1. */
     bool segment_lost; /* One came, and this process had no room for it. */
     tow_link *link;    /* Prepared, and not yet attached. */
     unsigned our_policy, their_policy;
     tow_transcript transcript;
     size_t filled;
-    tow_handshake_msg handshake_msg;
+    tow_handshake_msg message;
 } tow_handshake;
 
 /* Takes the socket over, also if it fails; tow_handshake_end() follows either way. */
@@ -23,13 +23,13 @@ tow_status tow_handshake_begin(tow_handshake *handshake, tow_conn_manager *cm, i
                                bool local, void (*ready)(tow_source *), uint32_t events);
 void tow_handshake_end(tow_handshake *handshake);
 
-/* Reads what has come of the next letter, and no further. */
+/* Reads what has come of the next message, and no further. */
 tow_reading tow_handshake_read(tow_handshake *handshake);
 
-/* A new socket has room for a letter, so a failure means that the other side has gone. With a
+/* A new socket has room for a message, so a failure means that the other side has gone. With a
  * `segment` other than -1, passes that descriptor too. */
-bool tow_handshake_msg_send(int socket, const tow_handshake_header *handshake_header,
-                            const void *tail, int segment);
+bool tow_handshake_msg_send(int socket, const tow_handshake_header *head, const void *tail,
+                            int segment);
 
 /* What this side offers. Beside TCP, it offers RDMA only if it has a port for that. */
 unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local);
@@ -37,8 +37,8 @@ unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local);
 /* Prepares the link that this kind of socket leads to. */
 tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_header *theirs);
 
-/* Attaches it to the card in the last letter, and makes a peer, which then has the socket. */
-tow_status tow_handshake_complete(tow_handshake *handshake,
-                                  const tow_handshake_result *handshake_result, tow_peer **peer);
+/* Attaches it to the link address in the last message, and makes a peer, which owns the socket. */
+tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_result *result,
+                                  tow_peer **peer);
 
 #endif

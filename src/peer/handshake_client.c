@@ -5,7 +5,7 @@
 #include <errno.h>
 #include <sys/epoll.h>
 
-typedef enum attempt_state { CONNECTING, SAID_HELLO, REQUESTED } attempt_state;
+typedef enum attempt_state { CONNECTING, SENT_HELLO, SENT_REQUEST } attempt_state;
 
 typedef struct attempt {
     tow_list link;
@@ -14,31 +14,31 @@ typedef struct attempt {
     tow_handshake handshake;
 } attempt;
 
-static void hang_up(attempt *one)
+static void end_attempt(attempt *one)
 {
     tow_list_remove(&one->link);
     tow_handshake_end(&one->handshake);
     free(one);
 }
 
-static void hang_up_others(tow_dial *dial, const attempt *kept)
+static void end_other_attempts(tow_dial *dial, const attempt *kept)
 {
     TOW_LIST_EACH (entry, &dial->attempts)
         if (TOW_CONTAINER_OF(entry, attempt, link) != kept)
-            hang_up(TOW_CONTAINER_OF(entry, attempt, link));
+            end_attempt(TOW_CONTAINER_OF(entry, attempt, link));
 }
 
-void tow_dial_hang_up(tow_dial *dial)
+void tow_dial_end_attempts(tow_dial *dial)
 {
-    hang_up_others(dial, NULL);
+    end_other_attempts(dial, NULL);
 }
 
 /* The text is this thread's last error. */
-static void give_up(attempt *one, tow_status status, int weight)
+static void fail_attempt(attempt *one, tow_status status, int weight)
 {
     tow_dial *dial = one->dial;
     tow_dial_note(dial, status, weight);
-    hang_up(one);
+    end_attempt(one);
     tow_dial_progress(dial);
 }
 
@@ -82,16 +82,15 @@ static int connection_error(const attempt *one)
 }
 
 /* If the other side has gone, reading shows that, with its reason. */
-static tow_status send_handshake_msg(const tow_handshake *handshake,
-                                     const tow_handshake_header *handshake_header, const void *tail)
+static tow_status send_message(const tow_handshake *handshake, const tow_handshake_header *head,
+                               const void *tail)
 {
-    bool sent =
-        tow_handshake_msg_send(handshake->source.fd, handshake_header, tail, handshake->segment);
+    bool sent = tow_handshake_msg_send(handshake->source.fd, head, tail, handshake->segment);
     return sent || errno == EPIPE || errno == ECONNRESET ? TOW_OK
                                                          : tow_fail_errno("send the handshake");
 }
 
-static void say_hello(attempt *one)
+static void send_hello(attempt *one)
 {
     tow_handshake *handshake = &one->handshake;
     int error = connection_error(one), weight = TOW_DECISIVE;
@@ -104,12 +103,12 @@ static void say_hello(attempt *one)
     if (status == TOW_OK)
         status = tow_source_watch(handshake->cm->engine, &handshake->source, EPOLLIN);
     if (status == TOW_OK)
-        status = send_handshake_msg(handshake, &hello, NULL);
+        status = send_message(handshake, &hello, NULL);
     if (status != TOW_OK) {
-        give_up(one, status, weight);
+        fail_attempt(one, status, weight);
         return;
     }
-    one->state = SAID_HELLO;
+    one->state = SENT_HELLO;
     one->dial->answered = true;
 }
 
@@ -135,38 +134,38 @@ static void request(attempt *one)
     tow_dial *dial = one->dial;
     tow_handshake *handshake = &one->handshake;
     const tow_config *config = dial->cm->config;
-    tow_status status = tow_handshake_prepare(handshake, &handshake->handshake_msg.head);
+    tow_status status = tow_handshake_prepare(handshake, &handshake->message.head);
     if (status != TOW_OK) {
-        give_up(one, status, TOW_DECISIVE);
+        fail_attempt(one, status, TOW_DECISIVE);
         return;
     }
-    tow_handshake_header handshake_header =
+    tow_handshake_header head =
         tow_handshake_header_of(TOW_REQUEST, handshake->link->link_address_size);
-    handshake_header.instance = dial->cm->instance;
-    handshake_header.listener = dial->listener;
-    handshake_header.transports = tow_handshake_transports(dial->cm, handshake->local);
-    handshake_header.peer_timeout = config->peer_timeout;
-    memcpy(handshake_header.caller_end, dial->our_end, TOW_SOCKADDR_TEXT);
-    memcpy(handshake_header.callee_end, dial->their_end, TOW_SOCKADDR_TEXT);
+    head.instance = dial->cm->instance;
+    head.listener = dial->listener;
+    head.transports = tow_handshake_transports(dial->cm, handshake->local);
+    head.peer_timeout = config->peer_timeout;
+    memcpy(head.caller_end, dial->our_end, TOW_SOCKADDR_TEXT);
+    memcpy(head.callee_end, dial->their_end, TOW_SOCKADDR_TEXT);
     tow_sockaddr ours;
     if (!handshake->local && tow_socket_end(handshake->source.fd, true, &ours))
-        tow_sockaddr_format(&ours, handshake_header.caller_end);
-    handshake_header.policy = handshake->our_policy;
-    tow_handshake_header_sign(&handshake_header, handshake->link->link_address,
-                              &handshake->transcript, token_to_prove(handshake), secret_of(dial));
-    one->state = REQUESTED;
-    status = send_handshake_msg(handshake, &handshake_header, handshake->link->link_address);
+        tow_sockaddr_format(&ours, head.caller_end);
+    head.policy = handshake->our_policy;
+    tow_handshake_header_sign(&head, handshake->link->link_address, &handshake->transcript,
+                              token_to_prove(handshake), secret_of(dial));
+    one->state = SENT_REQUEST;
+    status = send_message(handshake, &head, handshake->link->link_address);
     tow_socket_close(&handshake->segment);
     if (status != TOW_OK)
-        give_up(one, status, TOW_DECISIVE);
+        fail_attempt(one, status, TOW_DECISIVE);
 }
 
 static void learn_listener(attempt *one)
 {
     tow_dial *dial = one->dial;
     tow_sockaddr sockaddr;
-    dial->address.instance = one->handshake.handshake_msg.head.instance;
-    dial->listener = one->handshake.handshake_msg.head.listener;
+    dial->address.instance = one->handshake.message.head.instance;
+    dial->listener = one->handshake.message.head.listener;
     if (tow_socket_end(one->handshake.source.fd, true, &sockaddr))
         tow_sockaddr_format(&sockaddr, dial->our_end);
     if (tow_socket_end(one->handshake.source.fd, false, &sockaddr))
@@ -177,32 +176,34 @@ static void on_challenge(attempt *one)
 {
     tow_dial *dial = one->dial;
     tow_handshake *handshake = &one->handshake;
-    const tow_handshake_header *challenge = &handshake->handshake_msg.head;
+    const tow_handshake_header *challenge = &handshake->message.head;
     bool at_listener = !dial->by_address && !handshake->local;
     if (at_listener)
         learn_listener(one);
     if (challenge->instance != dial->address.instance) {
-        give_up(one,
-                tow_fail(TOW_CONNECT_ERROR, "another node has its port now, so its process has "
-                                            "ended. Get the new node's address"),
-                TOW_WRONG_NODE);
+        fail_attempt(one,
+                     tow_fail(TOW_CONNECT_ERROR,
+                              "another node has its port now, so its process has "
+                              "ended. Get the new node's address"),
+                     TOW_WRONG_NODE);
         return;
     }
-    unsigned proved = tow_handshake_msg_verify(&handshake->handshake_msg, &handshake->transcript,
-                                               NULL, secret_of(dial));
+    unsigned proved = tow_handshake_msg_verify(&handshake->message, &handshake->transcript, NULL,
+                                               secret_of(dial));
     if (dial->by_address && !proved) {
-        give_up(one,
-                tow_fail(TOW_AUTH_ERROR, "it could not prove the address's secret, so it is not "
-                                         "the node that was meant. Get that node's address again"),
-                TOW_WRONG_NODE);
+        fail_attempt(one,
+                     tow_fail(TOW_AUTH_ERROR,
+                              "it could not prove the address's secret, so it is not "
+                              "the node that was meant. Get that node's address again"),
+                     TOW_WRONG_NODE);
         return;
     }
-    hang_up_others(dial, one);
+    end_other_attempts(dial, one);
     dial->failure = TOW_OK;
     handshake->their_policy = challenge->policy;
     bool both_share = challenge->transports & dial->cm->config->transports & TOW_USE_SHM;
     if (at_listener && both_share && (tow_dial_local_peer(dial) || dial->failure)) {
-        hang_up(one);
+        end_attempt(one);
         tow_dial_progress(dial);
     } else {
         request(one);
@@ -213,78 +214,81 @@ static void on_answer(attempt *one)
 {
     tow_dial *dial = one->dial;
     tow_handshake *handshake = &one->handshake;
-    const tow_handshake_header *answer = &handshake->handshake_msg.head;
-    tow_handshake_result handshake_result = {.instance = dial->address.instance,
-                                             .peer_timeout = answer->peer_timeout,
-                                             .local_address = dial->our_end,
-                                             .remote_address = dial->their_end,
-                                             .private_data = dial->private_data};
+    const tow_handshake_header *answer = &handshake->message.head;
+    tow_handshake_result result = {.instance = dial->address.instance,
+                                   .peer_timeout = answer->peer_timeout,
+                                   .local_address = dial->our_end,
+                                   .remote_address = dial->their_end,
+                                   .private_data = dial->private_data};
     tow_peer *peer;
     tow_status status;
-    unsigned proved = tow_handshake_msg_verify(&handshake->handshake_msg, &handshake->transcript,
+    unsigned proved = tow_handshake_msg_verify(&handshake->message, &handshake->transcript,
                                                token_to_prove(handshake), secret_of(dial));
     tow_admission admission =
         tow_auth_judge(handshake->our_policy, handshake->their_policy, proved);
-    handshake_result.trusted = admission == TOW_TRUSTED;
+    result.trusted = admission == TOW_TRUSTED;
     if (admission == TOW_DENIED || (dial->by_address && !(proved & TOW_HAS_SECRET)))
         status =
             tow_fail(TOW_AUTH_ERROR, "it could not prove the token or the address's secret, so "
                                      "it is not the node that was meant. Check what listens there");
     else
-        status = tow_handshake_complete(handshake, &handshake_result, &peer);
+        status = tow_handshake_complete(handshake, &result, &peer);
     if (status == TOW_OK)
         tow_dial_await_opening(dial, peer);
     else
-        give_up(one, status, TOW_DECISIVE);
+        fail_attempt(one, status, TOW_DECISIVE);
 }
 
 static void on_refusal(attempt *one)
 {
-    uint32_t status = one->handshake.handshake_msg.head.status;
+    uint32_t status = one->handshake.message.head.status;
     const tow_conn_manager *cm = one->dial->cm;
-    if (status == TOW_AUTH_ERROR && one->state == REQUESTED)
+    if (status == TOW_AUTH_ERROR && one->state == SENT_REQUEST)
         tow_auth_explain(&cm->auth, cm->config, one->handshake.their_policy);
     else
-        tow_set_error("the other side reports: %s", one->handshake.handshake_msg.tail);
-    give_up(one,
-            status == TOW_AUTH_ERROR || status == TOW_LIMIT_EXCEEDED || status == TOW_UNSUPPORTED
-                ? (tow_status)status
-                : TOW_CONNECT_ERROR,
-            TOW_DECISIVE);
+        tow_set_error("the other side reports: %s", one->handshake.message.tail);
+    fail_attempt(one,
+                 status == TOW_AUTH_ERROR || status == TOW_LIMIT_EXCEEDED ||
+                         status == TOW_UNSUPPORTED
+                     ? (tow_status)status
+                     : TOW_CONNECT_ERROR,
+                 TOW_DECISIVE);
 }
 
 static void on_socket(tow_source *source)
 {
     attempt *one = TOW_CONTAINER_OF(source, attempt, handshake.source);
     if (one->state == CONNECTING) {
-        say_hello(one);
+        send_hello(one);
         return;
     }
     tow_reading reading = tow_handshake_read(&one->handshake);
-    const tow_handshake_header *head = &one->handshake.handshake_msg.head;
+    const tow_handshake_header *head = &one->handshake.message.head;
     uint32_t step = reading == TOW_READ_WHOLE ? head->step : 0;
-    if (step == TOW_CHALLENGE && one->state == SAID_HELLO)
+    if (step == TOW_CHALLENGE && one->state == SENT_HELLO)
         on_challenge(one);
-    else if (step == TOW_ANSWER && one->state == REQUESTED)
+    else if (step == TOW_ANSWER && one->state == SENT_REQUEST)
         on_answer(one);
     else if (step == TOW_REFUSAL)
         on_refusal(one);
     else if (reading == TOW_READ_OTHER_VERSION)
-        give_up(one,
-                tow_fail(TOW_CONNECT_ERROR,
-                         "it speaks version %u of towline's protocol, and this side version %d. "
-                         "Install the same release on both",
-                         head->version, TOW_PROTOCOL_VERSION),
-                TOW_DECISIVE);
+        fail_attempt(
+            one,
+            tow_fail(TOW_CONNECT_ERROR,
+                     "it speaks version %u of towline's protocol, and this side version %d. "
+                     "Install the same release on both",
+                     head->version, TOW_PROTOCOL_VERSION),
+            TOW_DECISIVE);
     else if (reading == TOW_READ_ENDED)
-        give_up(one,
-                tow_fail(TOW_CONNECT_ERROR, "it hung up during the handshake. Check that a towline "
-                                            "node listens there, and is not closing"),
-                TOW_REFUSED);
+        fail_attempt(one,
+                     tow_fail(TOW_CONNECT_ERROR,
+                              "it hung up during the handshake. Check that a towline "
+                              "node listens there, and is not closing"),
+                     TOW_REFUSED);
     else if (reading != TOW_READ_PART)
-        give_up(one,
-                tow_fail(TOW_CONNECT_ERROR, "what listens there is not towline. Check the port"),
-                TOW_WRONG_NODE);
+        fail_attempt(
+            one, tow_fail(TOW_CONNECT_ERROR, "what listens there is not towline. Check the port"),
+            TOW_WRONG_NODE);
 }
 
 /* Returns 0, or the errno of a socket that failed at once. */
@@ -304,7 +308,7 @@ static int start(tow_dial *dial, const struct sockaddr *address, socklen_t size)
     bool local = address->sa_family == AF_UNIX;
     if (tow_handshake_begin(&one->handshake, dial->cm, fd, local, on_socket, EPOLLOUT) == TOW_OK)
         return 0;
-    hang_up(one);
+    end_attempt(one);
     return ENOMEM;
 }
 

@@ -6,7 +6,7 @@
 
 enum { STABLE_SIZE = offsetof(tow_handshake_header, step) };
 
-tow_handshake_header tow_handshake_header_of(tow_handshake_header_step step, size_t tail_size)
+tow_handshake_header tow_handshake_header_of(tow_handshake_step step, size_t tail_size)
 {
     return (tow_handshake_header){MAGIC, TOW_PROTOCOL_VERSION, (uint32_t)tail_size, .step = step};
 }
@@ -17,9 +17,9 @@ static void end_text(char *text, size_t length)
     tow_scrub(text);
 }
 
-tow_reading tow_handshake_msg_check(tow_handshake_msg *handshake_msg, size_t size, size_t *missing)
+tow_reading tow_handshake_msg_check(tow_handshake_msg *message, size_t size, size_t *missing)
 {
-    tow_handshake_header *head = &handshake_msg->head;
+    tow_handshake_header *head = &message->head;
     size_t whole = sizeof *head;
     if (memcmp(head->magic, MAGIC, TOW_MIN(size, sizeof head->magic)) != 0)
         return TOW_READ_FOREIGN;
@@ -36,7 +36,7 @@ tow_reading tow_handshake_msg_check(tow_handshake_msg *handshake_msg, size_t siz
     }
     if (head->step < TOW_HELLO || head->step > TOW_REFUSAL)
         return TOW_READ_FOREIGN;
-    handshake_msg->tail[head->tail_size] = '\0';
+    message->tail[head->tail_size] = '\0';
     end_text(head->caller_end, sizeof head->caller_end - 1);
     end_text(head->callee_end, sizeof head->callee_end - 1);
     return TOW_READ_WHOLE;
@@ -47,41 +47,37 @@ tow_transcript tow_transcript_begin(bool local)
     return (tow_transcript){{{local}}};
 }
 
-static void record(tow_transcript *transcript, const tow_handshake_header *handshake_header,
-                   const void *tail)
+static void record(tow_transcript *transcript, const tow_handshake_header *header, const void *tail)
 {
-    tow_handshake_header bare = *handshake_header;
+    tow_handshake_header bare = *header;
     bare.token_proof = bare.secret_proof = (tow_digest){0};
     tow_digest parts[] = {transcript->digest, tow_sha256(&bare, sizeof bare),
-                          tow_sha256(tail ? tail : "", handshake_header->tail_size)};
+                          tow_sha256(tail ? tail : "", header->tail_size)};
     transcript->digest = tow_sha256(parts, sizeof parts);
 }
 
-static void prove(tow_handshake_header *handshake_header, const tow_transcript *transcript,
-                  const char *token, const uint8_t *secret)
+static void prove(tow_handshake_header *header, const tow_transcript *transcript, const char *token,
+                  const uint8_t *secret)
 {
     if (token)
-        handshake_header->token_proof =
-            tow_hmac(token, strlen(token), transcript, sizeof *transcript);
+        header->token_proof = tow_hmac(token, strlen(token), transcript, sizeof *transcript);
     if (secret)
-        handshake_header->secret_proof =
-            tow_hmac(secret, TOW_SECRET_SIZE, transcript, sizeof *transcript);
+        header->secret_proof = tow_hmac(secret, TOW_SECRET_SIZE, transcript, sizeof *transcript);
 }
 
-void tow_handshake_header_sign(tow_handshake_header *handshake_header, const void *tail,
+void tow_handshake_header_sign(tow_handshake_header *header, const void *tail,
                                tow_transcript *transcript, const char *token, const uint8_t *secret)
 {
-    record(transcript, handshake_header, tail);
-    prove(handshake_header, transcript, token, secret);
+    record(transcript, header, tail);
+    prove(header, transcript, token, secret);
 }
 
-unsigned tow_handshake_msg_verify(const tow_handshake_msg *handshake_msg,
-                                  tow_transcript *transcript, const char *token,
-                                  const uint8_t *secret)
+unsigned tow_handshake_msg_verify(const tow_handshake_msg *message, tow_transcript *transcript,
+                                  const char *token, const uint8_t *secret)
 {
-    const tow_handshake_header *head = &handshake_msg->head;
+    const tow_handshake_header *head = &message->head;
     tow_handshake_header expected = {0};
-    record(transcript, head, handshake_msg->tail);
+    record(transcript, head, message->tail);
     prove(&expected, transcript, token, secret);
     bool has_token = token && tow_digest_equal(&head->token_proof, &expected.token_proof);
     bool has_secret = secret && tow_digest_equal(&head->secret_proof, &expected.secret_proof);

@@ -1,10 +1,10 @@
 /* The handshake's messages. This file knows nothing of sockets.
  *
- *     caller                            callee
- *     HELLO      nonce             ->
- *                                  <-   CHALLENGE  nonce, instance, listener, proof of the secret
- *     REQUEST    proofs, its card  ->
- *                                  <-   ANSWER     proofs, its card
+ *     caller                               callee
+ *     HELLO      nonce                ->
+ *                                     <-   CHALLENGE  nonce, instance, listener, proof of the
+ * secret REQUEST    proofs, link address ->
+ *                                     <-   ANSWER     proofs, link address
  *
  * The callee may send a REFUSAL, with a status and a text, in place of either of its messages.
  *
@@ -21,13 +21,13 @@
 /* Covers the handshake, every frame and the layout of shared memory. */
 enum { TOW_PROTOCOL_VERSION = 2 };
 
-typedef enum tow_handshake_header_step {
+typedef enum tow_handshake_step {
     TOW_HELLO = 1,
     TOW_CHALLENGE,
     TOW_REQUEST,
     TOW_ANSWER,
     TOW_REFUSAL
-} tow_handshake_header_step;
+} tow_handshake_step;
 
 enum { TOW_HAS_TOKEN = 1 << 0, TOW_HAS_SECRET = 1 << 1 };
 
@@ -35,7 +35,7 @@ typedef struct tow_nonce {
     uint8_t bytes[16];
 } tow_nonce;
 
-/* Every version starts with these three fields. A tail follows: a link's card, or a text. */
+/* Every version starts with these three fields. A tail follows: a link address, or a text. */
 typedef struct tow_handshake_header {
     char magic[8];
     uint32_t version, tail_size;
@@ -62,11 +62,11 @@ typedef enum tow_reading {
     TOW_READ_ENDED,         /* From sockets alone. */
 } tow_reading;
 
-tow_handshake_header tow_handshake_header_of(tow_handshake_header_step step, size_t tail_size);
+tow_handshake_header tow_handshake_header_of(tow_handshake_step step, size_t tail_size);
 
-/* Judges the first `size` bytes of a letter. For a part, `*missing` is how many may be read next.
- * In a whole letter, the tail and the texts end with a zero. */
-tow_reading tow_handshake_msg_check(tow_handshake_msg *handshake_msg, size_t size, size_t *missing);
+/* Checks the first `size` bytes of a message. For a part, `*missing` is how many may be read next.
+ * In a whole message, the tail and the texts end with a zero. */
+tow_reading tow_handshake_msg_check(tow_handshake_msg *message, size_t size, size_t *missing);
 
 /* What a proof is about: the kind of socket, and every byte of the messages so far but for their
  * proofs. So a proof holds for one step of one handshake, in which nothing was altered. */
@@ -78,14 +78,13 @@ tow_transcript tow_transcript_begin(bool local);
 
 /* Adds a message that is about to be sent to the transcript, and gives it the proofs of the keys
  * that are not NULL. */
-void tow_handshake_header_sign(tow_handshake_header *handshake_header, const void *tail,
+void tow_handshake_header_sign(tow_handshake_header *head, const void *tail,
                                tow_transcript *transcript, const char *token,
                                const uint8_t *secret);
 
 /* Adds a message that has come to the transcript. Returns which of those keys it proves, as
  * TOW_HAS_TOKEN and TOW_HAS_SECRET. */
-unsigned tow_handshake_msg_verify(const tow_handshake_msg *handshake_msg,
-                                  tow_transcript *transcript, const char *token,
-                                  const uint8_t *secret);
+unsigned tow_handshake_msg_verify(const tow_handshake_msg *message, tow_transcript *transcript,
+                                  const char *token, const uint8_t *secret);
 
 #endif

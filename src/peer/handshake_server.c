@@ -1,34 +1,34 @@
-/* The callee's half of the handshake. Until its proof is checked, a visitor costs one block of
- * memory and one descriptor, for a bounded time. */
+/* The callee's half of the handshake. Until its proof is checked, a pending connection costs one
+ * block of memory and one descriptor, for a bounded time. */
 #include "peer/handshake.h"
 #include "peer/listen_socket.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
 
-/* When there are too many visitors, one may be shown out after this long. */
+/* At TOW_HANDSHAKES_MAX, a pending connection that is older than this gives way to a new one. */
 #define SILENT_GRACE (250 * TOW_MS)
-#define GREETED_GRACE (2 * TOW_SECOND)
+#define CHALLENGED_GRACE (2 * TOW_SECOND)
 
 /* A caller may have to start UCX before it can go on, however short peer_timeout is. */
-#define GREETED_TIMEOUT (10 * TOW_SECOND)
+#define CHALLENGED_TIMEOUT (10 * TOW_SECOND)
 
 /* Strangers must not flood the log: after a burst of warnings, there is one in this long. */
 #define WARNING_INTERVAL (10 * TOW_SECOND)
 
-enum { WARNING_BURST = 10, ADMISSIONS_PER_TURN = 32 };
+enum { WARNING_BURST = 10, ACCEPTS_PER_POLL = 32 };
 
 typedef struct pending_conn {
     tow_list link;
     tow_timer deadline;
-    uint64_t came_at;
-    uint64_t listener; /* The id of its door's, or 0. */
-    bool greeted, denied;
+    uint64_t accepted_at;
+    uint64_t listener; /* The id of the listener that accepted it, or 0. */
+    bool challenged, denied;
     char from[TOW_SOCKADDR_TEXT];
     tow_handshake handshake;
 } pending_conn;
 
-static void dismiss(pending_conn *pending)
+static void release(pending_conn *pending)
 {
     tow_conn_manager *cm = pending->handshake.cm;
     tow_list_remove(&pending->link);
@@ -38,10 +38,10 @@ static void dismiss(pending_conn *pending)
     free(pending);
 }
 
-void tow_pending_conns_dismiss(tow_conn_manager *cm)
+void tow_pending_conns_close(tow_conn_manager *cm)
 {
     TOW_LIST_EACH (entry, &cm->pending_conns)
-        dismiss(TOW_CONTAINER_OF(entry, pending_conn, link));
+        release(TOW_CONTAINER_OF(entry, pending_conn, link));
 }
 
 /* Sends this thread's last error, unless that is about tokens: the caller has its own text then. */
@@ -62,48 +62,47 @@ static bool may_warn(tow_conn_manager *cm)
     return true;
 }
 
-static void turn_away(pending_conn *pending, const char *why)
+static void reject(pending_conn *pending, const char *why)
 {
     tow_conn_manager *cm = pending->handshake.cm;
     cm->refused_handshakes++;
     tow_log(cm->engine, pending->denied && may_warn(cm) ? TOW_LOG_WARNING : TOW_LOG_INFO,
             "refused a connection from %s: %s%s", pending->from,
             pending->denied ? "AuthError: " : "", why);
-    dismiss(pending);
+    release(pending);
 }
 
 static void on_deadline(tow_timer *timer)
 {
-    turn_away(TOW_CONTAINER_OF(timer, pending_conn, deadline),
-              "it did not finish its handshake in time");
+    reject(TOW_CONTAINER_OF(timer, pending_conn, deadline),
+           "it did not finish its handshake in time");
 }
 
-static tow_handshake_header introduce(const tow_conn_manager *cm, tow_handshake_header_step step,
-                                      size_t tail_size)
+static tow_handshake_header reply_header(const tow_conn_manager *cm, tow_handshake_step step,
+                                         size_t tail_size)
 {
-    tow_handshake_header handshake_header = tow_handshake_header_of(step, tail_size);
-    handshake_header.instance = cm->instance;
-    handshake_header.transports = tow_handshake_transports(cm, false);
-    handshake_header.peer_timeout = cm->config->peer_timeout;
-    return handshake_header;
+    tow_handshake_header head = tow_handshake_header_of(step, tail_size);
+    head.instance = cm->instance;
+    head.transports = tow_handshake_transports(cm, false);
+    head.peer_timeout = cm->config->peer_timeout;
+    return head;
 }
 
 static tow_status challenge(pending_conn *pending)
 {
     tow_handshake *handshake = &pending->handshake;
-    tow_handshake_header handshake_header = introduce(handshake->cm, TOW_CHALLENGE, 0);
-    tow_status status = tow_random(&handshake_header.nonce, sizeof handshake_header.nonce);
+    tow_handshake_header head = reply_header(handshake->cm, TOW_CHALLENGE, 0);
+    tow_status status = tow_random(&head.nonce, sizeof head.nonce);
     if (status != TOW_OK)
         return status;
-    handshake_header.listener = pending->listener;
-    handshake_header.policy = handshake->our_policy;
-    tow_handshake_msg_verify(&handshake->handshake_msg, &handshake->transcript, NULL, NULL);
-    tow_handshake_header_sign(&handshake_header, NULL, &handshake->transcript, NULL,
-                              handshake->cm->secret);
-    pending->greeted = true;
+    head.listener = pending->listener;
+    head.policy = handshake->our_policy;
+    tow_handshake_msg_verify(&handshake->message, &handshake->transcript, NULL, NULL);
+    tow_handshake_header_sign(&head, NULL, &handshake->transcript, NULL, handshake->cm->secret);
+    pending->challenged = true;
     tow_timer_start(handshake->cm->engine, &pending->deadline,
-                    TOW_MAX(handshake->cm->config->peer_timeout, GREETED_TIMEOUT), on_deadline);
-    if (!tow_handshake_msg_send(handshake->source.fd, &handshake_header, NULL, -1))
+                    TOW_MAX(handshake->cm->config->peer_timeout, CHALLENGED_TIMEOUT), on_deadline);
+    if (!tow_handshake_msg_send(handshake->source.fd, &head, NULL, -1))
         return tow_fail(TOW_CONNECT_ERROR, "the handshake broke off");
     return TOW_OK;
 }
@@ -112,7 +111,7 @@ static tow_status challenge(pending_conn *pending)
  * token to itself. */
 static bool is_reflected(const pending_conn *pending)
 {
-    const tow_handshake_header *request = &pending->handshake.handshake_msg.head;
+    const tow_handshake_header *request = &pending->handshake.message.head;
     return !pending->handshake.local && request->instance == pending->handshake.cm->instance &&
            strcmp(request->caller_end, pending->from) != 0;
 }
@@ -122,8 +121,8 @@ static tow_status authenticate(pending_conn *pending, unsigned *proved, bool *tr
 {
     tow_handshake *handshake = &pending->handshake;
     tow_conn_manager *cm = handshake->cm;
-    tow_handshake_header *request = &handshake->handshake_msg.head;
-    *proved = tow_handshake_msg_verify(&handshake->handshake_msg, &handshake->transcript,
+    tow_handshake_header *request = &handshake->message.head;
+    *proved = tow_handshake_msg_verify(&handshake->message, &handshake->transcript,
                                        tow_auth_token(&cm->auth, cm->config), cm->secret);
     if (!handshake->local)
         request->listener = pending->listener;
@@ -166,27 +165,27 @@ static tow_status answer(pending_conn *pending)
 {
     tow_handshake *handshake = &pending->handshake;
     tow_conn_manager *cm = handshake->cm;
-    tow_handshake_header *request = &handshake->handshake_msg.head;
+    tow_handshake_header *request = &handshake->message.head;
     unsigned proved;
     bool trusted;
     tow_status status = authenticate(pending, &proved, &trusted);
     if (status != TOW_OK)
         return status;
-    tow_handshake_result handshake_result = {.called_us = true,
-                                             .instance = request->instance,
-                                             .peer_timeout = request->peer_timeout,
-                                             .local_address = "",
-                                             .remote_address = "",
-                                             .trusted = trusted};
+    tow_handshake_result result = {.called_us = true,
+                                   .instance = request->instance,
+                                   .peer_timeout = request->peer_timeout,
+                                   .local_address = "",
+                                   .remote_address = "",
+                                   .trusted = trusted};
     if (request->listener) {
-        handshake_result.listener = tow_listen_sockets_find_listener(cm, request->listener);
-        if (!handshake_result.listener)
+        result.listener = tow_listen_sockets_find_listener(cm, request->listener);
+        if (!result.listener)
             return tow_fail(TOW_CONNECT_ERROR, "the listener has just closed, and so refused");
         tow_sockaddr ours;
         if (!handshake->local && tow_socket_end(handshake->source.fd, true, &ours))
             tow_sockaddr_format(&ours, request->callee_end);
-        handshake_result.local_address = request->callee_end;
-        handshake_result.remote_address = handshake->local ? request->caller_end : pending->from;
+        result.local_address = request->callee_end;
+        result.remote_address = handshake->local ? request->caller_end : pending->from;
     }
     int socket = handshake->source.fd;
     tow_peer *peer;
@@ -194,50 +193,49 @@ static tow_status answer(pending_conn *pending)
     if (status == TOW_OK)
         status = tow_handshake_prepare(handshake, request);
     if (status == TOW_OK)
-        status = tow_handshake_complete(handshake, &handshake_result, &peer);
+        status = tow_handshake_complete(handshake, &result, &peer);
     if (status != TOW_OK)
         return status;
-    tow_handshake_header handshake_header =
-        introduce(cm, TOW_ANSWER, peer->link->link_address_size);
-    tow_handshake_header_sign(&handshake_header, peer->link->link_address, &handshake->transcript,
+    tow_handshake_header head = reply_header(cm, TOW_ANSWER, peer->link->link_address_size);
+    tow_handshake_header_sign(&head, peer->link->link_address, &handshake->transcript,
                               proved & TOW_HAS_TOKEN ? tow_auth_token(&cm->auth, cm->config) : NULL,
                               proved & TOW_HAS_SECRET ? cm->secret : NULL);
-    if (!tow_handshake_msg_send(socket, &handshake_header, peer->link->link_address, -1))
+    if (!tow_handshake_msg_send(socket, &head, peer->link->link_address, -1))
         tow_peer_start_closing(peer, true);
     return TOW_OK;
 }
 
-static void on_handshake_msg(tow_source *source)
+static void on_message(tow_source *source)
 {
     pending_conn *pending = TOW_CONTAINER_OF(source, pending_conn, handshake.source);
-    const tow_handshake_header *head = &pending->handshake.handshake_msg.head;
+    const tow_handshake_header *head = &pending->handshake.message.head;
     tow_reading reading = tow_handshake_read(&pending->handshake);
-    bool last = pending->greeted;
+    bool last = pending->challenged;
     tow_status status;
     if (reading == TOW_READ_PART)
         return;
     if (reading == TOW_READ_ENDED) {
-        dismiss(pending); /* As does a neighbour, on its way to the Unix socket. */
+        release(pending); /* A caller on this host does that, to switch to the Unix socket. */
         return;
     }
     if (reading == TOW_READ_OTHER_VERSION) {
         status = tow_fail(TOW_CONNECT_ERROR, "it speaks version %u of the protocol, and we %d",
                           head->version, TOW_PROTOCOL_VERSION);
     } else if (reading == TOW_READ_FOREIGN || head->step != (last ? TOW_REQUEST : TOW_HELLO)) {
-        turn_away(pending, "it does not speak towline's protocol");
+        reject(pending, "it does not speak towline's protocol");
         return;
     } else {
         status = last ? answer(pending) : challenge(pending);
     }
     if (status != TOW_OK) {
         send_refusal(source->fd, status);
-        turn_away(pending, tow_last_error());
+        reject(pending, tow_last_error());
     } else if (last) {
-        dismiss(pending);
+        release(pending);
     }
 }
 
-static void receive(const tow_listen_socket *listen_socket, int socket)
+static void add_pending_conn(const tow_listen_socket *listen_socket, int socket)
 {
     tow_conn_manager *cm = listen_socket->cm;
     pending_conn *pending = malloc(sizeof *pending);
@@ -247,7 +245,7 @@ static void receive(const tow_listen_socket *listen_socket, int socket)
         return;
     }
     memset(pending, 0, offsetof(pending_conn, handshake));
-    pending->came_at = tow_now();
+    pending->accepted_at = tow_now();
     pending->listener = listen_socket->listener ? listen_socket->listener->id : 0;
     tow_sockaddr theirs;
     if (tow_socket_end(socket, false, &theirs))
@@ -258,21 +256,21 @@ static void receive(const tow_listen_socket *listen_socket, int socket)
     cm->pending_conn_count++;
     tow_timer_start(cm->engine, &pending->deadline, cm->config->peer_timeout, on_deadline);
     tow_status status = tow_handshake_begin(&pending->handshake, cm, socket, listen_socket->local,
-                                            on_handshake_msg, EPOLLIN);
+                                            on_message, EPOLLIN);
     if (status != TOW_OK) {
         send_refusal(socket, status);
-        turn_away(pending, tow_last_error());
+        reject(pending, tow_last_error());
     }
 }
 
-/* The analyzer cannot see that a visitor leaves the list before it is freed. */
+/* The analyzer cannot see that a connection leaves the list before it is freed. */
 // NOLINTBEGIN(clang-analyzer-unix.Malloc)
 static pending_conn *find_stalled_conn(const tow_conn_manager *cm)
 {
     uint64_t now = tow_now();
     TOW_LIST_EACH (entry, &cm->pending_conns) {
         pending_conn *pending = TOW_CONTAINER_OF(entry, pending_conn, link);
-        if (now - pending->came_at > (pending->greeted ? GREETED_GRACE : SILENT_GRACE))
+        if (now - pending->accepted_at > (pending->challenged ? CHALLENGED_GRACE : SILENT_GRACE))
             return pending;
     }
     return NULL;
@@ -304,14 +302,14 @@ static void refuse_on_spare(const tow_listen_socket *listen_socket)
     tow_listen_sockets_keep_spare(cm);
 }
 
-void tow_listen_socket_admit(tow_source *source)
+void tow_listen_socket_accept(tow_source *source)
 {
     const tow_listen_socket *listen_socket = TOW_CONTAINER_OF(source, tow_listen_socket, source);
     tow_conn_manager *cm = listen_socket->cm;
-    for (int i = 0; i < ADMISSIONS_PER_TURN; i++) {
+    for (int i = 0; i < ACCEPTS_PER_POLL; i++) {
         bool full = cm->pending_conn_count == TOW_HANDSHAKES_MAX;
-        pending_conn *stalled_conn = full ? find_stalled_conn(cm) : NULL;
-        if (full && !stalled_conn) {
+        pending_conn *stalled = full ? find_stalled_conn(cm) : NULL;
+        if (full && !stalled) {
             tow_listen_sockets_pause(cm);
             return;
         }
@@ -323,8 +321,8 @@ void tow_listen_socket_admit(tow_source *source)
                 tow_listen_sockets_pause(cm);
             return;
         }
-        if (stalled_conn)
-            turn_away(stalled_conn, "it lingered while others waited");
-        receive(listen_socket, socket);
+        if (stalled)
+            reject(stalled, "it lingered while others waited");
+        add_pending_conn(listen_socket, socket);
     }
 }

@@ -1,4 +1,4 @@
-/* Opening and closing doors: listeners, and what stands behind a node's address. */
+/* Opens and closes the listening sockets of listeners and of the node's address. */
 #include "peer/listen_socket.h"
 
 #include <errno.h>
@@ -51,7 +51,7 @@ void tow_listen_sockets_close(tow_conn_manager *cm)
 {
     TOW_LIST_EACH (entry, &cm->listen_sockets)
         close_listen_socket(TOW_CONTAINER_OF(entry, tow_listen_socket, link));
-    tow_pending_conns_dismiss(cm);
+    tow_pending_conns_close(cm);
     tow_timer_stop(cm->engine, &cm->reopen);
     tow_socket_close(&cm->spare);
 }
@@ -64,7 +64,7 @@ static tow_status add_listen_socket(tow_conn_manager *cm, int socket, tow_listen
         tow_socket_close(&socket);
         return tow_fail_memory();
     }
-    *listen_socket = (tow_listen_socket){.source = {socket, tow_listen_socket_admit}, .cm = cm};
+    *listen_socket = (tow_listen_socket){.source = {socket, tow_listen_socket_accept}, .cm = cm};
     tow_list_append(&cm->listen_sockets, &listen_socket->link);
     tow_status status = tow_source_watch(cm->engine, &listen_socket->source, EPOLLIN);
     if (status != TOW_OK) {
@@ -136,7 +136,7 @@ static tow_status explain_binding(const tow_sockaddr *sockaddr)
                : tow_fail_errno("listen");
 }
 
-/* Sets the port of `place` to the one that it got. */
+/* Sets the port of `sockaddr` to the one that it got. */
 static tow_status open_listen_socket(tow_conn_manager *cm, tow_sockaddr *sockaddr,
                                      tow_listen_socket **listen_socket)
 {

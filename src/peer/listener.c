@@ -1,4 +1,4 @@
-/* A listener's facts and references. */
+/* A listener's accessors and its reference count. */
 #include "peer/peer.h"
 
 const char *tow_listener_address(const tow_listener *listener)

@@ -62,7 +62,7 @@ tow_status tow_host_sockaddrs(const tow_config *config, tow_sockaddrs *sockaddrs
 /* Equal for two processes that share a kernel and a network namespace. */
 tow_status tow_host_id(uint64_t *id);
 
-/* The abstract socket on which a node meets its neighbours. */
+/* The abstract socket on which a node listens for peers on its host. */
 socklen_t tow_unix_name(uint64_t instance, struct sockaddr_un *name);
 
 /* A non-blocking stream socket that a fork closes, or -1. */

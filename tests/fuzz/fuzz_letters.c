@@ -38,7 +38,7 @@ static void send_in_pieces(const peer_info *us, input *in)
     }
 }
 
-static void say(peer_info *us, tow_handshake_header_step step, input *in)
+static void say(peer_info *us, tow_handshake_step step, input *in)
 {
     bool has_link_address = step >= TOW_REQUEST;
     memset(&handshake_msg, 0, sizeof handshake_msg);
