@@ -20,7 +20,8 @@ typedef struct tow_join_options {
     const char *name;   /* NULL makes a unique one. */
     tow_bytes metadata; /* For other members to read. Python reads it as JSON. */
     double lease;       /* Seconds for which a dead member stays listed; 0 is 10. */
-    const char *url;    /* If the store is NULL: one to open, with the node's token. */
+    const char
+        *url; /* If the store is NULL: one to open, with the node's token and peer_timeout. */
 } tow_join_options;
 
 #define TOW_JOIN_OPTIONS_INIT {sizeof(tow_join_options), NULL, NULL, {NULL, 0}, 0, NULL}

@@ -13,6 +13,11 @@
 #define TOW_KEY_MAX 1024
 #define TOW_VALUE_MAX ((size_t)16 << 20)
 
+/* For one call of tow_store_get_many() or tow_store_set_many(): its keys, and their values
+ * together. */
+#define TOW_BATCH_KEYS_MAX 65536
+#define TOW_BATCH_BYTES_MAX ((size_t)64 << 20)
+
 typedef struct tow_store tow_store;
 
 /* Bytes. As an output, `data` is the caller's to free(), and is not NULL. */
@@ -23,8 +28,8 @@ typedef struct tow_bytes {
 
 typedef struct tow_store_options {
     size_t size;
-    const char *token;        /* Of a TCP store, as for a node. */
-    double timeout;           /* Seconds that a call waits for a server or a lock; 0 is 10. */
+    const char *token; /* Of a TCP store, as for a node. */
+    double timeout; /* Seconds for which a server may be away or silent, or a lock held; 0 is 10. */
     const char *ucx_fallback; /* As for a node. */
     int allow_anyone;         /* As for a node. */
 } tow_store_options;
@@ -52,6 +57,16 @@ TOW_API tow_status tow_store_set(tow_store *store, const char *key, tow_bytes va
  * with TOW_NOT_FOUND. */
 TOW_API tow_status tow_store_get(tow_store *store, const char *key, double timeout,
                                  tow_bytes *value);
+
+/* Gets `count` keys in one round trip, and waits for none. The value of an absent key has NULL for
+ * its `data`. On failure, `values` is untouched. */
+TOW_API tow_status tow_store_get_many(tow_store *store, const char *const *keys, size_t count,
+                                      tow_bytes *values);
+
+/* Sets `count` keys in one round trip, in order. That is not atomic: others may see some of the
+ * keys set, and a failure may leave it so. A bad key or value is refused before any is set. */
+TOW_API tow_status tow_store_set_many(tow_store *store, const char *const *keys,
+                                      const tow_bytes *values, size_t count, double ttl);
 
 /* Adds to the key's value, which is a number in decimal, or absent for 0. Keeps its ttl. */
 TOW_API tow_status tow_store_add(tow_store *store, const char *key, int64_t amount, int64_t *sum);
@@ -99,6 +114,11 @@ typedef struct tow_store_methods {
     tow_status (*keys)(void *context, const char *prefix, tow_bytes *keys); /* In any order. */
     void (*close)(void *context);   /* Once. Other methods may still be running. */
     void (*destroy)(void *context); /* Once, after everything else. */
+    /* If these are NULL, `get` or `set` is called for each key. The `values` of `get_many` begin as
+     * zeros, and those that it has filled are freed if it fails. */
+    tow_status (*get_many)(void *context, const char *const *keys, size_t count, tow_bytes *values);
+    tow_status (*set_many)(void *context, const char *const *keys, const tow_bytes *values,
+                           size_t count, double ttl);
 } tow_store_methods;
 
 /* Copies `methods`. On failure, neither `close` nor `destroy` is called. */

@@ -346,6 +346,13 @@ static inline tow_peer_state tow_peer_state_of(const tow_peer *peer)
     return atomic_load_explicit(&peer->state, memory_order_relaxed);
 }
 
+/* Whether a peer that is lost was lost because nothing came from it for peer_timeout. The answer no
+ * longer changes, so this needs no lock. */
+static inline bool tow_peer_fell_silent(const tow_peer *peer)
+{
+    return peer->silence >= peer->cm->config->peer_timeout;
+}
+
 /* The `dispose` of an op whose result is a peer. */
 void tow_op_drop_peer(tow_op *op);
 

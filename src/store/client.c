@@ -1,23 +1,25 @@
-/* A store that another process serves.
+/* A store that another process serves. Each request, or batch of requests, is one call.
  *
- * A connection carries one request at a time, so threads that wait for keys hold up nobody. After a
- * request that did not run its course the connection is dropped, so no reply is ever taken for
- * another's. */
+ * All threads share one connection, which the next call replaces once it has ended. Every call has
+ * a tag of its own, so that a large value holds up no other call.
+ *
+ * A call has no deadline. The store's timeout is the node's peer_timeout instead, so that it limits
+ * how long the server may be silent, and a large value takes as long as the link needs. */
+#include "peer/peer.h"
 #include "store/store.h"
+#include "store/wire.h"
 
 #include <pthread.h>
-#include <towline/message.h>
+#include <towline/call.h>
 #include <towline/peer.h>
-
-enum { IDLE_MAX = 4 };
 
 typedef struct client {
     tow_store store;
     tow_node *node;
     uint64_t timeout;
-    pthread_mutex_t mutex;
-    tow_peer *idle[IDLE_MAX];
-    size_t idle_count;
+    _Atomic uint64_t next_tag;
+    pthread_mutex_t mutex; /* Guards `peer`. */
+    tow_peer *peer;
     char url[272];
 } client;
 
@@ -28,58 +30,28 @@ static tow_op_options until(uint64_t deadline, uint64_t flags)
     return (tow_op_options){sizeof(tow_op_options), seconds, flags, 0};
 }
 
-static void hang_up(tow_peer *peer, uint64_t flags)
+/* Returns a reference to the connection if it is alive, and otherwise NULL. If it is not alive,
+ * `replacement` takes its place, unless that is NULL. */
+static tow_peer *live_peer(client *self, tow_peer *replacement)
 {
-    tow_op *closing;
-    tow_op_options options = TOW_OP_OPTIONS_INIT;
-    options.flags = flags;
-    if (tow_peer_close(peer, &options, &closing) == TOW_OK)
-        tow_op_release(closing);
-    tow_peer_release(peer);
-}
-
-/* Lets go of an op only once it no longer uses its buffer. */
-static void finish(tow_op *op)
-{
-    if (!op)
-        return;
-    tow_op_cancel(op);
-    tow_op_wait(op);
-    tow_op_release(op);
-}
-
-static tow_peer *take_idle(client *self)
-{
-    for (;;) {
-        pthread_mutex_lock(&self->mutex);
-        tow_peer *peer = self->idle_count ? self->idle[--self->idle_count] : NULL;
-        pthread_mutex_unlock(&self->mutex);
-        if (!peer)
-            return NULL;
-        /* The probe takes in any news of the server's end. */
-        tow_message stray;
-        if (tow_peer_probe(peer, 0, TOW_ANY_TAG, 0, &stray))
-            tow_peer_release(stray.peer);
-        else if (tow_peer_alive(peer))
-            return peer;
-        hang_up(peer, TOW_ABORT);
-    }
-}
-
-static void give_back(client *self, tow_peer *peer)
-{
+    tow_message stray;
     pthread_mutex_lock(&self->mutex);
-    bool kept = self->idle_count < IDLE_MAX;
-    if (kept)
-        self->idle[self->idle_count++] = peer;
+    /* The probe polls the link, so that a server which has just gone is seen to have gone. */
+    if (self->peer && tow_peer_probe(self->peer, 0, TOW_ANY_TAG, 0, &stray))
+        tow_peer_release(stray.peer);
+    if (!self->peer || !tow_peer_alive(self->peer)) {
+        tow_peer_release(self->peer);
+        self->peer = replacement ? tow_peer_retain(replacement) : NULL;
+    }
+    tow_peer *peer = self->peer ? tow_peer_retain(self->peer) : NULL;
     pthread_mutex_unlock(&self->mutex);
-    if (!kept)
-        hang_up(peer, 0);
+    return peer;
 }
 
+/* If another thread has connected meanwhile, this gives its connection and closes the new one. */
 static tow_status connect_once(client *self, uint64_t deadline, tow_peer **peer)
 {
-    tow_op *op = NULL;
+    tow_op *op;
     tow_op_options options = until(deadline, TOW_RETRY);
     tow_status status = tow_node_connect(self->node, self->url + strlen("tcp://"), &options, &op);
     if (status != TOW_OK)
@@ -87,19 +59,19 @@ static tow_status connect_once(client *self, uint64_t deadline, tow_peer **peer)
     status = tow_store_await(op);
     tow_op_cancel(op);
     tow_op_wait(op);
-    if (status == TOW_OK)
-        *peer = tow_peer_retain(tow_op_peer(op));
-    else if (tow_op_peer(op))
+    tow_peer *made = tow_op_peer(op);
+    *peer = status == TOW_OK ? live_peer(self, made) : NULL;
+    if (made && made != *peer)
         tow_op_put_back(op);
     tow_op_release(op);
     return status;
 }
 
-/* A server that is going away breaks handshakes off, so every failure is worth another try. */
+/* A server that is going away breaks handshakes off, so every such failure is worth another try. */
 static tow_status connect_by(client *self, uint64_t deadline, tow_peer **peer)
 {
     char why[TOW_TEXT_MAX] = "";
-    for (uint64_t pause = 0;;) {
+    for (uint64_t pause = 0; !(*peer = live_peer(self, NULL));) {
         tow_status status = connect_once(self, deadline, peer);
         if (!tow_store_away(status))
             return status;
@@ -113,86 +85,122 @@ static tow_status connect_by(client *self, uint64_t deadline, tow_peer **peer)
                             "no store answers at %s (`towline serve` runs one): %s", self->url,
                             why);
     }
+    return TOW_OK;
 }
 
-/* Gives the receive that holds the reply, or drops the connection. */
-static tow_status exchange(tow_peer *peer, const tow_store_request *request, uint64_t deadline,
-                           tow_op **answered)
+/* Waits until `call` no longer uses its buffer. A frozen server would hold on to a large request
+ * until it is lost, so the connection is dropped if a cancel does not end the call soon. */
+static void abandon(tow_peer *peer, tow_op *call)
 {
-    uint8_t head[TOW_REQUEST_HEAD];
-    tow_buffer parts[4];
-    tow_op *send = NULL, *recv = NULL;
-    tow_op_options options = until(deadline, 0);
-    tow_store_request_encode(request, head, parts);
-    tow_status status = tow_peer_recv(peer, NULL, 0, TOW_STORE_TAG, TOW_EXACT_TAG, &options, &recv);
-    if (status == TOW_OK)
-        status = tow_peer_send(peer, parts, TOW_COUNT(parts), TOW_STORE_TAG, NULL, &send);
-    if (status == TOW_OK)
-        status = tow_store_await(recv);
-    if (status == TOW_OK) {
-        *answered = recv;
-    } else {
-        hang_up(peer, TOW_ABORT);
-        finish(recv);
-    }
-    finish(send);
-    return status == TOW_PEER_CLOSED ? TOW_PEER_LOST : status;
+    tow_op *closing;
+    tow_op_options aborting = TOW_OP_OPTIONS_INIT;
+    aborting.flags = TOW_ABORT;
+    tow_op_cancel(call);
+    if (tow_op_wait_for(call, tow_to_seconds(5 * TOW_STORE_SLICE)) == TOW_PENDING &&
+        tow_peer_close(peer, &aborting, &closing) == TOW_OK)
+        tow_op_release(closing);
+    tow_op_wait(call);
+    tow_op_release(call);
 }
 
-static tow_status read_reply(tow_op *answered, tow_store_opcode opcode, tow_store_reply *reply)
+/* Gives the op that holds the reply. Fails with TOW_TIMEOUT if the server has fallen silent, and
+ * with TOW_PEER_LOST if the connection has ended in any other way. */
+static tow_status call_once(client *self, tow_peer *peer, tow_bytes message, tow_op **call)
 {
-    tow_store_reply borrowed;
-    tow_bytes message = {tow_op_data(answered), tow_op_message(answered)->size};
-    tow_status status = tow_reply_decode(message, &borrowed);
-    if (status == TOW_OK && (opcode == TOW_GET || opcode == TOW_KEYS))
-        status = tow_bytes_copy(borrowed.bytes, &reply->bytes);
-    else if (status == TOW_OK)
-        reply->number = borrowed.number;
-    tow_op_release(answered);
-    return status;
+    tow_buffer buffer = tow_host_buffer(message.data, message.size);
+    tow_status status =
+        tow_peer_call(peer, TOW_STORE_CALL, self->next_tag++, &buffer, 1, NULL, call);
+    if (status != TOW_OK)
+        return status;
+    status = tow_store_await(*call);
+    if (status == TOW_OK)
+        return status;
+    bool closed = tow_op_status(*call) == TOW_CLOSED; /* As by another thread's abandon(). */
+    abandon(peer, *call);
+    if (status == TOW_PEER_LOST && tow_peer_fell_silent(peer))
+        return TOW_TIMEOUT;
+    return closed || status == TOW_PEER_CLOSED ? TOW_PEER_LOST : status;
 }
 
 static tow_status explain(const client *self, tow_store_opcode opcode, tow_status status)
 {
-    const char *doubt = opcode == TOW_GET || opcode == TOW_KEYS
-                            ? ""
-                            : ", so the change may or may not have been made";
-    if (status == TOW_TIMEOUT)
+    const char *doubt =
+        tow_store_opcode_reads(opcode) ? "" : ", so the change may or may not have been made";
+    switch (status) {
+    case TOW_TIMEOUT:
         return tow_fail(status,
-                        "the store at %s did not answer within %g s%s. Check that it is a store, "
-                        "and is not frozen",
+                        "the store at %s has been silent for %g s%s. Check that it is not frozen "
+                        "or cut off",
                         self->url, tow_to_seconds(self->timeout), doubt);
-    if (status == TOW_PEER_LOST)
+    case TOW_PEER_LOST:
         return tow_fail(status, "the store at %s went away before it answered%s", self->url, doubt);
-    return status;
+    case TOW_NOT_FOUND:
+        return tow_fail(TOW_MISMATCH,
+                        "the node at %s serves no store. Check the port, or run `towline serve`",
+                        self->url);
+    case TOW_REMOTE_ERROR:
+        return tow_fail(TOW_NO_MEMORY, "the store at %s had no memory for its answer%s", self->url,
+                        doubt);
+    default:
+        return status;
+    }
 }
 
-static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
+/* Makes the call, and repeats it on a new connection where that is harmless. */
+static tow_status call_store(client *self, tow_store_opcode opcode, tow_bytes message,
+                             tow_op **call)
 {
-    client *self = (client *)store;
-    tow_store_opcode opcode = request->opcode;
     uint64_t deadline = tow_now() + self->timeout;
-    uint64_t wait = opcode == TOW_GET ? (uint64_t)request->number : 0;
-    for (;;) {
-        tow_op *answered;
-        tow_peer *peer = take_idle(self);
-        tow_status status = peer ? TOW_OK : connect_by(self, deadline, &peer);
-        if (status == TOW_OK)
-            status = exchange(peer, request, deadline + wait, &answered);
-        if (status == TOW_OK) {
-            give_back(self, peer);
-            return read_reply(answered, opcode, reply);
-        }
+    for (tow_status last = TOW_OK;;) {
+        tow_peer *peer;
+        tow_status status = connect_by(self, deadline, &peer);
+        if (status != TOW_OK)
+            return status == TOW_CONNECT_ERROR && last == TOW_TIMEOUT ? explain(self, opcode, last)
+                                                                      : status;
+        status = call_once(self, peer, message, call);
+        tow_peer_release(peer);
+        /* The time in which the server still answered does not count as time that it is away. */
+        if (status == TOW_PEER_LOST && last == TOW_OK)
+            deadline = tow_now() + self->timeout;
         bool repeatable = opcode != TOW_ADD && opcode != TOW_SWAP;
-        if (status != TOW_PEER_LOST || !repeatable || tow_now() >= deadline)
+        if (!tow_store_away(status) || !repeatable || tow_now() >= deadline)
             return explain(self, opcode, status);
+        last = status;
         status = tow_store_stopped();
         if (status != TOW_OK)
             return status;
     }
 }
 
-/* In good order if the server lets it, so that the server does not report a loss. */
+static tow_status answer_many(tow_store *store, const tow_store_request *requests, size_t count,
+                              tow_store_reply *replies)
+{
+    tow_bytes message;
+    tow_op *call = NULL;
+    tow_status status = tow_store_requests_encode(requests, count, &message);
+    if (status != TOW_OK)
+        return status;
+    status = call_store((client *)store, requests->opcode, message, &call);
+    free(message.data);
+    if (status != TOW_OK)
+        return status;
+    tow_bytes reply = {tow_op_data(call), tow_op_message(call)->size};
+    status = tow_store_replies_decode(reply, requests, count, replies);
+    tow_op_release(call);
+    return status;
+}
+
+static tow_status answer(tow_store *store, const tow_store_request *request, tow_store_reply *reply)
+{
+    tow_status status = answer_many(store, request, 1, reply);
+    if (status != TOW_OK)
+        tow_store_replies_clear(reply, 1);
+    else if (request->opcode == TOW_GET && !reply->bytes.data)
+        status = tow_fail(TOW_NOT_FOUND, "no such key");
+    return status;
+}
+
+/* It first tries to close in good order, so that the server does not report a loss. */
 static void close_client(tow_store *store)
 {
     tow_op *closing;
@@ -208,8 +216,7 @@ static void close_client(tow_store *store)
 static void destroy(tow_store *store)
 {
     client *self = (client *)store;
-    while (self->idle_count)
-        tow_peer_release(self->idle[--self->idle_count]);
+    tow_peer_release(self->peer);
     tow_node_destroy(self->node);
     pthread_mutex_destroy(&self->mutex);
     free(self);
@@ -218,27 +225,27 @@ static void destroy(tow_store *store)
 tow_status tow_client_open(const char *target, const tow_store_settings *settings,
                            tow_store **store)
 {
-    static const tow_store_kind kind = {answer, close_client, destroy};
+    static const tow_store_kind kind = {answer, close_client, destroy, answer_many};
     client *self = malloc(sizeof *self);
     if (!self)
         return tow_fail_memory();
     *self = (client){.timeout = settings->timeout, .mutex = PTHREAD_MUTEX_INITIALIZER};
     tow_format(self->url, sizeof self->url, "tcp://%s", target);
     tow_store_init(&self->store, &kind, self->url);
-    /* A call's own patience decides when a silent server is given up. */
     tow_node_options options = settings->node;
-    options.peer_timeout = 10 + TOW_MIN(tow_to_seconds(self->timeout), 1e6);
+    options.peer_timeout = TOW_MIN(tow_to_seconds(TOW_MAX(self->timeout, TOW_STORE_SLICE)), 1e6);
     tow_status status = tow_node_create(&options, &self->node);
     if (status != TOW_OK) {
         free(self);
         return status;
     }
-    status = connect_by(self, tow_now() + self->timeout, &self->idle[0]);
+    tow_peer *peer;
+    status = connect_by(self, tow_now() + self->timeout, &peer);
     if (status != TOW_OK) {
         tow_store_release(&self->store);
         return status;
     }
-    self->idle_count = 1;
+    tow_peer_release(peer);
     *store = &self->store;
     return TOW_OK;
 }

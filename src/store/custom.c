@@ -62,6 +62,31 @@ static tow_status answer(tow_store *store, const tow_store_request *request, tow
     }
 }
 
+/* The public calls make batches of gets alone, or of sets with one ttl. */
+static tow_status answer_many(tow_store *store, const tow_store_request *requests, size_t count,
+                              tow_store_reply *replies)
+{
+    const custom_store *custom = (custom_store *)store;
+    bool getting = requests->opcode == TOW_GET;
+    if (getting ? !custom->methods.get_many : !custom->methods.set_many)
+        return tow_store_answer_each(store, requests, count, replies);
+    tow_bytes *values = calloc(count, sizeof *values + sizeof(char *));
+    if (!values)
+        return tow_fail_memory();
+    const char **keys = (const char **)(values + count);
+    for (size_t i = 0; i < count; i++) {
+        keys[i] = requests[i].key;
+        values[i] = requests[i].value;
+    }
+    tow_status status = getting ? custom->methods.get_many(custom->context, keys, count, values)
+                                : custom->methods.set_many(custom->context, keys, values, count,
+                                                           seconds_of(requests));
+    for (size_t i = 0; getting && i < count; i++)
+        replies[i].bytes = values[i];
+    free(values);
+    return status;
+}
+
 static void close_custom(tow_store *store)
 {
     const custom_store *custom = (custom_store *)store;
@@ -79,14 +104,14 @@ static void destroy(tow_store *store)
 
 tow_status tow_store_create(const tow_store_methods *methods, void *context, tow_store **store)
 {
-    static const tow_store_kind kind = {answer, close_custom, destroy};
-    if (!methods || methods->size < sizeof *methods)
+    static const tow_store_kind kind = {answer, close_custom, destroy, answer_many};
+    if (!methods || methods->size < offsetof(tow_store_methods, get_many))
         return tow_fail(TOW_INVALID, "the methods have no size: set it to the struct's");
-    custom_store *made = malloc(sizeof *made);
+    custom_store *made = calloc(1, sizeof *made);
     if (!made)
         return tow_fail_memory();
     tow_store_init(&made->store, &kind, NULL);
-    made->methods = *methods;
+    memcpy(&made->methods, methods, TOW_MIN(methods->size, sizeof *methods));
     made->context = context;
     *store = &made->store;
     return TOW_OK;

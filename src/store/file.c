@@ -339,7 +339,7 @@ static void destroy(tow_store *store)
 tow_status tow_file_store_open(const char *url, const char *path, uint64_t timeout,
                                tow_store **store)
 {
-    static const tow_store_kind kind = {answer, NULL, destroy};
+    static const tow_store_kind kind = {.answer = answer, .destroy = destroy};
     file_store *files = malloc(sizeof *files);
     if (!files)
         return tow_fail_memory();

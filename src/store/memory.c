@@ -248,7 +248,7 @@ static void destroy(tow_store *store)
 
 tow_status tow_memory_store_open(size_t capacity, tow_store **store)
 {
-    static const tow_store_kind kind = {answer, NULL, destroy};
+    static const tow_store_kind kind = {.answer = answer, .destroy = destroy};
     memory_store *memory = malloc(sizeof *memory);
     if (!memory)
         return tow_fail_memory();

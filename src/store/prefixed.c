@@ -36,6 +36,27 @@ static tow_status answer(tow_store *store, const tow_store_request *request, tow
     return status;
 }
 
+static tow_status answer_many(tow_store *store, const tow_store_request *requests, size_t count,
+                              tow_store_reply *replies)
+{
+    const part_store *part = (part_store *)store;
+    size_t size = count * sizeof *requests;
+    for (size_t i = 0; i < count; i++)
+        size += part->length + strlen(requests[i].key) + 1;
+    tow_store_request *longer = malloc(size + 1);
+    if (!longer)
+        return tow_fail_memory();
+    char *end = (char *)(longer + count);
+    for (size_t i = 0; i < count; i++) {
+        longer[i] = requests[i];
+        longer[i].key = end;
+        end = stpcpy(stpcpy(end, part->prefix), requests[i].key) + 1;
+    }
+    tow_status status = tow_store_ask_many(part->whole, longer, count, replies);
+    free(longer);
+    return status;
+}
+
 static void destroy(tow_store *store)
 {
     tow_store_release(((part_store *)store)->whole);
@@ -44,7 +65,7 @@ static void destroy(tow_store *store)
 
 tow_status tow_store_prefixed(tow_store *store, const char *prefix, tow_store **part)
 {
-    static const tow_store_kind kind = {answer, NULL, destroy};
+    static const tow_store_kind kind = {answer, NULL, destroy, answer_many};
     if (!prefix || strlen(prefix) >= TOW_KEY_MAX)
         return tow_fail(TOW_INVALID, "a prefix is a text of less than %d bytes", TOW_KEY_MAX);
     size_t length = strlen(prefix);

@@ -9,22 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { HAS_EXPECTED = 1, HAS_VALUE = 2 };
-
-typedef struct request_head {
-    uint8_t version, opcode, present, unused;
-    uint32_t key_size, expected_size, value_size;
-    int64_t number;
-} request_head;
-
-typedef struct reply_head {
-    uint8_t version, status, unused[6];
-    int64_t number;
-} reply_head;
-
-_Static_assert(sizeof(request_head) == TOW_REQUEST_HEAD && sizeof(reply_head) == TOW_REPLY_HEAD,
-               "the layouts have no padding");
-
 tow_status tow_store_request_check(const tow_store_request *request)
 {
     if (!request->key || (!*request->key && request->opcode != TOW_KEYS))
@@ -85,84 +69,12 @@ tow_status tow_store_request_apply(const tow_store_request *request, tow_entry c
     return TOW_OK;
 }
 
-void tow_store_request_encode(const tow_store_request *request, uint8_t head[TOW_REQUEST_HEAD],
-                              tow_buffer parts[4])
+void tow_store_replies_clear(tow_store_reply *replies, size_t count)
 {
-    request_head wire = {.version = TOW_STORE_VERSION,
-                         .opcode = (uint8_t)request->opcode,
-                         .present = (request->expected.data ? HAS_EXPECTED : 0) |
-                                    (request->value.data ? HAS_VALUE : 0),
-                         .key_size = (uint32_t)strlen(request->key),
-                         .expected_size = (uint32_t)request->expected.size,
-                         .value_size = (uint32_t)request->value.size,
-                         .number = request->number};
-    memcpy(head, &wire, sizeof wire);
-    parts[0] = tow_host_buffer(head, sizeof wire);
-    parts[1] = tow_host_buffer(request->key, wire.key_size + 1);
-    parts[2] = tow_host_buffer(request->expected.data, request->expected.size);
-    parts[3] = tow_host_buffer(request->value.data, request->value.size);
-}
-
-void tow_reply_encode(tow_status status, int64_t number, uint8_t head[TOW_REPLY_HEAD])
-{
-    reply_head wire = {TOW_STORE_VERSION, (uint8_t)status, .number = number};
-    memcpy(head, &wire, sizeof wire);
-}
-
-static tow_status malformed(void)
-{
-    return tow_fail(TOW_MISMATCH, "a message is not in the store's protocol. Check that a store is "
-                                  "served at that address");
-}
-
-static tow_status read_head(tow_bytes message, void *head, size_t size)
-{
-    const uint8_t *bytes = message.data;
-    if (message.size && bytes[0] != TOW_STORE_VERSION)
-        return tow_fail(TOW_UNSUPPORTED,
-                        "the other side speaks version %u of the store's protocol, and this side "
-                        "%d. Install the same towline on both",
-                        bytes[0], TOW_STORE_VERSION);
-    if (message.size < size)
-        return malformed();
-    memcpy(head, bytes, size);
-    return TOW_OK;
-}
-
-tow_status tow_store_request_decode(tow_bytes message, tow_store_request *request)
-{
-    request_head wire;
-    tow_status status = read_head(message, &wire, sizeof wire);
-    if (status != TOW_OK)
-        return status;
-    char *key = (char *)message.data + sizeof wire;
-    if (wire.opcode < TOW_GET || wire.opcode > TOW_KEYS ||
-        message.size != sizeof wire + wire.key_size + 1 + wire.expected_size + wire.value_size ||
-        strnlen(key, (size_t)wire.key_size + 1) != wire.key_size)
-        return malformed();
-    *request = (tow_store_request){wire.opcode, key, .number = wire.number};
-    char *expected = key + wire.key_size + 1;
-    if (wire.present & HAS_EXPECTED)
-        request->expected = (tow_bytes){expected, wire.expected_size};
-    if (wire.present & HAS_VALUE)
-        request->value = (tow_bytes){expected + wire.expected_size, wire.value_size};
-    return tow_store_request_check(request);
-}
-
-tow_status tow_reply_decode(tow_bytes message, tow_store_reply *reply)
-{
-    reply_head wire;
-    tow_status status = read_head(message, &wire, sizeof wire);
-    if (status != TOW_OK)
-        return status;
-    tow_bytes rest = {(char *)message.data + sizeof wire, message.size - sizeof wire};
-    if (wire.status == TOW_PENDING || wire.status > TOW_UNSUPPORTED)
-        return malformed();
-    if (wire.status != TOW_OK)
-        return tow_fail(wire.status, "%.*s", (int)TOW_MIN(rest.size, TOW_TEXT_MAX),
-                        (const char *)rest.data);
-    *reply = (tow_store_reply){rest, wire.number};
-    return TOW_OK;
+    for (size_t i = 0; i < count; i++) {
+        free(replies[i].bytes.data);
+        replies[i] = (tow_store_reply){0};
+    }
 }
 
 tow_status tow_bytes_copy(tow_bytes bytes, tow_bytes *copy)

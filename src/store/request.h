@@ -1,26 +1,13 @@
-/* What can be asked of a store, what that does to a key, and the bytes that carry it to a server.
- * Nothing here waits, or knows of sockets or files.
- *
- * A request and its reply are one message each, with the tag TOW_STORE_TAG:
- *
- *     version  verb  present  0   key  expected  value   number     key  0   expected   value
- *        1      1       1     1    4      4        4       8        (the sizes come first)
- *
- *     version  status  0 0 0 0 0 0   number     a value, keys, or the text of a failure
- *        1       1          6          8
- *
- * Every version begins a message with its number, and refuses another with a reply of its own. */
+/* What can be asked of a store, and what that does to a key. Nothing here waits, or knows of
+ * sockets or files. */
 #ifndef TOW_STORE_REQUEST_H
 #define TOW_STORE_REQUEST_H
 
 #include <towline/store.h>
 
-#define TOW_STORE_TAG UINT64_C(0x65726f7473776f74) /* "towstore" */
 #define TOW_LISTING_MAX ((size_t)64 << 20)
 
-enum { TOW_STORE_VERSION = 1, TOW_REQUEST_HEAD = 24, TOW_REPLY_HEAD = 16, TOW_NUMBER_TEXT = 21 };
-
-#define TOW_REQUEST_MAX (TOW_REQUEST_HEAD + TOW_KEY_MAX + 1 + 2 * TOW_VALUE_MAX)
+enum { TOW_NUMBER_TEXT = 21 };
 
 /* A delete is a TOW_SET whose value is absent. */
 typedef enum tow_store_opcode {
@@ -30,6 +17,11 @@ typedef enum tow_store_opcode {
     TOW_ADD,
     TOW_KEYS
 } tow_store_opcode;
+
+static inline bool tow_store_opcode_reads(tow_store_opcode opcode)
+{
+    return opcode == TOW_GET || opcode == TOW_KEYS;
+}
 
 typedef struct tow_store_request {
     tow_store_opcode opcode;
@@ -61,14 +53,8 @@ typedef struct tow_update {
 tow_status tow_store_request_apply(const tow_store_request *request, tow_entry current,
                                    uint64_t now, tow_update *change, tow_store_reply *reply);
 
-/* Fills `head`, and describes the message as four parts. */
-void tow_store_request_encode(const tow_store_request *request, uint8_t head[TOW_REQUEST_HEAD],
-                              tow_buffer parts[4]);
-void tow_reply_encode(tow_status status, int64_t number, uint8_t head[TOW_REPLY_HEAD]);
-
-/* What they give points into `message`. A reply that tells of a failure gives that failure. */
-tow_status tow_store_request_decode(tow_bytes message, tow_store_request *request);
-tow_status tow_reply_decode(tow_bytes message, tow_store_reply *reply);
+/* Frees the bytes of each reply, and makes it zeros again. */
+void tow_store_replies_clear(tow_store_reply *replies, size_t count);
 
 /* The copy is followed by a null byte. */
 tow_status tow_bytes_copy(tow_bytes bytes, tow_bytes *copy);

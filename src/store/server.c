@@ -1,14 +1,15 @@
 /* A store in memory that is also served, by a node and a thread of its own.
  *
- * A guest has exactly one op at a time, and goes round: it learns the size of a request, receives
- * it, perhaps waits for a key, and sends the reply. So one that is slow or frozen holds up nobody,
- * and costs one request and one reply at most. Only the server's thread touches guests. */
+ * The thread takes the calls to TOW_STORE_CALL in the order in which they arrive, and never waits
+ * for a client. A get that waits for its key is put aside, and a reply leaves in the background, so
+ * a slow or frozen client holds up nobody. Only that thread touches a served_call. */
 #include "core/process.h"
 #include "store/memory.h"
+#include "store/wire.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <towline/message.h>
+#include <towline/call.h>
 #include <towline/peer.h>
 #include <towline/queue.h>
 #include <unistd.h>
@@ -19,240 +20,190 @@ typedef struct server {
     tow_node *node;
     tow_queue *queue;
     pthread_t thread;
-    int stop; /* An eventfd. */
-    bool accepting;
-    size_t replying;
+    int stop;                      /* An eventfd. */
+    tow_op *accept, *take, *stray; /* The op of each kind that is pending, or NULL. */
     char url[80];
 } server;
 
-typedef struct connection {
+/* A call that has been taken and not yet answered. */
+typedef struct served_call {
     tow_waiter waiter;
-    server *host;
-    tow_peer *peer;
-    tow_bytes message; /* Holds the bytes of `request`. */
-    tow_op *waiting;   /* Ends when the time is up, the guest leaves, or the waiter cancels it. */
-    tow_store_request request;
-    uint8_t head[TOW_REPLY_HEAD];
-    tow_bytes body;
-} connection;
+    server *server;
+    tow_op *call;
+    tow_store_request *requests; /* They borrow from `call`. */
+    size_t count;
+    tow_op *wait; /* Ends when the time is up, when the client leaves, or when wake() cancels it. */
+} served_call;
 
-static void listen_to(connection *conn);
-
-/* `op` is the guest's, if it has one. */
-static void dismiss(connection *conn, tow_op *op)
+static void free_call(served_call *served)
 {
-    tow_op *closing;
-    tow_op_options aborting = TOW_OP_OPTIONS_INIT;
-    aborting.flags = TOW_ABORT;
-    if (tow_peer_alive(conn->peer) && tow_peer_close(conn->peer, &aborting, &closing) == TOW_OK)
-        tow_op_release(closing);
-    if (op) {
-        tow_op_cancel(op);
-        tow_op_wait(op);
-        tow_op_release(op);
-    }
-    free(conn->message.data);
-    tow_peer_release(conn->peer);
-    free(conn->body.data);
-    free(conn);
+    tow_op_release(served->call);
+    free(served->requests);
+    free(served);
 }
 
-/* Goes on with `next` once `op`, which is NULL if it did not start, has ended. */
-static bool then(connection *conn, tow_op *op, tow_callback next)
+static void on_replied(tow_op *op, void *message)
 {
-    if (!op || tow_op_on_done(op, conn->host->queue, next, conn) != TOW_OK) {
-        dismiss(conn, op);
-        return false;
-    }
-    return true;
+    (void)op;
+    free(message);
 }
 
-static void on_replied(tow_op *op, void *context)
+/* If memory runs out, the call is released unanswered, which fails it. */
+static void reply(served_call *served, tow_status status, const tow_store_reply *replies)
 {
-    connection *conn = context;
-    conn->host->replying--;
-    if (tow_op_status(op) != TOW_OK) {
-        dismiss(conn, op);
-        return;
-    }
-    tow_op_release(op);
-    free(conn->body.data);
-    conn->body = (tow_bytes){0};
-    listen_to(conn);
-}
-
-static void reply_with(connection *conn, tow_status status, tow_store_reply reply)
-{
-    if (status != TOW_OK) {
-        reply = (tow_store_reply){0};
-        tow_bytes_copy((tow_bytes){(char *)tow_last_error(), strlen(tow_last_error())},
-                       &reply.bytes);
-    }
-    free(conn->message.data);
-    conn->message.data = NULL;
-    conn->body = reply.bytes;
-    tow_reply_encode(status, reply.number, conn->head);
-    tow_buffer parts[] = {tow_host_buffer(conn->head, sizeof conn->head),
-                          tow_host_buffer(reply.bytes.data, reply.bytes.size)};
+    tow_bytes message = {0};
     tow_op *op = NULL;
-    tow_peer_send(conn->peer, parts, TOW_COUNT(parts), TOW_STORE_TAG, NULL, &op);
-    if (then(conn, op, on_replied))
-        conn->host->replying++;
-}
-
-static void serve(connection *conn);
-
-static void on_waited(tow_op *op, void *context)
-{
-    connection *conn = context;
-    tow_memory_unwatch(conn->host->memory, &conn->waiter);
+    if (tow_store_replies_encode(status, replies, served->count, &message) == TOW_OK) {
+        tow_buffer buffer = tow_host_buffer(message.data, message.size);
+        tow_call_reply(served->call, &buffer, 1, &op);
+    }
+    if (!op || tow_op_status(op) != TOW_PENDING ||
+        tow_op_on_done(op, served->server->queue, on_replied, message.data) != TOW_OK) {
+        if (op)
+            tow_op_wait(op);
+        free(message.data);
+    }
     tow_op_release(op);
-    serve(conn);
+    free_call(served);
 }
+
+static void serve(served_call *served);
 
 static void wake(tow_waiter *waiter)
 {
-    tow_op_cancel(((connection *)waiter)->waiting);
+    tow_op_cancel(TOW_CONTAINER_OF(waiter, served_call, waiter)->wait);
 }
 
-static void await_key(connection *conn, uint64_t wait)
+static void on_waited(tow_op *op, void *context)
 {
-    tow_store *memory = conn->host->memory;
+    served_call *served = context;
+    tow_memory_unwatch(served->server->memory, &served->waiter);
+    tow_op_release(op);
+    serve(served);
+}
+
+/* Serves the call again once its key has been set, or after `timeout`. */
+static void await_key(served_call *served, uint64_t timeout)
+{
+    tow_store *memory = served->server->memory;
     tow_op_options options = TOW_OP_OPTIONS_INIT;
-    options.timeout = tow_to_seconds(wait);
-    conn->waiting = NULL;
-    tow_status status = tow_peer_closed(conn->peer, &options, &conn->waiting);
+    options.timeout = tow_to_seconds(timeout);
+    tow_status status =
+        tow_peer_closed(tow_op_message(served->call)->peer, &options, &served->wait);
     if (status == TOW_OK)
-        status = tow_memory_watch(memory, conn->request.key, &conn->waiter);
+        status = tow_memory_watch(memory, served->requests->key, &served->waiter);
     if (status == TOW_OK)
-        status = tow_op_on_done(conn->waiting, conn->host->queue, on_waited, conn);
+        status = tow_op_on_done(served->wait, served->server->queue, on_waited, served);
     if (status == TOW_OK)
         return;
-    tow_memory_unwatch(memory, &conn->waiter);
-    if (conn->waiting)
-        tow_op_cancel(conn->waiting);
-    tow_op_release(conn->waiting);
-    reply_with(conn, status, (tow_store_reply){0});
+    tow_memory_unwatch(memory, &served->waiter);
+    if (served->wait)
+        tow_op_cancel(served->wait);
+    tow_op_release(served->wait);
+    reply(served, status, NULL);
 }
 
-static void serve(connection *conn)
+static void serve(served_call *served)
 {
-    /* One that has given up may have made later requests, on another connection. */
-    if (!tow_peer_alive(conn->peer)) {
-        dismiss(conn, NULL);
+    /* A client that has given up on this connection may have made later changes on another. */
+    if (!tow_peer_alive(tow_op_message(served->call)->peer)) {
+        free_call(served);
         return;
     }
-    tow_store_request *request = &conn->request;
-    uint64_t wait = 0;
-    if (request->opcode == TOW_GET) {
-        wait = (uint64_t)request->number;
-        request->number = 0;
-    }
-    tow_store_reply reply = {0};
-    tow_status status = tow_store_ask(conn->host->memory, request, &reply);
-    if (status == TOW_NOT_FOUND && wait)
-        await_key(conn, wait);
+    size_t count = served->count;
+    tow_store_request *requests = served->requests;
+    uint64_t timeout = count == 1 && requests->opcode == TOW_GET ? (uint64_t)requests->number : 0;
+    for (size_t i = 0; i < count; i++)
+        if (requests[i].opcode == TOW_GET)
+            requests[i].number = 0; /* The memory store must not wait on this thread. */
+    tow_store_reply *replies = calloc(count + 1, sizeof *replies);
+    tow_status status = replies
+                            ? tow_store_ask_many(served->server->memory, requests, count, replies)
+                            : tow_fail_memory();
+    if (replies && status == TOW_OK && timeout && !replies->bytes.data)
+        await_key(served, TOW_MIN(timeout, TOW_SECOND));
     else
-        reply_with(conn, status, reply);
+        reply(served, status, replies);
+    if (replies)
+        tow_store_replies_clear(replies, count);
+    free(replies);
 }
 
-static void on_request(tow_op *op, void *context)
-{
-    connection *conn = context;
-    if (tow_op_status(op) != TOW_OK) {
-        dismiss(conn, op);
-        return;
-    }
-    conn->message.size = tow_op_message(op)->size;
-    tow_op_release(op);
-    tow_status status = tow_store_request_decode(conn->message, &conn->request);
-    if (status == TOW_OK)
-        serve(conn);
-    else
-        reply_with(conn, status, (tow_store_reply){0});
-}
-
-static void on_size(tow_op *op, void *context)
-{
-    connection *conn = context;
-    const tow_message *message = tow_op_message(op);
-    if (tow_op_status(op) != TOW_TRUNCATED || message->size > TOW_REQUEST_MAX ||
-        message->tag != TOW_STORE_TAG) {
-        dismiss(conn, op);
-        return;
-    }
-    conn->message.data = malloc(message->size);
-    tow_buffer into = tow_host_buffer(conn->message.data, message->size);
-    tow_op_release(op);
-    tow_op *recv = NULL;
-    if (into.data)
-        tow_peer_recv(conn->peer, &into, 1, 0, TOW_ANY_TAG, NULL, &recv);
-    then(conn, recv, on_request);
-}
-
-static void listen_to(connection *conn)
-{
-    tow_buffer nothing = tow_host_buffer(conn->head, 0);
-    tow_op *op = NULL;
-    tow_peer_recv(conn->peer, &nothing, 1, 0, TOW_ANY_TAG, NULL, &op);
-    then(conn, op, on_size);
-}
-
-static void on_accepted(tow_op *op, void *context)
+static void on_call(tow_op *call, void *context)
 {
     server *self = context;
-    tow_peer *peer = tow_op_peer(op);
-    connection *conn = peer ? malloc(sizeof *conn) : NULL;
-    self->accepting = false;
-    if (conn) {
-        *conn = (connection){.waiter.wake = wake, .host = self, .peer = tow_peer_retain(peer)};
-        listen_to(conn);
-    } else if (peer) {
-        tow_op_put_back(op);
+    self->take = NULL;
+    served_call *served = tow_op_status(call) == TOW_OK ? malloc(sizeof *served) : NULL;
+    if (!served) {
+        tow_op_release(call);
+        return;
     }
+    *served = (served_call){.waiter.wake = wake, .server = self, .call = call};
+    tow_bytes message = {tow_op_data(call), tow_op_message(call)->size};
+    tow_status status = tow_store_requests_decode(message, &served->requests, &served->count);
+    if (status == TOW_OK)
+        serve(served);
+    else
+        reply(served, status, NULL);
 }
 
-static void accept_next(server *self)
+/* Clients are accepted only because a node limits its unaccepted peers. */
+static void on_accepted(tow_op *op, void *context)
 {
-    tow_op *op;
-    if (self->accepting || tow_node_accept(self->node, NULL, &op) != TOW_OK)
-        return;
-    self->accepting = tow_op_on_done(op, self->queue, on_accepted, self) == TOW_OK;
-    if (!self->accepting) {
-        tow_op_cancel(op);
-        tow_op_put_back(op);
-    }
+    ((server *)context)->accept = NULL;
     tow_op_release(op);
 }
 
-/* A close would take back a large reply that its guest has yet to claim, as on a slow link. */
-static void await_replies(server *self)
+/* A peer that sends a message has mistaken this node for another. It is dropped, so that it finds
+ * out, and so that its messages do not pile up. */
+static void on_stray_message(tow_op *op, void *context)
 {
-    tow_op *flush;
-    if (tow_node_flush(self->node, NULL, &flush) != TOW_OK)
-        return;
-    tow_op_ignore(flush);
-    tow_op_wait(flush);
-    tow_op_release(flush);
+    const tow_message *message = tow_op_message(op);
+    tow_op *closing;
+    tow_op_options aborting = TOW_OP_OPTIONS_INIT;
+    aborting.flags = TOW_ABORT;
+    ((server *)context)->stray = NULL;
+    if (message && tow_peer_close(message->peer, &aborting, &closing) == TOW_OK)
+        tow_op_release(closing);
+    tow_op_release(op);
 }
 
+/* Has `callback` run when `*op` ends, if `started` is TOW_OK. Otherwise `*op` is left NULL. */
+static void follow(server *self, tow_status started, tow_op **op, tow_callback callback)
+{
+    if (started != TOW_OK || tow_op_on_done(*op, self->queue, callback, self) == TOW_OK)
+        return;
+    tow_op_cancel(*op);
+    tow_op_release(*op);
+    *op = NULL;
+}
+
+/* Returns false if an op could not be started for lack of memory, and must be tried again. */
+static bool start_ops(server *self)
+{
+    tow_buffer nothing = tow_host_buffer(self->url, 0);
+    tow_node *node = self->node;
+    if (!self->take)
+        follow(self, tow_node_take_call(node, TOW_STORE_CALL, NULL, &self->take), &self->take,
+               on_call);
+    if (!self->accept)
+        follow(self, tow_node_accept(node, NULL, &self->accept), &self->accept, on_accepted);
+    if (!self->stray)
+        follow(self, tow_node_recv(node, &nothing, 1, 0, TOW_ANY_TAG, NULL, &self->stray),
+               &self->stray, on_stray_message);
+    return self->take && self->accept && self->stray;
+}
+
+/* The queue runs once more after the stop, and the node's close delivers the replies. So a client
+ * that waits for a key which was set just before the close still gets it. */
 static void *run(void *argument)
 {
     server *self = argument;
     struct pollfd sources[] = {{tow_queue_fd(self->queue), POLLIN, 0}, {self->stop, POLLIN, 0}};
     while (!sources[1].revents) {
-        accept_next(self);
-        poll(sources, 2, self->accepting ? -1 : (int)(TOW_STORE_SLICE / TOW_MS));
+        poll(sources, 2, start_ops(self) ? -1 : (int)(TOW_STORE_SLICE / TOW_MS));
         tow_queue_run(self->queue);
     }
-    /* Those who waited for a key that was set just before the close still get it. */
-    uint64_t deadline = tow_now() + 2 * TOW_STORE_SLICE;
-    while (self->replying && tow_now() < deadline) {
-        poll(sources, 1, 10);
-        tow_queue_run(self->queue);
-    }
-    if (self->replying)
-        await_replies(self);
     tow_node_destroy(self->node);
     self->node = NULL;
     while (tow_queue_run(self->queue)) {
@@ -286,7 +237,8 @@ static void destroy(tow_store *store)
 tow_status tow_server_open(const char *address, const tow_store_settings *settings,
                            tow_store **store)
 {
-    static const tow_store_kind kind = {answer, close_server, destroy};
+    static const tow_store_kind kind = {
+        .answer = answer, .close = close_server, .destroy = destroy};
     server *self = calloc(1, sizeof *self);
     if (!self)
         return tow_fail_memory();
@@ -300,6 +252,8 @@ tow_status tow_server_open(const char *address, const tow_store_settings *settin
         status = tow_queue_create(&self->queue);
     if (status == TOW_OK)
         status = tow_node_create(&settings->node, &self->node);
+    if (status == TOW_OK)
+        status = tow_node_serve(self->node, TOW_STORE_CALL);
     if (status == TOW_OK)
         status = tow_node_listen(self->node, address, &listener);
     if (status == TOW_OK) {

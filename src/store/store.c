@@ -82,6 +82,52 @@ tow_status tow_store_ask(tow_store *store, const tow_store_request *request, tow
     return status != TOW_OK && store->closed ? check_open(store) : status;
 }
 
+static tow_status check_batch_size(size_t size)
+{
+    if (size <= TOW_BATCH_BYTES_MAX)
+        return TOW_OK;
+    return tow_fail(TOW_LIMIT_EXCEEDED,
+                    "the values add up to more than %zu MiB: use fewer keys at a time",
+                    TOW_BATCH_BYTES_MAX >> 20);
+}
+
+tow_status tow_store_answer_each(tow_store *store, const tow_store_request *requests, size_t count,
+                                 tow_store_reply *replies)
+{
+    tow_status status = TOW_OK;
+    for (size_t i = 0, size = 0; i < count && status == TOW_OK; i++) {
+        tow_store_reply reply = {0};
+        status = store->kind->answer(store, &requests[i], &reply);
+        if (status == TOW_OK)
+            replies[i] = reply;
+        if (status == TOW_OK || (status == TOW_NOT_FOUND && requests[i].opcode == TOW_GET))
+            status = check_batch_size(size += replies[i].bytes.size);
+    }
+    return status;
+}
+
+tow_status tow_store_ask_many(tow_store *store, const tow_store_request *requests, size_t count,
+                              tow_store_reply *replies)
+{
+    size_t asked = 0, answered = 0;
+    tow_status status = check_open(store);
+    for (size_t i = 0; i < count && status == TOW_OK; i++) {
+        status = tow_store_request_check(&requests[i]);
+        if (status == TOW_OK)
+            status = check_batch_size(asked += requests[i].value.size);
+    }
+    if (status != TOW_OK || !count)
+        return status;
+    active_call call = {store, this_thread.innermost};
+    this_thread.innermost = &call;
+    status = (store->kind->answer_many ? store->kind->answer_many
+                                       : tow_store_answer_each)(store, requests, count, replies);
+    this_thread.innermost = call.outer;
+    for (size_t i = 0; i < count && status == TOW_OK; i++)
+        status = check_batch_size(answered += replies[i].bytes.size);
+    return status != TOW_OK && store->closed ? check_open(store) : status;
+}
+
 static tow_status take_value(const tow_bytes *given, tow_bytes *value)
 {
     if (given && given->size && !given->data)
@@ -91,14 +137,64 @@ static tow_status take_value(const tow_bytes *given, tow_bytes *value)
     return TOW_OK;
 }
 
-static tow_status write_key(tow_store *store, tow_store_request request, const tow_bytes *value,
-                            double ttl, tow_store_reply *reply)
+static tow_status make_write(tow_store_request *request, const tow_bytes *value, double ttl)
 {
     if (!(ttl > 0))
         return tow_fail(TOW_INVALID, "the ttl is %g: give more than 0 seconds, or none", ttl);
-    request.number = (int64_t)tow_from_seconds(ttl);
-    tow_status status = take_value(value, &request.value);
+    request->number = (int64_t)tow_from_seconds(ttl);
+    return take_value(value, &request->value);
+}
+
+static tow_status write_key(tow_store *store, tow_store_request request, const tow_bytes *value,
+                            double ttl, tow_store_reply *reply)
+{
+    tow_status status = make_write(&request, value, ttl);
     return status == TOW_OK ? tow_store_ask(store, &request, reply) : status;
+}
+
+/* Sets `keys` to `given`, or if that is NULL, gets them into `found`. */
+static tow_status run_batch(tow_store *store, const char *const *keys, size_t count,
+                            const tow_bytes *given, double ttl, tow_bytes *found)
+{
+    if (count > TOW_BATCH_KEYS_MAX)
+        return tow_fail(TOW_LIMIT_EXCEEDED, "there are %zu keys: use at most %d at a time", count,
+                        TOW_BATCH_KEYS_MAX);
+    if (count && (!keys || (!given && !found)))
+        return tow_fail(TOW_INVALID, "the keys or the values are NULL: give an array of each");
+    tow_store_request *requests = calloc(count + 1, sizeof *requests);
+    tow_store_reply *replies = requests ? calloc(count + 1, sizeof *replies) : NULL;
+    if (!replies) {
+        free(requests);
+        return tow_fail_memory();
+    }
+    tow_status status = TOW_OK;
+    for (size_t i = 0; i < count && status == TOW_OK; i++) {
+        requests[i] = (tow_store_request){given ? TOW_SET : TOW_GET, .key = keys[i]};
+        if (given)
+            status = make_write(&requests[i], &given[i], ttl);
+    }
+    if (status == TOW_OK)
+        status = tow_store_ask_many(store, requests, count, replies);
+    if (status != TOW_OK || !found)
+        tow_store_replies_clear(replies, count);
+    else
+        for (size_t i = 0; i < count; i++)
+            found[i] = replies[i].bytes;
+    free(replies);
+    free(requests);
+    return status;
+}
+
+tow_status tow_store_get_many(tow_store *store, const char *const *keys, size_t count,
+                              tow_bytes *values)
+{
+    return run_batch(store, keys, count, NULL, 0, values);
+}
+
+tow_status tow_store_set_many(tow_store *store, const char *const *keys, const tow_bytes *values,
+                              size_t count, double ttl)
+{
+    return run_batch(store, keys, count, values, ttl, NULL);
 }
 
 tow_status tow_store_set(tow_store *store, const char *key, tow_bytes value, double ttl)

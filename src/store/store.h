@@ -27,6 +27,9 @@ typedef struct tow_store_kind {
                          tow_store_reply *reply);
     void (*close)(tow_store *store);   /* Optional. Requests may be under way. */
     void (*destroy)(tow_store *store); /* Frees the store. */
+    /* Optional: answers a batch in one round trip, as tow_store_ask_many() describes. */
+    tow_status (*answer_many)(tow_store *store, const tow_store_request *requests, size_t count,
+                              tow_store_reply *replies);
 } tow_store_kind;
 
 struct tow_store {
@@ -42,6 +45,15 @@ void tow_store_init(tow_store *store, const tow_store_kind *kind, const char *ur
 /* Checks a request, and has the store answer it. */
 tow_status tow_store_ask(tow_store *store, const tow_store_request *request,
                          tow_store_reply *reply);
+
+/* The same for a batch, in order. A TOW_GET of an absent key leaves its reply without bytes.
+ * `replies` begin as zeros, and the caller clears them, also after a failure. */
+tow_status tow_store_ask_many(tow_store *store, const tow_store_request *requests, size_t count,
+                              tow_store_reply *replies);
+
+/* Answers a batch with the kind's `answer`, one request at a time. */
+tow_status tow_store_answer_each(tow_store *store, const tow_store_request *requests, size_t count,
+                                 tow_store_reply *replies);
 
 /* Fails if this thread must stop waiting, because it was interrupted or its store has closed. It
  * may run a user's code, so call it with no lock held. */

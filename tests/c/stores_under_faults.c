@@ -38,6 +38,12 @@ static void use_served_store(void)
     RETRY_ONCE(tow_store_keys(part, "", &found));
     CHECK(found.size == 4 && !strcmp(found.data, "key"));
     free(found.data);
+    const char *keys[] = {"other", "absent"};
+    tow_bytes values[2];
+    RETRY_ONCE(tow_store_set_many(part, keys, &(tow_bytes){"1", 1}, 1, TOW_FOREVER));
+    RETRY_ONCE(tow_store_get_many(part, keys, 2, values));
+    CHECK(values[0].size == 1 && !values[1].data);
+    free(values[0].data);
     tow_store_release(part);
     tow_store_release(store);
     tow_store_release(served);

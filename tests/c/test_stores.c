@@ -202,11 +202,17 @@ static void add_ten(void *tries)
 
 TEST(own_store_need_not_wait_nor_have_every_method)
 {
-    tow_store_methods methods = {sizeof methods, .get = get_on_third_try, .close = add_ten,
-                                 .destroy = add_ten};
+    /* This is the size in a program that was compiled before `get_many` existed. */
+    tow_store_methods methods = {offsetof(tow_store_methods, get_many), .get = get_on_third_try,
+                                 .close = add_ten, .destroy = add_ten};
     tow_store *store;
     int tries = 0;
     CHECK_OK(tow_store_create(&methods, &tries, &store));
+    tow_bytes values[3];
+    CHECK_OK(tow_store_get_many(store, (const char *[]){"a", "b", "c"}, 3, values));
+    CHECK(!values[0].data && !values[1].data && tow_bytes_equal(values[2], text("c")));
+    free(values[2].data);
+    tries = 0;
     check_value(store, "key", "key");
     CHECK_FAILS(tow_store_delete(store, "key"), TOW_UNSUPPORTED);
     tow_store_close(store);

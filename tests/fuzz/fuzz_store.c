@@ -2,53 +2,81 @@
 #include "discovery/record.h"
 #include "input.h"
 #include "store/store.h"
+#include "store/wire.h"
 
-static tow_bytes join_parts(const tow_buffer *parts, size_t count)
+static tow_bytes encode(const tow_store_request *requests, size_t count)
 {
-    size_t size = 0;
-    for (size_t i = 0; i < count; i++)
-        size += parts[i].size;
-    char *data = malloc(size ? size : 1), *end = data;
-    REQUIRE(data);
-    for (size_t i = 0; i < count; i++)
-        if (parts[i].size)
-            end = mempcpy(end, parts[i].data, parts[i].size);
-    return (tow_bytes){data, size};
+    tow_bytes message;
+    REQUIRE(tow_store_requests_encode(requests, count, &message) == TOW_OK);
+    return message;
 }
 
-static tow_bytes encode(const tow_store_request *request)
+static void require_same_after_encoding(const tow_store_request *first, size_t count)
 {
-    uint8_t head[TOW_REQUEST_HEAD];
-    tow_buffer parts[4];
-    tow_store_request_encode(request, head, parts);
-    return join_parts(parts, TOW_COUNT(parts));
-}
-
-/* A request that decodes reads back as the same, and a store that obeys it shows the result. */
-static void try_request(tow_store *store, tow_bytes message)
-{
-    tow_store_request first, second;
-    if (tow_store_request_decode(message, &first) != TOW_OK)
-        return;
-    tow_bytes again = encode(&first), value = {0};
-    REQUIRE(tow_store_request_decode(again, &second) == TOW_OK);
-    REQUIRE(first.opcode == second.opcode && first.number == second.number);
-    REQUIRE(!strcmp(first.key, second.key) && tow_bytes_equal(first.value, second.value) &&
-            tow_bytes_equal(first.expected, second.expected));
+    tow_store_request *second;
+    size_t decoded;
+    tow_bytes again = encode(first, count);
+    REQUIRE(tow_store_requests_decode(again, &second, &decoded) == TOW_OK && decoded == count);
+    for (size_t i = 0; i < count; i++) {
+        REQUIRE(first[i].opcode == second[i].opcode && first[i].number == second[i].number);
+        REQUIRE(!strcmp(first[i].key, second[i].key) &&
+                tow_bytes_equal(first[i].value, second[i].value) &&
+                tow_bytes_equal(first[i].expected, second[i].expected));
+    }
+    free(second);
     free(again.data);
-    if (first.opcode == TOW_GET)
-        first.number = 0;
-    tow_store_reply reply = {0};
-    bool done = tow_store_ask(store, &first, &reply) == TOW_OK;
-    if (done && first.opcode == TOW_KEYS)
-        REQUIRE(tow_listing_sort(&reply.bytes, first.key) == TOW_OK);
-    if (done && (first.opcode == TOW_SET || first.opcode == TOW_SWAP) && reply.number &&
-        (uint64_t)first.number > 3600 * TOW_SECOND) {
-        tow_store_get(store, first.key, 0, &value);
-        REQUIRE(tow_bytes_equal(value, first.value));
+}
+
+/* The client reads the status and the replies that the server had. */
+static void require_replies_arrive(tow_status status, const tow_store_request *requests,
+                                   const tow_store_reply *sent, size_t count)
+{
+    tow_bytes message;
+    tow_store_reply *received = calloc(count, sizeof *received);
+    REQUIRE(received && tow_store_replies_encode(status, sent, count, &message) == TOW_OK);
+    REQUIRE(tow_store_replies_decode(message, requests, count, received) == status);
+    for (size_t i = 0; i < count && status == TOW_OK; i++)
+        REQUIRE(sent[i].number == received[i].number &&
+                tow_bytes_equal(sent[i].bytes, received[i].bytes));
+    tow_store_replies_clear(received, count);
+    free(received);
+    free(message.data);
+}
+
+static void require_obeyed(tow_store *store, const tow_store_request *request,
+                           tow_store_reply *reply)
+{
+    tow_bytes value = {0};
+    if (request->opcode == TOW_KEYS)
+        REQUIRE(tow_listing_sort(&reply->bytes, request->key) == TOW_OK);
+    if ((request->opcode == TOW_SET || request->opcode == TOW_SWAP) && reply->number &&
+        (uint64_t)request->number > 3600 * TOW_SECOND) {
+        tow_store_get(store, request->key, 0, &value);
+        REQUIRE(tow_bytes_equal(value, request->value));
     }
     free(value.data);
-    free(reply.bytes.data);
+}
+
+/* Does with a call what the server does. */
+static void try_call(tow_store *store, tow_bytes message)
+{
+    tow_store_request *requests;
+    size_t count;
+    if (tow_store_requests_decode(message, &requests, &count) != TOW_OK)
+        return;
+    require_same_after_encoding(requests, count);
+    for (size_t i = 0; i < count; i++)
+        if (requests[i].opcode == TOW_GET)
+            requests[i].number = 0;
+    tow_store_reply *replies = calloc(count, sizeof *replies);
+    REQUIRE(replies);
+    tow_status status = tow_store_ask_many(store, requests, count, replies);
+    require_replies_arrive(status, requests, replies, count);
+    if (status == TOW_OK)
+        require_obeyed(store, &requests[count - 1], &replies[count - 1]);
+    tow_store_replies_clear(replies, count);
+    free(replies);
+    free(requests);
 }
 
 static tow_bytes take_value(input *in, char text[32])
@@ -64,33 +92,38 @@ static void try_conversation(tow_store *store, input in)
 {
     static const char *const keys[] = {"", "a", "ab", "b"};
     while (in.left) {
-        char texts[2][32];
-        tow_store_request request = {.opcode = TOW_GET + choose(&in, 5)};
-        request.key = keys[choose(&in, TOW_COUNT(keys))];
-        request.number = (int64_t)(choose(&in, 2) ? take_number(&in) : TOW_NEVER);
-        request.expected = take_value(&in, texts[0]);
-        request.value = take_value(&in, texts[1]);
-        tow_bytes message = encode(&request);
+        char texts[3][2][32];
+        tow_store_request requests[3];
+        size_t count = 1 + choose(&in, TOW_COUNT(requests));
+        for (size_t i = 0; i < count; i++) {
+            requests[i].opcode = TOW_GET + choose(&in, 5);
+            requests[i].key = keys[choose(&in, TOW_COUNT(keys))];
+            requests[i].number = (int64_t)(choose(&in, 2) ? take_number(&in) : TOW_NEVER);
+            requests[i].expected = take_value(&in, texts[i][0]);
+            requests[i].value = take_value(&in, texts[i][1]);
+        }
+        tow_bytes message = encode(requests, count);
         size_t wrong = choose(&in, 256);
         if (wrong && wrong < message.size)
             ((uint8_t *)message.data)[wrong] = (uint8_t)choose(&in, 256);
-        try_request(store, message);
+        try_call(store, message);
         free(message.data);
     }
 }
 
-static void try_reply(tow_bytes message)
+static void try_replies(tow_bytes message, size_t count)
 {
-    tow_store_reply reply;
-    tow_bytes listing;
-    tow_status status = tow_reply_decode(message, &reply);
+    static const tow_store_request requests[] = {
+        {.opcode = TOW_KEYS}, {.opcode = TOW_GET}, {.opcode = TOW_ADD}};
+    tow_store_reply replies[TOW_COUNT(requests)] = {0};
+    tow_status status = tow_store_replies_decode(message, requests, count, replies);
     REQUIRE(status != TOW_PENDING && (status == TOW_OK || !strchr(tow_last_error(), '\n')));
-    if (status != TOW_OK || tow_bytes_copy(reply.bytes, &listing) != TOW_OK ||
-        tow_listing_sort(&listing, "") != TOW_OK)
-        return;
-    for (const char *key = NULL, *last = NULL; (key = tow_listing_next(listing, key)); last = key)
-        REQUIRE(!last || strcmp(last, key) < 0);
-    free(listing.data);
+    REQUIRE(!replies[2].bytes.data);
+    if (status == TOW_OK && tow_listing_sort(&replies->bytes, "") == TOW_OK)
+        for (const char *key = NULL, *last = NULL; (key = tow_listing_next(replies->bytes, key));
+             last = key)
+            REQUIRE(!last || strcmp(last, key) < 0);
+    tow_store_replies_clear(replies, count);
 }
 
 static void try_record(tow_bytes bytes)
@@ -145,9 +178,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     tow_store *store;
     REQUIRE(tow_memory_store_open(TOW_STORE_CAPACITY, &store) == TOW_OK &&
             tow_bytes_copy(whole, &text) == TOW_OK);
-    try_request(store, whole);
+    try_call(store, whole);
     try_conversation(store, (input){bytes, size});
-    try_reply(whole);
+    try_replies(whole, 1);
+    try_replies(whole, 3);
     try_record(whole);
     try_altered_record((input){bytes, size});
     try_keys(text.data, size);

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from store_kit import AWKWARD, across_processes, has, kinds
+from store_kit import AWKWARD, DictStore, across_processes, has, kinds
 
 import towline
 from harness import MiB, eventually, pattern, within
@@ -55,6 +55,46 @@ def test_keys_are_only_text(store):
         assert set(store.keys(key)) == {each for each in AWKWARD if each.startswith(key)}
     store.delete("*")
     assert len(store.keys()) == len(AWKWARD) - 1
+
+
+def test_many_keys_are_set_and_got_at_once(store):
+    part = store.prefixed("part/")
+    values = {key: key.encode() for key in AWKWARD} | {"empty": b"", "large": bytes(MiB)}
+    part.set_many(values)
+    asked = ["absent", *values, "a"]
+    assert part.get_many(iter(asked)) == [None, *values.values(), b"a"]
+    assert store.get("part/größe") == "größe".encode()
+    store.set_many({})
+    assert store.get_many([]) == []
+    store.set_many({"brief": "text", "part/a": np.arange(3)}, ttl=0.05)
+    eventually(lambda: store.get_many(["brief", "part/a", "part/A"]) == [None, None, b"A"])
+
+
+@kinds("memory", "tcp")
+def test_batch_past_its_limits_is_refused(store):
+    large = dict.fromkeys("abcd", bytes(16 * MiB))
+    with pytest.raises(towline.LimitExceeded, match="64 MiB"):
+        store.set_many(large | {"e": "!"})
+    assert store.keys() == []
+    store.set_many({"a": large["a"], "e": "!"})
+    with pytest.raises(towline.LimitExceeded, match="64 MiB"):
+        store.get_many(["a"] * 4 + ["e"])
+    assert store.get_many(["e"] * 65536) == [b"!"] * 65536
+    with pytest.raises(towline.LimitExceeded, match="65536"):
+        store.get_many(["e"] * 65537)
+
+
+def test_subclass_gets_batches_from_get_and_set_unless_it_has_its_own():
+    class Batching(DictStore):
+        def get_many(self, keys):
+            return [key.upper() for key in keys[:2]]
+
+    plain = DictStore()
+    plain.set_many({"a": "1"})
+    assert plain.get_many(["a", "b"]) == [b"1", None]
+    assert Batching().prefixed("x").get_many(["a", "b"]) == [b"XA", b"XB"]
+    with pytest.raises(ValueError, match="2 values for 3 keys"):
+        Batching().prefixed("x").get_many(["a", "b", "c"])
 
 
 def test_prefixed_store_sees_only_its_part_and_closes_alone(store):
@@ -173,6 +213,11 @@ def test_add_refuses_what_is_no_number_and_what_overflows(store):
         (lambda s: s.set("key", "", ttl=float("nan")), ValueError, "ttl"),
         (lambda s: s.get("key", timeout=-1), ValueError, "timeout"),
         (lambda s: s.get("key", timeout="1"), TypeError, "seconds"),
+        (lambda s: s.get_many("key"), TypeError, "not one string"),
+        (lambda s: s.set_many([("key", "")]), TypeError, "must be a dict"),
+        (lambda s: s.set_many({"key": "", "": ""}), ValueError, "empty"),
+        (lambda s: s.set_many({"key": "", "next": 5}), TypeError, "bytes or a string"),
+        (lambda s: s.set_many({"key": ""}, ttl=0), ValueError, "ttl"),
         (lambda s: s.add("key", 1.5), TypeError, "integer"),
         (lambda s: s.add("key", 2**63), ValueError, "64 bits"),
         (lambda s: s.compare_set("key", None, None), TypeError, "value must be"),

@@ -14,9 +14,9 @@ import pytest
 from store_kit import DictStore, across_processes, has, kinds
 
 import towline
-from harness import MiB, descriptors, eventually, outcome, within
+from harness import KiB, MiB, descriptors, eventually, outcome, pattern, same, within
 
-TAG = int.from_bytes(b"towstore", "little")
+CALL = "towline.store"
 
 
 @pytest.mark.parametrize(
@@ -256,22 +256,19 @@ def test_served_store_takes_the_token(link, new_node, monkeypatch):
             assert store.get("large") == served.get("large") == bytes(MiB)
 
 
-def test_waiter_gets_a_key_that_is_set_just_before_the_server_closes():
-    for size in (1, MiB):
-        with towline.serve_store() as served, towline.Node() as node:
-            peer = node.connect(served.url.removeprefix("tcp://")).wait()
-            answer = peer.recv()
-            peer.send(request(1, b"last", number=10**10), tag=TAG)
-            peer.flush().wait()
-            with towline.open_store(served.url) as store, pytest.raises(towline.NotFound):
-                store.get("last", timeout=0.02)
-            served.set("last", bytes(size))
-            served.close()
-            assert bytes(answer.wait().data) == b"\1" + bytes(15 + size)
+def request(opcode, key, number=0):
+    return struct.pack("<IIIBxxxq", len(key), 0, 0, opcode, number) + key + b"\0"
 
 
-def request(verb, key, number=0, version=1):
-    return struct.pack("<BBxxIIIq", version, verb, len(key), 0, 0, number) + key + b"\0"
+@pytest.mark.parametrize("size", [1, MiB])
+def test_waiter_gets_a_key_that_is_set_just_before_the_server_closes(link, new_node, size):
+    with towline.serve_store() as served:
+        peer = new_node().connect(served.url.removeprefix("tcp://")).wait()
+        answer = peer.call(CALL, request(1, b"last", number=10**9))
+        peer.call(CALL, request(1, b"other")).wait()  # Calls are served in order.
+        served.set("last", pattern(size))
+        served.close()
+        assert same(answer.wait()[16:], pattern(size))
 
 
 def test_server_survives_what_is_not_a_request(new_node):
@@ -279,36 +276,75 @@ def test_server_survives_what_is_not_a_request(new_node):
         node, address = new_node(), served.url.removeprefix("tcp://")
         peer = node.connect(address).wait()
         for message, text in [
-            (request(1, b"key", version=2), b"version 2"),
+            (b"", b"protocol"),
             (request(9, b"key"), b"protocol"),
             (request(1, b"key")[:-1], b"protocol"),
+            (request(1, b"key") + b"!", b"protocol"),
+            (request(1, b"key") * 65537, b"protocol"),
             (request(1, b"k\0y"), b"protocol"),
-            (request(1, b"key", number=-1), b"time"),
+            (request(2, b"key", number=-1), b"time"),
             (request(2, b"k" * 1025), b"1024"),
         ]:
-            peer.send(message, tag=TAG)
-            assert text in bytes(peer.recv().wait().data)
-        for message, tag in [(b"", TAG), (b"hello", 0), (bytes(33 * MiB), TAG)]:
+            assert text in bytes(peer.call(CALL, message).wait())
+        for message in (b"", b"hello", bytes(MiB)):
             peer = node.connect(address).wait()
-            outcome(peer.send(message, tag=tag))
+            outcome(peer.send(message))
             assert outcome(peer.recv()) is towline.PeerLost
         with towline.open_store(served.url) as store:
             assert store.keys() == []
 
 
-def test_client_that_does_not_take_its_answer_holds_up_nobody(new_node):
+def test_frozen_client_holds_up_nobody(link, spawn):
+    def read_for_ever(parent, url):
+        with towline.open_store(url) as store:
+            while True:
+                store.get("large")
+                store.set("read", "")
+
     with towline.serve_store() as served, towline.open_store(served.url, timeout=5) as store:
-        served.set("large", bytes(MiB))
-        peer = new_node().connect(served.url.removeprefix("tcp://")).wait()
-        peer.send(request(1, b"large"), tag=TAG)
-        eventually(peer.probe)
+        served.set("large", bytes(16 * MiB))
+        reader = spawn(read_for_ever, served.url)
+        store.get("read", timeout=30)
+        reader.freeze()
         assert store.add("n", 1) == 1
+        assert len(store.get("large")) == 16 * MiB
+        reader.kill()
+
+
+def test_threads_share_one_connection(pool):
+    with towline.serve_store() as served, towline.open_store(served.url) as store:
+        before = descriptors()
+        waiting = [pool.submit(store.get, "late", timeout=30) for _ in range(8)]
+        assert list(pool.map(store.add, "abcdefgh", range(8))) == list(range(8))
+        assert descriptors() <= before
+        store.set("late", "here")
+        assert {call.result() for call in waiting} == {b"here"}
+
+
+def test_large_value_on_a_slow_link_outlasts_the_timeout(network, spawn):
+    def serve(parent):
+        with towline.serve_store("10.7.0.2:0") as served:
+            parent.tell(served.url)
+            parent.hear()
+
+    def use(parent, url):
+        value = pattern(600 * KiB).tobytes()
+        with towline.open_store(url, timeout=1) as store:
+            with within(30, at_least=2):
+                assert store.compare_set("large", None, value)  # This is never repeated.
+            with within(30, at_least=2):
+                return store.get("large") == value
+
+    here, there = network.slow_hosts()
+    server = spawn(serve, host=there, fresh=True)
+    assert spawn(use, server.hear(), host=here, fresh=True).join()
+    server.tell()
 
 
 def test_listener_that_is_no_store_is_named(new_node):
-    store = towline.open_store("tcp://" + new_node().listen().address, timeout=1)
-    with store, pytest.raises(towline.Timeout, match="Check that it is a store"):
-        store.keys()
+    store = towline.open_store("tcp://" + new_node().listen().address)
+    with store, within(5), pytest.raises(towline.Mismatch, match="serves no store"):
+        store.get("key", timeout=30)
 
 
 def test_stores_and_directories_leave_no_descriptor(tmp_path):

@@ -8,7 +8,7 @@ import sys
 import threading
 
 import pytest
-from store_kit import across_processes, served
+from store_kit import across_processes, kinds, served
 
 import towline
 from harness import LARGE, MiB, eventually, pattern, same, within
@@ -51,6 +51,27 @@ def test_frozen_server_gives_timeout_and_no_stale_answer_later(server, size):
             store.set("key", bytes(size))
         server.thaw()
         assert store.get("other", timeout=10) == b"right"
+
+
+@kinds("tcp")
+def test_directory_waits_for_its_store_for_the_nodes_peer_timeout(server, new_node):
+    directory = new_node(peer_timeout=1).join(server.url)
+    server.freeze()
+    with within(5, at_least=1), pytest.raises(towline.Timeout, match="silent for 1 s"):
+        directory.members()
+    server.thaw()
+
+
+@kinds("tcp")
+def test_ctrl_c_ends_a_large_write_to_a_frozen_server(link, server):
+    with towline.open_store(server.url, timeout=60) as store:
+        server.freeze()
+        with within(5), pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            store.set("key", bytes(16 * MiB))
+        server.thaw()
+        store.set("key", "later")
+        assert store.get("key") == b"later"
 
 
 @served

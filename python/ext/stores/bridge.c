@@ -102,11 +102,25 @@ static tow_status note_failure(void)
     return status;
 }
 
-/* Where a method's result goes: bytes, a number, or nowhere. */
+/* Where a method's result goes: bytes, a list of `count` bytes or Nones, a number, or nowhere. */
 typedef struct Result {
     tow_bytes *bytes;
+    size_t count;
     int64_t *number;
 } Result;
+
+static tow_status take_bytes(PyObject *returned, tow_bytes *bytes)
+{
+    char *data;
+    Py_ssize_t size;
+    if (!returned || PyBytes_AsStringAndSize(returned, &data, &size) < 0)
+        return note_failure();
+    void *copy = malloc((size_t)size + 1);
+    if (!copy)
+        return tow_store_fail(TOW_NO_MEMORY, "out of memory");
+    *bytes = (tow_bytes){memcpy(copy, data, (size_t)size), (size_t)size};
+    return TOW_OK;
+}
 
 static tow_status take_result(PyObject *returned, Result result)
 {
@@ -116,17 +130,16 @@ static tow_status take_result(PyObject *returned, Result result)
     }
     if (!result.bytes)
         return TOW_OK;
-    if (returned == Py_None)
-        return tow_store_fail(TOW_NOT_FOUND, "no such key");
-    char *data;
-    Py_ssize_t size;
-    if (PyBytes_AsStringAndSize(returned, &data, &size) < 0)
-        return note_failure();
-    void *copy = malloc((size_t)size + 1);
-    if (!copy)
-        return tow_store_fail(TOW_NO_MEMORY, "out of memory");
-    *result.bytes = (tow_bytes){memcpy(copy, data, (size_t)size), (size_t)size};
-    return TOW_OK;
+    if (!result.count)
+        return returned == Py_None ? tow_store_fail(TOW_NOT_FOUND, "no such key")
+                                   : take_bytes(returned, result.bytes);
+    tow_status status = TOW_OK;
+    for (size_t i = 0; i < result.count && status == TOW_OK; i++) {
+        PyObject *value = PyList_GetItem(returned, (Py_ssize_t)i);
+        if (value != Py_None)
+            status = take_bytes(value, &result.bytes[i]);
+    }
+    return status;
 }
 
 static tow_status call_method(void *adapter, const char *name, Result result, const char *format,
@@ -164,6 +177,32 @@ static tow_status set(void *adapter, const char *key, tow_bytes value, double tt
 static tow_status get(void *adapter, const char *key, double wait, tow_bytes *value)
 {
     return call_method(adapter, "get", (Result){.bytes = value}, "(sd)", key, wait);
+}
+
+static PyObject *list_of_keys(void *argument)
+{
+    const Batch *batch = argument;
+    PyObject *list = PyList_New((Py_ssize_t)batch->count);
+    for (size_t i = 0; list && i < batch->count; i++) {
+        PyObject *key = PyUnicode_FromString(batch->keys[i]);
+        if (!key || PyList_SetItem(list, (Py_ssize_t)i, key) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static tow_status get_many(void *adapter, const char *const *keys, size_t count, tow_bytes *values)
+{
+    return call_method(adapter, "get_many", (Result){.bytes = values, .count = count}, "(O&)",
+                       list_of_keys, &(Batch){count, keys, NULL});
+}
+
+static tow_status set_many(void *adapter, const char *const *keys, const tow_bytes *values,
+                           size_t count, double ttl)
+{
+    Batch batch = {count, keys, values};
+    return call_method(adapter, "set_many", (Result){0}, "(O&O&d)", list_of_keys, &batch,
+                       list_of_values, &batch, ttl);
 }
 
 static tow_status add(void *adapter, const char *key, int64_t amount, int64_t *sum)
@@ -207,8 +246,9 @@ static void destroy(void *adapter)
 
 tow_status bridge_create(PyObject *adapter, tow_store **store)
 {
-    static const tow_store_methods methods = {
-        sizeof methods, set, get, add, compare_set, remove_key, list_keys, close_store, destroy};
+    static const tow_store_methods methods = {sizeof methods, set,        get,       add,
+                                              compare_set,    remove_key, list_keys, close_store,
+                                              destroy,        get_many,   set_many};
     tow_status status = tow_store_create(&methods, adapter, store);
     if (status == TOW_OK)
         Py_INCREF(adapter);

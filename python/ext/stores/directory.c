@@ -191,9 +191,9 @@ PyMethodDef join_methods[] = {
      "join($self, /, store_or_url, *, scope='default', name=None, metadata=None, "
      "lease=10.0)\n--\n\n"
      "Lists this node under `name` in a store, and gives the Directory of its `scope`. Blocks.\n\n"
-     "A URL is opened with this node's token. `metadata` is anything that JSON can hold. If this\n"
-     "process dies, it stays listed for up to `lease` seconds. A name that a live member holds\n"
-     "raises AccessDenied; without one, a unique name is made."},
+     "A URL is opened with this node's token and peer_timeout. `metadata` is anything that JSON\n"
+     "can hold. If this process dies, it stays listed for up to `lease` seconds. A name that a\n"
+     "live member holds raises AccessDenied; without one, a unique name is made."},
     {0},
 };
 

@@ -68,6 +68,81 @@ static PyObject *store_get(Store *self, PyObject *args)
     return store_call_end(&call, status) < 0 ? NULL : bytes_from_store(value);
 }
 
+PyObject *list_of_values(void *argument)
+{
+    const Batch *batch = argument;
+    PyObject *list = PyList_New((Py_ssize_t)batch->count);
+    for (size_t i = 0; list && i < batch->count; i++) {
+        PyObject *value =
+            Py_BuildValue("y#", batch->values[i].data, (Py_ssize_t)batch->values[i].size);
+        if (!value || PyList_SetItem(list, (Py_ssize_t)i, value) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+/* Gives one allocation that holds the values and then the keys of `batch`. They borrow from the two
+ * tuples. Without `values`, they are zeros. */
+static tow_bytes *parse_batch(PyObject *keys, PyObject *values, Batch *batch)
+{
+    Py_ssize_t count = PyTuple_GET_SIZE(keys);
+    tow_bytes *parsed = PyMem_Calloc((size_t)count + 1, sizeof *parsed + sizeof(char *));
+    if (!parsed) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    const char **texts = (const char **)(parsed + count);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char *data = NULL;
+        Py_ssize_t size = 0;
+        PyObject *value = values ? PyTuple_GetItem(values, i) : NULL;
+        if ((values && (!value || PyBytes_AsStringAndSize(value, &data, &size) < 0)) ||
+            !PyArg_Parse(PyTuple_GET_ITEM(keys, i), "s", &texts[i])) {
+            PyMem_Free(parsed);
+            return NULL;
+        }
+        parsed[i] = (tow_bytes){data, (size_t)size};
+    }
+    *batch = (Batch){(size_t)count, texts, parsed};
+    return parsed;
+}
+
+static PyObject *store_get_many(Store *self, PyObject *args)
+{
+    PyObject *keys;
+    Batch batch;
+    StoreCall call;
+    tow_bytes *values =
+        PyArg_ParseTuple(args, "O!", &PyTuple_Type, &keys) ? parse_batch(keys, NULL, &batch) : NULL;
+    if (!values)
+        return NULL;
+    store_call_begin(&call);
+    tow_status status = tow_store_get_many(self->store, batch.keys, batch.count, values);
+    PyObject *list = store_call_end(&call, status) < 0 ? NULL : list_of_values(&batch);
+    for (size_t i = 0; i < batch.count; i++)
+        free(values[i].data);
+    PyMem_Free(values);
+    return list;
+}
+
+static PyObject *store_set_many(Store *self, PyObject *args)
+{
+    PyObject *keys, *given;
+    double ttl;
+    Batch batch;
+    StoreCall call;
+    if (!PyArg_ParseTuple(args, "O!O!d", &PyTuple_Type, &keys, &PyTuple_Type, &given, &ttl))
+        return NULL;
+    tow_bytes *values = parse_batch(keys, given, &batch);
+    if (!values)
+        return NULL;
+    store_call_begin(&call);
+    tow_status status = tow_store_set_many(self->store, batch.keys, values, batch.count, ttl);
+    PyObject *result = store_call_end(&call, status) < 0 ? NULL : Py_NewRef(Py_None);
+    PyMem_Free(values);
+    return result;
+}
+
 static PyObject *store_add(Store *self, PyObject *args)
 {
     const char *key;
@@ -189,6 +264,9 @@ PyMethodDef store_functions[] = {
 static PyMethodDef methods[] = {
     {"set", METHOD(store_set), METH_VARARGS, "set($self, key, value, ttl, /)\n--\n\n"},
     {"get", METHOD(store_get), METH_VARARGS, "get($self, key, timeout, /)\n--\n\n"},
+    {"get_many", METHOD(store_get_many), METH_VARARGS, "get_many($self, keys, /)\n--\n\n"},
+    {"set_many", METHOD(store_set_many), METH_VARARGS,
+     "set_many($self, keys, values, ttl, /)\n--\n\n"},
     {"add", METHOD(store_add), METH_VARARGS, "add($self, key, n, /)\n--\n\n"},
     {"swap", METHOD(store_swap), METH_VARARGS, "swap($self, key, expected, value, ttl, /)\n--\n\n"},
     {"delete", METHOD(store_delete), METH_O, "delete($self, key, /)\n--\n\n"},

@@ -43,6 +43,15 @@ void bridge_after_fork(void);
 extern PyTypeObject StoreType, DirectoryType, ChangesType;
 extern PyMethodDef store_functions[], directory_functions[], join_methods[];
 
+typedef struct Batch {
+    size_t count;
+    const char *const *keys;
+    const tow_bytes *values;
+} Batch;
+
+/* Copies the values of a Batch into a list, with None for those that are absent. Suits "O&". */
+PyObject *list_of_values(void *argument);
+
 /* Frees `bytes`. */
 PyObject *bytes_from_store(tow_bytes bytes);
 

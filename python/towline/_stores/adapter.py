@@ -25,6 +25,16 @@ class Adapter:
         except NotFound:
             return None
 
+    def get_many(self, keys: list[str]) -> list[bytes | None]:
+        values = list(self._store.get_many(keys))
+        if len(values) != len(keys):
+            raise ValueError(f"get_many() gave {len(values)} values for {len(keys)} keys")
+        return [None if value is None else encode("a value", value) for value in values]
+
+    def set_many(self, keys: list[str], values: list[bytes], ttl: float) -> None:
+        mapping = dict(zip(keys, values, strict=True))
+        self._store.set_many(mapping, ttl=None if ttl == FOREVER else ttl)
+
     def add(self, key: str, n: int) -> int:
         return self._store.add(key, n)
 

@@ -8,6 +8,7 @@ from towline import _core
 
 TYPE_CHECKING = False  # Importing `typing` takes longer than all of towline.
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
     from typing import Self, TypeAlias
 
     from _typeshed import ReadableBuffer
@@ -36,6 +37,30 @@ class Store:
     def get(self, key: str, *, timeout: float | None = 0) -> bytes:
         """Waits up to `timeout` seconds for the key (None: for ever), then raises NotFound."""
         raise self._lacks("get")
+
+    def get_many(self, keys: Iterable[str]) -> list[bytes | None]:
+        """The value of each key, or None if it is absent, in one round trip. Waits for none.
+
+        Unless a subclass defines it, it calls `get` for each key.
+        """
+        values: list[bytes | None] = []
+        for key in texts(keys):
+            try:
+                values.append(self.get(key, timeout=0))
+            except _core.NotFound:
+                values.append(None)
+        return values
+
+    def set_many(self, mapping: Mapping[str, Value], *, ttl: float | None = None) -> None:
+        """Sets each key, in order and in one round trip, but not atomically.
+
+        Unless a subclass defines it, it calls `set` for each key.
+        """
+        for key, value in zip(*keys_and_values(mapping), strict=True):
+            if ttl is None:
+                self.set(key, value)
+            else:
+                self.set(key, value, ttl=ttl)
 
     def add(self, key: str, n: int) -> int:
         """Adds to the key's value, a number in decimal or else absent for 0, and gives the sum."""
@@ -112,6 +137,12 @@ class Native(Store):
     def get(self, key: str, *, timeout: float | None = 0) -> bytes:
         return self._handle.get(text("key", key), seconds("timeout", timeout))
 
+    def get_many(self, keys: Iterable[str]) -> list[bytes | None]:
+        return self._handle.get_many(texts(keys))
+
+    def set_many(self, mapping: Mapping[str, Value], *, ttl: float | None = None) -> None:
+        self._handle.set_many(*keys_and_values(mapping), seconds("ttl", ttl))
+
     def add(self, key: str, n: int) -> int:
         if not -(1 << 63) <= operator.index(n) < 1 << 63:
             raise ValueError(f"n must fit in 64 bits, and {n} does not")
@@ -154,6 +185,18 @@ def text(what: str, value: object) -> str:
     if "\0" in value:
         raise ValueError(f"{what} must not hold a null character")
     return value
+
+
+def texts(keys: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(keys, str):
+        raise TypeError("keys must be a list of strings, not one string: use get() for one key")
+    return tuple(text("key", key) for key in keys)
+
+
+def keys_and_values(mapping: Mapping[str, Value]) -> tuple[tuple[str, ...], tuple[bytes, ...]]:
+    if not hasattr(mapping, "items"):
+        raise TypeError(f"mapping must be a dict of keys and values, not {type(mapping).__name__}")
+    return texts(mapping), tuple(encode("value", value) for value in mapping.values())
 
 
 def encode(what: str, value: Value) -> bytes:
