@@ -39,9 +39,17 @@ static void on_failed(tow_connect_once *once, const tow_op *op)
     const tow_conn *conn = TOW_CONTAINER_OF(once, tow_conn, once);
     tow_group *group = conn->group;
     tow_status status = op->status;
+    char why[TOW_CAUSE_MAX];
+    if (status == TOW_TIMEOUT)
+        tow_format(why, sizeof why,
+                   "nothing came from it for %g s, so it is frozen or cut off. If such pauses are "
+                   "normal, raise peer_timeout (%s)",
+                   tow_to_seconds(op->timeout), tow_op_error(op));
+    else
+        tow_format(why, sizeof why, "%s", tow_op_error(op));
     group->members[conn->rank].silent |= status == TOW_TIMEOUT;
     if (status == TOW_CONNECT_ERROR || status == TOW_TIMEOUT || status == TOW_PEER_LOST)
-        tow_member_goes(group, conn->rank, TOW_UNREACHABLE, tow_op_error(op));
+        tow_member_goes(group, conn->rank, TOW_UNREACHABLE, why);
     else
         tow_revoke(group, 0, 0, status, "rank %d could not connect to rank %d: %s", group->rank,
                    conn->rank, tow_op_error(op));

@@ -126,7 +126,7 @@ tow_status tow_member_explain(const tow_group *group, int rank, char cause[TOW_C
         tow_format(cause, TOW_CAUSE_MAX, "rank %d has left the group", rank);
         return TOW_PEER_CLOSED;
     }
-    if (member->state == TOW_LOST)
+    if (member->state == TOW_LOST || member->silent)
         tow_format(cause, TOW_CAUSE_MAX, "rank %d is lost: %s", rank, why);
     else
         tow_format(cause, TOW_CAUSE_MAX, "rank %d has gone, or is out of reach of rank %d (%s)",

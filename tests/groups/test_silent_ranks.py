@@ -38,7 +38,8 @@ def test_rank_that_does_not_answer_a_connect_is_lost_after_peer_timeout(sparse_m
     with within(5):
         first.run(send_to_3)
         assert first.run(lambda side: outcome(side.op)) is towline.PeerLost
-    assert f"after {stretched(1):g} s" in first.run(lambda side: str(side.op.exception()))
+    text = first.run(lambda side: str(side.op.exception()))
+    assert f"rank 3 is lost: nothing came from it for {stretched(1):g} s" in text
 
 
 def test_rank_that_was_itself_stopped_does_not_blame_the_one_that_it_connects_to(sparse_members):
