@@ -212,6 +212,28 @@ def test_no_access_overtakes_a_write_to_the_same_bytes(link, agents):
     assert bytes(local[-4:]) == b"AAAA" and bytes(remote[-8:]) == b"AAAABBBB"
 
 
+@pytest.mark.parametrize("region", ["kv", "flag"])
+@pytest.mark.parametrize("one_list", [False, True])
+def test_flag_does_not_overtake_the_data_before_it(link, agents, region, one_list):
+    a, b = agents
+    size = 48 << 20
+    for name, length in ("kv", size + 8), ("flag", 8):
+        register(a, name, b"A" * length)
+    remote = {"kv": register(b, "kv", size + 8)[0], "flag": register(b, "flag", 8)[0]}
+    rows = [("kv", 0, 8, size), (region, 0, 0, 8)]
+
+    def write():
+        futures = [a.write("b", part) for part in ([rows] if one_list else rows)]
+        return {future.wait() for future in futures}
+
+    writing = in_thread(write)
+    while remote[region][0] != ord("A") and not writing.done():
+        pass
+    samples = bytes(remote["kv"][:7:-4096])
+    assert writing.result() == {0}
+    assert set(samples) == {ord("A")}
+
+
 def test_notice_without_data_follows_earlier_writes_and_needs_no_region(link, agents):
     a, b = agents
     size = 48 << 20

@@ -8,7 +8,6 @@ import towline
 from towline import Op, Peer, RemoteRegion
 from towline.compat.dlslime._endpoint import CHUNKS, NOTIFICATIONS, Assign, RDMAEndpoint, Stream
 from towline.compat.dlslime._futures import ImmRecvFuture, ReadWriteFuture
-from towline.compat.dlslime._order import Blocks
 from towline.compat.dlslime._pool import Registration, by_name, finish_closing
 
 if TYPE_CHECKING:
@@ -80,15 +79,15 @@ class AgentEndpoint(RDMAEndpoint):
             rows = [rows]
         if not rows or not len(rows[0]) or not isinstance(rows[0][0], str):
             return super()._access(move, rows, stream, notification)
-        batches: dict[tuple[str, str], Blocks] = {}
+        named = []
         for row in rows:
             if len(row) not in (4, 5) or not (isinstance(row[0], str) and isinstance(row[-4], str)):
                 raise TypeError(
                     "an assignment by name is (name, local offset, remote offset, length), or the "
                     f"same with a local and a remote name, not {row!r}"
                 )
-            batches.setdefault((row[0], row[-4]), []).append((row[-3], row[-2], row[-1]))
-        return self._start(move, batches, self._by_names, stream, notification)
+            named.append(((row[0], row[-4]), (row[-3], row[-2], row[-1])))
+        return self._start(move, named, self._by_names, stream, notification)
 
 
 class PeerConnection:

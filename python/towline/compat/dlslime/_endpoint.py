@@ -11,7 +11,7 @@ import towline
 from towline import Op, Peer, RemoteRegion
 from towline.compat._losses import print_loss
 from towline.compat.dlslime._futures import ImmRecvFuture, MessageFuture, ReadWriteFuture
-from towline.compat.dlslime._order import Blocks, InFlight
+from towline.compat.dlslime._order import Block, InFlight, Rows, batches, ends_with_flag
 from towline.compat.dlslime._pool import (
     Host,
     RDMAContext,
@@ -29,7 +29,6 @@ FORMAT = 1  # Of endpoint_info(), and of what links carry.
 Assign: TypeAlias = Iterable[Sequence[Any]]
 Chunk: TypeAlias = tuple[int, int, int]
 Stream: TypeAlias = int | None
-Batches: TypeAlias = Mapping[tuple[Any, Any], Blocks]  # By local and remote handle, or name.
 
 
 class RDMAEndpoint:
@@ -180,43 +179,47 @@ class RDMAEndpoint:
         stream: Stream,
         notification: bytes | None = None,
     ) -> ReadWriteFuture:
-        batches: dict[tuple[int, int], Blocks] = {}
+        rows = []
         for row in assign:
             if len(row) != 5 or isinstance(row[0], str):
                 raise TypeError(
                     "an assignment by handles is (local handle, remote handle, remote offset, "
                     f"local offset, length), not {row!r}"
                 )
-            batches.setdefault((row[0], row[1]), []).append((row[3], row[2], row[4]))
-        return self._start(move, batches, self._by_handles, stream, notification)
+            rows.append(((row[0], row[1]), (row[3], row[2], row[4])))
+        return self._start(move, rows, self._by_handles, stream, notification)
 
     def _start(
         self,
         move: Callable[..., Op[None]],
-        batches: Batches,
+        rows: Rows,
         resolve: Callable[[Any, Any], tuple[Registration, RemoteRegion]],
         stream: Stream,
         notification: bytes | None,
     ) -> ReadWriteFuture:
-        """One access for each pair of regions. All are checked before any starts."""
-        peer = self._connected()
+        """All rows are checked before any moves."""
+        peer, writes = self._connected(), move is RemoteRegion.write
+        flagged = writes and ends_with_flag(rows)
+        parts = batches(rows[:-1]) + batches(rows[-1:]) if flagged else batches(rows)
+        ops: list[Op[None]] = []
         try:
-            accesses = [(*resolve(*pair), blocks) for pair, blocks in batches.items()]
+            accesses = [(*resolve(*pair), blocks) for pair, blocks in parts]
+            for entry, region, blocks in accesses:
+                _check_ranges(entry, region, blocks)
+            for count, (entry, region, blocks) in enumerate(accesses, 1):
+                memory = towline.buffer(entry.address, entry.length, stream=stream)
+                last = count == len(accesses)
+                if count == 1:
+                    self._in_flight.wait_for_writes()
+                elif last and flagged:
+                    towline.gather(ops).wait()
+                notify = notification if last else None  # It follows the earlier ones too.
+                ops.append(move(region, memory, blocks=blocks, notify=notify, space=NOTIFICATIONS))
+                self._in_flight.add(ops[-1], region, writes=writes)
+                if ops[-1].done() and ops[-1].exception():
+                    break  # No notification may follow.
         except towline.Error as error:
             return ReadWriteFuture(self, error)
-        for entry, region, blocks in accesses:
-            _check_ranges(entry, region, blocks)
-        ops = []
-        for count, (entry, region, blocks) in enumerate(accesses, 1):
-            memory = towline.buffer(entry.address, entry.length, stream=stream)
-            notify = (
-                notification if count == len(accesses) else None
-            )  # It follows the earlier ones too.
-            self._in_flight.wait_for_overlapping(region, blocks)
-            ops.append(move(region, memory, blocks=blocks, notify=notify, space=NOTIFICATIONS))
-            self._in_flight.add(ops[-1], region, blocks if move is RemoteRegion.write else [])
-            if ops[-1].done() and ops[-1].exception():
-                break  # No notification may follow.
         if notification and not ops:
             ops.append(self._notify(peer, notification))
         return ReadWriteFuture(self, ops[0] if len(ops) == 1 else towline.gather(ops))
@@ -226,11 +229,11 @@ class RDMAEndpoint:
         if (region := self._in_flight.busy_region()) is None:
             return peer.send(notification, space=NOTIFICATIONS)
         op = region.write(b"", notify=notification, space=NOTIFICATIONS)
-        self._in_flight.add(op, region, [])
+        self._in_flight.add(op, region, writes=False)
         return op
 
 
-def _check_ranges(entry: Registration, region: RemoteRegion, blocks: Blocks) -> None:
+def _check_ranges(entry: Registration, region: RemoteRegion, blocks: list[Block]) -> None:
     here, there = entry.length, region.size
     for local, remote, length in blocks:
         if not (length >= 0 and 0 <= local <= here - length and 0 <= remote <= there - length):

@@ -1,84 +1,64 @@
 """An endpoint's accesses in flight, which a later access or notification must not overtake.
 
-A queue pair does its work in order, while towline lets accesses take turns.
+A queue pair does its work in order, while towline lets accesses take turns. Programs rely on that
+order when they write data and then a flag.
 """
 
-import bisect
-import contextlib
-import operator
 import threading
 from collections import deque
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
-import towline
 from towline import Op, RemoteRegion
 
-Blocks: TypeAlias = list[tuple[int, int, int]]  # In towline's order: local, remote, length.
-Ranges: TypeAlias = list[tuple[int, int, Op[None]]]  # Start, end and write; sorted and disjoint.
+Pair: TypeAlias = tuple[Any, Any]  # A local and a remote handle, or name.
+Block: TypeAlias = tuple[int, int, int]  # In towline's order: local, remote, length.
+Rows: TypeAlias = Sequence[tuple[Pair, Block]]
 
-_START, _END = operator.itemgetter(0), operator.itemgetter(1)
+FLAG_MAX = 256  # Bytes.
 
 
-def _overlap(ranges: Ranges, start: int, end: int) -> slice:
-    first = bisect.bisect_right(ranges, start, key=_END)
-    return slice(first, bisect.bisect_left(ranges, end, first, key=_START))
+def batches(rows: Rows) -> list[tuple[Pair, list[Block]]]:
+    """One for each pair of regions."""
+    by_pair: dict[Pair, list[Block]] = {}
+    for pair, block in rows:
+        by_pair.setdefault(pair, []).append(block)
+    return list(by_pair.items())
+
+
+def ends_with_flag(rows: Rows) -> bool:
+    """Ordering every row would take a round trip for each, so only a short last one is ordered."""
+    return len(rows) > 1 and rows[-1][1][2] <= FLAG_MAX
 
 
 class InFlight:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._accesses: deque[tuple[Op[None], RemoteRegion]] = deque()
-        self._ranges: dict[RemoteRegion, Ranges] = {}
-        self._until_sweep = 0  # Blocks. A sweep waits for as many as it has left standing.
+        self._writes: list[Op[None]] = []
 
-    def add(self, op: Op[None], region: RemoteRegion, written: Blocks) -> None:
+    def add(self, op: Op[None], region: RemoteRegion, *, writes: bool) -> None:
         if op.done():
             return
         with self._lock:
             self._forget_ended()
             self._accesses.append((op, region))
-            if self._until_sweep <= 0:
-                self._sweep()
-            self._until_sweep -= len(written)
-            ranges = self._ranges.setdefault(region, [])
-            for _, start, length in written:
-                end = start + length
-                replaced = _overlap(ranges, start, end)
-                for old_start, old_end, old in ranges[replaced]:
-                    if old is op:
-                        start, end = min(start, old_start), max(end, old_end)
-                if length:
-                    ranges[replaced] = [(start, end, op)]
+            if writes:
+                self._writes.append(op)
 
     def busy_region(self) -> RemoteRegion | None:
         with self._lock:
             self._forget_ended()
             return self._accesses[0][1] if self._accesses else None
 
-    def wait_for_overlapping(self, region: RemoteRegion, blocks: Blocks) -> None:
-        """Waits for the earlier writes to any of these bytes."""
-        if not self._ranges.get(region):
-            return
+    def wait_for_writes(self) -> None:
+        """Raises if one fails, since nothing follows a failure on a queue pair."""
         with self._lock:
-            ranges = self._ranges.get(region, [])
-            earlier = {
-                op
-                for _, start, length in blocks
-                for _, _, op in ranges[_overlap(ranges, start, start + length)]
-            }
-        for op in earlier:
-            if not op.done():
-                with contextlib.suppress(towline.Error):  # Its own future reports that.
-                    op.wait()
+            self._writes = [op for op in self._writes if not op.done()]
+            pending = list(self._writes)
+        for op in pending:
+            op.wait()
 
     def _forget_ended(self) -> None:
         while self._accesses and self._accesses[0][0].done():
             self._accesses.popleft()
-
-    def _sweep(self) -> None:
-        self._ranges = {
-            region: pending
-            for region, ranges in self._ranges.items()
-            if (pending := [each for each in ranges if not each[2].done()])
-        }
-        self._until_sweep = sum(map(len, self._ranges.values()))
