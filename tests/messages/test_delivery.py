@@ -238,6 +238,25 @@ def test_store_that_closes_lets_its_reply_cross_a_slow_link(network, spawn):
     server.join()
 
 
+def test_store_takes_and_gives_a_value_that_moves_for_longer_than_its_timeout(network, spawn):
+    def serve(parent):
+        with towline.serve_store("10.7.0.2:7000"):
+            parent.tell()
+            parent.hear()
+
+    def use(parent):
+        with towline.open_store("tcp://10.7.0.2:7000", timeout=1) as store:
+            store.set("large", bytes(pattern(SLOW)))
+            return same(store.get("large"), pattern(SLOW))
+
+    here, there = network.slow_hosts()
+    server = spawn(serve, host=there)
+    server.hear()
+    assert spawn(use, host=here).join()
+    server.tell()
+    server.join()
+
+
 def visit(address, count, size):
     with towline.Node() as node:
         peer = node.connect(address).wait()
