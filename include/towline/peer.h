@@ -10,7 +10,7 @@
  *
  * Pending receives, large sends that nothing has matched and sends that the peer has no room for
  * end with TOW_CLOSED. Messages from the peer that were not received are dropped; with TOW_KEEP,
- * those that have arrived whole stay, as if the peer had left.
+ * those whose send has ended stay, as if the peer had left.
  * It waits for as long as bytes move, and may be called again. If a message whose send had ended is
  * not known to have arrived, or a transfer is cut short, the op ends with TOW_PEER_LOST, also for
  * a peer that was lost before the call, or with TOW_TIMEOUT once nothing has moved for the node's

@@ -133,6 +133,7 @@ void tow_credit_revoke(tow_msg_peer *msg_peer)
 {
     msg_peer->mailbox->committed -= msg_peer->granted;
     msg_peer->mailbox->widened -= left_of(msg_peer->window, quota(msg_peer->mailbox));
+    msg_peer->revoked += msg_peer->granted;
     msg_peer->granted = msg_peer->window = 0;
     tow_list_remove(&msg_peer->starved);
     tow_list_remove(&msg_peer->restricted);

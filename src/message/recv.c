@@ -180,6 +180,19 @@ static bool admit(const tow_envelope *envelope, bool offer, const void *payload,
     return true;
 }
 
+/* A small message that crosses our close has ended its send, so TOW_KEEP keeps it too. */
+TOW_NOINLINE static void keep_crossing(const tow_envelope *envelope, const void *payload)
+{
+    tow_msg_peer *msg_peer = envelope->msg_peer;
+    uint64_t cost = tow_envelope_cost(envelope);
+    tow_span bytes = tow_span_of(payload, envelope->size);
+    if (!msg_peer->peer.keeps_messages || msg_peer->mailbox->cm.closed || cost > msg_peer->revoked)
+        return;
+    msg_peer->revoked -= cost;
+    if (!tow_recv_deliver(envelope, &bytes))
+        tow_peer_lose(&msg_peer->peer, "memory ran out on this side");
+}
+
 void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const void *payload,
                          size_t size)
 {
@@ -191,7 +204,9 @@ void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const v
                              ++mailbox->seq,
                              offer ? TOW_BULK_ID(TOW_MESSAGE_FRAMES, frame->id) : 0,
                              (uint8_t)frame->arg};
-    if (!msg_peer->peer.closed_here && !admit(&envelope, offer, payload, size))
+    if (msg_peer->peer.closed_here && !offer)
+        keep_crossing(&envelope, payload);
+    else if (!msg_peer->peer.closed_here && !admit(&envelope, offer, payload, size))
         return;
     if (!offer) {
         msg_peer->peer.acks.acknowledged = frame->id;

@@ -46,6 +46,7 @@ typedef struct tow_msg_peer {
     tow_inbox inboxes[TOW_SPACES];
     size_t watched_pulls;  /* Receives that are pulling, and have not been overtaken: see pull.c. */
     tow_list masked_pulls; /* Those of them that have a mask. */
+    uint64_t revoked;      /* Credit that it had when closing began, and may use until it hears. */
     uint64_t granted;      /* Credit that the peer has, as far as we know. */
     uint64_t held, window;
     bool voided;       /* The peer's going has taken an offer with it. */

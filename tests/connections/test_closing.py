@@ -215,3 +215,24 @@ def test_messages_that_had_arrived_outlast_a_close_only_if_kept(pair, node, keep
     if keep:
         assert bytes(ours.recv().wait().data) == b"small"
     assert outcome(ours.recv()) is towline.Closed
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_messages_that_cross_a_close_outlast_it_only_if_kept(connected, node, keep):
+    def send_until_closed(side):
+        sent = 0
+        while outcome(side.peer.send(sent.to_bytes(8))) is None:
+            sent += 1
+        return sent
+
+    for _ in range(5):
+        peer, other = connected()
+        other.start(send_until_closed)
+        first = peer.recv().wait()
+        peer.close(keep=keep).wait()
+        sent = other.hear()
+        numbers = [int.from_bytes(first.data)]
+        while peer.probe():
+            numbers.append(int.from_bytes(peer.recv().wait().data))
+        assert numbers == list(range(sent if keep else 1))
+        assert node.stats()["unexpected_bytes"] == 0
