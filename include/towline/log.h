@@ -1,4 +1,5 @@
-/* What the library has to say beyond its errors. It is silent until a handler is set. */
+/* What the library has to say beyond its errors. Until a handler is set, it writes records of
+ * TOW_LOG_ERROR to standard error, and drops the rest. */
 #ifndef TOWLINE_LOG_H
 #define TOWLINE_LOG_H
 
@@ -8,7 +9,8 @@
 typedef enum tow_log_level {
     TOW_LOG_DEBUG = 10,
     TOW_LOG_INFO = 20,    /* Peers come and go. */
-    TOW_LOG_WARNING = 30, /* A peer was lost or refused; a slower path had to be taken. */
+    TOW_LOG_WARNING = 30, /* A peer was lost; a slower path had to be taken. */
+    TOW_LOG_ERROR = 40,   /* A failure that no op can report: a caller lacked the token. */
 } tow_log_level;
 
 /* Runs on any thread, the background thread included, with no lock held. It must not wait for an

@@ -3,7 +3,7 @@
 
 #include <pthread.h>
 
-enum { MAX_RECORDS = 1024, LEVEL_ERROR = 40 };
+enum { MAX_RECORDS = 1024 };
 
 typedef struct Record {
     tow_log_level level;
@@ -86,7 +86,7 @@ void log_unseen_failure(tow_op *op, OpKind kind)
         return;
     PyObject *type, *exception, *traceback;
     PyErr_Fetch(&type, &exception, &traceback);
-    emit(LEVEL_ERROR,
+    emit(TOW_LOG_ERROR,
          PyUnicode_FromFormat("%s() failed and nobody looked: %s: %s", kind->name,
                               tow_status_name(status), tow_op_error(op)),
          Py_None);
@@ -97,7 +97,7 @@ void log_callback_failure(PyObject *function)
 {
     PyObject *exception = take_exception();
     if (!callbacks_stopped())
-        emit(LEVEL_ERROR, PyUnicode_FromFormat("the callback %R failed", function), exception);
+        emit(TOW_LOG_ERROR, PyUnicode_FromFormat("the callback %R failed", function), exception);
     Py_XDECREF(exception);
 }
 

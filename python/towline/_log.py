@@ -1,9 +1,8 @@
-"""The logger "towline". A program that has not imported `logging` has nowhere to log to."""
+"""The logger "towline". Without a handler, only errors are shown, on standard error."""
 
 import sys
 
-_WARNING = 30
-_silenced = False
+_WARNING, _ERROR = 30, 40
 
 
 def level() -> int:
@@ -16,13 +15,12 @@ def level() -> int:
 
 
 def emit(level: int, text: str, error: BaseException | None) -> None:
-    global _silenced
-    if "logging" not in sys.modules:
+    if level < _ERROR and "logging" not in sys.modules:
         return
     import logging
 
     logger = logging.getLogger("towline")
-    if not _silenced:
-        _silenced = True
-        logger.addHandler(logging.NullHandler())
-    logger.log(level, "%s", text, exc_info=error)
+    if logger.hasHandlers():
+        logger.log(level, "%s", text, exc_info=error)
+    elif level >= _ERROR:  # The handler of last resort does not say whose record it is.
+        logger.log(level, "towline: %s", text, exc_info=error)

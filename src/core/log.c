@@ -15,9 +15,16 @@ typedef struct record {
     char text[TOW_TEXT_MAX];
 } record;
 
-static _Atomic int threshold = INT_MAX;
+static void print(tow_log_level level, const char *text, void *context)
+{
+    (void)level;
+    (void)context;
+    (void)fprintf(stderr, "towline: %s\n", text);
+}
+
+static _Atomic int threshold = TOW_LOG_ERROR;
 static pthread_mutex_t sink_mutex = PTHREAD_MUTEX_INITIALIZER;
-static sink current;
+static sink current = {print, NULL};
 
 static void lock_sink(void)
 {
@@ -34,11 +41,16 @@ static void guard_forks(void)
     pthread_atfork(lock_sink, unlock_sink, unlock_sink);
 }
 
-void tow_log_set_handler(tow_log_level level, tow_log_handler handler, void *context)
+static void enter_sink(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, guard_forks);
     lock_sink();
+}
+
+void tow_log_set_handler(tow_log_level level, tow_log_handler handler, void *context)
+{
+    enter_sink();
     current = (sink){handler, context};
     threshold = handler ? (int)level : INT_MAX;
     unlock_sink();
@@ -47,7 +59,7 @@ void tow_log_set_handler(tow_log_level level, tow_log_handler handler, void *con
 static void emit(tow_task *task)
 {
     record *entry = TOW_CONTAINER_OF(task, record, task);
-    lock_sink();
+    enter_sink();
     sink to = current;
     unlock_sink();
     if (to.handler)

@@ -66,7 +66,7 @@ static void reject(pending_conn *pending, const char *why)
 {
     tow_conn_manager *cm = pending->handshake.cm;
     cm->refused_handshakes++;
-    tow_log(cm->engine, pending->denied && may_warn(cm) ? TOW_LOG_WARNING : TOW_LOG_INFO,
+    tow_log(cm->engine, pending->denied && may_warn(cm) ? TOW_LOG_ERROR : TOW_LOG_INFO,
             "refused a connection from %s: %s%s", pending->from,
             pending->denied ? "AuthError: " : "", why);
     release(pending);

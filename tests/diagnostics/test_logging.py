@@ -141,14 +141,41 @@ idle = threading.Event()
 peer.flush().on_done(lambda op: 1 / 0)
 b.close(abort=True).on_done(lambda op: idle.set())
 idle.wait()
+try:
+    towline.Node(token="other").connect(a.listen().address).wait()
+except towline.AuthError:
+    input()
 """
 
 
-@pytest.mark.parametrize("setup", ["", "import logging", "import logging; logging.basicConfig()"])
-def test_nothing_is_printed_until_the_program_sets_up_logging(link, setup):
-    ran = subprocess.run([sys.executable, "-c", setup + TROUBLE], capture_output=True, text=True)
-    assert (ran.returncode, ran.stdout) == (0, "")
-    if "basicConfig" in setup:
-        assert "ERROR:towline:recv() failed and nobody looked" in ran.stderr
-    else:
-        assert ran.stderr == ""
+@pytest.mark.parametrize(
+    ("setup", "prefix"),
+    [
+        ("", "towline: "),
+        ("import logging", "towline: "),
+        ("import logging; logging.basicConfig()", "ERROR:towline:"),
+    ],
+)
+def test_errors_are_printed_and_warnings_need_a_handler(link, setup, prefix):
+    command = [sys.executable, "-c", setup + TROUBLE]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stderr=pipe, text=True) as program:
+        printed = ""
+        while "refused a connection" not in printed:
+            line = program.stderr.readline()
+            assert line, printed
+            printed += line
+        printed += program.communicate("\n")[1]
+    assert program.returncode == 0
+    for start in "recv() failed and nobody looked", "the callback", "refused a connection":
+        assert printed.count(prefix + start) == 1
+    assert "ZeroDivisionError" in printed
+    assert "TOWLINE_TOKEN" in printed
+    assert "basicConfig" in setup or "lost the peer" not in printed
+
+
+def test_null_handler_silences_errors(link):
+    setup = "import logging; logging.getLogger('towline').addHandler(logging.NullHandler())"
+    command = [sys.executable, "-c", setup + TROUBLE]
+    ran = subprocess.run(command, input="\n", capture_output=True, text=True)
+    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")

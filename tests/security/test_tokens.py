@@ -107,7 +107,7 @@ def test_allow_anyone_comes_from_the_environment_unless_it_is_given(link, new_no
 
 def test_the_side_called_logs_the_cure_and_is_not_flooded(link, new_node, caplog):
     def warnings():
-        return [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+        return [r.getMessage() for r in caplog.records if r.levelno == logging.ERROR]
 
     caplog.set_level(logging.INFO, "towline")
     address, caller = new_node(token="sesame").listen().address, new_node()

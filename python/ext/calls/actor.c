@@ -11,7 +11,7 @@
 #include <stddef.h>
 #include <structmember.h>
 
-enum { LEVEL_ERROR = 40, CALLS_PER_POLL = 32 };
+enum { CALLS_PER_POLL = 32 };
 
 static PyObject *make_outcome(Op *op)
 {
@@ -126,7 +126,7 @@ static void log_if_failed(Op *op)
         return;
     PyObject *error = op_exception(op);
     if (error && error != Py_None)
-        Py_SETREF(error, call_helper("towline._log", "emit", "(isO)", LEVEL_ERROR,
+        Py_SETREF(error, call_helper("towline._log", "emit", "(isO)", TOW_LOG_ERROR,
                                      "a call to an actor failed and nobody looked", error));
     if (!error)
         PyErr_WriteUnraisable((PyObject *)op);
