@@ -291,3 +291,35 @@ LINK_TEST(objects_may_be_released_in_any_order)
     tow_op_release(NULL);
     tow_queue_destroy(NULL);
 }
+
+TEST(without_a_log_handler_a_refused_caller_is_named_on_standard_error)
+{
+    int ends[2];
+    char printed[1024] = "";
+    tow_node *called, *caller;
+    tow_listener *listener;
+    tow_op *op;
+    tow_node_options options = TOW_NODE_OPTIONS_INIT;
+    options.token = "one";
+    CHECK_OK(tow_node_create(&options, &called));
+    options.token = "two";
+    CHECK_OK(tow_node_create(&options, &caller));
+    CHECK_OK(tow_node_listen(called, NULL, &listener));
+    CHECK_EQUAL(pipe(ends), 0);
+    int original = dup(STDERR_FILENO);
+    dup2(ends[1], STDERR_FILENO);
+    tow_status status = tow_node_connect(caller, tow_listener_address(listener), NULL, &op);
+    ssize_t size = status == TOW_OK ? read(ends[0], printed, sizeof printed - 1) : 0;
+    dup2(original, STDERR_FILENO);
+    CHECK_EQUAL(size > 0, true);
+    CHECK_MENTIONS(printed, "towline: refused a connection");
+    CHECK_MENTIONS(printed, "TOWLINE_TOKEN");
+    CHECK_EQUAL(tow_op_wait(op), TOW_AUTH_ERROR);
+    tow_op_release(op);
+    tow_listener_release(listener);
+    tow_node_destroy(caller);
+    tow_node_destroy(called);
+    close(original);
+    close(ends[0]);
+    close(ends[1]);
+}

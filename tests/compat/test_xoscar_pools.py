@@ -305,7 +305,7 @@ async def test_sub_pool_that_crashes_by_itself_drops_only_actors_that_cannot_be_
 
 @pytest.mark.ours
 @on_loop
-async def test_frozen_sub_pool_fails_its_callers_and_can_be_removed(monkeypatch):
+async def test_frozen_sub_pool_fails_its_callers_and_can_be_removed(monkeypatch, caplog):
     monkeypatch.setenv("TOWLINE_TOKEN", "another, so that calls get a new node")
     monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "2")
     async with await xo.create_actor_pool("127.0.0.1", 1) as pool:
@@ -315,3 +315,4 @@ async def test_frozen_sub_pool_fails_its_callers_and_can_be_removed(monkeypatch)
             await ref.run(lambda self: signal.raise_signal(signal.SIGSTOP))
         await pool.remove_sub_pool(ref.address, timeout=0.01)
         assert process.returncode == -signal.SIGKILL
+    assert "nobody looked" not in caplog.text

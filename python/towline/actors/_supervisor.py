@@ -325,7 +325,9 @@ class Supervisor:
         assert process.monitor
         monitor = process.monitor
         if process.state == "running":
-            self._ask(process, "shut_down")()
+            # The process may end before it answers, and its monitor tells how it ended.
+            asked = asyncio.ensure_future(self._ask(process, "shut_down")())
+            asked.add_done_callback(lambda done: done.cancelled() or done.exception())
         else:
             monitor.cancel()
 
