@@ -307,6 +307,8 @@ TEST(without_a_log_handler_a_refused_caller_is_named_on_standard_error)
     CHECK_OK(tow_node_listen(called, NULL, &listener));
     CHECK_EQUAL(pipe(ends), 0);
     int original = dup(STDERR_FILENO);
+    if (original < 0)
+        abort();
     dup2(ends[1], STDERR_FILENO);
     tow_status status = tow_node_connect(caller, tow_listener_address(listener), NULL, &op);
     ssize_t size = status == TOW_OK ? read(ends[0], printed, sizeof printed - 1) : 0;
