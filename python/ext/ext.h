@@ -73,7 +73,7 @@ int stores_init(PyObject *module);
     X(counts) X(data) X(discard) X(dtype) X(expected) X(fn) X(handler) X(into) X(keep) X(key)      \
     X(mask) X(msg) X(name) X(notify) X(offset) X(op) X(ops) X(out) X(rank) X(recv_counts)          \
     X(retry) X(root) X(send_counts) X(size) X(space) X(stream) X(tag) X(target) X(timeout)         \
-    X(value) X(wait) X(writable) X(label) X(quorum)
+    X(value) X(wait) X(writable) X(label) X(quorum) X(is_running)
 
 typedef enum Name {
     NO_NAME,
@@ -325,6 +325,10 @@ PyObject *op_started(Op *op, tow_status status);
 void op_init(Op *op, Node *node, OpKind kind);
 
 PyObject *op_wait(Op *op, PyObject *unused);
+
+/* The attribute `_asyncio_future_blocking`, by which asyncio knows a future. */
+PyObject *op_get_blocking(PyObject *op, void *closure);
+int op_set_blocking(PyObject *op, PyObject *value, void *closure);
 
 /* Blocks until the op is settled, whatever signals come. */
 void op_wait_out(Op *op);

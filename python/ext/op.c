@@ -212,7 +212,7 @@ static PyObject *op_on_done(Op *self, FAST_ARGUMENTS)
  * None tells asyncio that the op is no future. While no loop runs, the op cannot know which loop
  * is about to, and loop.run_until_complete() refuses a future of another. So it wraps the op in a
  * task. */
-static PyObject *get_blocking(PyObject *self UNUSED, void *closure UNUSED)
+PyObject *op_get_blocking(PyObject *self UNUSED, void *closure UNUSED)
 {
     PyObject *loop = running_loop();
     if (loop && loop != Py_None)
@@ -220,7 +220,7 @@ static PyObject *get_blocking(PyObject *self UNUSED, void *closure UNUSED)
     return loop;
 }
 
-static int set_blocking(PyObject *self UNUSED, PyObject *value UNUSED, void *closure UNUSED)
+int op_set_blocking(PyObject *self UNUSED, PyObject *value UNUSED, void *closure UNUSED)
 {
     return 0;
 }
@@ -276,7 +276,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef attributes[] = {
-    {"_asyncio_future_blocking", get_blocking, set_blocking, NULL, NULL},
+    {"_asyncio_future_blocking", op_get_blocking, op_set_blocking, NULL, NULL},
     {"_cancel_message", (getter)get_cancel_message, NULL, NULL, NULL},
     {0},
 };

@@ -261,6 +261,11 @@ static PyMemberDef members[] = {
     {0},
 };
 
+static PyGetSetDef attributes[] = {
+    {"_asyncio_future_blocking", batch_get_blocking, op_set_blocking, NULL, NULL},
+    {0},
+};
+
 PyTypeObject ActorCallType = {
     STATIC_TYPE,
     .tp_name = "towline._core._ActorCall",
@@ -274,6 +279,7 @@ PyTypeObject ActorCallType = {
     .tp_base = &OpType,
     .tp_methods = methods,
     .tp_members = members,
+    .tp_getset = attributes,
 };
 
 int actor_calls_init(PyObject *module)

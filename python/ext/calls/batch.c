@@ -12,6 +12,8 @@
 
 /* The batch that has not begun to run, and its loop. The loop's handle holds it too. */
 static PyObject *open_batch, *open_loop;
+static const PyThreadState *open_thread; /* The thread that scheduled it. Only compared. */
+static unsigned open_fork_count;
 
 static int schedule(PyObject *loop, PyObject *batch);
 
@@ -125,6 +127,8 @@ static int join(PyObject *loop, ActorCall *call)
     PyObject *last_batch = open_batch, *last_loop = open_loop;
     open_batch = batch;
     open_loop = Py_NewRef(loop);
+    open_thread = PyThreadState_Get();
+    open_fork_count = fork_count;
     Py_XDECREF(last_batch);
     Py_XDECREF(last_loop);
     return 0;
@@ -157,6 +161,19 @@ PyObject *batch_add_done_callback(ActorCall *call, FAST_ARGUMENTS)
     call->callback = Py_NewRef(args[0]);
     call->context = context;
     Py_RETURN_NONE;
+}
+
+/* asyncio.gather() asks this of each call, and on Python 3.11 running_loop() costs a system call.
+ * A loop that has yet to run the batch which this thread gave it can be asked more cheaply. */
+PyObject *batch_get_blocking(PyObject *call, void *closure)
+{
+    if (open_loop && open_thread == PyThreadState_Get() && open_fork_count == fork_count) {
+        PyObject *running = PyObject_CallMethodNoArgs(open_loop, names[NAME_is_running]);
+        if (running != Py_False)
+            return running;
+        Py_DECREF(running);
+    }
+    return op_get_blocking(call, closure);
 }
 
 PyObject *batch_remove_done_callback(ActorCall *call, PyObject *function)

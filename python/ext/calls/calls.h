@@ -34,6 +34,7 @@ extern PyTypeObject ActorCallType;
 
 int actor_calls_init(PyObject *module);
 PyObject *batch_add_done_callback(ActorCall *call, FAST_ARGUMENTS);
+PyObject *batch_get_blocking(PyObject *call, void *closure);
 PyObject *batch_remove_done_callback(ActorCall *call, PyObject *function);
 
 /* A call's name, borrowed from `value`. */

@@ -7,7 +7,18 @@ from typing import Any
 from towline import _objects
 from towline._core import NotFound, _ActorCall, _encode
 from towline.actors._connection import Connection, connection_to
-from towline.actors._wire import CALL, CLOSE, DRAIN, HOST, NEXT, OPEN, STOP, SUPERVISOR, TELL
+from towline.actors._wire import (
+    CALL,
+    CLOSE,
+    DRAIN,
+    HOST,
+    NEXT,
+    OPEN,
+    SERVICE,
+    STOP,
+    SUPERVISOR,
+    TELL,
+)
 
 next_serial = itertools.count(1).__next__
 
@@ -24,7 +35,10 @@ class Method:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         serial = next_serial()
         request = _encode((CALL, serial, self._actor, self._name, args, kwargs))
-        return self._connection.send(self._tag, request, False, serial)
+        connection = self._connection
+        if (peer := connection.peer) is not None and peer.alive:  # Inlined from send(), for speed.
+            return peer._call_actor(SERVICE, self._tag, request, False, connection, serial)
+        return connection.send(self._tag, request, False, serial)
 
     def _start(
         self, kind: int, subject: str | int, args: Any = (), kwargs: Any = None
