@@ -6,6 +6,8 @@ out of the sender's memory and into memory of its own, so that Dask can free one
     the version and the number of frames (4 bytes each), the size of each frame (8 bytes each),
     and then the small frames
 
+As over tcp://, a write ends once the message is queued, and borrows its frames until they are read.
+
 Dask unpickles what it reads, so a peer that is not trusted gets no comm.
 """
 
@@ -18,6 +20,7 @@ import os
 import struct
 import sys
 import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
@@ -85,10 +88,18 @@ async def receive_frames(peer: towline.Peer) -> list[Any]:
     return frames
 
 
-def let_go(peer: towline.Peer) -> None:
-    """Like closing a socket: nothing waits, and what was written still arrives."""
+def let_go(peer: towline.Peer, writes: Sequence[towline.Op[Any]] = ()) -> None:
+    """Like closing a socket: nothing waits, and what was written can still be read."""
     with contextlib.suppress(towline.Closed):  # At exit, or in a forked child.
-        peer.close().on_done(towline.Op.exception)
+        flushes = [peer.flush(keep=True)] if writes else []
+        for op in (*writes, *flushes, peer.close()):
+            op.on_done(towline.Op.exception)
+
+
+async def discard_messages(peer: towline.Peer) -> None:
+    with contextlib.suppress(towline.Error):
+        while True:
+            await peer.recv()
 
 
 class Comm(core.Comm):
@@ -97,9 +108,11 @@ class Comm(core.Comm):
         self._peer = peer
         self._local_addr = f"{SCHEME}{peer.local_address}"  # Dask's connect() reads these two.
         self._peer_addr = f"{SCHEME}{peer.remote_address}"
-        self._let_go = weakref.finalize(self, let_go, peer)
+        self._writes: deque[towline.Op[Any]] = deque()  # Those not yet seen to have ended.
+        self._let_go = weakref.finalize(self, let_go, peer, self._writes)
         self._let_go.atexit = False
         self._failed = False  # A read or a write has raised.
+        self._closing = False
 
     @property
     def local_address(self) -> str:
@@ -114,14 +127,20 @@ class Comm(core.Comm):
         return {"transports": self._peer.transports}
 
     async def read(self, deserializers: object = None) -> Any:
+        self._refuse_if_closing()
         with self._whole_or_closed():
             frames = await receive_frames(self._peer)
-        return await from_frames(
-            frames,
-            deserialize=self.deserialize,
-            deserializers=deserializers,
-            allow_offload=self.allow_offload,
-        )
+        self._refuse_if_closing()  # close() may have discarded some of the message's frames.
+        try:
+            return await from_frames(
+                frames,
+                deserialize=self.deserialize,
+                deserializers=deserializers,
+                allow_offload=self.allow_offload,
+            )
+        except EOFError as error:
+            self.abort()
+            raise core.CommClosedError(f"in {self!r}: a message was cut short") from error
 
     async def write(self, msg: Any, serializers: object = None, on_error: str = "message") -> int:
         context = {"sender": self.local_info, "recipient": self.remote_info}
@@ -135,9 +154,16 @@ class Comm(core.Comm):
             context=context | self.handshake_options,
             frame_split_size=sys.maxsize if whole else None,
         )
+        self._refuse_if_closing()
         with self._whole_or_closed(unless=towline.PeerLost):  # Its last words can still be read.
-            await send_frames(self._peer, frames)
+            self._writes.append(send_frames(self._peer, frames))
+            while self._writes and self._writes[0].done():
+                self._writes.popleft().result()
         return sum(memoryview(frame).nbytes for frame in frames)
+
+    def _refuse_if_closing(self) -> None:
+        if self._closing:
+            raise core.CommClosedError(f"in {self!r}: it was closed on this side")
 
     @contextlib.contextmanager
     def _whole_or_closed(self, unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
@@ -154,18 +180,33 @@ class Comm(core.Comm):
 
     async def close(self) -> None:
         """Raises if what was written may not have arrived, unless a read or a write has."""
-        reported = self._failed
+        reported, self._closing = self._failed, True
         try:
+            if self._writes and self._let_go.alive:
+                await self._finish_writes()
             await (self._peer.close() if self._let_go.detach() else self._peer.closed())
         except (towline.PeerLost, towline.Timeout) as error:
             if not reported:
                 raise core.CommClosedError(f"in {self!r}: {error}") from error
+        finally:
+            self.abort()
+
+    async def _finish_writes(self) -> None:
+        """Discards what arrives meanwhile, since the other side may be waiting here too."""
+        discarding = asyncio.create_task(discard_messages(self._peer))
+        try:
+            for write in list(self._writes):
+                with contextlib.suppress(towline.PeerClosed, towline.Closed):
+                    await write
+        finally:
+            discarding.cancel()
 
     def abort(self) -> None:
+        self._closing = True
         self._let_go()
 
     def closed(self) -> bool:
-        return not self._peer.alive and self._peer.probe() is None
+        return self._closing or (not self._peer.alive and self._peer.probe() is None)
 
 
 def refuse_encryption(address: str, options: dict[str, Any]) -> None:

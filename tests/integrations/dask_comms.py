@@ -10,7 +10,7 @@ import pytest
 from distributed.comm import CommClosedError, connect, listen
 from distributed.protocol import to_serialize
 
-from harness import LARGE, MiB, eventually, only, pattern, same
+from harness import LARGE, MiB, only, pattern, same, within
 from towline import _dask
 
 ANYWHERE = "towline://127.0.0.1:0"
@@ -130,12 +130,48 @@ def test_listener_gives_its_bound_address_and_turns_callers_away_when_it_stops(l
     asyncio.run(main())
 
 
-def test_write_that_is_cancelled_halfway_closes_the_comm(link):
+def large(seed):
+    return {"data": to_serialize(pattern(LARGE, seed))}
+
+
+@pytest.mark.parametrize("ending", ["close", "abort", "drop"])
+def test_large_writes_do_not_wait_for_their_reader_and_outlast_the_end(link, ending):
+    async def main():
+        accepted = asyncio.Queue()
+        async with listen(ANYWHERE, accepted.put) as listener:
+            writer, reader = await connect(listener.contact_address), await accepted.get()
+        for seed in range(3):
+            await writer.write(large(seed))
+        closing = asyncio.create_task(writer.close() if ending == "close" else asyncio.sleep(0))
+        if ending == "abort":
+            writer.abort()
+        await asyncio.sleep(0)
+        assert writer.closed() is (ending != "drop")
+        del writer
+        gc.collect()
+        for seed in range(3):
+            assert same((await reader.read())["data"], pattern(LARGE, seed))
+        await closing
+        with pytest.raises(CommClosedError):
+            await reader.read()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("writers", [1, 2])
+def test_both_sides_can_close_with_large_writes_unread(link, writers):
+    async def body(*comms):
+        for comm in comms[:writers]:
+            await comm.write(large(0))
+
+    with within(5):
+        with_comms(body)
+
+
+def test_read_that_is_cancelled_closes_the_comm(link):
     async def body(caller, called):
-        writing = asyncio.create_task(caller.write({"data": to_serialize(pattern(LARGE))}))
-        await asyncio.to_thread(eventually, called._peer.probe)
-        writing.cancel()
-        await asyncio.wait([writing])
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(caller.read(), 0.01)
         assert caller.closed()
         with pytest.raises(CommClosedError):
             await called.read()
@@ -143,13 +179,33 @@ def test_write_that_is_cancelled_halfway_closes_the_comm(link):
     with_comms(body)
 
 
+def run_out():
+    raise EOFError
+
+
+@only("shm")
+def test_message_that_ends_too_soon_for_its_deserializer_closes_the_comm(link):
+    class Truncated:
+        def __reduce__(self):
+            return run_out, ()
+
+    async def body(caller, called):
+        await caller.write({"data": to_serialize(Truncated())})
+        with pytest.raises(CommClosedError, match="cut short"):
+            await called.read()
+        assert called.closed()
+
+    with_comms(body)
+
+
+@pytest.mark.parametrize("size", [1, LARGE])
 @pytest.mark.parametrize("read", [False, True])
-def test_close_reports_a_lost_write_unless_a_read_has(link, connected, read):
+def test_close_reports_a_lost_write_unless_a_read_has(link, connected, read, size):
     async def main():
         peer, other = connected()
         comm = _dask.Comm(peer, deserialize=True)
         other.freeze()
-        await comm.write({"lost": "words"})
+        await comm.write({"lost": bytes(size)})
         other.kill()
         with pytest.raises(CommClosedError, match="is lost"):
             await (comm.read() if read else comm.close())
