@@ -98,7 +98,8 @@ tow_status tow_store_requests_decode(tow_bytes message, tow_store_request **requ
 {
     size_t found = 0;
     for (tow_bytes rest = message; rest.size || !found; found++)
-        if (found == TOW_BATCH_KEYS_MAX || !take_request(&rest, &(tow_store_request){0}))
+        if (found == TOW_BATCH_KEYS_MAX ||
+            !take_request(&rest, &(tow_store_request){.opcode = TOW_GET}))
             return malformed();
     *requests = calloc(found, sizeof **requests);
     if (!*requests)

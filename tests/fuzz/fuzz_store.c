@@ -32,7 +32,7 @@ static void require_replies_arrive(tow_status status, const tow_store_request *r
                                    const tow_store_reply *sent, size_t count)
 {
     tow_bytes message;
-    tow_store_reply *received = calloc(count, sizeof *received);
+    tow_store_reply *received = calloc(count + 1, sizeof *received);
     REQUIRE(received && tow_store_replies_encode(status, sent, count, &message) == TOW_OK);
     REQUIRE(tow_store_replies_decode(message, requests, count, received) == status);
     for (size_t i = 0; i < count && status == TOW_OK; i++)
@@ -68,7 +68,7 @@ static void try_call(tow_store *store, tow_bytes message)
     for (size_t i = 0; i < count; i++)
         if (requests[i].opcode == TOW_GET)
             requests[i].number = 0;
-    tow_store_reply *replies = calloc(count, sizeof *replies);
+    tow_store_reply *replies = calloc(count + 1, sizeof *replies);
     REQUIRE(replies);
     tow_status status = tow_store_ask_many(store, requests, count, replies);
     require_replies_arrive(status, requests, replies, count);

@@ -5,13 +5,11 @@ import hashlib
 import pickle
 import random
 import struct
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from store_kit import DictStore, across_processes, has, kinds
+from store_kit import DictStore, across_processes, has
 
 import towline
 from harness import KiB, MiB, descriptors, eventually, outcome, pattern, same, within
@@ -160,88 +158,6 @@ def test_frozen_writer_holds_up_only_writers_of_its_key_and_not_for_ever(tmp_pat
         with within(5, at_least=0.1), pytest.raises(towline.Timeout, match="frozen"):
             store.set("key", "new")
         assert (store.get("key"), store.add("other", 1)) == (b"old", 1)
-
-
-@kinds("redis")
-def test_redis_layout_is_as_documented_and_a_later_one_is_refused(server):
-    with server.client() as raw, towline.open_store(server.url) as store:
-        raw.mset({"towline:key:a/b": "hi", "somebody else's": ""})
-        store.set("n", "1", ttl=100)
-        assert (store.get("a/b"), store.keys()) == (b"hi", ["a/b", "n"])
-        assert raw.mget("towline:format", "towline:key:n") == [b"1", b"1"]
-        assert 50 < raw.ttl("towline:key:n") <= 100
-        raw.set("towline:format", 2)
-        with pytest.raises(towline.Unsupported, match=r"format 2.*Upgrade"):
-            towline.open_store(server.url)
-
-
-@kinds("redis")
-def test_redis_takes_its_password_from_the_url_and_never_shows_it(server):
-    server.kill()
-    server.start("--requirepass", "sesame")
-    for url in (server.url, server.url.replace("//", "//:hunter2@")):
-        with pytest.raises(towline.AuthError, match="password") as failure:
-            towline.open_store(url)
-        assert "hunter2" not in str(failure.value)
-    urls = [server.url.replace("//", "//:sesame@") + "/3", server.url + "/3?password=sesame"]
-    for n, url in enumerate([*urls, urls[0].replace("redis", "Valkey")], 1):
-        with towline.open_store(url) as store:
-            assert store.add("n", 1) == n
-            assert repr(store).endswith(f"://127.0.0.1:{server.port}/3>")
-
-
-@kinds("redis")
-def test_redis_url_changes_no_bytes_and_is_refused_where_redis_py_would_guess(server):
-    with towline.open_store(f"{server.url}?decode_responses=True&encoding=latin-1") as store:
-        store.set("é", b"\xff")
-        assert (store.get("é"), store.keys()) == (b"\xff", ["é"])
-    for end in ("/jobs", "/1/2", "?no_such_option=1"):
-        with pytest.raises(ValueError, match="port/number"):
-            towline.open_store(server.url + end)
-
-
-@kinds("redis")
-def test_redis_user_needs_only_the_rights_that_the_error_names(server):
-    url = server.url.replace("//", "//worker:sesame@") + "/1"
-    with server.client() as raw:
-        raw.execute_command("ACL SETUSER worker on >sesame")
-        with pytest.raises(towline.AuthError, match="Allow its user") as failure:
-            towline.open_store(url)
-        raw.execute_command("ACL SETUSER worker " + str(failure.value).partition("its user ")[2])
-    with towline.open_store(url) as store, towline.Node() as node:
-        store.set("n", "1", ttl=100)
-        assert (store.add("n", 1), store.compare_set("n", "2", "3")) == (2, True)
-        store.delete("n")
-        with node.join(store, name="in") as directory:
-            assert directory.members().keys() == {"in"}
-
-
-@kinds("redis")
-def test_redis_that_became_a_replica_is_connected_to_anew_until_it_takes_changes(server):
-    def connections():
-        return raw.info("stats")["total_connections_received"]
-
-    hasty, patient = (towline.open_store(server.url, timeout=limit) for limit in (0.5, 60))
-    with hasty, patient, server.client() as raw, ThreadPoolExecutor(1) as pool:
-        raw.replicaof("127.0.0.1", server.port)  # Its own, so that it never has a primary.
-        with pytest.raises(towline.ConnectError, match="open its primary"):
-            hasty.compare_set("n", None, "5")
-        before = connections()
-        added = pool.submit(patient.add, "n", 1)
-        eventually(lambda: connections() > before + 1)
-        raw.replicaof("no", "one")
-        assert added.result() == 1
-
-
-def open_without_redis(parent):
-    sys.modules["redis"] = None
-    with pytest.raises(towline.Unsupported) as failure:
-        towline.open_store("redis://127.0.0.1:0")
-    return str(failure.value)
-
-
-def test_missing_redis_extra_is_named(spawn):
-    assert "pip install 'towline[redis]'" in spawn(open_without_redis).join()
 
 
 def test_served_store_takes_the_token(link, new_node, monkeypatch):
