@@ -20,7 +20,7 @@ typedef struct end {
     tow_peer *peer;
     tow_list inbox;
     bool full;   /* Refuses frames. */
-    bool clings; /* Keeps outbound buffers past a drop, and all buffers past a close. */
+    bool clings; /* Keeps buffers past a stop, and past a close. */
     bool gone;
 } end;
 
@@ -65,22 +65,18 @@ static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *p
 static void expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
     REQUIRE(!link->closing && transfer->size <= transfer->span.size);
-    tow_link_enlist(&link->inbound, transfer);
+    tow_link_add_inbound(link, transfer);
     descriptor->count = 0;
 }
 
-static void deliver(tow_link *link)
+static void deliver(tow_link *link, tow_transfer *transfer)
 {
-    TOW_CONTAINER_OF(link->outbound.prev, tow_transfer, link)->requests = ((end *)link)->clings;
+    REQUIRE(!link->closing && transfer->size <= transfer->span.size);
 }
 
-static bool drop(tow_link *link, tow_transfer *transfer)
+static bool stop(tow_link *link, tow_transfer *transfer)
 {
-    (void)link;
-    transfer->dropped = true;
-    if (!transfer->requests)
-        tow_link_unlist(transfer);
-    return !transfer->requests;
+    return rig_stop(link, transfer, ((end *)link)->clings);
 }
 
 static void close_link(tow_link *link)
@@ -94,26 +90,18 @@ static bool usable(const end *one)
     return !one->link.closing && !one->link.broken;
 }
 
-/* Every buffer that a link still has must stand. */
 static void move_on(end *one)
 {
-    TOW_LIST_EACH (entry, &one->link.outbound) {
-        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
+    tow_transfer *transfer = tow_transfer_first(&one->link.outbound);
+    rig_touch_transfers(&one->link);
+    if (transfer && usable(one) && !one->full) {
         tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
         size_t size = TOW_MIN(transfer->size - transfer->done, TOW_PAYLOAD_MAX);
-        tow_span_read(&transfer->span, transfer->size - 1, &(char){0}, 1);
-        if (size && usable(one) && !one->full) {
-            post(other(one), &frame, &transfer->span, transfer->done, size);
-            transfer->done += size;
-        }
-        transfer->requests &= one->clings;
-        if (transfer->dropped && !transfer->requests && usable(one)) {
-            tow_link_unlist(transfer);
-            one->link.events->moved(one->link.user, transfer);
-        }
+        post(other(one), &frame, &transfer->span, transfer->done, size);
+        tow_link_sent(&one->link.outbound, transfer, size);
     }
-    TOW_LIST_EACH (entry, &one->link.inbound)
-        tow_span_read(&TOW_CONTAINER_OF(entry, tow_transfer, link)->span, 0, &(char){0}, 1);
+    if (!one->clings)
+        rig_let_go(&one->link);
 }
 
 static unsigned poll_link(tow_poller *poller)
@@ -129,8 +117,8 @@ static unsigned poll_link(tow_poller *poller)
     if (!link->closing || one->clings)
         return TOW_IDLE;
     one->gone = true;
-    tow_link_unlist_all(link);
     link->events->closed(link->user);
+    tow_link_free(link);
     tow_poller_remove(poller);
     return TOW_WORKED;
 }
@@ -178,13 +166,21 @@ static void pass_all(void)
     tow_engine_unlock(&rig_node->engine);
 }
 
+static uint32_t take_kind(input *in)
+{
+    unsigned choice = choose(in, 13);
+    return choice < 7 ? TOW_RPC_FRAMES + choice : TOW_BULK_FRAMES + choice - 7;
+}
+
 static void forge(end *to, input *in)
 {
     static const char zeros[TOW_PAYLOAD_MAX];
     uint64_t number = take_number(in), key;
     tow_name_key(names[0], &key);
-    tow_frame frame = {TOW_RPC_FRAMES + choose(in, 12), choose(in, 2), take_number(in),
-                       take_number(in), choose(in, 2) ? key : take_number(in)};
+    tow_frame frame = {take_kind(in), choose(in, 3), take_number(in), take_number(in),
+                       choose(in, 2) ? key : take_number(in)};
+    if (frame.kind < TOW_RPC_FRAMES)
+        frame.id = TOW_BULK_ID(TOW_RPC_FRAMES, frame.id);
     tow_span payload = choose(in, 2) ? tow_span_of(&number, sizeof number)
                                      : tow_span_of(zeros, number % (sizeof zeros + 1));
     post(to, &frame, &payload, 0, payload.size);
@@ -196,7 +192,7 @@ static void alter(letter *next, input *in)
     if (choose(in, 2))
         *numbers[choose(in, TOW_COUNT(numbers))] += take_number(in);
     else
-        next->frame.kind = TOW_RPC_FRAMES + choose(in, 12);
+        next->frame.kind = take_kind(in);
 }
 
 static void act_on_link(end *one, input *in)
@@ -314,7 +310,7 @@ static void connect_ends(void)
     static const tow_link_methods methods = {.send = send_frame,
                                              .expect = expect,
                                              .deliver = deliver,
-                                             .drop = drop,
+                                             .stop = stop,
                                              .close = close_link};
     tow_engine_lock(&rig_node->engine);
     rig_node->mailbox.cm.protocols[TOW_RPC_PROTOCOL] = tow_rpc_protocol();
@@ -331,9 +327,9 @@ static void connect_ends(void)
 
 static void finish(void)
 {
-    const tow_rpc_node *exchange = rig_node->mailbox.cm.protocol_states[TOW_RPC_PROTOCOL];
+    const tow_rpc_node *rpc_node = rig_node->mailbox.cm.protocol_states[TOW_RPC_PROTOCOL];
     tow_engine_lock(&rig_node->engine);
-    tow_mailbox_close(&rig_node->mailbox, true);
+    tow_mailbox_close(&rig_node->mailbox, TOW_ABORT);
     ends[0].clings = ends[1].clings = false;
     tow_engine_unlock(&rig_node->engine);
     wake();
@@ -341,8 +337,8 @@ static void finish(void)
     reap(true); /* Releasing a take ends its watch. */
     for (slot *one = slots; one < slots + SLOTS; one++)
         REQUIRE(!one->op);
-    REQUIRE(!exchange->call_queues.keys && !exchange->calls.keys && !exchange->requests.keys &&
-            !exchange->left_behind);
+    REQUIRE(!rpc_node->call_queues.keys && !rpc_node->calls.keys && !rpc_node->requests.keys &&
+            !rpc_node->left_behind);
     for (end *one = ends; one < ends + 2; one++)
         for (tow_list *entry; (entry = tow_list_pop(&one->inbox));)
             free(entry);
@@ -354,7 +350,7 @@ static void require_progress(void)
 {
     ends[0].full = ends[1].full = ends[0].clings = ends[1].clings = false;
     for (int round = 0; !ends[0].gone || !ends[1].gone; round++) {
-        REQUIRE(round < 64);
+        REQUIRE(round < 256);
         pass_all();
     }
 }

@@ -7,8 +7,9 @@ typedef struct fake {
     tow_poller poller;
     tow_peer *peer;
     bool full;   /* Refuses frames. */
-    bool clings; /* Keeps outbound buffers past a drop, and all buffers past a close. */
+    bool clings; /* Keeps buffers past a stop, and past a close. */
     bool gone;
+    _Atomic uint64_t commits[2];
 } fake;
 
 static char scratch[3 << 17];
@@ -25,24 +26,19 @@ static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *p
 static void expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
     REQUIRE(!link->closing && transfer->size <= transfer->span.size);
-    tow_link_enlist(&link->inbound, transfer);
+    tow_link_add_inbound(link, transfer);
     tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
 }
 
-static void deliver(tow_link *link)
+static void deliver(tow_link *link, tow_transfer *transfer)
 {
-    tow_transfer *transfer = TOW_CONTAINER_OF(link->outbound.prev, tow_transfer, link);
+    REQUIRE(!link->closing);
     REQUIRE(!transfer->remote.size || transfer->remote.size == transfer->size);
-    transfer->requests = ((fake *)link)->clings;
 }
 
-static bool drop(tow_link *link, tow_transfer *transfer)
+static bool stop(tow_link *link, tow_transfer *transfer)
 {
-    (void)link;
-    transfer->dropped = true;
-    if (!transfer->requests)
-        tow_link_unlist(transfer);
-    return !transfer->requests;
+    return rig_stop(link, transfer, ((fake *)link)->clings);
 }
 
 static void close_link(tow_link *link)
@@ -52,41 +48,21 @@ static void close_link(tow_link *link)
     tow_poller_disarm(link->engine, link->poller);
 }
 
-/* Every buffer that a link still has must stand. */
-static void touch(const tow_list *transfers)
-{
-    TOW_LIST_EACH (entry, transfers) {
-        const tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        if (transfer->size)
-            tow_span_read(&transfer->span, transfer->size - 1, scratch, 1);
-    }
-}
-
 static bool usable(const fake *one)
 {
     return !one->link.closing && !one->link.broken;
-}
-
-static void let_go(fake *one)
-{
-    TOW_LIST_EACH (entry, &one->link.outbound) {
-        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        transfer->requests = 0;
-        if (transfer->dropped && usable(one)) {
-            tow_link_unlist(transfer);
-            one->link.events->moved(one->link.user, transfer);
-        }
-    }
 }
 
 static unsigned poll_link(tow_poller *poller)
 {
     fake *one = TOW_CONTAINER_OF(poller, fake, poller);
     tow_link *link = &one->link;
-    touch(&link->inbound);
-    touch(&link->outbound);
+    tow_transfer *next = tow_transfer_first(&link->outbound);
+    rig_touch_transfers(link);
+    if (next && !one->full && usable(one))
+        tow_link_sent(&link->outbound, next, next->size - next->done);
     if (!one->clings)
-        let_go(one);
+        rig_let_go(link);
     if (link->wants_room && !one->full && usable(one)) {
         link->wants_room = false;
         link->events->room(link->user);
@@ -95,8 +71,8 @@ static unsigned poll_link(tow_poller *poller)
     if (!link->closing || one->clings)
         return TOW_IDLE;
     one->gone = true;
-    tow_link_unlist_all(link);
     link->events->closed(link->user);
+    tow_link_free(link);
     tow_poller_remove(poller);
     return TOW_WORKED;
 }
@@ -112,11 +88,15 @@ static void attach(fake *one, input *in)
     static const tow_link_methods methods = {.send = send_frame,
                                              .expect = expect,
                                              .deliver = deliver,
-                                             .drop = drop,
+                                             .stop = stop,
                                              .close = close_link};
     *one = (fake){.poller = {.poll = poll_link, .arm = cool}};
     tow_engine_lock(&rig_node->engine);
     tow_link_init(&one->link, &methods, &rig_node->engine, &one->poller);
+    if (choose(in, 2)) {
+        one->link.inbound_commits = &one->commits[0];
+        one->link.outbound_commits = &one->commits[1];
+    }
     one->peer = rig_add_peer(&one->link, choose(in, 2));
     bool opens = choose(in, 8) != 7;
     for (size_t i = 0; opens && i < TOW_COUNT(opening_frames); i++)
@@ -144,6 +124,10 @@ static void act_remotely(fake *one, input *in)
         one->clings = !one->clings;
     } else if (choice == 13 && usable(one)) {
         tow_link_break(&one->link, "the input says so");
+    } else if (choice == 12) {
+        /* The peer counts an abort or a receipt, whose frame may follow. */
+        bool aborts = choose(in, 2);
+        one->commits[!aborts] += aborts ? UINT64_C(1) << 32 : 1;
     } else if (usable(one)) {
         tow_frame frame = take_frame(one->peer, in, &payload);
         tow_link_dispatch(&one->link, &frame, payload.data, payload.size);

@@ -54,32 +54,30 @@ static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *p
 
 static void expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
-    tow_link_enlist(&link->inbound, transfer);
+    tow_link_add_inbound(link, transfer);
     tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
 }
 
-static void deliver(tow_link *link)
+static void wake(tow_link *link)
 {
     tow_poller_disarm(link->engine, link->poller);
 }
 
-static bool drop(tow_link *link, tow_transfer *transfer)
+static void deliver(tow_link *link, tow_transfer *transfer)
 {
-    (void)link;
-    tow_link_unlist(transfer);
-    return true;
+    REQUIRE(transfer->size <= transfer->span.size);
+    wake(link);
 }
 
-static bool divert(tow_link *link, tow_transfer *transfer)
+static bool stop(tow_link *link, tow_transfer *transfer)
 {
-    (void)transfer;
-    return !((wire *)link)->clings;
+    return rig_stop(link, transfer, ((wire *)link)->clings);
 }
 
 static void close_link(tow_link *link)
 {
     link->closing = true;
-    deliver(link);
+    wake(link);
 }
 
 static void push_data(tow_link *link)
@@ -88,9 +86,8 @@ static void push_data(tow_link *link)
         tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         size_t size = TOW_MIN(transfer->size - transfer->done, TOW_PAYLOAD_MAX);
         tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
-        if (size)
-            put(link, &frame, &transfer->span, transfer->done, size);
-        transfer->done += size;
+        put(link, &frame, &transfer->span, transfer->done, size);
+        tow_link_sent(&link->outbound, transfer, size);
     }
 }
 
@@ -98,11 +95,14 @@ static unsigned poll_link(tow_poller *poller)
 {
     wire *one = TOW_CONTAINER_OF(poller, wire, poller);
     tow_link *link = &one->link;
+    rig_touch_transfers(link);
+    if (!one->clings)
+        rig_let_go(link);
     tow_link_report(link);
     if (link->closing) {
         one->gone = true;
-        tow_link_unlist_all(link);
         link->events->closed(link->user);
+        tow_link_free(link);
         tow_poller_remove(poller);
     } else if (!one->full) {
         push_data(link);
@@ -128,7 +128,7 @@ static void damage(packet *one, input *in)
     if (choice < 3)
         *numbers[choice] += number;
     else if (choice == 3)
-        one->frame.kind = TOW_REGION_FRAMES + number % 16 + choose(in, 12);
+        one->frame.kind = (choose(in, 2) ? TOW_BULK_FRAMES : TOW_REGION_FRAMES) + choose(in, 12);
     else if (choice == 4)
         one->frame.arg += (uint32_t)number;
     else if (choice == 5)
@@ -152,7 +152,7 @@ static void carry(size_t from, input *in)
         tow_link_dispatch(to, &one->frame, one->payload, one->size);
     for (size_t i = 0; i < 2; i++)
         if (!wires[i].gone)
-            deliver(&wires[i].link);
+            wake(&wires[i].link);
     tow_engine_unlock(&rig_node->engine);
     free(one);
 }
@@ -257,9 +257,8 @@ static void join_wires(void)
     static const tow_link_methods methods = {.send = send_frame,
                                              .expect = expect,
                                              .deliver = deliver,
-                                             .drop = drop,
-                                             .close = close_link,
-                                             .divert = divert};
+                                             .stop = stop,
+                                             .close = close_link};
     tow_engine_lock(&rig_node->engine);
     for (size_t i = 0; i < 2; i++) {
         wires[i] = (wire){.poller = {.poll = poll_link, .arm = cool}};
@@ -276,7 +275,7 @@ static void join_wires(void)
 static void finish(void)
 {
     tow_engine_lock(&rig_node->engine);
-    tow_mailbox_close(&rig_node->mailbox, true);
+    tow_mailbox_close(&rig_node->mailbox, TOW_ABORT);
     tow_engine_unlock(&rig_node->engine);
     rig_drive();
     for (size_t i = 0; i < SLOTS; i++) {

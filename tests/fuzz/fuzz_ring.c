@@ -89,19 +89,19 @@ static void set_slot(tow_slot *slot, input *in)
     slot->state = state;
 }
 
-/* As a receiver does when the first or second buffer has been lent to it. */
+/* As a receiver does when the first or second buffer has been published to it. */
 static void ask_for_share(neighbour *other, input *in)
 {
     tow_copy copy = {.slot = &other->segment->halves[THEIRS].slot, .serial = 1 + choose(in, 2)};
     copy.size = take_number(in) % (1 << 20);
-    tow_copy_open(&copy);
+    tow_copy_open(&copy, 0);
 }
 
 static void scribble(neighbour *other, input *in)
 {
     tow_half *half = &other->segment->halves[choose(in, 2)];
     uint64_t position = other->writer.position;
-    switch (choose(in, 6)) {
+    switch (choose(in, 7)) {
     case 0:
         set_slot(&half->slot, in);
         break;
@@ -118,6 +118,9 @@ static void scribble(neighbour *other, input *in)
     case 4:
         take_bytes(in, half->ring.bytes + (position + take_number(in)) % (TOW_RING_SIZE - 40), 40);
         break;
+    case 5:
+        half->commits += choose(in, 2) ? UINT64_C(1) << 32 : 1;
+        break;
     default:
         take_bytes(in, (char *)half + take_number(in) % (sizeof *half - 8), 8);
     }
@@ -125,7 +128,7 @@ static void scribble(neighbour *other, input *in)
 
 static void act_remotely(neighbour *other, input *in)
 {
-    static const int errors[] = {0, ESRCH, EFAULT};
+    static const int errors[] = {0, ESRCH, EFAULT, EPERM};
     unsigned choice = choose(in, 16);
     tow_span payload;
     if (choice == 15) {

@@ -1,4 +1,4 @@
-/* A real UCX link, whose other side sends any card, any label, and any bytes on the stream.
+/* A real UCX link, whose other side sends any link address and any label.
  *
  * UCX itself is stood in for: it trusts what it is given, and its parsers are not ours to test. */
 #include "link/ucx/state.h"
@@ -191,7 +191,6 @@ static bool connect_to(stranger *other, input *in)
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets) == 0);
     *other = (stranger){.socket = sockets[1]};
     tow_engine_lock(&rig_node->engine);
-    rig_node->config.ucx = choose(in, 2) ? "" : NULL; /* With it, we send no data on the stream. */
     REQUIRE(tow_ucx_prepare(&rig_node->mailbox.cm.ucx, &route, &link) == TOW_OK);
     memcpy(&other->label.key, (const char *)link->link_address + LINK_ADDRESS_KEY,
            sizeof other->label.key);
@@ -218,8 +217,8 @@ static uint64_t seldom(input *in)
 static const tow_transfer *awaited(const stranger *other)
 {
     static const tow_transfer none = {.size = 100};
-    const tow_list *inbound = &other->peer->link->inbound;
-    return tow_list_empty(inbound) ? &none : TOW_CONTAINER_OF(inbound->next, tow_transfer, link);
+    const tow_transfer *inbound = rig_inbound(other->peer->link);
+    return inbound ? inbound : &none;
 }
 
 static size_t take_length(const tow_transfer *transfer, input *in)
@@ -238,32 +237,19 @@ static void send_chunk(stranger *other, tow_ucx_label *label, input *in)
                      take_length(transfer, in), &info);
 }
 
-static void write_stream(stranger *other, input *in)
-{
-    static char bytes[CHUNK_MAX];
-    const tow_transfer *transfer = awaited(other);
-    uint64_t id = transfer->id + seldom(in);
-    size_t from = link_to(other)->stream.id_read, rest = sizeof id - from;
-    send(other->socket, (char *)&id + from, rest - seldom(in) % (rest + 1), MSG_NOSIGNAL);
-    send(other->socket, bytes, take_length(transfer, in), MSG_NOSIGNAL);
-}
-
 static void act_remotely(stranger *other, input *in)
 {
-    static char sink[CHUNK_MAX];
     tow_ucx_label label = {other->label.key + seldom(in), other->label.sequence + seldom(in), {0}};
     unsigned choice = choose(in, 16);
     tow_span payload;
     if (choice == 15) {
         shutdown(other->socket, SHUT_RDWR);
     } else if (choice == 14) {
-        recv(other->socket, sink, sizeof sink, 0);
+        send(other->socket, "", 1, MSG_NOSIGNAL);
     } else if (choice >= 12) {
         end_chunk(seldom(in) ? UCS_ERR_CONNECTION_RESET : UCS_OK);
-    } else if (choice >= 10) {
+    } else if (choice >= 9) {
         send_chunk(other, &label, in);
-    } else if (choice >= 7) {
-        write_stream(other, in);
     } else {
         label.frame = take_frame(other->peer, in, &payload);
         size_t size = sizeof label + payload.size;

@@ -3,12 +3,13 @@
 #include "rig.h"
 
 #include "bulk/gpu/state.h"
+#include "bulk/state.h"
 #include "message/state.h"
 
 static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
 
-const tow_frame opening_frames[] = {{.kind = TOW_FRAME_TERMS, .tag = 2048, .size = 5000},
-                                    {.kind = TOW_PEER_FRAMES}};
+const tow_frame opening_frames[] = {
+    {.kind = TOW_FRAME_TERMS, .id = 8192, .tag = 2048, .size = 12000}, {.kind = TOW_PEER_FRAMES}};
 
 uint32_t take_space(input *in)
 {
@@ -19,8 +20,8 @@ uint32_t take_space(input *in)
 static tow_frame any_frame(input *in, tow_span *payload)
 {
     static const uint32_t layers[] = {
-        TOW_LINK_FRAMES,        TOW_PEER_FRAMES, TOW_MESSAGE_FRAMES, TOW_MESSAGE_FRAMES + 4,
-        TOW_MESSAGE_FRAMES + 8, TOW_GPU_FRAMES,  TOW_GPU_FRAMES + 4};
+        TOW_LINK_FRAMES, TOW_PEER_FRAMES,     TOW_MESSAGE_FRAMES, TOW_MESSAGE_FRAMES + 4,
+        TOW_BULK_FRAMES, TOW_BULK_FRAMES + 4, TOW_GPU_FRAMES,     TOW_GPU_FRAMES + 4};
     unsigned choice = choose(in, 4 * TOW_COUNT(layers));
     tow_frame frame = {.kind = layers[choice / 4] + choice % 4};
     if (!frame.kind) {
@@ -28,6 +29,8 @@ static tow_frame any_frame(input *in, tow_span *payload)
     } else {
         frame.arg = take_space(in);
         frame.id = take_number(in);
+        if (frame.kind >= TOW_BULK_FRAMES && frame.kind < TOW_REGION_FRAMES)
+            frame.id = TOW_BULK_ID(choose(in, 4) ? TOW_MESSAGE_FRAMES : TOW_GPU_FRAMES, frame.id);
         frame.tag = take_number(in);
         frame.size = take_number(in);
     }
@@ -71,58 +74,88 @@ static tow_frame feed(const tow_transfer *transfer, bool lends, input *in, tow_s
                        .tag = transfer->done};
 }
 
-static tow_frame sound_frame(const tow_msg_peer *channel, input *in, tow_span *payload)
+/* The oldest or the newest bulk in that direction, or NULL. */
+static const tow_bulk *take_bulk(const tow_msg_peer *msg_peer, bool inbound, input *in)
 {
-    const tow_list *inbound = &channel->peer.link->inbound;
-    unsigned choice = choose(in, 4);
-    *payload = tow_span_of(vectors, 0);
-    if (choice < 2 && !tow_list_empty(inbound))
-        return feed(TOW_CONTAINER_OF(inbound->next, tow_transfer, link), choice, in, payload);
-    if (choice > 1 && !tow_list_empty(&channel->offered)) {
-        *payload = describe_buffer(newest("send")->size, in);
-        return (tow_frame){.kind = TOW_FRAME_CLAIM, .id = channel->last_id};
+    const tow_bulk *found = NULL;
+    bool wants_newest = choose(in, 2);
+    TOW_LIST_EACH (entry, &msg_peer->bulk.bulks) {
+        const tow_bulk *bulk = TOW_CONTAINER_OF(entry, tow_bulk, member);
+        if (bulk->inbound == inbound && (wants_newest || !found))
+            found = bulk;
     }
-    if (choice > 1 && !tow_list_empty(&channel->moving))
-        return (tow_frame){.kind = TOW_FRAME_DONE, .id = channel->last_id};
+    return found;
+}
+
+static tow_frame answer_offer(const tow_bulk *bulk, input *in, tow_span *payload)
+{
+    uint64_t id = tow_bulk_id(bulk);
+    bool gives_up = choose(in, 4) == 3;
+    if (bulk->abandoned && choose(in, 2))
+        return (tow_frame){.kind = TOW_FRAME_WITHDRAWN, .id = id};
+    if (tow_bulk_moving(bulk))
+        return (tow_frame){.kind = TOW_FRAME_BULK_FIN,
+                           .arg = gives_up ? TOW_FIN_ABANDONED : TOW_FIN_RECEIVED,
+                           .id = id};
+    if (gives_up)
+        return (tow_frame){.kind = TOW_FRAME_BULK_FIN, .arg = TOW_FIN_DISCARDED, .id = id};
+    if (!choose(in, 2))
+        *payload = describe_buffer(bulk->size, in);
+    return (tow_frame){.kind = TOW_FRAME_CTS, .id = id, .tag = take_number(in)};
+}
+
+static tow_frame sound_frame(const tow_msg_peer *msg_peer, input *in, tow_span *payload)
+{
+    const tow_transfer *inbound = rig_inbound(msg_peer->peer.link);
+    unsigned choice = choose(in, 5);
+    const tow_bulk *bulk = choice > 1 ? take_bulk(msg_peer, choice == 4, in) : NULL;
+    *payload = tow_span_of(vectors, 0);
+    if (choice < 2 && inbound)
+        return feed(inbound, choice, in, payload);
+    if (bulk && bulk->inbound)
+        return (tow_frame){.kind = TOW_FRAME_WITHDRAW + choose(in, 2),
+                           .arg = choose(in, 2),
+                           .id = tow_bulk_id(bulk)};
+    if (bulk)
+        return answer_offer(bulk, in, payload);
     const tow_op *recv = newest("recv");
-    return (tow_frame){TOW_FRAME_OFFER, recv->space, 1 + choose(in, 3), recv->tag,
+    return (tow_frame){TOW_FRAME_RTS, recv->space, 1 + choose(in, 3), recv->tag,
                        recv->size ? recv->size : 40000};
 }
 
-static tow_frame next_of_ferry(const tow_gpu_pipeline *ferry, uint32_t number, input *in,
-                               tow_span *payload)
+static tow_frame next_of_pipeline(const tow_gpu_pipeline *pipeline, uint32_t number, input *in,
+                                  tow_span *payload)
 {
-    const tow_chunk *chunk = &ferry->out[number];
-    if (!tow_list_empty(&ferry->asked))
-        return (tow_frame){.kind = TOW_FRAME_READY - choose(in, 8) / 7,
-                           .id = TOW_CONTAINER_OF(ferry->asked.next, tow_transfer, link)->id};
-    if (chunk->whole && chunk->state == TOW_CHUNK_OFFERED) {
-        *payload = describe_buffer(chunk->part.size, in);
-        return (tow_frame){.kind = TOW_FRAME_TAKE, .arg = number};
-    }
-    if (chunk->whole || tow_list_empty(&ferry->receiving))
+    const tow_chunk *chunk = &pipeline->out[number];
+    const tow_transfer *asked = tow_transfer_first(&pipeline->asked);
+    const tow_transfer *whole = tow_transfer_first(&pipeline->receiving);
+    if (asked)
+        return (tow_frame){.kind = TOW_FRAME_READY - choose(in, 8) / 7, .id = asked->id};
+    if (chunk->has_bulk && choose(in, 4))
+        return answer_offer(&chunk->bulk, in, payload);
+    if (chunk->state != TOW_CHUNK_FREE || !whole)
         return (tow_frame){.kind = TOW_FRAME_TAKEN, .arg = number};
-    const tow_transfer *whole = TOW_CONTAINER_OF(ferry->receiving.next, tow_transfer, link);
     return (tow_frame){TOW_FRAME_CHUNK + (choose(in, 4) ? 0 : choose(in, TOW_GPU_PATHS + 1)),
                        number, whole->id, whole->done,
                        (whole->size - whole->done) >> choose(in, 2)};
 }
 
 /* The same from a peer whose buffers are on a GPU. */
-static tow_frame ferry_frame(const tow_msg_peer *channel, input *in, tow_span *payload)
+static tow_frame gpu_frame(const tow_msg_peer *msg_peer, input *in, tow_span *payload)
 {
-    const tow_list *inbound = &channel->peer.link->inbound;
-    const tow_gpu_pipeline *ferry = channel->peer.protocol_states[TOW_GPU_PROTOCOL];
+    const tow_transfer *inbound = rig_inbound(msg_peer->peer.link);
+    const tow_gpu_pipeline *pipeline = msg_peer->peer.protocol_states[TOW_GPU_PROTOCOL];
     *payload = tow_span_of(vectors, 0);
-    if (ferry && choose(in, 4))
-        return next_of_ferry(ferry, choose(in, TOW_CHUNKS), in, payload);
-    if (!tow_list_empty(inbound))
+    if (pipeline && choose(in, 4))
+        return next_of_pipeline(pipeline, choose(in, TOW_CHUNKS), in, payload);
+    if (inbound)
         return (tow_frame){.kind = TOW_FRAME_BEGIN,
-                           .id = TOW_CONTAINER_OF(inbound->next, tow_transfer, link)->id,
+                           .id = inbound->id,
                            .tag = choose(in, 2) ? TOW_STAGED : choose(in, TOW_GPU_PATHS)};
     vectors[0] = (struct iovec){(void *)(uintptr_t)choose(in, TOW_GPU_PATHS), 0};
     payload->size = sizeof *vectors;
-    return (tow_frame){.kind = TOW_FRAME_CLAIM, .id = channel->last_id};
+    return (tow_frame){.kind = TOW_FRAME_CTS,
+                       .id = TOW_BULK_ID(TOW_MESSAGE_FRAMES, msg_peer->last_id)};
 }
 
 tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
@@ -131,7 +164,7 @@ tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
     if (choice % 2 == 0 || !peer->link)
         return any_frame(in, payload);
     tow_frame frame =
-        (choice == 5 ? ferry_frame : sound_frame)((const tow_msg_peer *)peer, in, payload);
+        (choice == 5 ? gpu_frame : sound_frame)((const tow_msg_peer *)peer, in, payload);
     uint64_t *numbers[] = {&frame.id, &frame.tag, &frame.size, &vectors[1].iov_len};
     unsigned wrong = choose(in, 2 * TOW_COUNT(numbers));
     if (wrong >= TOW_COUNT(numbers))

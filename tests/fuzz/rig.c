@@ -1,5 +1,7 @@
 #include "rig.h"
 
+#include "bulk/state.h"
+#include "core/io.h"
 #include "message/state.h"
 
 #include <errno.h>
@@ -15,6 +17,8 @@ tow_node *rig_node;
 static slot slots[SLOTS];
 static tow_peer *peers[PEERS];
 static size_t peer_count;
+static bool puts_back;
+static bool holds_io; /* I/O requests stay queued, as if another thread were running them. */
 
 /* Only large messages are allocated so, and an input may claim any size. */
 int __wrap_posix_memalign(void **block, size_t alignment, size_t size)
@@ -47,6 +51,7 @@ void rig_start(input *in)
                                     .peer_timeout = 1000 * TOW_SECOND,
                                     .unexpected_limit = choose(in, 2) ? 64 << 10 : 256 << 20};
     REQUIRE(tow_engine_init(&rig_node->engine, free_node) == TOW_OK);
+    rig_node->engine.io.thread_limit = 0;
     REQUIRE(tow_mailbox_init(&rig_node->mailbox, &rig_node->engine, &rig_node->config,
                              on_emptied) == TOW_OK);
     tow_regions_init(&rig_node->regions, &rig_node->mailbox.cm);
@@ -60,6 +65,53 @@ tow_peer *rig_add_peer(tow_link *link, bool called_us)
     tow_peer_begin(peer, cm, link,
                    &(tow_handshake_result){called_us, 1, TOW_NEVER, "", "", .listener = NULL});
     return peers[peer_count++] = tow_peer_ref(peer);
+}
+
+static const tow_list *attempts_of(const tow_link *link)
+{
+    return &((const tow_msg_peer *)link->user)->bulk.attempts;
+}
+
+static tow_transfer *transfer_at(const tow_list *entry)
+{
+    return &TOW_CONTAINER_OF(entry, tow_bulk_attempt, link)->transfer;
+}
+
+tow_transfer *rig_inbound(const tow_link *link)
+{
+    TOW_LIST_EACH (entry, attempts_of(link))
+        if (transfer_at(entry)->indexed)
+            return transfer_at(entry);
+    return NULL;
+}
+
+bool rig_stop(tow_link *link, tow_transfer *transfer, bool clings)
+{
+    REQUIRE(!link->closing && !transfer->stopped);
+    transfer->requests = clings && (transfer->started || !transfer->indexed);
+    return tow_link_stop(link, transfer);
+}
+
+static tow_transfer *first_kept(const tow_link *link)
+{
+    TOW_LIST_EACH (entry, attempts_of(link))
+        if (transfer_at(entry)->requests && !transfer_at(entry)->on_gpu_path)
+            return transfer_at(entry);
+    return NULL;
+}
+
+void rig_let_go(tow_link *link)
+{
+    for (tow_transfer *transfer; tow_link_usable(link) && (transfer = first_kept(link));) {
+        transfer->requests = 0;
+        tow_link_release_if_stopped(link, transfer);
+    }
+}
+
+void rig_touch_transfers(const tow_link *link)
+{
+    TOW_LIST_EACH (entry, attempts_of(link))
+        tow_span_read(&transfer_at(entry)->span, transfer_at(entry)->size - 1, &(char){0}, 1);
 }
 
 static void free_buffers(slot *one)
@@ -83,8 +135,6 @@ static void reap(bool put_back)
     }
 }
 
-static bool puts_back;
-
 void rig_drive(void)
 {
     tow_engine *engine = &rig_node->engine;
@@ -93,6 +143,10 @@ void rig_drive(void)
         tow_engine_lock(engine);
         busy = tow_engine_poll_events(engine, 0, NULL);
         busy |= tow_engine_poll(engine) & TOW_WORKED;
+        if (tow_io_queued(engine) && !holds_io) {
+            tow_io_run_next(engine);
+            busy = true;
+        }
         busy |= !tow_engine_arm(engine);
         tow_engine_unlock(engine);
         reap(puts_back);
@@ -103,6 +157,7 @@ static size_t take_buffer(input *in, slot *one)
 {
     size_t count = 1 + choose(in, PARTS);
     for (size_t i = 0; i < count; i++) {
+        /* Three parts of the largest size pass TOW_IO_INLINE_MAX and a first TCP chunk. */
         size_t size = take_number(in) % BUFFER_MAX;
         one->parts[i] = tow_host_buffer(size ? malloc(size) : NULL, size);
     }
@@ -120,6 +175,7 @@ typedef enum action {
     PROBE,
     TICK,
     PUT_BACK,
+    HOLD_IO,
     SHUT,
     ACTIONS
 } action;
@@ -152,6 +208,9 @@ static void tick(void)
 {
     tow_engine *engine = &rig_node->engine;
     tow_engine_lock(engine);
+    for (size_t i = 0; i < peer_count; i++)
+        TOW_LIST_EACH (entry, &((tow_msg_peer *)peers[i])->bulk.cancelled)
+            TOW_CONTAINER_OF(entry, tow_bulk, waiting)->abort_at = 0;
     tow_timer *timer = engine->timers;
     if (timer) {
         tow_timer_stop(engine, timer);
@@ -163,7 +222,7 @@ static void tick(void)
 static void shut(bool abort)
 {
     tow_engine_lock(&rig_node->engine);
-    tow_mailbox_close(&rig_node->mailbox, abort);
+    tow_mailbox_close(&rig_node->mailbox, abort ? TOW_ABORT : 0);
     tow_engine_unlock(&rig_node->engine);
 }
 
@@ -184,6 +243,8 @@ void rig_act(input *in, tow_peer *peer)
         tick();
     else if (what == PUT_BACK)
         puts_back = !puts_back;
+    else if (what == HOLD_IO)
+        holds_io = !holds_io;
     else if (what == SHUT)
         shut(false);
     reap(puts_back);
@@ -193,7 +254,7 @@ void rig_finish(void)
 {
     tow_engine *engine = &rig_node->engine;
     const tow_mailbox *mailbox = &rig_node->mailbox;
-    puts_back = false;
+    puts_back = holds_io = false;
     shut(true);
     rig_drive();
     for (int ticks = 0; !tow_list_empty(&mailbox->cm.peers); ticks++) {
@@ -211,7 +272,7 @@ void rig_finish(void)
     REQUIRE(!mailbox->stats.unexpected_bytes && !mailbox->stats.posted_receives &&
             !mailbox->stats.queued_sends);
     REQUIRE(!mailbox->receives.keys && !mailbox->unexpected_msgs.keys && !mailbox->offers.keys &&
-            !mailbox->sends.keys && !mailbox->claims.keys);
+            !mailbox->pulls.keys && !engine->io.unfinished);
     tow_engine_lock(engine);
     tow_engine_release(engine);
     tow_engine_unlock(engine);

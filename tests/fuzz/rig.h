@@ -15,7 +15,7 @@ void rig_start(input *in);
 /* Makes a peer of an attached link, under the lock. The rig keeps a reference. */
 tow_peer *rig_add_peer(tow_link *link, bool called_us);
 
-/* Serves descriptors and pollers until they are idle, or for a few turns. */
+/* Serves descriptors, pollers and I/O requests until they are idle, or for a few turns. */
 void rig_drive(void);
 
 /* Does one thing that a program or the passing of time could do. */
@@ -23,6 +23,16 @@ void rig_act(input *in, tow_peer *peer);
 
 /* Aborts the node, and requires that every op has ended and nothing is left. */
 void rig_finish(void);
+
+/* The oldest transfer that the link expects, or NULL. */
+tow_transfer *rig_inbound(const tow_link *link);
+
+/* For stand-in links. One that `clings` keeps a stopped transfer until rig_let_go(). */
+bool rig_stop(tow_link *link, tow_transfer *transfer, bool clings);
+void rig_let_go(tow_link *link);
+
+/* Touches the buffer of every transfer that the link may still have. */
+void rig_touch_transfers(const tow_link *link);
 
 /* The errno of every copy from or to a neighbour, or 0. */
 extern int neighbour_error;
