@@ -1,185 +1,267 @@
-/* What a split or a shrink does if its child fails to form: the child's members agree, on the
- * parent's connections, whether all of them that live have it. A child that forms needs no such
- * proof, since forming takes every member.
- *
- * Without it, a death could part the living. A rank that is handed a broken child lets go of the
- * parent and shrinks the child, while another, which never heard the outcome, shrinks the parent.
- *
- * The leader is the member of lowest rank in the parent that has not gone. It asks all the others,
- * and they ask it for the result. A rank that cannot tell yet is silent, and is asked again. In a
- * shrink, a rank can tell once it has a list of survivors, or has given up: until then the others
- * stay, and can give it the list. In a split, it tells whether it missed the split entries. If one
- * did, the child can have formed nowhere, and the split fails on all.
- *
- * A rank hears only its own leader, and answers no other that it takes for living. So a new leader
- * learns of every failure that an earlier one gave out, and of no miss that one overlooked. */
-#include "collective/state.h"
+#include "collective/agree.h"
 
-static tow_group_create_op *create_op_at(tow_list *entry)
+#include "collective/conn.h"
+
+/* While its leader does not answer, a rank doubles the number of ranks that it connects to this
+ * many times in peer_timeout. That is enough to reach TOW_RANKS_MAX. */
+enum { DOUBLINGS = 16 };
+
+/* What this rank knows of another, and has sent to it. */
+typedef struct participant {
+    bool included, joined, abstained;
+    bool asked; /* We have sent JOIN. */
+    bool told;  /* It needs no DECISION or ABSTAIN from us. */
+} participant;
+
+struct tow_agreement {
+    tow_list link;
+    tow_group *group;
+    tow_agreement_id id;
+    const tow_agreement_methods *methods;
+    void *owner;
+    bool started, decided, finished;
+    uint64_t unconnected_since; /* Since when it has had no connection to a leader, or 0. */
+    participant *ranks;
+    size_t size;
+    uint64_t decision[];
+};
+
+tow_agreement *tow_agreement_new(tow_group *group, tow_agreement_id id, size_t size,
+                                 const tow_agreement_methods *methods, void *owner)
 {
-    return TOW_CONTAINER_OF(entry, tow_group_create_op, link);
+    tow_agreement *agreement =
+        calloc(1, sizeof *agreement + size + (size_t)group->size * sizeof(participant));
+    if (!agreement)
+        return NULL;
+    *agreement =
+        (tow_agreement){.group = group, .id = id, .methods = methods, .owner = owner, .size = size};
+    agreement->ranks = (participant *)((char *)agreement->decision + size);
+    tow_list_append(&group->agreements->list, &agreement->link);
+    return agreement;
 }
 
-static tow_frame frame_for(const tow_group_create_op *create_op, uint32_t kind)
+void tow_agreement_include(tow_agreement *agreement, int rank)
 {
-    return (tow_frame){kind, !create_op->split_entries, create_op->number, create_op->tag,
-                       create_op->missed};
+    agreement->ranks[rank].included = true;
 }
 
-static tow_group_create_op *find_create_op(tow_group *group, const tow_frame *frame)
+bool tow_agreement_present(const tow_agreement *agreement, int rank)
 {
-    TOW_LIST_EACH (entry, &group->create_ops) {
-        tow_frame ours = frame_for(create_op_at(entry), frame->kind);
-        if (frame->arg == ours.arg && frame->tag == ours.tag && frame->id == ours.id)
-            return create_op_at(entry);
+    const participant *other = &agreement->ranks[rank];
+    const tow_group *group = agreement->group;
+    return rank == group->rank ||
+           (other->included && !other->abstained && !group->members[rank].state);
+}
+
+int tow_agreement_leader(const tow_agreement *agreement)
+{
+    int rank = 0;
+    while (rank < agreement->group->rank && !tow_agreement_present(agreement, rank))
+        rank++;
+    return rank;
+}
+
+static bool has_yet_to_join(const tow_agreement *agreement, int rank)
+{
+    return rank != agreement->group->rank && tow_agreement_present(agreement, rank) &&
+           !agreement->ranks[rank].joined;
+}
+
+int tow_agreement_awaits(const tow_agreement *agreement)
+{
+    int leader = tow_agreement_leader(agreement);
+    if (leader != agreement->group->rank)
+        return leader;
+    for (int rank = leader; rank < agreement->group->size; rank++)
+        if (has_yet_to_join(agreement, rank))
+            return rank;
+    return -1;
+}
+
+/* Returns false if the connection has not opened yet. */
+static bool say(const tow_group *group, int rank, uint32_t kind, const tow_agreement_id *id,
+                const void *payload, size_t size)
+{
+    if (!tow_conn_peer(group, rank, TOW_COLL_TRAFFIC))
+        return false;
+    tow_frame frame = {.kind = kind, .arg = id->kind, .id = id->number, .tag = id->tag};
+    tow_conn_say(group->members[rank].conns[TOW_COLL_TRAFFIC], &frame, payload, size);
+    return true;
+}
+
+static void ask(tow_agreement *agreement, int rank)
+{
+    participant *other = &agreement->ranks[rank];
+    if (other->asked)
+        return;
+    tow_conn_open(agreement->group, rank, TOW_COLL_TRAFFIC);
+    other->asked = say(agreement->group, rank, TOW_FRAME_JOIN, &agreement->id, NULL, 0);
+}
+
+/* Connects to the ranks that would lead next, so that silent ones time out side by side and not in
+ * turn. Their number grows slowly, so a leader that answers costs no further connection. */
+static void connect_to_successors(tow_agreement *agreement, int leader)
+{
+    tow_group *group = agreement->group;
+    if (tow_conn_peer(group, leader, TOW_COLL_TRAFFIC)) {
+        agreement->unconnected_since = 0;
+        return;
+    }
+    uint64_t now = tow_now(), period = group->mailbox->cm.config->peer_timeout / DOUBLINGS;
+    if (!agreement->unconnected_since)
+        agreement->unconnected_since = now;
+    int left = (1 << TOW_MIN((now - agreement->unconnected_since) / period, DOUBLINGS)) - 1;
+    for (int rank = leader + 1; left && rank < group->rank; rank++) {
+        if (!tow_agreement_present(agreement, rank))
+            continue;
+        if (tow_conn_peer(group, rank, TOW_COLL_TRAFFIC))
+            return;
+        tow_conn_open(group, rank, TOW_COLL_TRAFFIC);
+        left--;
+    }
+}
+
+static void seek_decision(tow_agreement *agreement)
+{
+    const tow_group *group = agreement->group;
+    int leader = tow_agreement_leader(agreement);
+    if (leader != group->rank) {
+        ask(agreement, leader);
+        connect_to_successors(agreement, leader);
+        return;
+    }
+    bool all_joined = true;
+    for (int rank = leader; rank < group->size; rank++) {
+        if (has_yet_to_join(agreement, rank)) {
+            ask(agreement, rank);
+            all_joined = false;
+        }
+    }
+    bool (*decide)(void *, void *) = agreement->methods->decide;
+    agreement->decided = all_joined && (!decide || decide(agreement->owner, agreement->decision));
+}
+
+static void answer(tow_agreement *agreement, int rank)
+{
+    const tow_group *group = agreement->group;
+    participant *other = &agreement->ranks[rank];
+    bool gone = other->included && group->members[rank].state;
+    if (other->told)
+        return;
+    if (agreement->decided && (other->joined || other->asked || gone))
+        other->told = say(group, rank, TOW_FRAME_DECISION, &agreement->id, agreement->decision,
+                          agreement->size);
+    else if (other->joined && rank < group->rank && !tow_agreement_present(agreement, rank))
+        other->told = say(group, rank, TOW_FRAME_ABSTAIN, &agreement->id, NULL, 0);
+}
+
+/* Returns whether it has called `finished`. */
+static bool progress(tow_agreement *agreement)
+{
+    const tow_group *group = agreement->group;
+    if (!agreement->started)
+        return false;
+    if (!group->closed && !agreement->decided)
+        seek_decision(agreement);
+    for (int rank = 0; !group->closed && rank < group->size; rank++)
+        answer(agreement, rank);
+    if (agreement->finished || !(agreement->decided || group->closed))
+        return false;
+    agreement->finished = true;
+    agreement->methods->finished(agreement->owner, group->closed ? NULL : agreement->decision);
+    return true;
+}
+
+void tow_agreement_start(tow_agreement *agreement)
+{
+    tow_group *group = agreement->group;
+    agreement->started = true;
+    tow_group_keep_ticking(group);
+    if (group->closed)
+        progress(agreement);
+    else
+        tow_group_note(group);
+}
+
+void tow_agreements_progress(tow_group *group)
+{
+    tow_list *list = &group->agreements->list;
+    /* A `finished` may end any agreement, so the walk starts over after one. */
+    for (tow_list *entry = list->next; entry != list;)
+        entry = progress(TOW_CONTAINER_OF(entry, tow_agreement, link)) ? list->next : entry->next;
+}
+
+bool tow_agreements_tick(tow_group *group)
+{
+    TOW_LIST_EACH (entry, &group->agreements->list) {
+        const tow_agreement *agreement = TOW_CONTAINER_OF(entry, tow_agreement, link);
+        if (agreement->started && !agreement->finished) {
+            tow_group_note(group);
+            return true;
+        }
+    }
+    return false;
+}
+
+static void answer_after_end(tow_group *group, int rank, const tow_agreement_id *id)
+{
+    const uint8_t *decision = group->agreements->recall(group, id);
+    say(group, rank, decision ? TOW_FRAME_DECISION : TOW_FRAME_ABSTAIN, id, decision,
+        decision != NULL);
+}
+
+void tow_agreement_end(tow_agreement *agreement)
+{
+    if (!agreement)
+        return;
+    for (int rank = 0; rank < agreement->group->size; rank++) {
+        const participant *other = &agreement->ranks[rank];
+        if ((other->joined || other->asked) && !other->told)
+            answer_after_end(agreement->group, rank, &agreement->id);
+    }
+    tow_list_remove(&agreement->link);
+    free(agreement);
+}
+
+static tow_agreement *find(const tow_group *group, const tow_agreement_id *id)
+{
+    TOW_LIST_EACH (entry, &group->agreements->list) {
+        tow_agreement *each = TOW_CONTAINER_OF(entry, tow_agreement, link);
+        if (each->id.kind == id->kind && each->id.tag == id->tag && each->id.number == id->number)
+            return each;
     }
     return NULL;
 }
 
-static int find_leader(const tow_group_create_op *create_op)
+static void on_decision(tow_agreement *agreement, tow_conn *conn, const void *payload, size_t size)
 {
-    int leader = create_op->parent->rank;
-    for (int rank = 0; rank < create_op->child->size; rank++) {
-        int origin = create_op->child->members[rank].origin;
-        if (origin < leader && !create_op->parent->members[origin].state)
-            leader = origin;
-    }
-    return leader;
-}
-
-static bool awaited(const tow_group_create_op *create_op, int leader,
-                    const tow_group_member *member)
-{
-    const tow_group *group = create_op->parent;
-    if (member->origin == group->rank || member->replied || group->members[member->origin].state)
-        return false;
-    return leader == group->rank || leader == member->origin;
-}
-
-/* Returns false if the connection is not open yet. */
-static bool say(const tow_group_create_op *create_op, const tow_group_member *member, uint32_t kind)
-{
-    const tow_conn *conn = create_op->parent->members[member->origin].conns[TOW_COLL_TRAFFIC];
-    tow_frame frame = frame_for(create_op, kind);
-    if (conn)
-        tow_conn_say(conn, &frame, NULL, 0);
-    return conn && conn->once.peer;
-}
-
-/* Returns whether there is a result. */
-static bool ask(tow_group_create_op *create_op, bool again)
-{
-    tow_group *child = create_op->child;
-    int leader = find_leader(create_op);
-    bool due = false;
-    for (int rank = 0; !create_op->settled && rank < child->size; rank++) {
-        tow_group_member *member = &child->members[rank];
-        if (!awaited(create_op, leader, member))
-            continue;
-        due = true;
-        tow_conn_open(create_op->parent, member->origin, TOW_COLL_TRAFFIC);
-        if (again || !member->asked)
-            member->asked = say(create_op, member, TOW_FRAME_AGREE);
-    }
-    for (int rank = 0; !due && leader == create_op->parent->rank && rank < child->size; rank++)
-        say(create_op, &child->members[rank], TOW_FRAME_REPLY);
-    return !due;
-}
-
-static void complete(tow_group_create_op *create_op)
-{
-    tow_list_remove(&create_op->link);
-    if (create_op->missed) {
-        tow_tag_queue *tag_queue = tow_tag_queue_find(create_op->parent, create_op->tag);
-        tag_queue->failed = TOW_MIN(tag_queue->failed, create_op->number);
-    } else if (!create_op->parent->closed) {
-        tow_create_op_hand_out(create_op);
+    if (size != agreement->size) {
+        tow_peer_lose(conn->once.peer, "it sent a malformed decision");
         return;
     }
-    tow_group_leave(create_op->child, false);
-    tow_group_fail(create_op->parent, &create_op->op);
-}
-
-void tow_agree_begin(tow_group_create_op *create_op)
-{
-    create_op->agreeing = true;
-    tow_group_keep_ticking(create_op->parent);
-    if (create_op->parent->closed)
-        complete(create_op);
-    else
-        tow_group_note(create_op->parent);
-}
-
-bool tow_agree_progress(tow_group *group, bool ticked)
-{
-    bool waiting = false;
-    for (tow_list *entry = group->create_ops.next; entry != &group->create_ops;
-         entry = entry->next) {
-        tow_group_create_op *create_op = create_op_at(entry);
-        if (create_op->agreeing && (group->closed || ask(create_op, ticked))) {
-            complete(create_op);
-            entry = &group->create_ops; /* Its watchers may have stopped others. */
-        } else {
-            waiting |= create_op->agreeing;
-        }
+    agreement->ranks[conn->rank].told = true;
+    if (!agreement->decided && tow_agreement_present(agreement, conn->rank)) {
+        memcpy(agreement->decision, payload, size);
+        agreement->decided = true;
     }
-    return waiting;
 }
 
-void tow_agree_stop(tow_group_create_op *create_op)
-{
-    tow_op *op = &create_op->op;
-    const tow_group_member *members = create_op->child->members;
-    int leader = find_leader(create_op), rank = 0;
-    while (rank < create_op->child->size - 1 && !awaited(create_op, leader, &members[rank]))
-        rank++;
-    tow_list_remove(&create_op->link);
-    tow_group_leave(create_op->child, false);
-    if (op->stopping == TOW_CANCELLED)
-        tow_op_stopped(op);
-    else
-        tow_op_fail(op, TOW_TIMEOUT,
-                    "the %s did not end within %g s: it waits for rank %d. Check that every rank "
-                    "does its part, or allow more time",
-                    op->kind->name, tow_to_seconds(op->timeout), members[rank].origin);
-}
-
-void tow_agree_on_question(const tow_conn *conn, const tow_frame *frame)
+void tow_agreements_on_frame(tow_conn *conn, const tow_frame *frame, const void *payload,
+                             size_t size)
 {
     tow_group *group = conn->group;
-    const tow_group_create_op *create_op = find_create_op(group, frame);
-    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->tag);
-    tow_frame reply = {TOW_FRAME_REPLY, frame->arg, frame->id, frame->tag, false};
-    bool knows;
-    if (create_op) {
-        /* One that we could not reach would otherwise wait for us, and others for it. */
-        knows = create_op->agreeing && !create_op->settled &&
-                (find_leader(create_op) == conn->rank || group->members[conn->rank].state);
-    } else if (frame->arg) {
-        knows = !group->shrink;
-    } else {
-        reply.size = tag_queue && frame->id >= tag_queue->failed;
-        knows = reply.size || (tag_queue && frame->id < tow_tag_queue_ended(tag_queue));
-    }
-    if (knows)
-        tow_conn_say(conn, &reply, NULL, 0);
-}
-
-void tow_agree_on_reply(const tow_conn *conn, const tow_frame *frame)
-{
-    tow_group *group = conn->group;
-    tow_group_create_op *create_op = find_create_op(group, frame);
-    if (!create_op || !create_op->agreeing || create_op->settled)
+    tow_agreement_id id = {frame->arg, frame->tag, frame->id};
+    tow_agreement *agreement = conn->rank < group->size ? find(group, &id) : NULL;
+    if (!agreement) {
+        if (frame->kind == TOW_FRAME_JOIN)
+            answer_after_end(group, conn->rank, &id);
         return;
-    int leader = find_leader(create_op);
-    for (int rank = 0; rank < create_op->child->size; rank++) {
-        tow_group_member *member = &create_op->child->members[rank];
-        if (member->origin != conn->rank || !awaited(create_op, leader, member))
-            continue;
-        member->replied = true;
-        /* The revoke that made it miss came before. */
-        create_op->missed = frame->size && create_op->split_entries && group->error;
-        create_op->settled = create_op->missed || leader == conn->rank;
     }
+    if (frame->kind == TOW_FRAME_JOIN)
+        agreement->ranks[conn->rank].joined = true;
+    else if (frame->kind == TOW_FRAME_ABSTAIN)
+        agreement->ranks[conn->rank].abstained = true;
+    else
+        on_decision(agreement, conn, payload, size);
     tow_group_note(group);
 }

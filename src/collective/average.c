@@ -5,7 +5,8 @@
  * buffers of float32 or float64, the ranks first tell each other whether they have a value that is
  * large enough to matter. If none has, they sum the elements as they are. */
 #include "collective/algorithm/algorithms.h"
-#include "collective/state.h"
+#include "collective/choice.h"
+#include "collective/coll_op.h"
 
 enum {
     ROUND_BYTES = 4 << 20, /* In the wide form. */

@@ -1,6 +1,10 @@
 /* Picks the algorithm for a collective. Every rank must pick the same, so this looks only at what
  * they all know: the signature, the tag, and which ranks share a host. */
+#include "collective/choice.h"
+
 #include "collective/algorithm/algorithms.h"
+#include "collective/coll_op.h"
+#include "collective/hosts.h"
 #include "collective/shm.h"
 
 enum {
@@ -164,8 +168,9 @@ static choice choice_of(tow_plan *plan, const tow_shares *data, const tow_shares
     choice c = {plan,        {group->size, group->rank, NULL, -1, 0},
                 BY_MESSAGES, *data,
                 *out,        coll->signature.root};
-    if (!tow_coll_tag(coll) && !coll->signature.algorithm && group->leaders.size < group->size)
-        c.route = group->leaders.size == 1 ? ON_ONE_SHM : IN_TWO_LEVELS;
+    if (!tow_coll_tag(coll) && !coll->signature.algorithm &&
+        group->hosts->leaders.size < group->size)
+        c.route = group->hosts->leaders.size == 1 ? ON_ONE_SHM : IN_TWO_LEVELS;
     return c;
 }
 

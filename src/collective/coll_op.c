@@ -1,5 +1,10 @@
 /* Collectives in progress. Each tag has a queue of them, and only the front one of a queue runs. */
-#include "collective/state.h"
+#include "collective/coll_op.h"
+
+#include "collective/choice.h"
+#include "collective/host_staging.h"
+#include "collective/revoke.h"
+#include "collective/stall_check.h"
 
 static void stop(tow_op *op)
 {
@@ -40,20 +45,43 @@ const char *tow_coll_kind_name(unsigned kind)
     return kind < TOW_COLL_KINDS ? kinds[kind].name : "?";
 }
 
-void tow_tag_queue_init(tow_group *group, tow_tag_queue *tag_queue, uint64_t tag)
+static void init_tag_queue(tow_group *group, tow_tag_queue *tag_queue, uint64_t tag)
 {
     tag_queue->started = 0;
     tag_queue->failed = UINT64_MAX;
     tow_list_init(&tag_queue->colls);
-    tow_list_append(&group->idle, &tag_queue->link);
-    tow_index_add(&group->tag_queues, &tag_queue->keyed, group, tag, 0);
+    tow_list_append(&group->colls->idle, &tag_queue->link);
+    tow_index_add(&group->colls->by_tag, &tag_queue->keyed, group, tag, 0);
+}
+
+void tow_colls_init(tow_group *group)
+{
+    tow_colls *colls = group->colls;
+    colls->kernels = tow_kernels_best();
+    colls->peer_info = (tow_peer_info){.poller = &group->poller, .name = "the group"};
+    tow_list_init(&colls->busy);
+    tow_list_init(&colls->idle);
+    tow_index_init(&colls->by_tag);
+    init_tag_queue(group, &colls->first, 0);
+}
+
+void tow_colls_free(tow_group *group)
+{
+    tow_colls *colls = group->colls;
+    tow_list_remove(&colls->first.link);
+    TOW_LIST_EACH (entry, &colls->idle)
+        free(TOW_CONTAINER_OF(entry, tow_tag_queue, link));
+    tow_index_free(&colls->by_tag);
+    tow_plan_free(colls->spare);
+    for (size_t i = 0; i < TOW_HISTORY; i++)
+        free(colls->history[i].label);
 }
 
 tow_tag_queue *tow_tag_queue_find(tow_group *group, uint64_t tag)
 {
     if (!tag)
-        return &group->first;
-    tow_keyed *found = tow_index_find(&group->tag_queues, group, tag);
+        return &group->colls->first;
+    tow_keyed *found = tow_index_find(&group->colls->by_tag, group, tag);
     return found ? TOW_CONTAINER_OF(found, tow_tag_queue, keyed) : NULL;
 }
 
@@ -64,20 +92,20 @@ static tow_tag_queue *find_or_make(tow_group *group, uint64_t tag)
         return tag_queue;
     tag_queue = malloc(sizeof *tag_queue);
     if (tag_queue)
-        tow_tag_queue_init(group, tag_queue, tag);
+        init_tag_queue(group, tag_queue, tag);
     return tag_queue;
 }
 
 tow_coll_op *tow_coll_begin(tow_group *group, uint64_t tag, const tow_signature *signature,
                             const tow_op_settings *settings)
 {
-    tow_tag_queue *tag_queue = tag ? find_or_make(group, tag) : &group->first;
+    tow_tag_queue *tag_queue = tag ? find_or_make(group, tag) : &group->colls->first;
     tow_coll_op *coll =
         tag_queue ? (tow_coll_op *)tow_op_begin(group->engine, &kinds[signature->kind], settings)
                   : NULL;
     if (!coll)
         return NULL;
-    coll->op.peer_info = &group->peer_info;
+    coll->op.peer_info = &group->colls->peer_info;
     coll->op.tag = tag;
     coll->op.mask = TOW_EXACT_TAG;
     coll->group = group;
@@ -90,7 +118,7 @@ tow_coll_op *tow_coll_begin(tow_group *group, uint64_t tag, const tow_signature 
     coll->host_staging = NULL;
     group->references++;
     if (tow_list_empty(&tag_queue->colls))
-        tow_list_move(&group->busy, &tag_queue->link);
+        tow_list_move(&group->colls->busy, &tag_queue->link);
     tow_list_append(&tag_queue->colls, &coll->link);
     tow_poller_disarm(group->engine, &group->poller);
     tow_group_keep_ticking(group);
@@ -105,7 +133,7 @@ static tow_op *retire(tow_coll_op *coll)
         tow_plan_retire(coll->plan);
     tow_list_remove(&coll->link);
     if (tow_list_empty(&tag_queue->colls))
-        tow_list_move(&coll->group->idle, &tag_queue->link);
+        tow_list_move(&coll->group->colls->idle, &tag_queue->link);
     else
         coll->group->scheduled = true;
     return &coll->op;
@@ -115,7 +143,7 @@ static bool is_revoked(const tow_coll_op *coll)
 {
     const tow_group *group = coll->group;
     return group->error &&
-           coll->number >= tow_revoke_info_spares(&group->revoke_info, tow_coll_tag(coll));
+           coll->number >= tow_revoke_info_spares(&group->revocation->info, tow_coll_tag(coll));
 }
 
 TOW_NOINLINE static unsigned fail_revoked(tow_group *group, tow_tag_queue *tag_queue)
@@ -141,7 +169,8 @@ TOW_NOINLINE static unsigned fail_revoked(tow_group *group, tow_tag_queue *tag_q
 
 static void add_to_history(tow_coll_op *coll)
 {
-    tow_history_entry *oldest = &coll->group->history[coll->group->finished++ % TOW_HISTORY];
+    tow_history_entry *oldest =
+        &coll->group->colls->history[coll->group->colls->finished++ % TOW_HISTORY];
     if (oldest->label)
         free(oldest->label);
     *oldest = (tow_history_entry){tow_coll_tag(coll), coll->number, coll->signature, coll->label};

@@ -1,7 +1,14 @@
 /* A group's connections: at most one to each rank in each traffic class, opened by whichever side
  * first needs it (peer/connect_once.h). The lower rank has priority. A connection that ends is
  * never replaced: its rank has gone. */
-#include "collective/state.h"
+#include "collective/conn.h"
+
+#include "collective/agree.h"
+#include "collective/p2p.h"
+#include "collective/probe.h"
+#include "collective/revoke.h"
+#include "collective/shrink.h"
+#include "collective/stall_check.h"
 
 /* A peer refers to its tow_conn for as long as that holds a reference to it. */
 static tow_conn *conn_of(const tow_peer *peer)
@@ -17,7 +24,7 @@ static tow_conn *find_or_make(tow_group *group, int rank, tow_traffic_class traf
     *conn = malloc(sizeof **conn);
     if (*conn) {
         **conn = (tow_conn){.group = group, .rank = rank, .traffic_class = traffic_class};
-        tow_list_append(&group->conns, &(*conn)->link);
+        tow_list_append(&group->conns->list, &(*conn)->link);
     }
     return *conn;
 }
@@ -26,7 +33,7 @@ static void on_connected(tow_connect_once *once)
 {
     tow_conn *conn = TOW_CONTAINER_OF(once, tow_conn, once);
     once->peer->protocol_states[TOW_GROUP_PROTOCOL] = conn;
-    tow_any_source_add(&conn->group->any_source, once->peer);
+    tow_any_source_add(&conn->group->conns->any_source, once->peer);
     tow_revoke_catch_up(conn);
     /* Receives that wait for this connection are posted before its first message, which a later
      * receive from any rank would otherwise take. */
@@ -65,7 +72,7 @@ void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class)
     if (conn && (conn->once.peer || conn->once.op || member->state || group->closed))
         return;
     tow_address address;
-    uint64_t detail = (uint64_t)group->epoch << 32 |
+    uint64_t detail = (uint64_t)group->conns->epoch << 32 |
                       ((uint64_t)group->rank * TOW_TRAFFIC_CLASSES + traffic_class);
     tow_conn_private_data private_data = {tow_group_acceptor_key(group, info->nonce), detail, true};
     if (!conn || tow_address_decode(info->address, info->address_size, &address) != TOW_OK ||
@@ -83,7 +90,7 @@ bool tow_conn_hopeless(const tow_group *group, int rank, tow_traffic_class traff
  * left runs to its end, and a connect to one that is lost runs until this tick. */
 void tow_conns_tick(tow_group *group)
 {
-    TOW_LIST_EACH (entry, &group->conns) {
+    TOW_LIST_EACH (entry, &group->conns->list) {
         tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
         if (conn->once.op && group->members[conn->rank].state >= TOW_LOST) {
             tow_connect_once_cancel(&conn->once);
@@ -115,14 +122,14 @@ static caller caller_of(const tow_peer *peer)
  * epochs until it knows its own. */
 static tow_accept_decision admits(tow_acceptor *acceptor, const tow_peer *peer)
 {
-    tow_group *group = TOW_CONTAINER_OF(acceptor, tow_group, acceptor);
+    tow_group *group = TOW_CONTAINER_OF(acceptor, tow_conns, acceptor)->group;
     caller who = caller_of(peer);
     if (group->size ? who.rank >= group->size || who.rank == group->rank
                     : who.rank >= group->capacity)
         return TOW_REJECT;
-    if (!group->size && !group->epoch)
-        group->epoch = who.epoch;
-    if (who.epoch != group->epoch)
+    if (!group->size && !group->conns->epoch)
+        group->conns->epoch = who.epoch;
+    if (who.epoch != group->conns->epoch)
         return group->size ? TOW_REJECT : TOW_DEFER;
     const tow_conn *conn = find_or_make(group, who.rank, who.traffic_class);
     if (!conn)
@@ -133,7 +140,7 @@ static tow_accept_decision admits(tow_acceptor *acceptor, const tow_peer *peer)
 
 static void on_accepted(tow_acceptor *acceptor, tow_peer *peer)
 {
-    const tow_group *group = TOW_CONTAINER_OF(acceptor, tow_group, acceptor);
+    const tow_group *group = TOW_CONTAINER_OF(acceptor, tow_conns, acceptor)->group;
     caller who = caller_of(peer);
     tow_conn *conn = group->members[who.rank].conns[who.traffic_class];
     tow_connect_once_accept(&conn->once, peer);
@@ -142,17 +149,20 @@ static void on_accepted(tow_acceptor *acceptor, tow_peer *peer)
 
 static void on_node_closed(tow_acceptor *acceptor)
 {
-    tow_group_leave(TOW_CONTAINER_OF(acceptor, tow_group, acceptor), false);
+    tow_group_leave(TOW_CONTAINER_OF(acceptor, tow_conns, acceptor)->group, false);
 }
 
-void tow_conns_open(tow_group *group)
+void tow_conns_init(tow_group *group)
 {
     tow_conn_manager *cm = &group->mailbox->cm;
-    group->acceptor = (tow_acceptor){.key = tow_group_acceptor_key(group, group->nonce),
-                                     .admits = admits,
-                                     .opened = on_accepted,
-                                     .closed = on_node_closed};
-    tow_list_append(&cm->acceptors, &group->acceptor.link);
+    group->conns->group = group;
+    tow_list_init(&group->conns->list);
+    tow_any_source_init(&group->conns->any_source);
+    group->conns->acceptor = (tow_acceptor){.key = tow_group_acceptor_key(group, group->nonce),
+                                            .admits = admits,
+                                            .opened = on_accepted,
+                                            .closed = on_node_closed};
+    tow_list_append(&cm->acceptors, &group->conns->acceptor.link);
     if (cm->closed)
         tow_group_leave(group, true);
 }
@@ -164,7 +174,7 @@ static void account_for(tow_conn *conn, bool abort)
     const tow_group *group = conn->group;
     const tow_group_member *member = &group->members[conn->rank];
     tow_peer *peer = conn->once.peer;
-    bool known = group->reported || member->reported || peer->cm->aborted;
+    bool known = group->revocation->reported || member->reported || peer->cm->aborted;
     conn->excused |= abort || !group->formed || (member->state && known);
     if (conn->excused) {
         tow_loss_dismiss(peer);
@@ -179,9 +189,9 @@ static void close_conn(tow_conn *conn, bool abort)
 {
     const tow_group *group = conn->group;
     const tow_group_member *member = &group->members[conn->rank];
-    /* A rank that another has lost would not answer either. */
+    /* A rank that another rank has lost would not answer this one's close either. */
     bool lost = member->state == TOW_LOST;
-    if (group->shrunk && group->listed)
+    if (group->shrink->decided)
         tow_conn_say(conn, &(tow_frame){.kind = TOW_FRAME_GOES_ON}, NULL, 0);
     if (lost && !conn->excused)
         tow_peer_lose(conn->once.peer, member->why ? member->why : "another rank has lost it");
@@ -190,21 +200,62 @@ static void close_conn(tow_conn *conn, bool abort)
 
 void tow_conns_close(tow_group *group, bool abort)
 {
-    tow_list_remove(&group->acceptor.link);
+    tow_list_remove(&group->conns->acceptor.link);
     /* All first, since closing one connection may end the group's close. */
-    TOW_LIST_EACH (entry, &group->conns)
+    TOW_LIST_EACH (entry, &group->conns->list)
         if (TOW_CONTAINER_OF(entry, tow_conn, link)->once.peer)
             account_for(TOW_CONTAINER_OF(entry, tow_conn, link), abort);
-    TOW_LIST_EACH (entry, &group->conns)
+    TOW_LIST_EACH (entry, &group->conns->list)
         tow_connect_once_cancel(&TOW_CONTAINER_OF(entry, tow_conn, link)->once);
-    TOW_LIST_EACH (entry, &group->conns)
+    TOW_LIST_EACH (entry, &group->conns->list)
         if (TOW_CONTAINER_OF(entry, tow_conn, link)->once.peer)
             close_conn(TOW_CONTAINER_OF(entry, tow_conn, link), abort);
 }
 
+static bool lacks_messages(const tow_conn *conn)
+{
+    const tow_peer *peer = conn->once.peer;
+    return peer && !conn->excused && peer->close_status != TOW_CLOSED &&
+           (peer->loss.unacknowledged || peer->loss.interrupted);
+}
+
+void tow_conns_end_close(tow_group *group, tow_op *op)
+{
+    const tow_conn *lacking = NULL;
+    TOW_LIST_EACH (entry, &group->conns->list) {
+        const tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
+        if (!lacks_messages(conn))
+            continue;
+        lacking = conn;
+        tow_loss_tell(conn->once.peer, op);
+    }
+    if (!lacking)
+        tow_op_finish(op, TOW_OK);
+    else if (lacking->once.peer->close_status == TOW_TIMEOUT)
+        tow_op_fail(
+            op, TOW_TIMEOUT,
+            "the group is closed, but rank %d may lack the last messages: nothing moved for "
+            "peer_timeout. If such pauses are normal, raise that",
+            lacking->rank);
+    else
+        tow_op_fail(op, TOW_PEER_LOST,
+                    "the group is closed, but rank %d is lost, and may lack the last messages: %s",
+                    lacking->rank, lacking->once.peer->why);
+}
+
+bool tow_conns_gone(const tow_group *group)
+{
+    TOW_LIST_EACH (entry, &group->conns->list) {
+        const tow_peer *peer = TOW_CONTAINER_OF(entry, tow_conn, link)->once.peer;
+        if (peer && peer->state != TOW_PEER_GONE)
+            return false;
+    }
+    return true;
+}
+
 void tow_conns_free(tow_group *group)
 {
-    TOW_LIST_EACH (entry, &group->conns) {
+    TOW_LIST_EACH (entry, &group->conns->list) {
         tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
         if (conn->once.peer) {
             conn->once.peer->protocol_states[TOW_GROUP_PROTOCOL] = NULL;
@@ -232,14 +283,10 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         tow_revoke_on_frame(conn, frame, payload, size);
     } else if (frame->kind == TOW_FRAME_LOST) {
         tow_revoke_on_loss(conn, frame, payload, size);
-    } else if (frame->kind == TOW_FRAME_JOIN || frame->kind == TOW_FRAME_SURVIVORS) {
-        tow_shrink_on_frame(conn, frame, payload, size);
+    } else if (frame->kind >= TOW_FRAME_JOIN && frame->kind <= TOW_FRAME_ABSTAIN) {
+        tow_agreements_on_frame(conn, frame, payload, size);
     } else if (frame->kind == TOW_FRAME_GOES_ON) {
         conn->group->members[conn->rank].goes_on = true;
-    } else if (frame->kind == TOW_FRAME_AGREE) {
-        tow_agree_on_question(conn, frame);
-    } else if (frame->kind == TOW_FRAME_REPLY) {
-        tow_agree_on_reply(conn, frame);
     } else {
         tow_peer_lose(peer, "it sent a frame out of turn");
     }

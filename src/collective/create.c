@@ -1,33 +1,53 @@
-/* Ops that make a group out of another, and the split.
- *
- * The child exists from the call on, so that it can take the calls of ranks that learn the outcome
- * sooner. The op ends once the child has formed. If that fails, and every member that lives has
- * the child (agree.c), it is handed out broken: it may have formed for one of them, and all can
- * then shrink it. */
-#include "collective/state.h"
+#include "collective/create.h"
+
+#include "collective/agree.h"
+#include "collective/coll_op.h"
+#include "collective/probe.h"
+#include "collective/revoke.h"
+#include "collective/shrink.h"
 
 typedef struct tow_split_entry {
     int64_t color, key, rank;
 } tow_split_entry;
 
+/* The decision of the agreement is one byte. Zero hands the child out. */
+static const uint8_t split_fails = 1;
+
+tow_op *tow_create_op_abandon(tow_create_op *create_op)
+{
+    tow_group_leave(create_op->child, false);
+    return &create_op->op;
+}
+
+static void stop_agreeing(tow_create_op *create_op)
+{
+    int awaited = tow_agreement_awaits(create_op->agreement);
+    tow_op *op = tow_create_op_abandon(create_op);
+    if (op->stopping == TOW_CANCELLED || awaited < 0)
+        tow_op_stopped(op);
+    else
+        tow_op_fail(op, TOW_TIMEOUT,
+                    "the %s did not end within %g s: it waits for rank %d. Check that every rank "
+                    "does its part, or allow more time",
+                    op->kind->name, tow_to_seconds(op->timeout), awaited);
+}
+
 static void stop(tow_op *op)
 {
-    tow_group_create_op *create_op = (tow_group_create_op *)op;
-    if (create_op->agreeing) {
-        tow_agree_stop(create_op);
-        return;
+    tow_create_op *create_op = (tow_create_op *)op;
+    if (create_op->inner) {
+        create_op->inner->timeout = op->timeout;
+        tow_op_stop(create_op->inner, op->stopping);
+    } else if (create_op->child->size) {
+        stop_agreeing(create_op);
+    } else {
+        tow_shrink_stop(create_op->parent);
     }
-    if (!create_op->inner) {
-        tow_shrink_stop(create_op);
-        return;
-    }
-    create_op->inner->timeout = op->timeout;
-    tow_op_stop(create_op->inner, op->stopping);
 }
 
 static void dispose(tow_op *op)
 {
-    tow_group_create_op *create_op = (tow_group_create_op *)op;
+    tow_create_op *create_op = (tow_create_op *)op;
     free(create_op->split_entries);
     if (create_op->child)
         tow_group_unref(create_op->child);
@@ -37,61 +57,79 @@ static void dispose(tow_op *op)
 static const tow_op_kind kinds[] = {{.name = "shrink", .stop = stop, .dispose = dispose},
                                     {.name = "split", .stop = stop, .dispose = dispose}};
 
-static void starve(tow_group_create_op *create_op)
+static void fail_for_memory(tow_create_op *create_op)
 {
     tow_op_fail(&create_op->op, TOW_NO_MEMORY, "there is no memory for the group: free some");
 }
 
-static void follow(tow_group_create_op *create_op, tow_op *inner,
-                   void (*ended)(tow_watch *, tow_op *))
+static void follow(tow_create_op *create_op, tow_op *inner, void (*ended)(tow_watch *, tow_op *))
 {
     create_op->inner = inner;
     if (inner)
-        tow_op_watch(inner, &create_op->watch, ended);
+        tow_op_watch(inner, &create_op->inner_watch, ended);
     else
-        starve(create_op);
+        fail_for_memory(create_op);
 }
 
-void tow_create_op_hand_out(tow_group_create_op *create_op)
+static void hand_out(tow_create_op *create_op)
 {
     create_op->child->formed = true;
     tow_op_finish(&create_op->op, TOW_OK);
 }
 
+const uint8_t *tow_create_op_recall(tow_group *group, const tow_agreement_id *id)
+{
+    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, id->tag);
+    bool failed = id->kind == TOW_AGREE_SPLIT_CHILD && tag_queue && id->number >= tag_queue->failed;
+    return failed ? &split_fails : NULL;
+}
+
+static void on_agreed(void *owner, const void *decision)
+{
+    tow_create_op *create_op = owner;
+    tow_group *parent = create_op->parent;
+    /* The revoke that made a rank miss the colors has come ahead of the decision. */
+    bool fails =
+        decision && *(const uint8_t *)decision && create_op->split_entries && parent->error;
+    if (fails) {
+        tow_tag_queue *tag_queue = tow_tag_queue_find(parent, create_op->id.tag);
+        tag_queue->failed = TOW_MIN(tag_queue->failed, create_op->id.number);
+    }
+    if (decision && !fails)
+        hand_out(create_op);
+    else
+        tow_group_fail(parent, tow_create_op_abandon(create_op));
+}
+
 static void on_formed(tow_watch *watch, tow_op *inner)
 {
-    tow_group_create_op *create_op = TOW_CONTAINER_OF(watch, tow_group_create_op, watch);
-    if (inner->status != TOW_OK && inner->status != TOW_CLOSED && !create_op->op.stopping) {
-        tow_agree_begin(create_op);
+    tow_create_op *create_op = TOW_CONTAINER_OF(watch, tow_create_op, inner_watch);
+    create_op->inner = NULL;
+    if (inner->status == TOW_OK) {
+        tow_lineage_formed(create_op->child->lineage);
+        hand_out(create_op);
+    } else if (inner->status == TOW_CLOSED || create_op->op.stopping) {
+        tow_op_fail(&create_op->op, inner->status, "%s", tow_op_error(inner));
     } else {
-        tow_list_remove(&create_op->link);
-        if (inner->status == TOW_OK) {
-            create_op->child->absentees = (tow_absentees){0};
-            create_op->child->formed_generation = create_op->child->generation;
-            tow_create_op_hand_out(create_op);
-        } else {
-            tow_op_fail(&create_op->op, inner->status, "%s", tow_op_error(inner));
-        }
+        tow_agreement_start(create_op->agreement);
     }
     tow_op_unref(inner);
 }
 
-void tow_create_op_enrol(tow_group_create_op *create_op, int rank, int origin)
+void tow_create_op_enrol(tow_create_op *create_op, int rank, int origin)
 {
     create_op->child->members[rank].rank_info = create_op->parent->members[origin].rank_info;
-    create_op->child->members[rank].origin = origin;
+    tow_agreement_include(create_op->agreement, origin);
 }
 
-void tow_create_op_set_ranks(tow_group_create_op *create_op, int rank, int size)
+void tow_create_op_set_ranks(tow_create_op *create_op, int rank, int size)
 {
-    tow_op *forming = tow_group_set_ranks(create_op->child, create_op->parent->address_table, rank,
-                                          size, TOW_NEVER);
-    if (forming)
-        tow_list_append(&create_op->parent->create_ops, &create_op->link);
-    follow(create_op, forming, on_formed);
+    tow_address_table *table = tow_group_address_table(create_op->parent);
+    follow(create_op, tow_group_set_ranks(create_op->child, table, rank, size, TOW_NEVER),
+           on_formed);
 }
 
-bool tow_create_op_start_over(tow_group_create_op *create_op)
+bool tow_create_op_start_over(tow_create_op *create_op)
 {
     tow_group *old = create_op->child;
     tow_group_leave(old, true);
@@ -100,32 +138,45 @@ bool tow_create_op_start_over(tow_group_create_op *create_op)
     tow_group_unref(old);
     if (create_op->child)
         return true;
-    starve(create_op);
+    fail_for_memory(create_op);
     return false;
 }
 
-tow_group_create_op *tow_create_op_begin(tow_group *parent, bool splits, uint64_t id,
-                                         const tow_op_settings *settings)
+static void on_ended(tow_watch *watch, tow_op *op)
 {
-    tow_group *child = tow_group_new(parent->mailbox, tow_mix(parent->id, id) | 1, parent->nonce,
+    (void)watch;
+    tow_agreement_end(((tow_create_op *)op)->agreement);
+}
+
+tow_create_op *tow_create_op_begin(tow_group *parent, tow_agreement_id id,
+                                   const tow_op_settings *settings)
+{
+    static const tow_agreement_methods methods = {.finished = on_agreed};
+    bool splits = id.kind == TOW_AGREE_SPLIT_CHILD;
+    uint64_t salt = splits ? tow_mix(tow_mix(id.tag, 0), id.number) : 0;
+    tow_group *child = tow_group_new(parent->mailbox, tow_mix(parent->id, salt) | 1, parent->nonce,
                                      parent->size, parent->timeout);
-    tow_group_create_op *create_op =
-        child ? (tow_group_create_op *)tow_op_begin(parent->engine, &kinds[splits], settings)
-              : NULL;
-    if (!create_op) {
-        if (child)
-            tow_group_unref(child);
+    if (!child)
+        return NULL;
+    tow_op *op = tow_op_begin(parent->engine, &kinds[splits], settings);
+    if (!op) {
+        tow_group_unref(child);
         return NULL;
     }
+    tow_create_op *create_op = (tow_create_op *)op;
     create_op->parent = parent;
     create_op->child = child;
     create_op->inner = NULL;
     create_op->split_entries = NULL;
-    create_op->tag = create_op->number = 0;
-    create_op->agreeing = create_op->settled = create_op->missed = false;
-    tow_list_init(&create_op->link);
+    create_op->id = id;
+    create_op->agreement = tow_agreement_new(parent, id, sizeof split_fails, &methods, create_op);
     parent->references++;
-    return create_op;
+    tow_op_watch(op, &create_op->own_watch, on_ended);
+    if (create_op->agreement)
+        return create_op;
+    fail_for_memory(create_op);
+    tow_op_unref(op);
+    return NULL;
 }
 
 static int compare_split_entries(const void *left, const void *right)
@@ -136,7 +187,7 @@ static int compare_split_entries(const void *left, const void *right)
     return (a->rank > b->rank) - (a->rank < b->rank);
 }
 
-static void grant_split_entries(tow_group_create_op *create_op)
+static void enrol_our_color(tow_create_op *create_op)
 {
     const tow_group *parent = create_op->parent;
     tow_split_entry *split_entries = create_op->split_entries;
@@ -161,18 +212,16 @@ static void grant_split_entries(tow_group_create_op *create_op)
 
 static void on_gathered(tow_watch *watch, tow_op *inner)
 {
-    tow_group_create_op *create_op = TOW_CONTAINER_OF(watch, tow_group_create_op, watch);
-    if (inner->status == TOW_OK) {
-        grant_split_entries(create_op);
-    } else {
-        /* Others may be forming it, and must not wait for as long as this op is kept. */
-        tow_group_leave(create_op->child, false);
-        tow_op_fail(&create_op->op, inner->status, "%s", tow_op_error(inner));
-    }
+    tow_create_op *create_op = TOW_CONTAINER_OF(watch, tow_create_op, inner_watch);
+    create_op->inner = NULL;
+    if (inner->status == TOW_OK)
+        enrol_our_color(create_op);
+    else
+        tow_op_fail(tow_create_op_abandon(create_op), inner->status, "%s", tow_op_error(inner));
     tow_op_unref(inner);
 }
 
-static void gather_split_entries(tow_group_create_op *create_op, uint64_t tag, tow_split_entry ours)
+static void gather_split_entries(tow_create_op *create_op, uint64_t tag, tow_split_entry ours)
 {
     static const tow_signature signature = {TOW_SPLIT, TOW_INT64, .root = 0};
     static const tow_op_settings settings = {.timeout = TOW_NEVER};
@@ -182,8 +231,6 @@ static void gather_split_entries(tow_group_create_op *create_op, uint64_t tag, t
     tow_coll_op *coll =
         create_op->split_entries ? tow_coll_begin(group, tag, &signature, &settings) : NULL;
     if (coll) {
-        create_op->tag = tag;
-        create_op->number = coll->number;
         create_op->split_entries[group->rank] = ours;
         coll->out =
             (tow_shares){(char *)create_op->split_entries, size, NULL, sizeof ours, group->size};
@@ -203,8 +250,8 @@ tow_status tow_group_split(tow_group *group, int64_t color, int64_t key,
     if (status != TOW_OK)
         return status;
     const tow_tag_queue *tag_queue = tow_tag_queue_find(group, asked.tag);
-    uint64_t id = tow_mix(tow_mix(asked.tag, 0), tag_queue ? tag_queue->started : 0);
-    tow_group_create_op *create_op = tow_create_op_begin(group, true, id, &settings);
+    tow_agreement_id id = {TOW_AGREE_SPLIT_CHILD, asked.tag, tag_queue ? tag_queue->started : 0};
+    tow_create_op *create_op = tow_create_op_begin(group, id, &settings);
     if (create_op)
         gather_split_entries(create_op, asked.tag, (tow_split_entry){color, key, group->rank});
     return tow_op_leave(group->engine, create_op ? &create_op->op : NULL, op);
@@ -212,6 +259,6 @@ tow_status tow_group_split(tow_group *group, int64_t color, int64_t key,
 
 tow_group *tow_op_group(const tow_op *op)
 {
-    bool founded = (op->kind == &kinds[0] || op->kind == &kinds[1]) && tow_op_status(op) == TOW_OK;
-    return founded ? ((const tow_group_create_op *)op)->child : NULL;
+    bool created = (op->kind == &kinds[0] || op->kind == &kinds[1]) && tow_op_status(op) == TOW_OK;
+    return created ? ((const tow_create_op *)op)->child : NULL;
 }

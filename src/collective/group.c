@@ -1,56 +1,54 @@
 /* Creating, closing and freeing a group, and the poller that advances it. */
+#include "collective/agree.h"
+#include "collective/coll_op.h"
+#include "collective/conn.h"
+#include "collective/create.h"
+#include "collective/hosts.h"
+#include "collective/p2p.h"
+#include "collective/probe.h"
+#include "collective/revoke.h"
 #include "collective/shm.h"
+#include "collective/shrink.h"
+#include "collective/stall_check.h"
+
+/* One allocation holds a group and all its parts. */
+typedef struct whole_group {
+    tow_group group;
+    tow_address_table *address_table;
+    tow_timer tick;
+    tow_list close_ops;
+    tow_task free_task;
+
+    tow_hosts hosts;
+    tow_conns conns;
+    tow_p2p p2p;
+    tow_agreements agreements;
+    tow_shrink shrink;
+    tow_lineage lineage;
+    tow_revocation revocation;
+    tow_colls colls;
+} whole_group;
 
 typedef struct close_op {
     tow_listed_op listed;
     tow_group *group;
 } close_op;
 
-static bool lacks_messages(const tow_conn *conn)
+static whole_group *whole_of(tow_group *group)
 {
-    const tow_peer *peer = conn->once.peer;
-    return peer && !conn->excused && peer->close_status != TOW_CLOSED &&
-           (peer->loss.unacknowledged || peer->loss.interrupted);
-}
-
-static void end_close_op(tow_group *group, tow_op *op)
-{
-    const tow_conn *lacking = NULL;
-    TOW_LIST_EACH (entry, &group->conns) {
-        const tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
-        if (!lacks_messages(conn))
-            continue;
-        lacking = conn;
-        tow_loss_tell(conn->once.peer, op);
-    }
-    if (!lacking)
-        tow_op_finish(op, TOW_OK);
-    else if (lacking->once.peer->close_status == TOW_TIMEOUT)
-        tow_op_fail(
-            op, TOW_TIMEOUT,
-            "the group is closed, but rank %d may lack the last messages: nothing moved for "
-            "peer_timeout. If such pauses are normal, raise that",
-            lacking->rank);
-    else
-        tow_op_fail(op, TOW_PEER_LOST,
-                    "the group is closed, but rank %d is lost, and may lack the last messages: %s",
-                    lacking->rank, lacking->once.peer->why);
+    return TOW_CONTAINER_OF(group, whole_group, group);
 }
 
 static void end_close_ops(tow_group *group)
 {
-    if (!tow_list_empty(&group->busy) || !tow_list_empty(&group->p2p))
+    if (!tow_list_empty(&group->colls->busy) || !tow_list_empty(&group->p2p->posted) ||
+        !tow_conns_gone(group))
         return;
-    TOW_LIST_EACH (entry, &group->conns) {
-        const tow_conn *conn = TOW_CONTAINER_OF(entry, tow_conn, link);
-        if (conn->once.peer && conn->once.peer->state != TOW_PEER_GONE)
-            return;
-    }
     tow_coll_shm_close(group);
-    tow_plan_free(group->spare);
-    group->spare = NULL;
-    for (tow_op *op; (op = tow_listed_pop(&group->close_ops));)
-        end_close_op(group, op);
+    tow_plan_free(group->colls->spare);
+    group->colls->spare = NULL;
+    for (tow_op *op; (op = tow_listed_pop(&whole_of(group)->close_ops));)
+        tow_conns_end_close(group, op);
 }
 
 unsigned tow_group_advance(tow_group *group)
@@ -60,10 +58,9 @@ unsigned tow_group_advance(tow_group *group)
     if (group->news) {
         group->news = false;
         tow_p2p_progress(group);
-        tow_shrink_progress(group);
-        tow_agree_progress(group, false);
+        tow_agreements_progress(group);
     }
-    TOW_LIST_EACH (entry, &group->busy)
+    TOW_LIST_EACH (entry, &group->colls->busy)
         found |= tow_tag_queue_advance(group, TOW_CONTAINER_OF(entry, tow_tag_queue, link));
     if (group->closed)
         end_close_ops(group);
@@ -78,7 +75,8 @@ static unsigned poll_group(tow_poller *poller)
     /* While a large message is pending, its other rank is probably copying, which takes longer than
      * a usual spin. TOW_EXPECTING makes the spin longer. */
     if (!group->scheduled && !(waiting && tow_coll_shm_arrived(shm)))
-        return (waiting ? shm->poll_flags : TOW_IDLE) | (group->bulky ? TOW_EXPECTING : TOW_IDLE);
+        return (waiting ? shm->poll_flags : TOW_IDLE) |
+               (group->colls->bulky ? TOW_EXPECTING : TOW_IDLE);
     poller->used = true;
     return tow_group_advance(group);
 }
@@ -96,38 +94,68 @@ static void disarm(tow_poller *poller)
         tow_coll_shm_disarm(group->shm);
 }
 
+static void on_tick(tow_timer *timer)
+{
+    tow_group *group = &TOW_CONTAINER_OF(timer, whole_group, tick)->group;
+    tow_conns_tick(group);
+    /* In case a doorbell's datagram was lost. */
+    if (group->shm)
+        tow_group_schedule(group);
+    bool waiting = tow_agreements_tick(group);
+    waiting |= tow_stall_check_tick(group);
+    waiting |= tow_p2p_tick(group);
+    if (waiting)
+        tow_group_keep_ticking(group);
+}
+
+void tow_group_keep_ticking(tow_group *group)
+{
+    tow_timer *tick = &whole_of(group)->tick;
+    if (!tick->due && !group->closed)
+        tow_timer_start(group->engine, tick, TOW_GROUP_TICK, on_tick);
+}
+
 tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int capacity,
                          uint64_t timeout)
 {
-    tow_group *group = calloc(1, sizeof *group + ((size_t)capacity + 7) / 8);
-    tow_group_member *members = calloc((size_t)capacity, sizeof *members);
-    if (!group || !members || !tow_probes_register(group, &mailbox->cm)) {
-        free(members);
-        free(group);
+    whole_group *whole = calloc(1, sizeof *whole + (size_t)capacity * sizeof(tow_group_member));
+    if (!whole)
+        return NULL;
+    tow_group *group = &whole->group;
+    *group = (tow_group){.engine = mailbox->cm.engine,
+                         .mailbox = mailbox,
+                         .references = 1,
+                         .id = id,
+                         .nonce = nonce,
+                         .timeout = timeout,
+                         .capacity = capacity,
+                         .members = (tow_group_member *)(whole + 1),
+                         .poller = {.poll = poll_group, .arm = arm, .disarm = disarm},
+                         .colls = &whole->colls,
+                         .conns = &whole->conns,
+                         .revocation = &whole->revocation,
+                         .hosts = &whole->hosts,
+                         .p2p = &whole->p2p,
+                         .agreements = &whole->agreements,
+                         .shrink = &whole->shrink,
+                         .lineage = &whole->lineage};
+    if (!tow_lineage_init(group)) {
+        free(whole);
         return NULL;
     }
-    group->engine = mailbox->cm.engine;
-    group->mailbox = mailbox;
-    group->references = 1;
-    group->id = group->lineage = id;
-    group->nonce = nonce;
-    group->timeout = timeout;
-    group->kernels = tow_kernels_best();
-    group->poller = (tow_poller){.poll = poll_group, .arm = arm, .disarm = disarm};
-    group->peer_info = (tow_peer_info){.poller = &group->poller, .name = "the group"};
-    group->capacity = capacity;
-    group->members = members;
-    group->coordinator = -1;
-    tow_list *lists[] = {&group->busy,     &group->idle,      &group->conns,     &group->p2p,
-                         &group->unposted, &group->close_ops, &group->create_ops};
-    for (size_t i = 0; i < TOW_COUNT(lists); i++)
-        tow_list_init(lists[i]);
-    tow_index_init(&group->tag_queues);
-    tow_tag_queue_init(group, &group->first, 0);
-    tow_any_source_init(&group->any_source);
     tow_engine_retain(group->engine);
-    tow_conns_open(group);
+    tow_list_init(&whole->close_ops);
+    tow_list_init(&whole->agreements.list);
+    whole->agreements.recall = tow_create_op_recall;
+    tow_colls_init(group);
+    tow_p2p_init(group->p2p);
+    tow_conns_init(group);
     return group;
+}
+
+tow_address_table *tow_group_address_table(tow_group *group)
+{
+    return whole_of(group)->address_table;
 }
 
 tow_op *tow_group_set_ranks(tow_group *group, tow_address_table *address_table, int rank, int size,
@@ -135,18 +163,20 @@ tow_op *tow_group_set_ranks(tow_group *group, tow_address_table *address_table, 
 {
     static const tow_signature forming = {TOW_FORMING, TOW_UINT8, TOW_MINIMUM, .root = 0};
     const tow_rank_info *ours = group->members[rank].rank_info;
-    group->address_table = address_table;
+    whole_of(group)->address_table = address_table;
     address_table->references++;
     group->rank = rank;
     group->size = size;
     for (int other = 0; other < size; other++)
-        group->peer_info.same_process |= other != rank &&
-                                         group->members[other].rank_info->host == ours->host &&
-                                         group->members[other].rank_info->process == ours->process;
+        group->colls->peer_info.same_process |=
+            other != rank && group->members[other].rank_info->host == ours->host &&
+            group->members[other].rank_info->process == ours->process;
+    if (!tow_shrink_init(group))
+        return NULL;
     tow_coll_op *coll = tow_coll_begin(group, 0, &forming, &(tow_op_settings){.timeout = timeout});
     if (!coll)
         return NULL;
-    coll->data = coll->out = (tow_shares){(char *)&group->shm_works, 1, NULL, 1, size};
+    coll->data = coll->out = (tow_shares){(char *)&group->hosts->shm_works, 1, NULL, 1, size};
     tow_group_schedule(group);
     /* If the node has closed, no thread may be left to run the poller. */
     if (group->closed)
@@ -159,49 +189,42 @@ void tow_group_leave(tow_group *group, bool abort)
 {
     group->closed = group->news = true;
     group->error = TOW_CLOSED;
-    group->revoke_info = (tow_revoke_info){
+    group->revocation->info = (tow_revoke_info){
         .cause = "the group or its node was closed on this rank. Wait for ops before closing"};
-    tow_timer_stop(group->engine, &group->tick);
-    tow_list_remove(&group->link);
-    tow_probes_drop(group, true);
+    tow_timer_stop(group->engine, &whole_of(group)->tick);
+    tow_lineage_leave(group->lineage);
     tow_conns_close(group, abort);
     tow_group_advance(group);
 }
 
 static void free_group(tow_task *task)
 {
-    tow_group *group = TOW_CONTAINER_OF(task, tow_group, last_step);
+    whole_group *whole = TOW_CONTAINER_OF(task, whole_group, free_task);
+    tow_group *group = &whole->group;
     tow_engine *engine = group->engine;
     tow_engine_lock(engine);
     tow_group_leave(group, false);
+    tow_shrink_free(group);
     tow_conns_free(group);
     tow_coll_shm_close(group);
     tow_poller_remove(&group->poller);
-    if (group->address_table && !--group->address_table->references) {
-        free(group->address_table->bytes);
-        free(group->address_table);
+    if (whole->address_table && !--whole->address_table->references) {
+        free(whole->address_table->bytes);
+        free(whole->address_table);
     }
     tow_engine_release(engine);
     tow_engine_unlock(engine);
-    tow_list_remove(&group->first.link);
-    TOW_LIST_EACH (entry, &group->idle)
-        free(TOW_CONTAINER_OF(entry, tow_tag_queue, link));
-    tow_index_free(&group->tag_queues);
-    tow_plan_free(group->spare);
+    tow_colls_free(group);
+    tow_hosts_free(group->hosts);
     for (int rank = 0; rank < group->capacity; rank++)
         free(group->members[rank].why);
-    free(group->members);
-    for (size_t i = 0; i < TOW_HISTORY; i++)
-        free(group->history[i].label);
-    free((void *)group->leaders.ranks);
-    free((void *)group->column.ranks);
-    free(group);
+    free(whole);
 }
 
 void tow_group_unref(tow_group *group)
 {
     if (!--group->references)
-        tow_engine_defer(group->engine, &group->last_step, free_group);
+        tow_engine_defer(group->engine, &whole_of(group)->free_task, free_group);
 }
 
 static void dispose(tow_op *op)
@@ -220,7 +243,7 @@ tow_status tow_group_close(tow_group *group, const tow_op_options *options, tow_
     if (started) {
         ((close_op *)started)->group = group;
         group->references++;
-        tow_listed_add(&group->close_ops, started);
+        tow_listed_add(&whole_of(group)->close_ops, started);
         tow_group_leave(group, settings.flags & TOW_ABORT);
     }
     return tow_op_leave(group->engine, started, op);

@@ -3,7 +3,10 @@
  * A collective fetches its input before its plan is made, and stores its output after its plan is
  * done. Each copy is short and is waited for, so a collective that ends leaves no copy under
  * way. */
-#include "collective/state.h"
+#include "collective/host_staging.h"
+
+#include "collective/coll_op.h"
+#include "collective/revoke.h"
 #include "core/gpu/gpu.h"
 
 typedef struct host_copy {

@@ -1,6 +1,9 @@
 /* Sends and receives between two ranks. Each wraps a message op, so that it can wait for its
  * connection and name ranks in its errors. */
-#include "collective/state.h"
+#include "collective/p2p.h"
+
+#include "collective/conn.h"
+#include "collective/revoke.h"
 
 typedef struct p2p_op {
     tow_op op;
@@ -17,6 +20,12 @@ typedef struct p2p_op {
 _Static_assert(sizeof(p2p_op) <= TOW_OP_SIZE, "it fits an op");
 
 static const tow_op_kind sending, receiving;
+
+void tow_p2p_init(tow_p2p *p2p)
+{
+    tow_list_init(&p2p->posted);
+    tow_list_init(&p2p->unposted);
+}
 
 static void fail_for(p2p_op *p2p, int rank)
 {
@@ -59,7 +68,7 @@ static void give_up(p2p_op *p2p)
 
 static const tow_conn *conn_with(const tow_group *group, const tow_peer *peer)
 {
-    TOW_LIST_EACH (entry, &group->conns)
+    TOW_LIST_EACH (entry, &group->conns->list)
         if (TOW_CONTAINER_OF(entry, tow_conn, link)->once.peer == peer)
             return TOW_CONTAINER_OF(entry, tow_conn, link);
     return NULL;
@@ -97,8 +106,8 @@ static void post(p2p_op *p2p, tow_peer *peer)
 {
     static const tow_op_settings settings = {.timeout = TOW_NEVER, .space = TOW_P2P_TRAFFIC};
     tow_group *group = p2p->group;
-    tow_wanted wanted = {peer, &group->any_source, p2p->op.tag, TOW_EXACT_TAG, p2p->seq};
-    tow_list_move(&group->p2p, &p2p->link);
+    tow_wanted wanted = {peer, &group->conns->any_source, p2p->op.tag, TOW_EXACT_TAG, p2p->seq};
+    tow_list_move(&group->p2p->posted, &p2p->link);
     p2p->op.peer_info = peer ? &peer->peer_info : NULL;
     p2p->inner = p2p->op.kind == &sending
                      ? tow_send_message(peer, &p2p->span, p2p->op.tag, &settings)
@@ -131,11 +140,11 @@ static void try_to_post(p2p_op *p2p)
 static void cancel_each(tow_group *group, int missed)
 {
     tow_list rest;
-    tow_list_take(&rest, &group->p2p);
+    tow_list_take(&rest, &group->p2p->posted);
     // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each is unlinked in its turn.
     for (tow_list *entry; (entry = tow_list_pop(&rest));) {
         p2p_op *p2p = TOW_CONTAINER_OF(entry, p2p_op, link);
-        tow_list_append(&group->p2p, entry);
+        tow_list_append(&group->p2p->posted, entry);
         if (missed >= 0 && p2p->rank != TOW_ANY_RANK)
             continue;
         p2p->missed = missed;
@@ -145,7 +154,7 @@ static void cancel_each(tow_group *group, int missed)
 
 void tow_p2p_progress(tow_group *group)
 {
-    TOW_LIST_EACH (entry, &group->unposted)
+    TOW_LIST_EACH (entry, &group->p2p->unposted)
         try_to_post(TOW_CONTAINER_OF(entry, p2p_op, link));
     if (group->error)
         cancel_each(group, -1);
@@ -157,7 +166,8 @@ bool tow_p2p_tick(tow_group *group)
 {
     int missed = -1, silent = 0;
     bool lingering = false;
-    for (int rank = 0; group->gone && !tow_list_empty(&group->p2p) && rank < group->size; rank++) {
+    for (int rank = 0; group->gone && !tow_list_empty(&group->p2p->posted) && rank < group->size;
+         rank++) {
         const tow_peer *peer = tow_conn_peer(group, rank, TOW_P2P_TRAFFIC);
         tow_member_state state = group->members[rank].state;
         if (state && peer && peer->state == TOW_PEER_OPEN)
@@ -167,7 +177,7 @@ bool tow_p2p_tick(tow_group *group)
     }
     if (missed >= 0)
         cancel_each(group, missed);
-    return lingering || !tow_list_empty(&group->unposted);
+    return lingering || !tow_list_empty(&group->p2p->unposted);
 }
 
 static void stop(tow_op *op)
@@ -214,7 +224,7 @@ static tow_op *begin(tow_group *group, const tow_op_kind *kind, tow_span *span, 
     p2p->missed = -1;
     *span = tow_span_of(NULL, 0);
     group->references++;
-    tow_list_append(&group->unposted, &p2p->link);
+    tow_list_append(&group->p2p->unposted, &p2p->link);
     try_to_post(p2p);
     return &p2p->op;
 }

@@ -1,6 +1,7 @@
 /* Making a plan. A group keeps its last plan for reuse, so that a steady flow of collectives never
  * calls malloc. */
-#include "collective/state.h"
+#include "collective/coll_op.h"
+#include "collective/conn.h"
 
 enum { SCRATCH_KEPT = 8 << 20, STEPS_KEPT = 4096 };
 
@@ -17,13 +18,14 @@ static uint64_t stamp_of(const tow_coll_op *coll)
 tow_plan *tow_plan_new(tow_coll_op *coll)
 {
     tow_group *group = coll->group;
-    tow_plan *plan = group->spare ? group->spare : calloc(1, sizeof *plan);
+    tow_plan *plan = group->colls->spare ? group->colls->spare : calloc(1, sizeof *plan);
     if (!plan)
         return NULL;
-    group->spare = NULL;
+    group->colls->spare = NULL;
     plan->coll = coll;
     plan->stamp = stamp_of(coll);
-    plan->arithmetic = (tow_arithmetic){group->kernels, coll->signature.type, coll->signature.how};
+    plan->arithmetic =
+        (tow_arithmetic){group->colls->kernels, coll->signature.type, coll->signature.how};
     plan->count = plan->awaited = plan->next = plan->progress = 0;
     plan->scratches = plan->shm_step_count = 0;
     plan->out_of_memory = plan->halted = false;
@@ -48,10 +50,10 @@ void tow_plan_retire(tow_plan *plan)
     size_t held = 0;
     for (size_t i = 0; i < TOW_PLAN_SCRATCHES; i++)
         held += plan->scratch[i].size;
-    if (group->spare || group->error || held > SCRATCH_KEPT || plan->capacity > STEPS_KEPT)
+    if (group->colls->spare || group->error || held > SCRATCH_KEPT || plan->capacity > STEPS_KEPT)
         tow_plan_free(plan);
     else
-        group->spare = plan;
+        group->colls->spare = plan;
 }
 
 char *tow_plan_scratch(tow_plan *plan, size_t size)

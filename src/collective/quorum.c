@@ -1,12 +1,7 @@
-/* Whether the survivors of a shrink may go on. Two sets of ranks that share none never both may.
- *
- * The ranks that are left out, and are not known to have exited or closed, are the absentees. The
- * survivors must outnumber them, or match them and have the lowest rank. The coordinator counts,
- * and its count travels with the list.
- *
- * A child that fails to form keeps the absentees, and they count in its own shrink too: some of its
- * members may have taken another list, and be going on with them. */
-#include "collective/state.h"
+#include "collective/quorum.h"
+
+#include "collective/agree.h"
+#include "collective/probe.h"
 
 /* How long survivors that have a quorum anyway wait for probes, whose answers a child may need. */
 #define GRACE (100 * TOW_MS)
@@ -14,9 +9,19 @@
 /* More absentees than any survivors can match. */
 enum { OUTVOTED = TOW_RANKS_MAX };
 
-static bool stays(const tow_group *group, int rank)
+tow_quorum *tow_quorum_new(tow_group *group, const tow_agreement *agreement, bool needed)
 {
-    return rank == group->rank || !group->members[rank].state;
+    tow_quorum *quorum = calloc(1, sizeof *quorum + (size_t)group->size * sizeof(tow_probe));
+    if (quorum)
+        *quorum = (tow_quorum){.group = group, .agreement = agreement, .needed = needed};
+    return quorum;
+}
+
+void tow_quorum_free(tow_quorum *quorum)
+{
+    for (int rank = 0; quorum && rank < quorum->group->size; rank++)
+        tow_probe_stop(&quorum->probes[rank]);
+    free(quorum);
 }
 
 static bool host_is_silent(const tow_group *group, uint64_t host)
@@ -27,8 +32,8 @@ static bool host_is_silent(const tow_group *group, uint64_t host)
     return false;
 }
 
-/* A firewall can refuse a call just as a host does after an exit. So there is no probe for a rank
- * that fell silent, or that could not be reached on the host of one that did. */
+/* A firewall can refuse a connect just as a host does after an exit. So there is no probe for a
+ * rank that fell silent, or that could not be reached on the host of one that did. */
 static tow_vote vote_without_probe(const tow_group *group, const tow_group_member *member)
 {
     if (member->state == TOW_LEFT && !member->goes_on)
@@ -41,21 +46,22 @@ static tow_vote vote_without_probe(const tow_group *group, const tow_group_membe
     return TOW_VOTE_UNKNOWN;
 }
 
-static tow_absentees count_absentees(const tow_group *group, bool probed, int *survivors)
+static tow_absentees count_absentees(const tow_quorum *quorum, bool probed, int *survivors)
 {
-    const tow_absentees *inherited = &group->absentees;
+    const tow_group *group = quorum->group;
+    const tow_absentees *inherited = &group->lineage->absentees;
     tow_absentees found = {inherited->count, 0};
     bool seen = false;
     *survivors = 0;
     for (int rank = 0; rank < group->size; rank++) {
         const tow_group_member *member = &group->members[rank];
         seen |= inherited->count && (uint32_t)rank >= inherited->lower_ranks;
-        if (stays(group, rank)) {
+        if (tow_agreement_present(quorum->agreement, rank)) {
             ++*survivors;
             found.lower_ranks += !seen;
             continue;
         }
-        tow_vote vote = probed ? member->vote : vote_without_probe(group, member);
+        tow_vote vote = probed ? quorum->probes[rank].vote : vote_without_probe(group, member);
         found.count = vote == TOW_VOTE_AHEAD ? OUTVOTED : found.count + (vote != TOW_VOTE_VOID);
         seen |= vote != TOW_VOTE_VOID;
     }
@@ -68,32 +74,55 @@ bool tow_has_quorum(const tow_absentees *absentees, int survivors)
     return (uint32_t)survivors > count || ((uint32_t)survivors == count && absentees->lower_ranks);
 }
 
-bool tow_quorum_count(tow_group *group, bool needed)
+/* Returns whether every vote is known. */
+static bool collect_votes(tow_quorum *quorum, bool retry)
 {
+    tow_group *group = quorum->group;
     bool known = true;
-    int survivors;
     for (int rank = 0; rank < group->size; rank++) {
-        tow_group_member *member = &group->members[rank];
-        if (stays(group, rank) || member->vote)
+        tow_probe *probe = &quorum->probes[rank];
+        if (tow_agreement_present(quorum->agreement, rank) || probe->vote)
             continue;
-        member->vote = vote_without_probe(group, member);
-        if (!member->vote)
-            tow_probe_start(group, rank);
-        known &= member->vote != TOW_VOTE_UNKNOWN;
+        if (retry && tow_probe_ended(probe))
+            tow_probe_stop(probe);
+        probe->vote = vote_without_probe(group, &group->members[rank]);
+        if (!probe->vote)
+            tow_probe_start(probe, group, rank);
+        known &= probe->vote != TOW_VOTE_UNKNOWN;
     }
-    if (!group->counting_since)
-        group->counting_since = tow_now();
-    tow_absentees at_most = count_absentees(group, false, &survivors);
-    bool can_wait = needed && !tow_has_quorum(&at_most, survivors);
-    if (!known && (can_wait || tow_now() - group->counting_since < GRACE))
+    return known;
+}
+
+bool tow_quorum_count(tow_quorum *quorum, tow_absentees *absentees)
+{
+    uint64_t now = tow_now();
+    if (!quorum->counting_since)
+        quorum->counting_since = now;
+    bool retry = now - quorum->retried_at >= TOW_GROUP_TICK;
+    if (retry)
+        quorum->retried_at = now;
+    bool known = collect_votes(quorum, retry);
+    int survivors;
+    tow_absentees at_most = count_absentees(quorum, false, &survivors);
+    bool must_wait = quorum->needed && !tow_has_quorum(&at_most, survivors);
+    if (!known && (must_wait || now - quorum->counting_since < GRACE))
         return false;
-    group->left_out = count_absentees(group, true, &survivors);
+    *absentees = count_absentees(quorum, true, &survivors);
     return true;
 }
 
-void tow_quorum_fail(const tow_group *group, int survivors, tow_op *op)
+int tow_quorum_awaits(const tow_quorum *quorum)
 {
-    uint32_t count = group->left_out.count;
+    for (int rank = 0; rank < quorum->group->size; rank++)
+        if (quorum->probes[rank].connect && !quorum->probes[rank].vote)
+            return rank;
+    return -1;
+}
+
+void tow_quorum_fail(const tow_group *group, const tow_absentees *absentees, int survivors,
+                     tow_op *op)
+{
+    uint32_t count = absentees->count;
     if (count >= OUTVOTED)
         tow_op_fail(op, TOW_PEER_LOST,
                     "the shrink has no quorum: other ranks have taken rank %d for lost, and go on "

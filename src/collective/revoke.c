@@ -1,7 +1,10 @@
 /* Spreading failures: that a collective has failed, which revokes the group, or that a rank is
  * lost. Each rank passes what is new to it on to all its connections. The connections that formed
  * the group reach every rank in O(log n) hops. */
-#include "collective/state.h"
+#include "collective/revoke.h"
+
+#include "collective/coll_op.h"
+#include "collective/conn.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,7 +13,7 @@ static void send_revoke(const tow_conn *conn)
 {
     const tow_group *group = conn->group;
     tow_conn_say(conn, &(tow_frame){.kind = TOW_FRAME_GROUP_REVOKE, .size = group->error},
-                 &group->revoke_info, sizeof group->revoke_info);
+                 &group->revocation->info, sizeof group->revocation->info);
 }
 
 static void send_loss(const tow_conn *conn, int rank)
@@ -43,17 +46,18 @@ static void apply_revoke(tow_group *group, tow_status status, const tow_revoke_i
     bool fresh = !group->error;
     if (fresh) {
         group->error = status;
-        group->revoke_info = *revoke_info;
+        group->revocation->info = *revoke_info;
     }
     for (size_t i = 0; i < TOW_SPARED_TAG_QUEUES; i++) {
-        uint64_t *below = &group->revoke_info.spared[i].below;
-        uint64_t theirs = tow_revoke_info_spares(revoke_info, group->revoke_info.spared[i].tag);
+        uint64_t *below = &group->revocation->info.spared[i].below;
+        uint64_t theirs =
+            tow_revoke_info_spares(revoke_info, group->revocation->info.spared[i].tag);
         fresh |= theirs < *below;
         *below = TOW_MIN(*below, theirs);
     }
     tow_group_note(group);
     if (fresh)
-        TOW_LIST_EACH (entry, &group->conns)
+        TOW_LIST_EACH (entry, &group->conns->list)
             send_revoke(TOW_CONTAINER_OF(entry, tow_conn, link));
 }
 
@@ -77,9 +81,9 @@ void tow_revoke(tow_group *group, uint64_t tag, uint64_t number, tow_status stat
                 const char *format, ...)
 {
     tow_revoke_info revoke_info = {
-        {{0, tag ? tow_tag_queue_ended(&group->first) : number}, {tag, number}}, ""};
-    size_t count = spare_finished(&revoke_info, tag ? 2 : 1, &group->busy, tag);
-    spare_finished(&revoke_info, count, &group->idle, tag);
+        {{0, tag ? tow_tag_queue_ended(&group->colls->first) : number}, {tag, number}}, ""};
+    size_t count = spare_finished(&revoke_info, tag ? 2 : 1, &group->colls->busy, tag);
+    spare_finished(&revoke_info, count, &group->colls->idle, tag);
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(revoke_info.cause, sizeof revoke_info.cause, format, arguments);
@@ -98,7 +102,7 @@ void tow_member_goes(tow_group *group, int rank, tow_member_state state, const c
     tow_group_note(group);
     tow_group_keep_ticking(group);
     if (state == TOW_LOST)
-        TOW_LIST_EACH (entry, &group->conns)
+        TOW_LIST_EACH (entry, &group->conns->list)
             send_loss(TOW_CONTAINER_OF(entry, tow_conn, link), rank);
 }
 
@@ -175,8 +179,8 @@ void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text
 void tow_group_fail(tow_group *group, tow_op *op)
 {
     bool mendable = group->formed && !group->closed;
-    group->reported |= mendable;
+    group->revocation->reported |= mendable;
     tow_op_fail(op, group->error, "the %s%s failed: %s%s", op->kind->name,
-                group->formed ? "" : " of the group", group->revoke_info.cause,
+                group->formed ? "" : " of the group", group->revocation->info.cause,
                 mendable ? ". This group is broken; shrink() makes a new one" : "");
 }

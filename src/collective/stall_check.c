@@ -1,12 +1,23 @@
 /* Finding out why a collective has stalled. On every tick it asks the rank that it waits for, which
  * compares their signatures and answers with its own status. A rank that is itself stalled names
  * the rank that it blames, so the blame travels back along a chain of waits, one hop a tick. */
-#include "collective/state.h"
+#include "collective/stall_check.h"
 
-#define TICK (50 * TOW_MS)
+#include "collective/coll_op.h"
+#include "collective/conn.h"
+#include "collective/revoke.h"
 
 /* A short stall is not worth a new connection. */
 enum { STALLS_BEFORE_CONNECTING = 3, TEXT = 180 };
+
+/* The status of a collective on a rank, as TOW_FRAME_ANSWER gives it. */
+enum {
+    NO_ANSWER,
+    NOT_STARTED,
+    TOO_LATE, /* It had not started when another rank had gone. */
+    RUNNING,
+    FORGOTTEN, /* It ended so long ago that it has left the history. */
+};
 
 /* The payload of TOW_FRAME_ASK: what the asking rank has called. */
 typedef struct question {
@@ -33,7 +44,7 @@ static void ask(tow_coll_op *coll)
         plan->moves_at_tick = plan->moves;
         plan->stalls = plan->finished_answers = 0;
         plan->culprit = rank;
-        plan->status = TOW_SILENT;
+        plan->status = NO_ANSWER;
     }
     plan->stalls++;
     tow_frame frame = {TOW_FRAME_ASK, 0, coll->number, tow_coll_tag(coll), (uint64_t)group->gone};
@@ -45,27 +56,11 @@ static void ask(tow_coll_op *coll)
         tow_conn_open(group, rank, TOW_COLL_TRAFFIC);
 }
 
-static void on_tick(tow_timer *timer)
+bool tow_stall_check_tick(tow_group *group)
 {
-    tow_group *group = TOW_CONTAINER_OF(timer, tow_group, tick);
-    tow_conns_tick(group);
-    bool agreeing = tow_agree_progress(group, true);
-    if (group->counting_since) {
-        tow_probes_drop(group, false);
-        tow_group_note(group);
-    }
-    if (group->shm)
-        tow_group_schedule(group);
-    TOW_LIST_EACH (entry, &group->busy)
+    TOW_LIST_EACH (entry, &group->colls->busy)
         ask(tow_tag_queue_front(TOW_CONTAINER_OF(entry, tow_tag_queue, link)));
-    if (tow_p2p_tick(group) || !tow_list_empty(&group->busy) || group->shrink || agreeing)
-        tow_group_keep_ticking(group);
-}
-
-void tow_group_keep_ticking(tow_group *group)
-{
-    if (!group->tick.due && !group->closed)
-        tow_timer_start(group->engine, &group->tick, TICK, on_tick);
+    return !tow_list_empty(&group->colls->busy);
 }
 
 static void describe(const question *asked, char text[TEXT])
@@ -120,9 +115,9 @@ static tow_coll_op *find_coll(const tow_tag_queue *tag_queue, uint64_t number)
 static const tow_history_entry *find_in_history(const tow_group *group, uint64_t tag,
                                                 uint64_t number)
 {
-    for (size_t i = 0; i < TOW_MIN(group->finished, TOW_HISTORY); i++)
-        if (group->history[i].tag == tag && group->history[i].number == number)
-            return &group->history[i];
+    for (size_t i = 0; i < TOW_MIN(group->colls->finished, TOW_HISTORY); i++)
+        if (group->colls->history[i].tag == tag && group->colls->history[i].number == number)
+            return &group->colls->history[i];
     return NULL;
 }
 
@@ -147,13 +142,13 @@ void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *
         disagree(conn, frame, &own, &theirs);
         return;
     }
-    tow_frame answer = {TOW_FRAME_ANSWER, (uint32_t)group->rank, frame->id, frame->tag, TOW_BUSY};
+    tow_frame answer = {TOW_FRAME_ANSWER, (uint32_t)group->rank, frame->id, frame->tag, RUNNING};
     const tow_plan *plan = coll ? tow_tag_queue_front(tag_queue)->plan : NULL;
     if (!tag_queue || frame->id >= tag_queue->started) {
-        answer.size = frame->size ? TOW_TOO_LATE : TOW_ABSENT;
+        answer.size = frame->size ? TOO_LATE : NOT_STARTED;
     } else if (!coll && !ours && !group->error) {
-        answer.size = TOW_FINISHED;
-    } else if (stalled(plan) && plan->status != TOW_FINISHED) {
+        answer.size = FORGOTTEN;
+    } else if (stalled(plan) && plan->status != FORGOTTEN) {
         answer.arg = (uint32_t)plan->culprit;
         answer.size = (uint64_t)plan->status;
     }
@@ -173,14 +168,14 @@ void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
     const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->tag);
     tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->id) : NULL;
     if (!coll || !stalled(coll->plan) || tow_plan_awaits(coll->plan) != conn->rank ||
-        frame->size > TOW_FINISHED || frame->arg >= (uint32_t)group->size)
+        frame->size > FORGOTTEN || frame->arg >= (uint32_t)group->size)
         return;
     tow_plan *plan = coll->plan;
     plan->culprit = (int)frame->arg;
-    plan->status = frame->size == TOW_TOO_LATE ? TOW_ABSENT : (int)frame->size;
+    plan->status = frame->size == TOO_LATE ? NOT_STARTED : (int)frame->size;
     /* Whatever that rank sent for this collective came before its first such answer. If the plan is
      * still stalled at the second, none of it matched. */
-    if (frame->size == TOW_FINISHED && plan->finished_answers++) {
+    if (frame->size == FORGOTTEN && plan->finished_answers++) {
         char ours[TEXT];
         question own = question_of(&coll->signature, coll->label);
         describe(&own, ours);
@@ -191,7 +186,7 @@ void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
     }
     /* The awaited rank had not started when another rank went. So the one that went cannot have
      * finished its part, and waiting is of no use. */
-    if (frame->size == TOW_TOO_LATE && needs_everyone(coll))
+    if (frame->size == TOO_LATE && needs_everyone(coll))
         for (int rank = 0; rank < group->size; rank++)
             if (group->members[rank].state)
                 tow_revoke_for_member(coll, rank);
@@ -204,7 +199,7 @@ void tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity)
     const char *which = "";
     if (stalled(plan)) {
         rank = plan->culprit;
-        which = plan->status == TOW_ABSENT ? ", which has not started it" : "";
+        which = plan->status == NOT_STARTED ? ", which has not started it" : "";
     }
     *text = '\0';
     if (rank >= 0)

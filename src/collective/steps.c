@@ -1,5 +1,8 @@
 /* Running a plan. Each call does a bounded amount of work, so that the rest of the node never waits
  * long. */
+#include "collective/coll_op.h"
+#include "collective/conn.h"
+#include "collective/revoke.h"
 #include "collective/shm.h"
 #include "core/copy.h"
 
@@ -62,7 +65,7 @@ static void on_ended(tow_watch *watch, tow_op *op)
     complete(step, op);
     step->op = NULL;
     step->plan->pending--;
-    step->plan->coll->group->bulky -= step->run.size > BULK;
+    step->plan->coll->group->colls->bulky -= step->run.size > BULK;
     tow_group_schedule(step->plan->coll->group);
     tow_op_unref(op);
 }
@@ -76,7 +79,7 @@ TOW_NOINLINE static outcome start_message(tow_plan *plan, tow_step *step)
         return tow_conn_hopeless(group, step->rank, TOW_COLL_TRAFFIC) ? give_up_on(plan, step->rank)
                                                                       : BLOCKED;
     tow_span span = tow_span_of(step->run.data, step->run.size);
-    tow_wanted wanted = {peer, &group->any_source, plan->stamp, TOW_EXACT_TAG,
+    tow_wanted wanted = {peer, &group->conns->any_source, plan->stamp, TOW_EXACT_TAG,
                          ++group->mailbox->seq};
     tow_op *op = step->kind == TOW_STEP_SEND
                      ? tow_send_message(peer, &span, plan->stamp, &settings)
@@ -89,7 +92,7 @@ TOW_NOINLINE static outcome start_message(tow_plan *plan, tow_step *step)
         step->watch.ended = on_ended;
         tow_list_append(&op->watches, &step->watch.link);
         plan->pending++;
-        group->bulky += step->run.size > BULK;
+        group->colls->bulky += step->run.size > BULK;
         if (peer->peer_info.poller)
             tow_poller_disarm(group->engine, peer->peer_info.poller);
     } else {
@@ -103,7 +106,7 @@ TOW_NOINLINE static void convert(tow_plan *plan, const tow_step *step, size_t at
 {
     const tow_group *group = plan->coll->group;
     tow_type type = plan->coll->signature.type;
-    tow_arithmetic arithmetic = {group->kernels, type, TOW_AVERAGE};
+    tow_arithmetic arithmetic = {group->colls->kernels, type, TOW_AVERAGE};
     char *data = step->run.data + at;
     size_t wide_at = at / tow_type_size(type) * tow_wide_size(type);
     if (step->kind == TOW_STEP_WIDEN)

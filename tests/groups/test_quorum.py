@@ -67,6 +67,13 @@ def test_half_goes_on_only_with_the_lowest_rank_or_without_a_quorum(
     assert result == 1 if goes_on else "1 of the 2 ranks" in result and "not the lowest" in result
 
 
+@pytest.mark.parametrize("quitter", [0, 2])
+def test_rank_that_cancels_its_shrink_holds_up_no_other(members, quitter):
+    children = members(3)
+    children.pop(quitter).run(lambda side: side.group.shrink().cancel())
+    assert outcomes(*children) == [2, 2]
+
+
 def test_lowest_rank_is_the_lowest_that_counts(members):
     killed, living, frozen = members(3, peer_timeouts=[1] * 3)
     killed.kill()

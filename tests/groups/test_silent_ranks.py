@@ -1,11 +1,12 @@
 """A wait for a rank follows peer_timeout, also if no connection to that rank is open yet."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import towline
-from harness import outcome, within
+from harness import only, outcome, within
 from harness.checks import stretched
 
 
@@ -51,3 +52,29 @@ def test_rank_that_was_itself_stopped_does_not_blame_the_one_that_it_connects_to
     last.thaw()
     first.thaw()
     assert last.run(lambda side: side.group.recv(bytearray(4), 0, timeout=10).wait()) == 0
+
+
+@only("tcp")
+def test_shrink_waits_for_silent_ranks_side_by_side(link, spawn, store_url):
+    """The last of 16 ranks has no connection to most of the others, which would lead in turn."""
+
+    def form(ranks):
+        def join(rank):
+            node = towline.Node(peer_timeout=stretched(1))
+            return towline.Group(towline.open_store(store_url), rank, 16, node=node)
+
+        with ThreadPoolExecutor(len(ranks)) as threads:
+            return list(threads.map(join, ranks))
+
+    def be_frozen(parent):
+        groups = form(range(15))
+        parent.tell(len(groups))
+        parent.hear()
+
+    others = spawn(be_frozen)
+    [group] = form([15])
+    others.hear()
+    others.freeze()
+    with group, within(6), group.shrink(quorum=False).wait() as survivors:
+        assert survivors.size == 1
+    others.kill()

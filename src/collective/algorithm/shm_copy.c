@@ -2,6 +2,7 @@
  * round k + 1. A rank may know no sizes but its own, so each publishes its own, and all go on for
  * as many rounds as the largest needs. */
 #include "collective/algorithm/algorithms.h"
+#include "collective/coll_op.h"
 #include "collective/shm.h"
 #include "core/copy.h"
 

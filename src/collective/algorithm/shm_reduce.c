@@ -1,6 +1,7 @@
 /* Reductions in shared memory. Operands are combined in the order of the local ranks, straight out
  * of their buffers. */
 #include "collective/algorithm/algorithms.h"
+#include "collective/coll_op.h"
 #include "collective/shm.h"
 #include "core/copy.h"
 
