@@ -8,7 +8,8 @@ import time
 from typing import Any, Self
 
 import towline
-from towline import Message, Op, Peer, _exit
+from towline import Message, Op, Peer
+from towline.compat._exit import at_exit
 from towline.compat._losses import print_loss
 from towline.compat.dlslime import _registry
 from towline.compat.dlslime._connection import AgentEndpoint, PeerConnection
@@ -379,7 +380,7 @@ class PeerAgent:
         connection._settle(peer)
 
 
-@_exit.register
+@at_exit
 def _shut_down_all() -> None:
     for agent, process in list(_running.items()):
         try:

@@ -16,7 +16,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import towline
-from towline import Op, _exit
+from towline import Op
+from towline.compat._exit import at_exit
 from towline.compat._losses import print_loss
 from towline.compat.ucp._libs.exceptions import UCXError
 
@@ -156,7 +157,7 @@ class WorkerState:
 _states: weakref.WeakSet[WorkerState] = weakref.WeakSet()
 
 
-@_exit.register
+@at_exit
 def _close_all() -> None:
     """A child of `multiprocessing` runs no finalizers."""
     for state in list(_states):
