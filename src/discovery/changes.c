@@ -1,7 +1,8 @@
-/* Watches, which the public API calls tow_changes. The lease thread polls the store for each watch,
- * and the ops of tow_changes_next() take the events that it finds. */
-#include "discovery/directory.h"
-#include "discovery/view.h"
+/* The lease thread polls the store for each watch, and the ops of tow_changes_next() take the
+ * events that it finds. */
+#include "discovery/changes.h"
+
+#include <stdlib.h>
 
 #define SHORTEST_PAUSE (100 * TOW_MS)
 #define LONGEST_PAUSE (2 * TOW_SECOND)
@@ -10,9 +11,10 @@
 enum { BACKLOG_MAX = 4096 };
 
 struct tow_changes {
-    tow_directory *directory;
+    tow_engine *engine;
+    sem_t *wakeup; /* Valid until the watch is closed. */
     size_t references;
-    tow_list link; /* In the directory's `watches`, until it is closed. */
+    tow_list link; /* In `tow_watches.open`, until it is closed. */
     tow_view view;
     uint64_t poll_at;
     tow_list events, readers;
@@ -36,7 +38,7 @@ static void unref(tow_changes *watch)
         return;
     free_events(&watch->events);
     tow_view_free(&watch->view);
-    tow_directory_unref(watch->directory);
+    tow_engine_release(watch->engine);
     free(watch);
 }
 
@@ -65,9 +67,10 @@ static void close_watch(tow_changes *watch)
     deliver(watch);
 }
 
-void tow_directory_watches_close(tow_directory *directory)
+void tow_watches_close(tow_watches *watches)
 {
-    TOW_LIST_EACH (entry, &directory->watches)
+    watches->closed = true;
+    TOW_LIST_EACH (entry, &watches->open)
         close_watch(TOW_CONTAINER_OF(entry, tow_changes, link));
 }
 
@@ -79,15 +82,14 @@ static uint64_t pause_after(const tow_view *view, uint64_t took)
     return view->behind || pause < SHORTEST_PAUSE ? SHORTEST_PAUSE : TOW_MIN(pause, LONGEST_PAUSE);
 }
 
-static void poll_watch(tow_directory *directory, tow_changes *watch)
+static void poll_watch(tow_changes *watch, tow_view_source *source)
 {
     tow_list events;
     uint64_t began = tow_now();
     tow_list_init(&events);
-    tow_engine_unlock(directory->engine);
-    tow_status status =
-        tow_view_poll(&watch->view, directory->store, &directory->outage_at, &events);
-    tow_engine_lock(directory->engine);
+    tow_engine_unlock(watch->engine);
+    tow_status status = tow_view_poll(&watch->view, source, &events);
+    tow_engine_lock(watch->engine);
     uint64_t now = tow_now();
     watch->poll_at = now + pause_after(&watch->view, now - began);
     for (tow_list *entry; (entry = tow_list_pop(&events)); watch->backlog++)
@@ -97,10 +99,10 @@ static void poll_watch(tow_directory *directory, tow_changes *watch)
     deliver(watch);
 }
 
-uint64_t tow_directory_watches_step(tow_directory *directory)
+uint64_t tow_watches_step(tow_watches *watches, tow_view_source *source)
 {
     tow_changes *first = NULL;
-    TOW_LIST_EACH (entry, &directory->watches) {
+    TOW_LIST_EACH (entry, &watches->open) {
         tow_changes *each = TOW_CONTAINER_OF(entry, tow_changes, link);
         if (each->backlog < BACKLOG_MAX && (!first || each->poll_at < first->poll_at))
             first = each;
@@ -108,48 +110,43 @@ uint64_t tow_directory_watches_step(tow_directory *directory)
     if (!first || first->poll_at > tow_now())
         return first ? first->poll_at : TOW_NEVER;
     first->references++;
-    poll_watch(directory, first);
+    poll_watch(first, source);
     unref(first);
     return 0;
 }
 
-static tow_status first_poll(tow_directory *directory, tow_view *view)
+void tow_watches_init(tow_watches *watches, const tow_identity *self, sem_t *wakeup)
 {
-    tow_store *store;
-    tow_list events;
-    tow_list_init(&events);
-    tow_status status = tow_directory_store(directory, &store);
-    if (status != TOW_OK)
-        return status;
-    status = tow_view_poll(view, store, &(uint64_t){0}, &events);
-    free_events(&events);
-    tow_store_release(store);
-    return status;
+    *watches = (tow_watches){.self = self, .wakeup = wakeup};
+    tow_list_init(&watches->open);
 }
 
-tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes)
+tow_status tow_watches_add(tow_watches *watches, tow_store *store, tow_changes **changes)
 {
+    tow_engine *engine = watches->self->cm->engine;
     tow_changes *watch = malloc(sizeof *watch);
     if (!watch)
         return tow_fail_memory();
-    *watch = (tow_changes){directory, .references = 1, .poll_at = tow_now() + SHORTEST_PAUSE};
+    *watch = (tow_changes){engine, watches->wakeup, .references = 1,
+                           .poll_at = tow_now() + SHORTEST_PAUSE};
     tow_list_init(&watch->link);
     tow_list_init(&watch->events);
     tow_list_init(&watch->readers);
-    tow_view_init(&watch->view, directory->scope, directory->name);
-    tow_status status = first_poll(directory, &watch->view);
+    tow_view_init(&watch->view, watches->self->scope, watches->self->name);
+    tow_status status =
+        tow_view_poll(&watch->view, &(tow_view_source){.store = store}, &watch->events);
+    free_events(&watch->events); /* Those who are members already are no change. */
     if (status != TOW_OK) {
         tow_view_free(&watch->view);
         free(watch);
         return status;
     }
-    watch->view.kept_by = directory;
-    tow_engine_lock(directory->engine);
-    directory->references++;
-    if (directory->state == TOW_JOINED)
-        tow_list_append(&directory->watches, &watch->link);
-    sem_post(&directory->news);
-    tow_engine_unlock(directory->engine);
+    tow_engine_lock(engine);
+    tow_engine_retain(engine);
+    if (!watches->closed)
+        tow_list_append(&watches->open, &watch->link);
+    sem_post(watches->wakeup);
+    tow_engine_unlock(engine);
     *changes = watch;
     return TOW_OK;
 }
@@ -184,15 +181,15 @@ static tow_status put_back(tow_op *op)
 tow_status tow_changes_next(tow_changes *changes, const tow_op_options *options, tow_op **op)
 {
     static const tow_op_kind kind = {"change", stop, dispose, put_back};
-    tow_engine *engine = changes->directory->engine;
+    tow_engine *engine = changes->engine;
     tow_op_settings settings;
     tow_status status = tow_op_enter(engine, options, &settings);
     if (status != TOW_OK)
         return status;
     tow_op *started = tow_op_begin(engine, &kind, &settings);
     if (started) {
-        if (changes->backlog >= BACKLOG_MAX)
-            sem_post(&changes->directory->news);
+        if (changes->backlog >= BACKLOG_MAX && !is_closed(changes))
+            sem_post(changes->wakeup);
         changes->references++;
         ((reader *)started)->watch = changes;
         tow_listed_add(&changes->readers, started);
@@ -203,7 +200,7 @@ tow_status tow_changes_next(tow_changes *changes, const tow_op_options *options,
 
 void tow_changes_destroy(tow_changes *changes)
 {
-    tow_engine *engine = changes ? changes->directory->engine : NULL;
+    tow_engine *engine = changes ? changes->engine : NULL;
     if (!engine || tow_engine_enter(engine) != TOW_OK)
         return;
     close_watch(changes);

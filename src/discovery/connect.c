@@ -6,10 +6,12 @@
  * A connect op looks its name up again and again until it has a peer, and so moves on to a member's
  * successor. A connection attempt outlasts the ops that wanted it, since the other member may be
  * using it already. */
-#include "discovery/directory.h"
+#include "discovery/connect.h"
 
 #include "core/progress.h"
+#include "discovery/members.h"
 #include "peer/connect_once.h"
+#include "store/store.h"
 
 #define LONGEST_PAUSE (200 * TOW_MS)
 /* After this, a connect op takes a peer that it knows rather than wait for the store. */
@@ -19,7 +21,7 @@
 
 typedef struct member_conn {
     tow_list link;
-    tow_directory *directory;
+    tow_connects *connects;
     uint64_t instance, id;
     tow_connect_once once;
 } member_conn;
@@ -27,7 +29,7 @@ typedef struct member_conn {
 typedef struct connect_op {
     tow_op op;
     tow_list link;
-    tow_directory *directory;
+    tow_connects *connects;
     struct name_lookup *name_lookup;
 } connect_op;
 
@@ -58,10 +60,10 @@ static bool is_obsolete(const member_conn *conn, uint64_t now)
 }
 
 /* Finds or makes it, and frees the obsolete ones that it passes. NULL if memory ran out. */
-static member_conn *member_conn_to(tow_directory *directory, uint64_t instance, uint64_t id)
+static member_conn *member_conn_to(tow_connects *connects, uint64_t instance, uint64_t id)
 {
     uint64_t now = tow_now();
-    TOW_LIST_EACH (entry, &directory->member_conns) {
+    TOW_LIST_EACH (entry, &connects->member_conns) {
         member_conn *each = TOW_CONTAINER_OF(entry, member_conn, link);
         if (each->instance == instance && each->id == id)
             return each;
@@ -70,13 +72,13 @@ static member_conn *member_conn_to(tow_directory *directory, uint64_t instance, 
     }
     member_conn *made = malloc(sizeof *made);
     if (made) {
-        *made = (member_conn){.directory = directory, .instance = instance, .id = id};
-        tow_list_append(&directory->member_conns, &made->link);
+        *made = (member_conn){.connects = connects, .instance = instance, .id = id};
+        tow_list_append(&connects->member_conns, &made->link);
     }
     return made;
 }
 
-/* Takes the op off the directory, and returns it for the caller to end. */
+/* Takes the op off the pending list, and returns it for the caller to end. */
 static tow_op *retire(connect_op *connect)
 {
     tow_timer_stop(connect->op.engine, &connect->name_lookup->store_timer);
@@ -101,7 +103,7 @@ static void fail(connect_op *connect, tow_status status, const char *why)
 static void note_failure(connect_op *connect, const tow_op *attempt)
 {
     name_lookup *lookup = connect->name_lookup;
-    uint64_t now = tow_now(), peer_timeout = connect->directory->cm->config->peer_timeout;
+    uint64_t now = tow_now(), peer_timeout = connect->connects->self->cm->config->peer_timeout;
     uint64_t grace = TOW_MAX(lookup->lease, peer_timeout);
     if (!lookup->failing_since)
         lookup->failing_since = now;
@@ -119,7 +121,7 @@ static bool waits_for(const connect_op *connect, const member_conn *conn)
 static void on_connected(tow_connect_once *once)
 {
     const member_conn *conn = TOW_CONTAINER_OF(once, member_conn, once);
-    TOW_LIST_EACH (entry, &conn->directory->connects)
+    TOW_LIST_EACH (entry, &conn->connects->pending)
         if (waits_for(TOW_CONTAINER_OF(entry, connect_op, link), conn))
             succeed(TOW_CONTAINER_OF(entry, connect_op, link), once->peer);
 }
@@ -127,7 +129,7 @@ static void on_connected(tow_connect_once *once)
 static void on_failed(tow_connect_once *once, const tow_op *attempt)
 {
     const member_conn *conn = TOW_CONTAINER_OF(once, member_conn, once);
-    TOW_LIST_EACH (entry, &conn->directory->connects)
+    TOW_LIST_EACH (entry, &conn->connects->pending)
         if (waits_for(TOW_CONTAINER_OF(entry, connect_op, link), conn))
             note_failure(TOW_CONTAINER_OF(entry, connect_op, link), attempt);
 }
@@ -135,43 +137,42 @@ static void on_failed(tow_connect_once *once, const tow_op *attempt)
 static bool start_attempt(member_conn *conn, const tow_address *address)
 {
     static const tow_connect_once_events events = {on_connected, on_failed};
-    tow_directory *directory = conn->directory;
-    tow_conn_private_data private_data = {.key = conn->id, .detail = directory->own.id};
-    return tow_connect_once_start(&conn->once, directory->cm, address, &private_data, &events);
+    tow_connects *connects = conn->connects;
+    tow_conn_private_data private_data = {.key = conn->id, .detail = connects->self->record.id};
+    return tow_connect_once_start(&conn->once, connects->self->cm, address, &private_data, &events);
 }
 
 /* Whether the peer is the probe of a process that wants this name, or is this member itself. */
-static bool needs_no_member_conn(const tow_directory *directory, const tow_peer *peer)
+static bool needs_no_member_conn(const tow_connects *connects, const tow_peer *peer)
 {
-    return peer->private_data.hidden || (peer->instance == directory->own.address.instance &&
-                                         peer->private_data.detail == directory->own.id);
+    return peer->private_data.hidden ||
+           (peer->instance == connects->self->record.address.instance &&
+            peer->private_data.detail == connects->self->record.id);
 }
 
-tow_accept_decision tow_member_conns_admit(tow_acceptor *acceptor, const tow_peer *peer)
+tow_accept_decision tow_connects_admit(tow_connects *connects, const tow_peer *peer)
 {
-    tow_directory *directory = TOW_CONTAINER_OF(acceptor, tow_directory, acceptor);
-    if (directory->state >= TOW_LEAVING)
+    if (connects->closed)
         return TOW_REJECT;
-    if (needs_no_member_conn(directory, peer))
+    if (needs_no_member_conn(connects, peer))
         return TOW_ACCEPT;
-    const member_conn *conn = member_conn_to(directory, peer->instance, peer->private_data.detail);
+    const member_conn *conn = member_conn_to(connects, peer->instance, peer->private_data.detail);
     if (!conn)
         return TOW_REJECT;
-    uint64_t instance = directory->own.address.instance;
-    bool has_priority =
-        instance == conn->instance ? directory->own.id < conn->id : instance < conn->instance;
+    uint64_t instance = connects->self->record.address.instance;
+    bool has_priority = instance == conn->instance ? connects->self->record.id < conn->id
+                                                   : instance < conn->instance;
     return tow_connect_once_admits(&conn->once, peer, has_priority);
 }
 
-void tow_member_conns_opened(tow_acceptor *acceptor, tow_peer *peer)
+void tow_connects_opened(tow_connects *connects, tow_peer *peer)
 {
-    tow_directory *directory = TOW_CONTAINER_OF(acceptor, tow_directory, acceptor);
     bool wanted = peer->private_data.hidden;
-    if (!needs_no_member_conn(directory, peer)) {
-        member_conn *conn = member_conn_to(directory, peer->instance, peer->private_data.detail);
+    if (!needs_no_member_conn(connects, peer)) {
+        member_conn *conn = member_conn_to(connects, peer->instance, peer->private_data.detail);
         if (conn)
             tow_connect_once_accept(&conn->once, peer);
-        TOW_LIST_EACH (entry, &directory->connects) {
+        TOW_LIST_EACH (entry, &connects->pending) {
             connect_op *connect = TOW_CONTAINER_OF(entry, connect_op, link);
             if (connect->name_lookup->hash != peer->private_data.detail >> TOW_JOIN_BITS)
                 continue;
@@ -180,7 +181,7 @@ void tow_member_conns_opened(tow_acceptor *acceptor, tow_peer *peer)
         }
     }
     if (!wanted)
-        tow_cm_announce(directory->cm, peer);
+        tow_cm_announce(connects->self->cm, peer);
 }
 
 static void on_found(connect_op *connect, const tow_record *record)
@@ -194,7 +195,7 @@ static void on_found(connect_op *connect, const tow_record *record)
         tow_format(lookup->last_error, sizeof lookup->last_error,
                    "it is listed, but does not answer. Check that it is not frozen or cut off");
     }
-    member_conn *conn = member_conn_to(connect->directory, lookup->instance, lookup->id);
+    member_conn *conn = member_conn_to(connect->connects, lookup->instance, lookup->id);
     if (conn && tow_connect_once_live_peer(&conn->once))
         succeed(connect, conn->once.peer);
     else if (!conn || (!conn->once.op && !start_attempt(conn, &record->address)))
@@ -205,7 +206,7 @@ static void use_known_peer(tow_timer *timer)
 {
     name_lookup *lookup = TOW_CONTAINER_OF(timer, name_lookup, store_timer);
     tow_peer *latest = NULL;
-    TOW_LIST_EACH (entry, &lookup->connect->directory->member_conns) {
+    TOW_LIST_EACH (entry, &lookup->connect->connects->member_conns) {
         const member_conn *each = TOW_CONTAINER_OF(entry, member_conn, link);
         if (each->id >> TOW_JOIN_BITS == lookup->hash && tow_connect_once_live_peer(&each->once))
             latest = each->once.peer;
@@ -228,7 +229,7 @@ static void on_looked_up(connect_op *connect, tow_status status, const tow_recor
         tow_format(lookup->last_error, sizeof lookup->last_error,
                    "the scope \"%.100s\" has no such member. Check the name, and that both use the "
                    "same store and scope",
-                   connect->directory->scope);
+                   connect->connects->self->scope);
     } else if (tow_store_away(status) || status == TOW_SYSTEM) {
         tow_format(lookup->last_error, sizeof lookup->last_error, "%s", tow_last_error());
     } else {
@@ -236,10 +237,10 @@ static void on_looked_up(connect_op *connect, tow_status status, const tow_recor
     }
 }
 
-uint64_t tow_connects_step(tow_directory *directory)
+uint64_t tow_connects_step(tow_connects *connects, tow_store *store)
 {
     connect_op *first = NULL;
-    TOW_LIST_EACH (entry, &directory->connects) {
+    TOW_LIST_EACH (entry, &connects->pending) {
         connect_op *each = TOW_CONTAINER_OF(entry, connect_op, link);
         if (!first || each->name_lookup->lookup_at < first->name_lookup->lookup_at)
             first = each;
@@ -249,13 +250,13 @@ uint64_t tow_connects_step(tow_directory *directory)
     tow_bytes bytes;
     tow_record record;
     first->op.references++;
-    tow_engine_unlock(directory->engine);
-    tow_status status = tow_record_read(directory->store, directory->scope,
-                                        first->name_lookup->name, &bytes, &record);
-    tow_engine_lock(directory->engine);
+    tow_engine_unlock(connects->self->cm->engine);
+    tow_status status =
+        tow_record_read(store, connects->self->scope, first->name_lookup->name, &bytes, &record);
+    tow_engine_lock(connects->self->cm->engine);
     /* So that a peer which has just died is not given out. */
     if (status == TOW_OK && tow_op_pending(&first->op))
-        tow_engine_catch_up(directory->engine, NULL);
+        tow_engine_catch_up(connects->self->cm->engine, NULL);
     if (tow_op_pending(&first->op))
         on_looked_up(first, status, &record);
     free(bytes.data);
@@ -263,11 +264,12 @@ uint64_t tow_connects_step(tow_directory *directory)
     return 0;
 }
 
-void tow_connects_close(tow_directory *directory)
+void tow_connects_close(tow_connects *connects)
 {
-    TOW_LIST_EACH (entry, &directory->connects)
+    connects->closed = true;
+    TOW_LIST_EACH (entry, &connects->pending)
         fail(TOW_CONTAINER_OF(entry, connect_op, link), TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
-    TOW_LIST_EACH (entry, &directory->member_conns)
+    TOW_LIST_EACH (entry, &connects->member_conns)
         free_member_conn(TOW_CONTAINER_OF(entry, member_conn, link));
 }
 
@@ -286,14 +288,14 @@ static void dispose(tow_op *op)
     free(((connect_op *)op)->name_lookup);
 }
 
-static tow_op *begin(tow_directory *directory, const char *name, tow_op_settings settings)
+tow_op *tow_connects_begin(tow_connects *connects, const char *name, tow_op_settings settings)
 {
     /* It is never put back, since others may have been given the same peer. */
     static const tow_op_kind kind = {.name = "connect", .stop = stop, .dispose = dispose};
     if (!settings.has_timeout)
         settings.timeout = TOW_CONNECT_TIMEOUT;
     name_lookup *lookup = malloc(sizeof *lookup);
-    tow_op *op = lookup ? tow_op_begin(directory->engine, &kind, &settings) : NULL;
+    tow_op *op = lookup ? tow_op_begin(connects->self->cm->engine, &kind, &settings) : NULL;
     if (!op) {
         free(lookup);
         return NULL;
@@ -306,14 +308,14 @@ static tow_op *begin(tow_directory *directory, const char *name, tow_op_settings
         .last_error = "the store has not answered. Check that it runs, or allow more time"};
     stpcpy(lookup->name, name);
     connect->name_lookup = lookup;
-    connect->directory = directory;
-    tow_list_append(&directory->connects, &connect->link);
-    tow_timer_start(directory->engine, &lookup->store_timer,
+    connect->connects = connects;
+    tow_list_append(&connects->pending, &connect->link);
+    tow_timer_start(connects->self->cm->engine, &lookup->store_timer,
                     TOW_MIN(STORE_TIMEOUT, settings.timeout / 2), use_known_peer);
-    if (directory->state != TOW_JOINED) {
+    if (connects->closed) {
         fail(connect, TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
     } else if (settings.timeout) {
-        sem_post(&directory->news);
+        sem_post(connects->wakeup);
     } else {
         use_known_peer(&lookup->store_timer);
         if (tow_op_pending(op))
@@ -322,14 +324,9 @@ static tow_op *begin(tow_directory *directory, const char *name, tow_op_settings
     return op;
 }
 
-tow_status tow_directory_connect(tow_directory *directory, const char *name,
-                                 const tow_op_options *options, tow_op **op)
+void tow_connects_init(tow_connects *connects, const tow_identity *self, sem_t *wakeup)
 {
-    tow_op_settings settings;
-    tow_status status = tow_member_name_check("name", name);
-    if (status == TOW_OK)
-        status = tow_op_enter(directory->engine, options, &settings);
-    if (status != TOW_OK)
-        return status;
-    return tow_op_leave(directory->engine, begin(directory, name, settings), op);
+    *connects = (tow_connects){.self = self, .wakeup = wakeup};
+    tow_list_init(&connects->member_conns);
+    tow_list_init(&connects->pending);
 }

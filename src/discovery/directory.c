@@ -1,21 +1,47 @@
 /* Joining and leaving a directory. */
 #include "discovery/directory.h"
 
+#include "discovery/lease_thread.h"
+#include "discovery/topology.h"
+#include "store/store.h"
+
 #include <unistd.h>
 
 #define DEFAULT_LEASE (10 * TOW_SECOND)
 /* How long a closing node waits to free the name. Destroying a node may take a second in all. */
 #define CLOSING_NODE_TIMEOUT (600 * TOW_MS)
 
+typedef enum membership {
+    JOINING,
+    JOINED,
+    LEAVING, /* The lease thread is freeing the name, and a close waits for that. */
+    LEFT,
+} membership;
+
+struct tow_directory {
+    tow_engine *engine;
+    size_t references; /* The program's, and the lease thread's. */
+    membership state;
+    tow_identity self;
+    tow_lease lease;
+    tow_connects connects;
+    tow_watches watches;
+    tow_lease_thread thread;
+    sem_t wakeup; /* For that thread. */
+    tow_acceptor acceptor;
+    tow_list closers; /* Ops that wait for LEFT. */
+    tow_timer leaving;
+};
+
 static void free_directory(tow_directory *directory)
 {
-    sem_destroy(&directory->news);
-    free(directory->own.topology.data);
-    free(directory->record.data);
+    sem_destroy(&directory->wakeup);
+    free(directory->self.record.topology.data);
+    tow_lease_free(&directory->lease);
     free(directory);
 }
 
-void tow_directory_unref(tow_directory *directory)
+static void unref(tow_directory *directory)
 {
     if (--directory->references)
         return;
@@ -23,12 +49,12 @@ void tow_directory_unref(tow_directory *directory)
     free_directory(directory);
 }
 
-void tow_directory_left(tow_directory *directory)
+static void finish_leaving(tow_directory *directory)
 {
-    tow_conn_manager *cm = directory->cm;
-    if (directory->state == TOW_LEFT)
+    tow_conn_manager *cm = directory->self.cm;
+    if (directory->state == LEFT)
         return;
-    directory->state = TOW_LEFT;
+    directory->state = LEFT;
     tow_timer_stop(directory->engine, &directory->leaving);
     tow_list_remove(&directory->acceptor.link);
     for (tow_op *op; (op = tow_listed_pop(&directory->closers));)
@@ -39,16 +65,17 @@ void tow_directory_left(tow_directory *directory)
 
 static void on_leaving_deadline(tow_timer *timer)
 {
-    tow_directory_left(TOW_CONTAINER_OF(timer, tow_directory, leaving));
+    finish_leaving(TOW_CONTAINER_OF(timer, tow_directory, leaving));
 }
 
 static void start_leaving(tow_directory *directory, uint64_t timeout)
 {
-    directory->state = TOW_LEAVING;
-    tow_connects_close(directory);
-    tow_directory_watches_close(directory);
+    directory->state = LEAVING;
+    tow_lease_stop(&directory->lease);
+    tow_connects_close(&directory->connects);
+    tow_watches_close(&directory->watches);
     tow_timer_start(directory->engine, &directory->leaving, timeout, on_leaving_deadline);
-    sem_post(&directory->news);
+    tow_lease_thread_stop(&directory->thread);
 }
 
 static void on_node_closed(tow_acceptor *acceptor)
@@ -56,18 +83,18 @@ static void on_node_closed(tow_acceptor *acceptor)
     start_leaving(TOW_CONTAINER_OF(acceptor, tow_directory, acceptor), CLOSING_NODE_TIMEOUT);
 }
 
-static void make_name(tow_directory *directory, unsigned number)
+static void make_name(tow_identity *self, unsigned number)
 {
     char host[64] = "";
     gethostname(host, sizeof host - 1);
-    tow_format(directory->name, sizeof directory->name, "%s-%d-%012llx", host, getpid(),
-               (unsigned long long)((directory->own.address.instance ^ number) << 16 >> 16));
+    tow_format(self->name, sizeof self->name, "%s-%d-%012llx", host, getpid(),
+               (unsigned long long)((self->record.address.instance ^ number) << 16 >> 16));
 }
 
-static tow_status make_record(tow_directory *directory, const tow_join_options *options)
+static tow_status make_identity(tow_identity *self, const tow_join_options *options)
 {
     static _Atomic uint16_t joins;
-    tow_record *own = &directory->own;
+    tow_record *own = &self->record;
     const char *scope = options->scope ? options->scope : "default";
     own->lease = options->lease == 0 ? DEFAULT_LEASE : tow_from_seconds(options->lease);
     if (own->lease < TOW_LEASE_MIN || own->lease > TOW_LEASE_MAX)
@@ -79,36 +106,44 @@ static tow_status make_record(tow_directory *directory, const tow_join_options *
     if (status == TOW_OK && options->name)
         status = tow_member_name_check("name", options->name);
     if (status == TOW_OK)
-        status = tow_cm_address(directory->cm, &address, &size);
+        status = tow_cm_address(self->cm, &address, &size);
     if (status == TOW_OK)
         status = tow_address_decode(address, size, &own->address);
     if (status == TOW_OK)
-        status = tow_topology_describe("/sys", directory->cm->config, &own->topology);
+        status = tow_topology_describe("/sys", self->cm->config, &own->topology);
     if (status != TOW_OK)
         return status;
     uint16_t number = joins++;
-    stpcpy(directory->scope, scope);
+    stpcpy(self->scope, scope);
     if (options->name)
-        stpcpy(directory->name, options->name);
+        stpcpy(self->name, options->name);
     else
-        make_name(directory, number);
-    own->id = tow_name_hash(directory->name) << TOW_JOIN_BITS | number;
-    own->transports = directory->cm->config->transports;
-    tow_record whole = *own;
-    whole.metadata = options->metadata;
-    return tow_record_encode(&whole, &directory->record);
+        make_name(self, number);
+    own->id = tow_name_hash(self->name) << TOW_JOIN_BITS | number;
+    own->transports = self->cm->config->transports;
+    return TOW_OK;
+}
+
+static tow_accept_decision admits(tow_acceptor *acceptor, const tow_peer *peer)
+{
+    return tow_connects_admit(&TOW_CONTAINER_OF(acceptor, tow_directory, acceptor)->connects, peer);
+}
+
+static void on_opened(tow_acceptor *acceptor, tow_peer *peer)
+{
+    tow_connects_opened(&TOW_CONTAINER_OF(acceptor, tow_directory, acceptor)->connects, peer);
 }
 
 /* This runs before the record is written, so that a member which reads the record can connect. */
 static tow_status open_acceptor(tow_directory *directory)
 {
-    tow_conn_manager *cm = directory->cm;
+    tow_conn_manager *cm = directory->self.cm;
     tow_engine_lock(directory->engine);
     bool closed = cm->closed;
     if (!closed) {
-        directory->acceptor = (tow_acceptor){.key = directory->own.id,
-                                             .admits = tow_member_conns_admit,
-                                             .opened = tow_member_conns_opened,
+        directory->acceptor = (tow_acceptor){.key = directory->self.record.id,
+                                             .admits = admits,
+                                             .opened = on_opened,
                                              .closed = on_node_closed};
         tow_list_append(&cm->acceptors, &directory->acceptor.link);
         cm->memberships++;
@@ -118,36 +153,55 @@ static tow_status open_acceptor(tow_directory *directory)
     return closed ? tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT) : TOW_OK;
 }
 
-static tow_status start_lease_thread(tow_directory *directory)
+static void on_thread_ended(tow_lease_thread *thread)
 {
-    pthread_t thread;
+    tow_directory *directory = TOW_CONTAINER_OF(thread, tow_directory, thread);
+    finish_leaving(directory);
+    unref(directory);
+}
+
+static tow_status start_lease_thread(tow_directory *directory, tow_store *store)
+{
     tow_engine_lock(directory->engine);
-    tow_status status = directory->state == TOW_JOINING
-                            ? tow_thread_start(tow_lease_thread_run, directory, &thread)
+    tow_status status = directory->state == JOINING
+                            ? tow_lease_thread_start(&directory->thread, store)
                             : tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     if (status == TOW_OK) {
-        pthread_detach(thread);
-        tow_store_retain(directory->store);
         directory->references++;
-        directory->state = TOW_JOINED;
+        directory->state = JOINED;
     }
     tow_engine_unlock(directory->engine);
     return status;
 }
 
-static tow_status claim_name(tow_directory *directory)
+static tow_status claim_name(tow_directory *directory, tow_store *store)
 {
-    tow_status status = tow_lease_claim(directory);
+    tow_status status = tow_lease_claim(&directory->lease, store);
     if (status != TOW_OK)
         return status;
-    status = start_lease_thread(directory);
+    status = start_lease_thread(directory, store);
     if (status != TOW_OK) {
         char why[TOW_TEXT_MAX];
         tow_format(why, sizeof why, "%s", tow_last_error());
-        tow_lease_release(directory);
+        tow_lease_release(&directory->lease, store);
         tow_set_error("%s", why);
     }
     return status;
+}
+
+static void init_directory(tow_directory *directory, tow_conn_manager *cm)
+{
+    *directory = (tow_directory){cm->engine, .references = 1, .self.cm = cm};
+    sem_init(&directory->wakeup, 0, 0);
+    tow_list_init(&directory->closers);
+    tow_connects_init(&directory->connects, &directory->self, &directory->wakeup);
+    tow_watches_init(&directory->watches, &directory->self, &directory->wakeup);
+    directory->thread = (tow_lease_thread){.engine = cm->engine,
+                                           .wakeup = &directory->wakeup,
+                                           .lease = &directory->lease,
+                                           .connects = &directory->connects,
+                                           .watches = &directory->watches,
+                                           .ended = on_thread_ended};
 }
 
 static tow_status join(tow_conn_manager *cm, tow_store *store, const tow_join_options *options,
@@ -156,28 +210,26 @@ static tow_status join(tow_conn_manager *cm, tow_store *store, const tow_join_op
     tow_directory *made = malloc(sizeof *made);
     if (!made)
         return tow_fail_memory();
-    *made = (tow_directory){cm->engine, cm, store, .references = 1};
-    tow_list *lists[] = {&made->member_conns, &made->connects, &made->watches, &made->closers};
-    for (size_t i = 0; i < TOW_COUNT(lists); i++)
-        tow_list_init(lists[i]);
-    sem_init(&made->news, 0, 0);
-    tow_status status = make_record(made, options);
+    init_directory(made, cm);
+    tow_status status = make_identity(&made->self, options);
+    if (status == TOW_OK)
+        status = tow_lease_init(&made->lease, &made->self, options->metadata);
     if (status == TOW_OK)
         status = open_acceptor(made);
     if (status != TOW_OK) {
         free_directory(made);
         return status;
     }
-    status = claim_name(made);
+    status = claim_name(made, store);
     if (status == TOW_OK) {
         *directory = made;
         return TOW_OK;
     }
     tow_engine *engine = cm->engine;
     tow_engine_lock(engine);
-    tow_connects_close(made);
-    tow_directory_left(made);
-    tow_directory_unref(made);
+    tow_connects_close(&made->connects);
+    finish_leaving(made);
+    unref(made);
     tow_engine_unlock(engine);
     return status;
 }
@@ -204,16 +256,17 @@ tow_status tow_directory_join(tow_conn_manager *cm, tow_store *store,
 
 const char *tow_directory_name(const tow_directory *directory)
 {
-    return directory->name;
+    return directory->self.name;
 }
 
-tow_status tow_directory_store(tow_directory *directory, tow_store **store)
+/* Gives a reference to the store for a blocking call, unless the directory is closed. */
+static tow_status store_of(tow_directory *directory, tow_store **store)
 {
     tow_status status = tow_engine_enter(directory->engine);
     if (status != TOW_OK)
         return status;
-    if (directory->state == TOW_JOINED)
-        *store = tow_store_retain(directory->store);
+    if (directory->state == JOINED)
+        *store = tow_lease_thread_store(&directory->thread);
     else
         status = tow_fail(TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
     tow_engine_unlock(directory->engine);
@@ -222,23 +275,45 @@ tow_status tow_directory_store(tow_directory *directory, tow_store **store)
 
 tow_status tow_directory_update(tow_directory *directory, tow_bytes metadata)
 {
-    tow_record whole = directory->own;
-    tow_bytes record;
-    tow_store *store;
-    whole.metadata = metadata;
-    tow_status status = tow_directory_store(directory, &store);
-    if (status != TOW_OK)
-        return status;
-    status = tow_record_encode(&whole, &record);
-    if (status == TOW_OK) {
-        tow_engine_lock(directory->engine);
-        free(directory->record.data);
-        directory->record = record;
-        tow_engine_unlock(directory->engine);
-        status = tow_lease_renew(directory, store, &(bool){false});
-    }
+    tow_store *store = NULL;
+    tow_status status = store_of(directory, &store);
+    if (status == TOW_OK)
+        status = tow_lease_update(&directory->lease, store, metadata);
     tow_store_release(store);
     return status;
+}
+
+tow_status tow_directory_members(tow_directory *directory, tow_member ***members)
+{
+    tow_store *store = NULL;
+    tow_status status = store_of(directory, &store);
+    if (status == TOW_OK)
+        status = tow_store_members(store, directory->self.scope, members);
+    tow_store_release(store);
+    return status;
+}
+
+tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes)
+{
+    tow_store *store = NULL;
+    tow_status status = store_of(directory, &store);
+    if (status == TOW_OK)
+        status = tow_watches_add(&directory->watches, store, changes);
+    tow_store_release(store);
+    return status;
+}
+
+tow_status tow_directory_connect(tow_directory *directory, const char *name,
+                                 const tow_op_options *options, tow_op **op)
+{
+    tow_op_settings settings;
+    tow_status status = tow_member_name_check("name", name);
+    if (status == TOW_OK)
+        status = tow_op_enter(directory->engine, options, &settings);
+    if (status != TOW_OK)
+        return status;
+    return tow_op_leave(directory->engine, tow_connects_begin(&directory->connects, name, settings),
+                        op);
 }
 
 tow_status tow_directory_close(tow_directory *directory, const tow_op_options *options, tow_op **op)
@@ -249,12 +324,12 @@ tow_status tow_directory_close(tow_directory *directory, const tow_op_options *o
     tow_status status = tow_op_enter(engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    if (directory->state == TOW_LEFT)
+    if (directory->state == LEFT)
         return tow_op_leave(engine, &tow_op_done, op);
     tow_op *started = tow_op_begin(engine, &kind, &settings);
     if (started)
         tow_listed_add(&directory->closers, started);
-    if (started && directory->state == TOW_JOINED)
+    if (started && directory->state == JOINED)
         start_leaving(directory, TOW_LEAVING_TIMEOUT);
     return tow_op_leave(engine, started, op);
 }
@@ -265,6 +340,6 @@ void tow_directory_release(tow_directory *directory)
         return;
     tow_engine *engine = directory->engine;
     tow_engine_lock(engine);
-    tow_directory_unref(directory);
+    unref(directory);
     tow_engine_unlock(engine);
 }

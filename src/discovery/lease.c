@@ -1,7 +1,11 @@
 /* Claiming a name in the store, renewing its lease and releasing it. */
-#include "discovery/directory.h"
+#include "discovery/lease.h"
+
+#include "discovery/members.h"
+#include "store/store.h"
 
 #define PROBE_PAUSE (250 * TOW_MS)
+#define RETRY_PAUSE (250 * TOW_MS)
 
 /* What a joining member knows of the member that holds the name it wants. */
 typedef struct holder {
@@ -12,44 +16,32 @@ typedef struct holder {
     tow_op *probe;     /* A connect to the holder, which shows whether it is alive. */
 } holder;
 
-tow_status tow_record_read(tow_store *store, const char *scope, const char *name, tow_bytes *bytes,
-                           tow_record *record)
-{
-    tow_key key;
-    *bytes = (tow_bytes){0};
-    tow_status status =
-        tow_store_get(store, tow_key_of(scope, TOW_MEMBER_KEYS, name, key), 0, bytes);
-    return status == TOW_OK ? tow_record_decode(name, *bytes, record) : status;
-}
-
-static tow_status read_ours(const tow_directory *directory, tow_store *store, tow_bytes *bytes,
+static tow_status read_ours(const tow_lease *lease, tow_store *store, tow_bytes *bytes,
                             tow_record *record)
 {
-    return tow_record_read(store, directory->scope, directory->name, bytes, record);
+    return tow_record_read(store, lease->self->scope, lease->self->name, bytes, record);
 }
 
-static bool is_ours(const tow_directory *directory, const tow_record *record)
+static bool is_ours(const tow_lease *lease, const tow_record *record)
 {
-    return tow_record_incarnation(record) == tow_record_incarnation(&directory->own);
+    return tow_record_incarnation(record) == tow_record_incarnation(&lease->self->record);
 }
 
 /* Replaces `found` with this member's record. The record is copied after `found` was read, so when
  * two threads write, an older record never replaces a newer one. */
-static tow_status write_record(tow_directory *directory, tow_store *store, tow_bytes found,
-                               bool *swapped)
+static tow_status write_record(tow_lease *lease, tow_store *store, tow_bytes found, bool *swapped)
 {
     tow_key key;
     tow_bytes record;
-    tow_engine_lock(directory->engine);
-    tow_status status = directory->state < TOW_LEAVING
-                            ? tow_bytes_copy(directory->record, &record)
-                            : tow_fail(TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
-    tow_engine_unlock(directory->engine);
+    tow_engine_lock(lease->self->cm->engine);
+    tow_status status = !lease->stopped ? tow_bytes_copy(lease->record, &record)
+                                        : tow_fail(TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
+    tow_engine_unlock(lease->self->cm->engine);
     if (status != TOW_OK)
         return status;
-    tow_key_of(directory->scope, TOW_MEMBER_KEYS, directory->name, key);
+    tow_key_of(lease->self->scope, TOW_MEMBER_KEYS, lease->self->name, key);
     status = tow_store_compare_set(store, key, found.data ? &found : NULL, &record,
-                                   tow_to_seconds(directory->own.lease), swapped);
+                                   tow_to_seconds(lease->self->record.lease), swapped);
     free(record.data);
     return status;
 }
@@ -65,37 +57,37 @@ static void end_probe(holder *other)
     other->probe = NULL;
 }
 
-static tow_status start_probe(tow_directory *directory, const tow_record *record, holder *other)
+static tow_status start_probe(tow_lease *lease, const tow_record *record, holder *other)
 {
     end_probe(other);
     other->probed_at = tow_now();
     tow_conn_private_data private_data = {.key = record->id, .hidden = true};
-    tow_engine_lock(directory->engine);
-    other->probe = tow_cm_connect(directory->cm, NULL, &record->address, &private_data,
+    tow_engine_lock(lease->self->cm->engine);
+    other->probe = tow_cm_connect(lease->self->cm, NULL, &record->address, &private_data,
                                   &(tow_op_settings){.timeout = TOW_NEVER});
-    tow_engine_unlock(directory->engine);
+    tow_engine_unlock(lease->self->cm->engine);
     return other->probe ? TOW_OK : tow_fail_memory();
 }
 
 /* A refused connection proves that the holder is dead only if it was on this host. Between hosts, a
  * firewall may have refused it. */
-static bool is_local_peer(const tow_directory *directory, const tow_record *record)
+static bool is_local_peer(const tow_lease *lease, const tow_record *record)
 {
-    return record->address.host == directory->own.address.host &&
-           (record->transports & directory->own.transports & (TOW_USE_SHM | TOW_USE_TCP));
+    return record->address.host == lease->self->record.address.host &&
+           (record->transports & lease->self->record.transports & (TOW_USE_SHM | TOW_USE_TCP));
 }
 
-static tow_status name_is_taken(const tow_directory *directory)
+static tow_status name_is_taken(const tow_lease *lease)
 {
     return tow_fail(TOW_ACCESS_DENIED,
                     "a live member of the scope \"%.200s\" has the name \"%.200s\". Close that one "
                     "first, or choose another name",
-                    directory->scope, directory->name);
+                    lease->self->scope, lease->self->name);
 }
 
 /* Returns TOW_OK if the holder is dead, and TOW_PENDING while that is not known. An inconclusive
  * probe is repeated, since the holder may die meanwhile. */
-static tow_status check_holder(tow_directory *directory, const tow_record *record, uint64_t read_at,
+static tow_status check_holder(tow_lease *lease, const tow_record *record, uint64_t read_at,
                                holder *other)
 {
     bool is_new = !other->probe || other->incarnation != tow_record_incarnation(record);
@@ -104,43 +96,43 @@ static tow_status check_holder(tow_directory *directory, const tow_record *recor
         other->lease_ends = tow_now() + record->lease + record->lease / 8;
     }
     if (is_new || (other->inconclusive && tow_now() > other->probed_at + PROBE_PAUSE)) {
-        tow_status status = start_probe(directory, record, other);
+        tow_status status = start_probe(lease, record, other);
         if (status != TOW_OK)
             return status;
     }
     tow_status answer = tow_op_wait_for(other->probe, tow_to_seconds(TOW_STORE_SLICE / 2));
     if (answer == TOW_CONNECT_ERROR && tow_connect_found_nobody(other->probe) &&
-        is_local_peer(directory, record))
+        is_local_peer(lease, record))
         return TOW_OK;
     if (answer == TOW_CLOSED)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     if (answer == TOW_OK || answer == TOW_AUTH_ERROR || read_at > other->lease_ends)
-        return name_is_taken(directory);
+        return name_is_taken(lease);
     other->inconclusive = answer != TOW_PENDING;
     return TOW_PENDING;
 }
 
-static tow_status try_to_claim(tow_directory *directory, holder *other)
+static tow_status try_to_claim(tow_lease *lease, tow_store *store, holder *other)
 {
     tow_bytes found;
     tow_record record;
     bool swapped = false;
     uint64_t now = tow_now();
-    tow_status status = read_ours(directory, directory->store, &found, &record);
+    tow_status status = read_ours(lease, store, &found, &record);
     if (status == TOW_OK)
-        status = check_holder(directory, &record, now, other);
-    directory->renew_at = tow_now() + directory->own.lease / 3;
+        status = check_holder(lease, &record, now, other);
+    lease->renew_at = tow_now() + lease->self->record.lease / 3;
     if (status == TOW_OK || status == TOW_NOT_FOUND)
-        status = write_record(directory, directory->store, found, &swapped);
+        status = write_record(lease, store, found, &swapped);
     free(found.data);
     return status == TOW_OK && !swapped ? TOW_PENDING : status;
 }
 
-tow_status tow_lease_claim(tow_directory *directory)
+tow_status tow_lease_claim(tow_lease *lease, tow_store *store)
 {
     holder other = {0};
     tow_status status;
-    for (uint64_t pause = 0; (status = try_to_claim(directory, &other)) == TOW_PENDING;) {
+    for (uint64_t pause = 0; (status = try_to_claim(lease, store, &other)) == TOW_PENDING;) {
         status = tow_store_pause(&pause, TOW_NEVER);
         if (status != TOW_OK)
             break;
@@ -151,25 +143,27 @@ tow_status tow_lease_claim(tow_directory *directory)
     if (status != TOW_OK)
         return tow_fail(status, "%s", why);
     tow_key key;
-    tow_joined_key(directory->scope, directory->name, tow_record_incarnation(&directory->own), key);
-    return tow_store_set(directory->store, key, (tow_bytes){0}, tow_to_seconds(TOW_MARKER_TTL));
+    tow_joined_key(lease->self->scope, lease->self->name,
+                   tow_record_incarnation(&lease->self->record), key);
+    return tow_store_set(store, key, (tow_bytes){0}, tow_to_seconds(TOW_MARKER_TTL));
 }
 
-tow_status tow_lease_renew(tow_directory *directory, tow_store *store, bool *lapsed)
+/* `*lapsed` is set if the record had gone. */
+static tow_status renew(tow_lease *lease, tow_store *store, bool *lapsed)
 {
     for (uint64_t pause = 0;;) {
         tow_bytes found;
         tow_record record;
         bool swapped = false;
-        tow_status status = read_ours(directory, store, &found, &record);
+        tow_status status = read_ours(lease, store, &found, &record);
         *lapsed |= status == TOW_NOT_FOUND;
-        if (status == TOW_OK && !is_ours(directory, &record))
+        if (status == TOW_OK && !is_ours(lease, &record))
             status = tow_fail(TOW_ACCESS_DENIED,
                               "another member took the name \"%.200s\" while this one was not "
                               "listed. If such pauses are normal, raise the lease",
-                              directory->name);
+                              lease->self->name);
         if (status == TOW_OK || status == TOW_NOT_FOUND)
-            status = write_record(directory, store, found, &swapped);
+            status = write_record(lease, store, found, &swapped);
         free(found.data);
         if (status != TOW_OK || swapped)
             return status;
@@ -179,14 +173,75 @@ tow_status tow_lease_renew(tow_directory *directory, tow_store *store, bool *lap
     }
 }
 
-void tow_lease_release(tow_directory *directory)
+uint64_t tow_lease_step(tow_lease *lease, tow_store *store, uint64_t *outage_at)
+{
+    const tow_identity *self = lease->self;
+    tow_engine *engine = self->cm->engine;
+    uint64_t began = tow_now(), period = self->record.lease / 3;
+    if (began < lease->renew_at && *outage_at <= lease->tried_at)
+        return lease->renew_at;
+    bool lapsed = false;
+    tow_engine_unlock(engine);
+    tow_status status = renew(lease, store, &lapsed);
+    tow_engine_lock(engine);
+    bool failed = status != TOW_OK;
+    if (lapsed || (failed && status != TOW_ACCESS_DENIED))
+        *outage_at = tow_now();
+    lease->tried_at = tow_now();
+    lease->renew_at = began + (failed ? TOW_MIN(period, RETRY_PAUSE) : period);
+    if (failed && !lease->failing && !lease->stopped)
+        tow_log(engine, TOW_LOG_WARNING, "cannot renew the lease of \"%s\", and keeps trying: %s",
+                self->name, tow_last_error());
+    else if (!failed && (lapsed || lease->failing))
+        tow_log(engine, TOW_LOG_INFO, "the member \"%s\" is listed again", self->name);
+    lease->failing = failed;
+    return lease->renew_at;
+}
+
+static tow_status encode(const tow_identity *self, tow_bytes metadata, tow_bytes *bytes)
+{
+    tow_record record = self->record;
+    record.metadata = metadata;
+    return tow_record_encode(&record, bytes);
+}
+
+tow_status tow_lease_init(tow_lease *lease, const tow_identity *self, tow_bytes metadata)
+{
+    lease->self = self;
+    return encode(self, metadata, &lease->record);
+}
+
+void tow_lease_free(tow_lease *lease)
+{
+    free(lease->record.data);
+}
+
+tow_status tow_lease_update(tow_lease *lease, tow_store *store, tow_bytes metadata)
+{
+    tow_engine *engine = lease->self->cm->engine;
+    tow_bytes record;
+    tow_status status = encode(lease->self, metadata, &record);
+    if (status != TOW_OK)
+        return status;
+    tow_engine_lock(engine);
+    free(lease->record.data);
+    lease->record = record;
+    tow_engine_unlock(engine);
+    return renew(lease, store, &(bool){false});
+}
+
+void tow_lease_stop(tow_lease *lease)
+{
+    lease->stopped = true;
+}
+
+void tow_lease_release(tow_lease *lease, tow_store *store)
 {
     tow_key key;
     tow_bytes found;
     tow_record record;
-    tow_key_of(directory->scope, TOW_MEMBER_KEYS, directory->name, key);
-    if (read_ours(directory, directory->store, &found, &record) == TOW_OK &&
-        is_ours(directory, &record))
-        tow_store_compare_set(directory->store, key, &found, NULL, TOW_FOREVER, &(bool){false});
+    tow_key_of(lease->self->scope, TOW_MEMBER_KEYS, lease->self->name, key);
+    if (read_ours(lease, store, &found, &record) == TOW_OK && is_ours(lease, &record))
+        tow_store_compare_set(store, key, &found, NULL, TOW_FOREVER, &(bool){false});
     free(found.data);
 }

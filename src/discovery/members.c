@@ -1,5 +1,17 @@
 /* Listing members. */
-#include "discovery/directory.h"
+#include "discovery/members.h"
+
+#include "store/store.h"
+
+tow_status tow_record_read(tow_store *store, const char *scope, const char *name, tow_bytes *bytes,
+                           tow_record *record)
+{
+    tow_key key;
+    *bytes = (tow_bytes){0};
+    tow_status status =
+        tow_store_get(store, tow_key_of(scope, TOW_MEMBER_KEYS, name, key), 0, bytes);
+    return status == TOW_OK ? tow_record_decode(name, *bytes, record) : status;
+}
 
 static char *append(char **end, tow_bytes bytes)
 {
@@ -70,17 +82,6 @@ tow_status tow_store_members(tow_store *store, const char *scope, tow_member ***
         return status;
     status = read_members(store, keys, members);
     free(keys.data);
-    return status;
-}
-
-tow_status tow_directory_members(tow_directory *directory, tow_member ***members)
-{
-    tow_store *store;
-    tow_status status = tow_directory_store(directory, &store);
-    if (status != TOW_OK)
-        return status;
-    status = tow_store_members(store, directory->scope, members);
-    tow_store_release(store);
     return status;
 }
 

@@ -19,6 +19,8 @@
 #define TOW_DIRECTORY_ROOT "towline/"
 #define TOW_MEMBER_KEYS "member/"
 #define TOW_JOINED_KEYS "joined/"
+/* How long a marker stays in the store, whatever becomes of its member. */
+#define TOW_MARKER_TTL (10 * TOW_SECOND)
 #define TOW_LEASE_MIN (50 * TOW_MS)
 #define TOW_LEASE_MAX (86400 * TOW_SECOND)
 

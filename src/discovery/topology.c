@@ -1,6 +1,11 @@
 /* A host's NICs, NUMA nodes and GPUs, as the JSON that docs/discovery.md describes. What the system
  * does not say is null. */
-#include "discovery/directory.h"
+#include "discovery/topology.h"
+
+#include "core/status.h"
+#include "core/text.h"
+#include "peer/net.h"
+#include "store/store.h"
 
 #include <ctype.h>
 #include <fnmatch.h>

@@ -4,7 +4,8 @@
  * missed a key which was being written. */
 #include "discovery/view.h"
 
-#include "discovery/directory.h"
+#include "discovery/members.h"
+#include "store/store.h"
 
 #include <search.h>
 
@@ -140,10 +141,9 @@ static tow_status read_record(tow_view *view, tow_store *store, view_member *mem
     return status;
 }
 
-static tow_status read_records(tow_view *view, tow_store *store, const uint64_t *outage_at,
-                               tow_list *events)
+static tow_status read_records(tow_view *view, tow_view_source *source, tow_list *events)
 {
-    uint64_t until = view->kept_by ? tow_now() + READING_TIME : TOW_NEVER;
+    uint64_t until = source->between_reads ? tow_now() + READING_TIME : TOW_NEVER;
     TOW_LIST_EACH (entry, &view->members) {
         view_member *member = TOW_CONTAINER_OF(entry, view_member, link);
         if (member->listed && !member->unread)
@@ -155,46 +155,46 @@ static tow_status read_records(tow_view *view, tow_store *store, const uint64_t 
             view->behind = true;
             break;
         }
-        if (view->kept_by)
-            tow_lease_thread_run_urgent(view->kept_by);
-        tow_status status = read_record(view, store, member, *outage_at, events);
+        if (source->between_reads)
+            source->between_reads(source);
+        tow_status status = read_record(view, source->store, member, source->outage_at, events);
         if (status != TOW_OK)
             return status;
     }
     return TOW_OK;
 }
 
-static tow_status poll_store(tow_view *view, tow_store *store, uint64_t *outage_at,
-                             tow_list *events)
+static tow_status poll_store(tow_view *view, tow_view_source *source, tow_list *events)
 {
     tow_key prefix;
     tow_bytes keys;
     bool own_key_missing = true;
     uint64_t began = tow_now();
     view->behind = false;
-    tow_status status = tow_store_keys(store, tow_key_of(view->scope, "", "", prefix), &keys);
+    tow_status status =
+        tow_store_keys(source->store, tow_key_of(view->scope, "", "", prefix), &keys);
     if (status != TOW_OK)
         return status;
     status = apply_listing(view, keys, &own_key_missing, events);
     free(view->keys.data);
     view->keys = keys;
     if (own_key_missing)
-        *outage_at = tow_now();
+        source->outage_at = tow_now();
     if (status != TOW_OK)
         return status;
     /* After an outage or a long pause, markers may have been lost or have expired unseen, so every
      * record is read again. */
-    if (*outage_at >= view->polled_at || tow_now() - view->polled_at > TOW_MARKER_TTL / 2)
+    if (source->outage_at >= view->polled_at || tow_now() - view->polled_at > TOW_MARKER_TTL / 2)
         TOW_LIST_EACH (entry, &view->members)
             TOW_CONTAINER_OF(entry, view_member, link)->unread = true;
     view->polled_at = began;
-    return read_records(view, store, outage_at, events);
+    return read_records(view, source, events);
 }
 
-tow_status tow_view_poll(tow_view *view, tow_store *store, uint64_t *outage_at, tow_list *events)
+tow_status tow_view_poll(tow_view *view, tow_view_source *source, tow_list *events)
 {
-    tow_status status = poll_store(view, store, outage_at, events);
+    tow_status status = poll_store(view, source, events);
     if (status != TOW_OK)
-        *outage_at = tow_now();
+        source->outage_at = tow_now();
     return status;
 }

@@ -17,18 +17,24 @@ typedef struct tow_view {
     tow_list members;
     tow_bytes keys; /* The listing of the last poll that succeeded. */
     uint64_t polled_at;
-    /* Set once the lease thread does the polling. A poll then lets that thread do its urgent work
-     * between reads, and may leave records for the next poll, in which case it sets `behind`. */
-    tow_directory *kept_by;
-    bool behind;
+    bool behind; /* The last poll has left records for the next. */
 } tow_view;
+
+/* The store that views are polled from. */
+typedef struct tow_view_source {
+    tow_store *store;
+    /* When the store last failed, or was found to have lost this member's record. Members that are
+     * missing get one lease from that time to list themselves again. */
+    uint64_t outage_at;
+    /* If this is set, a poll calls it before each read of a record, and leaves records for the next
+     * poll rather than read for long. */
+    void (*between_reads)(struct tow_view_source *source);
+} tow_view_source;
 
 void tow_view_init(tow_view *view, const char *scope, const char *own_name);
 void tow_view_free(tow_view *view);
 
-/* Appends what has changed to `events`, even if it then fails. It sets `*outage_at` to the present
- * when the store fails or has lost this member's record. Members that are missing get one lease
- * from that time to list themselves again. */
-tow_status tow_view_poll(tow_view *view, tow_store *store, uint64_t *outage_at, tow_list *events);
+/* Appends what has changed to `events`, even if it then fails. */
+tow_status tow_view_poll(tow_view *view, tow_view_source *source, tow_list *events);
 
 #endif

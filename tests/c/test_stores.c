@@ -1,11 +1,13 @@
 /* Stores and directories through the C API, with threads, for the sanitizers. */
-#include "discovery/directory.h"
+#include "discovery/topology.h"
 #include "nodes.h"
 #include "store/memory.h"
 
 #include <ftw.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <towline/directory.h>
 #include <unistd.h>
 
 enum { THREADS = 4, ROUNDS = 50 };
