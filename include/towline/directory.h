@@ -61,13 +61,20 @@ TOW_API void tow_members_free(tow_member **members);
 TOW_API tow_status tow_directory_connect(tow_directory *directory, const char *name,
                                          const tow_op_options *options, tow_op **op);
 
+/* With neither `joined` nor `updated`, the member left. A restart is a leave and then a join. */
 typedef struct tow_change {
-    bool joined; /* Otherwise it left. A restart is both. */
+    bool joined;
     char name[TOW_MEMBER_NAME_MAX + 1];
+    bool updated;
 } tow_change;
 
 /* Notes who is a member now, and follows who joins and leaves from then on. */
 TOW_API tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes);
+
+/* The same, and a change of a member's metadata is reported as `updated`. Updates that follow each
+ * other quickly may be reported as one. */
+TOW_API tow_status tow_directory_changes_with_updates(tow_directory *directory,
+                                                      tow_changes **changes);
 
 /* Starts waiting for the next change. tow_op_data() gives it, as a tow_change, and
  * tow_op_put_back() undoes it. Once the directory has closed, the op ends with TOW_CLOSED. */

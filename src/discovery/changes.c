@@ -121,7 +121,8 @@ void tow_watches_init(tow_watches *watches, const tow_identity *self, sem_t *wak
     tow_list_init(&watches->open);
 }
 
-tow_status tow_watches_add(tow_watches *watches, tow_store *store, tow_changes **changes)
+tow_status tow_watches_add(tow_watches *watches, tow_store *store, bool updates,
+                           tow_changes **changes)
 {
     tow_engine *engine = watches->self->cm->engine;
     tow_changes *watch = malloc(sizeof *watch);
@@ -132,7 +133,7 @@ tow_status tow_watches_add(tow_watches *watches, tow_store *store, tow_changes *
     tow_list_init(&watch->link);
     tow_list_init(&watch->events);
     tow_list_init(&watch->readers);
-    tow_view_init(&watch->view, watches->self->scope, watches->self->name);
+    tow_view_init(&watch->view, watches->self->scope, watches->self->name, updates);
     tow_status status =
         tow_view_poll(&watch->view, &(tow_view_source){.store = store}, &watch->events);
     free_events(&watch->events); /* Those who are members already are no change. */
@@ -155,7 +156,9 @@ static void stop(tow_op *op)
 {
     tow_list_remove(&((reader *)op)->listed.link);
     if (op->stopping == TOW_TIMEOUT)
-        tow_op_fail(op, TOW_TIMEOUT, "no member joined or left within %g s",
+        tow_op_fail(op, TOW_TIMEOUT, "no member %s within %g s",
+                    ((reader *)op)->watch->view.updates ? "joined, left or was updated"
+                                                        : "joined or left",
                     tow_to_seconds(op->timeout));
     else
         tow_op_stopped(op);

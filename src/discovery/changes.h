@@ -19,7 +19,8 @@ typedef struct tow_watches {
 void tow_watches_init(tow_watches *watches, const tow_identity *self, sem_t *wakeup);
 
 /* Polls `store` to learn who is a member now, and adds a watch. Called without the lock. */
-tow_status tow_watches_add(tow_watches *watches, tow_store *store, tow_changes **changes);
+tow_status tow_watches_add(tow_watches *watches, tow_store *store, bool updates,
+                           tow_changes **changes);
 
 /* Polls for one watch that is due, with the lock released meanwhile, and returns 0. If none is due,
  * it returns when the next will be. */

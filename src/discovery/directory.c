@@ -293,14 +293,24 @@ tow_status tow_directory_members(tow_directory *directory, tow_member ***members
     return status;
 }
 
-tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes)
+static tow_status add_watch(tow_directory *directory, bool updates, tow_changes **changes)
 {
     tow_store *store = NULL;
     tow_status status = store_of(directory, &store);
     if (status == TOW_OK)
-        status = tow_watches_add(&directory->watches, store, changes);
+        status = tow_watches_add(&directory->watches, store, updates, changes);
     tow_store_release(store);
     return status;
+}
+
+tow_status tow_directory_changes(tow_directory *directory, tow_changes **changes)
+{
+    return add_watch(directory, false, changes);
+}
+
+tow_status tow_directory_changes_with_updates(tow_directory *directory, tow_changes **changes)
+{
+    return add_watch(directory, true, changes);
 }
 
 tow_status tow_directory_connect(tow_directory *directory, const char *name,

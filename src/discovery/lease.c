@@ -27,6 +27,39 @@ static bool is_ours(const tow_lease *lease, const tow_record *record)
     return tow_record_incarnation(record) == tow_record_incarnation(&lease->self->record);
 }
 
+static const char *make_marker(const tow_identity *self, tow_key_kind kind, tow_key key)
+{
+    return tow_marker_key(self->scope, kind, self->name, tow_record_incarnation(&self->record),
+                          key);
+}
+
+static tow_status set_marker(tow_store *store, const char *key)
+{
+    return tow_store_set(store, key, (tow_bytes){0}, tow_to_seconds(TOW_MARKER_TTL));
+}
+
+/* Tells watches that the store now holds the record of that `version`, unless they have been told.
+ * The marker replaces the previous one, so that frequent updates do not lengthen the listing. If it
+ * cannot be set, the next renewal tries again. */
+static tow_status announce(tow_lease *lease, tow_store *store, uint64_t version)
+{
+    tow_engine *engine = lease->self->cm->engine;
+    tow_key marker, previous;
+    tow_engine_lock(engine);
+    bool due = version > lease->announced;
+    tow_engine_unlock(engine);
+    tow_status status =
+        due ? set_marker(store, make_marker(lease->self, TOW_UPDATED_MARKER, marker)) : TOW_OK;
+    if (!due || status != TOW_OK)
+        return status;
+    tow_engine_lock(engine);
+    lease->announced = TOW_MAX(lease->announced, version);
+    stpcpy(previous, lease->marker);
+    stpcpy(lease->marker, marker);
+    tow_engine_unlock(engine);
+    return *previous && strcmp(previous, marker) != 0 ? tow_store_delete(store, previous) : TOW_OK;
+}
+
 /* Replaces `found` with this member's record. The record is copied after `found` was read, so when
  * two threads write, an older record never replaces a newer one. */
 static tow_status write_record(tow_lease *lease, tow_store *store, tow_bytes found, bool *swapped)
@@ -34,6 +67,7 @@ static tow_status write_record(tow_lease *lease, tow_store *store, tow_bytes fou
     tow_key key;
     tow_bytes record;
     tow_engine_lock(lease->self->cm->engine);
+    uint64_t version = lease->version;
     tow_status status = !lease->stopped ? tow_bytes_copy(lease->record, &record)
                                         : tow_fail(TOW_CLOSED, TOW_DIRECTORY_CLOSED_TEXT);
     tow_engine_unlock(lease->self->cm->engine);
@@ -43,7 +77,7 @@ static tow_status write_record(tow_lease *lease, tow_store *store, tow_bytes fou
     status = tow_store_compare_set(store, key, found.data ? &found : NULL, &record,
                                    tow_to_seconds(lease->self->record.lease), swapped);
     free(record.data);
-    return status;
+    return status == TOW_OK && *swapped ? announce(lease, store, version) : status;
 }
 
 static void end_probe(holder *other)
@@ -143,9 +177,7 @@ tow_status tow_lease_claim(tow_lease *lease, tow_store *store)
     if (status != TOW_OK)
         return tow_fail(status, "%s", why);
     tow_key key;
-    tow_joined_key(lease->self->scope, lease->self->name,
-                   tow_record_incarnation(&lease->self->record), key);
-    return tow_store_set(store, key, (tow_bytes){0}, tow_to_seconds(TOW_MARKER_TTL));
+    return set_marker(store, make_marker(lease->self, TOW_JOINED_MARKER, key));
 }
 
 /* `*lapsed` is set if the record had gone. */
@@ -226,6 +258,7 @@ tow_status tow_lease_update(tow_lease *lease, tow_store *store, tow_bytes metada
     tow_engine_lock(engine);
     free(lease->record.data);
     lease->record = record;
+    lease->version++;
     tow_engine_unlock(engine);
     return renew(lease, store, &(bool){false});
 }

@@ -10,7 +10,9 @@
 typedef struct tow_lease {
     const tow_identity *self;
     /* The node's lock guards these. */
-    tow_bytes record; /* Encoded, with the latest metadata. */
+    tow_bytes record;            /* Encoded, with the latest metadata. */
+    uint64_t version, announced; /* Count the updates, and those for which a marker was written. */
+    tow_key marker;              /* The latest "updated/" marker, or "". */
     bool stopped;
     /* Only the thread that claims, and then the lease thread, uses these. */
     uint64_t renew_at, tried_at; /* When the next renewal is due, and when the last one ended. */

@@ -58,7 +58,7 @@ static tow_status read_members(tow_store *store, tow_bytes keys, tow_member ***m
     const char *key = tow_listing_next(keys, NULL);
     for (; key && status == TOW_OK; key = tow_listing_next(keys, key)) {
         tow_key_parts parts;
-        if (tow_key_parse(key, &parts) && !parts.joined)
+        if (tow_key_parse(key, &parts) && parts.kind == TOW_RECORD_KEY)
             status = read_member(store, &parts, next);
         next += *next != NULL;
     }

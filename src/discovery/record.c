@@ -101,19 +101,21 @@ tow_status tow_record_decode(const char *name, tow_bytes bytes, tow_record *reco
     return TOW_OK;
 }
 
-char *tow_key_of(const char *scope, const char *kind, const char *name, tow_key key)
+char *tow_key_of(const char *scope, const char *folder, const char *name, tow_key key)
 {
-    snprintf(key, sizeof(tow_key), TOW_DIRECTORY_ROOT "%zu:%s/%s%s", strlen(scope), scope, kind,
+    snprintf(key, sizeof(tow_key), TOW_DIRECTORY_ROOT "%zu:%s/%s%s", strlen(scope), scope, folder,
              name);
     return key;
 }
 
-char *tow_joined_key(const char *scope, const char *name, uint64_t incarnation, tow_key key)
+char *tow_marker_key(const char *scope, tow_key_kind kind, const char *name, uint64_t incarnation,
+                     tow_key key)
 {
-    char kind[sizeof TOW_JOINED_KEYS + TOW_STAMP_TEXT + 1];
-    snprintf(kind, sizeof kind, TOW_JOINED_KEYS "%016" PRIx64 "%016" PRIx64 "/",
+    char folder[sizeof TOW_UPDATED_KEYS + TOW_STAMP_TEXT + 1];
+    snprintf(folder, sizeof folder, "%s%016" PRIx64 "%016" PRIx64 "/",
+             kind == TOW_JOINED_MARKER ? TOW_JOINED_KEYS : TOW_UPDATED_KEYS,
              tow_clock(CLOCK_REALTIME), incarnation);
-    return tow_key_of(scope, kind, name, key);
+    return tow_key_of(scope, folder, name, key);
 }
 
 static bool skip(const char **text, const char *start)
@@ -133,8 +135,10 @@ bool tow_key_parse(const char *key, tow_key_parts *parts)
         return false;
     *(char *)mempcpy(parts->scope, end + 1, length) = 0;
     key = end + 1 + length;
-    parts->joined = skip(&key, "/" TOW_JOINED_KEYS);
-    if (parts->joined) {
+    parts->kind = skip(&key, "/" TOW_JOINED_KEYS)    ? TOW_JOINED_MARKER
+                  : skip(&key, "/" TOW_UPDATED_KEYS) ? TOW_UPDATED_MARKER
+                                                     : TOW_RECORD_KEY;
+    if (parts->kind != TOW_RECORD_KEY) {
         if (strspn(key, "0123456789abcdef") != TOW_STAMP_TEXT || key[TOW_STAMP_TEXT] != '/')
             return false;
         parts->incarnation = strtoull(key + TOW_STAMP_TEXT / 2, NULL, 16);

@@ -1,7 +1,8 @@
 /* What a directory keeps in a store. Nothing here waits, or knows of sockets.
  *
- *     towline/LENGTH:SCOPE/member/NAME        The member's record, for as long as its lease.
- *     towline/LENGTH:SCOPE/joined/STAMP/NAME  Empty, for a few seconds after it has joined.
+ *     towline/LENGTH:SCOPE/member/NAME         The member's record, for as long as its lease.
+ *     towline/LENGTH:SCOPE/joined/STAMP/NAME   An empty marker, for a few seconds after its join.
+ *     towline/LENGTH:SCOPE/updated/STAMP/NAME  The same, after the latest change of its metadata.
  *
  * LENGTH is the scope's, in decimal, so no scope's keys begin like another's. STAMP is the time and
  * the incarnation, in 16 hexadecimal digits each. A record is, with the three sizes first:
@@ -19,6 +20,7 @@
 #define TOW_DIRECTORY_ROOT "towline/"
 #define TOW_MEMBER_KEYS "member/"
 #define TOW_JOINED_KEYS "joined/"
+#define TOW_UPDATED_KEYS "updated/"
 /* How long a marker stays in the store, whatever becomes of its member. */
 #define TOW_MARKER_TTL (10 * TOW_SECOND)
 #define TOW_LEASE_MIN (50 * TOW_MS)
@@ -54,15 +56,18 @@ tow_status tow_record_encode(const tow_record *record, tow_bytes *bytes);
 /* Fails with TOW_UNSUPPORTED for a later version, and otherwise with TOW_MISMATCH. */
 tow_status tow_record_decode(const char *name, tow_bytes bytes, tow_record *record);
 
-/* These take checked names, and return `key`. `kind` may be empty, for all keys of the scope. */
-char *tow_key_of(const char *scope, const char *kind, const char *name, tow_key key);
-char *tow_joined_key(const char *scope, const char *name, uint64_t incarnation, tow_key key);
+typedef enum tow_key_kind { TOW_RECORD_KEY, TOW_JOINED_MARKER, TOW_UPDATED_MARKER } tow_key_kind;
+
+/* These take checked names, and return `key`. `folder` may be empty, for all keys of the scope. */
+char *tow_key_of(const char *scope, const char *folder, const char *name, tow_key key);
+char *tow_marker_key(const char *scope, tow_key_kind kind, const char *name, uint64_t incarnation,
+                     tow_key key);
 
 typedef struct tow_key_parts {
     char scope[TOW_MEMBER_NAME_MAX + 1];
     const char *name;
-    bool joined;
-    uint64_t incarnation; /* If `joined`. */
+    tow_key_kind kind;
+    uint64_t incarnation; /* A marker's. */
 } tow_key_parts;
 
 bool tow_key_parse(const char *key, tow_key_parts *parts);

@@ -1,10 +1,11 @@
 /* A poll lists the keys of the scope once. The "member/" keys say who is there. The "joined/"
- * markers say who has joined recently, even for a moment or as a restart. A record is read only
- * where the listing differs from the view. That read also protects against a listing that has
- * missed a key which was being written. */
+ * markers say who has joined recently, even for a moment or as a restart, and the "updated/"
+ * markers whose metadata may have changed. A record is read only where the listing differs from the
+ * view. That read also protects against a listing that has missed a key which was being written. */
 #include "discovery/view.h"
 
 #include "discovery/members.h"
+#include "peer/hmac.h"
 #include "store/store.h"
 
 #include <search.h>
@@ -19,6 +20,9 @@ typedef struct view_member {
     uint64_t incarnation, lease;
     bool present; /* The last event said that it joined. */
     bool listed, unread;
+    bool has_digest;   /* A record of this incarnation has been read. */
+    bool marked;       /* A new "updated/" marker has been seen since the last read. */
+    tow_digest digest; /* Of its metadata. */
     char text[];
 } view_member;
 
@@ -27,9 +31,9 @@ static int compare(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-void tow_view_init(tow_view *view, const char *scope, const char *own_name)
+void tow_view_init(tow_view *view, const char *scope, const char *own_name, bool updates)
 {
-    *view = (tow_view){.scope = scope, .own_name = own_name};
+    *view = (tow_view){.scope = scope, .own_name = own_name, .updates = updates};
     tow_list_init(&view->members);
 }
 
@@ -58,17 +62,40 @@ static view_member *find_or_add(tow_view *view, const char *name)
     return made;
 }
 
+static tow_status add_event(const view_member *member, tow_change change, tow_list *events)
+{
+    tow_event *event = malloc(sizeof *event);
+    if (!event)
+        return tow_fail_memory();
+    event->change = change;
+    stpcpy(event->change.name, member->name);
+    tow_list_append(events, &event->link);
+    return TOW_OK;
+}
+
 static tow_status set_present(view_member *member, bool present, tow_list *events)
 {
     if (member->present == present)
         return TOW_OK;
-    tow_event *event = malloc(sizeof *event);
-    if (!event)
-        return tow_fail_memory();
-    event->change.joined = member->present = present;
-    stpcpy(event->change.name, member->name);
-    tow_list_append(events, &event->link);
-    return TOW_OK;
+    tow_status status = add_event(member, (tow_change){.joined = present}, events);
+    if (status == TOW_OK)
+        member->present = present;
+    return status;
+}
+
+/* At the first read there is nothing to compare with, so a marker alone counts as an update. */
+static tow_status set_metadata(view_member *member, tow_bytes metadata, tow_list *events)
+{
+    tow_digest digest = tow_sha256(metadata.data, metadata.size);
+    bool changed =
+        member->has_digest ? memcmp(&digest, &member->digest, sizeof digest) != 0 : member->marked;
+    tow_status status = changed ? add_event(member, (tow_change){.updated = true}, events) : TOW_OK;
+    if (status == TOW_OK) {
+        member->digest = digest;
+        member->has_digest = true;
+        member->marked = false;
+    }
+    return status;
 }
 
 static tow_status set_incarnation(view_member *member, uint64_t incarnation, tow_list *events)
@@ -77,6 +104,8 @@ static tow_status set_incarnation(view_member *member, uint64_t incarnation, tow
         member->incarnation == incarnation ? TOW_OK : set_present(member, false, events);
     if (status != TOW_OK)
         return status;
+    if (member->incarnation != incarnation)
+        member->has_digest = member->marked = false;
     member->incarnation = incarnation;
     return set_present(member, true, events);
 }
@@ -98,14 +127,19 @@ static tow_status apply_listing(tow_view *view, tow_bytes keys, bool *own_key_mi
         TOW_CONTAINER_OF(entry, view_member, link)->listed = false;
     for (const char *key = NULL; (key = tow_listing_next(keys, key));) {
         tow_key_parts parts;
-        if (!tow_key_parse(key, &parts) || (parts.joined && !is_new(view, key, &old)))
+        if (!tow_key_parse(key, &parts) ||
+            (parts.kind != TOW_RECORD_KEY && !is_new(view, key, &old)) ||
+            (parts.kind == TOW_UPDATED_MARKER && !view->updates))
             continue;
         view_member *member = find_or_add(view, parts.name);
         if (!member)
             return tow_fail_memory();
-        if (!parts.joined) {
+        if (parts.kind == TOW_RECORD_KEY) {
             member->listed = true;
             *own_key_missing &= strcmp(parts.name, view->own_name) != 0;
+        } else if (parts.kind == TOW_UPDATED_MARKER) {
+            member->unread = true;
+            member->marked |= parts.incarnation == member->incarnation;
         } else if (parts.incarnation != member->incarnation) {
             member->unread = true;
             tow_status status = set_incarnation(member, parts.incarnation, events);
@@ -122,12 +156,14 @@ static tow_status read_record(tow_view *view, tow_store *store, view_member *mem
     tow_bytes bytes;
     tow_record record;
     tow_status status = tow_record_read(store, view->scope, member->name, &bytes, &record);
-    free(bytes.data);
-    member->unread = status != TOW_OK;
     if (status == TOW_OK) {
         member->lease = record.lease;
-        return set_incarnation(member, tow_record_incarnation(&record), events);
+        status = set_incarnation(member, tow_record_incarnation(&record), events);
     }
+    if (status == TOW_OK && view->updates)
+        status = set_metadata(member, record.metadata, events);
+    free(bytes.data);
+    member->unread = status != TOW_OK;
     if (status != TOW_NOT_FOUND && status != TOW_MISMATCH && status != TOW_UNSUPPORTED)
         return status;
     if (outage_at && tow_now() < outage_at + member->lease)

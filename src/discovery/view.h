@@ -13,7 +13,8 @@ typedef struct tow_event {
 
 typedef struct tow_view {
     const char *scope, *own_name;
-    void *tree; /* Of the members, by name. */
+    bool updates; /* Changes of metadata are events too. */
+    void *tree;   /* Of the members, by name. */
     tow_list members;
     tow_bytes keys; /* The listing of the last poll that succeeded. */
     uint64_t polled_at;
@@ -31,7 +32,7 @@ typedef struct tow_view_source {
     void (*between_reads)(struct tow_view_source *source);
 } tow_view_source;
 
-void tow_view_init(tow_view *view, const char *scope, const char *own_name);
+void tow_view_init(tow_view *view, const char *scope, const char *own_name, bool updates);
 void tow_view_free(tow_view *view);
 
 /* Appends what has changed to `events`, even if it then fails. */

@@ -73,7 +73,7 @@ static void use_directory(void)
     CHECK_OK(tow_store_open("memory://", NULL, &store));
     faults_begin();
     tow_directory *a = join(nodes[0], store, "a"), *b = join(nodes[1], store, "b");
-    RETRY_ONCE(tow_directory_changes(a, &changes));
+    RETRY_ONCE(tow_directory_changes_with_updates(a, &changes));
     RETRY_ONCE(tow_changes_next(changes, NULL, &op));
     tow_op_release(op);
     RETRY_ONCE(tow_directory_update(b, (tow_bytes){"new", 3}));

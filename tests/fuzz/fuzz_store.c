@@ -166,9 +166,12 @@ static void try_keys(const char *text, size_t size)
     if (tow_member_name_check("scope", text) != TOW_OK ||
         tow_member_name_check("name", name) != TOW_OK)
         return;
-    REQUIRE(tow_key_parse(tow_key_of(text, TOW_MEMBER_KEYS, name, key), &parts) && !parts.joined);
+    REQUIRE(tow_key_parse(tow_key_of(text, TOW_MEMBER_KEYS, name, key), &parts) &&
+            parts.kind == TOW_RECORD_KEY);
     REQUIRE(!strcmp(parts.scope, text) && !strcmp(parts.name, name));
-    REQUIRE(tow_key_parse(tow_joined_key(text, name, ~size, key), &parts) && parts.joined);
+    tow_key_kind kind = size % 2 ? TOW_JOINED_MARKER : TOW_UPDATED_MARKER;
+    REQUIRE(tow_key_parse(tow_marker_key(text, kind, name, ~size, key), &parts) &&
+            parts.kind == kind);
     REQUIRE(!strcmp(parts.scope, text) && !strcmp(parts.name, name) && parts.incarnation == ~size);
 }
 

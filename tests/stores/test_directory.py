@@ -73,15 +73,11 @@ def test_holder_with_another_token_is_refused_at_once(store, new_node):
         new_node(token="two").join(store, name="taken")
 
 
-def node_that_cannot_call(new_node):
-    return new_node(transports="tcp", ucx={"TLS": "self"})
-
-
 @kinds("memory")
 def test_joiner_that_cannot_call_leaves_a_live_member_its_name(store, new_node):
     holder = new_node(transports="tcp").join(store, name="taken", metadata=1, lease=1)
     with pytest.raises(towline.AccessDenied):
-        node_that_cannot_call(new_node).join(store, name="taken", metadata=2)
+        new_node(transports="shm").join(store, name="taken", metadata=2)
     assert holder.members()["taken"].metadata == 1
 
 
@@ -98,19 +94,23 @@ class WatchedStore(DictStore):
         return super().get(key)
 
 
-@pytest.mark.parametrize("ending", ["node", "directory"])
-def test_joiner_that_waits_takes_the_name_once_the_holder_has_gone(ending, new_node, pool):
-    elsewhere, store = DictStore(), WatchedStore()
-    node = new_node(transports="tcp") if ending == "node" else new_node()
-    holder = node.join(elsewhere, name="taken", lease=600)
+def test_joiner_takes_the_name_of_a_holder_whose_directory_has_closed(new_node, pool):
+    elsewhere, store = DictStore(), DictStore()
+    holder = new_node().join(elsewhere, name="taken", lease=600)
     store.items.update(elsewhere.items)  # So that its record outlasts it.
-    if ending == "node":
-        joining = pool.submit(node_that_cannot_call(new_node).join, store, name="taken")
-        eventually(lambda: len(store.reads) > 3)
-        node.close().wait()
-    else:
-        holder.close().wait()
-        joining = pool.submit(new_node().join, store, name="taken")
+    holder.close().wait()
+    assert pool.submit(new_node().join, store, name="taken").result(10).name == "taken"
+
+
+@kinds("file")
+def test_joiner_that_waits_takes_the_name_once_the_holder_dies(url, store, new_node, remote, pool):
+    holder, copy = remote(), WatchedStore()
+    holder.run(join, url, "taken", 600)
+    copy.set_many({key: store.get(key) for key in store.keys("towline/")})
+    holder.freeze()
+    joining = pool.submit(new_node().join, copy, name="taken")
+    eventually(lambda: len(copy.reads) > 3)
+    holder.kill()
     assert joining.result(10).name == "taken"
 
 
@@ -149,6 +149,51 @@ def test_changes_tell_of_each_join_and_leave_however_brief(store, new_node):
     assert [next(changes), next(changes)] == [("left", "old"), ("joined", "old")]
     watcher.close()
     assert list(changes) == []
+
+
+def test_changes_of_metadata_are_reported_to_those_who_ask(store, new_node):
+    node = new_node()
+    old = node.join(store, name="old", metadata=0)
+    old.update(1)
+    watcher = new_node().join(store, name="watcher")
+    plain, changes = watcher.changes(timeout=10), watcher.changes(updates=True, timeout=10)
+    for step in (2, 3):
+        old.update(step)
+        assert next(changes) == ("updated", "old")
+        assert watcher.members()["old"].metadata == step
+    assert sum("/updated/" in key for key in store.keys("towline/")) == 1
+    old.update(3)  # This changes nothing.
+    new = node.join(store, name="new")
+    assert next(changes) == ("joined", "new")
+    new.update(1)
+    assert next(changes) == ("updated", "new")
+    old.close().wait()
+    node.join(store, name="old", metadata=4)
+    restart = [("left", "old"), ("joined", "old")]
+    assert [next(changes) for _ in range(2)] == restart
+    assert [next(plain) for _ in range(3)] == [("joined", "new"), *restart]
+    new.close()
+    assert next(changes) == ("left", "new")
+
+
+@pytest.mark.parametrize("failing", ["/member/", "/updated/"])
+def test_update_that_the_store_failed_is_reported_once_it_is_back(new_node, failing):
+    class Flaky(DictStore):
+        broken = None
+
+        def set(self, key, value, *, ttl=None):
+            if self.broken and self.broken in key:
+                raise ConnectionError("away")
+            super().set(key, value, ttl=ttl)
+
+    store = Flaky()
+    member = new_node().join(store, name="member", lease=1.5)
+    changes = new_node().join(store, lease=600).changes(updates=True, timeout=10)
+    store.broken = failing
+    with pytest.raises(ConnectionError):
+        member.update("new")
+    store.broken = None
+    assert next(changes) == ("updated", "member")
 
 
 @kinds("memory")

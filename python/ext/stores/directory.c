@@ -17,7 +17,8 @@ typedef struct Changes {
 static PyObject *make_change(Op *op)
 {
     const tow_change *change = tow_op_data(op->state.op);
-    return Py_BuildValue("(sN)", change->joined ? "joined" : "left", text_or_none(change->name));
+    const char *what = change->joined ? "joined" : change->updated ? "updated" : "left";
+    return Py_BuildValue("(sN)", what, text_or_none(change->name));
 }
 
 static PyObject *changes_next(Changes *self, PyObject *timeout)
@@ -35,12 +36,14 @@ static void changes_dealloc(Changes *self)
     PyObject_Free(self);
 }
 
-static PyObject *directory_changes(Directory *self, PyObject *unused UNUSED)
+static PyObject *directory_changes(Directory *self, PyObject *updates)
 {
     tow_changes *changes;
     StoreCall call;
     store_call_begin(&call);
-    tow_status status = tow_directory_changes(self->directory, &changes);
+    tow_status status = updates == Py_True
+                            ? tow_directory_changes_with_updates(self->directory, &changes)
+                            : tow_directory_changes(self->directory, &changes);
     if (store_call_end(&call, status) < 0)
         return NULL;
     Changes *made = PyObject_New(Changes, &ChangesType);
@@ -210,7 +213,7 @@ static PyMethodDef directory_methods[] = {
     {"update", METHOD(directory_update), METH_O, "update($self, metadata, /)\n--\n\n"},
     {"connect", METHOD(directory_connect), METH_VARARGS,
      "connect($self, name, timeout, /)\n--\n\n"},
-    {"changes", METHOD(directory_changes), METH_NOARGS, "changes($self, /)\n--\n\n"},
+    {"changes", METHOD(directory_changes), METH_O, "changes($self, updates, /)\n--\n\n"},
     {"close", METHOD(directory_close), METH_O, "close($self, timeout, /)\n--\n\n"},
     {0},
 };

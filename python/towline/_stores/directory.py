@@ -39,7 +39,7 @@ class Member:
 
 
 class Changes:
-    """An iterator, plain or async, of ("joined" or "left", name)."""
+    """An iterator, plain or async, of ("joined", "left" or "updated", name)."""
 
     def __init__(self, handle: _core._Changes, timeout: float | None) -> None:
         self._handle, self._timeout = handle, timeout
@@ -47,7 +47,7 @@ class Changes:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> tuple[Literal["joined", "left"], str]:
+    def __next__(self) -> tuple[Literal["joined", "left", "updated"], str]:
         try:
             return self._handle.next(self._timeout).wait()
         except _core.Closed:
@@ -56,7 +56,7 @@ class Changes:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> tuple[Literal["joined", "left"], str]:
+    async def __anext__(self) -> tuple[Literal["joined", "left", "updated"], str]:
         try:
             return await self._handle.next(self._timeout)
         except _core.Closed:
@@ -97,15 +97,16 @@ class Directory:
         """
         return self._handle.connect(text("name", name), timeout)
 
-    def changes(self, *, timeout: float | None = None) -> Changes:
+    def changes(self, *, updates: bool = False, timeout: float | None = None) -> Changes:
         """An iterator, plain or async, of ("joined" or "left", name), from this call on.
 
+        With `updates`, it also gives ("updated", name) when a member's metadata has changed.
         A restart is "left" and then "joined". It ends when the directory closes. After `timeout`
         seconds without a change it raises Timeout, and can be used further.
         """
         if not seconds("timeout", timeout) >= 0:
             raise ValueError(f"timeout must be 0 seconds or more, not {timeout!r}")
-        return Changes(self._handle.changes(), timeout)
+        return Changes(self._handle.changes(bool(updates)), timeout)
 
     def close(self, *, timeout: float | None = None) -> _core.Op[None]:
         """Leaves, and frees the name. Peers stay connected. May be called again."""
