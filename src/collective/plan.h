@@ -8,6 +8,7 @@
 #define TOW_COLLECTIVE_PLAN_H
 
 #include "collective/kernel/kernel.h"
+#include "core/io.h"
 #include "core/op.h"
 
 typedef struct tow_coll_op tow_coll_op;
@@ -89,7 +90,8 @@ static inline int tow_team_rank(const tow_team *team, int index)
 }
 
 /* A collective among the ranks of one host, in rounds: see shm.h. `run_round` does this rank's work
- * for one round, and returns false after the last. */
+ * for one round, and returns false after the last. It may run outside the node's lock, so it
+ * changes nothing but the buffers and the plan's `mismatch`. */
 typedef struct tow_shm_step {
     bool (*run_round)(tow_plan *plan, const struct tow_shm_step *shm_step, size_t number);
     tow_shares data, out;
@@ -139,15 +141,25 @@ typedef struct tow_average {
     char large;    /* Whether a sum in the collective's own type might overflow. */
 } tow_average;
 
+/* `rank` sends `given` bytes where `expected` are due. There is none while they are equal. */
+typedef struct tow_mismatch {
+    int rank;
+    size_t given, expected;
+} tow_mismatch;
+
 struct tow_plan {
     tow_coll_op *coll;
     uint64_t stamp;
     tow_arithmetic arithmetic;
     size_t count, awaited; /* The steps before `awaited` need no further await. */
     size_t next, progress; /* The step that is being taken, and how far it has come. */
-    size_t pending;        /* Sends and receives that have started and not ended. */
+    size_t pending;        /* Sends, receives and `io`, from their start to their end. */
     unsigned scratches, shm_step_count;
     bool out_of_memory, halted;
+
+    tow_io io;             /* Runs a large piece of the current step outside the node's lock. */
+    bool more_rounds;      /* What `run_round` has returned there. */
+    tow_mismatch mismatch; /* What a `run_round` has found. */
 
     /* For stall_check.c. `moves` changes whenever the plan makes progress. */
     uint64_t moves, moves_at_tick;
@@ -196,8 +208,6 @@ unsigned tow_plan_advance(tow_plan *plan);
 void tow_plan_halt(tow_plan *plan);
 /* Returns the rank that the current step waits for, or -1. */
 int tow_plan_awaits(const tow_plan *plan);
-/* Revokes the group with TOW_MISMATCH: `rank` sends `given` bytes where `expected` are due. */
-void tow_plan_mismatch(tow_plan *plan, int rank, size_t given, size_t expected);
 
 static inline bool tow_plan_done(const tow_plan *plan)
 {

@@ -3,7 +3,7 @@
  *
  * Frames, timers and the ends of messages only record what has happened, and schedule the group.
  * Collectives and agreements start, advance and end in tow_group_advance(). All of it runs under
- * the node's lock. */
+ * the node's lock, but for the large steps of a plan (steps.c). */
 #ifndef TOW_COLLECTIVE_STATE_H
 #define TOW_COLLECTIVE_STATE_H
 

@@ -1,23 +1,28 @@
 /* Running a plan. Each call does a bounded amount of work, so that the rest of the node never waits
- * long. */
+ * long.
+ *
+ * A step of more than TOW_IO_INLINE_MAX bytes runs outside the node's lock, a slice or a round at a
+ * time (core/io.h). The plan stands still meanwhile, and counts the request as pending, so neither
+ * it nor its buffers go away before the request is done. */
 #include "collective/coll_op.h"
 #include "collective/conn.h"
 #include "collective/revoke.h"
 #include "collective/shm.h"
 #include "core/copy.h"
 
-enum { SLICE = 256 << 10, BULK = 32 << 10, STEPS_PER_POLL = 256 };
+enum { SLICE = 512 << 10, BULK = 32 << 10, STEPS_PER_POLL = 256 };
 
 typedef enum outcome { BLOCKED, DONE, YIELDED } outcome;
 
-void tow_plan_mismatch(tow_plan *plan, int rank, size_t given, size_t expected)
+TOW_NOINLINE static void report_mismatch(tow_plan *plan, tow_mismatch found)
 {
     const tow_coll_op *coll = plan->coll;
     size_t unit = tow_type_size(coll->signature.type);
     tow_coll_revoke(coll, TOW_MISMATCH,
                     "in the %s, rank %d sends %zu elements to rank %d, which expects %zu. Pass "
                     "counts and buffers that agree",
-                    coll->op.kind->name, rank, given / unit, coll->group->rank, expected / unit);
+                    coll->op.kind->name, found.rank, found.given / unit, coll->group->rank,
+                    found.expected / unit);
     plan->halted = true;
 }
 
@@ -37,7 +42,7 @@ TOW_NOINLINE static void refuse_message(const tow_step *step, size_t size)
         tow_member_gone_from(group, step->rank, TOW_COLL_TRAFFIC))
         give_up_on(step->plan, step->rank);
     else
-        tow_plan_mismatch(step->plan, step->rank, size, step->run.size);
+        report_mismatch(step->plan, (tow_mismatch){step->rank, size, step->run.size});
 }
 
 static void complete(tow_step *step, const tow_op *op)
@@ -119,9 +124,8 @@ TOW_NOINLINE static void convert(tow_plan *plan, const tow_step *step, size_t at
         plan->average.large = 1;
 }
 
-static outcome compute(tow_plan *plan, const tow_step *step)
+static void compute(tow_plan *plan, const tow_step *step, size_t at, size_t size)
 {
-    size_t at = plan->progress, size = TOW_MIN(step->run.size - at, SLICE);
     char *out = step->run.data + at;
     if (step->kind == TOW_STEP_COPY)
         tow_copy_bytes(out, step->a + at, size);
@@ -129,13 +133,89 @@ static outcome compute(tow_plan *plan, const tow_step *step)
         tow_combine(&plan->arithmetic, out, step->a + at, step->b + at, size);
     else
         convert(plan, step, at, size);
-    plan->progress += size;
-    return plan->progress < step->run.size ? YIELDED : DONE;
 }
 
-static bool is_bulky(const tow_shm_step *shm_step)
+static size_t size_of(const tow_shm_step *shm_step)
 {
-    return shm_step->data.size > BULK || shm_step->out.size > BULK;
+    return TOW_MAX(shm_step->data.size, shm_step->out.size);
+}
+
+/* Follows `run_round`, under the lock. Returns `more_rounds`. */
+static bool end_round(tow_plan *plan, const tow_shm_step *shm_step, bool more_rounds)
+{
+    plan->progress++;
+    if (more_rounds)
+        tow_coll_shm_publish(plan->coll->group->shm, plan->stamp, size_of(shm_step) > BULK);
+    else if (plan->mismatch.given != plan->mismatch.expected)
+        report_mismatch(plan, plan->mismatch);
+    return more_rounds;
+}
+
+static size_t slice_size(const tow_plan *plan, const tow_step *step)
+{
+    return TOW_MIN(step->run.size - plan->progress, SLICE);
+}
+
+static void run_unlocked(tow_io *io)
+{
+    tow_plan *plan = TOW_CONTAINER_OF(io, tow_plan, io);
+    const tow_step *step = &plan->steps[plan->next];
+    if (step->kind == TOW_STEP_SHM) {
+        const tow_shm_step *shm_step = &plan->shm_steps[step->target];
+        plan->more_rounds = shm_step->run_round(plan, shm_step, plan->progress);
+    } else {
+        compute(plan, step, plan->progress, slice_size(plan, step));
+    }
+}
+
+/* Takes account of what run_unlocked() has done. Returns whether the step has more to do. */
+static bool end_piece(tow_plan *plan)
+{
+    const tow_step *step = &plan->steps[plan->next];
+    if (step->kind == TOW_STEP_SHM)
+        return end_round(plan, &plan->shm_steps[step->target], plan->more_rounds);
+    plan->progress += slice_size(plan, step);
+    return plan->progress < step->run.size;
+}
+
+static void on_io_done(tow_io *io)
+{
+    tow_plan *plan = TOW_CONTAINER_OF(io, tow_plan, io);
+    tow_group *group = plan->coll->group;
+    tow_conn_manager *cm = &group->mailbox->cm;
+    plan->pending--;
+    plan->moves++;
+    if (!plan->halted && !end_piece(plan)) {
+        plan->next++;
+        plan->progress = 0;
+    }
+    /* A node that is closing may never run the poller again. */
+    if (group->closed)
+        tow_group_advance(group);
+    else
+        tow_group_schedule(group);
+    cm->close_holds--;
+    tow_cm_progress(cm);
+}
+
+TOW_NOINLINE static outcome start_io(tow_plan *plan)
+{
+    tow_group *group = plan->coll->group;
+    plan->io.run = run_unlocked;
+    plan->io.done = on_io_done;
+    plan->pending++;
+    plan->moves++;
+    group->mailbox->cm.close_holds++;
+    tow_io_submit(group->engine, &plan->io);
+    return BLOCKED;
+}
+
+static outcome run_local_step(tow_plan *plan, const tow_step *step)
+{
+    if (step->run.size > TOW_IO_INLINE_MAX)
+        return start_io(plan);
+    compute(plan, step, 0, step->run.size);
+    return DONE;
 }
 
 static outcome run_shm_step(tow_plan *plan, const tow_shm_step *shm_step)
@@ -145,15 +225,16 @@ static outcome run_shm_step(tow_plan *plan, const tow_shm_step *shm_step)
     for (;;) {
         if (plan->progress && !tow_coll_shm_arrived(shm)) {
             int rank = shm->ranks[shm->seen];
-            /* What it wrote before it went is there by the time that we hear of its going. */
+            /* What a rank published before it went is visible by the time that we hear of that. */
             return group->members[rank].state ? give_up_on(plan, rank) : BLOCKED;
         }
         plan->moves++;
         shm->waiting = false;
-        if (!shm_step->run_round(plan, shm_step, plan->progress++))
+        if (size_of(shm_step) > TOW_IO_INLINE_MAX)
+            return start_io(plan);
+        if (!end_round(plan, shm_step, shm_step->run_round(plan, shm_step, plan->progress)))
             return DONE;
-        tow_coll_shm_publish(shm, plan->stamp, is_bulky(shm_step));
-        if (is_bulky(shm_step))
+        if (size_of(shm_step) > BULK)
             return YIELDED;
     }
 }
@@ -190,7 +271,7 @@ static outcome run_step(tow_plan *plan, tow_step *step)
     case TOW_STEP_CONTINUE:
         return plan_anew(plan, step->planner);
     default:
-        return compute(plan, step);
+        return run_local_step(plan, step);
     }
 }
 
@@ -198,9 +279,11 @@ unsigned tow_plan_advance(tow_plan *plan)
 {
     uint64_t before = plan->moves;
     size_t computed = 0;
+    if (plan->io.busy)
+        return TOW_IDLE;
     for (int taken = 0; plan->next < plan->count && !plan->halted; taken++) {
         tow_step *step = &plan->steps[plan->next];
-        bool has_budget = taken < STEPS_PER_POLL && computed < SLICE;
+        bool has_budget = taken < STEPS_PER_POLL && computed < TOW_IO_INLINE_MAX;
         outcome result = has_budget ? run_step(plan, step) : YIELDED;
         if (result == BLOCKED)
             break;

@@ -59,7 +59,7 @@ static void finish_leaving(tow_directory *directory)
     tow_list_remove(&directory->acceptor.link);
     for (tow_op *op; (op = tow_listed_pop(&directory->closers));)
         tow_op_finish(op, TOW_OK);
-    cm->memberships--;
+    cm->close_holds--;
     tow_cm_progress(cm);
 }
 
@@ -146,7 +146,7 @@ static tow_status open_acceptor(tow_directory *directory)
                                              .opened = on_opened,
                                              .closed = on_node_closed};
         tow_list_append(&cm->acceptors, &directory->acceptor.link);
-        cm->memberships++;
+        cm->close_holds++;
         tow_engine_retain(directory->engine);
     }
     tow_engine_unlock(directory->engine);

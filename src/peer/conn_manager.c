@@ -126,6 +126,6 @@ void tow_cm_close(tow_conn_manager *cm, uint64_t flags)
 
 void tow_cm_progress(tow_conn_manager *cm)
 {
-    if (cm->closed && tow_list_empty(&cm->peers) && !cm->memberships)
+    if (cm->closed && tow_list_empty(&cm->peers) && !cm->close_holds)
         cm->emptied(cm);
 }

@@ -178,7 +178,7 @@ struct tow_conn_manager {
     tow_engine *engine;
     const tow_config *config;
     const tow_service *service;
-    void (*emptied)(tow_conn_manager *cm); /* It is closed, and has no peer or membership left. */
+    void (*emptied)(tow_conn_manager *cm); /* It is closed, and has no peer or hold left. */
     tow_tcp tcp;
     tow_ucx ucx;
     uint64_t instance;
@@ -205,7 +205,7 @@ struct tow_conn_manager {
     uint8_t address[TOW_ADDRESS_MAX];
     size_t address_size;
 
-    size_t memberships; /* Directories that have yet to leave, for which a close waits. */
+    size_t close_holds; /* A close waits for these: directories, and I/O requests of groups. */
     uint64_t refused_handshakes, peers_lost;
 
     tow_backoff_poller backoff_poller; /* For all that waits for a GPU. */

@@ -1,5 +1,5 @@
 /* Groups through the C API, with a thread for each rank, and the kernels against each other. */
-#include "collective/kernel/kernel.h"
+#include "collective/coll_op.h"
 #include "nodes.h"
 
 #include <pthread.h>
@@ -103,17 +103,17 @@ TEST(a_thread_that_flushes_denormals_gets_the_same_bits)
 }
 #endif
 
-typedef struct player {
+typedef struct participant {
     pthread_t thread;
     tow_store *store;
     tow_node *node;
     int rank;
     void (*run)(tow_group *group, int rank, tow_node *node);
-} player;
+} participant;
 
-static void *play(void *argument)
+static void *take_part(void *argument)
 {
-    player *self = argument;
+    participant *self = argument;
     tow_group *group;
     CHECK_OK(tow_group_create(self->node, self->store, self->rank, RANKS, NULL, &group));
     self->run(group, self->rank, self->node);
@@ -123,17 +123,19 @@ static void *play(void *argument)
 
 static void on_each_rank(void (*run)(tow_group *group, int rank, tow_node *node))
 {
-    player players[RANKS];
+    participant participants[RANKS];
     tow_store *store;
     CHECK_OK(tow_store_open("memory://", NULL, &store));
     for (int rank = 0; rank < RANKS; rank++) {
-        players[rank] = (player){.store = store, .node = make_node(), .rank = rank, .run = run};
-        CHECK_EQUAL(pthread_create(&players[rank].thread, NULL, play, &players[rank]), 0);
+        participants[rank] =
+            (participant){.store = store, .node = make_node(), .rank = rank, .run = run};
+        CHECK_EQUAL(
+            pthread_create(&participants[rank].thread, NULL, take_part, &participants[rank]), 0);
     }
     for (int rank = 0; rank < RANKS; rank++)
-        pthread_join(players[rank].thread, NULL);
+        pthread_join(participants[rank].thread, NULL);
     for (int rank = 0; rank < RANKS; rank++)
-        tow_node_destroy(players[rank].node);
+        tow_node_destroy(participants[rank].node);
     tow_store_release(store);
 }
 
@@ -220,6 +222,37 @@ static void run_collectives(tow_group *group, int rank, tow_node *node)
 LINK_TEST(every_collective_works_with_uneven_counts)
 {
     on_each_rank(run_collectives);
+}
+
+static _Thread_local tow_node *own_node;
+static atomic_int calls_from_kernels;
+
+/* It would deadlock under the node's lock. It leaves the sum to the scalar kernel. */
+static size_t call_the_node(char *out, const char *a, const char *b, size_t size) // NOLINT
+{
+    (void)out, (void)a, (void)b, (void)size;
+    if (own_node && tow_node_stats(own_node, NULL, 0))
+        calls_from_kernels++;
+    return 0;
+}
+
+static void sum_with_a_kernel_that_locks(tow_group *group, int rank, tow_node *node)
+{
+    static const tow_kernels kernels = {.combine[TOW_UINT64][TOW_SUM] = call_the_node};
+    tow_engine_lock(group->engine);
+    group->colls->kernels = &kernels;
+    tow_engine_unlock(group->engine);
+    own_node = node;
+    tow_buffer data = series((size_t)RANKS << 15, rank, 1); /* Each share has 256 KiB. */
+    RUN(tow_group_allreduce, group, data, data, TOW_INT64, TOW_SUM, NULL);
+    check_series(data, RANKS * (RANKS - 1) / 2, RANKS);
+    free(data.data);
+}
+
+LINK_TEST(large_reductions_run_outside_the_nodes_lock)
+{
+    on_each_rank(sum_with_a_kernel_that_locks);
+    CHECK(calls_from_kernels > 0);
 }
 
 static tow_group *group_of(tow_op *op)

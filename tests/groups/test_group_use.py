@@ -179,6 +179,30 @@ def test_closing_the_node_closes_its_groups(node):
     assert outcome(op) is towline.Closed
 
 
+@pytest.mark.parametrize("polls", [0, 1, 3])
+def test_closing_the_node_ends_a_collective_in_the_middle_of_a_large_step(new_node, polls):
+    node = new_node()
+    [group] = form(1, node=node)
+    out = np.zeros(8 << 20)
+    op = group.allreduce(np.ones(8 << 20), out)
+    for _ in range(polls):
+        op.poll()
+    node.close(abort=True).wait()
+    assert op.done()
+    assert outcome(op) is towline.Closed or out.all()
+
+
+@only("shm")
+def test_mismatch_in_a_large_step_in_shared_memory_is_explained(link):
+    def gather(group):
+        data = np.ones(50_000 + (group.rank == 4))
+        return group.gather(data, np.ones(250_000) if group.rank == 0 else None)
+
+    ops = [gather(group) for group in form(5)]
+    with pytest.raises(towline.Mismatch, match="rank 4 sends 50001 elements to rank 0"):
+        ops[0].wait()
+
+
 def test_groups_that_are_closed_or_dropped_leave_nothing_behind(node):
     def cycle():
         groups = form(3, node=node)

@@ -24,14 +24,15 @@ static bool has_more_rounds(const tow_coll_shm *shm, size_t round, size_t length
     return !round;
 }
 
-/* Finds where a local rank's data goes. If `given` is not the size of that place, it revokes the
- * group and returns false. */
+/* Finds where a local rank's data goes. If `given` is not the size of that place, it records the
+ * mismatch and returns false. */
 static bool find_place(tow_plan *plan, const tow_shm_step *step, int local_rank, size_t given,
                        tow_run *place)
 {
     *place = tow_share(&step->out, step->out.parts > 1 ? local_rank : 0);
     if (given != place->size)
-        tow_plan_mismatch(plan, plan->coll->group->shm->ranks[local_rank], given, place->size);
+        plan->mismatch =
+            (tow_mismatch){plan->coll->group->shm->ranks[local_rank], given, place->size};
     return given == place->size;
 }
 
