@@ -174,6 +174,7 @@ static bool progress(tow_agreement *agreement)
 
 void tow_agreement_start(tow_agreement *agreement)
 {
+    TOW_ASSERT(!agreement->started && agreement->ranks[agreement->group->rank].included);
     tow_group *group = agreement->group;
     agreement->started = true;
     tow_group_keep_ticking(group);

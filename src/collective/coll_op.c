@@ -67,6 +67,7 @@ void tow_colls_init(tow_group *group)
 
 void tow_colls_free(tow_group *group)
 {
+    TOW_ASSERT(tow_list_empty(&group->colls->busy) && !group->colls->bulky);
     tow_colls *colls = group->colls;
     tow_list_remove(&colls->first.link);
     TOW_LIST_EACH (entry, &colls->idle)
@@ -179,6 +180,7 @@ static void add_to_history(tow_coll_op *coll)
 
 static unsigned run(tow_coll_op *coll)
 {
+    TOW_ASSERT(tow_tag_queue_front(coll->tag_queue) == coll);
     tow_group *group = coll->group;
     unsigned found = TOW_IDLE;
     if (!coll->plan) {

@@ -143,6 +143,7 @@ static void on_accepted(tow_acceptor *acceptor, tow_peer *peer)
     const tow_group *group = TOW_CONTAINER_OF(acceptor, tow_conns, acceptor)->group;
     caller who = caller_of(peer);
     tow_conn *conn = group->members[who.rank].conns[who.traffic_class];
+    TOW_ASSERT(!conn->once.peer);
     tow_connect_once_accept(&conn->once, peer);
     on_connected(&conn->once);
 }

@@ -131,6 +131,7 @@ void tow_create_op_set_ranks(tow_create_op *create_op, int rank, int size)
 
 bool tow_create_op_start_over(tow_create_op *create_op)
 {
+    TOW_ASSERT(!create_op->child->size);
     tow_group *old = create_op->child;
     tow_group_leave(old, true);
     create_op->child =

@@ -161,6 +161,7 @@ tow_address_table *tow_group_address_table(tow_group *group)
 tow_op *tow_group_set_ranks(tow_group *group, tow_address_table *address_table, int rank, int size,
                             uint64_t timeout)
 {
+    TOW_ASSERT(!group->size && rank < size && size <= group->capacity);
     static const tow_signature forming = {TOW_FORMING, TOW_UINT8, TOW_MINIMUM, .root = 0};
     const tow_rank_info *ours = group->members[rank].rank_info;
     whole_of(group)->address_table = address_table;
@@ -205,6 +206,8 @@ static void free_group(tow_task *task)
     tow_engine_lock(engine);
     tow_group_leave(group, false);
     tow_shrink_free(group);
+    TOW_ASSERT(tow_list_empty(&whole->agreements.list) && tow_list_empty(&whole->p2p.posted) &&
+               tow_list_empty(&whole->p2p.unposted));
     tow_conns_free(group);
     tow_coll_shm_close(group);
     tow_poller_remove(&group->poller);
@@ -223,6 +226,7 @@ static void free_group(tow_task *task)
 
 void tow_group_unref(tow_group *group)
 {
+    TOW_ASSERT(group->references);
     if (!--group->references)
         tow_engine_defer(group->engine, &whole_of(group)->free_task, free_group);
 }

@@ -46,6 +46,7 @@ void tow_plan_free(tow_plan *plan)
 
 void tow_plan_retire(tow_plan *plan)
 {
+    TOW_ASSERT(!plan->pending && !plan->io.busy);
     tow_group *group = plan->coll->group;
     size_t held = 0;
     for (size_t i = 0; i < TOW_PLAN_SCRATCHES; i++)
@@ -142,6 +143,7 @@ void tow_plan_convert(tow_plan *plan, tow_step_kind kind, tow_run run, char *wid
 
 void tow_plan_shm_step(tow_plan *plan, const tow_shm_step *shm_step)
 {
+    TOW_ASSERT(plan->coll->group->shm && !tow_coll_tag(plan->coll));
     if (plan->shm_step_count == TOW_PLAN_SHM_STEPS)
         abort();
     plan->shm_steps[plan->shm_step_count] = *shm_step;

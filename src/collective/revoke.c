@@ -93,6 +93,7 @@ void tow_revoke(tow_group *group, uint64_t tag, uint64_t number, tow_status stat
 
 void tow_member_goes(tow_group *group, int rank, tow_member_state state, const char *why)
 {
+    TOW_ASSERT(state != TOW_HERE && rank < group->capacity);
     tow_group_member *member = &group->members[rank];
     if (member->state || group->closed)
         return;
@@ -178,6 +179,7 @@ void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text
 
 void tow_group_fail(tow_group *group, tow_op *op)
 {
+    TOW_ASSERT(group->error);
     bool mendable = group->formed && !group->closed;
     group->revocation->reported |= mendable;
     tow_op_fail(op, group->error, "the %s%s failed: %s%s", op->kind->name,

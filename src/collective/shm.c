@@ -177,6 +177,7 @@ TOW_NOINLINE static void ring(tow_coll_shm *shm, int local_rank)
 
 void tow_coll_shm_publish(tow_coll_shm *shm, uint64_t stamp, bool bulky)
 {
+    TOW_ASSERT(!shm->waiting);
     tow_shm_buffer *buffer = tow_coll_shm_ours(shm);
     shm->mark = tow_mix(stamp, ++shm->round);
     shm->seen = 0;

@@ -8,6 +8,7 @@
 #define TOW_COLLECTIVE_STATE_H
 
 #include "collective/group.h"
+#include "core/assert.h"
 
 #define TOW_GROUP_TICK (50 * TOW_MS)
 

@@ -243,6 +243,7 @@ static outcome run_shm_step(tow_plan *plan, const tow_shm_step *shm_step)
  * step. */
 TOW_NOINLINE static outcome plan_anew(tow_plan *plan, void (*planner)(tow_plan *))
 {
+    TOW_ASSERT(!plan->pending);
     plan->count = plan->awaited = plan->next = 0;
     plan->scratches = plan->kept_scratches;
     plan->shm_step_count = 0;

@@ -1,5 +1,7 @@
 #include "peer/connect_once.h"
 
+#include "core/assert.h"
+
 /* No acceptor has this key. */
 #define WITHDRAWN_KEY UINT64_C(1)
 
@@ -7,6 +9,7 @@ enum { BEATS_PER_TIMEOUT = 4 };
 
 static void set_peer(tow_connect_once *once, tow_peer *peer)
 {
+    TOW_ASSERT(!tow_connect_once_live_peer(once));
     if (once->peer)
         tow_peer_unref(once->peer);
     once->peer = tow_peer_ref(peer);
@@ -60,6 +63,7 @@ bool tow_connect_once_start(tow_connect_once *once, tow_conn_manager *cm,
                             const tow_address *address, const tow_conn_private_data *private_data,
                             const tow_connect_once_events *events)
 {
+    TOW_ASSERT(!once->op);
     once->op =
         tow_cm_connect(cm, NULL, address, private_data, &(tow_op_settings){.timeout = TOW_NEVER});
     if (!once->op)
