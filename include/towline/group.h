@@ -15,6 +15,7 @@
 #ifndef TOWLINE_GROUP_H
 #define TOWLINE_GROUP_H
 
+#include <towline/node.h>
 #include <towline/store.h>
 
 #define TOW_RANKS_MAX 65536
@@ -191,6 +192,13 @@ TOW_API tow_group *tow_op_group(const tow_op *op);
 
 /* The sender, for a group's receive that ended with TOW_OK; otherwise TOW_ANY_RANK. */
 TOW_API int tow_op_rank(const tow_op *op);
+
+/* Returns the number of counters, and stores up to `capacity` of them. */
+TOW_API size_t tow_group_stats(tow_group *group, tow_counter *counters, size_t capacity);
+
+/* Returns the number of pending collectives, and describes up to `capacity` of them, those of each
+ * tag in their order. `peer` is the rank that one waits for, as in "rank 3", or empty. */
+TOW_API size_t tow_group_pending(tow_group *group, tow_pending *pending, size_t capacity);
 
 /* Leaves the group, and closes its connections as tow_peer_close() does; takes TOW_ABORT. Pending
  * ops end with TOW_CLOSED. Other ranks still finish the collectives that have ended here. Groups

@@ -248,6 +248,7 @@ PyObject *listener_wrap(Node *node, tow_listener *listener);
 /* stats.c */
 
 PyObject *stats_of_node(tow_node *node);
+PyObject *stats_of_group(tow_group *group);
 PyObject *stats_of_peer(tow_peer *peer);
 
 /* closing.c: `with` and `async with`, for any object whose close() gives an Op. */

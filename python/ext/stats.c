@@ -1,4 +1,4 @@
-/* The dicts of node.stats() and peer.stats(). */
+/* The dicts of node.stats(), peer.stats() and group.stats(). */
 #include "ext.h"
 
 enum { MAX_COUNTERS = 128 };
@@ -28,14 +28,20 @@ static PyObject *describe(const tow_pending *op)
                          (unsigned long long)op->size, "age", op->age);
 }
 
-/* Ops that start between the two calls are left out. */
-static PyObject *list_pending(tow_node *node)
+/* One of `node` and `group` is NULL. */
+static size_t get_pending(tow_node *node, tow_group *group, tow_pending *ops, size_t capacity)
 {
-    size_t capacity = tow_node_pending(node, NULL, 0);
+    return node ? tow_node_pending(node, ops, capacity) : tow_group_pending(group, ops, capacity);
+}
+
+/* Ops that start between the two calls are left out. */
+static PyObject *list_pending(tow_node *node, tow_group *group)
+{
+    size_t capacity = get_pending(node, group, NULL, 0);
     tow_pending *ops = PyMem_New(tow_pending, capacity);
     if (!ops)
         return PyErr_NoMemory();
-    size_t count = tow_node_pending(node, ops, capacity);
+    size_t count = get_pending(node, group, ops, capacity);
     count = count < capacity ? count : capacity;
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++) {
@@ -53,7 +59,16 @@ PyObject *stats_of_node(tow_node *node)
 {
     tow_counter counters[MAX_COUNTERS];
     PyObject *dict = counters_to_dict(counters, tow_node_stats(node, counters, MAX_COUNTERS));
-    if (dict && set_item(dict, "pending", list_pending(node)) < 0)
+    if (dict && set_item(dict, "pending", list_pending(node, NULL)) < 0)
+        Py_CLEAR(dict);
+    return dict;
+}
+
+PyObject *stats_of_group(tow_group *group)
+{
+    tow_counter counters[MAX_COUNTERS];
+    PyObject *dict = counters_to_dict(counters, tow_group_stats(group, counters, MAX_COUNTERS));
+    if (dict && set_item(dict, "pending", list_pending(NULL, group)) < 0)
         Py_CLEAR(dict);
     return dict;
 }

@@ -176,6 +176,7 @@ static void add_to_history(tow_coll_op *coll)
         free(oldest->label);
     *oldest = (tow_history_entry){tow_coll_tag(coll), coll->number, coll->signature, coll->label};
     coll->label = NULL;
+    coll->group->colls->finished_bytes += coll->op.size;
 }
 
 static unsigned run(tow_coll_op *coll)

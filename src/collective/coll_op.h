@@ -77,7 +77,7 @@ typedef struct tow_colls {
     tow_peer_info peer_info; /* Whom each collective's op waits for. */
     tow_plan *spare;         /* The last plan, for reuse. */
     size_t bulky;            /* Large messages that the plans wait for. */
-    uint64_t finished;
+    uint64_t finished, finished_bytes;
     tow_history_entry history[TOW_HISTORY]; /* A ring, indexed by `finished`. */
 } tow_colls;
 

@@ -172,6 +172,29 @@ def test_groups_leave_a_shared_node_to_its_program(node):
     assert bytes(anything.wait().data) == b"theirs"
 
 
+def test_stats_count_collectives_and_name_the_rank_that_one_waits_for(node):
+    a, b = form(2, node=node)
+    assert a.node is node
+    each([a, b], lambda group: group.allreduce(np.ones(5)))
+    first, _ = a.allreduce(np.ones(3), tag=7), a.barrier(tag=7)
+    stats = a.stats()
+    assert [(op["kind"], op["tag"], op["size"], op["peer"]) for op in stats.pop("pending")] == [
+        ("allreduce", 7, 24, "rank 1"),
+        ("barrier", 7, 0, None),
+    ]
+    assert stats == {
+        "collectives": 1,
+        "collective_bytes": 40,
+        "pending_collectives": 2,
+        "connections": 1,
+        "ranks_gone": 0,
+        "broken": 0,
+    }
+    b.close().wait()
+    assert outcome(first) is towline.PeerClosed
+    assert [a.stats()[key] for key in ("connections", "ranks_gone", "broken")] == [0, 1, 1]
+
+
 def test_closing_the_node_closes_its_groups(node):
     a, _ = form(2, node=node)
     op = a.barrier()

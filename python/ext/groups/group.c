@@ -108,6 +108,16 @@ static PyObject *group_close(Group *self, FAST_ARGUMENTS)
     return op ? op_started(op, tow_group_close(self->group, &options, &op->state.op)) : NULL;
 }
 
+static PyObject *group_stats(Group *self, PyObject *unused UNUSED)
+{
+    return nodes_check_own(self->node) < 0 ? NULL : stats_of_group(self->group);
+}
+
+static PyObject *get_node(Group *self, void *closure UNUSED)
+{
+    return Py_NewRef(self->node);
+}
+
 static PyObject *get_rank(Group *self, void *closure UNUSED)
 {
     return PyLong_FromLong(tow_group_rank(self->group));
@@ -170,6 +180,11 @@ static PyMethodDef methods[] = {
      "quorum: of the ranks that are not known to have exited or closed, the survivors must be more "
      "than half,\nor half with the lowest rank; otherwise PeerLost. Without it, a partition can "
      "leave two groups."},
+    {"stats", METHOD(group_stats), METH_NOARGS,
+     "stats($self, /)\n--\n\n"
+     "A dict of this rank's counters. \"pending\" lists its pending collectives, each with the "
+     "rank "
+     "that it waits for."},
     {"close", METHOD(group_close), FAST_KEYWORDS,
      "close($self, /, *, abort=False, timeout=None)\n--\n\n"
      "Leaves the group. Pending ops end with Closed. May be called again.\n\n"
@@ -179,6 +194,7 @@ static PyMethodDef methods[] = {
 };
 
 static PyGetSetDef attributes[] = {
+    {"node", (getter)get_node, NULL, "The node that was given, or that the group has made.", NULL},
     {"rank", (getter)get_rank, NULL, "This process's number in the group, from 0.", NULL},
     {"size", (getter)get_size, NULL, "The number of ranks.", NULL},
     {0},
