@@ -424,6 +424,11 @@ PyObject *watcher_list(PyObject *module, PyObject *loop);
 
 bool watchers_are_waiting(void);
 
+/* calls/actor.c */
+
+/* If `op` is a call to an actor, adds to its new PeerLost why the actor's process died. */
+int actor_call_explain_loss(Op *op, PyObject *exception);
+
 /* callbacks.c */
 
 void callbacks_init(void);

@@ -117,6 +117,8 @@ static PyObject *make_exception(Op *self)
     const tow_message *message = state->status == TOW_TRUNCATED ? tow_op_message(state->op) : NULL;
     if (exception && message && add_size(exception, message) < 0)
         Py_CLEAR(exception);
+    if (exception && state->status == TOW_PEER_LOST && actor_call_explain_loss(self, exception) < 0)
+        Py_CLEAR(exception);
     return exception;
 }
 

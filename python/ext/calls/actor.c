@@ -27,6 +27,17 @@ static PyObject *make_outcome(Op *op)
     return result ? result : fail_after_all(op);
 }
 
+int actor_call_explain_loss(Op *op, PyObject *exception)
+{
+    ActorCall *self = (ActorCall *)op;
+    if (!Py_IS_TYPE(op, &ActorCallType) || !self->connection || self->connection == Py_None)
+        return 0;
+    PyObject *done =
+        PyObject_CallMethod(self->connection, "explain", "OO", self->serial, exception);
+    Py_XDECREF(done);
+    return done ? 0 : -1;
+}
+
 static const OpClass call_kind = {.name = "call", .result = make_outcome};
 static const OpClass tell_kind = {.name = "tell"};
 

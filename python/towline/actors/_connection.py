@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from towline._core import ConnectError, Node, Peer, PeerLost, Timeout, _ActorCall, _encode
 from towline.actors import _token, _wire
+from towline.actors._deaths import Session, Sessions
 from towline.actors._wire import SERVICE
 
 _lock = threading.RLock()
@@ -43,6 +44,7 @@ class Connection:
         self.pool: str | None = None
         self.peer: Peer | None = None  # Set once the backlog has started on it.
         self._backlog: list[_Queued] = []
+        self._sessions = Sessions()
 
     def send(self, tag: int, request: Any, tell: bool, serial: int) -> _ActorCall:
         peer = self.peer
@@ -54,6 +56,7 @@ class Connection:
             self.peer = None
             call = node_for(self.token)._queue_actor_call(tell, self, serial)
             if not self._backlog:
+                self._sessions.append(Session(serial))
                 threading.Thread(target=self._open, name="towline-connect", daemon=True).start()
             self._backlog.append(_Queued(call, tag, request, tell))
             return call
@@ -104,11 +107,20 @@ class Connection:
             if self.pool in (None, self.address):
                 raise
             raise PeerLost(f"{error}. If such pauses are normal, raise peer_timeout") from None
+        session = self._sessions[-1]
+        session.begin(peer, self.pool)
         # The callback also keeps this Connection alive for as long as the peer lasts.
-        peer.closed().on_done(lambda _: self._forget(peer))
+        peer.closed().on_done(lambda _: self._forget(peer, session))
         return peer
 
-    def _forget(self, peer: Peer) -> None:
+    def explain(self, serial: int, error: Exception) -> None:
+        """The extension calls this with the PeerLost of a call, before anyone sees that."""
+        session = self._sessions.of_call(serial)
+        if report := session and session.report(node_for(self.token), self.address):
+            error.args = (f"{str(error).rstrip('.')}. {report}",)
+
+    def _forget(self, peer: Peer, session: Session) -> None:
+        session.end()
         with _lock:
             if self.peer is peer:
                 self.peer = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -77,13 +78,23 @@ class Pool:
         config: dict[str, Any] = await self._ask("config")()
         return config
 
-    async def add_process(self, env: Mapping[str, str] | None = None, *, port: int = 0) -> int:
-        """Starts another process, with `env` added to the owner's environment. Gives its index."""
+    async def add_process(
+        self,
+        env: Mapping[str, str] | None = None,
+        *,
+        port: int = 0,
+        python: str | os.PathLike[str] | None = None,
+    ) -> int:
+        """Starts another process, with `env` added to the owner's environment. Gives its index.
+
+        `python` is another interpreter for it, which uses its own `sys.path` and needs towline.
+        """
         if not all(isinstance(text, str) for item in (env or {}).items() for text in item):
             raise TypeError(f"env maps strings to strings, unlike {env!r}")
         if not 0 <= (port := operator.index(port)) <= 65535:
             raise ValueError(f"a port is from 1 to 65535, or 0 for any that is free, not {port}")
-        index: int = await self._ask("add_process")(dict(env or {}), port)
+        program = None if python is None else os.fsdecode(python)
+        index: int = await self._ask("add_process")(dict(env or {}), port, program)
         return index
 
     async def remove_process(self, i: int) -> int | None:
@@ -91,9 +102,9 @@ class Pool:
         status: int | None = await self._ask("remove_process")(i)
         return status
 
-    async def recovered(self) -> None:
-        """Waits until every process that has died is back with its actors, or is given up."""
-        await self._ask("recovered")()
+    async def recovered(self, i: int | None = None) -> None:
+        """Waits until process `i`, or every one that died, is back with its actors or given up."""
+        await self._ask("recovered")(i)
 
     async def close(self) -> None:
         """Stops every actor and process, if this is the Pool that start_pool() gave.

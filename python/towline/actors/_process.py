@@ -12,9 +12,12 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
+from towline.actors._output import Output
+
 _BOOT = """\
 import pickle, sys
-sys.path[:], settings = pickle.load(sys.stdin.buffer)
+path, settings = pickle.load(sys.stdin.buffer)
+sys.path[:] = path or sys.path
 from towline.actors._worker import main
 main(**settings)
 """
@@ -30,15 +33,19 @@ class Child:
     processes that it starts, so the signal goes to its process group, also when it exits.
     """
 
-    def __init__(self, env: dict[str, str], settings: dict[str, Any]) -> None:
+    def __init__(self, python: str | None, env: dict[str, str], settings: dict[str, Any]) -> None:
+        self.cause = ""  # Set if the pool ends it on request. It replaces the exit status.
+        self._last_lines = ""
+        self._output = output = Output()
         self._pipe = theirs, _ = os.pipe()
         _death_pipes.add(self._pipe)
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _BOOT],
+                [python or sys.executable, "-P", "-u", "-c", _BOOT],
                 stdin=subprocess.PIPE,
+                stderr=output.stderr,
                 env={**os.environ, "TOWLINE_LAUNCHER_PID": str(os.getpid()), **env},
-                pass_fds=[theirs],
+                pass_fds=[theirs, output.stdout_tail],
                 start_new_session=True,
             )
             fcntl.fcntl(theirs, fcntl.F_SETOWN, -self._process.pid)
@@ -46,11 +53,15 @@ class Child:
             fcntl.fcntl(theirs, fcntl.F_SETFL, os.O_ASYNC)
         except BaseException:
             _close_pipe(self._pipe)
+            os.close(output.stderr)
+            output.finish()
             raise
+        os.close(output.stderr)
         self.pid = self._process.pid
         self._status: Future[int] = Future()
         self._status.set_running_or_notify_cancel()
-        startup = pickle.dumps(([os.fspath(entry) for entry in sys.path], settings))
+        path = None if python else [os.fspath(entry) for entry in sys.path]
+        startup = pickle.dumps((path, {**settings, "stdout_tail": output.stdout_tail}))
         threading.Thread(
             target=self._wait_for_exit, args=[startup], name="towline-pool", daemon=True
         ).start()
@@ -58,7 +69,24 @@ class Child:
     def _wait_for_exit(self, startup: bytes) -> None:
         self._process.communicate(startup)
         _close_pipe(self._pipe)
+        self._last_lines = self._output.finish()
         self._status.set_result(self._process.returncode)
+
+    def has_ended(self) -> bool:
+        return self._status.done()
+
+    def report(self, seconds: float) -> str:
+        """Says how it ended, after waiting that long for its end, and quotes its last output."""
+        if self.cause:
+            return self.cause
+        with contextlib.suppress(ChildProcessError):
+            flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+            if not self.has_ended() and os.waitid(os.P_PID, self.pid, flags):
+                return "is stopped by a signal: send it SIGCONT, or kill it"
+        try:
+            return describe(self._status.result(seconds)) + self._last_lines
+        except TimeoutError:
+            return "has not ended"
 
     def kill(self) -> None:
         if not self._status.done():
@@ -70,6 +98,15 @@ class Child:
         if self._status.done():
             return self._status.result()
         return await asyncio.wrap_future(self._status)
+
+
+def describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    if status == -signal.SIGKILL:
+        return "got signal 9 (SIGKILL, which the kernel also sends when memory runs out)"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"got signal {-status} ({names.get(-status) or signal.strsignal(-status)})"
 
 
 def _close_pipe(pipe: tuple[int, int]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from towline import _objects
 from towline._core import NotFound, _ActorCall, _encode
+from towline.actors import _token
 from towline.actors._connection import Connection, connection_to
 from towline.actors._wire import (
     CALL,
@@ -84,11 +85,14 @@ class ActorRef:
     actor's methods. It can be pickled, compared and hashed, and still works after a restart.
 
     Pools make refs. One that is made by hand is not checked, and needs the address of the `pool`
-    in order to wait out a restart.
+    in order to wait out a restart. Its `token`, if given, is not pickled with it.
     """
 
-    def __init__(self, address: str, name: str, pool: str | None = None) -> None:
+    def __init__(
+        self, address: str, name: str, pool: str | None = None, *, token: str | bytes | None = None
+    ) -> None:
         self._address, self._name, self._pool = address, name, pool
+        self._token = None if token is None else _token.choose(token)
 
     def __getattr__(self, name: str) -> Method:
         if name.startswith("_"):
@@ -117,7 +121,7 @@ def locate(ref: ActorRef) -> tuple[str, str]:
 
 
 def connection_of(ref: ActorRef) -> Connection:
-    return connection_to(locate(ref)[0], ref._pool)
+    return connection_to(locate(ref)[0], ref._pool, ref._token)
 
 
 def ask_host(connection: Connection, method: str) -> Method:

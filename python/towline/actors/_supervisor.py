@@ -19,8 +19,9 @@ from towline import _log
 from towline._core import Closed, ConnectError, NotFound, PeerLost, Timeout
 from towline._options import endpoint
 from towline.actors._connection import connection_to, node_for
+from towline.actors._deaths import DeathReports
 from towline.actors._host import Host
-from towline.actors._process import Child
+from towline.actors._process import Child, describe
 from towline.actors._ref import ActorRef, Method, ask_host, drain
 from towline.actors._slot import missing
 
@@ -38,6 +39,7 @@ class _Process:
     env: dict[str, str]
     address: str = ""
     state: Literal["starting", "running", "dead"] = "starting"
+    python: str | None = None
     why: str = "was removed"  # Why it is dead.
     leaving: bool = False
     restarts: int = 0
@@ -67,6 +69,7 @@ class Supervisor:
         self._indexes = itertools.count()
         self._closing = False
         self._node = node_for(host.token)
+        self._deaths = DeathReports(host.node)
 
     def _ask(self, process: _Process, method: str) -> Method:
         return ask_host(
@@ -157,11 +160,11 @@ class Supervisor:
 
     # Processes
 
-    async def add_process(self, env: dict[str, str], port: int) -> int:
+    async def add_process(self, env: dict[str, str], port: int, python: str | None = None) -> int:
         self._check_open()
         index = next(self._indexes)
         reservation = _reserve(self._interface, port)
-        process = self._processes[index] = _Process(index, env)
+        process = self._processes[index] = _Process(index, env, python=python)
         process.monitor = asyncio.create_task(self._monitor(process, reservation))
         process.monitor.add_done_callback(lambda _: self._mark_dead(process, reservation))
         try:
@@ -173,8 +176,10 @@ class Supervisor:
             raise
         return index
 
-    def started(self, index: int, address: str) -> None:
+    def started(self, index: int, address: str, since: float) -> None:
         process = self._process(index)
+        assert process.child
+        self._deaths.add(address, since, process.child)
         process.address = address
         process.listening.set()
 
@@ -188,15 +193,18 @@ class Supervisor:
         failures = 0
         try:
             while True:
-                await self._run(process, endpoint(reservation.getsockname()[:2]))
+                status = await self._run(process, endpoint(reservation.getsockname()[:2]))
                 failures = 0 if process.actors_ready or process.killed else failures + 1
                 first_start_failed = failures and not process.restarts
                 if process.leaving or first_start_failed:
-                    process.why += "" if process.leaving else " as it started: see its stderr"
+                    if not process.leaving:
+                        how, newline, output = process.why.partition("\n")
+                        process.why = f"{how} as it started{newline}{output}"
                     return
-                _log.emit(logging.WARNING, f"process {process.index} {process.why}", None)
+                _log.emit(logging.WARNING, f"process {process.index} {describe(status)}", None)
                 if not process.killed:
-                    _report(f"process {process.index} of the pool {process.why}. {_TELLS_LOST}")
+                    what = f"process {process.index} of the pool {describe(status)}"
+                    _report(f"{what}. {_TELLS_LOST}")
                 process.state = "starting"
                 process.settled.clear()
                 await _notify(self._on_lost, process)
@@ -216,14 +224,16 @@ class Supervisor:
         if process.leaving:
             self._processes.pop(int(process.index), None)
 
-    async def _run(self, process: _Process, address: str) -> None:
-        """Starts the process once, and waits until it has exited."""
+    async def _run(self, process: _Process, address: str) -> int:
+        """Runs the process once, and gives its exit status."""
         specs = {name: spec for name, spec in process.specs.items() if spec}
         settings = {"address": address, "pool": self._host.address, "token": self._host.token}
         process.listening.clear()
         process.actors_ready = process.killed = False
         process.child = child = Child(
-            process.env, {**settings, "index": process.index, "expected": list(specs)}
+            process.python,
+            process.env,
+            {**settings, "index": process.index, "expected": list(specs)},
         )
         process.setting_up = setting_up = asyncio.create_task(self._set_up(process, specs))
         try:
@@ -236,7 +246,8 @@ class Supervisor:
             setting_up.cancel()
             child.kill()
             process.status = status = await child.ended()
-            process.why = f"got signal {-status}" if status < 0 else f"exited with status {status}"
+            process.why = child.report(0)
+        return status
 
     async def _set_up(self, process: _Process, specs: dict[str, bytes]) -> None:
         """The process is "running" before its actors are back: their `on_start` may spawn there."""
@@ -272,8 +283,8 @@ class Supervisor:
         if process.state == "dead":
             await self._until_running(process)
 
-    async def recovered(self) -> None:
-        for process in list(self._processes.values()):
+    async def recovered(self, index: int | None) -> None:
+        for process in list(self._processes.values()) if index is None else [self._process(index)]:
             if process.address:
                 await self._reach(process)
             while process.state != "dead":
@@ -290,6 +301,7 @@ class Supervisor:
         if not (child := process.child):
             raise ValueError("that actor lives in the pool's owner, which kill() spares: stop() it")
         process.killed = True
+        child.cause = "was killed on request, by kill()"
         child.kill()
         await child.ended()
 
@@ -325,6 +337,8 @@ class Supervisor:
         assert process.monitor
         monitor = process.monitor
         if process.state == "running":
+            if process.child and not process.child.has_ended():
+                process.child.cause = "was ended, since it was removed or its pool was closed"
             # The process may end before it answers, and its monitor tells how it ended.
             asked = asyncio.ensure_future(self._ask(process, "shut_down")())
             asked.add_done_callback(lambda done: done.cancelled() or done.exception())

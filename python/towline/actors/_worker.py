@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import sys
+import time
 import traceback
 from typing import NoReturn
 
@@ -9,16 +11,21 @@ from towline._exit import shut_down
 from towline.actors import _token
 from towline.actors._exit import send_last_tells
 from towline.actors._host import Host
+from towline.actors._output import note_stdout
 
 
-def main(address: str, pool: str, token: bytes, index: int, expected: list[str]) -> None:
+def main(
+    address: str, pool: str, token: bytes, index: int, expected: list[str], stdout_tail: int
+) -> None:
     """If an actor calls sys.exit(), the process ends at once: callers see that as its death."""
+    note_stdout(stdout_tail)
     _token.inherited = token
     hosts: list[Host] = []
 
     async def serve() -> None:
+        since = time.monotonic()
         hosts.append(host := Host(address, pool, token, expected))
-        await host.ask_supervisor("started")(index, host.address)
+        await host.ask_supervisor("started")(index, host.address, since)
         await host.shutdown_requested.wait()
         await host.stop_all_actors()
         await host.close()
@@ -27,6 +34,8 @@ def main(address: str, pool: str, token: bytes, index: int, expected: list[str])
         try:
             runner.run(serve())
         except SystemExit as leave:
+            if not isinstance(leave.code, int | None):
+                print(leave.code, file=sys.stderr)
             _die(hosts, leave.code if isinstance(leave.code, int) else 1)
         except BaseException:
             traceback.print_exc()
