@@ -61,7 +61,9 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is MethodType and type(obj.__func__) is FunctionType:
-            return _method, (obj.__func__, obj.__self__)
+            # A decorator or a redefinition may give another function the same name.
+            named = _function_of(obj.__self__, obj.__func__.__name__) is obj.__func__
+            return _method if named else MethodType, (obj.__func__, obj.__self__)
         if kind is typing.TypeVar:
             with _childs_main_by_value():
                 return self.dispatch_table[kind](obj)
@@ -101,13 +103,17 @@ def _childs_main_by_value() -> Iterator[None]:
             registry -= added
 
 
+def _function_of(owner: Any, name: str) -> Any:
+    found = getattr(owner if isinstance(owner, type) else type(owner), name, None)
+    return getattr(found, "__func__", found)
+
+
 # What follows runs in the receiver.
 
 
 def _method(function: FunctionType, owner: Any) -> MethodType:
     """`function` may be a copy, with globals of its own, of a method of the local class."""
-    found = getattr(owner if isinstance(owner, type) else type(owner), function.__name__, None)
-    found = getattr(found, "__func__", found)
+    found = _function_of(owner, function.__name__)
     same = type(found) is FunctionType and found.__qualname__ == function.__qualname__
     return MethodType(typing.cast(FunctionType, found) if same else function, owner)
 

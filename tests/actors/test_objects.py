@@ -266,3 +266,18 @@ def test_large_bytes_and_text_arrive_whole_among_small_objects(pair):
     got = carried(pair, obj)
     assert got[:-1] == obj[:-1] and got[-1].sum() == 9999
     assert [*map(type, got)] == [*map(type, obj)]
+
+
+class Redefined:
+    def answer(self):
+        return "first"
+
+    earlier = answer
+
+    def answer(self):  # noqa: F811
+        return "second"
+
+
+def test_bound_method_arrives_as_itself_though_another_has_its_name(pair):
+    methods = carried(pair, [Redefined().earlier, Redefined().answer])
+    assert [method() for method in methods] == ["first", "second"]
