@@ -430,3 +430,21 @@ def test_pools_in_different_network_namespaces_call_each_other(network, spawn):
     far.tell(None)
     near.join()
     far.join()
+
+
+async def test_with_manual_restart_a_process_is_dead_until_the_program_restarts_it():
+    lost = asyncio.Queue()
+    async with await actors.start_pool(manual_restart=True, on_lost=lost.put_nowait) as pool:
+        ref = await pool.spawn(Puppet, [10])
+        for _ in range(2):
+            assert await ref.add() == 11
+            await actors.kill(ref)
+            assert await lost.get() == 0
+            with pytest.raises(towline.PeerLost, match="is dead"):
+                await ref.add()
+            await pool.restart_process(0)
+        await actors.kill(ref)
+        await lost.get()
+        assert await pool.remove_process(0) == -signal.SIGKILL
+        with pytest.raises(towline.NotFound):
+            await pool.restart_process(0)

@@ -4,6 +4,7 @@ A connection belongs to no event loop, so refs work from any thread and outlast 
 when it is first used, and again after it has lost its peer; calls made meanwhile wait in order.
 """
 
+import math
 import os
 import threading
 import weakref
@@ -56,7 +57,7 @@ class Connection:
             self.peer = None
             call = node_for(self.token)._queue_actor_call(tell, self, serial)
             if not self._backlog:
-                self._sessions.append(Session(serial))
+                self._sessions.prepare(serial)
                 threading.Thread(target=self._open, name="towline-connect", daemon=True).start()
             self._backlog.append(_Queued(call, tag, request, tell))
             return call
@@ -91,8 +92,9 @@ class Connection:
     def _reach(self) -> Peer:
         try:
             return self._connect()
-        except ConnectError:
+        except ConnectError as error:
             if self.pool in (None, self.address):
+                self.explain(math.inf, error)
                 raise
         question: object = _wire.CALL, 0, _wire.SUPERVISOR, "await_process", (self.address,), {}
         supervisor = connection_to(self.pool, self.pool, self.token)
@@ -113,8 +115,8 @@ class Connection:
         peer.closed().on_done(lambda _: self._forget(peer, session))
         return peer
 
-    def explain(self, serial: int, error: Exception) -> None:
-        """The extension calls this with the PeerLost of a call, before anyone sees that."""
+    def explain(self, serial: float, error: Exception) -> None:
+        """Adds why the process died to the error of a call. The extension calls this too."""
         session = self._sessions.of_call(serial)
         if report := session and session.report(node_for(self.token), self.address):
             error.args = (f"{str(error).rstrip('.')}. {report}",)

@@ -54,14 +54,14 @@ class Session:
 
     def __init__(self, first: int) -> None:
         self.first = first
-        self._connected_at = 0.0
+        self.connected_at = 0.0
         self._owner: str | None = None
         self._owner_query: _ActorCall | None = None
         self._report: str | None = None
 
     def begin(self, peer: Peer, owner: str | None) -> None:
         """A ref that was made by hand may not know the owner. The process is then asked for it."""
-        self._connected_at, self._owner = time.monotonic(), owner
+        self.connected_at, self._owner = time.monotonic(), owner
         if owner is None:
             query: Any = _encode((_wire.CALL, 0, _wire.HOST, "pool", (), {}))
             self._owner_query = peer._call_actor(_wire.SERVICE, 0, query, False, None, 0)
@@ -90,7 +90,7 @@ class Session:
             peer = node.connect(owner, timeout=_ANSWER_SECONDS).wait()
             try:
                 now = time.monotonic()
-                question = json.dumps([_port(address), now - self._connected_at]).encode()
+                question = json.dumps([_port(address), now - self.connected_at]).encode()
                 answer = peer.call(_SERVICE, question, timeout=max(0, deadline - now)).wait()
             finally:
                 peer.close()
@@ -106,8 +106,14 @@ class Sessions(collections.deque[Session]):
     def __init__(self) -> None:
         super().__init__(maxlen=16)
 
-    def of_call(self, serial: int) -> Session | None:
-        return next((each for each in reversed(list(self)) if each.first <= serial), None)
+    def prepare(self, first: int) -> None:
+        """Makes the last session one that has yet to connect."""
+        if not self or self[-1].connected_at:
+            self.append(Session(first))
+
+    def of_call(self, serial: float) -> Session | None:
+        earlier = [each for each in list(self) if each.connected_at and each.first <= serial]
+        return earlier[-1] if earlier else None
 
 
 def _port(address: str) -> str:

@@ -102,6 +102,13 @@ class Pool:
         status: int | None = await self._ask("remove_process")(i)
         return status
 
+    async def restart_process(self, i: int) -> None:
+        """With `manual_restart`, starts the dead process `i` again, and waits for its actors.
+
+        Raises PeerLost if the process stays dead.
+        """
+        await self._ask("restart_process")(i)
+
     async def recovered(self, i: int | None = None) -> None:
         """Waits until process `i`, or every one that died, is back with its actors or given up."""
         await self._ask("recovered")(i)
@@ -155,6 +162,7 @@ async def start_pool(
     *,
     processes: int = 1,
     restart: bool | Literal["empty"] = True,
+    manual_restart: bool = False,
     token: str | bytes | None = None,
     on_lost: Callable[[int], object] | None = None,
     on_recovered: Callable[[int], object] | None = None,
@@ -163,7 +171,8 @@ async def start_pool(
 
     A process that dies is restarted, and its actors are made anew from their first arguments; with
     `restart="empty"` it comes back without them. `on_lost(index)` and `on_recovered(index)`, plain
-    or async, run here before and after that.
+    or async, run here before and after that. With `manual_restart`, the process stays dead until
+    restart_process() is called.
 
     Without a `token`, it uses TOWLINE_TOKEN, or else the one in ~/.config/towline/token.
     """
@@ -174,7 +183,7 @@ async def start_pool(
     place, secret = endpoint(address).strip(), _token.choose(token)
     host = Host(place, None, secret, [])
     policy = restart if restart == "empty" else bool(restart)
-    supervisor = Supervisor(host, _interface(place), policy, on_lost, on_recovered)
+    supervisor = Supervisor(host, _interface(place), policy, manual_restart, on_lost, on_recovered)
     host.install(_wire.SUPERVISOR, supervisor)
     pool = Pool(host.address, secret, supervisor)
     try:

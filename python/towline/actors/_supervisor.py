@@ -51,6 +51,7 @@ class _Process:
     killed: bool = False  # Since its last start, kill() was called for it.
     listening: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # Running or dead.
+    restart_allowed: asyncio.Event = field(default_factory=asyncio.Event)
     specs: dict[str, bytes | None] = field(default_factory=dict)  # None while it is being made.
 
 
@@ -58,10 +59,16 @@ class Supervisor:
     """Its public methods are those that any process with the token can call."""
 
     def __init__(
-        self, host: Host, interface: str, restart: Restart, on_lost: Hook, on_recovered: Hook
+        self,
+        host: Host,
+        interface: str,
+        restart: Restart,
+        manual: bool,
+        on_lost: Hook,
+        on_recovered: Hook,
     ) -> None:
         self._host, self._interface, self._restart = host, interface, restart
-        self._on_lost, self._on_recovered = on_lost, on_recovered
+        self._manual, self._on_lost, self._on_recovered = manual, on_lost, on_recovered
         self._owner = _Process("owner", {}, host.address, "running")
         self._owner.settled.set()
         self._processes: dict[int, _Process] = {}
@@ -205,13 +212,22 @@ class Supervisor:
                 if not process.killed:
                     what = f"process {process.index} of the pool {describe(status)}"
                     _report(f"{what}. {_TELLS_LOST}")
-                process.state = "starting"
-                process.settled.clear()
-                await _notify(self._on_lost, process)
+                if self._manual:
+                    process.state = "dead"
+                    process.settled.set()
+                    process.restart_allowed.clear()
+                    # The hook may restart or remove the process, so the monitor does not wait.
+                    self._host.in_background(_notify(self._on_lost, process))
+                else:
+                    process.state = "starting"
+                    process.settled.clear()
+                    await _notify(self._on_lost, process)
                 if not self._restart or failures == FAILED_STARTS or process.leaving:
                     return
                 if self._restart == "empty":
                     self._forget_made(process)
+                if self._manual:
+                    await process.restart_allowed.wait()
                 process.restarts += 1
         except (OSError, ValueError) as error:
             process.why = f"could not be started ({error})"
@@ -293,6 +309,17 @@ class Supervisor:
                     await asyncio.wait([setting_up])
                     if not setting_up.cancelled():
                         break
+
+    async def restart_process(self, index: int) -> None:
+        self._check_open()
+        process = self._process(index)
+        await self.recovered(index)
+        if process.state == "dead" and process.monitor and not process.monitor.done():
+            process.state = "starting"
+            process.settled.clear()
+            process.restart_allowed.set()
+            await self.recovered(index)
+        await self._until_running(process)
 
     async def kill(self, address: str, name: str) -> None:
         process = self._at(address)
