@@ -363,3 +363,62 @@ async def test_dropped_stream_frees_its_generator(pool, index):
 async def test_stream_can_be_passed_on_by_another_actor(pool):
     source, relay = await create(pool, 1, streamer()), await create(pool, 2, streamer())
     assert [i async for i in await relay.gives(source)] == [0, 1, 2]
+
+
+@everywhere
+@on_loop
+async def test_call_that_is_cancelled_at_once_still_enters_its_method(pool, index):
+    ref = await create(pool, index, Gate)
+    await ref.get("events")
+    call = asyncio.create_task(ref.hold(on_cancel="caught"))
+    await asyncio.sleep(0)
+    call.cancel()
+    assert await call == "caught"
+
+
+@everywhere
+@on_loop
+async def test_sys_exit_in_a_method_goes_to_the_caller_and_the_pool_lives(pool, index):
+    ref = await create(pool, index, Counter, 5)
+    await ref.add(1)
+    with pytest.raises(SystemExit):
+        await ref.run(lambda self: sys.exit(1))
+    assert await ref.get() == 6
+
+
+@everywhere
+@on_loop
+async def test_lock_hint_on_one_actor_lets_its_calls_overlap(pool, index):
+    ref = await create(pool, index, Gate)
+    await ref.run(lambda self: setattr(self, xo.core.NO_LOCK_ATTRIBUTE_HINT, True))
+    await ref.hold.tell()
+    await ref.until_entered()
+    assert await xo.wait_for(ref.get("events"), 30) == ["hold began"]
+    await ref.release()
+
+
+@everywhere
+@on_loop
+async def test_actor_learns_of_each_stream_that_ends_or_is_destroyed_or_dropped(pool, index):
+    class Counting(Counter):
+        @xo.generator
+        def numbers(self):
+            yield 1
+
+        async def __xoscar_destroy_generator__(self, uid):
+            self.others[uid] = self._generators.pop(uid, None)
+
+    async def freed(count):
+        return await ref.run(lambda self: len(self.others)) == count
+
+    ref = await create(pool, index, Counting)
+    assert [n async for n in await ref.numbers()] == [1] and await freed(1)
+    stream = await ref.numbers()
+    assert (stream._actor_addr, stream._actor_uid) == (ref.address, ref.uid)
+    stream._gc_destroy = False
+    await stream.destroy()
+    assert await freed(2) and stream._actor_ref == ref
+    if index:  # On its actor's own loop, the real library would block in the stream's finalizer.
+        await ref.numbers()
+        gc.collect()
+        await until(lambda: freed(3))

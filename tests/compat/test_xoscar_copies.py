@@ -1,5 +1,6 @@
 """xoscar's bulk copies, its awaitable files, and its contexts."""
 
+import copy
 import io
 import pickle
 
@@ -9,7 +10,7 @@ import xoscar as xo
 from xoscar import context
 from xoscar.aio import AioFileObject
 from xoscar.core import BufferRef, FileObjectRef
-from xoscar_actors import Counter
+from xoscar_actors import Counter, Growing
 from xoscar_kit import create, everywhere, module_environment, on_loop, shared_pool, until
 
 environment = module_environment()
@@ -73,13 +74,60 @@ async def test_ref_does_not_keep_its_buffer_even_after_a_copy(pool):
     await until(is_gone)
 
 
+REFUSED = pytest.mark.ours  # The real library copies nothing, and drops the error.
+
+
+def assigned(source, target):
+    try:
+        target[: len(source)] = source
+    except (TypeError, ValueError) as error:
+        return type(error)
+    return target
+
+
+@pytest.mark.parametrize(
+    "source, target",
+    [
+        (np.float64([1.5, 2.5]), np.zeros(4, np.float32)),
+        (np.int32([1, 2]), np.zeros(2, np.float32)),
+        (np.int32([1, 2]), np.zeros(2, ">i4")),
+        (np.arange(6).reshape(2, 3).T, np.zeros((3, 2), int)),
+        (np.arange(6).reshape(3, 2), np.zeros((3, 2), int, order="F")),
+        (np.arange(8)[::2], np.zeros(5, int)),
+        (np.arange(2), np.zeros((2, 2), int)),
+        pytest.param(np.arange(6).reshape(2, 3), np.zeros(6, int), marks=REFUSED),
+        pytest.param(b"bytes", np.zeros(8, np.uint8), marks=REFUSED),
+        (b"bytes", Growing(2)),
+        (b"bytes", Growing(8)),
+    ],
+)
+@on_loop
+async def test_copy_converts_or_refuses_as_assigning_a_slice_does(pool, source, target):
+    expected = assigned(source, copy.deepcopy(target))
+    owner = await create(pool, 1, Counter, target)
+    await owner.run(lambda self: setattr(self, "value", copy.deepcopy(self.value)))  # Writable.
+    ref = await owner.run(lambda self: xo.buffer_ref(self.address, self.value))
+    if isinstance(expected, type):
+        with pytest.raises(expected):
+            await xo.copy_to([source], [ref])
+    else:
+        await xo.copy_to([source], [ref])
+        assert np.array_equal(await owner.get(), expected)
+
+
+@pytest.mark.ours  # The real library needs UCXX for this.
+@on_loop
+async def test_copy_to_a_ucx_address_moves_bytes(pool):
+    source, target = np.float32([1, 2]), np.zeros(8, np.uint8)
+    await xo.copy_to([source], [xo.buffer_ref(f"ucx://{pool.external_address}", target)])
+    assert target.tobytes() == source.tobytes()
+
+
 @pytest.mark.ours
 @on_loop
 async def test_copy_to_a_buffer_that_is_gone_or_too_small_fails(pool):
-    import towline
-
     small = np.zeros(4, np.uint8)
-    with pytest.raises(towline.OutOfBounds):
+    with pytest.raises(ValueError):
         await xo.copy_to([noise(8)], [xo.buffer_ref(pool.external_address, small)])
     assert not small.any()
     with pytest.raises(KeyError, match="did not keep"):

@@ -2,10 +2,12 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import xoscar as xo
 from xoscar import api, constants, core, errors
@@ -64,3 +66,31 @@ def test_programs_in_the_manual_print_what_it_says(library):
     manual = (Path(__file__).parents[2] / "docs/xoscar.md").read_text()
     (program,) = (p for p in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if library in p)
     assert re.search(r"Both print `(.*)`", manual)[1] in python(program)
+
+
+def test_next_port_is_free_and_is_given_once():
+    ports = {xo.utils.get_next_port() for _ in range(20)}
+    assert len(ports) == 20 and min(ports) >= 10000
+    socket.create_server(("127.0.0.1", ports.pop())).close()
+
+
+def test_lazy_module_is_imported_when_it_is_used(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("answer = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    module, loads = xo.utils.lazy_import("imported_late"), []
+    module.add_load_handler(lambda: loads.append(1))
+    assert "imported_late" not in sys.modules
+    assert (module.answer, module.answer, loads) == (42, 42, [1])
+    assert xo.utils.lazy_import("not_anywhere.part") is None
+    with pytest.raises(AttributeError, match="not_anywhere is required"):
+        xo.utils.lazy_import("not_anywhere", placeholder=True).function()
+
+
+def test_router_is_kept_and_types_map_to_gloos():
+    from xoscar.backends.router import Router
+    from xoscar.collective import common, xoscar_pygloo
+
+    Router.set_instance(router := Router.get_instance_or_empty())
+    assert Router.get_instance() is Router.get_instance_or_empty() is router
+    assert len(common.TypeMappingGloo) == 9
+    assert common.TypeMappingGloo[np.float16] == xoscar_pygloo.GlooDataType_t.glooFloat16

@@ -5,7 +5,9 @@ import logging
 import os
 import signal
 import sys
+import venv
 
+import numpy as np
 import pytest
 import xoscar as xo
 from xoscar.backends import allocate_strategy as strategies
@@ -316,3 +318,102 @@ async def test_frozen_sub_pool_fails_its_callers_and_can_be_removed(monkeypatch,
         await pool.remove_sub_pool(ref.address, timeout=0.01)
         assert process.returncode == -signal.SIGKILL
     assert "nobody looked" not in caplog.text
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@on_loop
+async def test_program_replaces_how_a_sub_pool_is_recovered(restarts):
+    async def recover(address):
+        with pytest.raises(ConnectionError):
+            await ref.get()
+        await (original if restarts else pool.remove_sub_pool)(address)
+        events.append(await pool.append_sub_pool())
+
+    events = []
+    options = {"on_process_recover": lambda _, address: events.append(address)}
+    async with await xo.create_actor_pool("127.0.0.1", 0, **options) as pool:
+        original, pool.recover_sub_pool = pool.recover_sub_pool, recover
+        await pool.append_sub_pool()
+        ref = await create(pool, 1, Counter, 5)
+        await pool.start_monitor()
+        pool.sub_processes[ref.address].kill()
+        await until(lambda: len(events) == 2)
+        assert events[1] == ref.address
+        assert list(pool.sub_processes) == [ref.address] * restarts + events[:1]
+        assert not restarts or await ref.get() == 5
+
+
+@pytest.mark.ours
+@on_loop
+async def test_errors_say_why_a_sub_pool_died_also_to_other_processes():
+    def die(self):
+        print("out of memory", file=sys.stderr)
+        os._exit(3)
+
+    async def call_from_here(self, victim):
+        await victim.run(die)
+
+    async with await xo.create_actor_pool("127.0.0.1", 2, auto_recover=False) as pool:
+        caller, victim = await create(pool, 1, Counter), await create(pool, 2, Counter)
+        await victim.get()
+        with pytest.raises(xo.ServerClosed, match=r"(?s)exited with status 3.*out of memory"):
+            await caller.run(call_from_here, victim)
+        await xo.wait_actor_pool_recovered(victim.address, pool.external_address)
+        with pytest.raises(ConnectionRefusedError, match="out of memory"):
+            await victim.get()
+        await pool.recover_sub_pool(victim.address)
+        assert await (await create(pool, 2, Counter)).add(1) == 1
+
+
+@on_loop
+async def test_sub_pool_runs_the_python_that_it_is_given(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    [packages] = tmp_path.glob("lib/*/site-packages")
+    (packages / "parent.pth").write_text("\n".join(sys.path))
+    async with await xo.create_actor_pool("127.0.0.1", 0) as pool:
+        address = await pool.append_sub_pool(start_python=str(tmp_path / "bin/python"))
+        ref = await xo.create_actor(Counter, address=address)
+        assert await ref.run(lambda self: sys.prefix) == str(tmp_path)
+        with pytest.raises(OSError):
+            await pool.append_sub_pool(start_python=str(tmp_path / "none"))
+
+
+@on_loop
+async def test_ipv6_address_keeps_its_spelling():
+    host, port = "::1", free_ports(1)[0]
+    async with await xo.create_actor_pool(f"{host}:{port}", 1) as pool:
+        assert pool.external_address == f"{host}:{port}"
+        made = await create(pool, 1, Counter)
+        ref = await xo.actor_ref(f"::1:{port}", made.uid)
+        assert ref.address == "::1:" + made.address.rpartition(":")[2] and await ref.add(1) == 1
+
+
+@on_loop
+async def test_only_callers_with_the_auth_key_get_in(monkeypatch):
+    program = """
+import asyncio, sys, numpy, xoscar as xo
+async def main():
+    try:
+        ref = await xo.actor_ref(sys.argv[1], "safe")
+    except xo.ServerClosed:
+        return print("refused")
+    await xo.copy_to([numpy.full(2, 7)], [await ref.get("buffer")])
+    print(*await ref.get())
+asyncio.run(main())
+"""
+
+    async def call(key):
+        environment = {**os.environ, "XOSCAR_AUTH_KEY": key}
+        command = sys.executable, "-c", program, pool.external_address
+        caller = await asyncio.create_subprocess_exec(*command, stdout=-1, env=environment)
+        return (await caller.communicate())[0].decode().strip()
+
+    def reserve(self):
+        self.value = np.zeros(2, int)
+        self.buffer = xo.buffer_ref(self.address, self.value)
+
+    monkeypatch.setenv("XOSCAR_AUTH_KEY", "the key")
+    async with await xo.create_actor_pool("127.0.0.1", 1) as pool:
+        await (await create(pool, 1, Counter, uid="safe")).run(reserve)
+        answers = await asyncio.gather(*map(call, ["the key", "another", ""]))
+        assert answers == ["7 7", "refused", "refused"]

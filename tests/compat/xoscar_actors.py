@@ -56,3 +56,7 @@ class Gate(Counter):
     @xo.no_lock
     def release(self):
         self.released.set()
+
+
+class Growing(bytearray):
+    """A bytearray to which buffer_ref() can keep a weak reference."""

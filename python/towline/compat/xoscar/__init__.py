@@ -1,12 +1,12 @@
-"""xoscar 0.9, on `towline.actors`.
+"""xoscar 0.12, on `towline.actors`.
 
-Each xoscar actor lives in a towline actor (_cell.py), and each group of pools is a towline pool
-(backends/indigen/pool.py). Processes, restarts, connections and copies are towline's.
+Each xoscar actor lives in a towline actor (_actor_host.py), and each group of pools is a towline
+pool (backends/indigen/pool.py). Processes, restarts, connections and copies are towline's.
 """
 
 from typing import TypeAlias, TypeVar
 
-from . import debug
+from . import debug, utils
 from ._addresses import SCHEMES as _SCHEMES
 from .api import (
     Actor,
@@ -34,7 +34,7 @@ from .core import ActorRef, create_actor_ref, no_lock
 from .debug import DebugOptions, get_debug_options, set_debug_options
 from .errors import ActorAlreadyExist, ActorNotExist, Return, SendMessageFailed, ServerClosed
 
-__version__ = "0.9.12"
+__version__ = "0.12.2"
 
 _T = TypeVar("_T")
 ActorRefType: TypeAlias = ActorRef | _T
@@ -72,6 +72,7 @@ __all__ = [
     "kill_actor",
     "no_lock",
     "set_debug_options",
+    "utils",
     "wait_actor_pool_recovered",
     "wait_for",
 ]

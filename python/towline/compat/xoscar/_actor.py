@@ -1,7 +1,7 @@
 """The base of actors: their lock, and how a message becomes a result.
 
-The lock is the layer's own. towline's turns cannot be taken by a LocalActorRef, which sends
-nothing, nor be given up at a `yield`.
+The layer has its own lock instead of using towline's call order. A LocalActorRef must take the lock
+without sending a call, and a method must release it at each `yield`.
 """
 
 import asyncio
@@ -24,7 +24,8 @@ class _Base:
     address: Any = None
     _xoscar_lock: contextlib.AbstractAsyncContextManager[Any]
     _generators: dict[str, Any]
-    _copied_per_origin = True  # As for towline's actors: each sees its creator's globals.
+    # Each sender's class gets a copy of its own, so that an actor sees its creator's globals.
+    _copied_per_origin = True
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -62,7 +63,7 @@ class _Base:
             raise
 
     async def __xoscar_next__(self, generator_uid: str) -> Any:
-        return await _streams.advance(self._generators, generator_uid)
+        return await _streams.advance(self, generator_uid)
 
     async def __xoscar_destroy_generator__(self, generator_uid: str) -> None:
         self._generators.pop(generator_uid, None)
@@ -70,7 +71,7 @@ class _Base:
     async def _xoscar_run(self, message: tuple[Any, ...]) -> Any:
         name, kind, args, kwargs = message
         method = getattr(self, name)
-        unlocked = hasattr(method, core._NO_LOCK) or hasattr(type(self), core._NO_LOCK)
+        unlocked = core._has_no_lock(method) or core._has_no_lock(self)
         if kind == core.CALL_METHOD_BATCH:
             if not hasattr(method, "call_with_lists"):
                 raise AttributeError(f"{name}() takes no batches: make it @extensible")
@@ -122,16 +123,16 @@ async def _resolve(actor: _Base, value: Any) -> Any:
 
 async def _drive(actor: _Base, steps: AsyncGenerator[Any, Any]) -> Any:
     resume: Any = steps.asend
-    news: Any = None
+    sent: Any = None
     while True:
         try:
             async with actor._xoscar_lock:
-                yielded = await resume(news)
+                yielded = await resume(sent)
         except Return as answer:
             return answer.value
         except StopAsyncIteration:
             return None
         try:
-            resume, news = steps.asend, await _resolve(actor, yielded)
+            resume, sent = steps.asend, await _resolve(actor, yielded)
         except (Exception, asyncio.CancelledError) as error:
-            resume, news = steps.athrow, error
+            resume, sent = steps.athrow, error

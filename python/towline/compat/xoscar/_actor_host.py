@@ -1,7 +1,8 @@
 """The towline actor in which one xoscar actor lives.
 
-Each message runs in a task of its own. towline cancels a call when its caller leaves or its actor
-stops; xoscar lets it finish, and cancels it only when asked, which the caller then waits for.
+Each message runs in a task of its own, because the two libraries cancel differently. towline
+cancels a call when its caller leaves or its actor stops. xoscar lets the call finish unless the
+caller asks for a cancellation, and that caller then still waits for the call's outcome.
 """
 
 import asyncio
@@ -16,7 +17,8 @@ from ._actor import PLAIN_TYPES
 from ._failures import failure
 from .errors import SendMessageFailed, ServerClosed
 
-handed_over: dict[str, Any] = {}  # Recipes for ActorHosts of this process, which are not pickled.
+# The class and arguments of each actor that is being made in this process. They are not pickled.
+handed_over: dict[str, Any] = {}
 
 
 class ActorHost(actors.Actor):
@@ -69,8 +71,14 @@ class ActorHost(actors.Actor):
         return self._address
 
     @actors.concurrent
-    def forget(self, stream: str) -> None:
-        self.actor._generators.pop(stream, None)
+    async def forget(self, stream: str) -> None:
+        """Frees a stream whose reader was dropped. An actor may override the method for that."""
+        await self.actor.__xoscar_destroy_generator__(stream)
+
+    def forget_soon(self, stream: str) -> None:
+        """Like forget(), for a reader in this process. A finalizer calls it, on any thread."""
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(lambda: self._start(object(), self.forget(stream)))
 
     @actors.concurrent
     def tell(self, message: Any) -> None:
@@ -92,16 +100,27 @@ class ActorHost(actors.Actor):
         return await self._finish(self._start(key, self._answer(message, copied=True)))
 
     @actors.concurrent
-    async def cancel(self, key: bytes) -> Any:
-        """Gives what the call would have."""
-        if task := self._calls.get(key):
-            task.cancel()
-            return await self._finish(task)
-        raise failure(asyncio.CancelledError(), self._address)
+    def cancel(self, key: object) -> bool:
+        """Cancels a call, and gives whether it was still running.
+
+        As in xoscar, the call takes its first step before that, so its method may catch it.
+        """
+        task = self._calls.get(key)
+        if task is None or task.done():
+            return False
+        self.loop.call_soon(task.cancel)
+        return True
 
     async def call_here(self, message: Any) -> Any:
-        """For a caller on this loop, whose cancellation passes to the task by itself."""
-        return self._outcome(await self._start(object(), self._answer(message, copied=False)))
+        """Like call(), for a caller on this loop. Nothing is copied."""
+        task = self._start(key := object(), self._answer(message, copied=False))
+        while not task.done():
+            try:
+                await asyncio.shield(task)
+            except asyncio.CancelledError:
+                if not self.cancel(key):
+                    raise
+        return await self._finish(task)
 
     def _start(self, key: object, work: Any) -> asyncio.Task[Any]:
         task = self._calls[key] = asyncio.create_task(work)
@@ -112,7 +131,7 @@ class ActorHost(actors.Actor):
         try:
             result = await self.actor.__on_receive__(message)
             return _pack(result) if copied else result, None
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, asyncio.CancelledError, SystemExit) as error:
             return None, error
 
     async def _finish(self, task: asyncio.Task[Any]) -> Any:
@@ -133,7 +152,7 @@ class ActorHost(actors.Actor):
 
 
 def _pack(result: Any) -> Any:
-    """Copies a result at once: the actor's next call may run, and change it, before it has left."""
+    """Copies a result now, because the actor's next call could change it before it is sent."""
     if type(result) in PLAIN_TYPES:
         return result
     try:

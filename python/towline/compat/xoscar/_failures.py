@@ -1,7 +1,7 @@
 """How errors reach a caller.
 
-What a program raises travels inside a Failure, so that it is never taken for one of towline's own
-errors, which tell of the connection or the pool and become xoscar's.
+An error that a program raises travels inside a Failure. That keeps it apart from towline's own
+errors, which are about the connection or the pool and are translated into xoscar's.
 """
 
 import builtins
@@ -32,17 +32,19 @@ def failure(error: BaseException, address: str) -> Failure:
 
 def translate(error: Exception) -> BaseException:
     """What xoscar raises in place of the error of a towline call."""
-    # A PeerLost that was raised elsewhere is the pool's word that a process will not come back.
-    given_up = isinstance(error, towline.PeerLost) and isinstance(
+    # A PeerLost with a remote traceback comes from the pool, which knows that the process is dead.
+    known_dead = isinstance(error, towline.PeerLost) and isinstance(
         error.__cause__, towline.RemoteError
     )
     result: BaseException
     if isinstance(error, Failure):
         result = error.args[0]
-    elif isinstance(error, towline.ConnectError | towline.NotFound) or given_up:
+    elif isinstance(error, towline.ConnectError | towline.NotFound) or known_dead:
         result = ConnectionRefusedError(str(error))
     elif isinstance(error, towline.PeerLost | towline.Closed | towline.Cancelled):
         result = ServerClosed(str(error))
+    elif isinstance(error, towline.AuthError):
+        result = ServerClosed(f"{error}. XOSCAR_AUTH_KEY, where it is set, is the token")
     elif isinstance(error, towline.RemoteError):
         result = SendMessageFailed(str(error))
     else:
@@ -62,7 +64,7 @@ class _Marked:
         error, *place = self._origin
         try:
             pickle.loads(cloudpickle.dumps(error))
-        except Exception:  # As when `__init__` takes other arguments than it passes on.
+        except Exception:  # This happens if `__init__` does not take the error's `args`.
             return _rebuild_marked, (type(error), *_parts(error), *place)
         return _mark, self._origin
 

@@ -1,4 +1,4 @@
-"""One life of a sub-pool's process, in the shape of asyncio's processes."""
+"""A sub-pool's process, with the interface of asyncio's. A restart makes a new one."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""The towline actor that sets a pool's process up, and lends out its buffers and files."""
+"""The towline actor that sets a pool's process up, and exports its buffers and files."""
 
 import configparser
 import importlib
@@ -9,12 +9,13 @@ from typing import Any
 
 from towline import actors
 
+from . import _copies
 from ._failures import failure
 from .core import BufferRef, FileObjectRef
 
 
 class ProcessAgent(actors.Actor):
-    """It is the first actor of its process, and so also the first to be made after a restart."""
+    """Each process makes this actor before any other, also after a restart."""
 
     def __init__(self, address: str, settings: dict[str, Any], own_process: bool) -> None:
         self._address = address
@@ -26,19 +27,33 @@ class ProcessAgent(actors.Actor):
             importlib.import_module(module)
 
     @actors.concurrent
-    def export(self, refs: list[BufferRef | FileObjectRef]) -> Iterator[list[Any]]:
-        """Yields towline's refs once. As a stream, it takes them back even if the borrower dies."""
+    def export(self, refs: list[Any], layouts: list[Any]) -> Iterator[list[Any]]:
+        """Yields one list, with towline's ref for each target, or None if it needs assign().
+
+        This is a stream so that the refs are closed even if the caller dies.
+        """
         exports: list[Any] = []
         try:
-            for ref in refs:
-                export = actors.buffer_ref if isinstance(ref, BufferRef) else actors.file_ref
-                exports.append(export(ref._target()))
+            for ref, layout in zip(refs, layouts, strict=True):
+                if isinstance(ref, FileObjectRef):
+                    exports.append(actors.file_ref(ref._target()))
+                elif _copies.takes_bytes(ref._target(), layout):
+                    exports.append(actors.buffer_ref(ref._target()))
+                else:
+                    exports.append(None)
             yield exports
         except Exception as error:
             raise failure(error, self._address) from error
         finally:
-            for exported in exports:
+            for exported in filter(None, exports):
                 exported.close()
+
+    @actors.concurrent
+    def assign(self, ref: BufferRef, start: int, block: Any) -> None:
+        try:
+            ref._target()[start : start + len(block)] = block
+        except Exception as error:
+            raise failure(error, self._address) from error
 
 
 def _set_up_logging(conf: Any) -> None:

@@ -1,4 +1,4 @@
-"""What the main pool knows of its group: the pools, and which actors were placed in each, and how.
+"""The main pool's record of its group: the pools, their actors, and the strategy that placed each.
 
 Calls to actors do not pass through it.
 """
@@ -28,6 +28,7 @@ class Member:
     process: int | Literal["owner"]
     native_address: str
     settings: dict[str, Any]
+    recovery: asyncio.Task[None] | None = None  # Deals with the latest death of its process.
 
     def actor_host(self, uid: Any) -> Any:
         name = _addresses.actor_name(self.address, uid)
@@ -71,7 +72,7 @@ class Registry:
         )
 
     async def create(self, address: str, uid: Any, spec: Any, strategy: AllocateStrategy) -> str:
-        """Nothing else runs between the choice of a pool and the note of it."""
+        """Chooses a pool and records the choice in one step, so that strategies see every actor."""
         member = self.member(address)
         if member is self.main:
             config = await self.config()
@@ -98,7 +99,7 @@ class Registry:
         return member.address
 
     async def find(self, address: str, uid: Any, anywhere: bool) -> str:
-        """Looks in that pool; and in the others too, if that is the main pool or if `anywhere`."""
+        """Looks in the pool at `address`. With `anywhere`, or for a main pool, it looks in all."""
         asked = self.member(address)
         others = self.members.values() if anywhere or asked is self.main else ()
         for member in asked, *others:
@@ -126,12 +127,15 @@ class Registry:
         await actors.kill(member.actor_host(uid))
 
     async def recovered(self, address: str) -> None:
-        if self.member(address).process != "owner":
-            await self.main.pool.recovered()
+        member = self.member(address)
+        if member.process != "owner":
+            await member.pool.recovered(member.process)
+            while member.recovery and not member.recovery.done():
+                await asyncio.wait([member.recovery])
 
 
 class RegistryActor(actors.Actor):
-    """Where other processes and loops ask the registry."""
+    """Answers for the registry when the question comes from another process or loop."""
 
     def __init__(self, address: str) -> None:
         self._registry = _addresses.registries[address]

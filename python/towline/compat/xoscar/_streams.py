@@ -1,4 +1,4 @@
-"""Methods that stream. towline's own streams would not do, since a reader may pass one on."""
+"""Methods that stream. These are not towline's streams, which cannot pass to another process."""
 
 import asyncio
 import functools
@@ -34,12 +34,12 @@ def generator(func: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-async def advance(generators: dict[str, Any], key: str) -> Any:
-    if key not in generators:
+async def advance(actor: Any, key: str) -> Any:
+    if key not in actor._generators:
         raise RuntimeError(
             "the stream was destroyed, or its actor made anew: call its method again"
         )
-    items, item = generators[key], _END
+    items, item = actor._generators[key], _END
     try:
         if inspect.isasyncgen(items):
             item = await anext(items, _END)
@@ -47,19 +47,23 @@ async def advance(generators: dict[str, Any], key: str) -> Any:
             item = await asyncio.to_thread(next, items, _END)
     finally:
         if item is _END:
-            generators.pop(key, None)
-        del items  # A traceback would keep it.
+            await actor.__xoscar_destroy_generator__(key)
+        del items  # Otherwise an error's traceback would keep the generator alive.
     if item is _END:
         raise StopAsyncIteration
     return item
 
 
 class IteratorWrapper:
-    """Reads an actor's generator, and frees it when dropped. Pickling passes that duty on."""
+    """Reads an actor's generator, and frees it when dropped. After pickling, the copy frees it.
+
+    The attributes have xoscar's names, since Xinference reads and sets them.
+    """
 
     def __init__(self, uid: str, actor_addr: str, actor_uid: Any) -> None:
-        self._key, self._ref = uid, core.ActorRef(actor_addr, actor_uid)
-        self._ended, self._responsible = False, True
+        self._uid, self._actor_addr, self._actor_uid = uid, actor_addr, actor_uid
+        self._actor_ref = core.ActorRef(actor_addr, actor_uid)
+        self._ended, self._gc_destroy = False, True
 
     def __aiter__(self) -> Self:
         return self
@@ -68,23 +72,24 @@ class IteratorWrapper:
         if self._ended:
             raise StopAsyncIteration
         try:
-            return await self._ref.__xoscar_next__(self._key)
+            return await self._actor_ref.__xoscar_next__(self._uid)
         except StopAsyncIteration:
             self._ended = True
             raise
 
     async def destroy(self) -> None:
         """Frees the generator now."""
-        self._responsible = False
-        await self._ref.__xoscar_destroy_generator__(self._key)
+        self._gc_destroy = False
+        await self._actor_ref.__xoscar_destroy_generator__(self._uid)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._responsible = False
-        return IteratorWrapper, (self._key, self._ref.address, self._ref.uid)
+        self._gc_destroy = False
+        return IteratorWrapper, (self._uid, self._actor_addr, self._actor_uid)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._responsible and not self._ended and not exiting():
-            if actor_host := _addresses.actor_hosts.get((self._ref.address, self._ref.uid)):
-                actor_host.forget(self._key)
+        if self._gc_destroy and not self._ended and not exiting():
+            ref = self._actor_ref
+            if actor_host := _addresses.actor_hosts.get((ref.address, ref.uid)):
+                actor_host.forget_soon(self._uid)
             else:
-                self._ref._actor_host.forget(self._key)
+                ref._actor_host.forget(self._uid)

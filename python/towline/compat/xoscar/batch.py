@@ -8,11 +8,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
-from .core import _NO_LOCK, _Delayed
+from .core import NO_LOCK_ATTRIBUTE_HINT, _Delayed, _has_no_lock
 
 
 class _Extensible:
-    """What @extensible leaves in the class."""
+    """The descriptor that @extensible puts in a class."""
 
     def __init__(self, single: Callable[..., Any]) -> None:
         self.single = single
@@ -26,53 +26,59 @@ class _Extensible:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self.single
-        kind = _AsyncBound if inspect.iscoroutinefunction(self.single) else _Bound
+        kind = _AsyncWrapper if inspect.iscoroutinefunction(self.single) else _ExtensibleWrapper
         bound = kind(self.single.__get__(instance), self.many and self.many.__get__(instance))
-        if any(hasattr(part, _NO_LOCK) for part in (self, self.single, self.many)):
-            setattr(bound, _NO_LOCK, True)
+        if any(map(_has_no_lock, (self, self.single, self.many))):
+            setattr(bound, NO_LOCK_ATTRIBUTE_HINT, True)
         return bound
 
 
-class _Bound:
+class _ExtensibleWrapper:
+    """An @extensible method of one object. Programs import this name, and read `func`."""
+
+    is_async = False
+
     def __init__(self, single: Any, many: Any) -> None:
-        self._single, self._many, self.__self__ = single, many, single.__self__
+        self.func, self.batch_func, self.__self__ = single, many, single.__self__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._falling_back():
-            return self._single(*args, **kwargs)
-        return _only(self._many([args], [kwargs]))
+            return self.func(*args, **kwargs)
+        return _only(self.batch_func([args], [kwargs]))
 
     def _falling_back(self) -> contextlib.suppress:
-        return contextlib.suppress(*[NotImplementedError] if self._many else [])
+        return contextlib.suppress(*[NotImplementedError] if self.batch_func else [])
 
     def call_with_lists(self, args_list: list[Any], kwargs_list: list[Any]) -> Any:
-        if self._many and args_list:
-            return self._many(args_list, kwargs_list)
-        return [self._single(*a, **k) for a, k in zip(args_list, kwargs_list, strict=True)]
+        if self.batch_func and args_list:
+            return self.batch_func(args_list, kwargs_list)
+        return [self.func(*a, **k) for a, k in zip(args_list, kwargs_list, strict=True)]
 
     def delay(self, /, *args: Any, **kwargs: Any) -> _Delayed:
-        return _Delayed(self._single.__name__, args, kwargs)
+        return _Delayed(self.func.__name__, args, kwargs)
 
     def batch(self, *delays: _Delayed) -> Any:
         return self.call_with_lists([d.args for d in delays], [d.kwargs for d in delays])
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """The arguments as a named tuple, in declared order and with their defaults."""
-        signature, record = _shape(self._single.__func__)
+        signature, record = _shape(self.func.__func__)
         arguments = signature.bind(self.__self__, *args, **kwargs)
         arguments.apply_defaults()
         return record(*list(arguments.arguments.values())[1:])
 
 
-class _AsyncBound(_Bound):
+class _AsyncWrapper(_ExtensibleWrapper):
+    is_async = True
+
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._falling_back():
-            return await self._single(*args, **kwargs)
-        return _only(await self._many([args], [kwargs]))
+            return await self.func(*args, **kwargs)
+        return _only(await self.batch_func([args], [kwargs]))
 
     async def call_with_lists(self, args_list: list[Any], kwargs_list: list[Any]) -> Any:
-        if self._many and len(args_list) > 1:
-            return await self._many(args_list, kwargs_list)
+        if self.batch_func and len(args_list) > 1:
+            return await self.batch_func(args_list, kwargs_list)
         calls = [self(*a, **k) for a, k in zip(args_list, kwargs_list, strict=True)]
         return await asyncio.gather(*calls)
 

@@ -11,7 +11,7 @@ from . import _addresses, context, debug
 from .errors import ActorNotExist
 
 CALL_METHOD_DEFAULT, CALL_METHOD_BATCH = 0, 1
-_NO_LOCK = "_xoscar_no_lock"
+NO_LOCK_ATTRIBUTE_HINT = "__XOSCAR_ACTOR_METHOD_NO_LOCK__"
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -20,8 +20,12 @@ _delayed: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
 def no_lock(func: _Method) -> _Method:
     """Lets a method run beside the actor's other calls."""
-    setattr(func, _NO_LOCK, True)
+    setattr(func, NO_LOCK_ATTRIBUTE_HINT, True)
     return func
+
+
+def _has_no_lock(method_or_actor: object) -> bool:
+    return getattr(method_or_actor, NO_LOCK_ATTRIBUTE_HINT, False) is True
 
 
 class _Delayed(NamedTuple):
@@ -33,7 +37,8 @@ class _Delayed(NamedTuple):
 class ActorRef:
     """Stands for the actor `uid` of the pool at `address`. Other attributes are its methods."""
 
-    _unchecked = False  # Its address may be the main pool's, and its actor elsewhere.
+    # A ref that no pool has checked may name the main pool while its actor is in a sub-pool.
+    _unchecked = False
 
     def __init__(self, address: str, uid: Any) -> None:
         self.address, self.uid = address, uid.encode() if isinstance(uid, str) else uid
@@ -121,7 +126,7 @@ class LocalActorRef(ActorRef):
         super().__init__(actor.address, actor.uid)
         self._first_actor = weakref.ref(actor)
 
-    def _resident(self) -> Any:
+    def _local_host(self) -> Any:
         if actor_host := _addresses.actor_hosts.get((self.address, self.uid)):
             return actor_host
         raise ActorNotExist(
@@ -131,7 +136,7 @@ class LocalActorRef(ActorRef):
     def __getattr__(self, name: str) -> ActorRefMethod:
         if name.startswith("__") and not name.startswith("__xoscar_"):
             raise AttributeError(name)
-        getattr(self._resident().actor, name)
+        getattr(self._local_host().actor, name)
         return _LocalMethod(self, name)
 
     def __repr__(self) -> str:
@@ -142,7 +147,7 @@ class _LocalMethod(ActorRefMethod):
     _ref: LocalActorRef
 
     def _send(self, message: tuple[Any, ...], wait: bool) -> Any:
-        actor_host = self._ref._resident()
+        actor_host = self._ref._local_host()
         if wait:
             return actor_host.actor._xoscar_run(message)
         actor_host.tell(message)

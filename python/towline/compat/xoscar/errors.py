@@ -7,6 +7,14 @@ class XoscarError(Exception):
     """The base of the others."""
 
 
+class ActorPoolNotStarted(XoscarError):
+    """Programs may name it. The layer never raises it."""
+
+
+class CannotCancelTask(XoscarError):
+    """Programs may name it. The layer never raises it."""
+
+
 class ActorNotExist(XoscarError):
     """No actor has that uid."""
 

@@ -1,14 +1,13 @@
 """The context of the addresses of pools: the caller's side of the layer."""
 
 import asyncio
-import contextlib
 import os
 from typing import Any
 
 import towline
 from towline import actors
 
-from .. import _addresses, core
+from .. import _addresses, _copies, core
 from .._failures import Failure, translate
 from ..context import BaseActorContext
 from ..core import ActorRef
@@ -22,7 +21,7 @@ async def _ask(address: str, request: str, *args: Any) -> Any:
         registry = _addresses.registries.get(address)
         if registry and _addresses.on_this_loop(registry):
             return await registry.answer(request, *args)
-        pool = await actors.connect(_addresses.endpoint(address))
+        pool = await actors.connect(_addresses.endpoint(address), token=_addresses.token())
         return await _addresses.native(pool.address, _addresses.REGISTRY).answer(request, *args)
     except Exception as error:
         problem = translate(error)
@@ -30,7 +29,7 @@ async def _ask(address: str, request: str, *args: Any) -> Any:
 
 
 async def _locate(ref: ActorRef, anywhere: bool) -> ActorRef:
-    """Asks the actor first, so that finding it does not need a main pool with time to spare."""
+    """Finds the actor's pool. It asks the actor itself first, since the main pool may be busy."""
     actor_host = _addresses.actor_hosts.get((ref.address, ref.uid))
     if actor_host and not actor_host.loop.is_closed():
         return ActorRef(ref.address, ref.uid)
@@ -49,17 +48,23 @@ async def _call(ref: ActorRef, message: Any) -> Any:
     if actor_host and _addresses.on_this_loop(actor_host):
         return await actor_host.call_here(message)
     key = os.urandom(16)
+    call = ref._actor_host.call(key, message)
     try:
-        return await ref._actor_host.call(key, message)
+        return await asyncio.shield(call)
     except asyncio.CancelledError as cancellation:
+        # The method may catch the cancellation, and its answer then reaches the caller.
         try:
-            return await ref._actor_host.cancel(key)
+            if not await ref._actor_host.cancel(key):
+                raise
+            return await call
         except towline.Error:
             raise cancellation from None
         except Failure as failure:
             if isinstance(failure.args[0], asyncio.CancelledError):
                 raise cancellation from None
             raise
+        finally:
+            call.cancel()
 
 
 async def _tell(ref: ActorRef, message: Any) -> None:
@@ -112,7 +117,8 @@ class IndigenActorContext(BaseActorContext):
         wait_response: bool = True,
         profiling_context: object = None,
     ) -> Any:
-        if actor_ref._unchecked and not wait_response:  # No reply would say that it is elsewhere.
+        # A tell has no reply that could say that the actor is elsewhere, so it is looked up first.
+        if actor_ref._unchecked and not wait_response:
             try:
                 home = await _locate(actor_ref, anywhere=False)
             except ActorNotExist as error:
@@ -144,7 +150,7 @@ class IndigenActorContext(BaseActorContext):
     async def copy_to_buffers(
         self, local_buffers: list[Any], remote_buffer_refs: list[Any], block_size: int | None = None
     ) -> None:
-        await _copy(local_buffers, remote_buffer_refs, block_size)
+        await _copy(local_buffers, remote_buffer_refs, block_size, files=False)
 
     async def copy_to_fileobjs(
         self,
@@ -152,15 +158,12 @@ class IndigenActorContext(BaseActorContext):
         remote_fileobj_refs: list[Any],
         block_size: int | None = None,
     ) -> None:
-        await _copy(local_fileobjs, remote_fileobj_refs, block_size)
+        await _copy(local_fileobjs, remote_fileobj_refs, block_size, files=True)
 
 
-async def _copy(sources: list[Any], refs: list[Any], block_size: int | None) -> None:
-    agent = _addresses.native(refs[0].address, _addresses.agent_name(refs[0].address))
+async def _copy(sources: list[Any], refs: list[Any], block_size: int | None, files: bool) -> None:
     try:
-        async with contextlib.aclosing(agent.export.stream(refs)) as exporting:
-            async for exports in exporting:
-                await actors.copy_to(sources, exports, block_size=block_size)
+        await _copies.copy(sources, refs, block_size, files)
     except (Failure, towline.Error) as error:
         problem = translate(error)
     else:

@@ -9,8 +9,6 @@ from .indigen.pool import MainActorPool, _Plan, _settings
 
 MainActorPoolType: TypeAlias = MainActorPool
 
-_RESTART: dict[Any, Any] = {"actor": True, True: True, "process": "empty", False: False}
-
 
 def _sized(keyword: str, items: Sequence[Any] | None, size: int, default: Any) -> list[Any]:
     if items and len(items) != size:
@@ -40,15 +38,16 @@ async def create_actor_pool(
 ) -> MainActorPool:
     """Starts a main pool at `address`, "host" or "host:port", and `n_process` sub-pools.
 
-    Lists have an item for the main pool and then one for each sub-pool; but `envs` has none for the
-    main pool, nor has `ports` if `address` has a port. `auto_recover` is what comes back after a
-    sub-pool dies: its process and each "actor", only its "process", or with False nothing.
+    Each list has an item for the main pool, and then one for each sub-pool. `envs` has none for the
+    main pool, and neither has `ports` if `address` has a port. `auto_recover` says what comes back
+    after a sub-pool dies: "actor" for its process and actors, "process" for the process alone, and
+    False for nothing.
     """
     scheme, (host, port) = _addresses.scheme_of(address), _addresses.split(address)
     n = (os.cpu_count() or 1) if n_process is None else n_process
     if n < 0:
         raise ValueError(f"`n_process` must be 0 or more, not {n}")
-    if auto_recover not in list(_RESTART):
+    if auto_recover not in ("actor", "process", True, False):
         raise ValueError(
             f'`auto_recover` is "actor", "process", True or False, not {auto_recover!r}'
         )
@@ -58,7 +57,7 @@ async def create_actor_pool(
     schemes = _sized("external_address_schemes", external_address_schemes, n + 1, scheme)
     for each in scheme, *schemes:
         if (each or None) not in _addresses.SCHEMES:
-            raise KeyError(f"a pool's scheme is ucx, test or none, not {each!r}")
+            raise KeyError(f"a pool's scheme is ucx, nixl, test or none, not {each!r}")
     given = [] if port is None else [port]
     common = modules, suspend_sigint, use_uvloop, logging_conf, kwargs
     plans = [
@@ -72,5 +71,5 @@ async def create_actor_pool(
         )
     ]
     pool = pool_cls(host, scheme == "test", on_process_down, on_process_recover)
-    await pool._open(plans, _RESTART[auto_recover])
+    await pool._open(plans, "actor" if auto_recover is True else auto_recover)
     return pool

@@ -45,6 +45,7 @@ class RankActor(Actor):
             raise AssertionError(f'the backend is "gloo", for GPU arrays too, not {backend!r}')
         self._rank, self._world, self._backend, self._device_id = rank, world, backend, device_id
         self._groups: dict[str, towline.Group] = {}
+        self._token = _addresses.token()
 
     async def __post_create__(self) -> None:
         keys = common.RENDEZVOUS_MASTER_IP_ENV_KEY, common.RENDEZVOUS_MASTER_PORT_ENV_KEY
@@ -54,11 +55,11 @@ class RankActor(Actor):
         place = f"[{host}]:{port}" if ":" in host and host[0] != "[" else f"{host}:{port}"
         with _as_runtime_error():
             if self._rank == 0:
-                self._store = towline.serve_store(place)
+                self._store = towline.serve_store(place, token=self._token)
             else:
                 url = f"tcp://{place}"
                 self._store = await asyncio.to_thread(
-                    towline.open_store, url, timeout=_RENDEZVOUS_TIMEOUT
+                    towline.open_store, url, token=self._token, timeout=_RENDEZVOUS_TIMEOUT
                 )
         try:
             await self._form("default", self._rank, self._world)
@@ -74,8 +75,15 @@ class RankActor(Actor):
 
     async def _form(self, name: str, rank: int, size: int) -> None:
         with _as_runtime_error():
+            node = towline.Node(token=self._token) if self._token else None
             self._groups[name] = await asyncio.to_thread(
-                towline.Group, self._store, rank, size, name=name, timeout=_RENDEZVOUS_TIMEOUT
+                towline.Group,
+                self._store,
+                rank,
+                size,
+                node=node,
+                name=name,
+                timeout=_RENDEZVOUS_TIMEOUT,
             )
 
     def rank(self) -> int:

@@ -29,6 +29,7 @@ class _Plan(NamedTuple):
     scheme: str | None
     port: int
     settings: dict[str, Any]
+    python: str | None = None
 
 
 def _settings(*values: Any) -> dict[str, Any]:
@@ -63,10 +64,16 @@ class MainActorPool:
 
     # Starting
 
-    async def _open(self, plans: list[_Plan], restart: Any) -> None:
-        self._restart = restart
-        hooks = {"restart": restart, "on_lost": self._lost, "on_recovered": self._recovered}
-        await self._start_here(0, plans[0], **hooks)
+    async def _open(self, plans: list[_Plan], auto_recover: str | bool) -> None:
+        self._auto_recover = auto_recover
+        await self._start_here(
+            0,
+            plans[0],
+            restart=True if auto_recover == "actor" else "empty",
+            manual_restart=True,  # A program may replace recover_sub_pool(), which restarts.
+            on_lost=self._lost,
+            on_recovered=self._recovered,
+        )
         starts = [asyncio.create_task(self._start_sub_pool(plan)) for plan in plans[1:]]
         try:
             await asyncio.gather(*starts)
@@ -83,7 +90,9 @@ class MainActorPool:
             return await self._start_here(index, plan)
         pool = self._registry.main.pool
         with _as_os_error():
-            process = await pool.add_process(plan.settings["env"], port=plan.port)
+            process = await pool.add_process(
+                plan.settings["env"], port=plan.port, python=plan.python
+            )
         try:
             facts = await self._facts(process)
             member = self._member(plan, pool, process, facts["address"])
@@ -95,8 +104,9 @@ class MainActorPool:
         return self._admit(index, member)
 
     async def _start_here(self, index: int, plan: _Plan, **options: Any) -> str:
+        place, token = _addresses.endpoint(f"{self._host}:{plan.port}"), _addresses.token()
         with _as_os_error():
-            pool = await actors.start_pool(f"{self._host}:{plan.port}", processes=0, **options)
+            pool = await actors.start_pool(place, processes=0, token=token, **options)
         member = self._member(plan, pool, "owner", pool.address)
         _addresses.registries[member.address] = self._registry
         try:
@@ -123,14 +133,14 @@ class MainActorPool:
         registry = self._registry
         registry.members = dict(sorted({**registry.members, index: member}.items()))
         registry.allocated[member.address] = {}
-        for each in registry.members.values():  # They start in any order.
+        for each in registry.members.values():  # They may have started in another order.
             if process := self.sub_processes.pop(each.address, None):
                 self.sub_processes[each.address] = process
         return member.address
 
     async def _facts(self, process: int) -> Any:
         config = await self._registry.main.pool.config()
-        return next(facts for facts in config["processes"] if facts["index"] == process)
+        return {facts["index"]: facts for facts in config["processes"]}[process]
 
     # Recovery
 
@@ -140,14 +150,20 @@ class MainActorPool:
 
     async def _lost(self, process: int) -> None:
         if member := self._member_in(process):
-            if self._restart is not True:
+            member.recovery, child = asyncio.current_task(), self.sub_processes[member.address]
+            if self._auto_recover != "actor":
                 self._registry.allocated[member.address].clear()
-            self.sub_processes[member.address]._ended((await self._facts(process))["status"])
-            await self._notify(self._on_down, member)
+            with contextlib.suppress(towline.Closed, KeyError):  # It has been removed meanwhile.
+                child._ended((await self._facts(process))["status"])
+            if self._member_in(process):
+                await self._notify(self._on_down, member)
+            if self._auto_recover and self._member_in(process):
+                await self.recover_sub_pool(member.address)
+                await self._notify(self._on_recover, member)
 
     async def _recovered(self, process: int) -> None:
         if member := self._member_in(process):
-            if self._restart == "empty":
+            if self._auto_recover != "actor":
                 await self._start_agent(member)
             facts = await self._facts(process)
             self.sub_processes[member.address] = Process(facts["pid"])
@@ -156,11 +172,14 @@ class MainActorPool:
                 r for r in placed if _addresses.actor_name(r.address, r.uid) not in rebuilt
             ]:
                 del placed[ref]
-            await self._notify(self._on_recover, member)
 
     async def _notify(self, hook: _Hook, member: Member) -> None:
-        if hook and inspect.isawaitable(result := hook(self, member.address)):
-            await result
+        try:
+            if hook and inspect.isawaitable(result := hook(self, member.address)):
+                await result
+        except Exception as error:
+            report = {"message": f"the pool's hook {hook!r} failed", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(report)
 
     # What programs call
 
@@ -180,16 +199,36 @@ class MainActorPool:
         """Starts another sub-pool on the main pool's host, and gives its address.
 
         `external_address` chooses its scheme and port. `logging_conf` defaults to the last pool's.
+        `start_python` is another interpreter, in which towline must be installed.
         """
         await self.start()
-        if start_python not in (None, sys.executable):
-            raise NotImplementedError("a sub-pool runs the main pool's Python: omit `start_python`")
         last = list(self._registry.members.values())[-1].settings
         logging_conf = logging_conf or last["logging_conf"]
         settings = _settings(label, env, modules, suspend_sigint, use_uvloop, logging_conf, kwargs)
         scheme = _addresses.scheme_of(external_address or self.external_address)
         port = _addresses.split(external_address or "")[1] or 0
-        return await self._start_sub_pool(_Plan(scheme, port, settings))
+        python = None if start_python == sys.executable else start_python
+        return await self._start_sub_pool(_Plan(scheme, port, settings, python))
+
+    async def recover_sub_pool(self, address: str) -> None:
+        """Restarts a dead sub-pool. With `auto_recover`, the pool calls this once for each death.
+
+        A program may replace it. The sub-pool then stays dead, unless the replacement calls this.
+        """
+        member = self._registry.member(address)
+        if member.process != "owner":
+            with _as_os_error():
+                await member.pool.restart_process(member.process)
+
+    async def start_monitor(self) -> None:
+        """Does nothing, since the pool watches each sub-pool from its start."""
+
+    async def handoff_to(self, *args: Any, **kwargs: Any) -> None:
+        """Raises NotImplementedError."""
+        raise NotImplementedError(
+            "on towline, sub-pools end with their main pool, and cannot be handed to another: "
+            "stop this pool, and make its actors anew in the other"
+        )
 
     async def remove_sub_pool(
         self, external_address: str, timeout: float | None = None, force: bool = False

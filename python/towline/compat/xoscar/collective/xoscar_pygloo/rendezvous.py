@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import towline
 
+from ... import _addresses
 from . import _context
 from ._context import as_gloo, duration
 from .transport import Device
@@ -131,11 +132,13 @@ class TCPStore(Store):
         if not opts.isServer:
             host = host.strip().strip("[]")
             url = f"tcp://[{host}]:{opts.port}" if ":" in host else f"tcp://{host}:{opts.port}"
-            store = towline.open_store(url, timeout=self._seconds)
+            store = towline.open_store(url, token=_addresses.token(), timeout=self._seconds)
         elif opts.multiTenant and opts.port in _servers:
             store = _servers[opts.port]
         else:
-            store = towline.serve_store((_listening_host(host), opts.port))
+            store = towline.serve_store(
+                (_listening_host(host), opts.port), token=_addresses.token()
+            )
             _servers[opts.port] = store
         self._values = store
         if opts.waitWorkers:
@@ -165,7 +168,7 @@ class Context(_context.Context):
     @as_gloo
     def connectFullMesh(self, store: Store, dev: Device) -> None:
         """Returns once every rank has called it, with the same store."""
-        node = towline.Node(interfaces=dev._interface)
+        node = towline.Node(token=_addresses.token(), interfaces=dev._interface)
         with contextlib.ExitStack() as stack:
             if isinstance(store._values, towline.Store):
                 bootstrap_store = store._values.prefixed(f"{store._prefix}towline/")
@@ -178,7 +181,7 @@ class Context(_context.Context):
         self._connected, self._device = group, dev
 
     def _store_of_first_rank(self, custom: Store, dev: Device) -> towline.Store:
-        """A Group needs add(), which a custom store lacks. It carries the way to one of ours."""
+        """Rank 0 serves a store, since a Group needs add(). The custom store passes on its URL."""
         key = "towline-store-1"
         if self.rank > 0:
             url, token = "".join(custom.get(key)).split()
