@@ -274,7 +274,7 @@ class Redefined:
 
     earlier = answer
 
-    def answer(self):  # noqa: F811
+    def answer(self):
         return "second"
 
 

@@ -328,7 +328,7 @@ class Supervisor:
         if not (child := process.child):
             raise ValueError("that actor lives in the pool's owner, which kill() spares: stop() it")
         process.killed = True
-        child.cause = "was killed on request, by kill()"
+        child.cause = "got signal 9 (SIGKILL), as it was killed on request"
         child.kill()
         await child.ended()
 
