@@ -3,6 +3,7 @@
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests, each JOBS at a time
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: starway, xoscar, ucp)
+#   make test-engines  real engines, on their own library and on its layer (ENGINES: xinference)
 #   make test-rdma   messages, regions and collectives over Soft-RoCE, in QEMU (or those in ARGS)
 #   make test-cuda  the GPU tests, on a real GPU (`make test` runs them on a stand-in driver)
 #   make cuda-bundle  those tests and the benchmarks, for a GPU machine that has no network
@@ -20,6 +21,7 @@ BUNDLE_PYTHON ?= python3.12
 JOBS ?= 4
 MINUTES ?= 20
 LIBRARIES ?= starway
+ENGINES ?= xinference
 SECONDS ?= 3
 FUZZ_CC ?= clang-14
 # Of optimisation, in the builds with sanitizers.
@@ -33,12 +35,14 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+QUICK_PIP := python -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := $(BIN)/python -m pytest
 # A file stays with one worker, so that its tests can share processes and memory is not outgrown.
 TOGETHER := $(PYTEST) --numprocesses $(JOBS) --dist loadfile --max-worker-restart 0
 CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --test-dir
 TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD) \
     $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STATES))
+ONLY_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
 
 # Folders count as sources, so that removing a file reinstalls too.
@@ -47,7 +51,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
 .PHONY: demo test test-c test-together test-alone test-peers test-rdma soak sanitize fuzz compare \
-    test-cuda cuda-bundle instructions lint format configure clean
+    test-engines test-cuda cuda-bundle instructions lint format configure clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -81,10 +85,17 @@ test-alone: $(VENV)/.tools $(VENV)/.installed
 # UCX than Debian's.
 test-peers: $(LIBRARIES:%=build/real-%/.installed)
 	for library in $(LIBRARIES); do \
-	    REAL_LIBRARY=$$library STARWAY_USE_SYSTEM_UCX=false \
-	    unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+	    REAL_LIBRARY=$$library STARWAY_USE_SYSTEM_UCX=false $(ONLY_LOOPBACK) \
 	    build/real-$$library/bin/python -m pytest -m 'not ours' \
 	        tests/compat/test_$$library*.py $(ARGS) || exit; \
+	done
+
+# Each engine has an environment of its own too. Models are downloaded before the network is gone.
+test-engines: $(ENGINES:%=build/engine-%/.packages) $(ENGINES:%=build/engine-%/.installed)
+	for engine in $(ENGINES); do \
+	    build/engine-$$engine/bin/python tests/engines/models.py && \
+	    ENGINE=$$engine $(ONLY_LOOPBACK) \
+	    build/engine-$$engine/bin/python -m pytest tests/engines $(ARGS) || exit; \
 	done
 
 RDMA_TESTS := tests/rdma tests/regions tests/groups tests/cuda/test_gpu_direct.py \
@@ -164,4 +175,15 @@ $(VENV)/.tools: pyproject.toml | $(VENV)/pyvenv.cfg
 build/real-%/.installed: tests/compat/requirements-%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check '.[test]' -r $<
+	touch $@
+
+# An engine's requirements are a complete list, so that it can leave out what the tests never use.
+build/engine-%/.packages: tests/engines/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/$(QUICK_PIP) torch==2.13.0
+	$(@D)/bin/$(QUICK_PIP) --no-deps -r $<
+	touch $@
+
+build/engine-%/.installed: $(SOURCES) build/engine-%/.packages
+	$(@D)/bin/$(QUICK_PIP) --no-warn-conflicts '.[test]'
 	touch $@
