@@ -24,23 +24,27 @@ class Layout(NamedTuple):
 
 
 def _layout(buffer: Any) -> Layout | None:
-    """None for memory that cannot be sliced, such as a GPU allocation, and so has only bytes."""
-    if not (hasattr(buffer, "__getitem__") and hasattr(buffer, "__len__")):
-        return None
-    length = len(buffer)
+    """None for memory that has only bytes, such as a GPU allocation."""
     if hasattr(buffer, "dtype"):
-        if hasattr(buffer, "is_contiguous"):
-            plain = buffer.is_contiguous() and not (buffer.is_conj() or buffer.is_neg())
-        else:
-            plain = buffer.flags.c_contiguous and not (
-                buffer.dtype.hasobject or hasattr(buffer, "mask")
-            )
         row = str(buffer.dtype).removeprefix("torch."), tuple(buffer.shape[1:])
-        return Layout(length, row if plain else None)
+        return Layout(len(buffer), row if _is_plain(buffer) else None)
+    if hasattr(buffer, "__cuda_array_interface__") or not hasattr(buffer, "__getitem__"):
+        return None
     with contextlib.suppress(TypeError), memoryview(buffer) as view:
-        if view.c_contiguous and view.shape:
-            return Layout(length, (f"buffer of {view.format}", view.shape[1:]))
-    return Layout(length, None)
+        if view.c_contiguous:
+            return Layout(len(view), (f"buffer of {view.format}", (view.shape or ())[1:]))
+    return Layout(len(buffer), None)
+
+
+def _is_plain(array: Any) -> bool:
+    """Whether the array's memory holds its elements in order, and nothing else is needed."""
+    if hasattr(array, "is_contiguous"):
+        return bool(array.is_contiguous() and not (array.is_conj() or array.is_neg()))
+    interface = getattr(array, "__cuda_array_interface__", None)
+    interface = interface or getattr(array, "__array_interface__", None)
+    if not interface or hasattr(array, "mask") or getattr(array.dtype, "hasobject", False):
+        return False
+    return interface.get("strides") is None
 
 
 def takes_bytes(target: Any, source: Layout | None) -> bool:
