@@ -156,12 +156,12 @@ def use(server, seen):
     stream = server.chat(1000)
     next(stream)
     victim.send_signal(signal.SIGKILL)
-    with pytest.raises(RuntimeError) as broken:
+    with pytest.raises(RuntimeError):
         list(stream)
-    seen.error = str(broken.value)
     seen.pieces_after = once_recovered(lambda: list(server.chat(12)))
     seen.pids = victim.pid, server.process_of("talker").pid
     seen.vectors_after = server.embed()
+    seen.log = server.log.read_text()
 
 
 def observe(prefix, home):
@@ -202,8 +202,10 @@ def test_language_model_streams_the_same_pieces(real, ours):
     assert ours.pieces == real.pieces
 
 
-def test_stream_of_a_killed_model_says_why_it_ended(ours):
-    assert "SIGKILL" in ours.error
+def test_servers_log_says_why_the_killed_model_died(ours):
+    """Xinference keeps the text of an error from its clients."""
+    report = rf"ServerClosed: .*\(pid {ours.pids[0]}\) got signal 9 \(SIGKILL.*\nIts last lines"
+    assert re.search(report, ours.log)
 
 
 def test_killed_model_comes_back_and_the_other_is_unharmed(real, ours):
