@@ -19,9 +19,16 @@ typedef struct tow_node_options {
     const char *ucx;           /* Raw UCX settings, "NAME=value;NAME=value". */
     const char *ucx_fallback;  /* A libucp to load if the system has none. It has no variable. */
     int allow_anyone; /* 1 accepts peers that prove nothing, and -1 (the default) does not. */
+    /* "7000" or "7000-7015": the first free port of these is that of the node's address, or of a
+     * listener with port 0. Default any, as is "0". */
+    const char *port;
+    /* "host" or "host:port" by which others reach this node, which its address and its listeners
+     * then give. The port stands for the first of `port`, and those after it for the rest. */
+    const char *advertise;
 } tow_node_options;
 
-#define TOW_NODE_OPTIONS_INIT {sizeof(tow_node_options), NULL, NULL, NULL, 0, 0, NULL, NULL, 0}
+#define TOW_NODE_OPTIONS_INIT                                                                      \
+    {sizeof(tow_node_options), NULL, NULL, NULL, 0, 0, NULL, NULL, 0, NULL, NULL}
 
 /* Gives the token in the user's token file, which it makes if there is none: towline/token in
  * XDG_CONFIG_HOME, or else in ~/.config. A node that was given no token does the same when it first
@@ -44,11 +51,12 @@ TOW_API tow_status tow_node_close(tow_node *node, const tow_op_options *options,
  * the node has ended on return. Its peers, listeners and ops stay valid until released. */
 TOW_API void tow_node_destroy(tow_node *node);
 
-/* Listens on "host:port", "[v6]:port", ":port" (every interface) or "host". Port 0 picks one; NULL
- * is "127.0.0.1:0". A host name is looked up in the call. The listener lasts until it or its node
- * is closed, whether or not it is released.
- * Fails with TOW_INVALID, TOW_CONNECT_ERROR, TOW_LIMIT_EXCEEDED, TOW_NO_MEMORY or TOW_CLOSED. If
- * the port is in use, that is TOW_CONNECT_ERROR, and errno is set to EADDRINUSE. */
+/* Listens on "host:port", "[v6]:port", ":port" (every interface), "host" or "unix:/path". Port 0
+ * picks one. NULL is "127.0.0.1:0", which is for this host alone: the options `port` and
+ * `advertise` do not apply to port 0 on loopback. A host name is looked up in the call. The
+ * listener lasts until it or its node is closed, whether or not it is released. Fails with
+ * TOW_INVALID, TOW_CONNECT_ERROR, TOW_LIMIT_EXCEEDED, TOW_NO_MEMORY or TOW_CLOSED. If the port is
+ * in use, that is TOW_CONNECT_ERROR, and errno is set to EADDRINUSE. */
 TOW_API tow_status tow_node_listen(tow_node *node, const char *address, tow_listener **listener);
 
 /* Gives bytes that are enough to connect to this node, and makes it reachable on its interfaces
@@ -57,9 +65,10 @@ TOW_API tow_status tow_node_listen(tow_node *node, const char *address, tow_list
  * Fails like tow_node_listen(). */
 TOW_API tow_status tow_node_address(tow_node *node, const void **address, size_t *size);
 
-/* Starts connecting to the listener at "host:port"; takes TOW_RETRY. tow_op_peer() gives the peer,
- * which the other node has by then. The op may end with TOW_CONNECT_ERROR, TOW_AUTH_ERROR,
- * TOW_LIMIT_EXCEEDED, TOW_UNSUPPORTED, TOW_TIMEOUT, TOW_CANCELLED or TOW_CLOSED. */
+/* Starts connecting to the listener at "host:port", "tcp://host:port" or "unix:/path"; takes
+ * TOW_RETRY. tow_op_peer() gives the peer, which the other node has by then. The op may end with
+ * TOW_CONNECT_ERROR, TOW_AUTH_ERROR, TOW_LIMIT_EXCEEDED, TOW_UNSUPPORTED, TOW_TIMEOUT,
+ * TOW_CANCELLED or TOW_CLOSED. */
 TOW_API tow_status tow_node_connect(tow_node *node, const char *target,
                                     const tow_op_options *options, tow_op **op);
 
@@ -104,10 +113,14 @@ typedef struct tow_pending {
 TOW_API size_t tow_node_pending(tow_node *node, tow_pending *pending, size_t capacity);
 
 /* "host:port", its host (without brackets) and its port. On a wildcard, the host is that of an
- * interface which others can reach. */
+ * interface which others can reach. With `advertise`, they are what that says. A Unix socket has
+ * "unix:/path", its path and 0. */
 TOW_API const char *tow_listener_address(const tow_listener *listener);
 TOW_API const char *tow_listener_host(const tow_listener *listener);
 TOW_API uint16_t tow_listener_port(const tow_listener *listener);
+
+/* What the listener is bound to, such as "0.0.0.0:7000", whatever it advertises. */
+TOW_API const char *tow_listener_local_address(const tow_listener *listener);
 
 /* Frees the port, before it returns. Peers that came through it stay. May be called again. */
 TOW_API tow_status tow_listener_close(tow_listener *listener, const tow_op_options *options,

@@ -54,6 +54,11 @@ static PyObject *get_address(Listener *self, void *closure UNUSED)
     return text_or_none(tow_listener_address(self->listener));
 }
 
+static PyObject *get_local_address(Listener *self, void *closure UNUSED)
+{
+    return text_or_none(tow_listener_local_address(self->listener));
+}
+
 static PyObject *get_host(Listener *self, void *closure UNUSED)
 {
     return text_or_none(tow_listener_host(self->listener));
@@ -76,6 +81,8 @@ static PyGetSetDef attributes[] = {
     {"address", (getter)get_address, NULL,
      "\"host:port\" to connect to. On a wildcard, it names an interface that others can reach.",
      NULL},
+    {"local_address", (getter)get_local_address, NULL,
+     "What it is bound to, such as \"0.0.0.0:7000\", whatever it advertises.", NULL},
     {"host", (getter)get_host, NULL, "The host of `address`, without brackets.", NULL},
     {"port", (getter)get_port, NULL, "The port of `address`.", NULL},
     {0},

@@ -19,6 +19,8 @@ def node_options(
     unexpected_limit: object = None,
     ucx: object = None,
     allow_anyone: object = None,
+    port: object = None,
+    advertise: object = None,
 ) -> tuple[object, ...]:
     """The fields of `tow_node_options`, in order. None and 0 leave one to the library."""
     return (
@@ -30,6 +32,8 @@ def node_options(
         _ucx(ucx),
         wheel_ucx(),
         _allow_anyone(allow_anyone),
+        _port(port),
+        None if advertise is None else endpoint(advertise),
     )
 
 
@@ -64,6 +68,14 @@ def _allow_anyone(value: object) -> int:
     if not isinstance(value, bool | None):
         raise TypeError(f"allow_anyone must be True or False, not {value!r}")
     return {True: 1, False: -1, None: 0}[value]
+
+
+def _port(value: object) -> str | None:
+    if isinstance(value, range) and value.step == 1 and value:
+        return f"{value[0]}-{value[-1]}"
+    if isinstance(value, bool) or not isinstance(value, Integral | str | None):
+        raise TypeError(f'port must be a number, or a range such as "7000-7015", not {value!r}')
+    return None if value is None else str(value)
 
 
 def _names(option: str, value: object) -> str | None:

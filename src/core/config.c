@@ -116,6 +116,24 @@ static tow_status read_limit(uint64_t given, uint64_t *limit)
     return TOW_OK;
 }
 
+static tow_status read_ports(const char *text, tow_port_range *ports)
+{
+    if (!text)
+        return TOW_OK;
+    char *end;
+    long first = strtol(text, &end, 10), last = first;
+    bool valid = end != text;
+    end += strspn(end, TOW_WHITE_SPACE);
+    if (*end == '-')
+        last = strtol(end + 1, &end, 10);
+    if (!valid || !tow_blank(end) || first < (last != 0) || last < first || last > UINT16_MAX)
+        return tow_fail(TOW_INVALID,
+                        "port is \"%.80s\": give one up to 65535, or a range such as 7000-7015",
+                        text);
+    *ports = (tow_port_range){(uint16_t)first, (uint16_t)last};
+    return TOW_OK;
+}
+
 static tow_status read_switch(const char *variable, bool *on)
 {
     const char *text = pick(NULL, variable);
@@ -173,6 +191,7 @@ tow_status tow_config_read(const tow_node_options *given, tow_config *config)
     if (tow_text_is(interfaces, "all"))
         interfaces = NULL;
     if (!keep(&config->interfaces, interfaces) ||
+        !keep(&config->advertise, pick(options->advertise, "TOWLINE_ADVERTISE")) ||
         !keep(&config->ucx, pick(options->ucx, "TOWLINE_UCX")) ||
         !keep(&config->ucx_library, pick(NULL, "TOWLINE_UCX_LIBRARY")) ||
         !keep(&config->ucx_fallback,
@@ -187,6 +206,8 @@ tow_status tow_config_read(const tow_node_options *given, tow_config *config)
     if (status == TOW_OK)
         status = check_interfaces(config->interfaces);
     if (status == TOW_OK)
+        status = read_ports(pick(options->port, "TOWLINE_PORT"), &config->ports);
+    if (status == TOW_OK)
         status = check_ucx(config->ucx);
     if (status == TOW_OK)
         status = read_timeout(options->peer_timeout, &config->peer_timeout);
@@ -200,6 +221,7 @@ void tow_config_free(tow_config *config)
     free(config->token);
     free(config->token_path);
     free(config->interfaces);
+    free(config->advertise);
     free(config->ucx);
     free(config->ucx_library);
     free(config->ucx_fallback);

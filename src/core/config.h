@@ -24,10 +24,17 @@ typedef enum tow_single_copy {
     TOW_SINGLE_COPY_OFF,
 } tow_single_copy;
 
+/* Both are 0 for any port. */
+typedef struct tow_port_range {
+    uint16_t first, last;
+} tow_port_range;
+
 /* A text that is NULL was not given. */
 typedef struct tow_config {
     char *token, *token_path; /* The path is set if the token is not. */
     char *interfaces, *ucx, *ucx_library, *ucx_fallback;
+    char *advertise;
+    tow_port_range ports;
     unsigned transports;
     uint64_t peer_timeout, unexpected_limit;
     tow_single_copy single_copy;

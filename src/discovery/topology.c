@@ -12,6 +12,7 @@
 #include <glob.h>
 #include <ifaddrs.h>
 #include <limits.h>
+#include <net/if.h>
 #include <stdio.h>
 #include <unistd.h>
 

@@ -42,7 +42,7 @@ tow_status tow_node_connect(tow_node *node, const char *target, const tow_op_opt
     tow_status status = tow_host_port_parse(target ? target : "", &parsed);
     if (status != TOW_OK)
         return status;
-    if (!*parsed.host || !parsed.port)
+    if (!*parsed.host || !(parsed.port || parsed.is_path))
         return tow_fail(TOW_INVALID,
                         "\"%s\" has no %s: write \"host:port\", as in a listener's address", target,
                         *parsed.host ? "port" : "host");

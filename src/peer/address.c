@@ -15,10 +15,14 @@ typedef struct wire_sockaddr {
 
 typedef struct wire_address {
     char magic[4];
-    uint8_t version, count, unused[2];
+    uint8_t version, count;
+    uint16_t length;
     uint64_t instance, host;
     uint8_t secret[TOW_SECRET_SIZE];
-    wire_sockaddr sockaddrs[TOW_SOCKADDRS_MAX];
+    union {
+        wire_sockaddr sockaddrs[TOW_SOCKADDRS_MAX];
+        char text[TOW_HOST_PORT_TEXT];
+    };
 } wire_address;
 
 _Static_assert(sizeof(wire_address) + CHECKSUM == TOW_ADDRESS_MAX, "the layout has no padding");
@@ -46,7 +50,11 @@ size_t tow_address_encode(const tow_address *address, uint8_t bytes[TOW_ADDRESS_
         else
             memcpy(wire.sockaddrs[i].host, &sockaddr->v6.sin6_addr, 16);
     }
-    size_t size = checked_size(wire.count);
+    if (!wire.count && *address->advertised.host) {
+        tow_host_port_format(&address->advertised, wire.text);
+        wire.length = (uint16_t)strlen(wire.text);
+    }
+    size_t size = checked_size(wire.count) + wire.length;
     tow_digest checksum = tow_sha256(&wire, size);
     memcpy(bytes, &wire, size);
     memcpy(bytes + size, &checksum, CHECKSUM);
@@ -67,6 +75,18 @@ static tow_status refuse(void)
                                  "the way. Pass them on whole; write a host and port as text");
 }
 
+/* Only the text that tow_address_encode() would write is taken. */
+static tow_status decode_text(wire_address *wire, tow_host_port *advertised)
+{
+    char again[TOW_HOST_PORT_TEXT];
+    wire->text[wire->length] = '\0';
+    if (tow_host_port_parse(wire->text, advertised) != TOW_OK || advertised->is_path ||
+        !*advertised->host)
+        return refuse();
+    tow_host_port_format(advertised, again);
+    return strlen(again) == wire->length && !strcmp(again, wire->text) ? TOW_OK : refuse();
+}
+
 tow_status tow_address_decode(const void *bytes, size_t size, tow_address *address)
 {
     wire_address wire;
@@ -78,7 +98,8 @@ tow_status tow_address_decode(const void *bytes, size_t size, tow_address *addre
                         "the address has format %u, and this towline reads %d. Install the same "
                         "version on both sides",
                         wire.version, TOW_ADDRESS_VERSION);
-    if (wire.count > TOW_SOCKADDRS_MAX || size != checked_size(wire.count) + CHECKSUM)
+    if (wire.count > (wire.length ? 0 : TOW_SOCKADDRS_MAX) || wire.length >= sizeof wire.text ||
+        size != checked_size(wire.count) + wire.length + CHECKSUM)
         return refuse();
     memcpy(&wire, bytes, size - CHECKSUM);
     *address = (tow_address){wire.instance, wire.host, .sockaddrs.count = wire.count};
@@ -94,5 +115,5 @@ tow_status tow_address_decode(const void *bytes, size_t size, tow_address *addre
         else
             memcpy(&sockaddr->v6.sin6_addr, wire.sockaddrs[i].host, 16);
     }
-    return TOW_OK;
+    return wire.length ? decode_text(&wire, &address->advertised) : TOW_OK;
 }

@@ -1,10 +1,11 @@
 /* A node's address, and its bytes:
  *
- *     "TOWA"  version  count  0 0   instance  host  secret   count x sockaddr   checksum
- *        4       1       1     2       8       8      16      count x 20           8
+ *     "TOWA"  version  count  length   instance  host  secret   count x sockaddr   text   checksum
+ *        4       1       1      2         8       8      16      count x 20       length     8
  *
- * A sockaddr is its IP version, a zero, its port and its address. The checksum is the start of the
- * SHA-256 of all that comes before it. */
+ * A sockaddr is its IP version, a zero, its port and its address. The text is the "host:port" that
+ * the node advertises, and an address that has one has no sockaddrs. The checksum is the start of
+ * the SHA-256 of all that comes before it. */
 #ifndef TOW_PEER_ADDRESS_H
 #define TOW_PEER_ADDRESS_H
 
@@ -20,6 +21,7 @@ typedef struct tow_address {
     uint64_t instance, host;
     uint8_t secret[TOW_SECRET_SIZE];
     tow_sockaddrs sockaddrs;
+    tow_host_port advertised; /* Its host is empty if the node advertises nothing. */
 } tow_address;
 
 size_t tow_address_encode(const tow_address *address, uint8_t bytes[TOW_ADDRESS_MAX]);

@@ -1,10 +1,27 @@
 /* A node's peers as a whole: accepting them, and closing them all. */
 #include "peer/peer.h"
 
+static tow_status read_advertise(const char *text, tow_host_port *advertise)
+{
+    tow_sockaddrs found;
+    if (!text)
+        return TOW_OK;
+    if (tow_host_port_parse(text, advertise) != TOW_OK || advertise->is_path || !*advertise->host ||
+        strpbrk(advertise->host, TOW_WHITE_SPACE ",") ||
+        strlen(advertise->host) + sizeof "[]:65535" > sizeof advertise->host ||
+        (tow_host_port_resolve(advertise, true, &found) == TOW_OK &&
+         tow_sockaddr_is_wildcard(found.at)))
+        return tow_fail(TOW_INVALID,
+                        "advertise is \"%.80s\": give the \"host\" or \"host:port\" by which "
+                        "others reach this node",
+                        text);
+    return TOW_OK;
+}
+
 tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_config *config,
                        const tow_service *service, void (*emptied)(tow_conn_manager *))
 {
-    *cm = (tow_conn_manager){engine, config, service, emptied, .spare = -1};
+    *cm = (tow_conn_manager){engine, config, service, emptied, .ports = config->ports, .spare = -1};
     tow_tcp_init(&cm->tcp, engine);
     tow_ucx_init(&cm->ucx, engine, config);
     tow_backoff_poller_init(&cm->backoff_poller, engine);
@@ -12,7 +29,13 @@ tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_confi
                          &cm->listen_sockets, &cm->pending_conns, &cm->acceptors, &cm->losses};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
-    tow_status status = tow_random(&cm->instance, sizeof cm->instance);
+    tow_status status = read_advertise(config->advertise, &cm->advertise);
+    if (status == TOW_OK && cm->advertise.port + cm->ports.last - cm->ports.first > UINT16_MAX)
+        status =
+            tow_fail(TOW_INVALID, "from advertise's port, the range of ports would pass 65535: "
+                                  "advertise the one that leads to the first of the range");
+    if (status == TOW_OK)
+        status = tow_random(&cm->instance, sizeof cm->instance);
     return status == TOW_OK ? tow_random(cm->secret, sizeof cm->secret) : status;
 }
 

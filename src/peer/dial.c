@@ -12,6 +12,7 @@ typedef struct connect_op {
 
 /* A name server cannot be interrupted, so it is asked on a thread that may outlast the dial. */
 typedef struct tow_lookup {
+    tow_task task;
     tow_engine *engine;
     tow_dial *dial;
     tow_host_port target;
@@ -87,8 +88,6 @@ static void attempt_by_address(tow_dial *dial)
 {
     const tow_sockaddrs *sockaddrs = &dial->address.sockaddrs;
     unsigned transports = dial->cm->config->transports;
-    if ((transports & TOW_USE_SHM) && (tow_dial_local_peer(dial) || dial->failure))
-        return;
     uint64_t host;
     tow_status status = tow_host_id(&host);
     if (status != TOW_OK) {
@@ -96,6 +95,7 @@ static void attempt_by_address(tow_dial *dial)
         return;
     }
     bool here = dial->address.host == host, tried = false;
+    dial->elsewhere = !here;
     for (size_t i = 0; i < sockaddrs->count && !(here && tried); i++) {
         if (!here && tow_sockaddr_is_loopback(&sockaddrs->at[i]))
             continue;
@@ -117,16 +117,38 @@ static void attempt_by_address(tow_dial *dial)
     tow_dial_note(dial, TOW_CONNECT_ERROR, TOW_DECISIVE);
 }
 
+static void start_lookup(tow_dial *dial);
+
+/* Returns false if it has to wait for a name server first. */
+static bool attempt_target(tow_dial *dial)
+{
+    tow_sockaddrs *sockaddrs = &dial->address.sockaddrs;
+    if (dial->target.is_path) {
+        tow_dial_path(dial);
+        return true;
+    }
+    if (!sockaddrs->count && tow_host_port_resolve(&dial->target, true, sockaddrs) != TOW_OK)
+        return false;
+    for (size_t i = 0; i < sockaddrs->count; i++)
+        tow_dial_sockaddr(dial, &sockaddrs->at[i]);
+    return true;
+}
+
 static void attempt(tow_dial *dial)
 {
     dial->failure = TOW_OK;
     dial->refused = dial->answered = false;
-    if (dial->by_address)
+    bool may_be_local = dial->by_address && (dial->cm->config->transports & TOW_USE_SHM);
+    if (may_be_local && (tow_dial_local_peer(dial) || dial->failure)) {
+        tow_dial_progress(dial);
+    } else if (dial->by_address && !*dial->target.host) {
         attempt_by_address(dial);
-    else
-        for (size_t i = 0; i < dial->address.sockaddrs.count; i++)
-            tow_dial_sockaddr(dial, &dial->address.sockaddrs.at[i]);
-    tow_dial_progress(dial);
+        tow_dial_progress(dial);
+    } else if (attempt_target(dial)) {
+        tow_dial_progress(dial);
+    } else {
+        start_lookup(dial);
+    }
 }
 
 static void attempt_again(tow_timer *timer)
@@ -205,21 +227,36 @@ static void *look_up(void *argument)
     return NULL;
 }
 
-static void start_lookup(tow_dial *dial, const tow_host_port *target)
+/* This is a task, so that it can look the name up itself, unlocked, if no thread can be started. */
+static void run_lookup(tow_task *task)
 {
-    pthread_t thread;
+    tow_run_aside(look_up, TOW_CONTAINER_OF(task, tow_lookup, task));
+}
+
+static void start_lookup(tow_dial *dial)
+{
     tow_lookup *lookup = malloc(sizeof *lookup);
-    if (lookup)
-        *lookup = (tow_lookup){dial->op->engine, dial, *target};
-    tow_status status = lookup ? tow_thread_start(look_up, lookup, &thread) : tow_fail_memory();
-    if (status != TOW_OK) {
-        free(lookup);
+    if (!lookup) {
+        tow_status status = tow_fail_memory();
         fail(dial, status, tow_last_error());
         return;
     }
-    pthread_detach(thread);
-    tow_engine_retain(lookup->engine);
+    *lookup = (tow_lookup){.engine = dial->op->engine, .dial = dial, .target = dial->target};
     dial->lookup = lookup;
+    tow_engine_retain(lookup->engine);
+    tow_engine_defer(lookup->engine, &lookup->task, run_lookup);
+}
+
+static void name_dial(tow_dial *dial)
+{
+    char target[TOW_HOST_PORT_TEXT];
+    tow_host_port_format(&dial->target, target);
+    if (dial->by_address)
+        tow_format(dial->name, sizeof dial->name, "node %08x%s%s",
+                   (uint32_t)(dial->address.instance >> 32), *dial->target.host ? " at " : "",
+                   *dial->target.host ? target : "");
+    else
+        tow_format(dial->name, sizeof dial->name, "%s", target);
 }
 
 static tow_status put_back(tow_op *op)
@@ -249,21 +286,16 @@ tow_op *tow_cm_connect(tow_conn_manager *cm, const tow_host_port *target,
         dial->private_data = *private_data;
     tow_list_init(&dial->attempts);
     tow_list_append(&cm->dials, &dial->link);
-    if (address) {
+    if (address)
         dial->address = *address;
-        tow_format(dial->name, sizeof dial->name, "node %08x", (uint32_t)(address->instance >> 32));
-    } else {
-        tow_format(dial->name, sizeof dial->name, strchr(target->host, ':') ? "[%s]:%u" : "%s:%u",
-                   target->host, target->port);
-    }
+    dial->target = address ? address->advertised : *target;
+    name_dial(dial);
     tow_status status = tow_auth_prepare(&cm->auth, cm->config);
     if (cm->closed)
         fail(dial, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     else if (status != TOW_OK)
         fail(dial, status, tow_last_error());
-    else if (address || tow_host_port_resolve(target, true, &dial->address.sockaddrs) == TOW_OK)
-        attempt(dial);
     else
-        start_lookup(dial, target);
+        attempt(dial);
     return op;
 }

@@ -13,8 +13,10 @@ typedef struct tow_dial {
     tow_timer again;
     uint64_t pause;
     bool retry, by_address;
-    tow_address
-        address; /* For a host and port: what they resolve to, and the instance once it is known. */
+    /* For a host and port: what they resolve to, and the instance once it is known. */
+    tow_address address;
+    tow_host_port target; /* What the program gave, or the address advertises. It may be empty. */
+    bool elsewhere;       /* The address lists the interfaces of another host. */
     tow_conn_private_data private_data;
     char name[280];
 
@@ -34,11 +36,12 @@ typedef struct tow_dial {
 } tow_dial;
 
 /* The weight of a failure: the error reports the heaviest. */
-enum { TOW_NO_ROUTE, TOW_REFUSED, TOW_WRONG_NODE, TOW_DECISIVE };
+enum { TOW_OWN_ADDRESS, TOW_NO_ROUTE, TOW_REFUSED, TOW_WRONG_NODE, TOW_DECISIVE };
 
 /* handshake_client.c. Each returns whether an attempt has started, and otherwise notes why. A node
  * without a Unix socket here is no failure, and a full backlog is TOW_PENDING. */
 bool tow_dial_sockaddr(tow_dial *dial, const tow_sockaddr *sockaddr);
+bool tow_dial_path(tow_dial *dial);
 bool tow_dial_local_peer(tow_dial *dial);
 void tow_dial_end_attempts(tow_dial *dial);
 

@@ -118,14 +118,12 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
     if (handshake->local)
         return tow_shm_prepare(cm->engine, cm->config, &handshake->segment, &handshake->link);
     tow_sockaddr ours;
-    char interface[IF_NAMESIZE];
     if (!tow_socket_end(handshake->source.fd, true, &ours))
         return tow_fail_errno("learn a socket's address");
-    tow_status status = tow_sockaddr_interface(&ours, interface);
-    if (status != TOW_OK)
-        return status;
+    tow_interface_find(handshake->source.fd, &cm->interface);
+    const char *interface = cm->interface.name;
     if ((common & TOW_USE_TCP) && !(common & TOW_USE_RDMA))
-        return tow_tcp_prepare(&cm->tcp, interface, &handshake->link);
+        return tow_tcp_prepare(&cm->tcp, interface, cm->interface.bandwidth, &handshake->link);
     tow_route route = {interface, ours.any.sa_family == AF_INET6, tow_sockaddr_is_loopback(&ours),
                        common, theirs->instance};
     return tow_ucx_prepare(&cm->ucx, &route, &handshake->link);

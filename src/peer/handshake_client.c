@@ -11,6 +11,7 @@ typedef struct attempt {
     tow_list link;
     tow_dial *dial;
     attempt_state state;
+    bool at_own_address; /* Another host has listed an address that this one has too. */
     tow_handshake handshake;
 } attempt;
 
@@ -37,15 +38,22 @@ void tow_dial_end_attempts(tow_dial *dial)
 static void fail_attempt(attempt *one, tow_status status, int weight)
 {
     tow_dial *dial = one->dial;
-    tow_dial_note(dial, status, weight);
+    /* What answers at our own address says nothing about whether the node lives. */
+    tow_dial_note(dial, status,
+                  one->at_own_address && weight != TOW_DECISIVE ? TOW_OWN_ADDRESS : weight);
     end_attempt(one);
     tow_dial_progress(dial);
 }
 
 static tow_status explain(const tow_dial *dial, int error, int *weight)
 {
+    if (error == ENOENT)
+        error = ECONNREFUSED;
     errno = error;
     *weight = error == ECONNREFUSED ? TOW_REFUSED : TOW_NO_ROUTE;
+    if (error == ECONNREFUSED && dial->by_address && *dial->target.host)
+        return tow_fail(TOW_CONNECT_ERROR, "its port is refused. Its process has ended, or its "
+                                           "advertise option does not lead to its port");
     if (error == ECONNREFUSED && dial->by_address)
         return tow_fail(TOW_CONNECT_ERROR,
                         "its port is refused, so its process has ended or closed "
@@ -57,6 +65,9 @@ static tow_status explain(const tow_dial *dial, int error, int *weight)
         *weight = TOW_DECISIVE;
         return tow_fail_errno("open a socket");
     }
+    if (dial->target.is_path)
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "%m. Check the path, and that this user may write to it");
     return tow_fail(TOW_CONNECT_ERROR,
                     "the host is unreachable (%m). Check the address, the routes and any firewall");
 }
@@ -170,6 +181,8 @@ static void learn_listener(attempt *one)
         tow_sockaddr_format(&sockaddr, dial->our_end);
     if (tow_socket_end(one->handshake.source.fd, false, &sockaddr))
         tow_sockaddr_format(&sockaddr, dial->their_end);
+    else if (dial->target.is_path)
+        tow_format(dial->their_end, sizeof dial->their_end, "%s", dial->name);
 }
 
 static void on_challenge(attempt *one)
@@ -178,7 +191,7 @@ static void on_challenge(attempt *one)
     tow_handshake *handshake = &one->handshake;
     const tow_handshake_header *challenge = &handshake->message.head;
     bool at_listener = !dial->by_address && !handshake->local;
-    if (at_listener)
+    if (at_listener || dial->target.is_path)
         learn_listener(one);
     if (challenge->instance != dial->address.instance) {
         fail_attempt(one,
@@ -243,6 +256,10 @@ static void on_refusal(attempt *one)
 {
     uint32_t status = one->handshake.message.head.status;
     const tow_conn_manager *cm = one->dial->cm;
+    if (status == TOW_PENDING) {
+        fail_attempt(one, tow_fail(TOW_PENDING, "it is busy"), TOW_DECISIVE);
+        return;
+    }
     if (status == TOW_AUTH_ERROR && one->state == SENT_REQUEST)
         tow_auth_explain(&cm->auth, cm->config, one->handshake.their_policy);
     else
@@ -304,6 +321,10 @@ static int start(tow_dial *dial, const struct sockaddr *address, socklen_t size)
     }
     one->dial = dial;
     one->state = CONNECTING;
+    tow_sockaddr ours, theirs;
+    one->at_own_address = dial->elsewhere && tow_socket_end(fd, true, &ours) &&
+                          tow_sockaddr_from(address, &theirs) &&
+                          tow_sockaddr_same_host(&ours, &theirs);
     tow_list_append(&dial->attempts, &one->link);
     bool local = address->sa_family == AF_UNIX;
     if (tow_handshake_begin(&one->handshake, dial->cm, fd, local, on_socket, EPOLLOUT) == TOW_OK)
@@ -323,6 +344,22 @@ bool tow_dial_sockaddr(tow_dial *dial, const tow_sockaddr *sockaddr)
 {
     int error = start(dial, &sockaddr->any, tow_sockaddr_size(sockaddr));
     if (error)
+        note(dial, error);
+    return !error;
+}
+
+bool tow_dial_path(tow_dial *dial)
+{
+    if (!(dial->cm->config->transports & TOW_USE_SHM)) {
+        tow_dial_note(dial, tow_fail(TOW_CONNECT_ERROR, TOW_PATH_NEEDS_SHM_TEXT), TOW_DECISIVE);
+        return false;
+    }
+    struct sockaddr_un name;
+    socklen_t size = tow_unix_path(dial->target.host, &name);
+    int error = start(dial, (struct sockaddr *)&name, size);
+    if (error == EAGAIN)
+        tow_dial_note(dial, TOW_PENDING, TOW_DECISIVE);
+    else if (error)
         note(dial, error);
     return !error;
 }

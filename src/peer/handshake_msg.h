@@ -7,6 +7,7 @@
  *                                     <-   ANSWER     proofs, link address
  *
  * The callee may send a REFUSAL, with a status and a text, in place of either of its messages.
+ * The status TOW_PENDING says that it has dropped a slow caller, which then calls again.
  *
  * Guesses at a token can be tested against a proof of it. So the callee proves the token only to a
  * caller that has, and a caller that has an address proves it only to a callee that has proved the

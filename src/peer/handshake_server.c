@@ -72,10 +72,17 @@ static void reject(pending_conn *pending, const char *why)
     release(pending);
 }
 
+/* A real caller that was only slow calls again when it reads this. */
+static void evict(pending_conn *pending, const char *why)
+{
+    send_refusal(pending->handshake.source.fd, tow_fail(TOW_PENDING, "call again"));
+    reject(pending, why);
+}
+
 static void on_deadline(tow_timer *timer)
 {
-    reject(TOW_CONTAINER_OF(timer, pending_conn, deadline),
-           "it did not finish its handshake in time");
+    evict(TOW_CONTAINER_OF(timer, pending_conn, deadline),
+          "it did not finish its handshake in time");
 }
 
 static tow_handshake_header reply_header(const tow_conn_manager *cm, tow_handshake_step step,
@@ -124,7 +131,7 @@ static tow_status authenticate(pending_conn *pending, unsigned *proved, bool *tr
     tow_handshake_header *request = &handshake->message.head;
     *proved = tow_handshake_msg_verify(&handshake->message, &handshake->transcript,
                                        tow_auth_token(&cm->auth, cm->config), cm->secret);
-    if (!handshake->local)
+    if (!handshake->local && request->listener)
         request->listener = pending->listener;
     if (!request->listener && !(*proved & TOW_HAS_SECRET))
         return tow_fail(TOW_CONNECT_ERROR, "that port is not a listener's. Connect to a listener, "
@@ -235,6 +242,18 @@ static void on_message(tow_source *source)
     }
 }
 
+/* A socket that the node's address shares may take more interfaces than its listener asked for. */
+static uint64_t listener_id_for(const tow_listen_socket *listen_socket, int socket)
+{
+    const tow_listener *listener = listen_socket->listener;
+    tow_sockaddr ours;
+    if (!listener ||
+        (listen_socket->for_address &&
+         !(tow_socket_end(socket, true, &ours) && tow_sockaddr_covers(&listener->bound, &ours))))
+        return 0;
+    return listener->id;
+}
+
 static void add_pending_conn(const tow_listen_socket *listen_socket, int socket)
 {
     tow_conn_manager *cm = listen_socket->cm;
@@ -246,7 +265,7 @@ static void add_pending_conn(const tow_listen_socket *listen_socket, int socket)
     }
     memset(pending, 0, offsetof(pending_conn, handshake));
     pending->accepted_at = tow_now();
-    pending->listener = listen_socket->listener ? listen_socket->listener->id : 0;
+    pending->listener = listener_id_for(listen_socket, socket);
     tow_sockaddr theirs;
     if (tow_socket_end(socket, false, &theirs))
         tow_sockaddr_format(&theirs, pending->from);
@@ -322,7 +341,7 @@ void tow_listen_socket_accept(tow_source *source)
             return;
         }
         if (stalled)
-            reject(stalled, "it lingered while others waited");
+            evict(stalled, "it lingered while others waited");
         add_pending_conn(listen_socket, socket);
     }
 }

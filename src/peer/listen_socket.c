@@ -1,9 +1,10 @@
-/* Opens and closes the listening sockets of listeners and of the node's address. */
+/* Opens and closes listening sockets, and chooses their ports. */
 #include "peer/listen_socket.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 
 #define PAUSE (10 * TOW_MS)
 
@@ -33,8 +34,21 @@ void tow_listen_sockets_pause(tow_conn_manager *cm)
     tow_timer_start(cm->engine, &cm->reopen, PAUSE, resume);
 }
 
+/* The path may have passed to another listener meanwhile. */
+static void remove_file(const tow_listen_socket *listen_socket)
+{
+    struct sockaddr_un name = {0};
+    struct stat file;
+    if (getsockname(listen_socket->source.fd, (struct sockaddr *)&name,
+                    &(socklen_t){sizeof name}) == 0 &&
+        lstat(name.sun_path, &file) == 0 && file.st_ino == listen_socket->inode)
+        unlink(name.sun_path);
+}
+
 static void close_listen_socket(tow_listen_socket *listen_socket)
 {
+    if (listen_socket->inode)
+        remove_file(listen_socket);
     tow_list_remove(&listen_socket->link);
     tow_source_stop(listen_socket->cm->engine, &listen_socket->source);
     /* A child that is between its fork and its exec would keep the port. */
@@ -45,6 +59,12 @@ static void close_listen_socket(tow_listen_socket *listen_socket)
         tow_listener_unref(listen_socket->listener);
     }
     free(listen_socket);
+}
+
+void tow_listen_socket_close_if_unused(tow_listen_socket *listen_socket)
+{
+    if (!listen_socket->listener && !listen_socket->for_address)
+        close_listen_socket(listen_socket);
 }
 
 void tow_listen_sockets_close(tow_conn_manager *cm)
@@ -76,33 +96,42 @@ static tow_status add_listen_socket(tow_conn_manager *cm, int socket, tow_listen
     return TOW_OK;
 }
 
-/* Returns a listening socket, or -1 with errno set. */
-static int bind_and_listen(const struct sockaddr *address, socklen_t size)
+/* Returns a listening socket, or -1 with errno set. Accepted sockets inherit SO_REUSEADDR, without
+ * which they would keep a later listener from the port. */
+static int bind_and_listen(const struct sockaddr *address, socklen_t size, bool exclusive)
 {
     int fd = tow_socket_open(address->sa_family), on = 1, off = 0;
     if (fd < 0)
         return -1;
-    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, exclusive ? &off : &on, sizeof on);
     if (address->sa_family == AF_INET6)
         setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-    if (bind(fd, address, size) == 0 && listen(fd, SOMAXCONN) == 0)
+    if (bind(fd, address, size) == 0 && listen(fd, SOMAXCONN) == 0) {
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
         return fd;
+    }
     int error = errno;
     tow_socket_close(&fd);
     errno = error;
     return -1;
 }
 
-static tow_status open_local_listen_socket(tow_conn_manager *cm)
+static tow_status open_abstract_socket(tow_conn_manager *cm)
 {
     if (!(cm->config->transports & TOW_USE_SHM))
         return TOW_OK;
-    TOW_LIST_EACH (entry, &cm->listen_sockets)
-        if (TOW_CONTAINER_OF(entry, tow_listen_socket, link)->local)
+    TOW_LIST_EACH (entry, &cm->listen_sockets) {
+        const tow_listen_socket *open = TOW_CONTAINER_OF(entry, tow_listen_socket, link);
+        if (open->local && !open->listener)
             return TOW_OK;
+    }
     struct sockaddr_un name;
     socklen_t size = tow_unix_name(cm->instance, &name);
-    int fd = bind_and_listen((struct sockaddr *)&name, size);
+    int fd = bind_and_listen((struct sockaddr *)&name, size, false);
+    /* A sandbox that forbids Unix sockets leaves TCP. */
+    if (fd < 0 && (errno == EAFNOSUPPORT || errno == EPERM || errno == EACCES) &&
+        (cm->config->transports & TOW_USE_NETWORK))
+        return TOW_OK;
     tow_listen_socket *listen_socket;
     tow_status status =
         fd < 0 ? tow_fail_errno("listen") : add_listen_socket(cm, fd, &listen_socket);
@@ -111,13 +140,12 @@ static tow_status open_local_listen_socket(tow_conn_manager *cm)
     return status;
 }
 
-/* What a listener and the node's address both need. */
-static tow_status prepare_for_callers(tow_conn_manager *cm)
+tow_status tow_listen_sockets_prepare(tow_conn_manager *cm)
 {
     if (cm->closed)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     tow_status status = tow_auth_prepare(&cm->auth, cm->config);
-    return status == TOW_OK ? open_local_listen_socket(cm) : status;
+    return status == TOW_OK ? open_abstract_socket(cm) : status;
 }
 
 static tow_status explain_binding(const tow_sockaddr *sockaddr)
@@ -136,179 +164,109 @@ static tow_status explain_binding(const tow_sockaddr *sockaddr)
                : tow_fail_errno("listen");
 }
 
-/* Sets the port of `sockaddr` to the one that it got. */
-static tow_status open_listen_socket(tow_conn_manager *cm, tow_sockaddr *sockaddr,
-                                     tow_listen_socket **listen_socket)
+tow_status tow_listen_socket_open(tow_conn_manager *cm, const tow_sockaddr *sockaddr,
+                                  bool exclusive, tow_listen_socket **listen_socket)
 {
-    int fd = bind_and_listen(&sockaddr->any, tow_sockaddr_size(sockaddr));
+    tow_sockaddr bound;
+    int fd = bind_and_listen(&sockaddr->any, tow_sockaddr_size(sockaddr), exclusive);
     if (fd < 0)
         return explain_binding(sockaddr);
-    if (!tow_socket_end(fd, true, sockaddr)) {
+    if (!tow_socket_end(fd, true, &bound)) {
         tow_status status = tow_fail_errno("learn a socket's address");
         tow_socket_close(&fd);
         return status;
     }
     tow_status status = add_listen_socket(cm, fd, listen_socket);
     if (status == TOW_OK)
-        (*listen_socket)->loopback = tow_sockaddr_is_loopback(sockaddr);
+        (*listen_socket)->bound = bound;
     return status;
 }
 
-/* On a wildcard, a listener goes by the address that others are most likely to reach. */
-static void name_listener(tow_listener *listener, const tow_sockaddr *bound,
-                          const tow_sockaddrs *own)
+/* A process that is killed leaves its socket's file behind. */
+static void remove_if_stale(const struct sockaddr_un *name)
 {
-    tow_sockaddr shown = *bound;
-    bool settled = !tow_sockaddr_is_wildcard(bound);
-    for (size_t i = 0; i < own->count && !settled; i++) {
-        if (bound->any.sa_family == AF_INET && own->at[i].any.sa_family != AF_INET)
-            continue;
-        shown = own->at[i];
-        shown.v4.sin_port = bound->v4.sin_port;
-        settled = !tow_sockaddr_is_loopback(&shown);
-    }
-    tow_sockaddr_format(&shown, listener->address);
-    tow_sockaddr_host(&shown, listener->host);
-    listener->port = tow_sockaddr_port(&shown);
+    struct stat file;
+    if (lstat(name->sun_path, &file) != 0 || !S_ISSOCK(file.st_mode))
+        return;
+    int fd = tow_socket_open(AF_UNIX);
+    if (fd >= 0 && connect(fd, (const struct sockaddr *)name, sizeof *name) != 0 &&
+        errno == ECONNREFUSED)
+        unlink(name->sun_path);
+    tow_socket_close(&fd);
 }
 
-/* Where to try to listen, in order. IPv4 goes first for a name, since more callers can reach it. */
-static tow_status find_sockaddrs(const char *address, tow_sockaddrs *sockaddrs)
+tow_status tow_listen_socket_open_path(tow_conn_manager *cm, const char *path,
+                                       tow_listen_socket **listen_socket)
 {
-    tow_host_port target;
-    tow_status status = tow_host_port_parse(address ? address : "127.0.0.1:0", &target);
+    struct sockaddr_un name;
+    struct stat file;
+    socklen_t size = tow_unix_path(path, &name);
+    remove_if_stale(&name);
+    int fd = bind_and_listen((struct sockaddr *)&name, size, false);
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE || errno == ENOMEM))
+        return tow_fail_errno("listen");
+    if (fd < 0 && errno == EADDRINUSE)
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "cannot listen on unix:%s: a listener or another file is there. Stop or "
+                        "remove that, or choose another path",
+                        path);
+    if (fd < 0)
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "cannot listen on unix:%s: %m. Choose a folder that this user can write to",
+                        path);
+    tow_status status = add_listen_socket(cm, fd, listen_socket);
     if (status != TOW_OK)
         return status;
-    if (!*target.host) {
-        *sockaddrs =
-            (tow_sockaddrs){2,
-                            {{.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(target.port)}},
-                             {.v4 = {.sin_family = AF_INET, .sin_port = htons(target.port)}}}};
-        return TOW_OK;
-    }
-    status = tow_host_port_resolve(&target, false, sockaddrs);
-    for (size_t i = 1; status == TOW_OK && i < sockaddrs->count; i++) {
-        tow_sockaddr first = sockaddrs->at[0];
-        if (first.any.sa_family != AF_INET && sockaddrs->at[i].any.sa_family == AF_INET) {
-            sockaddrs->at[0] = sockaddrs->at[i];
-            sockaddrs->at[i] = first;
-        }
-    }
-    return status;
-}
-
-static tow_status open_listener(tow_conn_manager *cm, tow_sockaddrs *sockaddrs,
-                                const tow_sockaddrs *own, tow_listener *listener)
-{
-    tow_status status = prepare_for_callers(cm);
-    if (status != TOW_OK)
-        return status;
-    tow_sockaddr *sockaddr = sockaddrs->at;
-    /* A port that is taken on one of a name's addresses is taken: callers would reach the other. */
-    while ((status = open_listen_socket(cm, sockaddr, &listener->listen_socket)) ==
-               TOW_CONNECT_ERROR &&
-           errno != EADDRINUSE && sockaddr + 1 < sockaddrs->at + sockaddrs->count)
-        sockaddr++;
-    if (status != TOW_OK)
-        return status;
-    listener->listen_socket->listener = listener;
-    name_listener(listener, sockaddr, own);
-    tow_engine_retain(cm->engine);
-    tow_log(cm->engine, TOW_LOG_INFO, "listening on %s", listener->address);
+    (*listen_socket)->local = true;
+    (*listen_socket)->inode = lstat(path, &file) == 0 ? file.st_ino : 0;
     return TOW_OK;
 }
 
-tow_status tow_cm_listen(tow_conn_manager *cm, const char *address, tow_listener **listener)
-{
-    tow_sockaddrs sockaddrs, own = {0};
-    tow_status status = find_sockaddrs(address, &sockaddrs);
-    if (status == TOW_OK && tow_sockaddr_is_wildcard(sockaddrs.at))
-        status = tow_host_sockaddrs(cm->config, &own);
-    if (status != TOW_OK)
-        return status;
-    tow_listener *made = malloc(sizeof *made);
-    if (!made)
-        return tow_fail_memory();
-    *made = (tow_listener){.cm = cm, .references = 2};
-    status = tow_random(&made->id, sizeof made->id);
-    made->id |= 1; /* 0 stands for none. */
-    if (status == TOW_OK)
-        status = tow_engine_enter(cm->engine);
-    if (status == TOW_OK) {
-        status = open_listener(cm, &sockaddrs, &own, made);
-        int error = errno;
-        tow_engine_unlock(cm->engine);
-        errno = error;
-    }
-    if (status == TOW_OK)
-        *listener = made;
-    else
-        free(made);
-    return status;
-}
-
-static bool listens_on_loopback_alone(const tow_conn_manager *cm)
-{
-    bool any = false;
-    TOW_LIST_EACH (entry, &cm->listen_sockets) {
-        const tow_listen_socket *listen_socket = TOW_CONTAINER_OF(entry, tow_listen_socket, link);
-        if (listen_socket->listener && !listen_socket->loopback)
-            return false;
-        any |= listen_socket->listener != NULL;
-    }
-    return any;
-}
-
-static void close_address_listen_sockets(tow_conn_manager *cm)
+tow_listen_socket *tow_listen_socket_find(const tow_conn_manager *cm, const tow_sockaddr *sockaddr)
 {
     TOW_LIST_EACH (entry, &cm->listen_sockets) {
         tow_listen_socket *listen_socket = TOW_CONTAINER_OF(entry, tow_listen_socket, link);
-        if (!listen_socket->local && !listen_socket->listener)
-            close_listen_socket(listen_socket);
+        if (!listen_socket->local && tow_sockaddr_covers(&listen_socket->bound, sockaddr))
+            return listen_socket;
     }
+    return NULL;
 }
 
-static tow_status make_address(tow_conn_manager *cm)
+/* The first pass leaves alone the ports that a pool has reserved for its processes. */
+tow_status tow_listen_in_range(tow_conn_manager *cm, tow_port_trial try_port, void *context)
 {
-    tow_sockaddrs own = {0};
-    tow_status status = prepare_for_callers(cm);
-    if (status == TOW_OK && (cm->config->transports & TOW_USE_NETWORK))
-        status = tow_host_sockaddrs(cm->config, &own);
-    tow_address address = {.instance = cm->instance};
-    if (status == TOW_OK)
-        status = tow_host_id(&address.host);
-    bool loopback_alone = listens_on_loopback_alone(cm);
-    for (size_t i = 0; status == TOW_OK && i < own.count; i++) {
-        tow_listen_socket *listen_socket;
-        if (loopback_alone && !tow_sockaddr_is_loopback(&own.at[i]))
-            continue;
-        status = open_listen_socket(cm, &own.at[i], &listen_socket);
-        if (status == TOW_OK)
-            address.sockaddrs.at[address.sockaddrs.count++] = own.at[i];
-        else if (status == TOW_CONNECT_ERROR && errno != EADDRINUSE)
-            status = TOW_OK; /* An IPv6 address is listed before it can be used. */
+    tow_port_range ports = cm->ports;
+    if (!ports.first)
+        ports.first = ports.last = cm->advertise.port;
+    for (int exclusive = ports.first != ports.last; exclusive >= 0; exclusive--) {
+        for (unsigned port = ports.first; port <= ports.last; port++) {
+            tow_status status = try_port(context, (uint16_t)port, exclusive);
+            if (status != TOW_CONNECT_ERROR || errno != EADDRINUSE || !port)
+                return status;
+        }
     }
-    if (status != TOW_OK)
-        close_address_listen_sockets(cm);
-    memcpy(address.secret, cm->secret, sizeof address.secret);
-    if (status == TOW_OK)
-        cm->address_size = tow_address_encode(&address, cm->address);
-    return status;
+    errno = EADDRINUSE;
+    if (ports.first == ports.last)
+        return tow_fail(TOW_CONNECT_ERROR,
+                        "cannot listen: port %u is in use. Each node on a host needs its own, so "
+                        "give a range such as 7000-7015, as port= or TOWLINE_PORT",
+                        ports.first);
+    return tow_fail(
+        TOW_CONNECT_ERROR,
+        "cannot listen: all of the ports %u-%u are in use. Give a wider range, as port= "
+        "or TOWLINE_PORT",
+        ports.first, ports.last);
 }
 
-tow_status tow_cm_address(tow_conn_manager *cm, const void **address, size_t *size)
+/* Without the `port` option, the advertised port leads to the first that the node listens on. */
+tow_host_port tow_advertised_for(tow_conn_manager *cm, uint16_t port)
 {
-    tow_status status = tow_engine_enter(cm->engine);
-    if (status != TOW_OK)
-        return status;
-    if (!cm->address_size || cm->closed)
-        status = make_address(cm);
-    if (status == TOW_OK) {
-        *address = cm->address;
-        *size = cm->address_size;
-    }
-    tow_engine_unlock(cm->engine);
-    return status;
+    tow_host_port advertised = cm->advertise;
+    if (advertised.port && !cm->ports.first)
+        cm->ports = (tow_port_range){port, port};
+    bool is_mapped = advertised.port && port >= cm->ports.first && port <= cm->ports.last;
+    advertised.port = is_mapped ? (uint16_t)(advertised.port + port - cm->ports.first) : port;
+    return advertised;
 }
 
 tow_listener *tow_listen_sockets_find_listener(const tow_conn_manager *cm, uint64_t id)
@@ -319,16 +277,4 @@ tow_listener *tow_listen_sockets_find_listener(const tow_conn_manager *cm, uint6
             return listener;
     }
     return NULL;
-}
-
-tow_status tow_listener_close(tow_listener *listener, const tow_op_options *options, tow_op **op)
-{
-    tow_engine *engine = listener->cm->engine;
-    tow_op_settings settings;
-    tow_status status = tow_op_enter(engine, options, &settings);
-    if (status != TOW_OK)
-        return status;
-    if (listener->listen_socket)
-        close_listen_socket(listener->listen_socket);
-    return tow_op_leave(engine, &tow_op_done, op);
 }

@@ -8,11 +8,10 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ifaddrs.h>
 #include <netdb.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -25,13 +24,42 @@ static bool read_port(char *text, uint16_t *port)
     return digits && !text[digits] && value <= UINT16_MAX;
 }
 
+static bool starts_with(const char *text, const char *scheme)
+{
+    return strncasecmp(text, scheme, strlen(scheme)) == 0;
+}
+
+static tow_status parse_path(const char *path, tow_host_port *target)
+{
+    const size_t longest = sizeof((struct sockaddr_un){0}.sun_path) - 1;
+    while (starts_with(path, "//"))
+        path++;
+    if (strlen(path) > longest)
+        return tow_fail(TOW_INVALID,
+                        "the path of a Unix socket has at most %zu bytes: choose a shorter one, or "
+                        "write \"host:port\"",
+                        longest);
+    *target = (tow_host_port){.is_path = true};
+    tow_format(target->host, sizeof target->host, "%s", path);
+    return TOW_OK;
+}
+
 tow_status tow_host_port_parse(const char *text, tow_host_port *target)
 {
     char copy[sizeof target->host];
     if (strlen(text) >= sizeof copy)
         return tow_fail(TOW_INVALID, "the address is too long: write \"host:port\"");
     memcpy(copy, text, strlen(text) + 1);
-    char *host = tow_trim(copy), *colon = strrchr(host, ':');
+    char *host = tow_trim(copy);
+    if (starts_with(host, "unix:") && strchr(host, '/'))
+        return parse_path(host + strlen("unix:"), target);
+    if (starts_with(host, "tcp://")) {
+        char *last = host + strlen(host) - 1;
+        host += strlen("tcp://");
+        if (*last == '/')
+            *last = '\0';
+    }
+    char *colon = strrchr(host, ':');
     bool valid = *host && !strchr(host, '/');
     if (*host == '[') {
         char *end = strchr(++host, ']');
@@ -48,7 +76,7 @@ tow_status tow_host_port_parse(const char *text, tow_host_port *target)
         return tow_fail(TOW_INVALID,
                         "\"%s\" is not an address: write \"host:port\", or \"[::1]:port\" for IPv6",
                         text);
-    target->port = 0;
+    *target = (tow_host_port){0};
     if (colon && !read_port(colon + 1, &target->port))
         return tow_fail(TOW_INVALID,
                         "\"%s\" has no valid port: write \"host:port\", with a port up to 65535",
@@ -59,7 +87,16 @@ tow_status tow_host_port_parse(const char *text, tow_host_port *target)
     return TOW_OK;
 }
 
-static bool same_host(const tow_sockaddr *a, const tow_sockaddr *b)
+void tow_host_port_format(const tow_host_port *target, char text[TOW_HOST_PORT_TEXT])
+{
+    if (target->is_path)
+        tow_format(text, TOW_HOST_PORT_TEXT, "unix:%s", target->host);
+    else
+        tow_format(text, TOW_HOST_PORT_TEXT, strchr(target->host, ':') ? "[%s]:%u" : "%s:%u",
+                   target->host, target->port);
+}
+
+bool tow_sockaddr_same_host(const tow_sockaddr *a, const tow_sockaddr *b)
 {
     if (a->any.sa_family != b->any.sa_family)
         return false;
@@ -67,7 +104,7 @@ static bool same_host(const tow_sockaddr *a, const tow_sockaddr *b)
                                        : IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr);
 }
 
-static bool take(const struct sockaddr *address, tow_sockaddr *sockaddr)
+bool tow_sockaddr_from(const struct sockaddr *address, tow_sockaddr *sockaddr)
 {
     if (!address || (address->sa_family != AF_INET && address->sa_family != AF_INET6))
         return false;
@@ -82,10 +119,10 @@ static bool take(const struct sockaddr *address, tow_sockaddr *sockaddr)
     return true;
 }
 
-static void add(tow_sockaddrs *sockaddrs, const tow_sockaddr *sockaddr)
+void tow_sockaddrs_add(tow_sockaddrs *sockaddrs, const tow_sockaddr *sockaddr)
 {
     for (size_t i = 0; i < sockaddrs->count; i++)
-        if (same_host(&sockaddrs->at[i], sockaddr))
+        if (tow_sockaddr_same_host(&sockaddrs->at[i], sockaddr))
             return;
     if (sockaddrs->count < TOW_SOCKADDRS_MAX)
         sockaddrs->at[sockaddrs->count++] = *sockaddr;
@@ -108,10 +145,10 @@ tow_status tow_host_port_resolve(const tow_host_port *target, bool numeric,
     sockaddrs->count = 0;
     for (const struct addrinfo *each = found; each; each = each->ai_next) {
         tow_sockaddr sockaddr;
-        if (!take(each->ai_addr, &sockaddr))
+        if (!tow_sockaddr_from(each->ai_addr, &sockaddr))
             continue;
         sockaddr.v4.sin_port = htons(target->port);
-        add(sockaddrs, &sockaddr);
+        tow_sockaddrs_add(sockaddrs, &sockaddr);
     }
     freeaddrinfo(found);
     return TOW_OK;
@@ -127,6 +164,15 @@ bool tow_sockaddr_is_wildcard(const tow_sockaddr *sockaddr)
 {
     return sockaddr->any.sa_family == AF_INET ? !sockaddr->v4.sin_addr.s_addr
                                               : IN6_IS_ADDR_UNSPECIFIED(&sockaddr->v6.sin6_addr);
+}
+
+/* IPv6's wildcard takes IPv4 too. */
+bool tow_sockaddr_covers(const tow_sockaddr *bound, const tow_sockaddr *sockaddr)
+{
+    bool takes_family = bound->any.sa_family == AF_INET6 || sockaddr->any.sa_family == AF_INET;
+    return tow_sockaddr_port(bound) == tow_sockaddr_port(sockaddr) &&
+           (tow_sockaddr_same_host(bound, sockaddr) ||
+            (tow_sockaddr_is_wildcard(bound) && takes_family));
 }
 
 void tow_sockaddr_host(const tow_sockaddr *sockaddr, char text[TOW_SOCKADDR_TEXT])
@@ -149,83 +195,7 @@ bool tow_socket_end(int socket, bool ours, tow_sockaddr *sockaddr)
     tow_sockaddr raw = {0};
     socklen_t size = sizeof raw;
     int result = ours ? getsockname(socket, &raw.any, &size) : getpeername(socket, &raw.any, &size);
-    return result == 0 && take(&raw.any, sockaddr);
-}
-
-tow_status tow_sockaddr_interface(const tow_sockaddr *sockaddr, char name[IF_NAMESIZE])
-{
-    struct ifaddrs *all;
-    tow_format(name, IF_NAMESIZE, "lo");
-    if (tow_sockaddr_is_loopback(sockaddr))
-        return TOW_OK;
-    if (getifaddrs(&all) != 0)
-        return tow_fail_errno("list the network interfaces");
-    for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
-        tow_sockaddr own;
-        if (take(each->ifa_addr, &own) && same_host(&own, sockaddr))
-            tow_format(name, IF_NAMESIZE, "%.*s", (int)strcspn(each->ifa_name, ":"),
-                       each->ifa_name);
-    }
-    freeifaddrs(all);
-    return TOW_OK;
-}
-
-/* The interface of the first default route: IPv4's, or else IPv6's. Empty if there is none. */
-static void find_default_route(char name[IF_NAMESIZE])
-{
-    char line[256], to[33], prefix[9];
-    for (int v6 = 0; v6 < 2; v6++) {
-        FILE *table =
-            fopen(v6 ? "/proc/thread-self/net/ipv6_route" : "/proc/thread-self/net/route", "re");
-        bool found = false;
-        while (table && !found && fgets(line, sizeof line, table)) {
-            int fields =
-                v6 ? sscanf(line, "%32s %8s %*s %*s %*s %*s %*s %*s %*s %15s", to, prefix, name)
-                   : sscanf(line, "%15s %32s %*s %*s %*s %*s %*s %8s", name, to, prefix);
-            found = fields == 3 && !prefix[strspn(prefix, "0")] && strcmp(name, "lo") != 0;
-        }
-        if (table)
-            (void)fclose(table);
-        if (found)
-            return;
-    }
-    *name = '\0';
-}
-
-/* Lower is better; -1 is of no use. */
-static int rank_of(const tow_config *config, const struct ifaddrs *interface, const char *routed,
-                   tow_sockaddr *sockaddr)
-{
-    if (!(interface->ifa_flags & IFF_UP) || !take(interface->ifa_addr, sockaddr))
-        return -1;
-    if (tow_sockaddr_is_loopback(sockaddr))
-        return 0;
-    bool v6 = sockaddr->any.sa_family == AF_INET6;
-    if (!tow_config_allows(config, interface->ifa_name) ||
-        (v6 && IN6_IS_ADDR_LINKLOCAL(&sockaddr->v6.sin6_addr)))
-        return -1;
-    if (!strcmp(interface->ifa_name, routed))
-        return 1 + v6;
-    return interface->ifa_flags & IFF_RUNNING ? 3 + v6 : 5;
-}
-
-tow_status tow_host_sockaddrs(const tow_config *config, tow_sockaddrs *sockaddrs)
-{
-    struct ifaddrs *all;
-    char routed[IF_NAMESIZE];
-    if (getifaddrs(&all) != 0)
-        return tow_fail_errno("list the network interfaces");
-    find_default_route(routed);
-    sockaddrs->count = 0;
-    for (int rank = 0; rank <= 5; rank++) {
-        for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
-            tow_sockaddr sockaddr;
-            if (rank_of(config, each, routed, &sockaddr) == rank && (rank || !sockaddrs->count))
-                add(sockaddrs, &sockaddr);
-        }
-    }
-    freeifaddrs(all);
-    return TOW_OK;
+    return result == 0 && tow_sockaddr_from(&raw.any, sockaddr);
 }
 
 tow_status tow_host_id(uint64_t *id)
@@ -255,6 +225,13 @@ socklen_t tow_unix_name(uint64_t instance, struct sockaddr_un *name)
     tow_format(name->sun_path + 1, sizeof name->sun_path - 1, "towline-%016llx",
                (unsigned long long)instance);
     return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name->sun_path + 1));
+}
+
+socklen_t tow_unix_path(const char *path, struct sockaddr_un *name)
+{
+    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
+    tow_format(name->sun_path, sizeof name->sun_path, "%s", path);
+    return sizeof *name;
 }
 
 int tow_socket_open(int family)

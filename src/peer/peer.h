@@ -14,6 +14,7 @@
 #include "link/ucx/ucx.h"
 #include "peer/address.h"
 #include "peer/auth.h"
+#include "peer/interface.h"
 
 /* The default of the connects that a program starts. Those of the library follow peer_timeout. */
 #define TOW_CONNECT_TIMEOUT (30 * TOW_SECOND)
@@ -169,8 +170,10 @@ struct tow_listener {
     size_t references;
     uint64_t id;
     struct tow_listen_socket *listen_socket; /* NULL once closed. */
-    char address[TOW_SOCKADDR_TEXT], host[TOW_SOCKADDR_TEXT];
-    uint16_t port;
+    tow_sockaddr bound;    /* Its socket may take more, if the node's address shares it. */
+    bool host_only;        /* It asked for port 0 on loopback, or for a Unix socket. */
+    tow_host_port contact; /* What callers are to connect to. */
+    char address[TOW_HOST_PORT_TEXT], local_address[TOW_HOST_PORT_TEXT];
     void *context;
 };
 
@@ -197,6 +200,9 @@ struct tow_conn_manager {
     tow_list losses;
     size_t loss_count, unlisted_losses; /* The latter came past TOW_LOSSES_MAX. */
 
+    tow_port_range ports;    /* The option's, or what `advertise` implies. */
+    tow_host_port advertise; /* Its host is empty if the option was not given. */
+    tow_interface interface; /* That of the last TCP handshake. */
     tow_list listen_sockets, pending_conns;
     size_t pending_conn_count;
     uint64_t warned_until; /* Paces the warnings about callers that lack the token. */
@@ -212,6 +218,7 @@ struct tow_conn_manager {
     uint64_t gpu_staged_bytes, gpu_ipc_bytes, gpu_direct_bytes;
 };
 
+#define TOW_PATH_NEEDS_SHM_TEXT "a unix: address leads to shared memory: add shm to the transports"
 #define TOW_NODE_CLOSED_TEXT "this node was closed: make a new one"
 
 /* conn_manager.c */
@@ -224,7 +231,7 @@ void tow_cm_announce(tow_conn_manager *cm, tow_peer *peer);
 tow_acceptor *tow_cm_acceptor(tow_conn_manager *cm, uint64_t key);
 tow_op *tow_cm_accept(tow_conn_manager *cm, const tow_op_settings *settings);
 
-/* listen_socket.c; the first two take the lock. */
+/* listener.c, node_address.c and listen_socket.c; the first two take the lock. */
 tow_status tow_cm_listen(tow_conn_manager *cm, const char *address, tow_listener **listener);
 tow_status tow_cm_address(tow_conn_manager *cm, const void **address, size_t *size);
 void tow_listen_sockets_close(tow_conn_manager *cm);

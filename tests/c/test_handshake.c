@@ -82,7 +82,7 @@ TEST(hosts_and_ports_are_read_as_people_write_them)
                                       "[]:80",
                                       "[::1]80",
                                       "a:b:c",
-                                      "tcp://host:80",
+                                      "http://host:80",
                                       "host:18446744073709551696"};
     tow_host_port target;
     for (size_t i = 0; i < COUNT(good); i++) {

@@ -210,7 +210,7 @@ tow_status tow_tcp_add_data_socket(tow_link *base, int socket)
     return status;
 }
 
-tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, tow_link **made)
+tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, double bandwidth, tow_link **made)
 {
     static const tow_link_methods methods = {.attach = attach,
                                              .discard = discard,
@@ -232,7 +232,7 @@ tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, tow_link **made)
     /* The order of magnitude on loopback, and on a data centre's Ethernet. */
     bool loopback = !strcmp(interface, "lo");
     base->latency = loopback ? 5e-6 : 25e-6;
-    base->bandwidth = loopback ? 4e9 : 1.25e9;
+    base->bandwidth = loopback ? 4e9 : bandwidth > 0 ? bandwidth : 1.25e9;
     tow_transport *transport = &base->transports[base->transport_count++];
     tow_format(transport->name, sizeof transport->name, "tcp");
     tow_format(transport->device, sizeof transport->device, "%s", interface);

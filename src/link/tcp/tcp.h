@@ -12,8 +12,9 @@ typedef struct tow_tcp {
 
 void tow_tcp_init(tow_tcp *tcp, tow_engine *engine);
 
-/* Makes a link that is yet to be attached to a socket, which goes out by that interface. */
-tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, tow_link **link);
+/* Makes a link that is yet to be attached to a socket, which goes out by that interface.
+ * `bandwidth` is the interface's in bytes a second, or 0 if that is not known. */
+tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, double bandwidth, tow_link **link);
 
 /* Gives an attached link another socket to the same peer, for large transfers. The link takes the
  * socket over, unless this fails. */
