@@ -16,3 +16,5 @@ foreach(source ${targets})
 endforeach()
 target_include_directories(fuzz_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 target_link_options(fuzz_ucx PRIVATE LINKER:--wrap=tow_ucx_load)
+target_link_options(fuzz_groups PRIVATE
+                    LINKER:--wrap=tow_cm_connect,--wrap=tow_connect_found_nobody,--wrap=tow_address_decode)
