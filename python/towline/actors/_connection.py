@@ -7,6 +7,7 @@ when it is first used, and again after it has lost its peer; calls made meanwhil
 import math
 import os
 import threading
+import time
 import weakref
 from typing import Any, NamedTuple
 
@@ -94,7 +95,9 @@ class Connection:
             return self._connect()
         except ConnectError as error:
             if self.pool in (None, self.address):
-                self.explain(math.inf, error)
+                if session := self._sessions.of_call(math.inf):
+                    node = node_for(self.token)
+                    _add_report(error, session.ask_owner(node, self.address, time.monotonic()))
                 raise
         question: object = _wire.CALL, 0, _wire.SUPERVISOR, "await_process", (self.address,), {}
         supervisor = connection_to(self.pool, self.pool, self.token)
@@ -115,17 +118,21 @@ class Connection:
         peer.closed().on_done(lambda _: self._forget(peer, session))
         return peer
 
-    def explain(self, serial: float, error: Exception) -> None:
-        """Adds why the process died to the error of a call. The extension calls this too."""
-        session = self._sessions.of_call(serial)
-        if report := session and session.report(node_for(self.token), self.address):
-            error.args = (f"{str(error).rstrip('.')}. {report}",)
+    def explain(self, serial: int, error: Exception) -> None:
+        """The extension calls this with the new PeerLost of a call, before anyone sees that."""
+        if session := self._sessions.of_call(serial):
+            _add_report(error, session.report(node_for(self.token), self.address))
 
     def _forget(self, peer: Peer, session: Session) -> None:
         session.end()
         with _lock:
             if self.peer is peer:
                 self.peer = None
+
+
+def _add_report(error: Exception, report: str) -> None:
+    if report:
+        error.args = (f"{str(error).rstrip('.')}. {report}",)
 
 
 def node_for(token: bytes) -> Node:

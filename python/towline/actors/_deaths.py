@@ -11,7 +11,7 @@ import json
 import time
 from typing import Any
 
-from towline._core import Error, Message, Node, Peer, _ActorCall, _encode
+from towline._core import Error, Message, Node, Peer, Timeout, _ActorCall, _encode
 from towline.actors import _wire
 from towline.actors._process import Child
 
@@ -73,30 +73,31 @@ class Session:
             self._owner_query = None
 
     def report(self, node: Node, address: str) -> str:
-        """Why the process at `address` died. It is empty if the owner does not say."""
-        self.end()
+        """Why the process of this session died. It is empty if the owner does not say."""
         if self._report is None:
-            self._report = ""
-            if self._owner and _port(self._owner) != _port(address):
-                with contextlib.suppress(Error):
-                    self._report = self._ask(node, self._owner, address)
+            self._report = self.ask_owner(node, address, self.connected_at)
         return self._report
 
-    def _ask(self, node: Node, owner: str, address: str) -> str:
-        deadline = time.monotonic() + _ANSWER_SECONDS
+    def ask_owner(self, node: Node, address: str, when: float) -> str:
+        """Asks about the process that was the last to listen at `address` before `when`."""
+        self.end()
+        owner, deadline = self._owner, time.monotonic() + _ANSWER_SECONDS
+        if not owner or _port(owner) == _port(address):
+            return ""
         if time.monotonic() < _silent_until.get(owner, 0):
             return ""
         try:
             peer = node.connect(owner, timeout=_ANSWER_SECONDS).wait()
             try:
                 now = time.monotonic()
-                question = json.dumps([_port(address), now - self.connected_at]).encode()
+                question = json.dumps([_port(address), now - when]).encode()
                 answer = peer.call(_SERVICE, question, timeout=max(0, deadline - now)).wait()
             finally:
                 peer.close()
-        except TimeoutError:
-            _silent_until[owner] = time.monotonic() + _SILENCE_SECONDS
-            raise
+        except Error as error:
+            if isinstance(error, Timeout):
+                _silent_until[owner] = time.monotonic() + _SILENCE_SECONDS
+            return ""
         return str(answer, "utf-8")
 
 

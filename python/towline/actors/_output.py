@@ -39,7 +39,7 @@ class Output:
                 self._stderr_tail = (self._stderr_tail + data)[-_KEPT_BYTES:]
                 # The pipe must be emptied even if the owner's standard error is closed.
                 with contextlib.suppress(OSError):
-                    while data:
+                    while data and sys.__stderr__:
                         writable = select.poll()
                         writable.register(2, select.POLLOUT)
                         writable.poll()

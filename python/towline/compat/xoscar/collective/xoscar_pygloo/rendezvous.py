@@ -111,7 +111,7 @@ class TCPStoreOptions:
     multiTenant: bool = False
 
 
-# By port. They serve until the process exits, since programs drop theirs while others need it.
+# Stores by port. They serve until exit, since a program may drop one that other ranks still need.
 _servers: dict[int, towline.Store] = {}
 _WORKERS = "towline-workers"
 
