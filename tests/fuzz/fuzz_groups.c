@@ -119,7 +119,7 @@ static void send_any_frame(fake *one, input *in)
     frame.tag = take_number(in);
     frame.size = choose(in, 2) ? choose(in, 24) : take_number(in);
     size_t size = sizes[choose(in, TOW_COUNT(sizes))];
-    char *payload = malloc(size);
+    char *payload = malloc(size + !size);
     memset(payload, (int)choose(in, 256), size);
     size_t varied = choose(in, 10);
     take_bytes(in, payload, TOW_MIN(size, varied));

@@ -74,6 +74,13 @@ def test_rank_that_cancels_its_shrink_holds_up_no_other(members, quitter):
     assert outcomes(*children) == [2, 2]
 
 
+def test_ranks_that_gave_up_their_shrink_do_not_count(members):
+    *others, last = members(3)
+    for other in others:
+        other.run(lambda side: side.group.shrink().cancel())
+    assert outcomes(last) == [1]
+
+
 def test_lowest_rank_is_the_lowest_that_counts(members):
     killed, living, frozen = members(3, peer_timeouts=[1] * 3)
     killed.kill()
