@@ -113,6 +113,9 @@ typedef struct tow_link_methods {
     void (*close)(tow_link *link);
     /* The link has broken. Only a link whose poller serves other links too needs this. */
     void (*attend)(tow_link *link);
+    /* Optional. The user calls it at each heartbeat, `beat` apart. Returns for how much longer a
+     * silence may be due to a network outage that was shorter than `timeout`. */
+    uint64_t (*on_beat)(tow_link *link, uint64_t beat, uint64_t timeout);
 } tow_link_methods;
 
 /* GPUDirect: a network card moves bytes out of GPU memory, and into it. */

@@ -149,3 +149,21 @@ tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_
     *peer = made;
     return TOW_OK;
 }
+
+/* The label keeps the key apart from the proofs, which cover the transcript alone. */
+tow_session tow_handshake_session(const tow_handshake *handshake, const char *token,
+                                  const uint8_t *secret)
+{
+    tow_session session = {0};
+    if (handshake->local)
+        return session;
+    struct {
+        char label[8];
+        tow_transcript transcript;
+    } input = {"session", handshake->transcript};
+    tow_digest key = token ? tow_hmac(token, strlen(token), &input, sizeof input)
+                           : tow_hmac(secret, secret ? TOW_SECRET_SIZE : 0, &input, sizeof input);
+    memcpy(&session.id, &input.transcript, sizeof session.id);
+    memcpy(session.key, &key, sizeof session.key);
+    return session;
+}

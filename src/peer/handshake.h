@@ -41,4 +41,8 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
 tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_result *result,
                                   tow_peer **peer);
 
+/* Once the ANSWER is in the transcript. `token` and `secret` are those that it proves, or NULL. */
+tow_session tow_handshake_session(const tow_handshake *handshake, const char *token,
+                                  const uint8_t *secret);
+
 #endif

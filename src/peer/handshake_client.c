@@ -246,10 +246,13 @@ static void on_answer(attempt *one)
                                      "it is not the node that was meant. Check what listens there");
     else
         status = tow_handshake_complete(handshake, &result, &peer);
-    if (status == TOW_OK)
-        tow_dial_await_opening(dial, peer);
-    else
+    if (status != TOW_OK) {
         fail_attempt(one, status, TOW_DECISIVE);
+        return;
+    }
+    peer->session = tow_handshake_session(
+        handshake, proved & TOW_HAS_TOKEN ? token_to_prove(handshake) : NULL, secret_of(dial));
+    tow_dial_await_opening(dial, peer);
 }
 
 static void on_refusal(attempt *one)

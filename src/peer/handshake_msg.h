@@ -6,6 +6,8 @@
  * secret REQUEST    proofs, link address ->
  *                                     <-   ANSWER     proofs, link address
  *
+ * A data socket has a JOIN in place of the REQUEST: see data_sockets.h.
+ *
  * The callee may send a REFUSAL, with a status and a text, in place of either of its messages.
  * The status TOW_PENDING says that it has dropped a slow caller, which then calls again.
  *
@@ -27,6 +29,7 @@ typedef enum tow_handshake_step {
     TOW_CHALLENGE,
     TOW_REQUEST,
     TOW_ANSWER,
+    TOW_JOIN,
     TOW_REFUSAL
 } tow_handshake_step;
 

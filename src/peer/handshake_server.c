@@ -1,5 +1,6 @@
 /* The callee's half of the handshake. Until its proof is checked, a pending connection costs one
  * block of memory and one descriptor, for a bounded time. */
+#include "peer/data_sockets.h"
 #include "peer/handshake.h"
 #include "peer/listen_socket.h"
 
@@ -204,9 +205,11 @@ static tow_status answer(pending_conn *pending)
     if (status != TOW_OK)
         return status;
     tow_handshake_header head = reply_header(cm, TOW_ANSWER, peer->link->link_address_size);
-    tow_handshake_header_sign(&head, peer->link->link_address, &handshake->transcript,
-                              proved & TOW_HAS_TOKEN ? tow_auth_token(&cm->auth, cm->config) : NULL,
-                              proved & TOW_HAS_SECRET ? cm->secret : NULL);
+    const char *token = proved & TOW_HAS_TOKEN ? tow_auth_token(&cm->auth, cm->config) : NULL;
+    const uint8_t *secret = proved & TOW_HAS_SECRET ? cm->secret : NULL;
+    tow_handshake_header_sign(&head, peer->link->link_address, &handshake->transcript, token,
+                              secret);
+    peer->session = tow_handshake_session(handshake, token, secret);
     if (!tow_handshake_msg_send(socket, &head, peer->link->link_address, -1))
         tow_peer_start_closing(peer, true);
     return TOW_OK;
@@ -228,6 +231,8 @@ static void on_message(tow_source *source)
     if (reading == TOW_READ_OTHER_VERSION) {
         status = tow_fail(TOW_CONNECT_ERROR, "it speaks version %u of the protocol, and we %d",
                           head->version, TOW_PROTOCOL_VERSION);
+    } else if (reading == TOW_READ_WHOLE && last && head->step == TOW_JOIN) {
+        status = tow_data_socket_accept(&pending->handshake);
     } else if (reading == TOW_READ_FOREIGN || head->step != (last ? TOW_REQUEST : TOW_HELLO)) {
         reject(pending, "it does not speak towline's protocol");
         return;

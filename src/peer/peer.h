@@ -26,7 +26,10 @@ enum {
     TOW_FRAME_HEARTBEAT, /* tag: 1 if anything else has come from the peer since the last one. */
     TOW_FRAME_BYE,
     TOW_FRAME_FIN,
-    TOW_FRAME_ACK, /* id: see tow_acks. */
+    TOW_FRAME_ACK,         /* id: see tow_acks. */
+    TOW_FRAME_PATHS_QUERY, /* This and the next two open data sockets: see data_sockets.h. */
+    TOW_FRAME_PATHS,
+    TOW_FRAME_DATA_SOCKET,
 };
 
 typedef struct tow_conn_manager tow_conn_manager;
@@ -121,6 +124,12 @@ typedef struct tow_loss {
     tow_list link;       /* In the roster's `losses`, with a reference. */
 } tow_loss;
 
+/* What both sides derive from a TCP handshake. A data socket proves the key. */
+typedef struct tow_session {
+    uint64_t id;
+    uint8_t key[TOW_SECRET_SIZE];
+} tow_session;
+
 struct tow_peer {
     _Atomic tow_peer_state state;
     tow_link *link; /* NULL once gone. */
@@ -153,6 +162,8 @@ struct tow_peer {
     bool trusted;      /* By the rules in auth.h. */
     uint64_t instance; /* Of its node. */
     uint64_t began_at; /* When the handshake ended on this side. */
+    tow_session session;
+    struct tow_data_sockets *data_sockets; /* NULL until they are asked for. */
     tow_conn_private_data private_data;
     void *protocol_states[TOW_PROTOCOLS]; /* Freed with the peer. */
     unsigned turn;                        /* Which layer is the first to hear of room. */

@@ -1,5 +1,5 @@
 /* A peer's life on its link: opening, heartbeats, control frames and the ways to leave. */
-#include "peer/peer.h"
+#include "peer/data_sockets.h"
 
 /* How long an exit waits for a silent peer with no traffic. It leaves the rest of a second. */
 #define EXIT_TIMEOUT (800 * TOW_MS)
@@ -60,6 +60,7 @@ static void end(tow_peer *peer, tow_status close_status)
     for (tow_list *entry; (entry = tow_list_pop(&peer->backlog));)
         free(TOW_CONTAINER_OF(entry, delayed, link));
     peer->backlog_count = 0;
+    tow_data_sockets_close(peer);
     peer->link->methods->close(peer->link);
     enter(peer, TOW_PEER_ENDING);
     tow_protocols_changed(peer);
@@ -176,7 +177,13 @@ static void on_heartbeat(tow_timer *timer)
     tow_peer *peer = TOW_CONTAINER_OF(timer, tow_peer, heartbeat);
     uint64_t allowed = peer->cm->config->peer_timeout;
     tow_frame heartbeat = {.kind = TOW_FRAME_HEARTBEAT, .tag = count_beat(peer)};
-    if (peer->closed_here && TOW_MAX(peer->silence, peer->standstill) >= allowed) {
+    tow_link *link = peer->link;
+    uint64_t recovery =
+        link->methods->on_beat ? link->methods->on_beat(link, peer->beat, allowed) : 0;
+    if (recovery && peer->silence >= allowed) {
+        tow_timer_start(peer->engine, timer, TOW_MIN(recovery + TOW_MS, peer->beat), on_heartbeat);
+    } else if (peer->closed_here && !recovery &&
+               TOW_MAX(peer->silence, peer->standstill) >= allowed) {
         end(peer, TOW_TIMEOUT);
     } else if (peer->silence < allowed) {
         if (peer->state != TOW_PEER_OPENING && !peer->backlog_count)
@@ -208,6 +215,8 @@ static void enter_open(tow_peer *peer)
     enter(peer, TOW_PEER_OPEN);
     if (peer->called_us)
         say_open(peer);
+    else
+        tow_data_sockets_await_demand(peer);
 }
 
 static void ask_acceptor(tow_timer *deferral)
@@ -253,7 +262,8 @@ static void on_their_heartbeat(tow_peer *peer, const tow_frame *frame)
     peer->heard_of_progress |= frame->tag != 0;
 }
 
-TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame)
+TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, const void *payload,
+                                      size_t size)
 {
     uint32_t kind = frame->kind;
     bool opening = peer->state == TOW_PEER_OPENING;
@@ -267,7 +277,7 @@ TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame)
         on_bye(peer);
     else if (kind == TOW_FRAME_FIN && peer->heard_bye)
         peer->heard_fin = true;
-    else
+    else if (opening || !tow_data_sockets_on_frame(peer, frame, payload, size))
         tow_peer_lose(peer, "it sent a frame out of turn");
 }
 
@@ -280,7 +290,7 @@ static void on_frame(void *user, const tow_frame *frame, const void *payload, si
     else if (frame->kind >= TOW_MESSAGE_FRAMES)
         peer->cm->service->frame(peer, frame, payload, size);
     else
-        on_own_frame(peer, frame);
+        on_own_frame(peer, frame, payload, size);
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
         tow_peer_advance(peer);
 }

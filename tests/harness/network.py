@@ -74,6 +74,19 @@ class Host:
         require(*self.prefix, "nft", "add table inet cut")
         self.run("nft 'add chain inet cut in { type filter hook input priority 0; policy drop; }'")
 
+    def admit_only(self, ports):
+        """A firewall that lets in new connections to those ports alone."""
+        self.drop_packets()
+        for rule in "iif lo", "ct state established", f"tcp dport {ports}":
+            self.run(f"nft add rule inet cut in {rule} accept")
+
+    def admit_all(self):
+        self.run("nft delete table inet cut")
+
+    def publish(self, outer_port, port):
+        """On the router of `behind_nat`: forwards a port to the inner host."""
+        self.run(f"nft add rule ip nat in iif eth0 tcp dport {outer_port} dnat 172.30.0.2:{port}")
+
 
 class Network:
     def __init__(self):
@@ -97,6 +110,21 @@ class Network:
         a, b = self.host(), self.host()
         self.cable(a, "10.7.0.1/24", b, "10.7.0.2/24")
         return a, b
+
+    def behind_nat(self):
+        """An inner host at 172.30.0.2, its router, and an outer host at 10.7.0.2. The outer one has
+        no route to the inner, and sees it as 10.7.0.1.
+        """
+        inner, router, outer = self.host(), self.host(), self.host()
+        self.cable(inner, "172.30.0.2/24", router, "172.30.0.1/24", "in0")
+        self.cable(router, "10.7.0.1/24", outer, "10.7.0.2/24")
+        inner.run("ip route add default via 172.30.0.1")
+        router.run("sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'")
+        require(*router.prefix, "nft", "add table ip nat")
+        router.run("nft 'add chain ip nat out { type nat hook postrouting priority 100; }'")
+        router.run("nft 'add chain ip nat in { type nat hook prerouting priority -100; }'")
+        router.run("nft add rule ip nat out oif eth0 masquerade")
+        return inner, router, outer
 
     def slow_hosts(self):
         """Two hosts with 2 Mbit/s between them, which is 250 KB in a second."""

@@ -150,7 +150,7 @@ static void take_record(tow_tcp_socket *socket, const tow_tcp_header *header, si
         begin_chunk(socket, header);
     else if (!is_chunk && socket == &socket->link->control && header->size <= TOW_TCP_PAYLOAD_MAX)
         link->events->frame(link->user, &header->frame, payload, header->size);
-    else
+    else if (!is_chunk || header->size) /* An empty chunk is a keepalive. */
         tow_link_break(link, "what it sent is damaged");
 }
 

@@ -43,6 +43,8 @@ void tow_tcp_fail(tow_tcp_socket *socket, int error)
     tow_link *link = &socket->link->link;
     if (error == EFAULT)
         tow_link_break(link, "a buffer on this side is not in memory: was it freed too soon?");
+    else if (socket != &socket->link->control)
+        tow_tcp_end_data_socket(socket);
     else if (!error || error == ECONNRESET || error == EPIPE)
         tow_link_break(link, TOW_HUNG_UP_TEXT);
     else

@@ -26,7 +26,6 @@ enum {
     TOW_TCP_PAYLOAD_MAX = 128 << 10,
     TOW_TCP_CHUNK_MAX = 4 << 20,
     TOW_TCP_SMALL_TRANSFER = 256 << 10,
-    TOW_TCP_DATA_SOCKETS_MAX = 8,
     TOW_TCP_VECTORS = 256, /* In one system call. */
 };
 
@@ -60,6 +59,10 @@ typedef struct tow_tcp_socket {
     size_t chunk_size;
     uint64_t chunk_began_at;
     bool send_failed; /* What the peer had sent is still to be read. */
+    /* See liveness.c. */
+    bool ended;       /* A data socket that is no longer polled. */
+    bool hurried;     /* The kernel's retransmissions are at most a second apart. */
+    uint64_t silence; /* Of a data socket, while the control socket was heard. */
 } tow_tcp_socket;
 
 typedef struct tow_tcp_link {
@@ -74,7 +77,9 @@ typedef struct tow_tcp_link {
     bool small_went_last;
     unsigned burst; /* Frames that were sent in quick succession since the last poll. */
     uint64_t sent_at, corked_at;
-    tow_timer trim_timer;
+    tow_timer trim_timer, demand_timer;
+    void (*on_demand)(void *user); /* NULL once it has been called. */
+    bool in_outage;                /* Packets were lost, and nothing has come since. */
     size_t socket_count;
     tow_tcp_socket *sockets[1 + TOW_TCP_DATA_SOCKETS_MAX];
     tow_tcp_socket control;
@@ -110,6 +115,10 @@ static inline tow_transfer *tow_tcp_leave_transfer(tow_tcp_flow *flow)
     flow->transfer = NULL;
     return transfer;
 }
+
+/* liveness.c */
+uint64_t tow_tcp_on_beat(tow_link *link, uint64_t beat, uint64_t timeout);
+void tow_tcp_end_data_socket(tow_tcp_socket *socket);
 
 /* send.c */
 bool tow_tcp_send(tow_link *link, const tow_frame *frame, const tow_span *payload);

@@ -38,6 +38,7 @@ static void close_link(tow_link *base)
     tow_tcp_flush(&link->control);
     base->closing = true;
     tow_timer_stop(base->engine, &link->trim_timer);
+    tow_timer_stop(base->engine, &link->demand_timer);
     for (size_t i = 0; i < link->socket_count; i++)
         tow_source_stop(base->engine, &link->sockets[i]->source);
     tow_poller_disarm(base->engine, &link->poller);
@@ -82,7 +83,7 @@ static unsigned poll_link(tow_poller *poller)
     }
     link->in_poll = true;
     for (size_t i = 0; i < link->socket_count; i++)
-        found |= tow_tcp_receive_poll(link->sockets[i]);
+        found |= link->sockets[i]->ended ? TOW_IDLE : tow_tcp_receive_poll(link->sockets[i]);
     if (base->wants_room && tow_tcp_has_room(link) && tow_link_usable(base)) {
         base->wants_room = false;
         base->events->room(base->user);
@@ -135,7 +136,7 @@ static bool has_no_work(tow_tcp_link *link)
     if (base->broken || (base->wants_room && tow_tcp_has_room(link)))
         return false;
     for (size_t i = 0; i < link->socket_count; i++)
-        if (!arm_socket(link->sockets[i]))
+        if (!link->sockets[i]->ended && !arm_socket(link->sockets[i]))
             return false;
     return true;
 }
@@ -156,8 +157,31 @@ static void disarm(tow_poller *poller)
     tow_list_move(&link->tcp->polling, &link->polling);
 }
 
+static void report_demand(tow_timer *timer)
+{
+    tow_tcp_link *link = TOW_CONTAINER_OF(timer, tow_tcp_link, demand_timer);
+    void (*on_demand)(void *) = link->on_demand;
+    link->on_demand = NULL;
+    on_demand(link->link.user);
+}
+
+static void note_transfer(tow_link *base, const tow_transfer *transfer)
+{
+    tow_tcp_link *link = (tow_tcp_link *)base;
+    if (link->on_demand && transfer->size > TOW_TCP_SMALL_TRANSFER && !link->demand_timer.due &&
+        !base->closing)
+        tow_timer_start(base->engine, &link->demand_timer, 0, report_demand);
+}
+
+static void deliver(tow_link *link, tow_transfer *transfer)
+{
+    note_transfer(link, transfer);
+    tow_tcp_deliver(link, transfer);
+}
+
 static void expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
+    note_transfer(link, transfer);
     tow_link_add_inbound(link, transfer);
     descriptor->count = 0;
     tow_poller_disarm(link->engine, link->poller);
@@ -198,6 +222,16 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
     return add_socket(link, &link->control, socket);
 }
 
+int tow_tcp_control_socket(const tow_link *link)
+{
+    return link->methods->attach == attach ? ((const tow_tcp_link *)link)->control.source.fd : -1;
+}
+
+void tow_tcp_watch_demand(tow_link *link, void (*on_demand)(void *user))
+{
+    ((tow_tcp_link *)link)->on_demand = on_demand;
+}
+
 tow_status tow_tcp_add_data_socket(tow_link *base, int socket)
 {
     tow_tcp_link *link = (tow_tcp_link *)base;
@@ -216,9 +250,10 @@ tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, double bandwidth
                                              .discard = discard,
                                              .send = tow_tcp_send,
                                              .expect = expect,
-                                             .deliver = tow_tcp_deliver,
+                                             .deliver = deliver,
                                              .stop = stop,
-                                             .close = close_link};
+                                             .close = close_link,
+                                             .on_beat = tow_tcp_on_beat};
     tow_tcp_link *link = calloc(1, sizeof *link);
     if (!link)
         return tow_fail_memory();
