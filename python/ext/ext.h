@@ -375,7 +375,7 @@ PyObject *transfer_flush(Node *node, tow_peer *peer, FAST_ARGUMENTS);
 
 /* awaiter.c, time_slice.c, future.c and watcher.c */
 
-extern PyTypeObject AwaiterType, WatcherType;
+extern PyTypeObject AwaiterType, CompletionQueueType, WatcherType;
 
 PyObject *awaiter_new(Op *op);
 

@@ -114,8 +114,10 @@ static PyModuleDef definition = {
 static int add_types(PyObject *module)
 {
     PyTypeObject *hidden[] = {&AwaiterType, &GpuViewType, &PayloadType, &WatcherType, NULL};
-    PyTypeObject *shown[] = {&BytesType, &ListenerType, &MessageType, &NodeType,
-                             &OpType,    &PeerType,     NULL};
+    PyTypeObject *shown[] = {&BytesType,    &CompletionQueueType,
+                             &ListenerType, &MessageType,
+                             &NodeType,     &OpType,
+                             &PeerType,     NULL};
     for (PyTypeObject **type = hidden; *type; type++)
         if (PyType_Ready(*type) < 0)
             return -1;
