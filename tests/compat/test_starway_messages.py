@@ -379,3 +379,12 @@ def test_callback_forms_need_no_loop():
     assert same(intos[0], data) and same(intos[1], data)
     asyncio.run(close(client, server))
     assert calls.empty()
+
+
+@pytest.mark.ours
+async def test_send_refuses_items_that_starway_does_not_convert():
+    refused = [np.array([1j]), np.array(["7"]), np.array([7], "M8[s]"), np.array([7], object)]
+    async with Pair() as pair:
+        for buffer in [*refused, memoryview(np.arange(3))]:
+            with pytest.raises(TypeError, match="converted"):
+                pair.client.asend(buffer, 1)

@@ -11,11 +11,19 @@ _BYTE = np.dtype(np.uint8)
 
 
 def outgoing(buffer: Any) -> Any:
-    """The buffer itself, or a copy with each item converted by value."""
+    """Returns the buffer itself, or as Starway does, a copy with its numbers cast to uint8."""
     if type(buffer) is not np.ndarray or buffer.ndim != 1:
         if _on_gpu(buffer):
             return buffer
+        convertible = hasattr(buffer, "__dlpack__")
         buffer = _as_vector(buffer)
+        if buffer.dtype != _BYTE and not convertible:
+            raise TypeError("only arrays and tensors are converted: pass memoryview(...).cast('B')")
+    if buffer.dtype.kind not in "biuf":
+        raise TypeError(
+            f"items of {buffer.dtype} cannot be converted to uint8: "
+            "to send their bytes, pass the array's view(np.uint8)"
+        )
     return np.ascontiguousarray(buffer, _BYTE)
 
 
@@ -32,7 +40,7 @@ def incoming(buffer: Any) -> Any:
 
 
 def _on_gpu(buffer: Any) -> bool:
-    """Nothing is converted there, so it must be a vector of bytes as it is."""
+    """Whether the buffer is in GPU memory. Such a buffer is never converted."""
     if (array := gpu_array(buffer)) is None:
         return False
     if array.layout.ndim != 1 or array.dtype != _BYTE:
@@ -41,7 +49,7 @@ def _on_gpu(buffer: Any) -> bool:
 
 
 def _as_vector(buffer: Any) -> NDArray[Any]:
-    """A view of the same memory."""
+    """Returns a one-dimensional NumPy view of the buffer's memory."""
     array: NDArray[Any]
     try:
         if hasattr(buffer, "__dlpack__") and not isinstance(buffer, np.ndarray):

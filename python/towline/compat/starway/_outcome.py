@@ -60,7 +60,7 @@ def check_callable(*functions: object) -> None:
 
 
 def call_in(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
-    """From any thread. Once the loop is closed, nobody is left to tell."""
+    """Schedules the call from any thread. It is dropped if the loop is closed."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(function, *args)
 
@@ -69,7 +69,7 @@ _Base = asyncio.Future
 
 
 class OpFuture(asyncio.Future[Any]):
-    """A future that catches up with its op whenever it is looked at.
+    """A future that copies its op's outcome whenever its state is read.
 
     Awaiting it awaits the op, which drives the transfer on this thread. Only a done-callback needs
     the loop to be woken. The maker sets `op`; it is None once the future has the outcome.
@@ -126,7 +126,7 @@ class OpFuture(asyncio.Future[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         op = self.op
-        # With a message, even None, the op cancels its awaiters and gives back what it received.
+        # Passing `msg`, even None, makes the op cancel its awaiters and requeue its message.
         if op and op.cancel(msg):
             self.op = None
             return _Base.cancel(self, msg)
@@ -145,8 +145,8 @@ class OpFuture(asyncio.Future[Any]):
 
 
 class UnflushedCloseFuture(OpFuture):
-    """Starway promises delivery only to a program that flushes. Any other counts on a close that
-    succeeds when peers were killed."""
+    """The close of a worker that has never flushed. It succeeds even if peers were killed, since
+    Starway promises delivery only after a flush."""
 
     __slots__ = ()
 

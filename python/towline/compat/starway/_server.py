@@ -67,8 +67,8 @@ class Server(Worker):
 
     def _catch_up(self) -> None:
         if node := self._node:
-            # A client hears that it is connected just before the accept ends. Asking the node for
-            # anything waits out that moment.
+            # A client's connect can end just before our accept does. Reading `peers` takes the
+            # node's lock, and so waits until the accept has ended too.
             _ = node.peers
             self._admit(node)
 

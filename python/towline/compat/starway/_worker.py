@@ -20,7 +20,7 @@ from towline.compat.starway._outcome import (
 
 
 def new_future(loop: Loop, kind: type[OpFuture] = OpFuture) -> OpFuture:
-    """Made before its op starts, so that a call without a loop starts nothing."""
+    """Call this before starting the op, so that a call without a loop starts nothing."""
     return kind(loop=loop or asyncio.get_running_loop())
 
 
@@ -71,7 +71,7 @@ class Worker:
             raise TypeError(str(error)) from None
 
     def _start_flush(self, scope: towline.Node | towline.Peer) -> towline.Op[None]:
-        """As in UCX, it waits for no receive. So it is the close that waits for large messages."""
+        """As in UCX, a flush waits for no receive. The close then waits for large messages."""
         self._flushed = True
         return scope.flush(keep=True)
 
