@@ -21,7 +21,7 @@ COLLECTIVES = (
 
 # Each area's package describes its works, which every library writes in its own idiom.
 WORKS = {
-    "messages": ("pingpong", "stream", "window", "wake", "idle", "connect"),
+    "messages": ("pingpong", "stream", "window", "wake", "idle", "connect", "posted"),
     "fairness": ("read_beside", "reply_beside"),
     "regions": ("read", "write", "peek"),
     "collectives": (*COLLECTIVES, "train"),
@@ -53,4 +53,4 @@ class Job:
     @property
     def operations(self) -> int:
         """How many of them one repeat counts as."""
-        return 2 if self.work == "pingpong" else self.in_flight
+        return 2 if self.work in ("pingpong", "posted") else self.in_flight

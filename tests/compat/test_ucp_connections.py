@@ -305,7 +305,7 @@ async def test_close_after_no_more_receives_closes_now():
 
 async def test_endpoint_describes_itself():
     client, server = await connect()
-    assert await client.flush() is None
+    assert await client.flush() is True
     assert 0 < client.uid != server.uid
     assert client.get_ucp_endpoint() > 0
     assert client.get_ucp_worker() == ucp.get_ucp_worker()
@@ -385,3 +385,10 @@ async def test_closed_endpoint_gives_its_tagged_messages_and_holds_no_active_one
     with pytest.raises(ucp.UCXCloseError):
         await received(server, 3)
     assert server._ctx.node.stats()["unexpected_messages"] == 0
+
+
+async def test_port_where_nobody_listens_is_not_connected():
+    with socket.create_server((HOST, 0)) as server:
+        port = server.getsockname()[1]
+    with pytest.raises(ucp.exceptions.UCXNotConnected):
+        await ucp.create_endpoint(HOST, port)

@@ -6,6 +6,7 @@ import pickle
 import threading
 import time
 import types
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -630,3 +631,39 @@ def test_sends_that_nobody_takes_delay_closing_by_one_second_in_all():
         for client, _ in links:
             client.close()
     assert [type(error) for _, error in calls] == [UCXCanceled] * 5
+
+
+@pytest.mark.ours
+def test_progress_looks_at_no_more_ops_when_more_receives_are_posted(low, monkeypatch):
+    looked_at = []
+
+    def done(op):
+        looked_at.append(op)
+        return op.done()
+
+    def work_of_a_progress(tags):
+        for tag in tags:
+            post(low.worker, 1, tag)
+        looked_at.clear()
+        low.worker.progress()
+        return len(looked_at)
+
+    monkeypatch.setattr("towline.compat.ucp._libs._worker_state.Op", SimpleNamespace(done=done))
+    assert 0 < work_of_a_progress(range(100)) == work_of_a_progress(range(100, 5000))
+
+
+def test_many_posted_receives_call_back_in_order_and_closing_cancels_the_rest(low):
+    ended, buffers = [], [bytearray(1) for _ in range(200)]
+
+    def note(request, error, index):
+        ended.append((index, type(error).__name__))
+
+    for index, into in enumerate(buffers):
+        ucx_api.tag_recv_nb(low.worker, Array(into), 1, 3, note, cb_args=(index,), ep=low.server)
+    for index in range(150):
+        blocking_send(low.worker, low.client, bytes([index]), tag=3)
+    drive(low.worker, lambda: len(ended) == 150)
+    assert ended == [(index, "NoneType") for index in range(150)]
+    assert b"".join(buffers[:150]) == bytes(range(150))
+    low.server.close()
+    assert sorted(ended[150:]) == [(index, "UCXCanceled") for index in range(150, 200)]

@@ -1,6 +1,7 @@
 """`ucp`: settings, the worker's life, exceptions and helpers."""
 
 import asyncio
+import ctypes
 import hashlib
 import importlib.util
 import logging
@@ -13,7 +14,7 @@ import pytest
 import ucp
 from ucp import exceptions
 from ucp._libs import ucx_api
-from ucp_kit import HOST, connect, connect_child, fresh_worker, heard, received  # noqa: F401
+from ucp_kit import HOST, connect, connect_child, fresh_worker, heard, received, until  # noqa: F401
 
 
 def test_exceptions_are_siblings():
@@ -100,7 +101,50 @@ async def test_ucx_tls_and_net_devices_choose_the_path(monkeypatch, layers, path
     ucp.init({"TLS": layers, "SEG_SIZE": "16K"} if by == "options" else {})
     client, _ = await connect()
     assert path in client.ucx_info()
-    assert ("shm" in ucp.get_active_transports()) == (path == "shm")
+    assert ("posix" in ucp.get_active_transports()) == (path == "shm")
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize(
+    ("layers", "names"),
+    [
+        ("posix", "posix"),
+        ("TCP, sysv", "sysv tcp"),
+        ("sm,self", "cma posix self sysv"),
+        ("^mm", "cma self tcp"),
+        ("all", "cma posix self sysv tcp"),
+    ],
+)
+def test_active_transports_have_ucx_names(layers, names):
+    ucp.init({"TLS": layers})
+    assert sorted(ucp.get_active_transports()) == names.split()
+
+
+async def test_transfers_and_flushes_give_true():
+    client, server = await connect()
+    into = bytearray(1)
+    results = [await client.send(b"a"), await server.recv(into), await client.am_send(b"b")]
+    results += [await client.send(b"c", tag=5, force_tag=True), await ucp.recv(into, tag=5)]
+    results += [await client.flush(), await ucp.flush()]
+    assert results == [True] * 7
+    assert client.cuda_support() is True
+    address = ucp.get_worker_address()
+    assert ctypes.string_at(address.address, address.length) == bytes(address)
+
+
+async def test_reset_refuses_an_endpoint_whose_peer_has_aborted():
+    client, server = await connect()
+    server.abort()
+    await until(client.closed)
+    with pytest.raises(ucp.UCXError, match="not all Endpoints"):
+        ucp.reset()
+
+
+@pytest.mark.ours
+async def test_loop_notices_the_close_of_the_oldest_of_many_endpoints():
+    pairs = [await connect() for _ in range(12)]
+    pairs[0][0].abort()
+    await until(pairs[0][1].closed)
 
 
 async def test_reset_works_before_init_and_with_addresses_and_closed_things():

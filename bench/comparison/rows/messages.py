@@ -229,4 +229,13 @@ def p32() -> Iterator[Line]:
             yield Line(f"{link}: 64 KiB {what}", ours, (), 0.05, 0.01, metric="time_share")
 
 
-ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p26, p27, p29, p31, p32)
+def p38() -> Iterator[Line]:
+    """The ucp layer's low-level ping-pong with 20,000 receives posted, against itself with 200.
+
+    Both processes post them, with distinct tags that no message has, and poll with progress().
+    """
+    few, many = (UcpLayer(Job("posted", other_receives=n, blocking=True)) for n in (200, 20_000))
+    yield Line("ucp, 20,000 receives", many, (few,), 0.8, 1.0)
+
+
+ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p26, p27, p29, p31, p32, p38)

@@ -8,6 +8,7 @@ wake      Rank 0 sleeps for SILENCE and then sends; rank 1 is waiting in a recei
           returns, for each message, the time just before its send or just after its receive.
 idle      Both wait, for IDLE_SECONDS, for a message that does not come.
 connect   Rank 0 makes new connections to rank 1, and does one ping-pong on each.
+posted    A ping-pong through callbacks, with `other_receives` receives that never match.
 """
 
 import statistics
@@ -33,7 +34,7 @@ class MessageSide(Side):
             out[:] = pattern(self.job.size, self.rank, slot)
 
     def check(self) -> None:
-        if self.rank == 0 and self.job.work != "pingpong":
+        if self.rank == 0 and self.job.work not in ("pingpong", "posted"):
             return
         for slot, into in enumerate(self.intos):
             if not np.array_equal(into, pattern(self.job.size, 1 - self.rank, slot)):

@@ -4,6 +4,9 @@ import asyncio
 from typing import Any
 
 import ucp
+from ucp._libs import ucx_api
+from ucp._libs.arr import Array
+from ucp._libs.utils_test import blocking_flush, blocking_recv, blocking_send
 
 from sides.common import Channel, main
 from sides.job import Job
@@ -61,5 +64,35 @@ class Awaiting(MessageSide):
         return {}
 
 
+class Polling(MessageSide):
+    """The low-level interface, whose program calls progress() until a callback has run."""
+
+    def __init__(self, job: Job, channel: Channel) -> None:
+        super().__init__(job, channel)
+        self.worker = ucx_api.UCXWorker(ucx_api.UCXContext())
+        addresses = channel.exchange(bytes(self.worker.get_address()).hex())
+        address = ucx_api.UCXAddress.from_buffer(bytes.fromhex(addresses[1 - self.rank]))
+        self.ep = ucx_api.UCXEndpoint.create_from_worker_address(self.worker, address, False)
+        blocking_flush(self.ep)
+        unused = Array(bytearray(1))
+        for tag in range(1, job.other_receives + 1):
+            ucx_api.tag_recv_nb(self.worker, unused, 1, tag, lambda *_: None)
+
+    def posted(self, count: int) -> None:
+        worker, ep, out, into = self.worker, self.ep, self.outs[0], self.intos[0]
+        if self.rank == 0:
+            for _ in range(count):
+                blocking_send(worker, ep, out)
+                blocking_recv(worker, ep, into)
+        else:
+            for _ in range(count):
+                blocking_recv(worker, ep, into)
+                blocking_send(worker, ep, out)
+
+    def close(self) -> dict[str, Any]:
+        self.worker.close()
+        return {}
+
+
 if __name__ == "__main__":
-    main(None, Awaiting)
+    main(Polling, Awaiting)

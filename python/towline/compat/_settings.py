@@ -41,7 +41,7 @@ def node_options(settings: Mapping[str, str] | None = None) -> dict[str, Any]:
     return {"transports": transports, "interfaces": interfaces, "ucx": ucx or None}
 
 
-def _read_list(text: str) -> tuple[list[str], bool]:
+def read_list(text: str) -> tuple[list[str], bool]:
     """Its names, and whether they are the ones to leave out. "all" leaves out none."""
     names = text.strip().removeprefix("^").replace(",", " ").split()
     if not names or "all" in names:
@@ -51,7 +51,7 @@ def _read_list(text: str) -> tuple[list[str], bool]:
 
 def _transports(text: str) -> tuple[list[str] | None, list[str]]:
     """towline's transports, or None for all; and UCX's RDMA layers, if only some were chosen."""
-    names, left_out = _read_list(text.lower())
+    names, left_out = read_list(text.lower())
     bare = {name.lstrip("\\").partition(":")[0] for name in names}
     if left_out:
         if {"posix", "sysv"} <= bare:
@@ -69,7 +69,7 @@ def _transports(text: str) -> tuple[list[str] | None, list[str]]:
 
 def _interfaces(text: str) -> list[str] | None:
     """None for all. Like UCX, it passes over a device that this host lacks, with a warning."""
-    names, left_out = _read_list(text)
+    names, left_out = read_list(text)
     if not names:
         return None
     present = [name for _, name in socket.if_nameindex()] + _rdma_ports()

@@ -1,7 +1,7 @@
-"""Has event loops call a worker's progress() when it has news, and not otherwise.
+"""Has event loops call a worker's progress() whenever it has work, and only then.
 
-Tasks await their own transfers directly. This serves the rest: new clients, peers that leave, and
-active messages that nobody is waiting for.
+Tasks await their own transfers directly. The driver handles the rest: new clients, peers that
+leave, and active messages that nobody is waiting for.
 """
 
 import asyncio
@@ -22,9 +22,9 @@ class Driver:
         self._state = state
         self._loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
         self._latest: asyncio.AbstractEventLoop | None = None
-        self._idle_loops: set[asyncio.AbstractEventLoop] = set()  # Those with no visit scheduled.
-        self._announced: set[Op[Any]] = set()  # Ops that will say when they end.
-        state.notify = self._schedule
+        self._idle_loops: set[asyncio.AbstractEventLoop] = set()  # No _run() is scheduled on these.
+        self._announced: set[Op[Any]] = set()  # The polled ops that have an on_done() callback.
+        state.notify, state.on_queued = self._schedule, self._announce
 
     def attach(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
         loop = loop or asyncio._get_running_loop()
@@ -47,9 +47,10 @@ class Driver:
         task.add_done_callback(_reap)
 
     def _schedule(self, _: object = None) -> None:
-        """Any thread."""
+        """Schedules _run() on each idle loop. Any thread may call it."""
         while self._idle_loops:
-            with contextlib.suppress(KeyError, RuntimeError):  # Taken by another thread; closed.
+            # Another thread may have taken the last loop, or the loop may be closed.
+            with contextlib.suppress(KeyError, RuntimeError):
                 loop = self._idle_loops.pop()
                 here = loop is asyncio._get_running_loop()
                 (loop.call_soon if here else loop.call_soon_threadsafe)(self._run, loop)
@@ -57,11 +58,15 @@ class Driver:
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         self._idle_loops.add(loop)
         self.progress()
-        # Asking only now spares the callback thread every op that a task has awaited meanwhile.
-        pending = set(self._state.pending)
-        for op in pending - self._announced:
+        # Adding callbacks this late skips the ops that tasks have awaited in the meantime.
+        polled = set(self._state.polled)
+        for op in polled:
+            self._announce(op)
+        self._announced = polled
+
+    def _announce(self, op: Op[Any]) -> None:
+        if op not in self._announced:
             op.on_done(self._schedule)
-        self._announced = pending
 
 
 def _reap(task: asyncio.Future[Any]) -> None:

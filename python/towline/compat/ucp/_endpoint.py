@@ -22,7 +22,7 @@ _SIZE = struct.Struct("Q")
 
 
 class Listener:
-    """Closing it, or dropping it, spares the endpoints that it has made."""
+    """Accepts clients. The endpoints that it has made stay open when it is closed or dropped."""
 
     def __init__(self, listener: UCXListener, ctx: "ApplicationContext") -> None:
         self.ip, self.port = listener.ip, listener.port
@@ -49,7 +49,7 @@ class Endpoint:
         self._received = 0
         self._close_after: int | None = None
         self._am_lock = asyncio.Lock()
-        self._am_loop = asyncio._get_running_loop()  # A lock serves only one.
+        self._am_loop = asyncio._get_running_loop()  # An asyncio lock works in only one loop.
 
     @property
     def uid(self) -> int:
@@ -60,11 +60,11 @@ class Endpoint:
         return self._connection.ended
 
     def abort(self) -> None:
-        """Closes, without a turn of the loop."""
+        """Closes without yielding to the event loop."""
         self._connection.abandon()
 
     async def close(self) -> None:
-        """Closes. The peer can still receive all that was sent, or something has raised."""
+        """Closes. Unless a call has raised, the peer can still receive all that was sent."""
         try:
             with contextlib.suppress(towline.Error):
                 if flush := self._connection.start_last_flush():
@@ -74,11 +74,11 @@ class Endpoint:
         with contextlib.suppress(towline.Error):
             if closing:
                 await closing
-        await asyncio.sleep(0)  # Tasks that were receiving hear of it before we return.
+        await asyncio.sleep(0)  # Pending receives raise before this returns.
         if closing:
             self._connection.check_closed(closing)
 
-    async def send(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
+    async def send(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> bool:
         """Sends with this connection's private tag, mixed with `tag`; or with `tag` alone."""
         if self._connection.ended:
             raise self._connection.error("Send")
@@ -88,8 +88,9 @@ class Endpoint:
             await self._peer.send(_memory(buffer), tag=tag)
         except towline.Error as error:
             raise self._send_error(f"[Send] ep: {self.uid:#x}, tag: {tag:#x}", error) from None
+        return True
 
-    async def recv(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> None:
+    async def recv(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> bool:
         """Fills `buffer` with a message of exactly its size. Tags are as for send()."""
         connection, memory = self._connection, _memory(buffer, writable=True)
         raw = force_tag and tag is not None
@@ -115,6 +116,7 @@ class Endpoint:
         if size != memory.nbytes:
             raise length_mismatch(self._recv_name(tag), size, memory.nbytes)
         self._count_receive()
+        return True
 
     async def send_obj(self, obj: Any, tag: Hashable = None) -> None:
         """Sends a buffer's size and then the buffer. Nothing is pickled."""
@@ -132,13 +134,14 @@ class Endpoint:
         await self.recv(obj, tag)
         return obj
 
-    async def am_send(self, buffer: Any) -> None:
+    async def am_send(self, buffer: Any) -> bool:
         self._ep.raise_on_error()
         memory = _memory(buffer)
         try:
             await self._peer.send(memory, tag=am_tag(self._connection.own_id, memory), space=SPACE)
         except towline.Error as error:
             raise self._send_error(f"[AM Send] ep: {self.uid:#x}", error) from None
+        return True
 
     async def am_recv(self) -> Any:
         """The next active message, in an object from the registered allocator."""
@@ -148,7 +151,7 @@ class Endpoint:
             self._ctx.driver.attach()
         if (loop := asyncio.get_running_loop()) is not self._am_loop:
             self._am_loop, self._am_lock = loop, asyncio.Lock()
-        # One task at a time awaits the connection's op, since a task's cancel reaches all who do.
+        # One task at a time awaits the connection's op, since cancelling one would cancel all.
         async with self._am_lock:
             while not am_receiver.messages:
                 if am_receiver.op is None:
@@ -161,12 +164,13 @@ class Endpoint:
         self._count_receive()
         return obj
 
-    async def flush(self) -> None:
+    async def flush(self) -> bool:
         self._ep.raise_on_error()
         try:
             await self._peer.flush(keep=True)
         except towline.Error as error:
             raise self._send_error("flush", error) from None
+        return True
 
     def close_after_n_recv(self, n: int, count_from_ep_creation: bool = False) -> None:
         """Closes once `n` more receives have finished, or `n` in all."""
@@ -185,6 +189,9 @@ class Endpoint:
     def set_close_callback(self, callback_func: Function) -> None:
         """callback_func() runs once, whichever side closes."""
         self._ep.set_close_callback(callback_func)
+
+    def cuda_support(self) -> bool:
+        return self._ctx.context.cuda_support
 
     def get_ucp_endpoint(self) -> int:
         return self._ep.handle

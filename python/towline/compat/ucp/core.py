@@ -15,7 +15,7 @@ from typing import Any
 import towline
 from towline.compat.ucp._driver import Driver
 from towline.compat.ucp._endpoint import Endpoint, Listener
-from towline.compat.ucp._libs import ucx_api
+from towline.compat.ucp._libs import _config, ucx_api
 from towline.compat.ucp._libs._am_receiver import HANDSHAKE, SPACE
 from towline.compat.ucp._libs._request import Function, length_mismatch, logger, receive_error
 from towline.compat.ucp._libs._worker import ConnectionRequest
@@ -40,6 +40,14 @@ class ApplicationContext:
         child = Endpoint(endpoint, self, tags)
         self.children.add(child)
         return child
+
+    def open_children(self) -> list[Endpoint | Listener]:
+        """Lists what the program has not closed. A peer's close does not close an endpoint here."""
+        return [
+            child
+            for child in self.children
+            if (child._ep.initialized if isinstance(child, Endpoint) else not child.closed())
+        ]
 
 
 _ctx: ApplicationContext | None = None
@@ -75,14 +83,14 @@ def init(
 
 
 def reset() -> None:
-    """Destroys the worker. Endpoints and listeners that are still open keep it, and it raises."""
+    """Destroys the worker. Raises if the program holds an endpoint or listener that is open."""
     global _ctx
     ctx, _ctx = _ctx, None
     if ctx is None:
         return
-    if any(not child.closed() for child in ctx.children):
+    if ctx.open_children():
         gc.collect()
-    if remaining := [child for child in ctx.children if not child.closed()]:
+    if remaining := ctx.open_children():
         raise UCXError(
             "Trying to reset UCX but not all Endpoints and/or Listeners are closed(). "
             f"These are still open: {remaining}"
@@ -154,7 +162,7 @@ async def _peer_of(endpoint: UCXEndpoint) -> towline.Peer:
     return peer
 
 
-async def recv(buffer: Any, tag: int) -> None:
+async def recv(buffer: Any, tag: int) -> bool:
     """Receives a message with this raw tag, from any sender."""
     memory = _memory(buffer, writable=True)
     try:
@@ -163,6 +171,7 @@ async def recv(buffer: Any, tag: int) -> None:
         raise receive_error(f"[Worker Recv] tag: {tag:#x}", error) from None
     if size != memory.nbytes:
         raise length_mismatch(f"[Worker Recv] tag: {tag:#x}", size, memory.nbytes)
+    return True
 
 
 def get_worker_address() -> UCXAddress:
@@ -187,7 +196,7 @@ def fence() -> None:
     _get_ctx().worker.fence()
 
 
-async def flush() -> None:
+async def flush() -> bool:
     fence()
     state = _get_ctx().worker._state
     op = state.node.flush(keep=True)
@@ -195,6 +204,7 @@ async def flush() -> None:
         await op
     if error := state.flush_error(op):
         raise error
+    return True
 
 
 def continuous_ucx_progress(event_loop: asyncio.AbstractEventLoop | None = None) -> None:
@@ -207,11 +217,13 @@ def get_config() -> dict[str, str]:
 
 
 def get_active_transports() -> set[str]:
-    """Those that the worker's peers use, and of "shm" and "tcp" those that it may use."""
+    """Returns UCX's names for the transports that TLS allows, and the RDMA ones now in use."""
     ctx = _get_ctx()
-    usual = {"shm", "tcp"}
-    allowed = usual.intersection(ctx.context._node_options["transports"] or usual)
-    return allowed | {name for peer in ctx.node.peers for name, _ in peer.transports}
+    allowed = ctx.context._node_options["transports"]
+    names = _config.host_transports(ctx.context.get_config()["TLS"])
+    if allowed and "tcp" not in allowed:  # NET_DEVICES has left no interface.
+        names.discard("tcp")
+    return names | {name for peer in ctx.node.peers for name, _ in peer.transports} - {"shm", "tcp"}
 
 
 def get_ucp_worker() -> int:

@@ -1,4 +1,4 @@
-"""Active messages and streams, on their way in.
+"""Receives active messages and streams.
 
 Every tag is the program's, so these travel in a tag space of their own. There the lowest bit of a
 tag tells the two apart, and another marks an active message from GPU memory. The rest is 0, or
@@ -49,7 +49,7 @@ class AmReceiver:
         self._stream = bytearray()
         self._eager_buffer = memoryview(bytearray(_SMALL))
         self._state, self._on_peer_lost = state, on_peer_lost
-        self._target: Any = None  # What `op` fills, unless that is the doorstep.
+        self._target: Any = None  # What `op` fills, or None if it fills `_eager_buffer`.
         self._stopped = False
         self._depth = 0
 
@@ -63,9 +63,9 @@ class AmReceiver:
             self.op.cancel()
 
     def pump(self, _: object = None) -> None:
-        """Takes all that has come, and serves those who wait for it."""
+        """Stores the messages that have arrived, and hands them to waiting receives."""
         while (op := self.op) and op.done():
-            self._state.pending.pop(op, None)
+            self._state.unwatch(op)
             self.op = None
             error = op.exception()
             if error is None:
@@ -81,9 +81,9 @@ class AmReceiver:
         self.serve()
 
     async def advance(self) -> None:
-        """Waits for `op` in the hub's place, which spares a trip through the callback thread."""
+        """Awaits `op` in the calling task, which saves a trip through the callback thread."""
         assert self.op
-        self._state.pending.pop(self.op, None)
+        self._state.unwatch(self.op)
         try:
             await self.op
         except towline.Error:
@@ -92,7 +92,10 @@ class AmReceiver:
             self.pump()
 
     def ask(self, function: Function, args: Args, kwargs: Kwargs) -> None:
-        """A callback that asks again would otherwise nest once for each queued message."""
+        """Queues a callback for the next message.
+
+        The depth is limited, since a callback that asks again nests once for each queued message.
+        """
         self.message_waiters.append((function, args, kwargs))
         if self._depth == _DEEPEST:
             self._state.later(self.serve)
@@ -157,7 +160,7 @@ class AmReceiver:
         target = self._target
         if target is None and (message.tag & STREAM or self._state.allocator is bytearray):
             target = bytearray(self._eager_buffer[: message.size])
-        # A shorter message comes in place of one whose send was cancelled.
+        # If the probed message's send was cancelled, the receive may have taken a shorter one.
         elif _on_gpu(message.data) and message.size < message.data.nbytes:
             target = message.data[: message.size]
         elif target is None or message.size < message.data.nbytes:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from towline.compat._settings import read_list
 from towline.compat.ucp._libs.exceptions import UCXConfigError
 
 _SIZE = r"auto|inf|\d+ ?([kmgt]b?|b)?", "a size, such as 8K"
@@ -24,6 +25,23 @@ _KNOWN = {
     "MAX_EAGER_RAILS": ("1", _COUNT),
     "MAX_RNDV_RAILS": ("2", _COUNT),
 }
+
+# UCX's transports that need no special hardware, with the aliases that include each.
+_HOST_TRANSPORTS = {
+    "self": (),
+    "tcp": (),
+    "posix": ("sm", "shm", "mm"),
+    "sysv": ("sm", "shm", "mm"),
+    "cma": ("sm", "shm"),
+}
+
+
+def host_transports(tls: str) -> set[str]:
+    """Returns the transports without special hardware that a value of UCX_TLS chooses."""
+    names, left_out = read_list(tls.lower())
+    bare = {name.lstrip("\\").partition(":")[0] for name in names}
+    named = {name for name, aliases in _HOST_TRANSPORTS.items() if bare & {name, *aliases}}
+    return _HOST_TRANSPORTS.keys() - named if left_out else named
 
 
 def read(options: Mapping[str, object]) -> dict[str, str]:

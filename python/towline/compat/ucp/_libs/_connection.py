@@ -1,4 +1,4 @@
-"""What stands behind an endpoint: a peer, once there is one, and the receives tied to its fate."""
+"""The state of an endpoint: its peer, once connected, and the receives that fail with it."""
 
 import contextlib
 import copy
@@ -19,6 +19,7 @@ from towline.compat.ucp._libs.exceptions import (
     UCXCloseError,
     UCXConnectionReset,
     UCXError,
+    UCXNotConnected,
 )
 
 Start: TypeAlias = Callable[[Peer], Op[None]]
@@ -37,7 +38,7 @@ class Connection:
         self.backlog: list[Callable[[], object]] = []  # Runs once `opening` has ended.
         self.am_receiver = AmReceiver(state, self._lose)
         self.receives: set[Op[towline.Message]] = set()
-        self.ended = False  # As far as the program has been told.
+        self.ended = False  # Either side has closed, and the program may know it.
         self.closed = False
         self.reported = False  # A call or a callback has given the program the peer's loss.
         self.on_close: Function | None = None
@@ -57,7 +58,7 @@ class Connection:
         if self.opening is None:
             return
         self.opening = None
-        self.state.pending.pop(op, None)
+        self.state.unwatch(op)
         error = op.exception()
         if error is None:
             self._adopt(op.result())
@@ -69,7 +70,7 @@ class Connection:
             self._lose(error)
 
     def error(self, name: str = "Endpoint", cause: Exception | None = None) -> UCXBaseException:
-        """For a send that failed with `cause`, or for using a connection that has ended."""
+        """Returns the error for a send that failed with `cause`, or for an ended connection."""
         cause = cause or self.loss
         self.note_reported(cause)
         match cause:
@@ -77,6 +78,8 @@ class Connection:
                 return UCXCloseError(f"<{name}>: Endpoint closed")
             case towline.Cancelled() | towline.Closed():
                 return UCXCanceled(f"<{name}>: {cause}")
+            case towline.ConnectError() if not self.remote_id:
+                return UCXNotConnected(f"<{name}>: Endpoint is not connected: {cause}")
             case towline.NotFound():
                 return UCXError(f"<{name}>: the peer has no mapped memory with that rkey")
             case towline.AccessDenied():
@@ -88,7 +91,7 @@ class Connection:
         return UCXError(f"<{name}>: Destination is unreachable: {cause}")
 
     def note_reported(self, cause: Exception | None) -> None:
-        """The failure of an op that closing has ended says nothing of the messages before it."""
+        """Records that the program has seen the peer's loss, unless this side closed first."""
         self.reported |= isinstance(cause, towline.PeerLost) and not self.closed
 
     def unreported_loss(self) -> UCXBaseException | None:
@@ -115,7 +118,7 @@ class Connection:
         self.follow(op, request, handle)
 
     def finish_accesses(self) -> None:
-        """Waits for puts and gets, which need no call by the peer. Raises what nobody was told."""
+        """Waits for puts and gets, which need no call by the peer. Raises an unreported error."""
         for op in list(self._accesses):
             with contextlib.suppress(towline.Error):
                 op.wait()
@@ -181,7 +184,7 @@ class Connection:
         self.check_closed(closing)
 
     def abandon(self, timeout: float | None = None) -> None:
-        """Closes, where nothing can be raised."""
+        """Closes, and prints a failure, for callers that cannot raise it."""
         try:
             self.close(timeout)
         except UCXBaseException as error:
@@ -205,7 +208,7 @@ class Connection:
                 ended.wait(left)
 
     def start_last_flush(self) -> Op[None] | None:
-        """Lets the receives that the peer has posted claim their large messages."""
+        """Starts a flush, during which the peer's posted receives can match large sends."""
         return self.peer.flush(timeout=CLOSE_TIMEOUT) if self.peer and self.peer.alive else None
 
     def start_closing(self) -> Op[None] | None:

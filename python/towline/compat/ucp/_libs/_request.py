@@ -1,4 +1,4 @@
-"""From the end of a towline op to what a UCX-Py program hears of it."""
+"""Turns the outcomes of towline's ops into UCX-Py's callbacks and exceptions."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping

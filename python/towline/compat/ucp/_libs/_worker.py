@@ -11,6 +11,7 @@ from towline.compat.ucp._libs import _config
 from towline.compat.ucp._libs._mapping import UCXMemoryHandle
 from towline.compat.ucp._libs._request import Args, Function, Kwargs, UCXRequest, call
 from towline.compat.ucp._libs._worker_state import WorkerState
+from towline.compat.ucp._libs.arr import Array
 from towline.compat.ucp._libs.exceptions import UCXCloseError, UCXConfigError, UCXError
 
 
@@ -55,6 +56,10 @@ class UCXContext:
     def handle(self) -> int:
         return id(self)
 
+    @property
+    def cuda_support(self) -> bool:
+        return "cuda" in (self._node_options["transports"] or ["cuda"])
+
     def alloc(self, size: int) -> UCXMemoryHandle:
         return UCXMemoryHandle.alloc(self, size)
 
@@ -75,7 +80,7 @@ class UCXContext:
 
 
 class UCXAddress(bytes):
-    """Enough to reach a worker: its id in 8 bytes, then its node's address."""
+    """A worker's address: its id in 8 bytes, then its node's address."""
 
     @classmethod
     def from_buffer(cls, buffer: Any) -> Self:
@@ -90,6 +95,11 @@ class UCXAddress(bytes):
             raise UCXError(str(error)) from error
 
     @property
+    def address(self) -> int:
+        """Where these bytes are in this process's memory."""
+        return Array(self).ptr
+
+    @property
     def length(self) -> int:
         return len(self)
 
@@ -97,7 +107,7 @@ class UCXAddress(bytes):
         """Has nothing to release."""
 
     def __repr__(self) -> str:
-        return f"<UCXAddress of {len(self)} bytes>"  # They hold a secret.
+        return f"<UCXAddress of {len(self)} bytes>"  # The bytes hold a secret.
 
     __str__ = __repr__
 

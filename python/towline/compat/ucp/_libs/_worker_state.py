@@ -1,7 +1,8 @@
-"""What stands behind a worker.
+"""The state of a worker.
 
-towline advances by itself, but a UCX-Py program hears of nothing outside its own calls. So each op
-that somebody cares about waits here with a handler, which runs in progress().
+towline advances by itself, but a UCX-Py program's callbacks run only inside its own calls. So each
+watched op waits here with a handler, which runs in progress(). That polls the newest ops, which is
+quickest, and finds the older ones through a completion queue, whose cost does not grow with them.
 
 The objects that programs hold are handles: they refer to a WorkerState or a Connection, and never
 the other way round, so that dropping one closes it at once.
@@ -27,22 +28,26 @@ if TYPE_CHECKING:
 Handler: TypeAlias = Callable[[Op[Any]], object]
 
 CLOSE_TIMEOUT = 1.0  # Seconds that a collected object waits for its peers.
+_MOST_POLLED = 16
 
 
 class WorkerState:
     def __init__(self, node: towline.Node) -> None:
         self.node = node
-        self.id = (
-            secrets.randbits(60) | 1 << 60
-        ) << 3  # Not 0, and with room: see _am_receiver.py.
+        # The id is never 0, and leaves its low bits for the flags of _am_receiver.py.
+        self.id = (secrets.randbits(60) | 1 << 60) << 3
         self.closed = False
-        self.pending: dict[Op[Any], Handler] = {}
+        self.polled: dict[Op[Any], None] = {}  # The newest watched ops, oldest first.
+        self._handlers: dict[Op[Any], Handler] = {}
+        self._queue = towline.CompletionQueue()
+        self._ended: deque[Op[Any]] = deque()  # A dispatch() inside a handler goes on with these.
         self.listeners: dict[towline.Listener | None, Callable[[towline.Peer], object]] = {}
         self.connections: set[Connection] = set()
         self.failed: set[Connection] = set()  # Those that may have receives to cancel.
         self.allocator: Callable[[int], Any] = bytearray
         self.gpu_allocator: Callable[[int], Any] | None = None
-        self.notify: Callable[[], object] = lambda: None  # Told that there is more to look after.
+        self.notify: Callable[[], object] = lambda: None  # Called when progress() has new work.
+        self.on_queued: Handler = lambda _: None  # Called with an op that leaves `polled`.
         self._later: deque[Callable[[], object]] = deque()
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._accept()
@@ -54,8 +59,18 @@ class WorkerState:
         return os.getpid() != self._process
 
     def watch(self, op: Op[Any], handler: Handler) -> None:
-        self.pending[op] = handler
+        self._handlers[op] = handler
+        self.polled[op] = None
+        if len(self.polled) > _MOST_POLLED:
+            self._queue.add(oldest := next(iter(self.polled)))
+            del self.polled[oldest]
+            self.on_queued(oldest)
         self.notify()
+
+    def unwatch(self, op: Op[Any]) -> Handler | None:
+        """Returns the op's handler, unless that has run already."""
+        self.polled.pop(op, None)
+        return self._handlers.pop(op, None)
 
     def later(self, work: Callable[[], object]) -> None:
         self._later.append(work)
@@ -67,10 +82,13 @@ class WorkerState:
         self.dispatch()
 
     def dispatch(self) -> None:
-        # Ops end while we look. Going from the newest, none is seen before one that it followed.
-        ended = list(filter(Op.done, reversed(list(self.pending))))
-        for op in reversed(ended):
-            if handler := self.pending.pop(op, None):
+        # Ops end during the search. It goes from the newest op to the oldest, so that a handler
+        # never runs before that of an older op which ended earlier.
+        newest_first = list(filter(Op.done, reversed(list(self.polled))))
+        self._ended += self._queue.take()
+        self._ended += reversed(newest_first)
+        while self._ended:
+            if handler := self.unwatch(op := self._ended.popleft()):
                 handler(op)
         for _ in range(len(self._later)):
             if self._later:
@@ -103,7 +121,8 @@ class WorkerState:
         if self.closed:
             return
         self.closed = True
-        self.notify = lambda: None  # Or a cycle would keep the node's descriptors open.
+        # The driver's hooks form a cycle, which would keep the node's descriptors open.
+        self.notify, self.on_queued = lambda: None, lambda _: None
         self.listeners.clear()
         for connection in list(self.connections):
             connection.abandon(timeout)
@@ -121,10 +140,10 @@ class WorkerState:
                 print_loss(error)
 
     def flush_error(self, flush: Op[None]) -> Exception | None:
-        """For a flush of the node that has ended.
+        """Returns the error that the program should get for a finished flush of the node.
 
-        Each connection always has a receive posted, whose failure the node takes for a report of
-        the loss. So the connections know better what the program has been told.
+        The node counts a peer's loss as reported once any receive from it has failed, and this
+        layer always has one posted. So each connection records what the program has really seen.
         """
         cause = flush.exception()
         if cause and not isinstance(cause, towline.PeerLost):
@@ -150,7 +169,7 @@ class WorkerState:
             elif peer.listener:
                 peer.close().on_done(Op.exception)
             op = self._accepting
-            if not op.done() or not self.pending.pop(op, None):
+            if not op.done() or not self.unwatch(op):
                 return
 
 
@@ -159,6 +178,6 @@ _states: weakref.WeakSet[WorkerState] = weakref.WeakSet()
 
 @at_exit
 def _close_all() -> None:
-    """A child of `multiprocessing` runs no finalizers."""
+    """Closes the workers at exit, since a child of `multiprocessing` runs no finalizers."""
     for state in list(_states):
         state.abandon()
