@@ -21,8 +21,9 @@
  * tow_op_message() has its size.
  *
  * The op may end like a send, or with TOW_NOT_FOUND (the name is not served), TOW_REMOTE_ERROR or
- * TOW_NO_MEMORY. A cancel or a timeout ends it at once, unless a large request is moving. The other
- * side is told, and a reply that comes later is dropped. A call is never made twice. */
+ * TOW_NO_MEMORY. A cancel or a timeout ends it at once, or like a send if a large request is
+ * moving. The other side is told, and a reply that comes later is dropped. A call is never made
+ * twice. */
 TOW_API tow_status tow_peer_call(tow_peer *peer, const char *name, uint64_t tag,
                                  const tow_buffer *parts, size_t count,
                                  const tow_op_options *options, tow_op **op);

@@ -25,11 +25,12 @@ typedef struct tow_message {
 } tow_message;
 
 /* Starts sending. The op ends when the buffer is free again: a message of up to 32 KiB as soon as
- * the peer has room for it, a larger one when a receive has taken it.
+ * the peer has room for it, a larger one when a receive has taken it. One of up to 128 KiB may end
+ * sooner.
  * It may end with TOW_PEER_LOST, TOW_PEER_CLOSED, TOW_CLOSED, TOW_TIMEOUT or TOW_CANCELLED; after
- * the last two, the peer never receives the message. Cancelling a large send waits for the peer's
- * answer: for 0.1 s, or, if later messages follow it and order is at stake, until the peer is lost.
- */
+ * the last two, the peer never receives the message. A cancelled large send is abandoned after
+ * 0.1 s. It waits for the peer's answer instead if later messages follow it and order is at stake,
+ * or if its last chunk has left for another host. */
 TOW_API tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t count,
                                  uint64_t tag, const tow_op_options *options, tow_op **op);
 
@@ -37,8 +38,11 @@ TOW_API tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
  *
  * Messages that arrived before the peer left can still be received. The op may end like a send, or
  * with TOW_TRUNCATED or TOW_NO_MEMORY. Unless the peer was lost, a receive that fails has consumed
- * no message and written nothing. With TOW_DISCARD, though, TOW_TRUNCATED consumes the message, and
- * its send ends as if it had been received. */
+ * no message. With TOW_DISCARD, though, TOW_TRUNCATED consumes the message, and its send ends as if
+ * it had been received.
+ *
+ * A large message that either side abandons in mid-transfer may leave bytes in the buffer: of a
+ * receive that was cancelled, or past the end of the message that a receive gets instead. */
 TOW_API tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t count,
                                  uint64_t tag, uint64_t mask, const tow_op_options *options,
                                  tow_op **op);

@@ -4,7 +4,8 @@
  * nothing touches the buffer, neither this process nor the peer.
  *
  * Ops advance by themselves, on the node's background thread. A thread that waits, spins or polls
- * does that work in its place, which is faster. */
+ * does that work in its place, which is faster. Up to four I/O threads, which start on demand, help
+ * to move large transfers. */
 #ifndef TOWLINE_OP_H
 #define TOWLINE_OP_H
 
@@ -56,7 +57,8 @@ TOW_API tow_status tow_op_spin(tow_op *op, double seconds);
 TOW_API tow_status tow_op_poll(tow_op *op);
 
 /* Asks the op to end. It then ends with TOW_CANCELLED or with its result: a transfer that is
- * already moving finishes first, unless its peer is lost. A cancelled close goes on unwatched. */
+ * moving gets 0.1 s to finish, and is then abandoned. docs/limits.md lists the cases in which it
+ * has to go on. A cancelled close goes on unwatched. */
 TOW_API void tow_op_cancel(tow_op *op);
 
 /* Makes one op that ends when all of `ops` have, which may belong to several nodes.

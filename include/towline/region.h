@@ -81,7 +81,7 @@ typedef struct tow_access_options {
 
 /* Copies from the region into a buffer. The op may end like a send, or with TOW_NOT_FOUND (the
  * region was closed), TOW_LIMIT_EXCEEDED, or TOW_OUT_OF_BOUNDS, in which case nothing has moved.
- * After another failure, the bytes of the blocks are undefined. */
+ * After another failure, a cancel included, the bytes of the blocks are undefined. */
 TOW_API tow_status tow_remote_read(tow_remote *remote, const tow_buffer *parts, size_t count,
                                    const tow_access_options *access, const tow_op_options *options,
                                    tow_op **op);

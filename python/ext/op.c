@@ -252,7 +252,7 @@ static PyMethodDef methods[] = {
     {"cancel", METHOD(future_cancel), FAST_KEYWORDS,
      "cancel($self, /, msg=None)\n--\n\n"
      "Asks the op to end, and returns False if it already has.\n\n"
-     "It then ends with its result or with Cancelled; a transfer that is already moving may have\n"
+     "It then ends with its result or with Cancelled; a transfer that is moving gets 0.1 s\n"
      "to finish first. `msg` is for asyncio: passing it cancels the tasks that await the op."},
     {"on_done", METHOD(op_on_done), FAST_KEYWORDS,
      "on_done($self, /, fn)\n--\n\n"

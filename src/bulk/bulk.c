@@ -6,6 +6,8 @@
  * and no receive to be posted again. */
 #define CANCEL_GRACE (100 * TOW_MS)
 
+enum { GRACE_DOUBLINGS_MAX = 20 };
+
 static tow_bulk_peer *state_of(const tow_peer *peer)
 {
     return peer->protocol_states[TOW_BULK_PROTOCOL];
@@ -31,7 +33,7 @@ void tow_bulk_begin(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_
     bulk->started = bulk->abandoned = false;
     bulk->inbound = inbound;
     bulk->state = inbound ? TOW_BULK_MOVING : TOW_BULK_OFFERED;
-    bulk->attempts = 0;
+    bulk->attempts = bulk->retries = 0;
     bulk->attempt = NULL;
     bulk->kind = kind;
     bulk->owner = state;
@@ -40,17 +42,9 @@ void tow_bulk_begin(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_
     tow_index_add(&state->offers_and_pulls, &bulk->by_id, scope_of(state, inbound), id, 0);
 }
 
-static void forget(tow_bulk *bulk)
-{
-    tow_list_remove(&bulk->member);
-    tow_list_remove(&bulk->waiting);
-    tow_index_remove(&bulk->owner->offers_and_pulls, &bulk->by_id);
-}
-
 static void free_attempt(tow_bulk_attempt *attempt)
 {
     tow_bulk *bulk = attempt->bulk;
-    bulk->started |= attempt->transfer.started;
     bulk->attempts--;
     if (bulk->attempt == attempt)
         bulk->attempt = NULL;
@@ -65,6 +59,7 @@ static void on_released(tow_transfer *transfer)
     tow_bulk *bulk = attempt->bulk;
     bool arrived = bulk->attempt == attempt;
     int fault = transfer->fault;
+    bulk->started |= transfer->started;
     free_attempt(attempt);
     if (arrived)
         tow_bulk_receiver_on_arrived(bulk, fault);
@@ -97,11 +92,14 @@ void tow_bulk_stop_attempt(tow_bulk *bulk)
 {
     tow_bulk_attempt *attempt = bulk->attempt;
     tow_peer *peer = bulk->owner->peer;
-    bulk->attempt = NULL;
-    /* A link that is closing lets go of everything as it reports `closed`. */
-    if (!attempt || tow_peer_state_of(peer) >= TOW_PEER_ENDING)
+    if (!attempt)
         return;
     tow_transfer *transfer = &attempt->transfer;
+    bulk->attempt = NULL;
+    bulk->started |= transfer->started;
+    /* A link that is closing lets go of everything as it reports `closed`. */
+    if (tow_peer_state_of(peer) >= TOW_PEER_ENDING)
+        return;
     if (transfer->on_gpu_path ? tow_gpu_stop(peer, transfer)
                               : peer->link->methods->stop(peer->link, transfer))
         free_attempt(attempt);
@@ -109,13 +107,15 @@ void tow_bulk_stop_attempt(tow_bulk *bulk)
 
 bool tow_bulk_resolve(tow_bulk *bulk, tow_bulk_result result)
 {
+    if (!tow_bulk_ending(bulk))
+        tow_index_remove(&bulk->owner->offers_and_pulls, &bulk->by_id);
     bulk->state = TOW_BULK_ENDING;
     bulk->result = (uint8_t)result;
     tow_list_remove(&bulk->waiting);
     tow_bulk_stop_attempt(bulk);
     if (bulk->attempts)
         return false;
-    forget(bulk);
+    tow_list_remove(&bulk->member);
     return true;
 }
 
@@ -152,6 +152,14 @@ bool tow_bulk_abort(tow_bulk *bulk)
     return bulk->inbound ? tow_bulk_receiver_abort(bulk) : tow_bulk_sender_abort(bulk);
 }
 
+void tow_bulk_expire(tow_bulk *bulk)
+{
+    if (bulk->kind->overdue)
+        bulk->kind->overdue(bulk);
+    else if (tow_bulk_abort(bulk))
+        bulk->kind->ended(bulk, TOW_BULK_CANCELLED);
+}
+
 static void on_abort_timer(tow_timer *timer)
 {
     tow_bulk_peer *state = TOW_CONTAINER_OF(timer, tow_bulk_peer, abort_timer);
@@ -164,10 +172,7 @@ static void on_abort_timer(tow_timer *timer)
             break;
         }
         tow_list_remove(&bulk->waiting);
-        if (bulk->kind->overdue)
-            bulk->kind->overdue(bulk);
-        else if (tow_bulk_abort(bulk))
-            bulk->kind->ended(bulk, TOW_BULK_CANCELLED);
+        tow_bulk_expire(bulk);
     }
     tow_peer_advance(peer);
     tow_peer_unref(peer);
@@ -182,10 +187,15 @@ void tow_bulk_cancel(tow_bulk *bulk)
     bulk->abandoned = true;
     if (bulk->state == TOW_BULK_OFFERED)
         tow_bulk_say(state, TOW_FRAME_WITHDRAW, bulk->by_id.key, 0);
-    bulk->abort_at = tow_now() + CANCEL_GRACE;
-    tow_list_append(&state->cancelled, &bulk->waiting);
-    if (!state->abort_timer.due)
-        tow_timer_start(state->peer->engine, &state->abort_timer, CANCEL_GRACE, on_abort_timer);
+    uint64_t grace = CANCEL_GRACE << TOW_MIN(bulk->retries, GRACE_DOUBLINGS_MAX);
+    bulk->abort_at = tow_now() + grace;
+    tow_list *before = state->cancelled.prev;
+    while (before != &state->cancelled &&
+           TOW_CONTAINER_OF(before, tow_bulk, waiting)->abort_at > bulk->abort_at)
+        before = before->prev;
+    tow_list_append(before->next, &bulk->waiting);
+    if (before == &state->cancelled)
+        tow_timer_start(state->peer->engine, &state->abort_timer, grace, on_abort_timer);
 }
 
 static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)

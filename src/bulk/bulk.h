@@ -12,7 +12,8 @@
  *
  * Either side can abandon it. A receiver says so in its FIN. A sender says ABORT, but only while
  * the receiver cannot complete, so a bulk that has ended as TOW_BULK_CANCELLED was never received.
- * A frame for an id that has gone has crossed its end, and is ignored.
+ * A frame for an id that has gone has crossed its end, and is ignored. A receiver that has
+ * abandoned a bulk may pull its id again at once.
  *
  * A bulk ends exactly once, and only when nothing can touch its buffer. No function here calls
  * `ended`: that comes from a frame, a timer, the link or a change of the peer. */
@@ -40,7 +41,8 @@ typedef struct tow_bulk_kind {
     /* If a sender has this, a receiver that abandons the bulk leaves it on offer, and this is
      * called. The receiver may pull it again. */
     void (*paused)(tow_bulk *bulk);
-    /* Optional. Called in place of tow_bulk_abort() when a cancelled bulk has had its time. */
+    /* Optional. Called in place of tow_bulk_abort() when a cancelled bulk has had its time, and
+     * again if that abort has to be tried anew. */
     void (*overdue)(tow_bulk *bulk);
     /* Optional, for a receiver: the sender takes the bulk back. Unless it is `forced`, it goes on
      * if this returns false. */
@@ -54,7 +56,9 @@ typedef struct tow_bulk_kind {
 struct tow_bulk {
     tow_span span; /* The layer owns it. At least `size` bytes. */
     uint64_t size;
-    bool started; /* Once an inbound bulk has ended: its buffer may have been written. */
+    bool started; /* Once an inbound bulk has its result: its buffer may have been written. */
+    /* The layer may set this once the bulk has begun. Each doubles the time that a cancel gives. */
+    uint8_t retries;
 
     /* The rest belongs to bulk/. */
     bool inbound, abandoned;

@@ -33,19 +33,14 @@ void tow_bulk_withdraw(tow_bulk *bulk)
         tow_bulk_say(bulk->owner, TOW_FRAME_WITHDRAW, bulk->by_id.key, 1);
 }
 
-static void abort_and_end(tow_bulk *bulk)
-{
-    if (tow_bulk_abort(bulk))
-        bulk->kind->ended(bulk, TOW_BULK_CANCELLED);
-}
-
+/* The layer decides anew, since it may have sent more in the meantime. */
 static void retry_aborts(tow_bulk_peer *state)
 {
     tow_list due;
     tow_list_take(&due, &state->awaiting_fin);
     // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each bulk leaves `due` in turn.
     for (tow_list *entry; (entry = tow_list_pop(&due));)
-        abort_and_end(TOW_CONTAINER_OF(entry, tow_bulk, waiting));
+        tow_bulk_expire(TOW_CONTAINER_OF(entry, tow_bulk, waiting));
 }
 
 static void on_cts(tow_bulk *bulk, uint64_t transfer_id, const void *descriptor, size_t size)
@@ -95,7 +90,7 @@ void tow_bulk_sender_on_frame(tow_bulk_peer *state, const tow_frame *frame, cons
     tow_bulk *bulk = tow_bulk_find(state, frame->id, false);
     bool receipt = frame->kind == TOW_FRAME_BULK_FIN && frame->arg == TOW_FIN_RECEIVED;
     state->commits_seen += receipt;
-    if (bulk && !tow_bulk_ending(bulk) && !handle(bulk, frame, payload, size))
+    if (bulk && !handle(bulk, frame, payload, size))
         tow_peer_lose(state->peer, "it answered an offer out of turn");
     else if (receipt)
         retry_aborts(state);

@@ -46,6 +46,9 @@ bool tow_bulk_resolve(tow_bulk *bulk, tow_bulk_result result);
 /* The same, but it calls `ended`. The bulk may be gone on return. */
 void tow_bulk_end(tow_bulk *bulk, tow_bulk_result result);
 
+/* Aborts a cancelled bulk that has had its time, or has its layer decide. */
+void tow_bulk_expire(tow_bulk *bulk);
+
 /* Gives the bulk a new attempt, and returns its transfer. NULL if that has broken the link. */
 tow_transfer *tow_bulk_start_attempt(tow_bulk *bulk, uint64_t transfer_id);
 void tow_bulk_stop_attempt(tow_bulk *bulk);

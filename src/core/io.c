@@ -34,8 +34,15 @@ void tow_io_init(tow_engine *engine)
     tow_list_init(&io->queue);
 }
 
+/* Tasks run first. They are the program's code, for which a request that was taken would wait. */
 void tow_io_run_next(tow_engine *engine)
 {
+    if (!tow_list_empty(&engine->tasks)) {
+        tow_engine_unlock(engine);
+        tow_engine_lock(engine);
+    }
+    if (!tow_io_queued(engine))
+        return;
     tow_io *io = TOW_CONTAINER_OF(tow_list_pop(&engine->io.queue), tow_io, link);
     tow_engine_unlock(engine);
     io->run(io);

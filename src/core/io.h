@@ -41,7 +41,7 @@ static inline bool tow_io_queued(const tow_engine *engine)
     return !tow_list_empty(&engine->io.queue);
 }
 
-/* Runs the oldest queued request, with the lock released meanwhile. */
+/* Runs the oldest queued request, if there is one, with the lock released meanwhile. */
 void tow_io_run_next(tow_engine *engine);
 
 /* Ends the I/O threads, once no request is left. It releases the lock while it waits for them. */

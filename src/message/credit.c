@@ -8,6 +8,7 @@
  *
  * A rendezvous would cost a message just past the eager limit more than its copy does. So once such
  * medium messages are being received, the window widens, and they go eagerly while credit lasts.
+ * That ends while much is waiting for receives, so that they cannot use up the room of small ones.
  *
  * A channel that starts while the node is full is restricted until there is room again: its peer
  * offers every message that has bytes, as it does large ones. */
@@ -38,7 +39,8 @@ static void grant(tow_msg_peer *msg_peer, uint32_t kind, uint64_t amount)
     msg_peer->granted += amount;
     msg_peer->mailbox->committed += amount;
     uint64_t eager_max = tow_list_empty(&msg_peer->restricted) ? msg_peer->mailbox->eager_max : 0;
-    uint64_t medium_max = eager_max ? msg_peer->window / MEDIUM_PER_WINDOW : 0;
+    bool has_spare_room = msg_peer->mailbox->stats.unexpected_bytes < msg_peer->mailbox->pool / 4;
+    uint64_t medium_max = eager_max && has_spare_room ? msg_peer->window / MEDIUM_PER_WINDOW : 0;
     tow_frame frame = {.kind = kind, .id = medium_max, .tag = eager_max, .size = amount};
     tow_peer_signal(&msg_peer->peer, &frame, NULL, 0);
 }

@@ -10,7 +10,7 @@ static void init_msg_peer(tow_peer *peer)
     tow_bulk_peer_init(&msg_peer->bulk, peer, tow_pull_on_withdrawn);
     tow_list *lists[] = {&msg_peer->queue,        &msg_peer->offered, &msg_peer->flushes,
                          &msg_peer->masked_pulls, &msg_peer->starved, &msg_peer->restricted,
-                         &msg_peer->departed};
+                         &msg_peer->departed,     &msg_peer->pulls};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
 }

@@ -106,6 +106,7 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
         tow_pull_begin(receive, envelope);
         return true;
     }
+    msg_peer->consumed_seq = TOW_MAX(msg_peer->consumed_seq, envelope->seq);
     if (tow_span_on_gpu(into))
         return tow_h2d_copy_begin(receive, bytes);
     if (bytes->pieces)
@@ -203,7 +204,8 @@ void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const v
                              offer ? frame->size : size,
                              ++mailbox->seq,
                              offer ? TOW_BULK_ID(TOW_MESSAGE_FRAMES, frame->id) : 0,
-                             (uint8_t)frame->arg};
+                             (uint8_t)frame->arg,
+                             0};
     if (msg_peer->peer.closed_here && !offer)
         keep_crossing(&envelope, payload);
     else if (!msg_peer->peer.closed_here && !admit(&envelope, offer, payload, size))
@@ -296,8 +298,8 @@ static tow_status put_back(tow_op *op)
 {
     tow_receive *receive = (tow_receive *)op;
     tow_msg_peer *msg_peer = (tow_msg_peer *)op->message.peer;
-    tow_envelope envelope = {msg_peer, op->message.tag, op->message.size, receive->message_seq,
-                             0,        op->space};
+    tow_envelope envelope = {
+        msg_peer, op->message.tag, op->message.size, receive->message_seq, 0, op->space, 0};
     bool wanted = keeps_messages(&msg_peer->peer) && !msg_peer->mailbox->cm.closed;
     tow_status status = wanted ? deliver_again(&envelope, &receive->bulk.span) : TOW_OK;
     if (status != TOW_OK)

@@ -44,6 +44,8 @@ typedef struct tow_msg_peer {
     bool probing, advanced; /* While closing: see send.c. */
 
     tow_inbox inboxes[TOW_SPACES];
+    tow_list pulls;        /* Receives that are pulling, in the order of their messages. */
+    uint64_t consumed_seq; /* Of the latest message that a receive has for good. */
     size_t watched_pulls;  /* Receives that are pulling, and have not been overtaken: see pull.c. */
     tow_list masked_pulls; /* Those of them that have a mask. */
     uint64_t revoked;      /* Credit that it had when closing began, and may use until it hears. */
@@ -65,6 +67,7 @@ typedef struct tow_envelope {
     uint64_t tag, size, seq;
     uint64_t offer; /* The id of its bulk; 0 if the bytes are here. */
     uint8_t space;
+    uint8_t retries; /* The receives that have abandoned it after some of its bytes had come. */
 } tow_envelope;
 
 /* A message that waits for a receive. It holds a reference to its peer. */
@@ -98,9 +101,10 @@ typedef enum tow_receive_state {
 
 typedef struct tow_receive {
     tow_op op;
-    tow_bulk bulk;   /* Its span is the buffer. */
-    tow_list link;   /* In its inbox's receives, or its peer's masked_pulls. */
-    tow_keyed keyed; /* By tag, while it waits and while it pulls. */
+    tow_bulk bulk;    /* Its span is the buffer. */
+    tow_list link;    /* In its inbox's receives, or its peer's masked_pulls. */
+    tow_keyed keyed;  /* By tag, while it waits and while it pulls. */
+    tow_ordered pull; /* In its peer's pulls. */
     tow_mailbox *mailbox;
     tow_msg_peer *from; /* NULL for any. */
     tow_inbox *inbox;

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 import towline
-from harness import EAGER, KiB, MiB, eventually, pattern, same
+from harness import EAGER, MEDIUM, KiB, MiB, eventually, pattern, same
 
 PEER_TIMEOUT = 0.6
 LONGEST_FREEZE = 1.0
@@ -115,8 +115,8 @@ class Worker:
         return task
 
     def any_size(self):
-        limits = [64, 4 * KiB, EAGER, 300 * KiB, 2 * MiB, 12 * MiB]
-        limit = self.rng.choices(limits, [30, 25, 15, 20, 5, 0.7])[0]
+        limits = [64, 4 * KiB, EAGER, MEDIUM, 300 * KiB, 2 * MiB, 12 * MiB]
+        limit = self.rng.choices(limits, [30, 25, 15, 8, 15, 5, 0.7])[0]
         return self.rng.choice([limit, limit + 1, *[self.rng.randrange(limit)] * 4])
 
     def any_timeout(self):
@@ -218,7 +218,8 @@ class Worker:
         if isinstance(task.error, GONE) and not isinstance(task.error, towline.PeerClosed):
             task.lines.append(("broken",))
         elif task.buffer is not None:
-            assert (task.buffer[written:] == BLANK).all(), task
+            # Only a large message that was abandoned on its way leaves bytes behind.
+            assert len(task.buffer) > EAGER or (task.buffer[written:] == BLANK).all(), task
         if task.connection in self.connections:
             task.connection.draining = False
             if isinstance(task.error, GONE):

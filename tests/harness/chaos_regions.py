@@ -12,7 +12,7 @@ import numpy as np
 
 import towline
 from harness import KiB, MiB, pattern, same
-from harness.chaos import EXPECTED, GAVE_UP, GONE, SCRIBBLE, Task, Worker
+from harness.chaos import BLANK, EXPECTED, GAVE_UP, GONE, SCRIBBLE, Task, Worker
 
 NOTICES = 1  # A tag space.
 EXPECTED |= dict.fromkeys(["region", "read", "write"], (*GAVE_UP, *GONE, towline.NotFound))
@@ -47,6 +47,7 @@ class RegionWorker(Worker):
         allocated = self.rng.random() < 0.5
         memory = np.frombuffer(self.node.allocate(size) if allocated else bytearray(size), np.uint8)
         memory[: size // 2] = pattern(size, size)[: size // 2]
+        memory[size // 2 :] = BLANK
         region = self.node.expose(name, self.scattered(memory), writable=True)
         self.exposed[name] = Exposed(region, memory)
 
@@ -74,12 +75,17 @@ class RegionWorker(Worker):
         self.start("read" if reads else "write", op, buffer=buffer, detail=(remote, expected))
 
     def check_notice(self, message):
-        """A write that fails may have delivered bytes that the writer has overwritten since."""
+        """A write that fails may have delivered bytes that the writer has overwritten since, or
+        the zeros that fill the rest of a chunk."""
         size, start, length = np.frombuffer(message.data, int)
         for memory in [one.memory for one in self.exposed.values() if len(one.memory) == size]:
             seen = memory[start : start + length].copy()
             expected = pattern(size, int(size))[start : start + length]
-            assert ((seen == expected) | (seen == SCRIBBLE)).all(), (size, start, length)
+            assert ((seen == expected) | (seen == SCRIBBLE) | (seen == 0)).all(), (
+                size,
+                start,
+                length,
+            )
             print("region notified", file=self.log)
 
     def end(self, task):

@@ -61,7 +61,8 @@ class Troupe:
             kind = rng.randrange(len(KINDS))
             if rng.random() < 0.75:
                 self.children[kind].freeze()
-                time.sleep(rng.choice([0.002, 0.05, rng.uniform(0, LONGEST_FREEZE)]))
+                # In 0.25 s, cancelled transfers are abandoned, and no peer is lost.
+                time.sleep(rng.choice([0.002, 0.05, 0.25, rng.uniform(0, LONGEST_FREEZE)]))
             if rng.random() < 0.25:
                 self.replace(kind)
             self.children[kind].thaw()

@@ -78,9 +78,12 @@ static void offer(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *payl
                        chunk->offset, chunk->part.size};
     chunk->state = TOW_CHUNK_CROSSING;
     chunk->has_bulk = chunk->path == TOW_STAGED;
+    /* A chunk is aborted only after its transfer, so its bytes no longer matter. A link with commit
+     * words can abort it anyway, and would copy a revocable buffer twice. */
+    bool revocable = chunk->whole->revocable || !pipeline->peer->link->outbound_commits;
     if (chunk->has_bulk)
         tow_bulk_offer(pipeline->peer, &chunk->bulk, tow_chunk_bulk_id(chunk),
-                       &kinds[chunk->whole->revocable && !chunk->copier]);
+                       &kinds[revocable && !chunk->copier]);
     pipeline->steps++;
     tow_peer_signal(pipeline->peer, &frame, payload, size);
 }
