@@ -234,9 +234,10 @@ static bool quiet(const tow_peer *peer)
     return tow_list_empty(&state->attempts) && tow_list_empty(&state->awaiting_abort);
 }
 
-static void free_state(tow_peer *peer)
+/* The state itself lies within the peer's allocation. */
+static void free_state(void *state)
 {
-    tow_index_free(&state_of(peer)->offers_and_pulls);
+    tow_index_free(&((tow_bulk_peer *)state)->offers_and_pulls);
 }
 
 void tow_bulk_peer_init(tow_bulk_peer *state, tow_peer *peer,

@@ -107,7 +107,7 @@ static void connect_to_successors(tow_agreement *agreement, int leader)
         agreement->unconnected_since = 0;
         return;
     }
-    uint64_t now = tow_now(), period = group->mailbox->cm.config->peer_timeout / DOUBLINGS;
+    uint64_t now = tow_now(), period = group->mailbox->cm->config->peer_timeout / DOUBLINGS;
     if (!agreement->unconnected_since)
         agreement->unconnected_since = now;
     int left = (1 << TOW_MIN((now - agreement->unconnected_since) / period, DOUBLINGS)) - 1;

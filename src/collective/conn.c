@@ -76,7 +76,7 @@ void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class)
                       ((uint64_t)group->rank * TOW_TRAFFIC_CLASSES + traffic_class);
     tow_conn_private_data private_data = {tow_group_acceptor_key(group, info->nonce), detail, true};
     if (!conn || tow_address_decode(info->address, info->address_size, &address) != TOW_OK ||
-        !tow_connect_once_start(&conn->once, &group->mailbox->cm, &address, &private_data, &events))
+        !tow_connect_once_start(&conn->once, group->mailbox->cm, &address, &private_data, &events))
         tow_revoke(group, 0, 0, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
 }
 
@@ -155,7 +155,7 @@ static void on_node_closed(tow_acceptor *acceptor)
 
 void tow_conns_init(tow_group *group)
 {
-    tow_conn_manager *cm = &group->mailbox->cm;
+    tow_conn_manager *cm = group->mailbox->cm;
     group->conns->group = group;
     tow_list_init(&group->conns->list);
     tow_any_source_init(&group->conns->any_source);

@@ -346,11 +346,11 @@ tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int 
                           const tow_group_options *options, tow_group **group)
 {
     bootstrap boot = {.store = store, .rank = rank, .size = size};
-    tow_engine *engine = mailbox->cm.engine;
+    tow_engine *engine = mailbox->engine;
     uint64_t began = tow_now();
     tow_status status = check(&boot, options);
     if (status == TOW_OK)
-        status = write_rank_info(&boot, &mailbox->cm);
+        status = write_rank_info(&boot, mailbox->cm);
     if (status != TOW_OK)
         return status;
     tow_engine_lock(engine);
@@ -363,7 +363,7 @@ tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int 
     }
     char cause[TOW_TEXT_MAX];
     tow_engine_lock(engine);
-    status = tow_auth_blame(&mailbox->cm.auth, mailbox->cm.config, began, status);
+    status = tow_auth_blame(&mailbox->cm->auth, mailbox->cm->config, began, status);
     tow_format(cause, sizeof cause, "%s", tow_last_error());
     tow_engine_unlock(engine);
     tow_group_release(made);

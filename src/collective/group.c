@@ -122,7 +122,7 @@ tow_group *tow_group_new(tow_mailbox *mailbox, uint64_t id, uint64_t nonce, int 
     if (!whole)
         return NULL;
     tow_group *group = &whole->group;
-    *group = (tow_group){.engine = mailbox->cm.engine,
+    *group = (tow_group){.engine = mailbox->engine,
                          .mailbox = mailbox,
                          .references = 1,
                          .id = id,

@@ -5,9 +5,11 @@
  * way. */
 #include "collective/host_staging.h"
 
+#include "bulk/gpu/gpu_node.h"
 #include "collective/coll_op.h"
 #include "collective/revoke.h"
-#include "core/gpu/gpu.h"
+#include "gpu/gpu.h"
+#include "gpu/span.h"
 
 typedef struct host_copy {
     tow_span span;
@@ -39,7 +41,7 @@ static bool poll_events(tow_poll_entry *poll_entry)
         return false;
     bool waiting = readiness(host_staging) == TOW_PENDING;
     if (waiting)
-        tow_poll_entry_keep(poll_entry, &group->mailbox->cm.backoff_poller);
+        tow_gpu_poll_later(group->mailbox->cm, poll_entry);
     else
         tow_group_schedule(group);
     return !waiting;
@@ -89,7 +91,7 @@ static tow_status copy_some(tow_coll_op *coll, bool storing)
         tow_status status =
             size ? tow_gpu_copy(&one->span, offset, one->bytes + offset, size, storing) : TOW_OK;
         *left -= size;
-        coll->group->mailbox->cm.gpu_staged_bytes += size;
+        tow_gpu_node_of(coll->group->mailbox->cm)->staged_bytes += size;
         if (status != TOW_OK || *left)
             return status != TOW_OK ? status : TOW_PENDING;
     }
@@ -102,7 +104,7 @@ TOW_NOINLINE bool tow_host_staging_copy(tow_coll_op *coll, bool storing, unsigne
     tow_status status = readiness(coll->host_staging);
     if (status == TOW_PENDING) {
         coll->host_staging->coll = coll;
-        tow_poll_entry_keep(&coll->host_staging->poll_entry, &group->mailbox->cm.backoff_poller);
+        tow_gpu_poll_later(group->mailbox->cm, &coll->host_staging->poll_entry);
         return false;
     }
     if (status == TOW_OK)

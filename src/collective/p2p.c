@@ -4,6 +4,7 @@
 
 #include "collective/conn.h"
 #include "collective/revoke.h"
+#include "gpu/span.h"
 
 typedef struct p2p_op {
     tow_op op;

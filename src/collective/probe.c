@@ -48,7 +48,7 @@ static void on_node_closed(tow_acceptor *acceptor)
 
 bool tow_lineage_init(tow_group *group)
 {
-    tow_conn_manager *cm = &group->mailbox->cm;
+    tow_conn_manager *cm = group->mailbox->cm;
     registry *ours = registry_of(cm);
     if (!ours) {
         ours = cm->protocol_states[TOW_GROUP_PROTOCOL] = malloc(sizeof *ours);
@@ -100,7 +100,7 @@ static void on_connect_ended(tow_watch *watch, tow_op *connect)
 
 void tow_probe_start(tow_probe *probe, tow_group *group, int rank)
 {
-    tow_conn_manager *cm = &group->mailbox->cm;
+    tow_conn_manager *cm = group->mailbox->cm;
     const tow_rank_info *info = group->members[rank].rank_info;
     if (probe->connect)
         return;

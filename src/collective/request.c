@@ -1,6 +1,7 @@
 /* The public collectives. Each checks what one rank can check, and starts a tow_coll_op. */
 #include "collective/coll_op.h"
 #include "collective/host_staging.h"
+#include "gpu/span.h"
 
 /* A larger collective is left to the next poll, so that the call returns at once. */
 enum { AT_ONCE_MAX = 64 << 10 };

@@ -33,7 +33,7 @@ static bool find_doorbell(const tow_group *group, int rank, tow_doorbell *doorbe
     uint64_t words[1 + TOW_SECRET_SIZE / 8] = {tow_group_acceptor_key(group, rank_info->nonce)};
     memcpy(words + 1, address.secret, TOW_SECRET_SIZE);
     /* Whoever reads the store knows `words`, so they must not suffice where a token was given. */
-    const char *token = group->mailbox->cm.config->token;
+    const char *token = group->mailbox->cm->config->token;
     tow_digest digest =
         tow_hmac(token ? token : "", token ? strlen(token) : 0, words, sizeof words);
     memcpy(doorbell, &digest, sizeof *doorbell);

@@ -182,7 +182,7 @@ static void on_io_done(tow_io *io)
 {
     tow_plan *plan = TOW_CONTAINER_OF(io, tow_plan, io);
     tow_group *group = plan->coll->group;
-    tow_conn_manager *cm = &group->mailbox->cm;
+    tow_conn_manager *cm = group->mailbox->cm;
     plan->pending--;
     plan->moves++;
     if (!plan->halted && !end_piece(plan)) {
@@ -205,7 +205,7 @@ TOW_NOINLINE static outcome start_io(tow_plan *plan)
     plan->io.done = on_io_done;
     plan->pending++;
     plan->moves++;
-    group->mailbox->cm.close_holds++;
+    group->mailbox->cm->close_holds++;
     tow_io_submit(group->engine, &plan->io);
     return BLOCKED;
 }

@@ -1,6 +1,7 @@
 #include "core/span.h"
 
-#include "core/gpu/gpu.h"
+#include "core/list.h"
+#include "core/status.h"
 
 static void add_piece(tow_span *span, void *data, size_t size)
 {
@@ -57,7 +58,7 @@ tow_status tow_span_from_parts(tow_span *span, const tow_buffer *parts, size_t c
     if (status != TOW_OK)
         return status;
     if (on_gpu)
-        return tow_gpu_span_from_parts(span, parts, count);
+        return tow_mem_attrs_from_parts(span, parts, count);
     if (!begin_pieces(span, count))
         return tow_fail_memory();
     for (size_t i = 0; i < count; i++)
@@ -144,7 +145,7 @@ bool tow_span_append(tow_span *view, size_t *capacity, const tow_span *whole, si
                      size_t size)
 {
     if (tow_span_on_gpu(whole))
-        return tow_gpu_span_append(view, capacity, whole, offset, size);
+        return tow_mem_attrs_append(view, capacity, whole, offset, size);
     for (struct iovec piece; size; offset += piece.iov_len, size -= piece.iov_len) {
         tow_span_slice(whole, offset, &(size_t){size}, &piece, 1);
         if (!view->size)

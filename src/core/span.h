@@ -17,7 +17,7 @@ typedef struct tow_mem_attr {
     bool on_gpu;
 } tow_mem_attr;
 
-/* Where each piece of a span is, if any is on a GPU. Only core/gpu can read or write such a span.
+/* Where each piece of a span is, if any is on a GPU. Only gpu/ can read or write such a span.
  */
 typedef struct tow_mem_attrs {
     int device;
@@ -46,17 +46,8 @@ static inline bool tow_span_on_gpu(const tow_span *span)
     return span->pieces && span->mem_attrs;
 }
 
+/* Checks the pieces, and makes a span of them. The layers above use tow_span_init(). */
 tow_status tow_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
-
-/* Checks a user's buffer. The span is freed with tow_span_free(). */
-static inline tow_status tow_span_init(tow_span *span, const tow_buffer *parts, size_t count)
-{
-    if (count != 1 || !parts || !parts->data || parts->memory != TOW_MEMORY_HOST ||
-        parts->size > PTRDIFF_MAX)
-        return tow_span_from_parts(span, parts, count);
-    *span = tow_span_of(parts->data, parts->size);
-    return TOW_OK;
-}
 
 static inline void tow_span_free(tow_span *span)
 {
@@ -83,6 +74,17 @@ size_t tow_span_slice(const tow_span *span, size_t offset, size_t *size, struct 
  * begin as zeros. False if memory ran out. */
 bool tow_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
                      size_t size);
+
+/* mem_attrs.c: tow_span_from_parts() and tow_span_append(), where a piece is on a GPU. */
+tow_status tow_mem_attrs_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
+bool tow_mem_attrs_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
+                          size_t size);
+
+static inline bool tow_span_on_gpu_at(const tow_span *span, size_t offset)
+{
+    return tow_span_on_gpu(span) &&
+           span->mem_attrs->each[tow_span_piece_at(span, offset) - span->pieces].on_gpu;
+}
 
 void tow_span_copy_pieces(const tow_span *span, size_t offset, char *flat, size_t size,
                           bool into_span);

@@ -79,8 +79,7 @@ static tow_status list_devices(const tow_doctor *doctor, survey *seen)
     /* A route's interfaces are taken as they are if it claims to be loopback. */
     tow_route route = {interfaces, .loopback = true, .transports = doctor->config.transports};
     tow_engine_lock(&node->engine);
-    status =
-        tow_ucx_list_devices(&node->mailbox.cm.ucx, &route, seen->devices, sizeof seen->devices);
+    status = tow_ucx_list_devices(&node->cm.ucx, &route, seen->devices, sizeof seen->devices);
     tow_engine_unlock(&node->engine);
     return status;
 }

@@ -31,6 +31,17 @@ typedef enum tow_access_opcode {
     TOW_COMPARE_SWAP
 } tow_access_opcode;
 
+/* Returns the old value. `operands` are the value to add or to store, and what a swap expects. */
+static inline uint64_t tow_atomic_apply(_Atomic uint64_t *word, tow_access_opcode opcode,
+                                        const uint64_t operands[2])
+{
+    uint64_t old_value = operands[1];
+    if (opcode == TOW_FETCH_ADD)
+        return atomic_fetch_add(word, operands[0]);
+    atomic_compare_exchange_strong(word, &old_value, operands[0]);
+    return old_value;
+}
+
 /* After any but the first two, the batch is no longer the window's. */
 typedef enum tow_batch_result {
     TOW_BATCH_AGAIN,

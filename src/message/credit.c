@@ -47,7 +47,7 @@ static void grant(tow_msg_peer *msg_peer, uint32_t kind, uint64_t amount)
 
 static bool is_full(const tow_mailbox *mailbox)
 {
-    return tow_leftovers_held(mailbox) >= mailbox->cm.config->unexpected_limit;
+    return tow_leftovers_held(mailbox) >= mailbox->cm->config->unexpected_limit;
 }
 
 static void lift_restrictions(tow_mailbox *mailbox)

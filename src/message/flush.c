@@ -85,7 +85,7 @@ static bool needs_flush(const tow_peer *peer)
 static bool add_peer(node_flush *flush, tow_peer *peer)
 {
     const tow_op_settings settings = {.timeout = TOW_NEVER, .flags = flush->flags};
-    tow_op *op = peer->state == TOW_PEER_OPEN ? tow_send_flush((tow_msg_peer *)peer, &settings)
+    tow_op *op = peer->state == TOW_PEER_OPEN ? tow_send_flush(tow_msg_peer_of(peer), &settings)
                                               : tow_peer_await_departure(peer, &settings);
     if (!op)
         return false;
@@ -134,13 +134,13 @@ static void start(node_flush *flush, tow_conn_manager *cm, uint64_t flags)
 tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options, tow_op **op)
 {
     static const tow_op_kind kind = {.name = "flush", .stop = stop, .dispose = dispose};
-    tow_engine *engine = mailbox->cm.engine;
+    tow_engine *engine = mailbox->engine;
     tow_op_settings settings;
     tow_status status = tow_op_enter(engine, options, &settings);
     if (status != TOW_OK)
         return status;
     tow_op *flush = tow_op_begin(engine, &kind, &settings);
     if (flush)
-        start((node_flush *)flush, &mailbox->cm, settings.flags);
+        start((node_flush *)flush, mailbox->cm, settings.flags);
     return tow_op_leave(engine, flush, op);
 }

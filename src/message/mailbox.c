@@ -1,9 +1,11 @@
 /* Joins messages to peers, and serves what concerns a whole node. */
+#include "bulk/gpu/gpu_node.h"
 #include "message/state.h"
 
 static void init_msg_peer(tow_peer *peer)
 {
-    tow_msg_peer *msg_peer = (tow_msg_peer *)peer;
+    tow_msg_peer *msg_peer = tow_msg_peer_of(peer);
+    peer->protocol_states[TOW_MESSAGE_PROTOCOL] = msg_peer;
     msg_peer->mailbox = tow_mailbox_of(peer->cm);
     msg_peer->any_source = &msg_peer->mailbox->any_source;
     tow_inboxes_init(msg_peer->inboxes);
@@ -17,13 +19,13 @@ static void init_msg_peer(tow_peer *peer)
 
 static void start(tow_peer *peer)
 {
-    tow_credit_start((tow_msg_peer *)peer);
+    tow_credit_start(tow_msg_peer_of(peer));
 }
 
 TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload,
                              size_t size)
 {
-    tow_msg_peer *msg_peer = (tow_msg_peer *)peer;
+    tow_msg_peer *msg_peer = tow_msg_peer_of(peer);
     switch (frame->arg < TOW_SPACES ? frame->kind : 0) {
     case TOW_FRAME_EAGER:
     case TOW_FRAME_RTS:
@@ -50,12 +52,12 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
 
 static void on_room(tow_peer *peer)
 {
-    tow_send_pump((tow_msg_peer *)peer);
+    tow_send_pump(tow_msg_peer_of(peer));
 }
 
 static void on_change(tow_peer *peer)
 {
-    tow_msg_peer *msg_peer = (tow_msg_peer *)peer;
+    tow_msg_peer *msg_peer = tow_msg_peer_of(peer);
     if (peer->state == TOW_PEER_GONE && peer->link)
         TOW_MSG_STAT_ADD(msg_peer, single_copy_bytes, peer->link->single_copy_bytes);
     tow_recv_on_change(msg_peer);
@@ -64,17 +66,17 @@ static void on_change(tow_peer *peer)
 
 static bool drained(const tow_peer *peer)
 {
-    return tow_send_drained((const tow_msg_peer *)peer);
+    return tow_send_drained(tow_msg_peer_of(peer));
 }
 
 static bool quiet(const tow_peer *peer)
 {
-    return tow_list_empty(&((const tow_msg_peer *)peer)->flushes);
+    return tow_list_empty(&tow_msg_peer_of(peer)->flushes);
 }
 
 static bool holds(const tow_peer *peer)
 {
-    return ((const tow_msg_peer *)peer)->stats.unexpected_messages;
+    return tow_msg_peer_of(peer)->stats.unexpected_messages;
 }
 
 static void each_index(tow_mailbox *mailbox, void (*apply)(tow_index *))
@@ -85,45 +87,42 @@ static void each_index(tow_mailbox *mailbox, void (*apply)(tow_index *))
     apply(&mailbox->pulls);
 }
 
-tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
-                            void (*emptied)(tow_conn_manager *))
+static void free_mailbox(tow_conn_manager *cm)
 {
-    static const tow_service service = {sizeof(tow_msg_peer),
-                                        init_msg_peer,
-                                        start,
-                                        on_frame,
-                                        on_room,
-                                        on_change,
-                                        drained,
-                                        quiet,
-                                        holds,
-                                        tow_leftovers_admit};
-    *mailbox = (tow_mailbox){0};
-    tow_any_source_init(&mailbox->any_source);
-    tow_list_init(&mailbox->starved);
-    tow_list_init(&mailbox->restricted);
-    tow_list_init(&mailbox->departed);
-    tow_list_init(&mailbox->h2d_copies);
-    each_index(mailbox, tow_index_init);
-    tow_credit_init(mailbox, config->unexpected_limit);
-    tow_status status = tow_cm_init(&mailbox->cm, engine, config, &service, emptied);
-    mailbox->cm.protocols[TOW_BULK_PROTOCOL] = tow_bulk_protocol();
-    mailbox->cm.protocols[TOW_GPU_PROTOCOL] = tow_gpu_pipeline_protocol();
-    return status;
-}
-
-void tow_mailbox_free(tow_mailbox *mailbox)
-{
-    tow_protocols_free(&mailbox->cm);
+    tow_mailbox *mailbox = tow_mailbox_of(cm);
     each_index(mailbox, tow_index_free);
     tow_pool_free(&mailbox->small_unexpected_msgs);
 }
 
-void tow_mailbox_close(tow_mailbox *mailbox, uint64_t flags)
+void tow_mailbox_init(tow_mailbox *mailbox, tow_conn_manager *cm)
 {
-    tow_cm_close(&mailbox->cm, flags);
+    static const tow_protocol protocol = {.init = init_msg_peer,
+                                          .start = start,
+                                          .frame = on_frame,
+                                          .room = on_room,
+                                          .changed = on_change,
+                                          .drained = drained,
+                                          .quiet = quiet,
+                                          .holds = holds,
+                                          .admit = tow_leftovers_admit,
+                                          .free = free_mailbox};
+    *mailbox = (tow_mailbox){.cm = cm, .engine = cm->engine};
+    tow_any_source_init(&mailbox->any_source);
+    tow_list_init(&mailbox->starved);
+    tow_list_init(&mailbox->restricted);
+    tow_list_init(&mailbox->departed);
+    each_index(mailbox, tow_index_init);
+    tow_credit_init(mailbox, cm->config->unexpected_limit);
+    cm->peer_size = sizeof(tow_msg_peer);
+    cm->protocols[TOW_MESSAGE_PROTOCOL] = &protocol;
+    cm->protocol_states[TOW_MESSAGE_PROTOCOL] = mailbox;
+    cm->protocols[TOW_BULK_PROTOCOL] = tow_bulk_protocol();
+}
+
+void tow_mailbox_close(tow_mailbox *mailbox)
+{
     tow_recv_close(mailbox);
-    tow_h2d_copies_close(mailbox);
+    tow_h2d_copies_close(mailbox->cm);
 }
 
 static void list_stats(const tow_msg_stats *stats, tow_counter counters[TOW_MSG_COUNTERS])
@@ -143,7 +142,7 @@ static void list_stats(const tow_msg_stats *stats, tow_counter counters[TOW_MSG_
 void tow_mailbox_count(const tow_mailbox *mailbox, tow_counter counters[TOW_MSG_COUNTERS])
 {
     tow_msg_stats stats = mailbox->stats;
-    TOW_LIST_EACH (entry, &mailbox->cm.peers)
+    TOW_LIST_EACH (entry, &mailbox->cm->peers)
         stats.single_copy_bytes +=
             TOW_CONTAINER_OF(entry, tow_peer, member)->link->single_copy_bytes;
     list_stats(&stats, counters);
@@ -154,7 +153,7 @@ size_t tow_peer_stats(tow_peer *peer, tow_counter *counters, size_t capacity)
     tow_counter all[TOW_MSG_COUNTERS];
     if (tow_engine_enter(peer->engine) != TOW_OK)
         return 0;
-    tow_msg_stats stats = ((tow_msg_peer *)peer)->stats;
+    tow_msg_stats stats = tow_msg_peer_of(peer)->stats;
     if (peer->link)
         stats.single_copy_bytes = peer->link->single_copy_bytes;
     tow_engine_unlock(peer->engine);

@@ -29,7 +29,8 @@ typedef struct tow_msg_stats {
 } tow_msg_stats;
 
 typedef struct tow_mailbox {
-    tow_conn_manager cm;
+    tow_conn_manager *cm;
+    tow_engine *engine;
     tow_any_source_queues any_source;
     uint64_t seq;       /* Orders receives among themselves, and messages among themselves. */
     tow_index receives; /* By inbox and tag. */
@@ -47,16 +48,14 @@ typedef struct tow_mailbox {
     size_t departed_count;
     uint64_t empty_messages; /* That wait. */
     bool read_by_node;       /* The program has received or probed from any peer. */
-    tow_list h2d_copies;
     tow_msg_stats stats;
 } tow_mailbox;
 
-tow_status tow_mailbox_init(tow_mailbox *mailbox, tow_engine *engine, const tow_config *config,
-                            void (*emptied)(tow_conn_manager *));
-void tow_mailbox_free(tow_mailbox *mailbox);
+/* Adds messages, and the bulks that they need, to the protocols of `cm`. */
+void tow_mailbox_init(tow_mailbox *mailbox, tow_conn_manager *cm);
 
-/* Closes the roster too. */
-void tow_mailbox_close(tow_mailbox *mailbox, uint64_t flags);
+/* Ends the receives that are left after tow_cm_close(), and drops the unexpected messages. */
+void tow_mailbox_close(tow_mailbox *mailbox);
 
 /* For the layers above. Takes the span over, unless memory runs out and it returns NULL. */
 tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,

@@ -27,7 +27,7 @@ void tow_any_source_init(tow_any_source_queues *any_source)
 
 void tow_any_source_add(tow_any_source_queues *any_source, tow_peer *peer)
 {
-    tow_msg_peer *msg_peer = (tow_msg_peer *)peer;
+    tow_msg_peer *msg_peer = tow_msg_peer_of(peer);
     msg_peer->any_source = any_source;
 }
 

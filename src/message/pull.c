@@ -11,7 +11,7 @@
 
 static tow_msg_peer *sender_of(const tow_receive *receive)
 {
-    return (tow_msg_peer *)receive->op.message.peer;
+    return tow_msg_peer_of(receive->op.message.peer);
 }
 
 static void watch(tow_receive *receive)
@@ -213,7 +213,7 @@ TOW_NOINLINE void tow_pull_begin(tow_receive *receive, const tow_envelope *rts)
 
 void tow_pull_on_withdrawn(tow_peer *peer, uint64_t id)
 {
-    tow_unexpected_msg *rts = tow_match_find_offer((tow_msg_peer *)peer, id);
+    tow_unexpected_msg *rts = tow_match_find_offer(tow_msg_peer_of(peer), id);
     if (rts)
         tow_match_remove_unexpected_msg(rts);
 }

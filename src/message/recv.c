@@ -1,23 +1,9 @@
 /* Receives, from their posting to their end. */
-#include "core/gpu/gpu.h"
+#include "bulk/gpu/gpu_node.h"
+#include "core/memory.h"
 #include "core/progress.h"
+#include "gpu/span.h"
 #include "message/state.h"
-
-#include <sys/mman.h>
-
-enum { HUGE_PAGE = 2 << 20 };
-
-/* Huge pages spare a large buffer most of its page faults, and halve the cost of a copy into it. */
-static void *allocate(uint64_t size)
-{
-    void *data;
-    if (size < 2 * (uint64_t)HUGE_PAGE)
-        return malloc(TOW_MAX(size, 1));
-    if (size > PTRDIFF_MAX || posix_memalign(&data, HUGE_PAGE, size) != 0)
-        return NULL;
-    madvise(data, size, MADV_HUGEPAGE);
-    return data;
-}
 
 void tow_recv_succeed(tow_receive *receive, tow_msg_peer *msg_peer)
 {
@@ -34,7 +20,7 @@ static bool make_room(tow_receive *receive, const tow_envelope *envelope)
     const char *name = envelope->msg_peer->peer.peer_info.name;
     unsigned long long tag = envelope->tag, size = envelope->size;
     if (receive->allocates) {
-        op->data = allocate(size);
+        op->data = tow_buffer_allocate(size);
         receive->bulk.span = tow_span_of(op->data, size);
         if (op->data)
             return true;
@@ -74,6 +60,39 @@ TOW_NOINLINE static void copy_pieces(const tow_span *into, const tow_span *from,
     }
 }
 
+static void end_copy(tow_receive *receive, tow_status status, const char *after_failure)
+{
+    const tow_message *message = &receive->op.message;
+    if (status == TOW_OK)
+        tow_recv_succeed(receive, tow_msg_peer_of(message->peer));
+    else
+        tow_op_fail(&receive->op, status, "the message from %s (tag %llu) is %s: %s",
+                    message->peer->peer_info.name, (unsigned long long)message->tag, after_failure,
+                    tow_last_error());
+}
+
+static void on_copied(void *user, tow_status status)
+{
+    tow_receive *receive = user;
+    if (status == TOW_CLOSED)
+        tow_op_fail(&receive->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
+    else
+        end_copy(receive, status, "lost");
+}
+
+/* False if the receive has failed, and the message is still to be had. While the copy waits for the
+ * buffer's stream, the receive has the message and cannot be cancelled. */
+TOW_NOINLINE static bool copy_to_gpu(tow_receive *receive, const tow_span *bytes)
+{
+    tow_status status = tow_h2d_copy(receive->mailbox->cm, &receive->bulk.span, bytes,
+                                     receive->op.message.size, on_copied, receive);
+    if (status == TOW_PENDING)
+        receive->state = TOW_RECEIVE_COPYING;
+    else
+        end_copy(receive, status, "still queued");
+    return status == TOW_OK || status == TOW_PENDING;
+}
+
 static void note_last_match(const tow_receive *receive, const tow_msg_peer *msg_peer)
 {
     struct tow_last_match *last_matches = msg_peer->any_source->last_matches,
@@ -108,7 +127,7 @@ static bool take(tow_receive *receive, const tow_envelope *envelope, const tow_s
     }
     msg_peer->consumed_seq = TOW_MAX(msg_peer->consumed_seq, envelope->seq);
     if (tow_span_on_gpu(into))
-        return tow_h2d_copy_begin(receive, bytes);
+        return copy_to_gpu(receive, bytes);
     if (bytes->pieces)
         copy_pieces(into, bytes, envelope->size);
     else
@@ -151,7 +170,7 @@ void tow_recv_post(tow_receive *receive)
             tow_match_remove_unexpected_msg(unexpected_msg);
     } else if (receive->from && !may_still_send(&receive->from->peer)) {
         tow_peer_fail(&receive->from->peer, op);
-    } else if (mailbox->cm.closed) {
+    } else if (mailbox->cm->closed) {
         tow_op_fail(op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     } else {
         tow_match_add_receive(mailbox, receive);
@@ -187,7 +206,7 @@ TOW_NOINLINE static void keep_crossing(const tow_envelope *envelope, const void 
     tow_msg_peer *msg_peer = envelope->msg_peer;
     uint64_t cost = tow_envelope_cost(envelope);
     tow_span bytes = tow_span_of(payload, envelope->size);
-    if (!msg_peer->peer.keeps_messages || msg_peer->mailbox->cm.closed || cost > msg_peer->revoked)
+    if (!msg_peer->peer.keeps_messages || msg_peer->mailbox->cm->closed || cost > msg_peer->revoked)
         return;
     msg_peer->revoked -= cost;
     if (!tow_recv_deliver(envelope, &bytes))
@@ -239,7 +258,7 @@ void tow_recv_on_change(tow_msg_peer *msg_peer)
 
 bool tow_recv_may_have_skipped(const tow_peer *peer)
 {
-    return ((const tow_msg_peer *)peer)->voided;
+    return tow_msg_peer_of(peer)->voided;
 }
 
 void tow_recv_close(tow_mailbox *mailbox)
@@ -283,11 +302,9 @@ static tow_status deliver_again(const tow_envelope *envelope, const tow_span *bu
 {
     if (!tow_span_on_gpu(buffer))
         return tow_recv_deliver(envelope, buffer) ? TOW_OK : tow_fail_memory();
-    char *bytes = allocate(envelope->size);
-    if (!bytes)
-        return tow_fail_memory();
+    char *bytes;
+    tow_status status = tow_d2h_copy(buffer, envelope->size, &bytes);
     tow_span copy = tow_span_of(bytes, envelope->size);
-    tow_status status = tow_gpu_copy(buffer, 0, bytes, copy.size, false);
     if (status == TOW_OK && !tow_recv_deliver(envelope, &copy))
         status = tow_fail_memory();
     free(bytes);
@@ -297,10 +314,10 @@ static tow_status deliver_again(const tow_envelope *envelope, const tow_span *bu
 static tow_status put_back(tow_op *op)
 {
     tow_receive *receive = (tow_receive *)op;
-    tow_msg_peer *msg_peer = (tow_msg_peer *)op->message.peer;
+    tow_msg_peer *msg_peer = tow_msg_peer_of(op->message.peer);
     tow_envelope envelope = {
         msg_peer, op->message.tag, op->message.size, receive->message_seq, 0, op->space, 0};
-    bool wanted = keeps_messages(&msg_peer->peer) && !msg_peer->mailbox->cm.closed;
+    bool wanted = keeps_messages(&msg_peer->peer) && !msg_peer->mailbox->cm->closed;
     tow_status status = wanted ? deliver_again(&envelope, &receive->bulk.span) : TOW_OK;
     if (status != TOW_OK)
         return status;
@@ -314,7 +331,7 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
 {
     static const tow_op_kind kind = {"recv", stop, dispose, put_back};
     tow_peer *peer = wanted->peer;
-    tow_receive *receive = (tow_receive *)tow_op_begin(mailbox->cm.engine, &kind, settings);
+    tow_receive *receive = (tow_receive *)tow_op_begin(mailbox->engine, &kind, settings);
     if (!receive)
         return NULL;
     receive->op.peer_info = peer ? &peer->peer_info : NULL;
@@ -323,7 +340,7 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
     receive->bulk.span = span ? *span : tow_span_of(NULL, 0);
     receive->op.size = receive->bulk.span.size;
     receive->mailbox = mailbox;
-    receive->from = peer ? (tow_msg_peer *)tow_peer_ref(peer) : NULL;
+    receive->from = peer ? tow_msg_peer_of(tow_peer_ref(peer)) : NULL;
     receive->inbox = tow_inbox_of(wanted->any_source, receive->from, settings->space);
     receive->seq = wanted->seq;
     receive->state = TOW_RECEIVE_WAITING;
@@ -337,14 +354,14 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
 
 static void note_reader(tow_mailbox *mailbox, tow_peer *peer)
 {
-    *(peer ? &((tow_msg_peer *)peer)->read_by_peer : &mailbox->read_by_node) = true;
+    *(peer ? &tow_msg_peer_of(peer)->read_by_peer : &mailbox->read_by_node) = true;
 }
 
 tow_status tow_mailbox_recv(tow_mailbox *mailbox, tow_peer *peer, const tow_buffer *parts,
                             size_t count, uint64_t tag, uint64_t mask,
                             const tow_op_options *options, tow_op **op)
 {
-    tow_engine *engine = mailbox->cm.engine;
+    tow_engine *engine = mailbox->engine;
     tow_op_settings settings;
     tow_span span = tow_span_of(NULL, 0);
     tow_status status = parts ? tow_span_init(&span, parts, count) : TOW_OK;
@@ -365,18 +382,19 @@ TOW_HOT tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t
                                  uint64_t tag, uint64_t mask, const tow_op_options *options,
                                  tow_op **op)
 {
-    return tow_mailbox_recv(tow_mailbox_of(peer->cm), peer, parts, count, tag, mask, options, op);
+    return tow_mailbox_recv(tow_msg_peer_of(peer)->mailbox, peer, parts, count, tag, mask, options,
+                            op);
 }
 
 bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uint64_t tag,
                        uint64_t mask, tow_message *message)
 {
-    tow_engine *engine = mailbox->cm.engine;
+    tow_engine *engine = mailbox->engine;
     if (space >= TOW_SPACES || tow_engine_enter(engine) != TOW_OK)
         return false;
     note_reader(mailbox, peer);
     const tow_inbox *inbox =
-        tow_inbox_of(&mailbox->any_source, (tow_msg_peer *)peer, (uint8_t)space);
+        tow_inbox_of(&mailbox->any_source, peer ? tow_msg_peer_of(peer) : NULL, (uint8_t)space);
     const tow_unexpected_msg *unexpected_msg =
         tow_match_find_unexpected_msg(mailbox, inbox, peer, tag, mask);
     if (!unexpected_msg) {
@@ -395,5 +413,5 @@ bool tow_mailbox_probe(tow_mailbox *mailbox, tow_peer *peer, uint64_t space, uin
 bool tow_peer_probe(tow_peer *peer, uint64_t tag, uint64_t mask, uint64_t space,
                     tow_message *message)
 {
-    return tow_mailbox_probe(tow_mailbox_of(peer->cm), peer, space, tag, mask, message);
+    return tow_mailbox_probe(tow_msg_peer_of(peer)->mailbox, peer, space, tag, mask, message);
 }

@@ -1,4 +1,5 @@
 /* Sends and flushes. They share one queue, so that a flush follows all that was sent before it. */
+#include "gpu/span.h"
 #include "message/state.h"
 
 /* The id of the flush that a closing channel sends when it is out of credit. All credit that the
@@ -332,7 +333,7 @@ TOW_NOINLINE static tow_op *enqueue(tow_msg_peer *msg_peer, tow_span *span, uint
 TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t count,
                                  uint64_t tag, const tow_op_options *options, tow_op **op)
 {
-    tow_msg_peer *msg_peer = (tow_msg_peer *)peer;
+    tow_msg_peer *msg_peer = tow_msg_peer_of(peer);
     tow_op_settings settings;
     tow_span span;
     tow_status status = tow_span_init(&span, parts, count);
@@ -354,7 +355,7 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
 tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
                          const tow_op_settings *settings)
 {
-    return enqueue((tow_msg_peer *)peer, span, tag, settings, TOW_PEER_DRAINING);
+    return enqueue(tow_msg_peer_of(peer), span, tag, settings, TOW_PEER_DRAINING);
 }
 
 tow_op *tow_send_flush(tow_msg_peer *msg_peer, const tow_op_settings *settings)
@@ -368,5 +369,5 @@ tow_status tow_peer_flush(tow_peer *peer, const tow_op_options *options, tow_op 
     tow_status status = tow_op_enter(peer->engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    return tow_op_leave(peer->engine, tow_send_flush((tow_msg_peer *)peer, &settings), op);
+    return tow_op_leave(peer->engine, tow_send_flush(tow_msg_peer_of(peer), &settings), op);
 }

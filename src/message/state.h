@@ -96,7 +96,7 @@ static inline uint64_t tow_envelope_cost(const tow_envelope *envelope)
 typedef enum tow_receive_state {
     TOW_RECEIVE_WAITING,
     TOW_RECEIVE_PULLING,
-    TOW_RECEIVE_COPYING, /* To a GPU: see h2d_copy.c. */
+    TOW_RECEIVE_COPYING, /* To a GPU: see tow_h2d_copy(). */
 } tow_receive_state;
 
 typedef struct tow_receive {
@@ -117,7 +117,12 @@ _Static_assert(sizeof(tow_receive) <= TOW_OP_SIZE, "a receive fits an op");
 
 static inline tow_mailbox *tow_mailbox_of(const tow_conn_manager *cm)
 {
-    return (tow_mailbox *)cm;
+    return cm->protocol_states[TOW_MESSAGE_PROTOCOL];
+}
+
+static inline tow_msg_peer *tow_msg_peer_of(const tow_peer *peer)
+{
+    return TOW_CONTAINER_OF(peer, tow_msg_peer, peer);
 }
 
 static inline tow_inbox *tow_inbox_of(tow_any_source_queues *any_source, tow_msg_peer *from,
@@ -179,10 +184,6 @@ void tow_recv_succeed(tow_receive *receive, tow_msg_peer *msg_peer);
 void tow_pull_begin(tow_receive *receive, const tow_envelope *rts);
 void tow_pull_note_overtaking(const tow_envelope *taken);
 void tow_pull_on_withdrawn(tow_peer *peer, uint64_t id);
-
-/* h2d_copy.c. False if the receive has failed, and the message is still to be had. */
-bool tow_h2d_copy_begin(tow_receive *receive, const tow_span *bytes);
-void tow_h2d_copies_close(tow_mailbox *mailbox);
 
 /* send.c */
 void tow_send_pump(tow_msg_peer *msg_peer);

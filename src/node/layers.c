@@ -9,12 +9,12 @@
 
 tow_status tow_node_listen(tow_node *node, const char *address, tow_listener **listener)
 {
-    return tow_cm_listen(&node->mailbox.cm, address, listener);
+    return tow_cm_listen(&node->cm, address, listener);
 }
 
 tow_status tow_node_address(tow_node *node, const void **address, size_t *size)
 {
-    return tow_cm_address(&node->mailbox.cm, address, size);
+    return tow_cm_address(&node->cm, address, size);
 }
 
 double tow_node_peer_timeout(const tow_node *node)
@@ -31,7 +31,7 @@ static tow_status connect_to(tow_node *node, const tow_host_port *target,
         return status;
     if (!settings.has_timeout)
         settings.timeout = TOW_CONNECT_TIMEOUT;
-    tow_op *started = tow_cm_connect(&node->mailbox.cm, target, address, NULL, &settings);
+    tow_op *started = tow_cm_connect(&node->cm, target, address, NULL, &settings);
     return tow_op_leave(&node->engine, started, op);
 }
 
@@ -63,7 +63,7 @@ tow_status tow_node_accept(tow_node *node, const tow_op_options *options, tow_op
     tow_status status = tow_op_enter(&node->engine, options, &settings);
     if (status != TOW_OK)
         return status;
-    return tow_op_leave(&node->engine, tow_cm_accept(&node->mailbox.cm, &settings), op);
+    return tow_op_leave(&node->engine, tow_cm_accept(&node->cm, &settings), op);
 }
 
 tow_status tow_node_promise(tow_node *node, const tow_op_options *options, tow_op **op)
@@ -100,24 +100,24 @@ tow_status tow_node_expose(tow_node *node, const char *name, const tow_buffer *p
 
 tow_status tow_node_serve(tow_node *node, const char *name)
 {
-    return tow_names_add(&node->mailbox.cm, name);
+    return tow_names_add(&node->cm, name);
 }
 
 void tow_node_stop_serving(tow_node *node, const char *name)
 {
-    tow_names_remove(&node->mailbox.cm, name);
+    tow_names_remove(&node->cm, name);
 }
 
 tow_status tow_node_take_call(tow_node *node, const char *name, const tow_op_options *options,
                               tow_op **op)
 {
-    return tow_names_take(&node->mailbox.cm, name, options, op);
+    return tow_names_take(&node->cm, name, options, op);
 }
 
 tow_status tow_node_join(tow_node *node, tow_store *store, const tow_join_options *options,
                          tow_directory **directory)
 {
-    return tow_directory_join(&node->mailbox.cm, store, options, directory);
+    return tow_directory_join(&node->cm, store, options, directory);
 }
 
 tow_status tow_group_create(tow_node *node, tow_store *store, int rank, int size,

@@ -13,7 +13,7 @@ typedef struct closer {
 static void free_node(tow_task *task)
 {
     tow_node *node = TOW_CONTAINER_OF(task, tow_node, engine.destroy);
-    tow_mailbox_free(&node->mailbox);
+    tow_protocols_free(&node->cm);
     tow_config_free(&node->config);
     tow_engine_free(&node->engine);
     free(node);
@@ -24,7 +24,7 @@ static void free_node(tow_task *task)
 static void finish_closing(tow_task *task)
 {
     tow_node *node = TOW_CONTAINER_OF(task, tow_node, last_step);
-    tow_conn_manager *cm = &node->mailbox.cm;
+    tow_conn_manager *cm = &node->cm;
     tow_engine_lock(&node->engine);
     tow_regions_shut_down(&node->regions);
     tow_ucx_shut_down(&cm->ucx);
@@ -45,12 +45,22 @@ static void finish_closing(tow_task *task)
 
 static void on_emptied(tow_conn_manager *cm)
 {
-    tow_node *node = TOW_CONTAINER_OF(cm, tow_node, mailbox.cm);
+    tow_node *node = TOW_CONTAINER_OF(cm, tow_node, cm);
     if (node->finishing)
         return;
     node->finishing = true;
     tow_engine_retain(&node->engine);
     tow_engine_defer(&node->engine, &node->last_step, finish_closing);
+}
+
+static void add_protocols(tow_node *node)
+{
+    tow_conn_manager *cm = &node->cm;
+    tow_mailbox_init(&node->mailbox, cm);
+    tow_gpu_node_init(&node->gpu, cm);
+    tow_regions_init(&node->regions, cm);
+    cm->protocols[TOW_RPC_PROTOCOL] = tow_rpc_protocol();
+    cm->protocols[TOW_GROUP_PROTOCOL] = tow_group_protocol();
 }
 
 tow_status tow_node_create(const tow_node_options *options, tow_node **node)
@@ -63,11 +73,9 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
     if (status == TOW_OK)
         status = tow_config_read(options, &made->config);
     if (status == TOW_OK)
-        status = tow_mailbox_init(&made->mailbox, &made->engine, &made->config, on_emptied);
-    tow_conn_manager *cm = &made->mailbox.cm;
-    tow_regions_init(&made->regions, cm);
-    cm->protocols[TOW_RPC_PROTOCOL] = tow_rpc_protocol();
-    cm->protocols[TOW_GROUP_PROTOCOL] = tow_group_protocol();
+        status = tow_cm_init(&made->cm, &made->engine, &made->config, on_emptied);
+    if (status == TOW_OK)
+        add_protocols(made);
     if (status == TOW_OK)
         status = tow_background_start(&made->engine);
     if (status == TOW_OK)
@@ -79,8 +87,9 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
 
 static void start_closing(tow_node *node, uint64_t flags)
 {
-    tow_mailbox_close(&node->mailbox, flags);
-    tow_cm_progress(&node->mailbox.cm);
+    tow_cm_close(&node->cm, flags);
+    tow_mailbox_close(&node->mailbox);
+    tow_cm_progress(&node->cm);
 }
 
 tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op **op)
@@ -97,7 +106,7 @@ tow_status tow_node_close(tow_node *node, const tow_op_options *options, tow_op 
         ((closer *)started)->aborts = settings.flags & TOW_ABORT;
         start_closing(node, settings.flags);
         if (node->finished)
-            tow_losses_report(&node->mailbox.cm, started);
+            tow_losses_report(&node->cm, started);
         else
             tow_listed_add(&node->closers, started);
     }

@@ -4,7 +4,7 @@
 static size_t list_peers(tow_node *node, tow_peer **peers, size_t capacity)
 {
     size_t count = 0;
-    TOW_LIST_EACH (entry, &node->mailbox.cm.peers) {
+    TOW_LIST_EACH (entry, &node->cm.peers) {
         tow_peer *peer = TOW_CONTAINER_OF(entry, tow_peer, member);
         if (peer->state != TOW_PEER_OPEN || peer->private_data.hidden)
             continue;
@@ -52,7 +52,7 @@ size_t tow_node_pending(tow_node *node, tow_pending *pending, size_t capacity)
 
 size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
 {
-    const tow_conn_manager *cm = &node->mailbox.cm;
+    const tow_conn_manager *cm = &node->cm;
     if (tow_engine_enter(&node->engine) != TOW_OK)
         return 0;
     const tow_counter own[] = {
@@ -66,9 +66,9 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
         {"region_bytes_read", node->regions.bytes_read},
         {"region_bytes_written", node->regions.bytes_written},
         {"one_sided_bytes", node->regions.one_sided_bytes},
-        {"gpu_staged_bytes", cm->gpu_staged_bytes},
-        {"gpu_ipc_bytes", cm->gpu_ipc_bytes},
-        {"gpu_direct_bytes", cm->gpu_direct_bytes},
+        {"gpu_staged_bytes", node->gpu.staged_bytes},
+        {"gpu_ipc_bytes", node->gpu.ipc_bytes},
+        {"gpu_direct_bytes", node->gpu.direct_bytes},
     };
     tow_counter all[TOW_COUNT(own) + TOW_MSG_COUNTERS];
     tow_mailbox_count(&node->mailbox, mempcpy(all, own, sizeof own));

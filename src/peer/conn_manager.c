@@ -19,12 +19,12 @@ static tow_status read_advertise(const char *text, tow_host_port *advertise)
 }
 
 tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_config *config,
-                       const tow_service *service, void (*emptied)(tow_conn_manager *))
+                       void (*emptied)(tow_conn_manager *))
 {
-    *cm = (tow_conn_manager){engine, config, service, emptied, .ports = config->ports, .spare = -1};
+    *cm = (tow_conn_manager){engine,     config, sizeof(tow_peer), emptied, .ports = config->ports,
+                             .spare = -1};
     tow_tcp_init(&cm->tcp, engine);
     tow_ucx_init(&cm->ucx, engine, config);
-    tow_backoff_poller_init(&cm->backoff_poller, engine);
     tow_list *lists[] = {&cm->peers,          &cm->unaccepted,    &cm->accepts,   &cm->dials,
                          &cm->listen_sockets, &cm->pending_conns, &cm->acceptors, &cm->losses};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
@@ -72,7 +72,7 @@ bool tow_cm_make_room(tow_conn_manager *cm)
         if (peer->state != TOW_PEER_GONE)
             continue;
         count--;
-        if (!cm->service->holds(peer)) {
+        if (!tow_protocols_hold(peer)) {
             tow_list_remove(entry);
             cm->unaccepted_count--;
             tow_peer_unref(peer);

@@ -133,7 +133,7 @@ tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_
                                   tow_peer **peer)
 {
     tow_link *link = handshake->link;
-    tow_peer *made = calloc(1, handshake->cm->service->peer_size);
+    tow_peer *made = calloc(1, handshake->cm->peer_size);
     if (!made)
         return tow_fail_memory();
     tow_source_stop(handshake->cm->engine, &handshake->source);

@@ -166,7 +166,7 @@ static tow_status check_room(const tow_handshake *handshake)
     }
     if (handshake->local && handshake->segment < 0)
         return tow_fail(TOW_CONNECT_ERROR, "the request came without shared memory");
-    return cm->service->admit(cm);
+    return tow_protocols_admit(cm);
 }
 
 static tow_status answer(pending_conn *pending)

@@ -168,12 +168,7 @@ void tow_peer_free(tow_peer *peer)
 {
     if (peer->listener)
         tow_listener_unref(peer->listener);
-    for (int i = 0; i < TOW_PROTOCOLS; i++) {
-        if (peer->protocol_states[i] && peer->cm->protocols[i]->free_peer)
-            peer->cm->protocols[i]->free_peer(peer);
-        else
-            free(peer->protocol_states[i]);
-    }
+    tow_protocols_free_peer(peer);
     tow_engine_release(peer->engine);
     free(peer);
 }

@@ -9,7 +9,6 @@
 #ifndef TOW_PEER_PEER_H
 #define TOW_PEER_PEER_H
 
-#include "core/backoff_poller.h"
 #include "link/tcp/tcp.h"
 #include "link/ucx/ucx.h"
 #include "peer/address.h"
@@ -43,21 +42,9 @@ typedef enum tow_peer_state {
     TOW_PEER_GONE,
 } tow_peer_state;
 
-typedef struct tow_service {
-    size_t peer_size; /* Of a struct that begins with a tow_peer. It starts as zeros. */
-    void (*init)(tow_peer *peer);
-    void (*start)(tow_peer *peer); /* It may send from now on. */
-    void (*frame)(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
-    void (*room)(tow_peer *peer);
-    /* `state`, `closed_here` or `heard_bye` has changed. By TOW_PEER_GONE every op must end. */
-    void (*changed)(tow_peer *peer);
-    bool (*drained)(const tow_peer *peer);     /* Nothing waits to be sent. */
-    bool (*quiet)(const tow_peer *peer);       /* Nothing is under way. */
-    bool (*holds)(const tow_peer *peer);       /* Something of its waits for the program. */
-    tow_status (*admit)(tow_conn_manager *cm); /* Whether the node can take another peer. */
-} tow_service;
-
+/* In the order of their ranges of frame kinds. */
 enum {
+    TOW_MESSAGE_PROTOCOL,
     TOW_BULK_PROTOCOL,
     TOW_REGION_PROTOCOL,
     TOW_RPC_PROTOCOL,
@@ -66,18 +53,25 @@ enum {
     TOW_PROTOCOLS
 };
 
-/* A layer beside messages, with 32 kinds of frames of its own. It allocates its state for a peer or
- * a node when it first needs one. But for `frame`, a method is called only once that state exists.
- * Those that a service has too mean the same; only `frame` is needed. */
+/* The handlers of a layer above peers. Only `frame` is required.
+ *
+ * A protocol keeps its state in the `protocol_states` of a peer and of a tow_conn_manager. It may
+ * make that state when it first needs it. Until then, it gets no calls but `init` and `frame`. */
 typedef struct tow_protocol {
+    void (*init)(tow_peer *peer);  /* The peer has just been made. */
+    void (*start)(tow_peer *peer); /* The protocol may send from now on. */
     void (*frame)(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
-    void (*room)(tow_peer *peer);
+    void (*room)(tow_peer *peer); /* The link has room again, after tow_peer_try() failed. */
+    /* `state`, `closed_here` or `heard_bye` has changed. By TOW_PEER_GONE every op must end. */
     void (*changed)(tow_peer *peer);
-    bool (*drained)(const tow_peer *peer);
-    bool (*quiet)(const tow_peer *peer);
-    void (*free_peer)(tow_peer *peer);   /* In place of a free() of its state for the peer. */
-    void (*close)(tow_conn_manager *cm); /* Before the peers. May be called again. */
-    void (*free)(tow_conn_manager *cm);  /* Unlocked, as the node's memory goes. */
+    bool (*drained)(const tow_peer *peer); /* Nothing waits to be sent, so BYE may go. */
+    bool (*quiet)(const tow_peer *peer);   /* Nothing is under way, so FIN may go. */
+    bool (*holds)(const tow_peer *peer);   /* Something from the peer waits for the program. */
+    void (*free_peer)(void *state);        /* Frees the protocol's state for a peer. */
+
+    tow_status (*admit)(tow_conn_manager *cm); /* Whether the node can take another peer. */
+    void (*close)(tow_conn_manager *cm); /* Before the peers are closed. May be called again. */
+    void (*free)(tow_conn_manager *cm);  /* Without the lock, as the node is freed. */
 } tow_protocol;
 
 /* What a connection is for. A `key` of 0 is the program's own; any other names a reception. */
@@ -191,7 +185,7 @@ struct tow_listener {
 struct tow_conn_manager {
     tow_engine *engine;
     const tow_config *config;
-    const tow_service *service;
+    size_t peer_size;                      /* Of a zeroed struct that begins with a tow_peer. */
     void (*emptied)(tow_conn_manager *cm); /* It is closed, and has no peer or hold left. */
     tow_tcp tcp;
     tow_ucx ucx;
@@ -224,9 +218,6 @@ struct tow_conn_manager {
 
     size_t close_holds; /* A close waits for these: directories, and I/O requests of groups. */
     uint64_t refused_handshakes, peers_lost;
-
-    tow_backoff_poller backoff_poller; /* For all that waits for a GPU. */
-    uint64_t gpu_staged_bytes, gpu_ipc_bytes, gpu_direct_bytes;
 };
 
 #define TOW_PATH_NEEDS_SHM_TEXT "a unix: address leads to shared memory: add shm to the transports"
@@ -234,7 +225,7 @@ struct tow_conn_manager {
 
 /* conn_manager.c */
 tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_config *config,
-                       const tow_service *service, void (*emptied)(tow_conn_manager *));
+                       void (*emptied)(tow_conn_manager *));
 void tow_cm_close(tow_conn_manager *cm, uint64_t flags); /* Takes TOW_ABORT and TOW_AT_EXIT. */
 void tow_cm_progress(tow_conn_manager *cm);              /* Calls `emptied`, if that is due. */
 bool tow_cm_make_room(tow_conn_manager *cm);
@@ -248,12 +239,17 @@ tow_status tow_cm_address(tow_conn_manager *cm, const void **address, size_t *si
 void tow_listen_sockets_close(tow_conn_manager *cm);
 void tow_listener_unref(tow_listener *listener);
 
-/* protocols.c: these tell or ask the service and the desks. */
+/* protocols.c: these call the handler of that name in each protocol. */
+void tow_protocols_init(tow_peer *peer);
+void tow_protocols_start(tow_peer *peer);
 void tow_protocols_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
 void tow_protocols_room(tow_peer *peer);
 void tow_protocols_changed(tow_peer *peer);
 bool tow_protocols_drained(const tow_peer *peer);
 bool tow_protocols_quiet(const tow_peer *peer);
+bool tow_protocols_hold(const tow_peer *peer);
+void tow_protocols_free_peer(tow_peer *peer);
+tow_status tow_protocols_admit(tow_conn_manager *cm);
 void tow_protocols_close(tow_conn_manager *cm);
 void tow_protocols_free(tow_conn_manager *cm);
 

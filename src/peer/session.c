@@ -201,7 +201,7 @@ static void on_heartbeat(tow_timer *timer)
 
 static void say_open(tow_peer *peer)
 {
-    peer->cm->service->start(peer);
+    tow_protocols_start(peer);
     const tow_conn_private_data *private_data = &peer->private_data;
     tow_frame frame = {TOW_FRAME_OPEN, 0, private_data->detail, private_data->key,
                        private_data->hidden};
@@ -281,6 +281,7 @@ TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, co
         tow_peer_lose(peer, "it sent a frame out of turn");
 }
 
+/* Messages take the short way, and they alone may come while the peer is opening. */
 static void on_frame(void *user, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_peer *peer = user;
@@ -288,7 +289,7 @@ static void on_frame(void *user, const tow_frame *frame, const void *payload, si
     if (frame->kind >= TOW_BULK_FRAMES)
         tow_protocols_frame(peer, frame, payload, size);
     else if (frame->kind >= TOW_MESSAGE_FRAMES)
-        peer->cm->service->frame(peer, frame, payload, size);
+        peer->cm->protocols[TOW_MESSAGE_PROTOCOL]->frame(peer, frame, payload, size);
     else
         on_own_frame(peer, frame, payload, size);
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
@@ -393,7 +394,7 @@ void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
     uint64_t shorter = TOW_MIN(cm->config->peer_timeout, handshake_result->peer_timeout);
     peer->beat = TOW_MAX((shorter + BEATS_PER_TIMEOUT - 1) / BEATS_PER_TIMEOUT, TOW_MS);
     tow_timer_start(peer->engine, &peer->heartbeat, peer->beat, on_heartbeat);
-    cm->service->init(peer);
+    tow_protocols_init(peer);
     if (peer->called_us)
         cm->arriving_count++;
     else

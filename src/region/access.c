@@ -1,5 +1,6 @@
 /* Reads, writes and atomics, from their start to their end. Each goes through its region's window
  * if that suits it, and otherwise in legs. */
+#include "gpu/span.h"
 #include "message/mailbox.h"
 #include "region/state.h"
 

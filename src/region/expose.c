@@ -1,4 +1,5 @@
 /* The life of a region on its owner's side. */
+#include "gpu/span.h"
 #include "region/state.h"
 
 typedef struct closer {

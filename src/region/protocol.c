@@ -102,7 +102,8 @@ void tow_regions_init(tow_regions *regions, tow_conn_manager *cm)
                                           .changed = on_change,
                                           .drained = drained,
                                           .quiet = quiet,
-                                          .free = free_regions};
+                                          .free = free_regions,
+                                          .free_peer = free};
     *regions = (tow_regions){.cm = cm};
     tow_list_init(&regions->open);
     each_index(regions, tow_index_init);

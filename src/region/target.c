@@ -1,5 +1,5 @@
 /* The owner's side of an access: checking a leg, moving its bytes, and answering. */
-#include "core/gpu/gpu.h"
+#include "bulk/gpu/gpu_node.h"
 #include "region/state.h"
 
 typedef struct target_request {
@@ -123,30 +123,14 @@ static tow_status enter_region(target_request *one, const tow_frame *frame)
     return TOW_OK;
 }
 
-static void operate(target_request *one, _Atomic uint64_t *target)
-{
-    one->old_value = one->operands[1];
-    if (one->opcode == TOW_FETCH_ADD)
-        one->old_value = atomic_fetch_add(target, one->operands[0]);
-    else
-        atomic_compare_exchange_strong(target, &one->old_value, one->operands[0]);
-}
-
 /* TOW_PENDING if the job is not to be answered now. */
 static tow_status operate_on_gpu(target_request *one, const tow_span *span)
 {
     tow_peer *peer = one->region_peer->peer;
-    _Atomic uint64_t word = 0;
-    tow_status status = tow_gpu_span_ready(span);
-    if (status == TOW_OK)
-        status = tow_gpu_copy(span, one->offset, (char *)&word, sizeof word, false);
-    if (status == TOW_OK) {
-        operate(one, &word);
-        if (word != one->old_value)
-            status = tow_gpu_copy(span, one->offset, (char *)&word, sizeof word, true);
-    }
+    tow_status status =
+        tow_gpu_atomic(span, one->offset, one->opcode, one->operands, &one->old_value);
     if (status == TOW_PENDING)
-        tow_poll_entry_keep(&one->poll_entry, &peer->cm->backoff_poller);
+        tow_gpu_poll_later(peer->cm, &one->poll_entry);
     else if (status != TOW_OK)
         tow_link_break(peer->link, "this side %s", tow_last_error());
     return status == TOW_OK ? TOW_OK : TOW_PENDING;
@@ -162,10 +146,9 @@ static tow_status apply_atomic(target_request *one)
     tow_span_slice(span, one->offset, &size, &word, 1);
     if (size != sizeof(uint64_t) || (uintptr_t)word.iov_base % size)
         return TOW_OUT_OF_BOUNDS;
-    if (tow_span_on_gpu(span) &&
-        span->mem_attrs->each[tow_span_piece_at(span, one->offset) - span->pieces].on_gpu)
+    if (tow_span_on_gpu_at(span, one->offset))
         return operate_on_gpu(one, span);
-    operate(one, word.iov_base);
+    one->old_value = tow_atomic_apply(word.iov_base, one->opcode, one->operands);
     return TOW_OK;
 }
 

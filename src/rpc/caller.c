@@ -2,6 +2,7 @@
  *
  * A call that has left holds a reference to its op, so that the op can end before the answer comes.
  * Each event records what has happened and calls progress(), which draws the conclusions. */
+#include "gpu/span.h"
 #include "rpc/state.h"
 
 typedef enum request_state { QUEUED, SENDING /* Its bulk has not ended. */, SENT } request_state;

@@ -1,4 +1,5 @@
 /* The names that a node serves, and the takes through which its program gets and answers calls. */
+#include "gpu/span.h"
 #include "rpc/state.h"
 
 /* At most one of its two lists has entries. */

@@ -105,6 +105,7 @@ const tow_protocol *tow_rpc_protocol(void)
                                           .drained = drained,
                                           .quiet = quiet,
                                           .close = on_close,
-                                          .free = free_rpc_node};
+                                          .free = free_rpc_node,
+                                          .free_peer = free};
     return &protocol;
 }

@@ -2,6 +2,7 @@
 #include "core/engine.h"
 #include "core/index.h"
 #include "core/span.h"
+#include "gpu/span.h"
 #include "nodes.h"
 
 TEST(an_index_finds_the_lowest_rank_of_each_key)

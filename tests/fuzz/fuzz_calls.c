@@ -313,7 +313,7 @@ static void connect_ends(void)
                                              .stop = stop,
                                              .close = close_link};
     tow_engine_lock(&rig_node->engine);
-    rig_node->mailbox.cm.protocols[TOW_RPC_PROTOCOL] = tow_rpc_protocol();
+    rig_node->cm.protocols[TOW_RPC_PROTOCOL] = tow_rpc_protocol();
     for (end *one = ends; one < ends + 2; one++) {
         *one = (end){.poller = {.poll = poll_link, .arm = cool}};
         tow_list_init(&one->inbox);
@@ -327,9 +327,10 @@ static void connect_ends(void)
 
 static void finish(void)
 {
-    const tow_rpc_node *rpc_node = rig_node->mailbox.cm.protocol_states[TOW_RPC_PROTOCOL];
+    const tow_rpc_node *rpc_node = rig_node->cm.protocol_states[TOW_RPC_PROTOCOL];
     tow_engine_lock(&rig_node->engine);
-    tow_mailbox_close(&rig_node->mailbox, TOW_ABORT);
+    tow_cm_close(&rig_node->cm, TOW_ABORT);
+    tow_mailbox_close(&rig_node->mailbox);
     ends[0].clings = ends[1].clings = false;
     tow_engine_unlock(&rig_node->engine);
     wake();

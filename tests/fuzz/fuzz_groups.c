@@ -225,7 +225,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     static fake links[2];
     input in = {bytes, size};
     rig_start(&in);
-    tow_conn_manager *cm = &rig_node->mailbox.cm;
+    tow_conn_manager *cm = &rig_node->cm;
     cm->protocols[TOW_GROUP_PROTOCOL] = tow_group_protocol();
     tow_list_init(&connects);
     tow_group *group = form(links, &in);
@@ -239,7 +239,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
             rig_drive();
     }
     tow_engine_lock(cm->engine);
-    tow_mailbox_close(&rig_node->mailbox, TOW_ABORT);
+    tow_cm_close(&rig_node->cm, TOW_ABORT);
+    tow_mailbox_close(&rig_node->mailbox);
     tow_engine_unlock(cm->engine);
     rig_drive();
     for (tow_op **op = ops; op < ops + OPS; op++)

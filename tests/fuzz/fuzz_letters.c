@@ -91,7 +91,7 @@ static int make_segment(void)
 
 static void call_node(peer_info *us, input *in)
 {
-    const tow_conn_manager *cm = &rig_node->mailbox.cm;
+    const tow_conn_manager *cm = &rig_node->cm;
     const void *address;
     size_t size;
     struct sockaddr_un name;
@@ -115,7 +115,7 @@ static tow_op *answer_node(peer_info *us, input *in)
     uint8_t bytes[TOW_ADDRESS_MAX];
     struct sockaddr_un name;
     tow_op *op;
-    address.instance = ~rig_node->mailbox.cm.instance;
+    address.instance = ~rig_node->cm.instance;
     socklen_t length = tow_unix_name(address.instance, &name);
     int listen_socket = socket(AF_UNIX, SOCK_STREAM, 0);
     REQUIRE(listen_socket >= 0 && bind(listen_socket, (struct sockaddr *)&name, length) == 0 &&
@@ -154,7 +154,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         op = answer_node(&us, &in);
     else
         call_node(&us, &in);
-    TOW_LIST_EACH (entry, &rig_node->mailbox.cm.peers) {
+    TOW_LIST_EACH (entry, &rig_node->cm.peers) {
         bool lacks_token = rig_node->config.token && !us.proved_token;
         REQUIRE(us.proved_secret);
         REQUIRE(!lacks_token || (rig_node->config.allow_anyone &&
@@ -166,7 +166,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         REQUIRE(tow_op_status(op) != TOW_PENDING && is_one_line(tow_op_error(op)));
         tow_op_release(op);
     }
-    REQUIRE(!rig_node->mailbox.cm.pending_conn_count);
+    REQUIRE(!rig_node->cm.pending_conn_count);
     rig_finish();
     return 0;
 }

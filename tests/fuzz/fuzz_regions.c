@@ -190,7 +190,7 @@ static void expose_or_close(slot *one, input *in)
     tow_buffer parts[2];
     if (one->region && !one->op)
         REQUIRE(tow_region_close(one->region, NULL, &one->op) == TOW_OK);
-    if (one->region || rig_node->mailbox.cm.closed)
+    if (one->region || rig_node->cm.closed)
         return;
     size_t count = take_memory(one, in, parts);
     one->guarded = choose(in, 4) == 3;
@@ -275,7 +275,8 @@ static void join_wires(void)
 static void finish(void)
 {
     tow_engine_lock(&rig_node->engine);
-    tow_mailbox_close(&rig_node->mailbox, TOW_ABORT);
+    tow_cm_close(&rig_node->cm, TOW_ABORT);
+    tow_mailbox_close(&rig_node->mailbox);
     tow_engine_unlock(&rig_node->engine);
     rig_drive();
     for (size_t i = 0; i < SLOTS; i++) {

@@ -142,7 +142,7 @@ static void connect_to_peer(input *in)
     tow_link *link;
     socket_count = 0;
     tow_engine_lock(&rig_node->engine);
-    REQUIRE(tow_tcp_prepare(&rig_node->mailbox.cm.tcp, "lo", 0, &link) == TOW_OK);
+    REQUIRE(tow_tcp_prepare(&rig_node->cm.tcp, "lo", 0, &link) == TOW_OK);
     REQUIRE(link->methods->attach(link, open_socket(in), NULL, 0) == TOW_OK);
     peer = rig_add_peer(link, choose(in, 2));
     tow_engine_unlock(&rig_node->engine);

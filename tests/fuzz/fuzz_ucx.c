@@ -191,7 +191,7 @@ static bool connect_to(stranger *other, input *in)
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets) == 0);
     *other = (stranger){.socket = sockets[1]};
     tow_engine_lock(&rig_node->engine);
-    REQUIRE(tow_ucx_prepare(&rig_node->mailbox.cm.ucx, &route, &link) == TOW_OK);
+    REQUIRE(tow_ucx_prepare(&rig_node->cm.ucx, &route, &link) == TOW_OK);
     memcpy(&other->label.key, (const char *)link->link_address + LINK_ADDRESS_KEY,
            sizeof other->label.key);
     if (attach(link, sockets[0], in)) {

@@ -30,8 +30,8 @@ int __wrap_posix_memalign(void **block, size_t alignment, size_t size)
 static void free_node(tow_task *task)
 {
     (void)task;
-    tow_ucx_shut_down(&rig_node->mailbox.cm.ucx);
-    tow_mailbox_free(&rig_node->mailbox);
+    tow_ucx_shut_down(&rig_node->cm.ucx);
+    tow_protocols_free(&rig_node->cm);
     tow_engine_free(&rig_node->engine);
     free(rig_node);
     rig_node = NULL;
@@ -52,15 +52,16 @@ void rig_start(input *in)
                                     .unexpected_limit = choose(in, 2) ? 64 << 10 : 256 << 20};
     REQUIRE(tow_engine_init(&rig_node->engine, free_node) == TOW_OK);
     rig_node->engine.io.thread_limit = 0;
-    REQUIRE(tow_mailbox_init(&rig_node->mailbox, &rig_node->engine, &rig_node->config,
-                             on_emptied) == TOW_OK);
-    tow_regions_init(&rig_node->regions, &rig_node->mailbox.cm);
+    REQUIRE(tow_cm_init(&rig_node->cm, &rig_node->engine, &rig_node->config, on_emptied) == TOW_OK);
+    tow_mailbox_init(&rig_node->mailbox, &rig_node->cm);
+    tow_gpu_node_init(&rig_node->gpu, &rig_node->cm);
+    tow_regions_init(&rig_node->regions, &rig_node->cm);
 }
 
 tow_peer *rig_add_peer(tow_link *link, bool called_us)
 {
-    tow_conn_manager *cm = &rig_node->mailbox.cm;
-    tow_peer *peer = calloc(1, cm->service->peer_size);
+    tow_conn_manager *cm = &rig_node->cm;
+    tow_peer *peer = calloc(1, cm->peer_size);
     REQUIRE(peer && peer_count < PEERS);
     tow_peer_begin(peer, cm, link,
                    &(tow_handshake_result){called_us, 1, TOW_NEVER, "", "", .listener = NULL});
@@ -222,7 +223,8 @@ static void tick(void)
 static void shut(bool abort)
 {
     tow_engine_lock(&rig_node->engine);
-    tow_mailbox_close(&rig_node->mailbox, abort ? TOW_ABORT : 0);
+    tow_cm_close(&rig_node->cm, abort ? TOW_ABORT : 0);
+    tow_mailbox_close(&rig_node->mailbox);
     tow_engine_unlock(&rig_node->engine);
 }
 
@@ -257,7 +259,7 @@ void rig_finish(void)
     puts_back = holds_io = false;
     shut(true);
     rig_drive();
-    for (int ticks = 0; !tow_list_empty(&mailbox->cm.peers); ticks++) {
+    for (int ticks = 0; !tow_list_empty(&mailbox->cm->peers); ticks++) {
         REQUIRE(ticks < 100);
         tick();
         rig_drive();
@@ -268,7 +270,7 @@ void rig_finish(void)
     while (peer_count)
         tow_peer_release(peers[--peer_count]);
     REQUIRE(tow_list_empty(&engine->ops) && tow_list_empty(&engine->polling) && !engine->timers);
-    REQUIRE(!mailbox->committed && !mailbox->cm.arriving_count);
+    REQUIRE(!mailbox->committed && !mailbox->cm->arriving_count);
     REQUIRE(!mailbox->stats.unexpected_bytes && !mailbox->stats.posted_receives &&
             !mailbox->stats.queued_sends);
     REQUIRE(!mailbox->receives.keys && !mailbox->unexpected_msgs.keys && !mailbox->offers.keys &&

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 # From the bottom.
-LAYERS = "core link peer bulk message rpc region store discovery collective node doctor"
+LAYERS = "core gpu link peer bulk message rpc region store discovery collective node doctor"
 HEIGHTS = {layer: height for height, layer in enumerate(LAYERS.split())}
 
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|"(\\.|[^"\\\n])*"', re.DOTALL)
@@ -65,6 +65,12 @@ def test_only_the_ucx_link_includes_ucx():
         if re.match("uc[mpst]/|link/ucx/library.h", header)
     }
     assert users == {Path("src/link/ucx")}
+
+
+def test_messages_calls_and_regions_leave_the_gpu_to_the_bulk_layer():
+    users = {path.parts[1] for path, header in includes("src") if header == "gpu/gpu.h"}
+    assert "bulk" in users
+    assert not users & {"message", "rpc", "region"}
 
 
 def test_only_public_headers_are_used_outside_the_library():

@@ -68,7 +68,7 @@ tow_transfer *tow_gpu_pipeline_find(const tow_list *list, uint64_t id)
 bool tow_gpu_pipeline_passes(tow_gpu_pipeline *pipeline, tow_status status)
 {
     if (status == TOW_PENDING)
-        tow_poll_entry_keep(&pipeline->poll_entry, &pipeline->peer->cm->backoff_poller);
+        tow_gpu_poll_later(pipeline->peer->cm, &pipeline->poll_entry);
     else if (status != TOW_OK)
         tow_link_break(pipeline->peer->link, "this side %s", tow_last_error());
     return status == TOW_OK;
@@ -130,11 +130,11 @@ void tow_chunk_count(const tow_chunk *chunk)
 {
     tow_conn_manager *cm = chunk->pipeline->peer->cm;
     if (chunk->path >= TOW_IPC_STAGED)
-        cm->gpu_ipc_bytes += chunk->part.size;
+        tow_gpu_node_of(cm)->ipc_bytes += chunk->part.size;
     else if (chunk->path == TOW_DIRECT)
-        cm->gpu_direct_bytes += chunk->part.size;
+        tow_gpu_node_of(cm)->direct_bytes += chunk->part.size;
     else if (chunk->copier)
-        cm->gpu_staged_bytes += chunk->part.size;
+        tow_gpu_node_of(cm)->staged_bytes += chunk->part.size;
 }
 
 void tow_chunk_detach(tow_chunk *chunk)
@@ -204,7 +204,7 @@ bool tow_gpu_stop(tow_peer *peer, tow_transfer *transfer)
         if (chunk->whole != transfer)
             continue;
         (chunk->outbound ? tow_outbound_stop_chunk : tow_inbound_stop_chunk)(chunk);
-        tow_poll_entry_keep(&pipeline->poll_entry, &peer->cm->backoff_poller);
+        tow_gpu_poll_later(peer->cm, &pipeline->poll_entry);
     }
     return !transfer->requests;
 }
@@ -225,7 +225,7 @@ TOW_NOINLINE bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame,
     if (!tow_gpu_pipeline_passes(pipeline, tow_gpu_copy(payload, 0, bytes, flat.size, false)) ||
         !tow_peer_try(peer, frame, &flat))
         return false;
-    peer->cm->gpu_staged_bytes += flat.size;
+    tow_gpu_node_of(peer->cm)->staged_bytes += flat.size;
     pipeline->steps++;
     return true;
 }
@@ -270,6 +270,7 @@ static void on_change(tow_peer *peer)
 
 const tow_protocol *tow_gpu_pipeline_protocol(void)
 {
-    static const tow_protocol protocol = {.frame = on_frame, .changed = on_change};
+    static const tow_protocol protocol = {
+        .frame = on_frame, .changed = on_change, .free_peer = free};
     return &protocol;
 }

@@ -23,8 +23,9 @@
 #define TOW_BULK_GPU_STATE_H
 
 #include "bulk/bulk.h"
+#include "bulk/gpu/gpu_node.h"
 #include "bulk/gpu/pipeline.h"
-#include "core/gpu/gpu.h"
+#include "gpu/gpu.h"
 #include "link/ucx/ipc.h"
 
 /* From the slowest. A transfer may have staged chunks, whatever its way. */

@@ -3,6 +3,7 @@
 #include "link/shm/allocation.h"
 
 #include "core/list.h"
+#include "core/memory.h"
 #include "core/status.h"
 
 #include <fcntl.h>
@@ -13,8 +14,6 @@
 #include <sys/sysinfo.h>
 #include <towline/region.h>
 #include <unistd.h>
-
-enum { HUGE_PAGE = 2 << 20 };
 
 typedef struct allocation {
     tow_list link;
@@ -52,18 +51,18 @@ static void enter(void)
 void *tow_map_aligned(int fd, size_t size, int protection)
 {
     size += -size % (size_t)getpagesize();
-    char *room = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *room = mmap(NULL, size + TOW_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED)
         return MAP_FAILED;
-    size_t before = -(uintptr_t)room % HUGE_PAGE;
+    size_t before = -(uintptr_t)room % TOW_HUGE_PAGE;
     char *data = mmap(room + before, size, protection, MAP_SHARED | MAP_FIXED, fd, 0);
     if (data == MAP_FAILED) {
-        munmap(room, size + HUGE_PAGE);
+        munmap(room, size + TOW_HUGE_PAGE);
         return MAP_FAILED;
     }
     if (before)
         munmap(room, before);
-    munmap(data + size, HUGE_PAGE - before);
+    munmap(data + size, TOW_HUGE_PAGE - before);
     return data;
 }
 
@@ -72,8 +71,8 @@ void *tow_map_aligned(int fd, size_t size, int protection)
 static void ask_for_huge_pages(char *data, size_t size)
 {
     enum { COLLAPSE = 25 };
-    size -= size % HUGE_PAGE;
-    for (size_t at = 0; at < size; at += HUGE_PAGE)
+    size -= size % TOW_HUGE_PAGE;
+    for (size_t at = 0; at < size; at += TOW_HUGE_PAGE)
         data[at] = 0;
     madvise(data, size, COLLAPSE);
 }

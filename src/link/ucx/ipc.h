@@ -4,7 +4,7 @@
 #ifndef TOW_LINK_UCX_IPC_H
 #define TOW_LINK_UCX_IPC_H
 
-#include "core/gpu/gpu.h"
+#include "gpu/gpu.h"
 #include "link/link.h"
 
 enum { TOW_IPC_EXPORT_MAX = 128 }; /* Allocations. */

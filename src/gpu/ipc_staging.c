@@ -3,8 +3,8 @@
  * It carries what UCX cannot lend: much of a program's memory (pools, virtual mappings) has no IPC
  * handle, and many builds of UCX have no CUDA. A share is kept for reuse and never freed, since a
  * neighbour may still have it mapped. */
-#include "core/gpu/driver.h"
 #include "core/process.h"
+#include "gpu/driver.h"
 
 tow_status tow_ipc_staging_take(int device, tow_ipc_staging **share)
 {

@@ -1,5 +1,5 @@
 /* What a program needs in order to describe its GPU memory: the device, and an event. */
-#include "core/gpu/driver.h"
+#include "gpu/driver.h"
 
 #include <link.h>
 #include <stdatomic.h>

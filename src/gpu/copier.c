@@ -3,7 +3,8 @@
  * A round gives the GPU a copy for each large piece, and one kernel for a table of the small ones.
  * The table is in pinned memory, so the next round waits for the last. Copiers are kept for reuse
  * and never freed, since to unpin memory waits for the whole GPU. */
-#include "core/gpu/driver.h"
+#include "gpu/driver.h"
+#include "gpu/span.h"
 
 #include <sys/mman.h>
 

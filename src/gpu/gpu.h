@@ -1,8 +1,8 @@
 /* GPU memory, as the rest of the library sees it. Nothing here needs a node's lock.
  *
  * A failure sets this thread's last error. */
-#ifndef TOW_CORE_GPU_GPU_H
-#define TOW_CORE_GPU_GPU_H
+#ifndef TOW_GPU_GPU_H
+#define TOW_GPU_GPU_H
 
 #include "core/list.h"
 #include "core/span.h"
@@ -30,11 +30,8 @@ typedef struct tow_gpu_allocation {
 /* describe.c. Empty if the driver knows of none. */
 tow_gpu_allocation tow_gpu_allocation_at(const void *address);
 
-/* marks.c: the two that span.c leaves to it, and whether the span's events have happened. */
-tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
-bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
-                         size_t size);
-tow_status tow_gpu_span_ready(const tow_span *span); /* TOW_PENDING if not yet. */
+/* span.c. Whether the span's events have happened: TOW_PENDING if not yet. */
+tow_status tow_gpu_span_ready(const tow_span *span);
 
 /* copier.c. A copier moves bytes between a span that is ready and its own buffer, or other memory.
  */
@@ -69,7 +66,7 @@ void tow_copier_halt(tow_copier *copier);
 tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t size,
                         bool into_span);
 
-/* share.c. GPU memory that another process can map, with CUDA IPC. */
+/* ipc_staging.c. GPU memory that another process can map, with CUDA IPC. */
 enum { TOW_IPC_STAGING_SIZE = 64 << 20 };
 
 typedef struct tow_gpu_handle {

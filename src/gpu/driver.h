@@ -2,10 +2,10 @@
  *
  * All of it belongs to the process, lasts as long, and has a lock of its own. Driver calls are made
  * between tow_gpu_enter() and tow_gpu_leave(), which leave the thread as they found it. */
-#ifndef TOW_CORE_GPU_DRIVER_H
-#define TOW_CORE_GPU_DRIVER_H
+#ifndef TOW_GPU_DRIVER_H
+#define TOW_GPU_DRIVER_H
 
-#include "core/gpu/gpu.h"
+#include "gpu/gpu.h"
 
 /* X(name, the suffix of its symbol, parameters). Each returns a CUresult. A CUdeviceptr is declared
  * as a pointer, which is passed alike. */

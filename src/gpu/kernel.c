@@ -3,7 +3,7 @@
  *
  * Each block of TOW_KERNEL_THREADS takes one tow_gpu_row: 16 bytes a thread at a time if both
  * addresses allow it, and what remains byte by byte. */
-#include "core/gpu/driver.h"
+#include "gpu/driver.h"
 
 _Static_assert(sizeof(tow_gpu_row) == 24 && TOW_KERNEL_THREADS == 256, "as the kernel has them");
 

@@ -1,5 +1,7 @@
-/* Spans that have GPU memory: making them, and asking whether they may be touched yet. */
-#include "core/gpu/driver.h"
+/* Spans whose pieces say which kind of memory they are in. Nothing here touches that memory. */
+#include "core/list.h"
+#include "core/span.h"
+#include "core/status.h"
 
 static bool reserve(tow_span *span, size_t capacity, int device)
 {
@@ -18,16 +20,16 @@ static bool reserve(tow_span *span, size_t capacity, int device)
 }
 
 /* Pieces that adjoin stay apart: they may be two allocations, which no one copy may span. */
-static void add(tow_span *span, char *data, size_t size, tow_mem_attr mark)
+static void add(tow_span *span, char *data, size_t size, tow_mem_attr attr)
 {
     tow_mem_attrs *mem_attrs = span->mem_attrs;
-    mem_attrs->each[span->count] = mark;
+    mem_attrs->each[span->count] = attr;
     span->pieces[span->count++] = (tow_piece){data, span->size, size};
-    mem_attrs->mixed |= !mark.on_gpu;
+    mem_attrs->mixed |= !attr.on_gpu;
     span->size += size;
 }
 
-tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count)
+tow_status tow_mem_attrs_from_parts(tow_span *span, const tow_buffer *parts, size_t count)
 {
     const tow_buffer *first = NULL;
     for (size_t i = 0; i < count; i++) {
@@ -39,9 +41,8 @@ tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size
                             first->device, parts[i].device);
         first = &parts[i];
     }
-    tow_status status = first ? tow_gpu_open(first->device) : TOW_INVALID;
-    if (status != TOW_OK)
-        return status;
+    if (!first)
+        return TOW_INVALID;
     *span = (tow_span){0};
     if (!reserve(span, count, first->device)) {
         tow_span_free(span);
@@ -56,8 +57,8 @@ tow_status tow_gpu_span_from_parts(tow_span *span, const tow_buffer *parts, size
     return TOW_OK;
 }
 
-bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
-                         size_t size)
+bool tow_mem_attrs_append(tow_span *view, size_t *capacity, const tow_span *whole, size_t offset,
+                          size_t size)
 {
     const tow_mem_attrs *mem_attrs = whole->mem_attrs;
     for (size_t i = (size_t)(tow_span_piece_at(whole, offset) - whole->pieces); size; i++) {
@@ -75,24 +76,4 @@ bool tow_gpu_span_append(tow_span *view, size_t *capacity, const tow_span *whole
         size -= length;
     }
     return true;
-}
-
-/* An event that has happened is not asked about again, so its owner may then free it. */
-tow_status tow_gpu_span_ready(const tow_span *span)
-{
-    tow_mem_attrs *mem_attrs = span->mem_attrs;
-    for (void *happened = NULL; mem_attrs->awaited < span->count; mem_attrs->awaited++) {
-        void *event = mem_attrs->each[mem_attrs->awaited].ready;
-        if (!event || event == happened)
-            continue;
-        tow_gpu_visit visit = tow_gpu_enter(mem_attrs->device);
-        int result = tow_cuda.cuEventQuery(event);
-        tow_gpu_leave(visit);
-        if (result)
-            return result == TOW_CUDA_NOT_READY
-                       ? TOW_PENDING
-                       : tow_cuda_check(result, "wait for a GPU buffer's stream");
-        happened = event;
-    }
-    return TOW_OK;
 }

@@ -1,5 +1,5 @@
 /* Loading the driver, and opening a GPU. */
-#include "core/gpu/driver.h"
+#include "gpu/driver.h"
 
 #include "core/process.h"
 #include "core/text.h"
