@@ -4,6 +4,7 @@
  * to the others, with a password, since anyone on the host can send to such a socket. */
 #include "collective/shm.h"
 
+#include "core/memfd.h"
 #include "peer/hmac.h"
 
 #include <fcntl.h>
@@ -13,11 +14,6 @@
 #include <sys/stat.h>
 
 enum { DATAGRAMS_PER_LOOK = 1024 };
-
-typedef union cmsg_buffer {
-    struct cmsghdr header;
-    char bytes[CMSG_SPACE(sizeof(int))];
-} cmsg_buffer;
 
 static size_t memory_size(const tow_coll_shm *shm)
 {
@@ -80,43 +76,31 @@ static bool map(tow_coll_shm *shm, int fd)
 {
     struct stat facts;
     size_t size = memory_size(shm);
-    int seals = fcntl(fd, F_GET_SEALS);
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &facts) != 0 ||
-        (size_t)facts.st_size != size)
+    if (!tow_memfd_is_sealed(fd, &facts) || (size_t)facts.st_size != size)
         return false;
-    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (memory == MAP_FAILED)
-        return false;
-    madvise(memory, size, MADV_DONTFORK);
-    shm->memory = memory;
-    return tow_source_watch(shm->group->engine, &shm->socket, EPOLLIN) == TOW_OK;
+    shm->memory = tow_memfd_map(fd, size);
+    return shm->memory && tow_source_watch(shm->group->engine, &shm->socket, EPOLLIN) == TOW_OK;
 }
 
 static bool send_memory(tow_coll_shm *shm, int local_rank, int fd)
 {
     struct sockaddr_un name;
-    cmsg_buffer control = {{CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}};
     struct iovec password = {&shm->doorbells[local_rank].password, sizeof(uint64_t)};
     struct msghdr message = {.msg_name = &name,
                              .msg_namelen = name_of(shm, local_rank, &name),
                              .msg_iov = &password,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = sizeof control};
-    memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
-    return sendmsg(shm->socket.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
+                             .msg_iovlen = 1};
+    return tow_send_with_fd(shm->socket.fd, message, fd, MSG_DONTWAIT) > 0;
 }
 
 bool tow_coll_shm_export(tow_coll_shm *shm)
 {
     if (shm->local_rank)
         return true;
-    int fd = memfd_create("towline-group", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int fd = tow_memfd_create("towline-group", memory_size(shm), F_SEAL_SEAL);
     if (fd < 0)
         return false;
-    bool exported = ftruncate(fd, (off_t)memory_size(shm)) == 0 &&
-                    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 &&
-                    map(shm, fd);
+    bool exported = map(shm, fd);
     for (int local_rank = 1; exported && local_rank < shm->size; local_rank++)
         exported = send_memory(shm, local_rank, fd);
     close(fd);
@@ -127,18 +111,11 @@ bool tow_coll_shm_import(tow_coll_shm *shm)
 {
     for (int i = 0; !shm->memory && i < DATAGRAMS_PER_LOOK; i++) {
         uint64_t password = 0;
-        cmsg_buffer control = {0};
         int fd;
-        /* Room for exactly one descriptor: the kernel closes any that a stranger adds. */
-        struct msghdr message = {.msg_iov = &(struct iovec){&password, sizeof password},
-                                 .msg_iovlen = 1,
-                                 .msg_control = &control,
-                                 .msg_controllen = CMSG_LEN(sizeof fd)};
-        if (recvmsg(shm->socket.fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) < 0)
+        if (tow_recv_with_fd(shm->socket.fd, &password, sizeof password, MSG_DONTWAIT, &fd) < 0)
             return false;
-        if (control.header.cmsg_len != CMSG_LEN(sizeof fd))
+        if (fd < 0)
             continue;
-        memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
         bool genuine = password == shm->doorbells[shm->local_rank].password;
         bool mapped = genuine && map(shm, fd);
         close(fd);

@@ -26,7 +26,7 @@ static unsigned poll_poll_entries(tow_poller *poller)
 static void look_again(tow_timer *timer)
 {
     tow_backoff_poller *backoff_poller = TOW_CONTAINER_OF(timer, tow_backoff_poller, timer);
-    backoff_poller->pause = TOW_MIN(2 * backoff_poller->pause, PAUSE_MAX);
+    backoff_poller->pause = tow_backoff(backoff_poller->pause, PAUSE_MIN, PAUSE_MAX);
     tow_poller_disarm(backoff_poller->engine, &backoff_poller->poller);
 }
 

@@ -35,6 +35,14 @@ static inline double tow_to_seconds(uint64_t time)
     return (double)time / 1e9;
 }
 
+/* The pause before the next try, given the last one, which begins as 0. The pauses start at `first`
+ * and grow up to `longest`. */
+static inline uint64_t tow_backoff(uint64_t pause, uint64_t first, uint64_t longest)
+{
+    uint64_t next = pause + pause / 2 + first;
+    return next < longest ? next : longest;
+}
+
 static inline struct timespec tow_timespec(uint64_t time)
 {
     return (struct timespec){(time_t)(time / TOW_SECOND), (long)(time % TOW_SECOND)};

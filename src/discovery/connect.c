@@ -218,7 +218,7 @@ static void use_known_peer(tow_timer *timer)
 static void on_looked_up(connect_op *connect, tow_status status, const tow_record *record)
 {
     name_lookup *lookup = connect->name_lookup;
-    lookup->pause = TOW_MIN(lookup->pause + lookup->pause / 2 + 2 * TOW_MS, LONGEST_PAUSE);
+    lookup->pause = tow_backoff(lookup->pause, 2 * TOW_MS, LONGEST_PAUSE);
     lookup->lookup_at = tow_now() + lookup->pause;
     if (status == TOW_OK || status == TOW_NOT_FOUND)
         tow_timer_stop(connect->op.engine, &lookup->store_timer);

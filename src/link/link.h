@@ -99,7 +99,17 @@ typedef struct tow_link_events {
     void (*closed)(void *user);
 } tow_link_events;
 
+/* What the layers above may assume of a kind of link. They never go by a transport's name. */
+enum {
+    /* The peer is a process of this host. So it can map our GPU memory, and no network can be the
+     * cause of a failure. */
+    TOW_LINK_SAME_HOST = 1 << 0,
+};
+
+/* Each kind of link has one such table. Its other capabilities are the members of tow_link that may
+ * be NULL: `direct`, `windows` and the shared words. */
 typedef struct tow_link_methods {
+    unsigned capabilities;
     /* Joins the link to the other side's address, and takes over `socket`, whose end-of-file is the
      * peer's death. After a failure the caller still has the socket, and calls `discard`. */
     tow_status (*attach)(tow_link *link, int socket, const void *link_address, size_t size);
@@ -158,6 +168,11 @@ struct tow_link {
     size_t transport_count;
     tow_transport transports[TOW_TRANSPORTS_MAX];
 };
+
+static inline bool tow_link_has(const tow_link *link, unsigned capability)
+{
+    return link->methods->capabilities & capability;
+}
 
 static inline uint64_t tow_link_next_transfer_id(tow_link *link)
 {

@@ -163,7 +163,7 @@ void tow_dial_progress(tow_dial *dial)
     bool busy = dial->failure == TOW_PENDING;
     if (busy || (dial->retry && dial->refused && dial->weight == TOW_REFUSED)) {
         dial->answered = busy;
-        dial->pause = dial->pause ? TOW_MIN(2 * dial->pause, LONGEST_PAUSE) : FIRST_PAUSE;
+        dial->pause = tow_backoff(dial->pause, FIRST_PAUSE, LONGEST_PAUSE);
         tow_timer_start(dial->op->engine, &dial->again, dial->pause, attempt_again);
     } else {
         ((connect_op *)dial->op)->nobody |=
@@ -184,7 +184,7 @@ static void on_opened(void *opener, tow_peer *peer)
     if (dial->private_data.key) {
         /* Over a network, or after a long silence, the link itself may be what failed. */
         ((connect_op *)dial->op)->nobody =
-            strcmp(peer->transports[0].name, "shm") == 0 &&
+            tow_link_has(peer->link, TOW_LINK_SAME_HOST) &&
             tow_now() - peer->began_at < dial->cm->config->peer_timeout / 2;
         tow_set_error("it no longer expects this connection, or no data passed (%s)", peer->why);
         fail(dial, TOW_CONNECT_ERROR, tow_last_error());
@@ -194,7 +194,7 @@ static void on_opened(void *opener, tow_peer *peer)
                   "UCX's ports too; UCX_TCP_PORT_RANGE chooses them",
                   peer->why);
     fail(dial, TOW_CONNECT_ERROR,
-         strcmp(peer->transports[0].name, "shm") ? tow_last_error() : peer->why);
+         tow_link_has(peer->link, TOW_LINK_SAME_HOST) ? peer->why : tow_last_error());
 }
 
 void tow_dial_await_opening(tow_dial *dial, tow_peer *peer)

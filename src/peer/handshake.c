@@ -1,15 +1,11 @@
 #include "peer/handshake.h"
 
+#include "core/memfd.h"
 #include "link/shm/shm.h"
 
 #include <errno.h>
-#include <stdalign.h>
 #include <sys/socket.h>
 #include <unistd.h>
-
-typedef struct one_descriptor {
-    alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(int))];
-} one_descriptor;
 
 static bool is_same_user(int socket)
 {
@@ -44,15 +40,13 @@ void tow_handshake_end(tow_handshake *handshake)
     handshake->link = NULL;
 }
 
-static void keep_descriptor(tow_handshake *handshake, struct msghdr *msg)
+static void keep_descriptor(tow_handshake *handshake, int fd)
 {
-    struct cmsghdr *control = CMSG_FIRSTHDR(msg);
-    if (control && control->cmsg_type == SCM_RIGHTS && control->cmsg_len == CMSG_LEN(sizeof(int))) {
-        tow_socket_close(&handshake->segment);
-        memcpy(&handshake->segment, CMSG_DATA(control), sizeof(int));
-    } else if (msg->msg_flags & MSG_CTRUNC) {
-        handshake->segment_lost = true;
-    }
+    handshake->segment_lost |= fd == TOW_FD_LOST;
+    if (fd < 0)
+        return;
+    tow_socket_close(&handshake->segment);
+    handshake->segment = fd;
 }
 
 tow_reading tow_handshake_read(tow_handshake *handshake)
@@ -61,18 +55,14 @@ tow_reading tow_handshake_read(tow_handshake *handshake)
     tow_reading reading;
     while ((reading = tow_handshake_msg_check(&handshake->message, handshake->filled, &missing)) ==
            TOW_READ_PART) {
-        one_descriptor control;
-        struct iovec into = {(char *)&handshake->message + handshake->filled, missing};
-        struct msghdr msg = {.msg_iov = &into,
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = CMSG_LEN(sizeof(int))};
-        ssize_t count = recvmsg(handshake->source.fd, &msg, MSG_CMSG_CLOEXEC);
+        int fd;
+        char *into = (char *)&handshake->message + handshake->filled;
+        ssize_t count = tow_recv_with_fd(handshake->source.fd, into, missing, 0, &fd);
         if (count < 0 && (errno == EAGAIN || errno == EINTR))
             return TOW_READ_PART;
         if (count <= 0)
             return TOW_READ_ENDED;
-        keep_descriptor(handshake, &msg);
+        keep_descriptor(handshake, fd);
         handshake->filled += (size_t)count;
     }
     handshake->filled = 0;
@@ -82,19 +72,9 @@ tow_reading tow_handshake_read(tow_handshake *handshake)
 bool tow_handshake_msg_send(int socket, const tow_handshake_header *head, const void *tail,
                             int segment)
 {
-    one_descriptor control = {0};
     struct iovec parts[] = {{(void *)head, sizeof *head}, {(void *)tail, head->tail_size}};
     struct msghdr msg = {.msg_iov = parts, .msg_iovlen = TOW_COUNT(parts)};
-    if (segment >= 0) {
-        msg.msg_control = &control;
-        msg.msg_controllen = sizeof control;
-        struct cmsghdr *header = CMSG_FIRSTHDR(&msg);
-        header->cmsg_level = SOL_SOCKET;
-        header->cmsg_type = SCM_RIGHTS;
-        header->cmsg_len = CMSG_LEN(sizeof segment);
-        memcpy(CMSG_DATA(header), &segment, sizeof segment);
-    }
-    ssize_t sent = sendmsg(socket, &msg, MSG_NOSIGNAL);
+    ssize_t sent = tow_send_with_fd(socket, msg, segment, 0);
     return sent == (ssize_t)(sizeof *head + head->tail_size);
 }
 

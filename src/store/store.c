@@ -50,7 +50,7 @@ tow_status tow_store_stopped(void)
 tow_status tow_store_pause(uint64_t *pause, uint64_t deadline)
 {
     uint64_t now = tow_now();
-    *pause = TOW_MIN(*pause + *pause / 2 + TOW_MS / 4, LONGEST_PAUSE);
+    *pause = tow_backoff(*pause, TOW_MS / 4, LONGEST_PAUSE);
     struct timespec time = tow_timespec(deadline > now ? TOW_MIN(*pause, deadline - now) : 0);
     nanosleep(&time, NULL);
     return tow_store_stopped();

@@ -10,7 +10,7 @@ tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span 
     if (peer->link->direct)
         return pipeline->indirect ? TOW_STAGED : TOW_DIRECT;
     /* A neighbour maps more than the bytes that are meant for it, so it must be trusted. */
-    bool local_peer = strcmp(peer->transports[0].name, "shm") == 0 && !peer->peer_info.same_process;
+    bool local_peer = tow_link_has(peer->link, TOW_LINK_SAME_HOST) && !peer->peer_info.same_process;
     return local_peer && peer->trusted ? TOW_IPC : TOW_STAGED;
 }
 

@@ -3,6 +3,7 @@
 #include "link/shm/allocation.h"
 
 #include "core/list.h"
+#include "core/memfd.h"
 #include "core/memory.h"
 #include "core/status.h"
 
@@ -81,13 +82,12 @@ static void ask_for_huge_pages(char *data, size_t size)
 static tow_status map(allocation *made)
 {
     struct stat facts;
-    made->fd = memfd_create("towline-allocate", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (made->fd < 0 || ftruncate(made->fd, (off_t)made->size) != 0 || fstat(made->fd, &facts) != 0)
+    made->fd = tow_memfd_create("towline-allocate", made->size, 0);
+    if (made->fd < 0 || fstat(made->fd, &facts) != 0)
         return tow_fail_errno("allocate shared memory");
     made->inode = facts.st_ino;
     made->data = tow_map_aligned(made->fd, made->size, PROT_READ | PROT_WRITE);
-    if (made->data == MAP_FAILED ||
-        fcntl(made->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE) != 0)
+    if (made->data == MAP_FAILED || fcntl(made->fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE) != 0)
         return tow_fail_errno("map shared memory");
     ask_for_huge_pages(made->data, made->size);
     return TOW_OK;

@@ -1,6 +1,7 @@
 /* A local link's life, its frames and its sleep. */
 #include "link/shm/shm.h"
 
+#include "core/memfd.h"
 #include "link/shm/state.h"
 
 #include <errno.h>
@@ -251,32 +252,25 @@ static tow_status attach(tow_link *link, int socket, const void *link_address, s
     return TOW_OK;
 }
 
-/* Sealed, so that neither side can shrink it and make the other fault. */
 static tow_status map_segment(int *fd, tow_segment **segment, ino_t *inode)
 {
     struct stat facts;
-    if (*fd < 0) {
-        *fd = memfd_create("towline", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-        if (*fd < 0 || ftruncate(*fd, sizeof **segment) != 0 ||
-            fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
-            return tow_fail_errno("create shared memory");
-    }
-    int applied = fcntl(*fd, F_GET_SEALS);
-    if (applied < 0 || !(applied & F_SEAL_SHRINK) || fstat(*fd, &facts) != 0 ||
-        facts.st_size != sizeof **segment)
+    if (*fd < 0)
+        *fd = tow_memfd_create("towline", sizeof **segment, F_SEAL_SEAL);
+    if (*fd < 0)
+        return tow_fail_errno("create shared memory");
+    if (!tow_memfd_is_sealed(*fd, &facts) || facts.st_size != sizeof **segment)
         return tow_fail(TOW_CONNECT_ERROR, "the other side's shared memory is not as agreed");
     *inode = facts.st_ino;
-    *segment = mmap(NULL, sizeof **segment, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
-    if (*segment == MAP_FAILED)
-        return tow_fail_errno("map shared memory");
-    madvise(*segment, sizeof **segment, MADV_DONTFORK);
-    return TOW_OK;
+    *segment = tow_memfd_map(*fd, sizeof **segment);
+    return *segment ? TOW_OK : tow_fail_errno("map shared memory");
 }
 
 tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *segment,
                            tow_link **link)
 {
-    static const tow_link_methods methods = {.attach = attach,
+    static const tow_link_methods methods = {.capabilities = TOW_LINK_SAME_HOST,
+                                             .attach = attach,
                                              .discard = discard,
                                              .send = send_frame,
                                              .expect = tow_shm_bulk_expect,

@@ -7,6 +7,7 @@
  * No write comes this way, since a memcpy that was frozen would go on after the region had closed.
  * Writes are transfers, whose writer can be revoked (copy.c). */
 #include "core/copy.h"
+#include "core/memfd.h"
 #include "link/shm/allocation.h"
 #include "link/shm/state.h"
 
@@ -104,9 +105,7 @@ static bool map_file(local_window *window, pid_t owner, const tow_backing *backi
     int fd = wanted ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
     if (fd < 0)
         return false;
-    int applied = fcntl(fd, F_GET_SEALS);
-    bool safe = applied >= 0 && (applied & F_SEAL_SHRINK) && fstat(fd, &facts) == 0 &&
-                facts.st_ino == backing->inode;
+    bool safe = tow_memfd_is_sealed(fd, &facts) && facts.st_ino == backing->inode;
     char *data = safe ? tow_map_aligned(fd, (size_t)facts.st_size, PROT_READ) : MAP_FAILED;
     close(fd);
     if (data == MAP_FAILED)
