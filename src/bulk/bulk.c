@@ -27,6 +27,8 @@ tow_bulk *tow_bulk_find(tow_bulk_peer *state, uint64_t id, bool inbound)
 void tow_bulk_begin(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind,
                     bool inbound)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
+    TOW_ASSERT(bulk->size && bulk->size <= bulk->span.size);
     tow_bulk_peer *state = state_of(peer);
     if (tow_bulk_find(state, id, inbound))
         tow_link_break(peer->link, "it used the id of a transfer twice");
@@ -69,6 +71,7 @@ static void on_released(tow_transfer *transfer)
 
 tow_transfer *tow_bulk_start_attempt(tow_bulk *bulk, uint64_t transfer_id)
 {
+    TOW_ASSERT(!bulk->attempt);
     tow_bulk_attempt *attempt = malloc(sizeof *attempt);
     if (!attempt) {
         tow_link_break(bulk->owner->peer->link, TOW_OUT_OF_MEMORY_TEXT);
@@ -142,6 +145,7 @@ bool tow_bulk_aborted(const tow_bulk *bulk)
 
 bool tow_bulk_abort(tow_bulk *bulk)
 {
+    TOW_ASSERT_LOCKED(bulk->owner->peer->engine);
     if (tow_bulk_ending(bulk))
         return false;
     /* Whether the receiver has completed can no longer be learnt. */
@@ -180,6 +184,7 @@ static void on_abort_timer(tow_timer *timer)
 
 void tow_bulk_cancel(tow_bulk *bulk)
 {
+    TOW_ASSERT_LOCKED(bulk->owner->peer->engine);
     tow_bulk_peer *state = bulk->owner;
     if (bulk->state > TOW_BULK_MOVING || !tow_list_empty(&bulk->waiting) ||
         tow_peer_state_of(state->peer) >= TOW_PEER_ENDING)

@@ -4,13 +4,12 @@
 
 #ifdef TOW_ASSERTIONS
 #include <stdio.h>
-#include <stdlib.h>
 
 #define TOW_ASSERT(condition)                                                                      \
     ((condition) ? (void)0                                                                         \
                  : ((void)fprintf(stderr, "%s:%d: towline's invariant is broken: %s\n", __FILE__,  \
                                   __LINE__, #condition),                                           \
-                    abort()))
+                    __builtin_abort()))
 #else
 #define TOW_ASSERT(condition) ((void)sizeof(!(condition)))
 #endif

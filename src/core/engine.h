@@ -133,6 +133,10 @@ struct tow_engine {
 tow_status tow_engine_init(tow_engine *engine, void (*destroy)(tow_task *task));
 void tow_engine_free(tow_engine *engine);
 
+/* For the entry points of layers, but for those that every small message passes. It cannot tell
+ * which thread has the lock. */
+#define TOW_ASSERT_LOCKED(engine) TOW_ASSERT(atomic_load(&(engine)->lock) != TOW_LOCK_FREE)
+
 static inline void tow_engine_defer(tow_engine *engine, tow_task *task, void (*run)(tow_task *))
 {
     task->run = run;

@@ -101,6 +101,8 @@ static void call_for_help(tow_engine *engine)
 
 TOW_NOINLINE void tow_io_submit(tow_engine *engine, tow_io *io)
 {
+    TOW_ASSERT(!io->busy);
+    TOW_ASSERT_LOCKED(engine);
     io->busy = true;
     tow_list_append(&engine->io.queue, &io->link);
     tow_poller_disarm(engine, &engine->io.poller);

@@ -31,6 +31,7 @@ void tow_link_free(tow_link *link)
 
 void tow_link_break(tow_link *link, const char *format, ...)
 {
+    TOW_ASSERT_LOCKED(link->engine);
     if (link->broken)
         return;
     va_list arguments;
@@ -63,6 +64,7 @@ void tow_buffer_descriptor_fill(tow_buffer_descriptor *descriptor, const tow_spa
 
 void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *descriptor, size_t size)
 {
+    TOW_ASSERT_LOCKED(link->engine);
     tow_list_append(&link->outbound, &transfer->link);
     /* Without memory for the descriptor, the bytes go in frames. */
     if (size &&
@@ -122,6 +124,7 @@ void tow_link_sent(tow_list *queue, tow_transfer *transfer, uint64_t size)
 
 bool tow_link_stop(tow_link *link, tow_transfer *transfer)
 {
+    TOW_ASSERT_LOCKED(link->engine);
     transfer->stopped = true;
     unlist(link, transfer);
     return !transfer->requests;

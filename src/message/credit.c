@@ -120,6 +120,7 @@ void tow_credit_hold(tow_msg_peer *msg_peer, uint64_t cost)
 
 void tow_credit_release(tow_msg_peer *msg_peer, uint64_t cost)
 {
+    TOW_ASSERT(cost <= msg_peer->held);
     msg_peer->held -= cost;
     msg_peer->mailbox->committed -= cost;
     TOW_MSG_STAT_ADD(msg_peer, unexpected_messages, -1);

@@ -200,6 +200,7 @@ static bool on_withdrawing(tow_bulk *bulk, bool forced)
 
 TOW_NOINLINE void tow_pull_begin(tow_receive *receive, const tow_envelope *rts)
 {
+    TOW_ASSERT(rts->offer && receive->state == TOW_RECEIVE_WAITING);
     static const tow_bulk_kind kind = {
         .ended = on_bulk_ended, .overdue = on_overdue, .withdrawing = on_withdrawing};
     receive->state = TOW_RECEIVE_PULLING;

@@ -355,6 +355,7 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
 tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
                          const tow_op_settings *settings)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
     return enqueue(tow_msg_peer_of(peer), span, tag, settings, TOW_PEER_DRAINING);
 }
 

@@ -104,6 +104,7 @@ static tow_status put_back(tow_op *op)
 
 tow_op *tow_cm_accept(tow_conn_manager *cm, const tow_op_settings *settings)
 {
+    TOW_ASSERT_LOCKED(cm->engine);
     static const tow_op_kind kind = {"accept", tow_listed_stop, tow_op_drop_peer, put_back};
     tow_op *op = tow_op_begin(cm->engine, &kind, settings);
     if (!op)
@@ -120,6 +121,7 @@ tow_op *tow_cm_accept(tow_conn_manager *cm, const tow_op_settings *settings)
 
 void tow_cm_close(tow_conn_manager *cm, uint64_t flags)
 {
+    TOW_ASSERT_LOCKED(cm->engine);
     bool abort = flags & TOW_ABORT;
     cm->closed = true;
     cm->aborted |= abort;

@@ -166,6 +166,7 @@ void *tow_peer_context(const tow_peer *peer)
 
 void tow_peer_free(tow_peer *peer)
 {
+    TOW_ASSERT(peer->state == TOW_PEER_GONE && tow_list_empty(&peer->close_waiters));
     if (peer->listener)
         tow_listener_unref(peer->listener);
     tow_protocols_free_peer(peer);

@@ -32,6 +32,7 @@ void tow_protocols_start(tow_peer *peer)
 TOW_NOINLINE void tow_protocols_frame(tow_peer *peer, const tow_frame *frame, const void *payload,
                                       size_t size)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
     const tow_protocol *protocol = protocol_for(peer, frame->kind);
     if (protocol && peer->state != TOW_PEER_OPENING)
         protocol->frame(peer, frame, payload, size);
@@ -42,6 +43,7 @@ TOW_NOINLINE void tow_protocols_frame(tow_peer *peer, const tow_frame *frame, co
 /* The protocols take turns to go first, so that none can keep the others off the link. */
 void tow_protocols_room(tow_peer *peer)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
     unsigned first = peer->turn++;
     for (unsigned i = 0; i < TOW_PROTOCOLS && peer->state < TOW_PEER_ENDING; i++) {
         const tow_protocol *protocol = in_use(peer, (first + i) % TOW_PROTOCOLS);
@@ -52,6 +54,7 @@ void tow_protocols_room(tow_peer *peer)
 
 void tow_protocols_changed(tow_peer *peer)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
     for (unsigned i = 0; i < TOW_PROTOCOLS; i++)
         if (in_use(peer, i)->changed)
             in_use(peer, i)->changed(peer);

@@ -18,6 +18,7 @@ typedef struct delayed {
 
 static void enter(tow_peer *peer, tow_peer_state state)
 {
+    TOW_ASSERT(state > peer->state);
     if (peer->state == TOW_PEER_OPENING && peer->called_us)
         peer->cm->arriving_count--;
     peer->state = state;
@@ -68,6 +69,7 @@ static void end(tow_peer *peer, tow_status close_status)
 
 TOW_NOINLINE void tow_peer_lose(tow_peer *peer, const char *why)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
     if (peer->state >= TOW_PEER_ENDING)
         return;
     tow_format(peer->why, sizeof peer->why, "%s", why);
@@ -82,6 +84,7 @@ TOW_NOINLINE void tow_peer_lose(tow_peer *peer, const char *why)
 TOW_NOINLINE void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload,
                                   size_t size)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
     tow_span span = tow_span_of(payload, size);
     if (tow_peer_state_of(peer) >= TOW_PEER_ENDING || tow_peer_try(peer, frame, &span))
         return;
@@ -143,6 +146,7 @@ void tow_peer_prepare_exit(tow_peer *peer)
 
 void tow_peer_start_closing(tow_peer *peer, bool abort)
 {
+    TOW_ASSERT_LOCKED(peer->engine);
     tow_peer_state state = peer->state;
     bool first = !peer->closed_here;
     peer->closed_here = true;
@@ -332,6 +336,7 @@ static void on_broken(void *user, const char *why)
 
 static void on_closed(void *user)
 {
+    TOW_ASSERT(((tow_peer *)user)->state == TOW_PEER_ENDING);
     tow_peer *peer = user;
     tow_conn_manager *cm = peer->cm;
     enter(peer, TOW_PEER_GONE);
@@ -376,6 +381,7 @@ static void describe(tow_peer *peer, const tow_link *link,
 void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
                     const tow_handshake_result *handshake_result)
 {
+    TOW_ASSERT_LOCKED(cm->engine);
     static const tow_link_events events = {on_frame, on_room, on_released, on_broken, on_closed};
     link->events = &events;
     link->user = peer;

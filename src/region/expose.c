@@ -90,6 +90,7 @@ free_all:
 
 void tow_region_progress(tow_region *region)
 {
+    TOW_ASSERT_LOCKED(engine_of(region));
     if (region->state != TOW_REGION_CLOSING || !tow_list_empty(&region->target_requests) ||
         !tow_list_empty(&region->holders))
         return;

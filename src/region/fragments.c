@@ -156,6 +156,7 @@ void tow_fragments_give_up(tow_access *access)
 
 static void drop(tow_region_peer *region_peer, fragment *one)
 {
+    TOW_ASSERT(!one->moving);
     tow_list_remove(&one->link);
     region_peer->fragment_count--;
     region_peer->fragment_bytes -= one->bulk.size;

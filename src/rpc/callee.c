@@ -48,6 +48,7 @@ static tow_op *take_watch(tow_request *request)
 
 static void complete(tow_request *request)
 {
+    TOW_ASSERT(request->state != TOW_REQUEST_OVER);
     tow_request_unqueue(request);
     write_off(request);
     request->state = TOW_REQUEST_OVER;

@@ -123,6 +123,7 @@ static void end_if_due(call_op *call, tow_rpc_peer *rpc_peer)
 
 static void retire(call_op *call)
 {
+    TOW_ASSERT(call->state == SENT && !tow_op_pending(&call->op));
     call_queue *queue = call->queue;
     tow_call_window_leave(&queue->asked, call->op.size);
     tow_call_window_leave(&queue->rpc_peer->asked, call->op.size);

@@ -109,6 +109,7 @@ static void hand_over(tow_request *request, tow_op *op)
 void tow_names_deliver(tow_request *request)
 {
     served_name *served = find(request->rpc_peer->rpc_node, request->name);
+    TOW_ASSERT(!served || tow_list_empty(&served->takes) || tow_list_empty(&served->requests));
     tow_op *take = served ? tow_listed_pop(&served->takes) : NULL;
     if (take) {
         hand_over(request, take);

@@ -88,6 +88,7 @@ static bool take_copier(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const tow_
 bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *whole,
                    uint64_t offset, uint64_t size, tow_gpu_path path)
 {
+    TOW_ASSERT(chunk->state == TOW_CHUNK_FREE);
     const tow_span *span = &whole->span;
     tow_span *view = &chunk->part.span;
     if (path == TOW_IPC && chunk->outbound) {
