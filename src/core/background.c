@@ -1,5 +1,5 @@
 /* The thread that drives while the program computes. It sleeps on an epoll set of its own, which
- * holds its alarm and the engine's set; turning the latter on and off hands the work over without
+ * holds its timerfd and the engine's set; turning the latter on and off hands the work over without
  * waking anyone. */
 #include "core/io.h"
 #include "core/progress.h"
@@ -19,7 +19,7 @@ static void set_watching(tow_engine *engine, bool watching)
     background->watching = watching;
 }
 
-/* The alarm is edge-triggered, so it is never read. */
+/* The timerfd is edge-triggered, so it is never read. */
 static void ring_in(tow_background *background, uint64_t delay)
 {
     struct itimerspec setting = {.it_value = tow_timespec(delay)};
@@ -72,7 +72,7 @@ static bool left_alone(const tow_engine *engine)
 static void serve(tow_engine *engine)
 {
     tow_background *background = &engine->background;
-    /* While this thread is awake, nobody needs to cool pollers or to wake it. */
+    /* While this thread is awake, nobody needs to arm pollers or to wake it. */
     set_watching(engine, false);
     background->ticking = true;
     tow_engine_poll_events(engine, 0, NULL);

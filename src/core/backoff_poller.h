@@ -1,13 +1,14 @@
 /* Waiting for what no descriptor announces, such as a GPU.
  *
- * A lookout is a poller. Once cold, it has a timer warm it again, after ever longer pauses. */
+ * A tow_backoff_poller is a poller. While it is armed, a timer disarms it after ever longer pauses.
+ */
 #ifndef TOW_CORE_BACKOFF_POLLER_H
 #define TOW_CORE_BACKOFF_POLLER_H
 
 #include "core/engine.h"
 
-/* Looked at once; it may then ask to be again. `look` returns whether anything has happened.
- * Removing `link` from its list calls it off. */
+/* Each tow_poll_entry_keep() leads to one call of `look`, which returns whether anything has
+ * happened. Removing `link` from its list cancels that call. */
 typedef struct tow_poll_entry {
     tow_list link;
     bool (*look)(struct tow_poll_entry *poll_entry);

@@ -60,7 +60,7 @@ void tow_engine_free(tow_engine *engine)
 TOW_NOINLINE void tow_engine_contend(tow_engine *engine)
 {
     engine->contenders++;
-    /* A spinner gives the lock up within a turn, which is far quicker than a sleep. */
+    /* A spinner gives the lock up within one iteration, which is far quicker than a sleep. */
     int tries = 100;
     for (; tries && !tow_lock_try(&engine->lock); tries--)
         tow_relax();
@@ -165,7 +165,8 @@ unsigned tow_engine_poll(tow_engine *engine)
         tow_poller *poller = TOW_CONTAINER_OF(entry, tow_poller, link);
         found |= poller->poll(poller);
     }
-    /* A poller that ends the awaited op cuts the others' turn short, so they take turns to lead. */
+    /* A poller that ends the awaited op keeps the later ones from being polled, so their order
+     * rotates. */
     if (found && engine->polling.next != engine->polling.prev)
         tow_list_move(&engine->polling, engine->polling.next);
     return found;

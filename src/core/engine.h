@@ -8,10 +8,10 @@
  * - A source is a descriptor in the engine's epoll set.
  * - A timer is a deadline. The earliest is on a timerfd, which is a source.
  * - A poller is something that is quicker to look at than to be told about: a ring, a UCX worker.
- *   While hot, it is looked at on every turn. Once cold, it has arranged for a source to fire.
+ *   While it is `polling`, every iteration polls it. Once armed, a source fires when it has work.
  *
- * So a thread may sleep on the epoll set if and only if no poller is hot. If one becomes hot behind
- * a sleeper's back, releasing the lock cools it again or wakes the sleeper. */
+ * So a thread may sleep on the epoll set if and only if every poller is armed. If one is disarmed
+ * while a thread sleeps, releasing the lock arms it again or wakes that thread. */
 #ifndef TOW_CORE_ENGINE_H
 #define TOW_CORE_ENGINE_H
 
@@ -106,7 +106,7 @@ struct tow_engine {
     unsigned spinners;         /* Users' threads that are driving now. */
     struct tow_sleeper *lead;  /* The one that sleeps on the epoll set. */
     tow_list followers;        /* Those that sleep until their op ends or the lead leaves. */
-    const tow_op *awaited;     /* Of the thread whose turn it is. */
+    const tow_op *awaited;     /* The op that the driving thread waits for. */
     _Atomic unsigned activity; /* Changes while users' threads keep up with the work. */
     unsigned iterations;
     uint64_t events_polled_at, swept_at;
@@ -246,13 +246,13 @@ static inline void tow_poller_remove(tow_poller *poller)
     poller->polling = false;
 }
 
-/* Polls each hot poller once. */
+/* Polls each poller that is not armed, once. */
 unsigned tow_engine_poll(tow_engine *engine);
 
-/* Cools every poller that allows it, and returns whether all did. */
+/* Arms every poller that allows it, and returns whether all did. */
 bool tow_engine_arm(tow_engine *engine);
 
-/* Cools those that had no work since the last sweep, so that idle peers cost a turn nothing. */
+/* Arms the pollers that had no work since the last sweep, so that idle peers cost nothing. */
 void tow_engine_sweep(tow_engine *engine);
 
 void tow_log(tow_engine *engine, tow_log_level level, const char *format, ...) TOW_PRINTF(3);

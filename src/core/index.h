@@ -1,4 +1,4 @@
-/* Queues in order of rank, and a hash table of such queues. Neither can fail to take an entry. */
+/* Queues in order of `seq`, and a hash table of such queues. Neither can fail to take an entry. */
 #ifndef TOW_CORE_INDEX_H
 #define TOW_CORE_INDEX_H
 
@@ -22,7 +22,7 @@ static inline void tow_ordered_insert(tow_list *queue, tow_ordered *entry, uint6
     tow_list_append(place, &entry->link);
 }
 
-/* Entries with one key form a ring, whose lowest rank stands for it in the bucket. */
+/* Entries with one key form a ring, and the one with the lowest `seq` is in the bucket. */
 typedef struct tow_keyed {
     tow_ordered peers;
     struct tow_keyed *chain;
@@ -52,7 +52,7 @@ void tow_index_add(tow_index *index, tow_keyed *entry, const void *scope, uint64
                    uint64_t seq);
 void tow_index_remove(tow_index *index, tow_keyed *entry);
 
-/* The entry of lowest rank with that scope and key, or NULL. */
+/* The entry with the lowest `seq` that has that scope and key, or NULL. */
 tow_keyed *tow_index_find(const tow_index *index, const void *scope, uint64_t key);
 
 #endif

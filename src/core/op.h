@@ -11,7 +11,7 @@
 
 /* What the core needs to know of a peer. */
 typedef struct tow_peer_info {
-    tow_poller *poller; /* Brings its news; NULL once it has gone. */
+    tow_poller *poller; /* That of its link; NULL once the peer has gone. */
     bool same_process;
     char name[64];
 } tow_peer_info;
@@ -37,7 +37,7 @@ struct tow_op {
     bool has_message;
     bool was_put_back : 1;
     bool ignored : 1;       /* The program will not look at how it ends. */
-    bool tells_of_loss : 1; /* Its failure has told the program that `party` is lost. */
+    bool tells_of_loss : 1; /* Its failure has told the program that its peer is lost. */
     uint8_t space;
     tow_engine *engine; /* NULL for tow_op_done. */
     const tow_op_kind *kind;
@@ -45,7 +45,7 @@ struct tow_op {
     tow_list link, watches;
     tow_timer deadline;
     uint64_t timeout, began_at;
-    uint64_t idle_at;         /* When a spinner that then gave up on it last saw work. */
+    uint64_t idle_at;         /* When a waiter last saw work, before it stopped spinning. */
     uint64_t tag, mask, size; /* What was asked for. */
     tow_message message;      /* The result. */
     void *data;

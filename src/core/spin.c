@@ -54,7 +54,8 @@ static void count_yield(tow_spin_state *spin_state)
 }
 
 /* A sleeper is woken ahead of a thread that computes, where a yield waits out its time slice. One
- * such loss may be chance; after two that came close together, the habit keeps from yielding. */
+ * such loss may be chance; after two that came close together, `no_yield_until` stops the yields.
+ */
 static void note_lost_slice(tow_spin_state *spin_state, uint64_t start, uint64_t end)
 {
     uint64_t lost = TOW_MIN(end - start, 10 * TIME_SLICE);
@@ -82,7 +83,8 @@ static bool owes_yield(const spin *s)
     return s->spin_state->core_shared || (s->yielding && s->now - s->yielded_at > YIELDING_AFTER);
 }
 
-/* The lead sleeper alone may harvest, or its wake-up could be taken from it. */
+/* While the lead sleeps, no other thread may poll the epoll set: it could take the lead's wake-up.
+ */
 TOW_NOINLINE static void look_around(spin *s)
 {
     tow_engine *engine = s->engine;

@@ -78,7 +78,9 @@ tow_status tow_cuda_locate(tow_buffer *parts, size_t count)
 
 static tow_status mark(void *stream, void **event)
 {
-    enum { OTHERS_ARE_CAPTURED = 906 }; /* Which the default stream would wait for. */
+    enum {
+        OTHERS_ARE_CAPTURED = 906
+    }; /* Other streams are being captured, and the default stream would wait for them. */
     int capturing = 0, result = tow_cuda.cuStreamIsCapturing(stream, &capturing);
     if (result ? result == OTHERS_ARE_CAPTURED : capturing)
         return tow_fail(TOW_UNSUPPORTED, "the buffer's stream is being captured into a CUDA graph: "

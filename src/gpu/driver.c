@@ -20,7 +20,8 @@ tow_gpu tow_gpus[TOW_GPUS_MAX];
 static pthread_mutex_t setting_up = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t sparing = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool loaded, started;
-static unsigned generation; /* Of the process that started it. Only loading it binds nobody. */
+static unsigned generation; /* The tow_generation of the process that started the driver. Loading it
+                               does not count. */
 
 bool tow_cuda_usable(void)
 {

@@ -1,8 +1,8 @@
-/* GPU memory of our own that a neighbour maps, with CUDA IPC.
+/* GPU memory of our own that a local peer maps, with CUDA IPC.
  *
- * It carries what UCX cannot lend: much of a program's memory (pools, virtual mappings) has no IPC
- * handle, and many builds of UCX have no CUDA. A share is kept for reuse and never freed, since a
- * neighbour may still have it mapped. */
+ * It carries what UCX cannot export: much of a program's memory (pools, virtual mappings) has no
+ * IPC handle, and many builds of UCX have no CUDA. A staging buffer is kept for reuse and never
+ * freed, since a local peer may still have it mapped. */
 #include "core/process.h"
 #include "gpu/driver.h"
 

@@ -1,5 +1,5 @@
 /* A link joins two nodes. It carries frames, whole and in order, and it moves transfers between two
- * buffers in host memory. What the frames mean is the business of the layers above.
+ * buffers in host memory. The layers above give the frames their meaning: see frame.h.
  *
  * A link calls up only from its poller or from the end of an I/O request, never from inside one of
  * its methods, so its user may call any method from any of those calls. A method that meets a

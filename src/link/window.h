@@ -1,7 +1,8 @@
 /* Access to a peer's memory without that peer's help, on links that can do it.
  *
- * The owner grants an exposure, which gives a key. With the key, the other side opens a window, and
- * steps batches through it. Bounds and rights have been checked before a batch gets here. */
+ * The owner grants access to a memory region (a tow_mr), which gives a key. With the key, the other
+ * side opens a window, and steps batches through it. Bounds and rights have been checked before a
+ * batch gets here. */
 #ifndef TOW_LINK_WINDOW_H
 #define TOW_LINK_WINDOW_H
 
@@ -11,7 +12,7 @@
 
 enum { TOW_WINDOW_KEY_MAX = 30 << 10 };
 
-/* What a link has set up for an exposure, and shares with other links. */
+/* What a link has set up for a tow_mr, and shares with other links. */
 typedef struct tow_registration {
     tow_list link;
     void (*release)(struct tow_registration *registration);
@@ -93,7 +94,7 @@ typedef struct tow_window_methods {
     tow_window *(*open)(tow_link *link, uint64_t id, uint64_t size, const char *key,
                         size_t key_size);
     bool (*suits)(const tow_window *window, const tow_batch *batch);
-    /* Does a bounded amount of work. With `halt`, only sees out what has been started. */
+    /* Does a bounded amount of work. With `halt`, it only finishes what has been started. */
     tow_batch_result (*step)(tow_window *window, tow_batch *batch, bool halt);
     void (*close)(tow_window *window); /* No later than in the link's `closed`. */
     /* Optional, before `grant`: does a bounded part of its work. False if more is left. */

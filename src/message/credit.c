@@ -1,8 +1,8 @@
 /* Credit bounds what a node holds for receives that have not come.
  *
- * A peer sends only what it has credit for. Each channel may always have a quota of two of the
+ * A peer sends only what it has credit for. Each peer may always have a quota of two of the
  * longest eager messages, held or on their way, so that another's flood cannot stop it. Beyond
- * that it draws on a pool of three quarters of the node's limit. A busy channel's window doubles
+ * that it draws on a pool of three quarters of the node's limit. A busy peer's window doubles
  * until credit is never what it waits for. Credit cannot be taken back from a peer that has gone
  * idle, so windows widen only into half of the pool.
  *
@@ -10,7 +10,7 @@
  * medium messages are being received, the window widens, and they go eagerly while credit lasts.
  * That ends while much is waiting for receives, so that they cannot use up the room of small ones.
  *
- * A channel that starts while the node is full is restricted until there is room again: its peer
+ * A peer that starts while the node is full is restricted until there is room again: its peer
  * offers every message that has bytes, as it does large ones. */
 #include "message/state.h"
 
@@ -82,7 +82,8 @@ TOW_NOINLINE void tow_credit_refill(tow_msg_peer *msg_peer)
         mailbox->widened += window - msg_peer->window;
         msg_peer->window = window;
     }
-    /* Crumbs are worth a frame only to a peer whose messages are being received. */
+    /* Return a small amount of credit only if the peer's messages are being consumed. Otherwise
+     * wait until there is more. */
     if (room >= mailbox->cost_max || (room && msg_peer->held < quota(mailbox)))
         grant(msg_peer, TOW_FRAME_CREDIT, TOW_MIN(room, wanted));
     if (msg_peer->granted < msg_peer->window / 2)

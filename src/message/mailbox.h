@@ -1,19 +1,19 @@
-/* Tagged messages, as the node sees them: one mailbox, and a channel for each peer. */
+/* Tagged messages, as the node sees them: one mailbox, and a tow_msg_peer for each peer. */
 #ifndef TOW_MESSAGE_MAILBOX_H
 #define TOW_MESSAGE_MAILBOX_H
 
 #include "core/index.h"
 #include "peer/peer.h"
 
-/* Where receives and messages wait for each other. In each tag space, a channel has its own, and
- * shares one with other channels. A message waits in both; a receive waits in one. */
+/* Where receives and messages wait for each other. In each tag space, a peer has its own, and
+ * shares one with other peers. A message waits in both; a receive waits in one. */
 typedef struct tow_inbox {
-    tow_list receives;        /* All of them. */
-    tow_list listed;          /* By rank: those that are not in the index, masked ones above all. */
-    tow_list unexpected_msgs; /* By rank. */
+    tow_list receives; /* All of them. */
+    tow_list listed;   /* By `seq`: those that are not in the index, masked ones above all. */
+    tow_list unexpected_msgs; /* By `seq`. */
 } tow_inbox;
 
-/* For receives from any peer. A channel shares the node's, unless a layer above gives it others. */
+/* For receives from any peer. A peer shares the node's, unless a layer above gives it others. */
 typedef struct tow_any_source_queues {
     tow_inbox inboxes[TOW_SPACES];
     /* The latest receive to have taken a message, and the latest to have taken another peer's. */
@@ -35,18 +35,18 @@ typedef struct tow_mailbox {
     uint64_t seq;       /* Orders receives among themselves, and messages among themselves. */
     tow_index receives; /* By inbox and tag. */
     tow_index unexpected_msgs; /* By inbox and tag. */
-    tow_index offers;          /* Theirs that wait, by channel and id. */
+    tow_index offers;          /* Unexpected RTSs, by peer and bulk id. */
     tow_index pulls;           /* Receives that are pulling, by their peer's inbox and their tag. */
     tow_pool small_unexpected_msgs;
 
     uint64_t eager_max, cost_max, window_max, pool;
     uint64_t committed;  /* Credit that peers have, and the cost of what is held. */
-    uint64_t widened;    /* What the channels' windows have beyond their quotas. */
-    tow_list starved;    /* Channels that got less credit than they should have. */
-    tow_list restricted; /* Channels that came while the node was full: see credit.c. */
-    tow_list departed;   /* Channels that have gone, and whose messages wait. */
+    uint64_t widened;    /* What the peers' windows have beyond their quotas. */
+    tow_list starved;    /* Peers that got less credit than they should have. */
+    tow_list restricted; /* Peers that came while the node was full: see credit.c. */
+    tow_list departed;   /* Peers that have gone, and whose messages wait. */
     size_t departed_count;
-    uint64_t empty_messages; /* That wait. */
+    uint64_t empty_messages; /* Unexpected messages with no bytes. */
     bool read_by_node;       /* The program has received or probed from any peer. */
     tow_msg_stats stats;
 } tow_mailbox;
@@ -61,7 +61,7 @@ void tow_mailbox_close(tow_mailbox *mailbox);
 tow_op *tow_send_message(tow_peer *peer, tow_span *span, uint64_t tag,
                          const tow_op_settings *settings);
 
-/* What a receive matches. Without a `peer`, it takes from any that shares `commons`. */
+/* What a receive matches. Without a `peer`, it takes from any that shares `any_source`. */
 typedef struct tow_wanted {
     tow_peer *peer;
     tow_any_source_queues *any_source;
@@ -78,8 +78,8 @@ bool tow_recv_may_have_skipped(const tow_peer *peer);
 
 void tow_any_source_init(tow_any_source_queues *any_source);
 
-/* Keeps a peer's messages from the program. None has come yet, and `commons` lasts until the peer
- * has been closed on this side. */
+/* Keeps a peer's messages from the program. None has come yet, and `any_source` lasts until the
+ * peer has been closed on this side. */
 void tow_any_source_add(tow_any_source_queues *any_source, tow_peer *peer);
 
 /* These take the lock. A `peer` of NULL is any. */

@@ -8,7 +8,7 @@ enum {
 };
 
 _Static_assert(sizeof(tow_unexpected_msg) <= SMALL_UNEXPECTED_MSG,
-               "credit covers what an arrival takes");
+               "credit covers an unexpected message");
 
 void tow_inboxes_init(tow_inbox inboxes[TOW_SPACES])
 {

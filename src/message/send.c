@@ -2,7 +2,7 @@
 #include "gpu/span.h"
 #include "message/state.h"
 
-/* The id of the flush that a closing channel sends when it is out of credit. All credit that the
+/* The id of the flush that a closing peer sends when it is out of credit. All credit that the
  * peer is willing to give comes before the answer. */
 enum { PROBE = 0 };
 

@@ -35,7 +35,7 @@ typedef struct tow_msg_peer {
 
     tow_list queue;   /* Sends and flushes that have not gone, in order. */
     tow_list offered; /* Sends whose RTS has gone, in order. */
-    tow_list flushes; /* That have gone, in order. */
+    tow_list flushes; /* Flushes that have been sent, in order. */
     uint64_t credit, last_id;
     uint64_t eager_max;   /* A message up to this size goes eagerly, and waits for credit to. */
     uint64_t medium_max;  /* One up to this size does if it can at once, and otherwise as an RTS. */
@@ -51,13 +51,13 @@ typedef struct tow_msg_peer {
     uint64_t revoked;      /* Credit that it had when closing began, and may use until it hears. */
     uint64_t granted;      /* Credit that the peer has, as far as we know. */
     uint64_t held, window;
-    bool voided;       /* The peer's going has taken an offer with it. */
+    bool voided;       /* An RTS was dropped, since the peer has gone. */
     bool read_by_peer; /* The program has received from this peer alone. */
     tow_list starved, restricted, departed;
     tow_bulk_peer bulk;
 } tow_msg_peer;
 
-/* Adds to a counter of a channel and of its mailbox. */
+/* Adds to a counter of a peer and of its mailbox. */
 #define TOW_MSG_STAT_ADD(msg_peer, counter, change)                                                \
     ((msg_peer)->stats.counter += (change), (msg_peer)->mailbox->stats.counter += (change))
 
@@ -76,7 +76,7 @@ typedef struct tow_unexpected_msg {
     struct tow_queue_entry {
         tow_ordered listed;
         tow_keyed tagged;
-    } queue_entries[2]; /* In the shared inbox, and in the channel's. */
+    } queue_entries[2]; /* In the shared inbox, and in the peer's. */
     union {
         tow_keyed by_id;
         char first_byte; /* Of the message. */

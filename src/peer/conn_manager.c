@@ -46,7 +46,7 @@ static tow_peer *take_unaccepted(tow_conn_manager *cm)
     return entry ? TOW_CONTAINER_OF(entry, tow_peer, unaccepted) : NULL;
 }
 
-/* Gives the peer to the oldest accept, or else queues it before `place`. */
+/* Gives the peer to the oldest accept, or else queues it before `position`. */
 static void offer(tow_conn_manager *cm, tow_peer *peer, tow_list *sockaddr)
 {
     tow_peer_ref(peer);

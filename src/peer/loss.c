@@ -1,6 +1,6 @@
 /* Losses that the program has yet to be told of.
  *
- * A peer that goes without all that was sent to it stays in the roster's `losses` until the program
+ * A peer that goes without all that was sent to it stays in its node's tow_losses until the program
  * has been told: by an op of that peer that the program holds, or by a flush or a close of the
  * node, each of which reports one loss. Once the node is closing for an exit, nobody will look at
  * an op, and losses go to standard error. */

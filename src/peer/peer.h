@@ -1,11 +1,10 @@
-/* Peers, and the roster that holds a node's.
+/* A peer: one connection to another node.
  *
  * A peer only moves forward through its states. However it leaves, it passes through
  * TOW_PEER_ENDING. An orderly close is BYE both ways and then FIN both ways: after its BYE a side
  * starts nothing, and its FIN says that nothing it had started is still under way.
  *
- * What the frames from TOW_MESSAGE_FRAMES on mean is left to a service, which every peer has, and
- * to desks, which most peers never use. */
+ * What the frames from TOW_MESSAGE_FRAMES on mean is left to the protocols (protocol.h). */
 #ifndef TOW_PEER_PEER_H
 #define TOW_PEER_PEER_H
 
@@ -74,7 +73,7 @@ typedef struct tow_protocol {
     void (*free)(tow_conn_manager *cm);  /* Without the lock, as the node is freed. */
 } tow_protocol;
 
-/* What a connection is for. A `key` of 0 is the program's own; any other names a reception. */
+/* What a connection is for. A `key` of 0 is the program's own; any other names a tow_acceptor. */
 typedef struct tow_conn_private_data {
     uint64_t key, detail;
     bool hidden; /* From the program's list of peers, on both sides. */
@@ -87,7 +86,7 @@ typedef enum tow_accept_decision {
 } tow_accept_decision;
 
 /* Takes the connections that come with its key, in place of an accept. Its owner appends it to the
- * roster's `receptions`, and removes it. */
+ * `acceptors` of the tow_conn_manager, and removes it. */
 typedef struct tow_acceptor {
     tow_list link;
     uint64_t key;
@@ -115,7 +114,7 @@ typedef struct tow_loss {
     bool group_closed;   /* It is a rank of a group that no longer reports it. */
     bool dismissed;      /* The node has nothing more to report of it. */
     size_t told;         /* Ops that have told the program of the loss. */
-    tow_list link;       /* In the roster's `losses`, with a reference. */
+    tow_list link;       /* In its node's tow_losses, with a reference. */
 } tow_loss;
 
 /* What both sides derive from a TCP handshake. A data socket proves the key. */
@@ -129,7 +128,7 @@ struct tow_peer {
     tow_link *link; /* NULL once gone. */
     tow_engine *engine;
     tow_conn_manager *cm;
-    size_t references; /* One is the roster's, until it has gone. */
+    size_t references; /* One is held by `cm`, until it has gone. */
     tow_list backlog;  /* Control frames that the link had no room for. */
     size_t backlog_count;
     uint64_t progress; /* Counts what has come from it, but for heartbeats. */
@@ -212,7 +211,7 @@ struct tow_conn_manager {
     size_t pending_conn_count;
     uint64_t warned_until; /* Paces the warnings about callers that lack the token. */
     int spare;        /* A descriptor to give up, in order to tell a caller that none is left. */
-    tow_timer reopen; /* Runs while the doors are not watched. */
+    tow_timer reopen; /* Runs while the listening sockets are not watched. */
     uint8_t address[TOW_ADDRESS_MAX];
     size_t address_size;
 
@@ -253,7 +252,7 @@ tow_status tow_protocols_admit(tow_conn_manager *cm);
 void tow_protocols_close(tow_conn_manager *cm);
 void tow_protocols_free(tow_conn_manager *cm);
 
-/* dial.c; one of `target` and `address` is NULL, and `purpose` may be. */
+/* dial.c; one of `target` and `address` is NULL, and `private_data` may be. */
 tow_op *tow_cm_connect(tow_conn_manager *cm, const tow_host_port *target,
                        const tow_address *address, const tow_conn_private_data *private_data,
                        const tow_op_settings *settings);
@@ -263,7 +262,7 @@ void tow_dials_close(tow_conn_manager *cm);
  * reached another node, or was turned away. Other failures may be this side's own. */
 bool tow_connect_found_nobody(const tow_op *op);
 
-/* Gives a pending connect another purpose. Once its handshake has ended, that comes too late. */
+/* Gives a pending connect another key. Once its handshake has ended, that comes too late. */
 void tow_connect_redirect(tow_op *op, uint64_t key);
 
 /* What a handshake has found out. The texts are empty for a peer that came by an address. */
@@ -291,10 +290,10 @@ bool tow_peer_has_traffic(const tow_peer *peer);
 /* Sends a control frame, now or as soon as there is room. */
 void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
 
-/* Takes a close as far as it can go. The service calls it when it may have become drained. */
+/* Takes a close as far as it can go. A protocol calls it when it may have become drained. */
 void tow_peer_advance(tow_peer *peer);
 
-/* Sends a frame, or returns false; the service is then told when there is room. */
+/* Sends a frame, or returns false; each protocol's `room` then follows. */
 static inline bool tow_peer_try(tow_peer *peer, const tow_frame *frame, const tow_span *payload)
 {
     return !peer->backlog_count && peer->link->methods->send(peer->link, frame, payload);
@@ -328,7 +327,7 @@ static inline void tow_ack_received(tow_peer *peer)
 void tow_loss_progress(tow_peer *peer);         /* Lists or prints its loss, if that is due. */
 void tow_loss_dismiss(tow_peer *peer);          /* The node is not to report it. */
 void tow_loss_tell(tow_peer *peer, tow_op *op); /* The op is about to fail for the peer's loss. */
-void tow_loss_fail(tow_peer *peer, tow_op *op); /* Fails it with the peer's verdict. */
+void tow_loss_fail(tow_peer *peer, tow_op *op); /* Fails it with the peer's `close_status`. */
 void tow_losses_dismiss(tow_conn_manager *cm);
 void tow_losses_print(tow_conn_manager *cm);
 
@@ -340,7 +339,7 @@ tow_op *tow_peer_await_departure(tow_peer *peer, const tow_op_settings *settings
 void tow_peer_free(tow_peer *peer);
 void tow_peer_end_close_waiters(tow_peer *peer);
 
-/* Ends an op with the peer's fate. */
+/* Ends an op with the peer's `error`. */
 void tow_peer_fail(tow_peer *peer, tow_op *op);
 
 static inline tow_peer *tow_peer_ref(tow_peer *peer)

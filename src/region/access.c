@@ -1,5 +1,5 @@
 /* Reads, writes and atomics, from their start to their end. Each goes through its region's window
- * if that suits it, and otherwise in legs. */
+ * if that suits it, and otherwise in fragments. */
 #include "gpu/span.h"
 #include "message/mailbox.h"
 #include "region/state.h"
@@ -11,7 +11,7 @@ typedef struct tow_notification {
     tow_watch watch;
     tow_access *access;
     tow_op *send;
-    tow_list link; /* In its side's notices, unless it has become void. */
+    tow_list link; /* In its peer's `notifications`, unless it has become void. */
     uint64_t tag;
     size_t size;
     char bytes[];
@@ -292,7 +292,7 @@ static void launch(tow_access *access)
     tow_access_pump(region_peer);
 }
 
-/* Takes over what `plan` owns, unless it returns NULL. `verdict` is that of tow_batch_plan(). */
+/* Takes over what `plan` owns, unless it returns NULL. `result` is that of tow_batch_plan(). */
 static tow_op *begin(tow_access *plan, tow_status result, const tow_op_settings *settings)
 {
     tow_remote *remote = plan->remote;

@@ -1,4 +1,5 @@
-/* From a user's blocks to a batch: all are checked before a byte moves, and neighbours are merged.
+/* From a user's blocks to a batch: all are checked before a byte moves, and adjacent ones are
+ * merged.
  */
 #include "region/state.h"
 

@@ -1,4 +1,5 @@
-/* The asking side of an access that its owner serves: cutting it into legs, and their answers. */
+/* The asking side of an access that its owner serves: cutting it into fragments, and their answers.
+ */
 #include "region/state.h"
 
 /* Enough to keep a link busy, and little enough that a large message does not wait long behind. */
@@ -17,8 +18,8 @@ typedef struct fragment {
 
 static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result);
 
-/* Takes the next blocks of the batch, into the leg's span and into `rows`. Returns their number, or
- * 0 if memory ran out. */
+/* Takes the next blocks of the batch, into the fragment's span and into `rows`. Returns their
+ * number, or 0 if memory ran out. */
 static size_t cut(fragment *one, tow_batch *batch, tow_row *rows)
 {
     tow_span *view = &one->bulk.span;

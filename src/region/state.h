@@ -24,7 +24,7 @@
 #include "link/window.h"
 #include "region/region.h"
 
-/* `id` is that of a lookup or a leg, and `tag` that of a region, unless it says otherwise. */
+/* `id` is that of a lookup or a fragment, and `tag` that of a region, unless it says otherwise. */
 enum {
     TOW_FRAME_LOOKUP = TOW_REGION_FRAMES, /* size: whether to wait; the name */
     TOW_FRAME_FORGET,
@@ -86,7 +86,8 @@ struct tow_region {
 
 struct tow_remote {
     tow_peer *peer;
-    size_t references; /* One is its side's, until the region or the peer has gone. */
+    size_t
+        references; /* One is held by its tow_region_peer, until the region or the peer has gone. */
     tow_list link;
     tow_keyed by_id;
     uint64_t id, size;
@@ -96,7 +97,7 @@ struct tow_remote {
     char name[];
 };
 
-/* One peer's part in all this. */
+/* A peer's state. */
 typedef struct tow_region_peer {
     tow_peer *peer;
     tow_regions *regions;
@@ -107,8 +108,8 @@ typedef struct tow_region_peer {
     /* As the one that asks. */
     tow_list lookups, remotes;
     tow_list accesses;      /* In the order of their start. */
-    tow_list notifications; /* Theirs, likewise. */
-    tow_list queue;         /* Accesses with legs yet to send. */
+    tow_list notifications; /* The notifications of those accesses, in the same order. */
+    tow_list queue;         /* Accesses with fragments yet to send. */
     tow_list fragments;
     size_t lookup_count, fragment_count;
     uint64_t fragment_bytes, last_id;
@@ -120,12 +121,12 @@ typedef struct tow_access {
     tow_block only_block;
     tow_remote *remote;
     struct tow_notification *notification;
-    tow_list link;       /* In its side's accesses. */
-    tow_list queue_link; /* In its side's queue, or among the runnable. */
+    tow_list link;       /* In its peer's `accesses`. */
+    tow_list queue_link; /* In its peer's `queue`, or in its node's `runnable`. */
     uint64_t serial;
     unsigned fragments;
     tow_status failure; /* The first that the owner or the window reported. */
-    bool cut_short;     /* A leg was given up. */
+    bool cut_short;     /* A fragment was given up. */
 } tow_access;
 
 _Static_assert(sizeof(tow_access) <= TOW_OP_SIZE, "an access fits an op");
@@ -156,7 +157,7 @@ tow_named *tow_named_find(const tow_index *index, const char *name);
 
 /* expose.c */
 tow_region *tow_region_find(const tow_regions *regions, uint64_t id);
-void tow_region_progress(tow_region *region); /* A job or a holder has left it. */
+void tow_region_progress(tow_region *region); /* A request or a holder has left it. */
 
 /* holders.c */
 void tow_holders_on_frame(tow_region_peer *region_peer, const tow_frame *frame, const void *payload,
@@ -187,7 +188,7 @@ tow_status tow_batch_plan(tow_batch *batch, tow_block *only_block, const tow_rem
 void tow_access_init_poller(tow_regions *regions);
 void tow_access_progress(tow_access *access); /* Ends it, if it can. It may be gone on return. */
 void tow_access_progress_all(tow_region_peer *region_peer);
-void tow_access_pump(tow_region_peer *region_peer); /* Follows every review. */
+void tow_access_pump(tow_region_peer *region_peer); /* Follows every tow_access_progress(). */
 
 /* fragments.c */
 void tow_fragments_send(tow_region_peer *region_peer);

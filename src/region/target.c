@@ -1,4 +1,4 @@
-/* The owner's side of an access: checking a leg, moving its bytes, and answering. */
+/* The owner's side of an access: checking a fragment, moving its bytes, and answering. */
 #include "bulk/gpu/gpu_node.h"
 #include "region/state.h"
 
@@ -7,10 +7,10 @@ typedef struct target_request {
     uint64_t id;
     tow_access_opcode opcode;
     bool moving;   /* It has a bulk that has not ended. */
-    tow_list link; /* In its side's jobs or answers. */
+    tow_list link; /* In its peer's `target_requests` or `answers`. */
     tow_list of_region;
     tow_region_peer *region_peer;
-    tow_region *region; /* For as long as the job may touch it. */
+    tow_region *region; /* For as long as the request may touch it. */
     tow_status status;
     uint64_t offset, operands[2], old_value; /* Of an atomic. */
     tow_poll_entry poll_entry;               /* While an atomic waits for its region's stream. */
@@ -123,7 +123,7 @@ static tow_status enter_region(target_request *one, const tow_frame *frame)
     return TOW_OK;
 }
 
-/* TOW_PENDING if the job is not to be answered now. */
+/* TOW_PENDING if the request is not to be answered now. */
 static tow_status operate_on_gpu(target_request *one, const tow_span *span)
 {
     tow_peer *peer = one->region_peer->peer;
@@ -152,7 +152,7 @@ static tow_status apply_atomic(target_request *one)
     return TOW_OK;
 }
 
-/* A job that was evicted meanwhile has its status, and no region. */
+/* A request that was evicted meanwhile has its status, and no region. */
 static bool resume_atomic(tow_poll_entry *poll_entry)
 {
     target_request *one = TOW_CONTAINER_OF(poll_entry, target_request, poll_entry);

@@ -1,7 +1,8 @@
 /* Our calls, from their start to their answer.
  *
  * A call that has left holds a reference to its op, so that the op can end before the answer comes.
- * Each event records what has happened and calls progress(), which draws the conclusions. */
+ * Each event records what has happened and calls progress(), which ends the op or retires the call
+ * if that is due. */
 #include "gpu/span.h"
 #include "rpc/state.h"
 
@@ -10,7 +11,7 @@ typedef enum request_state { QUEUED, SENDING /* Its bulk has not ended. */, SENT
 /* The calls with one name and tag. It lasts while there are any. */
 typedef struct call_queue {
     tow_keyed keyed;
-    tow_list waiting; /* In its trunk's list, unless the queue is empty. */
+    tow_list waiting; /* In its peer's list, unless the queue is empty. */
     tow_list unsent;
     tow_call_window asked;
     tow_rpc_peer *rpc_peer;
@@ -27,7 +28,7 @@ typedef struct inbound_reply {
 typedef struct call_op {
     tow_op op;
     tow_bulk bulk;
-    tow_list link; /* In its lane's queue, or its trunk's calls. */
+    tow_list link; /* In its call queue, or its peer's calls. */
     tow_keyed by_id;
     call_queue *queue;
     inbound_reply *arriving; /* A large reply. */
@@ -226,7 +227,7 @@ static bool pump_call_queue(call_queue *queue)
     return true;
 }
 
-/* A lane that has had a turn goes to the back, so that none can keep the others waiting. */
+/* A call queue that has had a turn goes to the back, so that none can keep the others waiting. */
 void tow_caller_pump(tow_rpc_peer *rpc_peer)
 {
     if (tow_list_empty(&rpc_peer->waiting) || tow_peer_state_of(rpc_peer->peer) != TOW_PEER_OPEN)

@@ -71,11 +71,11 @@ typedef struct tow_rpc_node {
     tow_conn_manager *cm;
     tow_list served;
     tow_index names;       /* By key. */
-    tow_index call_queues; /* By trunk, and name and tag. */
-    tow_index calls;       /* By trunk and id. */
-    tow_index requests;    /* By trunk and id. */
-    uint64_t left_behind;  /* The cost of told requests whose peers have gone. */
-    void *spare;           /* A huge block. */
+    tow_index call_queues; /* By peer, and name and tag. */
+    tow_index calls;       /* By peer and id. */
+    tow_index requests;    /* By peer and id. */
+    uint64_t left_behind;  /* The cost of one-way requests whose peers have gone. */
+    void *spare;           /* The huge block that was freed last: see block.c. */
     uint64_t spare_size;
     tow_timer spare_deadline;
 } tow_rpc_node;
@@ -86,15 +86,15 @@ typedef struct tow_rpc_peer {
     tow_rpc_node *rpc_node;
     size_t offered_replies;
 
-    tow_list calls;   /* Ours that have left, until they are answered. */
-    tow_list waiting; /* Lanes with calls that have not. */
+    tow_list calls;   /* Calls that have been sent, until they are answered. */
+    tow_list waiting; /* Call queues with calls that have not been sent. */
     tow_call_window asked;
     uint64_t last_id;
 
-    tow_list requests; /* Theirs, until the answer has gone. */
+    tow_list requests; /* The peer's calls, until the answer has been sent. */
     tow_list replies;  /* Those whose replies wait for room. */
     tow_call_window owed;
-    bool dropped_tell; /* That has been reported. */
+    bool dropped_tell; /* A dropped tell has been reported. */
 } tow_rpc_peer;
 
 typedef enum tow_request_state {
@@ -112,7 +112,7 @@ typedef struct tow_request {
     tow_rpc_peer *rpc_peer;
     tow_request_state state;
     bool one_way, abandoned;
-    bool owed; /* It is in the trunk's index and window. */
+    bool owed; /* It is in the peer's index and window. */
     uint64_t id, name, tag, size;
     void *data; /* Until it is taken. */
     tow_list member;

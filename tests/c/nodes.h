@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <towline/towline.h>
 
-/* Sizes that go in one frame, and by offer and claim. */
+/* Sizes that go in one frame, and by rendezvous. */
 enum { SMALL = 1000, LARGE = (1 << 20) + 3 };
 
 typedef struct side {

@@ -14,7 +14,7 @@ TEST(an_index_finds_the_lowest_rank_of_each_key)
     tow_index index;
     tow_index_init(&index);
     for (int step = 0; step < 10000; step++) {
-        /* An entry's number is its rank. */
+        /* An entry's number is its `seq`. */
         size_t rank = test_random(ENTRIES);
         if (present[rank])
             tow_index_remove(&index, &entries[rank]);

@@ -1,4 +1,4 @@
-/* Addresses and letters, as bytes and on a socket. */
+/* Addresses and handshake messages, as bytes and on a socket. */
 #include "nodes.h"
 #include "peer/address.h"
 #include "peer/handshake_msg.h"

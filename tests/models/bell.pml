@@ -1,4 +1,4 @@
-/* The bell of a local link (src/link/shm/state.h, local.c): a writer sends records through a ring
+/* The doorbell of a shared-memory link (src/link/shm/state.h, shm.c): a writer sends records through a ring
  * to a reader, and either may go to sleep whenever it finds nothing to do.
  *
  * Each side's stores pass through a buffer of its own and reach memory later, in order, as on
@@ -76,7 +76,7 @@ inline work() {
 #endif
 }
 
-/* cool(), the sleep, answer_bell() and warm(). */
+/* arm(), the sleep, answer_doorbell() and disarm(). */
 inline rest() {
 #ifdef WITHOUT_ROOM_BIT
     store(BELL(me), WORK);

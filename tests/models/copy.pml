@@ -15,18 +15,18 @@
  * WITHOUT_OPEN_CHECK     it sets BUSY in a slot that has been shut since it looked
  * WITHOUT_SERIAL         it takes the next transfer for the one that it had planned
  * WITHOUT_GIVING_BACK    it keeps a share that it failed to write
- * WITHOUT_GATE           its call does not begin with the owner's gate
+ * WITHOUT_GATE           its call does not begin with the owner's guard page
  * WITHOUT_ZEROING        the owner leaves the iovecs as they are
  * WITHOUT_LAST_TO_FIRST  it zeroes them from first to last
  * WITHOUT_WAITING        it takes its buffer back once it has zeroed them
  * WITHOUT_PROC           it waits for BUSY alone
  * WITHOUT_THREAD_ID      it looks at the process, and not at the thread that writes
  * WITHOUT_BUSY_CHECK     it calls a transfer whole while the last share is being written
- * WITHOUT_SOURCE_CHECK   it does not check, after reading, that the source still stands
+ * WITHOUT_SOURCE_CHECK   it does not check, after reading, that the source is still valid
  */
 
 #define TRANSFERS 2
-#define VECTORS 3 /* The gate, and the two pieces. */
+#define VECTORS 3 /* The guard page, and the two pieces. */
 
 /* The slot. Its state is one word, of which `left` is the share that nobody has taken. */
 bool open, busy, left;
@@ -191,7 +191,7 @@ inline revoke() {
 #define source_stands() (!closed)
 #endif
 
-/* pull(), and close_link() on the owner's side. */
+/* reader.c, and close_link() on the owner's side. */
 proctype owner() {
     do
     :: atomic {

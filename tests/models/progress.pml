@@ -3,17 +3,17 @@
  *
  * Each waiter has one op, which a message from the peer or a cancel ends. One more message is for
  * nobody. Messages may never come, and threads may never call. An atomic block is a stretch under
- * the engine's lock. Cooling is one step here: bell.pml shows that it acts like one. Time is left
+ * the engine's lock. Arming is one step here: bell.pml shows that it acts like one. Time is left
  * out, so a spin and a tick end at any moment, and no timeout rescues a sleeper.
  *
  * Properties, when nothing can move any more:
  * - every message that came has been taken in, and no thread sleeps for an op that has ended;
- * - no poller is hot, and no thread follows without a lead.
+ * - every poller is armed, and no thread follows without a lead.
  *
  * WITHOUT_COOLING_FIRST  a lead or the background thread sleeps though a poller has work
- * WITHOUT_SETTLING       releasing the lock leaves a poller hot behind a sleeper's back
+ * WITHOUT_SETTLING       releasing the lock leaves a poller disarmed while a thread sleeps
  * WITHOUT_WAKING_LEAD    an op that another thread ends does not wake its lead
- * WITHOUT_SOLE_HARVEST   spinners harvest while a lead sleeps, and can take its wake-up
+ * WITHOUT_SOLE_HARVEST   spinners poll the epoll set while a lead sleeps, and can take its wake-up
  * WITHOUT_PROMOTION      a thread that leaves does not wake a follower
  * WITHOUT_TICKS_AGAIN    a thread that leaves does not restart the background thread's ticks
  * WITHOUT_ALARM          the ticks are restarted without waking the background thread
@@ -86,7 +86,7 @@ inline serve_sources() {
     waker = false
 }
 
-/* One turn of tow_drive(): a poll, and now and then a harvest or a sweep. */
+/* One iteration of tow_drive(): a poll, and now and then the epoll set or a sweep. */
 inline turn() {
     if
     :: hot -> finish(arrived); arrived = 0
@@ -180,7 +180,7 @@ inline sleep_as_follower() {
     atomic { following = following & ~bit_of(me); woken = woken & ~bit_of(me); spinners++ }
 }
 
-/* tow_op_wait_for(). A waiter leaves when its op has ended, or at any time for lack of patience. */
+/* tow_op_wait_for(). A waiter leaves when its op has ended, or at any time for a timeout. */
 proctype waiter(byte me) {
     bool had_socket, had_waker, here;
     if

@@ -1,4 +1,4 @@
-/* The receiving end of a transfer that the ferry takes across. */
+/* The receiving end of a transfer that has GPU memory at either end. */
 #include "bulk/gpu/state.h"
 
 /* A host buffer was given to the link, before we knew where the sender's is. */

@@ -1,17 +1,18 @@
-/* Lending a program's own GPU memory to a neighbour, which then needs only one copy.
+/* Exporting a program's own GPU memory to a local peer, which then needs only one copy.
  *
- * Whole allocations are lent. The borrower keeps them in the transfer's `remote`: a piece's `start`
- * is the lender's address, and its `data` the borrower's. */
+ * Whole allocations are exported. The importer keeps them in the transfer's `remote`: a piece's
+ * `start` is the exporter's address, and its `data` the importer's. */
 #include "bulk/gpu/state.h"
 
 /* Mapping an allocation takes as long as a second copy of far more than this. But the mapping is
  * kept, and programs use their buffers again. */
 enum { BYTES_PER_ALLOCATION = 1 << 20 };
 
-/* After the last loan. What the lender frees stays taken while it is mapped. */
+/* How long mappings are kept after the last import. What the exporter frees stays allocated while
+ * it is mapped. */
 #define KEPT_FOR (2 * TOW_SECOND)
 
-/* After a refusal, the lender does not ask again so soon. */
+/* After a refusal, the exporter does not ask again so soon. */
 #define REST (100 * TOW_MS)
 
 static bool is_within(struct iovec part, uint64_t start, uint64_t size)
@@ -94,7 +95,7 @@ bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const vo
     return status == TOW_OK;
 }
 
-/* NULL if it was not lent. The search starts at `*at`, where the last one ended. */
+/* NULL if it was not exported. The search starts at `*at`, where the last one ended. */
 static char *translate(const tow_span *exported, struct iovec place, size_t *at)
 {
     for (size_t tried = 0; tried < exported->count; tried++, *at = (*at + 1) % exported->count) {

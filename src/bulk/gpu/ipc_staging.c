@@ -1,4 +1,4 @@
-/* The shares that a peer and we have of each other. */
+/* The staging buffers that we have offered to a peer, and those of the peer that we have mapped. */
 #include "bulk/gpu/state.h"
 
 enum { MAPPINGS_MAX = 2 * TOW_GPUS_MAX };

@@ -1,4 +1,4 @@
-/* The sending end of a transfer that the ferry takes across. */
+/* The sending end of a transfer that has GPU memory at either end. */
 #include "bulk/gpu/state.h"
 
 enum { PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) };

@@ -1,4 +1,4 @@
-/* Which way the bytes of a GPU buffer can take to a peer. */
+/* Which path the bytes of a GPU buffer can take to a peer. */
 #include "bulk/gpu/state.h"
 
 tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span)
@@ -9,7 +9,7 @@ tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span 
         return TOW_STAGED;
     if (peer->link->direct)
         return pipeline->indirect ? TOW_STAGED : TOW_DIRECT;
-    /* A neighbour maps more than the bytes that are meant for it, so it must be trusted. */
+    /* A local peer maps more than the bytes that are meant for it, so it must be trusted. */
     bool local_peer = tow_link_has(peer->link, TOW_LINK_SAME_HOST) && !peer->peer_info.same_process;
     return local_peer && peer->trusted ? TOW_IPC : TOW_STAGED;
 }

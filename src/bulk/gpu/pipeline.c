@@ -1,4 +1,4 @@
-/* Joins the ferry to peers, and holds what both directions need. */
+/* Joins the pipeline to peers, and holds what both directions need. */
 #include "bulk/gpu/state.h"
 
 enum { ALL_CHUNKS = 2 * TOW_CHUNKS };

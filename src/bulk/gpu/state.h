@@ -3,16 +3,17 @@
  * A transfer crosses in chunks, a few at a time in each direction, so that the copy from one GPU,
  * the link and the copy to the other all work at once:
  *
- *     BEGIN ->     <- REFUSE         if that way does not suit it; the sender begins another way
+ *     BEGIN ->     <- REFUSE         if that path does not suit it; the sender tries another
  *     BEGIN ->     <- READY          once the receiver's stream has finished with its buffer
  *     staged:        CHUNK ->    (the chunk moves as a bulk of its own)     <- TAKEN
  *     direct:        CHUNK ->    (the receiver's card fetches it)           <- TAKEN
- *     shared, lent:  CHUNK ->    (the receiver copies it from its mapping)  <- TAKEN    END ->
+ *     IPC paths:     CHUNK ->    (the receiver copies it from its mapping)  <- TAKEN    END ->
  *
  * A staged chunk moves over the link: from or to pinned memory at an end that has a GPU
  * buffer, and otherwise the buffer itself. The others stay on GPUs: a direct one in a copier's
- * buffer, a shared one in the sender's share, and a lent one where the program has it. A sender
- * that has given up on us uses its memory for other things, so only END makes mapped chunks good.
+ * buffer, one on TOW_IPC_STAGED in the sender's staging buffer, and one on TOW_IPC where the
+ * program has it. A sender that has given up on us uses its memory for other things, so only END
+ * makes mapped chunks good.
  *
  * A transfer that stops lets go of its chunks, which then finish without it. Every CHUNK gets a
  * TAKEN, also one whose transfer has stopped.
@@ -28,7 +29,7 @@
 #include "gpu/gpu.h"
 #include "link/ucx/ipc.h"
 
-/* From the slowest. A transfer may have staged chunks, whatever its way. */
+/* From the slowest. A transfer may have staged chunks, whatever its path. */
 typedef enum tow_gpu_path {
     TOW_STAGED,
     TOW_DIRECT,
@@ -87,17 +88,18 @@ static inline uint64_t tow_chunk_bulk_id(const tow_chunk *chunk)
     return TOW_BULK_ID(TOW_GPU_FRAMES, chunk->number);
 }
 
-/* One peer's part in all this. Of a transfer that is here, `done` counts the bytes that have been
- * cut into chunks, `requests` the chunks in use, and `remote` is the share or the borrowed memory.
+/* A peer's state. Of a transfer that is here, `done` counts the bytes that have been
+ * cut into chunks, `requests` the chunks in use, and `remote` is the staging buffer or the imported
+ * memory.
  */
 typedef struct tow_gpu_pipeline {
     tow_peer *peer;
     tow_poll_entry poll_entry;
     unsigned steps;          /* Grows whenever something has happened. */
     bool wants_room;         /* A small payload was not ready. */
-    bool ipc_staging_failed; /* Sharing has failed once. */
+    bool ipc_staging_failed; /* TOW_IPC_STAGED has failed once. */
     bool indirect;           /* So has GPUDirect. */
-    bool export_failed;      /* So has a loan, but the next may work. */
+    bool export_failed;      /* So has an export, but the next may work. */
     uint64_t refused_at;     /* When the peer last refused one. */
     tow_ucx_ipc_exporter *ipc_exporter;
     tow_timer import_timer;
@@ -121,7 +123,8 @@ static inline void tow_gpu_pipeline_say(tow_gpu_pipeline *pipeline, tow_frame fr
 /* pipeline.c */
 void tow_gpu_pipeline_pump(tow_gpu_pipeline *pipeline);
 tow_transfer *tow_gpu_pipeline_find(const tow_list *list, uint64_t id);
-/* Whether `status` is TOW_OK. If it is pending, the ferry looks again; otherwise the link breaks.
+/* Whether `status` is TOW_OK. If it is pending, the pipeline looks again; otherwise the link
+ * breaks.
  */
 bool tow_gpu_pipeline_passes(tow_gpu_pipeline *pipeline, tow_status status);
 /* Gives a free chunk its bytes, and the memory that they pass through. */
@@ -146,7 +149,7 @@ size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span,
                       char *ipc_export); /* May be 0. */
 bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *ipc_export,
                     size_t size);
-/* Makes the chunk's part of the places that its sender names. False if they were not lent. */
+/* Makes the chunk's part of the places that its sender names. False if they were not exported. */
 bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *places,
                        size_t size);
 void tow_ipc_close(tow_gpu_pipeline *pipeline);

@@ -78,7 +78,7 @@ static void ask_for_huge_pages(char *data, size_t size)
     madvise(data, size, COLLAPSE);
 }
 
-/* Sealed, so that a neighbour can neither write it nor be made to fault by it. */
+/* Sealed, so that a local peer can neither write it nor be made to fault by it. */
 static tow_status map(allocation *made)
 {
     struct stat facts;

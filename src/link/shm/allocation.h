@@ -1,4 +1,4 @@
-/* Where the memory of tow_allocate() is, for a neighbour that wants to map it. */
+/* Where the memory of tow_allocate() is, for a local peer that wants to map it. */
 #ifndef TOW_LINK_SHM_ALLOCATION_H
 #define TOW_LINK_SHM_ALLOCATION_H
 

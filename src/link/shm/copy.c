@@ -1,7 +1,7 @@
 /* Copies between two processes: the receiver reads from the front of a transfer while the sender
  * writes from its back. This is where corruption would come from, so these are the rules.
  *
- * A reader checks after copying that the source still stands: the last bytes of each read are the
+ * A reader checks after copying that the source is still valid: the last bytes of each read are the
  * other process's key, and the link then checks that it has not been closed. So the owner of a
  * source can leave without waiting.
  *
@@ -9,8 +9,8 @@
  * kernel reads them when the system call begins, and a thread stops only between system calls.
  * 1. Before each call the writer publishes its thread id, fills the iovecs, and only then sets
  *    BUSY, provided that the slot is still OPEN.
- * 2. The first iovec is one byte of a page at a random address in the owner, its gate. The call
- *    therefore fails in a stranger that has come by the owner's process id.
+ * 2. The first iovec is one byte of a page at a random address in the owner, its guard page. The
+ * call therefore fails in a stranger that has come by the owner's process id.
  * 3. To revoke, the owner clears OPEN and then zeroes the sizes from last to first, so that the
  *    kernel never sees a later piece without an earlier one and shifts bytes into it.
  * 4. It then waits until BUSY clears, or /proc shows that very thread stopped or dead. End-of-file
@@ -302,7 +302,7 @@ bool tow_copy_wanted(const tow_slot *slot, uint32_t *serial)
     return has_share(state);
 }
 
-/* One call's worth of writing. Entry 0 of both arrays is the gate's byte. */
+/* One call's worth of writing. Entry 0 of both arrays is the byte of the guard page. */
 typedef struct share {
     size_t units, size, locals, remotes;
     struct iovec local[TOW_SLOT_VECTORS], remote[TOW_SLOT_VECTORS];

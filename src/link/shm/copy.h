@@ -24,7 +24,7 @@ typedef struct tow_slot {
 /* How a process introduces itself. This travels in the handshake. */
 typedef struct tow_identity {
     uint64_t pid, pid_namespace;
-    uint64_t guard_page, key; /* `gate` is 0 if it takes no part in copies. */
+    uint64_t guard_page, key; /* `guard_page` is 0 if it takes no part in copies. */
 } tow_identity;
 
 /* The process on the other side, and what we may do with it. */
@@ -42,7 +42,7 @@ int tow_yama_scope(void);
 /* Also lets other processes copy from and to this one, as far as `single_copy` allows. */
 tow_identity tow_identity_get(const tow_config *config);
 
-/* `pid` is the kernel's word for who is on the socket. */
+/* `pid` comes from the socket's SO_PEERCRED. */
 void tow_local_peer_probe(tow_local_peer *local_peer, pid_t pid, const tow_identity *ours,
                           const tow_identity *theirs);
 

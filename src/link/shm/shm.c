@@ -1,4 +1,4 @@
-/* A local link's life, its frames and its sleep. */
+/* The shared-memory link: attaching, frames, doorbells and closing. */
 #include "link/shm/shm.h"
 
 #include "core/memfd.h"

@@ -1,11 +1,11 @@
-/* The state of a local link, for the files of this folder.
+/* The state of a shared-memory link, for the files of this folder.
  *
  * The two processes share a segment with one half for each. Their Unix socket carries nothing but
  * doorbells, and its end-of-file.
  *
- * Sleeping: a side that cools sets its `bell` and then looks for work. A side that makes work
- * publishes it and then looks at the other's `bell`. Both have a full fence between the two steps,
- * so at least one of them sees the other. */
+ * Sleeping: a side that arms its poller sets its `doorbell` and then looks for work. A side that
+ * makes work publishes it and then looks at the other's `doorbell`. Both have a full fence between
+ * the two steps, so at least one of them sees the other. */
 #ifndef TOW_LINK_SHM_STATE_H
 #define TOW_LINK_SHM_STATE_H
 
@@ -21,7 +21,7 @@ enum { TOW_REGION_EPOCHS = 4096 };
 
 typedef struct tow_half {
     alignas(128) _Atomic uint32_t doorbell;
-    _Atomic uint32_t closed;               /* Its buffers no longer stand. */
+    _Atomic uint32_t closed; /* This side has left, so its buffers may have been freed. */
     alignas(128) _Atomic uint64_t count;   /* The link's `our_count`. */
     alignas(128) _Atomic uint64_t commits; /* The link's `inbound_commits`. */
     alignas(128) tow_slot slot;            /* For transfers to this side. */
@@ -65,7 +65,7 @@ typedef struct tow_shm_link {
     bool shares_writes, source_gone;
     bool denied; /* Reading worked once, and no longer does: one side has changed its user, say. */
     tow_local_peer local_peer;
-    _Atomic uint64_t proved_at; /* When a window last read the neighbour's key. */
+    _Atomic uint64_t proved_at; /* When a window last read the local peer's key. */
 
     tow_source socket;
     tow_timer recheck;

@@ -1,8 +1,8 @@
-/* Reading a neighbour's region without its help: out of a mapping of our own where the region is
+/* Reading a local peer's region without its help: out of a mapping of our own where the region is
  * allocated memory, and otherwise through the kernel.
  *
- * The owner keeps the region's id in a seal in the link's shared memory, and clears that to revoke.
- * A reader looks at the seal after each copy, so the owner never waits for it.
+ * The owner keeps the region's id in one of the link's `region_epochs`, and clears it to revoke. A
+ * reader checks that word after each copy, so the owner never waits for it.
  *
  * No write comes this way, since a memcpy that was frozen would go on after the region had closed.
  * Writes are transfers, whose writer can be revoked (copy.c). */
@@ -28,7 +28,7 @@ enum { FEW_BLOCKS = 64, BLOCK_MIN = 4096 };
 
 enum { SORTED_AT_ONCE = 4096 };
 
-/* A key is the seal's number, and then one of these for each piece of the region. */
+/* A key is an index into `region_epochs`, and then one of these for each piece of the region. */
 typedef struct key_piece {
     struct iovec place;
     tow_backing backing;
