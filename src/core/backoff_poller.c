@@ -3,7 +3,7 @@
 #define PAUSE_MIN (50 * TOW_US)
 #define PAUSE_MAX TOW_MS
 
-static unsigned poll_poll_entries(tow_poller *poller)
+static unsigned poll_entries(tow_poller *poller)
 {
     tow_backoff_poller *backoff_poller = TOW_CONTAINER_OF(poller, tow_backoff_poller, poller);
     uint64_t pause = backoff_poller->pause;
@@ -42,7 +42,7 @@ static bool arm(tow_poller *poller)
 void tow_backoff_poller_init(tow_backoff_poller *backoff_poller, tow_engine *engine)
 {
     *backoff_poller =
-        (tow_backoff_poller){engine, {.poll = poll_poll_entries, .arm = arm}, .pause = PAUSE_MIN};
+        (tow_backoff_poller){engine, {.poll = poll_entries, .arm = arm}, .pause = PAUSE_MIN};
     tow_list_init(&backoff_poller->poll_entries);
 }
 

@@ -36,7 +36,7 @@ struct tow_copier {
 };
 
 /* Ordinary memory that is then pinned, so that the kernel can copy it between processes. */
-static tow_status furnish(tow_copier *copier, size_t size)
+static tow_status set_up(tow_copier *copier, size_t size)
 {
     enum { PORTABLE_AND_MAPPED = 3 };
     int result = tow_cuda.cuMemHostRegister(copier->mapping, size, PORTABLE_AND_MAPPED);
@@ -67,7 +67,7 @@ static tow_status make(int device, tow_copier_kind kind, tow_copier **made)
         copier->buffer = pinned ? mapping + TABLE_SIZE : NULL;
         madvise(mapping, size, MADV_DONTFORK);
         tow_gpu_visit visit = tow_gpu_enter(device);
-        status = furnish(copier, size);
+        status = set_up(copier, size);
         tow_gpu_leave(visit);
     }
     if (status == TOW_OK) {

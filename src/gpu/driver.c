@@ -111,7 +111,7 @@ void tow_gpu_leave(tow_gpu_visit visit)
 }
 
 /* What a failed attempt has made serves the next. */
-static tow_status furnish(tow_gpu *gpu)
+static tow_status set_up(tow_gpu *gpu)
 {
     int result = 0;
     for (int i = 0; i < TOW_STREAMS && !result; i++)
@@ -144,7 +144,7 @@ static tow_status open_gpu(int device)
     if (result)
         return tow_cuda_check(result, "open the GPU");
     tow_gpu_visit visit = tow_gpu_enter(device);
-    tow_status status = furnish(gpu);
+    tow_status status = set_up(gpu);
     tow_gpu_leave(visit);
     gpu->open = status == TOW_OK;
     return status;

@@ -80,16 +80,16 @@ typedef struct tow_ipc_staging {
     tow_gpu_handle handle;
 } tow_ipc_staging;
 
-tow_status tow_ipc_staging_take(int device, tow_ipc_staging **share);
-void tow_ipc_staging_give(tow_ipc_staging *share);
+tow_status tow_ipc_staging_take(int device, tow_ipc_staging **staging);
+void tow_ipc_staging_give(tow_ipc_staging *staging);
 
 /* Between tow_gpu_enter() and tow_gpu_leave(): whether one mapping has all these bytes. */
 bool tow_gpu_has(char *data, size_t size);
 
 /* Maps another process's staging buffer for `device`, and sets `data`; the rest is filled in. */
-tow_status tow_ipc_staging_import(tow_ipc_staging *share);
+tow_status tow_ipc_staging_import(tow_ipc_staging *staging);
 
 /* Unmaps and frees it on a thread of its own, since that may wait for the whole GPU. */
-void tow_ipc_staging_unmap(tow_ipc_staging *share);
+void tow_ipc_staging_unmap(tow_ipc_staging *staging);
 
 #endif

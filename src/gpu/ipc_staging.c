@@ -6,11 +6,11 @@
 #include "core/process.h"
 #include "gpu/driver.h"
 
-tow_status tow_ipc_staging_take(int device, tow_ipc_staging **share)
+tow_status tow_ipc_staging_take(int device, tow_ipc_staging **staging)
 {
     tow_list *spare = tow_gpu_take_spare(&tow_gpus[device].spare_shares);
     if (spare) {
-        *share = TOW_CONTAINER_OF(spare, tow_ipc_staging, link);
+        *staging = TOW_CONTAINER_OF(spare, tow_ipc_staging, link);
         return TOW_OK;
     }
     tow_ipc_staging *made = malloc(sizeof *made);
@@ -28,13 +28,13 @@ tow_status tow_ipc_staging_take(int device, tow_ipc_staging **share)
     if (result)
         free(made);
     else
-        *share = made;
+        *staging = made;
     return tow_cuda_check(result, "share GPU memory");
 }
 
-void tow_ipc_staging_give(tow_ipc_staging *share)
+void tow_ipc_staging_give(tow_ipc_staging *staging)
 {
-    tow_gpu_give_spare(&tow_gpus[share->device].spare_shares, &share->link);
+    tow_gpu_give_spare(&tow_gpus[staging->device].spare_shares, &staging->link);
 }
 
 bool tow_gpu_has(char *data, size_t size)
@@ -45,32 +45,32 @@ bool tow_gpu_has(char *data, size_t size)
            size <= whole - (size_t)(data - start);
 }
 
-tow_status tow_ipc_staging_import(tow_ipc_staging *share)
+tow_status tow_ipc_staging_import(tow_ipc_staging *staging)
 {
     enum { ENABLE_PEER_ACCESS = 1, INVALID_VALUE = 1 };
     char *data = NULL;
-    tow_gpu_visit visit = tow_gpu_enter(share->device);
-    int result = tow_cuda.cuIpcOpenMemHandle(&data, share->handle, ENABLE_PEER_ACCESS);
+    tow_gpu_visit visit = tow_gpu_enter(staging->device);
+    int result = tow_cuda.cuIpcOpenMemHandle(&data, staging->handle, ENABLE_PEER_ACCESS);
     if (!result && !tow_gpu_has(data, TOW_IPC_STAGING_SIZE)) {
         tow_cuda.cuIpcCloseMemHandle(data);
         result = INVALID_VALUE;
     }
     tow_gpu_leave(visit);
-    share->data = result ? NULL : data;
+    staging->data = result ? NULL : data;
     return tow_cuda_check(result, "map its GPU memory");
 }
 
 static void *unmap(void *mapped)
 {
-    tow_ipc_staging *share = mapped;
-    tow_gpu_visit visit = tow_gpu_enter(share->device);
-    tow_cuda.cuIpcCloseMemHandle(share->data);
+    tow_ipc_staging *staging = mapped;
+    tow_gpu_visit visit = tow_gpu_enter(staging->device);
+    tow_cuda.cuIpcCloseMemHandle(staging->data);
     tow_gpu_leave(visit);
-    free(share);
+    free(staging);
     return NULL;
 }
 
-void tow_ipc_staging_unmap(tow_ipc_staging *share)
+void tow_ipc_staging_unmap(tow_ipc_staging *staging)
 {
-    tow_run_aside(unmap, share);
+    tow_run_aside(unmap, staging);
 }

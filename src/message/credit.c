@@ -104,7 +104,7 @@ void tow_credit_widen(tow_msg_peer *msg_peer, uint64_t size)
     grant(msg_peer, TOW_FRAME_CREDIT, more);
 }
 
-static void feed_the_starved(tow_mailbox *mailbox)
+static void refill_starved(tow_mailbox *mailbox)
 {
     while (!tow_list_empty(&mailbox->starved) &&
            left_of(mailbox->pool, mailbox->committed) >= mailbox->cost_max)
@@ -129,7 +129,7 @@ void tow_credit_release(tow_msg_peer *msg_peer, uint64_t cost)
     if (!msg_peer->stats.unexpected_messages)
         tow_leftovers_gone(msg_peer);
     lift_restrictions(msg_peer->mailbox);
-    feed_the_starved(msg_peer->mailbox);
+    refill_starved(msg_peer->mailbox);
     tow_credit_refill(msg_peer);
 }
 
@@ -141,5 +141,5 @@ void tow_credit_revoke(tow_msg_peer *msg_peer)
     msg_peer->granted = msg_peer->window = 0;
     tow_list_remove(&msg_peer->starved);
     tow_list_remove(&msg_peer->restricted);
-    feed_the_starved(msg_peer->mailbox);
+    refill_starved(msg_peer->mailbox);
 }

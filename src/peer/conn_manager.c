@@ -47,7 +47,7 @@ static tow_peer *take_unaccepted(tow_conn_manager *cm)
 }
 
 /* Gives the peer to the oldest accept, or else queues it before `position`. */
-static void offer(tow_conn_manager *cm, tow_peer *peer, tow_list *sockaddr)
+static void offer(tow_conn_manager *cm, tow_peer *peer, tow_list *position)
 {
     tow_peer_ref(peer);
     tow_op *op = tow_listed_pop(&cm->accepts);
@@ -55,7 +55,7 @@ static void offer(tow_conn_manager *cm, tow_peer *peer, tow_list *sockaddr)
         op->message.peer = peer;
         tow_op_finish(op, TOW_OK);
     } else {
-        tow_list_append(sockaddr, &peer->unaccepted);
+        tow_list_append(position, &peer->unaccepted);
         cm->unaccepted_count++;
     }
 }

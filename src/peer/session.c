@@ -9,12 +9,12 @@
 
 enum { BEATS_PER_TIMEOUT = 4, BACKLOG_MAX = 1 << 20 };
 
-typedef struct delayed {
+typedef struct backlog_frame {
     tow_list link;
     tow_frame frame;
     size_t size;
     char payload[];
-} delayed;
+} backlog_frame;
 
 static void enter(tow_peer *peer, tow_peer_state state)
 {
@@ -59,7 +59,7 @@ static void end(tow_peer *peer, tow_status close_status)
     tow_timer_stop(peer->engine, &peer->deferral);
     tow_timer_stop(peer->engine, &peer->acks.timer);
     for (tow_list *entry; (entry = tow_list_pop(&peer->backlog));)
-        free(TOW_CONTAINER_OF(entry, delayed, link));
+        free(TOW_CONTAINER_OF(entry, backlog_frame, link));
     peer->backlog_count = 0;
     tow_data_sockets_close(peer);
     peer->link->methods->close(peer->link);
@@ -89,7 +89,7 @@ TOW_NOINLINE void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const 
     if (tow_peer_state_of(peer) >= TOW_PEER_ENDING || tow_peer_try(peer, frame, &span))
         return;
     bool too_many = peer->backlog_count == BACKLOG_MAX;
-    delayed *later = too_many ? NULL : malloc(sizeof *later + size);
+    backlog_frame *later = too_many ? NULL : malloc(sizeof *later + size);
     if (!later) {
         tow_link_break(peer->link,
                        too_many ? "it does not read our answers" : "memory ran out on this side");
@@ -102,7 +102,7 @@ TOW_NOINLINE void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const 
     peer->backlog_count++;
 }
 
-static void say(tow_peer *peer, uint32_t kind)
+static void send_kind(tow_peer *peer, uint32_t kind)
 {
     tow_peer_signal(peer, &(tow_frame){.kind = kind}, NULL, 0);
 }
@@ -116,12 +116,12 @@ void tow_peer_advance(tow_peer *peer)
 {
     if (peer->state == TOW_PEER_DRAINING && tow_protocols_drained(peer)) {
         enter(peer, TOW_PEER_LEAVING);
-        say(peer, TOW_FRAME_BYE);
+        send_kind(peer, TOW_FRAME_BYE);
     }
     if (!finished(peer))
         return;
     if (!peer->sent_fin)
-        say(peer, TOW_FRAME_FIN);
+        send_kind(peer, TOW_FRAME_FIN);
     peer->sent_fin = true;
     if (peer->heard_fin && !peer->backlog_count)
         end(peer, TOW_OK);
@@ -203,7 +203,7 @@ static void on_heartbeat(tow_timer *timer)
     }
 }
 
-static void say_open(tow_peer *peer)
+static void send_open(tow_peer *peer)
 {
     tow_protocols_start(peer);
     const tow_conn_private_data *private_data = &peer->private_data;
@@ -218,7 +218,7 @@ static void enter_open(tow_peer *peer)
             peer->transports[0].name);
     enter(peer, TOW_PEER_OPEN);
     if (peer->called_us)
-        say_open(peer);
+        send_open(peer);
     else
         tow_data_sockets_await_demand(peer);
 }
@@ -304,7 +304,7 @@ static void on_room(void *user)
 {
     tow_peer *peer = user;
     TOW_LIST_EACH (entry, &peer->backlog) {
-        delayed *later = TOW_CONTAINER_OF(entry, delayed, link);
+        backlog_frame *later = TOW_CONTAINER_OF(entry, backlog_frame, link);
         tow_span payload = tow_span_of(later->payload, later->size);
         if (!peer->link->methods->send(peer->link, &later->frame, &payload))
             return;
@@ -353,23 +353,21 @@ static void on_closed(void *user)
     tow_peer_unref(peer);
 }
 
-static void describe(tow_peer *peer, const tow_link *link,
-                     const tow_handshake_result *handshake_result)
+static void describe(tow_peer *peer, const tow_link *link, const tow_handshake_result *result)
 {
     peer->peer_info = (tow_peer_info){.poller = link->poller, .same_process = link->same_process};
-    if (*handshake_result->remote_address)
-        tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%s",
-                   handshake_result->remote_address);
+    if (*result->remote_address)
+        tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%s", result->remote_address);
     else
         tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "node %08x",
-                   (uint32_t)(handshake_result->instance >> 32));
-    tow_format(peer->local_address, TOW_SOCKADDR_TEXT, "%s", handshake_result->local_address);
-    tow_format(peer->remote_address, TOW_SOCKADDR_TEXT, "%s", handshake_result->remote_address);
-    peer->called_us = handshake_result->called_us;
-    peer->instance = handshake_result->instance;
-    peer->private_data = handshake_result->private_data;
-    peer->trusted = handshake_result->trusted;
-    peer->listener = handshake_result->listener;
+                   (uint32_t)(result->instance >> 32));
+    tow_format(peer->local_address, TOW_SOCKADDR_TEXT, "%s", result->local_address);
+    tow_format(peer->remote_address, TOW_SOCKADDR_TEXT, "%s", result->remote_address);
+    peer->called_us = result->called_us;
+    peer->instance = result->instance;
+    peer->private_data = result->private_data;
+    peer->trusted = result->trusted;
+    peer->listener = result->listener;
     if (peer->listener)
         peer->listener->references++;
     peer->latency = link->latency;
@@ -379,7 +377,7 @@ static void describe(tow_peer *peer, const tow_link *link,
 }
 
 void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
-                    const tow_handshake_result *handshake_result)
+                    const tow_handshake_result *result)
 {
     TOW_ASSERT_LOCKED(cm->engine);
     static const tow_link_events events = {on_frame, on_room, on_released, on_broken, on_closed};
@@ -396,13 +394,13 @@ void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
     tow_list_init(&peer->close_waiters);
     tow_list_init(&peer->loss.link);
     tow_list_append(&cm->peers, &peer->member);
-    describe(peer, link, handshake_result);
-    uint64_t shorter = TOW_MIN(cm->config->peer_timeout, handshake_result->peer_timeout);
+    describe(peer, link, result);
+    uint64_t shorter = TOW_MIN(cm->config->peer_timeout, result->peer_timeout);
     peer->beat = TOW_MAX((shorter + BEATS_PER_TIMEOUT - 1) / BEATS_PER_TIMEOUT, TOW_MS);
     tow_timer_start(peer->engine, &peer->heartbeat, peer->beat, on_heartbeat);
     tow_protocols_init(peer);
     if (peer->called_us)
         cm->arriving_count++;
     else
-        say_open(peer);
+        send_open(peer);
 }

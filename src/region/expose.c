@@ -54,7 +54,7 @@ static void publish(tow_regions *regions, tow_region *region)
     regions->count++;
     tow_named_add(&regions->by_name, &region->named, region->name);
     tow_index_add(&regions->by_id, &region->by_id, NULL, region->mr.id, 0);
-    tow_holders_welcome(region);
+    tow_holders_answer_waiters(region);
 }
 
 tow_status tow_regions_expose(tow_regions *regions, const char *name, const tow_buffer *parts,
@@ -116,7 +116,7 @@ static void start_closing(tow_region *region)
     regions->count--;
     tow_index_remove(&regions->by_name, &region->named.keyed);
     tow_index_remove(&regions->by_id, &region->by_id);
-    tow_holders_dismiss(region);
+    tow_holders_revoke(region);
     region->references++;
     tow_target_requests_evict(region);
     tow_region_progress(region);

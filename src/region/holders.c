@@ -54,7 +54,7 @@ static size_t add_holder(tow_region_peer *region_peer, tow_region *region, char 
     return size;
 }
 
-static void tell(tow_region_peer *region_peer, uint64_t lookup, tow_region *region)
+static void send_found(tow_region_peer *region_peer, uint64_t lookup, tow_region *region)
 {
     char payload[TOW_PAYLOAD_MAX];
     size_t size = strlen(region->name) + 1;
@@ -91,7 +91,7 @@ static void add_waiter(tow_region_peer *region_peer, uint64_t id, const char *na
 
 static void go_on_preparing(tow_timer *timer)
 {
-    tow_holders_welcome(TOW_CONTAINER_OF(timer, tow_region, recheck));
+    tow_holders_answer_waiters(TOW_CONTAINER_OF(timer, tow_region, recheck));
 }
 
 /* Whether a lookup can be answered now. Until then it waits, as for a name that is not there. */
@@ -120,7 +120,7 @@ static void on_lookup(tow_region_peer *region_peer, const tow_frame *frame, cons
         return; /* Our BYE ends its lookup. */
     tow_named *found = tow_named_find(&region_peer->regions->by_name, name);
     if (found && prepare(region_peer, TOW_CONTAINER_OF(found, tow_region, named)))
-        tell(region_peer, frame->id, TOW_CONTAINER_OF(found, tow_region, named));
+        send_found(region_peer, frame->id, TOW_CONTAINER_OF(found, tow_region, named));
     else if (found || frame->size)
         add_waiter(region_peer, frame->id, name, length);
     else
@@ -167,22 +167,22 @@ void tow_holders_on_change(tow_region_peer *region_peer)
             let_go(TOW_CONTAINER_OF(entry, holder, of_region_peer));
 }
 
-void tow_holders_welcome(tow_region *region)
+void tow_holders_answer_waiters(tow_region *region)
 {
     for (tow_named *found; (found = tow_named_find(&region->regions->waiters, region->name));) {
         waiter *one = TOW_CONTAINER_OF(found, waiter, named);
         if (region->state == TOW_REGION_OPEN && !prepare(one->region_peer, region))
             return;
-        tell(one->region_peer, one->id, region);
+        send_found(one->region_peer, one->id, region);
         drop_waiter(one);
     }
 }
 
-void tow_holders_dismiss(tow_region *region)
+void tow_holders_revoke(tow_region *region)
 {
     /* Lookups that came in time still find it, with or without a key. */
     tow_timer_stop(region->regions->cm->engine, &region->recheck);
-    tow_holders_welcome(region);
+    tow_holders_answer_waiters(region);
     TOW_LIST_EACH (entry, &region->holders) {
         holder *one = TOW_CONTAINER_OF(entry, holder, of_region);
         tow_link *link = one->region_peer->peer->link;

@@ -163,8 +163,8 @@ void tow_region_progress(tow_region *region); /* A request or a holder has left 
 void tow_holders_on_frame(tow_region_peer *region_peer, const tow_frame *frame, const void *payload,
                           size_t size);
 void tow_holders_on_change(tow_region_peer *region_peer);
-void tow_holders_welcome(tow_region *region);
-void tow_holders_dismiss(tow_region *region);
+void tow_holders_answer_waiters(tow_region *region);
+void tow_holders_revoke(tow_region *region);
 
 /* target.c */
 void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame *frame,

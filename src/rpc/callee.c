@@ -22,7 +22,7 @@ static void free_request(tow_request *request)
     free(request);
 }
 
-static void write_off(tow_request *request)
+static void leave_window(tow_request *request)
 {
     tow_list_remove(&request->member);
     if (!request->owed)
@@ -50,7 +50,7 @@ static void complete(tow_request *request)
 {
     TOW_ASSERT(request->state != TOW_REQUEST_OVER);
     tow_request_unqueue(request);
-    write_off(request);
+    leave_window(request);
     request->state = TOW_REQUEST_OVER;
     if (request->watch)
         tow_op_fail(take_watch(request), TOW_CLOSED, "the call has been answered");
@@ -59,7 +59,7 @@ static void complete(tow_request *request)
 }
 
 /* A node that closes refuses nothing: its callers learn more from their peer's end. */
-static void say_refusal(tow_rpc_peer *rpc_peer, uint64_t id, tow_status status, const char *why)
+static void send_refusal(tow_rpc_peer *rpc_peer, uint64_t id, tow_status status, const char *why)
 {
     tow_frame frame = {.kind = TOW_FRAME_REFUSAL, .id = id, .tag = status};
     if (tow_peer_state_of(rpc_peer->peer) == TOW_PEER_OPEN && !rpc_peer->peer->cm->closed)
@@ -83,7 +83,7 @@ void tow_request_refuse(tow_request *request, tow_status status, const char *why
 {
     if (request->one_way && status == TOW_NOT_FOUND)
         report_dropped_tell(request->rpc_peer, NOT_SERVED_TEXT);
-    say_refusal(request->rpc_peer, request->id, status, why);
+    send_refusal(request->rpc_peer, request->id, status, why);
     complete(request);
 }
 
@@ -204,7 +204,7 @@ static void leave_behind(tow_request *request)
         complete(request);
     } else {
         rpc_node->left_behind += cost_of(request);
-        write_off(request);
+        leave_window(request);
     }
 }
 
@@ -235,7 +235,7 @@ static bool has_room_for(tow_rpc_peer *rpc_peer, uint64_t size)
     TOW_LIST_EACH (entry, &rpc_peer->requests) {
         tow_request *request = TOW_CONTAINER_OF(entry, tow_request, member);
         if (request->state == TOW_REQUEST_OFFERED && tow_bulk_ending(&request->bulk))
-            write_off(request);
+            leave_window(request);
     }
     return tow_call_window_admits(&rpc_peer->owed, size, TOW_CALL_QUEUES_IN_WINDOW);
 }
@@ -289,7 +289,7 @@ static bool on_request(tow_rpc_peer *rpc_peer, const tow_frame *frame, const voi
     if (!request) {
         if (ended)
             report_dropped_tell(rpc_peer, served ? "memory ran out" : NOT_SERVED_TEXT);
-        say_refusal(rpc_peer, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
+        send_refusal(rpc_peer, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
     } else if (large) {
         pull_request(request);
     } else {
@@ -332,7 +332,7 @@ void tow_callee_on_change(tow_rpc_peer *rpc_peer)
         if (request->state == TOW_REQUEST_WAITING) {
             leave_behind(request);
         } else if (request->state == TOW_REQUEST_TAKEN) {
-            write_off(request);
+            leave_window(request);
             if (!request->one_way)
                 abandon(request);
         } else if (request->state == TOW_REQUEST_REPLYING &&

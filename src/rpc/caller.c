@@ -64,7 +64,7 @@ static call_queue *call_queue_for(tow_rpc_peer *rpc_peer, const char *name, uint
     return queue;
 }
 
-static void tidy(call_queue *queue)
+static void release_if_idle(call_queue *queue)
 {
     if (!tow_list_empty(&queue->unsent))
         return;
@@ -130,7 +130,7 @@ static void retire(call_op *call)
     tow_call_window_leave(&queue->rpc_peer->asked, call->op.size);
     tow_index_remove(&queue->rpc_peer->rpc_node->calls, &call->by_id);
     tow_list_remove(&call->link);
-    tidy(queue);
+    release_if_idle(queue);
     tow_op_unref(&call->op);
 }
 
@@ -330,7 +330,7 @@ static void fail_queued(call_queue *queue)
 {
     for (tow_list *entry; (entry = tow_list_pop(&queue->unsent));)
         tow_peer_fail(queue->rpc_peer->peer, &TOW_CONTAINER_OF(entry, call_op, link)->op);
-    tidy(queue);
+    release_if_idle(queue);
 }
 
 void tow_caller_on_change(tow_rpc_peer *rpc_peer)
@@ -352,7 +352,7 @@ static void stop(tow_op *op)
     tow_peer *peer = tow_peer_ref(rpc_peer->peer);
     if (call->state == QUEUED) {
         tow_list_remove(&call->link);
-        tidy(call->queue);
+        release_if_idle(call->queue);
         tow_op_stopped(op);
     } else if (call->state == SENDING && tow_bulk_moving(&call->bulk)) {
         tow_bulk_cancel(&call->bulk);
@@ -382,7 +382,7 @@ static tow_op *begin(call_queue *queue, tow_span *span, bool one_way,
     tow_peer *peer = rpc_peer->peer;
     call_op *call = (call_op *)tow_op_begin(peer->engine, &kinds[one_way], settings);
     if (!call) {
-        tidy(queue);
+        release_if_idle(queue);
         return NULL;
     }
     call->op.peer_info = &peer->peer_info;

@@ -15,13 +15,13 @@ const tow_ipc_staging *tow_ipc_staging_offer(tow_gpu_pipeline *pipeline, int dev
     TOW_LIST_EACH (entry, &pipeline->ipc_stagings)
         if (TOW_CONTAINER_OF(entry, tow_ipc_staging, link)->device == device)
             return TOW_CONTAINER_OF(entry, tow_ipc_staging, link);
-    tow_ipc_staging *share;
+    tow_ipc_staging *staging;
     if (pipeline->ipc_staging_failed)
         return NULL;
-    if (tow_ipc_staging_take(device, &share) != TOW_OK)
+    if (tow_ipc_staging_take(device, &staging) != TOW_OK)
         return give_up(pipeline);
-    tow_list_append(&pipeline->ipc_stagings, &share->link);
-    return share;
+    tow_list_append(&pipeline->ipc_stagings, &staging->link);
+    return staging;
 }
 
 char *tow_ipc_staging_map(tow_gpu_pipeline *pipeline, int device, const void *handle)

@@ -10,12 +10,12 @@ void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_
     size_t size = best == TOW_IPC ? tow_ipc_export(pipeline, span, offer) : 0;
     transfer->path = (uint8_t)best;
     if (best >= TOW_IPC_STAGED && !size) {
-        const tow_ipc_staging *share = tow_ipc_staging_offer(pipeline, span->mem_attrs->device);
-        transfer->path = share ? TOW_IPC_STAGED : TOW_STAGED;
-        if (share) {
-            transfer->remote.data = share->data;
-            size = sizeof share->handle;
-            memcpy(offer, &share->handle, size);
+        const tow_ipc_staging *staging = tow_ipc_staging_offer(pipeline, span->mem_attrs->device);
+        transfer->path = staging ? TOW_IPC_STAGED : TOW_STAGED;
+        if (staging) {
+            transfer->remote.data = staging->data;
+            size = sizeof staging->handle;
+            memcpy(offer, &staging->handle, size);
         }
     }
     tow_frame begin = {.kind = TOW_FRAME_BEGIN, .id = transfer->id, .tag = transfer->path};
@@ -155,9 +155,9 @@ static bool on_answer(tow_gpu_pipeline *pipeline, const tow_frame *frame)
     }
     if (transfer->path == TOW_IPC)
         pipeline->refused_at = tow_now();
-    bool may_share =
+    bool may_stage =
         transfer->path == TOW_IPC && tow_gpu_path_best(pipeline, &transfer->span) == TOW_IPC;
-    tow_outbound_begin(pipeline, transfer, may_share ? TOW_IPC_STAGED : TOW_STAGED);
+    tow_outbound_begin(pipeline, transfer, may_stage ? TOW_IPC_STAGED : TOW_STAGED);
     return true;
 }
 

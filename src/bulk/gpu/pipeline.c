@@ -96,8 +96,8 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
     } else if (tow_span_on_gpu(span)) {
         if (!take_copier(pipeline, chunk, span, path))
             return false;
-        size_t in_share = (size_t)chunk->number * TOW_SHARED_CHUNK;
-        *view = tow_span_of(path == TOW_IPC_STAGED ? whole->remote.data + in_share
+        size_t in_staging = (size_t)chunk->number * TOW_IPC_STAGED_CHUNK;
+        *view = tow_span_of(path == TOW_IPC_STAGED ? whole->remote.data + in_staging
                                                    : tow_copier_buffer(chunk->copier),
                             size);
     } else if (!tow_span_append(view, &(size_t){0}, span, offset, size)) {

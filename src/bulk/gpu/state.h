@@ -49,7 +49,7 @@ enum {
     TOW_FRAME_CHUNK,
 };
 
-enum { TOW_CHUNKS = 4, TOW_SHARED_CHUNK = TOW_IPC_STAGING_SIZE / TOW_CHUNKS };
+enum { TOW_CHUNKS = 4, TOW_IPC_STAGED_CHUNK = TOW_IPC_STAGING_SIZE / TOW_CHUNKS };
 
 /* UCX would copy a shorter direct chunk with the processor, which cannot touch a GPU's memory. */
 enum { TOW_DIRECT_MIN = 32 << 10 };
@@ -58,7 +58,7 @@ enum { TOW_DIRECT_MIN = 32 << 10 };
 static inline uint64_t tow_chunk_most(tow_gpu_path path)
 {
     return path == TOW_IPC          ? 256 << 20
-           : path == TOW_IPC_STAGED ? TOW_SHARED_CHUNK
+           : path == TOW_IPC_STAGED ? TOW_IPC_STAGED_CHUNK
                                     : TOW_COPIER_SIZE;
 }
 

@@ -12,59 +12,59 @@
 /* Below this, a second system call in the sender costs more than it saves. */
 enum { SHARED_MIN = 32 << 10 };
 
-void tow_shm_reader_on_start(tow_shm_link *local, const tow_frame *frame, const void *pieces,
+void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const void *pieces,
                              size_t size)
 {
-    tow_transfer *transfer = tow_link_destination(&local->link, frame->id, 0, 0);
+    tow_transfer *transfer = tow_link_destination(&shm->link, frame->id, 0, 0);
     if (!transfer)
         return;
-    bool fresh = !transfer->done && !transfer->remote.size && local->local_peer.readable;
+    bool fresh = !transfer->done && !transfer->remote.size && shm->local_peer.readable;
     tow_status status =
         fresh ? tow_span_from_wire(&transfer->remote, pieces, size, transfer->size) : TOW_INVALID;
     if (status != TOW_OK) {
-        tow_link_break(&local->link, status == TOW_INVALID ? "it described its buffer wrongly"
-                                                           : TOW_OUT_OF_MEMORY_TEXT);
+        tow_link_break(&shm->link, status == TOW_INVALID ? "it described its buffer wrongly"
+                                                         : TOW_OUT_OF_MEMORY_TEXT);
         return;
     }
     transfer->serial = tow_copy_next_serial(frame->arg - 1);
-    tow_list_append(&local->reading, &transfer->link);
+    tow_list_append(&shm->reading, &transfer->link);
 }
 
 /* The owner holds one request for as long as it has the slot. */
-static void leave_slot(tow_shm_link *local)
+static void leave_slot(tow_shm_link *shm)
 {
-    local->slot_owner->requests--;
-    local->slot_owner = NULL;
-    local->slot_revoked = false;
+    shm->slot_owner->requests--;
+    shm->slot_owner = NULL;
+    shm->slot_revoked = false;
 }
 
-void tow_shm_reader_revoke_slot(tow_shm_link *local)
+void tow_shm_reader_revoke_slot(tow_shm_link *shm)
 {
-    local->slot_revoked = true;
-    tow_copy_revoke(&local->ours->slot);
-    if (tow_copy_quiet(&local->ours->slot, &local->local_peer))
-        leave_slot(local);
+    shm->slot_revoked = true;
+    tow_copy_revoke(&shm->ours->slot);
+    if (tow_copy_quiet(&shm->ours->slot, &shm->local_peer))
+        leave_slot(shm);
     else
-        tow_shm_recheck_later(local);
+        tow_shm_recheck_later(shm);
 }
 
 /* A sender that has stopped in mid-write tells nobody, so this looks every millisecond. */
-static void recheck_revoked_slot(tow_shm_link *local)
+static void recheck_revoked_slot(tow_shm_link *shm)
 {
-    tow_transfer *transfer = local->slot_owner;
-    if (!tow_copy_quiet(&local->ours->slot, &local->local_peer)) {
-        tow_shm_recheck_later(local);
+    tow_transfer *transfer = shm->slot_owner;
+    if (!tow_copy_quiet(&shm->ours->slot, &shm->local_peer)) {
+        tow_shm_recheck_later(shm);
         return;
     }
-    leave_slot(local);
+    leave_slot(shm);
     if (transfer->stopped || transfer->fault)
-        tow_link_arrived(&local->link, transfer, 0);
+        tow_link_arrived(&shm->link, transfer, 0);
 }
 
-static unsigned ask_for_frames(tow_shm_link *local, tow_transfer *transfer)
+static unsigned ask_for_frames(tow_shm_link *shm, tow_transfer *transfer)
 {
     tow_frame frame = {.kind = TOW_FRAME_DENIED, .id = transfer->id};
-    if (local->refused || !tow_shm_put(local, &frame, &(tow_span){0}, 0, 0))
+    if (shm->refused || !tow_shm_put(shm, &frame, &(tow_span){0}, 0, 0))
         return TOW_IDLE;
     transfer->done = 0;
     tow_list_remove(&transfer->link);
@@ -81,96 +81,95 @@ static void run_read(tow_io *io)
 }
 
 /* Returns the bytes by which the transfer has advanced. In the slot, that is all or nothing. */
-static uint64_t judge_read(tow_shm_link *local, const tow_shm_copy *read)
+static uint64_t judge_read(tow_shm_link *shm, const tow_shm_copy *read)
 {
     tow_transfer *transfer = read->transfer;
     bool failed = read->result == TOW_COPY_FAILED;
     /* The frames that it sent before it left are still to be read; end-of-file ends the link. */
-    if (local->theirs->closed || (failed && read->error == ESRCH)) {
-        local->hung_up = local->source_gone = true;
+    if (shm->theirs->closed || (failed && read->error == ESRCH)) {
+        shm->hung_up = shm->source_gone = true;
         return 0;
     }
     if (failed && (read->error == EPERM || read->error == ENOSYS))
-        local->denied = true;
+        shm->denied = true;
     else if (failed)
         transfer->fault = read->error;
     if (read->result != TOW_COPY_WHOLE && !transfer->fault)
         return read->in_slot ? 0 : read->copied;
     tow_list_remove(&transfer->link);
-    if (transfer == local->slot_owner && failed)
-        tow_shm_reader_revoke_slot(local);
-    else if (transfer == local->slot_owner)
-        leave_slot(local);
+    if (transfer == shm->slot_owner && failed)
+        tow_shm_reader_revoke_slot(shm);
+    else if (transfer == shm->slot_owner)
+        leave_slot(shm);
     return transfer->size - transfer->done;
 }
 
 static void on_read(tow_io *io)
 {
-    tow_shm_link *local = TOW_CONTAINER_OF(io, tow_shm_link, read.io);
-    tow_transfer *transfer = local->read.transfer;
-    local->link.single_copy_bytes += local->read.copied;
-    local->link.heard = true;
-    tow_poller_disarm(local->link.engine, &local->poller);
+    tow_shm_link *shm = TOW_CONTAINER_OF(io, tow_shm_link, read.io);
+    tow_transfer *transfer = shm->read.transfer;
+    shm->link.single_copy_bytes += shm->read.copied;
+    shm->link.heard = true;
+    tow_poller_disarm(shm->link.engine, &shm->poller);
     transfer->requests--;
-    if (!local->link.closing)
-        tow_link_arrived(&local->link, transfer,
-                         transfer->stopped ? 0 : judge_read(local, &local->read));
+    if (!shm->link.closing)
+        tow_link_arrived(&shm->link, transfer, transfer->stopped ? 0 : judge_read(shm, &shm->read));
 }
 
-static void start_read(tow_shm_link *local, tow_transfer *transfer)
+static void start_read(tow_shm_link *shm, tow_transfer *transfer)
 {
-    tow_shm_copy *read = &local->read;
+    tow_shm_copy *read = &shm->read;
     size_t left = transfer->size - transfer->done;
     *read = (tow_shm_copy){.io = {.run = run_read, .done = on_read},
                            .transfer = transfer,
-                           .copy = {&local->local_peer, &local->ours->slot, transfer->serial,
+                           .copy = {&shm->local_peer, &shm->ours->slot, transfer->serial,
                                     &transfer->span, &transfer->remote, transfer->size},
                            .offset = transfer->done};
-    if (!local->slot_owner && left > SHARED_MIN && local->local_peer.watchable &&
-        !tow_copy_has_writer(&local->ours->slot)) {
-        local->slot_owner = transfer;
+    if (!shm->slot_owner && left > SHARED_MIN && shm->local_peer.watchable &&
+        !tow_copy_has_writer(&shm->ours->slot)) {
+        shm->slot_owner = transfer;
         transfer->requests++;
         tow_copy_open(&read->copy, transfer->done);
-        tow_shm_notify(local, TOW_DOORBELL_SHARE);
+        tow_shm_notify(shm, TOW_DOORBELL_SHARE);
     }
-    read->in_slot = transfer == local->slot_owner;
+    read->in_slot = transfer == shm->slot_owner;
     transfer->requests++;
-    tow_io_start(local->link.engine, &read->io, left);
+    tow_io_start(shm->link.engine, &read->io, left);
 }
 
 /* The slot's owner is passed over while it can only wait for the sender's last share. */
-static tow_transfer *next_to_read(const tow_shm_link *local)
+static tow_transfer *next_to_read(const tow_shm_link *shm)
 {
-    if (local->read.io.busy || local->source_gone || (local->denied && local->refused))
+    if (shm->read.io.busy || shm->source_gone || (shm->denied && shm->refused))
         return NULL;
-    TOW_LIST_EACH (entry, &local->reading) {
+    TOW_LIST_EACH (entry, &shm->reading) {
         tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        if (transfer != local->slot_owner ||
-            !(local->slot_revoked || tow_copy_waits_for_writer(&local->ours->slot)))
+        if (transfer != shm->slot_owner ||
+            !(shm->slot_revoked || tow_copy_waits_for_writer(&shm->ours->slot)))
             return transfer;
     }
     return NULL;
 }
 
-unsigned tow_shm_reader_poll(tow_shm_link *local)
+unsigned tow_shm_reader_poll(tow_shm_link *shm)
 {
-    if (local->slot_revoked && !local->recheck.due)
-        recheck_revoked_slot(local);
-    tow_transfer *transfer = next_to_read(local);
-    if (!transfer || !tow_link_usable(&local->link))
+    if (shm->slot_revoked && !shm->recheck.due)
+        recheck_revoked_slot(shm);
+    tow_transfer *transfer = next_to_read(shm);
+    if (!transfer || !tow_link_usable(&shm->link))
         return TOW_IDLE;
-    if (local->denied && transfer == local->slot_owner) {
-        tow_shm_reader_revoke_slot(local);
+    if (shm->denied && transfer == shm->slot_owner) {
+        tow_shm_reader_revoke_slot(shm);
         return TOW_WORKED;
     }
-    if (local->denied)
-        return ask_for_frames(local, transfer);
-    tow_list_move(&local->reading, &transfer->link);
-    start_read(local, transfer);
+    if (shm->denied)
+        return ask_for_frames(shm, transfer);
+    tow_list_move(&shm->reading, &transfer->link);
+    start_read(shm, transfer);
     return TOW_WORKED | TOW_COPIED;
 }
 
-bool tow_shm_reader_has_work(const tow_shm_link *local)
+bool tow_shm_reader_has_work(const tow_shm_link *shm)
 {
-    return next_to_read(local) || (local->slot_revoked && !local->recheck.due);
+    return next_to_read(shm) || (shm->slot_revoked && !shm->recheck.due);
 }

@@ -21,46 +21,46 @@ _Static_assert(sizeof(tow_frame) + TOW_PAYLOAD_MAX <= TOW_RING_RECORD_MAX, "a fr
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>
 static char places[128][2][TOW_RING_SIZE / TOW_RING_LINE];
-#define ORDER(path, local, half, end)                                                              \
-    __tsan_##path(&places[(local)->inode % 128][(local)->half - (local)->segment->halves]          \
-                         [(local)->end.position % TOW_RING_SIZE / TOW_RING_LINE])
+#define ORDER(path, shm, half, end)                                                                \
+    __tsan_##path(&places[(shm)->inode % 128][(shm)->half - (shm)->segment->halves]                \
+                         [(shm)->end.position % TOW_RING_SIZE / TOW_RING_LINE])
 #else
-#define ORDER(path, local, half, end)
+#define ORDER(path, shm, half, end)
 #endif
 
-TOW_NOINLINE void tow_shm_ring_doorbell(tow_shm_link *local)
+TOW_NOINLINE void tow_shm_ring_doorbell(tow_shm_link *shm)
 {
-    if (!atomic_exchange(&local->theirs->doorbell, 0))
+    if (!atomic_exchange(&shm->theirs->doorbell, 0))
         return;
-    local->peer_woken = true;
+    shm->peer_woken = true;
     /* A full socket has woken the peer already, and a closed one shows as end-of-file. */
-    if (send(local->socket.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 && errno != EAGAIN &&
+    if (send(shm->socket.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 && errno != EAGAIN &&
         errno != EPIPE && errno != ECONNRESET)
-        tow_link_break(&local->link, "it could not be woken: %m");
+        tow_link_break(&shm->link, "it could not be woken: %m");
 }
 
-bool tow_shm_put(tow_shm_link *local, const tow_frame *frame, const tow_span *span, size_t offset,
+bool tow_shm_put(tow_shm_link *shm, const tow_frame *frame, const tow_span *span, size_t offset,
                  size_t size)
 {
-    char *record = tow_ring_reserve(&local->writer, sizeof *frame + size);
+    char *record = tow_ring_reserve(&shm->writer, sizeof *frame + size);
     if (!record) {
-        local->refused = sizeof *frame + size;
-        tow_poller_disarm(local->link.engine, &local->poller);
+        shm->refused = sizeof *frame + size;
+        tow_poller_disarm(shm->link.engine, &shm->poller);
         return false;
     }
     memcpy(record, frame, sizeof *frame);
     tow_span_read(span, offset, record + sizeof *frame, size);
-    ORDER(release, local, theirs, writer);
-    tow_ring_commit(&local->writer, sizeof *frame + size);
-    tow_shm_notify(local, TOW_DOORBELL_WORK);
+    ORDER(release, shm, theirs, writer);
+    tow_ring_commit(&shm->writer, sizeof *frame + size);
+    tow_shm_notify(shm, TOW_DOORBELL_WORK);
     return true;
 }
 
 TOW_HOT static bool send_frame(tow_link *link, const tow_frame *frame, const tow_span *payload)
 {
-    tow_shm_link *local = (tow_shm_link *)link;
-    if (tow_shm_put(local, frame, payload, 0, payload->size)) {
-        local->bulk_turn = true;
+    tow_shm_link *shm = (tow_shm_link *)link;
+    if (tow_shm_put(shm, frame, payload, 0, payload->size)) {
+        shm->bulk_turn = true;
         return true;
     }
     link->wants_room = true;
@@ -68,132 +68,130 @@ TOW_HOT static bool send_frame(tow_link *link, const tow_frame *frame, const tow
 }
 
 /* Returns false if there was no frame. */
-static bool read_frame(tow_shm_link *local)
+static bool read_frame(tow_shm_link *shm)
 {
     const char *record;
     size_t length;
     tow_frame frame;
-    tow_ring_found found = tow_ring_peek(&local->reader, &record, &length);
+    tow_ring_found found = tow_ring_peek(&shm->reader, &record, &length);
     if (found == TOW_RING_EMPTY)
         return false;
     if (found == TOW_RING_DAMAGED || length < sizeof frame) {
-        tow_link_break(&local->link, "the memory shared with it is damaged");
+        tow_link_break(&shm->link, "the memory shared with it is damaged");
         return false;
     }
-    ORDER(acquire, local, ours, reader);
+    ORDER(acquire, shm, ours, reader);
     memcpy(&frame, record, sizeof frame);
     if (frame.kind == TOW_FRAME_START)
-        tow_shm_reader_on_start(local, &frame, record + sizeof frame, length - sizeof frame);
+        tow_shm_reader_on_start(shm, &frame, record + sizeof frame, length - sizeof frame);
     else if (frame.kind == TOW_FRAME_DENIED)
-        tow_shm_bulk_restart(local, frame.id);
+        tow_shm_bulk_restart(shm, frame.id);
     else
-        tow_link_dispatch(&local->link, &frame, record + sizeof frame, length - sizeof frame);
-    if (tow_ring_consume(&local->reader, length))
-        tow_shm_notify(local, TOW_DOORBELL_ROOM);
+        tow_link_dispatch(&shm->link, &frame, record + sizeof frame, length - sizeof frame);
+    if (tow_ring_consume(&shm->reader, length))
+        tow_shm_notify(shm, TOW_DOORBELL_ROOM);
     return true;
 }
 
 static void discard(tow_link *link)
 {
-    tow_shm_link *local = (tow_shm_link *)link;
+    tow_shm_link *shm = (tow_shm_link *)link;
     tow_link_free(link);
-    munmap(local->segment, sizeof *local->segment);
-    free(local);
+    munmap(shm->segment, sizeof *shm->segment);
+    free(shm);
 }
 
 static void look_again(tow_timer *timer)
 {
-    tow_shm_link *local = TOW_CONTAINER_OF(timer, tow_shm_link, recheck);
-    tow_poller_disarm(local->link.engine, &local->poller);
+    tow_shm_link *shm = TOW_CONTAINER_OF(timer, tow_shm_link, recheck);
+    tow_poller_disarm(shm->link.engine, &shm->poller);
 }
 
-void tow_shm_recheck_later(tow_shm_link *local)
+void tow_shm_recheck_later(tow_shm_link *shm)
 {
-    tow_timer_start(local->link.engine, &local->recheck, TOW_MS, look_again);
+    tow_timer_start(shm->link.engine, &shm->recheck, TOW_MS, look_again);
 }
 
 /* The end of a copy, like the timer, has the poller run again. */
-static bool closing_must_wait(const tow_shm_link *local)
+static bool closing_must_wait(const tow_shm_link *shm)
 {
-    return local->recheck.due || local->read.io.busy || local->write.io.busy ||
-           local->window_copies;
+    return shm->recheck.due || shm->read.io.busy || shm->write.io.busy || shm->window_copies;
 }
 
-static unsigned finish_closing(tow_shm_link *local)
+static unsigned finish_closing(tow_shm_link *shm)
 {
-    tow_link *link = &local->link;
-    if (closing_must_wait(local))
+    tow_link *link = &shm->link;
+    if (closing_must_wait(shm))
         return TOW_IDLE;
-    if (!tow_copy_quiet(&local->ours->slot, &local->local_peer)) {
-        tow_shm_recheck_later(local);
+    if (!tow_copy_quiet(&shm->ours->slot, &shm->local_peer)) {
+        tow_shm_recheck_later(shm);
         return TOW_IDLE;
     }
     link->events->closed(link->user);
-    tow_poller_remove(&local->poller);
+    tow_poller_remove(&shm->poller);
     discard(link);
     return TOW_WORKED;
 }
 
 static unsigned poll_link(tow_poller *poller)
 {
-    tow_shm_link *local = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
-    tow_link *link = &local->link;
+    tow_shm_link *shm = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
+    tow_link *link = &shm->link;
     unsigned found = TOW_IDLE;
     for (int i = 0;
          i < FRAMES_PER_POLL && tow_link_usable(link) && !tow_engine_satisfied(link->engine); i++) {
-        if (!read_frame(local)) {
-            if (local->hung_up)
+        if (!read_frame(shm)) {
+            if (shm->hung_up)
                 tow_link_break(link, TOW_HUNG_UP_TEXT);
             break;
         }
         found = TOW_WORKED;
     }
-    if (local->refused && tow_link_usable(link) &&
-        tow_ring_has_room(&local->writer, local->refused)) {
+    if (shm->refused && tow_link_usable(link) && tow_ring_has_room(&shm->writer, shm->refused)) {
         found = TOW_WORKED;
-        local->refused = 0;
+        shm->refused = 0;
     }
-    if (tow_shm_bulk_active(local) && tow_link_usable(link))
-        found |= tow_shm_bulk_poll(local);
-    if (link->wants_room && !local->refused && tow_link_usable(link)) {
+    if (tow_shm_bulk_active(shm) && tow_link_usable(link))
+        found |= tow_shm_bulk_poll(shm);
+    if (link->wants_room && !shm->refused && tow_link_usable(link)) {
         link->wants_room = false;
         link->events->room(link->user);
     }
     if (!tow_link_usable(link)) {
         tow_link_report(link);
-        return finish_closing(local);
+        return finish_closing(shm);
     }
     if (found & TOW_WORKED) {
         poller->used = true;
-        local->peer_woken = false;
+        shm->peer_woken = false;
     }
-    return local->peer_woken ? found | TOW_PEER_WOKEN : found;
+    return shm->peer_woken ? found | TOW_PEER_WOKEN : found;
 }
 
-static bool has_work(tow_shm_link *local)
+static bool has_work(tow_shm_link *shm)
 {
     const char *record;
     size_t length;
-    return local->hung_up || local->link.broken ||
-           tow_ring_peek(&local->reader, &record, &length) != TOW_RING_EMPTY ||
-           (local->refused && tow_ring_has_room(&local->writer, local->refused)) ||
-           tow_shm_bulk_has_work(local);
+    return shm->hung_up || shm->link.broken ||
+           tow_ring_peek(&shm->reader, &record, &length) != TOW_RING_EMPTY ||
+           (shm->refused && tow_ring_has_room(&shm->writer, shm->refused)) ||
+           tow_shm_bulk_has_work(shm);
 }
 
 static void disarm(tow_poller *poller)
 {
-    tow_shm_link *local = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
-    atomic_store_explicit(&local->ours->doorbell, 0, memory_order_relaxed);
+    tow_shm_link *shm = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
+    atomic_store_explicit(&shm->ours->doorbell, 0, memory_order_relaxed);
 }
 
 static bool arm(tow_poller *poller)
 {
-    tow_shm_link *local = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
-    if (local->link.closing)
-        return closing_must_wait(local);
-    local->ours->doorbell = TOW_DOORBELL_WORK | (local->refused ? TOW_DOORBELL_ROOM : 0) |
-                            (tow_shm_bulk_would_share(local) ? TOW_DOORBELL_SHARE : 0);
-    if (!has_work(local))
+    tow_shm_link *shm = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
+    if (shm->link.closing)
+        return closing_must_wait(shm);
+    shm->ours->doorbell = TOW_DOORBELL_WORK | (shm->refused ? TOW_DOORBELL_ROOM : 0) |
+                          (tow_shm_bulk_would_share(shm) ? TOW_DOORBELL_SHARE : 0);
+    if (!has_work(shm))
         return true;
     disarm(poller);
     return false;
@@ -201,30 +199,30 @@ static bool arm(tow_poller *poller)
 
 static void answer_doorbell(tow_source *source)
 {
-    tow_shm_link *local = TOW_CONTAINER_OF(source, tow_shm_link, socket);
+    tow_shm_link *shm = TOW_CONTAINER_OF(source, tow_shm_link, socket);
     char rings[256];
     ssize_t count = recv(source->fd, rings, sizeof rings, MSG_DONTWAIT);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) {
-        local->hung_up = true;
-        tow_source_stop(local->link.engine, source);
+        shm->hung_up = true;
+        tow_source_stop(shm->link.engine, source);
     }
-    tow_poller_disarm(local->link.engine, &local->poller);
+    tow_poller_disarm(shm->link.engine, &shm->poller);
 }
 
 static void close_link(tow_link *link)
 {
-    tow_shm_link *local = (tow_shm_link *)link;
+    tow_shm_link *shm = (tow_shm_link *)link;
     link->closing = true;
-    local->ours->closed = 1;
-    tow_copy_revoke(&local->ours->slot);
-    tow_source_stop(link->engine, &local->socket);
-    tow_socket_close(&local->socket.fd);
-    tow_poller_disarm(link->engine, &local->poller);
+    shm->ours->closed = 1;
+    tow_copy_revoke(&shm->ours->slot);
+    tow_source_stop(link->engine, &shm->socket);
+    tow_socket_close(&shm->socket.fd);
+    tow_poller_disarm(link->engine, &shm->poller);
 }
 
 static tow_status attach(tow_link *link, int socket, const void *link_address, size_t size)
 {
-    tow_shm_link *local = (tow_shm_link *)link;
+    tow_shm_link *shm = (tow_shm_link *)link;
     tow_identity theirs;
     struct ucred credentials;
     socklen_t length = sizeof credentials;
@@ -233,22 +231,22 @@ static tow_status attach(tow_link *link, int socket, const void *link_address, s
     memcpy(&theirs, link_address, size);
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &length) != 0)
         return tow_fail_errno("learn which process is connecting");
-    local->socket = (tow_source){socket, answer_doorbell};
-    tow_status status = tow_source_watch(link->engine, &local->socket, EPOLLIN);
+    shm->socket = (tow_source){socket, answer_doorbell};
+    tow_status status = tow_source_watch(link->engine, &shm->socket, EPOLLIN);
     if (status != TOW_OK)
         return status;
     link->same_process = credentials.pid == getpid();
-    tow_local_peer_probe(&local->local_peer, credentials.pid, &local->identity, &theirs);
-    local->shares_writes = local->local_peer.readable;
+    tow_local_peer_probe(&shm->local_peer, credentials.pid, &shm->identity, &theirs);
+    shm->shares_writes = shm->local_peer.readable;
     /* The order of magnitude on a current server. */
     link->latency = 0.3e-6;
-    link->bandwidth = local->local_peer.readable ? 15e9 : 8e9;
+    link->bandwidth = shm->local_peer.readable ? 15e9 : 8e9;
     /* Under Yama's usual setting this is the rule, and no cause for a warning. */
-    if (!local->local_peer.readable && local->identity.guard_page && theirs.guard_page)
+    if (!shm->local_peer.readable && shm->identity.guard_page && theirs.guard_page)
         tow_log(link->engine, tow_yama_scope() == 1 ? TOW_LOG_INFO : TOW_LOG_WARNING,
                 "the system forbids reading a neighbour's memory, so its large messages are copied "
                 "twice. `towline doctor` says what is in the way");
-    tow_poller_disarm(link->engine, &local->poller);
+    tow_poller_disarm(link->engine, &shm->poller);
     return TOW_OK;
 }
 
@@ -278,32 +276,32 @@ tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *se
                                              .stop = tow_shm_bulk_stop,
                                              .close = close_link};
     bool accepting = *segment < 0;
-    tow_shm_link *local = calloc(1, sizeof *local);
-    if (!local)
+    tow_shm_link *shm = calloc(1, sizeof *shm);
+    if (!shm)
         return tow_fail_memory();
-    tow_status status = map_segment(segment, &local->segment, &local->inode);
+    tow_status status = map_segment(segment, &shm->segment, &shm->inode);
     if (status != TOW_OK) {
-        free(local);
+        free(shm);
         return status;
     }
-    tow_link_init(&local->link, &methods, engine, &local->poller);
-    local->link.payload_max = TOW_RING_RECORD_MAX - sizeof(tow_frame);
-    local->link.windows = &tow_shm_windows;
-    local->poller = (tow_poller){.poll = poll_link, .arm = arm, .disarm = disarm};
-    local->ours = &local->segment->halves[accepting];
-    local->theirs = &local->segment->halves[!accepting];
-    local->link.our_count = &local->ours->count;
-    local->link.their_count = &local->theirs->count;
-    local->link.inbound_commits = &local->ours->commits;
-    local->link.outbound_commits = &local->theirs->commits;
-    local->reader.ring = &local->ours->ring;
-    local->writer.ring = &local->theirs->ring;
-    tow_list_init(&local->reading);
-    tow_list_init(&local->published);
-    local->identity = tow_identity_get(config);
-    local->link.link_address = &local->identity;
-    local->link.link_address_size = sizeof local->identity;
-    local->link.transports[local->link.transport_count++] = (tow_transport){"shm", "memory"};
-    *link = &local->link;
+    tow_link_init(&shm->link, &methods, engine, &shm->poller);
+    shm->link.payload_max = TOW_RING_RECORD_MAX - sizeof(tow_frame);
+    shm->link.windows = &tow_shm_windows;
+    shm->poller = (tow_poller){.poll = poll_link, .arm = arm, .disarm = disarm};
+    shm->ours = &shm->segment->halves[accepting];
+    shm->theirs = &shm->segment->halves[!accepting];
+    shm->link.our_count = &shm->ours->count;
+    shm->link.their_count = &shm->theirs->count;
+    shm->link.inbound_commits = &shm->ours->commits;
+    shm->link.outbound_commits = &shm->theirs->commits;
+    shm->reader.ring = &shm->ours->ring;
+    shm->writer.ring = &shm->theirs->ring;
+    tow_list_init(&shm->reading);
+    tow_list_init(&shm->published);
+    shm->identity = tow_identity_get(config);
+    shm->link.link_address = &shm->identity;
+    shm->link.link_address_size = sizeof shm->identity;
+    shm->link.transports[shm->link.transport_count++] = (tow_transport){"shm", "memory"};
+    *link = &shm->link;
     return TOW_OK;
 }

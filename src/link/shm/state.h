@@ -76,43 +76,43 @@ typedef struct tow_shm_link {
 
 extern const tow_window_methods tow_shm_windows;
 
-void tow_shm_ring_doorbell(tow_shm_link *local);
+void tow_shm_ring_doorbell(tow_shm_link *shm);
 
 /* Follows whatever the other side may be waiting for. */
-static inline void tow_shm_notify(tow_shm_link *local, uint32_t news)
+static inline void tow_shm_notify(tow_shm_link *shm, uint32_t news)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    if (atomic_load_explicit(&local->theirs->doorbell, memory_order_relaxed) & news)
-        tow_shm_ring_doorbell(local);
+    if (atomic_load_explicit(&shm->theirs->doorbell, memory_order_relaxed) & news)
+        tow_shm_ring_doorbell(shm);
 }
 
 /* Sends `size` bytes of `span`, from `offset`, behind `frame`. */
-bool tow_shm_put(tow_shm_link *local, const tow_frame *frame, const tow_span *span, size_t offset,
+bool tow_shm_put(tow_shm_link *shm, const tow_frame *frame, const tow_span *span, size_t offset,
                  size_t size);
 
 /* Has the poller run again in a millisecond. */
-void tow_shm_recheck_later(tow_shm_link *local);
+void tow_shm_recheck_later(tow_shm_link *shm);
 
 /* bulk.c */
 void tow_shm_bulk_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
 void tow_shm_bulk_deliver(tow_link *link, tow_transfer *transfer);
 bool tow_shm_bulk_stop(tow_link *link, tow_transfer *transfer);
-void tow_shm_bulk_restart(tow_shm_link *local, uint64_t id);
-unsigned tow_shm_bulk_poll(tow_shm_link *local);
-bool tow_shm_bulk_has_work(const tow_shm_link *local);
-bool tow_shm_bulk_would_share(const tow_shm_link *local);
+void tow_shm_bulk_restart(tow_shm_link *shm, uint64_t id);
+unsigned tow_shm_bulk_poll(tow_shm_link *shm);
+bool tow_shm_bulk_has_work(const tow_shm_link *shm);
+bool tow_shm_bulk_would_share(const tow_shm_link *shm);
 
-static inline bool tow_shm_bulk_active(const tow_shm_link *local)
+static inline bool tow_shm_bulk_active(const tow_shm_link *shm)
 {
-    return local->link.inbound.keys || !tow_list_empty(&local->link.outbound) ||
-           !tow_list_empty(&local->published) || local->slot_owner;
+    return shm->link.inbound.keys || !tow_list_empty(&shm->link.outbound) ||
+           !tow_list_empty(&shm->published) || shm->slot_owner;
 }
 
 /* reader.c */
-void tow_shm_reader_on_start(tow_shm_link *local, const tow_frame *frame, const void *pieces,
+void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const void *pieces,
                              size_t size);
-void tow_shm_reader_revoke_slot(tow_shm_link *local);
-unsigned tow_shm_reader_poll(tow_shm_link *local);
-bool tow_shm_reader_has_work(const tow_shm_link *local);
+void tow_shm_reader_revoke_slot(tow_shm_link *shm);
+unsigned tow_shm_reader_poll(tow_shm_link *shm);
+bool tow_shm_reader_has_work(const tow_shm_link *shm);
 
 #endif

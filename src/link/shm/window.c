@@ -46,14 +46,14 @@ typedef struct mapping {
     uint64_t inode;
 } mapping;
 
-typedef struct local_window {
+typedef struct shm_window {
     tow_window base;
     const _Atomic uint64_t *region_epoch;
     uint64_t id;
     tow_span span; /* In our address space if there are mappings, and otherwise in theirs. */
     size_t mapping_count;
     mapping mappings[];
-} local_window;
+} shm_window;
 
 static size_t grant(tow_link *link, tow_mr *mr, uint32_t *number, char *key)
 {
@@ -86,7 +86,7 @@ static bool revoke_region_epoch(tow_link *link, uint32_t number)
     return true;
 }
 
-static void unmap_all(local_window *window)
+static void unmap_all(shm_window *window)
 {
     while (window->mapping_count) {
         const mapping *old = &window->mappings[--window->mapping_count];
@@ -96,7 +96,7 @@ static void unmap_all(local_window *window)
 }
 
 /* The kernel lets us open the file only if we may look into the owner's process anyway. */
-static bool map_file(local_window *window, pid_t owner, const tow_backing *backing)
+static bool map_file(shm_window *window, pid_t owner, const tow_backing *backing)
 {
     char path[64];
     struct stat facts;
@@ -117,7 +117,7 @@ static bool map_file(local_window *window, pid_t owner, const tow_backing *backi
     return true;
 }
 
-static bool map_piece(local_window *window, pid_t owner, const key_piece *piece, struct iovec *here)
+static bool map_piece(shm_window *window, pid_t owner, const key_piece *piece, struct iovec *here)
 {
     const mapping *file = window->mappings, *end = file + window->mapping_count;
     while (file < end && file->inode != piece->backing.inode)
@@ -132,7 +132,7 @@ static bool map_piece(local_window *window, pid_t owner, const key_piece *piece,
 
 static void close_window(tow_window *base)
 {
-    local_window *window = (local_window *)base;
+    shm_window *window = (shm_window *)base;
     unmap_all(window);
     tow_span_free(&window->span);
     free(window);
@@ -141,24 +141,24 @@ static void close_window(tow_window *base)
 static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const char *key,
                                size_t key_size)
 {
-    tow_shm_link *local = (tow_shm_link *)link;
+    tow_shm_link *shm = (tow_shm_link *)link;
     uint64_t region_epoch = TOW_REGION_EPOCHS;
     if (key_size >= sizeof region_epoch)
         memcpy(&region_epoch, key, sizeof region_epoch);
     size_t count = (key_size - sizeof region_epoch) / sizeof(key_piece);
-    if (region_epoch >= TOW_REGION_EPOCHS || count > PIECES_MAX || !local->identity.guard_page)
+    if (region_epoch >= TOW_REGION_EPOCHS || count > PIECES_MAX || !shm->identity.guard_page)
         return NULL;
-    local_window *window = malloc(sizeof *window + count * sizeof *window->mappings);
+    shm_window *window = malloc(sizeof *window + count * sizeof *window->mappings);
     if (!window)
         return NULL;
-    *window = (local_window){{link}, &local->theirs->region_epochs[region_epoch], .id = id};
+    *window = (shm_window){{link}, &shm->theirs->region_epochs[region_epoch], .id = id};
     struct iovec there[PIECES_MAX], here[PIECES_MAX];
     bool mapped = true;
     for (size_t i = 0; i < count; i++) {
         key_piece piece;
         memcpy(&piece, key + sizeof region_epoch + i * sizeof piece, sizeof piece);
         there[i] = piece.place;
-        mapped = mapped && map_piece(window, local->local_peer.pid, &piece, &here[i]);
+        mapped = mapped && map_piece(window, shm->local_peer.pid, &piece, &here[i]);
     }
     if (!mapped)
         unmap_all(window);
@@ -172,11 +172,11 @@ static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const
 
 static bool suits(const tow_window *base, const tow_batch *batch)
 {
-    const tow_shm_link *local = (const tow_shm_link *)base->link;
+    const tow_shm_link *shm = (const tow_shm_link *)base->link;
     if (batch->opcode != TOW_READ)
         return false;
-    return ((const local_window *)base)->mapping_count ||
-           (local->local_peer.readable && !local->denied &&
+    return ((const shm_window *)base)->mapping_count ||
+           (shm->local_peer.readable && !shm->denied &&
             (batch->count <= FEW_BLOCKS || batch->size / batch->count >= BLOCK_MIN));
 }
 
@@ -195,7 +195,7 @@ TOW_WIDE static size_t copy_plainly(char *to, const char *from, tow_batch *batch
     return done;
 }
 
-static size_t copy_mapped(const local_window *window, tow_batch *batch)
+static size_t copy_mapped(const shm_window *window, tow_batch *batch)
 {
     bool plain = !window->span.pieces && !batch->local.pieces;
     size_t done = plain ? copy_plainly(batch->local.data, window->span.data, batch) : 0;
@@ -212,28 +212,28 @@ static size_t copy_mapped(const local_window *window, tow_batch *batch)
     return done;
 }
 
-static bool still_there(const tow_shm_link *local)
+static bool still_there(const tow_shm_link *shm)
 {
     struct iovec room[2];
-    return tow_local_peer_read(&local->local_peer, room, 0, room + 1, 0, 0);
+    return tow_local_peer_read(&shm->local_peer, room, 0, room + 1, 0, 0);
 }
 
 /* Reading the owner's key too costs a small read a third of its time. So one proof that the process
  * id is still the owner's serves for a moment, in which no other program can have taken its place.
  */
-static bool read_owner(tow_shm_link *local, struct iovec *here, size_t count, struct iovec *there,
+static bool read_owner(tow_shm_link *shm, struct iovec *here, size_t count, struct iovec *there,
                        size_t runs, size_t size)
 {
     uint64_t began = tow_now();
-    if (began - local->proved_at < PROOF_LASTS) {
-        ssize_t got = process_vm_readv(local->local_peer.pid, here, count, there, runs, 0);
+    if (began - shm->proved_at < PROOF_LASTS) {
+        ssize_t got = process_vm_readv(shm->local_peer.pid, here, count, there, runs, 0);
         errno = got < 0 ? errno : EFAULT;
         return got == (ssize_t)size &&
-               (tow_now() - local->proved_at < 2 * PROOF_LASTS || still_there(local));
+               (tow_now() - shm->proved_at < 2 * PROOF_LASTS || still_there(shm));
     }
-    if (!tow_local_peer_read(&local->local_peer, here, count, there, runs, size))
+    if (!tow_local_peer_read(&shm->local_peer, here, count, there, runs, size))
         return false;
-    local->proved_at = began;
+    shm->proved_at = began;
     return true;
 }
 
@@ -255,7 +255,7 @@ static void sort_ahead(tow_batch *batch)
 }
 
 /* Returns 0 after a failure, with errno set and nothing cut from the batch. */
-static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
+static size_t copy_through_kernel(const shm_window *window, tow_batch *batch)
 {
     struct iovec local[VECTORS + 1], remote[VECTORS + 1];
     sort_ahead(batch);
@@ -287,17 +287,17 @@ static size_t copy_through_kernel(const local_window *window, tow_batch *batch)
 }
 
 /* An owner that has left is reported by the link, after the frames that it sent before. */
-static tow_batch_result explain(tow_shm_link *local, int error)
+static tow_batch_result explain(tow_shm_link *shm, int error)
 {
     if (error == EPERM || error == ENOSYS || error == ENOMEM)
         return TOW_BATCH_REFUSED;
-    return still_there(local) ? TOW_BATCH_FAULT : TOW_BATCH_WAIT;
+    return still_there(shm) ? TOW_BATCH_FAULT : TOW_BATCH_WAIT;
 }
 
 /* One step of a batch. */
 typedef struct window_copy {
     tow_io io;
-    local_window *window;
+    shm_window *window;
     tow_batch *batch;
     size_t done;
     int error;
@@ -306,7 +306,7 @@ typedef struct window_copy {
 static void run_copy(tow_io *io)
 {
     window_copy *copy = (window_copy *)io;
-    const local_window *window = copy->window;
+    const shm_window *window = copy->window;
     if (*window->region_epoch == window->id && !((tow_shm_link *)window->base.link)->theirs->closed)
         copy->done = window->mapping_count ? copy_mapped(window, copy->batch)
                                            : copy_through_kernel(window, copy->batch);
@@ -316,15 +316,15 @@ static void run_copy(tow_io *io)
 
 static tow_batch_result judge(const window_copy *copy)
 {
-    const local_window *window = copy->window;
-    tow_shm_link *local = (tow_shm_link *)window->base.link;
-    if (local->theirs->closed)
+    const shm_window *window = copy->window;
+    tow_shm_link *shm = (tow_shm_link *)window->base.link;
+    if (shm->theirs->closed)
         return TOW_BATCH_WAIT;
     if (*window->region_epoch != window->id)
         return TOW_BATCH_REVOKED;
     if (!copy->done)
-        return explain(local, copy->error);
-    local->link.single_copy_bytes += copy->done;
+        return explain(shm, copy->error);
+    shm->link.single_copy_bytes += copy->done;
     return copy->batch->at < copy->batch->count ? TOW_BATCH_AGAIN : TOW_BATCH_DONE;
 }
 
@@ -332,13 +332,13 @@ static void on_copied(tow_io *io)
 {
     window_copy *copy = (window_copy *)io;
     tow_batch *batch = copy->batch;
-    tow_shm_link *local = (tow_shm_link *)copy->window->base.link;
+    tow_shm_link *shm = (tow_shm_link *)copy->window->base.link;
     batch->result = judge(copy);
     batch->requests--;
     free(copy);
-    local->window_copies--;
-    if (local->link.closing)
-        tow_poller_disarm(local->link.engine, &local->poller);
+    shm->window_copies--;
+    if (shm->link.closing)
+        tow_poller_disarm(shm->link.engine, &shm->poller);
     batch->resume(batch);
 }
 
@@ -351,7 +351,7 @@ static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
         return TOW_BATCH_HALTED;
     if (batch->result != TOW_BATCH_AGAIN)
         return batch->result;
-    window_copy now = {.io = {.run = run_copy, .done = on_copied}, (local_window *)base, batch};
+    window_copy now = {.io = {.run = run_copy, .done = on_copied}, (shm_window *)base, batch};
     window_copy *later = batch->size > TOW_IO_INLINE_MAX ? malloc(sizeof *later) : NULL;
     if (!later) {
         run_copy(&now.io);
