@@ -191,7 +191,7 @@ void tow_bulk_cancel(tow_bulk *bulk)
         return;
     bulk->abandoned = true;
     if (bulk->state == TOW_BULK_OFFERED)
-        tow_bulk_say(state, TOW_FRAME_WITHDRAW, bulk->by_id.key, 0);
+        tow_bulk_say(state, (tow_frame){.withdraw = {TOW_FRAME_WITHDRAW, .id = bulk->by_id.key}});
     uint64_t grace = CANCEL_GRACE << TOW_MIN(bulk->retries, GRACE_DOUBLINGS_MAX);
     bulk->abort_at = tow_now() + grace;
     tow_list *before = state->cancelled.prev;

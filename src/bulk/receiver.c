@@ -17,19 +17,20 @@ TOW_NOINLINE void tow_bulk_pull(tow_peer *peer, tow_bulk *bulk, uint64_t id,
         tow_gpu_expect(peer, transfer, &descriptor);
     else
         peer->link->methods->expect(peer->link, transfer, &descriptor);
-    tow_frame cts = {.kind = TOW_FRAME_CTS, .id = id, .tag = transfer->id};
+    tow_frame cts = {.cts = {TOW_FRAME_CTS, .id = id, .transfer = transfer->id}};
     tow_peer_signal(peer, &cts, descriptor.pieces, descriptor.count * sizeof *descriptor.pieces);
 }
 
 void tow_bulk_discard(tow_peer *peer, uint64_t id)
 {
-    tow_bulk_say(peer->protocol_states[TOW_BULK_PROTOCOL], TOW_FRAME_BULK_FIN, id,
-                 TOW_FIN_DISCARDED);
+    tow_bulk_say(peer->protocol_states[TOW_BULK_PROTOCOL],
+                 (tow_frame){.fin = {TOW_FRAME_BULK_FIN, .id = id, .result = TOW_FIN_DISCARDED}});
 }
 
 bool tow_bulk_receiver_abort(tow_bulk *bulk)
 {
-    tow_bulk_say(bulk->owner, TOW_FRAME_BULK_FIN, bulk->by_id.key, TOW_FIN_ABANDONED);
+    tow_bulk_say(bulk->owner, (tow_frame){.fin = {TOW_FRAME_BULK_FIN, .id = bulk->by_id.key,
+                                                  .result = TOW_FIN_ABANDONED}});
     return tow_bulk_resolve(bulk, TOW_BULK_CANCELLED);
 }
 
@@ -45,7 +46,8 @@ static void commit(tow_bulk *bulk)
                        "a copy from its memory failed (%s): was a buffer freed too soon?",
                        strerror(bulk->result));
     } else {
-        tow_bulk_say(state, TOW_FRAME_BULK_FIN, bulk->by_id.key, TOW_FIN_RECEIVED);
+        tow_bulk_say(state, (tow_frame){.fin = {TOW_FRAME_BULK_FIN, .id = bulk->by_id.key,
+                                                .result = TOW_FIN_RECEIVED}});
         tow_bulk_end(bulk, TOW_BULK_DONE);
     }
 }
@@ -73,27 +75,27 @@ static bool gives_up(tow_bulk *bulk, bool forced)
 
 static void on_withdraw(tow_bulk_peer *state, tow_bulk *bulk, const tow_frame *frame)
 {
-    if (bulk && (!frame->arg || !gives_up(bulk, false)))
+    if (bulk && (!frame->withdraw.even_if_moving || !gives_up(bulk, false)))
         return;
-    tow_bulk_say(state, TOW_FRAME_WITHDRAWN, frame->id, 0);
+    tow_bulk_say(state, (tow_frame){.bulk = {TOW_FRAME_WITHDRAWN, .id = frame->bulk.id}});
     if (bulk)
         tow_bulk_end(bulk, TOW_BULK_REFUSED);
 }
 
 void tow_bulk_receiver_on_frame(tow_bulk_peer *state, const tow_frame *frame)
 {
-    tow_bulk *bulk = tow_bulk_find(state, frame->id, true);
+    tow_bulk *bulk = tow_bulk_find(state, frame->bulk.id, true);
     if (!bulk)
-        state->withdrawn(state->peer, frame->id);
+        state->withdrawn(state->peer, frame->bulk.id);
     if (frame->kind == TOW_FRAME_WITHDRAW) {
         on_withdraw(state, bulk, frame);
         return;
     }
-    state->aborts_seen += frame->arg != 0;
+    state->aborts_seen += frame->abort.counted != 0;
     if (bulk) {
         gives_up(bulk, true);
         tow_bulk_end(bulk, TOW_BULK_REFUSED);
     }
-    if (frame->arg)
+    if (frame->abort.counted)
         retry_commits(state);
 }

@@ -23,14 +23,17 @@ bool tow_bulk_sender_abort(tow_bulk *bulk)
             tow_list_append(&state->awaiting_fin, &bulk->waiting);
         return false;
     }
-    tow_bulk_say(state, TOW_FRAME_ABORT, bulk->by_id.key, counted);
+    tow_bulk_say(
+        state, (tow_frame){.abort = {TOW_FRAME_ABORT, .id = bulk->by_id.key, .counted = counted}});
     return tow_bulk_resolve(bulk, TOW_BULK_CANCELLED);
 }
 
 void tow_bulk_withdraw(tow_bulk *bulk)
 {
     if (!tow_bulk_ending(bulk))
-        tow_bulk_say(bulk->owner, TOW_FRAME_WITHDRAW, bulk->by_id.key, 1);
+        tow_bulk_say(bulk->owner,
+                     (tow_frame){.withdraw = {TOW_FRAME_WITHDRAW, .id = bulk->by_id.key,
+                                              .even_if_moving = 1}});
 }
 
 /* The layer decides anew, since it may have sent more in the meantime. */
@@ -71,13 +74,13 @@ static bool handle(tow_bulk *bulk, const tow_frame *frame, const void *payload, 
 {
     bool moving = bulk->state == TOW_BULK_MOVING, fin = frame->kind == TOW_FRAME_BULK_FIN;
     if (frame->kind == TOW_FRAME_CTS && !moving)
-        on_cts(bulk, frame->tag, payload, size);
+        on_cts(bulk, frame->cts.transfer, payload, size);
     else if (frame->kind == TOW_FRAME_WITHDRAWN && bulk->abandoned)
         tow_bulk_end(bulk, TOW_BULK_CANCELLED);
-    else if (fin && frame->arg == (moving ? TOW_FIN_RECEIVED : TOW_FIN_DISCARDED) &&
+    else if (fin && frame->fin.result == (moving ? TOW_FIN_RECEIVED : TOW_FIN_DISCARDED) &&
              !(moving && holds_bytes_back(bulk)))
         tow_bulk_end(bulk, TOW_BULK_DONE);
-    else if (fin && frame->arg == TOW_FIN_ABANDONED && moving)
+    else if (fin && frame->fin.result == TOW_FIN_ABANDONED && moving)
         on_abandoned(bulk);
     else
         return false;
@@ -87,8 +90,8 @@ static bool handle(tow_bulk *bulk, const tow_frame *frame, const void *payload, 
 void tow_bulk_sender_on_frame(tow_bulk_peer *state, const tow_frame *frame, const void *payload,
                               size_t size)
 {
-    tow_bulk *bulk = tow_bulk_find(state, frame->id, false);
-    bool receipt = frame->kind == TOW_FRAME_BULK_FIN && frame->arg == TOW_FIN_RECEIVED;
+    tow_bulk *bulk = tow_bulk_find(state, frame->bulk.id, false);
+    bool receipt = frame->kind == TOW_FRAME_BULK_FIN && frame->fin.result == TOW_FIN_RECEIVED;
     state->commits_seen += receipt;
     if (bulk && !handle(bulk, frame, payload, size))
         tow_peer_lose(state->peer, "it answered an offer out of turn");

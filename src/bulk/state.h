@@ -4,15 +4,6 @@
 
 #include "bulk/bulk.h"
 
-/* `id` is the bulk's. */
-enum {
-    TOW_FRAME_CTS = TOW_BULK_FRAMES, /* tag: the transfer's id. The payload is a descriptor. */
-    TOW_FRAME_BULK_FIN,              /* arg: a tow_fin. */
-    TOW_FRAME_WITHDRAWN,             /* The receiver agrees to a WITHDRAW. */
-    TOW_FRAME_WITHDRAW, /* From the sender: give it up. arg: 1 to ask so also if it is moving. */
-    TOW_FRAME_ABORT,    /* From the sender. arg: 1 if commit.c has counted it. */
-};
-
 typedef enum tow_fin { TOW_FIN_RECEIVED, TOW_FIN_DISCARDED, TOW_FIN_ABANDONED } tow_fin;
 
 typedef enum tow_bulk_state {
@@ -29,9 +20,9 @@ typedef struct tow_bulk_attempt {
     tow_list link;
 } tow_bulk_attempt;
 
-static inline void tow_bulk_say(tow_bulk_peer *state, uint32_t kind, uint64_t id, uint32_t arg)
+static inline void tow_bulk_say(tow_bulk_peer *state, tow_frame frame)
 {
-    tow_peer_signal(state->peer, &(tow_frame){.kind = kind, .arg = arg, .id = id}, NULL, 0);
+    tow_peer_signal(state->peer, &frame, NULL, 0);
 }
 
 /* bulk.c */

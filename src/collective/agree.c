@@ -84,7 +84,8 @@ static bool say(const tow_group *group, int rank, uint32_t kind, const tow_agree
 {
     if (!tow_conn_peer(group, rank, TOW_COLL_TRAFFIC))
         return false;
-    tow_frame frame = {.kind = kind, .arg = id->kind, .id = id->number, .tag = id->tag};
+    tow_frame frame = {
+        .agreement = {kind, .subject = id->kind, .number = id->number, .tag = id->tag}};
     tow_conn_say(group->members[rank].conns[TOW_COLL_TRAFFIC], &frame, payload, size);
     return true;
 }
@@ -251,7 +252,7 @@ void tow_agreements_on_frame(tow_conn *conn, const tow_frame *frame, const void 
                              size_t size)
 {
     tow_group *group = conn->group;
-    tow_agreement_id id = {frame->arg, frame->tag, frame->id};
+    tow_agreement_id id = {frame->agreement.subject, frame->agreement.tag, frame->agreement.number};
     tow_agreement *agreement = conn->rank < group->size ? find(group, &id) : NULL;
     if (!agreement) {
         if (frame->kind == TOW_FRAME_JOIN)

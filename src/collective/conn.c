@@ -276,9 +276,9 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         tow_probe_on_answer(peer, frame);
     } else if (!conn) {
         tow_peer_lose(peer, "it sent a frame of a group that it has no place in");
-    } else if (frame->kind == TOW_FRAME_ASK && size >= sizeof(tow_signature)) {
+    } else if (frame->kind == TOW_FRAME_STALL_QUERY && size >= sizeof(tow_signature)) {
         tow_stall_check_on_ask(conn, frame, payload, size);
-    } else if (frame->kind == TOW_FRAME_ANSWER) {
+    } else if (frame->kind == TOW_FRAME_STALL_STATUS) {
         tow_stall_check_on_answer(conn, frame);
     } else if (frame->kind == TOW_FRAME_GROUP_REVOKE) {
         tow_revoke_on_frame(conn, frame, payload, size);

@@ -5,22 +5,6 @@
 #include "collective/state.h"
 #include "peer/connect_once.h"
 
-enum {
-    /* stall_check.c. tag, id: a collective. */
-    TOW_FRAME_ASK = TOW_GROUP_FRAMES, /* size: the ranks gone; a signature and a label */
-    TOW_FRAME_ANSWER,                 /* size: its status on the sender; arg: a rank */
-    /* revoke.c */
-    TOW_FRAME_GROUP_REVOKE, /* size: a tow_status; a tow_revoke_info */
-    TOW_FRAME_LOST,         /* id: a rank; size: 1 if it fell silent; the cause */
-    /* agree.c. arg, tag, id: a tow_agreement_id. */
-    TOW_FRAME_JOIN,
-    TOW_FRAME_DECISION, /* The decision is the payload. */
-    TOW_FRAME_ABSTAIN,
-    /* For quorum.c */
-    TOW_FRAME_GOES_ON,      /* The sender closes the group, but may be in its child. */
-    TOW_FRAME_MEMBER_STATE, /* Answers a probe. size: 1 if present; id: a generation */
-};
-
 typedef struct tow_conn {
     tow_list link;
     tow_group *group;

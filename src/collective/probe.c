@@ -33,8 +33,9 @@ static void answer(tow_acceptor *acceptor, tow_peer *peer)
     TOW_LIST_EACH (entry, &TOW_CONTAINER_OF(acceptor, registry, acceptor)->lineages) {
         const tow_lineage *each = TOW_CONTAINER_OF(entry, tow_lineage, link);
         if (!each->shrunk && tow_mix(each->nonce, each->id) == peer->private_data.detail) {
-            frame.size = 1;
-            frame.id = TOW_MAX(frame.id, each->formed_generation);
+            frame.member_state.present = 1;
+            frame.member_state.generation =
+                TOW_MAX(frame.member_state.generation, each->formed_generation);
         }
     }
     tow_peer_signal(peer, &frame, NULL, 0);
@@ -151,8 +152,10 @@ void tow_probe_on_answer(tow_peer *peer, const tow_frame *frame)
         tow_probe *probe = TOW_CONTAINER_OF(entry, tow_probe, link);
         if (probe->connect->message.peer != peer)
             continue;
-        bool ahead = frame->id > probe->group->lineage->generation;
-        probe->vote = !frame->size ? TOW_VOTE_VOID : ahead ? TOW_VOTE_AHEAD : TOW_VOTE_COUNTS;
+        bool ahead = frame->member_state.generation > probe->group->lineage->generation;
+        probe->vote = !frame->member_state.present ? TOW_VOTE_VOID
+                      : ahead                      ? TOW_VOTE_AHEAD
+                                                   : TOW_VOTE_COUNTS;
         tow_group_note(probe->group);
     }
 }

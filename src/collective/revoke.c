@@ -12,14 +12,15 @@
 static void send_revoke(const tow_conn *conn)
 {
     const tow_group *group = conn->group;
-    tow_conn_say(conn, &(tow_frame){.kind = TOW_FRAME_GROUP_REVOKE, .size = group->error},
+    tow_conn_say(conn,
+                 &(tow_frame){.group_revoke = {TOW_FRAME_GROUP_REVOKE, .status = group->error}},
                  &group->revocation->info, sizeof group->revocation->info);
 }
 
 static void send_loss(const tow_conn *conn, int rank)
 {
     const tow_group_member *member = &conn->group->members[rank];
-    tow_frame frame = {.kind = TOW_FRAME_LOST, .id = (uint64_t)rank, .size = member->silent};
+    tow_frame frame = {.lost = {TOW_FRAME_LOST, .rank = (uint64_t)rank, .silent = member->silent}};
     tow_conn_say(conn, &frame, member->why, member->why ? strlen(member->why) : 0);
 }
 
@@ -150,14 +151,15 @@ TOW_NOINLINE void tow_revoke_for_member(const tow_coll_op *coll, int rank)
 void tow_revoke_on_frame(tow_conn *conn, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_revoke_info revoke_info;
-    if (size != sizeof revoke_info || frame->size <= TOW_INVALID || frame->size > TOW_UNSUPPORTED) {
+    if (size != sizeof revoke_info || frame->group_revoke.status <= TOW_INVALID ||
+        frame->group_revoke.status > TOW_UNSUPPORTED) {
         tow_peer_lose(conn->once.peer, "it sent a malformed revoke");
         return;
     }
     memcpy(&revoke_info, payload, size);
     revoke_info.cause[sizeof revoke_info.cause - 1] = '\0';
     tow_scrub(revoke_info.cause);
-    apply_revoke(conn->group, (tow_status)frame->size, &revoke_info);
+    apply_revoke(conn->group, (tow_status)frame->group_revoke.status, &revoke_info);
 }
 
 /* A rank that was frozen or cut off has lost all the others, so a report from a rank that is itself
@@ -168,12 +170,12 @@ void tow_revoke_on_loss(tow_conn *conn, const tow_frame *frame, const char *text
     char cause[TOW_CAUSE_MAX] = "";
     memcpy(cause, text, TOW_MIN(size, sizeof cause - 1));
     tow_scrub(cause);
-    bool us = group->size && frame->id == (uint64_t)group->rank;
-    if (frame->id >= (uint64_t)(group->size ? group->size : group->capacity)) {
+    bool us = group->size && frame->lost.rank == (uint64_t)group->rank;
+    if (frame->lost.rank >= (uint64_t)(group->size ? group->size : group->capacity)) {
         tow_peer_lose(conn->once.peer, "it sent news of a rank that there is not");
     } else if (!us && group->members[conn->rank].state != TOW_LOST) {
-        group->members[frame->id].silent |= frame->size != 0;
-        tow_member_goes(group, (int)frame->id, TOW_LOST, cause);
+        group->members[frame->lost.rank].silent |= frame->lost.silent != 0;
+        tow_member_goes(group, (int)frame->lost.rank, TOW_LOST, cause);
     }
 }
 

@@ -10,7 +10,7 @@
 /* A short stall is not worth a new connection. */
 enum { STALLS_BEFORE_CONNECTING = 3, TEXT = 180 };
 
-/* The status of a collective on a rank, as TOW_FRAME_ANSWER gives it. */
+/* The status of a collective on a rank, as TOW_FRAME_STALL_STATUS gives it. */
 enum {
     NO_ANSWER,
     NOT_STARTED,
@@ -19,7 +19,7 @@ enum {
     FORGOTTEN, /* It ended so long ago that it has left the history. */
 };
 
-/* The payload of TOW_FRAME_ASK: what the asking rank has called. */
+/* The payload of TOW_FRAME_STALL_QUERY: what the asking rank has called. */
 typedef struct question {
     tow_signature signature;
     char label[TOW_LABEL_SHOWN + 1];
@@ -47,7 +47,9 @@ static void ask(tow_coll_op *coll)
         plan->status = NO_ANSWER;
     }
     plan->stalls++;
-    tow_frame frame = {TOW_FRAME_ASK, 0, coll->number, tow_coll_tag(coll), (uint64_t)group->gone};
+    tow_frame frame = {.stall_query = {TOW_FRAME_STALL_QUERY, .number = coll->number,
+                                       .tag = tow_coll_tag(coll),
+                                       .ranks_gone = (uint64_t)group->gone}};
     question ours = question_of(&coll->signature, coll->label);
     if (tow_conn_peer(group, rank, TOW_COLL_TRAFFIC))
         tow_conn_say(group->members[rank].conns[TOW_COLL_TRAFFIC], &frame, &ours,
@@ -97,7 +99,7 @@ static void disagree(const tow_conn *conn, const tow_frame *frame, const questio
     const char *unseen = ours->signature.label == theirs->signature.label
                              ? " with other counts"
                              : " with another type or label";
-    tow_revoke(group, frame->tag, frame->id, TOW_MISMATCH,
+    tow_revoke(group, frame->stall_query.tag, frame->stall_query.number, TOW_MISMATCH,
                "rank %d called %s, but rank %d called %s%s. Make the same calls on every rank, in "
                "the same order",
                TOW_MIN(group->rank, conn->rank), first, TOW_MAX(group->rank, conn->rank), second,
@@ -131,9 +133,10 @@ void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *
                             size_t size)
 {
     tow_group *group = conn->group;
-    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->tag);
-    const tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->id) : NULL;
-    const tow_history_entry *past = coll ? NULL : find_in_history(group, frame->tag, frame->id);
+    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->stall_query.tag);
+    const tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->stall_query.number) : NULL;
+    const tow_history_entry *past =
+        coll ? NULL : find_in_history(group, frame->stall_query.tag, frame->stall_query.number);
     const tow_signature *ours = coll ? &coll->signature : past ? &past->signature : NULL;
     if (ours && memcmp(ours, payload, sizeof *ours) != 0) {
         question own = question_of(ours, coll ? coll->label : past->label), theirs = {0};
@@ -142,15 +145,17 @@ void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *
         disagree(conn, frame, &own, &theirs);
         return;
     }
-    tow_frame answer = {TOW_FRAME_ANSWER, (uint32_t)group->rank, frame->id, frame->tag, RUNNING};
+    tow_frame answer = {.stall_status = {TOW_FRAME_STALL_STATUS, .culprit = (uint32_t)group->rank,
+                                         .number = frame->stall_query.number,
+                                         .tag = frame->stall_query.tag, .status = RUNNING}};
     const tow_plan *plan = coll ? tow_tag_queue_front(tag_queue)->plan : NULL;
-    if (!tag_queue || frame->id >= tag_queue->started) {
-        answer.size = frame->size ? TOO_LATE : NOT_STARTED;
+    if (!tag_queue || frame->stall_query.number >= tag_queue->started) {
+        answer.stall_status.status = frame->stall_query.ranks_gone ? TOO_LATE : NOT_STARTED;
     } else if (!coll && !ours && !group->error) {
-        answer.size = FORGOTTEN;
+        answer.stall_status.status = FORGOTTEN;
     } else if (stalled(plan) && plan->status != FORGOTTEN) {
-        answer.arg = (uint32_t)plan->culprit;
-        answer.size = (uint64_t)plan->status;
+        answer.stall_status.culprit = (uint32_t)plan->culprit;
+        answer.stall_status.status = (uint64_t)plan->status;
     }
     tow_conn_say(conn, &answer, NULL, 0);
 }
@@ -165,17 +170,19 @@ static bool needs_everyone(const tow_coll_op *coll)
 void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
 {
     tow_group *group = conn->group;
-    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->tag);
-    tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->id) : NULL;
+    const tow_tag_queue *tag_queue = tow_tag_queue_find(group, frame->stall_status.tag);
+    tow_coll_op *coll = tag_queue ? find_coll(tag_queue, frame->stall_status.number) : NULL;
     if (!coll || !stalled(coll->plan) || tow_plan_awaits(coll->plan) != conn->rank ||
-        frame->size > FORGOTTEN || frame->arg >= (uint32_t)group->size)
+        frame->stall_status.status > FORGOTTEN ||
+        frame->stall_status.culprit >= (uint32_t)group->size)
         return;
     tow_plan *plan = coll->plan;
-    plan->culprit = (int)frame->arg;
-    plan->status = frame->size == TOO_LATE ? NOT_STARTED : (int)frame->size;
+    plan->culprit = (int)frame->stall_status.culprit;
+    plan->status =
+        frame->stall_status.status == TOO_LATE ? NOT_STARTED : (int)frame->stall_status.status;
     /* Whatever that rank sent for this collective came before its first such answer. If the plan is
      * still stalled at the second, none of it matched. */
-    if (frame->size == FORGOTTEN && plan->finished_answers++) {
+    if (frame->stall_status.status == FORGOTTEN && plan->finished_answers++) {
         char ours[TEXT];
         question own = question_of(&coll->signature, coll->label);
         describe(&own, ours);
@@ -186,7 +193,7 @@ void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
     }
     /* The awaited rank had not started when another rank went. So the one that went cannot have
      * finished its part, and waiting is of no use. */
-    if (frame->size == TOO_LATE && needs_everyone(coll))
+    if (frame->stall_status.status == TOO_LATE && needs_everyone(coll))
         for (int rank = 0; rank < group->size; rank++)
             if (group->members[rank].state)
                 tow_revoke_for_member(coll, rank);

@@ -142,14 +142,15 @@ void tow_link_dispatch(tow_link *link, const tow_frame *frame, const void *paylo
         link->events->frame(link->user, frame, payload, size);
         return;
     }
-    tow_transfer *transfer = tow_link_destination(link, frame->id, frame->tag, size);
+    tow_transfer *transfer =
+        tow_link_destination(link, frame->data.transfer, frame->data.offset, size);
     if (!transfer)
         return;
     if (transfer->size >= PAST_CACHE && !transfer->span.pieces) {
-        tow_copy_past_cache(transfer->span.data + frame->tag, payload, size);
+        tow_copy_past_cache(transfer->span.data + frame->data.offset, payload, size);
         tow_copy_fence();
     } else {
-        tow_span_write(&transfer->span, frame->tag, payload, size);
+        tow_span_write(&transfer->span, frame->data.offset, payload, size);
     }
     tow_link_arrived(link, transfer, size);
 }

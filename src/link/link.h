@@ -16,38 +16,12 @@
 #include "core/index.h"
 #include "core/op.h"
 #include "core/span.h"
+#include "link/frame.h"
 
 #include <towline/peer.h>
 
 #define TOW_HUNG_UP_TEXT "its process ended, or it dropped the connection"
 #define TOW_OUT_OF_MEMORY_TEXT "memory ran out on this side"
-
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
-               "wire formats are the memory layout of a little-endian, 64-bit machine");
-
-/* The header of every frame. Each layer has its own range of kinds. */
-typedef struct tow_frame {
-    uint32_t kind;
-    uint32_t arg; /* Its meaning depends on the kind. */
-    uint64_t id, tag, size;
-} tow_frame;
-
-enum {
-    TOW_LINK_FRAMES = 0x00,
-    TOW_PEER_FRAMES = 0x10,
-    TOW_MESSAGE_FRAMES = 0x20,
-    TOW_BULK_FRAMES = 0x40,
-    TOW_REGION_FRAMES = 0x60,
-    TOW_RPC_FRAMES = 0x80,
-    TOW_GROUP_FRAMES = 0xa0,
-    TOW_GPU_FRAMES = 0xc0,
-};
-
-enum {
-    TOW_FRAME_DATA = TOW_LINK_FRAMES + 1, /* Bytes of transfer `id`, from offset `tag`. */
-    TOW_FRAME_START,  /* Shared memory: copy transfer `id` from these iovecs. arg: its serial. */
-    TOW_FRAME_DENIED, /* Shared memory: that copy is forbidden, so send the bytes in frames. */
-};
 
 enum {
     TOW_PAYLOAD_MAX = 32 << 10, /* Every link takes a payload of this size: see `payload_max`. */

@@ -41,7 +41,8 @@ static void grant(tow_msg_peer *msg_peer, uint32_t kind, uint64_t amount)
     uint64_t eager_max = tow_list_empty(&msg_peer->restricted) ? msg_peer->mailbox->eager_max : 0;
     bool has_spare_room = msg_peer->mailbox->stats.unexpected_bytes < msg_peer->mailbox->pool / 4;
     uint64_t medium_max = eager_max && has_spare_room ? msg_peer->window / MEDIUM_PER_WINDOW : 0;
-    tow_frame frame = {.kind = kind, .id = medium_max, .tag = eager_max, .size = amount};
+    tow_frame frame = {
+        .credit = {kind, .medium_max = medium_max, .eager_max = eager_max, .amount = amount}};
     tow_peer_signal(&msg_peer->peer, &frame, NULL, 0);
 }
 

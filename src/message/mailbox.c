@@ -26,24 +26,27 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
                              size_t size)
 {
     tow_msg_peer *msg_peer = tow_msg_peer_of(peer);
-    switch (frame->arg < TOW_SPACES ? frame->kind : 0) {
+    switch (frame->kind) {
     case TOW_FRAME_EAGER:
     case TOW_FRAME_RTS:
-        tow_recv_on_message(msg_peer, frame, payload, size);
+        if (frame->rts.space < TOW_SPACES)
+            tow_recv_on_message(msg_peer, frame, payload, size);
+        else
+            tow_peer_lose(peer, "it sent a message in an unknown tag space");
         break;
     case TOW_FRAME_TERMS:
     case TOW_FRAME_CREDIT:
-        msg_peer->eager_max = TOW_MIN(frame->tag, TOW_PAYLOAD_MAX);
-        msg_peer->medium_max = TOW_MIN(frame->id, peer->link->payload_max);
-        msg_peer->credit += frame->size;
+        msg_peer->eager_max = TOW_MIN(frame->credit.eager_max, TOW_PAYLOAD_MAX);
+        msg_peer->medium_max = TOW_MIN(frame->credit.medium_max, peer->link->payload_max);
+        msg_peer->credit += frame->credit.amount;
         tow_send_pump(msg_peer);
         break;
     case TOW_FRAME_FLUSHED:
-        tow_send_on_flushed(msg_peer, frame->id);
+        tow_send_on_flushed(msg_peer, frame->flush.id);
         break;
     case TOW_FRAME_FLUSH:
         tow_ack_now(peer);
-        tow_msg_peer_say(msg_peer, TOW_FRAME_FLUSHED, frame->id);
+        tow_msg_peer_say_flush(msg_peer, TOW_FRAME_FLUSHED, frame->flush.id);
         break;
     default:
         tow_peer_lose(peer, "it sent a frame of an unknown kind");

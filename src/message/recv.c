@@ -213,24 +213,25 @@ TOW_NOINLINE static void keep_crossing(const tow_envelope *envelope, const void 
         tow_peer_lose(&msg_peer->peer, "memory ran out on this side");
 }
 
+/* An EAGER frame has its space and its tag where an RTS has them. */
 void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const void *payload,
                          size_t size)
 {
     tow_mailbox *mailbox = msg_peer->mailbox;
     bool offer = frame->kind == TOW_FRAME_RTS;
     tow_envelope envelope = {msg_peer,
-                             frame->tag,
-                             offer ? frame->size : size,
+                             frame->rts.tag,
+                             offer ? frame->rts.size : size,
                              ++mailbox->seq,
-                             offer ? TOW_BULK_ID(TOW_MESSAGE_FRAMES, frame->id) : 0,
-                             (uint8_t)frame->arg,
+                             offer ? TOW_BULK_ID(TOW_MESSAGE_FRAMES, frame->rts.id) : 0,
+                             (uint8_t)frame->rts.space,
                              0};
     if (msg_peer->peer.closed_here && !offer)
         keep_crossing(&envelope, payload);
     else if (!msg_peer->peer.closed_here && !admit(&envelope, offer, payload, size))
         return;
     if (!offer) {
-        msg_peer->peer.acks.acknowledged = frame->id;
+        msg_peer->peer.acks.acknowledged = frame->eager.ack_count;
         tow_ack_received(&msg_peer->peer);
     }
 }

@@ -44,10 +44,11 @@ static bool send_eagerly(tow_msg_peer *msg_peer, uint8_t space, uint64_t tag, co
 {
     uint64_t cost = TOW_MESSAGE_COST + span->size;
     tow_peer *peer = &msg_peer->peer;
-    tow_frame frame = {TOW_FRAME_EAGER, space, peer->acks.received, tag, 0};
+    tow_frame frame = {
+        .eager = {TOW_FRAME_EAGER, .space = space, .ack_count = peer->acks.received, .tag = tag}};
     if (cost > msg_peer->credit || !tow_payload_try(peer, &frame, span))
         return false;
-    peer->acks.announced = frame.id;
+    peer->acks.announced = frame.eager.ack_count;
     tow_ack_sent(peer, true);
     msg_peer->credit -= cost;
     msg_peer->followed_id = msg_peer->last_id;
@@ -88,8 +89,11 @@ static bool dispatch(send_op *send)
         tow_op_finish(detach(send), TOW_OK);
         return true;
     }
-    tow_frame frame = {send->is_flush ? TOW_FRAME_FLUSH : TOW_FRAME_RTS, op->space,
-                       msg_peer->last_id + 1, op->tag, op->size};
+    uint64_t id = msg_peer->last_id + 1;
+    tow_frame frame = send->is_flush
+                          ? (tow_frame){.flush = {TOW_FRAME_FLUSH, .id = id}}
+                          : (tow_frame){.rts = {TOW_FRAME_RTS, .space = op->space, .id = id,
+                                                .tag = op->tag, .size = op->size}};
     if (!tow_peer_try(&msg_peer->peer, &frame, &(tow_span){0}))
         return false;
     msg_peer->credit -= cost_of(send);
@@ -118,7 +122,7 @@ TOW_NOINLINE void tow_send_pump(tow_msg_peer *msg_peer)
         if (msg_peer->peer.closed_here && !msg_peer->probing) {
             msg_peer->probing = true;
             msg_peer->advanced = false;
-            tow_msg_peer_say(msg_peer, TOW_FRAME_FLUSH, PROBE);
+            tow_msg_peer_say_flush(msg_peer, TOW_FRAME_FLUSH, PROBE);
         }
         return;
     }

@@ -14,16 +14,6 @@
 #include "bulk/gpu/pipeline.h"
 #include "message/mailbox.h"
 
-enum {
-    /* size: credit; tag: `eager_max`; id: `medium_max` */
-    TOW_FRAME_TERMS = TOW_MESSAGE_FRAMES,
-    TOW_FRAME_CREDIT, /* The same. */
-    TOW_FRAME_EAGER,  /* tag; id: as in an ACK; the message */
-    TOW_FRAME_RTS,    /* id, tag, size */
-    TOW_FRAME_FLUSH,  /* id, as has the next */
-    TOW_FRAME_FLUSHED,
-};
-
 /* What a message costs in credit, beside the bytes that travel with it. */
 enum { TOW_MESSAGE_COST = 256 };
 
@@ -131,9 +121,9 @@ static inline tow_inbox *tow_inbox_of(tow_any_source_queues *any_source, tow_msg
     return from ? &from->inboxes[space] : &any_source->inboxes[space];
 }
 
-static inline void tow_msg_peer_say(tow_msg_peer *msg_peer, uint32_t kind, uint64_t id)
+static inline void tow_msg_peer_say_flush(tow_msg_peer *msg_peer, uint32_t kind, uint64_t id)
 {
-    tow_peer_signal(&msg_peer->peer, &(tow_frame){.kind = kind, .id = id}, NULL, 0);
+    tow_peer_signal(&msg_peer->peer, &(tow_frame){.flush = {kind, .id = id}}, NULL, 0);
 }
 
 /* match.c */

@@ -13,8 +13,8 @@ enum { QUICK_ACKS = 16 };
 
 static void send_ack(tow_peer *peer)
 {
-    tow_frame frame = {.kind = TOW_FRAME_ACK, .id = peer->acks.received};
-    peer->acks.announced = frame.id;
+    tow_frame frame = {.ack = {TOW_FRAME_ACK, .count = peer->acks.received}};
+    peer->acks.announced = frame.ack.count;
     tow_peer_signal(peer, &frame, NULL, 0);
 }
 

@@ -93,7 +93,8 @@ static bool on_answer(join *one)
     if (tow_tcp_add_data_socket(peer->link, handshake->source.fd) != TOW_OK)
         return false;
     handshake->source.fd = -1;
-    tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_DATA_SOCKET, .id = one->index}, NULL, 0);
+    tow_peer_signal(peer, &(tow_frame){.data_socket = {TOW_FRAME_DATA_SOCKET, .index = one->index}},
+                    NULL, 0);
     release(one);
     return true;
 }

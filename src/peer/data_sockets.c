@@ -42,8 +42,9 @@ static void on_demand(void *user)
     if (peer->state != TOW_PEER_OPEN ||
         !tow_socket_end(tow_tcp_control_socket(peer->link), false, &theirs) || !make_state(peer))
         return;
-    tow_frame query = {.kind = TOW_FRAME_PATHS_QUERY,
-                       .arg = names_several_interfaces(peer->cm->config)};
+    tow_frame query = {
+        .paths_query = {TOW_FRAME_PATHS_QUERY,
+                        .several_interfaces = names_several_interfaces(peer->cm->config)}};
     tow_peer_signal(peer, &query, &theirs, sizeof theirs);
 }
 
@@ -76,7 +77,7 @@ static void on_query(tow_peer *peer, const tow_frame *frame, const void *payload
     if (!make_state(peer))
         return;
     memcpy(&called, payload, sizeof called);
-    if (frame->arg || names_several_interfaces(peer->cm->config))
+    if (frame->paths_query.several_interfaces || names_several_interfaces(peer->cm->config))
         list_own_paths(peer, &called, &paths);
     tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_PATHS}, paths.at,
                     paths.count * sizeof *paths.at);
@@ -152,9 +153,10 @@ bool tow_data_sockets_on_frame(tow_peer *peer, const tow_frame *frame, const voi
     else if (frame->kind == TOW_FRAME_PATHS && !peer->called_us && state && !state->has_paths &&
              size <= TOW_SOCKADDRS_MAX * sizeof(tow_sockaddr))
         on_paths(peer, payload, size);
-    else if (frame->kind == TOW_FRAME_DATA_SOCKET && state && frame->id < TOW_COUNT(state->held) &&
-             state->held[frame->id] >= 0)
-        on_data_socket(peer, &state->held[frame->id]);
+    else if (frame->kind == TOW_FRAME_DATA_SOCKET && state &&
+             frame->data_socket.index < TOW_COUNT(state->held) &&
+             state->held[frame->data_socket.index] >= 0)
+        on_data_socket(peer, &state->held[frame->data_socket.index]);
     else
         return false;
     return true;

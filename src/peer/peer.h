@@ -19,17 +19,6 @@
 
 enum { TOW_HANDSHAKES_MAX = 256, TOW_UNACCEPTED_MAX = 4096, TOW_LOSSES_MAX = 4096 };
 
-enum {
-    TOW_FRAME_OPEN = TOW_PEER_FRAMES,
-    TOW_FRAME_HEARTBEAT, /* tag: 1 if anything else has come from the peer since the last one. */
-    TOW_FRAME_BYE,
-    TOW_FRAME_FIN,
-    TOW_FRAME_ACK,         /* id: see tow_acks. */
-    TOW_FRAME_PATHS_QUERY, /* This and the next two open data sockets: see data_sockets.h. */
-    TOW_FRAME_PATHS,
-    TOW_FRAME_DATA_SOCKET,
-};
-
 typedef struct tow_conn_manager tow_conn_manager;
 
 typedef enum tow_peer_state {

@@ -180,7 +180,7 @@ static void on_heartbeat(tow_timer *timer)
 {
     tow_peer *peer = TOW_CONTAINER_OF(timer, tow_peer, heartbeat);
     uint64_t allowed = peer->cm->config->peer_timeout;
-    tow_frame heartbeat = {.kind = TOW_FRAME_HEARTBEAT, .tag = count_beat(peer)};
+    tow_frame heartbeat = {.heartbeat = {TOW_FRAME_HEARTBEAT, .progressed = count_beat(peer)}};
     tow_link *link = peer->link;
     uint64_t recovery =
         link->methods->on_beat ? link->methods->on_beat(link, peer->beat, allowed) : 0;
@@ -207,8 +207,8 @@ static void send_open(tow_peer *peer)
 {
     tow_protocols_start(peer);
     const tow_conn_private_data *private_data = &peer->private_data;
-    tow_frame frame = {TOW_FRAME_OPEN, 0, private_data->detail, private_data->key,
-                       private_data->hidden};
+    tow_frame frame = {.open = {TOW_FRAME_OPEN, .detail = private_data->detail,
+                                .key = private_data->key, .hidden = private_data->hidden}};
     tow_peer_signal(peer, &frame, NULL, 0);
 }
 
@@ -240,8 +240,9 @@ static void ask_acceptor(tow_timer *deferral)
 
 static void on_open(tow_peer *peer, const tow_frame *frame)
 {
-    if (peer->called_us && frame->tag) {
-        peer->private_data = (tow_conn_private_data){frame->tag, frame->id, frame->size != 0};
+    if (peer->called_us && frame->open.key) {
+        peer->private_data =
+            (tow_conn_private_data){frame->open.key, frame->open.detail, frame->open.hidden != 0};
         ask_acceptor(&peer->deferral);
         return;
     }
@@ -263,7 +264,7 @@ static void on_bye(tow_peer *peer)
 static void on_their_heartbeat(tow_peer *peer, const tow_frame *frame)
 {
     peer->heard_heartbeat = true;
-    peer->heard_of_progress |= frame->tag != 0;
+    peer->heard_of_progress |= frame->heartbeat.progressed != 0;
 }
 
 TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, const void *payload,
@@ -274,7 +275,7 @@ TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, co
     if (kind == TOW_FRAME_HEARTBEAT)
         on_their_heartbeat(peer, frame);
     else if (kind == TOW_FRAME_ACK)
-        peer->acks.acknowledged = frame->id;
+        peer->acks.acknowledged = frame->ack.count;
     else if (kind == TOW_FRAME_OPEN && opening && !peer->deferral.due)
         on_open(peer, frame);
     else if (kind == TOW_FRAME_BYE && !opening && !peer->heard_bye)

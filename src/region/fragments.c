@@ -42,8 +42,9 @@ static size_t cut(fragment *one, tow_batch *batch, tow_row *rows)
 
 static void ask_atomic(tow_region_peer *region_peer, fragment *one, tow_batch *batch)
 {
-    tow_frame frame = {TOW_FRAME_ATOMIC, batch->opcode, one->id, one->access->remote->id,
-                       batch->blocks->remote_offset};
+    tow_frame frame = {.atomic = {TOW_FRAME_ATOMIC, .opcode = batch->opcode, .fragment = one->id,
+                                  .region = one->access->remote->id,
+                                  .offset = batch->blocks->remote_offset}};
     batch->at = batch->count;
     tow_peer_signal(region_peer->peer, &frame, batch->operands, sizeof batch->operands);
 }
@@ -65,8 +66,9 @@ static bool ask(tow_region_peer *region_peer, fragment *one, tow_batch *batch)
         bytes = bulk->size;
         tow_span_read(&bulk->span, 0, rows + count, bytes);
     }
-    tow_frame frame = {reads ? TOW_FRAME_READ : TOW_FRAME_WRITE, arg, one->id,
-                       one->access->remote->id, bulk->size};
+    tow_frame frame = {.access = {reads ? TOW_FRAME_READ : TOW_FRAME_WRITE, .rows = arg,
+                                  .fragment = one->id, .region = one->access->remote->id,
+                                  .size = bulk->size}};
     tow_peer_signal(peer, &frame, rows, count * sizeof *rows + bytes);
     if (one->large)
         (reads ? tow_bulk_pull
@@ -215,7 +217,7 @@ static bool answer_fits(const fragment *one, uint64_t status, size_t size)
 static void on_answer(fragment *one, const tow_frame *frame, const void *payload)
 {
     tow_access *access = one->access;
-    tow_status status = (tow_status)frame->tag;
+    tow_status status = (tow_status)frame->answer.status;
     if (access && status == TOW_CANCELLED)
         access->cut_short = true;
     else if (access && !access->failure)
@@ -223,7 +225,7 @@ static void on_answer(fragment *one, const tow_frame *frame, const void *payload
     if (access && status == TOW_OK && !one->large && one->opcode == TOW_READ)
         tow_span_write(&one->bulk.span, 0, payload, one->bulk.size);
     if (access && one->opcode > TOW_WRITE)
-        access->batch.operands[0] = frame->size;
+        access->batch.operands[0] = frame->answer.old_value;
     one->answered = true;
     abort_bulk(one);
     progress(one);
@@ -242,8 +244,8 @@ static fragment *find_fragment(const tow_region_peer *region_peer, uint64_t id)
 void tow_fragments_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
                             const void *payload, size_t size)
 {
-    fragment *one = find_fragment(region_peer, frame->id);
-    if (one && answer_fits(one, frame->tag, size))
+    fragment *one = find_fragment(region_peer, frame->answer.fragment);
+    if (one && answer_fits(one, frame->answer.status, size))
         on_answer(one, frame, payload);
     else
         tow_peer_lose(region_peer->peer, "it answered an access out of turn");

@@ -63,7 +63,8 @@ static void send_found(tow_region_peer *region_peer, uint64_t lookup, tow_region
         size += add_holder(region_peer, region, payload + size);
     uint32_t traits = (region->mr.writable ? TOW_REGION_WRITABLE : 0) |
                       (tow_span_on_gpu(&region->mr.span) ? TOW_REGION_ON_GPU : 0);
-    tow_frame frame = {TOW_FRAME_FOUND, traits, lookup, region->mr.id, region->size};
+    tow_frame frame = {.found = {TOW_FRAME_FOUND, .traits = traits, .lookup = lookup,
+                                 .region = region->mr.id, .size = region->size}};
     tow_peer_signal(region_peer->peer, &frame, payload, size);
 }
 
@@ -120,11 +121,12 @@ static void on_lookup(tow_region_peer *region_peer, const tow_frame *frame, cons
         return; /* Our BYE ends its lookup. */
     tow_named *found = tow_named_find(&region_peer->regions->by_name, name);
     if (found && prepare(region_peer, TOW_CONTAINER_OF(found, tow_region, named)))
-        send_found(region_peer, frame->id, TOW_CONTAINER_OF(found, tow_region, named));
-    else if (found || frame->size)
-        add_waiter(region_peer, frame->id, name, length);
+        send_found(region_peer, frame->lookup.id, TOW_CONTAINER_OF(found, tow_region, named));
+    else if (found || frame->lookup.waits)
+        add_waiter(region_peer, frame->lookup.id, name, length);
     else
-        tow_region_peer_say(region_peer, TOW_FRAME_MISSING, frame->id, 0);
+        tow_region_peer_say(region_peer,
+                            (tow_frame){.lookup = {TOW_FRAME_MISSING, .id = frame->lookup.id}});
 }
 
 static void on_forget(tow_region_peer *region_peer, uint64_t id)
@@ -150,9 +152,9 @@ void tow_holders_on_frame(tow_region_peer *region_peer, const tow_frame *frame, 
     if (frame->kind == TOW_FRAME_LOOKUP) {
         on_lookup(region_peer, frame, payload, size);
     } else if (frame->kind == TOW_FRAME_FORGET) {
-        on_forget(region_peer, frame->id);
+        on_forget(region_peer, frame->lookup.id);
     } else {
-        holder *old = find_holder(region_peer, frame->tag);
+        holder *old = find_holder(region_peer, frame->revoke.region);
         if (old && old->region->state == TOW_REGION_CLOSING)
             let_go(old);
     }
@@ -187,7 +189,8 @@ void tow_holders_revoke(tow_region *region)
         holder *one = TOW_CONTAINER_OF(entry, holder, of_region);
         tow_link *link = one->region_peer->peer->link;
         bool harmless = !one->granted || link->windows->revoke(link, one->grant);
-        tow_region_peer_say(one->region_peer, TOW_FRAME_REVOKE, 0, region->mr.id);
+        tow_region_peer_say(one->region_peer,
+                            (tow_frame){.revoke = {TOW_FRAME_REVOKE, .region = region->mr.id}});
         if (harmless)
             drop_holder(one);
     }

@@ -32,7 +32,8 @@ void tow_remote_leave_window(tow_remote *remote)
         return;
     remote->window = NULL;
     window->link->windows->close(window);
-    tow_region_peer_say(tow_region_peer_of(remote->peer), TOW_FRAME_RELEASED, 0, remote->id);
+    tow_region_peer_say(tow_region_peer_of(remote->peer),
+                        (tow_frame){.revoke = {TOW_FRAME_RELEASED, .region = remote->id}});
 }
 
 static void forget_remote(tow_region_peer *region_peer, tow_remote *remote)
@@ -53,10 +54,10 @@ static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *fra
         return NULL;
     *made = (tow_remote){.peer = tow_peer_ref(region_peer->peer),
                          .references = 1,
-                         .id = frame->tag,
-                         .size = frame->size,
-                         .writable = frame->arg & TOW_REGION_WRITABLE,
-                         .on_gpu = frame->arg & TOW_REGION_ON_GPU,
+                         .id = frame->found.region,
+                         .size = frame->found.size,
+                         .writable = frame->found.traits & TOW_REGION_WRITABLE,
+                         .on_gpu = frame->found.traits & TOW_REGION_ON_GPU,
                          .users = 1};
     memcpy(made->name, name, name_size);
     tow_list_append(&region_peer->remotes, &made->link);
@@ -88,14 +89,14 @@ static void on_found(tow_region_peer *region_peer, const tow_frame *frame, const
 {
     char name[TOW_REGION_NAME_MAX + 1];
     size_t length = tow_name_read(payload, size, name);
-    if (!length || frame->id > region_peer->last_id || frame->size > PTRDIFF_MAX) {
+    if (!length || frame->found.lookup > region_peer->last_id || frame->found.size > PTRDIFF_MAX) {
         tow_peer_lose(region_peer->peer, "it described a region wrongly");
         return;
     }
-    tow_remote *remote = find_remote(region_peer, frame->tag);
+    tow_remote *remote = find_remote(region_peer, frame->found.region);
     if (!remote)
         remote = add_remote(region_peer, frame, name, payload + length + 1, size - length - 1);
-    lookup *one = find_lookup(region_peer, frame->id);
+    lookup *one = find_lookup(region_peer, frame->found.lookup);
     if (!remote) {
         tow_region_peer_out_of_memory(region_peer);
     } else if (one) {
@@ -120,7 +121,7 @@ static void on_revoke(tow_region_peer *region_peer, uint64_t id)
 {
     tow_remote *remote = find_remote(region_peer, id);
     if (!remote || !remote->window)
-        tow_region_peer_say(region_peer, TOW_FRAME_RELEASED, 0, id);
+        tow_region_peer_say(region_peer, (tow_frame){.revoke = {TOW_FRAME_RELEASED, .region = id}});
     if (!remote)
         return;
     remote->revoked = true;
@@ -134,9 +135,9 @@ void tow_lookup_on_frame(tow_region_peer *region_peer, const tow_frame *frame, c
     if (frame->kind == TOW_FRAME_FOUND)
         on_found(region_peer, frame, payload, size);
     else if (frame->kind == TOW_FRAME_MISSING)
-        on_missing(region_peer, frame->id);
+        on_missing(region_peer, frame->lookup.id);
     else
-        on_revoke(region_peer, frame->tag);
+        on_revoke(region_peer, frame->revoke.region);
 }
 
 void tow_lookup_on_change(tow_region_peer *region_peer)
@@ -151,7 +152,8 @@ void tow_lookup_on_change(tow_region_peer *region_peer)
 static void stop(tow_op *op)
 {
     lookup *one = (lookup *)op;
-    tow_region_peer_say(tow_region_peer_of(one->peer), TOW_FRAME_FORGET, one->id, 0);
+    tow_region_peer_say(tow_region_peer_of(one->peer),
+                        (tow_frame){.lookup = {TOW_FRAME_FORGET, .id = one->id}});
     detach(one);
     if (op->stopping == TOW_CANCELLED)
         tow_op_stopped(op);
@@ -189,7 +191,8 @@ static tow_op *start(tow_peer *peer, const char *name, const tow_op_settings *se
     one->name = copy;
     tow_list_append(&region_peer->lookups, &one->link);
     region_peer->lookup_count++;
-    tow_frame frame = {TOW_FRAME_LOOKUP, 0, one->id, 0, settings->flags & TOW_WAIT};
+    tow_frame frame = {
+        .lookup = {TOW_FRAME_LOOKUP, .id = one->id, .waits = settings->flags & TOW_WAIT}};
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
         tow_peer_fail(peer, detach(one));
     else if (region_peer->lookup_count > TOW_LOOKUPS_MAX)

@@ -24,20 +24,6 @@
 #include "link/window.h"
 #include "region/region.h"
 
-/* `id` is that of a lookup or a fragment, and `tag` that of a region, unless it says otherwise. */
-enum {
-    TOW_FRAME_LOOKUP = TOW_REGION_FRAMES, /* size: whether to wait; the name */
-    TOW_FRAME_FORGET,
-    TOW_FRAME_FOUND, /* size; arg: its traits; the name, a zero byte, a key */
-    TOW_FRAME_MISSING,
-    TOW_FRAME_REVOKE,
-    TOW_FRAME_RELEASED,
-    TOW_FRAME_READ,   /* size; arg: how many rows; the rows */
-    TOW_FRAME_WRITE,  /* size; arg: how many rows; the rows, then the bytes if they fit */
-    TOW_FRAME_ATOMIC, /* size: the offset; arg: the verb; the two operands */
-    TOW_FRAME_ANSWER, /* tag: a status; size: an atomic's old value; the bytes of a small read */
-};
-
 enum { TOW_REGION_WRITABLE = 1 << 0, TOW_REGION_ON_GPU = 1 << 1 };
 
 /* Added to the number of rows. */
@@ -136,10 +122,9 @@ static inline tow_region_peer *tow_region_peer_of(const tow_peer *peer)
     return peer->protocol_states[TOW_REGION_PROTOCOL];
 }
 
-static inline void tow_region_peer_say(tow_region_peer *region_peer, uint32_t kind, uint64_t id,
-                                       uint64_t tag)
+static inline void tow_region_peer_say(tow_region_peer *region_peer, tow_frame frame)
 {
-    tow_peer_signal(region_peer->peer, &(tow_frame){.kind = kind, .id = id, .tag = tag}, NULL, 0);
+    tow_peer_signal(region_peer->peer, &frame, NULL, 0);
 }
 
 static inline void tow_region_peer_out_of_memory(tow_region_peer *region_peer)

@@ -40,7 +40,8 @@ void tow_target_requests_on_room(tow_region_peer *region_peer)
 {
     TOW_LIST_EACH (entry, &region_peer->answers) {
         target_request *one = TOW_CONTAINER_OF(entry, target_request, link);
-        tow_frame frame = {TOW_FRAME_ANSWER, 0, one->id, one->status, one->old_value};
+        tow_frame frame = {.answer = {TOW_FRAME_ANSWER, .fragment = one->id, .status = one->status,
+                                      .old_value = one->old_value}};
         bool carries = one->carries && one->status == TOW_OK;
         if (!tow_peer_try(region_peer->peer, &frame, carries ? &one->bulk.span : &(tow_span){0}))
             return;
@@ -105,18 +106,19 @@ void tow_target_requests_evict(tow_region *region)
 
 static size_t rows_in(const tow_frame *frame)
 {
-    return frame->arg & ~(uint32_t)TOW_FRAGMENT_ON_GPU;
+    return frame->access.rows & ~(uint32_t)TOW_FRAGMENT_ON_GPU;
 }
 
+/* An ATOMIC frame has its fragment and its region where a READ or a WRITE has them. */
 static tow_status enter_region(target_request *one, const tow_frame *frame)
 {
-    tow_region *region = tow_region_find(one->region_peer->regions, frame->tag);
+    tow_region *region = tow_region_find(one->region_peer->regions, frame->access.region);
     if (!region)
         return TOW_NOT_FOUND;
     if (one->opcode != TOW_READ && !region->mr.writable)
         return TOW_ACCESS_DENIED;
     if (one->opcode <= TOW_WRITE && tow_span_on_gpu(&region->mr.span) &&
-        !(frame->arg & TOW_FRAGMENT_ON_GPU))
+        !(frame->access.rows & TOW_FRAGMENT_ON_GPU))
         return TOW_UNSUPPORTED;
     one->region = region;
     tow_list_append(&region->target_requests, &one->of_region);
@@ -176,14 +178,14 @@ static tow_status read_rows(target_request *one, const tow_frame *frame, const c
     for (size_t i = 0; i < rows_in(frame); i++) {
         tow_row row;
         memcpy(&row, rows + i * sizeof row, sizeof row);
-        if (row.length > frame->size - view->size || row.length > whole->size ||
+        if (row.length > frame->access.size - view->size || row.length > whole->size ||
             row.offset > whole->size - row.length)
             return TOW_OUT_OF_BOUNDS;
         if (!tow_span_append(view, &capacity, whole, row.offset, row.length))
             return TOW_NO_MEMORY;
     }
     one->bulk.size = view->size;
-    return view->size == frame->size ? TOW_OK : TOW_OUT_OF_BOUNDS;
+    return view->size == frame->access.size ? TOW_OK : TOW_OUT_OF_BOUNDS;
 }
 
 static void start_moving(target_request *one)
@@ -200,18 +202,18 @@ static void serve(target_request *one, const tow_frame *frame, const char *paylo
     size_t rows_size = rows_in(frame) * sizeof(tow_row);
     one->status = enter_region(one, frame);
     if (opcode > TOW_WRITE) {
-        one->offset = frame->size;
+        one->offset = frame->atomic.offset;
         memcpy(one->operands, payload, sizeof one->operands);
     }
     if (one->status == TOW_OK)
         one->status = opcode > TOW_WRITE ? apply_atomic(one) : read_rows(one, frame, payload);
     if (one->status == TOW_OK && opcode <= TOW_WRITE) {
-        if (!tow_fragment_is_small(opcode, frame->arg, frame->size)) {
+        if (!tow_fragment_is_small(opcode, frame->access.rows, frame->access.size)) {
             start_moving(one);
             return;
         }
         if (opcode == TOW_WRITE)
-            tow_span_write(&one->bulk.span, 0, payload + rows_size, frame->size);
+            tow_span_write(&one->bulk.span, 0, payload + rows_size, frame->access.size);
         one->carries = opcode == TOW_READ;
     }
     if (one->status != TOW_PENDING)
@@ -224,20 +226,23 @@ static bool well_formed(const tow_frame *frame, tow_access_opcode opcode, size_t
     if (frame->kind == TOW_FRAME_ATOMIC)
         return (opcode == TOW_FETCH_ADD || opcode == TOW_COMPARE_SWAP) &&
                size == 2 * sizeof(uint64_t);
-    if (rows > TOW_FRAGMENT_ROWS || rows_size > size || !frame->size ||
-        frame->size > TOW_FRAGMENT_BYTES)
+    if (rows > TOW_FRAGMENT_ROWS || rows_size > size || !frame->access.size ||
+        frame->access.size > TOW_FRAGMENT_BYTES)
         return false;
     return opcode == TOW_READ ||
            size - rows_size ==
-               (tow_fragment_is_small(opcode, frame->arg, frame->size) ? frame->size : 0);
+               (tow_fragment_is_small(opcode, frame->access.rows, frame->access.size)
+                    ? frame->access.size
+                    : 0);
 }
 
 void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
                                   const void *payload, size_t size)
 {
-    tow_access_opcode opcode = frame->kind == TOW_FRAME_READ    ? TOW_READ
-                               : frame->kind == TOW_FRAME_WRITE ? TOW_WRITE
-                                                                : (tow_access_opcode)frame->arg;
+    tow_access_opcode opcode = frame->kind == TOW_FRAME_READ ? TOW_READ
+                               : frame->kind == TOW_FRAME_WRITE
+                                   ? TOW_WRITE
+                                   : (tow_access_opcode)frame->atomic.opcode;
     if (!well_formed(frame, opcode, size) ||
         region_peer->target_request_count == TOW_FRAGMENTS_MAX || region_peer->peer->heard_bye) {
         tow_peer_lose(region_peer->peer, "it asked wrongly for a region's bytes");
@@ -248,7 +253,8 @@ void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame 
         tow_region_peer_out_of_memory(region_peer);
         return;
     }
-    *one = (target_request){.id = frame->id, .opcode = opcode, .region_peer = region_peer};
+    *one = (target_request){
+        .id = frame->access.fragment, .opcode = opcode, .region_peer = region_peer};
     tow_list_init(&one->of_region);
     tow_poll_entry_init(&one->poll_entry, resume_atomic);
     tow_list_append(&region_peer->target_requests, &one->link);

@@ -61,7 +61,7 @@ static void complete(tow_request *request)
 /* A node that closes refuses nothing: its callers learn more from their peer's end. */
 static void send_refusal(tow_rpc_peer *rpc_peer, uint64_t id, tow_status status, const char *why)
 {
-    tow_frame frame = {.kind = TOW_FRAME_REFUSAL, .id = id, .tag = status};
+    tow_frame frame = {.refusal = {TOW_FRAME_REFUSAL, .id = id, .status = status}};
     if (tow_peer_state_of(rpc_peer->peer) == TOW_PEER_OPEN && !rpc_peer->peer->cm->closed)
         tow_peer_signal(rpc_peer->peer, &frame, why, TOW_MIN(strlen(why), TOW_REFUSAL_MAX));
 }
@@ -124,7 +124,7 @@ static void on_reply_ended(tow_bulk *bulk, tow_bulk_result result)
 
 static bool send_small(const tow_request *request, const tow_span *span)
 {
-    tow_frame frame = {.kind = TOW_FRAME_REPLY, .id = request->id};
+    tow_frame frame = {.call = {TOW_FRAME_REPLY, .id = request->id}};
     if (!tow_payload_try(request->rpc_peer->peer, &frame, span))
         return false;
     tow_ack_sent(request->rpc_peer->peer, false);
@@ -137,7 +137,8 @@ void tow_callee_pump(tow_rpc_peer *rpc_peer)
     TOW_LIST_EACH (entry, &rpc_peer->replies) {
         tow_request *request = TOW_CONTAINER_OF(entry, tow_request, queued);
         const tow_span *span = &request->bulk.span;
-        tow_frame offer = {.kind = TOW_FRAME_REPLY_RTS, .id = request->id, .size = span->size};
+        tow_frame offer = {
+            .reply_rts = {TOW_FRAME_REPLY_RTS, .id = request->id, .size = span->size}};
         if (span->size <= TOW_PAYLOAD_MAX) {
             if (!send_small(request, span))
                 return;
@@ -250,19 +251,19 @@ static tow_request *admit(tow_rpc_peer *rpc_peer, const tow_frame *frame, uint64
     }
     request->rpc_peer = rpc_peer;
     request->state = TOW_REQUEST_ARRIVING;
-    request->one_way = frame->arg;
+    request->one_way = frame->request.one_way;
     request->abandoned = false;
     request->owed = true;
-    request->id = frame->id;
-    request->name = frame->size;
-    request->tag = frame->tag;
+    request->id = frame->request.id;
+    request->name = frame->request.name_key;
+    request->tag = frame->request.tag;
     request->size = size;
     request->data = data;
     request->take = request->reply = request->watch = NULL;
     tow_peer_ref(rpc_peer->peer);
     tow_list_init(&request->queued);
     tow_list_append(&rpc_peer->requests, &request->member);
-    tow_index_add(&rpc_peer->rpc_node->requests, &request->by_id, rpc_peer, frame->id, 0);
+    tow_index_add(&rpc_peer->rpc_node->requests, &request->by_id, rpc_peer, frame->request.id, 0);
     tow_call_window_enter(&rpc_peer->owed, size);
     return request;
 }
@@ -275,21 +276,22 @@ static bool on_request(tow_rpc_peer *rpc_peer, const tow_frame *frame, const voi
     uint64_t size = bytes;
     if (large && bytes == sizeof size)
         memcpy(&size, payload, sizeof size);
-    if (large != (size > TOW_PAYLOAD_MAX) || frame->id > TOW_CALL_ID_MAX ||
+    if (large != (size > TOW_PAYLOAD_MAX) || frame->request.id > TOW_CALL_ID_MAX ||
         rpc_peer->peer->heard_bye || !has_room_for(rpc_peer, size))
         return false;
-    bool ended = frame->arg && !large; /* The caller's op has, since it is a small tell. */
+    bool ended =
+        frame->request.one_way && !large; /* The caller's op has, since it is a small tell. */
     if (rpc_peer->peer->closed_here) {
         if (ended)
             report_dropped_tell(rpc_peer, CLOSED_HERE_TEXT);
         return true;
     }
-    bool served = tow_names_serve(rpc_peer->rpc_node, frame->size);
+    bool served = tow_names_serve(rpc_peer->rpc_node, frame->request.name_key);
     tow_request *request = served ? admit(rpc_peer, frame, size) : NULL;
     if (!request) {
         if (ended)
             report_dropped_tell(rpc_peer, served ? "memory ran out" : NOT_SERVED_TEXT);
-        send_refusal(rpc_peer, frame->id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
+        send_refusal(rpc_peer, frame->request.id, served ? TOW_NO_MEMORY : TOW_NOT_FOUND, "");
     } else if (large) {
         pull_request(request);
     } else {
@@ -312,7 +314,7 @@ static void on_cancel(tow_request *request)
 TOW_HOT void tow_callee_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
                                  const void *payload, size_t size)
 {
-    tow_keyed *found = tow_index_find(&rpc_peer->rpc_node->requests, rpc_peer, frame->id);
+    tow_keyed *found = tow_index_find(&rpc_peer->rpc_node->requests, rpc_peer, frame->call.id);
     if (frame->kind == TOW_FRAME_CANCEL) {
         if (found) /* Otherwise it has crossed the answer. */
             on_cancel(TOW_CONTAINER_OF(found, tow_request, by_id));
@@ -320,7 +322,7 @@ TOW_HOT void tow_callee_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
     }
     if (found || !on_request(rpc_peer, frame, payload, size))
         tow_peer_lose(rpc_peer->peer, "it made a call that it had no right to, or out of turn");
-    else if (frame->kind == TOW_FRAME_REQUEST && frame->arg)
+    else if (frame->kind == TOW_FRAME_REQUEST && frame->request.one_way)
         tow_ack_received(rpc_peer->peer);
 }
 

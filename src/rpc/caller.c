@@ -115,7 +115,9 @@ static void end_if_due(call_op *call, tow_rpc_peer *rpc_peer)
         report(call);
     } else if (op->stopping) {
         if (!answered)
-            tow_rpc_peer_say(rpc_peer, TOW_FRAME_CANCEL, call->by_id.key);
+            tow_peer_signal(rpc_peer->peer,
+                            &(tow_frame){.call = {TOW_FRAME_CANCEL, .id = call->by_id.key}}, NULL,
+                            0);
         tow_op_stopped(op);
     } else if (answered || cut_off(call, rpc_peer->peer)) {
         tow_peer_fail(rpc_peer->peer, op);
@@ -188,8 +190,9 @@ static bool dispatch(call_op *call)
     const tow_span *span = &call->bulk.span;
     uint64_t size = call->op.size, id = rpc_peer->last_id + 1;
     bool large = size > TOW_PAYLOAD_MAX;
-    tow_frame frame = {large ? TOW_FRAME_REQUEST_RTS : TOW_FRAME_REQUEST, call->one_way, id,
-                       queue->tag, queue->name_key};
+    tow_frame frame = {.request = {large ? TOW_FRAME_REQUEST_RTS : TOW_FRAME_REQUEST,
+                                   .one_way = call->one_way, .id = id, .tag = queue->tag,
+                                   .name_key = queue->name_key}};
     tow_span offer = tow_span_of(&size, sizeof size);
     if (!tow_payload_try(rpc_peer->peer, &frame, large ? &offer : span))
         return false;
@@ -302,11 +305,12 @@ static bool note(call_op *call, const tow_frame *frame, const void *payload, siz
     if (frame->kind == TOW_FRAME_REPLY && may_reply) {
         on_reply(call, payload, size);
         tow_ack_received(rpc_peer->peer);
-    } else if (frame->kind == TOW_FRAME_REPLY_RTS && may_reply && frame->size > TOW_PAYLOAD_MAX) {
-        on_reply_rts(call, rpc_peer, frame->size);
+    } else if (frame->kind == TOW_FRAME_REPLY_RTS && may_reply &&
+               frame->reply_rts.size > TOW_PAYLOAD_MAX) {
+        on_reply_rts(call, rpc_peer, frame->reply_rts.size);
     } else if (frame->kind == TOW_FRAME_REFUSAL &&
                (may_reply || (unanswered && !tow_bulk_moving(&call->bulk)))) {
-        on_refusal(call, frame->tag, payload, size);
+        on_refusal(call, frame->refusal.status, payload, size);
     } else {
         return false;
     }
@@ -316,7 +320,7 @@ static bool note(call_op *call, const tow_frame *frame, const void *payload, siz
 TOW_HOT void tow_caller_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
                                  const void *payload, size_t size)
 {
-    tow_keyed *found = tow_index_find(&rpc_peer->rpc_node->calls, rpc_peer, frame->id);
+    tow_keyed *found = tow_index_find(&rpc_peer->rpc_node->calls, rpc_peer, frame->call.id);
     call_op *call = found ? TOW_CONTAINER_OF(found, call_op, by_id) : NULL;
     if (!call || !note(call, frame, payload, size)) {
         tow_peer_lose(rpc_peer->peer, "it answered a call out of turn");

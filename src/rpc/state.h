@@ -19,18 +19,6 @@
 
 #include <towline/call.h>
 
-/* `id` is always the call's, which the caller chooses. */
-enum {
-    /* To the callee. */
-    TOW_FRAME_REQUEST = TOW_RPC_FRAMES, /* channel: 1 if told; tag; size: the name's key; bytes */
-    TOW_FRAME_REQUEST_RTS,              /* The same, with the size in place of the bytes. */
-    TOW_FRAME_CANCEL,
-    /* To the caller. */
-    TOW_FRAME_REPLY,     /* The bytes. */
-    TOW_FRAME_REPLY_RTS, /* size */
-    TOW_FRAME_REFUSAL,   /* tag: a status; a text */
-};
-
 enum { TOW_CALL_QUEUES_IN_WINDOW = 4, TOW_REFUSAL_MAX = 400 };
 
 #define TOW_CALL_ID_MAX (TOW_BULK_NUMBER_MAX >> 1)
@@ -133,11 +121,6 @@ tow_status tow_name_key(const char *name, uint64_t *key);
 void *tow_block_take(tow_rpc_node *rpc_node, uint64_t size);
 void tow_block_give(tow_rpc_node *rpc_node, void *block, uint64_t size);
 void tow_block_drop_spare(tow_rpc_node *rpc_node);
-
-static inline void tow_rpc_peer_say(tow_rpc_peer *rpc_peer, uint32_t kind, uint64_t id)
-{
-    tow_peer_signal(rpc_peer->peer, &(tow_frame){.kind = kind, .id = id}, NULL, 0);
-}
 
 /* caller.c */
 void tow_caller_pump(tow_rpc_peer *rpc_peer);

@@ -95,7 +95,8 @@ static void move_on(end *one)
     tow_transfer *transfer = tow_transfer_first(&one->link.outbound);
     rig_touch_transfers(&one->link);
     if (transfer && usable(one) && !one->full) {
-        tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
+        tow_frame frame = {
+            .data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}};
         size_t size = TOW_MIN(transfer->size - transfer->done, TOW_PAYLOAD_MAX);
         post(other(one), &frame, &transfer->span, transfer->done, size);
         tow_link_sent(&one->link.outbound, transfer, size);
@@ -177,10 +178,11 @@ static void forge(end *to, input *in)
     static const char zeros[TOW_PAYLOAD_MAX];
     uint64_t number = take_number(in), key;
     tow_name_key(names[0], &key);
-    tow_frame frame = {take_kind(in), choose(in, 3), take_number(in), take_number(in),
-                       choose(in, 2) ? key : take_number(in)};
+    tow_frame frame = {.request = {take_kind(in), .one_way = choose(in, 3), .id = take_number(in),
+                                   .tag = take_number(in),
+                                   .name_key = choose(in, 2) ? key : take_number(in)}};
     if (frame.kind < TOW_RPC_FRAMES)
-        frame.id = TOW_BULK_ID(TOW_RPC_FRAMES, frame.id);
+        frame.bulk.id = TOW_BULK_ID(TOW_RPC_FRAMES, frame.bulk.id);
     tow_span payload = choose(in, 2) ? tow_span_of(&number, sizeof number)
                                      : tow_span_of(zeros, number % (sizeof zeros + 1));
     post(to, &frame, &payload, 0, payload.size);
@@ -188,7 +190,7 @@ static void forge(end *to, input *in)
 
 static void alter(letter *next, input *in)
 {
-    uint64_t *numbers[] = {&next->frame.id, &next->frame.tag, &next->frame.size};
+    uint64_t *numbers[] = {&next->frame.words[0], &next->frame.words[1], &next->frame.words[2]};
     if (choose(in, 2))
         *numbers[choose(in, TOW_COUNT(numbers))] += take_number(in);
     else

@@ -93,10 +93,8 @@ static void attach(fake *one, const tow_group *group, int rank)
     *one = (fake){.poller = {.poll = poll_link, .arm = arm}};
     tow_link_init(&one->link, &methods, group->engine, &one->poller);
     rig_add_peer(&one->link, true);
-    tow_frame open = {.kind = TOW_FRAME_OPEN,
-                      .id = (uint64_t)rank * TOW_TRAFFIC_CLASSES,
-                      .tag = tow_group_acceptor_key(group, group->nonce),
-                      .size = 1};
+    tow_frame open = {.open = {TOW_FRAME_OPEN, .detail = (uint64_t)rank * TOW_TRAFFIC_CLASSES,
+                               .key = tow_group_acceptor_key(group, group->nonce), .hidden = 1}};
     tow_link_dispatch(&one->link, &opening_frames[0], NULL, 0);
     tow_link_dispatch(&one->link, &open, NULL, 0);
 }
@@ -114,10 +112,10 @@ static void send_any_frame(fake *one, input *in)
 {
     static const size_t sizes[] = {0, 1, 9, 32, 200, sizeof(tow_revoke_info)};
     tow_frame frame = {.kind = TOW_GROUP_FRAMES + choose(in, 10)};
-    frame.arg = (uint32_t)take_number(in);
-    frame.id = take_number(in);
-    frame.tag = take_number(in);
-    frame.size = choose(in, 2) ? choose(in, 24) : take_number(in);
+    frame.word = (uint32_t)take_number(in);
+    frame.words[0] = take_number(in);
+    frame.words[1] = take_number(in);
+    frame.words[2] = choose(in, 2) ? choose(in, 24) : take_number(in);
     size_t size = sizes[choose(in, TOW_COUNT(sizes))];
     char *payload = malloc(size + !size);
     memset(payload, (int)choose(in, 256), size);

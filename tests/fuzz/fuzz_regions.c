@@ -85,7 +85,8 @@ static void push_data(tow_link *link)
     TOW_LIST_EACH (entry, &link->outbound) {
         tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
         size_t size = TOW_MIN(transfer->size - transfer->done, TOW_PAYLOAD_MAX);
-        tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
+        tow_frame frame = {
+            .data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}};
         put(link, &frame, &transfer->span, transfer->done, size);
         tow_link_sent(&link->outbound, transfer, size);
     }
@@ -122,7 +123,7 @@ static bool cool(tow_poller *poller)
 
 static void damage(packet *one, input *in)
 {
-    uint64_t *numbers[] = {&one->frame.id, &one->frame.tag, &one->frame.size};
+    uint64_t *numbers[] = {&one->frame.words[0], &one->frame.words[1], &one->frame.words[2]};
     unsigned choice = choose(in, 7);
     uint64_t number = take_number(in);
     if (choice < 3)
@@ -130,7 +131,7 @@ static void damage(packet *one, input *in)
     else if (choice == 3)
         one->frame.kind = (choose(in, 2) ? TOW_BULK_FRAMES : TOW_REGION_FRAMES) + choose(in, 12);
     else if (choice == 4)
-        one->frame.arg += (uint32_t)number;
+        one->frame.word += (uint32_t)number;
     else if (choice == 5)
         one->size -= TOW_MIN(one->size, number);
     else if (one->size >= sizeof number)

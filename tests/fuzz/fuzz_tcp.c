@@ -70,9 +70,10 @@ static void begin_chunk(remote_socket *one, input *in)
 {
     tow_transfer last = {.id = peer->link->last_transfer_id, .size = 40000};
     const tow_transfer *transfer = rig_inbound(peer->link) ? rig_inbound(peer->link) : &last;
-    tow_tcp_header header = {(transfer->size - transfer->done) >> choose(in, 3),
-                             {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done}};
-    uint64_t *numbers[] = {&header.size, &header.frame.id, &header.frame.tag};
+    tow_tcp_header header = {
+        (transfer->size - transfer->done) >> choose(in, 3),
+        {.data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}}};
+    uint64_t *numbers[] = {&header.size, &header.frame.data.transfer, &header.frame.data.offset};
     uint64_t error = seldom(in);
     if (error)
         *numbers[choose(in, TOW_COUNT(numbers))] += error;

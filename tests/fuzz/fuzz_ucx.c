@@ -230,7 +230,8 @@ static size_t take_length(const tow_transfer *transfer, input *in)
 static void send_chunk(stranger *other, tow_ucx_label *label, input *in)
 {
     const tow_transfer *transfer = awaited(other);
-    label->frame = (tow_frame){.id = transfer->id + seldom(in), .tag = transfer->done + seldom(in)};
+    label->frame = (tow_frame){.data = {TOW_FRAME_DATA, .transfer = transfer->id + seldom(in),
+                                        .offset = transfer->done + seldom(in)}};
     size_t header_size = sizeof *label - seldom(in) % (sizeof *label + 1);
     ucp_am_recv_param_t info = {.recv_attr = seldom(in) ? 0 : UCP_AM_RECV_ATTR_FLAG_RNDV};
     tow_ucx_on_chunk(link_to(other)->worker, (char *)(label + 1) - header_size, header_size, NULL,
@@ -239,7 +240,8 @@ static void send_chunk(stranger *other, tow_ucx_label *label, input *in)
 
 static void act_remotely(stranger *other, input *in)
 {
-    tow_ucx_label label = {other->label.key + seldom(in), other->label.sequence + seldom(in), {0}};
+    tow_ucx_label label = {
+        other->label.key + seldom(in), other->label.sequence + seldom(in), {.kind = 0}};
     unsigned choice = choose(in, 16);
     tow_span payload;
     if (choice == 15) {

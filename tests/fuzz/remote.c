@@ -9,7 +9,8 @@
 static struct iovec vectors[TOW_PAYLOAD_MAX / sizeof(struct iovec)];
 
 const tow_frame opening_frames[] = {
-    {.kind = TOW_FRAME_TERMS, .id = 8192, .tag = 2048, .size = 12000}, {.kind = TOW_PEER_FRAMES}};
+    {.credit = {TOW_FRAME_TERMS, .medium_max = 8192, .eager_max = 2048, .amount = 12000}},
+    {.kind = TOW_PEER_FRAMES}};
 
 uint32_t take_space(input *in)
 {
@@ -27,12 +28,13 @@ static tow_frame any_frame(input *in, tow_span *payload)
     if (!frame.kind) {
         take_bytes(in, &frame, sizeof frame);
     } else {
-        frame.arg = take_space(in);
-        frame.id = take_number(in);
+        frame.word = take_space(in);
+        frame.words[0] = take_number(in);
         if (frame.kind >= TOW_BULK_FRAMES && frame.kind < TOW_REGION_FRAMES)
-            frame.id = TOW_BULK_ID(choose(in, 4) ? TOW_MESSAGE_FRAMES : TOW_GPU_FRAMES, frame.id);
-        frame.tag = take_number(in);
-        frame.size = take_number(in);
+            frame.words[0] =
+                TOW_BULK_ID(choose(in, 4) ? TOW_MESSAGE_FRAMES : TOW_GPU_FRAMES, frame.words[0]);
+        frame.words[1] = take_number(in);
+        frame.words[2] = take_number(in);
     }
     size_t count = choose(in, 4);
     memset(vectors, 0, 4 * sizeof *vectors);
@@ -69,9 +71,8 @@ static tow_frame feed(const tow_transfer *transfer, bool lends, input *in, tow_s
     *payload = lends
                    ? describe_buffer(transfer->size, in)
                    : tow_span_of(vectors, TOW_MIN(transfer->size - transfer->done, sizeof vectors));
-    return (tow_frame){.kind = lends ? TOW_FRAME_START : TOW_FRAME_DATA,
-                       .id = transfer->id,
-                       .tag = transfer->done};
+    return (tow_frame){.data = {lends ? TOW_FRAME_START : TOW_FRAME_DATA, .transfer = transfer->id,
+                                .offset = transfer->done}};
 }
 
 /* The oldest or the newest bulk in that direction, or NULL. */
@@ -92,16 +93,16 @@ static tow_frame answer_offer(const tow_bulk *bulk, input *in, tow_span *payload
     uint64_t id = tow_bulk_id(bulk);
     bool gives_up = choose(in, 4) == 3;
     if (bulk->abandoned && choose(in, 2))
-        return (tow_frame){.kind = TOW_FRAME_WITHDRAWN, .id = id};
+        return (tow_frame){.bulk = {TOW_FRAME_WITHDRAWN, .id = id}};
     if (tow_bulk_moving(bulk))
-        return (tow_frame){.kind = TOW_FRAME_BULK_FIN,
-                           .arg = gives_up ? TOW_FIN_ABANDONED : TOW_FIN_RECEIVED,
-                           .id = id};
+        return (tow_frame){.fin = {TOW_FRAME_BULK_FIN,
+                                   .result = gives_up ? TOW_FIN_ABANDONED : TOW_FIN_RECEIVED,
+                                   .id = id}};
     if (gives_up)
-        return (tow_frame){.kind = TOW_FRAME_BULK_FIN, .arg = TOW_FIN_DISCARDED, .id = id};
+        return (tow_frame){.fin = {TOW_FRAME_BULK_FIN, .result = TOW_FIN_DISCARDED, .id = id}};
     if (!choose(in, 2))
         *payload = describe_buffer(bulk->size, in);
-    return (tow_frame){.kind = TOW_FRAME_CTS, .id = id, .tag = take_number(in)};
+    return (tow_frame){.cts = {TOW_FRAME_CTS, .id = id, .transfer = take_number(in)}};
 }
 
 static tow_frame sound_frame(const tow_msg_peer *msg_peer, input *in, tow_span *payload)
@@ -113,14 +114,13 @@ static tow_frame sound_frame(const tow_msg_peer *msg_peer, input *in, tow_span *
     if (choice < 2 && inbound)
         return feed(inbound, choice, in, payload);
     if (bulk && bulk->inbound)
-        return (tow_frame){.kind = TOW_FRAME_WITHDRAW + choose(in, 2),
-                           .arg = choose(in, 2),
-                           .id = tow_bulk_id(bulk)};
+        return (tow_frame){.withdraw = {TOW_FRAME_WITHDRAW + choose(in, 2),
+                                        .even_if_moving = choose(in, 2), .id = tow_bulk_id(bulk)}};
     if (bulk)
         return answer_offer(bulk, in, payload);
     const tow_op *recv = newest("recv");
-    return (tow_frame){TOW_FRAME_RTS, recv->space, 1 + choose(in, 3), recv->tag,
-                       recv->size ? recv->size : 40000};
+    return (tow_frame){.rts = {TOW_FRAME_RTS, .space = recv->space, .id = 1 + choose(in, 3),
+                               .tag = recv->tag, .size = recv->size ? recv->size : 40000}};
 }
 
 static tow_frame next_of_pipeline(const tow_gpu_pipeline *pipeline, uint32_t number, input *in,
@@ -130,14 +130,15 @@ static tow_frame next_of_pipeline(const tow_gpu_pipeline *pipeline, uint32_t num
     const tow_transfer *asked = tow_transfer_first(&pipeline->asked);
     const tow_transfer *whole = tow_transfer_first(&pipeline->receiving);
     if (asked)
-        return (tow_frame){.kind = TOW_FRAME_READY - choose(in, 8) / 7, .id = asked->id};
+        return (tow_frame){.gpu = {TOW_FRAME_READY - choose(in, 8) / 7, .transfer = asked->id}};
     if (chunk->has_bulk && choose(in, 4))
         return answer_offer(&chunk->bulk, in, payload);
     if (chunk->state != TOW_CHUNK_FREE || !whole)
-        return (tow_frame){.kind = TOW_FRAME_TAKEN, .arg = number};
-    return (tow_frame){TOW_FRAME_CHUNK + (choose(in, 4) ? 0 : choose(in, TOW_GPU_PATHS + 1)),
-                       number, whole->id, whole->done,
-                       (whole->size - whole->done) >> choose(in, 2)};
+        return (tow_frame){.gpu = {TOW_FRAME_TAKEN, .chunk = number}};
+    return (tow_frame){
+        .chunk = {TOW_FRAME_CHUNK + (choose(in, 4) ? 0 : choose(in, TOW_GPU_PATHS + 1)),
+                  .number = number, .transfer = whole->id, .offset = whole->done,
+                  .size = (whole->size - whole->done) >> choose(in, 2)}};
 }
 
 /* The same from a peer whose buffers are on a GPU. */
@@ -149,13 +150,13 @@ static tow_frame gpu_frame(const tow_msg_peer *msg_peer, input *in, tow_span *pa
     if (pipeline && choose(in, 4))
         return next_of_pipeline(pipeline, choose(in, TOW_CHUNKS), in, payload);
     if (inbound)
-        return (tow_frame){.kind = TOW_FRAME_BEGIN,
-                           .id = inbound->id,
-                           .tag = choose(in, 2) ? TOW_STAGED : choose(in, TOW_GPU_PATHS)};
+        return (tow_frame){
+            .begin = {TOW_FRAME_BEGIN, .transfer = inbound->id,
+                      .path = choose(in, 2) ? TOW_STAGED : choose(in, TOW_GPU_PATHS)}};
     vectors[0] = (struct iovec){(void *)(uintptr_t)choose(in, TOW_GPU_PATHS), 0};
     payload->size = sizeof *vectors;
-    return (tow_frame){.kind = TOW_FRAME_CTS,
-                       .id = TOW_BULK_ID(TOW_MESSAGE_FRAMES, msg_peer->last_id)};
+    return (tow_frame){
+        .cts = {TOW_FRAME_CTS, .id = TOW_BULK_ID(TOW_MESSAGE_FRAMES, msg_peer->last_id)}};
 }
 
 tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
@@ -165,7 +166,7 @@ tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)
         return any_frame(in, payload);
     tow_frame frame =
         (choice == 5 ? gpu_frame : sound_frame)((const tow_msg_peer *)peer, in, payload);
-    uint64_t *numbers[] = {&frame.id, &frame.tag, &frame.size, &vectors[1].iov_len};
+    uint64_t *numbers[] = {&frame.words[0], &frame.words[1], &frame.words[2], &vectors[1].iov_len};
     unsigned wrong = choose(in, 2 * TOW_COUNT(numbers));
     if (wrong >= TOW_COUNT(numbers))
         *numbers[wrong - TOW_COUNT(numbers)] += take_number(in);

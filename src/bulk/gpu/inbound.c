@@ -41,16 +41,17 @@ static bool accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer, cons
 static bool on_begin(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *offer,
                      size_t size)
 {
-    tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->expected, frame->id);
+    tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->expected, frame->begin.transfer);
     if (!transfer)
-        transfer = take_from_link(pipeline, frame->id);
+        transfer = take_from_link(pipeline, frame->begin.transfer);
     if (!transfer)
-        return was_expected(pipeline, frame->id);
-    if (frame->tag >= TOW_GPU_PATHS)
+        return was_expected(pipeline, frame->begin.transfer);
+    if (frame->begin.path >= TOW_GPU_PATHS)
         return false;
-    transfer->path = (uint8_t)frame->tag;
+    transfer->path = (uint8_t)frame->begin.path;
     if (!accept_path(pipeline, transfer, offer, size)) {
-        tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_REFUSE, .id = transfer->id});
+        tow_gpu_pipeline_say(pipeline,
+                             (tow_frame){.gpu = {TOW_FRAME_REFUSE, .transfer = transfer->id}});
         return true;
     }
     transfer->started = true;
@@ -65,7 +66,7 @@ static bool has_all(const tow_transfer *transfer)
 
 static void say_taken(tow_gpu_pipeline *pipeline, uint32_t number)
 {
-    tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_TAKEN, .arg = number});
+    tow_gpu_pipeline_say(pipeline, (tow_frame){.gpu = {TOW_FRAME_TAKEN, .chunk = number}});
 }
 
 static void finish_if_copied(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
@@ -102,7 +103,8 @@ void tow_inbound_pump(tow_gpu_pipeline *pipeline)
             !tow_gpu_pipeline_passes(pipeline, tow_gpu_span_ready(&transfer->span)))
             continue;
         tow_list_move(&pipeline->receiving, entry);
-        tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_READY, .id = transfer->id});
+        tow_gpu_pipeline_say(pipeline,
+                             (tow_frame){.gpu = {TOW_FRAME_READY, .transfer = transfer->id}});
     }
     for (int i = 0; i < TOW_CHUNKS && tow_gpu_pipeline_usable(pipeline); i++)
         if (pipeline->in[i].state == TOW_CHUNK_COPYING)
@@ -151,9 +153,9 @@ static bool on_chunk(tow_gpu_pipeline *pipeline, tow_transfer *whole, const tow_
 {
     static const tow_bulk_kind kind = {.ended = on_bulk_ended, .host_only = true};
     tow_link *link = pipeline->peer->link;
-    tow_chunk *chunk = &pipeline->in[frame->arg];
+    tow_chunk *chunk = &pipeline->in[frame->chunk.number];
     tow_gpu_path path = frame->kind - TOW_FRAME_CHUNK;
-    uint64_t offset = frame->tag, size = frame->size;
+    uint64_t offset = frame->chunk.offset, size = frame->chunk.size;
     if (size < (path == TOW_DIRECT ? TOW_DIRECT_MIN : 1) || size > tow_chunk_most(path) ||
         size > whole->size - whole->done || offset > whole->size - size ||
         (path != TOW_STAGED && path != whole->path))
@@ -184,14 +186,14 @@ bool tow_inbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, co
 {
     if (frame->kind == TOW_FRAME_BEGIN)
         return on_begin(pipeline, frame, payload, size);
-    tow_transfer *whole = tow_gpu_pipeline_find(&pipeline->receiving, frame->id);
+    tow_transfer *whole = tow_gpu_pipeline_find(&pipeline->receiving, frame->gpu.transfer);
     bool is_chunk = frame->kind >= TOW_FRAME_CHUNK;
-    if (is_chunk && pipeline->in[frame->arg].state != TOW_CHUNK_FREE)
+    if (is_chunk && pipeline->in[frame->gpu.chunk].state != TOW_CHUNK_FREE)
         return false;
     if (!whole && is_chunk)
-        say_taken(pipeline, frame->arg);
+        say_taken(pipeline, frame->gpu.chunk);
     if (!whole)
-        return was_expected(pipeline, frame->id);
+        return was_expected(pipeline, frame->gpu.transfer);
     if (is_chunk)
         return on_chunk(pipeline, whole, frame, payload, size);
     if (!has_all(whole))

@@ -18,7 +18,8 @@ void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_
             memcpy(offer, &staging->handle, size);
         }
     }
-    tow_frame begin = {.kind = TOW_FRAME_BEGIN, .id = transfer->id, .tag = transfer->path};
+    tow_frame begin = {
+        .begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path}};
     tow_peer_signal(pipeline->peer, &begin, offer, size);
 }
 
@@ -29,7 +30,7 @@ static void finish(tow_chunk *chunk)
     tow_chunk_count(chunk);
     tow_transfer *whole = tow_chunk_free(chunk);
     if (whole && !whole->requests && whole->path >= TOW_IPC_STAGED && whole->done == whole->size)
-        tow_gpu_pipeline_say(pipeline, (tow_frame){.kind = TOW_FRAME_END, .id = whole->id});
+        tow_gpu_pipeline_say(pipeline, (tow_frame){.gpu = {TOW_FRAME_END, .transfer = whole->id}});
 }
 
 static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
@@ -74,8 +75,9 @@ static void offer(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *payl
     static const tow_bulk_kind kinds[] = {
         {.ended = on_bulk_ended, .host_only = true},
         {.ended = on_bulk_ended, .host_only = true, .revocable = true}};
-    tow_frame frame = {TOW_FRAME_CHUNK + chunk->path, chunk->number, chunk->whole->id,
-                       chunk->offset, chunk->part.size};
+    tow_frame frame = {.chunk = {TOW_FRAME_CHUNK + chunk->path, .number = chunk->number,
+                                 .transfer = chunk->whole->id, .offset = chunk->offset,
+                                 .size = chunk->part.size}};
     chunk->state = TOW_CHUNK_CROSSING;
     chunk->has_bulk = chunk->path == TOW_STAGED;
     /* A chunk is aborted only after its transfer, so its bytes no longer matter. A link with commit
@@ -144,7 +146,7 @@ void tow_outbound_pump(tow_gpu_pipeline *pipeline)
 
 static bool on_answer(tow_gpu_pipeline *pipeline, const tow_frame *frame)
 {
-    tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->asked, frame->id);
+    tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->asked, frame->gpu.transfer);
     if (!transfer)
         return true; /* It has stopped. */
     if (frame->kind == TOW_FRAME_REFUSE && transfer->path == TOW_STAGED)
@@ -167,7 +169,7 @@ bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, c
     (void)payload, (void)size;
     if (frame->kind != TOW_FRAME_TAKEN)
         return on_answer(pipeline, frame);
-    tow_chunk *chunk = &pipeline->out[frame->arg];
+    tow_chunk *chunk = &pipeline->out[frame->gpu.chunk];
     if (chunk->state != TOW_CHUNK_CROSSING)
         return false;
     chunk->state = TOW_CHUNK_TAKEN;

@@ -237,7 +237,7 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
     if (!pipeline)
         return;
     bool answers = frame->kind < TOW_FRAME_BEGIN;
-    if (frame->arg < TOW_CHUNKS &&
+    if (frame->gpu.chunk < TOW_CHUNKS &&
         (answers ? tow_outbound_on_frame : tow_inbound_on_frame)(pipeline, frame, payload, size))
         tow_gpu_pipeline_pump(pipeline);
     else

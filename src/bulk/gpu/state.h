@@ -38,17 +38,6 @@ typedef enum tow_gpu_path {
     TOW_GPU_PATHS
 } tow_gpu_path;
 
-/* `id` is that of the whole transfer, and `channel` the number of a chunk. */
-enum {
-    TOW_FRAME_REFUSE = TOW_GPU_FRAMES, /* This and the next two are the receiver's. */
-    TOW_FRAME_READY,
-    TOW_FRAME_TAKEN,
-    TOW_FRAME_BEGIN, /* tag: the way. The handle of a share, or a loan. */
-    TOW_FRAME_END,
-    /* Plus the chunk's way. tag: the offset; size. If direct, a key; if lent, iovecs. */
-    TOW_FRAME_CHUNK,
-};
-
 enum { TOW_CHUNKS = 4, TOW_IPC_STAGED_CHUNK = TOW_IPC_STAGING_SIZE / TOW_CHUNKS };
 
 /* UCX would copy a shorter direct chunk with the processor, which cannot touch a GPU's memory. */

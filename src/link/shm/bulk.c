@@ -31,7 +31,7 @@ static bool publish(tow_shm_link *shm, tow_transfer *transfer)
         return true;
     }
     uint32_t serial = tow_copy_next_serial(shm->published_serial);
-    tow_frame frame = {.kind = TOW_FRAME_START, .arg = serial, .id = transfer->id};
+    tow_frame frame = {.copy = {TOW_FRAME_START, .serial = serial, .transfer = transfer->id}};
     tow_span pieces = tow_span_of(source.pieces, source.count * sizeof *source.pieces);
     if (!tow_shm_put(shm, &frame, &pieces, 0, pieces.size))
         return false;
@@ -43,7 +43,8 @@ static bool publish(tow_shm_link *shm, tow_transfer *transfer)
 
 static bool stream(tow_shm_link *shm, tow_transfer *transfer)
 {
-    tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
+    tow_frame frame = {
+        .data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}};
     size_t size = TOW_MIN(transfer->size - transfer->done, CHUNK);
     if (!tow_shm_put(shm, &frame, &transfer->span, transfer->done, size))
         return false;

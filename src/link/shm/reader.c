@@ -15,7 +15,7 @@ enum { SHARED_MIN = 32 << 10 };
 void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const void *pieces,
                              size_t size)
 {
-    tow_transfer *transfer = tow_link_destination(&shm->link, frame->id, 0, 0);
+    tow_transfer *transfer = tow_link_destination(&shm->link, frame->copy.transfer, 0, 0);
     if (!transfer)
         return;
     bool fresh = !transfer->done && !transfer->remote.size && shm->local_peer.readable;
@@ -26,7 +26,7 @@ void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const vo
                                                          : TOW_OUT_OF_MEMORY_TEXT);
         return;
     }
-    transfer->serial = tow_copy_next_serial(frame->arg - 1);
+    transfer->serial = tow_copy_next_serial(frame->copy.serial - 1);
     tow_list_append(&shm->reading, &transfer->link);
 }
 
@@ -63,7 +63,7 @@ static void recheck_revoked_slot(tow_shm_link *shm)
 
 static unsigned ask_for_frames(tow_shm_link *shm, tow_transfer *transfer)
 {
-    tow_frame frame = {.kind = TOW_FRAME_DENIED, .id = transfer->id};
+    tow_frame frame = {.copy = {TOW_FRAME_DENIED, .transfer = transfer->id}};
     if (shm->refused || !tow_shm_put(shm, &frame, &(tow_span){0}, 0, 0))
         return TOW_IDLE;
     transfer->done = 0;

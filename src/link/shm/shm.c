@@ -85,7 +85,7 @@ static bool read_frame(tow_shm_link *shm)
     if (frame.kind == TOW_FRAME_START)
         tow_shm_reader_on_start(shm, &frame, record + sizeof frame, length - sizeof frame);
     else if (frame.kind == TOW_FRAME_DENIED)
-        tow_shm_bulk_restart(shm, frame.id);
+        tow_shm_bulk_restart(shm, frame.copy.transfer);
     else
         tow_link_dispatch(&shm->link, &frame, record + sizeof frame, length - sizeof frame);
     if (tow_ring_consume(&shm->reader, length))

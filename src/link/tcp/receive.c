@@ -131,10 +131,10 @@ static void take_buffered_chunk(tow_tcp_socket *socket)
 static void begin_chunk(tow_tcp_socket *socket, const tow_tcp_header *header)
 {
     tow_tcp_flow *in = &socket->in;
-    in->offset = header->frame.tag;
+    in->offset = header->frame.data.offset;
     in->left = header->size;
-    in->transfer =
-        tow_link_destination(&socket->link->link, header->frame.id, in->offset, in->left);
+    in->transfer = tow_link_destination(&socket->link->link, header->frame.data.transfer,
+                                        in->offset, in->left);
     if (in->transfer)
         in->transfer->requests++;
 }

@@ -168,7 +168,7 @@ static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
     out->offset = transfer->done;
     out->left = TOW_MIN(transfer->size - transfer->done, socket->chunk_size);
     socket->header = (tow_tcp_header){
-        out->left, {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done}};
+        out->left, {.data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}}};
     socket->header_left = sizeof socket->header;
     socket->chunk_began_at = tow_now();
     socket->link->small_went_last = queue == &socket->link->small;

@@ -238,12 +238,12 @@ ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_si
     if (!link || !size || !(info->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
     tow_transfer *transfer =
-        tow_link_destination(&link->link, label.frame.id, label.frame.tag, size);
+        tow_link_destination(&link->link, label.frame.data.transfer, label.frame.data.offset, size);
     if (!transfer)
         return UCS_OK; /* UCX drops the chunk, and ends its send. */
     struct iovec into;
     size_t fits = size;
-    tow_span_slice(&transfer->span, label.frame.tag, &fits, &into, 1);
+    tow_span_slice(&transfer->span, label.frame.data.offset, &fits, &into, 1);
     chunk *part = into.iov_len == size ? malloc(sizeof *part) : NULL;
     if (!part) {
         tow_link_break(&link->link, "a part of its message could not be received");
@@ -251,7 +251,7 @@ ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_si
     }
     *part = (chunk){.link = link, .transfer = transfer, .size = size};
     receive_chunk(part, data, into.iov_base,
-                  tow_ucx_pin(link, &link->pinned_in, transfer, label.frame.tag, size));
+                  tow_ucx_pin(link, &link->pinned_in, transfer, label.frame.data.offset, size));
     return UCS_OK;
 }
 
@@ -300,7 +300,8 @@ static bool send_chunk(tow_ucx_link *link, tow_transfer *transfer, const tow_fra
 /* Sends the next run of bytes, as a chunk if it is long and contiguous on both sides. */
 static bool send_next(tow_ucx_link *link, tow_transfer *transfer)
 {
-    tow_frame frame = {.kind = TOW_FRAME_DATA, .id = transfer->id, .tag = transfer->done};
+    tow_frame frame = {
+        .data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}};
     size_t left = transfer->size - transfer->done, size = 0;
     struct iovec source;
     if (transfer->remote.size) {
