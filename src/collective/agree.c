@@ -1,6 +1,7 @@
 #include "collective/agree.h"
 
 #include "collective/conn.h"
+#include "peer/conn_manager.h"
 
 /* While its leader does not answer, a rank doubles the number of ranks that it connects to this
  * many times in peer_timeout. That is enough to reach TOW_RANKS_MAX. */

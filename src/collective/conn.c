@@ -9,6 +9,7 @@
 #include "collective/revoke.h"
 #include "collective/shrink.h"
 #include "collective/stall_check.h"
+#include "peer/conn_manager.h"
 
 /* A peer refers to its tow_conn for as long as that holds a reference to it. */
 static tow_conn *conn_of(const tow_peer *peer)

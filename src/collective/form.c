@@ -6,6 +6,7 @@
  * that finds its own in a table knows that the table is of this run. Until then it keeps looking
  * for a new run. */
 #include "collective/state.h"
+#include "peer/conn_manager.h"
 #include "store/store.h"
 
 #include <stdio.h>

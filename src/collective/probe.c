@@ -1,6 +1,8 @@
 #include "collective/probe.h"
 
 #include "collective/conn.h"
+#include "peer/conn_manager.h"
+#include "peer/connect.h"
 
 /* The keys of groups are odd. */
 #define PROBE_KEY UINT64_C(0x70726f6265000000)

@@ -5,6 +5,7 @@
 
 #include "collective/coll_op.h"
 #include "collective/conn.h"
+#include "peer/conn_manager.h"
 
 #include <stdarg.h>
 #include <stdio.h>

@@ -5,6 +5,7 @@
 #include "collective/shm.h"
 
 #include "core/memfd.h"
+#include "peer/conn_manager.h"
 #include "peer/hmac.h"
 
 #include <fcntl.h>

@@ -9,6 +9,7 @@
 #include "collective/revoke.h"
 #include "collective/shm.h"
 #include "core/copy.h"
+#include "peer/conn_manager.h"
 
 enum { SLICE = 512 << 10, BULK = 32 << 10, STEPS_PER_POLL = 256 };
 

@@ -1,6 +1,7 @@
 /* The lease thread polls the store for each watch, and the ops of tow_changes_next() take the
  * events that it finds. */
 #include "discovery/changes.h"
+#include "peer/conn_manager.h"
 
 #include <stdlib.h>
 

@@ -10,6 +10,8 @@
 
 #include "core/progress.h"
 #include "discovery/members.h"
+#include "peer/conn_manager.h"
+#include "peer/connect.h"
 #include "peer/connect_once.h"
 #include "store/store.h"
 

@@ -3,6 +3,7 @@
 
 #include "discovery/lease_thread.h"
 #include "discovery/topology.h"
+#include "peer/conn_manager.h"
 #include "store/store.h"
 
 #include <unistd.h>

@@ -2,6 +2,8 @@
 #include "discovery/lease.h"
 
 #include "discovery/members.h"
+#include "peer/conn_manager.h"
+#include "peer/connect.h"
 #include "store/store.h"
 
 #define PROBE_PAUSE (250 * TOW_MS)

@@ -12,7 +12,8 @@
  *
  * A peer that starts while the node is full is restricted until there is room again: its peer
  * offers every message that has bytes, as it does large ones. */
-#include "message/state.h"
+#include "message/credit.h"
+#include "message/leftovers.h"
 
 enum { WINDOW_MAX = 1 << 20, MEDIUM_PER_WINDOW = 4 };
 
@@ -36,11 +37,12 @@ static uint64_t left_of(uint64_t whole, uint64_t used)
 
 static void grant(tow_msg_peer *msg_peer, uint32_t kind, uint64_t amount)
 {
-    msg_peer->granted += amount;
+    msg_peer->grant.granted += amount;
     msg_peer->mailbox->committed += amount;
     uint64_t eager_max = tow_list_empty(&msg_peer->restricted) ? msg_peer->mailbox->eager_max : 0;
     bool has_spare_room = msg_peer->mailbox->stats.unexpected_bytes < msg_peer->mailbox->pool / 4;
-    uint64_t medium_max = eager_max && has_spare_room ? msg_peer->window / MEDIUM_PER_WINDOW : 0;
+    uint64_t medium_max =
+        eager_max && has_spare_room ? msg_peer->grant.window / MEDIUM_PER_WINDOW : 0;
     tow_frame frame = {
         .credit = {kind, .medium_max = medium_max, .eager_max = eager_max, .amount = amount}};
     tow_peer_signal(&msg_peer->peer, &frame, NULL, 0);
@@ -63,45 +65,46 @@ void tow_credit_start(tow_msg_peer *msg_peer)
 {
     if (is_full(msg_peer->mailbox))
         tow_list_append(&msg_peer->mailbox->restricted, &msg_peer->restricted);
-    msg_peer->window = quota(msg_peer->mailbox);
-    grant(msg_peer, TOW_FRAME_TERMS, msg_peer->window);
+    msg_peer->grant.window = quota(msg_peer->mailbox);
+    grant(msg_peer, TOW_FRAME_TERMS, msg_peer->grant.window);
 }
 
 TOW_NOINLINE void tow_credit_refill(tow_msg_peer *msg_peer)
 {
     tow_mailbox *mailbox = msg_peer->mailbox;
-    if (msg_peer->granted >= msg_peer->window / 2 || msg_peer->peer.state != TOW_PEER_OPEN)
+    if (msg_peer->grant.granted >= msg_peer->grant.window / 2 ||
+        msg_peer->peer.state != TOW_PEER_OPEN)
         return;
-    uint64_t window = TOW_MIN(2 * msg_peer->window, mailbox->window_max);
-    if (mailbox->widened + window - msg_peer->window > mailbox->pool / 2)
-        window = msg_peer->window;
-    uint64_t wanted = window - msg_peer->granted;
-    uint64_t room = TOW_MAX(left_of(quota(mailbox), msg_peer->granted + msg_peer->held),
+    uint64_t window = TOW_MIN(2 * msg_peer->grant.window, mailbox->window_max);
+    if (mailbox->widened + window - msg_peer->grant.window > mailbox->pool / 2)
+        window = msg_peer->grant.window;
+    uint64_t wanted = window - msg_peer->grant.granted;
+    uint64_t room = TOW_MAX(left_of(quota(mailbox), msg_peer->grant.granted + msg_peer->grant.held),
                             left_of(mailbox->pool, mailbox->committed));
     tow_list_remove(&msg_peer->starved);
     if (room >= wanted) {
-        mailbox->widened += window - msg_peer->window;
-        msg_peer->window = window;
+        mailbox->widened += window - msg_peer->grant.window;
+        msg_peer->grant.window = window;
     }
     /* Return a small amount of credit only if the peer's messages are being consumed. Otherwise
      * wait until there is more. */
-    if (room >= mailbox->cost_max || (room && msg_peer->held < quota(mailbox)))
+    if (room >= mailbox->cost_max || (room && msg_peer->grant.held < quota(mailbox)))
         grant(msg_peer, TOW_FRAME_CREDIT, TOW_MIN(room, wanted));
-    if (msg_peer->granted < msg_peer->window / 2)
+    if (msg_peer->grant.granted < msg_peer->grant.window / 2)
         tow_list_append(&mailbox->starved, &msg_peer->starved);
 }
 
 void tow_credit_widen(tow_msg_peer *msg_peer, uint64_t size)
 {
     tow_mailbox *mailbox = msg_peer->mailbox;
-    uint64_t more = left_of(mailbox->window_max, msg_peer->window);
+    uint64_t more = left_of(mailbox->window_max, msg_peer->grant.window);
     if (size > TOW_MIN(msg_peer->peer.link->payload_max, mailbox->window_max / MEDIUM_PER_WINDOW) ||
-        size <= msg_peer->window / MEDIUM_PER_WINDOW ||
+        size <= msg_peer->grant.window / MEDIUM_PER_WINDOW ||
         mailbox->widened + more > mailbox->pool / 2 ||
         more > left_of(mailbox->pool, mailbox->committed))
         return;
     mailbox->widened += more;
-    msg_peer->window += more;
+    msg_peer->grant.window += more;
     grant(msg_peer, TOW_FRAME_CREDIT, more);
 }
 
@@ -114,7 +117,7 @@ static void refill_starved(tow_mailbox *mailbox)
 
 void tow_credit_hold(tow_msg_peer *msg_peer, uint64_t cost)
 {
-    msg_peer->held += cost;
+    msg_peer->grant.held += cost;
     msg_peer->mailbox->committed += cost;
     TOW_MSG_STAT_ADD(msg_peer, unexpected_messages, 1);
     TOW_MSG_STAT_ADD(msg_peer, unexpected_bytes, cost);
@@ -122,8 +125,8 @@ void tow_credit_hold(tow_msg_peer *msg_peer, uint64_t cost)
 
 void tow_credit_release(tow_msg_peer *msg_peer, uint64_t cost)
 {
-    TOW_ASSERT(cost <= msg_peer->held);
-    msg_peer->held -= cost;
+    TOW_ASSERT(cost <= msg_peer->grant.held);
+    msg_peer->grant.held -= cost;
     msg_peer->mailbox->committed -= cost;
     TOW_MSG_STAT_ADD(msg_peer, unexpected_messages, -1);
     TOW_MSG_STAT_ADD(msg_peer, unexpected_bytes, -cost);
@@ -136,10 +139,10 @@ void tow_credit_release(tow_msg_peer *msg_peer, uint64_t cost)
 
 void tow_credit_revoke(tow_msg_peer *msg_peer)
 {
-    msg_peer->mailbox->committed -= msg_peer->granted;
-    msg_peer->mailbox->widened -= left_of(msg_peer->window, quota(msg_peer->mailbox));
-    msg_peer->revoked += msg_peer->granted;
-    msg_peer->granted = msg_peer->window = 0;
+    msg_peer->mailbox->committed -= msg_peer->grant.granted;
+    msg_peer->mailbox->widened -= left_of(msg_peer->grant.window, quota(msg_peer->mailbox));
+    msg_peer->grant.revoked += msg_peer->grant.granted;
+    msg_peer->grant.granted = msg_peer->grant.window = 0;
     tow_list_remove(&msg_peer->starved);
     tow_list_remove(&msg_peer->restricted);
     refill_starved(msg_peer->mailbox);

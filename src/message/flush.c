@@ -1,5 +1,6 @@
 /* A node's flush. It waits for each peer to confirm what was sent to it, or to go, and then reports
  * the oldest loss that the program has not been told of. */
+#include "message/send.h"
 #include "message/state.h"
 
 typedef struct peer_flush {

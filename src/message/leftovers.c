@@ -6,7 +6,8 @@
  *
  * A node that is full all the same takes the caller, and restricts it (credit.c): its messages wait
  * in the sender, and so leave nothing behind. */
-#include "message/state.h"
+#include "message/leftovers.h"
+#include "message/match.h"
 
 void tow_leftovers_keep(tow_msg_peer *msg_peer)
 {

@@ -1,5 +1,11 @@
 /* Joins messages to peers, and serves what concerns a whole node. */
 #include "bulk/gpu/gpu_node.h"
+#include "message/credit.h"
+#include "message/leftovers.h"
+#include "message/match.h"
+#include "message/pull.h"
+#include "message/recv.h"
+#include "message/send.h"
 #include "message/state.h"
 
 static void init_msg_peer(tow_peer *peer)
@@ -10,8 +16,8 @@ static void init_msg_peer(tow_peer *peer)
     msg_peer->any_source = &msg_peer->mailbox->any_source;
     tow_inboxes_init(msg_peer->inboxes);
     tow_bulk_peer_init(&msg_peer->bulk, peer, tow_pull_on_withdrawn);
-    tow_list *lists[] = {&msg_peer->queue,        &msg_peer->offered, &msg_peer->flushes,
-                         &msg_peer->masked_pulls, &msg_peer->starved, &msg_peer->restricted,
+    tow_list *lists[] = {&msg_peer->out.queue,    &msg_peer->out.offered, &msg_peer->out.flushes,
+                         &msg_peer->masked_pulls, &msg_peer->starved,     &msg_peer->restricted,
                          &msg_peer->departed,     &msg_peer->pulls};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
@@ -36,9 +42,9 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
         break;
     case TOW_FRAME_TERMS:
     case TOW_FRAME_CREDIT:
-        msg_peer->eager_max = TOW_MIN(frame->credit.eager_max, TOW_PAYLOAD_MAX);
-        msg_peer->medium_max = TOW_MIN(frame->credit.medium_max, peer->link->payload_max);
-        msg_peer->credit += frame->credit.amount;
+        msg_peer->out.eager_max = TOW_MIN(frame->credit.eager_max, TOW_PAYLOAD_MAX);
+        msg_peer->out.medium_max = TOW_MIN(frame->credit.medium_max, peer->link->payload_max);
+        msg_peer->out.credit += frame->credit.amount;
         tow_send_pump(msg_peer);
         break;
     case TOW_FRAME_FLUSHED:
@@ -74,7 +80,7 @@ static bool drained(const tow_peer *peer)
 
 static bool quiet(const tow_peer *peer)
 {
-    return tow_list_empty(&tow_msg_peer_of(peer)->flushes);
+    return tow_list_empty(&tow_msg_peer_of(peer)->out.flushes);
 }
 
 static bool holds(const tow_peer *peer)

@@ -1,6 +1,7 @@
 /* The queues in which receives and messages wait. Finding by an exact tag takes constant time; only
  * masks are searched. */
-#include "message/state.h"
+#include "message/match.h"
+#include "message/credit.h"
 
 enum {
     SMALL_UNEXPECTED_MSG = TOW_MESSAGE_COST,

@@ -7,7 +7,10 @@
  *
  * A receive that is cancelled gives its message back. For the same reason, one that was overtaken
  * does so only together with all the receives that have later messages. */
-#include "message/state.h"
+#include "message/pull.h"
+#include "message/credit.h"
+#include "message/match.h"
+#include "message/recv.h"
 
 static tow_msg_peer *sender_of(const tow_receive *receive)
 {

@@ -1,9 +1,13 @@
 /* Receives, from their posting to their end. */
+#include "message/recv.h"
 #include "bulk/gpu/gpu_node.h"
 #include "core/memory.h"
 #include "core/progress.h"
 #include "gpu/span.h"
-#include "message/state.h"
+#include "message/credit.h"
+#include "message/leftovers.h"
+#include "message/match.h"
+#include "message/pull.h"
 
 void tow_recv_succeed(tow_receive *receive, tow_msg_peer *msg_peer)
 {
@@ -183,19 +187,19 @@ static bool admit(const tow_envelope *envelope, bool offer, const void *payload,
     tow_msg_peer *msg_peer = envelope->msg_peer;
     uint64_t cost = tow_envelope_cost(envelope);
     bool well_formed = offer ? envelope->size != 0 : !size || tow_list_empty(&msg_peer->restricted);
-    if (cost > msg_peer->granted || !well_formed ||
+    if (cost > msg_peer->grant.granted || !well_formed ||
         tow_peer_state_of(&msg_peer->peer) != TOW_PEER_OPEN) {
         tow_peer_lose(&msg_peer->peer, "it sent a message that it had no right to");
         return false;
     }
-    msg_peer->granted -= cost;
+    msg_peer->grant.granted -= cost;
     msg_peer->mailbox->committed -= cost;
     tow_span bytes = tow_span_of(payload, size);
     if (!tow_recv_deliver(envelope, &bytes)) {
         tow_peer_lose(&msg_peer->peer, "memory ran out on this side");
         return false;
     }
-    if (msg_peer->granted < msg_peer->window / 2)
+    if (msg_peer->grant.granted < msg_peer->grant.window / 2)
         tow_credit_refill(msg_peer);
     return true;
 }
@@ -206,9 +210,10 @@ TOW_NOINLINE static void keep_crossing(const tow_envelope *envelope, const void 
     tow_msg_peer *msg_peer = envelope->msg_peer;
     uint64_t cost = tow_envelope_cost(envelope);
     tow_span bytes = tow_span_of(payload, envelope->size);
-    if (!msg_peer->peer.keeps_messages || msg_peer->mailbox->cm->closed || cost > msg_peer->revoked)
+    if (!msg_peer->peer.keeps_messages || msg_peer->mailbox->cm->closed ||
+        cost > msg_peer->grant.revoked)
         return;
-    msg_peer->revoked -= cost;
+    msg_peer->grant.revoked -= cost;
     if (!tow_recv_deliver(envelope, &bytes))
         tow_peer_lose(&msg_peer->peer, "memory ran out on this side");
 }

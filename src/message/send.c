@@ -1,6 +1,6 @@
 /* Sends and flushes. They share one queue, so that a flush follows all that was sent before it. */
+#include "message/send.h"
 #include "gpu/span.h"
-#include "message/state.h"
 
 /* The id of the flush that a closing peer sends when it is out of credit. All credit that the
  * peer is willing to give comes before the answer. */
@@ -46,12 +46,12 @@ static bool send_eagerly(tow_msg_peer *msg_peer, uint8_t space, uint64_t tag, co
     tow_peer *peer = &msg_peer->peer;
     tow_frame frame = {
         .eager = {TOW_FRAME_EAGER, .space = space, .ack_count = peer->acks.received, .tag = tag}};
-    if (cost > msg_peer->credit || !tow_payload_try(peer, &frame, span))
+    if (cost > msg_peer->out.credit || !tow_payload_try(peer, &frame, span))
         return false;
     peer->acks.announced = frame.eager.ack_count;
     tow_ack_sent(peer, true);
-    msg_peer->credit -= cost;
-    msg_peer->followed_id = msg_peer->last_id;
+    msg_peer->out.credit -= cost;
+    msg_peer->out.followed_id = msg_peer->out.last_id;
     count_sent(msg_peer, span->size);
     return true;
 }
@@ -60,16 +60,17 @@ static bool send_eagerly(tow_msg_peer *msg_peer, uint8_t space, uint64_t tag, co
  * a collective must not take the second for it. */
 static bool may_go_eagerly(const tow_msg_peer *msg_peer, const tow_span *span)
 {
-    return span->size <= msg_peer->eager_max ||
-           (span->size <= msg_peer->medium_max &&
-            TOW_MESSAGE_COST + span->size <= msg_peer->credit &&
-            tow_list_empty(&msg_peer->offered) && !tow_span_on_gpu(span));
+    return span->size <= msg_peer->out.eager_max ||
+           (span->size <= msg_peer->out.medium_max &&
+            TOW_MESSAGE_COST + span->size <= msg_peer->out.credit &&
+            tow_list_empty(&msg_peer->out.offered) && !tow_span_on_gpu(span));
 }
 
 static uint64_t cost_of(const send_op *send)
 {
     uint64_t size = send->op.size;
-    return send->is_flush ? 0 : TOW_MESSAGE_COST + (size > send->msg_peer->eager_max ? 0 : size);
+    return send->is_flush ? 0
+                          : TOW_MESSAGE_COST + (size > send->msg_peer->out.eager_max ? 0 : size);
 }
 
 static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result);
@@ -89,20 +90,20 @@ static bool dispatch(send_op *send)
         tow_op_finish(detach(send), TOW_OK);
         return true;
     }
-    uint64_t id = msg_peer->last_id + 1;
+    uint64_t id = msg_peer->out.last_id + 1;
     tow_frame frame = send->is_flush
                           ? (tow_frame){.flush = {TOW_FRAME_FLUSH, .id = id}}
                           : (tow_frame){.rts = {TOW_FRAME_RTS, .space = op->space, .id = id,
                                                 .tag = op->tag, .size = op->size}};
     if (!tow_peer_try(&msg_peer->peer, &frame, &(tow_span){0}))
         return false;
-    msg_peer->credit -= cost_of(send);
-    send->id = ++msg_peer->last_id;
+    msg_peer->out.credit -= cost_of(send);
+    send->id = ++msg_peer->out.last_id;
     if (send->is_flush && send->keeps)
-        msg_peer->kept_id = send->id;
+        msg_peer->out.kept_id = send->id;
     detach(send);
     send->state = send->is_flush ? FLUSHING : OFFERED;
-    tow_list_append(send->is_flush ? &msg_peer->flushes : &msg_peer->offered, &send->link);
+    tow_list_append(send->is_flush ? &msg_peer->out.flushes : &msg_peer->out.offered, &send->link);
     if (!send->is_flush)
         tow_bulk_offer(&msg_peer->peer, &send->bulk, TOW_BULK_ID(TOW_MESSAGE_FRAMES, send->id),
                        &bulk_kind);
@@ -111,17 +112,17 @@ static bool dispatch(send_op *send)
 
 TOW_NOINLINE void tow_send_pump(tow_msg_peer *msg_peer)
 {
-    while (!tow_list_empty(&msg_peer->queue)) {
-        send_op *send = send_at(msg_peer->queue.next);
-        if (cost_of(send) <= msg_peer->credit) {
+    while (!tow_list_empty(&msg_peer->out.queue)) {
+        send_op *send = send_at(msg_peer->out.queue.next);
+        if (cost_of(send) <= msg_peer->out.credit) {
             if (!dispatch(send))
                 return;
-            msg_peer->advanced = true;
+            msg_peer->out.advanced = true;
             continue;
         }
-        if (msg_peer->peer.closed_here && !msg_peer->probing) {
-            msg_peer->probing = true;
-            msg_peer->advanced = false;
+        if (msg_peer->peer.closed_here && !msg_peer->out.probing) {
+            msg_peer->out.probing = true;
+            msg_peer->out.advanced = false;
             tow_msg_peer_say_flush(msg_peer, TOW_FRAME_FLUSH, PROBE);
         }
         return;
@@ -131,13 +132,13 @@ TOW_NOINLINE void tow_send_pump(tow_msg_peer *msg_peer)
 /* Whether an offer that came before a flush with TOW_KEEP still awaits its receive. */
 static bool has_kept_offer(const tow_msg_peer *msg_peer)
 {
-    return !tow_list_empty(&msg_peer->offered) &&
-           send_at(msg_peer->offered.next)->id < msg_peer->kept_id;
+    return !tow_list_empty(&msg_peer->out.offered) &&
+           send_at(msg_peer->out.offered.next)->id < msg_peer->out.kept_id;
 }
 
 bool tow_send_drained(const tow_msg_peer *msg_peer)
 {
-    return tow_list_empty(&msg_peer->queue) && !has_kept_offer(msg_peer);
+    return tow_list_empty(&msg_peer->out.queue) && !has_kept_offer(msg_peer);
 }
 
 static void note_failed_send(tow_peer *peer)
@@ -169,7 +170,7 @@ static void fail_all(tow_list *list)
 
 static bool is_moving_before(const tow_msg_peer *msg_peer, uint64_t id)
 {
-    TOW_LIST_EACH (entry, &msg_peer->offered) {
+    TOW_LIST_EACH (entry, &msg_peer->out.offered) {
         if (send_at(entry)->id > id)
             break;
         if (tow_bulk_moving(&send_at(entry)->bulk))
@@ -181,7 +182,7 @@ static bool is_moving_before(const tow_msg_peer *msg_peer, uint64_t id)
 /* A flush also waits for the earlier messages that are moving. */
 static void progress_flushes(tow_msg_peer *msg_peer)
 {
-    TOW_LIST_EACH (entry, &msg_peer->flushes) {
+    TOW_LIST_EACH (entry, &msg_peer->out.flushes) {
         send_op *flush = send_at(entry);
         if (flush->state != FLUSHED || is_moving_before(msg_peer, flush->id))
             return;
@@ -191,14 +192,14 @@ static void progress_flushes(tow_msg_peer *msg_peer)
 
 TOW_NOINLINE void tow_send_on_flushed(tow_msg_peer *msg_peer, uint64_t id)
 {
-    if (id == PROBE && msg_peer->probing) {
-        msg_peer->probing = false;
-        if (!msg_peer->advanced && !tow_list_empty(&msg_peer->queue) &&
-            cost_of(send_at(msg_peer->queue.next)) > msg_peer->credit)
-            fail_all(&msg_peer->queue);
+    if (id == PROBE && msg_peer->out.probing) {
+        msg_peer->out.probing = false;
+        if (!msg_peer->out.advanced && !tow_list_empty(&msg_peer->out.queue) &&
+            cost_of(send_at(msg_peer->out.queue.next)) > msg_peer->out.credit)
+            fail_all(&msg_peer->out.queue);
         tow_send_pump(msg_peer);
     }
-    TOW_LIST_EACH (entry, &msg_peer->flushes) {
+    TOW_LIST_EACH (entry, &msg_peer->out.flushes) {
         if (send_at(entry)->id > id)
             break;
         send_at(entry)->state = FLUSHED;
@@ -212,7 +213,7 @@ static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
     tow_msg_peer *msg_peer = send->msg_peer;
     if (result == TOW_BULK_DONE) {
         count_sent(msg_peer, send->op.size);
-        msg_peer->followed_id = TOW_MAX(msg_peer->followed_id, send->id);
+        msg_peer->out.followed_id = TOW_MAX(msg_peer->out.followed_id, send->id);
         tow_op_finish(detach(send), TOW_OK);
     } else if (result == TOW_BULK_CANCELLED && send->op.stopping) {
         tow_op_stopped(detach(send));
@@ -231,10 +232,10 @@ static void on_bulk_overdue(tow_bulk *bulk)
     send_op *overdue = TOW_CONTAINER_OF(bulk, send_op, bulk);
     tow_msg_peer *msg_peer = overdue->msg_peer;
     bool asks = true;
-    for (tow_list *entry = msg_peer->offered.prev; entry != &msg_peer->offered;) {
+    for (tow_list *entry = msg_peer->out.offered.prev; entry != &msg_peer->out.offered;) {
         send_op *last = send_at(entry);
         entry = entry->prev;
-        if (!last->op.stopping || last->id <= msg_peer->followed_id)
+        if (!last->op.stopping || last->id <= msg_peer->out.followed_id)
             break;
         asks &= last != overdue;
         if (tow_bulk_abort(&last->bulk))
@@ -270,15 +271,15 @@ void tow_send_on_change(tow_msg_peer *msg_peer)
         tow_loss_progress(peer);
     }
     /* These end with their bulks, but flushes need not wait for that. */
-    if (peer->state == TOW_PEER_ENDING && !tow_list_empty(&msg_peer->offered))
+    if (peer->state == TOW_PEER_ENDING && !tow_list_empty(&msg_peer->out.offered))
         note_failed_send(peer);
     if (peer->heard_bye)
-        TOW_LIST_EACH (entry, &msg_peer->offered)
+        TOW_LIST_EACH (entry, &msg_peer->out.offered)
             void_if_unmatched(send_at(entry));
     if (peer->heard_bye || peer->state >= TOW_PEER_ENDING)
-        fail_all(&msg_peer->queue);
+        fail_all(&msg_peer->out.queue);
     if (peer->state >= TOW_PEER_ENDING)
-        fail_all(&msg_peer->flushes);
+        fail_all(&msg_peer->out.flushes);
     tow_send_pump(msg_peer);
 }
 
@@ -325,8 +326,8 @@ TOW_NOINLINE static tow_op *enqueue(tow_msg_peer *msg_peer, tow_span *span, uint
         *span = tow_span_of(NULL, 0);
         TOW_MSG_STAT_ADD(msg_peer, queued_sends, 1);
     }
-    bool first = tow_list_empty(&msg_peer->queue);
-    tow_list_append(&msg_peer->queue, &send->link);
+    bool first = tow_list_empty(&msg_peer->out.queue);
+    tow_list_append(&msg_peer->out.queue, &send->link);
     if (tow_peer_state_of(peer) > latest || peer->heard_bye)
         end_unsent(send);
     else if (first)
@@ -345,7 +346,7 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
         return status;
     status = tow_op_enter(peer->engine, options, &settings);
     if (status == TOW_OK) {
-        bool sent = may_go_eagerly(msg_peer, &span) && tow_list_empty(&msg_peer->queue) &&
+        bool sent = may_go_eagerly(msg_peer, &span) && tow_list_empty(&msg_peer->out.queue) &&
                     tow_peer_state_of(peer) == TOW_PEER_OPEN &&
                     send_eagerly(msg_peer, settings.space, tag, &span);
         tow_op *started =

@@ -3,6 +3,7 @@
 #include "core/promise.h"
 #include "discovery/directory.h"
 #include "node/node.h"
+#include "peer/connect.h"
 #include "rpc/rpc.h"
 
 #include <towline/call.h>

@@ -59,7 +59,7 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
         {"peers", list_peers(node, NULL, 0)},
         {"unaccepted_peers", cm->unaccepted_count},
         {"peers_lost", cm->peers_lost},
-        {"handshakes", cm->pending_conn_count},
+        {"handshakes", cm->listening.pending_conn_count},
         {"refused_handshakes", cm->refused_handshakes},
         {"pending_ops", list_pending(node, NULL, 0)},
         {"regions", node->regions.count},

@@ -1,4 +1,6 @@
 /* A node's peers as a whole: accepting them, and closing them all. */
+#include "peer/conn_manager.h"
+#include "peer/connect.h"
 #include "peer/peer.h"
 
 static tow_status read_advertise(const char *text, tow_host_port *advertise)
@@ -21,12 +23,18 @@ static tow_status read_advertise(const char *text, tow_host_port *advertise)
 tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_config *config,
                        void (*emptied)(tow_conn_manager *))
 {
-    *cm = (tow_conn_manager){engine,     config, sizeof(tow_peer), emptied, .ports = config->ports,
-                             .spare = -1};
+    *cm = (tow_conn_manager){
+        engine, config, sizeof(tow_peer), emptied, .ports = config->ports, .listening.spare = -1};
     tow_tcp_init(&cm->tcp, engine);
     tow_ucx_init(&cm->ucx, engine, config);
-    tow_list *lists[] = {&cm->peers,          &cm->unaccepted,    &cm->accepts,   &cm->dials,
-                         &cm->listen_sockets, &cm->pending_conns, &cm->acceptors, &cm->losses};
+    tow_list *lists[] = {&cm->peers,
+                         &cm->unaccepted,
+                         &cm->accepts,
+                         &cm->dials,
+                         &cm->listening.listen_sockets,
+                         &cm->listening.pending_conns,
+                         &cm->acceptors,
+                         &cm->losses.peers};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     tow_status status = read_advertise(config->advertise, &cm->advertise);

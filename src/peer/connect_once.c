@@ -1,6 +1,8 @@
 #include "peer/connect_once.h"
 
 #include "core/assert.h"
+#include "peer/conn_manager.h"
+#include "peer/connect.h"
 
 /* No acceptor has this key. */
 #define WITHDRAWN_KEY UINT64_C(1)

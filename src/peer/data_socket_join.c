@@ -1,4 +1,5 @@
 /* Both halves of a data socket's handshake. */
+#include "peer/conn_manager.h"
 #include "peer/data_sockets.h"
 
 #include <errno.h>

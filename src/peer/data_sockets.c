@@ -1,6 +1,7 @@
 /* When data sockets are opened, how many, and by which paths. */
 #include "peer/data_sockets.h"
 
+#include "peer/conn_manager.h"
 #include "peer/listen_socket.h"
 
 static bool names_several_interfaces(const tow_config *config)

@@ -16,6 +16,7 @@
 #ifndef TOW_PEER_DATA_SOCKETS_H
 #define TOW_PEER_DATA_SOCKETS_H
 
+#include "link/tcp/tcp.h"
 #include "peer/handshake.h"
 
 /* The tail of a JOIN. A DATA_SOCKET has the same `index` as its id. */

@@ -1,5 +1,7 @@
 /* A connect op: it resolves the target, starts the attempts, retries and completes. */
 #include "peer/dial.h"
+#include "peer/conn_manager.h"
+#include "peer/connect.h"
 
 #define FIRST_PAUSE (10 * TOW_MS)
 #define LONGEST_PAUSE (200 * TOW_MS)

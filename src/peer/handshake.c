@@ -2,6 +2,7 @@
 
 #include "core/memfd.h"
 #include "link/shm/shm.h"
+#include "peer/conn_manager.h"
 
 #include <errno.h>
 #include <sys/socket.h>

@@ -1,4 +1,5 @@
 /* The caller's half of the handshake, on one socket. */
+#include "peer/conn_manager.h"
 #include "peer/dial.h"
 #include "peer/handshake.h"
 

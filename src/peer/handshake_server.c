@@ -1,8 +1,10 @@
 /* The callee's half of the handshake. Until its proof is checked, a pending connection costs one
  * block of memory and one descriptor, for a bounded time. */
+#include "peer/conn_manager.h"
 #include "peer/data_sockets.h"
 #include "peer/handshake.h"
 #include "peer/listen_socket.h"
+#include "peer/listener.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
@@ -33,7 +35,7 @@ static void release(pending_conn *pending)
 {
     tow_conn_manager *cm = pending->handshake.cm;
     tow_list_remove(&pending->link);
-    cm->pending_conn_count--;
+    cm->listening.pending_conn_count--;
     tow_timer_stop(cm->engine, &pending->deadline);
     tow_handshake_end(&pending->handshake);
     free(pending);
@@ -41,7 +43,7 @@ static void release(pending_conn *pending)
 
 void tow_pending_conns_close(tow_conn_manager *cm)
 {
-    TOW_LIST_EACH (entry, &cm->pending_conns)
+    TOW_LIST_EACH (entry, &cm->listening.pending_conns)
         release(TOW_CONTAINER_OF(entry, pending_conn, link));
 }
 
@@ -56,10 +58,10 @@ static void send_refusal(int socket, tow_status status)
 
 static bool may_warn(tow_conn_manager *cm)
 {
-    uint64_t now = tow_now(), until = TOW_MAX(cm->warned_until, now) + WARNING_INTERVAL;
+    uint64_t now = tow_now(), until = TOW_MAX(cm->listening.warned_until, now) + WARNING_INTERVAL;
     if (until > now + WARNING_BURST * WARNING_INTERVAL)
         return false;
-    cm->warned_until = until;
+    cm->listening.warned_until = until;
     return true;
 }
 
@@ -276,8 +278,8 @@ static void add_pending_conn(const tow_listen_socket *listen_socket, int socket)
         tow_sockaddr_format(&theirs, pending->from);
     else
         tow_format(pending->from, sizeof pending->from, "a process on this host");
-    tow_list_append(&cm->pending_conns, &pending->link);
-    cm->pending_conn_count++;
+    tow_list_append(&cm->listening.pending_conns, &pending->link);
+    cm->listening.pending_conn_count++;
     tow_timer_start(cm->engine, &pending->deadline, cm->config->peer_timeout, on_deadline);
     tow_status status = tow_handshake_begin(&pending->handshake, cm, socket, listen_socket->local,
                                             on_message, EPOLLIN);
@@ -292,7 +294,7 @@ static void add_pending_conn(const tow_listen_socket *listen_socket, int socket)
 static pending_conn *find_stalled_conn(const tow_conn_manager *cm)
 {
     uint64_t now = tow_now();
-    TOW_LIST_EACH (entry, &cm->pending_conns) {
+    TOW_LIST_EACH (entry, &cm->listening.pending_conns) {
         pending_conn *pending = TOW_CONTAINER_OF(entry, pending_conn, link);
         if (now - pending->accepted_at > (pending->challenged ? CHALLENGED_GRACE : SILENT_GRACE))
             return pending;
@@ -313,7 +315,7 @@ static void refuse_on_spare(const tow_listen_socket *listen_socket)
 {
     tow_conn_manager *cm = listen_socket->cm;
     tow_status status = tow_fail_errno("take another peer");
-    tow_socket_close(&cm->spare);
+    tow_socket_close(&cm->listening.spare);
     int socket = accept_on(listen_socket);
     if (socket >= 0) {
         send_refusal(socket, status);
@@ -331,7 +333,7 @@ void tow_listen_socket_accept(tow_source *source)
     const tow_listen_socket *listen_socket = TOW_CONTAINER_OF(source, tow_listen_socket, source);
     tow_conn_manager *cm = listen_socket->cm;
     for (int i = 0; i < ACCEPTS_PER_POLL; i++) {
-        bool full = cm->pending_conn_count == TOW_HANDSHAKES_MAX;
+        bool full = cm->listening.pending_conn_count == TOW_HANDSHAKES_MAX;
         pending_conn *stalled = full ? find_stalled_conn(cm) : NULL;
         if (full && !stalled) {
             tow_listen_sockets_pause(cm);

@@ -1,5 +1,7 @@
 /* Opens and closes listening sockets, and chooses their ports. */
 #include "peer/listen_socket.h"
+#include "peer/conn_manager.h"
+#include "peer/listener.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
@@ -10,20 +12,20 @@
 
 void tow_listen_sockets_keep_spare(tow_conn_manager *cm)
 {
-    if (cm->spare < 0)
-        cm->spare = eventfd(0, EFD_CLOEXEC);
+    if (cm->listening.spare < 0)
+        cm->listening.spare = eventfd(0, EFD_CLOEXEC);
 }
 
 static void watch_listen_sockets(tow_conn_manager *cm, uint32_t events)
 {
-    TOW_LIST_EACH (entry, &cm->listen_sockets)
+    TOW_LIST_EACH (entry, &cm->listening.listen_sockets)
         tow_source_watch(cm->engine, &TOW_CONTAINER_OF(entry, tow_listen_socket, link)->source,
                          events);
 }
 
 static void resume(tow_timer *timer)
 {
-    tow_conn_manager *cm = TOW_CONTAINER_OF(timer, tow_conn_manager, reopen);
+    tow_conn_manager *cm = TOW_CONTAINER_OF(timer, tow_conn_manager, listening.reopen);
     tow_listen_sockets_keep_spare(cm);
     watch_listen_sockets(cm, EPOLLIN);
 }
@@ -31,7 +33,7 @@ static void resume(tow_timer *timer)
 void tow_listen_sockets_pause(tow_conn_manager *cm)
 {
     watch_listen_sockets(cm, 0);
-    tow_timer_start(cm->engine, &cm->reopen, PAUSE, resume);
+    tow_timer_start(cm->engine, &cm->listening.reopen, PAUSE, resume);
 }
 
 /* The path may have passed to another listener meanwhile. */
@@ -69,11 +71,11 @@ void tow_listen_socket_close_if_unused(tow_listen_socket *listen_socket)
 
 void tow_listen_sockets_close(tow_conn_manager *cm)
 {
-    TOW_LIST_EACH (entry, &cm->listen_sockets)
+    TOW_LIST_EACH (entry, &cm->listening.listen_sockets)
         close_listen_socket(TOW_CONTAINER_OF(entry, tow_listen_socket, link));
     tow_pending_conns_close(cm);
-    tow_timer_stop(cm->engine, &cm->reopen);
-    tow_socket_close(&cm->spare);
+    tow_timer_stop(cm->engine, &cm->listening.reopen);
+    tow_socket_close(&cm->listening.spare);
 }
 
 /* Takes the socket over. */
@@ -85,7 +87,7 @@ static tow_status add_listen_socket(tow_conn_manager *cm, int socket, tow_listen
         return tow_fail_memory();
     }
     *listen_socket = (tow_listen_socket){.source = {socket, tow_listen_socket_accept}, .cm = cm};
-    tow_list_append(&cm->listen_sockets, &listen_socket->link);
+    tow_list_append(&cm->listening.listen_sockets, &listen_socket->link);
     tow_status status = tow_source_watch(cm->engine, &listen_socket->source, EPOLLIN);
     if (status != TOW_OK) {
         close_listen_socket(listen_socket);
@@ -120,7 +122,7 @@ static tow_status open_abstract_socket(tow_conn_manager *cm)
 {
     if (!(cm->config->transports & TOW_USE_SHM))
         return TOW_OK;
-    TOW_LIST_EACH (entry, &cm->listen_sockets) {
+    TOW_LIST_EACH (entry, &cm->listening.listen_sockets) {
         const tow_listen_socket *open = TOW_CONTAINER_OF(entry, tow_listen_socket, link);
         if (open->local && !open->listener)
             return TOW_OK;
@@ -224,7 +226,7 @@ tow_status tow_listen_socket_open_path(tow_conn_manager *cm, const char *path,
 
 tow_listen_socket *tow_listen_socket_find(const tow_conn_manager *cm, const tow_sockaddr *sockaddr)
 {
-    TOW_LIST_EACH (entry, &cm->listen_sockets) {
+    TOW_LIST_EACH (entry, &cm->listening.listen_sockets) {
         tow_listen_socket *listen_socket = TOW_CONTAINER_OF(entry, tow_listen_socket, link);
         if (!listen_socket->local && tow_sockaddr_covers(&listen_socket->bound, sockaddr))
             return listen_socket;
@@ -271,7 +273,7 @@ tow_host_port tow_advertised_for(tow_conn_manager *cm, uint16_t port)
 
 tow_listener *tow_listen_sockets_find_listener(const tow_conn_manager *cm, uint64_t id)
 {
-    TOW_LIST_EACH (entry, &cm->listen_sockets) {
+    TOW_LIST_EACH (entry, &cm->listening.listen_sockets) {
         tow_listener *listener = TOW_CONTAINER_OF(entry, tow_listen_socket, link)->listener;
         if (listener && listener->id == id)
             return listener;

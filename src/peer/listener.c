@@ -1,4 +1,6 @@
 /* A listener: where it listens, the address that it goes by, and its reference count. */
+#include "peer/listener.h"
+#include "peer/conn_manager.h"
 #include "peer/listen_socket.h"
 
 #include <errno.h>

@@ -4,6 +4,7 @@
  * has been told: by an op of that peer that the program holds, or by a flush or a close of the
  * node, each of which reports one loss. Once the node is closing for an exit, nobody will look at
  * an op, and losses go to standard error. */
+#include "peer/conn_manager.h"
 #include "peer/peer.h"
 
 #include <stdio.h>
@@ -31,8 +32,8 @@ static void describe_overflow(tow_conn_manager *cm, char text[TOW_TEXT_MAX])
 {
     tow_format(text, TOW_TEXT_MAX,
                "%zu more peers are lost, and may lack the last messages that were sent to them",
-               cm->unlisted_losses);
-    cm->unlisted_losses = 0;
+               cm->losses.unlisted);
+    cm->losses.unlisted = 0;
 }
 
 static void print(const char *text)
@@ -46,14 +47,15 @@ static void unlist(tow_peer *peer)
     if (tow_list_empty(&peer->loss.link))
         return;
     tow_list_remove(&peer->loss.link);
-    peer->cm->loss_count--;
+    peer->cm->losses.count--;
     tow_peer_unref(peer);
 }
 
 static tow_peer *oldest(const tow_conn_manager *cm)
 {
-    return tow_list_empty(&cm->losses) ? NULL
-                                       : TOW_CONTAINER_OF(cm->losses.next, tow_peer, loss.link);
+    return tow_list_empty(&cm->losses.peers)
+               ? NULL
+               : TOW_CONTAINER_OF(cm->losses.peers.next, tow_peer, loss.link);
 }
 
 void tow_loss_dismiss(tow_peer *peer)
@@ -89,12 +91,12 @@ void tow_loss_progress(tow_peer *peer)
         return;
     if (cm->exiting) {
         print_loss(peer);
-    } else if (cm->loss_count == TOW_LOSSES_MAX) {
-        cm->unlisted_losses++;
+    } else if (cm->losses.count == TOW_LOSSES_MAX) {
+        cm->losses.unlisted++;
         peer->loss.dismissed = true;
     } else {
-        tow_list_append(&cm->losses, &tow_peer_ref(peer)->loss.link);
-        cm->loss_count++;
+        tow_list_append(&cm->losses.peers, &tow_peer_ref(peer)->loss.link);
+        cm->losses.count++;
     }
 }
 
@@ -138,7 +140,7 @@ void tow_losses_report(tow_conn_manager *cm, tow_op *op)
         op->message.peer = tow_peer_ref(peer);
         op->peer_info = &peer->peer_info;
         tow_loss_fail(peer, op);
-    } else if (cm->unlisted_losses) {
+    } else if (cm->losses.unlisted) {
         char text[TOW_TEXT_MAX];
         describe_overflow(cm, text);
         tow_op_fail(op, TOW_PEER_LOST, "%s", text);
@@ -151,14 +153,14 @@ void tow_losses_dismiss(tow_conn_manager *cm)
 {
     for (tow_peer *peer; (peer = oldest(cm));)
         tow_loss_dismiss(peer);
-    cm->unlisted_losses = 0;
+    cm->losses.unlisted = 0;
 }
 
 void tow_losses_print(tow_conn_manager *cm)
 {
     for (tow_peer *peer; (peer = oldest(cm));)
         print_loss(peer);
-    if (cm->unlisted_losses) {
+    if (cm->losses.unlisted) {
         char text[TOW_TEXT_MAX];
         describe_overflow(cm, text);
         print(text);

@@ -1,5 +1,7 @@
 /* The node's own address, and the sockets that listen behind it. */
+#include "peer/conn_manager.h"
 #include "peer/listen_socket.h"
+#include "peer/listener.h"
 
 #include <errno.h>
 
@@ -16,7 +18,7 @@ typedef struct binding {
 static bool listens_on_loopback_alone(const tow_conn_manager *cm)
 {
     bool any = false;
-    TOW_LIST_EACH (entry, &cm->listen_sockets) {
+    TOW_LIST_EACH (entry, &cm->listening.listen_sockets) {
         const tow_listener *listener = TOW_CONTAINER_OF(entry, tow_listen_socket, link)->listener;
         if (listener && !listener->host_only && !tow_sockaddr_is_loopback(&listener->bound))
             return false;
@@ -28,7 +30,7 @@ static bool listens_on_loopback_alone(const tow_conn_manager *cm)
 static void unbind(tow_conn_manager *cm)
 {
     int error = errno;
-    TOW_LIST_EACH (entry, &cm->listen_sockets) {
+    TOW_LIST_EACH (entry, &cm->listening.listen_sockets) {
         tow_listen_socket *listen_socket = TOW_CONTAINER_OF(entry, tow_listen_socket, link);
         if (listen_socket->for_address) {
             listen_socket->for_address = false;
@@ -118,7 +120,7 @@ static tow_status make_address(tow_conn_manager *cm)
     if (status == TOW_OK && (cm->config->transports & TOW_USE_NETWORK))
         status = listen_on_network(cm, &address);
     if (status == TOW_OK)
-        cm->address_size = tow_address_encode(&address, cm->address);
+        cm->listening.address_size = tow_address_encode(&address, cm->listening.address);
     return status;
 }
 
@@ -127,11 +129,11 @@ tow_status tow_cm_address(tow_conn_manager *cm, const void **address, size_t *si
     tow_status status = tow_engine_enter(cm->engine);
     if (status != TOW_OK)
         return status;
-    if (!cm->address_size || cm->closed)
+    if (!cm->listening.address_size || cm->closed)
         status = make_address(cm);
     if (status == TOW_OK) {
-        *address = cm->address;
-        *size = cm->address_size;
+        *address = cm->listening.address;
+        *size = cm->listening.address_size;
     }
     tow_engine_unlock(cm->engine);
     return status;

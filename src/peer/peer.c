@@ -1,5 +1,6 @@
 /* A peer as the program sees it: its facts, its references, and the ops that wait for it to go. */
 #include "peer/peer.h"
+#include "peer/listener.h"
 
 typedef struct close_waiter {
     tow_listed_op listed;

@@ -1,4 +1,5 @@
 /* Passes the events of a peer, and of its node, to the protocols in tow_conn_manager's table. */
+#include "peer/conn_manager.h"
 #include "peer/peer.h"
 
 enum { KINDS_PER_PROTOCOL = TOW_REGION_FRAMES - TOW_BULK_FRAMES };

@@ -1,5 +1,7 @@
 /* A peer's life on its link: opening, heartbeats, control frames and the ways to leave. */
+#include "peer/conn_manager.h"
 #include "peer/data_sockets.h"
+#include "peer/listener.h"
 
 /* How long an exit waits for a silent peer with no traffic. It leaves the rest of a second. */
 #define EXIT_TIMEOUT (800 * TOW_MS)

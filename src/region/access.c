@@ -1,8 +1,11 @@
 /* Reads, writes and atomics, from their start to their end. Each goes through its region's window
  * if that suits it, and otherwise in fragments. */
+#include "region/access.h"
 #include "gpu/span.h"
 #include "message/mailbox.h"
-#include "region/state.h"
+#include "region/batch.h"
+#include "region/fragments.h"
+#include "region/lookup.h"
 
 /* A read of up to this many bytes is tried within the call. */
 enum { AT_ONCE = 64 << 10 };
@@ -112,7 +115,7 @@ static void notify(tow_access *access)
 void tow_access_pump(tow_region_peer *region_peer)
 {
     tow_fragments_send(region_peer);
-    TOW_LIST_EACH (entry, &region_peer->accesses) {
+    TOW_LIST_EACH (entry, &region_peer->initiator.accesses) {
         if (!whole(TOW_CONTAINER_OF(entry, tow_access, link)))
             break;
         notify(TOW_CONTAINER_OF(entry, tow_access, link));
@@ -149,7 +152,7 @@ static void take_step(tow_access *access)
     if (step == TOW_BATCH_DONE)
         region_peer_of(access)->regions->one_sided_bytes += access->batch.size;
     else if (step == TOW_BATCH_REFUSED)
-        tow_list_append(&region_peer_of(access)->queue, &access->queue_link);
+        tow_list_append(&region_peer_of(access)->initiator.queue, &access->queue_link);
     else if (step == TOW_BATCH_HALTED)
         access->cut_short = true;
     else
@@ -159,7 +162,7 @@ static void take_step(tow_access *access)
 /* A notification vouches for the writes that were in flight when its access began. */
 static void void_later_notifications(const tow_access *access)
 {
-    tow_list *notifications = &region_peer_of(access)->notifications;
+    tow_list *notifications = &region_peer_of(access)->initiator.notifications;
     while (!tow_list_empty(notifications) &&
            TOW_CONTAINER_OF(notifications->prev, tow_notification, link)->access->serial >
                access->serial)
@@ -192,7 +195,7 @@ void tow_access_progress(tow_access *access)
 
 void tow_access_progress_all(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &region_peer->accesses)
+    TOW_LIST_EACH (entry, &region_peer->initiator.accesses)
         tow_access_progress(TOW_CONTAINER_OF(entry, tow_access, link));
     tow_access_pump(region_peer);
 }
@@ -271,11 +274,11 @@ static void launch(tow_access *access)
         fail(access);
         return;
     }
-    access->serial = ++region_peer->last_id;
-    tow_list_append(&region_peer->accesses, &access->link);
+    access->serial = ++region_peer->initiator.last_id;
+    tow_list_append(&region_peer->initiator.accesses, &access->link);
     if (access->notification) {
         access->notification->access = access;
-        tow_list_append(&region_peer->notifications, &access->notification->link);
+        tow_list_append(&region_peer->initiator.notifications, &access->notification->link);
     }
     if (batch->count && window && !tow_span_on_gpu(&batch->local) &&
         window->link->windows->suits(window, batch)) {
@@ -287,7 +290,7 @@ static void launch(tow_access *access)
     else if (batch->window)
         resume(batch);
     else if (batch->count)
-        tow_list_append(&region_peer->queue, &access->queue_link);
+        tow_list_append(&region_peer->initiator.queue, &access->queue_link);
     tow_access_progress(access);
     tow_access_pump(region_peer);
 }

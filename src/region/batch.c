@@ -1,7 +1,8 @@
 /* From a user's blocks to a batch: all are checked before a byte moves, and adjacent ones are
  * merged.
  */
-#include "region/state.h"
+#include "region/batch.h"
+#include "region/lookup.h"
 
 static bool fits(uint64_t offset, uint64_t length, uint64_t size)
 {

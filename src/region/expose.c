@@ -1,6 +1,9 @@
 /* The life of a region on its owner's side. */
+#include "region/expose.h"
 #include "gpu/span.h"
-#include "region/state.h"
+#include "peer/conn_manager.h"
+#include "region/holders.h"
+#include "region/target.h"
 
 typedef struct closer {
     tow_listed_op listed;

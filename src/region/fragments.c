@@ -1,6 +1,8 @@
 /* The asking side of an access that its owner serves: cutting it into fragments, and their answers.
  */
-#include "region/state.h"
+#include "region/fragments.h"
+#include "region/access.h"
+#include "region/lookup.h"
 
 /* Enough to keep a link busy, and little enough that a large message does not wait long behind. */
 enum { BYTES_IN_FLIGHT = 4 * TOW_FRAGMENT_BYTES };
@@ -90,7 +92,7 @@ static bool send_fragment(tow_region_peer *region_peer, tow_access *access)
         return false;
     *one = (fragment){.region_peer = region_peer,
                       .access = access,
-                      .id = ++region_peer->last_id,
+                      .id = ++region_peer->initiator.last_id,
                       .opcode = batch->opcode};
     if (batch->opcode > TOW_WRITE) {
         ask_atomic(region_peer, one, batch);
@@ -98,9 +100,9 @@ static bool send_fragment(tow_region_peer *region_peer, tow_access *access)
         free_fragment(one);
         return false;
     }
-    tow_list_append(&region_peer->fragments, &one->link);
-    region_peer->fragment_count++;
-    region_peer->fragment_bytes += one->bulk.size;
+    tow_list_append(&region_peer->initiator.fragments, &one->link);
+    region_peer->initiator.fragment_count++;
+    region_peer->initiator.fragment_bytes += one->bulk.size;
     access->fragments++;
     return true;
 }
@@ -109,17 +111,18 @@ static bool send_fragment(tow_region_peer *region_peer, tow_access *access)
  * While a frame waits for room, no more are added, so that other layers get their turn. */
 void tow_fragments_send(tow_region_peer *region_peer)
 {
-    while (!tow_list_empty(&region_peer->queue) && !region_peer->peer->backlog_count &&
-           region_peer->fragment_count < TOW_FRAGMENTS_MAX &&
-           region_peer->fragment_bytes < BYTES_IN_FLIGHT) {
-        tow_access *access = TOW_CONTAINER_OF(region_peer->queue.next, tow_access, queue_link);
+    while (!tow_list_empty(&region_peer->initiator.queue) && !region_peer->peer->backlog_count &&
+           region_peer->initiator.fragment_count < TOW_FRAGMENTS_MAX &&
+           region_peer->initiator.fragment_bytes < BYTES_IN_FLIGHT) {
+        tow_access *access =
+            TOW_CONTAINER_OF(region_peer->initiator.queue.next, tow_access, queue_link);
         if (!send_fragment(region_peer, access)) {
             access->failure = TOW_NO_MEMORY;
             tow_access_progress(access);
         } else if (access->batch.at == access->batch.count) {
             tow_list_remove(&access->queue_link);
         } else {
-            tow_list_move(&region_peer->queue, &access->queue_link);
+            tow_list_move(&region_peer->initiator.queue, &access->queue_link);
         }
     }
 }
@@ -144,7 +147,7 @@ void tow_fragments_give_up(tow_access *access)
     tow_list_remove(&access->queue_link);
     if (!access->fragments || !access->op.stopping)
         return;
-    TOW_LIST_EACH (entry, &region_peer->fragments) {
+    TOW_LIST_EACH (entry, &region_peer->initiator.fragments) {
         fragment *one = TOW_CONTAINER_OF(entry, fragment, link);
         if (one->access != access)
             continue;
@@ -161,14 +164,14 @@ static void drop(tow_region_peer *region_peer, fragment *one)
 {
     TOW_ASSERT(!one->moving);
     tow_list_remove(&one->link);
-    region_peer->fragment_count--;
-    region_peer->fragment_bytes -= one->bulk.size;
+    region_peer->initiator.fragment_count--;
+    region_peer->initiator.fragment_bytes -= one->bulk.size;
     free_fragment(one);
 }
 
 void tow_fragments_on_gone(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &region_peer->fragments) {
+    TOW_LIST_EACH (entry, &region_peer->initiator.fragments) {
         fragment *one = TOW_CONTAINER_OF(entry, fragment, link);
         if (one->access)
             disown(one);
@@ -233,7 +236,7 @@ static void on_answer(fragment *one, const tow_frame *frame, const void *payload
 
 static fragment *find_fragment(const tow_region_peer *region_peer, uint64_t id)
 {
-    TOW_LIST_EACH (entry, &region_peer->fragments) {
+    TOW_LIST_EACH (entry, &region_peer->initiator.fragments) {
         fragment *one = TOW_CONTAINER_OF(entry, fragment, link);
         if (one->id == id && !one->answered)
             return one;

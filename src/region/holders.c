@@ -1,5 +1,7 @@
 /* The owner's side of a lookup: who waits for a name, and who has been told of a region. */
-#include "region/state.h"
+#include "region/holders.h"
+#include "peer/conn_manager.h"
+#include "region/expose.h"
 
 typedef struct waiter {
     tow_named named;
@@ -46,7 +48,7 @@ static size_t add_holder(tow_region_peer *region_peer, tow_region *region, char 
     }
     *made = (holder){.region = region, .region_peer = region_peer};
     tow_list_append(&region->holders, &made->of_region);
-    tow_list_append(&region_peer->holders, &made->of_region_peer);
+    tow_list_append(&region_peer->target.holders, &made->of_region_peer);
     tow_index_add(&region_peer->regions->holders, &made->keyed, region_peer, region->mr.id, 0);
     bool has_window = link->windows && !tow_span_on_gpu(&region->mr.span);
     size_t size = has_window ? link->windows->grant(link, &region->mr, &made->grant, key) : 0;
@@ -71,7 +73,7 @@ static void send_found(tow_region_peer *region_peer, uint64_t lookup, tow_region
 static void drop_waiter(waiter *old)
 {
     tow_list_remove(&old->link);
-    old->region_peer->waiter_count--;
+    old->region_peer->target.waiter_count--;
     tow_index_remove(&old->region_peer->regions->waiters, &old->named.keyed);
     free(old);
 }
@@ -85,8 +87,8 @@ static void add_waiter(tow_region_peer *region_peer, uint64_t id, const char *na
     }
     *made = (waiter){.region_peer = region_peer, .id = id};
     memcpy(made->name, name, length + 1);
-    tow_list_append(&region_peer->waiters, &made->link);
-    region_peer->waiter_count++;
+    tow_list_append(&region_peer->target.waiters, &made->link);
+    region_peer->target.waiter_count++;
     tow_named_add(&region_peer->regions->waiters, &made->named, made->name);
 }
 
@@ -113,7 +115,7 @@ static void on_lookup(tow_region_peer *region_peer, const tow_frame *frame, cons
 {
     char name[TOW_REGION_NAME_MAX + 1];
     size_t length = tow_name_read(payload, size, name);
-    if (!length || region_peer->waiter_count == TOW_LOOKUPS_MAX) {
+    if (!length || region_peer->target.waiter_count == TOW_LOOKUPS_MAX) {
         tow_peer_lose(region_peer->peer, "it looked a region up wrongly");
         return;
     }
@@ -131,7 +133,7 @@ static void on_lookup(tow_region_peer *region_peer, const tow_frame *frame, cons
 
 static void on_forget(tow_region_peer *region_peer, uint64_t id)
 {
-    TOW_LIST_EACH (entry, &region_peer->waiters) {
+    TOW_LIST_EACH (entry, &region_peer->target.waiters) {
         if (TOW_CONTAINER_OF(entry, waiter, link)->id == id) {
             drop_waiter(TOW_CONTAINER_OF(entry, waiter, link));
             return;
@@ -162,10 +164,10 @@ void tow_holders_on_frame(tow_region_peer *region_peer, const tow_frame *frame, 
 
 void tow_holders_on_change(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &region_peer->waiters)
+    TOW_LIST_EACH (entry, &region_peer->target.waiters)
         drop_waiter(TOW_CONTAINER_OF(entry, waiter, link));
     if (region_peer->peer->state == TOW_PEER_GONE)
-        TOW_LIST_EACH (entry, &region_peer->holders)
+        TOW_LIST_EACH (entry, &region_peer->target.holders)
             let_go(TOW_CONTAINER_OF(entry, holder, of_region_peer));
 }
 

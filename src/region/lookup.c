@@ -1,5 +1,6 @@
 /* Finding a peer's region, and the handle that stands for it. */
-#include "region/state.h"
+#include "region/lookup.h"
+#include "region/access.h"
 
 typedef struct lookup {
     tow_op op;
@@ -60,7 +61,7 @@ static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *fra
                          .on_gpu = frame->found.traits & TOW_REGION_ON_GPU,
                          .users = 1};
     memcpy(made->name, name, name_size);
-    tow_list_append(&region_peer->remotes, &made->link);
+    tow_list_append(&region_peer->initiator.remotes, &made->link);
     tow_index_add(&region_peer->regions->remotes, &made->by_id, region_peer, made->id, 0);
     if (key_size && link->windows)
         made->window = link->windows->open(link, made->id, made->size, key, key_size);
@@ -71,14 +72,14 @@ static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *fra
 static tow_op *detach(lookup *one)
 {
     tow_list_remove(&one->link);
-    tow_region_peer_of(one->peer)->lookup_count--;
+    tow_region_peer_of(one->peer)->initiator.lookup_count--;
     return &one->op;
 }
 
 /* NULL if it was cancelled. */
 static lookup *find_lookup(tow_region_peer *region_peer, uint64_t id)
 {
-    TOW_LIST_EACH (entry, &region_peer->lookups)
+    TOW_LIST_EACH (entry, &region_peer->initiator.lookups)
         if (TOW_CONTAINER_OF(entry, lookup, link)->id == id)
             return TOW_CONTAINER_OF(entry, lookup, link);
     return NULL;
@@ -89,7 +90,8 @@ static void on_found(tow_region_peer *region_peer, const tow_frame *frame, const
 {
     char name[TOW_REGION_NAME_MAX + 1];
     size_t length = tow_name_read(payload, size, name);
-    if (!length || frame->found.lookup > region_peer->last_id || frame->found.size > PTRDIFF_MAX) {
+    if (!length || frame->found.lookup > region_peer->initiator.last_id ||
+        frame->found.size > PTRDIFF_MAX) {
         tow_peer_lose(region_peer->peer, "it described a region wrongly");
         return;
     }
@@ -142,10 +144,10 @@ void tow_lookup_on_frame(tow_region_peer *region_peer, const tow_frame *frame, c
 
 void tow_lookup_on_change(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &region_peer->lookups)
+    TOW_LIST_EACH (entry, &region_peer->initiator.lookups)
         tow_peer_fail(region_peer->peer, detach(TOW_CONTAINER_OF(entry, lookup, link)));
     if (region_peer->peer->state == TOW_PEER_GONE)
-        TOW_LIST_EACH (entry, &region_peer->remotes)
+        TOW_LIST_EACH (entry, &region_peer->initiator.remotes)
             forget_remote(region_peer, TOW_CONTAINER_OF(entry, tow_remote, link));
 }
 
@@ -187,15 +189,15 @@ static tow_op *start(tow_peer *peer, const char *name, const tow_op_settings *se
     one->op.peer_info = &peer->peer_info;
     one->peer = tow_peer_ref(peer);
     one->remote = NULL;
-    one->id = ++region_peer->last_id;
+    one->id = ++region_peer->initiator.last_id;
     one->name = copy;
-    tow_list_append(&region_peer->lookups, &one->link);
-    region_peer->lookup_count++;
+    tow_list_append(&region_peer->initiator.lookups, &one->link);
+    region_peer->initiator.lookup_count++;
     tow_frame frame = {
         .lookup = {TOW_FRAME_LOOKUP, .id = one->id, .waits = settings->flags & TOW_WAIT}};
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN)
         tow_peer_fail(peer, detach(one));
-    else if (region_peer->lookup_count > TOW_LOOKUPS_MAX)
+    else if (region_peer->initiator.lookup_count > TOW_LOOKUPS_MAX)
         tow_op_fail(detach(one), TOW_LIMIT_EXCEEDED,
                     "%d lookups are pending on the peer %s, which is the most: wait for some",
                     TOW_LOOKUPS_MAX, peer->peer_info.name);

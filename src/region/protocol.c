@@ -1,5 +1,11 @@
 /* Joins regions to peers, and holds what both ends of an access need. */
+#include "peer/conn_manager.h"
+#include "region/access.h"
+#include "region/fragments.h"
+#include "region/holders.h"
+#include "region/lookup.h"
 #include "region/state.h"
+#include "region/target.h"
 
 tow_region_peer *tow_region_peer_get(tow_peer *peer)
 {
@@ -10,11 +16,12 @@ tow_region_peer *tow_region_peer_get(tow_peer *peer)
         return NULL;
     *region_peer =
         (tow_region_peer){.peer = peer, .regions = peer->cm->protocol_states[TOW_REGION_PROTOCOL]};
-    tow_list *lists[] = {&region_peer->waiters,         &region_peer->holders,
-                         &region_peer->target_requests, &region_peer->answers,
-                         &region_peer->fragments,       &region_peer->lookups,
-                         &region_peer->remotes,         &region_peer->accesses,
-                         &region_peer->queue,           &region_peer->notifications};
+    tow_list *lists[] = {
+        &region_peer->target.waiters,         &region_peer->target.holders,
+        &region_peer->target.target_requests, &region_peer->target.answers,
+        &region_peer->initiator.fragments,    &region_peer->initiator.lookups,
+        &region_peer->initiator.remotes,      &region_peer->initiator.accesses,
+        &region_peer->initiator.queue,        &region_peer->initiator.notifications};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     peer->protocol_states[TOW_REGION_PROTOCOL] = region_peer;
@@ -72,13 +79,13 @@ static void on_change(tow_peer *peer)
 
 static bool drained(const tow_peer *peer)
 {
-    return tow_list_empty(&tow_region_peer_of(peer)->accesses);
+    return tow_list_empty(&tow_region_peer_of(peer)->initiator.accesses);
 }
 
 static bool quiet(const tow_peer *peer)
 {
     const tow_region_peer *region_peer = tow_region_peer_of(peer);
-    return !region_peer->target_request_count && !region_peer->fragment_count;
+    return !region_peer->target.target_request_count && !region_peer->initiator.fragment_count;
 }
 
 static void each_index(tow_regions *regions, void (*apply)(tow_index *))

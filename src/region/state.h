@@ -56,66 +56,29 @@ typedef struct tow_named {
     const char *name;
 } tow_named;
 
-struct tow_region {
-    tow_mr mr;
-    tow_regions *regions;
-    size_t references; /* One is the node's, until the memory is free. */
-    enum { TOW_REGION_OPEN, TOW_REGION_CLOSING, TOW_REGION_CLOSED } state;
-    uint64_t size;
-    tow_list link;
-    tow_named named;
-    tow_keyed by_id;
-    tow_list holders, target_requests, closers;
-    tow_timer recheck;
-    char name[];
-};
-
-struct tow_remote {
-    tow_peer *peer;
-    size_t
-        references; /* One is held by its tow_region_peer, until the region or the peer has gone. */
-    tow_list link;
-    tow_keyed by_id;
-    uint64_t id, size;
-    bool writable, on_gpu, revoked;
-    tow_window *window;
-    size_t users; /* Of the window. */
-    char name[];
-};
-
 /* A peer's state. */
 typedef struct tow_region_peer {
     tow_peer *peer;
     tow_regions *regions;
-    /* As the owner. */
-    tow_list waiters, holders;
-    tow_list target_requests, answers; /* Those that move, and those that wait for room. */
-    size_t waiter_count, target_request_count;
-    /* As the one that asks. */
-    tow_list lookups, remotes;
-    tow_list accesses;      /* In the order of their start. */
-    tow_list notifications; /* The notifications of those accesses, in the same order. */
-    tow_list queue;         /* Accesses with fragments yet to send. */
-    tow_list fragments;
-    size_t lookup_count, fragment_count;
-    uint64_t fragment_bytes, last_id;
+
+    /* This side's regions, as the peer uses them: see holders.c and target.c. */
+    struct {
+        tow_list waiters, holders;
+        tow_list target_requests, answers; /* Those that move, and those that wait for room. */
+        size_t waiter_count, target_request_count;
+    } target;
+
+    /* The peer's regions, as this side uses them: see lookup.c, access.c and fragments.c. */
+    struct {
+        tow_list lookups, remotes;
+        tow_list accesses;      /* In the order of their start. */
+        tow_list notifications; /* The notifications of those accesses, in the same order. */
+        tow_list queue;         /* Accesses with fragments yet to send. */
+        tow_list fragments;
+        size_t lookup_count, fragment_count;
+        uint64_t fragment_bytes, last_id;
+    } initiator;
 } tow_region_peer;
-
-typedef struct tow_access {
-    tow_op op;
-    tow_batch batch;
-    tow_block only_block;
-    tow_remote *remote;
-    struct tow_notification *notification;
-    tow_list link;       /* In its peer's `accesses`. */
-    tow_list queue_link; /* In its peer's `queue`, or in its node's `runnable`. */
-    uint64_t serial;
-    unsigned fragments;
-    tow_status failure; /* The first that the owner or the window reported. */
-    bool cut_short;     /* A fragment was given up. */
-} tow_access;
-
-_Static_assert(sizeof(tow_access) <= TOW_OP_SIZE, "an access fits an op");
 
 static inline tow_region_peer *tow_region_peer_of(const tow_peer *peer)
 {
@@ -139,47 +102,5 @@ tow_status tow_name_check(const char *name);
 size_t tow_name_read(const char *payload, size_t size, char name[TOW_REGION_NAME_MAX + 1]);
 void tow_named_add(tow_index *index, tow_named *entry, const char *name);
 tow_named *tow_named_find(const tow_index *index, const char *name);
-
-/* expose.c */
-tow_region *tow_region_find(const tow_regions *regions, uint64_t id);
-void tow_region_progress(tow_region *region); /* A request or a holder has left it. */
-
-/* holders.c */
-void tow_holders_on_frame(tow_region_peer *region_peer, const tow_frame *frame, const void *payload,
-                          size_t size);
-void tow_holders_on_change(tow_region_peer *region_peer);
-void tow_holders_answer_waiters(tow_region *region);
-void tow_holders_revoke(tow_region *region);
-
-/* target.c */
-void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
-                                  const void *payload, size_t size);
-void tow_target_requests_on_room(tow_region_peer *region_peer);
-void tow_target_requests_on_gone(tow_region_peer *region_peer);
-void tow_target_requests_evict(tow_region *region); /* Those that can leave now do. */
-
-/* lookup.c */
-void tow_lookup_on_frame(tow_region_peer *region_peer, const tow_frame *frame, const void *payload,
-                         size_t size);
-void tow_lookup_on_change(tow_region_peer *region_peer);
-void tow_remote_unref(tow_remote *remote);
-void tow_remote_leave_window(tow_remote *remote);
-
-/* batch.c. TOW_OUT_OF_BOUNDS and TOW_LIMIT_EXCEEDED are the op's to end with. Takes no lock. */
-tow_status tow_batch_plan(tow_batch *batch, tow_block *only_block, const tow_remote *remote,
-                          const tow_access_options *options);
-
-/* access.c */
-void tow_access_init_poller(tow_regions *regions);
-void tow_access_progress(tow_access *access); /* Ends it, if it can. It may be gone on return. */
-void tow_access_progress_all(tow_region_peer *region_peer);
-void tow_access_pump(tow_region_peer *region_peer); /* Follows every tow_access_progress(). */
-
-/* fragments.c */
-void tow_fragments_send(tow_region_peer *region_peer);
-void tow_fragments_give_up(tow_access *access);
-void tow_fragments_on_frame(tow_region_peer *region_peer, const tow_frame *frame,
-                            const void *payload, size_t size);
-void tow_fragments_on_gone(tow_region_peer *region_peer);
 
 #endif

@@ -1,6 +1,7 @@
 /* The owner's side of an access: checking a fragment, moving its bytes, and answering. */
+#include "region/target.h"
 #include "bulk/gpu/gpu_node.h"
-#include "region/state.h"
+#include "region/expose.h"
 
 typedef struct target_request {
     tow_bulk bulk; /* Its span is the part of the region that the fragment names. */
@@ -31,14 +32,14 @@ static void drop(target_request *one)
     leave_region(one);
     tow_list_remove(&one->poll_entry.link);
     tow_list_remove(&one->link);
-    one->region_peer->target_request_count--;
+    one->region_peer->target.target_request_count--;
     tow_span_free(&one->bulk.span);
     free(one);
 }
 
 void tow_target_requests_on_room(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &region_peer->answers) {
+    TOW_LIST_EACH (entry, &region_peer->target.answers) {
         target_request *one = TOW_CONTAINER_OF(entry, target_request, link);
         tow_frame frame = {.answer = {TOW_FRAME_ANSWER, .fragment = one->id, .status = one->status,
                                       .old_value = one->old_value}};
@@ -52,10 +53,10 @@ void tow_target_requests_on_room(tow_region_peer *region_peer)
 static void answer(target_request *one)
 {
     tow_region_peer *region_peer = one->region_peer;
-    bool first = tow_list_empty(&region_peer->answers);
+    bool first = tow_list_empty(&region_peer->target.answers);
     if (!one->carries)
         leave_region(one);
-    tow_list_move(&region_peer->answers, &one->link);
+    tow_list_move(&region_peer->target.answers, &one->link);
     if (first)
         tow_target_requests_on_room(region_peer);
 }
@@ -74,9 +75,9 @@ static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
 
 void tow_target_requests_on_gone(tow_region_peer *region_peer)
 {
-    TOW_LIST_EACH (entry, &region_peer->target_requests)
+    TOW_LIST_EACH (entry, &region_peer->target.target_requests)
         drop(TOW_CONTAINER_OF(entry, target_request, link));
-    TOW_LIST_EACH (entry, &region_peer->answers)
+    TOW_LIST_EACH (entry, &region_peer->target.answers)
         drop(TOW_CONTAINER_OF(entry, target_request, link));
 }
 
@@ -244,7 +245,8 @@ void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame 
                                    ? TOW_WRITE
                                    : (tow_access_opcode)frame->atomic.opcode;
     if (!well_formed(frame, opcode, size) ||
-        region_peer->target_request_count == TOW_FRAGMENTS_MAX || region_peer->peer->heard_bye) {
+        region_peer->target.target_request_count == TOW_FRAGMENTS_MAX ||
+        region_peer->peer->heard_bye) {
         tow_peer_lose(region_peer->peer, "it asked wrongly for a region's bytes");
         return;
     }
@@ -257,7 +259,7 @@ void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame 
         .id = frame->access.fragment, .opcode = opcode, .region_peer = region_peer};
     tow_list_init(&one->of_region);
     tow_poll_entry_init(&one->poll_entry, resume_atomic);
-    tow_list_append(&region_peer->target_requests, &one->link);
-    region_peer->target_request_count++;
+    tow_list_append(&region_peer->target.target_requests, &one->link);
+    region_peer->target.target_request_count++;
     serve(one, frame, payload);
 }

@@ -2,8 +2,9 @@
  *
  * The kernel takes longer to clear fresh pages than a link takes to fill them. So the huge block
  * that was freed last is kept, for a second, for the next of its size. */
+#include "rpc/block.h"
 #include "core/memory.h"
-#include "rpc/state.h"
+#include "peer/conn_manager.h"
 
 enum { CACHE_LINE = 64 };
 

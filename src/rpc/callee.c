@@ -1,5 +1,8 @@
 /* A peer's calls, from their arrival until their answers have gone. */
-#include "rpc/state.h"
+#include "rpc/callee.h"
+#include "peer/conn_manager.h"
+#include "rpc/block.h"
+#include "rpc/names.h"
 
 #include <stdio.h>
 
@@ -28,7 +31,7 @@ static void leave_window(tow_request *request)
     if (!request->owed)
         return;
     request->owed = false;
-    tow_call_window_leave(&request->rpc_peer->owed, request->size);
+    tow_call_window_leave(&request->rpc_peer->callee.owed, request->size);
     tow_index_remove(&request->rpc_peer->rpc_node->requests, &request->by_id);
 }
 
@@ -70,9 +73,9 @@ static void send_refusal(tow_rpc_peer *rpc_peer, uint64_t id, tow_status status,
 static void report_dropped_tell(tow_rpc_peer *rpc_peer, const char *why)
 {
     char text[TOW_TEXT_MAX];
-    if (rpc_peer->dropped_tell)
+    if (rpc_peer->callee.dropped_tell)
         return;
-    rpc_peer->dropped_tell = true;
+    rpc_peer->callee.dropped_tell = true;
     tow_format(text, sizeof text, "dropped one or more tells from %s: %s",
                rpc_peer->peer->peer_info.name, why);
     tow_scrub(text);
@@ -107,7 +110,7 @@ static void end_reply(tow_request *request, bool delivered)
 {
     tow_op *reply = request->reply;
     tow_peer *peer = request->rpc_peer->peer;
-    request->rpc_peer->offered_replies -= request->state == TOW_REQUEST_OFFERED;
+    request->rpc_peer->callee.offered_replies -= request->state == TOW_REQUEST_OFFERED;
     tow_span_free(&request->bulk.span);
     if (delivered)
         tow_op_finish(reply, TOW_OK);
@@ -134,7 +137,7 @@ static bool send_small(const tow_request *request, const tow_span *span)
 void tow_callee_pump(tow_rpc_peer *rpc_peer)
 {
     static const tow_bulk_kind kind = {.ended = on_reply_ended};
-    TOW_LIST_EACH (entry, &rpc_peer->replies) {
+    TOW_LIST_EACH (entry, &rpc_peer->callee.replies) {
         tow_request *request = TOW_CONTAINER_OF(entry, tow_request, queued);
         const tow_span *span = &request->bulk.span;
         tow_frame offer = {
@@ -148,7 +151,7 @@ void tow_callee_pump(tow_rpc_peer *rpc_peer)
                 return;
             tow_list_remove(entry);
             request->state = TOW_REQUEST_OFFERED;
-            rpc_peer->offered_replies++;
+            rpc_peer->callee.offered_replies++;
             tow_bulk_offer(rpc_peer->peer, &request->bulk, tow_rpc_bulk_id(request->id, true),
                            &kind);
         }
@@ -169,7 +172,7 @@ tow_op *tow_request_reply(tow_request *request, tow_span *span)
         tow_request_refuse(request, TOW_CANCELLED, "");
         return &tow_op_done;
     }
-    if (span->size <= TOW_PAYLOAD_MAX && tow_list_empty(&rpc_peer->replies) &&
+    if (span->size <= TOW_PAYLOAD_MAX && tow_list_empty(&rpc_peer->callee.replies) &&
         send_small(request, span)) {
         complete(request);
         return &tow_op_done;
@@ -185,7 +188,7 @@ tow_op *tow_request_reply(tow_request *request, tow_span *span)
     request->bulk.span = *span;
     request->bulk.size = span->size;
     *span = tow_span_of(NULL, 0);
-    tow_list_append(&rpc_peer->replies, &request->queued);
+    tow_list_append(&rpc_peer->callee.replies, &request->queued);
     tow_callee_pump(rpc_peer);
     return reply;
 }
@@ -231,14 +234,14 @@ static void pull_request(tow_request *request)
 /* The caller frees a call's place once it has the reply, while the link here may still hold it. */
 static bool has_room_for(tow_rpc_peer *rpc_peer, uint64_t size)
 {
-    if (tow_call_window_admits(&rpc_peer->owed, size, TOW_CALL_QUEUES_IN_WINDOW))
+    if (tow_call_window_admits(&rpc_peer->callee.owed, size, TOW_CALL_QUEUES_IN_WINDOW))
         return true;
-    TOW_LIST_EACH (entry, &rpc_peer->requests) {
+    TOW_LIST_EACH (entry, &rpc_peer->callee.requests) {
         tow_request *request = TOW_CONTAINER_OF(entry, tow_request, member);
         if (request->state == TOW_REQUEST_OFFERED && tow_bulk_ending(&request->bulk))
             leave_window(request);
     }
-    return tow_call_window_admits(&rpc_peer->owed, size, TOW_CALL_QUEUES_IN_WINDOW);
+    return tow_call_window_admits(&rpc_peer->callee.owed, size, TOW_CALL_QUEUES_IN_WINDOW);
 }
 
 static tow_request *admit(tow_rpc_peer *rpc_peer, const tow_frame *frame, uint64_t size)
@@ -262,9 +265,9 @@ static tow_request *admit(tow_rpc_peer *rpc_peer, const tow_frame *frame, uint64
     request->take = request->reply = request->watch = NULL;
     tow_peer_ref(rpc_peer->peer);
     tow_list_init(&request->queued);
-    tow_list_append(&rpc_peer->requests, &request->member);
+    tow_list_append(&rpc_peer->callee.requests, &request->member);
     tow_index_add(&rpc_peer->rpc_node->requests, &request->by_id, rpc_peer, frame->request.id, 0);
-    tow_call_window_enter(&rpc_peer->owed, size);
+    tow_call_window_enter(&rpc_peer->callee.owed, size);
     return request;
 }
 
@@ -329,7 +332,7 @@ TOW_HOT void tow_callee_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
 void tow_callee_on_change(tow_rpc_peer *rpc_peer)
 {
     const tow_peer *peer = rpc_peer->peer;
-    TOW_LIST_EACH (entry, &rpc_peer->requests) {
+    TOW_LIST_EACH (entry, &rpc_peer->callee.requests) {
         tow_request *request = TOW_CONTAINER_OF(entry, tow_request, member);
         if (request->state == TOW_REQUEST_WAITING) {
             leave_behind(request);

@@ -3,8 +3,9 @@
  * A call that has left holds a reference to its op, so that the op can end before the answer comes.
  * Each event records what has happened and calls progress(), which ends the op or retires the call
  * if that is due. */
+#include "rpc/caller.h"
 #include "gpu/span.h"
-#include "rpc/state.h"
+#include "rpc/block.h"
 
 typedef enum request_state { QUEUED, SENDING /* Its bulk has not ended. */, SENT } request_state;
 
@@ -129,7 +130,7 @@ static void retire(call_op *call)
     TOW_ASSERT(call->state == SENT && !tow_op_pending(&call->op));
     call_queue *queue = call->queue;
     tow_call_window_leave(&queue->asked, call->op.size);
-    tow_call_window_leave(&queue->rpc_peer->asked, call->op.size);
+    tow_call_window_leave(&queue->rpc_peer->caller.asked, call->op.size);
     tow_index_remove(&queue->rpc_peer->rpc_node->calls, &call->by_id);
     tow_list_remove(&call->link);
     release_if_idle(queue);
@@ -188,7 +189,7 @@ static bool dispatch(call_op *call)
     call_queue *queue = call->queue;
     tow_rpc_peer *rpc_peer = queue->rpc_peer;
     const tow_span *span = &call->bulk.span;
-    uint64_t size = call->op.size, id = rpc_peer->last_id + 1;
+    uint64_t size = call->op.size, id = rpc_peer->caller.last_id + 1;
     bool large = size > TOW_PAYLOAD_MAX;
     tow_frame frame = {.request = {large ? TOW_FRAME_REQUEST_RTS : TOW_FRAME_REQUEST,
                                    .one_way = call->one_way, .id = id, .tag = queue->tag,
@@ -196,7 +197,7 @@ static bool dispatch(call_op *call)
     tow_span offer = tow_span_of(&size, sizeof size);
     if (!tow_payload_try(rpc_peer->peer, &frame, large ? &offer : span))
         return false;
-    rpc_peer->last_id = id;
+    rpc_peer->caller.last_id = id;
     if (large)
         tow_bulk_offer(rpc_peer->peer, &call->bulk, tow_rpc_bulk_id(id, false), &kind);
     queue->blocked = large;
@@ -204,8 +205,8 @@ static bool dispatch(call_op *call)
     call->delivered = !large;
     call->op.references++;
     tow_call_window_enter(&queue->asked, size);
-    tow_call_window_enter(&rpc_peer->asked, size);
-    tow_list_move(&rpc_peer->calls, &call->link);
+    tow_call_window_enter(&rpc_peer->caller.asked, size);
+    tow_list_move(&rpc_peer->caller.calls, &call->link);
     tow_index_add(&rpc_peer->rpc_node->calls, &call->by_id, rpc_peer, id, 0);
     if (call->one_way && !large) {
         tow_ack_sent(rpc_peer->peer, true);
@@ -220,7 +221,7 @@ static bool pump_call_queue(call_queue *queue)
     while (!tow_list_empty(&queue->unsent)) {
         call_op *call = TOW_CONTAINER_OF(queue->unsent.next, call_op, link);
         if (queue->blocked || !tow_call_window_admits(&queue->asked, call->op.size, 1) ||
-            !tow_call_window_admits(&queue->rpc_peer->asked, call->op.size,
+            !tow_call_window_admits(&queue->rpc_peer->caller.asked, call->op.size,
                                     TOW_CALL_QUEUES_IN_WINDOW))
             return true;
         if (!dispatch(call))
@@ -233,14 +234,15 @@ static bool pump_call_queue(call_queue *queue)
 /* A call queue that has had a turn goes to the back, so that none can keep the others waiting. */
 void tow_caller_pump(tow_rpc_peer *rpc_peer)
 {
-    if (tow_list_empty(&rpc_peer->waiting) || tow_peer_state_of(rpc_peer->peer) != TOW_PEER_OPEN)
+    if (tow_list_empty(&rpc_peer->caller.waiting) ||
+        tow_peer_state_of(rpc_peer->peer) != TOW_PEER_OPEN)
         return;
-    const tow_list *last = rpc_peer->waiting.prev;
-    TOW_LIST_EACH (entry, &rpc_peer->waiting) {
-        uint64_t before = rpc_peer->last_id;
+    const tow_list *last = rpc_peer->caller.waiting.prev;
+    TOW_LIST_EACH (entry, &rpc_peer->caller.waiting) {
+        uint64_t before = rpc_peer->caller.last_id;
         bool room = pump_call_queue(TOW_CONTAINER_OF(entry, call_queue, waiting));
-        if (rpc_peer->last_id != before && !tow_list_empty(entry))
-            tow_list_move(&rpc_peer->waiting, entry);
+        if (rpc_peer->caller.last_id != before && !tow_list_empty(entry))
+            tow_list_move(&rpc_peer->caller.waiting, entry);
         if (!room || entry == last)
             return;
     }
@@ -339,9 +341,9 @@ static void fail_queued(call_queue *queue)
 
 void tow_caller_on_change(tow_rpc_peer *rpc_peer)
 {
-    for (tow_list *entry; (entry = tow_list_pop(&rpc_peer->waiting));)
+    for (tow_list *entry; (entry = tow_list_pop(&rpc_peer->caller.waiting));)
         fail_queued(TOW_CONTAINER_OF(entry, call_queue, waiting));
-    TOW_LIST_EACH (entry, &rpc_peer->calls) {
+    TOW_LIST_EACH (entry, &rpc_peer->caller.calls) {
         call_op *call = TOW_CONTAINER_OF(entry, call_op, link);
         if (rpc_peer->peer->state == TOW_PEER_GONE && call->answer == TOW_PENDING)
             call->answer = TOW_CANCELLED;
@@ -404,7 +406,7 @@ static tow_op *begin(call_queue *queue, tow_span *span, bool one_way,
     if (tow_peer_state_of(peer) != TOW_PEER_OPEN) {
         fail_queued(queue);
     } else if (first) {
-        tow_list_append(&rpc_peer->waiting, &queue->waiting);
+        tow_list_append(&rpc_peer->caller.waiting, &queue->waiting);
         pump_call_queue(queue);
     }
     return &call->op;

@@ -1,6 +1,10 @@
 /* The names that a node serves, and the takes through which its program gets and answers calls. */
+#include "rpc/names.h"
 #include "gpu/span.h"
-#include "rpc/state.h"
+#include "peer/conn_manager.h"
+#include "rpc/block.h"
+#include "rpc/callee.h"
+#include "rpc/caller.h"
 
 /* At most one of its two lists has entries. */
 typedef struct served_name {

@@ -1,4 +1,9 @@
 /* Joins calls to peers. */
+#include "peer/conn_manager.h"
+#include "rpc/block.h"
+#include "rpc/callee.h"
+#include "rpc/caller.h"
+#include "rpc/names.h"
 #include "rpc/state.h"
 
 static void each_index(tow_rpc_node *rpc_node, void (*apply)(tow_index *))
@@ -34,8 +39,8 @@ tow_rpc_peer *tow_rpc_peer_of(tow_peer *peer)
         return NULL;
     rpc_peer->peer = peer;
     rpc_peer->rpc_node = rpc_node;
-    tow_list *lists[] = {&rpc_peer->calls, &rpc_peer->waiting, &rpc_peer->requests,
-                         &rpc_peer->replies};
+    tow_list *lists[] = {&rpc_peer->caller.calls, &rpc_peer->caller.waiting,
+                         &rpc_peer->callee.requests, &rpc_peer->callee.replies};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     return peer->protocol_states[TOW_RPC_PROTOCOL] = rpc_peer;
@@ -76,13 +81,13 @@ static void on_change(tow_peer *peer)
 static bool drained(const tow_peer *peer)
 {
     const tow_rpc_peer *rpc_peer = peer->protocol_states[TOW_RPC_PROTOCOL];
-    return tow_list_empty(&rpc_peer->replies);
+    return tow_list_empty(&rpc_peer->callee.replies);
 }
 
 static bool quiet(const tow_peer *peer)
 {
     const tow_rpc_peer *rpc_peer = peer->protocol_states[TOW_RPC_PROTOCOL];
-    return !rpc_peer->offered_replies;
+    return !rpc_peer->callee.offered_replies;
 }
 
 static void on_close(tow_conn_manager *cm)

@@ -72,43 +72,24 @@ typedef struct tow_rpc_node {
 typedef struct tow_rpc_peer {
     tow_peer *peer;
     tow_rpc_node *rpc_node;
-    size_t offered_replies;
 
-    tow_list calls;   /* Calls that have been sent, until they are answered. */
-    tow_list waiting; /* Call queues with calls that have not been sent. */
-    tow_call_window asked;
-    uint64_t last_id;
+    /* This side's calls: see caller.c. */
+    struct {
+        tow_list calls;   /* Calls that have been sent, until they are answered. */
+        tow_list waiting; /* Call queues with calls that have not been sent. */
+        tow_call_window asked;
+        uint64_t last_id;
+    } caller;
 
-    tow_list requests; /* The peer's calls, until the answer has been sent. */
-    tow_list replies;  /* Those whose replies wait for room. */
-    tow_call_window owed;
-    bool dropped_tell; /* A dropped tell has been reported. */
+    /* The peer's calls: see callee.c. */
+    struct {
+        size_t offered_replies;
+        tow_list requests; /* The peer's calls, until the answer has been sent. */
+        tow_list replies;  /* Those whose replies wait for room. */
+        tow_call_window owed;
+        bool dropped_tell; /* A dropped tell has been reported. */
+    } callee;
 } tow_rpc_peer;
-
-typedef enum tow_request_state {
-    TOW_REQUEST_ARRIVING,
-    TOW_REQUEST_WAITING, /* For a take. */
-    TOW_REQUEST_TAKEN,
-    TOW_REQUEST_REPLYING, /* The reply waits for room. */
-    TOW_REQUEST_OFFERED,  /* The reply is a bulk that has not ended. */
-    TOW_REQUEST_OVER,
-} tow_request_state;
-
-/* A peer's call. It holds a reference to the peer, and lasts until it is over and no take has it.
- */
-typedef struct tow_request {
-    tow_rpc_peer *rpc_peer;
-    tow_request_state state;
-    bool one_way, abandoned;
-    bool owed; /* It is in the peer's index and window. */
-    uint64_t id, name, tag, size;
-    void *data; /* Until it is taken. */
-    tow_list member;
-    tow_list queued; /* For a take, or for room. */
-    tow_keyed by_id;
-    tow_op *take, *reply, *watch;
-    tow_bulk bulk; /* Its own bytes, and later those of its reply. */
-} tow_request;
 
 /* protocol.c; the first two give NULL if memory ran out. */
 tow_rpc_node *tow_rpc_node_of(tow_conn_manager *cm);
@@ -116,41 +97,5 @@ tow_rpc_peer *tow_rpc_peer_of(tow_peer *peer);
 
 /* Names travel as 64-bit hashes. Fails with TOW_INVALID. */
 tow_status tow_name_key(const char *name, uint64_t *key);
-
-/* block.c; the first gives NULL if memory ran out. */
-void *tow_block_take(tow_rpc_node *rpc_node, uint64_t size);
-void tow_block_give(tow_rpc_node *rpc_node, void *block, uint64_t size);
-void tow_block_drop_spare(tow_rpc_node *rpc_node);
-
-/* caller.c */
-void tow_caller_pump(tow_rpc_peer *rpc_peer);
-void tow_caller_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame, const void *payload,
-                         size_t size);
-void tow_caller_on_change(tow_rpc_peer *rpc_peer);
-
-/* Whether `op` is a pending call to that name's key at the node of that instance. Takes the lock.
- */
-bool tow_caller_awaits(tow_op *op, uint64_t instance, uint64_t name);
-
-/* callee.c */
-void tow_callee_pump(tow_rpc_peer *rpc_peer);
-void tow_callee_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame, const void *payload,
-                         size_t size);
-void tow_callee_on_change(tow_rpc_peer *rpc_peer);
-void tow_request_unqueue(tow_request *request);
-void tow_request_refuse(tow_request *request, tow_status status, const char *why);
-
-/* Gives an op that has the span, or NULL. */
-tow_op *tow_request_reply(tow_request *request, tow_span *span);
-
-/* Its take is being freed. */
-void tow_request_let_go(tow_request *request);
-
-/* names.c */
-bool tow_names_serve(const tow_rpc_node *rpc_node, uint64_t key);
-
-/* Hands a whole request to a take, has it wait for one, or refuses it. */
-void tow_names_deliver(tow_request *request);
-void tow_names_close(tow_rpc_node *rpc_node);
 
 #endif

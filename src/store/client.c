@@ -5,6 +5,7 @@
  *
  * A call has no deadline. The store's timeout is the node's peer_timeout instead, so that it limits
  * how long the server may be silent, and a large value takes as long as the link needs. */
+#include "peer/conn_manager.h"
 #include "peer/peer.h"
 #include "store/store.h"
 #include "store/wire.h"

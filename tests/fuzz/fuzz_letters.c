@@ -166,7 +166,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         REQUIRE(tow_op_status(op) != TOW_PENDING && is_one_line(tow_op_error(op)));
         tow_op_release(op);
     }
-    REQUIRE(!rig_node->cm.pending_conn_count);
+    REQUIRE(!rig_node->cm.listening.pending_conn_count);
     rig_finish();
     return 0;
 }

@@ -156,7 +156,7 @@ static tow_frame gpu_frame(const tow_msg_peer *msg_peer, input *in, tow_span *pa
     vectors[0] = (struct iovec){(void *)(uintptr_t)choose(in, TOW_GPU_PATHS), 0};
     payload->size = sizeof *vectors;
     return (tow_frame){
-        .cts = {TOW_FRAME_CTS, .id = TOW_BULK_ID(TOW_MESSAGE_FRAMES, msg_peer->last_id)}};
+        .cts = {TOW_FRAME_CTS, .id = TOW_BULK_ID(TOW_MESSAGE_FRAMES, msg_peer->out.last_id)}};
 }
 
 tow_frame take_frame(const tow_peer *peer, input *in, tow_span *payload)

@@ -4,6 +4,7 @@
 
 #include "core/backoff_poller.h"
 #include "link/window.h"
+#include "peer/conn_manager.h"
 #include "peer/peer.h"
 
 typedef struct tow_gpu_node {

@@ -1,4 +1,7 @@
 /* The receiving end of a transfer that has GPU memory at either end. */
+#include "bulk/gpu/ipc.h"
+#include "bulk/gpu/ipc_staging.h"
+#include "bulk/gpu/paths.h"
 #include "bulk/gpu/state.h"
 
 /* A host buffer was given to the link, before we knew where the sender's is. */

@@ -2,7 +2,7 @@
  *
  * Whole allocations are exported. The importer keeps them in the transfer's `remote`: a piece's
  * `start` is the exporter's address, and its `data` the importer's. */
-#include "bulk/gpu/state.h"
+#include "bulk/gpu/ipc.h"
 
 /* Mapping an allocation takes as long as a second copy of far more than this. But the mapping is
  * kept, and programs use their buffers again. */

@@ -1,5 +1,6 @@
 /* The staging buffers that we have offered to a peer, and those of the peer that we have mapped. */
-#include "bulk/gpu/state.h"
+#include "bulk/gpu/ipc_staging.h"
+#include "bulk/gpu/paths.h"
 
 enum { MAPPINGS_MAX = 2 * TOW_GPUS_MAX };
 

@@ -1,4 +1,7 @@
 /* The sending end of a transfer that has GPU memory at either end. */
+#include "bulk/gpu/ipc.h"
+#include "bulk/gpu/ipc_staging.h"
+#include "bulk/gpu/paths.h"
 #include "bulk/gpu/state.h"
 
 enum { PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) };

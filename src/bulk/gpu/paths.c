@@ -1,5 +1,5 @@
 /* Which path the bytes of a GPU buffer can take to a peer. */
-#include "bulk/gpu/state.h"
+#include "bulk/gpu/paths.h"
 
 tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span)
 {

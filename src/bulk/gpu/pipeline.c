@@ -1,4 +1,7 @@
 /* Joins the pipeline to peers, and holds what both directions need. */
+#include "bulk/gpu/ipc.h"
+#include "bulk/gpu/ipc_staging.h"
+#include "bulk/gpu/paths.h"
 #include "bulk/gpu/state.h"
 
 enum { ALL_CHUNKS = 2 * TOW_CHUNKS };

@@ -126,30 +126,6 @@ void tow_chunk_detach(tow_chunk *chunk);      /* From its transfer, if it has on
 tow_transfer *tow_chunk_free(tow_chunk *chunk);
 void tow_gpu_pipeline_release(tow_transfer *transfer);
 
-/* paths.c */
-tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span);
-/* Warns that the last error leaves only staging. */
-void tow_gpu_path_warn(const tow_gpu_pipeline *pipeline);
-/* Gives the chunk a copier whose buffer the card reaches, if it can. */
-bool tow_gpu_path_direct(tow_gpu_pipeline *pipeline, tow_chunk *chunk, int device);
-
-/* ipc.c */
-size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span,
-                      char *ipc_export); /* May be 0. */
-bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *ipc_export,
-                    size_t size);
-/* Makes the chunk's part of the places that its sender names. False if they were not exported. */
-bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *places,
-                       size_t size);
-void tow_ipc_close(tow_gpu_pipeline *pipeline);
-
-/* ipc_staging.c */
-const tow_ipc_staging *tow_ipc_staging_offer(tow_gpu_pipeline *pipeline,
-                                             int device); /* May be NULL. */
-char *tow_ipc_staging_map(tow_gpu_pipeline *pipeline, int device,
-                          const void *handle); /* May be NULL. */
-void tow_ipc_staging_end(tow_gpu_pipeline *pipeline);
-
 /* outbound.c and inbound.c. An `on_frame` returns false for a frame that is out of turn. */
 void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best);
 bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
