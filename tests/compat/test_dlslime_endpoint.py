@@ -288,7 +288,7 @@ def test_pool_serves_each_of_its_endpoints_until_memory_is_unregistered(new_endp
     pool, early, late = RDMAMemoryPool(context), pattern(8), pattern(8, 1)
     handle = pool.register_memory_region(early.ctypes.data, 8, "early")
     owners = new_endpoint(pool, 2), new_endpoint(pool, num_qp=1, worker=None)
-    unnamed = pool.register_memory_region(late.ctypes.data, 8)
+    other = pool.register_memory_region(late.ctypes.data, 8, "late")
     assert (pool.get_handle("early"), pool.get_handle("other")) == (handle, -1)
     assert owners[0].mr_info() == pool.mr_info()
 
@@ -305,9 +305,82 @@ def test_pool_serves_each_of_its_endpoints_until_memory_is_unregistered(new_endp
         read_both(readers[0])
     assert read_both(readers[1]) == bytes(early) + bytes(late)
 
-    results = [pool.unregister_memory_region(each) for each in ("early", handle, unnamed, "x")]
+    results = [pool.unregister_memory_region(each) for each in ("early", handle, other, "x")]
     assert results == [0, -1, 0, -1]
     assert pool.mr_info() == {}
     pool.register_memory_region(late.ctypes.data, 8, "early")
     with pytest.raises(RuntimeError, match="completion failed"):
         readers[1].read([(0, 0, 0, 0, 8)]).wait()
+
+
+def test_connect_registers_the_peers_regions_in_the_order_of_their_handles(link, new_endpoint):
+    a, b = new_endpoint(), new_endpoint()
+    local = np.zeros(2, np.uint8)
+    assert a.register_memory_region(mr_key=0, data_ptr=local.ctypes.data, offset=0, length=2) == 0
+    register(b, "z", b"z"), register(b, "m", b"m")
+    info = b.endpoint_info()
+    a.connect({**info, "mr_info": dict(sorted(info["mr_info"].items()))})
+    a.read([(0, 0, 0, 0, 1), (0, 1, 0, 1, 1)]).wait()
+    assert bytes(local) == b"zm"
+
+
+def test_known_address_keeps_its_handle_and_grows_and_a_taken_name_is_refused(ends):
+    a, b = ends
+    (local, here), remote = register(a, "w", 8), pattern(8)
+    pool, address = b.get_pool(), remote.ctypes.data
+    assert pool.register_memory_region(address, 2) == 0
+    assert pool.mr_info() == {}
+    asked = [("w", address, 4), ("alias", address, 1), ("w", address, 8), ("w", address + 1, 1)]
+    assert [b.register_memory_region(name, at, 0, n) for name, at, n in asked] == [0, 0, 0, -1]
+    for name, entry in b.mr_info().items():
+        local[:] = 0
+        a.read([(here, a.register_remote_memory_region(name, entry), 0, 0, 8)]).wait()
+        assert same(local, remote)
+    moved = a.register_remote_memory_region("moved", {**entry, "addr": address + 4})
+    with pytest.raises(RuntimeError, match="completion failed"):
+        a.read([(here, moved, 0, 0, 1)]).wait()
+    assert (len(pool.mr_info()), pool.unregister_memory_region("w"), pool.mr_info()) == (2, 0, {})
+
+
+@pytest.mark.parametrize("fate", ["goes on", "dies"])
+def test_calls_behind_a_stalled_write_return_and_keep_their_order(link, new_endpoint, spawn, fate):
+    endpoint, child = new_endpoint(), spawn(owner)
+    child.tell(endpoint.endpoint_info())
+    endpoint.connect(child.hear())
+    register(endpoint, "old", b"o" * LARGE), register(endpoint, "new", b"n")
+    into, _ = register(endpoint, "into", 2)
+    endpoint.read([(2, 0, 0, 0, 1)]).wait()
+    child.freeze()
+    futures = [
+        endpoint.write([(0, 0, 0, 0, LARGE)]),
+        endpoint.write([(1, 0, LARGE - 1, 0, 1)]),
+        endpoint.read([(2, 0, LARGE - 2, 0, 2)]),
+    ]
+    if fate == "dies":
+        child.kill()
+        for future in reversed(futures):
+            with pytest.raises(RuntimeError, match="completion failed"):
+                future.wait()
+        return
+    child.thaw()
+    eventually(lambda: bytes(into) == b"on")  # No wait() is needed to start them.
+    assert [future.wait() for future in futures] == [0] * 3
+    child.kill()
+
+
+def writer(parent, info, ending):
+    endpoint = RDMAEndpoint()
+    endpoint.connect(info)
+    register(endpoint, "w", bytes(pattern(8 * LARGE)))
+    for start in range(0, 8 * LARGE, LARGE):
+        endpoint.write([(0, 0, start, start, LARGE)])
+    if ending == "shutdown":
+        endpoint.shutdown()
+
+
+@pytest.mark.parametrize("ending", ["shutdown", "exit", "exit of a fork"])
+def test_queued_writes_arrive_although_nobody_waits_for_them(link, new_endpoint, spawn, ending):
+    endpoint = new_endpoint()
+    into, _ = register(endpoint, "w", 8 * LARGE)
+    spawn(writer, endpoint.endpoint_info(), ending, fresh=ending == "exit").join()
+    assert same(into, pattern(8 * LARGE))

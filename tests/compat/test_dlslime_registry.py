@@ -16,6 +16,7 @@ import pytest
 from dlslime import _registry
 from dlslime_kit import memory, new_agent, register, through_json, url  # noqa: F401
 
+import towline
 from harness import eventually, within
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs/dlslime.md"
@@ -40,12 +41,12 @@ def free_port():
 
 
 def test_agents_have_dlslimes_arguments_and_defaults():
-    expected = {"nanoctrl_url": "http://127.0.0.1:3000", "alias": None, "device": None}
+    expected = {"ctrl_url": "http://127.0.0.1:4479", "alias": None, "device": None}
     for maker in dlslime.start_peer_agent, dlslime.PeerAgent:
         defaults = [
             (each.name, each.default) for each in inspect.signature(maker).parameters.values()
         ]
-        assert defaults == [*expected.items(), ("scope", None)]
+        assert defaults == [*expected.items(), ("scope", None), ("nanoctrl_url", None)]
 
 
 def test_agents_see_their_own_scope_at_once_and_no_other(new_agent):
@@ -91,7 +92,7 @@ def test_unreachable_registry_is_tried_for_a_while(monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         with within(10, at_least=0.3), pytest.raises(RuntimeError, match="no store answers"):
             dlslime.start_peer_agent(f"http://127.0.0.1:{deaf.getsockname()[1]}")
-    with pytest.raises(ValueError, match="nanoctrl_url"):
+    with pytest.raises(ValueError, match="ctrl_url"):
         dlslime.start_peer_agent("http://")
 
 
@@ -152,3 +153,24 @@ def test_programs_of_the_manual_print_the_same_and_exit_without_a_shutdown(url):
         assert (done.stdout, done.stderr, done.returncode) == ("[4 5 6 7 0 1 2 3]\n", "", 0)
     with dlslime.PeerAgent(url, "later") as later:
         assert later.list_agents() == ["later"]
+
+
+def test_services_are_listed_by_scope_type_and_kind_until_they_stop(adopt):
+    with towline.serve_store() as store:
+        url = store.url.removeprefix("tcp://")
+        first, second, reader = (dlslime.NanoCtrlClient(url, "job") for _ in range(3))
+        reader.check_connection()
+        assert first.register("p0", "prefill", endpoint={"port": 7}, metadata={"tp": 2})
+        assert second.register("d0", "decode", entity_type="engine")
+        assert (first.heartbeat(), reader.heartbeat()) == ("ok", "error")
+        info = reader.get_entity_info("p0")
+        assert (info["endpoint"], info["metadata"]) == ({"port": 7}, {"tp": 2})
+        assert (
+            reader.list_entities()
+            == first.list_entities(entity_type=None, kind="prefill")
+            == [info]
+        )
+        assert len(reader.list_entities(entity_type=None)) == 2
+        assert dlslime.NanoCtrlClient(url).list_entities() == []
+        first.stop(), second.stop()
+        assert (first.registered, reader.get_entity_info("p0")) == (False, None)

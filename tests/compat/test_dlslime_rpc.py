@@ -163,3 +163,47 @@ def test_pickle_of_a_peer_that_is_not_trusted_is_refused(link, no_token, agents)
     rpc.serve_once(agents[0], Answering(), "b")
     with pytest.raises(RpcError, match="TOWLINE_TOKEN"):
         future.wait()
+
+
+class InPlace:
+    @method(raw=True, inplace=True)
+    def twice(self, request, size, reply, capacity):
+        if 2 * size <= capacity:
+            ctypes.memmove(reply, ctypes.string_at(request, size) * 2, 2 * size)
+        return 2 * size
+
+    @method(raw=True)
+    def capacity(self, channel, request, size):
+        return [channel.size]
+
+
+def test_in_place_methods_write_into_buffers_of_the_agents_size(link, agents):
+    a, b = agents
+    a._rpc_buffer_size = b._rpc_buffer_size = 16 + 100
+    in_thread(lambda: rpc.serve(b, InPlace(), "a", max_workers=1))
+    service = rpc.proxy(a, "b", InPlace)
+
+    def writer(data):
+        return lambda address, capacity: ctypes.memmove(address, data, len(data)) and len(data)
+
+    futures = [service.twice(writer(data)) for data in (b"ab", b"", b"c")]
+    assert rpc.wait_all(futures) == [b"abab", b"", b"cc"]
+    assert pickle.loads(service.capacity(b"").wait()) == [100]
+    with pytest.raises(RemoteRpcError, match="capacity is 100"):
+        service.twice(writer(b"x" * 51)).wait()
+    with pytest.raises(RuntimeError, match="capacity is 100"):
+        service.twice(lambda address, capacity: capacity + 1)
+    with pytest.raises(ValueError, match="requires raw"):
+        method(inplace=True)
+
+
+def test_rnr_monitor_counts_from_its_snapshot(tmp_path, monkeypatch):
+    monkeypatch.setattr("dlslime.rpc.rnr._DEVICES", tmp_path)
+    counter = tmp_path / "mlx5_0/ports/2/hw_counters/out_of_buffer"
+    counter.parent.mkdir(parents=True)
+    counter.write_text("5\n")
+    monitor = rpc.SoftRnrMonitor()
+    counter.write_text("8\n")
+    assert (monitor.delta(), monitor.total_delta()) == ({"mlx5_0:2": 3}, 3)
+    monitor.snapshot()
+    assert (monitor.total_delta(), rpc.read_rnr_counter("mlx5_9")) == (0, -1)

@@ -1,20 +1,14 @@
-"""DLSlime 0.1, on towline. Each agent, and each endpoint made without one, is a node."""
+"""DLSlime 0.1.23, on towline. Each agent, and each endpoint made without one, is a node."""
 
-from towline.compat.dlslime._agent import PeerAgent, start_peer_agent
-from towline.compat.dlslime._slime_c import (
-    RDMAContext,
-    RDMAEndpoint,
-    RDMAMemoryPool,
-    available_nic,
-    discover_topology,
-)
+from towline.compat.dlslime import _slime_c
+from towline.compat.dlslime._slime_c import *  # noqa: F403
+from towline.compat.dlslime.ctrl import NanoCtrlClient
+from towline.compat.dlslime.logging import get_logger, set_log_level
+from towline.compat.dlslime.peer_agent import PeerAgent, start_peer_agent
 
-__all__ = [
-    "PeerAgent",
-    "RDMAContext",
-    "RDMAEndpoint",
-    "RDMAMemoryPool",
-    "available_nic",
-    "discover_topology",
-    "start_peer_agent",
-]
+__all__ = ["NanoCtrlClient", "PeerAgent", "get_logger", "set_log_level", "start_peer_agent"]
+__all__ += _slime_c.__all__
+
+
+def get_cmake_dir() -> str:
+    raise NotImplementedError("towline's layer has no C++ library: build against DLSlime itself")

@@ -5,17 +5,17 @@ import json
 import os
 import threading
 import time
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import towline
 from towline import Message, Op, Peer
 from towline.compat._exit import at_exit
 from towline.compat._losses import print_loss
 from towline.compat.dlslime import _registry
-from towline.compat.dlslime._connection import AgentEndpoint, PeerConnection
+from towline.compat.dlslime._connection import AgentRdmaEndpoint, AgentTcpEndpoint, PeerConnection
 from towline.compat.dlslime._endpoint import CONTROL, FORMAT, Assign, Chunk, Stream
-from towline.compat.dlslime._futures import ImmRecvFuture, MessageFuture, ReadWriteFuture
-from towline.compat.dlslime._pool import Host, RDMAMemoryPool, Registration, by_name
+from towline.compat.dlslime._futures import Future
+from towline.compat.dlslime._pool import Host, RDMAMemoryPool, Registration, by_name, region_name
 from towline.compat.dlslime._topology import record_of
 
 _REGION_TABLE = "dlslime.regions"
@@ -23,7 +23,7 @@ _CONNECTING = 5.0  # Seconds that a transfer waits for a link that is being made
 
 Nic = str | None
 
-_running: dict["PeerAgent", int] = {}  # Each with the process that made it.
+_running: dict["PeerAgent", int] = {}  # With the id of the process that made each.
 
 
 class PeerAgent:
@@ -31,13 +31,17 @@ class PeerAgent:
 
     def __init__(
         self,
-        nanoctrl_url: str = "http://127.0.0.1:3000",
+        ctrl_url: str = _registry.DEFAULT_URL,
         alias: str | None = None,
         device: str | None = None,
         scope: str | None = None,
+        *,
+        nanoctrl_url: str | None = None,
     ) -> None:
-        place = _registry.locate(nanoctrl_url)
-        self.nanoctrl_url, self.device, self.scope = nanoctrl_url, device, scope
+        """`nanoctrl_url` is what earlier releases of DLSlime 0.1 call `ctrl_url`."""
+        self.ctrl_url = self.nanoctrl_url = ctrl_url = nanoctrl_url or ctrl_url
+        self.device, self.scope = device, scope
+        place = _registry.locate(ctrl_url)
         self._lock = threading.RLock()
         self._connections: dict[str, PeerConnection] = {}
         self._pool, self._host = RDMAMemoryPool(), Host()
@@ -55,7 +59,7 @@ class PeerAgent:
                 self.alias = self._directory.name
                 topology = self._directory.members()[self.alias].topology
             except towline.Error as error:
-                raise RuntimeError(f"cannot register at {nanoctrl_url}: {error}") from error
+                raise RuntimeError(f"cannot register at {ctrl_url}: {error}") from error
             undo.pop_all()
         self._record = json.dumps(record_of(topology, device, epoch))
         nic = json.loads(self._record)["nics"][0]
@@ -81,6 +85,8 @@ class PeerAgent:
         Raises RuntimeError, when all that is done, if a finished send may not have arrived.
         """
         _running.pop(self, None)
+        for connection in list(self._connections.values()):
+            connection.endpoint._queue.drain()
         with contextlib.suppress(towline.Error):  # A forked child leaves its parent's agent alone.
             self._directory.close().wait()
         self._pool._detach(self._host)
@@ -123,20 +129,34 @@ class PeerAgent:
         ib_port: int | None = 1,
         qp_num: int | None = 1,
         min_bw: object = None,
+        transport: str | None = "rdma",
+        local_host: str | None = None,
+        local_port: int = 0,
     ) -> PeerConnection:
-        """Starts a link, which both sides can then use. The peer may register later."""
+        """Starts a link, which both sides can then use. The peer may register later.
+
+        `transport` chooses which of DLSlime's endpoints the link acts like, not its path.
+        """
         if not isinstance(peer_alias, str) or not peer_alias:
             raise TypeError(f"peer_alias must be a non-empty str, not {peer_alias!r}")
         if peer_alias == self.alias:
             raise ValueError(f"connect_to cannot target this agent's own alias, {peer_alias!r}")
-        qp_num = qp_num or 1
+        qp_num, wanted = qp_num or 1, (transport or "rdma").lower()
+        if wanted not in ("auto", "rdma", "tcp"):
+            raise ValueError(f"unsupported transport {transport!r}: pass auto, rdma or tcp")
         with self._lock:
             self._catch_up()
             connection = self._connections.get(peer_alias)
             if connection is None or connection._is_spent():
                 connecting = self._directory.connect(peer_alias, timeout=None)
-                made = connection = self._replace(peer_alias)
+                made = connection = self._replace(peer_alias, wanted.replace("auto", "rdma"))
+                made.selection_reason = "automatic" if wanted == "auto" else "explicit_request"
                 connecting.on_done(lambda op: self._on_connected(made, op))
+            if wanted not in ("auto", connection.transport):
+                raise RuntimeError(
+                    f"the link to {peer_alias!r} has transport={connection.transport!r}, so it "
+                    f"cannot have transport={wanted!r}: pass the same on both sides"
+                )
             if connection._qp_num is None:
                 connection._qp_num = qp_num
                 connection.local_nic = local_device or connection.local_nic
@@ -161,11 +181,19 @@ class PeerAgent:
 
     def register_memory_region(self, mr_name: str, ptr: int, offset: int, length: int) -> int:
         """Registers `offset + length` bytes at `ptr`. A known name keeps its handle and memory."""
-        return self._pool.register_memory_region(ptr, offset + length, mr_name)
+        return self._pool._register_once(region_name(mr_name), ptr, offset, length)
+
+    def register_dmabuf_memory_region(self, *args: object, **keywords: object) -> int:
+        return self._pool.register_dmabuf_memory_region()
+
+    def allocate_memory_region(self, *args: object, **keywords: object) -> NoReturn:
+        raise NotImplementedError(
+            "towline allocates no CUDA fabric memory: pass a tensor to register_memory_region()"
+        )
 
     def unregister_memory_region(self, mr_name: str) -> bool:
         """Whether it was registered. Afterwards no peer can touch the memory."""
-        if self._pool.unregister_memory_region(str(mr_name)) != 0:
+        if self._pool.unregister_memory_region(mr_name := region_name(mr_name)) != 0:
             return False
         with self._lock:
             self._catch_up()
@@ -175,19 +203,32 @@ class PeerAgent:
                 told.wait()
         return True
 
-    def get_handle(self, mr_name: str, peer_alias: str | None = None) -> int:
+    def get_handle(
+        self,
+        mr_name: str,
+        peer_alias: str | None = None,
+        resource_key: object = None,
+        endpoint: object = None,
+    ) -> int:
         """The handle of a local region, or of a connected peer's."""
         if peer_alias in (None, self.alias):
             return self._registered(mr_name).handle
-        endpoint = self._endpoint(peer_alias)
+        link = self._endpoint(peer_alias)
         self._catch_up()
         try:
-            endpoint._published(mr_name)
+            link._published(mr_name)
         except towline.Error as error:
             raise RuntimeError(f"cannot look {mr_name!r} up: {error}") from error
-        return endpoint._remote_handle(mr_name, by_name(mr_name))
+        return link._remote_handle(mr_name, by_name(mr_name))
 
-    def get_mr_info(self, peer_alias: str, mr_name: str) -> dict[str, Any] | None:
+    def get_mr_info(
+        self,
+        peer_alias: str,
+        mr_name: str,
+        resource_key: object = None,
+        *,
+        validate_cache: bool = False,
+    ) -> dict[str, Any] | None:
         return self._regions_of(peer_alias).get(mr_name)
 
     def list_mem_keys(self, peer_alias: str | None = None) -> list[str]:
@@ -201,7 +242,7 @@ class PeerAgent:
         *,
         local_nic: Nic = None,
         remote_nic: Nic = None,
-    ) -> ReadWriteFuture:
+    ) -> Future:
         """`assign`: (name, local offset, remote offset, length) tuples.
 
         They may also have a local and a remote name, or be as for RDMAEndpoint.read().
@@ -216,7 +257,7 @@ class PeerAgent:
         *,
         local_nic: Nic = None,
         remote_nic: Nic = None,
-    ) -> ReadWriteFuture:
+    ) -> Future:
         return self._endpoint(peer_alias).write(assign, stream)
 
     def write_with_imm(
@@ -228,7 +269,7 @@ class PeerAgent:
         *,
         local_nic: Nic = None,
         remote_nic: Nic = None,
-    ) -> ReadWriteFuture:
+    ) -> Future:
         return self._endpoint(peer_alias).write_with_imm(assign, imm_data, stream)
 
     def imm_recv(
@@ -238,7 +279,7 @@ class PeerAgent:
         *,
         local_nic: Nic = None,
         remote_nic: Nic = None,
-    ) -> ImmRecvFuture:
+    ) -> Future:
         return self._endpoint(peer_alias).imm_recv(stream)
 
     def send(
@@ -249,7 +290,7 @@ class PeerAgent:
         *,
         local_nic: Nic = None,
         remote_nic: Nic = None,
-    ) -> MessageFuture:
+    ) -> Future:
         return self._endpoint(peer_alias).send(chunk, stream)
 
     def recv(
@@ -260,7 +301,7 @@ class PeerAgent:
         *,
         local_nic: Nic = None,
         remote_nic: Nic = None,
-    ) -> MessageFuture:
+    ) -> Future:
         return self._endpoint(peer_alias).recv(chunk, stream)
 
     def _join(self, alias: str | None) -> towline.Directory:
@@ -276,7 +317,7 @@ class PeerAgent:
                     raise RuntimeError(f"registration conflict: {error}") from error
 
     def _relist(self) -> None:
-        """Sooner than the lease's renewal would."""
+        """Lists the agent in a new registry, without waiting for the lease's next renewal."""
         if hasattr(self, "_directory"):
             with contextlib.suppress(towline.Error):
                 self._directory.update(self._about)
@@ -285,7 +326,7 @@ class PeerAgent:
         try:
             return self._directory.members()
         except towline.Error as error:
-            raise RuntimeError(f"cannot ask the registry {self.nanoctrl_url}: {error}") from error
+            raise RuntimeError(f"cannot ask the registry {self.ctrl_url}: {error}") from error
 
     def _registered(self, name: str) -> Registration:
         if (entry := self._pool._by_name.get(name)) is None:
@@ -314,7 +355,7 @@ class PeerAgent:
         except towline.Error as error:
             raise RuntimeError(f"cannot ask {alias!r} for its regions: {error}") from error
 
-    def _endpoint(self, alias: str) -> AgentEndpoint:
+    def _endpoint(self, alias: str) -> AgentRdmaEndpoint | AgentTcpEndpoint:
         connection = self._connections.get(alias)
         if connection is None or not connection.is_connected():
             if connection := self.query_connection(alias):
@@ -326,19 +367,19 @@ class PeerAgent:
         return connection.endpoint
 
     def _await_peer(self, alias: str) -> Peer:
-        """Its link's connection. Without a link, the one that a link will use."""
+        """Returns the connection of the link to `alias`, or the one that a later link will use."""
         connection = self.query_connection(alias)
         peer = connection.endpoint._peer if connection else None
         return peer or self._directory.connect(alias, timeout=None).wait()
 
-    def _replace(self, alias: str) -> PeerConnection:
+    def _replace(self, alias: str, transport: str) -> PeerConnection:
         if before := self._connections.get(alias):
             before.endpoint._down.set()
-        connection = self._connections[alias] = PeerConnection(self, alias)
+        connection = self._connections[alias] = PeerConnection(self, alias, transport)
         return connection
 
     def _on_connected(self, connection: PeerConnection, connecting: Op[Peer]) -> None:
-        """The link is usable once the peer holds our alias, whether or not it has looked."""
+        """Sends our alias. The link is usable once the peer's node has received it."""
         if error := connecting.exception():
             connection._settle(error)
             return
@@ -350,14 +391,16 @@ class PeerAgent:
             told.exception()  # A peer that has left shows in the connection's state.
             connection._settle(peer)
 
-        _tell(peer, alias=self.alias, nic=connection.local_nic).on_done(settle)
+        _tell(
+            peer, alias=self.alias, nic=connection.local_nic, transport=connection.transport
+        ).on_done(settle)
 
     def _listen(self) -> None:
         self._control = self._host.node.recv(space=CONTROL)
         self._control.on_done(lambda _: self._catch_up())
 
     def _catch_up(self) -> None:
-        """Heeds what peers have said. Calls do this too, so as not to trail the callback thread."""
+        """Handles peers' control messages. Calls do this too, since the callback thread may lag."""
         with self._lock:
             while (op := self._control) and op.done():
                 self._control = None
@@ -375,7 +418,7 @@ class PeerAgent:
         if connection is None or (
             connection._settled.is_set() and connection.endpoint._peer != peer
         ):
-            connection = self._replace(news["alias"])
+            connection = self._replace(news["alias"], news["transport"])
         connection.remote_nic = news["nic"]
         connection._settle(peer)
 
@@ -391,15 +434,17 @@ def _shut_down_all() -> None:
 
 
 def _tell(peer: Peer, **news: str) -> Op[Any]:
-    """Ends when the peer's node has it."""
+    """Sends a control message. The op ends when the peer's node has received it."""
     return towline.gather([peer.send(json.dumps(news).encode(), space=CONTROL), peer.flush()])
 
 
 def start_peer_agent(
-    nanoctrl_url: str = "http://127.0.0.1:3000",
+    ctrl_url: str = _registry.DEFAULT_URL,
     alias: str | None = None,
     device: str | None = None,
     scope: str | None = None,
+    *,
+    nanoctrl_url: str | None = None,
 ) -> PeerAgent:
     """Gives an agent that others can see. If this host should run the registry, it starts one."""
-    return PeerAgent(nanoctrl_url, alias, device, scope)
+    return PeerAgent(nanoctrl_url or ctrl_url, alias, device, scope)

@@ -1,36 +1,44 @@
 """An agent's link to one peer: a single towline connection, used in both directions."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import towline
-from towline import Op, Peer, RemoteRegion
-from towline.compat.dlslime._endpoint import CHUNKS, NOTIFICATIONS, Assign, RDMAEndpoint, Stream
-from towline.compat.dlslime._futures import ImmRecvFuture, ReadWriteFuture
+from towline import Peer, RemoteRegion
+from towline.compat.dlslime._endpoint import (
+    CHUNKS,
+    FORMAT,
+    NOTIFICATIONS,
+    Assign,
+    Endpoint,
+    Move,
+    RDMAEndpoint,
+    Stream,
+)
+from towline.compat.dlslime._futures import Future, ImmRecvFuture
 from towline.compat.dlslime._pool import Registration, by_name, finish_closing
+from towline.compat.dlslime._tcp import TcpEndpoint
 
 if TYPE_CHECKING:
     from towline.compat.dlslime._agent import PeerAgent
 
 
-class AgentEndpoint(RDMAEndpoint):
+class AgentEndpoint(Endpoint):
     """Shares its agent's node and memory, and also takes assignments by name."""
 
     def __init__(self, agent: "PeerAgent", peer_alias: str) -> None:
         self._set_up(agent._pool, agent._host)
         self._agent, self._peer_alias = agent, peer_alias
         self._withdrawals = 0
-        # The node takes a failed receive for a report of its peer's loss, and imm_recv gives none.
+        # The node counts a failed receive as a report of the peer's loss. imm_recv() hides that
+        # failure from the program, so after it the link's own close must report the loss.
         self._may_hide_loss = False
-
-    def imm_recv(self, stream: Stream = None) -> ImmRecvFuture:
-        self._may_hide_loss = True
-        return super().imm_recv(stream)
 
     def shutdown(self) -> None:
         """Ends this link alone."""
         self._may_hide_loss = False
+        self._queue.drain()
         try:
             if self._peer:
                 finish_closing(self._peer)
@@ -50,7 +58,7 @@ class AgentEndpoint(RDMAEndpoint):
             before = self._withdrawals
             region = self._connected().region(target).wait()
             with self._lock:
-                if self._withdrawals == before:  # Or it may be the region that was withdrawn.
+                if self._withdrawals == before:  # Otherwise it may be the withdrawn one.
                     self._found[target] = region
         return region
 
@@ -68,11 +76,11 @@ class AgentEndpoint(RDMAEndpoint):
 
     def _access(
         self,
-        move: Callable[..., Op[None]],
+        move: Move,
         assign: Assign,
         stream: Stream,
         notification: bytes | None = None,
-    ) -> ReadWriteFuture:
+    ) -> Future:
         self._agent._catch_up()
         rows: Sequence[Any] = list(assign)
         if rows and isinstance(rows[0], str):
@@ -86,18 +94,53 @@ class AgentEndpoint(RDMAEndpoint):
                     "an assignment by name is (name, local offset, remote offset, length), or the "
                     f"same with a local and a remote name, not {row!r}"
                 )
-            named.append(((row[0], row[-4]), (row[-3], row[-2], row[-1])))
-        return self._start(move, named, self._by_names, stream, notification)
+            named.append(((row[0], row[-4]), (int(row[-3]), int(row[-2]), int(row[-1]))))
+        return self._submit(move, named, self._by_names, stream, notification)
+
+
+class AgentRdmaEndpoint(AgentEndpoint, RDMAEndpoint):
+    def imm_recv(self, stream: Stream = None) -> ImmRecvFuture:
+        self._may_hide_loss = True
+        return super().imm_recv(stream)
+
+
+class AgentTcpEndpoint(AgentEndpoint, TcpEndpoint):
+    """Refuses a region that an agent has registered with an offset.
+
+    DLSlime starts such a region at `ptr + offset` on TCP, but at `ptr` on RDMA.
+    """
+
+    def endpoint_info(self) -> dict[str, Any]:
+        return Endpoint.endpoint_info(self)
+
+    def register_remote_memory_region(self, name: str | int, mr_info: Mapping[str, Any]) -> int:
+        _refuse_offset(name, mr_info.get("offset", 0))
+        return super().register_remote_memory_region(name, mr_info)
+
+    def _by_handles(self, local: int, remote: int) -> tuple[Registration, RemoteRegion]:
+        entry, region = super()._by_handles(local, remote)
+        _refuse_offset(entry.name, entry.offset)
+        return entry, region
+
+
+def _refuse_offset(name: object, offset: int) -> None:
+    if offset:
+        raise RuntimeError(
+            f"memory region {name!r} has an offset, which a TCP link does not take: "
+            "register it with ptr + offset, and an offset of 0"
+        )
 
 
 class PeerConnection:
     """What connect_to() gives."""
 
-    def __init__(self, agent: "PeerAgent", peer_alias: str) -> None:
-        self.peer_alias = peer_alias
+    def __init__(self, agent: "PeerAgent", peer_alias: str, transport: str) -> None:
+        self.peer_alias, self.transport = peer_alias, transport
+        self.selection_reason = "peer_selected"
         self.conn_id = f"{agent.alias}->{peer_alias}"
         self.local_nic = self.remote_nic = agent._nic
-        self.endpoint = AgentEndpoint(agent, peer_alias)
+        kind = AgentTcpEndpoint if transport == "tcp" else AgentRdmaEndpoint
+        self.endpoint: AgentTcpEndpoint | AgentRdmaEndpoint = kind(agent, peer_alias)
         self._qp_num: int | None = None  # Until this side has asked for the link.
         self._settled = threading.Event()
         self._cause: object = "the link has ended"
@@ -114,6 +157,17 @@ class PeerConnection:
         peer = self.endpoint._peer
         return "connected" if peer and peer.alive else "failed"
 
+    @property
+    def peer_endpoint_info(self) -> dict[str, Any] | None:
+        """Has the peer's current regions under "mr_info". It is None until the link is made."""
+        if not self.is_connected():
+            return None
+        return {"towline": FORMAT, "mr_info": self.endpoint._agent._regions_of(self.peer_alias)}
+
+    def sync_memory_regions(self, timeout: float = 60.0) -> Self:
+        """Waits for the link. A peer can use a region as soon as it is registered."""
+        return self.wait(timeout)
+
     def is_connected(self) -> bool:
         return self.state == "connected"
 
@@ -122,7 +176,7 @@ class PeerConnection:
         if not self._settled.wait(timeout):
             raise TimeoutError(
                 f"Timeout waiting {timeout} s for peer {self.peer_alias!r}: check that it runs, "
-                "with the same nanoctrl_url and scope"
+                "with the same ctrl_url and scope"
             )
         # A quick peer may have come, done its work and left before the first wait returns.
         if not self.is_connected() and (self._announced or self.endpoint._peer is None):
@@ -131,7 +185,10 @@ class PeerConnection:
         return self
 
     def _is_spent(self) -> bool:
-        """A peer may have come, sent and left before this side asks for the link."""
+        """Whether connect_to() should replace the link.
+
+        A failed link is kept if its peer has left messages before this side asked for the link.
+        """
         if self.state != "failed":
             return False
         peer = self.endpoint._peer
@@ -140,7 +197,7 @@ class PeerConnection:
         return not (peer.probe(space=CHUNKS) or peer.probe(space=NOTIFICATIONS))
 
     def _settle(self, outcome: Peer | Exception) -> None:
-        """Only the first outcome counts."""
+        """Records how connecting has ended. Later calls do nothing."""
         if self._settled.is_set():
             return
         if isinstance(outcome, Peer):

@@ -1,60 +1,98 @@
-"""What a DLSlime program hears of an op's end."""
+"""The futures of DLSlime's transfers. Each holds its endpoint, which closes when collected."""
 
 import threading
 from typing import Any
 
 import towline
 from towline import Op
+from towline.compat.dlslime._order import SendQueue, Step
 
 FAILED = 403
+TCP_FAILED, TCP_CLOSED = -1, -3
 
 
-class ReadWriteFuture:
-    """Of a read or a write. It holds its endpoint, which would close if it were collected."""
+class Future:
+    """The outcome of an op, or of a step that may still be queued. None stands for success."""
 
-    __slots__ = ("_endpoint", "_outcome")
+    __slots__ = ("_ended", "_endpoint", "_queue", "_work")
 
-    def __init__(self, endpoint: object, outcome: Op[Any] | towline.Error) -> None:
-        self._endpoint, self._outcome = endpoint, outcome
+    def __init__(
+        self,
+        endpoint: object,
+        work: Op[Any] | Step | Exception | None,
+        queue: SendQueue | None = None,
+    ) -> None:
+        self._endpoint, self._work, self._queue = endpoint, work, queue
+        self._ended: threading.Event | None = None
+
+    def _wait_for_error(self) -> Exception | None:
+        work = self._work
+        if isinstance(work, Step):
+            assert self._queue
+            while work.outcome is None:
+                self._queue.wait_for_write()
+            work = work.outcome
+        if not isinstance(work, Op):
+            return work
+        try:
+            work.wait()
+        except towline.Error as error:
+            return error
+        return None
+
+    def _ends_within(self, seconds: float) -> bool:
+        """Waits without cancelling the transfer, which an op's own timeout would do."""
+        if self._ended is None:
+            self._ended = threading.Event()
+            self._set_when_ended(self._ended)
+        return self._ended.wait(max(seconds, 0))
+
+    def _set_when_ended(self, ended: threading.Event) -> None:
+        work = self._work
+        if isinstance(work, Step):
+            assert self._queue
+            with self._queue.lock:
+                if work.outcome is None:
+                    work.on_start = lambda: self._set_when_ended(ended)
+                    return
+            work = work.outcome
+        if isinstance(work, Op) and not work.done():
+            work.on_done(lambda _: ended.set())
+        else:
+            ended.set()
+
+
+class ReadWriteFuture(Future):
+    __slots__ = ()
 
     def wait(self) -> int:
         """Gives 0 once the data is in place, or raises RuntimeError."""
-        try:
-            if isinstance(self._outcome, towline.Error):
-                raise self._outcome
-            self._outcome.wait()
-        except towline.Error as error:
+        if error := self._wait_for_error():
             raise RuntimeError(f"RDMA completion failed: {error}") from error
         return 0
 
 
-class MessageFuture:
-    """Of a send or a receive."""
+class MessageFuture(Future):
+    """The future of a send or a receive."""
 
-    __slots__ = ("_endpoint", "_op")
-
-    def __init__(self, endpoint: object, op: Op[Any]) -> None:
-        self._endpoint, self._op = endpoint, op
+    __slots__ = ()
 
     def wait(self) -> int:
         """Gives 0, or 403 after a failure or a shutdown."""
-        try:
-            self._op.wait()
-        except towline.Error:
-            return FAILED
-        return 0
+        return FAILED if self._wait_for_error() else 0
 
 
 class ImmRecvFuture(MessageFuture):
-    """Of the next notification. As on RDMA, it outlasts the peer, until its own endpoint shuts
-    down.
+    """The future of the next notification.
+
+    As on RDMA, it stays pending after the peer has gone, until its own endpoint shuts down.
     """
 
-    __slots__ = ("_down",)
+    __slots__ = ("_down", "_op")
 
     def __init__(self, endpoint: object, op: Op[Any], down: threading.Event) -> None:
         super().__init__(endpoint, op)
-        self._down = down
+        self._op, self._down = op, down
 
     def wait(self) -> int:
         if status := super().wait():
@@ -66,3 +104,39 @@ class ImmRecvFuture(MessageFuture):
         if not self._op.done() or self._op.exception():
             return 0
         return int.from_bytes(self._op.result().data, signed=True)
+
+    def time_trace_enabled(self) -> bool:
+        return False
+
+    def time_trace_elapsed_ns(self) -> int:
+        """Always 0, as in DLSlime while tracing is off."""
+        return 0
+
+    time_trace_start_ns = time_trace_end_ns = time_trace_elapsed_ns
+
+
+class TcpFuture(Future):
+    """The future of any transfer over the TCP transport. It gives a status and never raises."""
+
+    __slots__ = ("exact_size",)
+
+    def __init__(
+        self,
+        endpoint: object,
+        work: Op[Any] | Step | Exception | None,
+        queue: SendQueue | None = None,
+    ) -> None:
+        super().__init__(endpoint, work, queue)
+        self.exact_size: int | None = None  # The only size that a receive accepts.
+
+    def wait(self) -> int:
+        """Gives 0, or -3 if this endpoint has shut down, or -1 after any other failure."""
+        if error := self._wait_for_error():
+            return TCP_CLOSED if isinstance(error, towline.Closed) else TCP_FAILED
+        if self.exact_size is not None and isinstance(self._work, Op):
+            return 0 if self._work.result().size == self.exact_size else TCP_FAILED
+        return 0
+
+    def wait_for(self, timeout_seconds: float) -> int | None:
+        """Like wait(), but gives None if the transfer is still pending after that time."""
+        return self.wait() if self._ends_within(timeout_seconds) else None

@@ -16,9 +16,9 @@ def by_name(name: str) -> str:
     return f"name:{name}"
 
 
-def by_key(rkey: int) -> str:
-    """The region that stands for one registration alone."""
-    return f"key:{rkey}"
+def by_key(rkey: int, address: int) -> str:
+    """The region of one registration alone. With the address in it, an edited entry finds none."""
+    return f"key:{rkey}:{address}"
 
 
 def region_name(name: object) -> str:
@@ -29,16 +29,23 @@ def region_name(name: object) -> str:
     return f"mr_{operator.index(name)}"
 
 
+def _checked(data_ptr: int, length: int) -> tuple[int, int]:
+    address, length = operator.index(data_ptr), operator.index(length)
+    towline.buffer(address, length)  # It raises for a range that cannot be memory.
+    return address, length
+
+
 class Registration(NamedTuple):
     handle: int
     name: str
     address: int
     length: int
     rkey: int
+    offset: int = 0  # What an agent's register_memory_region() was given.
 
     @property
     def regions(self) -> tuple[str, str]:
-        return by_name(self.name), by_key(self.rkey)
+        return by_name(self.name), by_key(self.rkey, self.address)
 
     def info(self) -> dict[str, Any]:
         return {
@@ -46,6 +53,8 @@ class Registration(NamedTuple):
             "addr": self.address,
             "rkey": self.rkey,
             "length": self.length,
+            "name": self.name,
+            "offset": self.offset,
         }
 
 
@@ -54,24 +63,25 @@ class Host:
 
     def __init__(self) -> None:
         self.node = towline.Node(**node_options())
-        self._regions: dict[int, list[towline.Region]] = {}
+        self._regions: dict[str, list[towline.Region]] = {}
 
     def offer(self, entry: Registration) -> None:
         memory = towline.buffer(entry.address, entry.length)
-        self._regions[entry.handle] = [
+        self._regions[entry.name] = [
             self.node.expose(name, memory, writable=True) for name in entry.regions
         ]
 
     def withdraw(self, entry: Registration) -> list[towline.Op[None]]:
-        return [region.close() for region in self._regions.pop(entry.handle, ())]
+        return [region.close() for region in self._regions.pop(entry.name, ())]
 
     def close(self) -> None:
         finish_closing(self.node)
 
 
 def finish_closing(owner: towline.Node | towline.Peer) -> None:
-    """Raises if a finished send or notification may not have arrived. DLSlime has no flush to say
-    so.
+    """Closes, and raises if a finished send or notification may not have arrived.
+
+    DLSlime has no flush, so no earlier call could report that.
     """
     try:
         owner.close().wait()
@@ -84,8 +94,13 @@ def finish_closing(owner: towline.Node | towline.Peer) -> None:
 class RDMAContext:
     """Stands for a device. towline chooses the path to each peer, so it holds nothing."""
 
-    def init(self, device: str = "", ib_port: int = 1, link_type: str = "RoCE") -> int:
+    def init(self, device_name: str = "", ib_port: int = 1, link_type: str = "auto") -> int:
         return 0
+
+    def launch_future(self) -> None:
+        """Does nothing: each node has a thread that completes its transfers."""
+
+    stop_future = launch_future
 
 
 class RDMAMemoryPool:
@@ -96,48 +111,93 @@ class RDMAMemoryPool:
         self._handles = itertools.count()
         self._by_handle: dict[int, Registration] = {}
         self._by_name: dict[str, Registration] = {}
+        self._by_address: dict[int, int] = {}  # The handle of the latest region that starts there.
+        self._names: dict[int, list[str]] = {}  # For each handle.
         self._hosts: weakref.WeakSet[Host] = weakref.WeakSet()
 
     def register_memory_region(self, data_ptr: int, length: int, name: str | None = None) -> int:
-        """A name that is registered already keeps its handle and its memory."""
-        address, length = operator.index(data_ptr), operator.index(length)
-        towline.buffer(address, length)  # Refuses what can be no memory.
-        name = f"mr_{address:#x}_{length}" if name is None else region_name(name)
+        """Gives the region's handle, or -1 if the name stands for other memory.
+
+        As in DLSlime, an address that is registered already keeps its handle, and its region grows
+        to `length`. Peers can reach only a region that has a name.
+        """
+        address, length = _checked(data_ptr, length)
+        name = None if name is None else region_name(name)
         with self._lock:
-            if name not in self._by_name:
-                # 53 bits survive every reader of JSON.
-                rkey = secrets.randbits(53)
-                entry = Registration(next(self._handles), name, address, length, rkey)
-                for host in list(self._hosts):
-                    host.offer(entry)
-                self._by_name[name] = self._by_handle[entry.handle] = entry
-            return self._by_name[name].handle
+            named = None if name is None else self._by_name.get(name)
+            if named and named.address != address:
+                return -1
+            handle = named.handle if named else self._by_address.get(address)
+            if handle is None:
+                return self._add(name, next(self._handles), address, length)
+            known = self._by_handle[handle]
+            if length > known.length:
+                for each in self._remove(handle) or [None]:
+                    self._add(each, handle, address, length)
+            if name is not None and not named:
+                self._add(name, handle, address, max(length, known.length))
+            return handle
+
+    def register_dmabuf_memory_region(self, *args: object, **keywords: object) -> int:
+        raise NotImplementedError(
+            "towline takes no DMA-BUF: pass the memory's CUDA address to register_memory_region()"
+        )
 
     def get_handle(self, name: str) -> int:
         """-1 for an unknown name."""
         entry = self._by_name.get(region_name(name))
         return entry.handle if entry else -1
 
-    def unregister_memory_region(self, handle_or_name: int | str) -> int:
-        """Gives 0 once no peer can touch the memory, or -1 if it is unknown."""
+    def unregister_memory_region(self, key: int | str) -> int:
+        """Takes a handle or a name. Gives 0 once no peer can touch the memory, or -1 if unknown."""
         with self._lock:
-            handle = handle_or_name
-            if isinstance(handle, str):
-                handle = self.get_handle(handle)
-            if (entry := self._by_handle.pop(handle, None)) is None:
+            handle = self.get_handle(key) if isinstance(key, str) else key
+            if handle not in self._by_handle:
                 return -1
-            del self._by_name[entry.name]
-            closing = [op for host in list(self._hosts) for op in host.withdraw(entry)]
-        towline.gather(closing).wait()
+            self._remove(handle)
         return 0
 
     def mr_info(self) -> dict[str, dict[str, Any]]:
         with self._lock:
             return {name: entry.info() for name, entry in self._by_name.items()}
 
+    def _register_once(self, name: str, data_ptr: int, offset: int, length: int) -> int:
+        """Registers for an agent, where each name has its own handle and keeps its first memory."""
+        address, length = _checked(data_ptr, offset + length)
+        with self._lock:
+            if known := self._by_name.get(name):
+                return known.handle
+            return self._add(name, next(self._handles), address, length, operator.index(offset))
+
+    def _add(
+        self, name: str | None, handle: int, address: int, length: int, offset: int = 0
+    ) -> int:
+        rkey = secrets.randbits(53)  # Every reader of JSON keeps 53 bits exactly.
+        entry = Registration(handle, name or "", address, length, rkey, offset)
+        if name is not None:
+            for host in list(self._hosts):
+                host.offer(entry)
+            self._by_name[name] = entry
+            self._names.setdefault(handle, []).append(name)
+        self._by_handle[handle], self._by_address[address] = entry, handle
+        return handle
+
+    def _remove(self, handle: int) -> list[str | None]:
+        """Returns the handle's names, once no peer can touch its memory."""
+        address = self._by_handle.pop(handle).address
+        if self._by_address.get(address) == handle:
+            del self._by_address[address]
+        names = self._names.pop(handle, [])
+        entries = [self._by_name.pop(name) for name in names]
+        hosts = list(self._hosts)
+        towline.gather(
+            [op for each in entries for host in hosts for op in host.withdraw(each)]
+        ).wait()
+        return [*names]
+
     def _attach(self, host: Host) -> None:
         with self._lock:
-            for entry in self._by_handle.values():
+            for entry in self._by_name.values():
                 host.offer(entry)
             self._hosts.add(host)
 

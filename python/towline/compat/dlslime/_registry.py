@@ -1,4 +1,4 @@
-"""Finding the store that `nanoctrl_url` locates, and starting one where this host lacks it."""
+"""Finding the store that `ctrl_url` locates, and starting one where this host lacks it."""
 
 import functools
 import itertools
@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import towline
 
+DEFAULT_URL = "http://127.0.0.1:4479"
 REGISTRY_TIMEOUT = 15.0  # Seconds for which a registry that is away is tried.
 COUNTERS = "dlslime/aliases/"  # The only keys that outlast their agents.
 
@@ -24,14 +25,18 @@ _starting = threading.Lock()
 def locate(url: str) -> tuple[str, int]:
     parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
     if not parts.hostname or parts.port == 0:
-        raise ValueError(f"nanoctrl_url must be like http://127.0.0.1:3000, not {url!r}")
+        raise ValueError(f"ctrl_url must be like {DEFAULT_URL}, not {url!r}")
     return parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def open_registry(
     node: towline.Node, host: str, port: int, relist: Callable[[], object]
 ) -> towline.Store:
-    """On the registry's host, it is then served while `node` is open. A new one calls `relist`."""
+    """Opens the registry's store.
+
+    If its host is this one, a thread keeps a registry running while `node` is open, and calls
+    `relist` whenever that has been replaced.
+    """
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     start = functools.partial(_start_if_missing, host, port, address)
     if _can_bind(host, 0):
@@ -70,7 +75,7 @@ def _start_if_missing(host: str, port: int, address: str) -> None:
         if not _can_bind(host, port):
             return
         command = [sys.executable, "-P", "-m", "towline.compat.dlslime._registry_daemon", address]
-        # It lets go of the pipe once it serves. Of several that start at once, one gets the port.
+        # The daemon closes the pipe once it serves. If several start at once, one gets the port.
         done = subprocess.run(
             command,
             stdin=subprocess.DEVNULL,

@@ -1,7 +1,7 @@
 """DLSlime's resource record, made from what a towline member says of its host."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import towline
@@ -10,16 +10,29 @@ _LINK_TYPES = {"infiniband": "IB", "roce": "RoCE"}
 
 
 def discover_topology(
-    preferred_device: str | None = None, ib_port: int = 1, preferred_link_type: str | None = None
+    preferred_device: str | None = None,
+    ib_port: int = 1,
+    preferred_link_type: str | None = None,
+    sysfs_root: str = "/sys",
+    devices: Collection[str] | None = None,
 ) -> dict[str, Any]:
     """This host's resource record. The preferred device, if it has one, comes first."""
+    if sysfs_root != "/sys":
+        raise ValueError(f"towline reads the topology from /sys alone, not from {sysfs_root!r}")
     with towline.Node(transports="shm") as node:
         [member] = node.join("memory://").members().values()
-    return record_of(member.topology, preferred_device, int(time.time()))
+    record = record_of(member.topology, preferred_device, int(time.time()))
+    record["nics"] = [nic for nic in record["nics"] if devices is None or nic["name"] in devices]
+    return record
+
+
+def socket_id(device_name: str) -> int:
+    """The NUMA node of the device, or 0 if that is unknown."""
+    return max([0, *(nic["numa_node"] for nic in discover_topology(devices=[device_name])["nics"])])
 
 
 def available_nic() -> list[str]:
-    """At least two names, since programs index this list. Any of them serves."""
+    """Gives at least two names, since programs index this list. Any of them makes an endpoint."""
     names = [nic["name"] for nic in discover_topology()["nics"]]
     return names + ["shm"] * (len(names) < 2)
 

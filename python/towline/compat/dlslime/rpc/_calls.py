@@ -1,14 +1,15 @@
-"""Calls on a service object of a connected agent.
+"""Proxies, servers and the messages between them.
 
 A request is one message: the arguments, the method's name, and its size. Its reply has the same
 tag, and ends with one byte that says whether it holds a result or a failure.
 """
 
 import contextlib
-import ctypes
+import functools
 import inspect
 import itertools
 import json
+import os
 import pickle
 import threading
 import time
@@ -22,63 +23,42 @@ import towline
 from towline import Message, Op, Peer
 from towline.compat.dlslime._agent import PeerAgent
 from towline.compat.dlslime._endpoint import REPLIES, REQUESTS
-
-__all__ = [
-    "RemoteRpcError",
-    "RpcError",
-    "RpcTimeoutError",
-    "method",
-    "proxy",
-    "serve",
-    "serve_once",
-    "wait_all",
-]
+from towline.compat.dlslime.rpc.channel import Channel, address_of
+from towline.compat.dlslime.rpc.errors import RemoteRpcError, RpcError, RpcTimeoutError
 
 _NAME_SIZE_BYTES = 2
 _RESULT, _FAILURE = b"\1", b"\2"
-_THREADS, _BACKLOG = 32, 1024  # Of one serve(), for a service that has parallel methods.
+_THREADS, _BACKLOG = 32, 1024  # The limits of a serve() that runs parallel methods.
 
 _tags = itertools.count()
 _queues: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 _queues_lock = threading.Lock()
 
 
-class RpcError(Exception):
-    """A call failed."""
-
-
-class RpcTimeoutError(RpcError, TimeoutError):
-    """No reply has come yet. The future can be waited for again."""
-
-
-class RemoteRpcError(RpcError):
-    """The handler raised."""
-
-    def __init__(self, type_name: str, message: str, traceback: str = "") -> None:
-        super().__init__(type_name, message, traceback)
-        self.type_name, self.message, self.traceback = type_name, message, traceback
-
-    def __str__(self) -> str:
-        return f"{self.type_name}: {self.message}"
-
-
 class _ExposedMethod(NamedTuple):
     raw: bool
     parallel: bool
+    inplace: bool
 
 
-class _Channel(NamedTuple):
-    """A raw handler's first argument."""
+def method(
+    fn: Any = None,
+    *,
+    streaming: bool = False,
+    raw: bool = False,
+    parallel: bool = False,
+    inplace: bool = False,
+) -> Any:
+    """Exposes a method. As in DLSlime, `streaming` has no effect.
 
-    agent: PeerAgent
-    peer_alias: str | None
-
-
-def method(fn: Any = None, *, raw: bool = False, parallel: bool = False) -> Any:
-    """Exposes a method. A raw one gets (channel, ptr, nbytes), and returns bytes."""
+    A raw method gets (channel, ptr, nbytes), and returns bytes. An in-place one gets (ptr, nbytes,
+    reply_ptr, capacity), and returns the size of its reply.
+    """
+    if inplace and not raw:
+        raise ValueError("@method(inplace=True) requires raw=True")
 
     def expose(function: Any) -> Any:
-        function._dlslime_rpc = _ExposedMethod(raw, parallel)
+        function._dlslime_rpc = _ExposedMethod(raw, parallel, inplace)
         return function
 
     return expose if fn is None else expose(fn)
@@ -126,24 +106,33 @@ class RpcFuture:
         except towline.Error as error:
             raise RpcError(f"the call got no reply: {error}") from error
         if reply[-1:] == _FAILURE:
-            raise RemoteRpcError(*json.loads(bytes(reply[:-1])))
+            type_name, message, trace = json.loads(bytes(reply[:-1]))
+            raise RemoteRpcError(message, type_name=type_name, traceback=trace)
         return bytes(reply[:-1]) if self._raw else _unpickle(self._peer, reply[:-1])
 
 
 class _Proxy:
     def __init__(self, agent: PeerAgent, peer_alias: str, service_cls: type) -> None:
+        channel = Channel(agent, peer_alias)
         for name, exposure in _exposed(service_cls).items():
-            setattr(self, name, _caller(agent, peer_alias, name.encode(), exposure.raw))
+            setattr(self, name, _caller(channel, peer_alias, name.encode(), exposure))
 
 
-def _caller(agent: PeerAgent, alias: str, name: bytes, raw: bool) -> Callable[..., RpcFuture]:
+def _caller(
+    channel: Channel, alias: str, name: bytes, exposure: _ExposedMethod
+) -> Callable[..., RpcFuture]:
     ending = name + len(name).to_bytes(_NAME_SIZE_BYTES, "little")
 
     def call(*args: Any) -> RpcFuture:
-        if raw and len(args) > 1:
-            raise TypeError(f"the raw method {name.decode()} takes one argument: bytes")
-        payload = b"".join(args) if raw else pickle.dumps(args, pickle.HIGHEST_PROTOCOL)
-        return RpcFuture(agent._endpoint(alias)._connected(), [payload, ending], raw)
+        if not exposure.raw:
+            payload = pickle.dumps(args, pickle.HIGHEST_PROTOCOL)
+        elif len(args) > 1:
+            kind = "a function that writes the request" if exposure.inplace else "bytes"
+            raise TypeError(f"the raw method {name.decode()} takes one argument: {kind}")
+        else:
+            payload = channel._fill(*args) if exposure.inplace else bytes(*args)
+        peer = channel.agent._endpoint(alias)._connected()
+        return RpcFuture(peer, [payload, ending], exposure.raw)
 
     return call
 
@@ -164,7 +153,7 @@ def wait_all(futures: Iterable[RpcFuture], timeout: float | None = None) -> list
 class _Server:
     def __init__(self, agent: PeerAgent, service: object, alias: str | None) -> None:
         self._source: Peer | towline.Node | None = agent._host.node if alias is None else None
-        self._service, self._channel = service, _Channel(agent, alias)
+        self._service, self._channel = service, Channel(agent, alias)
         self.methods = _exposed(type(service))
         with _queues_lock:  # One service may be served to several peers.
             self._turn = _queues.setdefault(id(service), threading.RLock())
@@ -198,16 +187,18 @@ class _Server:
         payload, name = _split(request)
         if (exposure := self.methods.get(name)) is None:
             raise AttributeError(f"{type(self._service).__name__} exposes no method {name!r}")
+        handler = getattr(self._service, name)
         if exposure.raw:
-            address = ctypes.addressof(ctypes.c_char.from_buffer(request.data))
-            args = self._channel, address, len(payload)
+            args = self._channel, address_of(request.data), len(payload)
         else:
             args = _unpickle(request.peer, payload)
         with contextlib.nullcontext() if exposure.parallel else self._turn:
-            result = getattr(self._service, name)(*args)
-            if not exposure.raw:
-                return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
-            return b"" if result is None else b"".join([result])
+            if exposure.inplace:
+                return self._channel._fill(functools.partial(handler, *args[1:]))
+            result = handler(*args)
+            if exposure.raw and isinstance(result, bytes | memoryview | None):
+                return b"" if result is None else bytes(result)
+            return pickle.dumps(result, pickle.HIGHEST_PROTOCOL)  # DLSlime's rule for raw ones too.
 
 
 def _split(request: Message) -> tuple[memoryview, str]:
@@ -218,23 +209,38 @@ def _split(request: Message) -> tuple[memoryview, str]:
     return data[:start], str(data[start:end], errors="replace")
 
 
-def serve(agent: PeerAgent, service_instance: object, peer: str | None = None) -> None:
+def serve(
+    agent: PeerAgent,
+    service_instance: object,
+    peer: str | None = None,
+    *,
+    channel: Channel | None = None,
+    max_workers: int | None = None,
+) -> None:
     """Answers calls from `peer` (None: any), until it has gone or the agent shuts down."""
-    server = _Server(agent, service_instance, peer)
-    if not any(exposure.parallel for exposure in server.methods.values()):
+    server = _Server(agent, service_instance, channel.peer_alias if channel else peer)
+    if max_workers is None:
+        max_workers = int(os.environ.get("SLIME_RPC_SERVER_WORKERS") or _THREADS)
+    if max_workers <= 1 or not any(exposure.parallel for exposure in server.methods.values()):
         while request := server.take():
             server.answer(request)
         return
     room = threading.Semaphore(_BACKLOG)
-    with ThreadPoolExecutor(1) as in_turn, ThreadPoolExecutor(_THREADS) as at_once:
+    with ThreadPoolExecutor(1) as in_turn, ThreadPoolExecutor(max_workers) as at_once:
         while room.acquire() and (request := server.take()):
             executor = at_once if server.is_parallel(request) else in_turn
             executor.submit(server.answer, request).add_done_callback(lambda _: room.release())
 
 
-def serve_once(agent: PeerAgent, service_instance: object, peer: str | None = None) -> None:
+def serve_once(
+    agent: PeerAgent,
+    service_instance: object,
+    peer: str | None = None,
+    *,
+    channel: Channel | None = None,
+) -> None:
     """Answers one call."""
-    server = _Server(agent, service_instance, peer)
+    server = _Server(agent, service_instance, channel.peer_alias if channel else peer)
     if request := server.take():
         with contextlib.suppress(towline.Error):
             server.answer(request).wait()
