@@ -54,7 +54,7 @@ static tow_op *start_read(void *into)
 
 static void *move_both_ways_and_read(void *number)
 {
-    enum { OUT, IN, READS = 4, OPS = 2 + READS };
+    enum { OUT = 0, IN = 1, READS = 4, OPS = 2 + READS };
     uint64_t tag = (uintptr_t)number;
     for (unsigned round = 0; round < ROUNDS; round++) {
         void *into[OPS], *from = memcpy(malloc(SIZE), expected, SIZE);

@@ -114,7 +114,9 @@ static void drain(remote_socket *one)
             return;
         if (one->unread)
             one->unread -= (uint64_t)got;
-        else if ((one->header_read += (size_t)got) == sizeof one->header)
+        else
+            one->header_read += (size_t)got;
+        if (one->header_read == sizeof one->header)
             check_record(one);
     }
 }

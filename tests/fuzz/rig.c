@@ -103,7 +103,8 @@ static tow_transfer *first_kept(const tow_link *link)
 
 void rig_let_go(tow_link *link)
 {
-    for (tow_transfer *transfer; tow_link_usable(link) && (transfer = first_kept(link));) {
+    while (tow_link_usable(link) && first_kept(link)) {
+        tow_transfer *transfer = first_kept(link);
         transfer->requests = 0;
         tow_link_release_if_stopped(link, transfer);
     }

@@ -204,11 +204,14 @@ proctype waiter(byte me) {
 
 /* Calls that take the lock and do not wait. */
 proctype caller() {
+    bool submitted;
     do
+    /* A queued I/O request, or the end of one in an I/O thread, is work that rings no bell. */
+    :: atomic { !submitted -> submitted = true; arrived = arrived | bit_of(NOBODY); warm(); unlock() }
     :: atomic { warm(); unlock() }              /* A send that found no room. */
     :: atomic { finish(bit_of(0)); unlock() }   /* tow_op_cancel() */
     :: atomic { take_over(); unlock() }         /* tow_node_hand_over() */
-    :: break
+    :: atomic { submitted = false; break }
     od
 }
 
