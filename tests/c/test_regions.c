@@ -112,15 +112,17 @@ LINK_TEST(owner_has_the_bytes_once_a_write_has_ended)
 
 enum { ROUNDS = 10 };
 
+/* The write and the read do not overlap, since two threads of the owner may serve them at once. */
 static void hammer(side there)
 {
+    tow_access_options second_half = {sizeof second_half, .offset = SIZE / 2};
     char *data = make_pattern(SIZE, 1), *into = malloc(SIZE);
     for (int round = 0; round < ROUNDS; round++) {
         tow_remote *remote = look_up(there.peer);
         tow_access_options access = {sizeof access, .notify = "", .tag = (uint64_t)round};
         for (tow_status status = TOW_OK; status == TOW_OK;) {
-            tow_op *ops[] = {start(false, remote, data, SIZE, &access),
-                             start(true, remote, into, SIZE, NULL)};
+            tow_op *ops[] = {start(false, remote, data, SIZE / 2, &access),
+                             start(true, remote, into, SIZE / 2, &second_half)};
             tow_op_wait(ops[0]);
             status = tow_op_wait(ops[1]);
             CHECK(status == TOW_OK || status == TOW_NOT_FOUND);

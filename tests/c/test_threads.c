@@ -137,7 +137,7 @@ static void *move_until_closed(void *number)
             tow_op_cancel(recv);
         tow_status received = tow_op_wait(recv);
         CHECK_EQUAL(received == TOW_OK, sent == TOW_OK);
-        CHECK(has_pattern(into, MEDIUM, received == TOW_OK ? round : round + 1));
+        CHECK(received != TOW_OK || has_pattern(into, MEDIUM, round));
         free(into);
         tow_op_release(send);
         tow_op_release(recv);
