@@ -14,6 +14,11 @@ import pytest
 ENGINE = os.environ.get("ENGINE")
 
 
+def pytest_configure():
+    if ENGINE:
+        os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, and crawl on a busy machine.
+
+
 def pytest_ignore_collect(collection_path):
     if collection_path.match("test_*.py") and collection_path.name != f"test_{ENGINE}.py":
         return True

@@ -152,7 +152,6 @@ def use(server, seen):
     seen.pieces = list(server.chat(12))
 
     victim = server.process_of("talker")
-    seen.on_towline = any("towline" in mapping.path for mapping in victim.memory_maps())
     stream = server.chat(1000)
     next(stream)
     victim.send_signal(signal.SIGKILL)
@@ -187,8 +186,9 @@ def ours(tmp_path_factory):
     return observe(prefix, tmp_path_factory.mktemp("ours"))
 
 
-def test_models_run_on_towline_only_under_its_command(real, ours):
-    assert (real.on_towline, ours.on_towline) == (False, True)
+def test_one_server_runs_on_xoscar_and_the_other_on_the_layer(real, ours):
+    for seen, package in (real, "xoscar"), (ours, "towline.compat.xoscar"):
+        assert set(re.findall(r"(?m)^(\S+)\.errors\.ServerClosed:", seen.log)) == {package}
 
 
 def test_embeddings_are_the_same(real, ours):
