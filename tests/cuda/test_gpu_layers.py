@@ -300,8 +300,8 @@ def test_dlslime_finds_out_which_addresses_are_on_the_gpu(spawn):
         with Stream() as stream:
             stream.copy(here, result)
             written = a.write([(local, remote, 0, 0, MiB)], stream.cuda_stream)
-            a.read([(on_host, other, 0, 0, MiB)]).wait()
-        written.wait()
+            read = a.read([(on_host, other, 0, 0, MiB)])  # It follows the write, but returns now.
+        assert written.wait() == read.wait() == 0
         host[:] = 0
         a.read([(on_host, remote, 0, 0, MiB)]).wait()
         assert holds(host, pattern(MiB))
