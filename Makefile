@@ -43,7 +43,6 @@ CTEST := $(BIN)/ctest --output-on-failure --no-tests=error --parallel $(JOBS) --
 TIDY := $(BIN)/clang-tidy --quiet -p $(BUILD) \
     $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(STATES))
 ONLY_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
-FROM_HARNESS := PYTHONPATH=tests $(BIN)/python -c
 
 # Folders count as sources, so that removing a file reinstalls too.
 SOURCES := pyproject.toml CMakeLists.txt \
@@ -64,22 +63,11 @@ test-c: configure
 	$(BIN)/cmake --build $(BUILD)
 	$(CTEST) $(BUILD)
 
-# $(call on_each_ucx,PYTEST,MARKERS). Where the system has a UCX, that is what the first run uses;
-# the second covers the wheel's.
-define on_each_ucx
-$1 -m '$2'
-if $(FROM_HARNESS) 'from harness import ucx; exit(not ucx.system_library())'; then \
-    TOWLINE_UCX_LIBRARY=$$($(FROM_HARNESS) 'from harness import ucx; print(ucx.wheel_library())') \
-    $1 -m 'each_ucx and $2' -k 'not shm and not ring' \
-        $$(grep -rl --include='test_*.py' each_ucx tests); \
-fi
-endef
-
 test-together: $(VENV)/.tools $(VENV)/.installed
-	$(call on_each_ucx,$(TOGETHER),not alone)
+	$(TOGETHER) -m 'not alone'
 
 test-alone: $(VENV)/.tools $(VENV)/.installed
-	$(call on_each_ucx,$(PYTEST),alone)
+	$(PYTEST) -m alone
 
 # Each library has an environment of its own, and a network with only lo. Starway needs a newer
 # UCX than Debian's.
@@ -98,12 +86,13 @@ test-engines: $(ENGINES:%=build/engine-%/.packages) $(ENGINES:%=build/engine-%/.
 	    build/engine-$$engine/bin/python -m pytest tests/engines $(ARGS) || exit; \
 	done
 
-RDMA_TESTS := tests/rdma tests/regions tests/groups tests/cuda/test_gpu_direct.py \
+RDMA_TESTS := tests/rdma tests/regions tests/groups \
+    $(patsubst %,tests/cuda/test_gpu_%.py,direct messages regions) \
     $(patsubst %,tests/messages/test_%.py,messaging sizes frozen_transfers) \
     $(patsubst %,tests/connections/test_%.py,closing lost_peers) tests/diagnostics/test_stats.py
 
 test-rdma: $(VENV)/.tools $(VENV)/.installed
-	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS))
+	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS)) $(if $(MARKS),-m '$(MARKS)')
 
 test-cuda: $(VENV)/.tools $(VENV)/.installed
 	TOWLINE_TEST_GPU=1 $(PYTEST) -m 'not stand_in' tests/cuda $(ARGS)

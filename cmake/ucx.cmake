@@ -1,5 +1,5 @@
 # Finds UCX's headers: the system's, or else those of the libucx wheel. The library itself is loaded
-# at run time, so nothing links against it.
+# at run time, so nothing links against it. Without the headers, UCX_INCLUDE_DIR is false.
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
 if(NOT UCX_INCLUDE_DIR)
     find_package(Python 3.11 QUIET COMPONENTS Interpreter)
@@ -10,8 +10,9 @@ if(NOT UCX_INCLUDE_DIR)
     find_path(UCX_INCLUDE_DIR ucp/api/ucp.h HINTS "${wheel}/include")
 endif()
 if(NOT UCX_INCLUDE_DIR)
-    message(FATAL_ERROR "UCX's headers are missing. Install libucx-dev, or `pip install libucx-cu12`, "
-                        "or pass -DUCX_INCLUDE_DIR=...")
+    message(STATUS "UCX's headers were not found, so this build has no RDMA. For that, install "
+                   "libucx-dev, or pass -DUCX_INCLUDE_DIR=...")
+    return()
 endif()
 
 # Programs in the build folder load the UCX that lies beside those headers, which the loader may not

@@ -1,10 +1,8 @@
 """Fixtures. A test that uses `link`, itself or through another fixture, runs over both links.
 
 link        "shm" or "tcp". Every Node() of the test and of its children uses it.
-            harness.every_path adds "ring", shared memory without copies across processes, and
-            "rendezvous", TCP with bulk data through UCX, as it goes over RDMA. Regions also
-            have "rma": their RDMA path, on the put and get that UCX emulates over TCP. GPU
-            buffers have "ipc": shared memory with CUDA IPC.
+            harness.every_path adds "ring", shared memory without copies across processes. GPU
+            buffers also have "ipc": shared memory with CUDA IPC.
             "rdma" is verbs. Those cases run under --rdma, which tests/rdma/run.sh gives in its
             guest, and no others do. It leaves out tests that are marked `heavy` or `alone`.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
@@ -128,10 +126,6 @@ def link(request, monkeypatch):
         monkeypatch.setenv("TOWLINE_TRANSPORTS", "shm,cuda")
     if request.param == "ring":
         monkeypatch.setenv("TOWLINE_SINGLE_COPY", "off")
-    if request.param == "rendezvous":
-        monkeypatch.setenv("TOWLINE_UCX", "MAX_RNDV_RAILS=1")
-    if request.param == "rma":
-        monkeypatch.setenv("TOWLINE_EMULATE_RMA", "1")
     return request.param
 
 

@@ -16,7 +16,7 @@ typedef struct tow_node_options {
     const char *transports;    /* Of shm, tcp, rdma and cuda; default all that work. */
     double peer_timeout;       /* Seconds of silence after which a peer is lost; default 10. */
     uint64_t unexpected_limit; /* Bytes held for messages that await a receive; default 256 MiB. */
-    const char *ucx;           /* Raw UCX settings, "NAME=value;NAME=value". */
+    const char *ucx;           /* UCX's settings for RDMA, "NAME=value;NAME=value". */
     const char *ucx_fallback;  /* A libucp to load if the system has none. It has no variable. */
     int allow_anyone; /* 1 accepts peers that prove nothing, and -1 (the default) does not. */
     /* "7000" or "7000-7015": the first free port of these is that of the node's address, or of a

@@ -42,7 +42,7 @@ TOW_API const char *tow_peer_remote_address(const tow_peer *peer);
 TOW_API tow_listener *tow_peer_listener(const tow_peer *peer);
 
 typedef struct tow_transport {
-    char name[32];   /* "shm", or UCX's name: "tcp", "rc_verbs", ... */
+    char name[32];   /* "shm", "tcp", or UCX's name for an RDMA transport: "rc_verbs", ... */
     char device[32]; /* "memory", "eth0", "mlx5_0:1", ... */
 } tow_transport;
 

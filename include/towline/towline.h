@@ -1,4 +1,5 @@
-/* towline: messages, regions, calls and collectives between processes, over shared memory and UCX.
+/* towline: messages, regions, calls and collectives between processes, over shared memory, TCP and
+ * RDMA.
  *
  * These rules hold for every header.
  *

@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Says which UCX is loaded, what it can use, what is in the way and how to cure it, and "
+        "Says which devices a node can use, what is in the way and how to cure it, and "
         "tests each link on loopback. Run it with the program's user, container and TOWLINE_ "
         "variables. The exit status is 1 if something has failed."
     )

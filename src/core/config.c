@@ -199,8 +199,6 @@ tow_status tow_config_read(const tow_node_options *given, tow_config *config)
         return tow_fail_memory();
     tow_status status = read_access(options, config);
     if (status == TOW_OK)
-        status = read_switch("TOWLINE_EMULATE_RMA", &config->emulates_rma);
-    if (status == TOW_OK)
         status =
             read_transports(pick(options->transports, "TOWLINE_TRANSPORTS"), &config->transports);
     if (status == TOW_OK)

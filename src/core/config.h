@@ -40,7 +40,6 @@ typedef struct tow_config {
     tow_single_copy single_copy;
     pid_t launcher; /* TOWLINE_LAUNCHER_PID, or 0. It need not be an ancestor any more. */
     bool allow_anyone;
-    bool emulates_rma; /* For tests: regions take their RDMA path over TCP. */
 } tow_config;
 
 /* The caller frees `config`, also after a failure. */

@@ -124,9 +124,9 @@ void tow_examine_copies(tow_doctor *doctor)
         return;
     }
     probe seen = {0};
-    tow_subprocess_check subprocess_check = {reach_memory, own_memory, &seen, sizeof seen, 0};
-    tow_status status = tow_subprocess_check_run(doctor, &subprocess_check);
-    if (subprocess_check.signal == SIGSYS)
+    tow_subprocess_check check = {reach_memory, own_memory, &seen, sizeof seen, 0};
+    tow_status status = tow_subprocess_check_run(doctor, &check);
+    if (check.signal == SIGSYS)
         tow_doctor_report(doctor, TOW_VERDICT_FAILED, TOPIC,
                           ALLOW_THE_CALLS ", or set TOWLINE_SINGLE_COPY=off",
                           "a seccomp filter kills a process that tries to copy from or to another");

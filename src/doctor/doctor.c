@@ -68,18 +68,17 @@ static void examine(tow_doctor *doctor)
     unsigned transports = doctor->config.transports;
     list_variables(doctor);
     examine_token(doctor);
-    bool has_ucx = (transports & TOW_USE_NETWORK) && tow_examine_ucx(doctor);
-    if (!(transports & TOW_USE_NETWORK))
-        tow_doctor_report(doctor, TOW_VERDICT_NOTE, "ucx", "Add tcp or rdma to reach other hosts",
-                          "not loaded, since the transports allow only this host");
+    if (transports & (TOW_USE_RDMA | TOW_USE_CUDA))
+        tow_examine_rdma(doctor);
+    tow_examine_devices(doctor);
     if (transports & TOW_USE_SHM)
         tow_examine_copies(doctor);
     tow_examine_limits(doctor);
     if (transports & TOW_USE_SHM)
         tow_examine_link(doctor, TOW_USE_SHM);
-    if (has_ucx && (transports & TOW_USE_TCP))
+    if (transports & TOW_USE_TCP)
         tow_examine_link(doctor, TOW_USE_TCP);
-    if (doctor->has_rdma)
+    if (*doctor->rdma_devices)
         tow_doctor_report(doctor, TOW_VERDICT_NOTE, "test-rdma",
                           "Run `towline bench` with --listen on one host and --connect on another",
                           "not tried, since it would leave loopback");

@@ -1,12 +1,11 @@
 /* The system's limits. Those that seldom matter are reported only when they are in the way. */
 #include "doctor/doctor.h"
 #include "link/shm/state.h"
-#include "link/ucx/survey.h"
 
 #include <sched.h>
 #include <sys/resource.h>
 
-/* Descriptors: what a process with a node and UCX takes anyway, and what each other node adds. */
+/* The descriptors that a process with one node may take anyway, and those that a TCP peer adds. */
 enum { FILES_AT_REST = 48, FILES_PER_TCP_PEER = 2, FILES_WANTED = 1024 };
 
 enum { PROCESSES_WANTED = 256 };
@@ -44,11 +43,11 @@ static void examine_locked_memory(tow_doctor *doctor)
         tow_doctor_report(doctor, TOW_VERDICT_OK, "locked-memory", NULL,
                           "`ulimit -l` is unlimited");
     else
-        tow_doctor_report(doctor, doctor->has_ports ? TOW_VERDICT_WARNING : TOW_VERDICT_OK,
+        tow_doctor_report(doctor, *doctor->ports.active ? TOW_VERDICT_WARNING : TOW_VERDICT_OK,
                           "locked-memory", TOW_LOCK_CURE, "`ulimit -l` is %llu KiB, %s",
                           (unsigned long long)limit >> 10,
-                          doctor->has_ports ? "and RDMA locks the buffers that it moves"
-                                            : "which only RDMA would need");
+                          *doctor->ports.active ? "and RDMA locks the buffers that it moves"
+                                                : "which only RDMA would need");
 }
 
 static void examine_cores(tow_doctor *doctor)

@@ -10,7 +10,7 @@
 
 enum { LARGEST = 8 << 20 };
 
-/* On both sides of the size at which a message begins to wait for its receive. */
+/* These lie on both sides of the eager limit. */
 static const size_t sizes[] = {0, 8, 32 << 10, (32 << 10) + 1, LARGEST};
 
 typedef struct test {
@@ -21,20 +21,15 @@ typedef struct test {
     tow_transport used;
 } test;
 
-/* Whatever the settings say, it stays on loopback and lets no stranger in. */
+/* Whatever the settings say, the node stays on loopback, and has a random token. */
 static tow_status make_node(const tow_doctor *doctor, const test *run, tow_node **node)
 {
-    const char *given = doctor->config.ucx ? doctor->config.ucx : "";
-    char ucx[strlen(given) + 64];
-    tow_format(ucx, sizeof ucx, "%s;TLS=tcp;NET_DEVICES=lo", given);
     tow_node_options options = TOW_NODE_OPTIONS_INIT;
     options.token = run->token;
     options.interfaces = "lo";
     options.transports = run->local ? "shm" : "tcp";
-    options.peer_timeout = 60; /* The trial's deadline comes first. */
+    options.peer_timeout = 60; /* The check's deadline comes first. */
     options.unexpected_limit = doctor->config.unexpected_limit;
-    options.ucx = ucx;
-    options.ucx_fallback = doctor->config.ucx_fallback;
     return tow_node_create(&options, node);
 }
 
@@ -149,6 +144,6 @@ void tow_examine_link(tow_doctor *doctor, unsigned transport)
             run.local ? "Cure the findings above, and let any sandbox allow memfd_create and "
                         "abstract Unix sockets. TOWLINE_TRANSPORTS=tcp needs neither"
                       : "Cure the findings above, bring loopback up (`ip link set lo up`), "
-                        "and let any firewall pass it. UCX_LOG_LEVEL=debug shows more",
+                        "and let any firewall pass it",
             "%s", tow_last_error());
 }

@@ -18,20 +18,20 @@
 #include <towline/log.h>
 #include <unistd.h>
 
-/* A trial has peer_timeout, within these bounds. */
+/* A check's deadline is peer_timeout, within these bounds. */
 #define TIMEOUT_MIN (2 * TOW_SECOND)
 #define TIMEOUT_MAX (30 * TOW_SECOND)
 
 enum { LEAD, PARTNER };
 
-typedef struct board {
+typedef struct shared_state {
     _Atomic int first_failure; /* Which child's, plus one. */
     struct {
         _Atomic tow_status status; /* TOW_PENDING until its role has returned. */
         char error[TOW_TEXT_MAX];
     } children[2];
     alignas(max_align_t) char notes[];
-} board;
+} shared_state;
 
 void tow_subprocess_check_ready(int socket)
 {
@@ -45,7 +45,8 @@ tow_status tow_subprocess_check_await(int socket)
                                           : tow_fail(TOW_SYSTEM, "the other process has ended");
 }
 
-/* The program's handlers and its standard output are not a child's to use. */
+/* A child must not run the program's signal handlers, write to its standard output or outlive it.
+ */
 static void leave_program(pid_t parent)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -62,7 +63,7 @@ static void leave_program(pid_t parent)
 }
 
 static pid_t start(const tow_doctor *doctor, tow_role role, int who, const int sockets[2],
-                   board *shared)
+                   shared_state *shared)
 {
     pid_t parent = getpid(), child = fork();
     if (child != 0)
@@ -101,12 +102,12 @@ static int reap(pid_t child)
     return WIFSIGNALED(status) && WTERMSIG(status) != SIGKILL ? WTERMSIG(status) : 0;
 }
 
-static tow_status judge(const tow_subprocess_check *subprocess_check, const board *shared)
+static tow_status judge(const tow_subprocess_check *check, const shared_state *shared)
 {
     int failed = shared->first_failure;
-    if (subprocess_check->signal)
-        return tow_fail(TOW_SYSTEM, "the process was ended by signal %d (%s)",
-                        subprocess_check->signal, strsignal(subprocess_check->signal));
+    if (check->signal)
+        return tow_fail(TOW_SYSTEM, "the process was ended by signal %d (%s)", check->signal,
+                        strsignal(check->signal));
     if (failed)
         return tow_fail(shared->children[failed - 1].status, "%s",
                         shared->children[failed - 1].error);
@@ -115,18 +116,17 @@ static tow_status judge(const tow_subprocess_check *subprocess_check, const boar
     return TOW_OK;
 }
 
-/* Closes `sockets`. The lead alone holds the lifeline's other end. */
-static tow_status supervise(const tow_doctor *doctor, tow_subprocess_check *subprocess_check,
-                            int sockets[2], board *shared)
+/* Closes `sockets`. Only the lead holds the write end of `lifeline`, so its end-of-file shows
+ * that the lead has ended. */
+static tow_status supervise(const tow_doctor *doctor, tow_subprocess_check *check, int sockets[2],
+                            shared_state *shared)
 {
     uint64_t timeout = TOW_MIN(TOW_MAX(doctor->config.peer_timeout, TIMEOUT_MIN), TIMEOUT_MAX);
     int lifeline[2] = {-1, -1};
     pid_t lead = -1;
-    pid_t partner = subprocess_check->partner
-                        ? start(doctor, subprocess_check->partner, PARTNER, sockets, shared)
-                        : 0;
+    pid_t partner = check->partner ? start(doctor, check->partner, PARTNER, sockets, shared) : 0;
     if (partner >= 0 && pipe2(lifeline, O_CLOEXEC) == 0)
-        lead = start(doctor, subprocess_check->lead, LEAD, sockets, shared);
+        lead = start(doctor, check->lead, LEAD, sockets, shared);
     tow_status status = lead < 0 ? tow_fail_errno("start a process") : TOW_OK;
     close(sockets[LEAD]);
     close(sockets[PARTNER]);
@@ -137,24 +137,24 @@ static tow_status supervise(const tow_doctor *doctor, tow_subprocess_check *subp
         close(lifeline[0]);
     }
     int signals[] = {reap(lead), reap(partner)};
-    subprocess_check->signal = signals[LEAD] ? signals[LEAD] : signals[PARTNER];
-    return status == TOW_OK ? judge(subprocess_check, shared) : status;
+    check->signal = signals[LEAD] ? signals[LEAD] : signals[PARTNER];
+    return status == TOW_OK ? judge(check, shared) : status;
 }
 
-tow_status tow_subprocess_check_run(const tow_doctor *doctor,
-                                    tow_subprocess_check *subprocess_check)
+tow_status tow_subprocess_check_run(const tow_doctor *doctor, tow_subprocess_check *check)
 {
     int sockets[2];
-    size_t size = sizeof(board) + subprocess_check->notes_size;
-    board *shared = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    size_t size = sizeof(shared_state) + check->notes_size;
+    shared_state *shared =
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shared == MAP_FAILED)
         return tow_fail_errno("map shared memory");
     shared->children[LEAD].status = shared->children[PARTNER].status = TOW_PENDING;
-    memcpy(shared->notes, subprocess_check->notes, subprocess_check->notes_size);
+    memcpy(shared->notes, check->notes, check->notes_size);
     tow_status status = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets) == 0
-                            ? supervise(doctor, subprocess_check, sockets, shared)
+                            ? supervise(doctor, check, sockets, shared)
                             : tow_fail_errno("open a socket");
-    memcpy(subprocess_check->notes, shared->notes, subprocess_check->notes_size);
+    memcpy(check->notes, shared->notes, check->notes_size);
     munmap(shared, size);
     return status;
 }

@@ -28,6 +28,7 @@ enum {
     TOW_FRAME_DATA = TOW_LINK_FRAMES + 1, /* `data`; bytes of a transfer */
     TOW_FRAME_START,  /* `copy`; the iovecs from which the receiver is to copy a transfer */
     TOW_FRAME_DENIED, /* `copy`. That copy is forbidden, so send the bytes in DATA frames. */
+    TOW_FRAME_PROBE,  /* Zeros, as the first frame each way over RDMA: see rdma/setup.c. */
 
     /* peer/ */
     TOW_FRAME_OPEN = TOW_PEER_FRAMES, /* `open` */

@@ -71,6 +71,9 @@ typedef struct tow_link_events {
     void (*broken)(void *user, const char *why);
     /* The last call. No buffer is touched any more, and the link frees itself. */
     void (*closed)(void *user);
+    /* In place of `closed`, before any frame has passed: the user goes on with `link`, which is
+     * attached and has room. `why` is NULL, or says why that is not an RDMA link. */
+    void (*replaced)(void *user, tow_link *link, const char *why);
 } tow_link_events;
 
 /* What the layers above may assume of a kind of link. They never go by a transport's name. */

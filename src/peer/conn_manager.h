@@ -16,6 +16,7 @@ struct tow_conn_manager {
     void (*emptied)(tow_conn_manager *cm); /* It is closed, and has no peer or hold left. */
     tow_tcp tcp;
     tow_ucx ucx;
+    uint64_t last_rdma_failure; /* A hash of the reason for the last fallback to TCP. */
     uint64_t instance;
     uint8_t secret[TOW_SECRET_SIZE];
     tow_auth auth;

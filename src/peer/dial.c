@@ -63,10 +63,10 @@ static void stop(tow_op *op)
 {
     tow_dial *dial = ((connect_op *)op)->dial;
     const char *why =
-        dial->lookup     ? "the name server has not answered. Check it, or give an IP address"
-        : dial->peer     ? "the handshake worked, but no data passes. A firewall must let through "
-                           "UCX's ports too; UCX_TCP_PORT_RANGE chooses them. If the hosts' RDMA "
-                           "ports cannot reach each other, leave rdma out of the transports"
+        dial->lookup ? "the name server has not answered. Check it, or give an IP address"
+        : dial->peer ? "the handshake worked, but no data has passed since. Check that the node is "
+                       "not frozen. If the hosts' RDMA ports cannot reach each other, leave rdma "
+                       "out of the transports"
         : dial->answered ? "the port is open, but the handshake has stalled. Check that it is a "
                            "towline node, and that it is not frozen"
         : dial->pause    ? "the port is still refused. Start the listener, or allow more time"
@@ -192,9 +192,7 @@ static void on_opened(void *opener, tow_peer *peer)
         fail(dial, TOW_CONNECT_ERROR, tow_last_error());
         return;
     }
-    tow_set_error("the handshake worked, but then no data passed (%s). A firewall must let through "
-                  "UCX's ports too; UCX_TCP_PORT_RANGE chooses them",
-                  peer->why);
+    tow_set_error("the handshake worked, but then no data passed: %s", peer->why);
     fail(dial, TOW_CONNECT_ERROR,
          tow_link_has(peer->link, TOW_LINK_SAME_HOST) ? peer->why : tow_last_error());
 }

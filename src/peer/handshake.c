@@ -1,6 +1,8 @@
 #include "peer/handshake.h"
 
 #include "core/memfd.h"
+#include "link/rdma/ports.h"
+#include "link/rdma/setup.h"
 #include "link/shm/shm.h"
 #include "peer/conn_manager.h"
 
@@ -82,10 +84,9 @@ bool tow_handshake_msg_send(int socket, const tow_handshake_header *head, const 
 unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local)
 {
     const tow_config *config = cm->config;
-    if (local || !(config->transports & TOW_USE_TCP))
+    if (local || !(config->transports & TOW_USE_TCP) || tow_rdma_is_usable(config))
         return config->transports;
-    return tow_ucx_is_wanted(config) ? config->transports | TOW_USE_RDMA
-                                     : config->transports & ~(unsigned)TOW_USE_RDMA;
+    return config->transports & ~(unsigned)TOW_USE_RDMA;
 }
 
 tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_header *theirs)
@@ -98,16 +99,18 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
                         "the other. Allow tcp on both, or shm if they share a host");
     if (handshake->local)
         return tow_shm_prepare(cm->engine, cm->config, &handshake->segment, &handshake->link);
-    tow_sockaddr ours;
-    if (!tow_socket_end(handshake->source.fd, true, &ours))
-        return tow_fail_errno("learn a socket's address");
-    tow_interface_find(handshake->source.fd, &cm->interface);
-    const char *interface = cm->interface.name;
-    if ((common & TOW_USE_TCP) && !(common & TOW_USE_RDMA))
-        return tow_tcp_prepare(&cm->tcp, interface, cm->interface.bandwidth, &handshake->link);
-    tow_route route = {interface, ours.any.sa_family == AF_INET6, tow_sockaddr_is_loopback(&ours),
-                       common, theirs->instance};
-    return tow_ucx_prepare(&cm->ucx, &route, &handshake->link);
+    tow_status status = TOW_OK;
+    if (common & TOW_USE_TCP) {
+        tow_interface_find(handshake->source.fd, &cm->interface);
+        status = tow_tcp_prepare(&cm->tcp, cm->interface.name, cm->interface.bandwidth,
+                                 &handshake->link);
+    }
+    if (status != TOW_OK || !(common & TOW_USE_RDMA))
+        return status;
+    tow_link *fallback = handshake->link;
+    tow_rdma_terms terms = {theirs->step == TOW_CHALLENGE, theirs->instance, theirs->peer_timeout};
+    handshake->link = NULL;
+    return tow_rdma_prepare(&cm->ucx, &terms, fallback, &handshake->link);
 }
 
 tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_result *result,

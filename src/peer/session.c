@@ -356,9 +356,39 @@ static void on_closed(void *user)
     tow_peer_unref(peer);
 }
 
-static void describe(tow_peer *peer, const tow_link *link, const tow_handshake_result *result)
+static void on_replaced(void *user, tow_link *link, const char *why);
+
+static void use_link(tow_peer *peer, tow_link *link)
 {
-    peer->peer_info = (tow_peer_info){.poller = link->poller, .same_process = link->same_process};
+    static const tow_link_events events = {on_frame,  on_room,   on_released,
+                                           on_broken, on_closed, on_replaced};
+    link->events = &events;
+    link->user = peer;
+    peer->link = link;
+    peer->peer_info.poller = link->poller;
+    peer->peer_info.same_process = link->same_process;
+    peer->latency = link->latency;
+    peer->bandwidth = link->bandwidth;
+    peer->transport_count = link->transport_count;
+    memcpy(peer->transports, link->transports, sizeof peer->transports);
+}
+
+/* One cause usually holds for many peers, so only the first of them gets a warning. */
+static void on_replaced(void *user, tow_link *link, const char *why)
+{
+    tow_peer *peer = user;
+    if (why) {
+        uint64_t cause = tow_hash(why, strlen(why));
+        tow_log(peer->engine, cause == peer->cm->last_rdma_failure ? TOW_LOG_INFO : TOW_LOG_WARNING,
+                "%s is reached over TCP in place of RDMA: %s", peer->peer_info.name, why);
+        peer->cm->last_rdma_failure = cause;
+    }
+    use_link(peer, link);
+    on_room(peer);
+}
+
+static void describe(tow_peer *peer, const tow_handshake_result *result)
+{
     if (*result->remote_address)
         tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%s", result->remote_address);
     else
@@ -373,20 +403,13 @@ static void describe(tow_peer *peer, const tow_link *link, const tow_handshake_r
     peer->listener = result->listener;
     if (peer->listener)
         peer->listener->references++;
-    peer->latency = link->latency;
-    peer->bandwidth = link->bandwidth;
-    peer->transport_count = link->transport_count;
-    memcpy(peer->transports, link->transports, sizeof peer->transports);
 }
 
 void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
                     const tow_handshake_result *result)
 {
     TOW_ASSERT_LOCKED(cm->engine);
-    static const tow_link_events events = {on_frame, on_room, on_released, on_broken, on_closed};
-    link->events = &events;
-    link->user = peer;
-    peer->link = link;
+    use_link(peer, link);
     peer->engine = cm->engine;
     peer->cm = cm;
     peer->references = 1;
@@ -397,7 +420,7 @@ void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
     tow_list_init(&peer->close_waiters);
     tow_list_init(&peer->loss.link);
     tow_list_append(&cm->peers, &peer->member);
-    describe(peer, link, result);
+    describe(peer, result);
     uint64_t shorter = TOW_MIN(cm->config->peer_timeout, result->peer_timeout);
     peer->beat = TOW_MAX((shorter + BEATS_PER_TIMEOUT - 1) / BEATS_PER_TIMEOUT, TOW_MS);
     tow_timer_start(peer->engine, &peer->heartbeat, peer->beat, on_heartbeat);

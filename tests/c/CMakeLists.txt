@@ -33,15 +33,6 @@ foreach(stage forming collectives split)
     add_test(NAME faults_${stage} COMMAND c_faults groups_under_faults.${stage})
 endforeach()
 
-# UCX patches madvise, which libc calls in a dying thread after ThreadSanitizer has let go of it.
-# And ThreadSanitizer misjudges the size of UCX's thread-local block, and aborts, whenever that block
-# happens to start 16 bytes into a page.
-if(TOWLINE_SANITIZE MATCHES thread)
-    get_directory_property(tests TESTS)
-    set_tests_properties(${tests} PROPERTIES ENVIRONMENT
-                                  "UCX_MEM_EVENTS=no;TSAN_OPTIONS=intercept_tls_get_addr=0")
-endif()
-
 if(NOT TOWLINE_SANITIZE)
     foreach(use exports headers pkg-config cmake)
         add_test(NAME installed_${use}

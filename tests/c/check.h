@@ -62,7 +62,7 @@ _Noreturn void test_fail(const char *file, int line, const char *format, ...)
 void test_renew_deadline(void);
 
 /* Runs a function in a second process, which does not outlive this one. The caller has no other
- * thread and has not used UCX. */
+ * thread. */
 pid_t test_fork(void (*run)(void));
 
 /* Waits for that process, and checks that it passed. */

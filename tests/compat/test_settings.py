@@ -17,7 +17,7 @@ from towline.compat._settings import node_options
         ("posix,cma,self", ["shm"], None),
         ("sm,tcp,cuda_copy,cuda_ipc", ["shm", "tcp", "cuda"], None),
         ("ib,rc", ["rdma"], None),
-        ("rc_x,ud:aux,tcp,sm", ["shm", "tcp", "rdma"], {"TLS": "rc_x,ud:aux,tcp"}),
+        ("rc_x,ud:aux,tcp,sm", ["shm", "tcp", "rdma"], {"TLS": "rc_x,ud:aux"}),
         ("^sm", ["tcp", "rdma", "cuda"], None),
         ("^posix,sysv,ib", ["tcp", "cuda"], None),
         ("^cma", None, None),

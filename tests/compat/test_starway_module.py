@@ -10,7 +10,6 @@ import pytest
 import starway
 from starway_kit import Pair, both_styles, in_loop
 
-# Only TCP needs UCX, so that is what shows which one is in use.
 WHICH_UCX = """
 import asyncio, starway
 async def main():
@@ -78,9 +77,9 @@ def test_other_ucx_is_taken_with_a_warning(monkeypatch, choice, hide, ucx):
 
 
 @pytest.mark.ours  # NO_SYSTEM hides it only from the layer.
-def test_import_fails_without_any_ucx(monkeypatch):
-    result = run(monkeypatch, None, NO_SYSTEM + NO_WHEEL + "import starway")
-    assert "ImportError: there is no UCX" in result.stderr
+def test_layer_works_without_any_ucx(monkeypatch):
+    result = run(monkeypatch, None, NO_SYSTEM + NO_WHEEL + WHICH_UCX)
+    assert (result.stdout, result.stderr) == ("system False\n", "")
 
 
 async def transports(parent=None, style="port"):

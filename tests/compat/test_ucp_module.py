@@ -275,22 +275,27 @@ def test_programs_in_the_manual_print_what_it_says(api):
 
 @pytest.mark.ours
 @pytest.mark.parametrize("whose", ["default", "named", "imported"])
-def test_version_is_that_of_the_ucx_which_carries_tcp(monkeypatch, whose):
+def test_version_is_that_of_the_ucx_which_would_carry_rdma(monkeypatch, whose):
     program = """
-import ctypes, os, sys, ucp, ucp_kit
+import ctypes, json, subprocess, sys, ucp
 if sys.argv[1] == "imported":
     import libucx
     libucx.load_library()
 version = ucp.get_ucx_version()
 assert ("libucs" in open("/proc/self/maps").read()) == (sys.argv[1] == "imported")
-ucp_kit.link(ucp_kit.new_worker(config_dict={"TLS": "tcp"}))
-parts = [ctypes.c_uint() for _ in range(3)]
-ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD).ucp_get_version(*map(ctypes.byref, parts))
-assert version == tuple(part.value for part in parts), (version, parts)
+if sys.argv[1] == "imported":
+    parts = [ctypes.c_uint() for _ in range(3)]
+    ctypes.CDLL("libucp.so.0").ucp_get_version(*map(ctypes.byref, parts))
+    assert version == tuple(part.value for part in parts), (version, parts)
+else:
+    report = subprocess.check_output([sys.executable, "-m", "towline", "doctor", "--json"])
+    [text] = (each["text"] for each in json.loads(report)["findings"] if each["topic"] == "ucx")
+    assert text.startswith("UCX {}.{}.{} from".format(*version)), (version, text)
 """
     if whose == "named":
         wheel = Path(importlib.util.find_spec("libucx").origin).parent
         monkeypatch.setenv("TOWLINE_UCX_LIBRARY", str(wheel / "lib/libucp.so.0"))
+    monkeypatch.setenv("TOWLINE_TRANSPORTS", "tcp,rdma")
     subprocess.run([sys.executable, "-c", program, whose], check=True)
 
 

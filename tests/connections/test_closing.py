@@ -5,8 +5,6 @@ import pytest
 import towline
 from harness import EAGER, LARGE, MiB, every_path, outcome, pattern, same, shrunk, within
 
-pytestmark = pytest.mark.each_ucx
-
 SIZES = [0, 8, EAGER] * 40
 
 

@@ -33,7 +33,6 @@ def reserved(port=0):
         yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
-@pytest.mark.each_ucx
 @pytest.mark.parametrize(
     ("address", "target"),
     [
@@ -69,7 +68,6 @@ def test_peers_know_their_sockets_and_listener(node, new_node):
     assert theirs.listener is None
 
 
-@pytest.mark.each_ucx
 def test_address_bytes_need_no_listener(node, remote, link):
     assert isinstance(node.address, bytes)
     assert node.address == node.address
@@ -79,7 +77,6 @@ def test_address_bytes_need_no_listener(node, remote, link):
     assert peer.transports == TRANSPORTS[link]
 
 
-@pytest.mark.each_ucx
 @pytest.mark.parametrize("way", ["listener", "address"])
 def test_node_connects_to_itself(node, way):
     out = node.connect(node.listen().address if way == "listener" else node.address).wait()
@@ -91,7 +88,6 @@ def test_node_connects_to_itself(node, way):
     big.wait()
 
 
-@pytest.mark.each_ucx
 def test_each_connect_makes_a_separate_peer(node, new_node):
     client, address = new_node(), node.listen().address
     theirs = [client.connect(address).wait() for _ in range(2)]
@@ -103,7 +99,6 @@ def test_each_connect_makes_a_separate_peer(node, new_node):
     assert talks(theirs[1], ours[1])
 
 
-@pytest.mark.each_ucx
 def test_two_nodes_connect_to_each_other_at_once(node, remote):
     def cross(node, address):
         connects = [node.connect(address) for _ in range(10)]
@@ -177,7 +172,6 @@ def test_closed_listener_frees_its_port_and_keeps_its_peers(node, new_node):
     assert talks(theirs, node.accept().wait())
 
 
-@pytest.mark.each_ucx
 def test_restarted_server_has_its_port_at_once_and_is_not_the_old_node(node, remote):
     def start(side):
         listener = side.node.listen()
@@ -195,7 +189,7 @@ def test_restarted_server_has_its_port_at_once_and_is_not_the_old_node(node, rem
     eventually(lambda: not any(peer.alive for peer in peers))
 
 
-def test_damaged_address_is_refused_before_ucx_sees_it(node, remote):
+def test_damaged_address_is_refused(node, remote):
     def try_each(side, good):
         rng = random.Random(1)
         damaged = [good[:size] for size in range(len(good))] + [good + b"\0", good + good]

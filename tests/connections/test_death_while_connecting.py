@@ -11,11 +11,9 @@ import towline
 from harness import eventually, only
 from harness.system import accepted, descriptors, unread, unread_at
 
-pytestmark = [pytest.mark.each_ucx, only("tcp")]
+pytestmark = only("tcp")
 
 TURNS = 10  # More than a connection takes.
-# Where the two sides' UCX sockets cross, their ports decide which one stays.
-PORTS = ["20000-24999", "25000-29999"]
 
 
 def listen(side):
@@ -73,10 +71,9 @@ def take_turns(moving, waiting, turns, between=lambda: None):
     return moving, waiting
 
 
-@pytest.mark.parametrize("ports", [PORTS, PORTS[::-1]], ids=["up", "down"])
 @pytest.mark.parametrize("turns", range(1, TURNS + 1))
-def test_survivor_goes_on_after_a_death_at_any_turn(node, remote, turns, ports):
-    caller, callee = (remote(peer_timeout=60, env={"UCX_TCP_PORT_RANGE": p}) for p in ports)
+def test_survivor_goes_on_after_a_death_at_any_turn(node, remote, turns):
+    caller, callee = remote(peer_timeout=60), remote(peer_timeout=60)
     port = callee.run(listen)
     callee.freeze()
     caller.run(connect, port)
@@ -114,9 +111,9 @@ def relay(caller, port):
 @pytest.fixture
 def impatient(node, remote):
     """A caller, a callee that soon gives up, and its port."""
-    caller = remote(peer_timeout=60, env={"UCX_TCP_PORT_RANGE": PORTS[0]})
-    callee = remote(peer_timeout=0.6, env={"UCX_TCP_PORT_RANGE": PORTS[1]})
-    callee.run(greet, node.listen().address)  # So its UCX worker outlasts the caller's link.
+    caller = remote(peer_timeout=60)
+    callee = remote(peer_timeout=0.6)
+    callee.run(greet, node.listen().address)
     return caller, callee, callee.run(listen)
 
 

@@ -9,8 +9,6 @@ import pytest
 import towline
 from harness import LARGE, listening, outcome, pattern, same, within
 
-pytestmark = pytest.mark.each_ucx
-
 either_way = pytest.mark.parametrize("way", ["listener", "address"])
 
 

@@ -19,8 +19,6 @@ from harness import (
     within,
 )
 
-pytestmark = pytest.mark.each_ucx
-
 HOLDS = {
     "recv": lambda peer: peer.recv(),
     "send": lambda peer: peer.send(pattern(LARGE)),

@@ -108,7 +108,6 @@ def test_nodes_that_come_and_go_leave_no_descriptor_or_thread(spawn, link):
         assert min(counts[-3:]) <= max(counts[:3])
 
 
-@pytest.mark.each_ucx
 def test_two_hundred_peers_at_once(remote, link):
     def raise_limit(side):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -136,7 +135,6 @@ def test_two_hundred_peers_at_once(remote, link):
         client.hear()
 
 
-@pytest.mark.each_ucx
 @pytest.mark.parametrize("short", ["client", "server"])
 def test_running_out_of_descriptors_names_the_cure_and_passes(remote, link, short):
     def connect(side):
@@ -184,7 +182,6 @@ def test_node_and_listener_without_descriptors_name_the_cure(spawn):
     assert spawn(starve).join()
 
 
-@pytest.mark.each_ucx
 def test_idle_node_uses_no_cpu(node, remote):
     def idle(side):
         peers = [side.peer] + [side.node.connect(address).wait() for _ in range(9)]

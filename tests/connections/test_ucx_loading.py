@@ -1,93 +1,144 @@
-"""Which UCX is loaded, and what happens when there are two."""
+"""Which UCX a node loads on a host with RDMA ports, and what it does when UCX cannot start.
+
+The ports are stand-ins, so every peer here ends on TCP. tests/rdma has those that can use verbs.
+"""
 
 import ctypes
 import os
+import resource
 
 import pytest
 
 import towline
-from harness import LARGE, outcome, pattern, same
+from harness import LARGE, MiB, pattern, same
+from harness.confinement import drop_root
 from harness.system import loaded
-from harness.ucx import system_library, wheel_library
+from harness.ucx import stand_in_ports, system_library, wheel_library
+from harness.verbs import record_warnings
 
 needs_two = pytest.mark.skipif(not system_library(), reason="needs a system UCX beside the wheel's")
+WHEEL = os.path.realpath(wheel_library())
 
 
-def talk_to_itself(parent, preload=None, **options):
-    """Gives the error's text, if any, and the copies of UCX in the process."""
-    if preload:
-        ctypes.CDLL(preload)
-    try:
-        with towline.Node(transports="tcp", **{"ucx": "MAX_RNDV_RAILS=1", **options}) as node:
-            send = node.connect(node.listen().address).wait().send(pattern(LARGE))
-            assert same(node.recv().wait().data, pattern(LARGE))
+def talk(before=None, **options):
+    """Connects three times. Gives the one warning, and the copies of UCX in the process."""
+    warning = record_warnings()
+    if before:
+        before()
+    with towline.Node() as callee, towline.Node(**options) as caller:
+        address = callee.listen().address
+        for _ in range(3):
+            peer = caller.connect(address).wait()
+            send = peer.send(pattern(LARGE))
+            assert same(callee.recv().wait().data, pattern(LARGE))
             send.wait()
-    except (towline.Error, ValueError) as error:
-        return str(error), loaded("libucp")
-    return None, loaded("libucp")
+            assert peer.transports == [("tcp", "lo")]
+        texts = warning(count=2)
+    causes = {text.partition("is reached over TCP in place of RDMA: ")[2] for text in texts}
+    assert len(texts) == 2 and len(causes) == 1, texts
+    return causes.pop(), loaded("libucp")
 
 
-def choosing(library):
-    return {"TOWLINE_UCX_LIBRARY": library}
+@pytest.fixture
+def with_ports(spawn, tmp_path):
+    def with_ports(function, library=None, **env):
+        options = stand_in_ports(tmp_path)
+        options["env"] |= {"TOWLINE_UCX_LIBRARY": library, **env}
+        return spawn(lambda _: function(), **options).join()
+
+    return with_ports
 
 
-def test_variable_chooses_the_library(spawn):
-    error, libraries = spawn(talk_to_itself, env=choosing(wheel_library())).join()
-    assert (error, libraries) == (None, {os.path.realpath(wheel_library())})
+def test_host_without_rdma_ports_loads_no_ucx_whatever_its_settings(spawn):
+    def run(_):
+        with towline.Node(transports="tcp,rdma", ucx={"TLS": "tcp"}) as node:
+            return node.connect(node.listen().address).wait().transports, loaded("libuc")
+
+    assert spawn(run).join() == ([("tcp", "lo")], set())
+
+
+def test_ucx_without_verbs_leaves_tcp(with_ports):
+    cause, libraries = with_ports(talk, wheel_library())
+    assert "UCX could not start on mlx5_0:1" in cause and "towline doctor" in cause
+    assert libraries == {WHEEL}
 
 
 @needs_two
-def test_system_library_is_preferred_to_the_wheel(spawn):
-    error, [library] = spawn(talk_to_itself, env=choosing(None)).join()
-    assert error is None
-    assert library != os.path.realpath(wheel_library())
+def test_system_library_is_preferred_to_the_wheel(with_ports):
+    _, [library] = with_ports(talk)
+    assert library != WHEEL
 
 
-def test_missing_library_is_an_error_that_names_it(spawn, tmp_path):
-    missing = str(tmp_path / "libucp.so.0")
-    error, libraries = spawn(talk_to_itself, env=choosing(missing)).join()
-    assert missing in error
+def test_missing_library_leaves_tcp_and_is_named(with_ports):
+    cause, libraries = with_ports(talk, "/nowhere/libucp.so.0")
+    assert "/nowhere/libucp.so.0" in cause and "libucx0" in cause
     assert not libraries
 
 
-def test_library_that_something_else_has_loaded_is_the_one_used(spawn):
-    error, libraries = spawn(talk_to_itself, wheel_library(), env=choosing(None)).join()
-    assert (error, libraries) == (None, {os.path.realpath(wheel_library())})
+def test_missing_library_is_an_error_if_either_side_allows_only_rdma(with_ports):
+    def run():
+        for ours, theirs in ("rdma", "tcp,rdma"), ("tcp,rdma", "rdma"):
+            with towline.Node(transports=ours) as a, towline.Node(transports=theirs) as b:
+                op = a.connect(b.listen().address)
+                with pytest.raises(towline.Unsupported, match=r"/nowhere/libucp.*libucx0"):
+                    op.wait()
+
+    with_ports(run, "/nowhere/libucp.so.0")
+
+
+def test_library_that_something_else_has_loaded_is_the_one_used(with_ports):
+    assert with_ports(lambda: talk(lambda: ctypes.CDLL(WHEEL)))[1] == {WHEEL}
 
 
 @needs_two
-def test_choice_of_a_second_library_is_ignored_or_names_both(spawn):
-    child = spawn(talk_to_itself, system_library(), env=choosing(wheel_library()))
-    error, [library] = child.join()
-    assert error is None or (wheel_library() in error and os.path.dirname(library)[4:] in error)
-
-
-@needs_two
-@pytest.mark.parametrize("newer", ["server", "client"])
-def test_peers_with_different_versions_talk_or_are_told_why_not(remote, newer):
-    def connect(side):
-        op = side.node.connect(address, timeout=5)
-        if outcome(op):
-            return str(op.exception())
-        op.result().send(pattern(LARGE)).wait()
-        return None
-
-    server, client = (
-        remote(transports="tcp", env=choosing(wheel_library() if role == newer else None))
-        for role in ("server", "client")
+def test_choice_of_a_second_library_names_both(with_ports):
+    cause, [library] = with_ports(
+        lambda: talk(lambda: ctypes.CDLL(system_library())), wheel_library()
     )
-    address = server.run(lambda side: side.node.listen().address)
-    server.run(lambda side: setattr(side, "op", side.node.recv()))
-    if error := client.run(connect):
-        assert "UCX" in error
-        assert "TOWLINE_UCX_LIBRARY" in error
-    else:
-        assert server.run(lambda side: same(side.op.wait().data, pattern(LARGE)))
+    assert wheel_library() in cause and os.path.dirname(library)[4:] in cause
 
 
-@pytest.mark.each_ucx
-def test_raw_settings_reach_ucx(spawn):
-    error, _ = spawn(lambda parent: talk_to_itself(parent, ucx={"RNDV_THRESH": "8k"})).join()
-    assert error is None
-    error, _ = spawn(lambda parent: talk_to_itself(parent, ucx={"RNDV_THRESH": "soon"})).join()
-    assert "RNDV_THRESH" in error
+def test_setting_that_ucx_refuses_is_named(with_ports):
+    assert "RNDV_THRESH=soon" in with_ports(lambda: talk(ucx={"RNDV_THRESH": "soon"}))[0]
+
+
+def test_low_memlock_limit_leaves_tcp(with_ports):
+    def confine():
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (MiB, MiB))
+        drop_root()
+
+    cause, libraries = with_ports(lambda: talk(confine), TOWLINE_TOKEN="sesame")
+    assert "ulimit -l unlimited" in cause and not libraries
+
+
+def test_child_that_was_forked_after_ucx_had_started_uses_tcp(with_ports):
+    def run():
+        talk()
+        if not (child := os.fork()):
+            try:
+                os._exit("forked" not in talk()[0])
+            finally:
+                os._exit(2)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert with_ports(run) == 0
+
+
+@pytest.mark.parametrize(
+    ("variable", "options", "offered"),
+    [
+        ("lo", {}, False),
+        (" ^mlx5_0\r", {}, False),
+        ("lo, mlx5_0:1", {}, True),
+        ("all", {}, True),
+        ("lo", {"interfaces": "mlx5_0"}, True),
+        ("all", {"interfaces": "mlx5_0", "ucx": {"NET_DEVICES": "mlx5_0:2"}}, False),
+    ],
+)
+def test_net_devices_chooses_the_rdma_ports(with_ports, variable, options, offered):
+    def run():
+        with towline.Node(**options) as node:
+            node.connect(node.listen().address).wait()
+        return bool(loaded("libucp"))
+
+    assert with_ports(run, UCX_NET_DEVICES=variable, TOWLINE_INTERFACES=None) == offered

@@ -11,7 +11,7 @@ bundle=$work/towline-cuda
 
 mkdir -p "$bundle/tests" "$(dirname "$file")"
 "$python" -m pip wheel --quiet --disable-pip-version-check --wheel-dir "$bundle/wheels" \
-    . pytest pytest-timeout
+    '.[cuda]' pytest pytest-timeout
 cp -r pyproject.toml bench "$bundle"
 cp -r tests/conftest.py tests/harness tests/cuda "$bundle/tests"
 mv "$bundle/tests/cuda/run.sh" "$bundle/run"

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,8 @@ REAL = os.environ.get("TOWLINE_TEST_GPU") == "1"
 collect_ignore = [] if REAL else ["test_gpu_libraries.py"]
 
 
-@pytest.fixture(scope="session")
-def stand_in_path(tmp_path_factory):
+def build_stand_in(folder):
     """UCX finds the driver and NVML by their names, among the libraries that are loaded."""
-    folder = tmp_path_factory.mktemp("driver")
     path, nvml = folder / "libcuda.so.1", folder / "libnvidia-ml.so.1"
     for library, source, *needs in (nvml, "nvml"), (path, "stand_in", nvml):
         sources = Path(__file__).parent.glob(f"{source}*.c")
@@ -24,7 +23,18 @@ def stand_in_path(tmp_path_factory):
     return str(path)
 
 
+@pytest.fixture(scope="session")
+def stand_in_path(tmp_path_factory):
+    """tests/rdma/run.sh builds it beforehand, since compiling is slow in its guest."""
+    built = os.environ.get("TOWLINE_TEST_STAND_IN")
+    return built or build_stand_in(tmp_path_factory.mktemp("driver"))
+
+
 @pytest.fixture(autouse=True)
 def _driver(request, monkeypatch):
     if not REAL:
         monkeypatch.setenv("TOWLINE_CUDA_LIBRARY", request.getfixturevalue("stand_in_path"))
+
+
+if __name__ == "__main__":
+    print(build_stand_in(Path(sys.argv[1])))

@@ -15,9 +15,7 @@ import towline
 from harness import pattern
 from towline._bench.cuda import Memory, call, driver
 
-every_path = pytest.mark.parametrize(
-    "link", ["ipc", "shm", "ring", "tcp", "rendezvous"], indirect=True
-)
+every_path = pytest.mark.parametrize("link", ["ipc", "shm", "ring", "tcp", "rdma"], indirect=True)
 main_paths = pytest.mark.parametrize("link", ["ipc", "shm", "tcp"], indirect=True)
 stand_in = pytest.mark.stand_in
 

@@ -14,7 +14,7 @@ import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern
 from harness.verbs import PACKET, counting, registrations, ucx_minor
 
-pytestmark = [only("rdma"), stand_in, pytest.mark.usefixtures("link")]
+pytestmark = [only("rdma"), stand_in, pytest.mark.newer_ucx, pytest.mark.usefixtures("link")]
 
 SIZE = 5 * MiB
 STAGED, DIRECT = (SIZE, 0), (0, SIZE)

@@ -1,6 +1,7 @@
 """UCX's CUDA IPC. Both ends are children, so that they load the wheel's UCX, which has CUDA."""
 
 import ctypes
+import glob
 import itertools
 
 import numpy as np
@@ -20,6 +21,7 @@ from gpu_kit import (
 
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern, ucx
+from harness.system import loaded
 
 pytestmark = [only("ipc"), pytest.mark.usefixtures("link")]
 
@@ -86,6 +88,35 @@ def test_any_shape_arrives_by_ipc(neighbours):
         move(lender, borrower, source, into, seed)
     for side in lender, borrower:
         assert side.run(lambda side: side.node.stats()["gpu_ipc_bytes"]) == 7 * SIZE
+
+
+@pytest.mark.parametrize("asked", [None, "yes"])
+def test_ucx_rewrites_libc_only_for_rdma_or_on_request(neighbours, asked):
+    """Its memory hooks can crash other threads as they are installed."""
+
+    def look(_):
+        libc = ctypes.CDLL("libc.so.6")
+        libc.getenv.restype = ctypes.c_char_p
+        return ctypes.string_at(libc.munmap, 16), libc.getenv(b"UCX_MEM_EVENTS")
+
+    sides = neighbours({"UCX_MEM_EVENTS": asked})
+    before, _ = sides[0].run(look)
+    move(*sides)
+    after, variable = sides[0].run(look)
+    assert sides[0].run(lambda _: loaded("libucp"))
+    assert (after != before) == bool(asked or glob.glob("/sys/class/infiniband/*/ports/*"))
+    assert variable == (asked and asked.encode())
+
+
+@stand_in
+@pytest.mark.parametrize("end", [0, 1], ids=["exporter", "importer"])
+def test_buffers_move_with_two_copies_if_a_side_has_no_ucx(neighbours, end):
+    envs = [{}, {}]
+    envs[end]["TOWLINE_UCX_LIBRARY"] = "/nowhere/libucp.so.0"
+    sides = neighbours(*envs)
+    move(*sides)
+    assert copies(*sides) == 2 + 3
+    assert sides[0].run(lambda side: side.node.stats()["gpu_ipc_bytes"]) == SIZE
 
 
 @stand_in

@@ -25,7 +25,7 @@ from gpu_kit import (
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern
 
-every_path = pytest.mark.parametrize("link", ["ipc", "shm", "ring", "tcp", "rma"], indirect=True)
+every_path = pytest.mark.parametrize("link", ["ipc", "shm", "ring", "tcp"], indirect=True)
 
 
 def expose(side, name, where, size):
@@ -38,7 +38,7 @@ def shuffled(blocks, length):
     return np.column_stack([np.arange(blocks) * length, order * length, np.full(blocks, length)])
 
 
-@every_path
+@pytest.mark.parametrize("link", ["ipc", "shm", "ring", "tcp", "rdma"], indirect=True)
 def test_blocks_move_between_any_two_kinds_of_memory(connected):
     peer, other = connected()
     kinds = ["host", "gpu", "mixed"]

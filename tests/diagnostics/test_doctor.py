@@ -17,7 +17,7 @@ import towline
 from harness import descriptors, eventually, require, within
 from harness.confinement import NOBODY, drop_root, forbid_cross_process_copies, yama_stand_in
 from harness.system import loaded
-from harness.ucx import system_library, wheel_library
+from harness.ucx import stand_in_ports, system_library, wheel_library
 from towline import _cli
 
 COMMAND = [sys.executable, "-m", "towline", "doctor"]
@@ -71,7 +71,6 @@ def limit(which, soft, hard=None):
     return lambda: resource.setrlimit(which, (soft, hard or resource.getrlimit(which)[1]))
 
 
-@pytest.mark.each_ucx
 def test_healthy_machine_passes_over_both_links(doctor):
     findings = doctor()
     check(findings["single-copy"], "ok", "allowed")
@@ -82,12 +81,14 @@ def test_healthy_machine_passes_over_both_links(doctor):
 
 def test_text_gives_each_finding_and_its_cure(monkeypatch):
     monkeypatch.setenv("COLUMNS", "1000")
-    monkeypatch.setenv("TOWLINE_UCX_LIBRARY", "/nowhere/libucp.so.0")
+    monkeypatch.setenv("TOWLINE_TRANSPORTS", "shm,rdma")
     done = subprocess.run(COMMAND, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (1, "")
-    assert re.search(r"^failed +ucx +.*/nowhere/libucp.*\n +Cure: .+", done.stdout, re.MULTILINE)
+    assert re.search(
+        r"^failed +rdma-ports +.*no RDMA port.*\n +Cure: .+", done.stdout, re.MULTILINE
+    )
     assert re.search(r"^ok +test-shm ", done.stdout, re.MULTILINE)
-    assert done.stdout.endswith(f"towline {towline.__version__} has failed: ucx.\n")
+    assert done.stdout.endswith(f"towline {towline.__version__} has failed: rdma-ports.\n")
 
 
 def test_json_is_not_mixed_with_the_log_of_ucx(monkeypatch):
@@ -124,7 +125,7 @@ def test_wrong_setting_is_a_finding(doctor):
 def test_only_allowed_transports_are_tried(doctor):
     findings = doctor(env={**SHM_ALONE, "TOWLINE_UCX_LIBRARY": "/nowhere/libucp.so.0"})
     assert "test-shm" in findings
-    assert "test-tcp" not in findings
+    assert not {"test-tcp", "ucx"} & set(findings)
     findings = doctor(env={"TOWLINE_TRANSPORTS": "tcp"})
     assert {"test-shm", "single-copy", "test-tcp"} & set(findings) == {"test-tcp"}
 
@@ -150,8 +151,8 @@ def test_ucx_of_another_library_is_shared(doctor):
 @pytest.mark.skipif(not system_library(), reason="needs a system UCX beside the wheel's")
 def test_choice_against_the_ucx_of_another_library_names_both(doctor):
     env = {"TOWLINE_UCX_LIBRARY": wheel_library()}
-    findings = doctor(lambda: ctypes.CDLL(system_library()), env=env, works=False)
-    check(findings["ucx"], "failed", wheel_library())
+    findings = doctor(lambda: ctypes.CDLL(system_library()), env=env)
+    check(findings["ucx"], "warning", wheel_library())
     assert "/libucs.so" in findings["ucx"]["text"]
 
 
@@ -176,7 +177,7 @@ BROKEN = {
 
 
 @pytest.mark.parametrize("how", BROKEN)
-def test_broken_ucx_fails_and_the_rest_is_examined(doctor, tmp_path, how):
+def test_broken_ucx_is_a_warning_and_the_rest_is_examined(doctor, tmp_path, how):
     content, said = BROKEN[how]
     library = tmp_path / "libucp.so.0"
     if isinstance(content, bytes):
@@ -184,10 +185,10 @@ def test_broken_ucx_fails_and_the_rest_is_examined(doctor, tmp_path, how):
     elif content:
         compile_library(library, content)
     env = {"TOWLINE_UCX_LIBRARY": str(library), "TOWLINE_PEER_TIMEOUT": "2"}
-    findings = doctor(env=env, works=False)
-    check(findings["ucx"], "failed", said, "TOWLINE_TRANSPORTS=shm")
+    findings = doctor(env=env)
+    check(findings["ucx"], "warning", said, "TOWLINE_TRANSPORTS=shm,tcp")
     assert str(library) in findings["ucx"]["text"]
-    check(findings["test-shm"], "ok")
+    check(findings["test-tcp"], "ok")
 
 
 def test_no_child_outlives_a_killed_doctor(tmp_path, monkeypatch):
@@ -200,25 +201,13 @@ def test_no_child_outlives_a_killed_doctor(tmp_path, monkeypatch):
             assert process.stderr.read() == b""  # The child has this pipe too.
 
 
-@pytest.mark.each_ucx
-@pytest.mark.parametrize(
-    ("name", "value", "said"),
-    [("TOWLINE_UCX", "RNDV_THRESH=soon", "RNDV_THRESH"), ("UCX_TLS", "pigeon", "UCX could not")],
-)
-def test_setting_that_ucx_refuses_is_a_finding(doctor, name, value, said):
-    findings = doctor(env={name: value}, works=False)
-    check(findings["ucx"], "ok")
-    check(findings["devices"], "failed", said, "UCX_")
-
-
-@pytest.mark.each_ucx
 def test_devices_are_listed_and_only_loopback_is_used(doctor, network):
     host, _ = network.two_hosts()
     findings = doctor(host=host)
     check(findings["devices"], "ok")
     assert sorted(findings["devices"]["text"].split(", ")) == ["tcp/eth0", "tcp/lo"]
-    findings = doctor(host=host, env={"TOWLINE_UCX": "NET_DEVICES=eth0"})
-    assert findings["devices"]["text"] == "tcp/eth0"
+    findings = doctor(host=host, env={"TOWLINE_INTERFACES": "lo"})
+    check(findings["devices"], "note", "tcp/lo: none")
     check(findings["test-tcp"], "ok", "tcp/lo")
 
 
@@ -235,19 +224,9 @@ def doctor_with_ports(doctor, tmp_path):
     """The doctor, on a host whose card mlx5_0 has a port in each of the `states`."""
 
     def doctor_with_ports(states, before=None, *, works=True, **env):
-        tmp_path.chmod(0o755)
-        (tmp_path / "net").mkdir(exist_ok=True)
-        for number, state in enumerate(states, 1):
-            port = tmp_path / f"infiniband/mlx5_0/ports/{number}"
-            port.mkdir(parents=True, exist_ok=True)
-            (port / "state").write_text(f"{state}\n")
-        script = (
-            'mount --bind /sys/class/net "$0/net" && mount --rbind "$0" /sys/class && exec "$@"'
-        )
-        prefix = ["unshare", "--mount", "sh", "-c", script, str(tmp_path)]
-        require(*prefix, "true")
-        env = {"TOWLINE_INTERFACES": "lo,mlx5_0", "TOWLINE_TRANSPORTS": "tcp,rdma", **env}
-        return doctor(before, works=works, prefix=prefix, env=env)
+        options = stand_in_ports(tmp_path, states)
+        options["env"] |= env
+        return doctor(before, works=works, **options)
 
     return doctor_with_ports
 
@@ -276,9 +255,21 @@ def test_memlock_limit_that_rules_rdma_out_is_explained(doctor_with_ports):
 def test_rdma_ports_that_are_not_active_are_explained(doctor_with_ports):
     findings = doctor_with_ports(["2: INIT", "1: DOWN"], works=False, TOWLINE_TRANSPORTS="rdma")
     states = "mlx5_0:1 is INIT, mlx5_0:2 is DOWN"
-    check(findings["rdma-ports"], "warning", f"{states}, so RDMA has no port", "subnet manager")
-    check(findings["devices"], "failed", states)
+    check(findings["rdma-ports"], "failed", f"{states}, so RDMA has no port", "subnet manager")
     assert "rdma" not in findings
+
+
+def test_missing_ucx_fails_where_rdma_is_the_only_way_to_other_hosts(doctor_with_ports):
+    env = {"TOWLINE_UCX_LIBRARY": "/nowhere/libucp.so.0", "TOWLINE_TRANSPORTS": "rdma"}
+    check(doctor_with_ports(["4: ACTIVE"], works=False, **env)["ucx"], "failed", "libucx0")
+
+
+def test_filter_that_kills_a_process_that_starts_ucx_is_named(doctor_with_ports):
+    def confine():
+        forbid_cross_process_copies(kill=True)
+
+    findings = doctor_with_ports(["4: ACTIVE"], confine, UCX_MODULES="all")
+    check(findings["rdma"], "warning", "seccomp", "UCX_MODULES=^cma")
 
 
 def test_filter_that_forbids_copies_is_named_and_messages_still_pass(doctor):
@@ -296,8 +287,6 @@ def test_filter_that_kills_for_copies_fails_until_its_cure_is_applied(doctor):
     check(findings["test-shm"], "failed", "Bad system call")
     findings = doctor(confine, env={"TOWLINE_SINGLE_COPY": "off"})
     check(findings["single-copy"], "note", "turned off")
-    findings = doctor(confine, works=False, env={"UCX_MODULES": "all"})
-    check(findings["devices"], "failed", "seccomp", "UCX_MODULES=^cma")
 
 
 def test_process_that_changed_its_user_is_told_how_to_allow_copies(doctor):

@@ -3,9 +3,12 @@
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import subprocess
 from pathlib import Path
+
+from harness.checks import eventually
 
 DEVICES = ["rxe0", "rxe1"]
 PACKET = 4096  # The most bytes that one carries.
@@ -41,9 +44,29 @@ def counting():
     sent.update({device: packets(device) - before[device] for device in DEVICES})
 
 
+def _resources(kind, pid):
+    rows = json.loads(subprocess.check_output(["rdma", "--json", "resource", "show", kind]))
+    # A row's "pid" is that of the thread that made it.
+    return [row for row in rows if Path(f"/proc/{pid}/task/{row.get('pid')}").exists()]
+
+
 def registrations(pid):
     """The kernel's list of what a process has registered: {(device, key): bytes}."""
-    rows = json.loads(subprocess.check_output(["rdma", "--json", "resource", "show", "mr"]))
-    # A row's "pid" is that of the thread that registered.
-    rows = [row for row in rows if Path(f"/proc/{pid}/task/{row.get('pid')}").exists()]
-    return {(row["ifname"], row["rkey"]): row["mrlen"] for row in rows}
+    return {(row["ifname"], row["rkey"]): row["mrlen"] for row in _resources("mr", pid)}
+
+
+def queue_pairs(pid):
+    return len(_resources("qp", pid))
+
+
+def record_warnings():
+    """For a child. Gives a function that waits for `count` of towline's warnings about RDMA."""
+    texts, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: texts.append(record.getMessage())
+    logging.getLogger("towline").addHandler(handler)
+
+    def warnings(count=1):
+        eventually(lambda: sum("RDMA" in text for text in texts) >= count)
+        return [text for text in texts if "RDMA" in text]
+
+    return warnings

@@ -139,7 +139,6 @@ def play(seed, seconds, folder):
     shutil.rmtree(folder)
 
 
-@pytest.mark.each_ucx
 @pytest.mark.timeout(SOAK + 90)
 def test_chaos(tmp_path):
     first = int(os.environ.get("TOWLINE_SEED", random.randrange(10**9) if SOAK else 1))

@@ -13,8 +13,6 @@ import pytest
 import towline
 from harness import EAGER, LARGE, KiB, eventually, outcome, pattern, same, within
 
-pytestmark = pytest.mark.each_ucx
-
 
 def lose_with_a_message(peer, other):
     other.freeze()

@@ -27,7 +27,6 @@ def small(link, new_node):
     return new_node(unexpected_limit=LIMIT)
 
 
-@pytest.mark.each_ucx
 @pytest.mark.parametrize(("size", "count"), [(0, 50_000), (KiB, 20_000), (EAGER, 2000)])
 def test_flood_is_held_back_and_then_arrives_whole(connected, small, size, count):
     peer, other = connected(to=small)

@@ -12,7 +12,7 @@ import pytest
 import towline
 from harness import MiB, every_path, outcome, pattern, same, shrunk
 
-pytestmark = [pytest.mark.each_ucx, every_path]
+pytestmark = every_path
 
 SIZE = shrunk(24 * MiB)
 PEER_TIMEOUT = 0.4

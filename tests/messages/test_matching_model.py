@@ -122,7 +122,6 @@ class Model:
         assert stats["posted_receives"] == len(self.posted)
 
 
-@pytest.mark.each_ucx
 @pytest.mark.parametrize("seed", range(6))
 def test_matching_follows_the_model(node, connected, seed):
     model = Model(node, dict(connected() for _ in range(2)), seed)

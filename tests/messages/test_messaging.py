@@ -23,8 +23,6 @@ from harness import (
     within,
 )
 
-pytestmark = pytest.mark.each_ucx
-
 
 def post(side, messages):
     """Sends a pattern for each (tag, size), and returns once the receiver holds them all."""

@@ -33,7 +33,6 @@ def receive_each(peer, sizes):
 
 
 @pytest.mark.heavy
-@pytest.mark.each_ucx
 @every_path
 def test_sizes_around_every_threshold(connected):
     peer, other = connected()
@@ -59,7 +58,7 @@ def test_empty_messages_keep_their_tags(pair):
         assert (message.tag, message.size, bytes(message.data)) == (tag, 0, b"")
 
 
-@only("rendezvous")
+@only("rdma")
 def test_message_that_is_registered_in_two_extents(connected):
     peer, other = connected()
     other.start(send_each, [65 * MiB])

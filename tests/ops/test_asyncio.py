@@ -139,7 +139,7 @@ def test_loops_in_turn_share_one_op_and_leave_nothing(pair):
         return weakref.ref(asyncio.get_running_loop())
 
     run(uvloop.new_event_loop, asyncio.sleep(0))  # libuv keeps a pipe for good.
-    arrive(pair, b"so does UCX, for each direction")
+    arrive(pair, b"so does the link, for each direction")
     drain(pair[0])
     gc.collect()
     before, loops = descriptors(), []

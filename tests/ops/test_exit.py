@@ -169,7 +169,6 @@ def handlers():
     return found
 
 
-@pytest.mark.each_ucx
 @pytest.mark.parametrize("own_handlers", [False, True])
 def test_signal_handlers_stay_the_programs(node, spawn, own_handlers):
     def program(parent, address):

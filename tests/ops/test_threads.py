@@ -18,7 +18,6 @@ def in_threads(function, count=8):
         return list(pool.map(function, range(count)))
 
 
-@pytest.mark.each_ucx
 @every_path
 def test_eight_threads_share_one_peer(connected):
     def echo(peer, tag):
@@ -74,7 +73,6 @@ def test_closing_a_node_wakes_every_waiter(pair, node):
     assert in_threads(wait_or_close) == [towline.Closed] * 7 + [None]
 
 
-@pytest.mark.each_ucx
 @pytest.mark.parametrize(("longest", "count"), [(200e-6, 4000), (4e-3, 300)], ids=["spin", "nap"])
 def test_message_that_arrives_as_its_waiter_falls_asleep_wakes_it(
     connected, new_node, longest, count

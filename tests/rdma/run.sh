@@ -4,7 +4,7 @@
 #
 #   tests/rdma/run.sh [PYTEST ARGUMENTS]
 #
-# It takes PYTHON (.venv/bin/python), CORES (1), LIMIT (3600 seconds), and the variables that
+# It takes PYTHON (.venv/bin/python), CORES (1), LIMIT (3600 seconds), CI, and the variables that
 # start with TOWLINE_ or UCX_. docs/hardware.md has the rest.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -58,20 +58,36 @@ if ! "${pytest[@]}" --collect-only >"$guest/collected" 2>&1; then
     cat "$guest/collected" >&2
     exit 2
 fi
+TOWLINE_TEST_STAND_IN=$("$python" tests/cuda/conftest.py "$guest")
+export TOWLINE_TEST_STAND_IN
 
 {
-    declare -p PATH PYTHONPYCACHEPREFIX PYTEST_DISABLE_PLUGIN_AUTOLOAD "${!TOWLINE_@}" "${!UCX_@}"
+    declare -p PATH PYTHONPYCACHEPREFIX PYTEST_DISABLE_PLUGIN_AUTOLOAD "${!TOWLINE_@}" "${!UCX_@}" \
+        ${CI+CI}
     printf 'cd %q && exec' "$PWD"
     printf ' %q' "${pytest[@]}"
 } >"$guest/command"
 printf %s "$guest" >"$guest/place"
 rm -f "$guest/status"
 
+kernel_options=(
+    console=ttyS0 loglevel=3 panic=-1
+    # None of these protections and self-tests matters here, and each costs time.
+    mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off audit=0
+    apparmor=0 cgroup_disable=memory cryptomgr.notests nowatchdog
+    # QEMU reuses translated code only at the same address.
+    norandmaps
+    # Any other clock costs a system call and an emulated device for each reading.
+    tsc=reliable clocksource=tsc
+    # QEMU emulates `rep movs` and `rep stos` more slowly than the kernel's plain loops.
+    clearcpuid=rep_good
+)
+
 # A processor without AVX is quicker to emulate. QEMU ends with this script, however that ends.
 setpriv --pdeathsig TERM timeout --foreground "${LIMIT:-3600}" qemu-system-x86_64 \
     -accel tcg -cpu Nehalem -smp "${CORES:-1}" -m 3G -nodefaults -nic none -no-reboot \
     -display none -serial stdio -kernel "$work/vmlinuz" -initrd "$work/initramfs" \
-    -append 'console=ttyS0 loglevel=3 panic=-1 mitigations=off init_on_alloc=0 cryptomgr.notests norandmaps' \
+    -append "${kernel_options[*]}" \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     -virtfs "local,path=${guest//,/,,},mount_tag=guest,security_model=none" </dev/null || true
 

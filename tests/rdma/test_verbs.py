@@ -15,6 +15,7 @@ import pytest
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern, same
 from harness.confinement import drop_root
+from harness.system import listening
 from harness.verbs import PACKET, counting, registrations, ucx_minor
 
 pytestmark = [only("rdma"), pytest.mark.usefixtures("link")]
@@ -261,33 +262,23 @@ def test_buffers_past_the_memlock_limit_still_move(node, spawn):
     assert same(into, pattern(size, 3)) and node.stats()["one_sided_bytes"] == 0
 
 
-def test_memlock_limit_too_low_for_verbs_leaves_tcp(new_node, spawn):
-    def call(_, address):
-        lock_at_most(8 * MiB)
-        drop_root()
-        with towline.Node() as node, pytest.raises(towline.Unsupported, match="ulimit -l"):
-            node.connect(address).wait()
-        with towline.Node(transports="tcp,rdma") as node:
-            peer = node.connect(address).wait()
-            peer.send(pattern(MiB)).wait()
-            return peer.transports
+def test_ucx_opens_no_tcp_port_whatever_its_settings_allow(remote):
+    def run(side):
+        listener = side.node.listen()
+        peer = side.node.connect(listener.address).wait()
+        return peer.transports, [port for _, port in listening() if port != listener.port]
 
-    node = new_node(transports="tcp,rdma")
-    child = spawn(call, node.listen().address)
-    assert same(node.recv(timeout=60).wait().data, pattern(MiB))
-    assert child.join() == [("tcp", "lo")]
+    everything = {"TLS": "all", "NET_DEVICES": "lo,rail0,rxe0:1"}
+    for ucx in None, everything:
+        assert remote(transports="tcp,rdma", ucx=ucx).run(run) == ([("rc_verbs", "rxe0:1")], [])
 
 
-def test_connect_over_ports_that_drop_packets_times_out(pair, remote):
-    def call(side, address):
-        with pytest.raises(towline.Timeout, match="leave rdma out"):
-            side.node.connect(address, timeout=10).wait()
-        side.node.close().wait()
-
-    if ucx_minor() != 13:
-        pytest.skip("only UCX 1.13 can be made to drop rxe's datagrams")
-    owner, caller = [remote(env={"UCX_UD_VERBS_ETH_DGID_CHECK": "y"}) for _ in range(2)]
-    caller.run(call, owner.run(lambda side: side.node.listen().address))
+def test_ucx_settings_choose_the_transport_and_the_port(new_node):
+    ucx = {"TLS": "ud", "NET_DEVICES": "rxe1:1"}
+    ours, theirs = connect(new_node(ucx=ucx), new_node(ucx=ucx))
+    theirs.send(pattern(200 * KiB))
+    assert same(ours.recv().wait().data, pattern(200 * KiB))
+    assert ours.transports == [("ud_verbs", "rxe1:1")]
 
 
 @contextlib.contextmanager

@@ -5,8 +5,6 @@ import pytest
 
 from harness import pattern
 
-REAL_PATHS = ["shm", "ring", "tcp", "rendezvous", "rdma"]
-every_path = pytest.mark.parametrize("link", [*REAL_PATHS, "rma"], indirect=True)
 each_memory = pytest.mark.parametrize("memory", ["ordinary", "allocated"])
 
 

@@ -6,10 +6,10 @@ import random
 
 import numpy as np
 import pytest
-from region_kit import apply, each_memory, every_path, expose, filled, scatter
+from region_kit import apply, each_memory, expose, filled, scatter
 
 import towline
-from harness import KiB, MiB, only, outcome, pattern, same, shrunk, within
+from harness import KiB, MiB, every_path, only, outcome, pattern, same, shrunk, within
 
 
 def found(trio, buffer, **options):
@@ -53,7 +53,6 @@ def random_blocks(rng, local_size, remote_size):
     return list(zip(places(local_size), places(remote_size), lengths, strict=True))
 
 
-@pytest.mark.each_ucx
 @every_path
 @each_memory
 def test_random_batches_equal_plain_slicing(trio, memory, link):
@@ -222,7 +221,6 @@ def test_atomics_of_several_processes_lose_nothing(node, connected):
     assert sorted(old for other in others for old in other.hear()) == list(range(1500))
 
 
-@pytest.mark.each_ucx
 @every_path
 def test_all_bytes_are_there_when_the_notification_arrives(node, connected):
     shapes = [(1, 8), (3000, 100), (256, 16 * KiB), (1, 9 * MiB)] * shrunk(3)
@@ -304,7 +302,7 @@ def test_read_on_one_host_needs_nothing_of_the_owner(node, connected, memory):
     assert same(into, expected) and node.stats()["one_sided_bytes"] == 8 * MiB
 
 
-@only("rma")
+@only("rdma")
 def test_rdma_path_carries_reads_and_writes_and_leaves_atomics_to_the_owner(node, new_node):
     reader = new_node()
     node.expose("kv", memory := np.zeros(100, np.uint64), writable=True)

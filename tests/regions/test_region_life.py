@@ -10,7 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
-from region_kit import REAL_PATHS, each_memory, every_path, expose, filled, scatter
+from region_kit import each_memory, expose, filled, scatter
 
 import towline
 from harness import (
@@ -18,6 +18,7 @@ from harness import (
     MiB,
     descriptors,
     eventually,
+    every_path,
     only,
     outcome,
     pattern,
@@ -149,7 +150,7 @@ def test_more_regions_than_a_link_has_seals_can_be_read(pair, node):
     assert np.array_equal(copy, words)
 
 
-@pytest.mark.parametrize("link", ["rma", "rdma"], indirect=True)
+@only("rdma")
 def test_peers_are_served_while_a_large_region_is_registered(node, connected):
     peer, other = connected()
     other.run(
@@ -168,7 +169,7 @@ def test_peers_are_served_while_a_large_region_is_registered(node, connected):
     assert same(back, pattern(4 * MiB)) and node.stats()["one_sided_bytes"] == 8 * MiB
 
 
-@pytest.mark.parametrize("link", ["rma", "rdma"], indirect=True)
+@only("rdma")
 def test_region_that_closes_while_it_is_registered_ends_its_lookup(pair, node):
     region = node.expose("large", np.zeros(1000 * MiB, np.uint8))
     lookup = pair[1].region("large")
@@ -193,7 +194,6 @@ def hammer(side, size):
     return ends
 
 
-@pytest.mark.each_ucx
 @every_path
 @each_memory
 def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected, memory, link):
@@ -208,8 +208,8 @@ def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected,
         time.sleep(rng.uniform(0, 0.005))
         other.freeze()
         closing = region.close()
-        # What UCX has in hand, only the other side's answer or its loss can end.
-        if link not in ("shm", "ring", "tcp"):
+        # Only the other side's answer or its loss takes a key for RDMA from it.
+        if link == "rdma":
             other.thaw()
         with within(5):
             closing.wait()
@@ -241,8 +241,7 @@ def test_owner_killed_during_a_batch_gives_peer_lost(connected, memory, verb):
     assert outcome(getattr(kv, verb)(buffers[0])) is towline.PeerLost
 
 
-# UCX's emulation aborts the owner when it cannot answer a put. A card answers by itself.
-@pytest.mark.parametrize("link", REAL_PATHS, indirect=True)
+@every_path
 def test_close_ends_when_a_peer_is_killed_in_mid_access(node, connected):
     array = np.zeros(8 * MiB, np.uint8)
     region = node.expose("kv", array, writable=True)

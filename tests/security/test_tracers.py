@@ -9,6 +9,7 @@ import pytest
 
 from harness import require
 from harness.confinement import yama_stand_in
+from harness.ucx import stand_in_ports
 
 ANYONE = -1
 SPY = r"""
@@ -65,15 +66,16 @@ def trace(spy):
     return trace
 
 
-@pytest.mark.each_ucx
-def test_nobody_is_named_by_default_not_even_by_ucx(link, trace):
+def test_nobody_is_named_by_default(link, trace):
     assert trace(CONNECT, *yama_stand_in(1))[1] == set()
 
 
-def test_starway_names_nobody_when_it_loads_the_wheels_ucx(trace):
-    program = f"from towline.compat import starway\n{CONNECT}"
-    settings = {"STARWAY_USE_SYSTEM_UCX": "false", "TOWLINE_TRANSPORTS": "tcp"}
-    assert trace(program, *yama_stand_in(1), **settings)[1] == set()
+@pytest.mark.parametrize("loader", ["pass", "from towline.compat import starway"])
+def test_ucx_names_nobody_whether_a_node_or_starway_loads_it(trace, tmp_path, loader):
+    program = f"{loader}\n{CONNECT}\nassert 'libucp' in open('/proc/self/maps').read()"
+    ports = stand_in_ports(tmp_path)
+    settings = {"STARWAY_USE_SYSTEM_UCX": "false", **ports["env"]}
+    assert trace(program, *ports["prefix"], *yama_stand_in(1), **settings)[1] == set()
 
 
 def test_everyone_is_named_on_request(trace):

@@ -131,7 +131,6 @@ def test_member_with_another_token_is_refused_at_once(store, new_node):
         new_node(token="two").join(store).connect("a").wait()
 
 
-@pytest.mark.each_ucx
 def test_members_on_two_hosts(network, remote):
     def serve(side):
         side.store = towline.serve_store(":0", token="sesame")

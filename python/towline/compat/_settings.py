@@ -37,7 +37,7 @@ def node_options(settings: Mapping[str, str] | None = None) -> dict[str, Any]:
             "allow sm, or tcp and an interface that `ip link` lists"
         )
     if rdma_layers:
-        ucx["TLS"] = ",".join(rdma_layers + ["tcp"] * ("tcp" in (transports or ())))
+        ucx["TLS"] = ",".join(rdma_layers)
     return {"transports": transports, "interfaces": interfaces, "ucx": ucx or None}
 
 

@@ -1,39 +1,41 @@
 /* GPUDirect: UCX's get, between buffers on GPUs that the cards reach through nvidia_peermem.
  *
  * That needs no CUDA in UCX, and its CUDA transports stay off: with them, UCX would also pin every
- * region and message for the driver. So it cannot copy a GPU's bytes, and fails a get instead. */
+ * region and message for the driver. So UCX cannot fall back to copying a GPU's bytes, and fails
+ * the get instead. */
 #include "link/ucx/state.h"
 
-/* A key is this, and UCX's packed key. UCX trusts that blindly, hence the checksum. */
+/* A key is this header, and then UCX's packed key. UCX does not check that, so it has a checksum.
+ */
 typedef struct key_head {
     uint64_t address, size, checksum;
 } key_head;
 
-typedef struct gpu_place {
+typedef struct gpu_buffer {
     tow_list link;
     void *data;
     ucp_mem_h handle;
     size_t key_size;
     char key[];
-} gpu_place;
+} gpu_buffer;
 
-typedef struct fetching {
+typedef struct get_request {
     tow_ucx_link *link;
     tow_transfer *transfer;
     ucp_rkey_h key;
-} fetching;
+} get_request;
 
-static gpu_place *find(const tow_ucx_context *context, const void *data)
+static gpu_buffer *find(const tow_ucx_context *context, const void *data)
 {
-    TOW_LIST_EACH (entry, &context->gpu_places)
-        if (TOW_CONTAINER_OF(entry, gpu_place, link)->data == data)
-            return TOW_CONTAINER_OF(entry, gpu_place, link);
+    TOW_LIST_EACH (entry, &context->gpu_buffers)
+        if (TOW_CONTAINER_OF(entry, gpu_buffer, link)->data == data)
+            return TOW_CONTAINER_OF(entry, gpu_buffer, link);
     return NULL;
 }
 
-/* UCX reports success if no card could be asked at all. Its key begins with the set of those that
- * have the memory. */
-static ucs_status_t keep(tow_ucx_context *context, struct iovec where, ucp_mem_h handle)
+/* UCX also reports success if it has registered the memory with no card. Its packed key begins with
+ * a bit for each card that has it. */
+static ucs_status_t store_key(tow_ucx_context *context, struct iovec where, ucp_mem_h handle)
 {
     void *packed;
     size_t size;
@@ -43,25 +45,25 @@ static ucs_status_t keep(tow_ucx_context *context, struct iovec where, ucp_mem_h
     key_head head = {(uintptr_t)where.iov_base, where.iov_len, tow_hash(packed, size)};
     uint64_t cards;
     memcpy(&cards, packed, sizeof cards);
-    gpu_place *place = cards ? malloc(sizeof *place + sizeof head + size) : NULL;
-    if (place) {
-        *place =
-            (gpu_place){.data = where.iov_base, .handle = handle, .key_size = sizeof head + size};
-        memcpy(mempcpy(place->key, &head, sizeof head), packed, size);
-        tow_list_append(&context->gpu_places, &place->link);
+    gpu_buffer *buffer = cards ? malloc(sizeof *buffer + sizeof head + size) : NULL;
+    if (buffer) {
+        *buffer =
+            (gpu_buffer){.data = where.iov_base, .handle = handle, .key_size = sizeof head + size};
+        memcpy(mempcpy(buffer->key, &head, sizeof head), packed, size);
+        tow_list_append(&context->gpu_buffers, &buffer->link);
     }
     tow_ucx_api.ucp_rkey_buffer_release(packed);
-    return place ? UCS_OK : cards ? UCS_ERR_NO_MEMORY : UCS_ERR_UNSUPPORTED;
+    return buffer ? UCS_OK : cards ? UCS_ERR_NO_MEMORY : UCS_ERR_UNSUPPORTED;
 }
 
-static ucs_status_t enrol(tow_ucx_context *context, struct iovec where)
+static ucs_status_t register_buffer(tow_ucx_context *context, struct iovec where)
 {
     ucp_mem_h handle;
-    tow_ucx_forget_complaint();
+    tow_ucx_clear_warning();
     ucs_status_t result = tow_ucx_map(context->handle, where, UCS_MEMORY_TYPE_CUDA, &handle);
     if (result != UCS_OK)
         return result;
-    result = keep(context, where, handle);
+    result = store_key(context, where, handle);
     if (result != UCS_OK)
         tow_ucx_api.ucp_mem_unmap(context->handle, handle);
     return result;
@@ -70,27 +72,27 @@ static ucs_status_t enrol(tow_ucx_context *context, struct iovec where)
 static bool reach(tow_link *link, struct iovec where, struct iovec *key)
 {
     tow_ucx_context *context = ((tow_ucx_link *)link)->worker->context;
-    ucs_status_t result = find(context, where.iov_base) ? UCS_OK : enrol(context, where);
-    gpu_place *place = find(context, where.iov_base);
-    if (place)
-        *key = (struct iovec){place->key, place->key_size};
+    ucs_status_t result = find(context, where.iov_base) ? UCS_OK : register_buffer(context, where);
+    gpu_buffer *buffer = find(context, where.iov_base);
+    if (buffer)
+        *key = (struct iovec){buffer->key, buffer->key_size};
     else
         tow_set_error("the card cannot reach GPU memory (%s). Run `modprobe nvidia-peermem`, or "
                       "leave cuda out of the transports",
                       tow_ucx_explain(result));
-    return place;
+    return buffer;
 }
 
-void tow_ucx_forget_gpu_places(tow_ucx_context *context)
+void tow_ucx_forget_gpu_buffers(tow_ucx_context *context)
 {
-    for (tow_list *entry; (entry = tow_list_pop(&context->gpu_places));) {
+    for (tow_list *entry; (entry = tow_list_pop(&context->gpu_buffers));) {
         tow_ucx_api.ucp_mem_unmap(context->handle,
-                                  TOW_CONTAINER_OF(entry, gpu_place, link)->handle);
-        free(TOW_CONTAINER_OF(entry, gpu_place, link));
+                                  TOW_CONTAINER_OF(entry, gpu_buffer, link)->handle);
+        free(TOW_CONTAINER_OF(entry, gpu_buffer, link));
     }
 }
 
-static void end(fetching *one, ucs_status_t status)
+static void end(get_request *one, ucs_status_t status)
 {
     tow_ucx_link *link = one->link;
     tow_transfer *transfer = one->transfer;
@@ -114,19 +116,19 @@ static void on_fetched(void *request, ucs_status_t status, void *one)
     end(one, status);
 }
 
-static void post(fetching *one, uint64_t address)
+static void post(get_request *one, uint64_t address)
 {
     tow_ucx_link *link = one->link;
     tow_span *into = &one->transfer->span;
-    const gpu_place *place = find(link->worker->context, into->data);
+    const gpu_buffer *buffer = find(link->worker->context, into->data);
     ucp_request_param_t params = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL |
-                        (place ? UCP_OP_ATTR_FIELD_MEMH : 0),
+                        (buffer ? UCP_OP_ATTR_FIELD_MEMH : 0),
         .cb.send = on_fetched,
         .user_data = one,
-        .memory_type = place ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
-        .memh = place ? place->handle : NULL};
+        .memory_type = buffer ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
+        .memh = buffer ? buffer->handle : NULL};
     link->accesses++;
     link->worker->chunks++;
     void *request =
@@ -149,10 +151,10 @@ static void fetch(tow_link *base, tow_transfer *transfer, const void *key, size_
         tow_link_break(base, "it described its buffer wrongly");
         return;
     }
-    fetching *one = malloc(sizeof *one);
+    get_request *one = malloc(sizeof *one);
     ucs_status_t result = UCS_ERR_NO_MEMORY;
     if (one) {
-        *one = (fetching){.link = link, .transfer = transfer};
+        *one = (get_request){.link = link, .transfer = transfer};
         result = tow_ucx_api.ucp_ep_rkey_unpack(link->endpoint, (const char *)key + sizeof head,
                                                 &one->key);
     }

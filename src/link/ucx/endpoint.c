@@ -1,7 +1,7 @@
-/* A UCX link's life.
+/* Connecting and closing a UCX link.
  *
- * It always closes by force: that is the only thing that stops a transfer, and an orderly close has
- * been acknowledged by then. */
+ * An endpoint is always closed by force, since nothing else stops a transfer. In an orderly close,
+ * both sides have acknowledged everything by then. */
 #include "link/ucx/state.h"
 
 #include <errno.h>
@@ -14,7 +14,8 @@
 /* The socket's end-of-file can overtake the peer's last frames. */
 #define LAST_FRAMES_WAIT (100 * TOW_MS)
 
-/* A card is this, then the worker's address. UCX trusts an address blindly, hence the checksum. */
+/* A link address is this header, and then the worker's address. UCX does not check an address, and
+ * can crash on a damaged one, so it has a checksum. */
 typedef struct link_address_head {
     uint32_t major, minor;
     uint64_t key, checksum;
@@ -27,12 +28,6 @@ void tow_ucx_link_activate(tow_ucx_link *link)
     tow_poller_disarm(link->link.engine, link->link.poller);
 }
 
-void tow_ucx_link_set_connecting(tow_ucx_link *link, bool connecting)
-{
-    link->worker->connecting += (size_t)connecting - link->connecting;
-    link->connecting = connecting;
-}
-
 static void attend(tow_link *link)
 {
     tow_ucx_link_activate((tow_ucx_link *)link);
@@ -41,8 +36,8 @@ static void attend(tow_link *link)
 static void on_timer(tow_timer *timer)
 {
     tow_ucx_link *link = TOW_CONTAINER_OF(timer, tow_ucx_link, timer);
-    if (!link->link.closing && link->heard != link->heard_by_then) {
-        link->heard_by_then = link->heard;
+    if (!link->link.closing && link->heard != link->heard_at_timer) {
+        link->heard_at_timer = link->heard;
         tow_timer_start(link->link.engine, timer, link->timeout, on_timer);
         return;
     }
@@ -50,7 +45,7 @@ static void on_timer(tow_timer *timer)
     tow_ucx_link_activate(link);
 }
 
-/* Breaks the link once nothing has come for `patience`. */
+/* Breaks the link once nothing has come for `timeout`. */
 static void begin_ending(tow_ucx_link *link, uint64_t timeout, const char *why)
 {
     if (link->link.closing || (link->timeout && link->timeout <= timeout))
@@ -58,7 +53,7 @@ static void begin_ending(tow_ucx_link *link, uint64_t timeout, const char *why)
     if (!link->timeout)
         tow_format(link->ending_why, sizeof link->ending_why, "%s", why);
     link->timeout = timeout;
-    link->heard_by_then = link->heard;
+    link->heard_at_timer = link->heard;
     tow_timer_start(link->link.engine, &link->timer, timeout, on_timer);
 }
 
@@ -77,7 +72,7 @@ static void on_endpoint_error(void *link, ucp_ep_h endpoint, ucs_status_t status
     tow_ucx_link_fail(link, status);
 }
 
-/* Nothing is ever sent on the socket, so whatever makes it readable is its end. */
+/* Nothing is sent on the socket, so it becomes readable only at its end-of-file. */
 static void on_socket(tow_source *source)
 {
     tow_ucx_link *link = TOW_CONTAINER_OF(source, tow_ucx_link, socket);
@@ -87,13 +82,17 @@ static void on_socket(tow_source *source)
     begin_ending(link, LAST_FRAMES_WAIT, TOW_HUNG_UP_TEXT);
 }
 
-static tow_status watch_socket(tow_ucx_link *link, int socket)
+tow_status tow_ucx_take_socket(tow_link *base, int socket)
 {
+    tow_ucx_link *link = (tow_ucx_link *)base;
     /* It may be idle for hours, and firewalls forget such connections. */
     setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &(int){60}, sizeof(int));
     link->socket = (tow_source){socket, on_socket};
-    return tow_source_watch(link->link.engine, &link->socket, EPOLLIN);
+    tow_status status = tow_source_watch(base->engine, &link->socket, EPOLLIN);
+    if (status != TOW_OK)
+        link->socket.fd = -1;
+    return status;
 }
 
 static void discard(tow_link *base)
@@ -103,10 +102,7 @@ static void discard(tow_link *base)
     tow_link_free(base);
     tow_list_remove(&link->active);
     tow_index_remove(&worker->links, &link->keyed);
-    if (link->endpoint)
-        tow_ucx_linger(link);
-    else
-        free(link);
+    free(link);
     tow_ucx_worker_release(worker);
 }
 
@@ -114,13 +110,13 @@ static void close_link(tow_link *base)
 {
     tow_ucx_link *link = (tow_ucx_link *)base;
     base->closing = true;
-    tow_ucx_link_set_connecting(link, false);
     tow_source_stop(base->engine, &link->socket);
     tow_socket_close(&link->socket.fd);
     tow_ucx_link_activate(link);
 }
 
-void *tow_ucx_link_close_endpoint(tow_ucx_link *link)
+/* Returns UCX's request, if it made one. */
+static void *close_endpoint(tow_ucx_link *link)
 {
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                   .flags = UCP_EP_CLOSE_FLAG_FORCE};
@@ -131,10 +127,8 @@ void *tow_ucx_link_close_endpoint(tow_ucx_link *link)
 
 static bool done_with_endpoint(tow_ucx_link *link)
 {
-    if (tow_ucx_must_linger(link))
-        return true;
     if (link->endpoint) {
-        link->close_request = tow_ucx_link_close_endpoint(link);
+        link->close_request = close_endpoint(link);
         /* An idle queue pair takes the peer's accesses until the worker's next progress. */
         tow_ucx_link_activate(link);
         return false;
@@ -151,7 +145,7 @@ static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
     if (!done_with_endpoint(link) || link->packets || link->chunks || link->receives ||
-        link->accesses || link->first_flush == TOW_FLUSH_PENDING) {
+        link->accesses) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }
@@ -161,7 +155,7 @@ static unsigned finish_closing(tow_ucx_link *link)
     return TOW_WORKED;
 }
 
-unsigned tow_ucx_link_tend(tow_ucx_link *link)
+unsigned tow_ucx_link_progress(tow_ucx_link *link)
 {
     unsigned found = tow_ucx_pump(link);
     tow_link_report(&link->link);
@@ -180,8 +174,8 @@ static void add_transport(tow_link *link, const char *name, const char *device)
         link->transports[link->transport_count++] = entry;
 }
 
-/* Every version prints an endpoint's lanes as "lane[0]:  1:tcp/eth0.0 md[1] ...", while the call
- * that lists them is missing from 1.13. */
+/* Every version prints an endpoint's lanes as "lane[0]:  1:rc_verbs/mlx5_0:1.0 md[1] ...", while
+ * the call that lists them is missing from 1.13. */
 static void learn_transports(tow_ucx_link *link)
 {
     char text[8192] = "";
@@ -198,7 +192,6 @@ static void learn_transports(tow_ucx_link *link)
         if (path)
             *path = '\0';
         add_transport(&link->link, name, device);
-        link->has_verbs |= strchr(device, ':') != NULL;
     }
 }
 
@@ -211,16 +204,11 @@ static double ask_time(const tow_ucx_link *link, size_t size, double otherwise)
     return known && answer.estimated_time > 0 ? answer.estimated_time : otherwise;
 }
 
-/* UCX's figures come from the devices' nominal speeds. Loopback has none, and UCX takes it for a
- * slow network. */
+/* UCX's figures come from the devices' nominal speeds. */
 static void learn_speed(tow_ucx_link *link)
 {
     const size_t large = 1 << 30;
-    link->link.latency = 10e-6;
-    link->link.bandwidth = 3e9;
-    if (!strcmp(link->link.transports[0].device, "lo"))
-        return;
-    link->link.latency = ask_time(link, 1, link->link.latency);
+    link->link.latency = ask_time(link, 1, 10e-6);
     link->link.bandwidth = (double)large / ask_time(link, large, 1);
 }
 
@@ -241,8 +229,8 @@ static tow_status read_link_address(const char *link_address, size_t size, link_
     return TOW_OK;
 }
 
-/* Closing a reliable connection stops a peer's accesses. With DC, one that was given up for lost
- * could come back and write. */
+/* Closing a reliable connection stops a peer's accesses. With DC, a peer that counts as lost
+ * could still write. */
 static bool closes_for_good(const tow_link *link)
 {
     bool reliable = false, dynamic = false;
@@ -258,8 +246,8 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
     tow_ucx_link *link = (tow_ucx_link *)base;
     link_address_head head;
     tow_status status = read_link_address(link_address, size, &head);
-    if (status == TOW_OK)
-        status = watch_socket(link, socket);
+    if (status == TOW_OK && socket >= 0)
+        status = tow_ucx_take_socket(base, socket);
     if (status != TOW_OK)
         return status;
     ucp_ep_params_t params = {
@@ -268,26 +256,28 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
         .address = (const ucp_address_t *)((const char *)link_address + sizeof head),
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {on_endpoint_error, link}};
-    tow_ucx_forget_complaint();
+    tow_ucx_clear_warning();
     tow_poller_disarm(base->engine, base->poller);
     ucs_status_t result = tow_ucx_api.ucp_ep_create(link->worker->handle, &params, &link->endpoint);
     if (result != UCS_OK) {
         tow_source_stop(base->engine, &link->socket);
-        return tow_ucx_fail("reach the other side", link->worker->context->devices, result);
+        return tow_fail(
+            TOW_CONNECT_ERROR,
+            "UCX finds no way from %s to the other side's RDMA ports (%s). " TOW_UNREACHABLE_CURE,
+            link->worker->context->devices, tow_ucx_explain(result));
     }
     link->their_key = head.key;
-    tow_ucx_link_set_connecting(link, !link->received);
     learn_transports(link);
     learn_speed(link);
-    if (link->worker->context->one_sided && (link->emulates_rma || closes_for_good(base)))
+    if (closes_for_good(base))
         base->windows = &tow_ucx_windows;
-    /* Before 1.16, UCX's get takes all memory for the host's. */
-    if (closes_for_good(base) && base->windows && tow_ucx_api.minor >= 16)
+    /* Before 1.16, UCX's get treats all memory as host memory. */
+    if (base->windows && tow_ucx_api.minor >= 16)
         base->direct = &tow_ucx_direct;
     return TOW_OK;
 }
 
-static tow_status create(const tow_config *config, tow_ucx_worker *worker, tow_link **made)
+static tow_status create(tow_ucx_worker *worker, tow_link **made)
 {
     static const tow_link_methods methods = {.attach = attach,
                                              .discard = discard,
@@ -300,8 +290,6 @@ static tow_status create(const tow_config *config, tow_ucx_worker *worker, tow_l
     link_address_head head = {tow_ucx_api.major, tow_ucx_api.minor, 0,
                               tow_hash((const char *)worker->address, worker->address_size)};
     size_t link_address_size = sizeof head + worker->address_size;
-    if (link_address_size > TOW_LINK_ADDRESS_MAX)
-        return tow_fail(TOW_LIMIT_EXCEEDED, "UCX has too many devices: name some in interfaces");
     tow_status status = tow_random(&head.key, sizeof head.key);
     if (status != TOW_OK)
         return status;
@@ -310,7 +298,7 @@ static tow_status create(const tow_config *config, tow_ucx_worker *worker, tow_l
         return tow_fail_memory();
     tow_link_init(&link->link, &methods, worker->engine, &worker->poller);
     link->worker = worker;
-    link->emulates_rma = config->emulates_rma;
+    link->socket.fd = -1;
     tow_list_init(&link->active);
     tow_list_init(&link->stopped);
     tow_index_add(&worker->links, &link->keyed, NULL, head.key, 0);
@@ -322,18 +310,16 @@ static tow_status create(const tow_config *config, tow_ucx_worker *worker, tow_l
     return TOW_OK;
 }
 
-tow_status tow_ucx_prepare(tow_ucx *ucx, const tow_route *route, tow_link **link)
+tow_status tow_ucx_prepare(tow_ucx *ucx, uint64_t instance, tow_link **link)
 {
     tow_ucx_worker *worker;
-    tow_ucx_forget_complaint();
+    tow_ucx_clear_warning();
     tow_status status = tow_ucx_check_descriptors();
     if (status == TOW_OK)
-        status = tow_ucx_load(ucx->config);
-    if (status == TOW_OK)
-        status = tow_ucx_worker_get(ucx, route, &worker);
+        status = tow_ucx_worker_get(ucx, instance, &worker);
     if (status != TOW_OK)
         return status;
-    status = create(ucx->config, worker, link);
+    status = create(worker, link);
     tow_ucx_worker_release(worker);
     return status;
 }

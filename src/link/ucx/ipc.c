@@ -8,15 +8,16 @@
 
 #include "link/ucx/state.h"
 
-/* The first that was seen to unmap a lender's memory when its endpoint closes. */
+/* The first version that was seen to unmap an exporter's memory when its endpoint closes. */
 enum { OLDEST_MINOR = 22 };
 
-/* What a lender frees stays taken while it is mapped, and UCX can only unmap it all. */
-#define LONGEST_TERM (30 * TOW_SECOND)
+/* Memory that an exporter frees stays allocated while it is mapped, and UCX can only unmap all of
+ * an exporter's memory at once. So that is done at least this often. */
+#define MAPPING_LIFETIME (30 * TOW_SECOND)
 enum { MAPPINGS_MAX = 1024 };
 
-/* A loan is this, the worker's address, and for each allocation an item and its key. UCX trusts
- * addresses and keys blindly, hence the checksum. */
+/* An export is this header, the worker's address, and for each allocation an item and its key. UCX
+ * checks neither addresses nor keys, so they have a checksum. */
 typedef struct ipc_export_head {
     uint32_t major, minor, count, address_size;
     uint64_t checksum;
@@ -35,14 +36,14 @@ typedef struct mapping {
 
 struct tow_ucx_ipc_exporter {
     tow_list link;
-    uint64_t id, due_at;
+    uint64_t id, expires_at;
     size_t references, count;
     ucp_ep_h endpoint;
     mapping mappings[MAPPINGS_MAX];
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static tow_list ipc_exporters = {&ipc_exporters, &ipc_exporters};
+static tow_list exporters = {&exporters, &exporters};
 static ucp_context_h context;
 static ucp_worker_h worker;
 static ucp_worker_attr_t facts = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
@@ -78,7 +79,7 @@ static bool lock_within(uint64_t time)
     return pthread_mutex_timedlock(&mutex, &deadline) == 0;
 }
 
-/* UCX's destructors empty its caches too, and no repayment may run beside them. */
+/* UCX's destructors empty its caches too, and no ipc_close() may run beside them. */
 static void stop_at_exit(void)
 {
     if (generation != tow_generation || !lock_within(5 * TOW_SECOND))
@@ -107,8 +108,8 @@ static tow_status start(const tow_config *config)
     }
     if (!(kinds.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)))
         return tow_fail(TOW_UNSUPPORTED,
-                        "%s is older than UCX 1.%d, or has no CUDA. Name the libucp of the "
-                        "libucx-cu12 wheel, or of conda-forge's ucx, in TOWLINE_UCX_LIBRARY",
+                        "%s is older than UCX 1.%d, or has no CUDA. Install towline[cuda] or "
+                        "conda-forge's ucx, and name its libucp in TOWLINE_UCX_LIBRARY",
                         tow_ucx_api.path, OLDEST_MINOR);
     generation = tow_generation;
     if (atexit(stop_at_exit) != 0)
@@ -123,8 +124,8 @@ static tow_status enter(const tow_config *config)
 {
     if (!lock_within(10 * TOW_MS))
         return tow_fail(TOW_TIMEOUT, "UCX is busy with another process's memory");
-    tow_ucx_forget_complaint();
-    /* A shortage of descriptors passes, so it is not held against UCX. */
+    tow_ucx_clear_warning();
+    /* A shortage of descriptors passes, so it is not remembered in `unfit`. */
     bool untried = !facts.address && !*unfit;
     tow_status status = untried ? tow_ucx_check_descriptors() : TOW_OK;
     if (untried && status == TOW_OK && start(config) != TOW_OK)
@@ -187,24 +188,25 @@ tow_status tow_ucx_ipc_export(const tow_config *config, int device,
     head.checksum = tow_hash(ipc_export + sizeof head, filled - sizeof head);
     memcpy(ipc_export, &head, sizeof head);
     *size = result == UCS_OK ? filled : 0;
-    return check(result, "lend GPU memory");
+    return check(result, "export GPU memory");
 }
 
 static tow_status malformed(void)
 {
-    return tow_fail(TOW_UNSUPPORTED, "its loan is malformed, or is from another version of UCX");
+    return tow_fail(TOW_UNSUPPORTED, "its export is malformed, or is from another version of UCX");
 }
 
-static tow_status meet(const char *address, size_t size, tow_ucx_ipc_exporter **ipc_exporter)
+static tow_status find_or_add_exporter(const char *address, size_t size,
+                                       tow_ucx_ipc_exporter **exporter)
 {
     uint64_t id = tow_hash(address, size);
-    if (*ipc_exporter)
-        return (*ipc_exporter)->id == id ? TOW_OK : malformed();
-    TOW_LIST_EACH (entry, &ipc_exporters) {
+    if (*exporter)
+        return (*exporter)->id == id ? TOW_OK : malformed();
+    TOW_LIST_EACH (entry, &exporters) {
         if (TOW_CONTAINER_OF(entry, tow_ucx_ipc_exporter, link)->id != id)
             continue;
-        *ipc_exporter = TOW_CONTAINER_OF(entry, tow_ucx_ipc_exporter, link);
-        (*ipc_exporter)->references++;
+        *exporter = TOW_CONTAINER_OF(entry, tow_ucx_ipc_exporter, link);
+        (*exporter)->references++;
         return TOW_OK;
     }
     tow_ucx_ipc_exporter *made = calloc(1, sizeof *made);
@@ -219,17 +221,17 @@ static tow_status meet(const char *address, size_t size, tow_ucx_ipc_exporter **
     }
     made->id = id;
     made->references = 1;
-    made->due_at = tow_now() + LONGEST_TERM;
-    tow_list_append(&ipc_exporters, &made->link);
-    *ipc_exporter = made;
+    made->expires_at = tow_now() + MAPPING_LIFETIME;
+    tow_list_append(&exporters, &made->link);
+    *exporter = made;
     return TOW_OK;
 }
 
 /* The mapping outlasts the key. */
-static tow_status map(const tow_ucx_ipc_exporter *ipc_exporter, const char *packed, mapping *wanted)
+static tow_status map(const tow_ucx_ipc_exporter *exporter, const char *packed, mapping *wanted)
 {
     ucp_rkey_h key;
-    ucs_status_t result = tow_ucx_api.ucp_ep_rkey_unpack(ipc_exporter->endpoint, packed, &key);
+    ucs_status_t result = tow_ucx_api.ucp_ep_rkey_unpack(exporter->endpoint, packed, &key);
     if (result == UCS_OK) {
         result = tow_ucx_api.ucp_rkey_ptr(key, wanted->theirs.start, &wanted->data);
         tow_ucx_api.ucp_rkey_destroy(key);
@@ -240,14 +242,13 @@ static tow_status map(const tow_ucx_ipc_exporter *ipc_exporter, const char *pack
 }
 
 /* Given new memory at an old address, UCX would unmap the old then and there: perhaps under a copy,
- * and waiting for the whole GPU. So that ends the lender's term instead. */
-static tow_status find_or_map(tow_ucx_ipc_exporter *ipc_exporter, const char *packed,
-                              mapping *wanted)
+ * and waiting for the whole GPU. So the exporter's mappings expire instead. */
+static tow_status find_or_map(tow_ucx_ipc_exporter *exporter, const char *packed, mapping *wanted)
 {
     const tow_gpu_allocation *asked = &wanted->theirs;
-    bool fits = ipc_exporter->count < MAPPINGS_MAX;
-    for (const mapping *old = ipc_exporter->mappings;
-         old < ipc_exporter->mappings + ipc_exporter->count; old++) {
+    bool fits = exporter->count < MAPPINGS_MAX;
+    for (const mapping *old = exporter->mappings; old < exporter->mappings + exporter->count;
+         old++) {
         bool same = !memcmp(&old->theirs, asked, sizeof *asked);
         if (same && old->device == wanted->device)
             wanted->data = old->data;
@@ -255,19 +256,19 @@ static tow_status find_or_map(tow_ucx_ipc_exporter *ipc_exporter, const char *pa
                 asked->start >= old->theirs.start + old->theirs.size;
     }
     if (!wanted->data && !fits)
-        ipc_exporter->due_at = 0;
-    if (tow_now() >= ipc_exporter->due_at)
+        exporter->expires_at = 0;
+    if (tow_now() >= exporter->expires_at)
         return tow_fail(TOW_UNSUPPORTED, "its memory is being unmapped, since some may be freed");
     if (wanted->data)
         return TOW_OK;
-    tow_status status = map(ipc_exporter, packed, wanted);
+    tow_status status = map(exporter, packed, wanted);
     if (status == TOW_OK)
-        ipc_exporter->mappings[ipc_exporter->count++] = *wanted;
+        exporter->mappings[exporter->count++] = *wanted;
     return status;
 }
 
 static tow_status read_ipc_export(const char *ipc_export, size_t size, int device,
-                                  tow_ucx_ipc_exporter **ipc_exporter, tow_span *mapped)
+                                  tow_ucx_ipc_exporter **exporter, tow_span *mapped)
 {
     ipc_export_head head = {0};
     if (size > sizeof head)
@@ -279,7 +280,7 @@ static tow_status read_ipc_export(const char *ipc_export, size_t size, int devic
     *mapped = (tow_span){.pieces = malloc(head.count * sizeof(tow_piece))};
     if (!mapped->pieces)
         return tow_fail_memory();
-    tow_status status = meet(ipc_export + sizeof head, head.address_size, ipc_exporter);
+    tow_status status = find_or_add_exporter(ipc_export + sizeof head, head.address_size, exporter);
     size_t at = sizeof head + head.address_size;
     while (status == TOW_OK && mapped->count < head.count) {
         ipc_export_item item;
@@ -290,7 +291,7 @@ static tow_status read_ipc_export(const char *ipc_export, size_t size, int devic
         if (item.key_size > size - at)
             return malformed();
         mapping one = {item.allocation, device, NULL};
-        status = find_or_map(*ipc_exporter, ipc_export + at, &one);
+        status = find_or_map(*exporter, ipc_export + at, &one);
         mapped->pieces[mapped->count++] = (tow_piece){one.data, one.theirs.start, one.theirs.size};
         at += item.key_size;
     }
@@ -298,14 +299,14 @@ static tow_status read_ipc_export(const char *ipc_export, size_t size, int devic
 }
 
 tow_status tow_ucx_ipc_import(const tow_config *config, int device, const void *ipc_export,
-                              size_t size, tow_ucx_ipc_exporter **ipc_exporter, tow_span *mapped)
+                              size_t size, tow_ucx_ipc_exporter **exporter, tow_span *mapped)
 {
     tow_status status = enter(config);
     if (status != TOW_OK)
         return status;
     char copy[TOW_PAYLOAD_MAX]; /* The peer can change its own. */
     tow_gpu_visit visit = tow_gpu_enter(device);
-    status = read_ipc_export(memcpy(copy, ipc_export, size), size, device, ipc_exporter, mapped);
+    status = read_ipc_export(memcpy(copy, ipc_export, size), size, device, exporter, mapped);
     tow_gpu_leave(visit);
     pthread_mutex_unlock(&mutex);
     if (status != TOW_OK)
@@ -315,24 +316,23 @@ tow_status tow_ucx_ipc_import(const tow_config *config, int device, const void *
 
 static void *ipc_close(void *argument)
 {
-    tow_ucx_ipc_exporter *ipc_exporter = argument;
+    tow_ucx_ipc_exporter *exporter = argument;
     pthread_mutex_lock(&mutex);
-    if (!--ipc_exporter->references && !*unfit) {
-        void *request =
-            tow_ucx_api.ucp_ep_close_nbx(ipc_exporter->endpoint, &(ucp_request_param_t){0});
+    if (!--exporter->references && !*unfit) {
+        void *request = tow_ucx_api.ucp_ep_close_nbx(exporter->endpoint, &(ucp_request_param_t){0});
         if (UCS_PTR_IS_PTR(request))
             tow_ucx_api.ucp_request_free(request);
         /* Nothing was sent, so the close needs no answer. */
         while (tow_ucx_api.ucp_worker_progress(worker))
             continue;
-        tow_list_remove(&ipc_exporter->link);
-        free(ipc_exporter);
+        tow_list_remove(&exporter->link);
+        free(exporter);
     }
     pthread_mutex_unlock(&mutex);
     return NULL;
 }
 
-void tow_ucx_ipc_close(tow_ucx_ipc_exporter *ipc_exporter)
+void tow_ucx_ipc_close(tow_ucx_ipc_exporter *exporter)
 {
-    tow_run_aside(ipc_close, ipc_exporter);
+    tow_run_aside(ipc_close, exporter);
 }

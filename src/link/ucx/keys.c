@@ -6,7 +6,7 @@
  * UCX caches registrations. Left alone, it would give a region the key of any wider range that was
  * ever sent, and keep that key working after the region has closed. No flag turns that off for one
  * call, and messages need the cache. So it is told that the range was unmapped, both before and
- * after registering: the registration is then the region's alone, and ends when it is let go. */
+ * after registering: the registration is then the region's alone, and ends when we release it. */
 #include "link/ucx/state.h"
 
 #include <stdalign.h>
@@ -31,8 +31,8 @@ static ucs_status_t map_uncached(const tow_ucx_context *context, struct iovec pl
     return status;
 }
 
-/* The cache may put off what it was told until it next registers something. */
-static void settle_cache(const tow_ucx_context *context)
+/* The cache may defer an invalidation until it next registers something, so this makes it. */
+static void flush_cache(const tow_ucx_context *context)
 {
     static alignas(64) char anything[64];
     ucp_mem_h handle;
@@ -40,10 +40,10 @@ static void settle_cache(const tow_ucx_context *context)
         tow_ucx_api.ucp_mem_unmap(context->handle, handle);
 }
 
-static void withdraw(registration *old)
+static void deregister(registration *old)
 {
     if (old->count)
-        settle_cache(old->context);
+        flush_cache(old->context);
     while (old->count)
         tow_ucx_api.ucp_mem_unmap(old->context->handle, old->handles[--old->count]);
     free(old->key);
@@ -53,7 +53,7 @@ static void withdraw(registration *old)
 static void release(tow_registration *base)
 {
     registration *old = (registration *)base;
-    withdraw(old);
+    deregister(old);
     tow_ucx_context_release(old->context);
     free(old);
 }
@@ -95,7 +95,8 @@ static size_t slice_size(const tow_span *span)
     return TOW_MAX(span->size / TOW_UCX_SLICES_MAX + 1, SLICE_MIN);
 }
 
-/* A piece is cut where no word and no huge page is, and so that no part but its last is short. */
+/* A large piece is cut at multiples of 2 MiB, so that no cut splits a word or a huge page. Only its
+ * last slice may be shorter than slice_size(). */
 static struct iovec next_piece(const tow_span *span, size_t at)
 {
     struct iovec place;
@@ -144,7 +145,7 @@ static void give_up(tow_engine *engine, registration *made, size_t size, ucs_sta
             status == UCS_ERR_EXCEEDS_LIMIT
                 ? "Expose it in fewer pieces"
                 : "Check `ulimit -l`, and that its memory is not mapped read-only");
-    withdraw(made);
+    deregister(made);
 }
 
 bool tow_ucx_prepare_key(tow_link *base, tow_mr *mr)

@@ -3,7 +3,7 @@
 #include "core/list.h"
 #include "core/process.h"
 #include "core/status.h"
-#include "link/ucx/survey.h"
+#include "link/rdma/ports.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -18,48 +18,49 @@
 #include <ucs/config/types.h>
 #include <unistd.h>
 
-#define INSTALL_HINT "Install UCX 1.13 or later (Debian: libucx0; pip: libucx-cu12)"
+#define INSTALL_HINT "Install UCX 1.13 or later (Debian: libucx0; conda-forge: ucx)"
 #define HOOKS "UCX_MEM_EVENTS"
 #define MODULES "UCX_MODULES"
 
 tow_ucx_library tow_ucx_api;
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic unsigned started_in; /* The generation that began to load UCX, plus one. */
-static _Thread_local char complaint[256];
+static _Atomic unsigned started_in; /* The fork generation that began to load UCX, plus one. */
+static _Thread_local char last_warning[256];
 
-/* ucs_log_func_t, from a header that not every UCX installs whole. 0 stops UCX from printing. */
-static int keep_complaint(const char *file, unsigned line, const char *function,
-                          ucs_log_level_t level, const void *component, const char *format,
-                          va_list arguments)
+/* A ucs_log_func_t, whose header not every UCX installs whole. It keeps the last warning for
+ * tow_ucx_explain(), and returns 0 to stop UCX from printing. */
+static int keep_warning(const char *file, unsigned line, const char *function,
+                        ucs_log_level_t level, const void *component, const char *format,
+                        va_list arguments)
 {
     (void)file, (void)line, (void)function, (void)component;
     if (level == UCS_LOG_LEVEL_FATAL)
         return 1;
     if (level <= UCS_LOG_LEVEL_WARN)
-        (void)vsnprintf(complaint, sizeof complaint, format, arguments);
+        (void)vsnprintf(last_warning, sizeof last_warning, format, arguments);
     return 0;
 }
 
-void tow_ucx_forget_complaint(void)
+void tow_ucx_clear_warning(void)
 {
-    complaint[0] = '\0';
+    last_warning[0] = '\0';
 }
 
 const char *tow_ucx_explain(ucs_status_t status)
 {
-    static _Thread_local char text[sizeof complaint + 64];
+    static _Thread_local char text[sizeof last_warning + 64];
     tow_format(text, sizeof text, "%s%s%s", tow_ucx_api.ucs_status_string(status),
-               *complaint ? "; " : "", complaint);
-    tow_ucx_forget_complaint();
+               *last_warning ? "; " : "", last_warning);
+    tow_ucx_clear_warning();
     return text;
 }
 
 tow_status tow_ucx_fail(const char *action, const char *devices, ucs_status_t status)
 {
     return tow_fail(TOW_CONNECT_ERROR,
-                    "UCX could not %s on %s (%s). `towline doctor` shows what it can use", action,
-                    devices, tow_ucx_explain(status));
+                    "UCX could not %s on %s (%s). `towline doctor` shows what is in the way",
+                    action, devices, tow_ucx_explain(status));
 }
 
 tow_status tow_ucx_check_descriptors(void)
@@ -98,15 +99,15 @@ static bool same_folder(const char *a, const char *b)
 
 /* Loading UCX installs handlers for these signals, which are the program's to handle. It also
  * rewrites libc's mmap() and its like, which can crash a thread that is allocating. Only RDMA needs
- * that, and only the environment can turn it off. The same goes for its cma module, which we never
+ * that, and only the environment can turn it off. The same holds for its cma module, which we never
  * use, and which opens the process to every process of its user under Yama. */
-static void *open_politely(const char *path)
+static void *open_contained(const char *path)
 {
     static const int signals[] = {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
     struct sigaction before[TOW_COUNT(signals)];
     for (size_t i = 0; i < TOW_COUNT(signals); i++)
         sigaction(signals[i], NULL, &before[i]);
-    bool unhooked = !getenv(HOOKS) && !tow_ucx_host_has_ports() && setenv(HOOKS, "no", 0) == 0;
+    bool unhooked = !getenv(HOOKS) && !tow_rdma_host_has_ports() && setenv(HOOKS, "no", 0) == 0;
     bool without_cma = !getenv(MODULES) && setenv(MODULES, "^cma", 0) == 0;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (without_cma)
@@ -137,12 +138,12 @@ static tow_status open_library(const tow_config *config, const char *present, vo
                    (int)(strrchr(present, '/') - present), present);
         path = beside;
     }
-    *library = open_politely(path ? path : "libucp.so.0");
+    *library = open_contained(path ? path : "libucp.so.0");
     if (!*library && !path && config->ucx_fallback)
-        *library = open_politely(config->ucx_fallback);
+        *library = open_contained(config->ucx_fallback);
     if (!*library)
         return tow_fail(TOW_UNSUPPORTED,
-                        "UCX, which carries TCP and RDMA, cannot be loaded: %s. " INSTALL_HINT
+                        "UCX cannot be loaded: %s. " INSTALL_HINT
                         ", or name its libucp in TOWLINE_UCX_LIBRARY",
                         dlerror());
     return TOW_OK;
@@ -177,11 +178,12 @@ static tow_status load(const tow_config *config)
         status = bind_functions(library, &api);
     if (status != TOW_OK)
         return status;
-    /* UCX prints every lost peer. Its log stays as it is if it is somebody else's, or asked for. */
-    void (*push_handler)(__typeof__(keep_complaint) *) =
+    /* UCX would print every lost peer. Its log is left alone if another library loaded it, or if
+     * the user has set a level. */
+    void (*push_handler)(__typeof__(keep_warning) *) =
         (__typeof__(push_handler))dlsym(library, "ucs_log_push_handler");
     if (push_handler && !present && !getenv("UCX_LOG_LEVEL"))
-        push_handler(keep_complaint);
+        push_handler(keep_warning);
     api.shared = present;
     tow_ucx_api = api;
     return TOW_OK;
@@ -192,8 +194,8 @@ tow_status tow_ucx_load(const tow_config *config)
     unsigned ours = tow_watch_forks() + 1, first = 0;
     if (!atomic_compare_exchange_strong(&started_in, &first, ours) && first != ours)
         return tow_fail(TOW_UNSUPPORTED,
-                        "UCX does not work in a process that was forked after it had started, so "
-                        "only this host can be reached. Start processes with spawn or exec");
+                        "UCX does not work in a process that was forked after it had started. "
+                        "Start processes with spawn or exec");
     pthread_mutex_lock(&loading);
     tow_status status = tow_ucx_api.path ? TOW_OK : load(config);
     pthread_mutex_unlock(&loading);

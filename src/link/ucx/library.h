@@ -1,5 +1,5 @@
 /* UCX is loaded at run time, so that one build serves every version from 1.13 on, and so that a
- * program that stays on one host never loads it. */
+ * program that uses neither RDMA nor CUDA IPC does not need it. */
 #ifndef TOW_LINK_UCX_LIBRARY_H
 #define TOW_LINK_UCX_LIBRARY_H
 
@@ -61,9 +61,9 @@ extern tow_ucx_library tow_ucx_api;
 /* Any thread; needs no engine. Fails with TOW_UNSUPPORTED. */
 tow_status tow_ucx_load(const tow_config *config);
 
-/* The status as text, with what UCX last complained of on this thread. Clears that complaint. */
+/* The status as text, with the last warning that UCX logged on this thread, which it clears. */
 const char *tow_ucx_explain(ucs_status_t status);
-void tow_ucx_forget_complaint(void);
+void tow_ucx_clear_warning(void);
 
 /* Reports that UCX could not do `action` on `devices`. */
 tow_status tow_ucx_fail(const char *action, const char *devices, ucs_status_t status);

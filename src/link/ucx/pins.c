@@ -5,11 +5,11 @@
  * UCX's cache, and copy the bytes if that fails.
  *
  * That cache replaces registrations that touch with one that covers both, so a long run of chunks
- * would pin its bytes over and over. Hence a transfer is registered an extent at a time, and a seam
- * at the end of each extent goes in a frame, which keeps extents apart on both sides. */
+ * would pin its bytes over and over. So a transfer is registered an extent at a time. The last GAP
+ * bytes of each extent go in a frame, which keeps the registrations apart on both sides. */
 #include "link/ucx/state.h"
 
-enum { EXTENT = 64 << 20, SEAM = 16 << 10 };
+enum { EXTENT = 64 << 20, GAP = 16 << 10 };
 
 ucs_status_t tow_ucx_map(ucp_context_h context, struct iovec place, ucs_memory_type_t type,
                          ucp_mem_h *handle)
@@ -23,19 +23,19 @@ ucs_status_t tow_ucx_map(ucp_context_h context, struct iovec place, ucs_memory_t
     return tow_ucx_api.ucp_mem_map(context, &params, handle);
 }
 
-size_t tow_ucx_until_seam(uint64_t offset)
+size_t tow_ucx_until_gap(uint64_t offset)
 {
-    return EXTENT - SEAM - TOW_MIN(offset % EXTENT, EXTENT - SEAM);
+    return EXTENT - GAP - TOW_MIN(offset % EXTENT, EXTENT - GAP);
 }
 
 bool tow_ucx_pin(const tow_ucx_link *link, tow_ucx_pinned *last, const tow_transfer *transfer,
                  uint64_t offset, size_t size)
 {
-    if (!link->has_verbs || (last->id == transfer->id && offset + size <= last->end))
+    if (last->id == transfer->id && offset + size <= last->end)
         return true;
     struct iovec place;
     ucp_mem_h handle;
-    size = TOW_MAX(size, TOW_MIN(tow_ucx_until_seam(offset), transfer->size - offset));
+    size = TOW_MAX(size, TOW_MIN(tow_ucx_until_gap(offset), transfer->size - offset));
     tow_span_slice(&transfer->span, offset, &size, &place, 1);
     ucs_status_t status =
         tow_ucx_map(link->worker->context->handle, place, UCS_MEMORY_TYPE_HOST, &handle);

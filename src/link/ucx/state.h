@@ -1,9 +1,9 @@
 /* The state of UCX links, for the files of this folder.
  *
- * A context serves one set of devices, so that ports open only where peers are. A worker serves the
- * links of one context, but never two to the same node: UCX pairs up the endpoints of two workers
- * in the order in which each made them, and closing one of a crossed pair would break another link.
- * A worker goes with its last link.
+ * A context serves one set of RDMA ports, so a node has a second one only if a port has gone up or
+ * down. A worker serves the links of one context, but never two to the same node: UCX pairs up the
+ * endpoints of two workers in the order in which each made them, and closing one of a crossed pair
+ * would break another link. A worker is destroyed with its last link.
  *
  * Data arrives only inside the worker's poll. A request can also end, or an endpoint fail, inside a
  * send or a close. Nothing is destroyed inside a callback. */
@@ -15,19 +15,14 @@
 #include "link/ucx/ucx.h"
 #include "link/window.h"
 
-#include <net/if.h>
-
-enum { TOW_UCX_AM_FRAME = 1, TOW_UCX_AM_CHUNK = 2, TOW_UCX_DEVICES_MAX = 1024 };
+enum { TOW_UCX_AM_FRAME = 1, TOW_UCX_AM_CHUNK = 2 };
 
 typedef struct tow_ucx_context {
     tow_list link, workers;
-    tow_list gpu_places; /* That direct.c has registered. */
-    size_t references;   /* The node's, and its workers'. */
+    tow_list gpu_buffers; /* Those that direct.c has registered. */
+    size_t references;    /* The node's, and its workers'. */
     ucp_context_h handle;
-    unsigned transports;
-    bool ipv6, short_of_lock;
-    bool one_sided; /* It has UCX's put and get. */
-    char devices[TOW_UCX_DEVICES_MAX];
+    char devices[];
 } tow_ucx_context;
 
 typedef struct tow_ucx_worker {
@@ -39,20 +34,18 @@ typedef struct tow_ucx_worker {
     ucp_worker_h handle;
     ucp_address_t *address;
     size_t address_size;
-    tow_index links;    /* By key. */
-    tow_list active;    /* Links that have something to do outside UCX's calls. */
-    tow_list lingering; /* Links that have closed, all but their endpoints. */
-    uint64_t *met;      /* The nodes that it has had a link to. */
-    size_t met_count;
+    tow_index links;     /* By key. */
+    tow_list active;     /* Links that have something to do outside UCX's calls. */
+    uint64_t *instances; /* Of the nodes that it has had a link to. */
+    size_t instance_count;
     struct tow_ucx_packet *spare;
-    size_t connecting; /* Links that have an endpoint, and have had no frame yet. */
-    size_t chunks;     /* Of bulk data, in UCX's hands. */
+    size_t chunks; /* Pending UCX requests that move bulk data. */
     bool polling;
 } tow_ucx_worker;
 
-/* What precedes a frame, and is the header of a chunk. */
+/* The header of a frame or of a chunk. */
 typedef struct tow_ucx_label {
-    uint64_t key; /* Of the receiving link. It is random, and told only in the handshake. */
+    uint64_t key; /* Of the receiving link. It is random, and is sent in the handshake. */
     uint64_t sequence;
     tow_frame frame;
 } tow_ucx_label;
@@ -62,33 +55,28 @@ typedef struct tow_ucx_pinned {
     uint64_t id, end;
 } tow_ucx_pinned;
 
-typedef enum tow_ucx_flush { TOW_FLUSH_DUE, TOW_FLUSH_PENDING, TOW_FLUSH_ENDED } tow_ucx_flush;
-
 typedef struct tow_ucx_link {
     tow_link link;
     tow_ucx_worker *worker;
     tow_keyed keyed;
-    tow_list active, lingering;
+    tow_list active;
     tow_list stopped; /* Outbound transfers that the next tow_ucx_pump() releases. */
     ucp_ep_h endpoint;
     void *close_request;
     uint64_t their_key, sent, received;
-    unsigned packets, chunks, receives, accesses; /* Requests in UCX's hands. */
-    bool bulk_first, emulates_rma, has_verbs;
-    bool connecting;
-    tow_ucx_flush first_flush;
+    unsigned packets, chunks, receives, accesses; /* Pending UCX requests of each kind. */
+    bool bulk_first;
     bool failed;      /* UCX takes no more sends. */
-    uint64_t timeout; /* Once the peer has gone: for its last frames. */
+    uint64_t timeout; /* Once the peer has gone: how long to wait for its last frames. */
     char ending_why[128];
-    uint64_t heard, heard_by_then; /* Counts frames and chunks. */
+    uint64_t heard, heard_at_timer; /* The frames and chunks that have arrived. */
     tow_ucx_pinned pinned_in, pinned_out;
-    tow_source socket; /* The handshake's. Its end-of-file reports a death on any transport. */
+    tow_source socket; /* The handshake's. Its end-of-file reports the peer's death. */
     tow_timer timer;
-    unsigned beats; /* That it has lingered for. */
     char link_address[];
 } tow_ucx_link;
 
-/* A region of more pieces gets no window. Large ones are cut further, into slices. */
+/* A region in more pieces than this gets no window. Large pieces are cut further, into slices. */
 enum { TOW_UCX_PIECES_MAX = 768, TOW_UCX_SLICES_MAX = 128 };
 
 /* A key is this, and then for each piece a tow_ucx_key_piece and UCX's packed key. */
@@ -103,7 +91,7 @@ typedef struct tow_ucx_key_piece {
 extern const tow_window_methods tow_ucx_windows;
 extern const tow_direct_methods tow_ucx_direct;
 
-void tow_ucx_forget_gpu_places(tow_ucx_context *context);
+void tow_ucx_forget_gpu_buffers(tow_ucx_context *context);
 
 bool tow_ucx_prepare_key(tow_link *link, tow_mr *mr);
 size_t tow_ucx_grant_key(tow_link *link, tow_mr *mr, uint32_t *number, char *key);
@@ -112,36 +100,25 @@ ucs_status_t tow_ucx_map(ucp_context_h context, struct iovec place, ucs_memory_t
                          ucp_mem_h *handle);
 
 /* The most bytes that a chunk at this offset of a transfer may have. */
-size_t tow_ucx_until_seam(uint64_t offset);
+size_t tow_ucx_until_gap(uint64_t offset);
 
 /* Whether UCX can move a contiguous part of a transfer without copying it. */
 bool tow_ucx_pin(const tow_ucx_link *link, tow_ucx_pinned *last, const tow_transfer *transfer,
                  uint64_t offset, size_t size);
 
-tow_status tow_ucx_context_get(tow_ucx *ucx, const tow_route *route, tow_ucx_context **context);
+/* Finds or makes the context for the ports that are active now, and loads UCX if need be. */
+tow_status tow_ucx_context_get(tow_ucx *ucx, tow_ucx_context **context);
 void tow_ucx_context_release(tow_ucx_context *context);
 
-/* Fails if a new worker would find no free port, and so never return. */
-tow_status tow_ucx_check_port_range(const tow_config *config, const tow_ucx_context *context);
-
-/* Finds or makes a worker for a link to `route`. tow_ucx_worker_release() frees it if it has none.
- */
-tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_worker **worker);
+/* Finds or makes a worker for a link to the node of that instance. */
+tow_status tow_ucx_worker_get(tow_ucx *ucx, uint64_t instance, tow_ucx_worker **worker);
+/* Destroys the worker if it has no link. */
 void tow_ucx_worker_release(tow_ucx_worker *worker);
 
-/* Has the worker's poll call tow_ucx_link_tend(), which returns what it found. */
+/* Has the worker's poll call tow_ucx_link_progress(), which returns what a poll does. */
 void tow_ucx_link_activate(tow_ucx_link *link);
-unsigned tow_ucx_link_tend(tow_ucx_link *link);
+unsigned tow_ucx_link_progress(tow_ucx_link *link);
 void tow_ucx_link_fail(tow_ucx_link *link, ucs_status_t status);
-void tow_ucx_link_set_connecting(tow_ucx_link *link, bool connecting);
-
-/* By force. Returns UCX's request, if it made one. */
-void *tow_ucx_link_close_endpoint(tow_ucx_link *link);
-
-/* tow_ucx_linger() takes a link that has reported `closed`, and frees it later. */
-bool tow_ucx_must_linger(const tow_ucx_link *link);
-void tow_ucx_linger(tow_ucx_link *link);
-void tow_ucx_end_lingering(tow_ucx_worker *worker);
 
 ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_size, void *data,
                               size_t size, const ucp_am_recv_param_t *info);

@@ -13,7 +13,8 @@ tow_status tow_ucx_identify(const tow_config *config, tow_ucx_release *release)
     return status;
 }
 
-/* No call lists them, but every version prints "# resource 0 : md 0 dev 0 flags -- tcp/eth0". */
+/* No call lists a context's resources, but every version prints them as
+ * "# resource 0 : md 0 dev 0 flags -- rc_verbs/mlx5_0:1". */
 static void read_resources(char *text, char *list, size_t capacity)
 {
     *list = '\0';
@@ -25,12 +26,12 @@ static void read_resources(char *text, char *list, size_t capacity)
     }
 }
 
-tow_status tow_ucx_list_devices(tow_ucx *ucx, const tow_route *route, char *list, size_t capacity)
+tow_status tow_ucx_list_devices(tow_ucx *ucx, char *list, size_t capacity)
 {
     tow_ucx_context *context;
     tow_status status = tow_ucx_check_descriptors();
     if (status == TOW_OK)
-        status = tow_ucx_context_get(ucx, route, &context);
+        status = tow_ucx_context_get(ucx, &context);
     if (status != TOW_OK)
         return status;
     char *text = NULL;

@@ -1,16 +1,13 @@
 /* Frames and bulk data on a UCX link, as active messages.
  *
- * A frame is copied into a packet and sent eagerly. Bulk data goes in
- * chunks by rendezvous, straight from buffer to buffer; where either buffer is in small pieces, it
- * goes in frames. Only a few of each are in UCX's hands at a time, so that a control frame never
- * queues behind much. */
+ * A frame is copied into a packet and sent eagerly. Bulk data goes in chunks by UCX's rendezvous,
+ * straight from buffer to buffer; where either buffer is in small pieces, it goes in frames. Only a
+ * few of each are pending in UCX at a time, so that a control frame never queues behind much. */
 #include "link/ucx/state.h"
-
-#include <poll.h>
 
 enum { PACKETS_MAX = 16, CHUNKS_MAX = 4, CHUNK_MAX = 4 << 20, SENDS_PER_POLL = 8 };
 
-/* A rendezvous costs round trips, which shorter runs do not repay. */
+/* A rendezvous costs round trips, which are not worth it for fewer contiguous bytes. */
 enum { CHUNK_MIN = 128 << 10 };
 
 typedef struct tow_ucx_packet {
@@ -34,7 +31,7 @@ static bool usable(const tow_ucx_link *link)
 
 static void out_of_memory(tow_ucx_link *link)
 {
-    tow_link_break(&link->link, "memory ran out on this side");
+    tow_link_break(&link->link, TOW_OUT_OF_MEMORY_TEXT);
 }
 
 static void on_packet_sent(void *request, ucs_status_t status, void *user)
@@ -59,10 +56,6 @@ static void *send_message(tow_ucx_link *link, unsigned id, const tow_ucx_label *
                                   .cb.send = sent,
                                   .user_data = user,
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
-    /* UCX 1.13 introduces the endpoints with the first send that is not immediate. Left to itself,
-     * that would be one that finds the socket full. */
-    if (link->connecting)
-        params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
     void *request = tow_ucx_api.ucp_am_send_nbx(link->endpoint, id, header,
                                                 header ? sizeof *header : 0, data, size, &params);
     if (UCS_PTR_IS_ERR(request))
@@ -74,50 +67,14 @@ static void *send_message(tow_ucx_link *link, unsigned id, const tow_ucx_label *
 
 static bool has_room(const tow_ucx_link *link)
 {
-    return usable(link) && !link->failed && link->first_flush != TOW_FLUSH_PENDING &&
-           link->packets < PACKETS_MAX;
-}
-
-static void on_flushed(void *request, ucs_status_t status, void *user)
-{
-    tow_ucx_link *link = user;
-    tow_ucx_api.ucp_request_free(request);
-    link->first_flush = TOW_FLUSH_ENDED;
-    if (status != UCS_OK)
-        tow_ucx_link_fail(link, status);
-    tow_ucx_link_activate(link);
-}
-
-/* Whether the caller's first frame may go. UCX's own introduction goes before it, and 1.13 aborts
- * if that has had to wait for the socket and then finds the peer dead. A flush waits in its place.
- * The callee speaks only once that frame has come, over a socket that is up by then. For one that
- * has hung up, see linger.c. */
-TOW_NOINLINE static bool may_begin(tow_ucx_link *link)
-{
-    if (link->has_verbs)
-        return true;
-    if (poll(&(struct pollfd){link->socket.fd, POLLRDHUP, 0}, 1, 0) > 0) {
-        tow_link_break(&link->link, TOW_HUNG_UP_TEXT);
-        return false;
-    }
-    if (link->first_flush == TOW_FLUSH_ENDED)
-        return true;
-    ucp_request_param_t params = {.op_attr_mask =
-                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
-                                  .cb.send = on_flushed,
-                                  .user_data = link};
-    void *request = tow_ucx_api.ucp_ep_flush_nbx(link->endpoint, &params);
-    link->first_flush = UCS_PTR_IS_PTR(request) ? TOW_FLUSH_PENDING : TOW_FLUSH_ENDED;
-    if (UCS_PTR_IS_ERR(request))
-        tow_ucx_link_fail(link, UCS_PTR_STATUS(request));
-    return !request;
+    return usable(link) && !link->failed && link->packets < PACKETS_MAX;
 }
 
 static bool put(tow_ucx_link *link, const tow_frame *frame, const tow_span *span, size_t offset,
                 size_t size)
 {
     tow_ucx_worker *worker = link->worker;
-    if (!has_room(link) || (link->connecting && !may_begin(link)))
+    if (!has_room(link))
         return false;
     tow_ucx_packet *packet = worker->spare ? worker->spare : malloc(sizeof *packet);
     if (!packet) {
@@ -129,7 +86,7 @@ static bool put(tow_ucx_link *link, const tow_frame *frame, const tow_span *span
     tow_span_read(span, offset, packet->payload, size);
     void *request = send_message(link, TOW_UCX_AM_FRAME, NULL, &packet->label,
                                  sizeof packet->label + size, on_packet_sent, packet);
-    /* A request's callback frees the packet, and for a first frame it may have run by now. */
+    /* If the send is pending, its callback frees the packet. */
     worker->spare = UCS_PTR_IS_PTR(request) ? NULL : packet;
     link->packets += UCS_PTR_IS_PTR(request);
     return !UCS_PTR_IS_ERR(request);
@@ -143,7 +100,7 @@ bool tow_ucx_send(tow_link *link, const tow_frame *frame, const tow_span *payloa
     return false;
 }
 
-static tow_ucx_link *addressee(tow_ucx_worker *worker, const void *bytes, tow_ucx_label *label)
+static tow_ucx_link *find_link(tow_ucx_worker *worker, const void *bytes, tow_ucx_label *label)
 {
     memcpy(label, bytes, sizeof *label);
     tow_keyed *keyed = tow_index_find(&worker->links, NULL, label->key);
@@ -161,11 +118,9 @@ ucs_status_t tow_ucx_on_frame(void *worker, const void *header, size_t header_si
     tow_ucx_label label;
     if ((info->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) || size < sizeof label)
         return UCS_OK;
-    tow_ucx_link *link = addressee(worker, data, &label);
+    tow_ucx_link *link = find_link(worker, data, &label);
     if (!link)
         return UCS_OK;
-    if (link->connecting)
-        tow_ucx_link_set_connecting(link, false);
     if (label.sequence != link->received++ || size - sizeof label > TOW_PAYLOAD_MAX)
         tow_link_break(&link->link, "its frames came damaged or out of order");
     else
@@ -178,7 +133,7 @@ void tow_ucx_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descripto
 {
     tow_link_add_inbound(link, transfer);
     tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
-    /* The sender needs only to know where the pieces end. At address 1, none adjoins the next. */
+    /* The sender needs only the pieces' lengths. With all at address 1, it merges none of them. */
     for (size_t i = 0; i < descriptor->count; i++)
         descriptor->pieces[i].iov_base = (void *)(uintptr_t)1;
 }
@@ -213,7 +168,7 @@ static void receive_chunk(chunk *part, void *descriptor, void *into, bool pinned
                                   .user_data = part,
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
     size_t count = part->size;
-    /* Into a list of buffers, even of one, UCX copies. */
+    /* UCX copies into an iovec, even of one entry, and so does not try to register it. */
     if (!pinned) {
         params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
         params.datatype = ucp_dt_make_iov();
@@ -234,7 +189,7 @@ ucs_status_t tow_ucx_on_chunk(void *worker, const void *header, size_t header_si
                               size_t size, const ucp_am_recv_param_t *info)
 {
     tow_ucx_label label;
-    tow_ucx_link *link = header_size == sizeof label ? addressee(worker, header, &label) : NULL;
+    tow_ucx_link *link = header_size == sizeof label ? find_link(worker, header, &label) : NULL;
     if (!link || !size || !(info->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
     tow_transfer *transfer =
@@ -305,7 +260,7 @@ static bool send_next(tow_ucx_link *link, tow_transfer *transfer)
     size_t left = transfer->size - transfer->done, size = 0;
     struct iovec source;
     if (transfer->remote.size) {
-        size = TOW_MIN(TOW_MIN(left, CHUNK_MAX), tow_ucx_until_seam(transfer->done));
+        size = TOW_MIN(TOW_MIN(left, CHUNK_MAX), tow_ucx_until_gap(transfer->done));
         tow_span_slice(&transfer->remote, transfer->done, &size, &source, 1);
         tow_span_slice(&transfer->span, transfer->done, &size, &source, 1);
     }

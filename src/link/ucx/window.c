@@ -1,6 +1,6 @@
 /* Regions on RDMA: UCX's get and put, on memory that keys.c has registered.
  *
- * UCX checks neither bounds nor whether a key still stands, and a bad access breaks the endpoint.
+ * UCX checks neither bounds nor whether a key is still valid, and a bad access breaks the endpoint.
  * So a grant is never simply revoked: the owner waits until the other side has closed its window,
  * or until the link has closed, which destroys the connection that accesses came through.
  * Transports without such a connection get no windows (endpoint.c).
@@ -140,7 +140,7 @@ static void post(const ucx_window *window, tow_ucx_link *link, tow_batch *batch)
     /* Our buffer cannot be registered. If it is the endpoint that has failed, UCX tells us so. */
     batch->refused = UCS_PTR_IS_ERR(request);
     if (batch->refused) {
-        tow_ucx_forget_complaint();
+        tow_ucx_clear_warning();
         return;
     }
     tow_batch_advance(batch, length);

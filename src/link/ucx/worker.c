@@ -1,14 +1,13 @@
-/* UCX workers: their life, their poll and their sleep. */
+/* UCX workers: creating, polling, arming and destroying them. */
 #include "link/ucx/state.h"
 
 #include <sys/epoll.h>
 
-/* A worker that has met this many nodes takes no new link, which bounds what it remembers. */
-enum { MET_MAX = 4096, CONNECTING_EVENTS = 16 };
+/* A worker that has had links to this many nodes takes no more, which bounds `instances`. */
+enum { INSTANCES_MAX = 4096 };
 
 static void destroy(tow_ucx_worker *worker)
 {
-    tow_ucx_end_lingering(worker);
     tow_poller_remove(&worker->poller);
     tow_source_stop(worker->engine, &worker->events);
     if (worker->address)
@@ -19,7 +18,7 @@ static void destroy(tow_ucx_worker *worker)
     tow_ucx_context_release(worker->context);
     tow_index_free(&worker->links);
     free(worker->spare);
-    free(worker->met);
+    free(worker->instances);
     free(worker);
 }
 
@@ -34,15 +33,11 @@ static unsigned poll_worker(tow_poller *poller)
     tow_ucx_worker *worker = TOW_CONTAINER_OF(poller, tow_ucx_worker, poller);
     worker->polling = true;
     unsigned found = tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
-    /* UCX takes one TCP event in a call, and does not count those of connecting as work. On a
-     * crowded host, each would otherwise wait for a turn on the core. */
-    for (size_t i = 1; i < TOW_MIN(worker->connecting, CONNECTING_EVENTS); i++)
-        found |= tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
     if (!tow_list_empty(&worker->active)) {
         tow_list active;
         tow_list_take(&active, &worker->active);
         for (tow_list *entry; (entry = tow_list_pop(&active));)
-            found |= tow_ucx_link_tend(TOW_CONTAINER_OF(entry, tow_ucx_link, active));
+            found |= tow_ucx_link_progress(TOW_CONTAINER_OF(entry, tow_ucx_link, active));
     }
     worker->polling = false;
     if (worker->chunks)
@@ -108,13 +103,12 @@ static tow_status create(tow_engine *engine, tow_ucx_context *context, tow_ucx_w
                                .events = {-1, on_event},
                                .engine = engine,
                                .context = context,
-                               .met = malloc(MET_MAX * sizeof *worker->met)};
+                               .instances = malloc(INSTANCES_MAX * sizeof *worker->instances)};
     context->references++;
     tow_list_append(&context->workers, &worker->link);
     tow_list_init(&worker->active);
-    tow_list_init(&worker->lingering);
     tow_index_init(&worker->links);
-    ucs_status_t result = worker->met ? start(worker) : UCS_ERR_NO_MEMORY;
+    ucs_status_t result = worker->instances ? start(worker) : UCS_ERR_NO_MEMORY;
     tow_status status = result == UCS_OK ? tow_source_watch(engine, &worker->events, EPOLLIN)
                                          : tow_ucx_fail("make a worker", context->devices, result);
     if (status != TOW_OK) {
@@ -126,32 +120,29 @@ static tow_status create(tow_engine *engine, tow_ucx_context *context, tow_ucx_w
     return TOW_OK;
 }
 
-static bool may_meet(const tow_ucx_worker *worker, uint64_t instance)
+static bool may_link_to(const tow_ucx_worker *worker, uint64_t instance)
 {
-    for (size_t i = 0; i < worker->met_count; i++)
-        if (worker->met[i] == instance)
+    for (size_t i = 0; i < worker->instance_count; i++)
+        if (worker->instances[i] == instance)
             return false;
-    return worker->met_count < MET_MAX;
+    return worker->instance_count < INSTANCES_MAX;
 }
 
-tow_status tow_ucx_worker_get(tow_ucx *ucx, const tow_route *route, tow_ucx_worker **worker)
+tow_status tow_ucx_worker_get(tow_ucx *ucx, uint64_t instance, tow_ucx_worker **worker)
 {
     tow_ucx_context *context;
-    tow_status status = tow_ucx_context_get(ucx, route, &context);
+    tow_status status = tow_ucx_context_get(ucx, &context);
     if (status != TOW_OK)
         return status;
     tow_list *entry = context->workers.next;
     while (entry != &context->workers &&
-           !may_meet(TOW_CONTAINER_OF(entry, tow_ucx_worker, link), route->instance))
+           !may_link_to(TOW_CONTAINER_OF(entry, tow_ucx_worker, link), instance))
         entry = entry->next;
-    if (entry != &context->workers) {
+    if (entry != &context->workers)
         *worker = TOW_CONTAINER_OF(entry, tow_ucx_worker, link);
-    } else {
-        status = tow_ucx_check_port_range(ucx->config, context);
-        if (status == TOW_OK)
-            status = create(ucx->engine, context, worker);
-    }
+    else
+        status = create(ucx->engine, context, worker);
     if (status == TOW_OK)
-        (*worker)->met[(*worker)->met_count++] = route->instance;
+        (*worker)->instances[(*worker)->instance_count++] = instance;
     return status;
 }

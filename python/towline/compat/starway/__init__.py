@@ -11,7 +11,7 @@ _UCX = _choose_ucx()
 
 
 def check_sys_libs() -> str:
-    """Which UCX carries TCP and RDMA: "system" or "wheel"."""
+    """Which UCX would carry RDMA: "system" or "wheel"."""
     return _UCX
 
 

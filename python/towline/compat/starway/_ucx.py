@@ -7,6 +7,7 @@ import warnings
 
 
 def choose_ucx() -> str:
+    """Without any UCX it gives "system", where a node would look for one. Only RDMA needs it."""
     finders = [("system", _system_has_it), ("wheel", _load_from_wheel)]
     if os.environ.get("STARWAY_USE_SYSTEM_UCX", "true").strip() != "true":
         finders.reverse()
@@ -14,7 +15,7 @@ def choose_ucx() -> str:
     if find_preferred():
         return preferred
     if not find_other():
-        raise ImportError("there is no UCX: install libucx-cu12 with pip, or libucx0 with apt")
+        return "system"
     warnings.warn(f"the {preferred} UCX is missing, so the {other} UCX is used", stacklevel=3)
     return other
 

@@ -1,4 +1,4 @@
-"""The version of the UCX that carries TCP and RDMA, or would.
+"""The version of the UCX that carries RDMA, or would.
 
 Another process loads the library to ask it: here, UCX would take over the program's signals, and
 could no longer be used by a forked child.
@@ -15,6 +15,8 @@ from pathlib import Path
 from towline.compat.ucp._libs.exceptions import UCXError
 
 _LIBRARY = "libucp.so.0"
+# The layer needs no UCX. Without one, this passes programs' checks for a recent version.
+_NOMINAL = (1, 18, 0)
 _ASK = """
 import ctypes, sys
 parts = [ctypes.c_uint() for _ in range(3)]
@@ -28,6 +30,8 @@ def get_ucx_version() -> tuple[int, int, int]:
     for library in candidates:
         if version := _version_of(library):
             return version
+    if not os.environ.get("TOWLINE_UCX_LIBRARY", "").strip():
+        return _NOMINAL
     raise UCXError(f"none of {candidates} can be loaded: `towline doctor` tells the cure")
 
 
