@@ -8,13 +8,19 @@ target_link_options(fuzz_rig INTERFACE -fsanitize=fuzzer
 
 add_custom_target(fuzzers)
 file(GLOB targets CONFIGURE_DEPENDS fuzz_*.c)
+if(NOT UCX_INCLUDE_DIR)
+    list(FILTER targets EXCLUDE REGEX "/fuzz_ucx.c$")
+endif()
 foreach(source ${targets})
     cmake_path(GET source STEM name)
     add_executable(${name} EXCLUDE_FROM_ALL ${source})
     target_link_libraries(${name} PRIVATE fuzz_rig)
     add_dependencies(fuzzers ${name})
 endforeach()
-target_include_directories(fuzz_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
-target_link_options(fuzz_ucx PRIVATE LINKER:--wrap=tow_ucx_load)
 target_link_options(fuzz_groups PRIVATE
                     LINKER:--wrap=tow_cm_connect,--wrap=tow_connect_found_nobody,--wrap=tow_address_decode)
+if(UCX_INCLUDE_DIR)
+    target_include_directories(fuzz_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+    target_link_options(fuzz_ucx PRIVATE
+                        LINKER:--wrap=tow_ucx_load,--wrap=tow_rdma_list_ports,--wrap=tow_rdma_may_lock)
+endif()

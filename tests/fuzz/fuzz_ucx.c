@@ -1,6 +1,7 @@
 /* A real UCX link, whose other side sends any link address and any label.
  *
  * UCX itself is stood in for: it trusts what it is given, and its parsers are not ours to test. */
+#include "link/rdma/ports.h"
 #include "link/ucx/state.h"
 #include "rig.h"
 
@@ -94,7 +95,7 @@ static void *ep_close(ucp_ep_h ep, const ucp_request_param_t *params)
 static void ep_print_info(ucp_ep_h ep, FILE *stream)
 {
     (void)ep;
-    (void)fputs("#  lane[0]:  1:tcp/lo.0 md[1]", stream);
+    (void)fputs("#  lane[0]:  1:ud_verbs/card:1.0 md[1]", stream);
 }
 
 static const char *status_string(ucs_status_t status)
@@ -114,6 +115,17 @@ static ucs_status_t init(unsigned major, unsigned minor, const ucp_params_t *par
     (void)major, (void)minor, (void)params, (void)settings;
     *context = (ucp_context_h)&events;
     return UCS_OK;
+}
+
+void __wrap_tow_rdma_list_ports(const tow_config *config, tow_rdma_ports *ports)
+{
+    (void)config;
+    *ports = (tow_rdma_ports){"card:1", ""};
+}
+
+bool __wrap_tow_rdma_may_lock(void)
+{
+    return true;
 }
 
 tow_status __wrap_tow_ucx_load(const tow_config *config)
@@ -149,7 +161,7 @@ static tow_ucx_link *link_to(const stranger *other)
     return (tow_ucx_link *)other->peer->link;
 }
 
-/* The link's own card is a sound one. It may be cut, lengthened, or have a byte changed. */
+/* The link's own address is a sound one. It may be cut, lengthened, or have a byte changed. */
 static bool attach(tow_link *link, int socket, input *in)
 {
     size_t size = choose(in, 8) == 7 ? choose(in, 256) : link->link_address_size;
@@ -185,13 +197,12 @@ static void send_frame(stranger *other, const tow_ucx_label *label, const tow_sp
 
 static bool connect_to(stranger *other, input *in)
 {
-    tow_route route = {"lo", .loopback = true, .transports = TOW_USE_TCP};
     tow_link *link;
     int sockets[2];
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, sockets) == 0);
     *other = (stranger){.socket = sockets[1]};
     tow_engine_lock(&rig_node->engine);
-    REQUIRE(tow_ucx_prepare(&rig_node->cm.ucx, &route, &link) == TOW_OK);
+    REQUIRE(tow_ucx_prepare(&rig_node->cm.ucx, 1, &link) == TOW_OK);
     memcpy(&other->label.key, (const char *)link->link_address + LINK_ADDRESS_KEY,
            sizeof other->label.key);
     if (attach(link, sockets[0], in)) {

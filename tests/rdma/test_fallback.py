@@ -31,7 +31,15 @@ def two_nodes(remote):
 
 
 def on_different_rails(two_nodes, **options):
-    return two_nodes({"interfaces": "lo,rxe0"}, {"interfaces": "lo,rxe1"}, **options)
+    def load_ucx(_):
+        """Here that can take longer than a short peer_timeout."""
+        with towline.Node() as node:
+            node.connect(node.listen().address, timeout=120).wait()
+
+    sides = two_nodes({"interfaces": "lo,rxe0"}, {"interfaces": "lo,rxe1"}, **options)
+    for side in sides if "peer_timeout" in options else ():
+        side.run(load_ucx)
+    return sides
 
 
 def fall_back(caller, callee):
