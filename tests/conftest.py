@@ -110,6 +110,9 @@ def pytest_runtest_makereport(item):
     report = forbid_skip_in_ci((yield))
     if report.failed:
         item.stash[FAILED] = True
+    if report.failed and item.config.getoption("rdma"):
+        # A guest that crashes, or runs out of time, never gets to pytest's summary.
+        os.write(item.config.stash[STDERR], f"\n{report.longreprtext}\n".encode())
     return report
 
 
