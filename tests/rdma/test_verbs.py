@@ -233,10 +233,10 @@ def lock_at_most(size):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (size, size))
 
 
-def test_buffers_past_the_memlock_limit_still_move(node, spawn):
+def test_buffers_past_the_memlock_limit_still_move(new_node, spawn):
     def move(parent, address):
         drop_root()
-        with towline.Node() as node:
+        with towline.Node(token="sesame") as node:
             peer = node.connect(address).wait()
             peer.send(peer.recv().wait().data).wait()
             # UCX has its own buffers by now, and the limit leaves them room to grow.
@@ -250,7 +250,7 @@ def test_buffers_past_the_memlock_limit_still_move(node, spawn):
             parent.tell((same(into, pattern(size, 1)), node.stats()["one_sided_bytes"]))
             parent.hear()
 
-    size = 4 * MiB
+    size, node = 4 * MiB, new_node(token="sesame")
     node.expose("kv", memory := pattern(size, 1), writable=True)
     child = spawn(move, node.listen().address)
     peer = node.accept().wait()
