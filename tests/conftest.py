@@ -3,6 +3,8 @@
 link        "shm" or "tcp". Every Node() of the test and of its children uses it.
             harness.every_path adds "ring", shared memory without copies across processes. GPU
             buffers also have "ipc": shared memory with CUDA IPC.
+            "tls" is "tcp" with TOWLINE_ENCRYPT, and the fixture's value is "tcp". Those cases run
+            for tests that are marked `tls`; under --tls, they run for all, and no others do.
             "rdma" is verbs. Those cases run under --rdma, which tests/rdma/run.sh gives in its
             guest, and no others do. It leaves out tests that are marked `heavy` or `alone`.
 spawn       spawn(function, *args) runs function(parent, *args) in a process: see harness.Child.
@@ -42,6 +44,9 @@ STDERR = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--rdma", action="store_true", help="run only the cases that need Soft-RoCE")
+    parser.addoption(
+        "--tls", action="store_true", help="run all the encrypted cases, and no others"
+    )
 
 
 def pytest_configure(config):
@@ -52,6 +57,7 @@ def pytest_configure(config):
     os.environ["XDG_CONFIG_HOME"] = folder.name
     os.environ.pop("TOWLINE_TOKEN", None)
     os.environ.pop("TOWLINE_ALLOW_ANYONE", None)
+    os.environ.pop("TOWLINE_ENCRYPT", None)
     os.environ["TOWLINE_INTERFACES"] = "lo"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin, on cores that tests need.
     if config.getoption("rdma"):
@@ -64,7 +70,21 @@ def needs_rdma(item):
     return hasattr(item, "callspec") and item.callspec.params.get("link") == "rdma"
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("tls") and "link" not in metafunc.fixturenames:
+        metafunc.parametrize("_encryption", ["plain", "tls"], indirect=True)
+
+
+def is_encrypted(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("link", params.get("_encryption")) == "tls"
+
+
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("tls"):
+        items[:] = filter(is_encrypted, items)
+    else:
+        items[:] = [i for i in items if not is_encrypted(i) or i.get_closest_marker("tls")]
     rdma = config.getoption("rdma")
     items[:] = [item for item in items if needs_rdma(item) == rdma]
     if rdma:
@@ -121,7 +141,16 @@ def _fork_server():
     start_fork_server()
 
 
-@pytest.fixture(params=["shm", "tcp", "rdma"])
+@pytest.fixture(autouse=True)
+def _encryption(request):
+    """The encrypted case of a test that is marked `tls` and has no `link`."""
+    if getattr(request, "param", None) == "tls":
+        monkeypatch = request.getfixturevalue("monkeypatch")
+        monkeypatch.setenv("TOWLINE_TRANSPORTS", "tcp")
+        monkeypatch.setenv("TOWLINE_ENCRYPT", "1")
+
+
+@pytest.fixture(params=["shm", "tcp", "tls", "rdma"])
 def link(request, monkeypatch):
     transport = "rdma" if request.param == "rdma" else TRANSPORTS[request.param][0][0]
     monkeypatch.setenv("TOWLINE_TRANSPORTS", transport)
@@ -129,6 +158,9 @@ def link(request, monkeypatch):
         monkeypatch.setenv("TOWLINE_TRANSPORTS", "shm,cuda")
     if request.param == "ring":
         monkeypatch.setenv("TOWLINE_SINGLE_COPY", "off")
+    if request.param == "tls":
+        monkeypatch.setenv("TOWLINE_ENCRYPT", "1")
+        return "tcp"
     return request.param
 
 

@@ -121,6 +121,21 @@ class Towline(PythonContender):
         return env
 
 
+class Encrypted(Towline):
+    def environment(self) -> dict[str, str]:
+        return {**super().environment(), "TOWLINE_ENCRYPT": "1"}
+
+
+class Unencrypted(Towline):
+    """towline as the baseline of its encrypted self."""
+
+    ours = False
+    borrows_towline = True
+
+    def environment(self) -> dict[str, str]:
+        return {**super().environment(), "TOWLINE_ENCRYPT": "0"}
+
+
 class Mpi4py(PythonContender):
     library = "mpi4py"
 

@@ -13,6 +13,8 @@ def check_transports(peer: towline.Peer) -> None:
     transports = sorted({name for name, _ in peer.transports})
     if transports != [os.environ.get("TOWLINE_TRANSPORTS", "shm")]:
         sys.exit(f"towline used {transports}, which is not what this row measures")
+    if peer.encrypted != (os.environ.get("TOWLINE_ENCRYPT") == "1"):
+        sys.exit(f"peer.encrypted is {peer.encrypted}, which is not what this row measures")
 
 
 def network_bytes() -> int:

@@ -19,6 +19,9 @@ typedef struct tow_node_options {
     const char *ucx;           /* UCX's settings for RDMA, "NAME=value;NAME=value". */
     const char *ucx_fallback;  /* A libucp to load if the system has none. It has no variable. */
     int allow_anyone; /* 1 accepts peers that prove nothing, and -1 (the default) does not. */
+    /* 1 sends all that leaves the host over TLS, and never over RDMA. -1 (the default) does that
+     * only with peers that ask. With 1 and no OpenSSL 3, a node fails with TOW_UNSUPPORTED. */
+    int encrypt;
     /* "7000" or "7000-7015": the first free port of these is that of the node's address, or of a
      * listener with port 0. Default any, as is "0". */
     const char *port;
@@ -28,7 +31,7 @@ typedef struct tow_node_options {
 } tow_node_options;
 
 #define TOW_NODE_OPTIONS_INIT                                                                      \
-    {sizeof(tow_node_options), NULL, NULL, NULL, 0, 0, NULL, NULL, 0, NULL, NULL}
+    {sizeof(tow_node_options), NULL, NULL, NULL, 0, 0, NULL, NULL, 0, 0, NULL, NULL}
 
 /* Gives the token in the user's token file, which it makes if there is none: towline/token in
  * XDG_CONFIG_HOME, or else in ~/.config. A node that was given no token does the same when it first

@@ -30,6 +30,9 @@ TOW_API bool tow_peer_trusted(const tow_peer *peer);
 /* The same as an op, which has ended: with TOW_OK, or with TOW_AUTH_ERROR and the cure. */
 TOW_API tow_status tow_peer_check_trust(tow_peer *peer, tow_op **op);
 
+/* Whether its traffic goes over TLS. A peer on shared memory needs none, and has none. */
+TOW_API bool tow_peer_encrypted(const tow_peer *peer);
+
 /* What errors and logs call this peer. */
 TOW_API const char *tow_peer_name(const tow_peer *peer);
 

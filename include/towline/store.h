@@ -32,9 +32,10 @@ typedef struct tow_store_options {
     double timeout; /* Seconds for which a server may be away or silent, or a lock held; 0 is 10. */
     const char *ucx_fallback; /* As for a node. */
     int allow_anyone;         /* As for a node. */
+    int encrypt;              /* Likewise. */
 } tow_store_options;
 
-#define TOW_STORE_OPTIONS_INIT {sizeof(tow_store_options), NULL, 0, NULL, 0}
+#define TOW_STORE_OPTIONS_INIT {sizeof(tow_store_options), NULL, 0, NULL, 0, 0}
 
 /* Opens "memory://" (a new, empty store), "file:///directory" or "[tcp://]host:port". It waits for
  * a server that is not there yet. Also fails with TOW_AUTH_ERROR or TOW_UNSUPPORTED (a later

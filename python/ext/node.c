@@ -10,10 +10,10 @@ static int start(Node *self, PyObject *values)
     unsigned long long limit;
     Py_ssize_t size;
     tow_status status;
-    if (!PyArg_ParseTuple(values, "z#zzdKzz#izz", &options.token, &size, &options.interfaces,
+    if (!PyArg_ParseTuple(values, "z#zzdKzz#iizz", &options.token, &size, &options.interfaces,
                           &options.transports, &options.peer_timeout, &limit, &options.ucx,
-                          &options.ucx_fallback, &size, &options.allow_anyone, &options.port,
-                          &options.advertise))
+                          &options.ucx_fallback, &size, &options.allow_anyone, &options.encrypt,
+                          &options.port, &options.advertise))
         return -1;
     options.unexpected_limit = limit;
     log_follow_level();
@@ -275,23 +275,24 @@ static PyGetSetDef attributes[] = {
 PyTypeObject NodeType = {
     STATIC_TYPE,
     .tp_name = "towline.Node",
-    .tp_doc =
-        "Node(*, token=None, interfaces=None, transports=None, peer_timeout=None, "
-        "unexpected_limit=None, ucx=None, allow_anyone=None, port=None, advertise=None)\n--\n\n"
-        "One end of any number of connections.\n\n"
-        "An option that is left out is read from the variable TOWLINE_<NAME>.\n\n"
-        "token: what peers must prove; by default the one in ~/.config/towline/token.\n"
-        "interfaces: the network interfaces or RDMA devices to use; by default all.\n"
-        "transports: some of shm, tcp, rdma and cuda; by default all that work.\n"
-        "peer_timeout: seconds of silence after which a peer is lost; by default 10.\n"
-        "unexpected_limit: bytes held for messages that await a receive; by default "
-        "\"256MiB\".\n"
-        "ucx: a dict of raw UCX settings.\n"
-        "allow_anyone: True accepts peers that prove nothing, and never trusts them.\n"
-        "port: the port, or a range such as \"7000-7015\", that `address` listens on.\n"
-        "advertise: the \"host\" or \"host:port\" by which others reach this node.\n\n"
-        "When it is collected or the interpreter exits, it closes, and reports on standard "
-        "error what it could not deliver.",
+    .tp_doc = "Node(*, token=None, interfaces=None, transports=None, peer_timeout=None, "
+              "unexpected_limit=None, ucx=None, allow_anyone=None, encrypt=None, port=None, "
+              "advertise=None)\n--\n\n"
+              "One end of any number of connections.\n\n"
+              "An option that is left out is read from the variable TOWLINE_<NAME>.\n\n"
+              "token: what peers must prove; by default the one in ~/.config/towline/token.\n"
+              "interfaces: the network interfaces or RDMA devices to use; by default all.\n"
+              "transports: some of shm, tcp, rdma and cuda; by default all that work.\n"
+              "peer_timeout: seconds of silence after which a peer is lost; by default 10.\n"
+              "unexpected_limit: bytes held for messages that await a receive; by default "
+              "\"256MiB\".\n"
+              "ucx: a dict of raw UCX settings.\n"
+              "allow_anyone: True accepts peers that prove nothing, and never trusts them.\n"
+              "encrypt: True sends all that leaves the host over TLS.\n"
+              "port: the port, or a range such as \"7000-7015\", that `address` listens on.\n"
+              "advertise: the \"host\" or \"host:port\" by which others reach this node.\n\n"
+              "When it is collected or the interpreter exits, it closes, and reports on standard "
+              "error what it could not deliver.",
     .tp_basicsize = sizeof(Node),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_weaklistoffset = offsetof(Node, weak_references),

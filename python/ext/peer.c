@@ -181,6 +181,11 @@ static PyObject *get_trusted(Peer *self, void *closure UNUSED)
     return PyBool_FromLong(tow_peer_trusted(self->peer));
 }
 
+static PyObject *get_encrypted(Peer *self, void *closure UNUSED)
+{
+    return PyBool_FromLong(tow_peer_encrypted(self->peer));
+}
+
 static PyGetSetDef attributes[] = {
     {"alive", (getter)get_alive, NULL,
      "False once either side has begun to close, or the peer is lost.", NULL},
@@ -188,6 +193,8 @@ static PyGetSetDef attributes[] = {
      "Whether it has proved this node's token, or is the same user on shared memory while neither\n"
      "side was given a token.",
      NULL},
+    {"encrypted", (getter)get_encrypted, NULL,
+     "Whether its traffic goes over TLS. A peer on shared memory needs none, and has none.", NULL},
     {"transports", (getter)get_transports, NULL, "The (transport, device) pairs in use.", NULL},
     {"local_address", (getter)get_local_address, NULL,
      "Our end as \"host:port\"; None if the connection was made by a node's address.", NULL},

@@ -212,7 +212,8 @@ class Comm(core.Comm):
 def refuse_encryption(address: str, options: dict[str, Any]) -> None:
     if options.get("require_encryption"):
         raise RuntimeError(
-            f"Dask's configuration requires encryption, and {SCHEME}{address} has none: use tls://"
+            f"Dask's configuration requires TLS with certificates, and {SCHEME}{address} checks "
+            "none: use tls://, or set TOWLINE_ENCRYPT=1 in place of require-encryption"
         )
 
 

@@ -19,6 +19,7 @@ def node_options(
     unexpected_limit: object = None,
     ucx: object = None,
     allow_anyone: object = None,
+    encrypt: object = None,
     port: object = None,
     advertise: object = None,
 ) -> tuple[object, ...]:
@@ -31,7 +32,8 @@ def node_options(
         _limit(unexpected_limit),
         _ucx(ucx),
         wheel_ucx(),
-        _allow_anyone(allow_anyone),
+        _switch("allow_anyone", allow_anyone),
+        _switch("encrypt", encrypt),
         _port(port),
         None if advertise is None else endpoint(advertise),
     )
@@ -63,10 +65,10 @@ def _token(token: object) -> bytes | None:
     return encoded or None
 
 
-def _allow_anyone(value: object) -> int:
+def _switch(option: str, value: object) -> int:
     """Text is refused, since "false" would count as true."""
     if not isinstance(value, bool | None):
-        raise TypeError(f"allow_anyone must be True or False, not {value!r}")
+        raise TypeError(f"{option} must be True or False, not {value!r}")
     return {True: 1, False: -1, None: 0}[value]
 
 

@@ -178,6 +178,21 @@ static tow_status read_access(const tow_node_options *options, tow_config *confi
                                  : read_switch("TOWLINE_ALLOW_ANYONE", &config->allow_anyone);
 }
 
+/* RDMA cannot be encrypted, so it is left out. */
+static tow_status read_encryption(int given, tow_config *config)
+{
+    if (!keep(&config->openssl_library, pick(NULL, "TOWLINE_OPENSSL_LIBRARY")))
+        return tow_fail_memory();
+    config->encrypt = given > 0;
+    tow_status status = given ? TOW_OK : read_switch("TOWLINE_ENCRYPT", &config->encrypt);
+    if (status != TOW_OK || !config->encrypt)
+        return status;
+    if ((config->transports & TOW_USE_NETWORK) == TOW_USE_RDMA)
+        return tow_fail(TOW_INVALID, "encrypt does not work over rdma: add tcp to the transports");
+    config->transports &= ~(unsigned)TOW_USE_RDMA;
+    return TOW_OK;
+}
+
 tow_status tow_config_read(const tow_node_options *given, tow_config *config)
 {
     tow_node_options whole = TOW_NODE_OPTIONS_INIT;
@@ -202,6 +217,8 @@ tow_status tow_config_read(const tow_node_options *given, tow_config *config)
         status =
             read_transports(pick(options->transports, "TOWLINE_TRANSPORTS"), &config->transports);
     if (status == TOW_OK)
+        status = read_encryption(options->encrypt, config);
+    if (status == TOW_OK)
         status = check_interfaces(config->interfaces);
     if (status == TOW_OK)
         status = read_ports(pick(options->port, "TOWLINE_PORT"), &config->ports);
@@ -223,6 +240,7 @@ void tow_config_free(tow_config *config)
     free(config->ucx);
     free(config->ucx_library);
     free(config->ucx_fallback);
+    free(config->openssl_library);
 }
 
 bool tow_config_allows(const tow_config *config, const char *device)

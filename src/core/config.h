@@ -39,7 +39,8 @@ typedef struct tow_config {
     uint64_t peer_timeout, unexpected_limit;
     tow_single_copy single_copy;
     pid_t launcher; /* TOWLINE_LAUNCHER_PID, or 0. It need not be an ancestor any more. */
-    bool allow_anyone;
+    bool allow_anyone, encrypt;
+    char *openssl_library;
 } tow_config;
 
 /* The caller frees `config`, also after a failure. */

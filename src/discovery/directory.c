@@ -246,8 +246,12 @@ tow_status tow_directory_join(tow_conn_manager *cm, tow_store *store,
     if (store)
         return join(cm, store, options, directory);
     const tow_config *config = cm->config;
-    tow_store_options access = {sizeof access, config->token, tow_to_seconds(config->peer_timeout),
-                                config->ucx_fallback, config->allow_anyone ? 1 : -1};
+    tow_store_options access = {sizeof access,
+                                config->token,
+                                tow_to_seconds(config->peer_timeout),
+                                config->ucx_fallback,
+                                config->allow_anyone ? 1 : -1,
+                                config->encrypt ? 1 : -1};
     tow_status status = tow_store_open(options->url, &access, &store);
     if (status == TOW_OK)
         status = join(cm, store, options, directory);

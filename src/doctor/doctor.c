@@ -2,6 +2,7 @@
 #include "doctor/doctor.h"
 
 #include "core/token.h"
+#include "link/tls/tls.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -63,11 +64,27 @@ static void examine_token(tow_doctor *doctor)
                           tow_last_error());
 }
 
+static void examine_openssl(tow_doctor *doctor)
+{
+    bool needed = doctor->config.encrypt;
+    if (tow_tls_load(&doctor->config) == TOW_OK)
+        tow_doctor_report(doctor, TOW_VERDICT_OK, "openssl", NULL, "%s; %s", tow_tls_version(),
+                          needed ? "all that leaves this host is encrypted"
+                                 : "a link is encrypted only if the other side asks");
+    else
+        tow_doctor_report(doctor, needed ? TOW_VERDICT_FAILED : TOW_VERDICT_NOTE, "openssl",
+                          needed ? "Make OpenSSL 3 available, or unset TOWLINE_ENCRYPT"
+                                 : "Make OpenSSL 3 available, if this node or a peer is to encrypt",
+                          "%s", tow_last_error());
+}
+
 static void examine(tow_doctor *doctor)
 {
     unsigned transports = doctor->config.transports;
     list_variables(doctor);
     examine_token(doctor);
+    if (transports & TOW_USE_TCP)
+        examine_openssl(doctor);
     if (transports & (TOW_USE_RDMA | TOW_USE_CUDA))
         tow_examine_rdma(doctor);
     tow_examine_devices(doctor);

@@ -27,6 +27,7 @@ static tow_status make_node(const tow_doctor *doctor, const test *run, tow_node 
     tow_node_options options = TOW_NODE_OPTIONS_INIT;
     options.token = run->token;
     options.interfaces = "lo";
+    options.encrypt = doctor->config.encrypt ? 1 : -1;
     options.transports = run->local ? "shm" : "tcp";
     options.peer_timeout = 60; /* The check's deadline comes first. */
     options.unexpected_limit = doctor->config.unexpected_limit;

@@ -125,6 +125,7 @@ struct tow_link {
     tow_poller *poller;
     size_t payload_max; /* The longest payload of a frame: TOW_PAYLOAD_MAX or more. */
     bool same_process;
+    bool encrypted;
     bool wants_room; /* `send` was refused, and `room` is owed. */
     bool closing;
     bool heard; /* Bulk data, or a part of a long frame, has come. The user clears it. */

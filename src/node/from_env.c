@@ -98,6 +98,7 @@ tow_status tow_group_from_env(tow_node *node, tow_store *store, const tow_group_
     f.store_options.timeout = timed ? options->timeout : TOW_GROUP_TIMEOUT;
     f.store_options.token = node->config.token;
     f.store_options.allow_anyone = node->config.allow_anyone ? 1 : -1;
+    f.store_options.encrypt = node->config.encrypt ? 1 : -1;
     f.store_options.ucx_fallback = node->config.ucx_fallback;
     tow_status status = tow_launcher_read(&f.launcher);
     if (status != TOW_OK)

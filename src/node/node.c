@@ -72,6 +72,8 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
     tow_status status = tow_engine_init(&made->engine, free_node);
     if (status == TOW_OK)
         status = tow_config_read(options, &made->config);
+    if (status == TOW_OK && made->config.encrypt && (made->config.transports & TOW_USE_TCP))
+        status = tow_tls_load(&made->config);
     if (status == TOW_OK)
         status = tow_cm_init(&made->cm, &made->engine, &made->config, on_emptied);
     if (status == TOW_OK)

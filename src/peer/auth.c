@@ -33,7 +33,9 @@ tow_admission tow_auth_judge(unsigned ours, unsigned theirs, unsigned proved)
     if ((proved & TOW_HAS_TOKEN) ||
         ((ours & TOW_SEES_SAME_USER) && !((ours | theirs) & TOW_TOKEN_GIVEN)))
         return TOW_TRUSTED;
-    if (((proved & TOW_HAS_SECRET) && !(ours & TOW_TOKEN_GIVEN)) || (ours & TOW_ALLOWS_ANYONE))
+    bool lacks_key = !proved && ((ours | theirs) & TOW_ENCRYPTS);
+    if (((proved & TOW_HAS_SECRET) && !(ours & TOW_TOKEN_GIVEN)) ||
+        ((ours & TOW_ALLOWS_ANYONE) && !lacks_key))
         return TOW_ADMITTED;
     return TOW_DENIED;
 }
@@ -55,10 +57,14 @@ tow_status tow_auth_explain(const tow_auth *auth, const tow_config *config, unsi
         tow_set_error("the two sides' token files differ, as between users, or hosts that share no "
                       "home. Copy one over the other (here it is %.200s), or give",
                       config->token_path);
-    return tow_fail(
-        TOW_AUTH_ERROR, "%s both the same token, as token= or TOWLINE_TOKEN%s", tow_last_error(),
-        (ours ^ theirs) & TOW_ALLOWS_ANYONE ? ". To do without one, both sides need allow_anyone"
-                                            : "");
+    const char *hint = "";
+    if (((ours | theirs) & TOW_ALLOWS_ANYONE) && (config->encrypt || (theirs & TOW_ENCRYPTS)))
+        hint = ". allow_anyone is not enough for encrypt, whose key is made from the token or from "
+               "the secret in a node's address";
+    else if ((ours ^ theirs) & TOW_ALLOWS_ANYONE)
+        hint = ". To do without one, both sides need allow_anyone";
+    return tow_fail(TOW_AUTH_ERROR, "%s both the same token, as token= or TOWLINE_TOKEN%s",
+                    tow_last_error(), hint);
 }
 
 tow_status tow_auth_blame(const tow_auth *auth, const tow_config *config, uint64_t since,

@@ -4,7 +4,8 @@
  * 2. So is the same user on shared memory, if neither side was given a token.
  * 3. A proof of the address's secret admits a peer, unless this node was given a token. That holds
  *    for the caller too, since the address may have come from a store that strangers can write to.
- * 4. With allow_anyone, every other peer is admitted. */
+ * 4. With allow_anyone, every other peer is admitted. But where either side encrypts, the peer must
+ *    have proved something, since the link's key is made from that. */
 #ifndef TOW_PEER_AUTH_H
 #define TOW_PEER_AUTH_H
 
@@ -17,6 +18,7 @@ enum {
     TOW_TOKEN_FROM_FILE = 1 << 1,
     TOW_ALLOWS_ANYONE = 1 << 2,
     TOW_SEES_SAME_USER = 1 << 3,
+    TOW_ENCRYPTS = 1 << 4, /* Never on a Unix socket. */
 };
 
 typedef enum tow_admission { TOW_DENIED, TOW_ADMITTED, TOW_TRUSTED } tow_admission;

@@ -29,6 +29,8 @@ tow_status tow_handshake_begin(tow_handshake *handshake, tow_conn_manager *cm, i
     handshake->local = local;
     handshake->segment = -1;
     handshake->our_policy = tow_auth_policy(&cm->auth, cm->config, local && is_same_user(socket));
+    if (cm->config->encrypt && !local)
+        handshake->our_policy |= TOW_ENCRYPTS;
     handshake->transcript = tow_transcript_begin(local);
     return tow_source_watch(cm->engine, &handshake->source, events);
 }
@@ -93,6 +95,14 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
 {
     tow_conn_manager *cm = handshake->cm;
     unsigned common = tow_handshake_transports(cm, handshake->local) & theirs->transports;
+    if (tow_handshake_encrypts(handshake)) {
+        common &= ~(unsigned)TOW_USE_RDMA;
+        if (!(common & TOW_USE_TCP))
+            return tow_fail(TOW_CONNECT_ERROR, "one side asks for encrypt, which needs tcp among "
+                                               "the transports of both. Allow it");
+        if (tow_tls_load(cm->config) != TOW_OK)
+            return TOW_UNSUPPORTED;
+    }
     if (!(common & (handshake->local ? TOW_USE_SHM : TOW_USE_NETWORK)))
         return tow_fail(TOW_CONNECT_ERROR,
                         "the two nodes' transports have nothing in common that reaches from one to "
@@ -111,6 +121,20 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
     tow_rdma_terms terms = {theirs->step == TOW_CHALLENGE, theirs->instance, theirs->peer_timeout};
     handshake->link = NULL;
     return tow_rdma_prepare(&cm->ucx, &terms, fallback, &handshake->link);
+}
+
+void tow_handshake_key_link(tow_handshake *handshake, const tow_transcript *transcript,
+                            unsigned proved, const uint8_t *secret, bool caller)
+{
+    if (!tow_handshake_encrypts(handshake))
+        return;
+    const tow_conn_manager *cm = handshake->cm;
+    TOW_ASSERT(proved); /* By the last rule in auth.h. */
+    const char *token = proved & TOW_HAS_TOKEN ? tow_auth_token(&cm->auth, cm->config) : NULL;
+    tow_tls_key key =
+        tow_transcript_key(transcript, token, proved & TOW_HAS_SECRET ? secret : NULL);
+    tow_tcp_encrypt(handshake->link, &key, caller);
+    explicit_bzero(&key, sizeof key);
 }
 
 tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_result *result,

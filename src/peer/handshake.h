@@ -2,6 +2,7 @@
 #ifndef TOW_PEER_HANDSHAKE_H
 #define TOW_PEER_HANDSHAKE_H
 
+#include "peer/auth.h"
 #include "peer/handshake_msg.h"
 #include "peer/peer.h"
 
@@ -36,6 +37,17 @@ unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local);
 
 /* Prepares the link that this kind of socket leads to. */
 tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_header *theirs);
+
+/* Whether the link is to be encrypted, which it is if either side asks. */
+static inline bool tow_handshake_encrypts(const tow_handshake *handshake)
+{
+    return !handshake->local && ((handshake->our_policy | handshake->their_policy) & TOW_ENCRYPTS);
+}
+
+/* If so, this keys the prepared link. `transcript` ends with the REQUEST, `proved` is what the
+ * other side has proved, and `secret` is that of the callee's address. */
+void tow_handshake_key_link(tow_handshake *handshake, const tow_transcript *transcript,
+                            unsigned proved, const uint8_t *secret, bool caller);
 
 /* Attaches it to the link address in the last message, and makes a peer, which owns the socket. */
 tow_status tow_handshake_complete(tow_handshake *handshake, const tow_handshake_result *result,

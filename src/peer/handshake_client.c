@@ -162,6 +162,11 @@ static void request(attempt *one)
     tow_sockaddr ours;
     if (!handshake->local && tow_socket_end(handshake->source.fd, true, &ours))
         tow_sockaddr_format(&ours, head.caller_end);
+    /* These would travel in the clear, and only a node that calls itself needs them. */
+    if (tow_handshake_encrypts(handshake) && dial->address.instance != dial->cm->instance) {
+        memset(head.caller_end, 0, sizeof head.caller_end);
+        memset(head.callee_end, 0, sizeof head.callee_end);
+    }
     head.policy = handshake->our_policy;
     tow_handshake_header_sign(&head, handshake->link->link_address, &handshake->transcript,
                               token_to_prove(handshake), secret_of(dial));
@@ -236,17 +241,20 @@ static void on_answer(attempt *one)
                                    .private_data = dial->private_data};
     tow_peer *peer;
     tow_status status;
+    tow_transcript to_request = handshake->transcript;
     unsigned proved = tow_handshake_msg_verify(&handshake->message, &handshake->transcript,
                                                token_to_prove(handshake), secret_of(dial));
     tow_admission admission =
         tow_auth_judge(handshake->our_policy, handshake->their_policy, proved);
     result.trusted = admission == TOW_TRUSTED;
-    if (admission == TOW_DENIED || (dial->by_address && !(proved & TOW_HAS_SECRET)))
+    if (admission == TOW_DENIED || (dial->by_address && !(proved & TOW_HAS_SECRET))) {
         status =
             tow_fail(TOW_AUTH_ERROR, "it could not prove the token or the address's secret, so "
                                      "it is not the node that was meant. Check what listens there");
-    else
+    } else {
+        tow_handshake_key_link(handshake, &to_request, proved, secret_of(dial), true);
         status = tow_handshake_complete(handshake, &result, &peer);
+    }
     if (status != TOW_OK) {
         fail_attempt(one, status, TOW_DECISIVE);
         return;

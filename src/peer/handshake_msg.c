@@ -83,3 +83,21 @@ unsigned tow_handshake_msg_verify(const tow_handshake_msg *message, tow_transcri
     bool has_secret = secret && tow_digest_equal(&head->secret_proof, &expected.secret_proof);
     return (has_token ? TOW_HAS_TOKEN : 0) | (has_secret ? TOW_HAS_SECRET : 0);
 }
+
+/* The label keeps these digests apart from the proofs, which are public. */
+tow_tls_key tow_transcript_key(const tow_transcript *transcript, const char *token,
+                               const uint8_t *secret)
+{
+    struct {
+        tow_transcript transcript;
+        char label[16];
+    } input = {*transcript, "towline tls key"};
+    tow_digest parts[2] = {0};
+    if (token)
+        parts[0] = tow_hmac(token, strlen(token), &input, sizeof input);
+    if (secret)
+        parts[1] = tow_hmac(secret, TOW_SECRET_SIZE, &input, sizeof input);
+    tow_tls_key key;
+    memcpy(&key, tow_sha256(parts, sizeof parts).bytes, sizeof key);
+    return key;
+}

@@ -18,6 +18,7 @@
 #define TOW_PEER_HANDSHAKE_MSG_H
 
 #include "link/link.h"
+#include "link/tls/tls.h"
 #include "peer/hmac.h"
 #include "peer/net.h"
 
@@ -90,5 +91,10 @@ void tow_handshake_header_sign(tow_handshake_header *head, const void *tail,
  * TOW_HAS_TOKEN and TOW_HAS_SECRET. */
 unsigned tow_handshake_msg_verify(const tow_handshake_msg *message, tow_transcript *transcript,
                                   const char *token, const uint8_t *secret);
+
+/* The pre-shared key for TLS, from those of the two keys that are not NULL. Nobody who lacks either
+ * can make it, and it differs for each transcript. */
+tow_tls_key tow_transcript_key(const tow_transcript *transcript, const char *token,
+                               const uint8_t *secret);
 
 #endif

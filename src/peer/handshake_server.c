@@ -178,6 +178,7 @@ static tow_status answer(pending_conn *pending)
     tow_handshake_header *request = &handshake->message.head;
     unsigned proved;
     bool trusted;
+    handshake->their_policy = request->policy;
     tow_status status = authenticate(pending, &proved, &trusted);
     if (status != TOW_OK)
         return status;
@@ -202,8 +203,10 @@ static tow_status answer(pending_conn *pending)
     status = check_room(handshake);
     if (status == TOW_OK)
         status = tow_handshake_prepare(handshake, request);
-    if (status == TOW_OK)
+    if (status == TOW_OK) {
+        tow_handshake_key_link(handshake, &handshake->transcript, proved, cm->secret, false);
         status = tow_handshake_complete(handshake, &result, &peer);
+    }
     if (status != TOW_OK)
         return status;
     tow_handshake_header head = reply_header(cm, TOW_ANSWER, peer->link->link_address_size);

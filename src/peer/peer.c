@@ -108,6 +108,11 @@ bool tow_peer_trusted(const tow_peer *peer)
     return peer->trusted;
 }
 
+bool tow_peer_encrypted(const tow_peer *peer)
+{
+    return peer->encrypted;
+}
+
 tow_status tow_peer_check_trust(tow_peer *peer, tow_op **op)
 {
     static const tow_op_kind kind = {.name = "check"};

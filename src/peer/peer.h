@@ -61,6 +61,7 @@ struct tow_peer {
     void *opener;
     tow_timer deferral; /* Runs while an acceptor defers it. */
     bool called_us;
+    bool encrypted;
     bool trusted;      /* By the rules in auth.h. */
     uint64_t instance; /* Of its node. */
     uint64_t began_at; /* When the handshake ended on this side. */

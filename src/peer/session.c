@@ -400,6 +400,7 @@ static void describe(tow_peer *peer, const tow_handshake_result *result)
     peer->instance = result->instance;
     peer->private_data = result->private_data;
     peer->trusted = result->trusted;
+    peer->encrypted = peer->link->encrypted;
     peer->listener = result->listener;
     if (peer->listener)
         peer->listener->references++;

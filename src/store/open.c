@@ -20,8 +20,10 @@ static tow_status read_options(const tow_store_options *options, tow_store_setti
         settings->timeout = tow_from_seconds(options->timeout);
     settings->node.token = options->token;
     settings->node.ucx_fallback = options->ucx_fallback;
-    if (options->size >= sizeof *options)
+    if (options->size >= sizeof *options) {
         settings->node.allow_anyone = options->allow_anyone;
+        settings->node.encrypt = options->encrypt;
+    }
     return TOW_OK;
 }
 

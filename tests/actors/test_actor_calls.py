@@ -185,6 +185,7 @@ async def test_a_remote_exception_is_itself_and_has_its_traceback(ref):
     assert f"pid {await ref.pid()}" in story
 
 
+@pytest.mark.tls
 async def test_what_cannot_be_pickled_or_unpickled_fails_only_that_call(ref):
     """A1."""
 
@@ -425,6 +426,7 @@ async def test_a_gather_that_times_out_cancels_its_calls(ref):
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
+@pytest.mark.tls
 async def test_giving_up_cancels_the_remote_method_and_the_calls_behind_it(ref, how):
     """A4."""
     running = asyncio.create_task(ref.hold())
@@ -490,6 +492,7 @@ async def test_an_actor_that_waits_for_itself_gets_an_error_that_names_the_cycle
     assert await ref.add() == 1
 
 
+@pytest.mark.tls
 async def test_actors_that_call_each_other_get_an_error_that_names_the_cycle(make):
     """A5: in a chain, through a concurrent method, and when both start at once."""
     a, b = await make(name="a", process=0), await make(name="b", process=1)

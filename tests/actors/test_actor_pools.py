@@ -23,6 +23,7 @@ async def pids(pool):
     return [process["pid"] for process in (await pool.config())["processes"]]
 
 
+@pytest.mark.tls
 async def test_a_dead_process_fails_its_calls_once_and_comes_back_with_its_actors(tmp_path):
     """A2."""
     events = []
@@ -258,6 +259,7 @@ def own_a_pool(parent, mark):
     asyncio.run(main())
 
 
+@pytest.mark.tls
 def test_processes_end_with_their_owner_even_if_busy_or_frozen(spawn, tmp_path):
     """A3."""
     owner = spawn(own_a_pool, tmp_path / "busy")
@@ -353,6 +355,7 @@ def test_classes_of_a_script_travel_from_a_process_that_multiprocessing_spawned(
     assert refusal.startswith("Bound cannot travel (cannot pickle")
 
 
+@pytest.mark.tls
 async def test_a_stranger_without_the_token_is_refused(link, new_node):
     """A6."""
     async with await actors.start_pool(processes=0, token=f"secret {link}") as pool:

@@ -252,3 +252,22 @@ TEST(a_refused_port_fails_at_once_unless_the_connect_retries)
     close(listen_socket);
     tow_node_destroy(node);
 }
+
+TEST(the_key_for_tls_depends_on_each_input_and_is_no_proof)
+{
+    const uint8_t secret[TOW_SECRET_SIZE] = {1}, other_secret[TOW_SECRET_SIZE] = {2};
+    tow_transcript first = tow_transcript_begin(false), second = first;
+    tow_handshake_header head = tow_handshake_header_of(TOW_REQUEST, 0);
+    tow_handshake_header_sign(&head, NULL, &second, "token", secret);
+    tow_tls_key keys[] = {tow_transcript_key(&second, "token", secret),
+                          tow_transcript_key(&first, "token", secret),
+                          tow_transcript_key(&second, "other", secret),
+                          tow_transcript_key(&second, "token", other_secret),
+                          tow_transcript_key(&second, "token", NULL),
+                          tow_transcript_key(&second, NULL, secret)};
+    for (size_t i = 0; i < COUNT(keys); i++)
+        for (size_t j = 0; j < i; j++)
+            CHECK(memcmp(&keys[i], &keys[j], sizeof *keys) != 0);
+    tow_digest proofs[] = {head.token_proof, head.secret_proof};
+    CHECK(memcmp(keys, tow_sha256(proofs, sizeof proofs).bytes, sizeof *keys) != 0);
+}

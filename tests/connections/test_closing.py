@@ -22,6 +22,7 @@ def receive_all(source):
 
 @pytest.mark.parametrize("closing", ["peer", "node", "with"])
 @pytest.mark.parametrize("way", ["listener", "address"])
+@pytest.mark.tls
 def test_peer_that_sent_closed_and_exited_can_still_be_accepted_and_read(node, spawn, closing, way):
     def visit(parent, target):
         ours = towline.Node()
@@ -81,6 +82,7 @@ def test_ops_on_a_closed_peer_end_with_closed(pair, node, abort):
 
 
 @every_path
+@pytest.mark.tls
 def test_close_lets_a_moving_transfer_finish(connected):
     def receive(side):
         op = side.peer.recv(into := pattern(shrunk(64 * MiB), 1))
@@ -98,6 +100,7 @@ def test_close_lets_a_moving_transfer_finish(connected):
     assert other.hear()
 
 
+@pytest.mark.tls
 def test_close_waits_until_the_peer_has_the_messages(connected):
     peer, other = connected()
     other.freeze()
@@ -122,6 +125,7 @@ def test_close_gives_up_on_a_frozen_peer_after_peer_timeout(connected, new_node,
 
 
 @pytest.mark.parametrize("closing", ["peer", "node"])
+@pytest.mark.tls
 def test_abort_does_not_wait_for_a_frozen_peer(connected, node, closing):
     peer, other = connected()
     other.freeze()
@@ -143,6 +147,7 @@ def test_abort_cuts_an_orderly_close_short(connected):
         outcome(orderly)
 
 
+@pytest.mark.tls
 def test_both_sides_may_close_at_once(node, remote):
     def close_each(side, address):
         for _ in range(shrunk(50)):
@@ -158,6 +163,7 @@ def test_both_sides_may_close_at_once(node, remote):
     assert node.stats()["peers_lost"] == 0
 
 
+@pytest.mark.tls
 def test_closes_that_cross_on_the_way_both_end_well(pair):
     assert towline.gather([peer.close() for peer in pair]).wait() == [None, None]
 

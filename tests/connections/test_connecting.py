@@ -172,6 +172,7 @@ def test_closed_listener_frees_its_port_and_keeps_its_peers(node, new_node):
     assert talks(theirs, node.accept().wait())
 
 
+@pytest.mark.tls
 def test_restarted_server_has_its_port_at_once_and_is_not_the_old_node(node, remote):
     def start(side):
         listener = side.node.listen()

@@ -33,6 +33,7 @@ def echo(side, count):
 
 
 @pytest.mark.parametrize("held", HOLDS)
+@pytest.mark.tls
 def test_killed_peer_ends_what_is_held_on_it_within_a_second(connected, held):
     peer, other = connected()
     other.freeze()
@@ -59,6 +60,7 @@ def test_killed_peer_is_gone_for_every_purpose(connected, node):
         assert outcome(op) is towline.PeerLost
 
 
+@pytest.mark.tls
 def test_killed_peer_leaves_its_small_messages_and_takes_its_large_ones(connected, node):
     def send(side):
         side.peer.send(pattern(LARGE), tag=1)
@@ -97,6 +99,7 @@ def test_receive_that_a_killed_peer_leaves_empty_takes_nothing_out_of_order(
 
 @every_path
 @pytest.mark.parametrize("size", [8, 8000, 4 * MiB])
+@pytest.mark.tls
 def test_peer_killed_in_mid_stream_costs_the_others_nothing(connected, node, size):
     def stream(side):
         data = pattern(size)
@@ -126,6 +129,7 @@ def test_peer_killed_in_mid_stream_costs_the_others_nothing(connected, node, siz
 
 @every_path
 @pytest.mark.alone
+@pytest.mark.tls
 def test_receiver_killed_in_mid_stream_ends_the_sends(connected):
     peer, other = connected()
     data = pattern(8 * MiB)
@@ -139,6 +143,7 @@ def test_receiver_killed_in_mid_stream_ends_the_sends(connected):
 
 
 @pytest.mark.parametrize("held", ["recv", "send", "flush"])
+@pytest.mark.tls
 def test_frozen_peer_is_lost_after_peer_timeout(connected, new_node, held):
     peer, other = connected(to=new_node(peer_timeout=0.5))
     with within(1.5, at_least=0.25):
@@ -149,6 +154,7 @@ def test_frozen_peer_is_lost_after_peer_timeout(connected, new_node, held):
     assert other.run(lambda side: outcome(side.peer.recv(tag=99))) is towline.PeerLost
 
 
+@pytest.mark.tls
 def test_peer_frozen_for_less_than_peer_timeout_goes_on(connected, new_node):
     peer, other = connected(to=new_node(peer_timeout=2), peer_timeout=2)
     other.start(echo, 1)
@@ -173,6 +179,7 @@ def test_peer_that_holds_its_gil_for_long_is_not_lost(connected, new_node):
 
 @every_path
 @pytest.mark.alone
+@pytest.mark.tls
 def test_peer_that_is_busy_with_bulk_data_is_not_lost(connected, new_node):
     def stream(side):
         data, end = np.ones(128 * MiB, np.uint8), time.monotonic() + 1
@@ -189,6 +196,7 @@ def test_peer_that_is_busy_with_bulk_data_is_not_lost(connected, new_node):
     other.hear()
 
 
+@pytest.mark.tls
 def test_link_that_drops_every_packet_loses_the_peer_on_both_hosts(network, remote):
     def hold(side):
         ops = [hold(side.peer) for name, hold in HOLDS.items() if name != "close"]

@@ -93,6 +93,7 @@ def test_ten_thousand_connections_leave_memory_and_descriptors_flat(remote, link
         assert memory_after < memory + 1.5 * MiB
 
 
+@pytest.mark.tls
 def test_nodes_that_come_and_go_leave_no_descriptor_or_thread(spawn, link):
     def churn(parent):
         readings = []
@@ -108,6 +109,7 @@ def test_nodes_that_come_and_go_leave_no_descriptor_or_thread(spawn, link):
         assert min(counts[-3:]) <= max(counts[:3])
 
 
+@pytest.mark.tls
 def test_two_hundred_peers_at_once(remote, link):
     def raise_limit(side):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -136,6 +138,7 @@ def test_two_hundred_peers_at_once(remote, link):
 
 
 @pytest.mark.parametrize("short", ["client", "server"])
+@pytest.mark.tls
 def test_running_out_of_descriptors_names_the_cure_and_passes(remote, link, short):
     def connect(side):
         op = side.node.connect(address, timeout=5)
@@ -182,6 +185,7 @@ def test_node_and_listener_without_descriptors_name_the_cure(spawn):
     assert spawn(starve).join()
 
 
+@pytest.mark.tls
 def test_idle_node_uses_no_cpu(node, remote):
     def idle(side):
         peers = [side.peer] + [side.node.connect(address).wait() for _ in range(9)]
@@ -198,6 +202,7 @@ def test_idle_node_uses_no_cpu(node, remote):
     assert remote(address).run(idle) < 0.005
 
 
+@pytest.mark.tls
 def test_sender_that_waits_for_a_frozen_receiver_uses_no_cpu(remote, link):
     def push(side):
         for _ in range(500):

@@ -60,6 +60,16 @@ def check(finding, verdict, text="", cure=""):
     assert cure in (finding["cure"] or "")
 
 
+def test_openssl_is_reported_and_needed_only_to_encrypt(doctor):
+    findings = doctor(env={"TOWLINE_ENCRYPT": "1"})
+    check(findings["openssl"], "ok", "OpenSSL 3")
+    check(findings["test-tcp"], "ok")
+    missing = {"TOWLINE_OPENSSL_LIBRARY": "/nonexistent/libssl.so.3", "TOWLINE_TRANSPORTS": "tcp"}
+    check(doctor(env=missing)["openssl"], "note", "Install OpenSSL 3")
+    findings = doctor(env={**missing, "TOWLINE_ENCRYPT": "1"}, works=False)
+    check(findings["openssl"], "failed", "Install OpenSSL 3", "unset TOWLINE_ENCRYPT")
+
+
 def compile_library(path, source):
     require("cc", "--version")
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", path]

@@ -71,6 +71,7 @@ DISAGREEMENTS = [
 ]
 
 
+@pytest.mark.tls
 def test_ranks_that_disagree_get_a_mismatch_that_names_them(link, ranks):
     def disagree(_, group):
         texts = []
@@ -123,6 +124,7 @@ def fail_and_shrink(parent, group, count):
 
 @pytest.mark.alone
 @pytest.mark.parametrize(("victim", "count"), [(0, 1), (3, 200_000)])
+@pytest.mark.tls
 def test_killed_rank_is_named_within_a_second_and_the_rest_shrink(link, ranks, victim, count):
     children = ranks(6, fail_and_shrink, count)
     for child in children:
@@ -136,6 +138,7 @@ def test_killed_rank_is_named_within_a_second_and_the_rest_shrink(link, ranks, v
     assert join(children) == [(rank, 5, 10) for rank in range(5)]
 
 
+@pytest.mark.tls
 def test_frozen_rank_is_lost_after_peer_timeout(link, ranks, monkeypatch):
     monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(2)))
     children = ranks(3, fail_and_shrink, 200_000)
@@ -247,6 +250,7 @@ def test_small_message_that_outlives_a_dead_ranks_large_one_is_no_mismatch(membe
     assert kind is towline.PeerLost and "rank 0 is lost" in text
 
 
+@pytest.mark.tls
 def test_rank_that_never_calls_is_named_by_the_timeout(link, ranks):
     def skip_it(parent, group):
         if group.rank == 3:
@@ -425,6 +429,7 @@ def test_ranks_that_disagree_on_the_size_are_told(spawn, store_url):
 
 
 @pytest.mark.parametrize("last_run", ["finished", "killed", "larger"])
+@pytest.mark.tls
 def test_restart_on_the_keys_of_the_last_run_forms_a_fresh_group(spawn, store_url, last_run):
     store = towline.open_store(store_url)
 

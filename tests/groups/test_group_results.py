@@ -21,7 +21,10 @@ def join(children):
 
 @pytest.mark.parametrize(
     "size",
-    [size if size == 3 else pytest.param(size, marks=pytest.mark.heavy) for size in range(1, 9)],
+    [
+        pytest.param(size, marks=pytest.mark.tls if size == 3 else pytest.mark.heavy)
+        for size in range(1, 9)
+    ],
 )
 def test_every_collective_type_and_operator_agrees_with_numpy(link, ranks, size):
     assert min(join(ranks(size, check_everything, int(link != "shm")))) > 300

@@ -14,10 +14,10 @@ EAGER = 32 * KiB  # The largest message that always goes without waiting for a r
 MEDIUM = 128 * KiB  # The largest that ever does.
 LARGE = 1 * MiB + 1
 _SHM, _TCP = [("shm", "memory")], [("tcp", "lo")]
-TRANSPORTS = {"shm": _SHM, "ring": _SHM, "ipc": _SHM, "tcp": _TCP}
+TRANSPORTS = {"shm": _SHM, "ring": _SHM, "ipc": _SHM, "tcp": _TCP, "tls": _TCP}
 TRANSPORTS["rdma"] = [("rc_verbs", "rxe0:1")]
 
-every_path = pytest.mark.parametrize("link", ["shm", "ring", "tcp", "rdma"], indirect=True)
+every_path = pytest.mark.parametrize("link", ["shm", "ring", "tcp", "tls", "rdma"], indirect=True)
 small_and_large = pytest.mark.parametrize("size", [100, LARGE], ids=["small", "large"])
 
 

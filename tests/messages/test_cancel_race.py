@@ -105,10 +105,11 @@ async def race(peer, give_up, races):
 
 @pytest.mark.alone
 @pytest.mark.parametrize("give_up", [by_cancel, by_timeout, by_wait_for, by_task_cancel])
+@pytest.mark.tls
 def test_each_message_is_received_once_and_in_order(link, connected, give_up):
     peer, other = connected()
     other.start(serve)
-    races = RACES[link]
+    races = 1_000 if peer.encrypted else RACES[link]
     in_time = asyncio.run(race(peer, give_up, races))
     peer.send(b"")
     other.hear()

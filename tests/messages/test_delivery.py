@@ -22,6 +22,7 @@ def lose_with_a_message(peer, other):
 
 
 @pytest.mark.parametrize("method", ["flush", "close"])
+@pytest.mark.tls
 def test_peer_that_was_lost_without_a_message_fails_every_flush_and_close(connected, method):
     peer, other = connected()
     lose_with_a_message(peer, other)
@@ -171,6 +172,7 @@ def slow_receiver(network, remote):
 
 
 @pytest.mark.parametrize("ending", ["close", "exit"])
+@pytest.mark.tls
 def test_small_messages_cross_a_slow_link_before_the_end(slow_receiver, spawn, capfd, ending):
     def send(parent, address):
         sys.kept = node = towline.Node(peer_timeout=1)
@@ -192,6 +194,7 @@ def test_small_messages_cross_a_slow_link_before_the_end(slow_receiver, spawn, c
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.tls
 def test_close_lets_a_transfer_on_a_slow_link_finish(slow_receiver, spawn):
     def send(parent, address):
         with towline.Node(peer_timeout=1) as node:

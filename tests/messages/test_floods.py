@@ -28,6 +28,7 @@ def small(link, new_node):
 
 
 @pytest.mark.parametrize(("size", "count"), [(0, 50_000), (KiB, 20_000), (EAGER, 2000)])
+@pytest.mark.tls
 def test_flood_is_held_back_and_then_arrives_whole(connected, small, size, count):
     peer, other = connected(to=small)
     before = resident()
@@ -75,6 +76,7 @@ def test_flooders_share_one_limit_and_starve_nobody(connected, small):
         drain(peer, 4 * KiB, 1000)
 
 
+@pytest.mark.tls
 def test_flood_stops_neither_heartbeats_nor_the_other_direction(connected, new_node):
     peer, other = connected(to=new_node(unexpected_limit=LIMIT, peer_timeout=0.4), peer_timeout=0.4)
     other.run(flood, KiB, 4000)
@@ -97,6 +99,7 @@ def test_send_that_waits_for_room_can_be_cancelled(connected, small):
     other.hear()
 
 
+@pytest.mark.tls
 def test_close_delivers_exactly_the_sends_that_found_room(connected, small):
     peer, other = connected(to=small)
     other.run(flood, KiB, 4000)

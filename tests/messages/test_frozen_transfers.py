@@ -69,6 +69,7 @@ class Rounds:
 
 
 @each_ending
+@pytest.mark.tls
 def test_frozen_sender_never_writes_after_the_receive_has_ended(
     link, new_node, remote, ending, rounds
 ):
@@ -94,6 +95,7 @@ def test_frozen_sender_never_writes_after_the_receive_has_ended(
 
 
 @each_ending
+@pytest.mark.tls
 def test_frozen_receiver_never_succeeds_with_what_was_written_after_the_send(
     link, new_node, remote, ending, rounds
 ):

@@ -318,6 +318,7 @@ def test_large_send_that_nobody_receives_can_be_withdrawn(connected, how):
 
 
 @every_path
+@pytest.mark.tls
 def test_send_that_is_cancelled_as_it_matches_is_either_received_or_not(connected):
     def receive_until_empty(side):
         tags, rng = [], random.Random(2)
@@ -356,6 +357,7 @@ def test_poll_tells_whether_the_op_has_ended(pair):
     assert bytes(receive.result().data) == b"abc"
 
 
+@pytest.mark.tls
 def test_cancelled_send_to_a_frozen_peer_ends_soon_and_is_never_received(connected):
     def post(side):
         side.ops = [side.peer.recv() for _ in range(2)]

@@ -34,6 +34,7 @@ def receive_each(peer, sizes):
 
 @pytest.mark.heavy
 @every_path
+@pytest.mark.tls
 def test_sizes_around_every_threshold(connected):
     peer, other = connected()
     other.start(send_each, AROUND_THRESHOLDS)
@@ -50,6 +51,7 @@ def test_sizes_around_every_threshold_of_the_smallest_budget(connected, new_node
     other.hear()
 
 
+@pytest.mark.tls
 def test_empty_messages_keep_their_tags(pair):
     a, b = pair
     for tag, nothing in enumerate([b"", np.empty((0, 3)), [b"", b""]]):

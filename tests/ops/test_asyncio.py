@@ -396,6 +396,7 @@ def echo(side):
 @pytest.mark.alone
 @on_each_loop
 @pytest.mark.parametrize("partner", ["coroutine", "process"])
+@pytest.mark.tls
 async def test_timer_is_on_time_while_coroutines_ping_pong(new_loop, pair, connected, partner):
     trips = 0
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import towline
-from harness import LARGE, eventually, only, outcome, within
+from harness import LARGE, eventually, outcome, within
 
 TEARDOWN = 0.6  # Seconds that an interpreter with pytest and NumPy may need to exit.
 
@@ -73,6 +73,7 @@ def leave(parent, address, prepare):
 
 @pytest.mark.parametrize("prepare", [pending_ops, closed_loop, waiting_threads, blocked_callback])
 @pytest.mark.alone
+@pytest.mark.tls
 def test_exit_without_closing_is_quick_silent_and_orderly(node, spawn, capfd, prepare):
     child = spawn(leave, node.listen().address, prepare, fresh=True)
     peer = node.accept().wait()
@@ -214,6 +215,7 @@ def in_fork(function):
     os._exit(0)
 
 
+@pytest.mark.tls
 def test_forked_child_is_refused_what_it_inherited_and_the_parent_goes_on(connected):
     def fork(side):
         node, peer, listener = side.node, side.peer, side.node.listen()
@@ -273,7 +275,8 @@ def test_forked_child_makes_its_own_node_even_from_a_running_loop(node, connecte
     assert bytes(neighbour.recv().wait().data) == b"from the child"
 
 
-@only("tcp")
+@pytest.mark.parametrize("link", ["tcp", "tls"], indirect=True)
+@pytest.mark.tls
 def test_forked_child_reaches_other_hosts_with_a_node_of_its_own(node, connected):
     def fork(side, address):
         return in_fork(lambda: towline.Node().connect(address).wait().send(b"forked").wait())

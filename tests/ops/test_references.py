@@ -109,6 +109,7 @@ def test_allocated_data_outlives_its_message_and_its_node(node):
 
 @every_path
 @pytest.mark.parametrize("role", ["sender", "receiver"])
+@pytest.mark.tls
 def test_node_dropped_in_mid_transfer_gives_all_the_bytes_or_an_error(node, role):
     address, data = node.listen().address, pattern(HUGE)
     for polls in (0, 1, 10, 1000):

@@ -74,6 +74,7 @@ def test_closing_a_node_wakes_every_waiter(pair, node):
 
 
 @pytest.mark.parametrize(("longest", "count"), [(200e-6, 4000), (4e-3, 300)], ids=["spin", "nap"])
+@pytest.mark.tls
 def test_message_that_arrives_as_its_waiter_falls_asleep_wakes_it(
     connected, new_node, longest, count
 ):

@@ -55,6 +55,7 @@ def random_blocks(rng, local_size, remote_size):
 
 @every_path
 @each_memory
+@pytest.mark.tls
 def test_random_batches_equal_plain_slicing(trio, memory, link):
     _, peer, node = trio
     for seed in range(shrunk(30)):
@@ -159,6 +160,7 @@ def test_wrong_arguments_raise_at_the_call(trio, options, error, text):
             access(bytearray(1), **options)
 
 
+@pytest.mark.tls
 def test_bad_block_refuses_the_whole_batch(trio):
     memory = pattern(MiB)
     kv = found(trio, memory, writable=True)
@@ -183,6 +185,7 @@ def test_bad_block_refuses_the_whole_batch(trio):
     assert not local.any() and same(memory, pattern(MiB)) and trio[0].probe() is None
 
 
+@pytest.mark.tls
 def test_read_only_region_refuses_every_change(trio):
     kv = found(trio, memory := pattern(MiB))
     for op in kv.write(b"x"), kv.write(bytes(MiB)), kv.fetch_add(0, 1), kv.compare_swap(0, 1, 2):
@@ -222,6 +225,7 @@ def test_atomics_of_several_processes_lose_nothing(node, connected):
 
 
 @every_path
+@pytest.mark.tls
 def test_all_bytes_are_there_when_the_notification_arrives(node, connected):
     shapes = [(1, 8), (3000, 100), (256, 16 * KiB), (1, 9 * MiB)] * shrunk(3)
 
@@ -321,6 +325,7 @@ def test_regions_go_on_under_a_flood_of_messages(link, new_node):
     assert same(memory, pattern(MiB)) and not sends[-1].done()
 
 
+@pytest.mark.tls
 def test_both_sides_read_and_write_each_other_at_once(link, new_node):
     nodes = new_node(), new_node()
     peers = nodes[0].connect(nodes[1].address).wait(), nodes[1].accept().wait()

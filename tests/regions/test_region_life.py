@@ -77,6 +77,7 @@ def test_wrong_exposures_are_explained(node):
 
 @every_path
 @each_memory
+@pytest.mark.tls
 def test_old_handle_never_reaches_a_later_region_of_its_name(connected, memory):
     peer, other = connected()
     other.run(expose, MiB, memory)
@@ -196,6 +197,7 @@ def hammer(side, size):
 
 @every_path
 @each_memory
+@pytest.mark.tls
 def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected, memory, link):
     size, rng = 8 * MiB, random.Random(1)
     array = filled(node, memory, size)
@@ -225,6 +227,7 @@ def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected,
 @every_path
 @each_memory
 @pytest.mark.parametrize("verb", ["read", "write"])
+@pytest.mark.tls
 def test_owner_killed_during_a_batch_gives_peer_lost(connected, memory, verb):
     size = shrunk(32 * MiB)
     peer, other = connected()
@@ -242,6 +245,7 @@ def test_owner_killed_during_a_batch_gives_peer_lost(connected, memory, verb):
 
 
 @every_path
+@pytest.mark.tls
 def test_close_ends_when_a_peer_is_killed_in_mid_access(node, connected):
     array = np.zeros(8 * MiB, np.uint8)
     region = node.expose("kv", array, writable=True)
@@ -271,6 +275,7 @@ def test_read_from_a_frozen_owner_times_out_and_leaves_the_buffer_alone(connecte
 
 
 @every_path
+@pytest.mark.tls
 def test_nothing_of_a_cancelled_write_lands_after_its_end(connected):
     peer, other = connected()
     other.run(expose, shrunk(100 * MiB))

@@ -57,6 +57,7 @@ def first_words(node):
 
 
 @pytest.mark.parametrize("noise", NOISE)
+@pytest.mark.tls
 def test_noise_is_refused_at_once(server, new_node, noise):
     with socket.create_connection(server.address) as connection:
         say_and_await_the_end(connection, NOISE[noise])
@@ -86,6 +87,7 @@ def test_connections_that_close_without_a_word_leave_nothing(server, new_node):
     assert stat(server, "peers") == 1
 
 
+@pytest.mark.tls
 def test_a_thousand_silent_connections_cost_little_and_block_nobody(server, new_node, spawn):
     def loiter(parent, address):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -110,6 +112,7 @@ def test_silent_connection_is_dropped_after_peer_timeout(link, new_node):
         say_and_await_the_end(connection, b"")
 
 
+@pytest.mark.tls
 def test_wrong_token_is_told_why_and_others_still_get_in(server, new_node):
     with pytest.raises(towline.AuthError, match="token"):
         new_node(token="guess").connect(server.address).wait()
@@ -118,6 +121,7 @@ def test_wrong_token_is_told_why_and_others_still_get_in(server, new_node):
     assert welcomes(server, new_node)
 
 
+@pytest.mark.tls
 def test_another_protocol_version_is_told_why_and_others_still_get_in(server, new_node):
     hello = bytearray(first_words(new_node()))
     ours = int.from_bytes(hello[VERSION], "little")

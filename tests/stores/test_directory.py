@@ -258,6 +258,7 @@ def answer_with_pid(side):
 
 
 @across_processes
+@pytest.mark.tls
 def test_killed_member_restarts_under_its_name_before_its_lease_ends(url, new_node, remote):
     old, new, asker = remote(), remote(), new_node().join(url, name="asker")
     old.run(join, url, "worker", 600)

@@ -15,6 +15,7 @@ from harness import LARGE, MiB, eventually, pattern, same, within
 
 
 @served
+@pytest.mark.tls
 def test_client_goes_on_after_the_server_restarts(server, pool):
     with towline.open_store(server.url) as store:
         assert store.add("n", 5) == 5
@@ -111,6 +112,7 @@ def test_add_whose_answer_is_lost_is_not_repeated(server, pool):
 
 
 @across_processes
+@pytest.mark.tls
 def test_members_come_back_to_a_store_that_forgot_them(kind, url, new_node, request, tmp_path):
     a, b = (new_node().join(url, name=name, lease=1.5) for name in "ab")
     b.update({"step": 2})

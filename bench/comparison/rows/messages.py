@@ -6,6 +6,7 @@ from dataclasses import replace
 from sides.job import Job
 
 from comparison.contenders import (
+    Encrypted,
     Mpi4py,
     Perftest,
     Pyzmq,
@@ -17,6 +18,7 @@ from comparison.contenders import (
     TowlineC,
     UcpLayer,
     UcxPy,
+    Unencrypted,
 )
 from comparison.line import KIB, MIB, Line, blocking
 
@@ -200,6 +202,17 @@ def p27() -> Iterator[Line]:
         yield Line(f"{size_label(size)}, 64 in flight", Towline(job, route="tcp"), peers, 2, 5)
 
 
+def p28() -> Iterator[Line]:
+    """An 8 B ping-pong and a 64 MiB stream with `encrypt=True`, against the same without.
+
+    The settings are those of P5.
+    """
+    lines = ("8 B ping-pong", PINGPONG, 0.7, 0.85), ("64 MiB stream", LARGE, 0.45, 0.6)
+    for label, job, target, goal in lines:
+        peers = (Unencrypted(job, route="tcp"),)
+        yield Line(f"{label}, encrypted", Encrypted(job, route="tcp"), peers, target, goal)
+
+
 def p29() -> Iterator[Line]:
     """The time and the memory of a new peer over TCP.
 
@@ -238,4 +251,4 @@ def p38() -> Iterator[Line]:
     yield Line("ucp, 20,000 receives", many, (few,), 0.8, 1.0)
 
 
-ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p26, p27, p29, p31, p32, p38)
+ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p26, p27, p28, p29, p31, p32, p38)

@@ -225,8 +225,8 @@ static PyObject *start(PyObject *args,
     Py_ssize_t size;
     tow_store *store;
     StoreCall call;
-    if (!PyArg_ParseTuple(args, "yz#dz#i", &where, &options.token, &size, &options.timeout,
-                          &options.ucx_fallback, &size, &options.allow_anyone))
+    if (!PyArg_ParseTuple(args, "yz#dz#ii", &where, &options.token, &size, &options.timeout,
+                          &options.ucx_fallback, &size, &options.allow_anyone, &options.encrypt))
         return NULL;
     log_follow_level();
     store_call_begin(&call);
@@ -253,9 +253,10 @@ static PyObject *bridge_store(PyObject *module UNUSED, PyObject *adapter)
 
 PyMethodDef store_functions[] = {
     {"_open_store", open_store, METH_VARARGS,
-     "_open_store($module, url, token, timeout, ucx_fallback, allow_anyone, /)\n--\n\n"},
+     "_open_store($module, url, token, timeout, ucx_fallback, allow_anyone, encrypt, /)\n--\n\n"},
     {"_serve_store", serve_store, METH_VARARGS,
-     "_serve_store($module, address, token, timeout, ucx_fallback, allow_anyone, /)\n--\n\n"},
+     "_serve_store($module, address, token, timeout, ucx_fallback, allow_anyone, encrypt, "
+     "/)\n--\n\n"},
     {"_bridge_store", bridge_store, METH_O, "_bridge_store($module, adapter, /)\n--\n\n"},
     {"_stop_bridges", bridge_stop, METH_NOARGS, "_stop_bridges($module, /)\n--\n\n"},
     {0},

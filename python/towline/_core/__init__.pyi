@@ -125,6 +125,8 @@ class Listener(_Closing):
 @final
 class Peer(_Closing, _PeerCalls, _PeerRegions):
     @property
+    def encrypted(self) -> bool: ...
+    @property
     def alive(self) -> bool: ...
     @property
     def transports(self) -> list[tuple[str, str]]: ...
@@ -179,6 +181,7 @@ class Node(_Closing, _NodeCalls, _NodeRegions, _NodeStores):
         unexpected_limit: int | str | None = None,
         ucx: Mapping[str, str | float] | str | None = None,
         allow_anyone: bool | None = None,
+        encrypt: bool | None = None,
         port: int | str | range | None = None,
         advertise: str | tuple[str, int] | None = None,
     ) -> Self: ...

@@ -42,6 +42,7 @@ def _open_store(
     timeout: float,
     ucx_fallback: bytes | None,
     allow_anyone: int,
+    encrypt: int,
     /,
 ) -> _Store: ...
 def _serve_store(
@@ -50,6 +51,7 @@ def _serve_store(
     timeout: float,
     ucx_fallback: bytes | None,
     allow_anyone: int,
+    encrypt: int,
     /,
 ) -> _Store: ...
 def _bridge_store(adapter: object, /) -> _Store: ...

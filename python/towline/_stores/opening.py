@@ -17,14 +17,15 @@ def open_store(
     token: str | bytes | None = None,
     timeout: float | None = 10.0,
     allow_anyone: bool | None = None,
+    encrypt: bool | None = None,
 ) -> Store:
     """Opens `memory://`, `file:///directory`, `tcp://host:port` or `redis://host:port`.
 
     A Path is a file store, and `host:port` a TCP store.
-    `token` and `allow_anyone` are for a TCP store, and are as for a Node. This call and each later
-    one wait up to `timeout` seconds for a server that is away or silent.
+    `token`, `allow_anyone` and `encrypt` are for a TCP store, and are as for a Node. This call and
+    each later one wait up to `timeout` seconds for a server that is away or silent.
     """
-    from towline._options import _allow_anyone, _token, wheel_ucx
+    from towline._options import _switch, _token, wheel_ucx
 
     limit = seconds("timeout", timeout)
     if not limit > 0:
@@ -35,7 +36,8 @@ def open_store(
 
         scheme, _, rest = url.strip().partition("://")
         return _keep(open_redis(f"{scheme.lower()}://{rest}", limit))
-    options = _token(token), limit, wheel_ucx(), _allow_anyone(allow_anyone)
+    switches = _switch("allow_anyone", allow_anyone), _switch("encrypt", encrypt)
+    options = _token(token), limit, wheel_ucx(), *switches
     return _keep(Native(_core._open_store(os.fsencode(url), *options)))
 
 
@@ -44,16 +46,18 @@ def serve_store(
     *,
     token: str | bytes | None = None,
     allow_anyone: bool | None = None,
+    encrypt: bool | None = None,
 ) -> Store:
     """Makes a store in memory, and serves it at its `url` until it is closed or collected.
 
-    `address` is as for Node.listen(). `token` and `allow_anyone` say who gets in, as for a Node.
+    `address` is as for Node.listen(). `token`, `allow_anyone` and `encrypt` are as for a Node.
     It is served by a thread that never takes the GIL.
     """
-    from towline._options import _allow_anyone, _token, endpoint, wheel_ucx
+    from towline._options import _switch, _token, endpoint, wheel_ucx
 
     where = os.fsencode(endpoint(address))
-    options = _token(token), 0.0, wheel_ucx(), _allow_anyone(allow_anyone)
+    switches = _switch("allow_anyone", allow_anyone), _switch("encrypt", encrypt)
+    options = _token(token), 0.0, wheel_ucx(), *switches
     return _keep(Native(_core._serve_store(where, *options)))
 
 

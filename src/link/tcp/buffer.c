@@ -15,13 +15,29 @@ static bool trim(tow_tcp_flow *flow)
     return true;
 }
 
-/* Only the control socket's buffers grow. */
+static bool trim_tls(tow_tcp_socket *socket)
+{
+    bool in = !socket->in.io.busy && tow_tls_trim_input(socket->tls);
+    bool out = !socket->out.io.busy && tow_tls_trim_output(socket->tls);
+    return in && out;
+}
+
+/* Of the buffers for frames, only the control socket's grow. */
 static void on_trim_timer(tow_timer *timer)
 {
     tow_tcp_link *link = TOW_CONTAINER_OF(timer, tow_tcp_link, trim_timer);
     bool in = trim(&link->control.in), out = trim(&link->control.out);
-    if (!in || !out)
+    bool tls = true;
+    for (size_t i = 0; link->link.encrypted && i < link->socket_count; i++)
+        tls &= trim_tls(link->sockets[i]);
+    if (!in || !out || !tls)
         tow_timer_start(link->link.engine, timer, TOW_SECOND, on_trim_timer);
+}
+
+void tow_tcp_note_tls_traffic(tow_tcp_link *link, size_t size)
+{
+    if (size > CAPACITY_MIN / 2 && !link->trim_timer.due)
+        tow_timer_start(link->link.engine, &link->trim_timer, TOW_SECOND, on_trim_timer);
 }
 
 TOW_NOINLINE static bool grow(tow_tcp_link *link, tow_tcp_buffer *buffer, size_t size)

@@ -101,7 +101,9 @@ static void watch_data_socket(tow_tcp_socket *socket, bool control_heard, uint64
 {
     struct tcp_info info = read_info(socket);
     pace_retransmissions(socket, is_losing_packets(&info), timeout);
-    bool heard = !socket->ended && was_heard(&info, beat);
+    /* A TLS record whose length was altered would swallow keepalives for a long time. */
+    bool heard = !socket->ended && (socket->tls ? socket->verified : was_heard(&info, beat));
+    socket->verified = false;
     socket->silence = heard || !control_heard ? 0 : socket->silence + beat;
     if (socket->silence > timeout && socket->silence - timeout > RTO_HURRIED)
         tow_link_break(&socket->link->link,

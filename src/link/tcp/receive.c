@@ -14,6 +14,11 @@ enum {
 static size_t account(tow_tcp_socket *socket, ssize_t result, int error, size_t asked)
 {
     socket->in.ready = result == (ssize_t)asked;
+    if (socket->tls && result > 0) {
+        socket->verified = true;
+        socket->in.ready |= tow_tls_has_input(socket->tls);
+        tow_tcp_note_tls_traffic(socket->link, (size_t)result);
+    }
     if (result == 0 || (result < 0 && error != EAGAIN && error != EINTR))
         tow_tcp_fail(socket, result ? error : 0);
     return (size_t)TOW_MAX(result, 0);
@@ -90,8 +95,11 @@ static size_t bytes_needed(const tow_tcp_socket *socket, tow_tcp_header *header)
 bool tow_tcp_has_input(const tow_tcp_socket *socket)
 {
     tow_tcp_header header;
+    if (socket->securing)
+        return socket->in.ready;
     return !socket->in.io.busy &&
-           tow_tcp_buffered(&socket->in.buffer) >= bytes_needed(socket, &header);
+           (tow_tcp_buffered(&socket->in.buffer) >= bytes_needed(socket, &header) ||
+            (socket->tls && tow_tls_has_input(socket->tls)));
 }
 
 /* False if nothing came. A buffer that the last read filled is doubled for the next. */
@@ -159,6 +167,8 @@ TOW_HOT unsigned tow_tcp_receive_poll(tow_tcp_socket *socket)
     tow_link *link = &socket->link->link;
     tow_tcp_flow *in = &socket->in;
     unsigned found = TOW_IDLE;
+    if (socket->securing)
+        return tow_tcp_secure_poll(socket);
     for (int i = 0; i < RECORDS_PER_POLL && tow_link_usable(link) && !in->io.busy &&
                     !tow_engine_satisfied(link->engine);
          i++) {

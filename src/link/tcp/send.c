@@ -25,7 +25,9 @@ enum {
 static size_t account(tow_tcp_socket *socket, ssize_t result, int error, size_t asked)
 {
     if (result >= 0 || error == EAGAIN || error == EINTR) {
-        socket->out.ready = result == (ssize_t)asked;
+        socket->out.ready = result == (ssize_t)asked && !tow_tcp_has_records(socket);
+        if (socket->tls && result > 0)
+            tow_tcp_note_tls_traffic(socket->link, (size_t)result);
         return (size_t)TOW_MAX(result, 0);
     }
     if (error != EPIPE && error != ECONNRESET)
@@ -37,15 +39,16 @@ static size_t account(tow_tcp_socket *socket, ssize_t result, int error, size_t 
 
 static bool may_write_frames(const tow_tcp_socket *socket)
 {
-    return socket->out.ready && !socket->out.left && !socket->send_failed;
+    return socket->out.ready && !socket->out.left && !socket->send_failed && !socket->securing;
 }
 
 void tow_tcp_flush(tow_tcp_socket *socket)
 {
     tow_tcp_buffer *buffer = &socket->out.buffer;
-    if (!tow_tcp_buffered(buffer) || !may_write_frames(socket))
+    size_t size = tow_tcp_buffered(buffer);
+    if (!may_write_frames(socket) || (!size && !tow_tcp_has_records(socket)))
         return;
-    struct iovec all = {buffer->bytes + buffer->start, tow_tcp_buffered(buffer)};
+    struct iovec all = {size ? buffer->bytes + buffer->start : NULL, size};
     ssize_t result = tow_tcp_write(socket, &all, 1);
     tow_tcp_consume(buffer, account(socket, result, errno, all.iov_len));
     socket->link->corked_at = 0;
@@ -126,7 +129,7 @@ TOW_HOT bool tow_tcp_send(tow_link *base, const tow_frame *frame, const tow_span
     }
     if (link->burst >= BURST_MIN)
         link->sent_at = tow_now();
-    if (tow_tcp_buffered(&socket->out.buffer))
+    if (tow_tcp_buffered(&socket->out.buffer) || !socket->out.ready)
         tow_poller_disarm(base->engine, &link->poller);
     return true;
 }
@@ -233,8 +236,9 @@ static void on_written(tow_io *io)
 
 bool tow_tcp_has_output(const tow_tcp_socket *socket)
 {
-    return !socket->out.io.busy && !socket->send_failed &&
-           (socket->out.left || tow_tcp_buffered(&socket->out.buffer) || next_queue(socket));
+    return !socket->out.io.busy && !socket->send_failed && !socket->securing &&
+           (socket->out.left || tow_tcp_buffered(&socket->out.buffer) ||
+            tow_tcp_has_records(socket) || next_queue(socket));
 }
 
 /* Frames go before the next chunk, but only those that are in the buffer by then. */

@@ -11,6 +11,8 @@ enum { SCAN_MAX = 256 };
 
 ssize_t tow_tcp_write(tow_tcp_socket *socket, const struct iovec *vectors, size_t count)
 {
+    if (socket->tls)
+        return tow_tls_write(socket->tls, vectors, count);
     if (count == 1)
         return send(socket->source.fd, vectors->iov_base, vectors->iov_len, MSG_NOSIGNAL);
     struct msghdr message = {.msg_iov = (struct iovec *)vectors, .msg_iovlen = count};
@@ -19,6 +21,8 @@ ssize_t tow_tcp_write(tow_tcp_socket *socket, const struct iovec *vectors, size_
 
 ssize_t tow_tcp_read(tow_tcp_socket *socket, const struct iovec *vectors, size_t count)
 {
+    if (socket->tls)
+        return tow_tls_read(socket->tls, vectors, count);
     if (count == 1)
         return recv(socket->source.fd, vectors->iov_base, vectors->iov_len, 0);
     struct msghdr message = {.msg_iov = (struct iovec *)vectors, .msg_iovlen = count};
@@ -43,6 +47,14 @@ void tow_tcp_fail(tow_tcp_socket *socket, int error)
     tow_link *link = &socket->link->link;
     if (error == EFAULT)
         tow_link_break(link, "a buffer on this side is not in memory: was it freed too soon?");
+    else if (socket->tls && error == EBADMSG)
+        tow_link_break(link, "a TLS record was altered on the way. Check the network, and any "
+                             "proxy between the hosts");
+    else if (socket->securing && error == EPROTO)
+        tow_link_break(link, "the TLS handshake failed (%.60s). Check any proxy between the hosts",
+                       tow_tls_reason(socket->tls));
+    else if (error == ENOMEM)
+        tow_link_break(link, TOW_OUT_OF_MEMORY_TEXT);
     else if (socket != &socket->link->control)
         tow_tcp_end_data_socket(socket);
     else if (!error || error == ECONNRESET || error == EPIPE)

@@ -63,6 +63,10 @@ typedef struct tow_tcp_socket {
     bool ended;       /* A data socket that is no longer polled. */
     bool hurried;     /* The kernel's retransmissions are at most a second apart. */
     uint64_t silence; /* Of a data socket, while the control socket was heard. */
+    /* See encrypt.c. */
+    tow_tls *tls; /* NULL if the link is not encrypted. */
+    bool securing;
+    bool verified; /* TLS has given bytes since the last beat. */
 } tow_tcp_socket;
 
 typedef struct tow_tcp_link {
@@ -80,6 +84,8 @@ typedef struct tow_tcp_link {
     tow_timer trim_timer, demand_timer;
     void (*on_demand)(void *user); /* NULL once it has been called. */
     bool in_outage;                /* Packets were lost, and nothing has come since. */
+    tow_tls_key key;
+    bool tls_client;
     size_t socket_count;
     tow_tcp_socket *sockets[1 + TOW_TCP_DATA_SOCKETS_MAX];
     tow_tcp_socket control;
@@ -90,9 +96,22 @@ static inline size_t tow_tcp_buffered(const tow_tcp_buffer *buffer)
     return buffer->end - buffer->start;
 }
 
+/* Whether TLS has taken bytes that the socket has not. */
+static inline bool tow_tcp_has_records(const tow_tcp_socket *socket)
+{
+    return socket->tls && tow_tls_has_output(socket->tls);
+}
+
+/* encrypt.c. The second takes the place of a poll for input, while the socket is `securing`. */
+tow_status tow_tcp_start_tls(tow_tcp_socket *socket);
+unsigned tow_tcp_secure_poll(tow_tcp_socket *socket);
+
 /* buffer.c. Makes room for `size` bytes from `start`. False if that has broken the link. */
 bool tow_tcp_reserve(tow_tcp_link *link, tow_tcp_buffer *buffer, size_t size);
 void tow_tcp_consume(tow_tcp_buffer *buffer, size_t size);
+
+/* Follows a read or write of `size` bytes through TLS, whose buffers may have grown. */
+void tow_tcp_note_tls_traffic(tow_tcp_link *link, size_t size);
 
 /* socket.c. These two take no lock, and return as send() and recv() do. */
 ssize_t tow_tcp_write(tow_tcp_socket *socket, const struct iovec *vectors, size_t count);

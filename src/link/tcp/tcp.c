@@ -15,11 +15,13 @@ static void discard(tow_link *base)
     for (size_t i = 0; i < link->socket_count; i++) {
         tow_tcp_socket *socket = link->sockets[i];
         tow_socket_close(&socket->source.fd);
+        tow_tls_free(socket->tls);
         free(socket->in.buffer.bytes);
         free(socket->out.buffer.bytes);
         if (i)
             free(socket);
     }
+    explicit_bzero(&link->key, sizeof link->key);
     tow_link_free(base);
     free(link);
 }
@@ -93,7 +95,8 @@ static unsigned poll_link(tow_poller *poller)
     for (size_t i = 0; i < link->socket_count && tow_link_usable(base); i++) {
         tow_tcp_socket *socket = link->sockets[i];
         found |= tow_tcp_send_poll(socket);
-        link->data_sockets_busy |= i && (socket->in.left || socket->out.left || !socket->out.ready);
+        link->data_sockets_busy |=
+            i && (socket->in.left || socket->out.left || !socket->out.ready || socket->securing);
     }
     if (!tow_link_usable(base)) {
         tow_link_report(base);
@@ -206,9 +209,13 @@ static bool stop(tow_link *base, tow_transfer *transfer)
 static tow_status add_socket(tow_tcp_link *link, tow_tcp_socket *socket, int fd)
 {
     *socket = (tow_tcp_socket){link, {fd, on_ready}, EPOLLIN, .out.ready = true};
-    tow_status status = tow_source_watch(link->link.engine, &socket->source, EPOLLIN);
-    if (status != TOW_OK)
+    tow_status status = link->link.encrypted ? tow_tcp_start_tls(socket) : TOW_OK;
+    if (status == TOW_OK)
+        status = tow_source_watch(link->link.engine, &socket->source, EPOLLIN);
+    if (status != TOW_OK) {
+        tow_tls_free(socket->tls);
         return status;
+    }
     tow_tcp_configure(fd, link->link.transports[0].device);
     link->sockets[link->socket_count++] = socket;
     tow_poller_disarm(link->link.engine, &link->poller);

@@ -3,6 +3,7 @@
 #define TOW_LINK_TCP_TCP_H
 
 #include "link/link.h"
+#include "link/tls/tls.h"
 
 enum { TOW_TCP_DATA_SOCKETS_MAX = 8 };
 
@@ -23,6 +24,10 @@ int tow_tcp_control_socket(const tow_link *link);
 
 /* Has `on_demand` called once, from a timer, when a large transfer starts in either direction. */
 void tow_tcp_watch_demand(tow_link *link, void (*on_demand)(void *user));
+
+/* Has a link that is not yet attached run TLS on each of its sockets. It follows tow_tls_load().
+ * One side is the `client`. */
+void tow_tcp_encrypt(tow_link *link, const tow_tls_key *key, bool client);
 
 /* Gives an attached link another socket to the same peer, for large transfers. The link takes the
  * socket over, unless this fails. */
