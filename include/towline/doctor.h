@@ -29,4 +29,10 @@ typedef void (*tow_finding_handler)(const tow_finding *finding, void *context);
 TOW_API bool tow_doctor_examine(const tow_node_options *options, tow_finding_handler handler,
                                 void *context);
 
+/* Tests the path to the listener at `target`, step by step: its name, its port, the handshake, and
+ * packets of full size. The program that listens there sees no peer. Each step has peer_timeout.
+ * It reports and returns as tow_doctor_examine() does, and forks no child. */
+TOW_API bool tow_doctor_connect(const tow_node_options *options, const char *target,
+                                tow_finding_handler handler, void *context);
+
 #endif

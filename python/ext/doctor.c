@@ -20,10 +20,12 @@ PyObject *doctor_examine(PyObject *module UNUSED, PyObject *args)
 {
     tow_node_options options = TOW_NODE_OPTIONS_INIT;
     PyObject *function;
+    const char *target = NULL;
     Py_ssize_t size;
     bool works;
-    if (!PyArg_ParseTuple(args, "Oz#", &function, &options.ucx_fallback, &size))
+    if (!PyArg_ParseTuple(args, "Oz#|z", &function, &options.ucx_fallback, &size, &target))
         return NULL;
-    WITHOUT_GIL(works = tow_doctor_examine(&options, pass_on, function));
+    WITHOUT_GIL(works = target ? tow_doctor_connect(&options, target, pass_on, function)
+                               : tow_doctor_examine(&options, pass_on, function));
     return PyErr_Occurred() ? NULL : PyBool_FromLong(works);
 }

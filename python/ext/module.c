@@ -93,7 +93,7 @@ static PyMethodDef functions[] = {
     {"_user_token", user_token, METH_NOARGS,
      "_user_token($module, /)\n--\n\nThe token in the user's token file, made if need be."},
     {"_examine", doctor_examine, METH_VARARGS,
-     "_examine($module, report, ucx_fallback, /)\n--\n\n"
+     "_examine($module, report, ucx_fallback, target=None, /)\n--\n\n"
      "Calls report(verdict, topic, text, cure) for each finding. False if any has failed."},
     {"_watched", watcher_list, METH_O,
      "_watched($module, loop, /)\n--\n\n"

@@ -268,10 +268,10 @@ class Listener(core.BaseListener):
         self._node = towline.Node()
         # If the error's errno is EADDRINUSE, Dask tries the next port of its range.
         self._listener = self._node.listen((self._host, self._port))
-        self._port = self._listener.port
-        self._contact_host = self._listener.host
+        bound, self._port = parse_host_port(self._listener.local_address)
+        self._contact = self._listener.host, self._listener.port
         if self._host not in WILDCARDS:
-            self._host = self._listener.host  # No longer a name.
+            self._host = bound  # No longer a name.
         self._accepting = asyncio.create_task(self._accept())
         self._accepting.add_done_callback(self._reject)
 
@@ -321,8 +321,10 @@ class Listener(core.BaseListener):
 
     @property
     def contact_address(self) -> str:
-        host = (self._host in WILDCARDS and self._default_host) or self._contact_host
-        return f"{SCHEME}{unparse_host_port(host, self._port)}"
+        host, port = self._contact
+        if self._host in WILDCARDS and not os.environ.get("TOWLINE_ADVERTISE", "").strip():
+            host = self._default_host or host
+        return f"{SCHEME}{unparse_host_port(host, port)}"
 
 
 class Backend(BaseTCPBackend):

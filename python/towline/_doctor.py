@@ -27,6 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "tests each link on loopback. Run it with the program's user, container and TOWLINE_ "
         "variables. The exit status is 1 if something has failed."
     )
+    parser.add_argument(
+        "--connect",
+        metavar="HOST:PORT",
+        help="test the path to that listener instead; its program sees no peer",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -54,12 +59,15 @@ def run(args: argparse.Namespace) -> int:
         if not args.json:
             show(findings[-1])
 
-    works = _examine(take, wheel_ucx())
+    works = _examine(take, wheel_ucx(), args.connect)
     if args.json:
         listed = [finding._asdict() for finding in findings]
         report = {"version": towline.__version__, "works": works, "findings": listed}
         print(json.dumps(report, indent=2))
     else:
         failed = ", ".join(finding.topic for finding in findings if finding.verdict == "failed")
-        print(f"\ntowline {towline.__version__}", "works." if works else f"has failed: {failed}.")
+        subject = f"towline {towline.__version__}"
+        if args.connect is not None:
+            subject = f"The path to {args.connect}"
+        print(f"\n{subject}", "works." if works else f"has failed: {failed}.")
     return 0 if works else FAILED

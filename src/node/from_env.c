@@ -56,9 +56,12 @@ static tow_status form_at_first_rank(const bootstrap *f, tow_group **group)
                                          "every rank TOWLINE_STORE, a store's URL");
     tow_status status =
         tow_launcher_address(&f->launcher, url + strlen(url), sizeof url - strlen(url));
-    if (status == TOW_OK)
-        status = (f->launcher.launch.rank ? tow_store_open
-                                          : tow_store_serve)(url, &f->store_options, &store);
+    /* A node that advertises is reached by an address that none of its interfaces has. */
+    if (status == TOW_OK && f->launcher.launch.rank)
+        status = tow_store_open(url, &f->store_options, &store);
+    else if (status == TOW_OK)
+        status = tow_store_serve(f->node->config.advertise ? strrchr(url, ':') : url,
+                                 &f->store_options, &store);
     if (status == TOW_OK)
         status = form_in(f, store, &made);
     if (status == TOW_OK)

@@ -10,6 +10,10 @@ typedef struct tow_conn_private_data {
     bool hidden; /* From the program's list of peers, on both sides. */
 } tow_conn_private_data;
 
+/* A connection with this key only tests the path: the node opens it and tells no one. Both OPEN
+ * frames carry `detail` bytes, up to TOW_PAYLOAD_MAX. */
+#define TOW_PATH_TEST_KEY UINT64_C(2)
+
 typedef enum tow_accept_decision {
     TOW_REJECT,
     TOW_ACCEPT,

@@ -211,7 +211,9 @@ static void send_open(tow_peer *peer)
     const tow_conn_private_data *private_data = &peer->private_data;
     tow_frame frame = {.open = {TOW_FRAME_OPEN, .detail = private_data->detail,
                                 .key = private_data->key, .hidden = private_data->hidden}};
-    tow_peer_signal(peer, &frame, NULL, 0);
+    static char padding[TOW_PAYLOAD_MAX];
+    size_t size = private_data->key == TOW_PATH_TEST_KEY ? private_data->detail : 0;
+    tow_peer_signal(peer, &frame, padding, TOW_MIN(size, sizeof padding));
 }
 
 static void enter_open(tow_peer *peer)
@@ -245,7 +247,10 @@ static void on_open(tow_peer *peer, const tow_frame *frame)
     if (peer->called_us && frame->open.key) {
         peer->private_data =
             (tow_conn_private_data){frame->open.key, frame->open.detail, frame->open.hidden != 0};
-        ask_acceptor(&peer->deferral);
+        if (frame->open.key == TOW_PATH_TEST_KEY)
+            enter_open(peer);
+        else
+            ask_acceptor(&peer->deferral);
         return;
     }
     enter_open(peer);

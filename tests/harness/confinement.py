@@ -4,11 +4,13 @@ import ctypes
 import errno
 import os
 import platform
+import socket
 import struct
 
 from harness.network import require
 
 NOBODY = 65534
+SOCKET_CALL = {"x86_64": 41, "aarch64": 198}
 CROSS_PROCESS_COPIES = {"x86_64": (310, 311), "aarch64": (270, 271)}
 
 
@@ -27,15 +29,35 @@ def forbid_cross_process_copies(*, kill=False):
         (answer, 0, 0, allow),
         (answer, 0, 0, fail),
     ]
+    libc, word = _install(rules), ctypes.c_ulong
+    if not kill:
+        assert libc.syscall(word(read), *[word(0)] * 6) == -1
+        assert ctypes.get_errno() == errno.EPERM
+
+
+def forbid_socket_family(name):
+    """A seccomp filter like that of systemd's RestrictAddressFamilies."""
+    load, jump_if_equal, answer, first_argument = 0x20, 0x15, 0x06, 16
+    _install(
+        [
+            (load, 0, 0, 0),
+            (jump_if_equal, 0, 2, SOCKET_CALL[platform.machine()]),
+            (load, 0, 0, first_argument),
+            (jump_if_equal, 1, 0, getattr(socket, name)),
+            (answer, 0, 0, 0x7FFF0000),
+            (answer, 0, 0, 0x00050000 | errno.EAFNOSUPPORT),
+        ]
+    )
+
+
+def _install(rules):
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
     program = struct.pack("HP", len(rules), ctypes.addressof(code))
     libc, word = ctypes.CDLL(None, use_errno=True), ctypes.c_ulong
     no_new_privileges, set_seccomp = 38, 22
     assert libc.prctl(no_new_privileges, word(1), word(0), word(0), word(0)) == 0
     assert libc.prctl(set_seccomp, word(2), program) == 0
-    if not kill:
-        assert libc.syscall(word(read), *[word(0)] * 6) == -1
-        assert ctypes.get_errno() == errno.EPERM
+    return libc
 
 
 def drop_root():

@@ -167,7 +167,7 @@ class Child:
         """Returns once every thread of the child has stopped."""
         self._frozen = True
         self.signal(signal.SIGSTOP)
-        eventually(self._stopped)
+        eventually(self.stopped)
 
     def thaw(self):
         self._frozen = False
@@ -209,7 +209,7 @@ class Child:
             raise AssertionError(f"child {self.name} raised:\n{value}")
         return kind, value
 
-    def _stopped(self):
+    def stopped(self):
         try:
             stats = [path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/stat")]
         except (FileNotFoundError, ProcessLookupError):

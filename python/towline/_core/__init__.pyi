@@ -234,7 +234,10 @@ def buffer(address: SupportsIndex, size: SupportsIndex, *, stream: object = None
 def parse_size(text: str, /) -> int: ...
 def _user_token() -> bytes: ...
 def _examine(
-    report: Callable[[str, str, str, str | None], object], ucx_fallback: bytes | None, /
+    report: Callable[[str, str, str, str | None], object],
+    ucx_fallback: bytes | None,
+    target: str | None = None,
+    /,
 ) -> bool: ...
 def _hold(
     storage: object, tensor: object, original: object, get_item: Callable[..., object], /

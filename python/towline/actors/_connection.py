@@ -12,7 +12,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from towline._core import ConnectError, Node, Peer, PeerLost, Timeout, _ActorCall, _encode
-from towline.actors import _token, _wire
+from towline.actors import _routes, _token, _wire
 from towline.actors._deaths import Session, Sessions
 from towline.actors._wire import SERVICE
 
@@ -107,7 +107,9 @@ class Connection:
     def _connect(self) -> Peer:
         node = node_for(self.token)
         try:
-            peer = node.connect(self.address, timeout=node._peer_timeout).wait()
+            peer = node.connect(
+                _routes.find(self.address, self.pool), timeout=node._peer_timeout
+            ).wait()
         except Timeout as error:
             if self.pool in (None, self.address):
                 raise

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from towline._core import Error, Message, Node, Peer, Timeout, _ActorCall, _encode
-from towline.actors import _wire
+from towline.actors import _routes, _wire
 from towline.actors._process import Child
 
 _SERVICE = "towline.actors.deaths/1"
@@ -87,7 +87,7 @@ class Session:
         if time.monotonic() < _silent_until.get(owner, 0):
             return ""
         try:
-            peer = node.connect(owner, timeout=_ANSWER_SECONDS).wait()
+            peer = node.connect(_routes.find(owner, None), timeout=_ANSWER_SECONDS).wait()
             try:
                 now = time.monotonic()
                 question = json.dumps([_port(address), now - when]).encode()

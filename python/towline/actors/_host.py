@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -20,7 +21,7 @@ from towline._core import (
     _reply,
     _request,
 )
-from towline.actors import _cycles, _token, _wire
+from towline.actors import _cycles, _routes, _token, _wire
 from towline.actors._connection import connection_to
 from towline.actors._copies import Exports, all_exports
 from towline.actors._ref import Method
@@ -35,10 +36,20 @@ _DRAIN_SECONDS = 1.0  # The wait for each next tell to finish, since some run fo
 class Host:
     """`pool` is None in the pool's owner. Calls to `expected` actors wait until they are made."""
 
-    def __init__(self, address: str, pool: str | None, token: bytes, expected: list[str]) -> None:
-        self.node = Node(token=token, allow_anyone=False)
-        self.address = self.node.listen(address).address
+    def __init__(
+        self,
+        address: str,
+        pool: str | None,
+        token: bytes,
+        expected: list[str],
+        advertise: str | None = None,
+    ) -> None:
+        self.node = Node(token=token, allow_anyone=False, advertise=advertise)
+        listener = self.node.listen(address)
+        self.address, self.local_address = listener.address, _dialable(listener.local_address)
+        self.identity = secrets.token_hex(8)  # Pools behind NAT can have the same address.
         self.pool, self.token = pool or self.address, token
+        _routes.exact[self.address] = self.local_address
         self.slots = {name: Slot(self, name) for name in expected}
         self.exports = Exports(self.node, self.address, self.pool)
         all_exports.append(self.exports)
@@ -252,6 +263,7 @@ class Host:
     def _on_loop_end(self, _: object) -> None:
         all_exports.remove(self.exports)
         _token.hosted.remove(self.token)
+        _routes.exact.pop(self.address, None)
         self.node.close()
 
     async def close(self) -> None:
@@ -262,6 +274,12 @@ class Host:
     async def stop_all_actors(self) -> None:
         slots = [slot for name, slot in self.slots.items() if not name.startswith("\0")]
         await asyncio.gather(*(self.stop_now(slot) for slot in slots if slot.actor is not None))
+
+
+def _dialable(bound: str) -> str:
+    """A wildcard is reached through loopback. IPv6's takes IPv4 too."""
+    host, port = _routes.split(bound)
+    return f"127.0.0.1:{port}" if host in ("0.0.0.0", "::") else bound
 
 
 async def _run_hook(hook: Callable[[], Any]) -> None:
@@ -277,6 +295,9 @@ class _Services:
 
     def pool(self) -> str:
         return self._host.pool
+
+    def describe(self) -> tuple[str, str, str]:
+        return self._host.pool, self._host.address, self._host.identity
 
     def has(self, name: str) -> bool:
         return name in self._host.slots

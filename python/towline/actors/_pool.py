@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
 from towline import _objects
-from towline._core import Closed
+from towline._core import Closed, ConnectError, Error
 from towline._options import endpoint
-from towline.actors import _token, _wire
+from towline.actors import _routes, _token, _wire
 from towline.actors._actor import Actor
-from towline.actors._connection import connection_to
+from towline.actors._connection import connection_to, node_for
 from towline.actors._host import Host
 from towline.actors._ref import ActorRef, Method, ask_host
 from towline.actors._supervisor import Supervisor
+
+_PROBE_SECONDS = 1.0  # For the address that a pool goes by, which may lead nowhere from here.
 
 
 class Pool:
@@ -201,4 +203,45 @@ async def connect(address: str | tuple[str, int], *, token: str | bytes | None =
     """
     place = endpoint(address).strip()
     secret = _token.choose(token)
-    return Pool(await ask_host(connection_to(place, None, secret), "pool")(), secret)
+    pool, known_as, identity = await _describe(place, secret)
+    direct = place == known_as == _routes.find(known_as, pool)
+    if not direct and _routes.identities.get(known_as) != identity:
+        await _find_route(place, pool, known_as, identity, secret)
+    return Pool(pool, secret)
+
+
+async def _describe(target: str, token: bytes) -> tuple[str, str, str]:
+    """Asks whichever process listens there. With a scheme, the target is subject to no route."""
+    if _routes.exact.get(target, target) != target:
+        target = f"tcp://{target}"
+    described: tuple[str, str, str] = await ask_host(
+        connection_to(target, None, token), "describe"
+    )()
+    return described
+
+
+async def _identity_at(target: str, token: bytes) -> str | None:
+    try:
+        peer = await node_for(token).connect(target, timeout=_PROBE_SECONDS)
+        await peer.close()
+        return (await _describe(f"tcp://{target}", token))[2]
+    except Error:
+        return None
+
+
+async def _find_route(place: str, pool: str, known_as: str, identity: str, token: bytes) -> None:
+    """`place` has led to the process that is `known_as`. Its refs are to work from here."""
+    found = await _identity_at(_routes.find(known_as, pool), token)
+    if found == identity:
+        _routes.exact.setdefault(known_as, place)
+    elif found and pool in _token.known:
+        raise ConnectError(
+            f"the pool at {place} goes by {pool}, as does another that this process uses: start "
+            "each with TOWLINE_ADVERTISE set to the host by which others reach it"
+        )
+    else:
+        _routes.exact[known_as] = place
+        _routes.by_pool.pop(pool, None)
+        if _routes.split(place)[1] == _routes.split(known_as)[1]:
+            _routes.learn(pool, known_as, place)
+    _routes.identities[known_as] = identity

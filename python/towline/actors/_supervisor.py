@@ -18,6 +18,7 @@ from typing import Any, Literal
 from towline import _log
 from towline._core import Closed, ConnectError, NotFound, PeerLost, Timeout
 from towline._options import endpoint
+from towline.actors import _routes
 from towline.actors._connection import connection_to, node_for
 from towline.actors._deaths import DeathReports
 from towline.actors._host import Host
@@ -73,6 +74,7 @@ class Supervisor:
         self._owner.settled.set()
         self._processes: dict[int, _Process] = {}
         self._process_by_actor: dict[str, _Process] = {}  # By actor's name.
+        self._reserved: dict[socket.socket, int] = {}  # The ports of the processes.
         self._indexes = itertools.count()
         self._closing = False
         self._node = node_for(host.token)
@@ -170,7 +172,8 @@ class Supervisor:
     async def add_process(self, env: dict[str, str], port: int, python: str | None = None) -> int:
         self._check_open()
         index = next(self._indexes)
-        reservation = _reserve(self._interface, port)
+        reservation = _reserve(self._interface, port or self._choose_port())
+        self._reserved[reservation] = reservation.getsockname()[1]
         process = self._processes[index] = _Process(index, env, python=python)
         process.monitor = asyncio.create_task(self._monitor(process, reservation))
         process.monitor.add_done_callback(lambda _: self._mark_dead(process, reservation))
@@ -183,8 +186,20 @@ class Supervisor:
             raise
         return index
 
-    def started(self, index: int, address: str, since: float) -> None:
+    def _choose_port(self) -> int:
+        """The node knows which ports TOWLINE_PORT allows. Any other is left to the kernel."""
+        if not (os.environ.get("TOWLINE_PORT") or os.environ.get("TOWLINE_ADVERTISE")):
+            return 0
+        with contextlib.ExitStack() as taken:
+            while True:
+                listener = taken.enter_context(self._host.node.listen((self._interface, 0)))
+                port = _routes.split(listener.local_address)[1]
+                if port not in self._reserved.values():
+                    return port
+
+    def started(self, index: int, address: str, local_address: str, since: float) -> None:
         process = self._process(index)
+        _routes.learn(self._host.address, address, local_address)
         assert process.child
         self._deaths.add(address, since, process.child)
         process.address = address
@@ -233,6 +248,7 @@ class Supervisor:
             process.why = f"could not be started ({error})"
 
     def _mark_dead(self, process: _Process, reservation: socket.socket) -> None:
+        del self._reserved[reservation]
         reservation.close()
         self._forget_made(process)
         process.state = "dead"
@@ -243,7 +259,12 @@ class Supervisor:
     async def _run(self, process: _Process, address: str) -> int:
         """Runs the process once, and gives its exit status."""
         specs = {name: spec for name, spec in process.specs.items() if spec}
-        settings = {"address": address, "pool": self._host.address, "token": self._host.token}
+        settings = {
+            "address": address,
+            "pool": self._host.address,
+            "owner": self._host.local_address,
+            "token": self._host.token,
+        }
         process.listening.clear()
         process.actors_ready = process.killed = False
         process.child = child = Child(
@@ -287,7 +308,8 @@ class Supervisor:
         """Waits until the process is dead, or answers, as it does even while its actors compute."""
         while process.state != "dead":
             with contextlib.suppress(ConnectionError, Timeout):
-                peer = await self._node.connect(process.address, timeout=self._node._peer_timeout)
+                target = _routes.find(process.address, self._host.address)
+                peer = await self._node.connect(target, timeout=self._node._peer_timeout)
                 await peer.close()
                 return
             await asyncio.sleep(0.02)
