@@ -228,7 +228,7 @@ async def test_processes_come_and_go_and_actors_are_spread_over_them(tmp_path):
 
 
 async def test_wrong_arguments_name_their_cure():
-    for options in {"processes": -1}, {"restart": "yes"}, {"address": "tcp://x"}:
+    for options in {"processes": -1}, {"restart": "yes"}, {"address": "http://x"}:
         with pytest.raises(ValueError, match=next(iter(options))):
             await actors.start_pool(**options)
     async with await actors.start_pool("localhost", processes=0) as pool:
