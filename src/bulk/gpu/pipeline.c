@@ -135,7 +135,7 @@ void tow_chunk_count(const tow_chunk *chunk)
     tow_conn_manager *cm = chunk->pipeline->peer->cm;
     if (chunk->path >= TOW_IPC_STAGED)
         tow_gpu_node_of(cm)->ipc_bytes += chunk->part.size;
-    else if (chunk->path == TOW_DIRECT)
+    else if (chunk->path == TOW_DIRECT && chunk->key.iov_len) /* Or it was fetched to the host. */
         tow_gpu_node_of(cm)->direct_bytes += chunk->part.size;
     else if (chunk->copier)
         tow_gpu_node_of(cm)->staged_bytes += chunk->part.size;
