@@ -30,8 +30,9 @@ static bool ucx_list_allows(const char *list, const char *port)
 static bool is_allowed(const tow_config *config, const char *port)
 {
     const char *inherited = getenv("UCX_NET_DEVICES"), *list = config->ucx;
-    bool allowed = config->interfaces || tow_blank(inherited) ? tow_config_allows(config, port)
-                                                              : ucx_list_allows(inherited, port);
+    bool allowed = config->interfaces || !inherited || tow_blank(inherited)
+                       ? tow_config_allows(config, port)
+                       : ucx_list_allows(inherited, port);
     for (char setting[1024], *value; tow_next_setting(&list, setting, sizeof setting, &value);)
         if (!strcmp(setting, "NET_DEVICES") || !strcmp(setting, "UCX_NET_DEVICES"))
             allowed = ucx_list_allows(value, port);

@@ -25,6 +25,13 @@ typedef struct tow_ucx_context {
     char devices[];
 } tow_ucx_context;
 
+/* The steps before a worker may sleep: see arm() in worker.c. */
+typedef enum tow_ucx_arming {
+    TOW_UCX_UNARMED,
+    TOW_UCX_ARMED,
+    TOW_UCX_ARMED_AND_EMPTY
+} tow_ucx_arming;
+
 typedef struct tow_ucx_worker {
     tow_poller poller;
     tow_source events;
@@ -40,6 +47,7 @@ typedef struct tow_ucx_worker {
     size_t instance_count;
     struct tow_ucx_packet *spare;
     size_t chunks; /* Pending UCX requests that move bulk data. */
+    tow_ucx_arming arming;
     bool polling;
 } tow_ucx_worker;
 

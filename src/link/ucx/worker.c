@@ -33,6 +33,10 @@ static unsigned poll_worker(tow_poller *poller)
     tow_ucx_worker *worker = TOW_CONTAINER_OF(poller, tow_ucx_worker, poller);
     worker->polling = true;
     unsigned found = tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
+    if (found)
+        worker->arming = TOW_UCX_UNARMED;
+    else if (worker->arming == TOW_UCX_ARMED)
+        worker->arming = TOW_UCX_ARMED_AND_EMPTY;
     if (!tow_list_empty(&worker->active)) {
         tow_list active;
         tow_list_take(&active, &worker->active);
@@ -47,10 +51,19 @@ static unsigned poll_worker(tow_poller *poller)
     return found | TOW_PEER_WOKEN;
 }
 
+/* Verbs raise an event only for a completion that comes after the queue was armed, and UCX does not
+ * look for one that came just before. So the worker may sleep only once a poll has followed the
+ * arming, and has found nothing. ucp_worker_arm() fails if any event has come since. */
 static bool arm(tow_poller *poller)
 {
     tow_ucx_worker *worker = TOW_CONTAINER_OF(poller, tow_ucx_worker, poller);
-    return tow_list_empty(&worker->active) && tow_ucx_api.ucp_worker_arm(worker->handle) == UCS_OK;
+    if (!tow_list_empty(&worker->active))
+        return false;
+    if (tow_ucx_api.ucp_worker_arm(worker->handle) != UCS_OK)
+        worker->arming = TOW_UCX_UNARMED;
+    else if (worker->arming == TOW_UCX_UNARMED)
+        worker->arming = TOW_UCX_ARMED;
+    return worker->arming == TOW_UCX_ARMED_AND_EMPTY;
 }
 
 static void on_event(tow_source *source)
