@@ -88,7 +88,7 @@ test-engines: $(ENGINES:%=build/engine-%/.packages) $(ENGINES:%=build/engine-%/.
 
 RDMA_TESTS := tests/rdma tests/regions tests/groups \
     $(patsubst %,tests/cuda/test_gpu_%.py,direct messages regions) \
-    $(patsubst %,tests/messages/test_%.py,messaging sizes frozen_transfers) \
+    $(patsubst %,tests/messages/test_%.py,messaging sizes frozen_transfers moving_transfers) \
     $(patsubst %,tests/connections/test_%.py,closing lost_peers) tests/diagnostics/test_stats.py
 
 test-rdma: $(VENV)/.tools $(VENV)/.installed
