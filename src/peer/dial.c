@@ -141,16 +141,14 @@ static void attempt(tow_dial *dial)
     dial->failure = TOW_OK;
     dial->refused = dial->answered = false;
     bool may_be_local = dial->by_address && (dial->cm->config->transports & TOW_USE_SHM);
-    if (may_be_local && (tow_dial_local_peer(dial) || dial->failure)) {
-        tow_dial_progress(dial);
-    } else if (dial->by_address && !*dial->target.host) {
+    bool is_local = may_be_local && (tow_dial_local_peer(dial) || dial->failure);
+    if (!is_local && dial->by_address && !*dial->target.host) {
         attempt_by_address(dial);
-        tow_dial_progress(dial);
-    } else if (attempt_target(dial)) {
-        tow_dial_progress(dial);
-    } else {
+    } else if (!is_local && !attempt_target(dial)) {
         start_lookup(dial);
+        return;
     }
+    tow_dial_progress(dial);
 }
 
 static void attempt_again(tow_timer *timer)
