@@ -99,7 +99,7 @@ def check_memory(tensor: Any) -> None:
     if tensor.data_ptr() == offset and tensor.numel() and not tensor.is_meta:
         raise ValueError(
             f"the {type(tensor).__name__} has a shape but no memory of its own: allocate it, or "
-            "pass the plain tensor that it wraps"
+            "pass the plain tensor that it wraps, such as a DTensor's to_local()"
         )
 
 

@@ -58,3 +58,20 @@ void tow_hydra_job(bool one_host, char job[TOW_SETTING_MAX])
     if (one_host && launcher > 1 && gethostname(text, sizeof text) == 0)
         tow_format(job, TOW_SETTING_MAX, "%s/%ld", text, launcher);
 }
+
+/* A job is on one host if mpirun itself has started this process's proxy, and nothing else. For
+ * another host it would have started a second proxy, or ssh. */
+bool tow_hydra_spans_hosts(void)
+{
+    char text[TOW_SETTING_MAX], children[64], *rest = NULL;
+    long proxy = getppid();
+    while (proxy > 0 && !find(proxy, "cmdline", '\0', "--proxy-id", text))
+        proxy = parent_of(proxy);
+    if (proxy <= 0)
+        return false;
+    long mpirun = parent_of(proxy);
+    tow_format(children, sizeof children, "task/%ld/children", mpirun);
+    if (!find(mpirun, "comm", '\n', "mpi", text) || !find(mpirun, children, '\n', "", text))
+        return true;
+    return strtol(text, &rest, 10) != proxy || strtol(rest, NULL, 10) != 0;
+}

@@ -178,7 +178,15 @@ static void identify_by_rank(tow_launcher *launcher)
 static tow_status read_hydra(tow_launcher *launcher)
 {
     tow_launch *launch = &launcher->launch;
-    tow_status status = read_counts("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", launch);
+    /* With -pmi-port, no variable has the job's size, unless all its ranks are on this host. */
+    bool by_port = *setting("PMI_ID") && !*setting("PMI_RANK");
+    if (by_port && (!is("PMI_ID", setting("MPI_LOCALRANKID")) || tow_hydra_spans_hosts()))
+        return tow_fail(TOW_INVALID,
+                        "on several hosts, mpirun -pmi-port does not tell a rank the job's size: "
+                        "leave out -pmi-port, or set RANK and WORLD_SIZE");
+    tow_status status = by_port
+                            ? read_counts("PMI_ID", "MPI_LOCALNRANKS", "MPI_LOCALNRANKS", launch)
+                            : read_counts("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", launch);
     if (status != TOW_OK)
         return status;
     identify_hydra(launcher, launch->one_host);

@@ -27,4 +27,7 @@ tow_status tow_launcher_address(const tow_launcher *launcher, char *address, siz
 /* hydra.c. Gives a text that the ranks of one mpirun share, or none. */
 void tow_hydra_job(bool one_host, char job[TOW_SETTING_MAX]);
 
+/* hydra.c. Returns whether this process's mpirun is seen to have ranks on other hosts as well. */
+bool tow_hydra_spans_hosts(void);
+
 #endif

@@ -497,17 +497,17 @@ def test_timeouts_name_the_late_rank(ranks):
         group = dist.new_group()
         group.set_timeout(BRIEF)
         if rank == 0:
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
                 dist.recv(torch.ones(1), 1, group)
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
                 dist.all_reduce(torch.ones(1), group=group)
         group = dist.new_group()
         if rank == 0:
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
                 dist.barrier(group, timeout=BRIEF)
         dist.barrier()
         if rank == 0:
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timeout.*rank 1"):
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
                 dist.new_group(timeout=BRIEF)
 
     ranks(body, 2)
@@ -521,7 +521,7 @@ def test_collective_and_idle_receive_outlast_a_timeout(ranks):
         if rank == 0:
             receive = dist.irecv(letter, 1, group)
             work = dist.all_reduce(tensor, async_op=True)
-            with pytest.raises(RuntimeError, match="Timeout"):
+            with pytest.raises(RuntimeError, match="Timed out"):
                 work.wait(2 * BRIEF)
             assert not (work.is_completed() or receive.is_completed())
             dist.send(torch.ones(1), 1)
@@ -707,7 +707,7 @@ def test_timeout_includes_the_wait_for_earlier_collectives(ranks):
         group = dist.new_group()
         if rank == 0:
             dist.all_reduce(strided(torch.ones(2)), group=group, async_op=True)
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match="Timeout"):
+            with within(3, at_least=0.3), pytest.raises(RuntimeError, match="Timed out"):
                 dist.barrier(group, timeout=BRIEF)
         dist.barrier()
         if rank == 1:
@@ -832,3 +832,211 @@ def test_being_installed_changes_nothing_for_gloo(ranks):
         return dist.group.WORLD.name()
 
     assert ranks(body, 1, backend=None) == ["gloo"]
+
+
+def test_compiled_ddp_under_autocast_has_gloos_gradients(ranks):
+    def gradients(rank):
+        def compiled(function):
+            ours = dist.get_backend() == "towline"
+            return torch.compile(function, backend="eager") if ours else function
+
+        def reduced(tensor):
+            dist.all_reduce(tensor := tensor + 1, async_op=True).wait()
+            dist.all_reduce(tensor)
+            return tensor * 2
+
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        model = compiled(nn.parallel.DistributedDataParallel(layers))
+        for _ in range(3):
+            with torch.autocast("cpu"):
+                model(values(rank, 3, 4)).square().sum().backward()
+        with torch.autocast("cpu"):
+            dist.all_gather(halves := [torch.empty(2).half() for _ in "ab"], values(rank, 2).half())
+        total = compiled(reduced)(values(rank, 2))
+        return spelled([parameter.grad for parameter in layers.parameters()] + [halves, total])
+
+    assert ranks(gradients, 2) == ranks(gradients, 2, backend="gloo")
+
+
+def test_meta_and_fake_tensors_make_a_dry_run(ranks):
+    def body(rank):
+        from torch._subclasses import FakeTensorMode
+
+        warnings.simplefilter("ignore", FutureWarning)
+        if rank == 0:  # The other rank takes no part, so a real collective would not end.
+            for mode in torch.device("meta"), FakeTensorMode():
+                with mode:
+                    one, two = torch.ones(1), torch.ones(2)
+                dist.all_reduce(one)
+                assert dist.broadcast(one, 1, async_op=True).get_future().wait()[0] is one
+                dist.all_gather([one, one], one)
+                dist.all_gather_into_tensor(two, one)
+                dist.reduce_scatter_tensor(one, two)
+                dist.all_to_all_single(two, two)
+                dist.send(one, 1)
+                dist.recv(one, 1)
+                with pytest.raises(TypeError, match="pass only one kind"):
+                    dist.all_gather_into_tensor(torch.ones(2), one)
+            with FakeTensorMode():
+                dist.barrier()
+        dist.all_reduce(real := torch.ones(1))
+        return real.item()
+
+    assert ranks(body, 2) == [2, 2]
+
+
+def test_overloads_of_the_groups_methods_give_what_gloo_gives(ranks):
+    def results(rank):
+        def new(seed=0):
+            made.append(values(rank + seed, 2))
+            return made[-1]
+
+        def two():
+            return [new(1), new(2)]
+
+        group, made, soon, top = dist.group.WORLD, [], timedelta(seconds=9), dist.ReduceOp.MAX
+        first = group._get_sequence_number_for_group()
+        group.allreduce(new(), op=top).wait()
+        group.allreduce([new()], top, soon).wait()
+        group.allreduce(tensor=new(), timeout=soon).wait()
+        assert group._get_sequence_number_for_group() == first + 3
+        group.broadcast(new(), root=1).wait()
+        group.broadcast(new(), 1, soon).wait()
+        group.reduce(reduced := values(rank, 2), 1, top, soon).wait()
+        group.allgather(input_tensor=new(), output_tensors=two(), timeout=soon).wait()
+        group.gather(two() if rank else [], new(), root=1).wait()
+        group.scatter(new(), two() if rank else [], 1, soon).wait()
+        group.reduce_scatter(new(), two(), op=top).wait()
+        group.alltoall_base(new(), new(3), [], [], soon).wait()
+        group.alltoall_base(new(), new(3), input_split_sizes=[], output_split_sizes=[]).wait()
+        group.barrier(timeout=soon).wait()
+        group.barrier().wait()
+        sent = group.send([new()], dstRank=0, tag=1) if rank else group.recv([new()], 1, tag=1)
+        sent.wait()
+        with pytest.raises(TypeError):
+            group.allreduce(new(), operator=top)
+        dist.distributed_c10d._set_pg_timeout(soon)
+        assert group._get_backend(torch.device("cpu")).options._timeout == soon
+        return spelled([*made, reduced if rank else None])
+
+    assert ranks(results, 2) == ranks(results, 2, backend="gloo")
+
+
+def test_collective_between_forward_and_backward_does_not_upset_autograd(ranks):
+    def body(rank):
+        conv = nn.Conv2d(2, 2, 2).to(memory_format=torch.channels_last)
+        loss = conv(torch.ones(1, 2, 3, 3, requires_grad=True)).sum()
+        dist.all_reduce(conv.weight.detach())
+        loss.backward()
+
+    ranks(body, 2)
+
+
+def test_rank_sends_to_itself(ranks):
+    def body(rank):
+        sends = [dist.isend(strided(values(seed, 3)), 0, tag=1) for seed in range(2)]
+        with pytest.raises(RuntimeError, match=r"Timed out.*start both"):
+            dist.irecv(torch.ones(3), 0, tag=2).wait(timedelta(milliseconds=1))
+        for seed, lay_out in enumerate([dense, strided]):
+            dist.irecv(out := lay_out(torch.zeros(4)), 0, tag=1).wait()
+            assert out.tolist() == [*values(seed, 3).tolist(), 0]
+        batch = [dist.P2POp(dist.irecv, out := torch.tensor(0), 0, tag=2)]
+        batch += [dist.P2POp(dist.isend, torch.tensor(7), 0, tag=2)]
+        assert all(work.wait() for work in sends + dist.batch_isend_irecv(batch))
+        assert out.item() == 7
+        for work in dist.isend(torch.ones(2), 0), dist.irecv(torch.ones(1), 0):
+            with pytest.raises(RuntimeError, match="pass a larger one"):
+                work.wait()
+
+    ranks(body, 1)
+
+
+def test_monitored_barrier_names_all_missing_ranks(ranks, link):
+    def body(rank):
+        dist.monitored_barrier()
+        if rank:
+            dist.recv(torch.ones(1), 0)
+        with pytest.raises(RuntimeError, match="Timed out: Ranks 1, 2 failed to pass monitoredBar"):
+            dist.monitored_barrier(timeout=BRIEF, wait_all_ranks=True)
+        for other in range(1, SIZE) if rank == 0 else []:
+            dist.send(torch.ones(1), other)
+        dist.monitored_barrier(dist.group.WORLD, timedelta(seconds=9))
+        dist.monitored_barrier(dist.new_group(backend="gloo"))
+
+    ranks(body)
+
+
+def frozen(rank):
+    """Stops rank 1, and returns its process id to rank 0."""
+    dist.broadcast(pid := torch.tensor([os.getpid()]), 1)
+    dist.barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        eventually(lambda: "(stopped)" in Path(f"/proc/{pid.item()}/status").read_text())
+    return pid.item()
+
+
+def test_rank_may_pause_for_less_than_its_groups_timeout(ranks, tmp_path):
+    """A pause beyond a node's default would take too long, so the nodes' settings are checked."""
+
+    def body(rank):
+        def recorded(**options):
+            tolerated.append(options["peer_timeout"])
+            return node(**options)
+
+        tolerated, node, towline.Node = [], towline.Node, recorded
+        dist.init_process_group(
+            "towline", f"file://{tmp_path}/store", timedelta(minutes=1), 2, rank
+        )
+        for minutes in (1, 60, 5):
+            group = dist.new_group(timeout=timedelta(minutes=minutes))
+        pid = frozen(rank)
+        if rank == 0:
+            threading.Timer(0.2, os.kill, [pid, signal.SIGCONT]).start()
+        dist.barrier(group)
+        return tolerated
+
+    assert ranks(body, 2, backend=None) == [[70, 3610]] * 2
+
+
+@pytest.mark.parametrize("destroys", [True, False], ids=["destroy", "exit"])
+def test_leaving_after_a_timeout_does_not_wait_for_the_frozen_rank(ranks, link, destroys):
+    def body(rank):
+        from towline._torch import lifetime
+
+        lifetime.GRACE = 0.2
+        pid = frozen(rank)
+        dist.group.WORLD.set_timeout(BRIEF)
+        with pytest.raises(RuntimeError, match=r"Timed out.*rank 1") as failure:
+            dist.all_reduce(torch.ones(1))
+        with within(5):
+            dist.destroy_process_group() if destroys else lifetime._leave_all()
+        os.kill(pid, signal.SIGKILL)
+        return str(failure.value)
+
+    text, _ = ranks(body, 2, statuses=[0, -signal.SIGKILL])
+    assert "destroy_process_group()" in text
+    assert "shrink" not in text
+
+
+def test_backend_string_that_mixes_towline_with_another_is_refused(ranks):
+    def body(rank):
+        for backend in "cpu:gloo,cuda:towline", "cpu:towline,cuda:gloo":
+            with pytest.raises(ValueError, match="make a second group"):
+                dist.new_group(backend=backend)
+        dist.barrier(dist.new_group(backend="cpu:towline,cuda:towline"))
+
+    ranks(body, 2)
+
+
+def test_dtensor_is_refused_with_advice_to_pass_its_shard(ranks):
+    def body(rank):
+        from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+        weight = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)))
+        with towline.Node(interfaces="lo") as node, pytest.raises(ValueError, match="to_local"):
+            node.expose("weight", weight)
+
+    ranks(body, 1)

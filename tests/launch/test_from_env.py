@@ -14,7 +14,7 @@ from harness import listening, require, require_modules
 
 BIN = Path(sys.executable).parent
 PAGE = Path(__file__).parents[2] / "docs/launching.md"
-[PROGRAM, _] = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+[PROGRAM, *_] = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 LAUNCHERS = "RANK|LOCAL_|WORLD_SIZE|MASTER_|TORCHELASTIC_|OMPI_|PMI|MPI_|SLURM_|TOWLINE_(STORE|JOB)"
 
 
@@ -108,6 +108,13 @@ def test_ranks_of_any_launcher_meet_at_towline_store(spawn, rank, others):
     with towline.serve_store() as store:
         env = {**others, "TOWLINE_STORE": store.url}
         check([spawn(two_groups, env={**env, rank: number}) for number in "012"])
+
+
+def test_mpichs_pmi_port_gives_the_ranks_of_one_host(spawn):
+    with towline.serve_store() as store:
+        env = {"MPI_LOCALNRANKS": "3", "TOWLINE_STORE": store.url}
+        ids = [{"PMI_ID": number, "MPI_LOCALRANKID": number} for number in "012"]
+        check([spawn(two_groups, env={**env, **own}) for own in ids])
 
 
 def test_lone_rank_needs_no_store(spawn):

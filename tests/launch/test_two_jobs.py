@@ -62,6 +62,18 @@ def test_jobs_of_mpich_on_one_host(network, tmp_path, hydra):
     run_two_jobs(network, tmp_path, [*hydra, "sh", "-c", '"$@"; exit $?', "wrapper"])
 
 
+def test_jobs_of_mpich_with_a_pmi_port(network, tmp_path, hydra):
+    run_two_jobs(network, tmp_path, [*hydra, "-pmi-port"])
+
+
+def test_pmi_port_with_two_proxies_is_refused_by_every_rank(network, hydra):
+    hosts = ["-pmi-port", "-launcher", "fork", "-hosts", "localhost,127.0.0.2"]
+    program = "import towline\ntry: towline.Group.from_env()\nexcept ValueError as e: print(e)"
+    command = [*network.host().prefix, *hydra, *hosts, sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.stdout.count("leave out -pmi-port") == 2
+
+
 def test_jobs_of_mpich_with_two_proxies_on_one_store(network, tmp_path, hydra, shared_store):
     hosts = ["-launcher", "fork", "-hosts", "localhost,127.0.0.2"]
     run_two_jobs(network, tmp_path, [*hydra, *hosts])

@@ -1,4 +1,4 @@
-"""Refusing the tensors of one call that do not fit together, also if their bytes would."""
+"""Checks that the tensors of one call agree in dtype and shape, and not only in bytes."""
 
 from collections.abc import Sequence
 
@@ -19,9 +19,9 @@ def length(parts: Tensors, size: int) -> None:
 
 
 def shares(parts: Tensors, own: Tensor, rank: int, size: int) -> None:
-    """Checks a list with a tensor for each rank, of which this rank's stands for `own`.
+    """Checks a list with a tensor for each rank. This rank's entry must be like `own`.
 
-    The tensors may differ in size. If none does, they must agree in shape, as with Gloo.
+    The tensors may differ in size. If all have one size, they must have one shape, as with Gloo.
     """
     length(parts, size)
     same_type([own, *parts])
@@ -35,7 +35,7 @@ def shares(parts: Tensors, own: Tensor, rank: int, size: int) -> None:
 
 
 def label(parts: Tensors) -> str | None:
-    """What the ranks compare of a list that all of them have, beyond what shares() can check."""
+    """Describes a list of uneven shapes, so that the ranks can check that their lists agree."""
     shapes = [tuple(part.shape) for part in parts]
     return None if len(set(shapes)) == 1 else f"shapes {shapes}"
 

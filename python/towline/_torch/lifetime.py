@@ -1,4 +1,4 @@
-"""The one node, and so the one background thread, that the process's groups share."""
+"""The nodes that the process's groups share, and closing them."""
 
 import os
 
@@ -6,55 +6,86 @@ import towline
 from towline import _exit
 from towline._launch.bootstrap import setting
 from towline._torch.queue import CollectiveQueue
+from towline._torch.work import wait_for
 
-CALLBACK_TIMEOUT = 5.0  # Seconds.
+# All in seconds.
+CALLBACK_TIMEOUT = 5.0
+GRACE = 10.0
+LONGEST_PAUSE = 365 * 86400.0
 
 _open: dict[CollectiveQueue, towline.Node] = {}
+_pauses: dict[towline.Node, float] = {}  # The longest pause of a rank that each node tolerates.
 os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_child=_pauses.clear)
 
 
-def node_for(size: int) -> towline.Node:
-    if _open:
-        return next(iter(_open.values()))
-    if setting("TOWLINE_INTERFACES"):
-        return towline.Node()
-    one_host = setting("LOCAL_WORLD_SIZE") == setting("WORLD_SIZE") == str(size)
-    return towline.Node(interfaces=setting("GLOO_SOCKET_IFNAME") or ("lo" if one_host else None))
+def node_for(size: int, timeout: float | None) -> tuple[towline.Node, float]:
+    """Returns a node that tolerates a pause of `timeout`, and the longest pause that it tolerates.
+
+    Each node has a background thread, so a group gets a new one only if no open node will do.
+    """
+    chosen_by_user = setting("TOWLINE_PEER_TIMEOUT")
+    pause = LONGEST_PAUSE if chosen_by_user else min(timeout or LONGEST_PAUSE, LONGEST_PAUSE)
+    for node, tolerated in _pauses.items():
+        if tolerated >= pause:
+            return node, tolerated
+    interfaces = None
+    if not setting("TOWLINE_INTERFACES"):
+        one_host = setting("LOCAL_WORLD_SIZE") == setting("WORLD_SIZE") == str(size)
+        interfaces = setting("GLOO_SOCKET_IFNAME") or ("lo" if one_host else None)
+    # With the grace, a collective times out, as on Gloo, before its paused rank counts as lost.
+    peer_timeout = None if chosen_by_user else pause + GRACE
+    return towline.Node(interfaces=interfaces, peer_timeout=peer_timeout), pause
 
 
-def register_queue(queue: CollectiveQueue, node: towline.Node) -> None:
-    if _open:  # The node reports the losses of all its groups.
-        queue.reporter.sends = next(iter(_open)).reporter.sends
+def register_queue(queue: CollectiveQueue, node: towline.Node, pause: float) -> None:
+    if _open:  # A node reports the losses of all its groups, so they share one history.
+        queue.reporter.history = next(iter(_open)).reporter.history
     _open[queue] = node
+    _pauses[node] = pause
 
 
 def close(queue: CollectiveQueue, *, abort: bool = False) -> None:
-    """Raises if a send may be lost. A program that knows of a lost rank can leave undisturbed."""
+    """Raises if a send may be lost, unless the program already knows of a lost or late rank."""
     if not (node := _open.pop(queue, None)):
         return
-    failure = None
-    for end in [queue.group.close] if _open else [queue.group.close, node.close]:
+    history, failure = queue.reporter.history, None
+    ends = [queue.group.close]
+    if node not in _open.values():
+        del _pauses[node]
+        ends.append(node.close)
+    for end in ends:
+        closing = end(abort=abort)
+        if not abort and _is_stuck(queue, closing):
+            abort, closing = True, end(abort=True)
         try:
-            end(abort=abort).wait()
+            closing.wait()
         except towline.Error as error:
             failure = failure or error
     _join(queue)
-    sends = queue.reporter.sends
-    if failure and sends.made and not (abort or sends.loss_reported):
+    if failure and history.sent and not (abort or history.loss_reported):
         raise queue.reporter.translated(failure)
 
 
+def _is_stuck(queue: CollectiveQueue, closing: towline.Op[None]) -> bool:
+    """A program that has already waited out its timeout does not wait that long again to leave."""
+    return queue.reporter.history.timed_out and not wait_for(closing.on_done, GRACE)
+
+
 def _join(queue: CollectiveQueue) -> None:
-    """A thread that is inside torch when the interpreter exits aborts the process."""
+    """Waits for the callback threads, since the process aborts if one of them is inside torch when
+    the interpreter exits."""
     queue.jobs.join(CALLBACK_TIMEOUT)
     queue.reporter.join(CALLBACK_TIMEOUT)
 
 
 @_exit.register
 def _leave_all() -> None:
-    """Ends the pending work. The node closes later, like any other: it waits for as long as bytes
-    move, and reports what it could not deliver."""
-    for queue in list(_open):
-        queue.group.close()
-    for queue in list(_open):
+    """Ends the pending work. The nodes close later, like any other: they wait for as long as bytes
+    move, and report what they could not deliver."""
+    closings = {queue: queue.group.close() for queue in list(_open)}
+    if any(_is_stuck(queue, closing) for queue, closing in closings.items()):
+        for node in _pauses:
+            node.close(abort=True)
+    for queue in closings:
         _join(queue)

@@ -1,12 +1,14 @@
 """A Group in the shape of torch's ProcessGroup.
 
 torch calls these methods by name, from Python and from C++. Most take their tensors in a list that
-has one entry. Programs may leave out that list, and give a root or an operator for the options.
+has one entry, which programs may leave out. overloads.py deals with the other forms of a call.
 """
 
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,10 +17,19 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 import towline
-from towline._torch import checks, lifetime, sparse
+from towline._torch import checks, dynamo, lifetime, monitored, sparse
+from towline._torch.loopback import Loopback
+from towline._torch.overloads import collective
 from towline._torch.queue import CollectiveQueue, Start
-from towline._torch.tensors import Staging, Tensors, counts, numeric
-from towline._torch.work import Reporter, Transfer, Work
+from towline._torch.tensors import (
+    Staging,
+    Tensors,
+    counts,
+    has_no_data,
+    is_summable_in_place,
+    numeric,
+)
+from towline._torch.work import LoopbackTransfer, Reporter, Transfer, Work
 
 OPERATORS = {
     int(getattr(dist.ReduceOp, name.upper())): name
@@ -30,15 +41,15 @@ _may_wait_by_tensor = getattr(c10d, "_allow_inflight_collective_as_graph_input",
 
 
 def _operator(opts: Any) -> str:
-    how = getattr(opts, "reduceOp", opts)
+    how = opts.reduceOp
     kind = dist.ReduceOp.SUM if how is None else getattr(how, "op", how)
-    if name := OPERATORS.get(int(kind)):
+    if name := OPERATORS.get(kind.value):
         return name
     raise ValueError(f"towline has no {kind}: use one of {', '.join(OPERATORS.values()).upper()}")
 
 
 def _row(lists: Any) -> Tensors:
-    """The one list of a tensor for each rank."""
+    """Returns the list with a tensor for each rank, which torch wraps in a second list."""
     row: Tensors = lists if isinstance(lists[0], Tensor) else lists[0]
     return row
 
@@ -64,8 +75,13 @@ class ProcessGroup(dist.ProcessGroup):
         self._reporter = Reporter(context)
         self._store, self._name, self._description = settings.store, settings.group_id, ""
         self._rank, self._size = rank, size
+        self._sequence_number, self._monitored_barriers = 0, count()
+        self._loopback = Loopback()
+        self.options = SimpleNamespace(
+            backend="towline", global_ranks_in_group=members, group_name=settings.group_id
+        )
         self.set_timeout(settings.timeout)
-        node = lifetime.node_for(size)
+        node, pause = lifetime.node_for(size, self._seconds)
         try:
             self._group = towline.Group(
                 settings.store, rank, size, node=node, name="torch", timeout=self._seconds
@@ -73,10 +89,17 @@ class ProcessGroup(dist.ProcessGroup):
         except towline.Error as error:
             raise self._reporter.translated(error) from error
         self._queue = CollectiveQueue(self._group, self._reporter)
-        lifetime.register_queue(self._queue, node)
+        lifetime.register_queue(self._queue, node, pause)
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        tensor, op, staging = _only(tensors), _operator(opts), Staging()
+    @collective(1)
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any) -> Work:
+        tensor, op, queue = _only(tensors), _operator(opts), self._queue
+        if op == "sum" and is_summable_in_place(tensor) and queue.is_clear():
+            # Most calls are of this kind, and need none of the steps below.
+            started = self._group.allreduce(tensor, timeout=self._seconds_for(opts))
+            waits = not getattr(opts, "asyncOp", True) or _may_wait_by_tensor()
+            return (queue.finish if waits else queue.track)(started, [tensor])
+        staging = Staging()
         if tensor.is_sparse:
             if op != "sum":
                 raise ValueError(f"towline has no {op} of sparse tensors: use SUM, or to_dense()")
@@ -86,7 +109,8 @@ class ProcessGroup(dist.ProcessGroup):
         data = numeric(staging.one(tensor, read=True, write=True), op)
         return self._run([partial(self._group.allreduce, data, op=op)], staging, [tensor], opts)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    @collective(1)
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
         op, staging, starts = _operator(opts), Staging(), []
         for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
             alike = [tensor for tensor in tensors if tensor.dtype == dtype]
@@ -94,23 +118,25 @@ class ProcessGroup(dist.ProcessGroup):
             starts.append(partial(self._group.allreduce, data, op=op))
         return self._run(starts, staging, tensors, opts)
 
-    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    @collective(1)
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
         tensor, op, root, staging = _only(tensors), _operator(opts), self._root(opts), Staging()
         data = numeric(staging.one(tensor, read=True, write=root == self._rank), op)
         start = partial(self._group.reduce, data, root=root, op=op)
         return self._run([start], staging, [tensor], opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+    @collective(1)
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         tensor, root, staging = _only(tensors), self._root(opts), Staging()
         data = staging.one(tensor, read=root == self._rank, write=root != self._rank)
         return self._run([partial(self._group.broadcast, data, root=root)], staging, [tensor], opts)
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    @collective(2)
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self._allgather_lists([_row(outputs)], [_only(inputs)], opts)
 
-    def allgather_coalesced(
-        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
+    @collective(2)
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         """`outputs` has a list for each rank."""
         return self._allgather_lists(list(zip(*outputs, strict=True)), inputs, opts)
 
@@ -123,12 +149,15 @@ class ProcessGroup(dist.ProcessGroup):
             starts.append(partial(self._group.allgather, data, out, counts=shares, label=label))
         return self._run(starts, staging, [part for row in outputs for part in row], opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
+    @collective(2)
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        return self._all_gather_wholes([output], [tensor], opts)
 
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    @collective(2)
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        return self._all_gather_wholes(outputs, inputs, opts)
+
+    def _all_gather_wholes(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         staging, starts = Staging(), []
         for output, tensor in zip(outputs, inputs, strict=True):
             checks.whole(output, tensor, self._size)
@@ -136,7 +165,8 @@ class ProcessGroup(dist.ProcessGroup):
             starts.append(partial(self._group.allgather, data, out))
         return self._run(starts, staging, outputs, opts)
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    @collective(2)
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         tensor, root, staging = _only(inputs), self._root(opts), Staging()
         start = partial(self._group.gather, staging.one(tensor, read=True), root=root)
         parts = _row(outputs) if root == self._rank else []
@@ -146,7 +176,8 @@ class ProcessGroup(dist.ProcessGroup):
             start = partial(start, out, counts=_counts(parts, out))
         return self._run([start], staging, parts, opts)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+    @collective(2)
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         output, root, staging = _only(outputs), self._root(opts), Staging()
         data, shares, out = None, None, staging.one(output, write=True)
         if root == self._rank:
@@ -156,7 +187,8 @@ class ProcessGroup(dist.ProcessGroup):
         start = partial(self._group.scatter, data, out, root=root, counts=shares)
         return self._run([start], staging, [output], opts)
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+    @collective(2)
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
         output, parts, op, staging = _only(outputs), _row(inputs), _operator(opts), Staging()
         checks.shares(parts, output, self._rank, self._size)
         data = numeric(staging.joined(parts, read=True), op)
@@ -165,12 +197,15 @@ class ProcessGroup(dist.ProcessGroup):
         start = partial(self._group.reduce_scatter, data, out, op=op, counts=shares, label=label)
         return self._run([start], staging, [output], opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+    @collective(2)
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        return self._reduce_scatter_wholes([output], [tensor], opts)
 
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
+    @collective(2)
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        return self._reduce_scatter_wholes(outputs, inputs, opts)
+
+    def _reduce_scatter_wholes(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         op, staging, starts = _operator(opts), Staging(), []
         for output, tensor in zip(outputs, inputs, strict=True):
             checks.whole(tensor, output, self._size)
@@ -179,7 +214,8 @@ class ProcessGroup(dist.ProcessGroup):
             starts.append(partial(self._group.reduce_scatter, data, out, op=op))
         return self._run(starts, staging, outputs, opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    @collective(2)
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         checks.length(inputs, self._size)
         for parts in (inputs, outputs):
             checks.shares(parts, inputs[self._rank], self._rank, self._size)
@@ -189,13 +225,14 @@ class ProcessGroup(dist.ProcessGroup):
         start = partial(self._group.all_to_all, data, out, send_counts=sent, recv_counts=received)
         return self._run([start], staging, outputs, opts)
 
+    @collective(4)
     def all_to_all_single(
         self,
         output: Tensor,
         tensor: Tensor,
         output_rows: Sequence[int],
         input_rows: Sequence[int],
-        opts: Any = None,
+        opts: Any,
     ) -> Work:
         checks.splits(tensor, input_rows, output, output_rows, self._rank, self._size)
         staging = Staging()
@@ -204,28 +241,47 @@ class ProcessGroup(dist.ProcessGroup):
         start = partial(self._group.all_to_all, data, out, send_counts=sent, recv_counts=received)
         return self._run([start], staging, [output], opts)
 
-    # Their names in earlier versions of torch.
+    # torch also calls these methods by their earlier names.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     alltoall_base = all_to_all_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    def barrier(self, opts: Any = None) -> Work:
+    @collective(0)
+    def barrier(self, opts: Any) -> Work:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return self._queue.completed([])
         return self._run([self._group.barrier], Staging(), [], opts)
 
-    def send(self, tensors: Tensors, rank: int, tag: int = 0) -> Work:
-        tensor, staging = _only(tensors), Staging()
+    def monitored_barrier(
+        self, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """The error names all missing ranks, whatever `wait_all_ranks` is."""
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        seconds = self._seconds if seconds is None or seconds < 0 else seconds or 1e-3
+        limit = self._seconds and seconds and self._seconds + seconds
+        try:
+            monitored.barrier(self._group, next(self._monitored_barriers), seconds, limit)
+        except towline.Error as error:
+            raise self._reporter.translated(error) from error
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+        tensor, rank, staging = _only(tensors), dstRank, Staging()
+        if work := self._local_transfer(tensor, rank, tag, sending=True):
+            return work
         data = staging.one(tensor, read=True)
         staging.copy_in()
         op = self._group.send(data, rank, tag=tag, timeout=None)
-        self._reporter.sends.made = True
+        self._reporter.history.sent = True
         what = f"the send to rank {rank} (tag {tag})"
         return Transfer(op, tensor, Staging(), self._reporter, what, self._timeout)
 
-    def recv(self, tensors: Tensors, rank: int | None, tag: int = 0) -> Work:
-        """A shorter message leaves the rest of the tensor as it was, so a copy is filled first."""
-        tensor, staging = _only(tensors), Staging()
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
+        tensor, rank, staging = _only(tensors), srcRank, Staging()
+        if work := self._local_transfer(tensor, rank, tag, sending=False):
+            return work
+        # A short message must leave the rest of the tensor as it was, so a copy is filled first.
         into = staging.one(tensor, read=True, write=True)
         if staging.copies:
             staging.copy_in()
@@ -240,9 +296,23 @@ class ProcessGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
+    def _local_transfer(
+        self, tensor: Tensor, rank: int | None, tag: int, *, sending: bool
+    ) -> Work | None:
+        """Returns the work of a send or receive that involves no other rank, or else None."""
+        self._sequence_number += 1
+        if has_no_data(tensor):
+            return self._queue.completed([tensor])
+        if rank != self._rank:
+            return None
+        ended = self._loopback.post(tensor, tag, sending=sending)
+        return LoopbackTransfer(ended, tensor, self._reporter, self._rank, self._timeout)
+
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = timeout
+        self._timeout = self.options._timeout = timeout
         self._seconds = timeout.total_seconds() or None
+
+    _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
         """As with Gloo, the collectives that have been started end first."""
@@ -252,12 +322,18 @@ class ProcessGroup(dist.ProcessGroup):
     def abort(self) -> None:
         lifetime.close(self._queue, abort=True)
 
-    # torch has these only for a group with backends, which one that is written in Python lacks.
+    # torch forwards the following to a group's C++ backend, and a group in Python has none.
 
     supports_splitting = supports_coalescing = supports_shrinking = supports_time_estimate = False
 
     def _get_backend(self, device: torch.device) -> "ProcessGroup":
         return self
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence_number
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The ranks need not agree on a first number: all count from 0."""
 
     def get_group_store(self) -> Any:
         return self._store
@@ -289,19 +365,26 @@ class ProcessGroup(dist.ProcessGroup):
         opts: Any,
         in_steps: bool = False,
     ) -> Work:
-        given = getattr(opts, "timeout", None)
-        timeout = given.total_seconds() if given and given.days >= 0 else self._seconds
         blocking = not getattr(opts, "asyncOp", True)
         work = self._queue.run(
-            starts, staging, result, timeout, blocking=blocking, in_steps=in_steps
+            starts, staging, result, self._seconds_for(opts), blocking=blocking, in_steps=in_steps
         )
-        # torch's registry of pending work would keep this for good if the program called wait().
+        # wait_tensor() finds only registered work, but torch never drops a Python work from its
+        # registry when the program calls wait() instead. So the collective ends here.
         if _may_wait_by_tensor():
             work.wait()
         return work
 
+    def _seconds_for(self, opts: Any) -> float | None:
+        """torch's options have a negative timeout unless the program has set one."""
+        given = opts.timeout
+        return given.total_seconds() if given and given.days >= 0 else self._seconds
+
     def _root(self, opts: Any) -> int:
-        root = int(getattr(opts, "rootRank", opts or 0))
+        root = int(opts.rootRank)
         if not 0 <= root < self._size:
             raise ValueError(f"the root is {root}: give a rank from 0 to {self._size - 1}")
         return root
+
+
+dynamo.exclude(ProcessGroup)

@@ -2,8 +2,9 @@
 
 1. A Group keeps its own ops in order. So a collective that needs no copies starts at the call,
    unless a job is ahead of it.
-2. Any other is a job. It reads its inputs only when all before it have written their outputs. A
-   job that the caller is about to wait for, with nothing ahead of it, runs in the call.
+2. Any other collective is a job, which runs in the background. It reads its inputs only when all
+   before it have written their outputs. If the caller is about to wait for a job, and nothing is
+   ahead of it, the job runs in the call instead.
 3. After a job has failed in the background, this rank is out of step with the others, and later
    collectives could pair up wrongly. So they fail too, and the other ranks are told.
 """
@@ -20,7 +21,7 @@ from typing import Any
 import towline
 from towline._torch.executor import SerialExecutor
 from towline._torch.tensors import Staging, Tensors
-from towline._torch.work import QueuedWork, Reporter, StartedWork, Work
+from towline._torch.work import CompletedWork, QueuedWork, Reporter, StartedWork, Work
 
 # Starts an op, given `timeout=`.
 Start = Callable[..., towline.Op[Any]]
@@ -37,6 +38,30 @@ class CollectiveQueue:
         self._lock = threading.RLock()
         self._failure: BaseException | None = None
 
+    def is_clear(self) -> bool:
+        """Whether a collective that needs no copies may start now."""
+        return self._failure is None and not self.jobs.busy
+
+    def track(self, op: towline.Op[Any], result: Tensors) -> Work:
+        """Returns the work of a collective that was started while the queue was clear."""
+        if self._started:
+            self._forget_ended()
+        self._started.append(op)
+        return StartedWork(op, result, self.reporter, self._forget_ended)
+
+    def finish(self, op: towline.Op[Any], result: Tensors) -> Work:
+        """Like track(), for a caller that is about to wait. Waiting here costs less."""
+        try:
+            op.wait()
+        except towline.Error as error:
+            raise self.reporter.translated(error) from error
+        if self._started:
+            self._forget_ended()
+        return CompletedWork(result, self.reporter)
+
+    def completed(self, result: Tensors) -> Work:
+        return CompletedWork(result, self.reporter)
+
     def run(
         self,
         starts: Sequence[Start],
@@ -47,20 +72,18 @@ class CollectiveQueue:
         blocking: bool,
         in_steps: bool = False,
     ) -> Work:
-        """With `in_steps`, the starts themselves read or write tensors, so they make a job."""
-        unobstructed = not self.jobs.busy and self._failure is None
-        pending = self._forget_ended()
+        """`in_steps` says that the starts read or write tensors themselves, as copies do."""
+        unobstructed = self.is_clear()
         if unobstructed and not (staging.copies or in_steps):
-            op = _start_all(starts, timeout)
-            self._started.append(op)
-            return StartedWork(op, result, self.reporter, self._forget_ended)
+            return self.track(_start_all(starts, timeout), result)
+        pending = self._forget_ended()
         deadline = None if timeout is None else time.monotonic() + timeout
         if unobstructed and blocking and not pending:
             try:
                 _perform(starts, staging, deadline)
             except towline.Error as error:
                 raise self.reporter.translated(error) from error
-            return StartedWork(towline.gather([]), result, self.reporter, self._forget_ended)
+            return self.completed(result)
         ended: Future[None] = Future()
         staging.hold()
         self.jobs.submit(partial(self._run_job, ended, starts, staging, deadline))
@@ -72,14 +95,14 @@ class CollectiveQueue:
         self._wait_for_started()
 
     def _forget_ended(self) -> bool:
-        """An op holds its tensors until it is seen to end. Returns whether any is pending."""
+        """Lets the ops that have ended release their tensors. Returns whether any is pending."""
         with self._lock:
             while self._started and self._started[0].done():
                 self._started.popleft()
             return bool(self._started)
 
     def _wait_for_started(self) -> None:
-        """One that fails breaks the group, so the next start reports it."""
+        """Errors are ignored here: a failed op breaks the group, so the next start reports it."""
         for op in self._started.copy():
             with contextlib.suppress(towline.Error):
                 op.wait()

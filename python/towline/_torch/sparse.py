@@ -12,7 +12,7 @@ from towline._torch.tensors import Staging
 def allreduce(
     group: towline.Group, tensor: Tensor, staging: Staging, *, timeout: float | None
 ) -> towline.Op[Any]:
-    """Blocks, since what the ranks exchange second depends on what they exchange first."""
+    """Blocks, since the ranks must learn each other's numbers of entries before they send them."""
     with staging.as_caller():
         mine = tensor.cpu().coalesce()
     label = f"sparse {mine.dtype} of shape {tuple(mine.shape)}, sparse_dim {mine.sparse_dim()}"

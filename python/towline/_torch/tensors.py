@@ -1,10 +1,11 @@
-"""Between torch's tensors and the contiguous host memory that a Group works on."""
+"""Copying between torch's tensors and the contiguous host memory that a Group works on."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from towline import _dlpack
 
@@ -16,6 +17,37 @@ _INTEGERS = {
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
 }
+_SUMMABLE = _FLOATS | _INTEGERS
+
+
+class NoData(Exception):
+    """A tensor of the call is a meta or fake one."""
+
+
+def has_no_data(tensor: Tensor) -> bool:
+    return tensor.is_meta or (type(tensor) not in _OWNERS and is_fake(tensor))
+
+
+def is_usable_in_place(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in _OWNERS
+        and tensor.is_cpu
+        and _is_dense(tensor)
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def is_summable_in_place(tensor: Tensor) -> bool:
+    """A quicker test for the commonest call. The dtype rules out quantized and conjugated ones."""
+    return (
+        type(tensor) in _OWNERS
+        and tensor.dtype in _SUMMABLE
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not (tensor.is_nested or tensor.is_neg())
+    )
 
 
 class Staging:
@@ -37,22 +69,17 @@ class Staging:
         return bool(self._inputs or self._outputs)
 
     def one(self, tensor: Tensor, *, read: bool = False, write: bool = False) -> Tensor:
-        if (
-            type(tensor) in _OWNERS
-            and tensor.is_cpu
-            and _is_dense(tensor)
-            and tensor.is_contiguous()
-            and not (tensor.is_conj() or tensor.is_neg())
-        ):
+        """Returns the tensor itself if a Group can use it, and otherwise a copy."""
+        if is_usable_in_place(tensor):
             self._tensors.append(tensor)
             return tensor
         return self.joined([tensor], read=read, write=write)
 
     def joined(self, tensors: Tensors, *, read: bool = False, write: bool = False) -> Tensor:
-        """One copy of tensors of one type, end to end."""
+        """Returns one flat copy of all the tensors, which have the same dtype."""
         for tensor in tensors:
-            _check_copy(tensor, write)
             self.note(tensor)
+            _check_copy(tensor, write)
         sizes = [tensor.numel() for tensor in tensors]
         whole = torch.empty(sum(sizes), dtype=tensors[0].dtype, device="cpu")
         parts = whole.split_with_sizes(sizes)
@@ -62,7 +89,9 @@ class Staging:
         return whole
 
     def note(self, tensor: Tensor) -> None:
-        """Copies to and from a CUDA tensor follow the stream that is current at the call."""
+        """Records a tensor of the call, and for a CUDA tensor the stream that is current."""
+        if has_no_data(tensor):
+            raise NoData
         self._tensors.append(tensor)
         if tensor.is_cuda:
             self._streams[tensor.device] = torch.cuda.current_stream(tensor.device)
@@ -87,11 +116,13 @@ class Staging:
         if self._outputs:
             with self.as_caller():
                 for tensor, copy in self._outputs:
-                    tensor.copy_(copy)
+                    # A write through `data` leaves the version that autograd checks as it is, like
+                    # a collective that works in place.
+                    (tensor.data if type(tensor) in _OWNERS else tensor).copy_(copy)
 
     @contextlib.contextmanager
     def as_caller(self) -> Iterator[None]:
-        """On the caller's streams, and in the only mode in which every tensor may be written."""
+        """Enters the caller's streams, and inference mode, in which any tensor may be written."""
         with torch.inference_mode(), contextlib.ExitStack() as stack:
             for stream in self._streams.values():
                 stack.enter_context(torch.cuda.stream(stream))
@@ -103,9 +134,9 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _check_copy(tensor: Tensor, write: bool) -> None:
-    if tensor.is_meta or not _is_dense(tensor):
+    if not _is_dense(tensor):
         raise TypeError(
-            "towline takes no meta, nested or quantized tensor, and sparse ones only in COO "
+            "towline takes no nested or quantized tensor, and sparse ones only in COO "
             "layout for all_reduce: pass a dense tensor"
         )
     if type(tensor) in _OWNERS:
@@ -116,7 +147,7 @@ def _check_copy(tensor: Tensor, write: bool) -> None:
 
 
 def numeric(tensor: Tensor, operator: str) -> Tensor:
-    """A contiguous tensor as a type that a Group can combine with that operator."""
+    """Views a contiguous tensor as a dtype that a Group can reduce with that operator."""
     dtype = tensor.dtype
     if dtype in _FLOATS:
         if operator not in ("band", "bor", "bxor"):

@@ -18,37 +18,57 @@ from torch.futures import Future
 import towline
 from towline import _core
 from towline._launch.first_failure import note_lost_peer
+from towline._torch import dynamo
 from towline._torch.executor import SerialExecutor
 from towline._torch.tensors import Staging, Tensors
 
 _in_callback: ContextVar[bool] = ContextVar("in_callback", default=False)
 
+# Advice in towline's errors that a user of torch cannot follow, and what replaces it.
+_ADVICE = {
+    "shrink() makes a new one": "destroy it with destroy_process_group(), and make a new one",
+    "raise peer_timeout": "raise the group's timeout, or TOWLINE_PEER_TIMEOUT if you have set it",
+    "peer_timeout": "the group's timeout",
+    "larger buffer, or pass none": "larger tensor",
+    "larger buffer": "larger tensor",
+}
+
 
 @dataclass
-class Sends:
-    """Whether the program has sent anything, and whether it has heard that a rank is lost."""
+class History:
+    """What the program has done and been told, which decides how its groups close."""
 
-    made: bool = False
+    sent: bool = False
     loss_reported: bool = False
+    timed_out: bool = False
+
+
+class _StillRunning(towline.Timeout):
+    """A wait has timed out, but its collective goes on."""
 
 
 class Reporter:
-    """How the program hears that a group's work has ended, or failed."""
+    """Reports the outcome of a group's work to the program, by errors and callbacks."""
 
     def __init__(self, context: str) -> None:
-        self._context = context  # It ends the text of each error.
-        self.sends = Sends()
-        # Callbacks of futures start collectives, which all ranks must do in the same order. So they
-        # never overtake each other.
+        self._context = context  # This is appended to the text of each error.
+        self.history = History()
+        # Callbacks of futures start collectives, which all ranks must do in the same order. So the
+        # callbacks run one at a time.
         self.callbacks = SerialExecutor()
 
     def translated(self, error: BaseException) -> Exception:
-        """Programs that were written for Gloo catch RuntimeError."""
+        """Programs that were written for Gloo catch RuntimeError, and look for "Timed out"."""
         if isinstance(error, towline.PeerLost):
-            self.sends.loss_reported = True
+            self.history.loss_reported = True
             note_lost_peer()
-        text = f"towline: {type(error).__name__}: {error}{self._context}"
-        failure: Exception = dist.DistBackendError(text)
+        kind, text = type(error).__name__, str(error)
+        if isinstance(error, towline.Timeout):
+            kind = "Timed out"
+            self.history.timed_out |= not isinstance(error, _StillRunning)
+        for native, ours in _ADVICE.items():
+            text = text.replace(native, ours)
+        failure: Exception = dist.DistBackendError(f"towline: {kind}: {text}{self._context}")
         failure.__cause__ = error
         return failure
 
@@ -56,11 +76,11 @@ class Reporter:
         """Waits for the callbacks of the work that has ended."""
         if not _in_callback.get():
             with contextlib.suppress(towline.Closed):
-                _wait_for(towline.gather([]).on_done, seconds)
+                wait_for(towline.gather([]).on_done, seconds)
                 self.callbacks.join(seconds)
 
 
-def _wait_for(on_done: Callable[[Callable[[Any], object]], object], seconds: float) -> bool:
+def wait_for(on_done: Callable[[Callable[[Any], object]], object], seconds: float) -> bool:
     ended = threading.Event()
     on_done(lambda _: ended.set())
     _core._let_others_run()
@@ -74,7 +94,7 @@ def _end_future(future: Future[None]) -> None:
 
 
 class Work(dist.Work):
-    """`result` is what its future gives."""
+    """The base of our kinds of work. `result` is the value of its future."""
 
     def __init__(self, result: Tensors, reporter: Reporter) -> None:
         dist.Work.__init__(self)
@@ -92,9 +112,9 @@ class Work(dist.Work):
         raise NotImplementedError
 
     def _limit(self, seconds: float) -> None:
-        """The work outlasts the wait, since cancelling a collective would break the group."""
-        if not _wait_for(self._on_done, seconds):
-            late = towline.Timeout(f"the collective has not ended within {seconds:g} s")
+        """Waits for `seconds` at most. The work goes on, since a cancel would break the group."""
+        if not wait_for(self._on_done, seconds):
+            late = _StillRunning(f"the collective has not ended within {seconds:g} s")
             raise self._reporter.translated(late)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -105,7 +125,7 @@ class Work(dist.Work):
         return True
 
     def get_future(self) -> Future[Any]:
-        # To C++, in which DDP waits, a future has failed only if a callback of then() has raised.
+        # DDP waits in C++, which sees a future fail only if a callback of then() has raised.
         ended: Future[None] = Future()
         future = ended.then(lambda _: self.result())
         if _in_callback.get() or self.is_completed():
@@ -124,6 +144,22 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         self.wait()
         return list(self._result)
+
+
+class CompletedWork(Work):
+    """Work that had succeeded by the time its call returned."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def _on_done(self, function: Callable[[Any], object]) -> None:
+        function(self)
+
+    def _outcome(self) -> BaseException | None:
+        return None
 
 
 class StartedWork(Work):
@@ -155,7 +191,7 @@ class StartedWork(Work):
 
 
 class QueuedWork(Work):
-    """A collective that waits for its turn, which has to come by `deadline`."""
+    """A collective that waits behind others. It times out unless it starts by `deadline`."""
 
     def __init__(
         self,
@@ -177,7 +213,7 @@ class QueuedWork(Work):
     def _outcome(self) -> BaseException | None:
         if not self._ended.done():
             _core._let_others_run()
-            if self._deadline and not _wait_for(self._on_done, self._deadline - time.monotonic()):
+            if self._deadline and not wait_for(self._on_done, self._deadline - time.monotonic()):
                 self._ended.cancel()  # Once it is running, its op has the timeout.
         if self._ended.cancelled():
             return towline.Timeout("the collective timed out while it waited for earlier ones")
@@ -185,7 +221,7 @@ class QueuedWork(Work):
 
 
 class _Delivery:
-    """Fills the tensor of a receive from its copy, once, and keeps the error of that."""
+    """Fills the tensor of a receive from its copy, once. Keeps the error if that fails."""
 
     def __init__(self, op: towline.Op[Any], staging: Staging) -> None:
         self._op = op
@@ -207,7 +243,7 @@ class _Delivery:
 
 
 class Transfer(StartedWork):
-    """A send or receive. As with Gloo, its time runs only while somebody waits for it."""
+    """A send or receive. As with Gloo, its timeout runs only while somebody waits for it."""
 
     def __init__(
         self,
@@ -243,3 +279,40 @@ class Transfer(StartedWork):
             self._finish()
             late = towline.Timeout(f"{self._what} has not ended within {seconds:g} s")
             raise self._reporter.translated(late)
+
+
+class LoopbackTransfer(QueuedWork):
+    """A send to this rank itself, or a receive from it. It times out as a Transfer does."""
+
+    def __init__(
+        self,
+        ended: concurrent.futures.Future[None],
+        tensor: Tensor,
+        reporter: Reporter,
+        rank: int,
+        timeout: timedelta,
+    ) -> None:
+        super().__init__(ended, None, [tensor], reporter)
+        self._rank, self._timeout = rank, timeout
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return super().wait(timeout or self._timeout)
+
+    def source_rank(self) -> int:
+        return self._rank
+
+    _source_rank = source_rank
+
+    def _outcome(self) -> BaseException | None:
+        if self._ended.cancelled():
+            return towline.Timeout(
+                "a rank's send to itself ends with its receive: start both before you wait"
+            )
+        return super()._outcome()
+
+    def _limit(self, seconds: float) -> None:
+        if not wait_for(self._on_done, seconds):
+            self._ended.cancel()
+
+
+dynamo.exclude(Work, CompletedWork, StartedWork, QueuedWork, Transfer, LoopbackTransfer)
