@@ -1021,6 +1021,23 @@ def test_leaving_after_a_timeout_does_not_wait_for_the_frozen_rank(ranks, link, 
     assert "shrink" not in text
 
 
+def test_giving_up_on_a_frozen_rank_reports_that_a_send_may_be_lost(ranks):
+    def body(rank):
+        from towline._torch import lifetime
+
+        lifetime.GRACE = 0.2
+        (dist.recv if rank else dist.send)(torch.ones(1), 1 - rank)  # This connects the two.
+        pid = frozen(rank)
+        dist.send(torch.ones(1), 1)
+        with pytest.raises(RuntimeError, match="Timed out"):
+            dist.irecv(torch.ones(1), 1).wait(BRIEF)
+        with within(5), pytest.raises(RuntimeError, match="may lack the last messages"):
+            dist.destroy_process_group()
+        os.kill(pid, signal.SIGKILL)
+
+    ranks(body, 2, statuses=[0, -signal.SIGKILL])
+
+
 def test_backend_string_that_mixes_towline_with_another_is_refused(ranks):
     def body(rank):
         for backend in "cpu:gloo,cuda:towline", "cpu:towline,cuda:gloo":

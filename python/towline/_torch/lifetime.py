@@ -1,6 +1,7 @@
 """The nodes that the process's groups share, and closing them."""
 
 import os
+import sys
 
 import towline
 from towline import _exit
@@ -12,6 +13,8 @@ from towline._torch.work import wait_for
 CALLBACK_TIMEOUT = 5.0
 GRACE = 10.0
 LONGEST_PAUSE = 365 * 86400.0
+
+_GAVE_UP = "the group is closed, but a rank that did not answer may lack the last messages"
 
 _open: dict[CollectiveQueue, towline.Node] = {}
 _pauses: dict[towline.Node, float] = {}  # The longest pause of a rank that each node tolerates.
@@ -46,18 +49,20 @@ def register_queue(queue: CollectiveQueue, node: towline.Node, pause: float) -> 
 
 
 def close(queue: CollectiveQueue, *, abort: bool = False) -> None:
-    """Raises if a send may be lost, unless the program already knows of a lost or late rank."""
+    """Raises if a send may be lost, unless the program already knows of a lost rank."""
     if not (node := _open.pop(queue, None)):
         return
-    history, failure = queue.reporter.history, None
+    history = queue.reporter.history
+    failure: towline.Error | None = None
     ends = [queue.group.close]
     if node not in _open.values():
         del _pauses[node]
         ends.append(node.close)
+    stuck = False
     for end in ends:
-        closing = end(abort=abort)
-        if not abort and _is_stuck(queue, closing):
-            abort, closing = True, end(abort=True)
+        closing = end(abort=abort or stuck)
+        if not (abort or stuck) and _is_stuck(queue, closing):
+            stuck, closing, failure = True, end(abort=True), towline.Timeout(_GAVE_UP)
         try:
             closing.wait()
         except towline.Error as error:
@@ -69,7 +74,9 @@ def close(queue: CollectiveQueue, *, abort: bool = False) -> None:
 
 def _is_stuck(queue: CollectiveQueue, closing: towline.Op[None]) -> bool:
     """A program that has already waited out its timeout does not wait that long again to leave."""
-    return queue.reporter.history.timed_out and not wait_for(closing.on_done, GRACE)
+    if not queue.reporter.history.timed_out or closing.done():
+        return False
+    return not wait_for(closing.on_done, GRACE)
 
 
 def _join(queue: CollectiveQueue) -> None:
@@ -87,5 +94,7 @@ def _leave_all() -> None:
     if any(_is_stuck(queue, closing) for queue, closing in closings.items()):
         for node in _pauses:
             node.close(abort=True)
+        if any(queue.reporter.history.sent for queue in closings):
+            print(f"towline: {_GAVE_UP}", file=sys.stderr)
     for queue in closings:
         _join(queue)
