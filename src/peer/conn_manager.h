@@ -52,6 +52,7 @@ struct tow_conn_manager {
 };
 
 #define TOW_PATH_NEEDS_SHM_TEXT "a unix: address leads to shared memory: add shm to the transports"
+
 tow_status tow_cm_init(tow_conn_manager *cm, tow_engine *engine, const tow_config *config,
                        void (*emptied)(tow_conn_manager *));
 void tow_cm_close(tow_conn_manager *cm, uint64_t flags); /* Takes TOW_ABORT and TOW_AT_EXIT. */

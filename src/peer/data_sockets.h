@@ -19,7 +19,7 @@
 #include "link/tcp/tcp.h"
 #include "peer/handshake.h"
 
-/* The tail of a JOIN. A DATA_SOCKET has the same `index` as its id. */
+/* The tail of a JOIN. A DATA_SOCKET has the same `index`. */
 typedef struct tow_join {
     uint64_t session_id, index;
 } tow_join;

@@ -68,7 +68,7 @@ struct tow_peer {
     tow_session session;
     struct tow_data_sockets *data_sockets; /* NULL until they are asked for. */
     tow_conn_private_data private_data;
-    void *protocol_states[TOW_PROTOCOLS]; /* Freed with the peer. */
+    void *protocol_states[TOW_PROTOCOLS]; /* See protocol.h. */
     unsigned turn;                        /* Which layer is the first to hear of room. */
 
     tow_listener *listener;

@@ -293,7 +293,7 @@ TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, co
         tow_peer_lose(peer, "it sent a frame out of turn");
 }
 
-/* Messages take the short way, and they alone may come while the peer is opening. */
+/* Message frames skip the checks of tow_protocols_frame(): they may come while the peer opens. */
 static void on_frame(void *user, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_peer *peer = user;

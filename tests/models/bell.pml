@@ -1,5 +1,5 @@
-/* The doorbell of a shared-memory link (src/link/shm/state.h, shm.c): a writer sends records through a ring
- * to a reader, and either may go to sleep whenever it finds nothing to do.
+/* The doorbell of a shared-memory link (src/link/shm/state.h, shm.c): a writer sends records
+ * through a ring to a reader, and either may go to sleep whenever it finds nothing to do.
  *
  * Each side's stores pass through a buffer of its own and reach memory later, in order, as on
  * x86-64. A fence waits until that buffer is empty.

@@ -1,5 +1,4 @@
-/* Memory in files of its own, which neighbours can map. It belongs to the process, not to a node.
- */
+/* Memory in files of its own, which local peers can map. It belongs to the process, not a node. */
 #include "link/shm/allocation.h"
 
 #include "core/list.h"
