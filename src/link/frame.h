@@ -23,6 +23,7 @@ enum {
     TOW_GPU_FRAMES = 0xc0,
 };
 
+// NOLINTNEXTLINE(cert-int09-c): each layer's kinds count up from the start of its range.
 enum {
     /* link/ */
     TOW_FRAME_DATA = TOW_LINK_FRAMES + 1, /* `data`; bytes of a transfer */
