@@ -128,7 +128,11 @@ def main() -> int:
         sys.exit(f"compare.py: {sys.executable} has no towline: use the Python that has")
     if args.json:
         args.json.open("a").close()  # Better to fail now than after the run.
-    if not args.peers and not args.towline_only and args.rows != ["P23"]:
+    if (
+        not args.peers
+        and not args.towline_only
+        and not (args.rows and set(args.rows) <= {"P23", "P28"})
+    ):
         install_peers(peers)
     run_in_namespace([sys.executable, __file__, "--in-namespace", *sys.argv[1:]])
 

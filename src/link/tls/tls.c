@@ -70,7 +70,7 @@ static bool reserve(records *buffer, size_t capacity)
     if (capacity <= buffer->capacity)
         return true;
     capacity = TOW_MAX(TOW_MAX(capacity, CAPACITY_MIN), TOW_MIN(4 * buffer->capacity, BATCH));
-    char *bytes = realloc(buffer->bytes, capacity);
+    char *bytes = reallocarray(buffer->bytes, capacity, 1);
     if (!bytes)
         return false;
     buffer->bytes = bytes;
