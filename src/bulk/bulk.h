@@ -8,12 +8,15 @@
  *       the layer's opening frame   ->
  *                                   <-    CTS      tow_bulk_pull()
  *       the link, or bulk/gpu/, moves the bytes in chunks
- *                                   <-    FIN
+ *                                   <-    BULK_FIN
  *
- * Either side can abandon it. A receiver says so in its FIN. A sender says ABORT, but only while
- * the receiver cannot complete, so a bulk that has ended as TOW_BULK_CANCELLED was never received.
- * A frame for an id that has gone has crossed its end, and is ignored. A receiver that has
- * abandoned a bulk may pull its id again at once.
+ * Either side can abandon a bulk. A receiver says so in its BULK_FIN, and may pull the same id
+ * again at once. A sender has two ways. It can ask with WITHDRAW, and a receiver that agrees
+ * answers WITHDRAWN. Or it can say ABORT, which needs no answer. It does that only while the
+ * receiver cannot complete, so a bulk that has ended as TOW_BULK_CANCELLED was never received. The
+ * exception is a bulk whose kind is `revocable`.
+ *
+ * A frame may arrive after its bulk has ended on this side. An unknown id is therefore no error.
  *
  * A bulk ends exactly once, and only when nothing can touch its buffer. No function here calls
  * `ended`: that comes from a frame, a timer, the link or a change of the peer. */
@@ -38,8 +41,8 @@ typedef struct tow_bulk tow_bulk;
 
 typedef struct tow_bulk_kind {
     void (*ended)(tow_bulk *bulk, tow_bulk_result result);
-    /* If a sender has this, a receiver that abandons the bulk leaves it on offer, and this is
-     * called. The receiver may pull it again. */
+    /* Optional, for a sender. It is called when the receiver abandons the bulk, which then stays on
+     * offer and may be pulled again. Without it, the bulk ends as TOW_BULK_REFUSED. */
     void (*paused)(tow_bulk *bulk);
     /* Optional. Called in place of tow_bulk_abort() when a cancelled bulk has had its time, and
      * again if that abort has to be tried anew. */
@@ -57,13 +60,14 @@ struct tow_bulk {
     tow_span span; /* The layer owns it. At least `size` bytes. */
     uint64_t size;
     bool started; /* Once an inbound bulk has its result: its buffer may have been written. */
-    /* The layer may set this once the bulk has begun. Each doubles the time that a cancel gives. */
+    /* The layer may set `retries` once the bulk has begun. Each retry doubles the time that
+     * tow_bulk_cancel() gives the bulk to finish. */
     uint8_t retries;
 
     /* The rest belongs to bulk/. */
     bool inbound, abandoned;
     uint8_t state, result;
-    unsigned attempts;                /* Those that may still touch the buffer. */
+    unsigned attempts;                /* How many attempts may still touch the buffer. */
     struct tow_bulk_attempt *attempt; /* The one that has not been stopped, or NULL. */
     const tow_bulk_kind *kind;
     struct tow_bulk_peer *owner;
@@ -83,7 +87,8 @@ void tow_bulk_discard(tow_peer *peer, uint64_t id);
  * TOW_BULK_CANCELLED and with no call of `ended`. Otherwise it may yet end with any result. */
 bool tow_bulk_abort(tow_bulk *bulk);
 
-/* For a cancel or a timeout of the program's. A bulk that is moving gets 100 ms to finish. */
+/* Handles a cancel or a timeout of the program's. A bulk that is only on offer sends WITHDRAW at
+ * once. Any bulk gets 100 ms to end, after which `overdue` or else tow_bulk_abort() is called. */
 void tow_bulk_cancel(tow_bulk *bulk);
 
 /* Asks the receiver to give an outbound bulk up, which its `withdrawing` decides. */

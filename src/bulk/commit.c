@@ -2,9 +2,14 @@
  *
  * On most links the sender decides alone, since it knows whether it has held a byte back. On shared
  * memory the receiver copies by itself, and the sender must be able to abort while the receiver is
- * frozen. So each direction has a word that counts the receipts and the aborts. A side adds to its
- * count only if it has processed the frame for each that the other side has counted. Otherwise it
- * tries again after the next such frame, which may be about this very transfer. */
+ * frozen. So each direction has a shared word with two counts. The receiver counts a commit before
+ * each BULK_FIN with TOW_FIN_RECEIVED. The sender counts an abort before each ABORT of a transfer
+ * that the receiver could complete, and marks that frame as `counted`.
+ *
+ * A side adds to its count by compare-and-swap, which succeeds only if it has processed every frame
+ * that the other side has counted. Otherwise such a frame is on its way, and may be about this very
+ * transfer. The bulk then waits in `awaiting_abort` or `awaiting_fin`, and tries again after that
+ * frame. */
 #include "bulk/state.h"
 
 static uint64_t word_of(uint32_t aborts, uint32_t commits)

@@ -34,8 +34,8 @@ bool tow_bulk_receiver_abort(tow_bulk *bulk)
     return tow_bulk_resolve(bulk, TOW_BULK_CANCELLED);
 }
 
-/* A fault is to be expected if the sender has aborted and freed its buffer. So it too waits until
- * no ABORT is on its way, in `result`. */
+/* Here `bulk->result` is the errno of a failed copy, or 0. A copy may fail because the sender has
+ * aborted and freed its buffer, so a failure breaks the link only once no ABORT is on its way. */
 static void commit(tow_bulk *bulk)
 {
     tow_bulk_peer *state = bulk->owner;

@@ -13,7 +13,9 @@ static bool holds_bytes_back(const tow_bulk *bulk)
     return !bulk->attempt || bulk->attempt->transfer.done < bulk->size;
 }
 
-/* One that cannot be aborted now is tried again at each FIN, and is soon complete in any case. */
+/* Once no bytes are held back, the receiver may complete by itself. On shared memory, commit.c then
+ * decides, and an abort that loses is tried again at the next receipt (retry_aborts()). On other
+ * links the bulk goes on, and the receiver's answer ends it. */
 bool tow_bulk_sender_abort(tow_bulk *bulk)
 {
     tow_bulk_peer *state = bulk->owner;
@@ -36,7 +38,8 @@ void tow_bulk_withdraw(tow_bulk *bulk)
                                               .even_if_moving = 1}});
 }
 
-/* The layer decides anew, since it may have sent more in the meantime. */
+/* Each bulk goes through tow_bulk_expire() again, since its layer may have sent later messages in
+ * the meantime, and must then ask with WITHDRAW. */
 static void retry_aborts(tow_bulk_peer *state)
 {
     tow_list due;

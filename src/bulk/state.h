@@ -13,7 +13,8 @@ typedef enum tow_bulk_state {
     TOW_BULK_ENDING,      /* It has its result, and waits for its attempts to be released. */
 } tow_bulk_state;
 
-/* What one CTS sets in motion. A stopped attempt may still hold the buffer when the next starts. */
+/* An attempt is the transfer that one CTS starts. A bulk that is abandoned and pulled again has a
+ * new one, and the stopped attempt may still hold the buffer when that starts. */
 typedef struct tow_bulk_attempt {
     tow_transfer transfer;
     tow_bulk *bulk;

@@ -4,7 +4,7 @@
 #include "peer/conn_manager.h"
 #include "peer/connect.h"
 
-/* The keys of groups are odd. */
+/* This is even, so it cannot be a key from tow_group_acceptor_key(), which are all odd. */
 #define PROBE_KEY UINT64_C(0x70726f6265000000)
 
 /* A process that is dying may still accept a connection, and then drop it. Attempts are a tick

@@ -9,10 +9,11 @@
 
 #include "collective/state.h"
 
-/* What a rank that has gone means for a quorum. */
+/* A vote says what a rank that is left out of a shrink means for the quorum. The leader works it
+ * out, and no rank casts one. */
 typedef enum tow_vote {
     TOW_VOTE_UNKNOWN,
-    TOW_VOTE_VOID,   /* It has exited or closed. */
+    TOW_VOTE_VOID,   /* It has exited or closed, or its own shrink has failed. */
     TOW_VOTE_COUNTS, /* It may be alive. */
     TOW_VOTE_AHEAD,  /* It is in a later group that has formed. */
 } tow_vote;

@@ -3,7 +3,8 @@
 #include "collective/agree.h"
 #include "collective/probe.h"
 
-/* How long survivors that have a quorum anyway wait for probes, whose answers a child may need. */
+/* Survivors that have a quorum whatever the probes find still wait this long for them. A rank with
+ * no answer counts as an absentee, and would count again if the new group failed to form. */
 #define GRACE (100 * TOW_MS)
 
 /* More absentees than any survivors can match. */
@@ -32,8 +33,9 @@ static bool host_is_silent(const tow_group *group, uint64_t host)
     return false;
 }
 
-/* A firewall can refuse a connect just as a host does after an exit. So there is no probe for a
- * rank that fell silent, or that could not be reached on the host of one that did. */
+/* Returns TOW_VOTE_UNKNOWN if only a probe can tell. A firewall can refuse a connect just as a host
+ * does after an exit. So there is no probe for a rank that fell silent, or that could not be
+ * reached on the host of one that did. */
 static tow_vote vote_without_probe(const tow_group *group, const tow_group_member *member)
 {
     if (member->state == TOW_LEFT && !member->goes_on)
@@ -46,6 +48,8 @@ static tow_vote vote_without_probe(const tow_group *group, const tow_group_membe
     return TOW_VOTE_UNKNOWN;
 }
 
+/* Counts a rank whose vote is unknown as an absentee. Unless `probed` is set, it ignores what the
+ * probes have found. `seen` says that an absentee comes before the current rank. */
 static tow_absentees count_absentees(const tow_quorum *quorum, bool probed, int *survivors)
 {
     const tow_group *group = quorum->group;
@@ -93,6 +97,8 @@ static bool collect_votes(tow_quorum *quorum, bool retry)
     return known;
 }
 
+/* If the quorum depends on any probe, this waits for all of them, since a single TOW_VOTE_AHEAD
+ * denies it. */
 bool tow_quorum_count(tow_quorum *quorum, tow_absentees *absentees)
 {
     uint64_t now = tow_now();

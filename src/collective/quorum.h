@@ -4,8 +4,9 @@
  * survivors must outnumber them, or match them and have the lowest rank. The agreement's leader
  * counts, and the count is part of its decision.
  *
- * A child that fails to form keeps the absentees, and they count in its own shrink too: some of its
- * members may have taken another decision, and be going on with them. */
+ * The group that a shrink makes is the child. If it fails to form, it keeps the absentees, and they
+ * count in its own shrink too: some of its members may have taken another decision, and be going on
+ * with those absentees. */
 #ifndef TOW_COLLECTIVE_QUORUM_H
 #define TOW_COLLECTIVE_QUORUM_H
 

@@ -55,6 +55,8 @@ static void form_child(tow_create_op *create_op, const decision *agreed)
 {
     const tow_group *group = create_op->parent;
     uint32_t epoch = epoch_of(group, agreed), expected = create_op->child->conns->epoch;
+    /* A rank that had its decision sooner may have connected to the child already, and given it an
+     * epoch. If that was another decision's, the child is replaced by a fresh one. */
     if (expected && expected != epoch && !tow_create_op_start_over(create_op))
         return;
     tow_group *child = create_op->child;

@@ -1,8 +1,9 @@
 /* Every kind of frame, and its fields.
  *
  * A frame is a tow_frame of 32 bytes, and a payload. The comment on each kind names the member of
- * tow_frame that has its fields, and then its payload. Each folder's state.h describes the order in
- * which its frames pass. A receiver trusts no field. */
+ * tow_frame that has its fields, and then its payload. The order in which frames pass is described
+ * in the layer that owns them, as in bulk/bulk.h, region/state.h and collective/agree.h. A receiver
+ * trusts no field. */
 #ifndef TOW_LINK_FRAME_H
 #define TOW_LINK_FRAME_H
 
@@ -141,8 +142,8 @@ typedef union tow_frame {
     TOW_FIELDS(_0, id, _2, waits) lookup;
     TOW_FIELDS(traits, lookup, region, size) found;
     TOW_FIELDS(_0, _1, region, _3) revoke;
-    TOW_FIELDS(rows, fragment, region, size)
-    access; /* `rows` may have TOW_FRAGMENT_ON_GPU added. */
+    /* `rows` counts the tow_row entries of the payload, and may have TOW_FRAGMENT_ON_GPU added. */
+    TOW_FIELDS(rows, fragment, region, size) access;
     TOW_FIELDS(opcode, fragment, region, offset) atomic;
     TOW_FIELDS(_0, fragment, status, old_value) answer;
 

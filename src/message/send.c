@@ -223,10 +223,9 @@ static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result)
     progress_flushes(msg_peer);
 }
 
-/* A receive whose message is taken back waits again. Had a later message gone to a later receive,
- * the two would be swapped. So only the last messages sent are aborted without asking, from the
- * back.
- */
+/* A receive whose message is taken back waits again. If a later message had gone to a later
+ * receive, the two would be swapped. So a send is aborted without asking only if every later send
+ * is aborted too, the last one first. Any other send asks the receiver with tow_bulk_withdraw(). */
 static void on_bulk_overdue(tow_bulk *bulk)
 {
     send_op *overdue = TOW_CONTAINER_OF(bulk, send_op, bulk);

@@ -42,7 +42,7 @@ typedef struct tow_msg_peer {
         uint64_t credit, last_id;
         uint64_t eager_max;     /* Up to this size, a message is eager, and waits for credit. */
         uint64_t medium_max;    /* Up to this size, it is eager if it can go at once. */
-        uint64_t followed_id;   /* A send after those up to this id has succeeded. */
+        uint64_t followed_id;   /* Offers up to this id have a later send that succeeded. */
         uint64_t kept_id;       /* A close waits for the offers before this flush. */
         bool probing, advanced; /* While closing: see send.c. */
     } out;

@@ -1,10 +1,10 @@
 /* The handshake's messages. This file knows nothing of sockets.
  *
- *     caller                               callee
- *     HELLO      nonce                ->
- *                                     <-   CHALLENGE  nonce, instance, listener, proof of the
- * secret REQUEST    proofs, link address ->
- *                                     <-   ANSWER     proofs, link address
+ *     caller                              callee
+ *     HELLO    nonce                 ->
+ *                                    <-   CHALLENGE  nonce, instance, listener, proof of the secret
+ *     REQUEST  proofs, link address  ->
+ *                                    <-   ANSWER     proofs, link address
  *
  * A data socket has a JOIN in place of the REQUEST: see data_sockets.h.
  *

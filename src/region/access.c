@@ -7,7 +7,8 @@
 #include "region/fragments.h"
 #include "region/lookup.h"
 
-/* A read of up to this many bytes is tried within the call. */
+/* An access of up to this many bytes that goes through a window takes its first step within the
+ * call that starts it. */
 enum { AT_ONCE = 64 << 10 };
 
 typedef struct tow_notification {

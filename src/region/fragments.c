@@ -140,7 +140,8 @@ static void abort_bulk(fragment *one)
         one->moving = false;
 }
 
-/* A read changes nothing at its owner, so it need not wait for an answer. A write must. */
+/* Sends no further fragment. If the op is being stopped, the fragments in flight are abandoned too.
+ * A read changes nothing at its owner, so it need not wait for their answers. A write must. */
 void tow_fragments_give_up(tow_access *access)
 {
     tow_region_peer *region_peer = tow_region_peer_of(access->remote->peer);
@@ -179,7 +180,8 @@ void tow_fragments_on_gone(tow_region_peer *region_peer)
     }
 }
 
-/* Follows the end of its bulk, or its answer. A read that is being cancelled needs no answer. */
+/* Runs when the fragment's bulk has ended or its ANSWER has come, and drops it once both have
+ * happened. A cancelled read does not wait for the ANSWER: see tow_fragments_give_up(). */
 static void progress(fragment *one)
 {
     tow_region_peer *region_peer = one->region_peer;

@@ -25,7 +25,8 @@ static tow_remote *find_remote(tow_region_peer *region_peer, uint64_t id)
     return found ? TOW_CONTAINER_OF(found, tow_remote, by_id) : NULL;
 }
 
-/* The tow_region_peer counts as a user of the window, until the region or the peer has gone. */
+/* The window closes with the last of its `users`. Those are the accesses that go through it, and
+ * the peer's list of `remotes`, until the region or the peer has gone. */
 void tow_remote_leave_window(tow_remote *remote)
 {
     tow_window *window = remote->window;

@@ -4,19 +4,24 @@
  * window, if the link has one; the owner then counts that peer as a holder, and tells it with
  * REVOKE when the region closes.
  *
+ * An access is one read, write or atomic. The side that starts it is the initiator, and the
+ * region's owner is the target.
+ *
  * An access that suits no window is cut into fragments, which the owner serves as target requests:
  *
  *     READ, WRITE or ATOMIC ->     <- ANSWER
  *
  * The bytes of a small fragment are in those frames. Those of a large one are a bulk (bulk/bulk.h),
- * which moves between the two. A reader pulls it right behind its READ, to save a round trip.
+ * which moves after the first frame and before the ANSWER. A reader sends its CTS right behind its
+ * READ, to save a round trip.
  *
  * A fragment with GPU memory at either end goes as a large one, whatever its size. An atomic on GPU
  * memory is a copy out and one back, both under the owner's lock.
  *
  * Only an ANSWER says that a fragment has succeeded. A region that closes abandons its bulks and
- * answers with a failure, so it waits for no peer. The owner checks the id, the rights and the
- * bounds of every fragment, whatever the other side has checked. */
+ * answers with a failure, so it waits for no peer's frame on their account. Over RDMA it does wait
+ * for each holder of a window to send RELEASED. The owner checks the id, the rights and the bounds
+ * of every fragment, whatever the other side has checked. */
 #ifndef TOW_REGION_STATE_H
 #define TOW_REGION_STATE_H
 
@@ -29,6 +34,8 @@ enum { TOW_REGION_WRITABLE = 1 << 0, TOW_REGION_ON_GPU = 1 << 1 };
 /* Added to the number of rows. */
 enum { TOW_FRAGMENT_ON_GPU = 1 << 30 };
 
+/* A row is a range of the region that a READ or a WRITE names. It is the owner's side of one block,
+ * or of several blocks that adjoin there. */
 typedef struct tow_row {
     uint64_t offset, length;
 } tow_row;

@@ -81,7 +81,8 @@ void tow_target_requests_on_gone(tow_region_peer *region_peer)
         drop(TOW_CONTAINER_OF(entry, target_request, link));
 }
 
-/* Sending an answer may drop other requests of this region, so that waits until all have left. */
+/* Fails the requests of a region that closes. Sending an answer may drop other requests of the
+ * region, so the answers are sent only after the walk over its list. */
 void tow_target_requests_evict(tow_region *region)
 {
     tow_list aborted;

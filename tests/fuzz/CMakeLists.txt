@@ -1,5 +1,5 @@
 # The target `fuzzers` links only with clang, and with fuzzer-no-link in TOWLINE_SANITIZE.
-add_library(fuzz_rig OBJECT EXCLUDE_FROM_ALL rig.c remote.c neighbour.c)
+add_library(fuzz_rig OBJECT EXCLUDE_FROM_ALL rig.c remote.c process_vm.c)
 target_compile_definitions(fuzz_rig PUBLIC _GNU_SOURCE)
 target_include_directories(fuzz_rig PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(fuzz_rig PUBLIC towline_static)

@@ -34,7 +34,7 @@ void rig_let_go(tow_link *link);
 /* Touches the buffer of every transfer that the link may still have. */
 void rig_touch_transfers(const tow_link *link);
 
-/* The errno of every copy from or to a neighbour, or 0. */
+/* The errno with which every copy in process_vm.c fails, or 0. */
 extern int neighbour_error;
 
 /* Mostly 0, and sometimes one too many. */

@@ -3,8 +3,8 @@
  *
  * Each waiter has one op, which a message from the peer or a cancel ends. One more message is for
  * nobody. Messages may never come, and threads may never call. An atomic block is a stretch under
- * the engine's lock. Arming is one step here: bell.pml shows that it acts like one. Time is left
- * out, so a spin and a tick end at any moment, and no timeout rescues a sleeper.
+ * the engine's lock. Arming is one step here: doorbell.pml shows that it acts like one. Time is
+ * left out, so a spin and a tick end at any moment, and no timeout rescues a sleeper.
  *
  * Properties, when nothing can move any more:
  * - every message that came has been taken in, and no thread sleeps for an op that has ended;

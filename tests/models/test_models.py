@@ -14,7 +14,7 @@ from harness import require
 MODELS = Path(__file__).parent
 
 
-@pytest.fixture(params=["agree", "bell", "progress", "offer", "copy"])
+@pytest.fixture(params=["agree", "doorbell", "progress", "offer", "copy"])
 def model(request):
     require("spin", "-V")
     require("gcc", "--version")

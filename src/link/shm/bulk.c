@@ -89,7 +89,9 @@ bool tow_shm_bulk_stop(tow_link *link, tow_transfer *transfer)
     return tow_link_stop(link, transfer);
 }
 
-/* A write of ours may still be using `remote`, so it stays, and `revocable` keeps it unused. */
+/* Handles DENIED: the transfer starts again from its first byte, in DATA frames. A write of ours
+ * may still be using `remote`, so that is not freed. Setting `revocable` keeps push() from
+ * publishing the buffer again. */
 void tow_shm_bulk_restart(tow_shm_link *shm, uint64_t id)
 {
     TOW_LIST_EACH (entry, &shm->published) {

@@ -1,22 +1,23 @@
 /* Copies between two processes: the receiver reads from the front of a transfer while the sender
- * writes from its back. This is where corruption would come from, so these are the rules.
+ * writes from its back. The part that one side takes at a time is a share, and the two claim their
+ * shares in a tow_slot. This is where corruption would come from, so these are the rules.
  *
  * A reader checks after copying that the source is still valid: the last bytes of each read are the
- * other process's key, and the link then checks that it has not been closed. So the owner of a
- * source can leave without waiting.
+ * random `key` in the other process's guard page, and the link then checks that the other side has
+ * not closed. So a sender can leave without waiting.
  *
  * A writer can be revoked even while it is frozen. Its destination iovecs are in shared memory. The
  * kernel reads them when the system call begins, and a thread stops only between system calls.
  * 1. Before each call the writer publishes its thread id, fills the iovecs, and only then sets
  *    BUSY, provided that the slot is still OPEN.
- * 2. The first iovec is one byte of a page at a random address in the owner, its guard page. The
- * call therefore fails in a stranger that has come by the owner's process id.
- * 3. To revoke, the owner clears OPEN and then zeroes the sizes from last to first, so that the
+ * 2. The first iovec is one byte of the receiver's guard page, which is at a random address. The
+ *    call therefore fails in another process that has since been given the receiver's process id.
+ * 3. To revoke, the receiver clears OPEN and then zeroes the sizes from last to first, so that the
  *    kernel never sees a later piece without an earlier one and shifts bytes into it.
  * 4. It then waits until BUSY clears, or /proc shows that very thread stopped or dead. End-of-file
  *    and timeouts prove nothing. A frozen cgroup never shows as stopped: that waits for a thaw.
  * 5. A slot is opened again only after BUSY has cleared, and with another serial.
- * Where /proc cannot tell, the sender is not given the destination, and only the owner writes. */
+ * Where /proc cannot tell, the sender is not given the destination, and the receiver copies all. */
 #include "link/shm/copy.h"
 
 #include "core/list.h"

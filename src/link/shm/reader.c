@@ -3,8 +3,8 @@
  * The transfers in `reading` take turns, a share at a time. One of them owns the slot, through
  * which the sender can write shares too (copy.c). The others are read by this side alone.
  *
- * An owner that is stopped, or can no longer be read, revokes the slot. It then holds a request,
- * and so its buffer, until no write can reach it. */
+ * If that transfer, the `slot_owner`, is stopped or can no longer be read, the slot is revoked. The
+ * transfer keeps one of its `requests`, and so its buffer, until no write can reach that. */
 #include "link/shm/state.h"
 
 #include <errno.h>
@@ -30,7 +30,7 @@ void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const vo
     tow_list_append(&shm->reading, &transfer->link);
 }
 
-/* The owner holds one request for as long as it has the slot. */
+/* The `slot_owner` holds one of its `requests` for as long as it has the slot. */
 static void leave_slot(tow_shm_link *shm)
 {
     shm->slot_owner->requests--;

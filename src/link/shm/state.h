@@ -26,8 +26,8 @@ typedef struct tow_half {
     alignas(128) _Atomic uint64_t commits; /* The link's `inbound_commits`. */
     alignas(128) tow_slot slot;            /* For transfers to this side. */
     tow_ring ring;                         /* For frames to this side. */
-    _Atomic uint64_t
-        region_epochs[TOW_REGION_EPOCHS]; /* The regions of this side that the other may read. */
+    /* Each entry is 0, or the id of a region of this side that the other may read: see window.c. */
+    _Atomic uint64_t region_epochs[TOW_REGION_EPOCHS];
 } tow_half;
 
 typedef struct tow_segment {

@@ -1,5 +1,6 @@
-/* Handshake letters, to a real node that calls or is called on a Unix socket. A letter begins as
- * the right one for its step, and the input alters it, signs it or not, and cuts it up. */
+/* Sends handshake messages to a real node that calls or is called on a Unix socket. A message
+ * begins as the right one for its step, and the input alters it, signs it or not, and cuts it
+ * up. */
 #include "link/shm/shm.h"
 #include "peer/handshake.h"
 #include "rig.h"
@@ -12,7 +13,7 @@ typedef struct peer_info {
     const uint8_t *secret;
     uint64_t instance;
     tow_transcript transcript;
-    bool proved_secret, proved_token; /* It has sent a letter with that proof. */
+    bool proved_secret, proved_token; /* It has sent a message with that proof. */
 } peer_info;
 
 static tow_handshake_msg handshake_msg;

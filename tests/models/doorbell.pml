@@ -6,12 +6,12 @@
  *
  * Property: when nothing can move any more, the reader has had every record.
  *
- * WITHOUT_NOTIFY_FENCE   no fence between publishing work and looking at the other's bell
- * WITHOUT_COOL_FENCE     no fence between setting one's own bell and looking for work
- * WITHOUT_SECOND_LOOK    a side sleeps as soon as it has set its bell
+ * WITHOUT_NOTIFY_FENCE   no fence between publishing work and looking at the other's doorbell
+ * WITHOUT_COOL_FENCE     no fence between setting one's own doorbell and looking for work
+ * WITHOUT_SECOND_LOOK    a side sleeps as soon as it has set its doorbell
  * WITHOUT_ROOM_BIT       a writer that found no room does not ask to be told of it
  * WITHOUT_ROOM_NOTICE    the reader does not ring when it has made room
- * WITHOUT_CLEARING_FIRST the other's bell is cleared after the byte is sent, and not before
+ * WITHOUT_CLEARING_FIRST the other's doorbell is cleared after the byte is sent, and not before
  */
 
 #define RECORDS 4

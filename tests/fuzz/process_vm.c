@@ -1,5 +1,5 @@
-/* Stands in for the other process's memory, so that an address from the input is never followed.
- * Our own side of each copy is touched, for AddressSanitizer to judge. */
+/* Stands in for process_vm_readv() and process_vm_writev(), so that an address from the input is
+ * never followed. Our own side of each copy is touched, for AddressSanitizer to judge. */
 #include "rig.h"
 
 #include <errno.h>
