@@ -57,10 +57,12 @@ void tow_tcp_fail(tow_tcp_socket *socket, int error)
         tow_link_break(link, TOW_OUT_OF_MEMORY_TEXT);
     else if (error && error != ECONNRESET && error != EPIPE)
         tow_link_break(link, "the connection broke: %s", strerror(error));
-    else if (socket != &socket->link->control)
-        tow_tcp_end_data_socket(socket);
-    else
+    else if (error && error != ECONNRESET && error != EPIPE)
+        tow_link_break(link, "the connection broke: %s", strerror(error));
+    else if (socket == &socket->link->control)
         tow_link_break(link, TOW_HUNG_UP_TEXT);
+    else
+        tow_tcp_end_data_socket(socket);
 }
 
 typedef struct scan {
