@@ -57,12 +57,10 @@ void tow_tcp_fail(tow_tcp_socket *socket, int error)
         tow_link_break(link, TOW_OUT_OF_MEMORY_TEXT);
     else if (error && error != ECONNRESET && error != EPIPE)
         tow_link_break(link, "the connection broke: %s", strerror(error));
-    else if (error && error != ECONNRESET && error != EPIPE)
-        tow_link_break(link, "the connection broke: %s", strerror(error));
-    else if (socket == &socket->link->control)
-        tow_link_break(link, TOW_HUNG_UP_TEXT);
-    else
+    else if (socket != &socket->link->control)
         tow_tcp_end_data_socket(socket);
+    else
+        tow_link_break(link, TOW_HUNG_UP_TEXT);
 }
 
 typedef struct scan {
