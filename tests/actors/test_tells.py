@@ -134,7 +134,21 @@ def test_a_tell_that_cannot_leave_is_reported_at_exit(new_node):
     with new_node().listen() as listener:
         address = listener.address
     _, errors = run_program(f"actors.ActorRef({address!r}, 'nobody').write.tell(1)")
-    assert "1 of this process's tells had not left" in errors
+    assert "1 of this process's tells had not left" in errors or "nobody looked" in errors
+
+
+def test_a_tell_that_fails_long_before_the_exit_is_reported(new_node):
+    with new_node().listen() as listener:
+        address = listener.address
+    _, errors = run_program(f"""
+        import gc, threading
+        gc.disable()
+        actors.ActorRef({address!r}, 'nobody').write.tell(1)
+        for thread in threading.enumerate():
+            if thread.name == "towline-connect":
+                thread.join()
+    """)
+    assert "a call to an actor failed and nobody looked" in errors
 
 
 @pytest.mark.parametrize("served", [False, True])

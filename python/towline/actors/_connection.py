@@ -77,10 +77,7 @@ class Connection:
         try:
             peer = self._reach()
         except Exception as error:
-            with _lock:
-                for queued in self._backlog:
-                    queued.call._fail(error)
-                self._backlog = []
+            self._fail_backlog(error)
             return
         with _lock:
             for queued in self._backlog:
@@ -89,6 +86,14 @@ class Connection:
                 except Exception as error:
                     queued.call._fail(error)
             self._backlog, self.peer = [], peer
+
+    def _fail_backlog(self, error: Exception) -> None:
+        """A dropped call logs its failure when it is freed. Held by a frame of the error's
+        traceback, it would wait for the garbage collector."""
+        with _lock:
+            failed, self._backlog = self._backlog, []
+            for queued in failed:
+                queued.call._fail(error)
 
     def _reach(self) -> Peer:
         try:
