@@ -128,7 +128,7 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
         return [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
     broken, from_readme = [], set()
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         prose = re.sub(r"`+[^`]*`+", "", page.read_text())
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
             target = (page.parent / path).resolve() if path else page
