@@ -17,7 +17,7 @@
 #define TOW_SPACES 8
 
 enum {
-    TOW_RETRY = 1 << 0,   /* Connecting: try a refused port again until the timeout. */
+    TOW_RETRY = 1 << 0,   /* Connecting: retry a refused port or unknown host until the timeout. */
     TOW_ABORT = 1 << 1,   /* Closing: do not wait for the peer. */
     TOW_DISCARD = 1 << 2, /* Receiving: drop a message that is too long, rather than keep it. */
     TOW_KEEP = 1 << 3,    /* Closing a peer, or flushing: messages stay receivable. See each. */

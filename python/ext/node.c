@@ -233,7 +233,8 @@ static PyMethodDef methods[] = {
     {"connect", METHOD(node_connect), FAST_KEYWORDS,
      "connect($self, /, target, *, retry=False, timeout=30.0)\n--\n\n"
      "Connects to \"host:port\", (host, port) or a node's address. The op gives a new Peer.\n\n"
-     "A refused port fails at once with ConnectError; with `retry`, it is tried until `timeout`."},
+     "A refused port or an unknown host fails at once with ConnectError; with `retry`, it is "
+     "tried until `timeout`."},
     {"accept", METHOD(node_accept), FAST_KEYWORDS,
      "accept($self, /, *, timeout=None)\n--\n\n"
      "The op gives the oldest peer that connected to this node and was not accepted yet."},

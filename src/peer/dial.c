@@ -5,6 +5,7 @@
 
 #define FIRST_PAUSE (10 * TOW_MS)
 #define LONGEST_PAUSE (200 * TOW_MS)
+#define LONGEST_LOOKUP_PAUSE TOW_SECOND /* A whole job may be asking one name server. */
 
 typedef struct connect_op {
     tow_op op;
@@ -63,7 +64,8 @@ static void stop(tow_op *op)
 {
     tow_dial *dial = ((connect_op *)op)->dial;
     const char *why =
-        dial->lookup ? "the name server has not answered. Check it, or give an IP address"
+        dial->unknown_host ? dial->why
+        : dial->lookup     ? "the name server has not answered. Check it, or give an IP address"
         : dial->peer ? "the handshake worked, but no data has passed since. Check that the node is "
                        "not frozen. If the hosts' RDMA ports cannot reach each other, leave rdma "
                        "out of the transports"
@@ -214,8 +216,16 @@ static void *look_up(void *argument)
     if (dial)
         dial->lookup = NULL;
     if (dial && status == TOW_OK) {
+        dial->unknown_host = false;
+        dial->pause = 0;
         dial->address.sockaddrs = sockaddrs;
         attempt(dial);
+    } else if (dial && dial->retry && status == TOW_CONNECT_ERROR) {
+        /* A service or a container may get its name only once it has started. */
+        dial->unknown_host = true;
+        tow_dial_note(dial, status, TOW_DECISIVE);
+        dial->pause = tow_backoff(dial->pause, FIRST_PAUSE, LONGEST_LOOKUP_PAUSE);
+        tow_timer_start(engine, &dial->again, dial->pause, attempt_again);
     } else if (dial) {
         fail(dial, status, tow_last_error());
     }

@@ -26,7 +26,8 @@ typedef struct tow_dial {
     char our_end[TOW_SOCKADDR_TEXT], their_end[TOW_SOCKADDR_TEXT];
 
     struct tow_lookup *lookup;
-    tow_peer *peer; /* While it opens. */
+    bool unknown_host; /* The last lookup failed, for the reason in `why`. */
+    tow_peer *peer;    /* While it opens. */
 
     /* The failure with the most weight among this round's attempts. */
     tow_status failure;

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import subprocess
 
 import pytest
 
@@ -175,6 +176,26 @@ def test_unknown_name_is_an_error_that_names_it(network, remote):
     error, text = failure(remote(host=network.host()), "no-such-host.invalid:7000")
     assert error is towline.ConnectError
     assert "no-such-host.invalid" in text
+
+
+def test_retry_waits_for_a_name_that_is_not_known_yet(network, remote, tmp_path):
+    hosts = tmp_path / "hosts"
+    hosts.touch()
+
+    def connect(side):
+        # A process on a host has a mount namespace of its own.
+        subprocess.run(["mount", "--bind", hosts, "/etc/hosts"], check=True)
+        side.node.listen("127.0.0.1:7000")
+        with towline.Node() as node:
+            early = node.connect("late.invalid:7000", retry=True)
+            with pytest.raises(towline.Timeout, match=r'"late\.invalid" is not known'):
+                node.connect("late.invalid:7000", retry=True, timeout=0.5).wait()
+            assert not early.done()
+            hosts.write_text("127.0.0.1 late.invalid\n")
+            early.wait().send(b"found").wait()
+            return bytes(side.node.accept().wait().recv().wait().data)
+
+    assert remote(host=network.host()).run(connect) == b"found"
 
 
 def test_host_that_drops_packets_is_a_timeout_with_cure(network, remote):
