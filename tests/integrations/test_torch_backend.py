@@ -317,6 +317,24 @@ def test_functional_collectives_and_device_meshes_reach_it_from_cpp(ranks):
     ranks(body, 2)
 
 
+def test_functional_gather_into_a_given_tensor_serves_towline_and_gloo_side_by_side(ranks):
+    def body(rank):
+        ops = torch.ops._c10d_functional
+
+        def gathered(tensor, name):
+            out = tensor.new_zeros(2 * len(tensor))
+            mine = out.chunk(2)[rank].copy_(tensor)  # As in the graphs that merge gathers.
+            return ops.wait_tensor(ops.all_gather_into_tensor_out(mine, 2, name, out=out)) + 1
+
+        for group in (dist.group.WORLD, dist.new_group(backend="gloo")):
+            for function in (gathered, torch.compile(gathered, backend="eager")):
+                result = function(values(rank, 3), group.group_name)
+                assert_equal(result, torch.cat([values(0, 3), values(1, 3)]) + 1)
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+
+    ranks(body, 2)
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_example_has_gloos_losses(ranks, size):
     def losses(rank):

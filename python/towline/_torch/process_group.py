@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 import towline
-from towline._torch import checks, dynamo, lifetime, monitored, sparse
+from towline._torch import checks, dynamo, functional, lifetime, monitored, sparse
 from towline._torch.loopback import Loopback
 from towline._torch.overloads import collective
 from towline._torch.queue import CollectiveQueue, Start
@@ -388,3 +388,4 @@ class ProcessGroup(dist.ProcessGroup):
 
 
 dynamo.exclude(ProcessGroup)
+functional.register(ProcessGroup)
