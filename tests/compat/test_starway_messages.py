@@ -384,6 +384,7 @@ def test_callback_forms_need_no_loop():
 @pytest.mark.ours
 async def test_send_refuses_items_that_starway_does_not_convert():
     refused = [np.array([1j]), np.array(["7"]), np.array([7], "M8[s]"), np.array([7], object)]
+    refused += [np.array([7], np.longdouble), np.array([7], np.dtype(np.int32).newbyteorder())]
     async with Pair() as pair:
         for buffer in [*refused, memoryview(np.arange(3))]:
             with pytest.raises(TypeError, match="converted"):

@@ -19,7 +19,8 @@ def outgoing(buffer: Any) -> Any:
         buffer = _as_vector(buffer)
         if buffer.dtype != _BYTE and not convertible:
             raise TypeError("only arrays and tensors are converted: pass memoryview(...).cast('B')")
-    if buffer.dtype.kind not in "biuf":
+    # Starway takes what DLPack can describe, which leaves out long doubles and swapped bytes.
+    if buffer.dtype.kind not in "biuf" or buffer.itemsize > 8 or not buffer.dtype.isnative:
         raise TypeError(
             f"items of {buffer.dtype} cannot be converted to uint8: "
             "to send their bytes, pass the array's view(np.uint8)"
