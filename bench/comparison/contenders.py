@@ -103,22 +103,15 @@ class PythonContender(Contender):
 
 @dataclass(frozen=True)
 class Towline(PythonContender):
-    ucx: Ucx | None = None
-
     library = "towline"
     ours = True
 
     def environment(self) -> dict[str, str]:
-        env = {
+        return {
             "default": {},
             "tcp": {"TOWLINE_TRANSPORTS": "tcp"},
             "no single copy": {"TOWLINE_SINGLE_COPY": "off"},
         }[self.route]
-        if self.ucx == "wheel":
-            env["TOWLINE_UCX_LIBRARY"] = str(ucx_wheel() / "lib/libucp.so.0")
-        if self.ucx == "system" and not ctypes.util.find_library("ucp"):
-            raise Missing("the system has no UCX")
-        return env
 
 
 class Encrypted(Towline):

@@ -382,5 +382,5 @@ def test_compare_judges_by_the_median_ratio_to_the_fastest_peer(monkeypatch, our
     from comparison.rounds import Outcome
     from comparison.rows.messages import p4
 
-    outcome = Outcome(next(p4()), ours, {"erratic": [1, 9, 9], "steady": [2, 4, 3]}, {})
+    outcome = Outcome(list(p4())[1], ours, {"erratic": [1, 9, 9], "steady": [2, 4, 3]}, {})
     assert (outcome.fastest, outcome.ratios, outcome.verdict) == ("steady", ratios, verdict)

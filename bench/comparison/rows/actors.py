@@ -19,7 +19,7 @@ def p20() -> Iterator[Line]:
     process the other; Ray's helper processes may use both. The callers run asyncio's own loop, and
     Ray's blocks in ray.get. xoscar's actor runs on uvloop, as it does by default.
     """
-    yield against_both("actor call", Job("call", ranks=1), 10, 30)
+    yield against_both("actor call", Job("call", ranks=1), 30, 100)
 
 
 def p21() -> Iterator[Line]:
@@ -27,7 +27,7 @@ def p21() -> Iterator[Line]:
 
     towline and xoscar wait for them with asyncio.gather, and Ray with one ray.get.
     """
-    yield against_both("200 calls in flight", Job("calls", in_flight=200, ranks=1), 10, 30)
+    yield against_both("200 calls in flight", Job("calls", in_flight=200, ranks=1), 30, 100)
 
 
 def p22() -> Iterator[Line]:

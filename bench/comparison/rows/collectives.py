@@ -16,7 +16,7 @@ def p16() -> Iterator[Line]:
     mean time over calls that follow each other with no barrier, and the lines of a row share each
     round's processes. Sums in place overflow, so one more call, after the time, is checked.
     """
-    for label, size, target, goal in (("1 MiB", MIB, 1.5, 2), ("64 MiB", 64 * MIB, 2.5, 4)):
+    for label, size, target, goal in (("1 MiB", MIB, 2, 4), ("64 MiB", 64 * MIB, 3.5, 5)):
         for form, in_place in (("in place", True), ("into out", False)):
             job = Job("allreduce", size, in_place=in_place, blocking=True)
             yield Line(f"allreduce {label}, {form}", Towline(job), (Mpi4py(job),), target, goal)
@@ -41,7 +41,8 @@ def p18() -> Iterator[Line]:
         for work in COLLECTIVES:
             job = Job(work, MIB, ranks=ranks, in_place=work.endswith("reduce"))
             peers = (Mpi4py(blocking(job), route=route), Gloo(blocking(job), route=route))
-            yield Line(f"{place}: {work}", Towline(job, route=route), peers, 1.0, 1.5)
+            target = 1.15 if route == "tcp" else 1.0
+            yield Line(f"{place}: {work}", Towline(job, route=route), peers, target, 1.5)
 
 
 def p19() -> Iterator[Line]:

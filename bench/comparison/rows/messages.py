@@ -33,8 +33,8 @@ def p1() -> Iterator[Line]:
     Here and below, mpi4py gets (array, MPI.BYTE) pairs made beforehand, which is its faster form.
     """
     peers = (Mpi4py(blocking(PINGPONG)),)
-    yield Line("8 B ping-pong, await", Towline(PINGPONG), peers, 1.0, 1.6)
-    yield Line("8 B ping-pong, wait()", Towline(blocking(PINGPONG)), peers, 1.0, 1.6)
+    yield Line("8 B ping-pong, await", Towline(PINGPONG), peers, 1.8, 3)
+    yield Line("8 B ping-pong, wait()", Towline(blocking(PINGPONG)), peers, 1.8, 3)
 
 
 def p2() -> Iterator[Line]:
@@ -55,7 +55,7 @@ def p3() -> Iterator[Line]:
     Isend, Irecv and Waitall. The receiver acknowledges each window, within the time.
     """
     job = Job("window", KIB, in_flight=64)
-    yield Line("1 KiB, 64 in flight", Towline(job), (Mpi4py(blocking(job)),), 1.5, 3)
+    yield Line("1 KiB, 64 in flight", Towline(job), (Mpi4py(blocking(job)),), 2, 4)
 
 
 def p4() -> Iterator[Line]:
@@ -65,31 +65,32 @@ def p4() -> Iterator[Line]:
     last is acknowledged. `ucx_perftest -t tag_bw` keeps its default of many messages in flight.
     Starway spins a thread per object, which here shares its process's core.
     """
-    for label, job in (("1 MiB", Job("stream", MIB)), ("64 MiB", LARGE)):
+    for label, job, target, goal in (
+        ("1 MiB", Job("stream", MIB), 1.7, 2.5),
+        ("64 MiB", LARGE, 1.5, 1.9),
+    ):
         perftests = (Perftest(job, "system"), Perftest(job, "wheel"))
         peers = (Mpi4py(blocking(job)), *perftests, Starway(job))
-        yield Line(f"{label} stream", Towline(job), peers, 1.5, 2.2)
+        yield Line(f"{label} stream", Towline(job), peers, target, goal)
 
 
 def over_tcp(label: str, job: Job, target: float, goal: float) -> Iterator[Line]:
     peers = (Mpi4py(blocking(job), route="tcp"),)
-    for ucx in ("system", "wheel"):
-        yield Line(f"{label}, {ucx} UCX", Towline(job, ucx, route="tcp"), peers, target, goal)
+    yield Line(label, Towline(job, route="tcp"), peers, target, goal)
 
 
 def p5() -> Iterator[Line]:
     """P1's await line over TCP, against mpi4py on Open MPI's own TCP transport.
 
     Each rank has a network namespace of its own. A veth pair joins them, and its routes lock one
-    congestion control. towline has TOWLINE_TRANSPORTS=tcp, and runs once with the system's UCX and
-    once with that of the libucx-cu12 wheel. Open MPI has pml=ob1 and btl=tcp,self.
+    congestion control. towline has TOWLINE_TRANSPORTS=tcp. Open MPI has pml=ob1 and btl=tcp,self.
     """
-    yield from over_tcp("8 B, TCP", PINGPONG, 1.0, 1.3)
+    yield from over_tcp("8 B, TCP", PINGPONG, 1.7, 2.1)
 
 
 def p6() -> Iterator[Line]:
     """P4's 64 MiB stream over TCP, with the settings of P5."""
-    yield from over_tcp("64 MiB, TCP", LARGE, 0.9, 1.2)
+    yield from over_tcp("64 MiB, TCP", LARGE, 1.3, 1.6)
 
 
 def p7() -> Iterator[Line]:

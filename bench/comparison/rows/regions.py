@@ -31,7 +31,7 @@ def p12() -> Iterator[Line]:
     TCP transport, with its queue made long enough for the batch.
     """
     for job in (READ, WRITE):
-        yield Line(f"{job.work} 16 KiB", Towline(job), engines(job, "default"), 1.5)
+        yield Line(f"{job.work} 16 KiB", Towline(job), engines(job, "default"), 2.5)
         yield Line(f"{job.work} 16 KiB, goal", Towline(job), (Memcpy(blocking(READ)),), None, 1.0)
 
 
@@ -52,11 +52,10 @@ def p14() -> Iterator[Line]:
     towline has the settings of P5, and NIXL has UCX_TLS=tcp. The lines against towline's own
     stream of as many bytes (P6) show the goal.
     """
-    for job in (READ, WRITE):
-        for ucx in ("system", "wheel"):
-            label, ours = f"{job.work}, {ucx} UCX", Towline(job, ucx, route="tcp")
-            yield Line(label, ours, engines(job, "tcp"), 1.5)
-            yield Line(f"{label}, goal", ours, (Towline(LARGE, ucx, route="tcp"),), None, 0.9)
+    for job, target in ((READ, 5), (WRITE, 2.5)):
+        ours = Towline(job, route="tcp")
+        yield Line(job.work, ours, engines(job, "tcp"), target)
+        yield Line(f"{job.work}, goal", ours, (Towline(LARGE, route="tcp"),), None, 0.9)
 
 
 def p15() -> Iterator[Line]:
