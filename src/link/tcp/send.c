@@ -18,7 +18,7 @@ enum {
     BATCH = 64 << 10, /* With this much in the buffer, it is written, or takes no further frame. */
     COPIED_MAX = 4 << 10, /* A longer payload is not copied if it can leave at once. */
     CHUNK_MIN = 16 << 10,
-    UNSENT_MIN = 64 << 10,
+    UNSENT_MIN = 32 << 10,
 };
 
 /* Returns the bytes that the socket took. */
@@ -155,10 +155,19 @@ static tow_list *next_queue(const tow_tcp_socket *socket)
 
 static void resize_chunks(tow_tcp_socket *socket, size_t size)
 {
-    size = TOW_MIN(TOW_MAX(size, CHUNK_MIN), TOW_TCP_CHUNK_MAX);
-    if (size != socket->chunk_size)
-        tow_tcp_limit_unsent(socket, TOW_MAX(size, UNSENT_MIN));
-    socket->chunk_size = size;
+    socket->chunk_size = TOW_MIN(TOW_MAX(size, CHUNK_MIN), TOW_TCP_CHUNK_MAX);
+}
+
+/* Bytes that wait in the kernel leave the cache before they are sent. So a thread that is waiting
+ * anyway feeds the socket in small steps. While the program computes, the node's thread may have to
+ * wait for a core, and the kernel gets a whole chunk to go on with. */
+static void limit_unsent(tow_tcp_socket *socket)
+{
+    bool awaited = tow_engine_awaited(socket->link->link.engine);
+    size_t limit = awaited ? UNSENT_MIN : TOW_MAX(socket->chunk_size, UNSENT_MIN);
+    if (limit != socket->unsent_limit)
+        tow_tcp_limit_unsent(socket, limit);
+    socket->unsent_limit = limit;
 }
 
 static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
@@ -167,6 +176,7 @@ static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
     tow_tcp_flow *out = &socket->out;
     if (!socket->chunk_size)
         resize_chunks(socket, TOW_TCP_SMALL_TRANSFER);
+    limit_unsent(socket);
     out->transfer = transfer;
     out->offset = transfer->done;
     out->left = TOW_MIN(transfer->size - transfer->done, socket->chunk_size);

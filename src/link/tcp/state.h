@@ -56,7 +56,7 @@ typedef struct tow_tcp_socket {
     tow_tcp_flow in, out;
     tow_tcp_header header; /* Of the outbound chunk. */
     size_t header_left;
-    size_t chunk_size;
+    size_t chunk_size, unsent_limit;
     uint64_t chunk_began_at;
     bool send_failed; /* What the peer had sent is still to be read. */
     /* See liveness.c. */
