@@ -18,8 +18,7 @@ _OWN_LINKS = ["shm", "ring", "tcp"]
 own_links = pytest.mark.parametrize("link", _OWN_LINKS, indirect=True)
 running_and_frozen = pytest.mark.parametrize(
     ("link", "frozen"),
-    [(link, False) for link in [*_OWN_LINKS, "rdma"]]
-    + [(link, True) for link in _OWN_LINKS],
+    [(link, False) for link in [*_OWN_LINKS, "rdma"]] + [(link, True) for link in _OWN_LINKS],
     indirect=["link"],
 )
 
