@@ -91,6 +91,36 @@ unsigned tow_handshake_transports(const tow_conn_manager *cm, bool local)
     return config->transports & ~(unsigned)TOW_USE_RDMA;
 }
 
+static tow_status prepare_shm(tow_handshake *handshake, const tow_handshake_header *theirs)
+{
+    (void)theirs;
+    tow_conn_manager *cm = handshake->cm;
+    return tow_shm_prepare(cm->engine, cm->config, &handshake->segment, &handshake->link);
+}
+
+static tow_status prepare_tcp(tow_handshake *handshake, const tow_handshake_header *theirs)
+{
+    (void)theirs;
+    tow_conn_manager *cm = handshake->cm;
+    tow_interface_find(handshake->source.fd, &cm->interface);
+    return tow_tcp_prepare(&cm->tcp, cm->interface.name, cm->interface.bandwidth, &handshake->link);
+}
+
+static tow_status prepare_rdma(tow_handshake *handshake, const tow_handshake_header *theirs)
+{
+    tow_link *fallback = handshake->link;
+    tow_rdma_terms terms = {theirs->step == TOW_CHALLENGE, theirs->instance, theirs->peer_timeout};
+    handshake->link = NULL;
+    return tow_rdma_prepare(&handshake->cm->ucx, &terms, fallback, &handshake->link);
+}
+
+/* The kinds of link. Each that both sides allow is prepared in turn, and takes over the one before
+ * it as its fallback. */
+static const struct {
+    unsigned transport;
+    tow_status (*prepare)(tow_handshake *handshake, const tow_handshake_header *theirs);
+} links[] = {{TOW_USE_SHM, prepare_shm}, {TOW_USE_TCP, prepare_tcp}, {TOW_USE_RDMA, prepare_rdma}};
+
 tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_header *theirs)
 {
     tow_conn_manager *cm = handshake->cm;
@@ -103,24 +133,16 @@ tow_status tow_handshake_prepare(tow_handshake *handshake, const tow_handshake_h
         if (tow_tls_load(cm->config) != TOW_OK)
             return TOW_UNSUPPORTED;
     }
-    if (!(common & (handshake->local ? TOW_USE_SHM : TOW_USE_NETWORK)))
+    common &= handshake->local ? TOW_USE_SHM : TOW_USE_NETWORK;
+    if (!common)
         return tow_fail(TOW_CONNECT_ERROR,
                         "the two nodes' transports have nothing in common that reaches from one to "
                         "the other. Allow tcp on both, or shm if they share a host");
-    if (handshake->local)
-        return tow_shm_prepare(cm->engine, cm->config, &handshake->segment, &handshake->link);
     tow_status status = TOW_OK;
-    if (common & TOW_USE_TCP) {
-        tow_interface_find(handshake->source.fd, &cm->interface);
-        status = tow_tcp_prepare(&cm->tcp, cm->interface.name, cm->interface.bandwidth,
-                                 &handshake->link);
-    }
-    if (status != TOW_OK || !(common & TOW_USE_RDMA))
-        return status;
-    tow_link *fallback = handshake->link;
-    tow_rdma_terms terms = {theirs->step == TOW_CHALLENGE, theirs->instance, theirs->peer_timeout};
-    handshake->link = NULL;
-    return tow_rdma_prepare(&cm->ucx, &terms, fallback, &handshake->link);
+    for (size_t i = 0; i < TOW_COUNT(links) && status == TOW_OK; i++)
+        if (common & links[i].transport)
+            status = links[i].prepare(handshake, theirs);
+    return status;
 }
 
 void tow_handshake_key_link(tow_handshake *handshake, const tow_transcript *transcript,

@@ -123,7 +123,7 @@ static void start_closing(tow_region *region)
     region->references++;
     tow_target_requests_evict(region);
     tow_region_progress(region);
-    unref(region);
+    unref(region); // NOLINT(clang-analyzer-unix.Malloc): the reference above has kept it.
 }
 
 void tow_regions_shut_down(tow_regions *regions)

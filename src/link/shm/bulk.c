@@ -134,7 +134,7 @@ static void run_write(tow_io *io)
 
 static void on_written(tow_io *io)
 {
-    tow_shm_link *shm = TOW_CONTAINER_OF(io, tow_shm_link, write.io);
+    tow_shm_link *shm = ((tow_shm_copy *)io)->shm;
     tow_transfer *transfer = shm->write.transfer;
     shm->link.single_copy_bytes += shm->write.copied;
     shm->shares_writes = shm->write.result != TOW_COPY_FAILED;
@@ -150,6 +150,7 @@ static void on_written(tow_io *io)
 static void share(tow_shm_link *shm, tow_transfer *transfer)
 {
     shm->write = (tow_shm_copy){.io = {.run = run_write, .done = on_written},
+                                .shm = shm,
                                 .transfer = transfer,
                                 .copy = {&shm->local_peer, &shm->theirs->slot, transfer->serial,
                                          &transfer->span, &transfer->remote, transfer->size}};

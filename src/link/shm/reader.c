@@ -106,7 +106,7 @@ static uint64_t judge_read(tow_shm_link *shm, const tow_shm_copy *read)
 
 static void on_read(tow_io *io)
 {
-    tow_shm_link *shm = TOW_CONTAINER_OF(io, tow_shm_link, read.io);
+    tow_shm_link *shm = ((tow_shm_copy *)io)->shm;
     tow_transfer *transfer = shm->read.transfer;
     shm->link.single_copy_bytes += shm->read.copied;
     shm->link.heard = true;
@@ -121,6 +121,7 @@ static void start_read(tow_shm_link *shm, tow_transfer *transfer)
     tow_shm_copy *read = &shm->read;
     size_t left = transfer->size - transfer->done;
     *read = (tow_shm_copy){.io = {.run = run_read, .done = on_read},
+                           .shm = shm,
                            .transfer = transfer,
                            .copy = {&shm->local_peer, &shm->ours->slot, transfer->serial,
                                     &transfer->span, &transfer->remote, transfer->size},

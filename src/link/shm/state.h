@@ -37,6 +37,7 @@ typedef struct tow_segment {
 /* One system call's worth of a copy between the two processes. */
 typedef struct tow_shm_copy {
     tow_io io;
+    struct tow_shm_link *shm;
     tow_transfer *transfer;
     tow_copy copy;
     bool in_slot; /* It takes its share from the slot, and not from `offset`. */
