@@ -90,12 +90,13 @@ static void begin_frame(remote_socket *one, input *in)
     begin_record(one, (tow_tcp_header){size, frame}, &payload);
 }
 
-/* Whatever has been stopped meanwhile, what the link sends must stay in step. */
+/* Whatever has been stopped meanwhile, what the link sends must stay in step. An empty chunk is a
+ * keepalive, which only data sockets carry. */
 static void check_record(remote_socket *one)
 {
     const tow_tcp_header *header = &one->header;
     if (header->frame.kind == TOW_FRAME_DATA)
-        REQUIRE(header->size && header->size <= TOW_TCP_CHUNK_MAX);
+        REQUIRE((header->size || one != sockets) && header->size <= TOW_TCP_CHUNK_MAX);
     else
         REQUIRE(one == sockets && header->size <= TOW_TCP_PAYLOAD_MAX &&
                 header->frame.kind >= TOW_PEER_FRAMES && header->frame.kind <= UINT8_MAX);
