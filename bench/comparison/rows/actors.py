@@ -27,7 +27,7 @@ def p21() -> Iterator[Line]:
 
     towline and xoscar wait for them with asyncio.gather, and Ray with one ray.get.
     """
-    yield against_both("200 calls in flight", Job("calls", in_flight=200, ranks=1), 30, 100)
+    yield against_both("200 calls in flight", Job("calls", in_flight=200, ranks=1), 20, 60)
 
 
 def p22() -> Iterator[Line]:
