@@ -310,6 +310,7 @@ async def test_a_cancel_in_a_calls_first_step_reaches_what_it_awaits(ref):
     assert await ref.do(cancel_itself) == (True, ("why",), 1)
 
 
+@pytest.mark.alone
 async def test_a_gather_of_many_calls_leaves_the_loop_its_turns(ref):
     def work(_):
         end = time.perf_counter() + 20e-6

@@ -154,7 +154,7 @@ async def test_process_runs_another_python_or_says_why_it_cannot(tmp_path):
         assert "No such file" in await loss(pool.add_process(python=tmp_path / "none"))
         text = await loss(pool.add_process({"PYTHONPATH": ""}, python=python))
         assert "as it started" in text and "No module named 'towline'" in text
-        eventually(lambda: descriptors() == before)
+        eventually(lambda: descriptors() <= before)  # Earlier tests' nodes may be collected.
 
         [packages] = tmp_path.glob("env/lib/*/site-packages")
         (packages / "ours.pth").write_text("\n".join(sys.path))

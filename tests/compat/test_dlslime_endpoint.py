@@ -279,7 +279,7 @@ def test_dropped_endpoints_close_but_not_under_their_futures():
     future.wait()
     assert same(local, pattern(LARGE))
     del b, future
-    eventually(lambda: descriptors() == before)
+    eventually(lambda: descriptors() <= before)  # Earlier tests' nodes may be collected.
 
 
 def test_pool_serves_each_of_its_endpoints_until_memory_is_unregistered(new_endpoint):
