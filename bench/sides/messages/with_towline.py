@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import sys
 import time
@@ -21,6 +22,7 @@ NEW_PEERS = 100
 
 
 def resident_bytes() -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # Or new peers would fit into memory that was freed earlier.
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
