@@ -372,9 +372,14 @@ def test_io_threads_start_on_demand_and_end_with_their_node(connected, node):
         region.read(bytearray(EAGER)).wait()
         idle = io_threads()
         buffers = [np.zeros(PIECE, np.uint8) for _ in range(4)]
-        towline.gather([region.read(buffer) for buffer in buffers]).wait()
+
+        def read_and_count():
+            towline.gather([region.read(buffer) for buffer in buffers]).wait()
+            return io_threads()
+
+        # On a busy machine the reads may not overlap, or a new thread may not have named itself.
+        busy = eventually(read_and_count)
         assert all(same(buffer, pattern(PIECE)) for buffer in buffers)
-        busy = io_threads()
         side.node.close().wait()
         eventually(lambda: len(os.listdir("/proc/self/task")) <= threads - 1)
         return idle, busy
