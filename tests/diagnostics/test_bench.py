@@ -358,10 +358,13 @@ def test_installed_command_prints_the_version():
 
 
 @pytest.mark.alone
-def test_compare_measures_towline_alone(tmp_path):
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_compare_measures_towline_alone(tmp_path, hosts):
     require("unshare", *(["--user", "--map-root-user"] if os.geteuid() else []), "--net", "true")
     rows = ["P1", "P2", "P3", "P8", "P9", "P10", "P13", "P15", "P17", "P21"]
-    rows += ["P27", "P28", "P29"]
+    if hosts == 2:
+        require("ip", "link")
+        rows = ["P27", "P28", "P29"]
     options = ["--towline-only", "--rounds", "1", *QUICK, "--json", tmp_path / "out.json"]
     subprocess.run([sys.executable, ROOT / "bench/compare.py", *rows, *options], check=True)
     lines = json.loads((tmp_path / "out.json").read_text())["lines"]
