@@ -170,7 +170,9 @@ build/real-%/.installed: tests/compat/requirements-%.txt
 build/engine-%/.packages: tests/engines/requirements-%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/$(QUICK_PIP) torch==2.13.0
-	$(@D)/bin/$(QUICK_PIP) --no-deps -r $<
+	for list in tests/engines/requirements-$**.txt; do \
+	    $(@D)/bin/$(QUICK_PIP) --no-deps -r $$list || exit; \
+	done
 	touch $@
 
 build/engine-%/.installed: $(SOURCES) build/engine-%/.packages

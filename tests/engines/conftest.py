@@ -2,7 +2,7 @@
 
 `make test-engines` runs each engine's tests in an environment of its own. An engine has:
 
-requirements-NAME.txt   every package that it needs besides torch, since pip adds no dependencies
+requirements-NAME*.txt  every package that it needs besides torch, since pip adds no dependencies
 test_NAME.py            its tests
 """
 
