@@ -11,8 +11,10 @@ from towline import _core
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from multiprocessing.util import Finalize
 
 _handlers: list[Callable[[], None]] = []
+_finalizer: Finalize[None] | None = None
 
 
 def register(handler: Callable[[], None]) -> Callable[[], None]:
@@ -56,9 +58,14 @@ def _run_handlers() -> None:
 
 
 def _run_when_child_ends(_: object) -> None:
+    """A child calls this once for each of its forebears. Two finalizers would each start a thread,
+    and those would wait for each other."""
+    global _finalizer
     from multiprocessing.util import Finalize
 
-    Finalize(None, _run_handlers, exitpriority=-sys.maxsize)
+    if _finalizer:
+        _finalizer.cancel()
+    _finalizer = Finalize(None, _run_handlers, exitpriority=-sys.maxsize)
 
 
 def _watch_multiprocessing() -> None:

@@ -143,7 +143,7 @@ class Child:
                 result = news[1]
                 break
         self._checked = True
-        ended = self.status()
+        ended = self._await_exit()
         assert ended == status, f"child {self.name} ended with status {ended}, not {status}"
         return result
 
@@ -189,7 +189,7 @@ class Child:
             if patient and not self._checked and not self._frozen:
                 with contextlib.suppress(ConnectionError):
                     self._pipe.send_bytes(pickle.dumps(("dismissed", None)))
-                assert self.status() is not None, f"child {self.name} outlived its test"
+                self._await_exit()
                 self.join()
         finally:
             try:
@@ -198,6 +198,16 @@ class Child:
                 self._pipe.close()
                 if self._status is not None:
                     self._process.close()  # A soak would run out of descriptors.
+
+    def _await_exit(self):
+        """A child that does not exit is aborted, so that faulthandler shows where it was."""
+        status = self.status()
+        if status is None:
+            self._checked = True
+            self.signal(signal.SIGABRT)
+            self.status()
+            raise AssertionError(f"child {self.name} did not exit: its stacks are on stderr")
+        return status
 
     def _next(self):
         try:

@@ -160,6 +160,30 @@ def test_child_of_multiprocessing_delivers_before_it_ends(node, spawn, method, i
     assert outcome(peer.recv()) is towline.PeerClosed
 
 
+def outlive_main_thread(address):
+    threading.main_thread().join()
+    send_and_return(address, in_thread=False)
+
+
+def descend(generations, address):
+    if not generations:
+        return threading.Thread(target=outlive_main_thread, args=[address]).start()
+    context = multiprocessing.get_context("fork")
+    child = context.Process(target=descend, args=[generations - 1, address])
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("generations", [0, 1, 2])
+def test_descendant_whose_thread_outlives_its_main_thread_delivers_and_ends(
+    node, spawn, generations
+):
+    spawn(lambda parent, address: descend(generations, address), node.listen().address).join()
+    peer = node.accept().wait()
+    assert all(same(peer.recv().wait().data, pattern(EAGER, number)) for number in range(200))
+
+
 SLOW = 600 * KiB  # More than two seconds of the slow link, and so of peer_timeout.
 
 
