@@ -49,7 +49,9 @@ TOW_API tow_status tow_peer_recv(tow_peer *peer, const tow_buffer *parts, size_t
 
 /* The same, from any peer, departed ones included. Losing a peer fails the op only if it had
  * matched a large message of that peer. If such a message is taken back too late, after later
- * receives have gone ahead, the op ends with TOW_CANCELLED rather than out of order. */
+ * receives have gone ahead, the op ends with TOW_CANCELLED rather than out of order.
+ * With TOW_IF_TRUSTED, the messages of peers that are not trusted stay queued for other receives.
+ */
 TOW_API tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count,
                                  uint64_t tag, uint64_t mask, const tow_op_options *options,
                                  tow_op **op);

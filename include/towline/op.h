@@ -23,6 +23,7 @@ enum {
     TOW_KEEP = 1 << 3,    /* Closing a peer, or flushing: messages stay receivable. See each. */
     TOW_WAIT = 1 << 4,    /* Looking a region up: wait until it is exposed. */
     TOW_AT_EXIT = 1 << 5, /* Closing a node: as tow_node_destroy() does. */
+    TOW_IF_TRUSTED = 1 << 6, /* Receiving: match only the messages of peers that are trusted. */
 };
 
 typedef struct tow_op_options {
@@ -67,6 +68,17 @@ TOW_API void tow_op_cancel(tow_op *op);
  * after them, with the first failure. The caller keeps its own references to `ops`. */
 TOW_API tow_status tow_op_gather(tow_op *const *ops, size_t count, const tow_op_options *options,
                                  tow_op **op);
+
+/* Makes one op that ends with TOW_OK when the first of `ops` has ended, however that has. Of those
+ * that had ended before the call, the earliest in the array counts as the first.
+ *
+ * The others run on, also if `*op` is cancelled or times out. The caller keeps its own references
+ * to `ops`, which may belong to several nodes. Fails with TOW_INVALID if there are none. */
+TOW_API tow_status tow_op_first(tow_op *const *ops, size_t count, const tow_op_options *options,
+                                tow_op **op);
+
+/* Where in `ops` that first one is, once an op from tow_op_first() has ended with TOW_OK. */
+TOW_API size_t tow_op_first_index(const tow_op *op);
 
 /* Has `op`, from tow_node_promise(), end when and as `target` does, with its message and its data.
  * From now on a cancel or a timeout of `op` cancels `target`. The caller keeps its reference to

@@ -31,7 +31,8 @@ PyObject *closing_exit(PyObject *self, PyObject *const *args, Py_ssize_t nargs)
     PyObject *close = closing_aexit(self, args, nargs);
     if (!close)
         return NULL;
-    PyObject *result = Py_IS_TYPE(close, &OpType) ? op_wait((Op *)close, NULL) : Py_NewRef(Py_None);
+    PyObject *result =
+        Py_IS_TYPE(close, &OpType) ? op_wait((Op *)close, TOW_FOREVER) : Py_NewRef(Py_None);
     Py_DECREF(close);
     return result;
 }

@@ -280,7 +280,7 @@ typedef struct OpClass {
 typedef const OpClass *OpKind;
 
 extern const OpClass OP_SEND[1], OP_RECV[1], OP_FLUSH[1], OP_CONNECT[1], OP_ACCEPT[1], OP_CLOSE[1],
-    OP_CLOSED[1], OP_GATHER[1];
+    OP_CLOSED[1], OP_GATHER[1], OP_FIRST[1];
 
 typedef struct OpState {
     tow_op *op;
@@ -296,8 +296,8 @@ typedef struct OpState {
     bool fallible;         /* Making its result can fail, as unpickling can. */
     bool finalized;        /* The collector has finalized it, so it may not enter the freelist. */
     uint64_t fingerprint;  /* hold_fingerprint() of a settled receive's buffer. */
-    Node *node;            /* NULL for a gather. */
-    PyObject *members;     /* A gather's tuple of ops. */
+    Node *node;            /* NULL for an op that has members. */
+    PyObject *members;     /* The tuple of ops that gather() or first() was given. */
     PyObject *into;        /* A receive's buffer, as it was given. */
     PyObject *payload;     /* Owns `op`, once a message's bytes have been handed out. */
     PyObject *outcome;     /* The result or the exception, once it has been asked for. */
@@ -325,7 +325,8 @@ PyObject *op_started(Op *op, tow_status status);
 /* For a type that begins with an Op. */
 void op_init(Op *op, Node *node, OpKind kind);
 
-PyObject *op_wait(Op *op, PyObject *unused);
+/* After `seconds` it raises TimeoutError, and the op runs on. */
+PyObject *op_wait(Op *op, double seconds);
 
 /* The attribute `_asyncio_future_blocking`, by which asyncio knows a future. */
 PyObject *op_get_blocking(PyObject *op, void *closure);
@@ -353,6 +354,8 @@ PyObject *gather_start(PyObject *module, FAST_ARGUMENTS);
 void gather_settle(Op *gather);
 bool gather_undo(Op *gather);
 PyObject *gather_results(Op *gather);
+PyObject *first_start(PyObject *module, FAST_ARGUMENTS);
+PyObject *first_result(Op *first);
 
 /* The member whose failure is the gather's, or NULL. Borrowed. */
 Op *gather_failed_member(Op *gather);

@@ -1,4 +1,4 @@
-/* towline.gather(): one op that holds many. */
+/* towline.gather() and towline.first(): one op that holds many. */
 #include "ext.h"
 
 /* Settling and freeing recurse through gathers of gathers. */
@@ -20,9 +20,10 @@ static int list_members(Op *gather, tow_op **ops)
         const Op *op = member(gather, i);
         if (!Py_IS_TYPE(op, &OpType)) {
             PyErr_Format(PyExc_TypeError,
-                         "gather() takes towline's ops, but item %zd is of type %s: for other "
-                         "awaitables, use asyncio.gather()",
-                         i, Py_TYPE(op)->tp_name);
+                         "%s() takes towline's ops, but item %zd is of type %s: for other "
+                         "awaitables, use asyncio.%s()",
+                         gather->state.kind->name, i, Py_TYPE(op)->tp_name,
+                         gather->state.kind == OP_GATHER ? "gather" : "wait");
             return -1;
         }
         if (op->state.depth == MAX_DEPTH) {
@@ -32,47 +33,62 @@ static int list_members(Op *gather, tow_op **ops)
         }
         if (op->state.depth >= gather->state.depth)
             gather->state.depth = op->state.depth + 1;
-        gather->state.fallible |= op->state.fallible;
         ops[i] = op->state.op;
     }
     return 0;
 }
 
-static PyObject *start(Op *gather, const tow_op_options *options)
+typedef tow_status (*Combine)(tow_op *const *, size_t, const tow_op_options *, tow_op **);
+
+static PyObject *start(OpKind kind, Combine combine, FAST_ARGUMENTS)
 {
-    size_t count = (size_t)count_of(gather);
+    const Signature signature = {kind->name, 1, 1, {NAME_ops, NAME_timeout}};
+    PyObject *values[MAX_PARAMETERS];
+    tow_op_options options = TOW_OP_OPTIONS_INIT;
+    if (nargs > 1 || (nargs == 1 && Py_IS_TYPE(args[0], &OpType)))
+        return PyErr_Format(PyExc_TypeError, "%s() takes one list of ops: %s([a, b])", kind->name,
+                            kind->name);
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
+        parse_timeout(values[1], &options) < 0)
+        return NULL;
+    PyObject *members = PySequence_Tuple(values[0]);
+    Op *op = members ? op_new(NULL, kind) : NULL;
+    if (!op) {
+        Py_XDECREF(members);
+        return NULL;
+    }
+    op->state.members = members;
+    size_t count = (size_t)count_of(op);
     tow_op **ops = PyMem_New(tow_op *, count);
     PyObject *started = NULL;
     if (!ops)
         PyErr_NoMemory();
-    if (ops && list_members(gather, ops) == 0)
-        started = op_started(gather, tow_op_gather(ops, count, options, &gather->state.op));
+    if (ops && list_members(op, ops) == 0)
+        started = op_started(op, combine(ops, count, &options, &op->state.op));
     else
-        Py_DECREF(gather);
-    for (Py_ssize_t i = 0; started && i < count_of(gather); i++)
-        member(gather, i)->state.reported = true;
+        Py_DECREF(op);
     PyMem_Free((void *)ops);
     return started;
 }
 
 PyObject *gather_start(PyObject *module UNUSED, FAST_ARGUMENTS)
 {
-    static const Signature signature = {"gather", 1, 1, {NAME_ops, NAME_timeout}};
-    PyObject *values[MAX_PARAMETERS];
-    tow_op_options options = TOW_OP_OPTIONS_INIT;
-    if (nargs > 1 || (nargs == 1 && Py_IS_TYPE(args[0], &OpType)))
-        return PyErr_Format(PyExc_TypeError, "gather() takes one list of ops: gather([a, b])");
-    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
-        parse_timeout(values[1], &options) < 0)
-        return NULL;
-    PyObject *members = PySequence_Tuple(values[0]);
-    Op *gather = members ? op_new(NULL, OP_GATHER) : NULL;
-    if (!gather) {
-        Py_XDECREF(members);
-        return NULL;
+    Op *gather = (Op *)start(OP_GATHER, tow_op_gather, args, nargs, kwnames);
+    for (Py_ssize_t i = 0; gather && i < count_of(gather); i++) {
+        member(gather, i)->state.reported = true;
+        gather->state.fallible |= member(gather, i)->state.fallible;
     }
-    gather->state.members = members;
-    return start(gather, &options);
+    return (PyObject *)gather;
+}
+
+PyObject *first_start(PyObject *module UNUSED, FAST_ARGUMENTS)
+{
+    return start(OP_FIRST, tow_op_first, args, nargs, kwnames);
+}
+
+PyObject *first_result(Op *first)
+{
+    return Py_NewRef(member(first, (Py_ssize_t)tow_op_first_index(first->state.op)));
 }
 
 /* From last to first, since each message goes back to the front of its queue. */

@@ -26,3 +26,4 @@ const OpClass OP_ACCEPT[1] = {{"accept", make_peer}};
 const OpClass OP_CLOSE[1] = {{.name = "close"}};
 const OpClass OP_CLOSED[1] = {{.name = "closed"}};
 const OpClass OP_GATHER[1] = {{.name = "gather", .result = gather_results}};
+const OpClass OP_FIRST[1] = {{.name = "first", .result = first_result}};

@@ -75,6 +75,10 @@ static PyObject *user_token(PyObject *module UNUSED, PyObject *unused UNUSED)
 }
 
 static PyMethodDef functions[] = {
+    {"first", METHOD(first_start), FAST_KEYWORDS,
+     "first($module, /, ops, *, timeout=None)\n--\n\n"
+     "Gives an op whose result is the first of `ops` to end, whether that has succeeded or not.\n\n"
+     "The others run on, also after a cancel or a timeout."},
     {"gather", METHOD(gather_start), FAST_KEYWORDS,
      "gather($module, /, ops, *, timeout=None)\n--\n\n"
      "Makes one op of many, which gives the list of their results for one wake-up.\n\n"

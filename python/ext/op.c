@@ -116,37 +116,65 @@ void op_wait_out(Op *self)
         WITHOUT_GIL(tow_op_wait(self->state.op));
 }
 
-static int wait_in_callback(Op *self)
+static int wait_in_callback(Op *self, double seconds)
 {
-    WITHOUT_GIL(tow_op_wait_for(self->state.op, CALLBACK_WAIT_SECONDS));
-    if (op_settle(self))
+    bool brief = seconds <= CALLBACK_WAIT_SECONDS;
+    WITHOUT_GIL(tow_op_wait_for(self->state.op, brief ? seconds : CALLBACK_WAIT_SECONDS));
+    if (op_settle(self) || brief)
         return 0;
     callbacks_let_others_run();
-    WITHOUT_GIL(tow_op_wait_for(self->state.op, SIGNAL_CHECK_SECONDS));
+    WITHOUT_GIL(tow_op_wait_for(self->state.op, seconds - CALLBACK_WAIT_SECONDS));
     return op_settle(self) ? 0 : serving_check_wait(self);
 }
 
-static int wait_one_slice(Op *self)
+static int wait_one_slice(Op *self, double seconds)
 {
     if (callbacks_run_here())
-        return wait_in_callback(self);
-    WITHOUT_GIL(tow_op_wait_for(self->state.op, SIGNAL_CHECK_SECONDS));
+        return wait_in_callback(self, seconds);
+    WITHOUT_GIL(tow_op_wait_for(self->state.op, seconds));
     return PyErr_CheckSignals();
+}
+
+static PyObject *raise_expired(const Op *self, double seconds)
+{
+    char text[160];
+    PyOS_snprintf(text, sizeof text,
+                  "the %s has not ended within %g s, and runs on: wait again, or cancel() it",
+                  self->state.kind->name, seconds);
+    PyErr_SetString(PyExc_TimeoutError, text);
+    return NULL;
 }
 
 /* Signals are checked after the last slice too: one that came just then would otherwise be raised
  * a moment later, and take the message with it. */
-PyObject *op_wait(Op *self, PyObject *unused UNUSED)
+PyObject *op_wait(Op *self, double seconds)
 {
+    bool limited = seconds < TOW_FOREVER;
+    double left = seconds, deadline = limited ? clock_now() + seconds : 0;
     while (!op_settle(self)) {
-        if (wait_one_slice(self) < 0) {
+        if (left < 0)
+            return raise_expired(self, seconds);
+        if (wait_one_slice(self, left < SIGNAL_CHECK_SECONDS ? left : SIGNAL_CHECK_SECONDS) < 0) {
             PyObject *interrupt = take_exception();
             op_abandon(self);
             op_wait_out(self);
             return raise_object(interrupt);
         }
+        if (limited)
+            left = deadline - clock_now();
     }
     return op_result(self);
+}
+
+static PyObject *op_wait_method(Op *self, FAST_ARGUMENTS)
+{
+    static const Signature signature = {"wait", 0, 1, {NAME_timeout}};
+    PyObject *values[MAX_PARAMETERS];
+    tow_op_options options = {.timeout = TOW_FOREVER};
+    if ((nargs || kwnames) && (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
+                               parse_timeout(values[0], &options) < 0))
+        return NULL;
+    return op_wait(self, options.timeout);
 }
 
 static PyObject *refuse_pending(Op *self)
@@ -231,10 +259,11 @@ static PyObject *get_cancel_message(Op *self, void *closure UNUSED)
 }
 
 static PyMethodDef methods[] = {
-    {"wait", METHOD(op_wait), METH_NOARGS,
-     "wait($self, /)\n--\n\n"
+    {"wait", METHOD(op_wait_method), FAST_KEYWORDS,
+     "wait($self, /, timeout=None)\n--\n\n"
      "Blocks until the op has ended, and gives its result or raises its exception.\n\n"
-     "Other threads run meanwhile. Ctrl-C cancels the op, and loses no message."},
+     "Other threads run meanwhile. Ctrl-C cancels the op, and loses no message. After\n"
+     "`timeout` seconds this raises the built-in TimeoutError, and the op runs on."},
     {"done", METHOD(op_done), METH_NOARGS,
      "done($self, /)\n--\n\nWhether the op has ended. Does not wait."},
     {"poll", METHOD(op_poll), METH_NOARGS,

@@ -36,6 +36,7 @@ from towline._core import (
     Truncated,
     Unsupported,
     buffer,
+    first,
     gather,
 )
 from towline._core import __version__ as __version__
@@ -74,6 +75,7 @@ __all__ = [
     "Truncated",
     "Unsupported",
     "buffer",
+    "first",
     "gather",
     "open_store",
     "serve_store",

@@ -12,10 +12,10 @@ tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *s
 {
     if (options->size < sizeof *options)
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_OP_OPTIONS_INIT");
-    if (options->flags &
-        ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD | TOW_KEEP | TOW_WAIT | TOW_AT_EXIT))
+    if (options->flags & ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD | TOW_KEEP | TOW_WAIT |
+                                     TOW_AT_EXIT | TOW_IF_TRUSTED))
         return tow_fail(TOW_INVALID, "unknown flags: use TOW_RETRY, TOW_ABORT, TOW_DISCARD, "
-                                     "TOW_KEEP, TOW_WAIT or TOW_AT_EXIT");
+                                     "TOW_KEEP, TOW_WAIT, TOW_AT_EXIT or TOW_IF_TRUSTED");
     if (options->space >= TOW_SPACES)
         return tow_fail(TOW_INVALID, "there is no tag space %llu: choose from 0 to %d",
                         (unsigned long long)options->space, TOW_SPACES - 1);

@@ -1,5 +1,5 @@
 /* The queues in which receives and messages wait. Finding by an exact tag takes constant time; only
- * masks are searched. */
+ * masks are searched, and receives that want a trusted peer. */
 #include "message/match.h"
 #include "message/credit.h"
 
@@ -37,7 +37,8 @@ void tow_match_add_receive(tow_mailbox *mailbox, tow_receive *receive)
     tow_inbox *inbox = receive->inbox;
     tow_list_append(&inbox->receives, &receive->link);
     /* A receive that waits alone, as most do, is quicker to look at than to look up. */
-    receive->indexed = receive->op.mask == TOW_EXACT_TAG && !tow_list_empty(&inbox->listed);
+    receive->indexed = !tow_list_empty(&inbox->listed) && receive->op.mask == TOW_EXACT_TAG &&
+                       !receive->trusted_only;
     if (receive->indexed)
         tow_index_add(&mailbox->receives, &receive->keyed, inbox, receive->op.tag, receive->seq);
     else
@@ -59,19 +60,25 @@ void tow_match_remove_receive(tow_mailbox *mailbox, tow_receive *receive)
         receive->from->stats.posted_receives--;
 }
 
-static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inbox, uint64_t tag,
+static bool matches(const tow_receive *receive, const tow_envelope *envelope)
+{
+    return !((receive->op.tag ^ envelope->tag) & receive->op.mask) &&
+           (!receive->trusted_only || envelope->msg_peer->peer.trusted);
+}
+
+static tow_receive *older_match(const tow_inbox *inbox, const tow_envelope *envelope,
                                 tow_receive *best)
 {
     if (tow_list_empty(&inbox->receives))
         return best;
-    tow_keyed *exact = tow_index_find(&mailbox->receives, inbox, tag);
+    tow_keyed *exact = tow_index_find(&envelope->msg_peer->mailbox->receives, inbox, envelope->tag);
     if (exact && (!best || exact->peers.seq < best->seq))
         best = TOW_CONTAINER_OF(exact, tow_receive, keyed);
     TOW_LIST_EACH (entry, &inbox->listed) {
         tow_receive *receive = TOW_CONTAINER_OF(entry, tow_receive, keyed.peers.link);
         if (best && best->seq < receive->seq)
             break;
-        if (!((receive->op.tag ^ tag) & receive->op.mask))
+        if (matches(receive, envelope))
             return receive;
     }
     return best;
@@ -79,10 +86,9 @@ static tow_receive *older_match(const tow_mailbox *mailbox, const tow_inbox *inb
 
 tow_receive *tow_match_find_receive(const tow_envelope *envelope)
 {
-    const tow_mailbox *mailbox = envelope->msg_peer->mailbox;
     const tow_inbox *own = &envelope->msg_peer->inboxes[envelope->space];
-    return older_match(mailbox, &envelope->msg_peer->any_source->inboxes[envelope->space],
-                       envelope->tag, older_match(mailbox, own, envelope->tag, NULL));
+    const tow_inbox *shared = &envelope->msg_peer->any_source->inboxes[envelope->space];
+    return older_match(shared, envelope, older_match(own, envelope, NULL));
 }
 
 static bool is_small(const tow_envelope *envelope)
@@ -154,6 +160,17 @@ tow_unexpected_msg *tow_match_find_unexpected_msg(tow_mailbox *mailbox, const to
         tow_unexpected_msg *unexpected_msg = unexpected_msg_of(
             TOW_CONTAINER_OF(entry, struct tow_queue_entry, listed.link), in_msg_peer);
         if (!((unexpected_msg->envelope.tag ^ tag) & mask))
+            return unexpected_msg;
+    }
+    return NULL;
+}
+
+TOW_NOINLINE tow_unexpected_msg *tow_match_find_trusted_msg(const tow_receive *receive)
+{
+    TOW_LIST_EACH (entry, &receive->inbox->unexpected_msgs) {
+        tow_unexpected_msg *unexpected_msg = unexpected_msg_of(
+            TOW_CONTAINER_OF(entry, struct tow_queue_entry, listed.link), receive->from);
+        if (matches(receive, &unexpected_msg->envelope))
             return unexpected_msg;
     }
     return NULL;

@@ -53,7 +53,7 @@ typedef struct tow_receive {
     tow_inbox *inbox;
     uint64_t seq, message_seq;
     tow_receive_state state;
-    bool indexed, overtaken, allocates, discards;
+    bool indexed, overtaken, allocates, discards, trusted_only;
 } tow_receive;
 
 _Static_assert(sizeof(tow_receive) <= TOW_OP_SIZE, "a receive fits an op");
@@ -67,6 +67,8 @@ bool tow_match_add_unexpected_msg(const tow_envelope *envelope, const tow_span *
 void tow_match_remove_unexpected_msg(tow_unexpected_msg *unexpected_msg);
 tow_unexpected_msg *tow_match_find_unexpected_msg(tow_mailbox *mailbox, const tow_inbox *inbox,
                                                   bool in_msg_peer, uint64_t tag, uint64_t mask);
+/* The oldest message that a receive with TOW_IF_TRUSTED matches. */
+tow_unexpected_msg *tow_match_find_trusted_msg(const tow_receive *receive);
 tow_unexpected_msg *tow_match_find_offer(tow_msg_peer *msg_peer, uint64_t id);
 void tow_match_drop_unexpected_msgs(tow_msg_peer *msg_peer, bool offers_alone);
 

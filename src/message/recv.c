@@ -158,8 +158,11 @@ static bool may_still_send(const tow_peer *peer)
 
 tow_unexpected_msg *tow_recv_next_match(const tow_receive *receive)
 {
-    return tow_match_find_unexpected_msg(receive->mailbox, receive->inbox, receive->from,
-                                         receive->op.tag, receive->op.mask);
+    tow_unexpected_msg *oldest = tow_match_find_unexpected_msg(
+        receive->mailbox, receive->inbox, receive->from, receive->op.tag, receive->op.mask);
+    if (oldest && receive->trusted_only && !oldest->envelope.msg_peer->peer.trusted)
+        return tow_match_find_trusted_msg(receive);
+    return oldest;
 }
 
 void tow_recv_post(tow_receive *receive)
@@ -352,6 +355,7 @@ tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_spa
     receive->state = TOW_RECEIVE_WAITING;
     receive->allocates = !span;
     receive->discards = span && (settings->flags & TOW_DISCARD);
+    receive->trusted_only = settings->flags & TOW_IF_TRUSTED;
     if (span)
         *span = tow_span_of(NULL, 0);
     tow_recv_post(receive);

@@ -248,6 +248,37 @@ LINK_TEST(a_gather_ends_after_all_its_ops_on_any_node)
     close_side(b);
 }
 
+LINK_TEST(the_first_op_to_end_is_named_and_the_others_run_on)
+{
+    side a, b;
+    open_sides(&a, &b);
+    for (size_t winner = 0; winner < 3; winner++) {
+        tow_peer *senders[] = {b.peer, a.peer, b.peer};
+        tow_op *first, *again,
+            *ops[] = {start_recv(a.peer, NULL, 0, 0), start_recv(b.peer, NULL, 0, 1),
+                      start_recv(a.peer, NULL, 0, 2)};
+        CHECK_OK(tow_op_first(ops, COUNT(ops), within(0.001), &first));
+        FINISH(first, TOW_TIMEOUT);
+        CHECK_OK(tow_op_first(ops, COUNT(ops), NULL, &first));
+        FINISH(start_send(senders[winner], "", 0, winner), TOW_OK);
+        CHECK_OK(tow_op_wait(first));
+        CHECK_OK(tow_op_first(ops, COUNT(ops), NULL, &again));
+        CHECK_EQUAL(tow_op_first_index(first), winner);
+        CHECK_EQUAL(tow_op_first_index(again), winner);
+        FINISH(first, TOW_OK);
+        FINISH(again, TOW_OK);
+        for (size_t i = 0; i < COUNT(ops); i++) {
+            CHECK_EQUAL(tow_op_status(ops[i]), i == winner ? TOW_OK : TOW_PENDING);
+            tow_op_cancel(ops[i]);
+            FINISH(ops[i], i == winner ? TOW_OK : TOW_CANCELLED);
+        }
+    }
+    tow_op *none;
+    CHECK_FAILS(tow_op_first(NULL, 0, NULL, &none), TOW_INVALID);
+    close_side(a);
+    close_side(b);
+}
+
 LINK_TEST(a_gather_that_fails_has_cancelled_the_rest)
 {
     static const tow_status ends[] = {TOW_CANCELLED, TOW_TIMEOUT, TOW_TRUNCATED};

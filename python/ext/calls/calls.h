@@ -5,8 +5,8 @@
 #include "ext.h"
 
 /* Each ends with an empty entry. */
-extern PyMethodDef calling_methods[], object_methods[], serving_methods[], serving_functions[],
-    plain_functions[], object_functions[];
+extern PyMethodDef calling_methods[], object_methods[], node_object_methods[], serving_methods[],
+    serving_functions[], plain_functions[], object_functions[];
 
 PyObject *encode_object(PyObject *module, PyObject *object);
 PyObject *decode_object(PyObject *module, PyObject *data);

@@ -33,6 +33,7 @@ int calls_init(PyObject *module)
 {
     if (actor_calls_init(module) < 0 || add_methods(&PeerType, calling_methods) < 0 ||
         add_methods(&PeerType, object_methods) < 0 || add_methods(&NodeType, serving_methods) < 0 ||
+        add_methods(&NodeType, node_object_methods) < 0 ||
         PyModule_AddFunctions(module, plain_functions) < 0 ||
         PyModule_AddFunctions(module, object_functions) < 0)
         return -1;

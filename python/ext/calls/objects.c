@@ -23,8 +23,19 @@ static PyObject *make_object(Op *op)
     return object ? object : fail_after_all(op);
 }
 
+static PyObject *make_object_and_peer(Op *op)
+{
+    PyObject *peer = peer_wrap(op->state.node, tow_op_peer(op->state.op));
+    PyObject *object = peer ? make_object(op) : NULL;
+    PyObject *both = object ? PyTuple_Pack(2, object, peer) : NULL;
+    Py_XDECREF(object);
+    Py_XDECREF(peer);
+    return both;
+}
+
 static const OpClass send_kind = {.name = "send_object"};
 static const OpClass recv_kind = {.name = "recv_object", .result = make_object};
+static const OpClass recv_any_kind = {.name = "recv_object", .result = make_object_and_peer};
 
 static PyObject *peer_send_object(Peer *self, PyObject *arguments, PyObject *keywords)
 {
@@ -51,7 +62,8 @@ static PyObject *peer_send_object(Peer *self, PyObject *arguments, PyObject *key
     return op_started(op, status);
 }
 
-static PyObject *peer_recv_object(Peer *self, FAST_ARGUMENTS)
+/* Without a peer, it receives from any that is trusted. */
+static PyObject *recv_object(Node *node, tow_peer *peer, FAST_ARGUMENTS)
 {
     static const Signature signature = {"recv_object", 0, 0, {NAME_tag, NAME_timeout}};
     PyObject *values[MAX_PARAMETERS];
@@ -60,14 +72,37 @@ static PyObject *peer_recv_object(Peer *self, FAST_ARGUMENTS)
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
         parse_match(values[0], NULL, &tag, &mask) < 0 || parse_timeout(values[1], &options) < 0)
         return NULL;
-    Op *op = op_new(self->node, &recv_kind);
+    Op *op = op_new(node, peer ? &recv_kind : &recv_any_kind);
     if (!op)
         return NULL;
     op->state.fallible = true;
-    if (!tow_peer_trusted(self->peer))
-        return op_started(op, tow_peer_check_trust(self->peer, &op->state.op));
-    return op_started(op, tow_peer_recv(self->peer, NULL, 0, tag, mask, &options, &op->state.op));
+    tow_op **started = &op->state.op;
+    if (!peer) {
+        options.flags = TOW_IF_TRUSTED;
+        return op_started(op, tow_node_recv(node->node, NULL, 0, tag, mask, &options, started));
+    }
+    if (!tow_peer_trusted(peer))
+        return op_started(op, tow_peer_check_trust(peer, started));
+    return op_started(op, tow_peer_recv(peer, NULL, 0, tag, mask, &options, started));
 }
+
+static PyObject *peer_recv_object(Peer *self, FAST_ARGUMENTS)
+{
+    return recv_object(self->node, self->peer, args, nargs, kwnames);
+}
+
+static PyObject *node_recv_object(Node *self, FAST_ARGUMENTS)
+{
+    return recv_object(self, NULL, args, nargs, kwnames);
+}
+
+PyMethodDef node_object_methods[] = {
+    {"recv_object", METHOD(node_recv_object), FAST_KEYWORDS,
+     "recv_object($self, /, *, tag=None, timeout=None)\n--\n\n"
+     "Receives what any `trusted` peer sent with send_object(); the op gives (object, peer).\n\n"
+     "The messages of other peers stay queued."},
+    {0},
+};
 
 PyMethodDef object_methods[] = {
     {"send_object", METHOD(peer_send_object), METH_VARARGS | METH_KEYWORDS,

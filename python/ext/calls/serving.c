@@ -134,12 +134,14 @@ static PyObject *spin(PyObject *module UNUSED, PyObject *value)
 // NOLINTNEXTLINE(misc-no-recursion): gathers nest to a bounded depth.
 static bool waits_behind(const Op *op, const Op *take)
 {
-    if (op->state.kind != OP_GATHER)
+    if (!op->state.members)
         return tow_call_follows(op->state.op, take->state.op);
+    /* One such member holds up a gather, but only all of them hold up first(). */
+    bool decisive = op->state.kind == OP_GATHER;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(op->state.members); i++)
-        if (waits_behind((Op *)PyTuple_GET_ITEM(op->state.members, i), take))
-            return true;
-    return false;
+        if (waits_behind((Op *)PyTuple_GET_ITEM(op->state.members, i), take) == decisive)
+            return decisive;
+    return !decisive;
 }
 
 static PyObject *let_others_run(PyObject *module UNUSED, PyObject *unused UNUSED)
