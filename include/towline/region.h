@@ -51,6 +51,14 @@ TOW_API tow_status tow_peer_region(tow_peer *peer, const char *name, const tow_o
  * It stands for that one region, never for a later one of the same name. */
 TOW_API tow_remote *tow_op_remote(const tow_op *op);
 
+/* Makes one handle for several regions of one peer, laid end to end in the order given, so that one
+ * access with one notification can span them. An access concerns only the regions that its blocks
+ * lie in. The handle has the first region's name; it is writable if all are, and in GPU memory if
+ * any is. `remotes` may themselves be such handles, and the caller keeps its references to them.
+ * Any thread; nothing is sent. Fails with TOW_INVALID, TOW_NO_MEMORY, or TOW_LIMIT_EXCEEDED past
+ * TOW_REGIONS_MAX regions. */
+TOW_API tow_status tow_remote_concat(tow_remote *const *remotes, size_t count, tow_remote **remote);
+
 TOW_API tow_remote *tow_remote_retain(tow_remote *remote);
 TOW_API void tow_remote_release(tow_remote *remote);
 TOW_API const char *tow_remote_name(const tow_remote *remote);

@@ -267,7 +267,8 @@ static PyGetSetDef attributes[] = {
      "Asking makes the node reachable on its interfaces. They hold a secret that stands in for\n"
      "the token between nodes that were given none.",
      NULL},
-    {"_peer_timeout", (getter)get_peer_timeout, NULL, NULL, NULL},
+    {"peer_timeout", (getter)get_peer_timeout, NULL,
+     "The seconds of silence after which a peer is lost.", NULL},
     {"peers", (getter)get_peers, NULL, "A list of the live peers, accepted or not, oldest first.",
      NULL},
     {0},

@@ -61,6 +61,7 @@ typedef struct tow_batch {
     tow_block *blocks; /* None is empty. */
     size_t count, at;  /* What has been started is cut from the block at `at`. */
     size_t sorted;     /* A window may reorder blocks that have not been started. */
+    size_t elsewhere;  /* How many blocks its access has in other regions. */
     uint64_t size;
     uint64_t operands[2]; /* The value, which becomes the old one; what a swap expects. */
     tow_access_opcode opcode;

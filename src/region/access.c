@@ -1,15 +1,12 @@
 /* Reads, writes and atomics, from their start to their end. Each goes through its region's window
- * if that suits it, and otherwise in fragments. */
+ * if that suits it, and otherwise in fragments. One to a concatenation can do both (segments.c). */
 #include "region/access.h"
 #include "gpu/span.h"
 #include "message/mailbox.h"
 #include "region/batch.h"
+#include "region/concat.h"
 #include "region/fragments.h"
-#include "region/lookup.h"
-
-/* An access of up to this many bytes that goes through a window takes its first step within the
- * call that starts it. */
-enum { AT_ONCE = 64 << 10 };
+#include "region/segments.h"
 
 typedef struct tow_notification {
     tow_watch watch;
@@ -32,7 +29,7 @@ static bool cut_off(const tow_peer *peer)
     return peer->heard_bye || tow_peer_state_of(peer) > TOW_PEER_DRAINING;
 }
 
-static bool must_halt(const tow_access *access)
+bool tow_access_must_halt(const tow_access *access)
 {
     return access->failure || access->op.stopping || access->remote->revoked ||
            cut_off(access->remote->peer);
@@ -41,7 +38,7 @@ static bool must_halt(const tow_access *access)
 static bool whole(const tow_access *access)
 {
     return !access->batch.window && access->batch.at == access->batch.count && !access->failure &&
-           !access->cut_short && !access->fragments;
+           !access->cut_short && !access->fragments && !access->window_segments;
 }
 
 static void fail(tow_access *access)
@@ -55,14 +52,17 @@ static void fail(tow_access *access)
         [TOW_SYSTEM] = "the memory of the region or of the buffer is not there. Was it freed?",
     };
     tow_op *op = &access->op;
-    const tow_remote *remote = access->remote;
+    const tow_remote *obstacle = access->segments ? tow_segments_obstacle(access) : NULL;
+    const tow_remote *remote = obstacle ? obstacle : access->remote;
     if (!access->failure && op->stopping)
         tow_op_stopped(op);
     else if (!access->failure && tow_peer_state_of(remote->peer) != TOW_PEER_OPEN)
         tow_peer_fail(remote->peer, op);
     else
         tow_op_fail(op, access->failure ? access->failure : TOW_NOT_FOUND,
-                    "the %s on the region \"%.300s\" of %s failed: %s", op->kind->name,
+                    "the %s on %s \"%.300s\" of %s failed: %s", op->kind->name,
+                    remote->members ? "a region of the concatenation that begins with"
+                                    : "the region",
                     remote->name, remote->peer->peer_info.name,
                     causes[access->failure ? access->failure : TOW_NOT_FOUND]);
 }
@@ -131,33 +131,30 @@ static void resume(tow_batch *batch)
     tow_poller_disarm(access->op.engine, &regions->poller);
 }
 
-static void leave_window(tow_access *access)
+void tow_access_leave_window(tow_access *access, tow_remote *remote, tow_batch *batch,
+                             tow_batch_result step)
 {
-    access->batch.window = NULL;
-    tow_remote_leave_window(access->remote);
-}
-
-static void take_step(tow_access *access)
-{
-    tow_window *window = access->batch.window;
-    tow_batch_result step =
-        access->remote->peer->state == TOW_PEER_GONE
-            ? TOW_BATCH_HALTED
-            : window->link->windows->step(window, &access->batch, must_halt(access));
-    tow_list_remove(&access->queue_link);
-    if (step == TOW_BATCH_AGAIN)
-        resume(&access->batch);
-    if (step == TOW_BATCH_AGAIN || step == TOW_BATCH_WAIT)
-        return;
-    leave_window(access);
+    batch->window = NULL;
+    tow_remote_leave_window(remote);
     if (step == TOW_BATCH_DONE)
-        region_peer_of(access)->regions->one_sided_bytes += access->batch.size;
+        region_peer_of(access)->regions->one_sided_bytes += batch->size;
     else if (step == TOW_BATCH_REFUSED)
-        tow_list_append(&region_peer_of(access)->initiator.queue, &access->queue_link);
+        tow_list_move(&region_peer_of(access)->initiator.queue, &access->queue_link);
     else if (step == TOW_BATCH_HALTED)
         access->cut_short = true;
     else
         access->failure = step == TOW_BATCH_REVOKED ? TOW_NOT_FOUND : TOW_SYSTEM;
+}
+
+static void take_step(tow_access *access)
+{
+    tow_batch_result step =
+        tow_remote_step(access->remote, &access->batch, tow_access_must_halt(access));
+    tow_list_remove(&access->queue_link);
+    if (step == TOW_BATCH_AGAIN)
+        resume(&access->batch);
+    else if (step != TOW_BATCH_WAIT)
+        tow_access_leave_window(access, access->remote, &access->batch, step);
 }
 
 /* A notification vouches for the writes that were in flight when its access began. */
@@ -172,12 +169,15 @@ static void void_later_notifications(const tow_access *access)
 
 void tow_access_progress(tow_access *access)
 {
-    bool halt = must_halt(access);
+    bool halt = tow_access_must_halt(access);
+    if (halt && access->window_segments)
+        tow_segments_halt(access);
     if (halt && access->batch.window)
         take_step(access);
     else if (halt)
         tow_fragments_give_up(access);
-    if (access->batch.window || access->fragments || !(halt || whole(access)))
+    if (access->batch.window || access->window_segments || access->fragments ||
+        !(halt || whole(access)))
         return;
     tow_list_remove(&access->queue_link);
     if (whole(access) && access->notification && !access->op.stopping)
@@ -202,7 +202,7 @@ void tow_access_progress_all(tow_region_peer *region_peer)
 }
 
 /* The access may hold the last reference to its peer. */
-static void move_on(tow_access *access)
+void tow_access_move_on(tow_access *access)
 {
     tow_peer *peer = tow_peer_ref(access->remote->peer);
     tow_access_progress(access);
@@ -220,7 +220,7 @@ static unsigned poll_windows(tow_poller *poller)
     }
     tow_access *access = TOW_CONTAINER_OF(regions->runnable.next, tow_access, queue_link);
     take_step(access);
-    move_on(access);
+    tow_access_move_on(access);
     return tow_list_empty(&regions->runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
 }
 
@@ -241,7 +241,17 @@ static void stop(tow_op *op)
     if (access->notification && access->notification->send)
         tow_op_stop(access->notification->send, op->stopping);
     else
-        move_on(access);
+        tow_access_move_on(access);
+}
+
+static void free_contents(tow_access *access)
+{
+    free(access->notification);
+    if (access->segments)
+        tow_segments_free(access);
+    if (access->batch.blocks != &access->only_block)
+        free(access->batch.blocks);
+    tow_span_free(&access->batch.local);
 }
 
 static void dispose(tow_op *op)
@@ -249,10 +259,7 @@ static void dispose(tow_op *op)
     tow_access *access = (tow_access *)op;
     if (access->notification && access->notification->send)
         tow_op_unref(access->notification->send);
-    free(access->notification);
-    if (access->batch.blocks != &access->only_block)
-        free(access->batch.blocks);
-    tow_span_free(&access->batch.local);
+    free_contents(access);
     tow_remote_unref(access->remote);
 }
 
@@ -263,15 +270,23 @@ static const tow_op_kind kinds[] = {
     [TOW_COMPARE_SWAP] = {.name = "compare_swap", .stop = stop, .dispose = dispose},
 };
 
+/* The failure that is known before a byte has moved, if any. */
+static tow_status refusal(const tow_access *access)
+{
+    if (!access->remote->members)
+        return access->batch.opcode == TOW_READ || access->remote->writable ? TOW_OK
+                                                                            : TOW_ACCESS_DENIED;
+    const tow_remote *obstacle = access->segments ? tow_segments_obstacle(access) : NULL;
+    return !obstacle ? TOW_OK : obstacle->revoked ? TOW_NOT_FOUND : TOW_ACCESS_DENIED;
+}
+
 static void launch(tow_access *access)
 {
     tow_remote *remote = access->remote;
-    tow_window *window = remote->window;
     tow_region_peer *region_peer = region_peer_of(access);
     tow_batch *batch = &access->batch;
-    if (batch->opcode != TOW_READ && !remote->writable)
-        access->failure = TOW_ACCESS_DENIED;
-    if (must_halt(access) || tow_peer_state_of(remote->peer) != TOW_PEER_OPEN) {
+    access->failure = refusal(access);
+    if (tow_access_must_halt(access) || tow_peer_state_of(remote->peer) != TOW_PEER_OPEN) {
         fail(access);
         return;
     }
@@ -281,17 +296,18 @@ static void launch(tow_access *access)
         access->notification->access = access;
         tow_list_append(&region_peer->initiator.notifications, &access->notification->link);
     }
-    if (batch->count && window && !tow_span_on_gpu(&batch->local) &&
-        window->link->windows->suits(window, batch)) {
-        batch->window = window;
+    if (access->segments) {
+        tow_segments_launch(access);
+    } else if (batch->count && tow_remote_window_suits(remote, batch)) {
+        batch->window = remote->window;
         remote->users++;
     }
-    if (batch->window && batch->size <= AT_ONCE)
+    if (batch->window && batch->size <= TOW_ACCESS_AT_ONCE)
         take_step(access);
     else if (batch->window)
         resume(batch);
     else if (batch->count)
-        tow_list_append(&region_peer->initiator.queue, &access->queue_link);
+        tow_list_move(&region_peer->initiator.queue, &access->queue_link);
     tow_access_progress(access);
     tow_access_pump(region_peer);
 }
@@ -327,12 +343,8 @@ static tow_status submit(tow_access *plan, tow_status result, const tow_op_optio
     tow_status status = result == TOW_NO_MEMORY ? result : tow_op_enter(engine, options, &settings);
     if (status == TOW_OK)
         status = tow_op_leave(engine, begin(plan, result, &settings), op);
-    if (status == TOW_OK)
-        return TOW_OK;
-    free(plan->notification);
-    if (plan->batch.blocks != &plan->only_block)
-        free(plan->batch.blocks);
-    tow_span_free(&plan->batch.local);
+    if (status != TOW_OK)
+        free_contents(plan);
     return status;
 }
 
@@ -371,6 +383,8 @@ static tow_status transfer(tow_access_opcode opcode, tow_remote *remote, const t
     if (status != TOW_OK)
         return status;
     status = tow_batch_plan(&plan.batch, &plan.only_block, remote, access);
+    if (status == TOW_OK && remote->members)
+        status = tow_segments_plan(&plan);
     if (status == TOW_OK && access->notify)
         status = copy_notification(&plan, access);
     return submit(&plan, status, options, op);
@@ -393,6 +407,7 @@ tow_status tow_remote_write(tow_remote *remote, const tow_buffer *parts, size_t 
 static tow_status atomic(tow_access *plan, uint64_t offset, const tow_op_options *options,
                          tow_op **op)
 {
+    plan->remote = tow_remote_locate(plan->remote, &offset);
     tow_access_options access = {sizeof access, .offset = offset};
     plan->batch.local = tow_span_of(NULL, sizeof(uint64_t));
     return submit(plan, tow_batch_plan(&plan->batch, &plan->only_block, plan->remote, &access),

@@ -27,12 +27,13 @@ static tow_status refuse(const tow_batch *batch, const tow_remote *remote,
                         "bytes, so nothing was moved. Offsets and lengths count bytes",
                         which, (long long)block.length, (long long)block.local_offset,
                         batch->local.size);
-    return tow_fail(
-        TOW_OUT_OF_BOUNDS,
-        "%s (%lld bytes at remote offset %lld) lies outside the %llu bytes of the "
-        "region \"%.300s\" of %s, so nothing was moved. Offsets and lengths count bytes",
-        which, (long long)block.length, (long long)remote_offset, (unsigned long long)remote->size,
-        remote->name, remote->peer->peer_info.name);
+    return tow_fail(TOW_OUT_OF_BOUNDS,
+                    "%s (%lld bytes at remote offset %lld) lies outside the %llu bytes of the "
+                    "%s \"%.300s\" of %s, so nothing was moved. Offsets and lengths count bytes",
+                    which, (long long)block.length, (long long)remote_offset,
+                    (unsigned long long)remote->size,
+                    remote->members ? "concatenation that begins with" : "region", remote->name,
+                    remote->peer->peer_info.name);
 }
 
 static tow_status take_blocks(tow_batch *batch, const tow_remote *remote,

@@ -2,7 +2,7 @@
  */
 #include "region/fragments.h"
 #include "region/access.h"
-#include "region/lookup.h"
+#include "region/concat.h"
 
 /* Enough to keep a link busy, and little enough that a large message does not wait long behind. */
 enum { BYTES_IN_FLIGHT = 4 * TOW_FRAGMENT_BYTES };
@@ -20,22 +20,35 @@ typedef struct fragment {
 
 static void on_bulk_ended(tow_bulk *bulk, tow_bulk_result result);
 
-/* Takes the next blocks of the batch, into the fragment's span and into `rows`. Returns their
- * number, or 0 if memory ran out. */
-static size_t cut(fragment *one, tow_batch *batch, tow_row *rows)
+static bool same_device(const tow_remote *a, const tow_remote *b)
+{
+    return a->on_gpu == b->on_gpu && a->device == b->device;
+}
+
+/* Takes the next blocks of the batch, which begin in `region`, into the fragment's span and into
+ * `rows`. Returns the number of rows, or 0 if memory ran out. */
+static size_t cut(fragment *one, tow_batch *batch, const tow_remote *region, tow_row *rows)
 {
     tow_span *view = &one->bulk.span;
     size_t count = 0, capacity = 0;
     while (batch->at < batch->count && count < TOW_FRAGMENT_ROWS &&
            view->size < TOW_FRAGMENT_BYTES) {
         const tow_block *block = &batch->blocks[batch->at];
+        uint64_t offset = block->remote_offset;
+        const tow_remote *next = tow_remote_locate(one->access->remote, &offset);
+        if (next != region && (count + 2 > TOW_FRAGMENT_ROWS || !same_device(next, region)))
+            break;
+        if (next != region)
+            rows[count++] = (tow_row){next->id, 0};
+        region = next;
         uint64_t length = TOW_MIN(block->length, TOW_FRAGMENT_BYTES - view->size);
         if (!tow_span_append(view, &capacity, &batch->local, block->local_offset, length))
             return 0;
-        if (count && rows[count - 1].offset + rows[count - 1].length == block->remote_offset)
+        if (count && rows[count - 1].length &&
+            rows[count - 1].offset + rows[count - 1].length == offset)
             rows[count - 1].length += length;
         else
-            rows[count++] = (tow_row){block->remote_offset, length};
+            rows[count++] = (tow_row){offset, length};
         tow_batch_advance(batch, length);
     }
     one->bulk.size = view->size;
@@ -57,10 +70,12 @@ static bool ask(tow_region_peer *region_peer, fragment *one, tow_batch *batch)
     tow_row rows[TOW_PAYLOAD_MAX / sizeof(tow_row)];
     tow_peer *peer = region_peer->peer;
     tow_bulk *bulk = &one->bulk;
-    size_t count = cut(one, batch, rows), bytes = 0;
+    const tow_remote *region =
+        tow_remote_locate(one->access->remote, &(uint64_t){batch->blocks[batch->at].remote_offset});
+    size_t count = cut(one, batch, region, rows), bytes = 0;
     if (!count)
         return false;
-    bool on_gpu = one->access->remote->on_gpu || tow_span_on_gpu(&bulk->span);
+    bool on_gpu = region->on_gpu || tow_span_on_gpu(&bulk->span);
     uint32_t arg = (uint32_t)count + (on_gpu ? TOW_FRAGMENT_ON_GPU : 0);
     bool reads = batch->opcode == TOW_READ;
     one->large = one->moving = !tow_fragment_is_small(batch->opcode, arg, bulk->size);
@@ -69,8 +84,7 @@ static bool ask(tow_region_peer *region_peer, fragment *one, tow_batch *batch)
         tow_span_read(&bulk->span, 0, rows + count, bytes);
     }
     tow_frame frame = {.access = {reads ? TOW_FRAME_READ : TOW_FRAME_WRITE, .rows = arg,
-                                  .fragment = one->id, .region = one->access->remote->id,
-                                  .size = bulk->size}};
+                                  .fragment = one->id, .region = region->id, .size = bulk->size}};
     tow_peer_signal(peer, &frame, rows, count * sizeof *rows + bytes);
     if (one->large)
         (reads ? tow_bulk_pull

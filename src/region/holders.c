@@ -63,8 +63,10 @@ static void send_found(tow_region_peer *region_peer, uint64_t lookup, tow_region
     memcpy(payload, region->name, size);
     if (!find_holder(region_peer, region->mr.id))
         size += add_holder(region_peer, region, payload + size);
-    uint32_t traits = (region->mr.writable ? TOW_REGION_WRITABLE : 0) |
-                      (tow_span_on_gpu(&region->mr.span) ? TOW_REGION_ON_GPU : 0);
+    const tow_span *span = &region->mr.span;
+    uint32_t traits = region->mr.writable ? TOW_REGION_WRITABLE : 0;
+    if (tow_span_on_gpu(span))
+        traits |= TOW_REGION_ON_GPU | (uint32_t)span->mem_attrs->device << TOW_REGION_DEVICE_SHIFT;
     tow_frame frame = {.found = {TOW_FRAME_FOUND, .traits = traits, .lookup = lookup,
                                  .region = region->mr.id, .size = region->size}};
     tow_peer_signal(region_peer->peer, &frame, payload, size);

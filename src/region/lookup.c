@@ -11,12 +11,21 @@ typedef struct lookup {
     char *name;
 } lookup;
 
+static void free_remote(tow_remote *remote)
+{
+    tow_peer_unref(remote->peer);
+    free(remote->members);
+    free(remote);
+}
+
 void tow_remote_unref(tow_remote *remote)
 {
     if (--remote->references)
         return;
-    tow_peer_unref(remote->peer);
-    free(remote);
+    for (size_t i = 0; i < remote->member_count; i++)
+        if (!--remote->members[i].remote->references)
+            free_remote(remote->members[i].remote);
+    free_remote(remote);
 }
 
 static tow_remote *find_remote(tow_region_peer *region_peer, uint64_t id)
@@ -60,6 +69,7 @@ static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *fra
                          .size = frame->found.size,
                          .writable = frame->found.traits & TOW_REGION_WRITABLE,
                          .on_gpu = frame->found.traits & TOW_REGION_ON_GPU,
+                         .device = frame->found.traits >> TOW_REGION_DEVICE_SHIFT,
                          .users = 1};
     memcpy(made->name, name, name_size);
     tow_list_append(&region_peer->initiator.remotes, &made->link);

@@ -4,6 +4,12 @@
 
 #include "region/state.h"
 
+typedef struct tow_concat_member {
+    tow_remote *remote; /* Of one region. */
+    uint64_t start;
+} tow_concat_member;
+
+/* A concatenation has `members`. It has no id and no window, and is never `revoked`. */
 struct tow_remote {
     tow_peer *peer;
     size_t
@@ -12,6 +18,9 @@ struct tow_remote {
     tow_keyed by_id;
     uint64_t id, size;
     bool writable, on_gpu, revoked;
+    uint32_t device; /* The owner's number for its GPU, if it is on one. */
+    tow_concat_member *members;
+    size_t member_count;
     tow_window *window;
     size_t users; /* Of the window. */
     char name[];
@@ -22,5 +31,20 @@ void tow_lookup_on_frame(tow_region_peer *region_peer, const tow_frame *frame, c
 void tow_lookup_on_change(tow_region_peer *region_peer);
 void tow_remote_unref(tow_remote *remote);
 void tow_remote_leave_window(tow_remote *remote);
+
+static inline bool tow_remote_window_suits(const tow_remote *remote, const tow_batch *batch)
+{
+    return remote->window && !tow_span_on_gpu(&batch->local) &&
+           remote->window->link->windows->suits(remote->window, batch);
+}
+
+/* Of a batch that goes through the region's window. */
+static inline tow_batch_result tow_remote_step(const tow_remote *remote, tow_batch *batch,
+                                               bool halt)
+{
+    if (remote->peer->state == TOW_PEER_GONE)
+        return TOW_BATCH_HALTED;
+    return batch->window->link->windows->step(batch->window, batch, halt);
+}
 
 #endif

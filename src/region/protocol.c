@@ -4,6 +4,7 @@
 #include "region/fragments.h"
 #include "region/holders.h"
 #include "region/lookup.h"
+#include "region/segments.h"
 #include "region/state.h"
 #include "region/target.h"
 
@@ -115,6 +116,7 @@ void tow_regions_init(tow_regions *regions, tow_conn_manager *cm)
     tow_list_init(&regions->open);
     each_index(regions, tow_index_init);
     tow_access_init_poller(regions);
+    tow_segments_init_poller(regions);
     cm->protocols[TOW_REGION_PROTOCOL] = &protocol;
     cm->protocol_states[TOW_REGION_PROTOCOL] = regions;
 }

@@ -18,6 +18,8 @@ typedef struct tow_regions {
     tow_index remotes; /* Likewise. */
     tow_poller poller;
     tow_list runnable; /* Accesses through windows that can take a step. */
+    tow_poller segment_poller;
+    tow_list runnable_segments; /* The same, of accesses to concatenations. */
     uint64_t bytes_read, bytes_written, one_sided_bytes;
 } tow_regions;
 

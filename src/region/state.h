@@ -29,13 +29,17 @@
 #include "link/window.h"
 #include "region/region.h"
 
-enum { TOW_REGION_WRITABLE = 1 << 0, TOW_REGION_ON_GPU = 1 << 1 };
+/* The traits in a FOUND. The number of a region's GPU is in the upper bits. */
+enum { TOW_REGION_WRITABLE = 1 << 0, TOW_REGION_ON_GPU = 1 << 1, TOW_REGION_DEVICE_SHIFT = 8 };
 
 /* Added to the number of rows. */
 enum { TOW_FRAGMENT_ON_GPU = 1 << 30 };
 
 /* A row is a range of the region that a READ or a WRITE names. It is the owner's side of one block,
- * or of several blocks that adjoin there. */
+ * or of several blocks that adjoin there.
+ *
+ * A row of length 0 has the id of another region as its offset, and the rows after it are in that
+ * region. The regions of one fragment are all in host memory, or all on one GPU. */
 typedef struct tow_row {
     uint64_t offset, length;
 } tow_row;

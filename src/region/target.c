@@ -3,33 +3,41 @@
 #include "bulk/gpu/gpu_node.h"
 #include "region/expose.h"
 
+/* Keeps a region from becoming free for as long as a request may touch it. */
+typedef struct region_use {
+    tow_list link;      /* In its region's `target_requests`. */
+    tow_region *region; /* NULL once the request has left it. */
+    struct target_request *request;
+} region_use;
+
 typedef struct target_request {
-    tow_bulk bulk; /* Its span is the part of the region that the fragment names. */
+    tow_bulk bulk; /* Its span is the memory that the fragment names. */
     uint64_t id;
     tow_access_opcode opcode;
     bool moving;   /* It has a bulk that has not ended. */
     tow_list link; /* In its peer's `target_requests` or `answers`. */
-    tow_list of_region;
     tow_region_peer *region_peer;
-    tow_region *region; /* For as long as the request may touch it. */
     tow_status status;
     uint64_t offset, operands[2], old_value; /* Of an atomic. */
     tow_poll_entry poll_entry;               /* While an atomic waits for its region's stream. */
     bool carries;                            /* Its answer has the bytes of the span. */
+    size_t use_count;
+    region_use uses[]; /* With room for uses_allowed(). */
 } target_request;
 
-static void leave_region(target_request *one)
+static void leave_regions(target_request *one)
 {
-    tow_region *region = one->region;
-    one->region = NULL;
-    tow_list_remove(&one->of_region);
-    if (region)
-        tow_region_progress(region);
+    while (one->use_count) {
+        region_use *use = &one->uses[--one->use_count];
+        tow_list_remove(&use->link);
+        if (use->region)
+            tow_region_progress(use->region);
+    }
 }
 
 static void drop(target_request *one)
 {
-    leave_region(one);
+    leave_regions(one);
     tow_list_remove(&one->poll_entry.link);
     tow_list_remove(&one->link);
     one->region_peer->target.target_request_count--;
@@ -55,7 +63,7 @@ static void answer(target_request *one)
     tow_region_peer *region_peer = one->region_peer;
     bool first = tow_list_empty(&region_peer->target.answers);
     if (!one->carries)
-        leave_region(one);
+        leave_regions(one);
     tow_list_move(&region_peer->target.answers, &one->link);
     if (first)
         tow_target_requests_on_room(region_peer);
@@ -88,18 +96,20 @@ void tow_target_requests_evict(tow_region *region)
     tow_list aborted;
     tow_list_init(&aborted);
     TOW_LIST_EACH (entry, &region->target_requests) {
-        target_request *one = TOW_CONTAINER_OF(entry, target_request, of_region);
+        region_use *use = TOW_CONTAINER_OF(entry, region_use, link);
+        target_request *one = use->request;
         one->status = TOW_NOT_FOUND;
         if (one->moving && !tow_bulk_abort(&one->bulk))
             continue;
-        one->region = NULL;
+        use->region = NULL;
         tow_list_remove(entry);
         if (one->moving)
             tow_list_append(&aborted, entry);
+        one->moving = false; /* It may use this region more than once. */
     }
     // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): each leaves `aborted` in turn.
     for (tow_list *entry; (entry = tow_list_pop(&aborted));) {
-        target_request *one = TOW_CONTAINER_OF(entry, target_request, of_region);
+        target_request *one = TOW_CONTAINER_OF(entry, region_use, link)->request;
         tow_peer *peer = one->region_peer->peer;
         on_bulk_ended(&one->bulk, TOW_BULK_CANCELLED);
         tow_peer_advance(peer);
@@ -111,10 +121,21 @@ static size_t rows_in(const tow_frame *frame)
     return frame->access.rows & ~(uint32_t)TOW_FRAGMENT_ON_GPU;
 }
 
-/* An ATOMIC frame has its fragment and its region where a READ or a WRITE has them. */
-static tow_status enter_region(target_request *one, const tow_frame *frame)
+/* Each region takes at least one row, and each but the first another to name it. */
+static size_t uses_allowed(const tow_frame *frame)
 {
-    tow_region *region = tow_region_find(one->region_peer->regions, frame->access.region);
+    return frame->kind == TOW_FRAME_ATOMIC ? 1 : 1 + rows_in(frame) / 2;
+}
+
+static int device_of(const tow_region *region)
+{
+    const tow_span *span = &region->mr.span;
+    return span->pieces && span->mem_attrs ? span->mem_attrs->device : -1;
+}
+
+static tow_status enter_region(target_request *one, const tow_frame *frame, uint64_t id)
+{
+    tow_region *region = tow_region_find(one->region_peer->regions, id);
     if (!region)
         return TOW_NOT_FOUND;
     if (one->opcode != TOW_READ && !region->mr.writable)
@@ -122,8 +143,12 @@ static tow_status enter_region(target_request *one, const tow_frame *frame)
     if (one->opcode <= TOW_WRITE && tow_span_on_gpu(&region->mr.span) &&
         !(frame->access.rows & TOW_FRAGMENT_ON_GPU))
         return TOW_UNSUPPORTED;
-    one->region = region;
-    tow_list_append(&region->target_requests, &one->of_region);
+    if (one->use_count == uses_allowed(frame) ||
+        (one->use_count && device_of(region) != device_of(one->uses->region)))
+        return TOW_UNSUPPORTED;
+    region_use *use = &one->uses[one->use_count++];
+    *use = (region_use){.region = region, .request = one};
+    tow_list_append(&region->target_requests, &use->link);
     return TOW_OK;
 }
 
@@ -142,7 +167,7 @@ static tow_status operate_on_gpu(target_request *one, const tow_span *span)
 
 static tow_status apply_atomic(target_request *one)
 {
-    const tow_span *span = &one->region->mr.span;
+    const tow_span *span = &one->uses->region->mr.span;
     struct iovec word;
     size_t size = sizeof(uint64_t);
     if (span->size < size || one->offset > span->size - size)
@@ -160,7 +185,7 @@ static tow_status apply_atomic(target_request *one)
 static bool resume_atomic(tow_poll_entry *poll_entry)
 {
     target_request *one = TOW_CONTAINER_OF(poll_entry, target_request, poll_entry);
-    if (one->region)
+    if (one->uses->region)
         one->status = apply_atomic(one);
     if (one->status == TOW_PENDING)
         return false;
@@ -174,12 +199,17 @@ static bool resume_atomic(tow_poll_entry *poll_entry)
 /* Each row is read once, since the peer may be able to change it. */
 static tow_status read_rows(target_request *one, const tow_frame *frame, const char *rows)
 {
-    const tow_span *whole = &one->region->mr.span;
     tow_span *view = &one->bulk.span;
     size_t capacity = 0;
     for (size_t i = 0; i < rows_in(frame); i++) {
         tow_row row;
         memcpy(&row, rows + i * sizeof row, sizeof row);
+        tow_status status = row.length ? TOW_OK : enter_region(one, frame, row.offset);
+        if (status != TOW_OK)
+            return status;
+        if (!row.length)
+            continue;
+        const tow_span *whole = &one->uses[one->use_count - 1].region->mr.span;
         if (row.length > frame->access.size - view->size || row.length > whole->size ||
             row.offset > whole->size - row.length)
             return TOW_OUT_OF_BOUNDS;
@@ -198,11 +228,12 @@ static void start_moving(target_request *one)
         one->region_peer->peer, &one->bulk, tow_fragment_bulk_id(one->id, one->opcode), &kind);
 }
 
+/* An ATOMIC frame has its fragment and its region where a READ or a WRITE has them. */
 static void serve(target_request *one, const tow_frame *frame, const char *payload)
 {
     tow_access_opcode opcode = one->opcode;
     size_t rows_size = rows_in(frame) * sizeof(tow_row);
-    one->status = enter_region(one, frame);
+    one->status = enter_region(one, frame, frame->access.region);
     if (opcode > TOW_WRITE) {
         one->offset = frame->atomic.offset;
         memcpy(one->operands, payload, sizeof one->operands);
@@ -251,14 +282,13 @@ void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame 
         tow_peer_lose(region_peer->peer, "it asked wrongly for a region's bytes");
         return;
     }
-    target_request *one = malloc(sizeof *one);
+    target_request *one = malloc(sizeof *one + uses_allowed(frame) * sizeof *one->uses);
     if (!one) {
         tow_region_peer_out_of_memory(region_peer);
         return;
     }
     *one = (target_request){
         .id = frame->access.fragment, .opcode = opcode, .region_peer = region_peer};
-    tow_list_init(&one->of_region);
     tow_poll_entry_init(&one->poll_entry, resume_atomic);
     tow_list_append(&region_peer->target.target_requests, &one->link);
     region_peer->target.target_request_count++;

@@ -2,6 +2,7 @@
 #include "nodes.h"
 
 #include <signal.h>
+#include <string.h>
 
 enum { SIZE = 10 << 20, BLOCK = 8 << 10, BLOCKS = SIZE / BLOCK };
 
@@ -89,6 +90,66 @@ LINK_TEST(atomics_give_the_old_value_and_bad_blocks_are_refused)
     close_side(reader);
     close_side(owner);
     CHECK_EQUAL(word, 9);
+}
+
+enum { MEMBERS = 40, MEMBER_SIZE = SIZE / MEMBERS };
+
+static tow_remote *expose_members(side owner, side reader, tow_region **regions, void **memories)
+{
+    tow_remote *remotes[MEMBERS], *all;
+    for (int i = 0; i < MEMBERS; i++) {
+        char name[] = {(char)('A' + i), 0};
+        tow_buffer buffer = tow_host_buffer(memories[i] = malloc(MEMBER_SIZE), MEMBER_SIZE);
+        tow_op *op;
+        CHECK_OK(tow_node_expose(owner.node, name, &buffer, 1, true, &regions[i]));
+        CHECK_OK(tow_peer_region(reader.peer, name, NULL, &op));
+        AWAIT(op, TOW_OK);
+        remotes[i] = tow_remote_retain(tow_op_remote(op));
+        tow_op_release(op);
+    }
+    CHECK_FAILS(tow_remote_concat(remotes, 0, &all), TOW_INVALID);
+    CHECK_OK(tow_remote_concat(remotes, MEMBERS, &all));
+    for (int i = 0; i < MEMBERS; i++)
+        tow_remote_release(remotes[i]);
+    return all;
+}
+
+LINK_TEST(concatenation_is_written_and_read_whole_until_its_regions_close)
+{
+    tow_access_options notifying = {sizeof notifying, .notify = "", .tag = 7};
+    side reader, owner;
+    tow_region *regions[MEMBERS];
+    void *memories[MEMBERS], *data = make_pattern(SIZE, 1), *back = malloc(SIZE);
+    open_sides(&reader, &owner);
+    tow_remote *all = expose_members(owner, reader, regions, memories);
+    CHECK_TEXT(tow_remote_name(all), "A");
+    CHECK_EQUAL(tow_remote_size(all), SIZE);
+    FINISH(start(false, all, data, SIZE, &notifying), TOW_OK);
+    FINISH(start_recv(owner.peer, NULL, 0, 7), TOW_OK);
+    CHECK(!memcmp(memories[MEMBERS - 1], (char *)data + SIZE - MEMBER_SIZE, MEMBER_SIZE));
+    FINISH(start(true, all, back, SIZE, NULL), TOW_OK);
+    CHECK(has_pattern(back, SIZE, 1));
+
+    tow_op *cancelled = start(true, all, back, SIZE, NULL);
+    tow_op_cancel(cancelled);
+    tow_status status = tow_op_wait(cancelled);
+    CHECK(status == TOW_CANCELLED || status == TOW_OK);
+    tow_op_release(cancelled);
+    free(back);
+
+    tow_op *overtaken = start(false, all, data, SIZE, NULL);
+    for (int i = MEMBERS; i--;) {
+        close_region(regions[i]);
+        free(memories[i]);
+    }
+    status = tow_op_wait(overtaken);
+    CHECK(status == TOW_NOT_FOUND || status == TOW_OK);
+    tow_op_release(overtaken);
+    FINISH(start(true, all, data, SIZE, NULL), TOW_NOT_FOUND);
+    free(data);
+    close_side(reader);
+    close_side(owner);
+    tow_remote_release(all);
 }
 
 /* The owner's own thread copies, and only the link orders that before our look. */

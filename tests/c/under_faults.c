@@ -272,6 +272,35 @@ static bool access_all(tow_remote *remote, const char *memory)
     return succeeds(op);
 }
 
+/* Each half of the memory is a region of its own, and a block of access_all() lies in each. */
+static bool use_concatenation(tow_peer *near, tow_peer *far)
+{
+    static char memory[MEDIUM] __attribute__((aligned(8)));
+    static const char *const names[] = {"k", "v"};
+    tow_region *regions[2];
+    tow_op *lookups[2], *op;
+    tow_remote *remotes[2], *both;
+    (void)far;
+    for (size_t i = 0; i < 2; i++) {
+        tow_buffer half = tow_host_buffer(memory + i * (MEDIUM / 2), MEDIUM / 2);
+        CHECK_OK(tow_node_expose(callee, names[i], &half, 1, true, &regions[i]));
+        CHECK_OK(tow_peer_region(near, names[i], NULL, &lookups[i]));
+        AWAIT(lookups[i], TOW_OK);
+        remotes[i] = tow_op_remote(lookups[i]);
+    }
+    faults_begin();
+    INSIST(tow_remote_concat(remotes, 2, &both));
+    bool used = access_all(both, memory);
+    tow_remote_release(both);
+    for (size_t i = 0; i < 2; i++) {
+        tow_op_release(lookups[i]);
+        INSIST(tow_region_close(regions[i], NULL, &op));
+        CHECK(succeeds(op));
+        tow_region_release(regions[i]);
+    }
+    return used;
+}
+
 static bool use_region(tow_peer *near, tow_peer *far)
 {
     tow_buffer memory = tow_host_buffer(NULL, MEDIUM);
@@ -305,6 +334,21 @@ LINK_TEST(exposing_and_accessing_survive_each_fault)
         source[i] = (char)(i % 251);
     faults_try_each(connect_and_use_region);
     CHECK(faults_of("memfd_create") && faults_of("malloc"));
+}
+
+static void connect_and_use_concatenation(void)
+{
+    make_nodes();
+    connect_and(NULL, use_concatenation);
+    destroy_nodes();
+}
+
+LINK_TEST(concatenating_and_accessing_survive_each_fault)
+{
+    for (size_t i = 0; i < sizeof source; i++)
+        source[i] = (char)(i % 251);
+    faults_try_each(connect_and_use_concatenation);
+    CHECK(faults_of("calloc") && faults_of("reallocarray"));
 }
 
 /* A call that fails before it is taken leaves its take to be cancelled. */

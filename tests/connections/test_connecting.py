@@ -247,6 +247,11 @@ def test_token_comes_from_the_environment_unless_it_is_given(link, new_node, mon
     assert outcome(new_node(token="from the environment").connect(address)) is None
 
 
+def test_node_tells_its_peer_timeout(new_node, monkeypatch):
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", " 2.5 ")
+    assert new_node().peer_timeout == 2.5
+
+
 def test_peer_timeout_and_unexpected_limit_come_from_the_environment(
     connected, new_node, monkeypatch
 ):

@@ -38,6 +38,29 @@ def shuffled(blocks, length):
     return np.column_stack([np.arange(blocks) * length, order * length, np.full(blocks, length)])
 
 
+@stand_in
+@main_paths
+@pytest.mark.parametrize("here", ["host", "gpu"])
+def test_one_access_spans_regions_on_the_host_and_on_two_gpus(connected, here):
+    peer, other = connected()
+    size, devices = 100 * KiB, [0, 0, None, None, 1, 0, 1, 1]
+
+    def expose_each(side):
+        parts = np.split(pattern(8 * size), 8)
+        side.pools = [p if d is None else on_gpu(p, d) for p, d in zip(parts, devices, strict=True)]
+        for number, pool in enumerate(side.pools):
+            side.node.expose(str(number), pool, writable=True)
+
+    other.run(expose_each)
+    whole = towline.RemoteRegion.concat(peer.region(str(number)).wait() for number in range(8))
+    assert whole.device == "cuda"
+    into = place(here, zeros(8 * size))
+    whole.read(into).wait()
+    assert holds(into, pattern(8 * size))
+    whole.write(place(here, pattern(8 * size, 1))).wait()
+    assert holds(other.run(lambda side: fetch(side.pools)), pattern(8 * size, 1))
+
+
 @pytest.mark.parametrize("link", ["ipc", "shm", "ring", "tcp", "rdma"], indirect=True)
 def test_blocks_move_between_any_two_kinds_of_memory(connected):
     peer, other = connected()

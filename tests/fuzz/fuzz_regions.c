@@ -1,7 +1,7 @@
 /* A node that reads and writes its own regions, over two stand-in links that are joined to each
  * other. The input decides when frames arrive, and how they are damaged on the way. */
 #include "link/shm/state.h"
-#include "region/state.h"
+#include "region/lookup.h"
 #include "rig.h"
 
 enum { SLOTS = 4, MEMORY_MAX = 1 << 17, BLOCKS = 4 };
@@ -200,6 +200,17 @@ static void expose_or_close(slot *one, input *in)
                             !one->guarded, &one->region) == TOW_OK);
 }
 
+/* The handle then stands for its own regions and those of another, which may be itself. */
+static void concatenate(slot *one, const slot *other)
+{
+    tow_remote *both[] = {one->remote, other->remote}, *made;
+    if (!both[0] || !both[1] || both[0]->member_count + both[1]->member_count > BLOCKS ||
+        tow_remote_concat(both, 2, &made) != TOW_OK)
+        return;
+    tow_remote_release(one->remote);
+    one->remote = made;
+}
+
 static tow_status start_access(slot *one, input *in)
 {
     unsigned choice = choose(in, 8);
@@ -236,6 +247,8 @@ static void act(input *in)
         *(which < 2 ? &wires[which].full : &wires[which - 2].clings) ^= true;
     else if (choice == 14)
         rig_act(in, wires[which % 2].peer);
+    else if (choice == 15)
+        concatenate(&accesses[which], &accesses[choose(in, SLOTS)]);
     rig_drive();
     for (size_t i = 0; i < SLOTS; i++) {
         reap(&regions[i]);

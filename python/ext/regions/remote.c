@@ -10,14 +10,53 @@ typedef struct Remote {
     PyObject *weak_references;
 } Remote;
 
-static PyObject *make_remote(Op *op)
+/* Takes over the reference to `remote`. */
+static PyObject *wrap(Node *node, tow_remote *remote)
 {
     Remote *self = (Remote *)PyType_GenericAlloc(&RemoteType, 0);
-    if (self) {
-        self->remote = tow_remote_retain(tow_op_remote(op->state.op));
-        self->node = (Node *)Py_NewRef(op->state.node);
+    if (!self) {
+        tow_remote_release(remote);
+        return NULL;
     }
+    self->remote = remote;
+    self->node = (Node *)Py_NewRef(node);
     return (PyObject *)self;
+}
+
+static PyObject *make_remote(Op *op)
+{
+    return wrap(op->state.node, tow_remote_retain(tow_op_remote(op->state.op)));
+}
+
+static PyObject *concat_tuple(PyObject *regions, tow_remote **remotes)
+{
+    Py_ssize_t count = PyTuple_GET_SIZE(regions);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *one = PyTuple_GET_ITEM(regions, i);
+        if (!Py_IS_TYPE(one, &RemoteType))
+            return PyErr_Format(PyExc_TypeError,
+                                "item %zd is %s, not a RemoteRegion: pass what the ops of "
+                                "peer.region() give",
+                                i, Py_TYPE(one)->tp_name);
+        remotes[i] = ((Remote *)one)->remote;
+    }
+    tow_remote *made;
+    tow_status status = tow_remote_concat(remotes, (size_t)count, &made);
+    if (status != TOW_OK)
+        return raise_status(status);
+    return wrap(((Remote *)PyTuple_GET_ITEM(regions, 0))->node, made);
+}
+
+static PyObject *concat(PyObject *unused UNUSED, PyObject *iterable)
+{
+    PyObject *regions = PySequence_Tuple(iterable);
+    if (!regions)
+        return NULL;
+    tow_remote **remotes = PyMem_New(tow_remote *, PyTuple_GET_SIZE(regions));
+    PyObject *made = remotes ? concat_tuple(regions, remotes) : PyErr_NoMemory();
+    PyMem_Free((void *)remotes);
+    Py_DECREF(regions);
+    return made;
 }
 
 PyObject *peer_region(Peer *peer, FAST_ARGUMENTS)
@@ -216,6 +255,11 @@ static PyObject *repr(Remote *self)
 }
 
 static PyMethodDef methods[] = {
+    {"concat", concat, METH_O | METH_STATIC,
+     "concat(regions, /)\n--\n\n"
+     "Gives one RemoteRegion for several of one peer, laid end to end in the order given.\n\n"
+     "One access, with one notification, can then span them. It concerns only the regions that\n"
+     "its blocks lie in."},
     {"read", METHOD(remote_read), FAST_KEYWORDS,
      "read($self, /, into, *, offset=0, blocks=None, notify=None, tag=0, space=0, timeout=None)"
      "\n--\n\n"

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import SupportsIndex, TypeAlias, final
 
 from . import Op, _Closing, _Data, _Piece
@@ -17,6 +17,8 @@ class Region(_Closing):
 
 @final
 class RemoteRegion:
+    @staticmethod
+    def concat(regions: Iterable[RemoteRegion], /) -> RemoteRegion: ...
     @property
     def name(self) -> str: ...
     @property

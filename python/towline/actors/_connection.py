@@ -113,7 +113,7 @@ class Connection:
         node = node_for(self.token)
         try:
             peer = node.connect(
-                _routes.find(self.address, self.pool), timeout=node._peer_timeout
+                _routes.find(self.address, self.pool), timeout=node.peer_timeout
             ).wait()
         except Timeout as error:
             if self.pool in (None, self.address):

@@ -309,7 +309,7 @@ class Supervisor:
         while process.state != "dead":
             with contextlib.suppress(ConnectionError, Timeout):
                 target = _routes.find(process.address, self._host.address)
-                peer = await self._node.connect(target, timeout=self._node._peer_timeout)
+                peer = await self._node.connect(target, timeout=self._node.peer_timeout)
                 await peer.close()
                 return
             await asyncio.sleep(0.02)

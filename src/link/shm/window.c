@@ -177,7 +177,8 @@ static bool suits(const tow_window *base, const tow_batch *batch)
         return false;
     return ((const shm_window *)base)->mapping_count ||
            (shm->local_peer.readable && !shm->denied &&
-            (batch->count <= FEW_BLOCKS || batch->size / batch->count >= BLOCK_MIN));
+            (batch->count + batch->elsewhere <= FEW_BLOCKS ||
+             batch->size / batch->count >= BLOCK_MIN));
 }
 
 /* Whole blocks, between buffers of one piece each. */

@@ -1,0 +1,263 @@
+/* An access to a concatenation, as one segment for each region that it touches.
+ *
+ * A window reaches one region, so a segment that suits its region's window is a batch of its own,
+ * and several of those move at once. The blocks of all other segments go back to the access's own
+ * batch, region by region, and none of them crosses the end of a region. Fragments then carry
+ * them, and one fragment can name many regions.
+ *
+ * `window_segments` counts the segments that wait for their turn or go through a window. The access
+ * cannot end before it is 0. */
+#include "region/segments.h"
+#include "region/concat.h"
+
+enum { RUNNING_MAX = 32 };
+
+typedef struct segment {
+    tow_batch batch; /* Its remote offsets count from the start of its region. */
+    const tow_concat_member *member;
+    tow_access *access;
+    tow_list link;          /* In `waiting` or `running`. */
+    tow_list runnable_link; /* In its node's `runnable_segments`. */
+} segment;
+
+typedef struct tow_segments {
+    tow_block *blocks; /* Those of every segment. */
+    tow_list waiting, running;
+    size_t count, running_count;
+    const tow_remote *closed; /* A window may tell of that before the owner's REVOKE does. */
+    segment each[];
+} tow_segments;
+
+/* Cuts the part that lies in its first region off a block, and returns that region's index. */
+static size_t cut(const tow_remote *concat, tow_block *rest, tow_block *part)
+{
+    size_t index = tow_concat_member_at(concat, rest->remote_offset);
+    const tow_concat_member *member = &concat->members[index];
+    uint64_t offset = rest->remote_offset - member->start;
+    uint64_t length = TOW_MIN(rest->length, member->remote->size - offset);
+    *part = (tow_block){rest->local_offset, offset, length};
+    *rest = (tow_block){rest->local_offset + length, rest->remote_offset + length,
+                        rest->length - length};
+    return index;
+}
+
+/* Counts the blocks of each region, and the regions that have some. Returns the number of blocks,
+ * but stops once that is past the limit. */
+static size_t count_blocks(const tow_access *access, uint32_t *counts, size_t *regions)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < access->batch.count && total <= TOW_BLOCKS_MAX; i++)
+        for (tow_block rest = access->batch.blocks[i], part; rest.length; total++)
+            *regions += !counts[cut(access->remote, &rest, &part)]++;
+    return total;
+}
+
+/* A counting sort. Each count is replaced by the index of its region's segment. */
+static void sort_blocks(tow_access *access, uint32_t *counts, size_t total)
+{
+    const tow_remote *concat = access->remote;
+    tow_segments *segments = access->segments;
+    tow_block *place = segments->blocks;
+    for (size_t i = 0; i < concat->member_count; i++) {
+        if (!counts[i])
+            continue;
+        segments->each[segments->count] = (segment){.batch = {.local = access->batch.local,
+                                                              .blocks = place,
+                                                              .elsewhere = total - counts[i],
+                                                              .opcode = access->batch.opcode},
+                                                    .member = &concat->members[i]};
+        place += counts[i];
+        counts[i] = (uint32_t)segments->count++;
+    }
+    for (size_t i = 0; i < access->batch.count; i++) {
+        for (tow_block rest = access->batch.blocks[i], part; rest.length;) {
+            tow_batch *batch = &segments->each[counts[cut(concat, &rest, &part)]].batch;
+            batch->blocks[batch->count++] = part;
+            batch->size += part.length;
+        }
+    }
+}
+
+/* The access's batch is left empty, with room for every block to come back. */
+static tow_status make_segments(tow_access *access, uint32_t *counts, size_t regions, size_t total)
+{
+    tow_segments *made = malloc(sizeof *made + regions * sizeof *made->each);
+    tow_block *blocks = malloc(total * sizeof *blocks), *room = malloc(total * sizeof *room);
+    if (!made || !blocks || !room)
+        goto free_all;
+    *made = (tow_segments){.blocks = blocks};
+    tow_list_init(&made->waiting);
+    tow_list_init(&made->running);
+    access->segments = made;
+    sort_blocks(access, counts, total);
+    if (access->batch.blocks != &access->only_block)
+        free(access->batch.blocks);
+    access->batch.blocks = room;
+    access->batch.count = 0;
+    return TOW_OK;
+free_all:
+    free(room);
+    free(blocks);
+    free(made);
+    return tow_fail_memory();
+}
+
+tow_status tow_segments_plan(tow_access *access)
+{
+    uint32_t *counts = calloc(access->remote->member_count, sizeof *counts);
+    if (!counts)
+        return tow_fail_memory();
+    size_t regions = 0, total = count_blocks(access, counts, &regions);
+    tow_status status = TOW_OK;
+    if (total > TOW_BLOCKS_MAX)
+        status = tow_fail(TOW_LIMIT_EXCEEDED,
+                          "a batch has at most %d blocks, and a block counts once for each region "
+                          "that it lies in: split it",
+                          TOW_BLOCKS_MAX);
+    else if (total)
+        status = make_segments(access, counts, regions, total);
+    free(counts);
+    return status;
+}
+
+void tow_segments_free(tow_access *access)
+{
+    free(access->segments->blocks);
+    free(access->segments);
+}
+
+const tow_remote *tow_segments_obstacle(const tow_access *access)
+{
+    const tow_remote *read_only = NULL;
+    for (size_t i = 0; i < access->segments->count; i++) {
+        const tow_remote *remote = access->segments->each[i].member->remote;
+        if (remote->revoked || remote == access->segments->closed)
+            return remote;
+        if (!read_only && !remote->writable && access->batch.opcode != TOW_READ)
+            read_only = remote;
+    }
+    return read_only;
+}
+
+static tow_regions *regions_of(const tow_access *access)
+{
+    return tow_region_peer_of(access->remote->peer)->regions;
+}
+
+static void give_back(segment *one)
+{
+    tow_batch *whole = &one->access->batch;
+    for (size_t i = one->batch.at; i < one->batch.count; i++) {
+        tow_block block = one->batch.blocks[i];
+        block.remote_offset += one->member->start;
+        whole->blocks[whole->count++] = block;
+    }
+}
+
+static void resume(tow_batch *batch)
+{
+    segment *one = TOW_CONTAINER_OF(batch, segment, batch);
+    tow_regions *regions = regions_of(one->access);
+    tow_list_move(&regions->runnable_segments, &one->runnable_link);
+    tow_poller_disarm(one->access->op.engine, &regions->segment_poller);
+}
+
+/* Returns whether the segment has left its window. */
+static bool take_step(segment *one, bool halt)
+{
+    tow_access *access = one->access;
+    tow_remote *remote = one->member->remote;
+    tow_batch_result step = tow_remote_step(remote, &one->batch, halt || remote->revoked);
+    tow_list_remove(&one->runnable_link);
+    if (step == TOW_BATCH_AGAIN)
+        resume(&one->batch);
+    if (step == TOW_BATCH_AGAIN || step == TOW_BATCH_WAIT)
+        return false;
+    tow_list_remove(&one->link);
+    access->segments->running_count--;
+    access->window_segments--;
+    if (step == TOW_BATCH_REFUSED)
+        give_back(one);
+    if (step == TOW_BATCH_REVOKED)
+        access->segments->closed = remote;
+    tow_access_leave_window(access, remote, &one->batch,
+                            step == TOW_BATCH_HALTED && !halt ? TOW_BATCH_REVOKED : step);
+    return true;
+}
+
+/* A region that has closed while its segment waited may have no window any more. */
+static void start_next(tow_access *access)
+{
+    tow_segments *segments = access->segments;
+    while (segments->running_count < RUNNING_MAX && !tow_list_empty(&segments->waiting)) {
+        segment *one = TOW_CONTAINER_OF(segments->waiting.next, segment, link);
+        tow_remote *remote = one->member->remote;
+        if (remote->revoked) {
+            access->failure = TOW_NOT_FOUND;
+            return;
+        }
+        tow_list_move(&segments->running, &one->link);
+        segments->running_count++;
+        one->batch.window = remote->window;
+        remote->users++;
+        resume(&one->batch);
+    }
+}
+
+void tow_segments_launch(tow_access *access)
+{
+    tow_segments *segments = access->segments;
+    for (segment *one = segments->each; one < segments->each + segments->count; one++) {
+        one->access = access;
+        one->batch.resume = resume;
+        tow_list_init(&one->runnable_link);
+        if (tow_remote_window_suits(one->member->remote, &one->batch)) {
+            tow_list_append(&segments->waiting, &one->link);
+            access->window_segments++;
+        } else {
+            give_back(one);
+        }
+    }
+    start_next(access);
+    if (access->batch.size <= TOW_ACCESS_AT_ONCE)
+        TOW_LIST_EACH (entry, &segments->running)
+            take_step(TOW_CONTAINER_OF(entry, segment, link), false);
+    start_next(access);
+}
+
+void tow_segments_halt(tow_access *access)
+{
+    while (tow_list_pop(&access->segments->waiting)) {
+        access->window_segments--;
+        access->cut_short = true;
+    }
+    TOW_LIST_EACH (entry, &access->segments->running)
+        take_step(TOW_CONTAINER_OF(entry, segment, link), true);
+}
+
+static unsigned poll_segments(tow_poller *poller)
+{
+    tow_list *runnable = &TOW_CONTAINER_OF(poller, tow_regions, segment_poller)->runnable_segments;
+    if (tow_list_empty(runnable)) {
+        tow_poller_remove(poller);
+        return TOW_IDLE;
+    }
+    segment *one = TOW_CONTAINER_OF(runnable->next, segment, runnable_link);
+    tow_access *access = one->access;
+    if (take_step(one, tow_access_must_halt(access)) && !tow_access_must_halt(access))
+        start_next(access);
+    tow_access_move_on(access);
+    return tow_list_empty(runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
+}
+
+static bool arm(tow_poller *poller)
+{
+    return tow_list_empty(
+        &TOW_CONTAINER_OF(poller, tow_regions, segment_poller)->runnable_segments);
+}
+
+void tow_segments_init_poller(tow_regions *regions)
+{
+    tow_list_init(&regions->runnable_segments);
+    regions->segment_poller = (tow_poller){.poll = poll_segments, .arm = arm};
+}

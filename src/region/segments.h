@@ -1,0 +1,21 @@
+/* An access to a concatenation, as one segment for each region that it touches. */
+#ifndef TOW_REGION_SEGMENTS_H
+#define TOW_REGION_SEGMENTS_H
+
+#include "region/access.h"
+
+void tow_segments_init_poller(tow_regions *regions);
+
+/* Moves the blocks of the access's batch into segments. Takes no lock. TOW_LIMIT_EXCEEDED is the
+ * op's to end with. */
+tow_status tow_segments_plan(tow_access *access);
+void tow_segments_free(tow_access *access);
+
+/* A region of the access that is closed, or else one that it may not write; otherwise NULL. */
+const tow_remote *tow_segments_obstacle(const tow_access *access);
+
+/* Gives the blocks that suit no window back to the access's batch, and starts on the others. */
+void tow_segments_launch(tow_access *access);
+void tow_segments_halt(tow_access *access);
+
+#endif
