@@ -9,12 +9,31 @@ _CUDA, _CUDA_MANAGED = 2, 13
 _UNORDERED, _DEFAULT_STREAM = -1, 1
 
 
+class Unheld:
+    """A contiguous torch tensor in host memory, for an op that its caller waits for at once.
+
+    As in torch's own operations, its storage is not locked against another thread's resizing,
+    which would cost more than a small collective does.
+    """
+
+    __slots__ = ("_capsule", "dtype")
+
+    def __init__(self, tensor: Any) -> None:
+        check_memory(tensor)
+        self._capsule, self.dtype = sys.modules["torch"].to_dlpack(tensor), tensor.dtype
+
+    def __dlpack__(self) -> object:
+        return self._capsule
+
+
 def export(tensor: Any) -> object:
     """A capsule for the tensor's own memory, never for a copy.
 
     For CUDA memory it gives a pair: the capsule, and the stream after which it may be used. For a
     torch tensor in host memory, the pair has what hold() gives in place of the stream.
     """
+    if type(tensor) is Unheld:
+        return tensor.__dlpack__()
     torch = sys.modules.get("torch")
     try:
         if torch and isinstance(tensor, torch.Tensor):

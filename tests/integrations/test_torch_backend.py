@@ -572,6 +572,11 @@ def test_wrong_arguments_name_the_cure_and_leave_the_group_working(ranks):
             dist.all_gather([one.expand(2)] * 2, torch.ones(2), async_op=True)
         with pytest.raises(ValueError, match="sends itself 1 elements, and has room for 2"):
             dist.all_to_all_single(torch.ones(4), strided(torch.ones(2)), async_op=True)
+        (freed := torch.ones(4)).untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="no memory for all of it"):
+            dist.all_reduce(freed)
+        with pytest.raises(TypeError, match="cannot combine several tensors"):
+            dist.group.WORLD.allreduce([one.to(torch.uint32)] * 2)
         dist.all_reduce(one)
         assert one.item() == 2
 
@@ -939,6 +944,128 @@ def test_overloads_of_the_groups_methods_give_what_gloo_gives(ranks):
         return spelled([*made, reduced if rank else None])
 
     assert ranks(results, 2) == ranks(results, 2, backend="gloo")
+
+
+def test_several_tensors_from_each_rank_give_what_gloo_gives(ranks):
+    def results(rank):
+        def several(lay_out=dense, dtype=None):
+            made.append([lay_out(values(rank + seed, 2, 3, dtype=dtype)) for seed in (0, 5, 9)])
+            return made[-1]
+
+        group, made = dist.group.WORLD, []
+        # Gloo ignores the strides of an output, so only towline is given such ones.
+        lay_out = strided if dist.get_backend() == "towline" else dense
+        for name in ("SUM", "PRODUCT", "MIN", "MAX", "AVG"):
+            group.allreduce(several(lay_out), getattr(dist.ReduceOp, name)).wait()
+        if lay_out is dense:  # Gloo divides only the first tensor.
+            made[-1] = made[-1][:1] * 3
+        for name in ("BAND", "BOR", "BXOR"):
+            group.allreduce(several(dtype=torch.int32), getattr(dist.ReduceOp, name)).wait()
+        group.allreduce(sparse := [tensor.to_sparse() for tensor in several()]).wait()
+        made.append([tensor.to_dense() for tensor in sparse])
+        options = dist.distributed_c10d.BroadcastOptions()
+        options.rootRank, options.rootTensor = 1, 2
+        group.broadcast(several(), options).wait()
+        group.broadcast(several(lay_out), options).wait()
+        group.allgather([several(lay_out) + several() for _ in range(3)], several()).wait()
+        for wrong in [], [torch.ones(1), torch.ones(2)], [torch.ones(1), torch.ones(1).double()]:
+            with pytest.raises((ValueError, RuntimeError)):
+                group.allreduce(wrong)
+        for call in group.allgather, group.gather:
+            with pytest.raises((ValueError, RuntimeError)):
+                call([[torch.ones(1)] * 2] * 2, [torch.ones(1)] * 2)
+        return spelled(made)
+
+    assert ranks(results, 2) == ranks(results, 2, backend="gloo")
+
+
+def call_every_operator(rank, group):
+    def new(seed=0, length=2):
+        made.append(values(rank + seed, length))
+        return made[-1]
+
+    def two():
+        return [new(1), new(2)]
+
+    def wait(result):
+        (result[-1] if isinstance(result, tuple) else result).wait()
+
+    ops, made, boxed, add = torch.ops.c10d, [], group.boxed(), torch.classes.c10d.ReduceOp()
+    (returned,), work = ops.allreduce_([new()], boxed, add, None)
+    assert dist.Work.unbox(work).get_future().wait()[0] is returned is made[-1]
+    wait(ops.allreduce_coalesced_(two(), boxed, add))
+    wait(ops.broadcast_(two(), boxed, 1, 1, False, 9000))
+    wait(ops.reduce_([new() if rank else values(0, 2)], boxed, add, 1, 0))
+    wait(ops.allgather_([two()], [new()], boxed))
+    wait(ops._allgather_base_(new(length=4), new(), boxed))
+    wait(ops.allgather_coalesced_([two(), two()], two(), boxed))
+    wait(ops.allgather_into_tensor_coalesced_([new(length=4)], [new()], boxed))
+    wait(ops.gather_([two()] if rank else [], [new()], boxed, 1))
+    wait(ops.scatter_([new()], [two()] if rank else [], boxed, 1))
+    wait(ops.reduce_scatter_([new()], [[values(rank, 2), values(7, 2)]], boxed, add))
+    wait(ops._reduce_scatter_base_(new(), new(length=4), boxed, add))
+    wait(ops.reduce_scatter_tensor_coalesced_([new()], [new(length=4)], boxed, add))
+    wait(ops.alltoall_(two(), two(), boxed))
+    wait(ops.alltoall_base_(new(), new(3), boxed, [], []))
+    wait(ops.barrier(torch.ones(1), boxed, []))
+    ops.monitored_barrier_(torch.ones(1), boxed, [], 15000, True)
+    wait(ops.send([new()], boxed, 0, 4) if rank else ops.recv_([new()], boxed, 1, 4))
+    wait(ops.recv_any_source_([new()], boxed, 5) if rank else ops.send([new(8)], boxed, 1, 5))
+    return spelled(made)
+
+
+def test_operators_of_c10d_serve_towline_and_gloo_side_by_side(ranks):
+    def body(rank):
+        ours = call_every_operator(rank, dist.group.WORLD)
+        assert ours == call_every_operator(rank, dist.new_group(backend="gloo"))
+        add, boxed = torch.classes.c10d.ReduceOp(), dist.group.WORLD.boxed()
+        _, work = torch.ops.c10d.allreduce_([torch.ones(1 + rank)], boxed, add, None)
+        with pytest.raises(RuntimeError, match="Mismatch"):
+            work.wait()
+
+    ranks(body, 2)
+
+
+def test_dispatch_modes_see_the_collectives_that_they_see_on_gloo(ranks):
+    def results(rank):
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def step(tensor):
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+            dist.group.WORLD.broadcast(tensor, 1).wait()
+            dist.all_gather(both := [tensor + 1, tensor + 2], tensor)
+            dist.barrier()
+            dist.send(tensor, 0) if rank else dist.recv(both[0])
+            dist.recv(both[1], 0) if rank else dist.send(tensor, 1)
+            return both
+
+        graph = make_fx(step)(traced := values(rank, 3))
+        if dist.get_backend() == "towline":  # Gloo's graph does not wait for its collectives.
+            summing = make_fx(lambda tensor: dist.all_reduce(tensor))(torch.ones(1))
+            summing(total := torch.tensor([rank + 1.0]))
+            assert total.item() == 3
+        calls = [str(node.target) for node in graph.graph.nodes if "c10d" in str(node.target)]
+        return spelled(traced), calls
+
+    ours = ranks(results, 2)
+    assert [len(calls) for _, calls in ours] == [6, 6]
+    assert ours == ranks(results, 2, backend="gloo")
+
+
+def test_groups_split_and_merge(ranks, tmp_path):
+    def results(rank):
+        whole, total = dist.group.WORLD, torch.tensor([rank + 1])
+        for wrong in [], [0, 0], [SIZE]:
+            with pytest.raises(ValueError, match="give distinct ranks"):
+                whole.split_group(wrong)
+        assert whole.split_group([(rank + 1) % SIZE]) is None
+        part = whole.split_group([2, 0] if rank != 1 else [1], group_name=f"part{rank % 2}")
+        part.allreduce(total).wait()
+        merged = part.merge_remote_group(dist.FileStore(str(tmp_path / "store")), SIZE)
+        merged.allreduce(everyone := torch.tensor([merged.rank()])).wait()
+        return part.rank(), part.size(), part.group_name, total.item(), everyone.item()
+
+    assert ranks(results) == [(0, 2, "part0", 4, 3), (0, 1, "part1", 2, 3), (1, 2, "part0", 4, 3)]
 
 
 def test_collective_between_forward_and_backward_does_not_upset_autograd(ranks):

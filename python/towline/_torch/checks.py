@@ -13,6 +13,16 @@ def same_type(tensors: Tensors) -> None:
         raise ValueError(f"the tensors have the dtypes {names}: convert them to one")
 
 
+def alike(tensors: Tensors) -> None:
+    """Checks the tensors of a rank that gives several to one collective."""
+    if not tensors:
+        raise ValueError("the list of tensors is empty: give at least one")
+    same_type(tensors)
+    if len({(tensor.shape, tensor.layout) for tensor in tensors}) > 1:
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        raise ValueError(f"the tensors have the shapes {shapes}: give them one shape and layout")
+
+
 def length(parts: Tensors, size: int) -> None:
     if len(parts) != size:
         raise ValueError(f"the list has {len(parts)} tensors: give one for each of {size} ranks")
@@ -32,6 +42,14 @@ def shares(parts: Tensors, own: Tensor, rank: int, size: int) -> None:
                 f"tensor {index} of the list has the shape {tuple(parts[index].shape)}: give it "
                 f"the shape of this rank's share, {tuple(own.shape)}"
             )
+
+
+def gathered(outputs: Sequence[Tensors], inputs: Tensors, size: int) -> None:
+    """Checks the lists of an all_gather to which each rank gives several tensors."""
+    count = len(inputs)
+    if [len(row) for row in outputs] != [count * size] * count:
+        raise ValueError(f"{count} inputs need {count} lists of {count * size} tensors as outputs")
+    alike([*inputs, *(part for row in outputs for part in row)])
 
 
 def label(parts: Tensors) -> str | None:

@@ -6,28 +6,17 @@ operator and a timeout, and may name any argument.
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
+from towline._torch import dispatcher
+from towline._torch.options import KINDS, Options
 from towline._torch.tensors import NoData, has_no_data
 from towline._torch.work import Work
 
 Method = Callable[..., Work]
-
-_TORCHS_OPTIONS = frozenset(kind for name, kind in vars(c10d).items() if name.endswith("Options"))
-
-
-@dataclass
-class Options:
-    """The loose arguments of a call, under the names that torch's options objects give them."""
-
-    rootRank: int = 0
-    reduceOp: Any = None
-    timeout: timedelta | None = None
 
 
 def collective(count: int) -> Callable[[Method], Method]:
@@ -36,8 +25,11 @@ def collective(count: int) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
         def call(group: Any, *args: Any, **named: Any) -> Work:
-            if named or len(args) != count + 1 or type(args[count]) not in _TORCHS_OPTIONS:
+            if named or len(args) != count + 1 or type(args[count]) not in KINDS:
                 args = _arranged(method.__name__, count, args, named)
+            if dispatcher.count_modes() and dispatcher.is_watched():
+                work: Work = dispatcher.call_operator(group, method.__name__, args, args[count])
+                return work
             group._sequence_number += 1
             try:
                 return method(group, *args)
@@ -73,7 +65,7 @@ def _arranged(
     """Returns the `count` arguments in their order, and then the options."""
     options: Any = Options()
     for value in args[count:]:
-        if type(value) in _TORCHS_OPTIONS:
+        if type(value) in KINDS:
             options = value
         elif isinstance(value, timedelta):
             options.timeout = value

@@ -17,7 +17,17 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 import towline
-from towline._torch import checks, dynamo, functional, lifetime, monitored, sparse
+from towline._dlpack import Unheld
+from towline._torch import (
+    checks,
+    dispatcher,
+    dynamo,
+    functional,
+    lifetime,
+    monitored,
+    several,
+    sparse,
+)
 from towline._torch.loopback import Loopback
 from towline._torch.overloads import collective
 from towline._torch.queue import CollectiveQueue, Start
@@ -35,14 +45,16 @@ OPERATORS = {
     int(getattr(dist.ReduceOp, name.upper())): name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
 }
+_SUM = dist.ReduceOp.SUM
 
 # Whether the program may call wait_tensor() in place of wait(). Earlier versions never allow it.
 _may_wait_by_tensor = getattr(c10d, "_allow_inflight_collective_as_graph_input", lambda: False)
 
 
 def _operator(opts: Any) -> str:
-    how = opts.reduceOp
-    kind = dist.ReduceOp.SUM if how is None else getattr(how, "op", how)
+    if (how := opts.reduceOp) is None or how == _SUM:
+        return "sum"
+    kind = getattr(how, "op", how)
     if name := OPERATORS.get(kind.value):
         return name
     raise ValueError(f"towline has no {kind}: use one of {', '.join(OPERATORS.values()).upper()}")
@@ -58,11 +70,19 @@ def _counts(parts: Tensors, whole: Tensor) -> list[int] | None:
     return counts([part.numel() for part in parts], whole)
 
 
+def _listed(tensors: Tensors | Tensor) -> Tensors:
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    if len(tensors) != 1:
+        checks.alike(tensors)
+    return tensors
+
+
 def _only(tensors: Tensors | Tensor) -> Tensor:
     if isinstance(tensors, Tensor):
         return tensors
     if len(tensors) != 1:
-        raise ValueError(f"towline takes one tensor from each rank, not a list of {len(tensors)}")
+        raise ValueError(f"this call takes one tensor from each rank, not a list of {len(tensors)}")
     return tensors[0]
 
 
@@ -93,21 +113,30 @@ class ProcessGroup(dist.ProcessGroup):
 
     @collective(1)
     def allreduce(self, tensors: Tensors | Tensor, opts: Any) -> Work:
-        tensor, op, queue = _only(tensors), _operator(opts), self._queue
-        if op == "sum" and is_summable_in_place(tensor) and queue.is_clear():
+        tensors, op, queue = _listed(tensors), _operator(opts), self._queue
+        tensor, alone = tensors[0], len(tensors) == 1
+        if alone and op == "sum" and is_summable_in_place(tensor) and queue.is_clear():
             # Most calls are of this kind, and need none of the steps below.
-            started = self._group.allreduce(tensor, timeout=self._seconds_for(opts))
-            waits = not getattr(opts, "asyncOp", True) or _may_wait_by_tensor()
-            return (queue.finish if waits else queue.track)(started, [tensor])
+            timeout = self._seconds_for(opts)
+            if getattr(opts, "asyncOp", True) and not _may_wait_by_tensor():
+                return queue.track(self._group.allreduce(tensor, timeout=timeout), tensors)
+            return queue.finish(self._group.allreduce(Unheld(tensor), timeout=timeout), tensors)
         staging = Staging()
         if tensor.is_sparse:
             if op != "sum":
                 raise ValueError(f"towline has no {op} of sparse tensors: use SUM, or to_dense()")
-            staging.note(tensor)
-            start = partial(sparse.allreduce, self._group, tensor, staging)
-            return self._run([start], staging, [tensor], opts, in_steps=True)
-        data = numeric(staging.one(tensor, read=True, write=True), op)
-        return self._run([partial(self._group.allreduce, data, op=op)], staging, [tensor], opts)
+            for each in tensors:
+                staging.note(each)
+            start = partial(sparse.allreduce, self._group, tensors, staging)
+            return self._run([start], staging, tensors, opts, in_steps=True)
+        if alone:
+            data = numeric(staging.one(tensor, read=True, write=True), op)
+            return self._run([partial(self._group.allreduce, data, op=op)], staging, tensors, opts)
+        several.check(tensor)
+        rows = staging.joined(tensors, read=True).view(len(tensors), tensor.numel())
+        staging.spread(rows[0], tensors)
+        start = partial(several.allreduce, self._group, numeric(rows, op), op)
+        return self._run([start], staging, tensors, opts)
 
     @collective(1)
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
@@ -127,13 +156,25 @@ class ProcessGroup(dist.ProcessGroup):
 
     @collective(1)
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        tensor, root, staging = _only(tensors), self._root(opts), Staging()
-        data = staging.one(tensor, read=root == self._rank, write=root != self._rank)
-        return self._run([partial(self._group.broadcast, data, root=root)], staging, [tensor], opts)
+        tensors, root, staging = _listed(tensors), self._root(opts), Staging()
+        if not 0 <= (index := opts.rootTensor) < len(tensors):
+            raise ValueError(f"rootTensor is {index}: give an index below {len(tensors)}")
+        data = staging.one(tensors[index], read=root == self._rank, write=root != self._rank)
+        staging.spread(data, [*tensors[:index], *tensors[index + 1 :]])
+        return self._run([partial(self._group.broadcast, data, root=root)], staging, tensors, opts)
 
     @collective(2)
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        return self._allgather_lists([_row(outputs)], [_only(inputs)], opts)
+        """For each of several inputs, `outputs` has a list that gets all inputs of all ranks."""
+        if len(inputs := _listed(inputs)) == 1:
+            return self._allgather_lists([_row(outputs)], inputs, opts)
+        checks.gathered(outputs, inputs, self._size)
+        staging = Staging()
+        data, out = staging.joined(inputs, read=True), staging.joined(outputs[0], write=True)
+        for index, copy in enumerate(out.view(len(outputs[0]), inputs[0].numel())):
+            staging.spread(copy, [row[index] for row in outputs[1:]])
+        result = [part for row in outputs for part in row]
+        return self._run([partial(self._group.allgather, data, out)], staging, result, opts)
 
     @collective(2)
     def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
@@ -267,6 +308,8 @@ class ProcessGroup(dist.ProcessGroup):
             raise self._reporter.translated(error) from error
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+        if dispatcher.is_watched():
+            return self._call_operator("send", tensors, dstRank, tag)
         tensor, rank, staging = _only(tensors), dstRank, Staging()
         if work := self._local_transfer(tensor, rank, tag, sending=True):
             return work
@@ -278,6 +321,8 @@ class ProcessGroup(dist.ProcessGroup):
         return Transfer(op, tensor, Staging(), self._reporter, what, self._timeout)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
+        if srcRank is not None and dispatcher.is_watched():
+            return self._call_operator("recv", tensors, srcRank, tag)
         tensor, rank, staging = _only(tensors), srcRank, Staging()
         if work := self._local_transfer(tensor, rank, tag, sending=False):
             return work
@@ -294,7 +339,51 @@ class ProcessGroup(dist.ProcessGroup):
         return work
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        if dispatcher.is_watched():
+            return self._call_operator("recv_anysource", tensors, tag)
         return self.recv(tensors, None, tag)
+
+    def _call_operator(self, method: str, *args: Any) -> Work:
+        work: Work = dispatcher.call_operator(self, method, args)
+        return work
+
+    def boxed(self) -> Any:
+        dispatcher.register(ProcessGroup)
+        return super().boxed()
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "ProcessGroup | None":
+        """Only the given ranks take part. Any other rank gets None."""
+        if not ranks or len({*ranks} & {*range(self._size)}) != len(ranks):
+            raise ValueError(f"cannot split off {ranks}: give distinct ranks below {self._size}")
+        if self._rank not in (ranks := sorted(ranks)):
+            return None
+        name = group_name or f"{self._name}:split:{ranks}"
+        known = self.options.global_ranks_in_group or range(self._size)
+        place = ranks.index(self._rank), len(ranks), [known[rank] for rank in ranks]
+        store = dist.PrefixStore(f"{name}/", self._store)
+        return _form(store, *place, timeout or self._timeout, name, group_desc)
+
+    def merge_remote_group(
+        self,
+        store: Any,
+        size: int,
+        timeout: timedelta = dist.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "ProcessGroup":
+        """The processes get their ranks in the order in which they reach the store."""
+        rank = (store.add("towline/merged ranks", 1) - 1) % size
+        return _form(
+            store, rank, size, [], timeout, group_name or f"{self._name}:merge", group_desc
+        )
 
     def _local_transfer(
         self, tensor: Tensor, rank: int | None, tag: int, *, sending: bool
@@ -385,6 +474,22 @@ class ProcessGroup(dist.ProcessGroup):
         if not 0 <= root < self._size:
             raise ValueError(f"the root is {root}: give a rank from 0 to {self._size - 1}")
         return root
+
+
+def _form(
+    store: Any,
+    rank: int,
+    size: int,
+    members: list[int],
+    timeout: timedelta,
+    name: str,
+    description: str | None,
+) -> ProcessGroup:
+    """Makes a group that torch's table of groups does not list."""
+    place = {"group_rank": rank, "group_size": size, "global_ranks_in_group": members}
+    group = ProcessGroup(SimpleNamespace(store=store, timeout=timeout, group_id=name, **place))
+    group.setGroupDesc(description or "")
+    return group
 
 
 dynamo.exclude(ProcessGroup)

@@ -1,20 +1,20 @@
 """Summing sparse tensors, by gathering every rank's entries."""
 
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import towline
-from towline._torch.tensors import Staging
+from towline._torch.tensors import Staging, Tensors
 
 
 def allreduce(
-    group: towline.Group, tensor: Tensor, staging: Staging, *, timeout: float | None
+    group: towline.Group, tensors: Tensors, staging: Staging, *, timeout: float | None
 ) -> towline.Op[Any]:
     """Blocks, since the ranks must learn each other's numbers of entries before they send them."""
     with staging.as_caller():
-        mine = tensor.cpu().coalesce()
+        mine = functools.reduce(torch.add, (tensor.cpu() for tensor in tensors)).coalesce()
     label = f"sparse {mine.dtype} of shape {tuple(mine.shape)}, sparse_dim {mine.sparse_dim()}"
     parts = [mine.indices().T.contiguous(), mine.values().resolve_conj().contiguous()]
     lengths = torch.empty(group.size, dtype=torch.int64, device="cpu")
@@ -29,6 +29,7 @@ def allreduce(
         indices.T, values, mine.shape, device="cpu", check_invariants=True
     ).coalesce()
     # A sparse tensor adopts what is copied into it, and autograd refuses inference tensors.
-    with staging.as_caller(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.copy_(total)
+    for tensor in tensors:
+        with staging.as_caller(), torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(total)
     return towline.gather([])

@@ -88,6 +88,13 @@ class Staging:
         self._outputs += pairs if write else []
         return whole
 
+    def spread(self, copy: Tensor, tensors: Tensors) -> None:
+        """Has each of the tensors filled from `copy`, which is contiguous."""
+        for tensor in tensors:
+            self.note(tensor)
+            _check_copy(tensor, write=True)
+        self._outputs += [(tensor, copy.view(tensor.shape)) for tensor in tensors]
+
     def note(self, tensor: Tensor) -> None:
         """Records a tensor of the call, and for a CUDA tensor the stream that is current."""
         if has_no_data(tensor):
