@@ -6,7 +6,8 @@ out of the sender's memory and into memory of its own, so that Dask can free one
     the version and the number of frames (4 bytes each), the size of each frame (8 bytes each),
     and then the small frames
 
-As over tcp://, a write ends once the message is queued, and borrows its frames until they are read.
+As over tcp://, a write ends once the message is queued, and borrows its frames until they have
+gone. A large one goes when it is read, or when its writer closes: the other side then reads ahead.
 
 Dask unpickles what it reads, so a peer that is not trusted gets no comm.
 """
@@ -19,6 +20,7 @@ import logging
 import os
 import struct
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -38,8 +40,9 @@ except ImportError as error:
 
 SCHEME = "towline://"
 VERSION = 1
-HEAD, FRAME = 0, 1  # Tags.
+HEAD, FRAME, CLOSING = 0, 1, 2  # Tags.
 LARGE = 32 << 10  # From this size on, a frame is not copied into the head.
+READ_AHEAD = 64 << 20  # The most bytes that a comm takes from a closing writer before a read.
 UNTRUSTED = (
     "Dask runs what a peer sends, so it must be trusted, which allow_anyone does not make it. "
     "Set the same TOWLINE_TOKEN for the scheduler, the workers and the clients"
@@ -64,8 +67,50 @@ def send_frames(peer: towline.Peer, frames: Sequence[Any]) -> towline.Op[list[No
     return towline.gather(sends + [peer.send(frame, tag=FRAME) for frame in large])
 
 
-async def receive_frames(peer: towline.Peer) -> list[Any]:
-    head = (await peer.recv(tag=HEAD)).data
+class Inbox:
+    """A peer's messages. Once the peer is closing, they are received before they are asked for, as
+    a socket's buffer would take them. That needs no event loop."""
+
+    def __init__(self, peer: towline.Peer) -> None:
+        self._peer = peer
+        self._lock = threading.Lock()  # Receives of one tag must be posted in order.
+        self._early: dict[int, deque[tuple[towline.Op[towline.Message], int]]] = {
+            HEAD: deque(),
+            FRAME: deque(),
+        }
+        self._room = 0  # In bytes. There is none until the peer is closing.
+        peer.recv(tag=CLOSING).on_done(self._on_closing)
+
+    def receive(self, tag: int) -> towline.Op[towline.Message]:
+        with self._lock:
+            if self._early[tag]:
+                op, size = self._early[tag].popleft()
+                self._room += size
+            else:
+                op = self._peer.recv(tag=tag)
+            self._read_ahead()
+        return op
+
+    def is_empty(self) -> bool:
+        with self._lock:
+            return not self._early[HEAD] and self._peer.probe(tag=HEAD) is None
+
+    def _on_closing(self, notice: towline.Op[towline.Message]) -> None:
+        if notice.exception() is None:
+            with self._lock, contextlib.suppress(towline.Closed):
+                self._room = READ_AHEAD
+                self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        for tag, early in self._early.items():
+            while self._room and (found := self._peer.probe(tag=tag)) and found.size <= self._room:
+                early.append((op := self._peer.recv(tag=tag), found.size))
+                op.on_done(towline.Op.exception)  # The read reports a failure, if there is a read.
+                self._room -= found.size
+
+
+async def receive_frames(inbox: Inbox) -> list[Any]:
+    head = (await inbox.receive(HEAD)).data
     version, count = struct.unpack_from("<II", head)
     if version != VERSION:
         raise towline.Mismatch(
@@ -81,7 +126,7 @@ async def receive_frames(peer: towline.Peer) -> list[Any]:
             end += size
         else:
             frames.append(None)
-            receives[index] = peer.recv(tag=FRAME)
+            receives[index] = inbox.receive(FRAME)
     if receives:
         for index, message in zip(receives, await towline.gather(receives.values()), strict=True):
             frames[index] = message.data
@@ -91,8 +136,8 @@ async def receive_frames(peer: towline.Peer) -> list[Any]:
 def let_go(peer: towline.Peer, writes: Sequence[towline.Op[Any]] = ()) -> None:
     """Like closing a socket: nothing waits, and what was written can still be read."""
     with contextlib.suppress(towline.Closed):  # At exit, or in a forked child.
-        flushes = [peer.flush(keep=True)] if writes else []
-        for op in (*writes, *flushes, peer.close()):
+        last = [peer.send(b"", tag=CLOSING), peer.flush(keep=True)] if writes else []
+        for op in (*writes, *last, peer.close()):
             op.on_done(towline.Op.exception)
 
 
@@ -105,7 +150,7 @@ async def discard_messages(peer: towline.Peer) -> None:
 class Comm(core.Comm):
     def __init__(self, peer: towline.Peer, deserialize: bool) -> None:
         super().__init__(deserialize=deserialize)
-        self._peer = peer
+        self._peer, self._inbox = peer, Inbox(peer)
         self._local_addr = f"{SCHEME}{peer.local_address}"  # Dask's connect() reads these two.
         self._peer_addr = f"{SCHEME}{peer.remote_address}"
         self._writes: deque[towline.Op[Any]] = deque()  # Those not yet seen to have ended.
@@ -129,7 +174,7 @@ class Comm(core.Comm):
     async def read(self, deserializers: object = None) -> Any:
         self._refuse_if_closing()
         with self._whole_or_closed():
-            frames = await receive_frames(self._peer)
+            frames = await receive_frames(self._inbox)
         self._refuse_if_closing()  # close() may have discarded some of the message's frames.
         try:
             return await from_frames(
@@ -195,6 +240,8 @@ class Comm(core.Comm):
         """Discards what arrives meanwhile, since the other side may be waiting here too."""
         discarding = asyncio.create_task(discard_messages(self._peer))
         try:
+            if not all(write.done() for write in self._writes):
+                self._writes.append(self._peer.send(b"", tag=CLOSING))
             for write in list(self._writes):
                 with contextlib.suppress(towline.PeerClosed, towline.Closed):
                     await write
@@ -206,7 +253,7 @@ class Comm(core.Comm):
         self._let_go()
 
     def closed(self) -> bool:
-        return self._closing or (not self._peer.alive and self._peer.probe() is None)
+        return self._closing or (not self._peer.alive and self._inbox.is_empty())
 
 
 def refuse_encryption(address: str, options: dict[str, Any]) -> None:

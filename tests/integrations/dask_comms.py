@@ -158,8 +158,48 @@ def test_large_writes_do_not_wait_for_their_reader_and_outlast_the_end(link, end
     asyncio.run(main())
 
 
+def test_close_waits_for_no_read_and_the_arrays_are_then_free(link):
+    crumbs = [pattern(1000, seed) for seed in range(200)]  # These make the head a large message.
+
+    async def body(writer, reader):
+        arrays = [pattern(4 * MiB, seed) for seed in range(3)]
+        for array in arrays:
+            await writer.write({"data": to_serialize(array)})
+        await writer.write({"data": [to_serialize(crumb) for crumb in crumbs]})
+        await asyncio.wait_for(writer.close(), 60)
+        for array in arrays:
+            array[:] = 0
+        for seed in range(3):
+            assert same((await reader.read())["data"], pattern(4 * MiB, seed))
+            assert not reader.closed()
+        assert all(map(same, (await reader.read())["data"], crumbs))
+        with pytest.raises(CommClosedError):
+            await reader.read()
+
+    with_comms(body)
+
+
+def test_close_waits_for_reads_until_the_rest_can_be_read_ahead(link, monkeypatch):
+    monkeypatch.setattr(_dask, "READ_AHEAD", LARGE * 3 // 2)
+
+    async def body(writer, reader):
+        for seed in range(3):
+            await writer.write(large(seed))
+        closing = asyncio.create_task(writer.close())
+        for seed in range(3):
+            if seed < 2:
+                assert not (await asyncio.wait([closing], timeout=0.1))[0]
+            else:
+                await asyncio.wait_for(closing, 60)
+            assert same((await reader.read())["data"], pattern(LARGE, seed))
+
+    with_comms(body)
+
+
 @pytest.mark.parametrize("writers", [1, 2])
-def test_both_sides_can_close_with_large_writes_unread(link, writers):
+def test_both_sides_can_close_with_large_writes_unread(link, writers, monkeypatch):
+    monkeypatch.setattr(_dask, "READ_AHEAD", 1)
+
     async def body(*comms):
         for comm in comms[:writers]:
             await comm.write(large(0))

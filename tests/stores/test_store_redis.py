@@ -171,6 +171,16 @@ def test_what_the_first_release_stored_opens_whole_and_is_walked_once(server, ne
         assert 0 < raw.pttl("towline:key:towline/7:default/member/old") <= 600_000
 
 
+def test_what_the_first_release_stores_beside_the_index_is_kept_and_opens(server, new_node):
+    with server.client() as raw, towline.open_store(server.url) as store:
+        directory = new_node().join(store, name="new")
+        stored = store_as_first_release(raw, new_node())
+        assert stored.keys() <= {*store.keys()}
+        assert store.get_many(stored) == list(stored.values())
+        raw.delete("towline:index:complete")
+        assert list(directory.members()) == ["new", "old"]
+
+
 def test_user_with_the_first_releases_rights_reads_all_and_is_told_what_a_join_needs(
     server, new_node
 ):
