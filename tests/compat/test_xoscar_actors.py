@@ -267,6 +267,33 @@ async def test_debug_options_turn_local_refs_off_and_log_errors(pool, caplog):
     assert type(await xo.actor_ref(ref)) is LocalActorRef
 
 
+@pytest.mark.parametrize("timeout", ["actor_call", "process_message", "actor_lock"])
+@on_loop
+async def test_debug_timeouts_warn_of_a_slow_call(pool, caplog, monkeypatch, timeout):
+    class Slow(xo.Actor):
+        async def wait_for_warning(self):
+            while not any(record.name == "xoscar.debug" for record in caplog.records):
+                await asyncio.sleep(0.01)
+
+    slow = await xo.create_actor(Slow, address=pool.external_address)
+    monkeypatch.setenv("DEBUG_OSCAR", f'{{"{timeout}_timeout": 0.01}}')
+    xo.debug.reload_debug_opts_from_env()
+    try:
+        await asyncio.wait_for(ActorRef(slow.address, slow.uid).wait_for_warning(), 20)
+    finally:
+        xo.set_debug_options(None)
+    assert "wait_for_warning" in caplog.text
+
+
+@on_loop
+async def test_tell_to_another_process_gives_a_future(pool):
+    ref = await create(pool, 1, Counter, 1)
+    sent = await ref.add.tell(2)
+    assert asyncio.isfuture(sent)
+    await sent
+    assert await ref.get() == 3
+
+
 @everywhere
 @on_loop
 async def test_ref_works_from_another_thread(pool, index):

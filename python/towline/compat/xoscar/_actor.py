@@ -7,7 +7,6 @@ without sending a call, and a method must release it at each `yield`.
 import asyncio
 import contextlib
 import inspect
-import logging
 from collections.abc import AsyncGenerator
 from typing import Any, Self
 
@@ -54,12 +53,13 @@ class _Base:
     async def __on_receive__(self, message: tuple[Any, ...]) -> Any:
         """Answers `(method_name, 0, args, kwargs)`, or a batch."""
         try:
-            return await self._xoscar_run(message)
+            with debug._watch("process_message_timeout", message[0], self.uid):
+                return await self._xoscar_run(message)
         except Exception as error:
             options = debug.get_debug_options()
             if options and options.log_unhandled_errors and type(error) is not StopAsyncIteration:
-                log = logging.getLogger("xoscar.debug")
-                log.exception("%.200s() of %r at %s failed", message[0], self.uid, self.address)
+                facts = message[0], self.uid, self.address
+                debug.logger.exception("%.200s() of %r at %s failed", *facts)
             raise
 
     async def __xoscar_next__(self, generator_uid: str) -> Any:
@@ -85,7 +85,8 @@ class _Base:
         async with _UNLOCKED if unlocked else self._xoscar_lock:
             result = method(*args, **kwargs)
             if inspect.iscoroutine(result):
-                result = await result
+                with _UNLOCKED if unlocked else debug._watch("actor_lock_timeout", name, self.uid):
+                    result = await result
         return result if type(result) in PLAIN_TYPES else await _resolve(self, result)
 
 

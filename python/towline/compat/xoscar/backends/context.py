@@ -7,7 +7,7 @@ from typing import Any
 import towline
 from towline import actors
 
-from .. import _addresses, _copies, core
+from .. import _addresses, _copies, core, debug
 from .._failures import Failure, translate
 from ..context import BaseActorContext
 from ..core import ActorRef
@@ -67,12 +67,20 @@ async def _call(ref: ActorRef, message: Any) -> Any:
             call.cancel()
 
 
-async def _tell(ref: ActorRef, message: Any) -> None:
+def _sent() -> asyncio.Future[None]:
+    """What a tell gives in xoscar. Its failure is reported through the loop's handler instead."""
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(None)
+    return future
+
+
+async def _tell(ref: ActorRef, message: Any) -> asyncio.Future[None]:
     actor_host = _addresses.actor_hosts.get((ref.address, ref.uid))
     if actor_host and _addresses.on_this_loop(actor_host):
         actor_host.tell(message)
     else:
         await ref._actor_host.tell.tell(message)
+    return _sent()
 
 
 class IndigenActorContext(BaseActorContext):
@@ -124,12 +132,13 @@ class IndigenActorContext(BaseActorContext):
             except ActorNotExist as error:
                 report = {"message": "a tell was dropped", "exception": error}
                 asyncio.get_running_loop().call_exception_handler(report)
-                return None
+                return _sent()
             actor_ref._unchecked, actor_ref = home != actor_ref, home
         deliver = _call if wait_response else _tell
         try:
             try:
-                return await deliver(actor_ref, message)
+                with debug._watch("actor_call_timeout", message[0], actor_ref.uid):
+                    return await deliver(actor_ref, message)
             except towline.NotFound:
                 pass
             return await deliver(await _locate(actor_ref, anywhere=False), message)
