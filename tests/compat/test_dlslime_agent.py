@@ -298,3 +298,18 @@ def test_owner_makes_no_call_and_is_found_again_after_a_restart(link, url, new_a
         assert same(local, pattern(LARGE, seed))
         child.kill()
         eventually(lambda: connection.state == "failed")  # noqa: B023
+
+
+@pytest.mark.parametrize("direction", ["read", "write"])
+def test_later_row_wins_where_two_have_one_destination(link, agents, direction):
+    a, b = agents
+    size, count = 64 << 10, 40
+    rows = b"".join(bytes([n]) * size for n in range(count))
+    source, target = (b, a) if direction == "read" else (a, b)
+    register(source, "kv", rows)
+    into, _ = register(target, "kv", size + count)
+    # Each row covers all of the one before it but for its first byte, and they come from the back.
+    moves = [(n, (count - 1 - n) * size) for n in range(count)]
+    offsets = moves if direction == "read" else [move[::-1] for move in moves]
+    getattr(a, direction)("b", [("kv", *pair, size) for pair in offsets]).wait()
+    assert bytes(into) == bytes(reversed(range(count))) + bytes(size - 1) + b"."

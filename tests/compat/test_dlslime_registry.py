@@ -172,5 +172,8 @@ def test_services_are_listed_by_scope_type_and_kind_until_they_stop(adopt):
         )
         assert len(reader.list_entities(entity_type=None)) == 2
         assert dlslime.NanoCtrlClient(url).list_entities() == []
+        with dlslime.PeerAgent(url, "agent", scope="job") as agent:
+            [listed] = reader.query_peers()
+            assert (listed["name"], listed["resource"]) == ("agent", agent.get_resource())
         first.stop(), second.stop()
         assert (first.registered, reader.get_entity_info("p0")) == (False, None)

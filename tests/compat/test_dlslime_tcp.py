@@ -120,7 +120,12 @@ def test_agents_tcp_link_acts_like_a_tcp_endpoint_on_both_sides(link, new_agent)
     b.send("a", (remote.ctypes.data, 1, 1)).wait()
     assert a.recv("b", (local.ctypes.data, 2, 1)).wait() == 0
     assert bytes(local) == b"3b1d"
-    with pytest.raises(RuntimeError, match="has an offset"):
-        endpoint.register_remote_memory_region("shifted", regions["shifted"])
+    shifted = endpoint.register_remote_memory_region("shifted", regions["shifted"])
+    tail = a.register_memory_region("tail", local.ctypes.data, 2, 2)
+    assert regions["shifted"]["length"] == 3
+    assert endpoint.read([(tail, shifted, 1, 0, 2)]).wait() == 0
+    assert bytes(local) == b"3b23"
+    assert a.write("b", [("tail", "shifted", 1, 0, 1)]).wait() == 0
+    assert bytes(remote) == b"0323"
     with pytest.raises(RuntimeError, match="same on both sides"):
         b.connect_to("a")

@@ -1,6 +1,7 @@
 """GPU memory in actors, the compatibility layers and `towline bench`."""
 
 import asyncio
+import contextlib
 import io
 import json
 import os
@@ -8,6 +9,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from ctypes import byref, c_size_t, c_void_p
 
 import numpy as np
 import pytest
@@ -26,8 +28,10 @@ from gpu_kit import (
     zeros,
 )
 
+import towline
 from harness import LARGE, MiB, eventually, pattern, small_and_large
 from towline import actors
+from towline._bench.cuda import call
 from towline.compat import dlslime, starway, ucp, xoscar
 from towline.compat.ucp._libs import ucx_api
 from towline.compat.xoscar import collective
@@ -277,6 +281,41 @@ def test_starway_takes_vectors_of_bytes_on_the_gpu(spawn, wrap):
         await server.aclose()
 
     spawn(lambda parent: asyncio.run(main())).join()
+
+
+def test_dlslime_allocates_gpu_memory_that_lasts_as_long_as_its_registrations(spawn):
+    def is_allocated(address):
+        with contextlib.suppress(towline.Error):
+            call("cuMemGetAddressRange_v2", byref(c_void_p()), byref(c_size_t()), c_void_p(address))
+            return True
+        return False
+
+    def main(parent):
+        owner, sharer, reader = (dlslime.NVLinkEndpoint(0) for _ in range(3))
+        made = owner.allocate_fabric_memory_region(MiB, "kv")
+        assert sharer.register_fabric_memory_region(owner.mr_info()["kv"]) == 0
+        assert owner.unregister_memory_region(made["handle"]) == 0
+        source, result = on_gpu(pattern(MiB)), Memory(MiB)
+        reader.register_memory_region(source.address, 0, MiB, "source")
+        reader.register_memory_region(result.address, 0, MiB, "result")
+        reader.connect(sharer.endpoint_info())
+        reader.write([("source", "kv", 0, 0, MiB)])
+        reader.read([("result", "kv", 0, 0, MiB)])
+        assert holds(result, pattern(MiB))
+        assert is_allocated(made["ptr"])
+        sharer.unregister_memory_region(0)
+        assert not is_allocated(made["ptr"])
+
+        with towline.serve_store() as store, dlslime.PeerAgent(store.url[6:]) as agent:
+            with agent.allocate_memory_region("cache", 100) as region:
+                assert agent.get_mr_info(agent.alias, "cache")["addr"] == region.ptr
+                with pytest.raises(ValueError, match="already registered"):
+                    agent.allocate_memory_region("cache", 100)
+            assert (agent.list_mem_keys(), is_allocated(region.ptr)) == ([], False)
+            region = agent.allocate_memory_region("cache", 100, local_device="cuda:0")
+        assert not is_allocated(region.ptr)
+
+    spawn(main).join()
 
 
 def test_dlslime_finds_out_which_addresses_are_on_the_gpu(spawn):

@@ -1193,6 +1193,24 @@ def test_backend_string_that_mixes_towline_with_another_is_refused(ranks):
     ranks(body, 2)
 
 
+def test_dlslimes_backend_pairs_sends_with_receives_in_order(ranks, tmp_path):
+    def body(rank):
+        from towline.compat.dlslime import _slime_torch  # noqa: F401
+
+        meeting = {"init_method": f"file://{tmp_path}/store", "rank": rank, "world_size": 2}
+        dist.init_process_group("cpu:dlslime", **meeting)
+        got = [torch.zeros(3) for _ in range(2)]
+        ops = [dist.P2POp(dist.isend, values(rank + n, 3), 1 - rank, tag=n) for n in range(2)]
+        ops += [dist.P2POp(dist.irecv, got[n], 1 - rank, tag=1 - n) for n in range(2)]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+        assert_equal(got, [values(1 - rank + n, 3) for n in range(2)])
+        with pytest.raises(ValueError, match="cannot share"):
+            dist.new_group(backend="cpu:dlslime,cuda:gloo")
+
+    ranks(body, 2, backend=None)
+
+
 def test_dtensor_is_refused_with_advice_to_pass_its_shard(ranks):
     def body(rank):
         from torch.distributed.tensor import distribute_tensor, init_device_mesh

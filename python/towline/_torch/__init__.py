@@ -55,8 +55,11 @@ def _make(settings: Any, _options: object) -> object:
 
     # torch gives a group that is written in Python all devices, whatever the backend string says.
     # It does not pass that string on, so it is read from torch's calling function.
-    config = sys._getframe(1).f_locals.get("backend_config")
-    if config and set(config.get_device_backend_map().values()) != {"towline"}:
+    caller = sys._getframe(1)
+    while caller.f_back and caller.f_globals["__name__"].startswith("towline."):
+        caller = caller.f_back
+    config = caller.f_locals.get("backend_config")
+    if config and len(set(config.get_device_backend_map().values())) > 1:
         raise ValueError(
             f'towline cannot share a process group with another backend, as "{config}" asks: pass '
             '"towline", and make a second group for the other with new_group(backend=...)'

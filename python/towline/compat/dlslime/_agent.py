@@ -5,14 +5,15 @@ import json
 import os
 import threading
 import time
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import towline
-from towline import Message, Op, Peer
+from towline import Message, Op, Peer, RemoteRegion
 from towline.compat._exit import at_exit
 from towline.compat._losses import print_loss
 from towline.compat.dlslime import _registry
-from towline.compat.dlslime._connection import AgentRdmaEndpoint, AgentTcpEndpoint, PeerConnection
+from towline.compat.dlslime._allocation import Allocation
+from towline.compat.dlslime._connection import TRANSPORTS, Link, PeerConnection
 from towline.compat.dlslime._endpoint import CONTROL, FORMAT, Assign, Chunk, Stream
 from towline.compat.dlslime._futures import Future
 from towline.compat.dlslime._pool import Host, RDMAMemoryPool, Registration, by_name, region_name
@@ -98,6 +99,7 @@ class PeerAgent:
     def _drop_links(self) -> None:
         with self._lock:
             connections, self._connections = self._connections, {}
+            self._pool._allocations.clear()
             self._pool = RDMAMemoryPool()
         for connection in connections.values():
             connection._settle(towline.Closed("the agent has shut down"))
@@ -142,8 +144,8 @@ class PeerAgent:
         if peer_alias == self.alias:
             raise ValueError(f"connect_to cannot target this agent's own alias, {peer_alias!r}")
         qp_num, wanted = qp_num or 1, (transport or "rdma").lower()
-        if wanted not in ("auto", "rdma", "tcp"):
-            raise ValueError(f"unsupported transport {transport!r}: pass auto, rdma or tcp")
+        if wanted not in ("auto", *TRANSPORTS):
+            raise ValueError(f"unsupported transport {transport!r}: pass auto, rdma, tcp or nvlink")
         with self._lock:
             self._catch_up()
             connection = self._connections.get(peer_alias)
@@ -186,10 +188,26 @@ class PeerAgent:
     def register_dmabuf_memory_region(self, *args: object, **keywords: object) -> int:
         return self._pool.register_dmabuf_memory_region()
 
-    def allocate_memory_region(self, *args: object, **keywords: object) -> NoReturn:
-        raise NotImplementedError(
-            "towline allocates no CUDA fabric memory: pass a tensor to register_memory_region()"
-        )
+    def allocate_memory_region(
+        self,
+        name: str,
+        length: int,
+        *,
+        memory_kind: str = "cuda_fabric",
+        local_device: str | None = None,
+    ) -> "PeerMemoryRegion":
+        """Allocates and registers memory on the GPU `local_device`, such as "cuda:1"."""
+        if memory_kind != "cuda_fabric" or not name:
+            raise ValueError('an allocation needs a name, and its memory_kind is "cuda_fabric"')
+        if not (index := (local_device or "0").removeprefix("cuda:")).isdecimal():
+            raise ValueError(f'name the GPU by its index, as in "cuda:0", not {local_device!r}')
+        with self._pool._lock:
+            if self._pool.get_handle(name) >= 0:
+                raise ValueError(f"Memory region {name!r} is already registered")
+            allocation = Allocation(int(index), int(length))
+            handle = self.register_memory_region(name, allocation.address, 0, allocation.length)
+            self._pool._allocations[handle] = allocation
+        return PeerMemoryRegion(self, name, handle, allocation)
 
     def unregister_memory_region(self, mr_name: str) -> bool:
         """Whether it was registered. Afterwards no peer can touch the memory."""
@@ -247,7 +265,7 @@ class PeerAgent:
 
         They may also have a local and a remote name, or be as for RDMAEndpoint.read().
         """
-        return self._endpoint(peer_alias).read(assign, stream)
+        return self._endpoint(peer_alias)._access(RemoteRegion.read, assign, stream)
 
     def write(
         self,
@@ -258,7 +276,7 @@ class PeerAgent:
         local_nic: Nic = None,
         remote_nic: Nic = None,
     ) -> Future:
-        return self._endpoint(peer_alias).write(assign, stream)
+        return self._endpoint(peer_alias)._access(RemoteRegion.write, assign, stream)
 
     def write_with_imm(
         self,
@@ -305,7 +323,7 @@ class PeerAgent:
         return self._endpoint(peer_alias).recv(chunk, stream)
 
     def _join(self, alias: str | None) -> towline.Directory:
-        scope = f"dlslime:{self.scope}" if self.scope else "dlslime"
+        scope = _registry.scope_of_agents(self.scope)
         while True:
             name = alias or f"agent-{self._store.add(_registry.COUNTERS + scope, 1):x}"
             try:
@@ -323,8 +341,9 @@ class PeerAgent:
                 self._directory.update(self._about)
 
     def _members(self) -> dict[str, towline.Member]:
+        """A NanoCtrlClient that is looking at the scope is a member too, but has no metadata."""
         try:
-            return self._directory.members()
+            return {name: each for name, each in self._directory.members().items() if each.metadata}
         except towline.Error as error:
             raise RuntimeError(f"cannot ask the registry {self.ctrl_url}: {error}") from error
 
@@ -355,7 +374,7 @@ class PeerAgent:
         except towline.Error as error:
             raise RuntimeError(f"cannot ask {alias!r} for its regions: {error}") from error
 
-    def _endpoint(self, alias: str) -> AgentRdmaEndpoint | AgentTcpEndpoint:
+    def _endpoint(self, alias: str) -> Link:
         connection = self._connections.get(alias)
         if connection is None or not connection.is_connected():
             if connection := self.query_connection(alias):
@@ -421,6 +440,27 @@ class PeerAgent:
             connection = self._replace(news["alias"], news["transport"])
         connection.remote_nic = news["nic"]
         connection._settle(peer)
+
+
+class PeerMemoryRegion:
+    """What allocate_memory_region() gives. It lasts until close() or the agent's shutdown."""
+
+    memory_kind = "cuda_fabric"
+
+    def __init__(self, agent: PeerAgent, name: str, handle: int, allocation: Allocation) -> None:
+        self._agent, self._handle, self.name = agent, handle, name
+        self.ptr, self.device = allocation.address, f"cuda:{allocation.gpu}"
+        self.length = self.allocation_size = allocation.length
+
+    def close(self) -> None:
+        if self._agent._pool.get_handle(self.name) == self._handle:
+            self._agent.unregister_memory_region(self.name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
 
 
 @at_exit

@@ -1,8 +1,9 @@
 """An agent's link to one peer: a single towline connection, used in both directions."""
 
+import contextlib
 import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import towline
 from towline import Peer, RemoteRegion
@@ -17,7 +18,8 @@ from towline.compat.dlslime._endpoint import (
     Stream,
 )
 from towline.compat.dlslime._futures import Future, ImmRecvFuture
-from towline.compat.dlslime._pool import Registration, by_name, finish_closing
+from towline.compat.dlslime._nvlink import NVLinkEndpoint
+from towline.compat.dlslime._pool import Registration, by_name, finish_closing, past_offset
 from towline.compat.dlslime._tcp import TcpEndpoint
 
 if TYPE_CHECKING:
@@ -56,7 +58,7 @@ class AgentEndpoint(Endpoint):
     def _find(self, target: str) -> RemoteRegion:
         if (region := self._found.get(target)) is None:
             before = self._withdrawals
-            region = self._connected().region(target).wait()
+            region = self._look_up(target)
             with self._lock:
                 if self._withdrawals == before:  # Otherwise it may be the withdrawn one.
                     self._found[target] = region
@@ -105,30 +107,47 @@ class AgentRdmaEndpoint(AgentEndpoint, RDMAEndpoint):
 
 
 class AgentTcpEndpoint(AgentEndpoint, TcpEndpoint):
-    """Refuses a region that an agent has registered with an offset.
-
-    DLSlime starts such a region at `ptr + offset` on TCP, but at `ptr` on RDMA.
-    """
+    """DLSlime starts an agent's region at `ptr + offset` on TCP, but at `ptr` on the others."""
 
     def endpoint_info(self) -> dict[str, Any]:
         return Endpoint.endpoint_info(self)
 
-    def register_remote_memory_region(self, name: str | int, mr_info: Mapping[str, Any]) -> int:
-        _refuse_offset(name, mr_info.get("offset", 0))
-        return super().register_remote_memory_region(name, mr_info)
+    def _look_up(self, target: str) -> RemoteRegion:
+        whole = super()._look_up(target)
+        try:
+            return super()._look_up(past_offset(target))
+        except towline.NotFound:
+            return whole
 
     def _by_handles(self, local: int, remote: int) -> tuple[Registration, RemoteRegion]:
-        entry, region = super()._by_handles(local, remote)
-        _refuse_offset(entry.name, entry.offset)
-        return entry, region
+        return _past_local_offset(*super()._by_handles(local, remote))
+
+    def _by_names(self, local: str, remote: str) -> tuple[Registration, RemoteRegion]:
+        return _past_local_offset(*super()._by_names(local, remote))
 
 
-def _refuse_offset(name: object, offset: int) -> None:
-    if offset:
-        raise RuntimeError(
-            f"memory region {name!r} has an offset, which a TCP link does not take: "
-            "register it with ptr + offset, and an offset of 0"
-        )
+def _past_local_offset(
+    entry: Registration, region: RemoteRegion
+) -> tuple[Registration, RemoteRegion]:
+    address, length = entry.address + entry.offset, entry.length - entry.offset
+    return entry._replace(address=address, length=length, offset=0), region
+
+
+class AgentNvlinkEndpoint(AgentEndpoint, NVLinkEndpoint):
+    def get_remote_mr_handle(self, name: str) -> int:
+        if (handle := super().get_remote_mr_handle(name)) < 0:
+            with contextlib.suppress(RuntimeError):
+                return self._agent.get_handle(name, self._peer_alias)
+        return handle
+
+
+Link: TypeAlias = AgentRdmaEndpoint | AgentTcpEndpoint | AgentNvlinkEndpoint
+
+TRANSPORTS: dict[str, type[Link]] = {
+    "rdma": AgentRdmaEndpoint,
+    "tcp": AgentTcpEndpoint,
+    "nvlink": AgentNvlinkEndpoint,
+}
 
 
 class PeerConnection:
@@ -139,8 +158,7 @@ class PeerConnection:
         self.selection_reason = "peer_selected"
         self.conn_id = f"{agent.alias}->{peer_alias}"
         self.local_nic = self.remote_nic = agent._nic
-        kind = AgentTcpEndpoint if transport == "tcp" else AgentRdmaEndpoint
-        self.endpoint: AgentTcpEndpoint | AgentRdmaEndpoint = kind(agent, peer_alias)
+        self.endpoint = TRANSPORTS[transport](agent, peer_alias)
         self._qp_num: int | None = None  # Until this side has asked for the link.
         self._settled = threading.Event()
         self._cause: object = "the link has ended"
@@ -162,7 +180,10 @@ class PeerConnection:
         """Has the peer's current regions under "mr_info". It is None until the link is made."""
         if not self.is_connected():
             return None
-        return {"towline": FORMAT, "mr_info": self.endpoint._agent._regions_of(self.peer_alias)}
+        regions = self.endpoint._agent._regions_of(self.peer_alias)
+        for entry in regions.values() if self.transport == "tcp" else ():
+            entry["length"] -= entry["offset"]
+        return {"towline": FORMAT, "mr_info": regions}
 
     def sync_memory_regions(self, timeout: float = 60.0) -> Self:
         """Waits for the link. A peer can use a region as soon as it is registered."""

@@ -12,7 +12,7 @@ import towline
 from towline import Op, Peer, RemoteRegion
 from towline.compat._losses import print_loss
 from towline.compat.dlslime._futures import Future, ImmRecvFuture, MessageFuture, ReadWriteFuture
-from towline.compat.dlslime._order import Block, Rows, SendQueue, Step, batches, ends_with_flag
+from towline.compat.dlslime._order import Block, Rows, SendQueue, Step, batches, in_order
 from towline.compat.dlslime._pool import (
     Host,
     RDMAContext,
@@ -70,11 +70,7 @@ class Endpoint:
 
     def endpoint_info(self) -> dict[str, Any]:
         """What the other side passes to connect(). Whoever has it can reach the memory."""
-        try:
-            address = self._host.node.address.hex()
-        except towline.Error as error:
-            raise RuntimeError(f"the endpoint cannot be reached: {error}") from error
-        return {"mr_info": self.mr_info(), "towline": FORMAT, "address": address}
+        return {"mr_info": self.mr_info(), "towline": FORMAT, "address": self._address()}
 
     def shutdown(self) -> None:
         """Wakes every waiter with a failure. Afterwards the peer cannot touch the memory."""
@@ -85,6 +81,12 @@ class Endpoint:
                 _close(self._host, self._accepting)
         finally:
             self._down.set()
+
+    def _address(self) -> str:
+        try:
+            return self._host.node.address.hex()
+        except towline.Error as error:
+            raise RuntimeError(f"the endpoint cannot be reached: {error}") from error
 
     def _dial(self, target: bytes | tuple[str, int]) -> None:
         if self._target not in (None, target):
@@ -113,8 +115,11 @@ class Endpoint:
 
     def _find(self, target: str) -> RemoteRegion:
         if (region := self._found.get(target)) is None:
-            region = self._found[target] = self._connected().region(target).wait()
+            region = self._found[target] = self._look_up(target)
         return region
+
+    def _look_up(self, target: str) -> RemoteRegion:
+        return self._connected().region(target).wait()
 
     def _by_handles(self, local: int, remote: int) -> tuple[Registration, RemoteRegion]:
         if (entry := self._pool._by_handle.get(local)) is None:
@@ -147,7 +152,7 @@ class Endpoint:
         """Checks every row, and only then queues them."""
         self._connected()
         writes = move is RemoteRegion.write
-        parts = [rows[:-1], rows[-1:]] if writes and ends_with_flag(rows) else [rows]
+        parts = in_order(rows, writes=writes)
         steps = []
         for part in parts:
             accesses = []
@@ -161,7 +166,7 @@ class Endpoint:
                 accesses.append((memory, region, blocks))
             notify = notification if part is parts[-1] else None
             start = functools.partial(self._start, move, accesses, notify)
-            steps.append(Step(start, writes=writes and bool(accesses)))
+            steps.append(Step(start, fences=bool(accesses) and (writes or part is not parts[-1])))
         self._queue.submit(steps)
         return self._access_future(self, steps[-1], self._queue)
 

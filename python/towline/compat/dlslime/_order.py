@@ -6,6 +6,7 @@ comes first starts it: a thread that waits for it, or towline's callback thread.
 """
 
 import contextlib
+import itertools
 import os
 import threading
 import weakref
@@ -33,7 +34,26 @@ def batches(rows: Rows) -> list[tuple[Pair, list[Block]]]:
     return list(by_pair.items())
 
 
-def ends_with_flag(rows: Rows) -> bool:
+def in_order(rows: Rows, *, writes: bool) -> list[Rows]:
+    """Cuts the rows into parts that move one after another, so that of two rows with the same
+    destination the later one wins, and a flag comes last."""
+    if writes and _ends_with_flag(rows):
+        return [*_disjoint(rows[:-1], 1), rows[-1:]]
+    return _disjoint(rows, int(writes))
+
+
+def _disjoint(rows: Rows, side: int) -> list[Rows]:
+    """`side` is 0 if the destinations are the local ranges, and 1 if they are the remote ones."""
+    if len(rows) < 2:
+        return [rows]
+    ranges = sorted([(pair[side], block[side], block[2]) for pair, block in rows if block[2]])
+    if not any(a[0] == b[0] and a[1] + a[2] > b[1] for a, b in itertools.pairwise(ranges)):
+        return [rows]
+    half = len(rows) // 2
+    return _disjoint(rows[:half], side) + _disjoint(rows[half:], side)
+
+
+def _ends_with_flag(rows: Rows) -> bool:
     """Ordering every row would take a round trip for each, so only a short last one is ordered."""
     return len(rows) > 1 and rows[-1][1][2] <= FLAG_MAX
 
@@ -41,11 +61,11 @@ def ends_with_flag(rows: Rows) -> bool:
 class Step:
     """Accesses that start together. `outcome` is None until they have started, or cannot."""
 
-    __slots__ = ("on_start", "outcome", "start", "writes")
+    __slots__ = ("fences", "on_start", "outcome", "start")
 
-    def __init__(self, start: Callable[[], Op[Any]], *, writes: bool) -> None:
+    def __init__(self, start: Callable[[], Op[Any]], *, fences: bool) -> None:
         self.start: Callable[[], Op[Any]] | None = start
-        self.writes = writes
+        self.fences = fences  # Later steps wait for it, as for a write.
         self.outcome: Op[Any] | Exception | None = None
         self.on_start: Callable[[], object] | None = None
 
@@ -112,7 +132,7 @@ class SendQueue:
             op = step.start()
         except Exception as error:
             return error
-        self._write = op if step.writes else None
+        self._write = op if step.fences else None
         self._finish_first(op)
         return None
 

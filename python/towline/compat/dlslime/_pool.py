@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import towline
 from towline.compat._settings import node_options
+from towline.compat.dlslime._allocation import Allocation
 
 
 def by_name(name: str) -> str:
@@ -19,6 +20,11 @@ def by_name(name: str) -> str:
 def by_key(rkey: int, address: int) -> str:
     """The region of one registration alone. With the address in it, an edited entry finds none."""
     return f"key:{rkey}:{address}"
+
+
+def past_offset(region: str) -> str:
+    """What is left of that region after its registration's offset, if it has one."""
+    return f"past offset:{region}"
 
 
 def region_name(name: object) -> str:
@@ -66,13 +72,17 @@ class Host:
         self._regions: dict[str, list[towline.Region]] = {}
 
     def offer(self, entry: Registration) -> None:
-        memory = towline.buffer(entry.address, entry.length)
+        """A peer that has found a whole region can rely on finding its part past the offset."""
+        starts = {past_offset(name): entry.offset for name in entry.regions if entry.offset}
         self._regions[entry.name] = [
-            self.node.expose(name, memory, writable=True) for name in entry.regions
+            self.node.expose(
+                name, towline.buffer(entry.address + start, entry.length - start), writable=True
+            )
+            for name, start in (starts | dict.fromkeys(entry.regions, 0)).items()
         ]
 
     def withdraw(self, entry: Registration) -> list[towline.Op[None]]:
-        return [region.close() for region in self._regions.pop(entry.name, ())]
+        return [region.close() for region in reversed(self._regions.pop(entry.name, []))]
 
     def close(self) -> None:
         finish_closing(self.node)
@@ -113,6 +123,7 @@ class RDMAMemoryPool:
         self._by_name: dict[str, Registration] = {}
         self._by_address: dict[int, int] = {}  # The handle of the latest region that starts there.
         self._names: dict[int, list[str]] = {}  # For each handle.
+        self._allocations: dict[int, Allocation] = {}  # The memory that the layer owns, by handle.
         self._hosts: weakref.WeakSet[Host] = weakref.WeakSet()
 
     def register_memory_region(self, data_ptr: int, length: int, name: str | None = None) -> int:
@@ -155,6 +166,7 @@ class RDMAMemoryPool:
             if handle not in self._by_handle:
                 return -1
             self._remove(handle)
+            self._allocations.pop(handle, None)
         return 0
 
     def mr_info(self) -> dict[str, dict[str, Any]]:
@@ -168,6 +180,12 @@ class RDMAMemoryPool:
             if known := self._by_name.get(name):
                 return known.handle
             return self._add(name, next(self._handles), address, length, operator.index(offset))
+
+    def _free_name(self, name: str, address: int) -> None:
+        """Takes the name from a region that is not at that address. Its handle stays valid."""
+        if (old := self._by_name.get(name)) and old.address != address:
+            for each in [each for each in self._remove(old.handle) if each != name] or [None]:
+                self._add(each, old.handle, old.address, old.length)
 
     def _add(
         self, name: str | None, handle: int, address: int, length: int, offset: int = 0

@@ -22,6 +22,10 @@ logger = logging.getLogger("towline")
 _starting = threading.Lock()
 
 
+def scope_of_agents(scope: str | None) -> str:
+    return f"dlslime:{scope}" if scope else "dlslime"
+
+
 def locate(url: str) -> tuple[str, int]:
     parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
     if not parts.hostname or parts.port == 0:

@@ -10,6 +10,7 @@ from towline.compat.dlslime._futures import (
     ReadWriteFuture,
     TcpFuture,
 )
+from towline.compat.dlslime._nvlink import NVLinkEndpoint
 from towline.compat.dlslime._pool import RDMAContext, RDMAMemoryPool
 from towline.compat.dlslime._tcp import TcpEndpoint, TcpMemoryPool
 from towline.compat.dlslime._topology import available_nic, discover_topology, socket_id
@@ -24,6 +25,7 @@ __all__ = [
     "RDMAMemoryPool",
     "RDMAWorker",
     "SlimeImmRecvFuture",
+    "SlimeNVLinkFuture",
     "SlimeReadWriteFuture",
     "SlimeRecvFuture",
     "SlimeSendFuture",
@@ -39,10 +41,11 @@ __all__ = [
     "socket_id",
 ]
 
-_BUILD_RDMA = _BUILD_RPC = _BUILD_TCP = True
-_BUILD_NVLINK = _BUILD_INTRA_OPS = _BUILD_INTER_OPS = False
+_BUILD_NVLINK = _BUILD_RDMA = _BUILD_RPC = _BUILD_TCP = True
+_BUILD_INTRA_OPS = _BUILD_INTER_OPS = False
 
-SlimeImmRecvFuture, SlimeReadWriteFuture = ImmRecvFuture, ReadWriteFuture
+SlimeImmRecvFuture = ImmRecvFuture
+SlimeNVLinkFuture = SlimeReadWriteFuture = ReadWriteFuture
 SlimeRecvFuture = SlimeSendFuture = MessageFuture
 SlimeTcpReadWriteFuture = SlimeTcpRecvFuture = SlimeTcpSendFuture = TcpFuture
 
@@ -70,15 +73,6 @@ class Assignment:
 
 class DeviceSignal:
     """A type for annotations. In DLSlime too, no call makes or returns one."""
-
-
-class NVLinkEndpoint:
-    """Exists so that programs can import it. DLSlime's own wheel is built without it."""
-
-    def __init__(self, device_index: int = -1) -> None:
-        raise NotImplementedError(
-            "towline has no NVLinkEndpoint: use RDMAEndpoint, which moves GPU memory too"
-        )
 
 
 def obs_enabled() -> bool:

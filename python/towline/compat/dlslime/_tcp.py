@@ -118,10 +118,10 @@ class TcpEndpoint(Endpoint):
         return future
 
     def read(self, assign: Assign, stream: Stream = None, timeout_ms: int = 30_000) -> Future:
-        return self._access_some(RemoteRegion.read, assign, stream)
+        return self._access(RemoteRegion.read, assign, stream)
 
     def write(self, assign: Assign, stream: Stream = None, timeout_ms: int = 30_000) -> Future:
-        return self._access_some(RemoteRegion.write, assign, stream)
+        return self._access(RemoteRegion.write, assign, stream)
 
     def write_with_imm(self, assign: Assign, imm_data: int = 0, stream: Stream = None) -> NoReturn:
         self.imm_recv()
@@ -129,7 +129,9 @@ class TcpEndpoint(Endpoint):
     def imm_recv(self, stream: Stream = None) -> NoReturn:
         raise NotImplementedError("the TCP transport has no immediate data: use send() and recv()")
 
-    def _access_some(self, move: Move, assign: Assign, stream: Stream) -> Future:
+    def _access(
+        self, move: Move, assign: Assign, stream: Stream, notification: bytes | None = None
+    ) -> Future:
         if not (rows := list(assign)):
             raise RuntimeError("TcpEndpoint: empty assignment")
-        return self._access(move, rows, stream)
+        return super()._access(move, rows, stream)

@@ -3,11 +3,12 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import towline
 from towline.compat.dlslime import _registry
 from towline.compat.dlslime._pool import Host
+from towline.compat.dlslime._topology import record_of
 
 __all__ = ["NanoCtrlClient"]
 
@@ -15,12 +16,13 @@ __all__ = ["NanoCtrlClient"]
 class NanoCtrlClient:
     """As in DLSlime, only check_connection() raises if the registry cannot be reached.
 
-    The other calls log the error, and return False, None or an empty list.
+    The other calls for services log the error, and return False, None or an empty list.
     """
 
     def __init__(self, address: str, scope: str | None = None) -> None:
         self._place = _registry.locate(address)
         self._scope = f"dlslime-services:{scope}" if scope else "dlslime-services"
+        self._agents = _registry.scope_of_agents(scope)
         self._listing: tuple[towline.Directory, contextlib.ExitStack] | None = None
 
     @property
@@ -49,7 +51,8 @@ class NanoCtrlClient:
         about = {"entity": json.dumps(entity | details)}
         self.unregister()
         with _logged(), contextlib.ExitStack() as stack:
-            directory = self._join(stack, name=f"{entity_type}:{entity_id}", metadata=about)
+            name = f"{entity_type}:{entity_id}"
+            directory = self._join(stack, self._scope, name=name, metadata=about)
             self._listing = directory, stack.pop_all()
         return self.registered
 
@@ -103,20 +106,52 @@ class NanoCtrlClient:
             ]
         return []
 
+    def query_peers(self) -> list[dict[str, Any]]:
+        """The agents of the scope. Raises RuntimeError if the registry cannot be reached."""
+        try:
+            with contextlib.ExitStack() as stack:
+                members = self._join(stack, self._agents).members()
+        except towline.Error as error:
+            raise RuntimeError(f"Cannot reach NanoCtrl: {error}") from error
+        return [_agent_of(members[name]) for name in sorted(members) if members[name].metadata]
+
+    def register_peer(self, *args: object, **keywords: object) -> NoReturn:
+        raise NotImplementedError(
+            "on towline an agent lists and connects itself: use start_peer_agent(), and the "
+            "agent's connect_to() and shutdown()"
+        )
+
+    cleanup_peer = heartbeat_peer = set_desired_topology = register_peer
+
     def _entities(self) -> list[dict[str, Any]]:
         with contextlib.ExitStack() as stack:
-            members = (self._listing[0] if self._listing else self._join(stack)).members()
+            directory = self._listing[0] if self._listing else self._join(stack, self._scope)
+            members = directory.members()
         about = [members[name].metadata for name in sorted(members)]
         return [json.loads(each["entity"]) for each in about if "entity" in each]
 
-    def _join(self, stack: contextlib.ExitStack, **how: Any) -> towline.Directory:
+    def _join(self, stack: contextlib.ExitStack, scope: str, **how: Any) -> towline.Directory:
         host = Host()
         stack.callback(host.close)
         store = _registry.open_registry(host.node, *self._place, lambda: None)
         stack.callback(store.close)
-        directory = host.node.join(store, scope=self._scope, **how)
+        directory = host.node.join(store, scope=scope, **how)
         stack.callback(lambda: directory.close().wait())
         return directory
+
+
+def _agent_of(member: towline.Member) -> dict[str, Any]:
+    record = record_of(member.topology, member.metadata["device"], member.metadata["epoch"])
+    nic = record["nics"][0]
+    return {
+        "name": member.name,
+        "address": record["host"]["address"],
+        "device": member.metadata["device"] or nic["name"],
+        "ib_port": nic["ports"][0]["port"],
+        "link_type": nic["ports"][0]["link_type"],
+        "resource": record,
+        "memory_keys": record["memory_keys"],
+    }
 
 
 @contextlib.contextmanager
