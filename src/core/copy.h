@@ -6,8 +6,24 @@
 #ifndef TOW_CORE_COPY_H
 #define TOW_CORE_COPY_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+
+/* The destination is then 1 to TOW_ALIAS_DISTANCE - 1 bytes further into its page. */
+enum { TOW_ALIAS_DISTANCE = 32 };
+
+/* Whether a long copy that the kernel makes between these addresses would be that slow. */
+static inline bool tow_copy_aliases(const void *to, const void *from)
+{
+#ifdef __x86_64__
+    uintptr_t distance = ((uintptr_t)to - (uintptr_t)from) % 4096;
+    return distance && distance < TOW_ALIAS_DISTANCE && __builtin_cpu_is("amd");
+#else
+    (void)to, (void)from;
+    return false;
+#endif
+}
 
 /* Marks a function that is compiled for wide vectors too. The loader picks, before a sanitizer has
  * started. */

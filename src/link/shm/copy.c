@@ -20,6 +20,7 @@
  * Where /proc cannot tell, the sender is not given the destination, and the receiver copies all. */
 #include "link/shm/copy.h"
 
+#include "core/copy.h"
 #include "core/list.h"
 #include "core/process.h"
 #include "core/status.h"
@@ -40,6 +41,10 @@
 #define BACK(state) ((size_t)((state) & 0xffff))
 
 enum { UNIT_MIN = 16 << 10, SHARE_MAX = 2 << 20, UNITS_MAX = 0xffff };
+
+/* Where tow_copy_aliases(), the bytes pass through a bounce buffer, which is still three times as
+ * fast. It stays in the cache, and is small enough for malloc() not to map it afresh. */
+enum { BOUNCE_SIZE = 7 * UNIT_MIN, PAGE = 4096 };
 
 enum { STAT_PARENT = 4, STAT_START_TIME = 22 }; /* Fields of /proc/PID/stat. */
 
@@ -221,7 +226,7 @@ void tow_copy_open(const tow_copy *copy, size_t offset)
         OPEN | (uint64_t)copy->serial << 32 | offset / unit_of(copy) << 16 | units_in(copy);
 }
 
-bool tow_local_peer_read(const tow_local_peer *local_peer, struct iovec *local, size_t locals,
+static bool read_with_key(const tow_local_peer *local_peer, struct iovec *local, size_t locals,
                          struct iovec *remote, size_t remotes, size_t size)
 {
     uint64_t key = 0;
@@ -233,6 +238,44 @@ bool tow_local_peer_read(const tow_local_peer *local_peer, struct iovec *local, 
         return true;
     errno = got < 0 ? errno : EFAULT;
     return false;
+}
+
+/* NULL if the copy needs none, or memory has run out. */
+static char *take_bounce(const void *to, const void *from, size_t size)
+{
+    return size >= UNIT_MIN && tow_copy_aliases(to, from) ? malloc(BOUNCE_SIZE + PAGE) : NULL;
+}
+
+/* The place in `bounce` that is as far into its page as `address`. */
+static char *in_step_with(char *bounce, const void *address)
+{
+    return bounce + ((uintptr_t)address - (uintptr_t)bounce) % PAGE;
+}
+
+static bool read_through(char *bounce, const tow_local_peer *local_peer, char *to, char *from,
+                         size_t size)
+{
+    for (size_t at = 0; at < size; at += BOUNCE_SIZE) {
+        size_t step = TOW_MIN(size - at, BOUNCE_SIZE);
+        struct iovec local[2] = {{bounce, step}}, remote[2] = {{from + at, step}};
+        if (!read_with_key(local_peer, local, 1, remote, 1, step))
+            return false;
+        tow_copy_long(to + at, bounce, step);
+    }
+    return true;
+}
+
+bool tow_local_peer_read(const tow_local_peer *local_peer, struct iovec *local, size_t locals,
+                         struct iovec *remote, size_t remotes, size_t size)
+{
+    bool plain = locals == 1 && remotes == 1;
+    char *bounce = plain ? take_bounce(local->iov_base, remote->iov_base, size) : NULL;
+    if (!bounce)
+        return read_with_key(local_peer, local, locals, remote, remotes, size);
+    bool whole = read_through(in_step_with(bounce, remote->iov_base), local_peer, local->iov_base,
+                              remote->iov_base, size);
+    free(bounce); /* It leaves errno alone. */
+    return whole;
 }
 
 static bool read_range(const tow_copy *copy, size_t offset, size_t end)
@@ -305,6 +348,7 @@ bool tow_copy_wanted(const tow_slot *slot, uint32_t *serial)
 
 /* One call's worth of writing. Entry 0 of both arrays is the byte of the guard page. */
 typedef struct share {
+    char *bounce; /* Or NULL. */
     size_t units, size, locals, remotes;
     struct iovec local[TOW_SLOT_VECTORS], remote[TOW_SLOT_VECTORS];
 } share;
@@ -314,6 +358,8 @@ static void plan_share(const tow_copy *copy, uint64_t state, share *plan)
 {
     size_t end = TOW_MIN(BACK(state) * unit_of(copy), copy->size);
     plan->units = share_of(copy, BACK(state) - FRONT(state), true);
+    if (plan->bounce)
+        plan->units = TOW_MIN(plan->units, BOUNCE_SIZE / unit_of(copy));
     for (; plan->units; plan->units /= 2) {
         size_t offset = (BACK(state) - plan->units) * unit_of(copy);
         plan->size = end - offset;
@@ -351,11 +397,17 @@ static bool take_share(const tow_copy *copy, share *plan)
     }
 }
 
-tow_copy_result tow_copy_write(const tow_copy *copy, uint64_t *copied)
+static tow_copy_result write_share(const tow_copy *copy, char *bounce, uint64_t *copied)
 {
     share plan;
+    plan.bounce = bounce;
     if (!take_share(copy, &plan))
         return TOW_COPY_NOTHING;
+    if (bounce) {
+        char *place = in_step_with(bounce, plan.remote[1].iov_base);
+        tow_copy_long(place, plan.local[1].iov_base, plan.size);
+        plan.local[1].iov_base = place;
+    }
     ssize_t written = process_vm_writev(copy->local_peer->pid, plan.local, plan.locals,
                                         (const struct iovec *)copy->slot->vectors, plan.remotes, 0);
     bool whole = written == (ssize_t)plan.size + 1;
@@ -363,6 +415,15 @@ tow_copy_result tow_copy_write(const tow_copy *copy, uint64_t *copied)
     uint64_t state = atomic_fetch_sub(&copy->slot->state, BUSY - (whole ? 0 : plan.units));
     *copied += whole ? plan.size : 0;
     return whole || !(state & OPEN) ? TOW_COPY_SOME : TOW_COPY_FAILED;
+}
+
+tow_copy_result tow_copy_write(const tow_copy *copy, uint64_t *copied)
+{
+    bool plain = !copy->local->pieces && !copy->remote->pieces && unit_of(copy) <= BOUNCE_SIZE;
+    char *bounce = plain ? take_bounce(copy->remote->data, copy->local->data, copy->size) : NULL;
+    tow_copy_result result = write_share(copy, bounce, copied);
+    free(bounce);
+    return result;
 }
 
 void tow_copy_revoke(tow_slot *slot)

@@ -26,7 +26,7 @@ enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
 /* The kernel pins pages block by block. For many small blocks, the owner packs them faster. */
 enum { FEW_BLOCKS = 64, BLOCK_MIN = 4096 };
 
-enum { SORTED_AT_ONCE = 4096 };
+enum { SORTED_AT_ONCE = 4096, SMALL_READ = 16 << 10 };
 
 /* A key is an index into `region_epochs`, and then one of these for each piece of the region. */
 typedef struct key_piece {
@@ -226,7 +226,7 @@ static bool read_owner(tow_shm_link *shm, struct iovec *here, size_t count, stru
                        size_t runs, size_t size)
 {
     uint64_t began = tow_now();
-    if (began - shm->proved_at < PROOF_LASTS) {
+    if (size < SMALL_READ && began - shm->proved_at < PROOF_LASTS) {
         ssize_t got = process_vm_readv(shm->local_peer.pid, here, count, there, runs, 0);
         errno = got < 0 ? errno : EFAULT;
         return got == (ssize_t)size &&
