@@ -21,9 +21,10 @@ void tow_copy_past_cache(char *to, const char *from, size_t size)
 {
     size_t at = 0;
 #ifdef __SSE2__
-    at = TOW_MIN(-(uintptr_t)to % sizeof(__m128i), size);
+    enum { LINE = 64 }; /* A line that is streamed only in part is slow. */
+    at = TOW_MIN(-(uintptr_t)to % LINE, size);
     memcpy(to, from, at);
-    for (; size - at >= sizeof(__m128i); at += sizeof(__m128i))
+    for (size_t end = size - (size - at) % LINE; at < end; at += sizeof(__m128i))
         _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
 #endif
     memcpy(to + at, from + at, size - at);

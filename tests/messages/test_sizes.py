@@ -51,6 +51,46 @@ def test_sizes_around_every_threshold_of_the_smallest_budget(connected, new_node
     other.hear()
 
 
+def placed(data, distance):
+    """A copy that begins so far into a page, and all the memory around it."""
+    memory = np.full(len(data) + 2 * 4096, GUARD, np.uint8)
+    start = 1 + (distance - memory.ctypes.data - 1) % 4096
+    memory[start : start + len(data)] = data
+    return memory[start : start + len(data)], memory, start
+
+
+@only("shm")
+@pytest.mark.parametrize("distance", [0, 1, 16, 31, 32, 4095])
+def test_large_copies_are_exact_at_the_distances_that_take_a_bounce_buffer(connected, distance):
+    sizes = [97 * KiB, 112 * KiB, 112 * KiB + 1, 225 * KiB, 5 * MiB + 3]
+
+    def send_and_expose(side):
+        for size in sizes:
+            source = placed(pattern(size, size), 16)[0]
+            side.node.expose(str(size), source)
+            side.peer.send(source).wait()
+
+    peer, other = connected()
+    other.start(send_and_expose)
+    for size in sizes:
+        for fetch in peer.recv, peer.region(str(size), wait=True).wait().read:
+            into, memory, start = placed(np.zeros(size, np.uint8), 16 + distance)
+            fetch(into).wait()
+            assert same(into, pattern(size, size))
+            assert (memory[:start] == GUARD).all() and (memory[start + size :] == GUARD).all()
+    other.hear()
+
+
+@only("shm")
+def test_messages_through_the_ring_are_exact_with_either_kind_of_store(connected):
+    """One in 64 is written with streaming stores, wherever the two processes run."""
+    peer, other = connected()
+    sizes = range(2 * KiB, 2 * KiB + 65 * 64)
+    other.start(send_each, sizes)
+    receive_each(peer, sizes)
+    other.hear()
+
+
 @pytest.mark.tls
 def test_empty_messages_keep_their_tags(pair):
     a, b = pair

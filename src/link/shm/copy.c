@@ -227,7 +227,7 @@ void tow_copy_open(const tow_copy *copy, size_t offset)
 }
 
 static bool read_with_key(const tow_local_peer *local_peer, struct iovec *local, size_t locals,
-                         struct iovec *remote, size_t remotes, size_t size)
+                          struct iovec *remote, size_t remotes, size_t size)
 {
     uint64_t key = 0;
     local[locals++] = (struct iovec){&key, sizeof key};

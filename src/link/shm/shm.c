@@ -49,7 +49,10 @@ bool tow_shm_put(tow_shm_link *shm, const tow_frame *frame, const tow_span *span
         return false;
     }
     memcpy(record, frame, sizeof *frame);
-    tow_span_read(span, offset, record + sizeof *frame, size);
+    if (size >= TOW_RING_COPY_MIN && !span->pieces)
+        tow_ring_copy_in(&shm->store_choice, record + sizeof *frame, span->data + offset, size);
+    else
+        tow_span_read(span, offset, record + sizeof *frame, size);
     ORDER(release, shm, theirs, writer);
     tow_ring_commit(&shm->writer, sizeof *frame + size);
     tow_shm_notify(shm, TOW_DOORBELL_WORK);

@@ -12,6 +12,7 @@
 #include "core/io.h"
 #include "link/shm/copy.h"
 #include "link/shm/ring.h"
+#include "link/shm/ring_copy.h"
 #include "link/window.h"
 
 /* What a side wants to be woken for. */
@@ -51,6 +52,7 @@ typedef struct tow_shm_link {
     tow_link link;
     tow_poller poller;
     tow_ring_end reader, writer;
+    tow_store_choice store_choice;
     tow_half *ours, *theirs;
     size_t refused; /* The length of the record that last found no room; else 0. */
     bool peer_woken, hung_up;
