@@ -23,6 +23,7 @@
 #ifndef TOW_BULK_BULK_H
 #define TOW_BULK_BULK_H
 
+#include "bulk/commit.h"
 #include "peer/peer.h"
 
 /* `frames` is the first frame kind of the layer that numbers it. An id is unique among the bulks
@@ -67,7 +68,8 @@ struct tow_bulk {
     /* The rest belongs to bulk/. */
     bool inbound, abandoned;
     uint8_t state, result;
-    unsigned attempts;                /* How many attempts may still touch the buffer. */
+    uint8_t fault;     /* While it is uncommitted: the errno of a failed copy, or 0. */
+    unsigned attempts; /* How many attempts may still touch the buffer. */
     struct tow_bulk_attempt *attempt; /* The one that has not been stopped, or NULL. */
     const tow_bulk_kind *kind;
     struct tow_bulk_peer *owner;
@@ -117,9 +119,8 @@ typedef struct tow_bulk_peer {
     tow_list bulks, attempts;
     tow_list cancelled; /* Bulks, in the order of their `abort_at`. */
     tow_timer abort_timer;
-    /* See commit.c. */
-    tow_list awaiting_fin, awaiting_abort;
-    uint32_t commits_made, aborts_seen, aborts_made, commits_seen;
+    tow_list awaiting_fin, awaiting_abort; /* Bulks whose abort, or commit, has to wait. */
+    tow_commits commits;
 } tow_bulk_peer;
 
 void tow_bulk_peer_init(tow_bulk_peer *state, tow_peer *peer,

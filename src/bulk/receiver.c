@@ -34,17 +34,17 @@ bool tow_bulk_receiver_abort(tow_bulk *bulk)
     return tow_bulk_resolve(bulk, TOW_BULK_CANCELLED);
 }
 
-/* Here `bulk->result` is the errno of a failed copy, or 0. A copy may fail because the sender has
+/* A copy may fail because the sender has
  * aborted and freed its buffer, so a failure breaks the link only once no ABORT is on its way. */
 static void commit(tow_bulk *bulk)
 {
     tow_bulk_peer *state = bulk->owner;
-    if (!tow_commit_receipt(state)) {
+    if (!tow_commit_receipt(&state->commits, state->peer->link)) {
         tow_list_move(&state->awaiting_abort, &bulk->waiting);
-    } else if (bulk->result) {
+    } else if (bulk->fault) {
         tow_link_break(state->peer->link,
                        "a copy from its memory failed (%s): was a buffer freed too soon?",
-                       strerror(bulk->result));
+                       strerror(bulk->fault));
     } else {
         tow_bulk_say(state, (tow_frame){.fin = {TOW_FRAME_BULK_FIN, .id = bulk->by_id.key,
                                                 .result = TOW_FIN_RECEIVED}});
@@ -55,7 +55,7 @@ static void commit(tow_bulk *bulk)
 void tow_bulk_receiver_on_arrived(tow_bulk *bulk, int fault)
 {
     bulk->state = TOW_BULK_UNCOMMITTED;
-    bulk->result = (uint8_t)fault;
+    bulk->fault = (uint8_t)fault;
     commit(bulk);
 }
 
@@ -68,14 +68,14 @@ static void retry_commits(tow_bulk_peer *state)
         commit(TOW_CONTAINER_OF(entry, tow_bulk, waiting));
 }
 
-static bool gives_up(tow_bulk *bulk, bool forced)
+static bool gives_up(tow_bulk *bulk)
 {
-    return !bulk->kind->withdrawing || bulk->kind->withdrawing(bulk, forced);
+    return !bulk->kind->withdrawing || bulk->kind->withdrawing(bulk, false);
 }
 
 static void on_withdraw(tow_bulk_peer *state, tow_bulk *bulk, const tow_frame *frame)
 {
-    if (bulk && (!frame->withdraw.even_if_moving || !gives_up(bulk, false)))
+    if (bulk && (!frame->withdraw.even_if_moving || !gives_up(bulk)))
         return;
     tow_bulk_say(state, (tow_frame){.bulk = {TOW_FRAME_WITHDRAWN, .id = frame->bulk.id}});
     if (bulk)
@@ -91,11 +91,12 @@ void tow_bulk_receiver_on_frame(tow_bulk_peer *state, const tow_frame *frame)
         on_withdraw(state, bulk, frame);
         return;
     }
-    state->aborts_seen += frame->abort.counted != 0;
-    if (bulk) {
-        gives_up(bulk, true);
+    if (frame->abort.counted)
+        tow_commit_on_abort(&state->commits);
+    if (bulk && bulk->kind->withdrawing)
+        bulk->kind->withdrawing(bulk, true);
+    if (bulk)
         tow_bulk_end(bulk, TOW_BULK_REFUSED);
-    }
     if (frame->abort.counted)
         retry_commits(state);
 }

@@ -13,14 +13,14 @@ static bool holds_bytes_back(const tow_bulk *bulk)
     return !bulk->attempt || bulk->attempt->transfer.done < bulk->size;
 }
 
-/* Once no bytes are held back, the receiver may complete by itself. On shared memory, commit.c then
+/* Once no bytes are held back, the receiver may complete by itself. On shared memory, commit.h then
  * decides, and an abort that loses is tried again at the next receipt (retry_aborts()). On other
  * links the bulk goes on, and the receiver's answer ends it. */
 bool tow_bulk_sender_abort(tow_bulk *bulk)
 {
     tow_bulk_peer *state = bulk->owner;
     bool counted = !bulk->kind->revocable && !holds_bytes_back(bulk);
-    if (counted && !tow_commit_abort(state)) {
+    if (counted && !tow_commit_abort(&state->commits, state->peer->link)) {
         if (state->peer->link->outbound_commits)
             tow_list_append(&state->awaiting_fin, &bulk->waiting);
         return false;
@@ -95,7 +95,8 @@ void tow_bulk_sender_on_frame(tow_bulk_peer *state, const tow_frame *frame, cons
 {
     tow_bulk *bulk = tow_bulk_find(state, frame->bulk.id, false);
     bool receipt = frame->kind == TOW_FRAME_BULK_FIN && frame->fin.result == TOW_FIN_RECEIVED;
-    state->commits_seen += receipt;
+    if (receipt)
+        tow_commit_on_receipt(&state->commits);
     if (bulk && !handle(bulk, frame, payload, size))
         tow_peer_lose(state->peer, "it answered an offer out of turn");
     else if (receipt)

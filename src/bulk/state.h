@@ -9,7 +9,7 @@ typedef enum tow_fin { TOW_FIN_RECEIVED, TOW_FIN_DISCARDED, TOW_FIN_ABANDONED } 
 typedef enum tow_bulk_state {
     TOW_BULK_OFFERED,
     TOW_BULK_MOVING,
-    TOW_BULK_UNCOMMITTED, /* All has arrived, but an ABORT is on its way: see commit.c. */
+    TOW_BULK_UNCOMMITTED, /* All has arrived, but an ABORT is on its way: see commit.h. */
     TOW_BULK_ENDING,      /* It has its result, and waits for its attempts to be released. */
 } tow_bulk_state;
 
@@ -52,9 +52,5 @@ void tow_bulk_sender_on_frame(tow_bulk_peer *state, const tow_frame *frame, cons
 bool tow_bulk_receiver_abort(tow_bulk *bulk);
 void tow_bulk_receiver_on_frame(tow_bulk_peer *state, const tow_frame *frame);
 void tow_bulk_receiver_on_arrived(tow_bulk *bulk, int fault);
-
-/* commit.c. Each returns whether this side may go ahead. */
-bool tow_commit_receipt(tow_bulk_peer *state);
-bool tow_commit_abort(tow_bulk_peer *state);
 
 #endif

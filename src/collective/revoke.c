@@ -112,7 +112,7 @@ void tow_member_goes(tow_group *group, int rank, tow_member_state state, const c
 void tow_member_goes_with(tow_group *group, int rank, const tow_peer *peer)
 {
     bool lost = peer->error == TOW_PEER_LOST;
-    group->members[rank].silent |= lost && peer->silence >= peer->cm->config->peer_timeout;
+    group->members[rank].silent |= lost && tow_peer_fell_silent(peer);
     tow_member_goes(group, rank, lost ? TOW_LOST : TOW_LEFT, peer->why);
 }
 

@@ -257,4 +257,7 @@ void tow_engine_sweep(tow_engine *engine);
 
 void tow_log(tow_engine *engine, tow_log_level level, const char *format, ...) TOW_PRINTF(3);
 
+/* Writes to standard error, whatever the log's handler and level are. */
+void tow_print_error(const char *text);
+
 #endif

@@ -15,11 +15,16 @@ typedef struct record {
     char text[TOW_TEXT_MAX];
 } record;
 
+void tow_print_error(const char *text)
+{
+    (void)fprintf(stderr, "towline: %s\n", text);
+}
+
 static void print(tow_log_level level, const char *text, void *context)
 {
     (void)level;
     (void)context;
-    (void)fprintf(stderr, "towline: %s\n", text);
+    tow_print_error(text);
 }
 
 static _Atomic int threshold = TOW_LOG_ERROR;

@@ -137,7 +137,7 @@ typedef union tow_frame {
     TOW_FIELDS(_0, id, transfer, _3) cts;
     TOW_FIELDS(result, id, _2, _3) fin; /* `result` is a tow_fin. */
     TOW_FIELDS(even_if_moving, id, _2, _3) withdraw;
-    TOW_FIELDS(counted, id, _2, _3) abort; /* See bulk/commit.c. */
+    TOW_FIELDS(counted, id, _2, _3) abort; /* See bulk/commit.h. */
 
     TOW_FIELDS(_0, id, _2, waits) lookup;
     TOW_FIELDS(traits, lookup, region, size) found;

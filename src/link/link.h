@@ -132,7 +132,7 @@ struct tow_link {
     /* Words of shared memory, one for each side's user to write, or NULL: see peer/ack.c. */
     _Atomic uint64_t *our_count;
     const _Atomic uint64_t *their_count;
-    /* The same, for transfers in each direction, but both sides write them: see bulk/commit.c. */
+    /* The same, for transfers in each direction, but both sides write them: see bulk/commit.h. */
     _Atomic uint64_t *inbound_commits, *outbound_commits;
     bool broken, reported;
     char why[160];

@@ -199,7 +199,7 @@ static bool admit(const tow_envelope *envelope, bool offer, const void *payload,
     msg_peer->mailbox->committed -= cost;
     tow_span bytes = tow_span_of(payload, size);
     if (!tow_recv_deliver(envelope, &bytes)) {
-        tow_peer_lose(&msg_peer->peer, "memory ran out on this side");
+        tow_peer_lose(&msg_peer->peer, TOW_OUT_OF_MEMORY_TEXT);
         return false;
     }
     if (msg_peer->grant.granted < msg_peer->grant.window / 2)
@@ -218,7 +218,7 @@ TOW_NOINLINE static void keep_crossing(const tow_envelope *envelope, const void 
         return;
     msg_peer->grant.revoked -= cost;
     if (!tow_recv_deliver(envelope, &bytes))
-        tow_peer_lose(&msg_peer->peer, "memory ran out on this side");
+        tow_peer_lose(&msg_peer->peer, TOW_OUT_OF_MEMORY_TEXT);
 }
 
 /* An EAGER frame has its space and its tag where an RTS has them. */

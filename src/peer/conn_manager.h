@@ -67,11 +67,4 @@ tow_status tow_cm_listen(tow_conn_manager *cm, const char *address, tow_listener
 tow_status tow_cm_address(tow_conn_manager *cm, const void **address, size_t *size);
 void tow_listen_sockets_close(tow_conn_manager *cm);
 
-/* Whether a peer that is lost was lost because nothing came from it for peer_timeout. The answer no
- * longer changes, so this needs no lock. */
-static inline bool tow_peer_fell_silent(const tow_peer *peer)
-{
-    return peer->silence >= peer->cm->config->peer_timeout;
-}
-
 #endif

@@ -7,8 +7,6 @@
 #include "peer/conn_manager.h"
 #include "peer/peer.h"
 
-#include <stdio.h>
-
 static void describe(const tow_peer *peer, char text[TOW_TEXT_MAX])
 {
     const char *name = peer->peer_info.name;
@@ -38,7 +36,7 @@ static void describe_overflow(tow_conn_manager *cm, char text[TOW_TEXT_MAX])
 
 static void print(const char *text)
 {
-    (void)fprintf(stderr, "towline: %s\n", text);
+    tow_print_error(text);
 }
 
 /* May free the peer. */

@@ -11,6 +11,8 @@
 #include "peer/acceptor.h"
 #include "peer/ack.h"
 #include "peer/address.h"
+#include "peer/backlog.h"
+#include "peer/liveness.h"
 #include "peer/loss.h"
 #include "peer/net.h"
 #include "peer/protocol.h"
@@ -38,9 +40,8 @@ struct tow_peer {
     tow_engine *engine;
     tow_conn_manager *cm;
     size_t references; /* One is held by `cm`, until it has gone. */
-    tow_list backlog;  /* Control frames that the link had no room for. */
-    size_t backlog_count;
-    uint64_t progress; /* Counts what has come from it, but for heartbeats. */
+    tow_backlog backlog;
+    tow_liveness liveness;
     tow_acks acks;
     bool closed_here, keeps_messages, heard_bye, heard_fin, sent_fin;
     tow_peer_info peer_info;
@@ -49,10 +50,6 @@ struct tow_peer {
     tow_status close_status; /* What a close ends with. */
     char why[200];           /* How it was lost. */
     tow_loss loss;
-    tow_timer heartbeat, exit_timer;
-    uint64_t beat, progress_at_beat, progress_at_exit_timer;
-    bool heard_heartbeat, heard_of_progress; /* Since our last beat. */
-    uint64_t silence, standstill; /* Time in which nothing has come; in which nothing has moved. */
 
     tow_list member, unaccepted;
     tow_list close_waiters; /* Ops that wait for it to go. */
@@ -96,15 +93,10 @@ void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
                     const tow_handshake_result *handshake_result);
 void tow_peer_start_closing(tow_peer *peer, bool abort);
 void tow_peer_lose(tow_peer *peer, const char *why);
-
-/* Has a closing peer dropped soon if it falls silent with no traffic. */
-void tow_peer_prepare_exit(tow_peer *peer);
+void tow_peer_time_out(tow_peer *peer); /* Ends a close that has stood still. */
 
 /* Whether anything waits to be sent, is moving, or is not known to have arrived. */
 bool tow_peer_has_traffic(const tow_peer *peer);
-
-/* Sends a control frame, now or as soon as there is room. */
-void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size);
 
 /* Takes a close as far as it can go. A protocol calls it when it may have become drained. */
 void tow_peer_advance(tow_peer *peer);
@@ -112,7 +104,8 @@ void tow_peer_advance(tow_peer *peer);
 /* Sends a frame, or returns false; each protocol's `room` then follows. */
 static inline bool tow_peer_try(tow_peer *peer, const tow_frame *frame, const tow_span *payload)
 {
-    return !peer->backlog_count && peer->link->methods->send(peer->link, frame, payload);
+    return !tow_backlog_pending(&peer->backlog) &&
+           peer->link->methods->send(peer->link, frame, payload);
 }
 
 /* Follows the sending of a frame whose op ends without an answer. */

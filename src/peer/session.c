@@ -1,22 +1,10 @@
-/* A peer's life on its link: opening, heartbeats, control frames and the ways to leave. */
+/* A peer's life on its link: opening, control frames and the ways to leave. */
 #include "peer/conn_manager.h"
 #include "peer/data_sockets.h"
 #include "peer/listener.h"
 
-/* How long an exit waits for a silent peer with no traffic. It leaves the rest of a second. */
-#define EXIT_TIMEOUT (800 * TOW_MS)
-
 /* How soon an acceptor that has deferred a peer is asked again. */
 #define DEFERRAL (10 * TOW_MS)
-
-enum { BEATS_PER_TIMEOUT = 4, BACKLOG_MAX = 1 << 20 };
-
-typedef struct backlog_frame {
-    tow_list link;
-    tow_frame frame;
-    size_t size;
-    char payload[];
-} backlog_frame;
 
 static void enter(tow_peer *peer, tow_peer_state state)
 {
@@ -54,19 +42,21 @@ static void end(tow_peer *peer, tow_status close_status)
     if (peer->state >= TOW_PEER_ENDING)
         return;
     peer->close_status = close_status;
-    tow_timer_stop(peer->engine, &peer->heartbeat);
+    tow_liveness_stop(peer);
     if (close_status != TOW_OK)
         note_loss(peer);
-    tow_timer_stop(peer->engine, &peer->exit_timer);
     tow_timer_stop(peer->engine, &peer->deferral);
     tow_timer_stop(peer->engine, &peer->acks.timer);
-    for (tow_list *entry; (entry = tow_list_pop(&peer->backlog));)
-        free(TOW_CONTAINER_OF(entry, backlog_frame, link));
-    peer->backlog_count = 0;
+    tow_backlog_clear(peer);
     tow_data_sockets_close(peer);
     peer->link->methods->close(peer->link);
     enter(peer, TOW_PEER_ENDING);
     tow_protocols_changed(peer);
+}
+
+void tow_peer_time_out(tow_peer *peer)
+{
+    end(peer, TOW_TIMEOUT);
 }
 
 TOW_NOINLINE void tow_peer_lose(tow_peer *peer, const char *why)
@@ -80,28 +70,6 @@ TOW_NOINLINE void tow_peer_lose(tow_peer *peer, const char *why)
     tow_log(peer->engine, peer->state == TOW_PEER_OPENING ? TOW_LOG_INFO : TOW_LOG_WARNING,
             "lost the peer %s: %s", peer->peer_info.name, why);
     end(peer, TOW_PEER_LOST);
-}
-
-/* A failure here breaks the link, so that no caller sees the peer change under it. */
-TOW_NOINLINE void tow_peer_signal(tow_peer *peer, const tow_frame *frame, const void *payload,
-                                  size_t size)
-{
-    TOW_ASSERT_LOCKED(peer->engine);
-    tow_span span = tow_span_of(payload, size);
-    if (tow_peer_state_of(peer) >= TOW_PEER_ENDING || tow_peer_try(peer, frame, &span))
-        return;
-    bool too_many = peer->backlog_count == BACKLOG_MAX;
-    backlog_frame *later = too_many ? NULL : malloc(sizeof *later + size);
-    if (!later) {
-        tow_link_break(peer->link,
-                       too_many ? "it does not read our answers" : "memory ran out on this side");
-        return;
-    }
-    later->frame = *frame;
-    later->size = size;
-    tow_span_read(&span, 0, later->payload, size);
-    tow_list_append(&peer->backlog, &later->link);
-    peer->backlog_count++;
 }
 
 static void send_kind(tow_peer *peer, uint32_t kind)
@@ -125,25 +93,8 @@ void tow_peer_advance(tow_peer *peer)
     if (!peer->sent_fin)
         send_kind(peer, TOW_FRAME_FIN);
     peer->sent_fin = true;
-    if (peer->heard_fin && !peer->backlog_count)
+    if (peer->heard_fin && !tow_backlog_pending(&peer->backlog))
         end(peer, TOW_OK);
-}
-
-static void on_exit_timer(tow_timer *timer)
-{
-    tow_peer *peer = TOW_CONTAINER_OF(timer, tow_peer, exit_timer);
-    if (peer->progress != peer->progress_at_exit_timer || tow_peer_has_traffic(peer))
-        tow_peer_prepare_exit(peer);
-    else
-        end(peer, TOW_TIMEOUT);
-}
-
-void tow_peer_prepare_exit(tow_peer *peer)
-{
-    if (peer->state >= TOW_PEER_ENDING || peer->exit_timer.due)
-        return;
-    peer->progress_at_exit_timer = peer->progress;
-    tow_timer_start(peer->engine, &peer->exit_timer, EXIT_TIMEOUT, on_exit_timer);
 }
 
 void tow_peer_start_closing(tow_peer *peer, bool abort)
@@ -157,52 +108,12 @@ void tow_peer_start_closing(tow_peer *peer, bool abort)
         end(peer, TOW_CLOSED);
         return;
     }
-    peer->heard_of_progress |= first; /* The standstill of a close begins with the close. */
+    if (first)
+        tow_liveness_on_closing(peer);
     if (state == TOW_PEER_OPEN)
         enter(peer, TOW_PEER_DRAINING);
     tow_protocols_changed(peer);
     tow_peer_advance(peer);
-}
-
-/* Counts one beat towards the silence and the standstill. Returns whether anything but heartbeats
- * has come. The sender of a long transfer hears only heartbeats, which tell it that bytes move. */
-static bool count_beat(tow_peer *peer)
-{
-    bool progressed = peer->progress != peer->progress_at_beat || peer->link->heard;
-    peer->silence = progressed || peer->heard_heartbeat ? 0 : peer->silence + peer->beat;
-    peer->standstill = progressed || peer->heard_of_progress ? 0 : peer->standstill + peer->beat;
-    peer->progress_at_beat = peer->progress;
-    peer->heard_heartbeat = peer->heard_of_progress = peer->link->heard = false;
-    return progressed;
-}
-
-/* Time is counted in beats rather than by the clock, so that a process that was itself stopped
- * does not blame its peers. */
-static void on_heartbeat(tow_timer *timer)
-{
-    tow_peer *peer = TOW_CONTAINER_OF(timer, tow_peer, heartbeat);
-    uint64_t allowed = peer->cm->config->peer_timeout;
-    tow_frame heartbeat = {.heartbeat = {TOW_FRAME_HEARTBEAT, .progressed = count_beat(peer)}};
-    tow_link *link = peer->link;
-    uint64_t recovery =
-        link->methods->on_beat ? link->methods->on_beat(link, peer->beat, allowed) : 0;
-    if (recovery && peer->silence >= allowed) {
-        tow_timer_start(peer->engine, timer, TOW_MIN(recovery + TOW_MS, peer->beat), on_heartbeat);
-    } else if (peer->closed_here && !recovery &&
-               TOW_MAX(peer->silence, peer->standstill) >= allowed) {
-        end(peer, TOW_TIMEOUT);
-    } else if (peer->silence < allowed) {
-        if (peer->state != TOW_PEER_OPENING && !peer->backlog_count)
-            tow_peer_signal(peer, &heartbeat, NULL, 0);
-        tow_timer_start(peer->engine, timer, peer->beat, on_heartbeat);
-    } else {
-        char why[sizeof peer->why];
-        tow_format(why, sizeof why,
-                   "nothing came from it for %g s, so it is frozen or cut off. If such pauses are "
-                   "normal, raise peer_timeout",
-                   tow_to_seconds(allowed));
-        tow_peer_lose(peer, why);
-    }
 }
 
 static void send_open(tow_peer *peer)
@@ -268,19 +179,13 @@ static void on_bye(tow_peer *peer)
     tow_protocols_changed(peer);
 }
 
-static void on_their_heartbeat(tow_peer *peer, const tow_frame *frame)
-{
-    peer->heard_heartbeat = true;
-    peer->heard_of_progress |= frame->heartbeat.progressed != 0;
-}
-
 TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, const void *payload,
                                       size_t size)
 {
     uint32_t kind = frame->kind;
     bool opening = peer->state == TOW_PEER_OPENING;
     if (kind == TOW_FRAME_HEARTBEAT)
-        on_their_heartbeat(peer, frame);
+        tow_liveness_on_heartbeat(peer, frame);
     else if (kind == TOW_FRAME_ACK)
         peer->acks.acknowledged = frame->ack.count;
     else if (kind == TOW_FRAME_OPEN && opening && !peer->deferral.due)
@@ -297,7 +202,7 @@ TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, co
 static void on_frame(void *user, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_peer *peer = user;
-    peer->progress += frame->kind != TOW_FRAME_HEARTBEAT;
+    tow_liveness_count(&peer->liveness, frame->kind != TOW_FRAME_HEARTBEAT);
     if (frame->kind >= TOW_BULK_FRAMES)
         tow_protocols_frame(peer, frame, payload, size);
     else if (frame->kind >= TOW_MESSAGE_FRAMES)
@@ -311,15 +216,8 @@ static void on_frame(void *user, const tow_frame *frame, const void *payload, si
 static void on_room(void *user)
 {
     tow_peer *peer = user;
-    TOW_LIST_EACH (entry, &peer->backlog) {
-        backlog_frame *later = TOW_CONTAINER_OF(entry, backlog_frame, link);
-        tow_span payload = tow_span_of(later->payload, later->size);
-        if (!peer->link->methods->send(peer->link, &later->frame, &payload))
-            return;
-        tow_list_remove(entry);
-        peer->backlog_count--;
-        free(later);
-    }
+    if (!tow_backlog_flush(peer))
+        return;
     tow_protocols_room(peer);
     tow_peer_advance(peer);
 }
@@ -327,7 +225,7 @@ static void on_room(void *user)
 static void on_released(void *user, tow_transfer *transfer)
 {
     tow_peer *peer = user;
-    peer->progress++;
+    tow_liveness_count(&peer->liveness, true);
     transfer->released(transfer);
     tow_peer_advance(peer);
 }
@@ -421,15 +319,13 @@ void tow_peer_begin(tow_peer *peer, tow_conn_manager *cm, tow_link *link,
     peer->references = 1;
     peer->began_at = tow_now();
     tow_engine_retain(peer->engine);
-    tow_list_init(&peer->backlog);
+    tow_backlog_init(peer);
     tow_list_init(&peer->unaccepted);
     tow_list_init(&peer->close_waiters);
     tow_list_init(&peer->loss.link);
     tow_list_append(&cm->peers, &peer->member);
     describe(peer, result);
-    uint64_t shorter = TOW_MIN(cm->config->peer_timeout, result->peer_timeout);
-    peer->beat = TOW_MAX((shorter + BEATS_PER_TIMEOUT - 1) / BEATS_PER_TIMEOUT, TOW_MS);
-    tow_timer_start(peer->engine, &peer->heartbeat, peer->beat, on_heartbeat);
+    tow_liveness_start(peer, result->peer_timeout);
     tow_protocols_init(peer);
     if (peer->called_us)
         cm->arriving_count++;

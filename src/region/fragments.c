@@ -125,7 +125,8 @@ static bool send_fragment(tow_region_peer *region_peer, tow_access *access)
  * While a frame waits for room, no more are added, so that other layers get their turn. */
 void tow_fragments_send(tow_region_peer *region_peer)
 {
-    while (!tow_list_empty(&region_peer->initiator.queue) && !region_peer->peer->backlog_count &&
+    while (!tow_list_empty(&region_peer->initiator.queue) &&
+           !tow_backlog_pending(&region_peer->peer->backlog) &&
            region_peer->initiator.fragment_count < TOW_FRAGMENTS_MAX &&
            region_peer->initiator.fragment_bytes < BYTES_IN_FLIGHT) {
         tow_access *access =

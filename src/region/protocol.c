@@ -33,7 +33,7 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
 {
     tow_region_peer *region_peer = tow_region_peer_get(peer);
     if (!region_peer) {
-        tow_peer_lose(peer, "memory ran out on this side");
+        tow_peer_lose(peer, TOW_OUT_OF_MEMORY_TEXT);
         return;
     }
     switch (frame->kind) {

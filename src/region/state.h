@@ -103,7 +103,7 @@ static inline void tow_region_peer_say(tow_region_peer *region_peer, tow_frame f
 
 static inline void tow_region_peer_out_of_memory(tow_region_peer *region_peer)
 {
-    tow_link_break(region_peer->peer->link, "memory ran out on this side");
+    tow_link_break(region_peer->peer->link, TOW_OUT_OF_MEMORY_TEXT);
 }
 
 /* protocol.c */

@@ -4,8 +4,6 @@
 #include "rpc/block.h"
 #include "rpc/names.h"
 
-#include <stdio.h>
-
 /* A stream of peers that tell and leave must be stopped somewhere. */
 #define LEFT_BEHIND_MAX ((uint64_t)1 << 30)
 
@@ -79,7 +77,7 @@ static void report_dropped_tell(tow_rpc_peer *rpc_peer, const char *why)
     tow_format(text, sizeof text, "dropped one or more tells from %s: %s",
                rpc_peer->peer->peer_info.name, why);
     tow_scrub(text);
-    (void)fprintf(stderr, "towline: %s\n", text);
+    tow_print_error(text);
 }
 
 void tow_request_refuse(tow_request *request, tow_status status, const char *why)

@@ -59,7 +59,7 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
 {
     tow_rpc_peer *rpc_peer = tow_rpc_peer_of(peer);
     if (!rpc_peer)
-        tow_peer_lose(peer, "memory ran out on this side");
+        tow_peer_lose(peer, TOW_OUT_OF_MEMORY_TEXT);
     else if (frame->kind < TOW_FRAME_REPLY)
         tow_callee_on_frame(rpc_peer, frame, payload, size);
     else

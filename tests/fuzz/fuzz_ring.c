@@ -37,7 +37,7 @@ static void stamp(neighbour *other, uint64_t position, uint32_t length)
 /* Starts both rings near their ends, where a long conversation would have taken them. */
 static void wind_forward(tow_shm_link *local, neighbour *other, uint64_t position)
 {
-    tow_ring_end *ends[] = {&local->reader, &local->writer, &other->reader, &other->writer};
+    tow_ring_end *ends[] = {&local->ring_in, &local->ring_out, &other->reader, &other->writer};
     for (size_t i = 0; i < TOW_COUNT(ends); i++)
         ends[i]->ring->consumed = ends[i]->position = ends[i]->consumed = position;
 }

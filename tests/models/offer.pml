@@ -1,5 +1,5 @@
 /* Large messages over the bulk layer (src/bulk, src/message/send.c and pull.c): RTS, CTS, FIN,
- * WITHDRAW and ABORT, with the commit word of commit.c.
+ * WITHDRAW and ABORT, with the commit word of commit.h.
  *
  * The sender offers two messages, and may cancel each. The receiver posts two receives that match
  * anything, and may cancel each, discard a message, close, or freeze for good. The time that a

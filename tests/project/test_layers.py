@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 # From the bottom.
@@ -93,3 +95,25 @@ def test_compatibility_layers_import_nothing_private():
     ours = {name for name in imported if re.match(r"towline\b(?!\.compat)", name)}
     assert "towline" in ours
     assert not {name for name in ours if "._" in name}
+
+
+@pytest.mark.parametrize(
+    ("folder", "part", "owner"),
+    [
+        ("", "backlog", "peer/backlog.c"),
+        ("", "liveness", "peer/liveness.c"),
+        ("link/shm", "sender", "link/shm/sender.c"),
+        ("link/shm", "reader", "link/shm/reader.c"),
+        ("link/shm", "windows", "link/shm/window.c"),
+        ("link/tcp", "sender", "link/tcp/send.c"),
+        ("link/tcp", "chunking", "link/tcp/send.c"),
+        ("link/tcp", "health", "link/tcp/liveness.c"),
+    ],
+)
+def test_only_its_own_file_reaches_into_a_part_of_a_shared_struct(folder, part, owner):
+    users = {
+        str(path.relative_to(ROOT / "src"))
+        for path in (ROOT / "src" / folder).rglob("*.[ch]")
+        if re.search(rf"(->|\.){part}\.", COMMENT_OR_STRING.sub("", path.read_text()))
+    }
+    assert users == {owner}

@@ -113,7 +113,7 @@ bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void 
     tow_span *part = &chunk->part.span;
     *part = (tow_span){.pieces = malloc((count + 1) * sizeof(tow_piece))};
     if (!part->pieces) {
-        tow_peer_lose(pipeline->peer, "memory ran out on this side");
+        tow_peer_lose(pipeline->peer, TOW_OUT_OF_MEMORY_TEXT);
         return false;
     }
     for (; part->count < count; part->count++) {

@@ -166,10 +166,8 @@ static bool on_answer(tow_gpu_pipeline *pipeline, const tow_frame *frame)
     return true;
 }
 
-bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
-                           size_t size)
+bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame)
 {
-    (void)payload, (void)size;
     if (frame->kind != TOW_FRAME_TAKEN)
         return on_answer(pipeline, frame);
     tow_chunk *chunk = &pipeline->out[frame->gpu.chunk];

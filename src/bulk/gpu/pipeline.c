@@ -40,7 +40,7 @@ static tow_gpu_pipeline *gpu_pipeline_of(tow_peer *peer)
         return pipeline;
     pipeline = calloc(1, sizeof *pipeline);
     if (!pipeline) {
-        tow_link_break(peer->link, "memory ran out on this side");
+        tow_link_break(peer->link, TOW_OUT_OF_MEMORY_TEXT);
         return NULL;
     }
     pipeline->peer = peer;
@@ -105,7 +105,7 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
                             size);
     } else if (!tow_span_append(view, &(size_t){0}, span, offset, size)) {
         tow_span_free(view);
-        tow_link_break(pipeline->peer->link, "memory ran out on this side");
+        tow_link_break(pipeline->peer->link, TOW_OUT_OF_MEMORY_TEXT);
         return false;
     }
     chunk->whole = whole;
@@ -218,7 +218,7 @@ TOW_NOINLINE bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame,
 {
     char bytes[TOW_PAYLOAD_MAX];
     tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
-    if (!pipeline || !tow_gpu_pipeline_usable(pipeline) || peer->backlog_count ||
+    if (!pipeline || !tow_gpu_pipeline_usable(pipeline) || tow_backlog_pending(&peer->backlog) ||
         peer->link->wants_room)
         return false;
     if (!tow_gpu_pipeline_passes(pipeline, tow_gpu_span_ready(payload))) {
@@ -241,7 +241,8 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         return;
     bool answers = frame->kind < TOW_FRAME_BEGIN;
     if (frame->gpu.chunk < TOW_CHUNKS &&
-        (answers ? tow_outbound_on_frame : tow_inbound_on_frame)(pipeline, frame, payload, size))
+        (answers ? tow_outbound_on_frame(pipeline, frame)
+                 : tow_inbound_on_frame(pipeline, frame, payload, size)))
         tow_gpu_pipeline_pump(pipeline);
     else
         tow_peer_lose(peer, "it moved GPU memory out of turn");

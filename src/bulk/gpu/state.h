@@ -128,8 +128,7 @@ void tow_gpu_pipeline_release(tow_transfer *transfer);
 
 /* outbound.c and inbound.c. An `on_frame` returns false for a frame that is out of turn. */
 void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best);
-bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
-                           size_t size);
+bool tow_outbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame);
 void tow_outbound_stop_chunk(tow_chunk *chunk);
 void tow_outbound_pump(tow_gpu_pipeline *pipeline);
 

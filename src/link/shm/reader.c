@@ -1,16 +1,29 @@
-/* Copying published transfers out of the sender's memory.
- *
- * The transfers in `reading` take turns, a share at a time. One of them owns the slot, through
- * which the sender can write shares too (copy.c). The others are read by this side alone.
- *
- * If that transfer, the `slot_owner`, is stopped or can no longer be read, the slot is revoked. The
- * transfer keeps one of its `requests`, and so its buffer, until no write can reach that. */
 #include "link/shm/state.h"
 
 #include <errno.h>
 
 /* Below this, a second system call in the sender costs more than it saves. */
 enum { SHARED_MIN = 32 << 10 };
+
+void tow_shm_reader_init(tow_shm_reader *reader)
+{
+    tow_list_init(&reader->reading);
+}
+
+void tow_shm_reader_expect(tow_link *link, tow_transfer *transfer,
+                           tow_buffer_descriptor *descriptor)
+{
+    tow_shm_link *shm = (tow_shm_link *)link;
+    tow_link_add_inbound(link, transfer);
+    descriptor->count = 0;
+    if (shm->local_peer.readable && !shm->denied)
+        tow_buffer_descriptor_fill(descriptor, &transfer->span, transfer->size);
+    /* A buffer at no address asks the sender to publish its own, but not to write to ours. */
+    if (descriptor->count && !shm->local_peer.watchable) {
+        descriptor->count = 1;
+        descriptor->pieces[0] = (struct iovec){NULL, transfer->size};
+    }
+}
 
 void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const void *pieces,
                              size_t size)
@@ -27,20 +40,20 @@ void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const vo
         return;
     }
     transfer->serial = tow_copy_next_serial(frame->copy.serial - 1);
-    tow_list_append(&shm->reading, &transfer->link);
+    tow_list_append(&shm->reader.reading, &transfer->link);
 }
 
 /* The `slot_owner` holds one of its `requests` for as long as it has the slot. */
 static void leave_slot(tow_shm_link *shm)
 {
-    shm->slot_owner->requests--;
-    shm->slot_owner = NULL;
-    shm->slot_revoked = false;
+    shm->reader.slot_owner->requests--;
+    shm->reader.slot_owner = NULL;
+    shm->reader.slot_revoked = false;
 }
 
-void tow_shm_reader_revoke_slot(tow_shm_link *shm)
+static void revoke_slot(tow_shm_link *shm)
 {
-    shm->slot_revoked = true;
+    shm->reader.slot_revoked = true;
     tow_copy_revoke(&shm->ours->slot);
     if (tow_copy_quiet(&shm->ours->slot, &shm->local_peer))
         leave_slot(shm);
@@ -48,10 +61,16 @@ void tow_shm_reader_revoke_slot(tow_shm_link *shm)
         tow_shm_recheck_later(shm);
 }
 
+void tow_shm_reader_stop(tow_shm_link *shm, const tow_transfer *transfer)
+{
+    if (transfer == shm->reader.slot_owner)
+        revoke_slot(shm);
+}
+
 /* A sender that has stopped in mid-write tells nobody, so this looks every millisecond. */
 static void recheck_revoked_slot(tow_shm_link *shm)
 {
-    tow_transfer *transfer = shm->slot_owner;
+    tow_transfer *transfer = shm->reader.slot_owner;
     if (!tow_copy_quiet(&shm->ours->slot, &shm->local_peer)) {
         tow_shm_recheck_later(shm);
         return;
@@ -87,7 +106,7 @@ static uint64_t judge_read(tow_shm_link *shm, const tow_shm_copy *read)
     bool failed = read->result == TOW_COPY_FAILED;
     /* The frames that it sent before it left are still to be read; end-of-file ends the link. */
     if (shm->theirs->closed || (failed && read->error == ESRCH)) {
-        shm->hung_up = shm->source_gone = true;
+        shm->hung_up = shm->reader.source_gone = true;
         return 0;
     }
     if (failed && (read->error == EPERM || read->error == ENOSYS))
@@ -97,9 +116,9 @@ static uint64_t judge_read(tow_shm_link *shm, const tow_shm_copy *read)
     if (read->result != TOW_COPY_WHOLE && !transfer->fault)
         return read->in_slot ? 0 : read->copied;
     tow_list_remove(&transfer->link);
-    if (transfer == shm->slot_owner && failed)
-        tow_shm_reader_revoke_slot(shm);
-    else if (transfer == shm->slot_owner)
+    if (transfer == shm->reader.slot_owner && failed)
+        revoke_slot(shm);
+    else if (transfer == shm->reader.slot_owner)
         leave_slot(shm);
     return transfer->size - transfer->done;
 }
@@ -107,18 +126,19 @@ static uint64_t judge_read(tow_shm_link *shm, const tow_shm_copy *read)
 static void on_read(tow_io *io)
 {
     tow_shm_link *shm = ((tow_shm_copy *)io)->shm;
-    tow_transfer *transfer = shm->read.transfer;
-    shm->link.single_copy_bytes += shm->read.copied;
+    tow_transfer *transfer = shm->reader.read.transfer;
+    shm->link.single_copy_bytes += shm->reader.read.copied;
     shm->link.heard = true;
     tow_poller_disarm(shm->link.engine, &shm->poller);
     transfer->requests--;
     if (!shm->link.closing)
-        tow_link_arrived(&shm->link, transfer, transfer->stopped ? 0 : judge_read(shm, &shm->read));
+        tow_link_arrived(&shm->link, transfer,
+                         transfer->stopped ? 0 : judge_read(shm, &shm->reader.read));
 }
 
 static void start_read(tow_shm_link *shm, tow_transfer *transfer)
 {
-    tow_shm_copy *read = &shm->read;
+    tow_shm_copy *read = &shm->reader.read;
     size_t left = transfer->size - transfer->done;
     *read = (tow_shm_copy){.io = {.run = run_read, .done = on_read},
                            .shm = shm,
@@ -126,14 +146,14 @@ static void start_read(tow_shm_link *shm, tow_transfer *transfer)
                            .copy = {&shm->local_peer, &shm->ours->slot, transfer->serial,
                                     &transfer->span, &transfer->remote, transfer->size},
                            .offset = transfer->done};
-    if (!shm->slot_owner && left > SHARED_MIN && shm->local_peer.watchable &&
+    if (!shm->reader.slot_owner && left > SHARED_MIN && shm->local_peer.watchable &&
         !tow_copy_has_writer(&shm->ours->slot)) {
-        shm->slot_owner = transfer;
+        shm->reader.slot_owner = transfer;
         transfer->requests++;
         tow_copy_open(&read->copy, transfer->done);
         tow_shm_notify(shm, TOW_DOORBELL_SHARE);
     }
-    read->in_slot = transfer == shm->slot_owner;
+    read->in_slot = transfer == shm->reader.slot_owner;
     transfer->requests++;
     tow_io_start(shm->link.engine, &read->io, left);
 }
@@ -141,12 +161,12 @@ static void start_read(tow_shm_link *shm, tow_transfer *transfer)
 /* The slot's owner is passed over while it can only wait for the sender's last share. */
 static tow_transfer *next_to_read(const tow_shm_link *shm)
 {
-    if (shm->read.io.busy || shm->source_gone || (shm->denied && shm->refused))
+    if (shm->reader.read.io.busy || shm->reader.source_gone || (shm->denied && shm->refused))
         return NULL;
-    TOW_LIST_EACH (entry, &shm->reading) {
+    TOW_LIST_EACH (entry, &shm->reader.reading) {
         tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        if (transfer != shm->slot_owner ||
-            !(shm->slot_revoked || tow_copy_waits_for_writer(&shm->ours->slot)))
+        if (transfer != shm->reader.slot_owner ||
+            !(shm->reader.slot_revoked || tow_copy_waits_for_writer(&shm->ours->slot)))
             return transfer;
     }
     return NULL;
@@ -154,23 +174,23 @@ static tow_transfer *next_to_read(const tow_shm_link *shm)
 
 unsigned tow_shm_reader_poll(tow_shm_link *shm)
 {
-    if (shm->slot_revoked && !shm->recheck.due)
+    if (shm->reader.slot_revoked && !shm->recheck.due)
         recheck_revoked_slot(shm);
     tow_transfer *transfer = next_to_read(shm);
     if (!transfer || !tow_link_usable(&shm->link))
         return TOW_IDLE;
-    if (shm->denied && transfer == shm->slot_owner) {
-        tow_shm_reader_revoke_slot(shm);
+    if (shm->denied && transfer == shm->reader.slot_owner) {
+        revoke_slot(shm);
         return TOW_WORKED;
     }
     if (shm->denied)
         return ask_for_frames(shm, transfer);
-    tow_list_move(&shm->reading, &transfer->link);
+    tow_list_move(&shm->reader.reading, &transfer->link);
     start_read(shm, transfer);
     return TOW_WORKED | TOW_COPIED;
 }
 
 bool tow_shm_reader_has_work(const tow_shm_link *shm)
 {
-    return next_to_read(shm) || (shm->slot_revoked && !shm->recheck.due);
+    return next_to_read(shm) || (shm->reader.slot_revoked && !shm->recheck.due);
 }

@@ -42,7 +42,7 @@ TOW_NOINLINE void tow_shm_ring_doorbell(tow_shm_link *shm)
 bool tow_shm_put(tow_shm_link *shm, const tow_frame *frame, const tow_span *span, size_t offset,
                  size_t size)
 {
-    char *record = tow_ring_reserve(&shm->writer, sizeof *frame + size);
+    char *record = tow_ring_reserve(&shm->ring_out, sizeof *frame + size);
     if (!record) {
         shm->refused = sizeof *frame + size;
         tow_poller_disarm(shm->link.engine, &shm->poller);
@@ -53,8 +53,8 @@ bool tow_shm_put(tow_shm_link *shm, const tow_frame *frame, const tow_span *span
         tow_ring_copy_in(&shm->store_choice, record + sizeof *frame, span->data + offset, size);
     else
         tow_span_read(span, offset, record + sizeof *frame, size);
-    ORDER(release, shm, theirs, writer);
-    tow_ring_commit(&shm->writer, sizeof *frame + size);
+    ORDER(release, shm, theirs, ring_out);
+    tow_ring_commit(&shm->ring_out, sizeof *frame + size);
     tow_shm_notify(shm, TOW_DOORBELL_WORK);
     return true;
 }
@@ -63,7 +63,7 @@ TOW_HOT static bool send_frame(tow_link *link, const tow_frame *frame, const tow
 {
     tow_shm_link *shm = (tow_shm_link *)link;
     if (tow_shm_put(shm, frame, payload, 0, payload->size)) {
-        shm->bulk_turn = true;
+        tow_shm_sender_on_frame_sent(&shm->sender);
         return true;
     }
     link->wants_room = true;
@@ -76,22 +76,22 @@ static bool read_frame(tow_shm_link *shm)
     const char *record;
     size_t length;
     tow_frame frame;
-    tow_ring_found found = tow_ring_peek(&shm->reader, &record, &length);
+    tow_ring_found found = tow_ring_peek(&shm->ring_in, &record, &length);
     if (found == TOW_RING_EMPTY)
         return false;
     if (found == TOW_RING_DAMAGED || length < sizeof frame) {
         tow_link_break(&shm->link, "the memory shared with it is damaged");
         return false;
     }
-    ORDER(acquire, shm, ours, reader);
+    ORDER(acquire, shm, ours, ring_in);
     memcpy(&frame, record, sizeof frame);
     if (frame.kind == TOW_FRAME_START)
         tow_shm_reader_on_start(shm, &frame, record + sizeof frame, length - sizeof frame);
     else if (frame.kind == TOW_FRAME_DENIED)
-        tow_shm_bulk_restart(shm, frame.copy.transfer);
+        tow_shm_sender_on_denied(shm, frame.copy.transfer);
     else
         tow_link_dispatch(&shm->link, &frame, record + sizeof frame, length - sizeof frame);
-    if (tow_ring_consume(&shm->reader, length))
+    if (tow_ring_consume(&shm->ring_in, length))
         tow_shm_notify(shm, TOW_DOORBELL_ROOM);
     return true;
 }
@@ -118,7 +118,8 @@ void tow_shm_recheck_later(tow_shm_link *shm)
 /* The end of a copy, like the timer, has the poller run again. */
 static bool closing_must_wait(const tow_shm_link *shm)
 {
-    return shm->recheck.due || shm->read.io.busy || shm->write.io.busy || shm->window_copies;
+    return shm->recheck.due || tow_shm_reader_busy(&shm->reader) ||
+           tow_shm_sender_busy(&shm->sender) || tow_shm_windows_busy(shm);
 }
 
 static unsigned finish_closing(tow_shm_link *shm)
@@ -136,6 +137,28 @@ static unsigned finish_closing(tow_shm_link *shm)
     return TOW_WORKED;
 }
 
+static bool has_transfers(const tow_shm_link *shm)
+{
+    return shm->link.inbound.keys || !tow_list_empty(&shm->link.outbound) ||
+           tow_shm_sender_has_published(&shm->sender) ||
+           tow_shm_reader_has_slot_owner(&shm->reader);
+}
+
+/* The other side needs this one's reads more than it needs this one's help. */
+TOW_NOINLINE static unsigned poll_transfers(tow_shm_link *shm)
+{
+    unsigned found = tow_shm_sender_push(shm);
+    if (!tow_engine_satisfied(shm->link.engine))
+        found |= tow_shm_reader_poll(shm);
+    return (found ? found : tow_shm_sender_share(shm)) | TOW_EXPECTING;
+}
+
+static bool stop_transfer(tow_link *link, tow_transfer *transfer)
+{
+    tow_shm_reader_stop((tow_shm_link *)link, transfer);
+    return tow_link_stop(link, transfer);
+}
+
 static unsigned poll_link(tow_poller *poller)
 {
     tow_shm_link *shm = TOW_CONTAINER_OF(poller, tow_shm_link, poller);
@@ -150,12 +173,12 @@ static unsigned poll_link(tow_poller *poller)
         }
         found = TOW_WORKED;
     }
-    if (shm->refused && tow_link_usable(link) && tow_ring_has_room(&shm->writer, shm->refused)) {
+    if (shm->refused && tow_link_usable(link) && tow_ring_has_room(&shm->ring_out, shm->refused)) {
         found = TOW_WORKED;
         shm->refused = 0;
     }
-    if (tow_shm_bulk_active(shm) && tow_link_usable(link))
-        found |= tow_shm_bulk_poll(shm);
+    if (has_transfers(shm) && tow_link_usable(link))
+        found |= poll_transfers(shm);
     if (link->wants_room && !shm->refused && tow_link_usable(link)) {
         link->wants_room = false;
         link->events->room(link->user);
@@ -176,9 +199,9 @@ static bool has_work(tow_shm_link *shm)
     const char *record;
     size_t length;
     return shm->hung_up || shm->link.broken ||
-           tow_ring_peek(&shm->reader, &record, &length) != TOW_RING_EMPTY ||
-           (shm->refused && tow_ring_has_room(&shm->writer, shm->refused)) ||
-           tow_shm_bulk_has_work(shm);
+           tow_ring_peek(&shm->ring_in, &record, &length) != TOW_RING_EMPTY ||
+           (shm->refused && tow_ring_has_room(&shm->ring_out, shm->refused)) ||
+           tow_shm_sender_has_work(shm) || tow_shm_reader_has_work(shm);
 }
 
 static void disarm(tow_poller *poller)
@@ -193,7 +216,7 @@ static bool arm(tow_poller *poller)
     if (shm->link.closing)
         return closing_must_wait(shm);
     shm->ours->doorbell = TOW_DOORBELL_WORK | (shm->refused ? TOW_DOORBELL_ROOM : 0) |
-                          (tow_shm_bulk_would_share(shm) ? TOW_DOORBELL_SHARE : 0);
+                          (tow_shm_sender_would_share(shm) ? TOW_DOORBELL_SHARE : 0);
     if (!has_work(shm))
         return true;
     disarm(poller);
@@ -240,7 +263,6 @@ static tow_status attach(tow_link *link, int socket, const void *link_address, s
         return status;
     link->same_process = credentials.pid == getpid();
     tow_local_peer_probe(&shm->local_peer, credentials.pid, &shm->identity, &theirs);
-    shm->shares_writes = shm->local_peer.readable;
     /* The order of magnitude on a current server. */
     link->latency = 0.3e-6;
     link->bandwidth = shm->local_peer.readable ? 15e9 : 8e9;
@@ -274,9 +296,9 @@ tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *se
                                              .attach = attach,
                                              .discard = discard,
                                              .send = send_frame,
-                                             .expect = tow_shm_bulk_expect,
-                                             .deliver = tow_shm_bulk_deliver,
-                                             .stop = tow_shm_bulk_stop,
+                                             .expect = tow_shm_reader_expect,
+                                             .deliver = tow_shm_sender_deliver,
+                                             .stop = stop_transfer,
                                              .close = close_link};
     bool accepting = *segment < 0;
     tow_shm_link *shm = calloc(1, sizeof *shm);
@@ -297,10 +319,10 @@ tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *se
     shm->link.their_count = &shm->theirs->count;
     shm->link.inbound_commits = &shm->ours->commits;
     shm->link.outbound_commits = &shm->theirs->commits;
-    shm->reader.ring = &shm->ours->ring;
-    shm->writer.ring = &shm->theirs->ring;
-    tow_list_init(&shm->reading);
-    tow_list_init(&shm->published);
+    shm->ring_in.ring = &shm->ours->ring;
+    shm->ring_out.ring = &shm->theirs->ring;
+    tow_shm_reader_init(&shm->reader);
+    tow_shm_sender_init(&shm->sender);
     shm->identity = tow_identity_get(config);
     shm->link.link_address = &shm->identity;
     shm->link.link_address_size = sizeof shm->identity;

@@ -9,10 +9,10 @@
 #ifndef TOW_LINK_SHM_STATE_H
 #define TOW_LINK_SHM_STATE_H
 
-#include "core/io.h"
-#include "link/shm/copy.h"
+#include "link/shm/reader.h"
 #include "link/shm/ring.h"
 #include "link/shm/ring_copy.h"
+#include "link/shm/sender.h"
 #include "link/window.h"
 
 /* What a side wants to be woken for. */
@@ -35,49 +35,35 @@ typedef struct tow_segment {
     tow_half halves[2];
 } tow_segment;
 
-/* One system call's worth of a copy between the two processes. */
-typedef struct tow_shm_copy {
-    tow_io io;
-    struct tow_shm_link *shm;
-    tow_transfer *transfer;
-    tow_copy copy;
-    bool in_slot; /* It takes its share from the slot, and not from `offset`. */
-    size_t offset;
-    uint64_t copied;
-    tow_copy_result result;
-    int error;
-} tow_shm_copy;
-
-typedef struct tow_shm_link {
+struct tow_shm_link {
     tow_link link;
     tow_poller poller;
-    tow_ring_end reader, writer;
+    tow_ring_end ring_in, ring_out;
     tow_store_choice store_choice;
     tow_half *ours, *theirs;
     size_t refused; /* The length of the record that last found no room; else 0. */
     bool peer_woken, hung_up;
-    bool bulk_turn; /* Frames from above have had room since bulk data last did. */
 
-    tow_list reading;   /* Inbound transfers whose START has come. It is the first one's turn. */
-    tow_list published; /* Outbound transfers whose START has gone. */
-    uint32_t published_serial;
-    tow_transfer *slot_owner; /* The inbound transfer that the sender may help with. */
-    bool slot_revoked;        /* The owner holds a request until no writer can touch it. */
-    tow_shm_copy read, write;
-    unsigned window_copies; /* Those that are running outside the lock. */
-    bool shares_writes, source_gone;
+    tow_shm_sender sender;
+    tow_shm_reader reader;
+    struct {
+        unsigned copies;            /* Those that are running outside the lock. */
+        _Atomic uint64_t proved_at; /* When one last read the local peer's key. */
+    } windows;                      /* window.c's. */
     bool denied; /* Reading worked once, and no longer does: one side has changed its user, say. */
     tow_local_peer local_peer;
-    _Atomic uint64_t proved_at; /* When a window last read the local peer's key. */
 
     tow_source socket;
     tow_timer recheck;
     tow_identity identity;
     tow_segment *segment;
     ino_t inode; /* The segment's. */
-} tow_shm_link;
+};
 
 extern const tow_window_methods tow_shm_windows;
+
+/* Whether a window's copy is running outside the lock. */
+bool tow_shm_windows_busy(const tow_shm_link *shm);
 
 void tow_shm_ring_doorbell(tow_shm_link *shm);
 
@@ -95,27 +81,5 @@ bool tow_shm_put(tow_shm_link *shm, const tow_frame *frame, const tow_span *span
 
 /* Has the poller run again in a millisecond. */
 void tow_shm_recheck_later(tow_shm_link *shm);
-
-/* bulk.c */
-void tow_shm_bulk_expect(tow_link *link, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
-void tow_shm_bulk_deliver(tow_link *link, tow_transfer *transfer);
-bool tow_shm_bulk_stop(tow_link *link, tow_transfer *transfer);
-void tow_shm_bulk_restart(tow_shm_link *shm, uint64_t id);
-unsigned tow_shm_bulk_poll(tow_shm_link *shm);
-bool tow_shm_bulk_has_work(const tow_shm_link *shm);
-bool tow_shm_bulk_would_share(const tow_shm_link *shm);
-
-static inline bool tow_shm_bulk_active(const tow_shm_link *shm)
-{
-    return shm->link.inbound.keys || !tow_list_empty(&shm->link.outbound) ||
-           !tow_list_empty(&shm->published) || shm->slot_owner;
-}
-
-/* reader.c */
-void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const void *pieces,
-                             size_t size);
-void tow_shm_reader_revoke_slot(tow_shm_link *shm);
-unsigned tow_shm_reader_poll(tow_shm_link *shm);
-bool tow_shm_reader_has_work(const tow_shm_link *shm);
 
 #endif

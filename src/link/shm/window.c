@@ -226,15 +226,15 @@ static bool read_owner(tow_shm_link *shm, struct iovec *here, size_t count, stru
                        size_t runs, size_t size)
 {
     uint64_t began = tow_now();
-    if (size < SMALL_READ && began - shm->proved_at < PROOF_LASTS) {
+    if (size < SMALL_READ && began - shm->windows.proved_at < PROOF_LASTS) {
         ssize_t got = process_vm_readv(shm->local_peer.pid, here, count, there, runs, 0);
         errno = got < 0 ? errno : EFAULT;
         return got == (ssize_t)size &&
-               (tow_now() - shm->proved_at < 2 * PROOF_LASTS || still_there(shm));
+               (tow_now() - shm->windows.proved_at < 2 * PROOF_LASTS || still_there(shm));
     }
     if (!tow_local_peer_read(&shm->local_peer, here, count, there, runs, size))
         return false;
-    shm->proved_at = began;
+    shm->windows.proved_at = began;
     return true;
 }
 
@@ -337,7 +337,7 @@ static void on_copied(tow_io *io)
     batch->result = judge(copy);
     batch->requests--;
     free(copy);
-    shm->window_copies--;
+    shm->windows.copies--;
     if (shm->link.closing)
         tow_poller_disarm(shm->link.engine, &shm->poller);
     batch->resume(batch);
@@ -360,9 +360,14 @@ static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
     }
     *later = now;
     batch->requests++;
-    ((tow_shm_link *)base->link)->window_copies++;
+    ((tow_shm_link *)base->link)->windows.copies++;
     tow_io_submit(base->link->engine, &later->io);
     return TOW_BATCH_WAIT;
+}
+
+bool tow_shm_windows_busy(const tow_shm_link *shm)
+{
+    return shm->windows.copies != 0;
 }
 
 const tow_window_methods tow_shm_windows = {grant, revoke_region_epoch, open_window, suits,

@@ -50,12 +50,12 @@ static bool set_milliseconds(const tow_tcp_socket *socket, int option, uint64_t 
  * is set only while packets are lost, since it would also end a connection to a stopped process. */
 static void pace_retransmissions(tow_tcp_socket *socket, bool hurry, uint64_t timeout)
 {
-    if (hurry == socket->hurried)
+    if (hurry == socket->health.hurried)
         return;
     uint64_t limit = 3 * TOW_MIN(timeout, INT_MAX * TOW_MS) + RTO_MAX;
     set_milliseconds(socket, TCP_USER_TIMEOUT, hurry ? limit : 0);
     set_milliseconds(socket, TCP_RTO_MAX_MS, hurry ? RTO_HURRIED : RTO_MAX);
-    socket->hurried = hurry;
+    socket->health.hurried = hurry;
 }
 
 static bool kernel_can_hurry(const tow_tcp_socket *socket)
@@ -90,6 +90,11 @@ static void send_keepalive(tow_tcp_socket *socket)
         tow_poller_disarm(socket->link->link.engine, &socket->link->poller);
 }
 
+void tow_tcp_note_verified(tow_tcp_socket *socket)
+{
+    socket->health.verified = true;
+}
+
 void tow_tcp_end_data_socket(tow_tcp_socket *socket)
 {
     socket->ended = socket->send_failed = true;
@@ -102,10 +107,10 @@ static void watch_data_socket(tow_tcp_socket *socket, bool control_heard, uint64
     struct tcp_info info = read_info(socket);
     pace_retransmissions(socket, is_losing_packets(&info), timeout);
     /* A TLS record whose length was altered would swallow keepalives for a long time. */
-    bool heard = !socket->ended && (socket->tls ? socket->verified : was_heard(&info, beat));
-    socket->verified = false;
-    socket->silence = heard || !control_heard ? 0 : socket->silence + beat;
-    if (socket->silence > timeout && socket->silence - timeout > RTO_HURRIED)
+    bool heard = !socket->ended && (socket->tls ? socket->health.verified : was_heard(&info, beat));
+    socket->health.verified = false;
+    socket->health.silence = heard || !control_heard ? 0 : socket->health.silence + beat;
+    if (socket->health.silence > timeout && socket->health.silence - timeout > RTO_HURRIED)
         tow_link_break(&socket->link->link,
                        "a data socket %s while heartbeats still come. Check the firewalls and "
                        "proxies on the way",
@@ -120,10 +125,10 @@ uint64_t tow_tcp_on_beat(tow_link *base, uint64_t beat, uint64_t timeout)
     struct tcp_info info = read_info(&link->control);
     bool heard = was_heard(&info, beat), losing = is_losing_packets(&info);
     pace_retransmissions(&link->control, losing, timeout);
-    link->in_outage = losing || (link->in_outage && !heard);
+    link->control.health.in_outage = losing || (link->control.health.in_outage && !heard);
     for (size_t i = 1; i < link->socket_count; i++)
         watch_data_socket(link->sockets[i], heard && !losing, beat, timeout);
-    if (!link->in_outage || timeout > UINT32_MAX * TOW_MS)
+    if (!link->control.health.in_outage || timeout > UINT32_MAX * TOW_MS)
         return 0;
     /* The peer's first lost packet left within a beat of the last one that came. */
     uint64_t due = beat + time_to_recover(&link->control, info.tcpi_rtt * TOW_US, timeout);

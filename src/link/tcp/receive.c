@@ -15,7 +15,7 @@ static size_t account(tow_tcp_socket *socket, ssize_t result, int error, size_t 
 {
     socket->in.ready = result == (ssize_t)asked;
     if (socket->tls && result > 0) {
-        socket->verified = true;
+        tow_tcp_note_verified(socket);
         socket->in.ready |= tow_tls_has_input(socket->tls);
         tow_tcp_note_tls_traffic(socket->link, (size_t)result);
     }

@@ -21,6 +21,11 @@ enum {
     UNSENT_MIN = 32 << 10,
 };
 
+void tow_tcp_sender_init(tow_tcp_sender *sender)
+{
+    tow_list_init(&sender->small);
+}
+
 /* Returns the bytes that the socket took. */
 static size_t account(tow_tcp_socket *socket, ssize_t result, int error, size_t asked)
 {
@@ -51,7 +56,7 @@ void tow_tcp_flush(tow_tcp_socket *socket)
     struct iovec all = {size ? buffer->bytes + buffer->start : NULL, size};
     ssize_t result = tow_tcp_write(socket, &all, 1);
     tow_tcp_consume(buffer, account(socket, result, errno, all.iov_len));
-    socket->link->corked_at = 0;
+    socket->link->sender.corked_at = 0;
 }
 
 /* Adds a record to the buffer, but for its first `sent` bytes. */
@@ -82,7 +87,7 @@ TOW_NOINLINE static void send_uncopied(tow_tcp_link *link, const tow_tcp_header 
     size_t sent = account(socket, result, errno, earlier + sizeof *header + payload->size);
     tow_tcp_consume(buffer, TOW_MIN(sent, earlier));
     append(link, header, payload, sent - TOW_MIN(sent, earlier));
-    link->corked_at = 0;
+    link->sender.corked_at = 0;
 }
 
 /* Whether the frame that was just added may wait for those that follow it. */
@@ -90,16 +95,16 @@ static bool cork(tow_tcp_link *link)
 {
     if (tow_tcp_buffered(&link->control.out.buffer) >= BATCH)
         return false;
-    if (link->in_poll)
+    if (link->sender.corked)
         return true;
-    if (++link->burst <= BURST_MIN)
+    if (++link->sender.burst <= BURST_MIN)
         return false;
-    uint64_t now = tow_now(), gap = now - link->sent_at;
-    link->sent_at = now;
-    if (gap > BURST_GAP || (link->corked_at && now - link->corked_at > CORK_MAX))
+    uint64_t now = tow_now(), gap = now - link->sender.sent_at;
+    link->sender.sent_at = now;
+    if (gap > BURST_GAP || (link->sender.corked_at && now - link->sender.corked_at > CORK_MAX))
         return false;
-    if (!link->corked_at) {
-        link->corked_at = now;
+    if (!link->sender.corked_at) {
+        link->sender.corked_at = now;
         tow_poller_disarm_soon(link->link.engine, &link->poller, 2 * CORK_MAX);
     }
     return true;
@@ -127,8 +132,8 @@ TOW_HOT bool tow_tcp_send(tow_link *base, const tow_frame *frame, const tow_span
             return true;
         tow_tcp_flush(socket);
     }
-    if (link->burst >= BURST_MIN)
-        link->sent_at = tow_now();
+    if (link->sender.burst >= BURST_MIN)
+        link->sender.sent_at = tow_now();
     if (tow_tcp_buffered(&socket->out.buffer) || !socket->out.ready)
         tow_poller_disarm(base->engine, &link->poller);
     return true;
@@ -138,7 +143,7 @@ void tow_tcp_deliver(tow_link *base, tow_transfer *transfer)
 {
     tow_tcp_link *link = (tow_tcp_link *)base;
     if (transfer->size <= TOW_TCP_SMALL_TRANSFER)
-        tow_list_move(&link->small, &transfer->link);
+        tow_list_move(&link->sender.small, &transfer->link);
     tow_poller_disarm(base->engine, &link->poller);
 }
 
@@ -148,14 +153,15 @@ static tow_list *next_queue(const tow_tcp_socket *socket)
     tow_tcp_link *link = socket->link;
     bool is_control = socket == &link->control;
     bool large = !tow_list_empty(&link->link.outbound) && (!is_control || link->socket_count == 1);
-    if (is_control && !tow_list_empty(&link->small) && !(large && link->small_went_last))
-        return &link->small;
+    if (is_control && !tow_list_empty(&link->sender.small) &&
+        !(large && link->sender.small_went_last))
+        return &link->sender.small;
     return large ? &link->link.outbound : NULL;
 }
 
 static void resize_chunks(tow_tcp_socket *socket, size_t size)
 {
-    socket->chunk_size = TOW_MIN(TOW_MAX(size, CHUNK_MIN), TOW_TCP_CHUNK_MAX);
+    socket->chunking.size = TOW_MIN(TOW_MAX(size, CHUNK_MIN), TOW_TCP_CHUNK_MAX);
 }
 
 /* Bytes that wait in the kernel leave the cache before they are sent. So a thread that is waiting
@@ -164,27 +170,27 @@ static void resize_chunks(tow_tcp_socket *socket, size_t size)
 static void limit_unsent(tow_tcp_socket *socket)
 {
     bool awaited = tow_engine_awaited(socket->link->link.engine);
-    size_t limit = awaited ? UNSENT_MIN : TOW_MAX(socket->chunk_size, UNSENT_MIN);
-    if (limit != socket->unsent_limit)
+    size_t limit = awaited ? UNSENT_MIN : TOW_MAX(socket->chunking.size, UNSENT_MIN);
+    if (limit != socket->chunking.unsent_limit)
         tow_tcp_limit_unsent(socket, limit);
-    socket->unsent_limit = limit;
+    socket->chunking.unsent_limit = limit;
 }
 
 static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
 {
     tow_transfer *transfer = tow_transfer_first(queue);
     tow_tcp_flow *out = &socket->out;
-    if (!socket->chunk_size)
+    if (!socket->chunking.size)
         resize_chunks(socket, TOW_TCP_SMALL_TRANSFER);
     limit_unsent(socket);
     out->transfer = transfer;
     out->offset = transfer->done;
-    out->left = TOW_MIN(transfer->size - transfer->done, socket->chunk_size);
-    socket->header = (tow_tcp_header){
+    out->left = TOW_MIN(transfer->size - transfer->done, socket->chunking.size);
+    socket->chunking.header = (tow_tcp_header){
         out->left, {.data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}}};
-    socket->header_left = sizeof socket->header;
-    socket->chunk_began_at = tow_now();
-    socket->link->small_went_last = queue == &socket->link->small;
+    socket->chunking.header_left = sizeof socket->chunking.header;
+    socket->chunking.began_at = tow_now();
+    socket->link->sender.small_went_last = queue == &socket->link->sender.small;
     transfer->requests++;
     tow_link_sent(queue, transfer, out->left);
 }
@@ -192,10 +198,10 @@ static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
 /* Chunks grow by steps, since an empty socket takes one at any rate, but shrink at once. */
 static void adapt_chunk_size(tow_tcp_socket *socket)
 {
-    uint64_t took = tow_now() - socket->chunk_began_at, size = socket->header.size;
+    uint64_t took = tow_now() - socket->chunking.began_at, size = socket->chunking.header.size;
     if (took > 4 * CHUNK_TIME)
         resize_chunks(socket, size * CHUNK_TIME / took);
-    else if (took < CHUNK_TIME / 2 && size == socket->chunk_size)
+    else if (took < CHUNK_TIME / 2 && size == socket->chunking.size)
         resize_chunks(socket, 2 * size);
 }
 
@@ -215,12 +221,13 @@ static void run_write(tow_io *io)
     tow_tcp_flow *out = &socket->out;
     struct iovec vectors[1 + TOW_TCP_VECTORS];
     vectors[0] =
-        (struct iovec){(char *)(&socket->header + 1) - socket->header_left, socket->header_left};
+        (struct iovec){(char *)(&socket->chunking.header + 1) - socket->chunking.header_left,
+                       socket->chunking.header_left};
     size_t size = out->left;
     size_t count = out->transfer ? tow_span_slice(&out->transfer->span, out->offset, &size,
                                                   vectors + 1, TOW_TCP_VECTORS)
                                  : list_zeros(&size, vectors + 1);
-    out->asked = socket->header_left + size;
+    out->asked = socket->chunking.header_left + size;
     out->result = tow_tcp_write(socket, vectors, 1 + count);
     out->error = errno;
 }
@@ -234,8 +241,8 @@ static void on_written(tow_io *io)
     if (link->link.closing)
         return;
     size_t sent = account(socket, out->result, out->error, out->asked);
-    size_t of_header = TOW_MIN(sent, socket->header_left);
-    socket->header_left -= of_header;
+    size_t of_header = TOW_MIN(sent, socket->chunking.header_left);
+    socket->chunking.header_left -= of_header;
     out->offset += sent - of_header;
     out->left -= sent - of_header;
     if (!out->left)

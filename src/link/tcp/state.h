@@ -49,24 +49,43 @@ typedef struct tow_tcp_flow {
     int error;
 } tow_tcp_flow;
 
+/* How a socket cuts its outbound transfers. It is send.c's. */
+typedef struct tow_tcp_chunking {
+    tow_tcp_header header; /* Of the chunk that is under way. */
+    size_t header_left;
+    size_t size, unsent_limit;
+    uint64_t began_at;
+} tow_tcp_chunking;
+
+/* Which frames and transfers a link sends next, and when. It is send.c's. */
+typedef struct tow_tcp_sender {
+    tow_list small; /* Like the link's `outbound`, which keeps the large transfers. */
+    bool small_went_last;
+    bool corked;    /* The link is being polled: frames wait for the end, and leave together. */
+    unsigned burst; /* Frames that were sent in quick succession since the last poll. */
+    uint64_t sent_at, corked_at;
+} tow_tcp_sender;
+
+/* It is liveness.c's. */
+typedef struct tow_tcp_health {
+    bool hurried;     /* The kernel's retransmissions are at most a second apart. */
+    bool verified;    /* TLS has given bytes since the last beat. */
+    bool in_outage;   /* Of the control socket: packets were lost, and nothing has come since. */
+    uint64_t silence; /* Of a data socket, while the control socket was heard. */
+} tow_tcp_health;
+
 typedef struct tow_tcp_socket {
     struct tow_tcp_link *link;
     tow_source source;
     uint32_t events; /* Those that the engine watches for. */
     tow_tcp_flow in, out;
-    tow_tcp_header header; /* Of the outbound chunk. */
-    size_t header_left;
-    size_t chunk_size, unsent_limit;
-    uint64_t chunk_began_at;
+    tow_tcp_chunking chunking;
+    tow_tcp_health health;
     bool send_failed; /* What the peer had sent is still to be read. */
-    /* See liveness.c. */
     bool ended;       /* A data socket that is no longer polled. */
-    bool hurried;     /* The kernel's retransmissions are at most a second apart. */
-    uint64_t silence; /* Of a data socket, while the control socket was heard. */
     /* See encrypt.c. */
     tow_tls *tls; /* NULL if the link is not encrypted. */
     bool securing;
-    bool verified; /* TLS has given bytes since the last beat. */
 } tow_tcp_socket;
 
 typedef struct tow_tcp_link {
@@ -75,15 +94,10 @@ typedef struct tow_tcp_link {
     tow_poller poller;
     tow_list polling;
     bool scanned;           /* The sockets' `ready` flags are newer than its last poll. */
-    bool in_poll;           /* Frames wait for the poll's end, and leave together. */
     bool data_sockets_busy; /* At the last poll, one was in a chunk or full. */
-    tow_list small;         /* Like `outbound`, which keeps the large transfers. */
-    bool small_went_last;
-    unsigned burst; /* Frames that were sent in quick succession since the last poll. */
-    uint64_t sent_at, corked_at;
+    tow_tcp_sender sender;
     tow_timer trim_timer, demand_timer;
     void (*on_demand)(void *user); /* NULL once it has been called. */
-    bool in_outage;                /* Packets were lost, and nothing has come since. */
     tow_tls_key key;
     bool tls_client;
     size_t socket_count;
@@ -137,15 +151,25 @@ static inline tow_transfer *tow_tcp_leave_transfer(tow_tcp_flow *flow)
 
 /* liveness.c */
 uint64_t tow_tcp_on_beat(tow_link *link, uint64_t beat, uint64_t timeout);
+void tow_tcp_note_verified(tow_tcp_socket *socket); /* TLS has given bytes. */
 void tow_tcp_end_data_socket(tow_tcp_socket *socket);
 
 /* send.c */
+void tow_tcp_sender_init(tow_tcp_sender *sender);
 bool tow_tcp_send(tow_link *link, const tow_frame *frame, const tow_span *payload);
 void tow_tcp_deliver(tow_link *link, tow_transfer *transfer);
 void tow_tcp_flush(tow_tcp_socket *socket);
 unsigned tow_tcp_send_poll(tow_tcp_socket *socket);
 bool tow_tcp_has_output(const tow_tcp_socket *socket);
 bool tow_tcp_has_room(const tow_tcp_link *link);
+
+/* A poll corks the link while it calls up. That also ends a burst. */
+static inline void tow_tcp_cork(tow_tcp_sender *sender, bool corked)
+{
+    sender->corked = corked;
+    if (corked)
+        sender->burst = 0;
+}
 
 /* receive.c */
 unsigned tow_tcp_receive_poll(tow_tcp_socket *socket);

@@ -78,12 +78,11 @@ static unsigned poll_link(tow_poller *poller)
     tow_tcp_link *link = TOW_CONTAINER_OF(poller, tow_tcp_link, poller);
     tow_link *base = &link->link;
     unsigned found = TOW_IDLE;
-    link->burst = 0;
     if (tow_link_usable(base) && !tow_engine_satisfied(base->engine)) {
         tow_tcp_flush(&link->control);
         learn_readiness(link);
     }
-    link->in_poll = true;
+    tow_tcp_cork(&link->sender, true);
     for (size_t i = 0; i < link->socket_count; i++)
         found |= link->sockets[i]->ended ? TOW_IDLE : tow_tcp_receive_poll(link->sockets[i]);
     if (base->wants_room && tow_tcp_has_room(link) && tow_link_usable(base)) {
@@ -91,7 +90,8 @@ static unsigned poll_link(tow_poller *poller)
         base->events->room(base->user);
         found |= TOW_WORKED;
     }
-    link->in_poll = link->data_sockets_busy = false;
+    tow_tcp_cork(&link->sender, false);
+    link->data_sockets_busy = false;
     for (size_t i = 0; i < link->socket_count && tow_link_usable(base); i++) {
         tow_tcp_socket *socket = link->sockets[i];
         found |= tow_tcp_send_poll(socket);
@@ -269,7 +269,7 @@ tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, double bandwidth
     link->tcp = tcp;
     link->poller = (tow_poller){.poll = poll_link, .arm = arm, .disarm = disarm};
     tow_list_init(&link->polling);
-    tow_list_init(&link->small);
+    tow_tcp_sender_init(&link->sender);
     base->payload_max = TOW_TCP_PAYLOAD_MAX;
     /* The order of magnitude on loopback, and on a data centre's Ethernet. */
     bool loopback = !strcmp(interface, "lo");
