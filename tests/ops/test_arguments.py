@@ -48,7 +48,7 @@ WRONG = [
     ("node.connect(listener.address.encode())", ValueError, "address"),
     ("node.listen(7000)", TypeError, "host:port"),
     ("node.listen('127.0.0.1:http?')", ValueError, "port"),
-    ("op.wait(1)", TypeError, "no arguments"),
+    ("op.wait(-1)", ValueError, "0 or more seconds"),
     ("op.on_done(None)", TypeError, "needs a function"),
     ("op.add_done_callback(print, context={})", TypeError, "Context"),
     ("gather(op)", TypeError, r"gather\(\[a, b\]\)"),
