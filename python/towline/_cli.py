@@ -15,7 +15,7 @@ import towline
 
 COMMANDS = {
     "bench": ("towline._bench.command", "measure latency and speed between two processes"),
-    "compat": ("towline.compat._command", "run a Starway, UCX-Py, DLSlime or xoscar program"),
+    "compat": ("towline.compat._command", "run a NIXL, Starway, UCX-Py, DLSlime or xoscar program"),
     "doctor": ("towline._doctor", "say what works here, what is in the way and how to cure it"),
     "members": ("towline._stores.members_command", "list who has joined a store"),
     "run": ("towline._launch.command", "start the ranks of a group on this host"),

@@ -1,4 +1,4 @@
-"""These tests import `starway`, `ucp` and `xoscar` by those names, as programs do.
+"""These tests import `nixl`, `starway`, `ucp` and `xoscar` by those names, as programs do.
 
 They get towline's layers, as under `towline compat`. `make test-peers` sets REAL_LIBRARY, and runs
 them where the real library is installed, but for those marked `ours`.
@@ -7,6 +7,7 @@ A test may be `async def`: it then runs in an event loop of its own.
 """
 
 import asyncio
+import atexit
 import importlib
 import inspect
 import os
@@ -30,6 +31,11 @@ def pytest_configure(config):
 def pytest_collection_finish():
     if REAL_LIBRARY and importlib.import_module(REAL_LIBRARY).__name__ != REAL_LIBRARY:
         raise pytest.UsageError(f"`import {REAL_LIBRARY}` does not give the real library")
+
+
+def pytest_sessionfinish(exitstatus):
+    if REAL_LIBRARY == "nixl":  # The wheel's copy of libnl crashes in its destructor.
+        atexit.register(lambda: (sys.stdout.flush(), os._exit(exitstatus)))
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -32,7 +32,7 @@ import towline
 from harness import LARGE, MiB, eventually, pattern, small_and_large
 from towline import actors
 from towline._bench.cuda import call
-from towline.compat import dlslime, starway, ucp, xoscar
+from towline.compat import dlslime, nixl, starway, ucp, xoscar
 from towline.compat.ucp._libs import ucx_api
 from towline.compat.xoscar import collective
 from towline.compat.xoscar.collective import xoscar_pygloo as gloo
@@ -376,3 +376,49 @@ def test_bench_without_a_gpu_says_so(monkeypatch):
     monkeypatch.setenv("STAND_IN_LACKS", "gpu")
     run = bench("pingpong")
     assert run.returncode == 1 and "finds no GPU" in run.stderr and "Traceback" not in run.stderr
+
+
+def nixl_run(agent, handle):
+    agent.transfer(handle)
+    eventually(lambda: agent.check_xfer_state(handle) == "DONE", 60)
+
+
+@pytest.mark.parametrize("link", ["ipc", "tcp"], indirect=True)
+@pytest.mark.parametrize(
+    "devices", [[None] * 4, [0] * 4, pytest.param([0, 1, 1, 0], marks=stand_in)], ids=str
+)
+def test_nixl_moves_blocks_of_many_gpu_registrations_with_one_notification(link, spawn, devices):
+    size = MiB // 4
+
+    def own(parent):
+        layers = [on_gpu(pattern(2 * size, number)) for number in range(4)]
+        owner = nixl.nixl_agent("owner")
+        descs = owner.register_memory([(one.address, 2 * size, 0, "") for one in layers], "VRAM")
+        parent.tell((owner.get_agent_metadata(), [one.address for one in layers]))
+        eventually(lambda: owner.check_remote_xfer_done("agent", b"WRITE"), 60)
+        assert owner.update_notifs() == {"agent": [b"READ"]}
+        for number, layer in enumerate(layers):
+            assert holds(layer, np.tile(pattern(2 * size, number)[size:], 2))
+        parent.hear()
+        owner.deregister_memory(descs)
+
+    owner, agent = spawn(own), nixl.nixl_agent("agent")
+    metadata, addresses = owner.hear()
+    mine = [zeros(size) if device is None else on_gpu(zeros(size), device) for device in devices]
+    places = [
+        (one.ctypes.data, size, 0) if device is None else (one.address, size, device)
+        for one, device in zip(mine, devices, strict=True)
+    ]
+    descs = agent.register_memory(np.array(places), "DRAM" if devices[0] is None else "VRAM")
+    agent.add_remote_agent(metadata)
+    local = agent.prep_xfer_dlist("", descs.trim())
+    runs = np.array([(address, size, 0, size, 2) for address in addresses])
+    remote = agent.prep_xfer_dlist("owner", runs, "VRAM")
+    order = np.array([2, 0, 3, 1])
+    nixl_run(agent, agent.make_prepped_xfer("READ", local, order, remote, 2 * order + 1, "READ"))
+    for number, one in enumerate(mine):
+        assert holds(one, pattern(2 * size, number)[size:])
+    nixl_run(agent, agent.make_prepped_xfer("WRITE", local, order, remote, 2 * order, "WRITE"))
+    agent.deregister_memory(descs)
+    owner.tell()
+    owner.join()

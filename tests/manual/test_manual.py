@@ -46,7 +46,7 @@ def script_of(block, folder):
     (folder / "program.py").write_text(block.code)
     if re.search(r"from_env\(|init_process_group\(", block.code):
         return "towline run -n 2 -- python program.py"
-    if re.search(r"^(from|import) (starway|ucp|dlslime|xoscar)\b", block.code, re.MULTILINE):
+    if re.search(r"^(from|import) (nixl|starway|ucp|dlslime|xoscar)\b", block.code, re.MULTILINE):
         return "towline compat -- python program.py"
     return "python program.py"
 
