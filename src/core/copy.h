@@ -66,4 +66,7 @@ static inline void tow_copy_bytes(char *to, const char *from, size_t size)
 void tow_copy_past_cache(char *to, const char *from, size_t size);
 void tow_copy_fence(void);
 
+/* The same, for a source that is not in the cache either. */
+void tow_copy_large(char *to, const char *from, size_t size);
+
 #endif

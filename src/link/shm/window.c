@@ -26,6 +26,9 @@ enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
 /* The kernel pins pages block by block. For many small blocks, the owner packs them faster. */
 enum { FEW_BLOCKS = 64, BLOCK_MIN = 4096 };
 
+/* Large blocks of a large batch are written past the cache, which they would not stay in anyway. */
+enum { LARGE_BATCH = 8 << 20, LARGE_BLOCK = 128 << 10 };
+
 enum { SORTED_AT_ONCE = 4096, SMALL_READ = 16 << 10 };
 
 /* A key is an index into `region_epochs`, and then one of these for each piece of the region. */
@@ -200,16 +203,22 @@ static size_t copy_mapped(const shm_window *window, tow_batch *batch)
 {
     bool plain = !window->span.pieces && !batch->local.pieces;
     size_t done = plain ? copy_plainly(batch->local.data, window->span.data, batch) : 0;
+    bool large = batch->size >= LARGE_BATCH;
     while (batch->at < batch->count && done < STEP_BYTES) {
         const tow_block *block = &batch->blocks[batch->at];
         size_t length = TOW_MIN(block->length, STEP_BYTES);
         struct iovec from, to;
         tow_span_slice(&window->span, block->remote_offset, &length, &from, 1);
         tow_span_slice(&batch->local, block->local_offset, &length, &to, 1);
-        tow_copy_bytes(to.iov_base, from.iov_base, length);
+        if (large && length >= LARGE_BLOCK)
+            tow_copy_large(to.iov_base, from.iov_base, length);
+        else
+            tow_copy_bytes(to.iov_base, from.iov_base, length);
         tow_batch_advance(batch, length);
         done += length;
     }
+    if (large)
+        tow_copy_fence();
     return done;
 }
 
