@@ -47,6 +47,10 @@ target_compile_definitions(towline_objects PRIVATE _GNU_SOURCE)
 target_compile_options(towline_objects PRIVATE -fno-semantic-interposition)
 target_include_directories(towline_objects PRIVATE include src)
 
+# These loops are written for the compiler to vectorise, which it does only at this level.
+file(GLOB array_sources src/array/*.c)
+set_source_files_properties(${array_sources} PROPERTIES COMPILE_OPTIONS -O3)
+
 # pip puts UCX's headers in a new place for each build, which would keep ccache from every file.
 if(UCX_INCLUDE_DIR AND NOT UCX_INCLUDE_DIR IN_LIST CMAKE_C_IMPLICIT_INCLUDE_DIRECTORIES)
     list(FILTER sources INCLUDE REGEX "/src/link/ucx/")

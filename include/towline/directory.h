@@ -36,6 +36,10 @@ TOW_API tow_status tow_node_join(tow_node *node, tow_store *store, const tow_joi
 
 TOW_API const char *tow_directory_name(const tow_directory *directory);
 
+/* Gives a reference to the store that it joined, such as for joining another scope there. Fails
+ * with TOW_CLOSED. */
+TOW_API tow_status tow_directory_store(tow_directory *directory, tow_store **store);
+
 /* Replaces this member's metadata. If the store fails the call, that is done once it is back. */
 TOW_API tow_status tow_directory_update(tow_directory *directory, tow_bytes metadata);
 

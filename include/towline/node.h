@@ -89,6 +89,15 @@ TOW_API tow_status tow_node_accept(tow_node *node, const tow_op_options *options
  * given to tow_op_resolve(). */
 TOW_API tow_status tow_node_promise(tow_node *node, const tow_op_options *options, tow_op **op);
 
+/* Gives an op for work that the program does itself, like MPI's generalized request. Only
+ * tow_op_complete() ends it, also past the node's close. Errors call it by `name`.
+ *
+ * A cancel or a timeout of `*op` ends `*stopping` with TOW_OK, which asks the program to stop that
+ * work. So does tow_op_complete(). The caller releases both. */
+TOW_API tow_status tow_node_custom_op(tow_node *node, const char *name,
+                                      const tow_op_options *options, tow_op **op,
+                                      tow_op **stopping);
+
 /* The node's peer_timeout in seconds, from its options, the environment or the default. */
 TOW_API double tow_node_peer_timeout(const tow_node *node);
 

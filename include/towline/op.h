@@ -86,6 +86,11 @@ TOW_API size_t tow_op_first_index(const tow_op *op);
  * Fails with TOW_INVALID, also if `op` has ended or was resolved already. `target` then runs on. */
 TOW_API tow_status tow_op_resolve(tow_op *op, tow_op *target);
 
+/* Ends an op from tow_node_custom_op() with `result`, and if that is a failure, with the text
+ * `error`. After a timeout, TOW_CANCELLED becomes TOW_TIMEOUT.
+ * Fails with TOW_INVALID, also if the op has ended. */
+TOW_API tow_status tow_op_complete(tow_op *op, tow_status result, const char *error);
+
 /* The peer that a connect or accept gave, or that a receive's message came from; otherwise NULL.
  * Borrowed from the op: keep it with tow_peer_retain(). */
 TOW_API tow_peer *tow_op_peer(const tow_op *op);

@@ -18,6 +18,7 @@
 #ifndef TOWLINE_TOWLINE_H
 #define TOWLINE_TOWLINE_H
 
+#include <towline/array.h>
 #include <towline/base.h>
 #include <towline/call.h>
 #include <towline/cuda.h>

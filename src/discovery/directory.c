@@ -264,8 +264,7 @@ const char *tow_directory_name(const tow_directory *directory)
     return directory->self.name;
 }
 
-/* Gives a reference to the store for a blocking call, unless the directory is closed. */
-static tow_status store_of(tow_directory *directory, tow_store **store)
+tow_status tow_directory_store(tow_directory *directory, tow_store **store)
 {
     tow_status status = tow_engine_enter(directory->engine);
     if (status != TOW_OK)
@@ -281,7 +280,7 @@ static tow_status store_of(tow_directory *directory, tow_store **store)
 tow_status tow_directory_update(tow_directory *directory, tow_bytes metadata)
 {
     tow_store *store = NULL;
-    tow_status status = store_of(directory, &store);
+    tow_status status = tow_directory_store(directory, &store);
     if (status == TOW_OK)
         status = tow_lease_update(&directory->lease, store, metadata);
     tow_store_release(store);
@@ -291,7 +290,7 @@ tow_status tow_directory_update(tow_directory *directory, tow_bytes metadata)
 tow_status tow_directory_members(tow_directory *directory, tow_member ***members)
 {
     tow_store *store = NULL;
-    tow_status status = store_of(directory, &store);
+    tow_status status = tow_directory_store(directory, &store);
     if (status == TOW_OK)
         status = tow_store_members(store, directory->self.scope, members);
     tow_store_release(store);
@@ -301,7 +300,7 @@ tow_status tow_directory_members(tow_directory *directory, tow_member ***members
 static tow_status add_watch(tow_directory *directory, bool updates, tow_changes **changes)
 {
     tow_store *store = NULL;
-    tow_status status = store_of(directory, &store);
+    tow_status status = tow_directory_store(directory, &store);
     if (status == TOW_OK)
         status = tow_watches_add(&directory->watches, store, updates, changes);
     tow_store_release(store);

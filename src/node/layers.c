@@ -1,5 +1,6 @@
 /* The public calls that a node passes down to its layers, which do not know of nodes. */
 #include "collective/group.h"
+#include "core/custom_op.h"
 #include "core/promise.h"
 #include "discovery/directory.h"
 #include "node/node.h"
@@ -74,6 +75,18 @@ tow_status tow_node_promise(tow_node *node, const tow_op_options *options, tow_o
     if (status != TOW_OK)
         return status;
     return tow_op_leave(&node->engine, tow_promise_begin(&node->engine, &settings), op);
+}
+
+tow_status tow_node_custom_op(tow_node *node, const char *name, const tow_op_options *options,
+                              tow_op **op, tow_op **stopping)
+{
+    tow_op_settings settings;
+    tow_engine *engine = &node->engine;
+    tow_status status = name ? tow_op_enter(engine, options, &settings)
+                             : tow_fail(TOW_INVALID, "a custom op needs a name, not NULL");
+    if (status != TOW_OK)
+        return status;
+    return tow_op_leave(engine, tow_custom_op_begin(engine, name, &settings, stopping), op);
 }
 
 tow_status tow_node_recv(tow_node *node, const tow_buffer *parts, size_t count, uint64_t tag,

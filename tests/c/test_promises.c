@@ -1,4 +1,4 @@
-/* Ops that stand for others. */
+/* Ops that stand for others, and for work of the program. */
 #include "nodes.h"
 
 static tow_op *start_promise(tow_node *node, const tow_op_options *options)
@@ -48,4 +48,29 @@ TEST(stopping_a_promise_cancels_its_target_and_refuses_a_later_one)
     tow_op_release(foreign);
     tow_node_destroy(node);
     tow_node_destroy(other);
+}
+
+TEST(a_custom_op_ends_only_when_it_is_completed_also_after_a_timeout_or_a_close)
+{
+    tow_node *node = make_node();
+    tow_op *late, *late_stopping, *failed, *failed_stopping, *done, *done_stopping;
+    CHECK_OK(tow_node_custom_op(node, "sorting", within(0), &late, &late_stopping));
+    CHECK_OK(tow_node_custom_op(node, "sorting", NULL, &failed, &failed_stopping));
+    CHECK_OK(tow_node_custom_op(node, "sorting", NULL, &done, &done_stopping));
+    FINISH(late_stopping, TOW_OK);
+    CHECK_EQUAL(tow_op_poll(late), TOW_PENDING);
+    CHECK_OK(tow_op_complete(late, TOW_CANCELLED, NULL));
+    CHECK_MENTIONS(tow_op_error(late), "the sorting did not end");
+    FINISH(late, TOW_TIMEOUT);
+    CHECK_FAILS(tow_op_complete(failed_stopping, TOW_OK, NULL), TOW_INVALID);
+    CHECK_OK(tow_op_complete(failed, TOW_MISMATCH, "100% wrong"));
+    CHECK_FAILS(tow_op_complete(failed, TOW_OK, NULL), TOW_INVALID);
+    CHECK_TEXT(tow_op_error(failed), "100% wrong");
+    FINISH(failed, TOW_MISMATCH);
+    FINISH(failed_stopping, TOW_OK);
+    tow_node_destroy(node);
+    CHECK_EQUAL(tow_op_status(done_stopping), TOW_PENDING);
+    CHECK_OK(tow_op_complete(done, TOW_OK, NULL));
+    FINISH(done, TOW_OK);
+    FINISH(done_stopping, TOW_OK);
 }

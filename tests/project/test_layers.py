@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 # From the bottom.
-LAYERS = "core gpu link peer bulk message rpc region store discovery collective node doctor"
+LAYERS = "core array gpu link peer bulk message rpc region store discovery collective node doctor"
 HEIGHTS = {layer: height for height, layer in enumerate(LAYERS.split())}
 
 COMMENT_OR_STRING = re.compile(r'/\*.*?\*/|"(\\.|[^"\\\n])*"', re.DOTALL)

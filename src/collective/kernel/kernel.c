@@ -1,11 +1,8 @@
 /* Picks a kernel by processor, type and operator. */
 #include "collective/kernel/kernel.h"
 
+#include "core/float_mode.h"
 #include "core/status.h"
-
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
 
 size_t tow_kernels_list(const tow_kernels *sets[TOW_KERNEL_SETS])
 {
@@ -63,33 +60,6 @@ tow_status tow_operator_check(tow_type type, tow_operator how)
     return TOW_OK;
 }
 
-/* A thread may flush denormals or round otherwise, as torch.set_flush_denormal() makes it do. The
- * result must not depend on which thread drives. */
-#if defined(__x86_64__)
-enum { USUAL_MODE = 0x1f80, MODE_BITS = 0xffc0 };
-#define GET_MODE() _mm_getcsr()
-#define SET_MODE(mode) _mm_setcsr(mode)
-#elif defined(__aarch64__)
-enum { USUAL_MODE = 0, MODE_BITS = 0x7c80000 };
-#define GET_MODE()                                                                                 \
-    __extension__({                                                                                \
-        uint64_t mode_;                                                                            \
-        __asm__ volatile("mrs %0, fpcr" : "=r"(mode_));                                            \
-        (unsigned)mode_;                                                                           \
-    })
-#define SET_MODE(mode) __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)(mode)) : "memory")
-#else
-enum { USUAL_MODE = 0, MODE_BITS = 0 };
-#define GET_MODE() 0
-#define SET_MODE(mode) (void)(mode)
-#endif
-
-static void change_mode(unsigned theirs, unsigned mode)
-{
-    if ((theirs & MODE_BITS) != USUAL_MODE)
-        SET_MODE(mode);
-}
-
 static tow_combiner *combiner(const tow_kernels *kernels, tow_type type, tow_operator how)
 {
     bool compares = how == TOW_MINIMUM || how == TOW_MAXIMUM;
@@ -106,13 +76,12 @@ void tow_combine(const tow_arithmetic *arithmetic, char *out, const char *a, con
                  size_t size)
 {
     tow_combiner *quick = combiner(arithmetic->kernels, arithmetic->type, arithmetic->how);
-    unsigned mode = GET_MODE();
-    change_mode(mode, USUAL_MODE);
+    unsigned mode = tow_float_mode_reset();
     size_t done = quick ? quick(out, a, b, size) : 0;
     if (done < size)
         combiner(&tow_scalar_kernels, arithmetic->type, arithmetic->how)(out + done, a + done,
                                                                          b + done, size - done);
-    change_mode(mode, mode);
+    tow_float_mode_restore(mode);
 }
 
 tow_type tow_wide_type(tow_type type)
@@ -131,12 +100,11 @@ void tow_widen(const tow_arithmetic *arithmetic, char *wide, const char *data, s
 {
     tow_type type = arithmetic->type;
     tow_widener *quick = arithmetic->kernels->widen[type];
-    unsigned mode = GET_MODE();
-    change_mode(mode, USUAL_MODE);
+    unsigned mode = tow_float_mode_reset();
     size_t done = quick ? quick(wide, data, size) : 0;
     tow_scalar_kernels.widen[type](wide + done / tow_type_size(type) * tow_wide_size(type),
                                    data + done, size - done);
-    change_mode(mode, mode);
+    tow_float_mode_restore(mode);
 }
 
 void tow_narrow(const tow_arithmetic *arithmetic, char *data, const char *wide, size_t size,
@@ -144,12 +112,11 @@ void tow_narrow(const tow_arithmetic *arithmetic, char *data, const char *wide, 
 {
     tow_type type = arithmetic->type;
     tow_narrower *quick = arithmetic->kernels->narrow[type];
-    unsigned mode = GET_MODE();
-    change_mode(mode, USUAL_MODE);
+    unsigned mode = tow_float_mode_reset();
     size_t done = quick ? quick(data, wide, size, divisor) : 0;
     tow_scalar_kernels.narrow[type](
         data + done, wide + done / tow_type_size(type) * tow_wide_size(type), size - done, divisor);
-    change_mode(mode, mode);
+    tow_float_mode_restore(mode);
 }
 
 bool tow_has_large(const tow_arithmetic *arithmetic, const char *data, size_t size)
@@ -163,10 +130,9 @@ bool tow_has_large(const tow_arithmetic *arithmetic, const char *data, size_t si
 void tow_divide(const tow_arithmetic *arithmetic, char *data, size_t size, int divisor)
 {
     tow_divider *quick = arithmetic->kernels->divide[arithmetic->type];
-    unsigned mode = GET_MODE();
-    change_mode(mode, USUAL_MODE);
+    unsigned mode = tow_float_mode_reset();
     size_t done = quick ? quick(data, size, divisor) : 0;
     if (done < size)
         tow_scalar_kernels.divide[arithmetic->type](data + done, size - done, divisor);
-    change_mode(mode, mode);
+    tow_float_mode_restore(mode);
 }
