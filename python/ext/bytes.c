@@ -74,6 +74,17 @@ static PyObject *fetch(Bytes *self, PyObject *args)
     return bytes_from_gpu(cut(self, start, size));
 }
 
+static PyObject *fetch_into(Bytes *self, PyObject *args)
+{
+    Py_ssize_t start;
+    Py_buffer into;
+    if (!PyArg_ParseTuple(args, "nw*", &start, &into))
+        return NULL;
+    int outcome = copy(cut(self, start, into.len), into.buf, false);
+    PyBuffer_Release(&into);
+    return outcome < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *store(Bytes *self, PyObject *args)
 {
     Py_ssize_t start;
@@ -109,6 +120,7 @@ static PyObject *get_on_gpu(Bytes *self, void *closure UNUSED)
 
 static PyMethodDef methods[] = {
     {"fetch", METHOD(fetch), METH_VARARGS, "fetch($self, start, size, /)\n--\n\n"},
+    {"fetch_into", METHOD(fetch_into), METH_VARARGS, "fetch_into($self, start, into, /)\n--\n\n"},
     {"store", METHOD(store), METH_VARARGS, "store($self, start, data, /)\n--\n\n"},
     {0},
 };

@@ -64,6 +64,7 @@ int calls_init(PyObject *module);
 int groups_init(PyObject *module);
 int regions_init(PyObject *module);
 int stores_init(PyObject *module);
+int weights_init(PyObject *module);
 
 /* arguments.c */
 

@@ -128,8 +128,8 @@ static int add_types(PyObject *module)
     for (PyTypeObject **type = shown; *type; type++)
         if (PyModule_AddType(module, *type) < 0)
             return -1;
-    int (*const folders[])(PyObject *) = {regions_init, stores_init, groups_init, calls_init,
-                                          storage_init};
+    int (*const folders[])(PyObject *) = {regions_init, stores_init,  groups_init,
+                                          calls_init,   storage_init, weights_init};
     for (size_t i = 0; i < sizeof folders / sizeof *folders; i++)
         if (folders[i](module) < 0)
             return -1;

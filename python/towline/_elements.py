@@ -25,7 +25,7 @@ def element_of(buffer: Any) -> tuple[str, int]:
     """
     _refuse_extras(type(buffer))
     if (dtype := getattr(buffer, "dtype", None)) is not None:
-        return _name_of(dtype), getattr(dtype, "itemsize", 1)
+        return name_of(dtype), getattr(dtype, "itemsize", 1)
     if (interface := getattr(buffer, "__cuda_array_interface__", None)) is not None:
         import numpy
 
@@ -51,14 +51,14 @@ def _refuse_extras(kind: type) -> None:
             )
 
 
-def _name_of(dtype: Any) -> str:
+def name_of(dtype: Any) -> str:
     """NumPy prints equal structured types in several ways, so their fields are listed here."""
     if subarray := getattr(dtype, "subdtype", None):
-        return f"{_name_of(subarray[0])}{list(subarray[1])}"
+        return f"{name_of(subarray[0])}{list(subarray[1])}"
     if not (names := getattr(dtype, "names", None)):
         return str(dtype).removeprefix("torch.")
     places = [(name, *dtype.fields[name][:2]) for name in names]
-    fields = ", ".join(f"{name!r}: {_name_of(field)} at {at}" for name, field, at in places)
+    fields = ", ".join(f"{name!r}: {name_of(field)} at {at}" for name, field, at in places)
     return f"{{{fields}}} of {dtype.itemsize} bytes"
 
 

@@ -14,7 +14,7 @@ def level() -> int:
     return min(logging.getLogger("towline").getEffectiveLevel(), _WARNING)
 
 
-def emit(level: int, text: str, error: BaseException | None) -> None:
+def emit(level: int, text: str, error: BaseException | None = None) -> None:
     if level < _ERROR and "logging" not in sys.modules:
         return
     import logging

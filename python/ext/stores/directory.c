@@ -122,6 +122,18 @@ static PyObject *directory_name(Directory *self, PyObject *unused UNUSED)
     return text_or_none(tow_directory_name(self->directory));
 }
 
+static PyObject *directory_node(Directory *self, PyObject *unused UNUSED)
+{
+    return Py_NewRef(self->node);
+}
+
+static PyObject *directory_store(Directory *self, PyObject *unused UNUSED)
+{
+    tow_store *store;
+    tow_status status = tow_directory_store(self->directory, &store);
+    return status == TOW_OK ? store_wrap(store) : raise_status(status);
+}
+
 static void directory_dealloc(Directory *self)
 {
     tow_directory_release(self->directory);
@@ -209,6 +221,8 @@ PyMethodDef directory_functions[] = {
 
 static PyMethodDef directory_methods[] = {
     {"name", METHOD(directory_name), METH_NOARGS, "name($self, /)\n--\n\n"},
+    {"node", METHOD(directory_node), METH_NOARGS, "node($self, /)\n--\n\n"},
+    {"store", METHOD(directory_store), METH_NOARGS, "store($self, /)\n--\n\n"},
     {"members", METHOD(directory_members), METH_NOARGS, "members($self, /)\n--\n\n"},
     {"update", METHOD(directory_update), METH_O, "update($self, metadata, /)\n--\n\n"},
     {"connect", METHOD(directory_connect), METH_VARARGS,

@@ -6,7 +6,7 @@ typedef struct Store {
     tow_store *store;
 } Store;
 
-static PyObject *wrap(tow_store *store)
+PyObject *store_wrap(tow_store *store)
 {
     Store *self = PyObject_New(Store, &StoreType);
     if (self)
@@ -203,7 +203,7 @@ static PyObject *store_prefixed(Store *self, PyObject *argument)
     if (!PyArg_Parse(argument, "s", &prefix))
         return NULL;
     tow_status status = tow_store_prefixed(self->store, prefix, &part);
-    return status == TOW_OK ? wrap(part) : raise_status(status);
+    return status == TOW_OK ? store_wrap(part) : raise_status(status);
 }
 
 static PyObject *store_close(Store *self, PyObject *unused UNUSED)
@@ -231,7 +231,7 @@ static PyObject *start(PyObject *args,
     log_follow_level();
     store_call_begin(&call);
     tow_status status = how(where, &options, &store);
-    return store_call_end(&call, status) < 0 ? NULL : wrap(store);
+    return store_call_end(&call, status) < 0 ? NULL : store_wrap(store);
 }
 
 static PyObject *open_store(PyObject *module UNUSED, PyObject *args)
@@ -248,7 +248,7 @@ static PyObject *bridge_store(PyObject *module UNUSED, PyObject *adapter)
 {
     tow_store *store;
     tow_status status = bridge_create(adapter, &store);
-    return status == TOW_OK ? wrap(store) : raise_status(status);
+    return status == TOW_OK ? store_wrap(store) : raise_status(status);
 }
 
 PyMethodDef store_functions[] = {

@@ -43,6 +43,9 @@ void bridge_after_fork(void);
 extern PyTypeObject StoreType, DirectoryType, ChangesType;
 extern PyMethodDef store_functions[], directory_functions[], join_methods[];
 
+/* Takes over the reference to `store`, even if it fails. */
+PyObject *store_wrap(tow_store *store);
+
 typedef struct Batch {
     size_t count;
     const char *const *keys;

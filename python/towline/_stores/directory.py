@@ -71,8 +71,8 @@ class Directory:
 
     __module__ = "towline"
 
-    def __init__(self, handle: _core._Directory) -> None:
-        self._handle = handle
+    def __init__(self, handle: _core._Directory, scope: str, lease: float) -> None:
+        self._handle, self._scope, self._lease = handle, scope, lease
 
     def __repr__(self) -> str:
         return f"<towline.Directory of {self.name!r}>"
@@ -149,7 +149,7 @@ def join(
     if isinstance(store, str | os.PathLike):
         url = url_of(store)
         store = open_store(url) if is_redis(url) else os.fsencode(url)
-    return Directory(_core._join(node, store, *details))
+    return Directory(_core._join(node, store, *details), scope, float(lease))
 
 
 def member_of(name: str, metadata: bytes, topology: str) -> Member:
