@@ -3,7 +3,7 @@
 `make test-engines` runs each engine's tests in an environment of its own. An engine has:
 
 requirements-NAME*.txt  every package that it needs besides torch, since pip adds no dependencies
-test_NAME.py            its tests
+test_NAME*.py           its tests
 """
 
 import os
@@ -20,7 +20,7 @@ def pytest_configure():
 
 
 def pytest_ignore_collect(collection_path):
-    if collection_path.match("test_*.py") and collection_path.name != f"test_{ENGINE}.py":
+    if collection_path.match("test_*.py") and not collection_path.match(f"test_{ENGINE}*.py"):
         return True
     return None
 
