@@ -90,8 +90,8 @@ def measure_row(row: str, args: argparse.Namespace, setting: Setting) -> list[Ou
         for contender in (line.ours, *(() if args.towline_only else line.peers))
     ]
     with contextlib.ExitStack() as stack:
-        if any(contender.route == "tcp" for contender in contenders):
-            hosts = stack.enter_context(open_hosts(setting.congestion_control))
+        if ranks := [contender.job.ranks for contender in contenders if contender.route == "tcp"]:
+            hosts = stack.enter_context(open_hosts(setting.congestion_control, max(2, *ranks)))
             setting = dataclasses.replace(setting, hosts=hosts)
         rounds = run_rounds(contenders, args.rounds, setting)
     outcomes = [Outcome.of(line, rounds) for line in lines]

@@ -22,7 +22,7 @@ from comparison.hosts import DEVICE
 from comparison.processes import Crew, Failed, free_port, open_crew
 from comparison.setting import Setting, ucx_wheel
 
-# By metric: "seconds" (of one message), "cpu_share", "peer_bytes", "time_share".
+# By metric: "seconds" (of one message), "cpu_share", "peer_bytes", "time_share", "byte_share".
 Figures = dict[str, float]
 
 Route = Literal["default", "tcp", "no single copy"]
@@ -271,6 +271,13 @@ class Gloo(PythonContender):
     def environment(self) -> dict[str, str]:
         device = DEVICE if self.route == "tcp" else "lo"
         return {"BENCH_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": device, "OMP_NUM_THREADS": "1"}
+
+
+class Safetensors(PythonContender):
+    library = "safetensors"
+
+    def environment(self) -> dict[str, str]:
+        return {"OMP_NUM_THREADS": "1"}
 
 
 class TowlineBackend(PythonContender):

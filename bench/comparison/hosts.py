@@ -1,4 +1,4 @@
-"""The two hosts of the TCP rows: network namespaces that a veth pair joins."""
+"""The hosts of the TCP rows: network namespaces. A veth pair joins two, and a bridge more."""
 
 import contextlib
 import subprocess
@@ -38,13 +38,24 @@ def open_host(address: str) -> Iterator[Host]:
 
 
 @contextlib.contextmanager
-def open_hosts(congestion_control: str) -> Iterator[tuple[Host, Host]]:
+def open_hosts(congestion_control: str, count: int) -> Iterator[tuple[Host, ...]]:
     """The routes lock the congestion control, so no library can choose another for its sockets."""
-    with open_host("10.9.0.1") as first, open_host("10.9.0.2") as second:
-        first.run(f"ip link add {DEVICE} type veth peer name {DEVICE} netns {second.pid}")
-        for host in first, second:
+    with contextlib.ExitStack() as stack:
+        hosts = tuple(stack.enter_context(open_host(f"10.9.0.{n + 1}")) for n in range(count))
+        if count == 2:
+            hosts[0].run(f"ip link add {DEVICE} type veth peer name {DEVICE} netns {hosts[1].pid}")
+        else:
+            join_by_bridge(stack.enter_context(open_host("")), hosts)
+        for host in hosts:
             host.run(f"ip link set {DEVICE} addrgenmode none")  # No IPv6 address.
             host.run(f"ip address add {host.address}/24 dev {DEVICE} noprefixroute")
             host.run(f"ip link set {DEVICE} up")
             host.run(f"ip route add 10.9.0.0/24 dev {DEVICE} congctl lock {congestion_control}")
-        yield first, second
+        yield hosts
+
+
+def join_by_bridge(switch: Host, hosts: tuple[Host, ...]) -> None:
+    switch.run("ip link add name bridge0 up type bridge")
+    for number, host in enumerate(hosts):
+        switch.run(f"ip link add port{number} type veth peer name {DEVICE} netns {host.pid}")
+        switch.run(f"ip link set port{number} master bridge0 up")

@@ -23,7 +23,7 @@ class Line:
     peers: tuple[Contender, ...]
     target: float | None
     goal: float | None = None
-    metric: Literal["seconds", "cpu_share", "peer_bytes", "time_share"] = "seconds"
+    metric: Literal["seconds", "cpu_share", "peer_bytes", "time_share", "byte_share"] = "seconds"
 
 
 def blocking(job: Job) -> Job:

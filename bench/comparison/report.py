@@ -52,6 +52,8 @@ def figure(line: Line, values: list[float]) -> str:
     value, job = statistics.median(values), line.ours.job
     if line.metric in ("cpu_share", "time_share"):
         return f"{value:.3%}"
+    if line.metric == "byte_share":
+        return f"{value:.3f}"
     if line.metric == "peer_bytes":
         return f"{value / KIB:.0f} KiB"
     if job.work in ("stream", "read", "write") or job.area == "gpu":

@@ -28,6 +28,7 @@ WORKS = {
     "gpu": ("within", "upload", "download", "blocks"),
     "actors": ("call", "calls", "hand"),
     "engines": ("transpose", "swap", "weights"),
+    "weights": ("sync", "publish", "fan_out", "delta"),
 }
 
 

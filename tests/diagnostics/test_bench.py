@@ -204,14 +204,15 @@ def test_wrong_bytes_at_the_driver_fail_the_run(bench, new_node):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["kv-read", "kv-write", "allreduce", "broadcast", "all-to-all", "call", "actor"]
+    "scenario",
+    ["kv-read", "kv-write", "weights", "allreduce", "broadcast", "all-to-all", "call", "actor"],
 )
 def test_one_stale_byte_fails_any_scenario(new_node, monkeypatch, scenario):
     advance = Trial.advance
 
     def leave_a_byte_behind(trial):
         advance(trial)
-        if trial.driver == (scenario != "kv-read"):
+        if trial.driver == (scenario not in ("kv-read", "weights")):
             trial.out[3, -1] -= 1
 
     monkeypatch.setattr(Trial, "advance", leave_a_byte_behind)

@@ -4,9 +4,13 @@ import inspect
 from collections.abc import Callable, Iterator
 
 from comparison.line import Line
-from comparison.rows import actors, collectives, engines, gpu, messages, regions
+from comparison.rows import actors, collectives, engines, gpu, messages, regions, weights
 
-_ALL = [row for area in (messages, regions, collectives, actors, engines, gpu) for row in area.ROWS]
+_ALL = [
+    row
+    for area in (messages, regions, collectives, actors, engines, gpu, weights)
+    for row in area.ROWS
+]
 
 ROWS: dict[str, Callable[[], Iterator[Line]]] = {
     row.__name__.upper(): row for row in sorted(_ALL, key=lambda row: int(row.__name__[1:]))

@@ -18,23 +18,10 @@ class Collective(Trial):
         self.rank = int(not self.driver)
         self.make_arrays()
         self.outs, self.intos = self.each(self.out), self.each(self.inbox.array)
-        if self.driver:
-            return 0
-        store = towline.serve_store(f"{self.link.here}:0", token=self.link.token)
-        self.store = self.enter_context(store)
-        return int(str(store.url).rpartition(":")[2])
+        return 0 if self.driver else self.serve_store()
 
     def meet(self, port: int) -> None:
-        if self.driver:
-            store = towline.open_store(f"tcp://{self.link.there}:{port}", token=self.link.token)
-            self.store = self.enter_context(store)
-        settings = self.link.settings()
-        node = towline.Node(
-            token=self.link.token,
-            transports=settings.get("transports"),
-            interfaces=settings.get("interfaces"),
-        )
-        self.enter_context(node)
+        node = self.meet_at_store(port)
         self.group = self.enter_context(towline.Group(self.store, self.rank, 2, node=node))
 
     def make_arrays(self) -> None:

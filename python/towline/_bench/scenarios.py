@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from towline._bench import calls, collectives, messages, regions
+from towline._bench import calls, collectives, messages, regions, weights
 from towline._bench.trial import KIB, MIB, Trial
 
 
@@ -22,6 +22,7 @@ SCENARIOS = {
     "duplex": Scenario("an array each way at once", (MIB, 16 * MIB), messages.Duplex),
     "kv-read": Scenario("SIZE read as scattered blocks of 16 KiB", (64 * MIB,), regions.Read),
     "kv-write": Scenario("the same, written", (64 * MIB,), regions.Write),
+    "weights": Scenario("SIZE in 64 tensors, published and pulled", (64 * MIB,), weights.Sync),
     "allreduce": Scenario("a sum of two ranks' bytes", (8, MIB), collectives.Allreduce),
     "broadcast": Scenario("from each of two ranks in turn", (MIB,), collectives.Broadcast),
     "all-to-all": Scenario("SIZE for each of two ranks", (MIB,), collectives.AllToAll),

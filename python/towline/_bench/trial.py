@@ -94,6 +94,25 @@ class Trial(contextlib.ExitStack):
     def meet(self, port: int) -> None:
         """Connects whatever else the scenario uses."""
 
+    def serve_store(self) -> int:
+        """For the responder. Gives the port."""
+        store = towline.serve_store(f"{self.link.here}:0", token=self.link.token)
+        self.store = self.enter_context(store)
+        return int(str(store.url).rpartition(":")[2])
+
+    def meet_at_store(self, port: int) -> towline.Node:
+        """Opens the responder's store, and gives a node whose peers go the link's way."""
+        if self.driver:
+            store = towline.open_store(f"tcp://{self.link.there}:{port}", token=self.link.token)
+            self.store = self.enter_context(store)
+        settings = self.link.settings()
+        node = towline.Node(
+            token=self.link.token,
+            transports=settings.get("transports"),
+            interfaces=settings.get("interfaces"),
+        )
+        return self.enter_context(node)
+
     def advance(self) -> None:
         self.out += 1
         if id(self.out) in self._gpu_copies:
