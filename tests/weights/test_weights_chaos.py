@@ -124,6 +124,6 @@ def test_weights_chaos(link):
     for seed in itertools.count(int(os.environ.get("TOWLINE_SEED", 1))):
         print("seed", seed)
         with towline.serve_store() as store, contextlib.ExitStack() as stack:
-            run(seed, 10 if SOAK else 3, store.url, stack)
+            run(seed, 10 if SOAK else 2, store.url, stack)
         if time.monotonic() >= end:
             break

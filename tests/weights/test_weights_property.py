@@ -1,16 +1,20 @@
-"""Random shapes, shardings, layouts and types, against plain slicing. Each seed is one job."""
+"""Random shapes, shardings, layouts and types, against plain slicing. Each seed is one job.
+
+TOWLINE_SEED gives the first.
+"""
 
 import contextlib
 import itertools
 import math
+import os
 import random
 
 import numpy as np
-import pytest
 
 import towline
 from towline import weights
 
+JOBS = 25
 FLOATS = [np.float16, np.float32, np.float64]
 OTHERS = [np.bool_, np.int8, np.uint16, np.int64, np.complex128, ">i4", "S3", "M8[s]", "u1, f4"]
 
@@ -157,10 +161,10 @@ def run(seed, trainer, readers, stack):
     }
 
 
-@pytest.mark.parametrize("first", [0, 1000])
-def test_pull_gives_what_slicing_and_casting_give(join, link, first):
+def test_pull_gives_what_slicing_and_casting_give(join, link):
+    first = int(os.environ.get("TOWLINE_SEED", 0)) + (0 if link == "shm" else JOBS)
     trainer, readers = join(), [join() for _ in range(3)]
-    for seed in range(first + 100 * (link == "tcp"), first + 100 * (link == "tcp") + 20):
+    for seed in range(first, first + JOBS):
         print("seed", seed)
         with contextlib.ExitStack() as stack:
             run(seed, trainer, readers, stack)

@@ -1,15 +1,16 @@
 """Replicas pass a version on, and none depends on another."""
 
 import ctypes
+import threading
 
 import numpy as np
 import pytest
-from weights_kit import blank, equal, model, publish, replica, size_of, start_trainer
+from weights_kit import blank, equal, model, node_of, publish, replica, size_of, start_trainer
 
 import towline
-from harness import only, within
+from harness import eventually, only, outcome, within
 from towline import weights
-from towline.weights import _relay, _transfer
+from towline.weights import _relay, _tracker, _transfer
 
 pytestmark = only("tcp")
 
@@ -112,6 +113,83 @@ def test_replica_that_freezes_with_a_chunk_in_hand_holds_nobody_up(url, join, sp
     with within(60):
         assert weights.Subscriber(join(), "m").pull(state := blank()).wait() == 1
     assert equal(state, model(1))
+
+
+def test_replica_on_a_slow_link_holds_nobody_up(link, network, spawn):
+    """It would need over three minutes for a version."""
+
+    def on_the_fast_host(parent):
+        with towline.serve_store("10.7.0.1:0") as store, towline.Node() as a, towline.Node() as b:
+            publisher = weights.Publisher(a.join(store), "m")
+            publisher.publish(model(1), version=1).wait()
+            parent.tell(store.url)
+            parent.hear()
+            subscriber = weights.Subscriber(b.join(store), "m")
+            for version in 1, 2, 3:
+                assert subscriber.pull(state := blank(), after=version - 1).wait() == version
+                assert equal(state, model(version))
+                publisher.publish(model(version + 1), version=version + 1).wait()
+            parent.tell()
+            parent.hear()
+
+    def on_the_slow_host(parent, url):
+        fetch = _transfer.Transfer.fetch
+        _transfer.Transfer.fetch = lambda *arguments: parent.tell() or fetch(*arguments)
+        replica(parent, url)
+
+    fast, slow = network.two_hosts()
+    fast.throttle("100kbit")
+    trainer = spawn(on_the_fast_host, host=fast)
+    other = spawn(on_the_slow_host, trainer.hear(), host=slow)
+    other.tell(None)
+    other.hear()
+    with within(60):
+        trainer.tell()
+        trainer.hear()
+    other.kill()
+    trainer.kill()
+
+
+@pytest.mark.parametrize("victim", ["replica", "trainer"])
+def test_node_closes_without_an_error_after_the_other_side_died_in_mid_call(
+    url, join, spawn, victim, monkeypatch
+):
+    """Calls and replies that a dead peer lacks are none of the program's messages."""
+    directory = join()
+    if victim == "replica":
+        answer, asked = _tracker.Tracker.answer, threading.Event()
+
+        async def freeze_and_answer(tracker, message):
+            if not asked.is_set():
+                other.freeze()
+            asked.set()
+            return await answer(tracker, message)
+
+        monkeypatch.setattr(_tracker.Tracker, "answer", freeze_and_answer)
+        publisher = weights.Publisher(directory, "m")
+        publisher.publish(model(1), version=1).wait()
+        other = spawn(replica, url)
+        other.tell(None)
+        asked.wait()
+        publisher.publish(model(2), version=2).wait()
+    else:
+        other, ask, asked = start_trainer(spawn, url), _relay.Swarm._ask, threading.Event()
+
+        def freeze_and_ask(*arguments):
+            other.freeze()
+            asked.set()
+            return ask(*arguments)
+
+        monkeypatch.setattr(_relay.Swarm, "_ask", freeze_and_ask)
+        publish(1, other)
+        subscriber = weights.Subscriber(directory, "m")
+        pull = subscriber.pull(blank())
+        asked.wait()
+        pull.cancel()
+        outcome(pull)
+    other.kill()
+    eventually(lambda: not node_of(directory).peers)
+    node_of(directory).close().wait()
 
 
 def test_pull_ends_while_the_trainer_holds_the_gil(url, join, spawn, monkeypatch):

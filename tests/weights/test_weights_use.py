@@ -218,6 +218,17 @@ def test_close_withdraws_the_versions_and_frees_the_rank(join, publisher, subscr
 
 
 @only("shm")
+def test_publisher_and_subscriber_end_with_their_node(directory, subscriber):
+    publisher = weights.Publisher(directory, "m")
+    publisher.publish(model(1), version=1).wait()
+    subscriber.pull(blank()).wait()
+    node_of(directory).close().wait()
+    assert outcome(publisher.publish(model(2), version=2)) is towline.Closed
+    assert outcome(subscriber.pull(blank())) is towline.Closed
+    towline.gather([publisher.close(), subscriber.close()]).wait()
+
+
+@only("shm")
 @pytest.mark.parametrize("what", ["op", "subscriber", "directory", "node"])
 def test_waiting_pull_ends_when_it_is_cancelled_or_closed(directory, subscriber, what):
     pulls = [subscriber.pull(blank()), subscriber.pull(blank()), subscriber.manifest()]

@@ -25,6 +25,7 @@ class Finder:
         self._scope, self._connections = scope, connections
         self._pause = _PAUSE_MIN
         self._trouble_since: dict[str, float] = {}
+        self._woken_by: object = None  # A store may show a change later than its rank does.
         self._store_is_away = False
         self.status = "it was waiting for an earlier op"
 
@@ -67,11 +68,12 @@ class Finder:
 
     async def _wait_for(self, rank: Listing | None) -> None:
         """Until the rank's listing has changed, or for a moment."""
-        if rank:
+        if rank and (rank.id, rank.serial) != self._woken_by:
             try:
                 async with asyncio.timeout(_LONGEST_WAIT):
                     peer = await self._connections.to(rank.address)
                     await peer.region(marker_name(rank.id, rank.serial + 1), wait=True)
+                self._woken_by = rank.id, rank.serial
                 return
             except (*GONE, TimeoutError):
                 pass

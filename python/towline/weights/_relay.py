@@ -86,7 +86,7 @@ class Swarm:
                         return
                     if answer.action == "read":
                         await self._read(rank, numbers[answer.chunk], answer.source)
-                except (*GONE, TimeoutError):
+                except (*GONE, _core.RemoteError, TimeoutError):
                     self._silent.add(rank_number)
 
     async def _ask(self, rank: Rank, numbers: list[int], lane: int, patience: float) -> Answer:
@@ -101,8 +101,10 @@ class Swarm:
         return _tracker.decode_answer(reply)
 
     def _patience(self, size: int) -> float:
-        speed = statistics.median(self._speeds) if self._speeds else _FIRST_GUESS
-        return max(PATIENCE, 4 * size / speed)
+        if self._speeds:
+            return max(PATIENCE, 4 * size / statistics.median(self._speeds))
+        # Until a chunk has arrived, it may be this replica that is slow.
+        return max(PATIENCE, 4 * size / _FIRST_GUESS) * (1 + len(self._avoid))
 
     async def _read(self, rank: Rank, number: int, source: Relay | None) -> None:
         missing = self._transfer.missing

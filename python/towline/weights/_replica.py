@@ -54,22 +54,20 @@ class Replica:
     ) -> int:
         overtaken: set[int] = set()
         async with self._turn:
-            try:
-                while True:
-                    version = await finder.find(after)
-                    try:
-                        ranks = await self._connect(version)
-                        if state:  # Otherwise it only waits, and the last tensors stay on offer.
-                            await self._fill(state, ranks, delta)
-                        self._bases |= {tensor.name: version.number for tensor in state}
-                        return version.number
-                    except Unavailable as failure:
-                        if isinstance(failure.error, _core.NotFound):
-                            self._note_overtaken(overtaken, version.number)
-                        await finder.recover(failure)
-            finally:
-                if state:
-                    self._connections.close_unused()
+            while True:
+                version = await finder.find(after)
+                if not state:  # It only waits, and the last tensors stay on offer.
+                    return version.number
+                try:
+                    await self._fill(state, await self._connect(version), delta)
+                    break
+                except Unavailable as failure:
+                    if isinstance(failure.error, _core.NotFound):
+                        self._note_overtaken(overtaken, version.number)
+                    await finder.recover(failure)
+            self._bases |= {tensor.name: version.number for tensor in state}
+            self._connections.close_unused()
+            return version.number
 
     def _note_overtaken(self, versions: set[int], version: int) -> None:
         if version not in versions and len(versions) == _OVERTAKEN_WARNING - 1:

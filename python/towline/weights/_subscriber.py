@@ -87,7 +87,11 @@ class Subscriber(Closing):
 
     def close(self, *, timeout: float | None = None) -> _core.Op[None]:
         """Ends pending ops with Closed, and lets go of the tensors. May be called again."""
-        return self._ops.close(self._replica.close, timeout)
+        return self._ops.close(self._close, timeout)
+
+    async def _close(self) -> None:
+        """Like every op, it keeps this object alive, so the finalizer never runs beside it."""
+        await self._replica.close()
 
     async def _within(self, timeout: float | None, work: Callable[[Finder], Awaitable[T]]) -> T:
         finder = self._replica.new_finder()
