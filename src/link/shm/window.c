@@ -247,11 +247,33 @@ static bool read_owner(tow_shm_link *shm, struct iovec *here, size_t count, stru
     return true;
 }
 
-static int by_remote_offset(const void *a, const void *b)
+static void sort_by_digit(const tow_block *from, tow_block *to, size_t count, unsigned shift)
 {
-    uint64_t first = ((const tow_block *)a)->remote_offset;
-    uint64_t second = ((const tow_block *)b)->remote_offset;
-    return (first > second) - (first < second);
+    uint16_t places[UINT8_MAX + 2] = {0};
+    _Static_assert(SORTED_AT_ONCE <= UINT16_MAX, "a place fits");
+    for (size_t i = 0; i < count; i++)
+        places[(uint8_t)(from[i].remote_offset >> shift) + 1]++;
+    for (size_t digit = 1; digit <= UINT8_MAX; digit++)
+        places[digit] += places[digit - 1];
+    for (size_t i = 0; i < count; i++)
+        to[places[(uint8_t)(from[i].remote_offset >> shift)]++] = from[i];
+}
+
+/* A radix sort over the bits in which the offsets differ. qsort() would add a twentieth to the time
+ * of the copy. Without memory, the order stays as it is. */
+static void sort_by_remote_offset(tow_block *blocks, size_t count)
+{
+    uint64_t differing = 0;
+    for (size_t i = 1; i < count; i++)
+        differing |= blocks[i].remote_offset ^ blocks->remote_offset;
+    tow_block *spare = malloc(count * sizeof *spare);
+    while (spare && differing) {
+        unsigned shift = (unsigned)__builtin_ctzll(differing);
+        sort_by_digit(blocks, spare, count, shift);
+        memcpy(blocks, spare, count * sizeof *spare);
+        differing &= ~((uint64_t)UINT8_MAX << shift);
+    }
+    free(spare);
 }
 
 /* In the owner's order, blocks that adjoin there are pinned as one run, and read as one stream. */
@@ -260,7 +282,7 @@ static void sort_ahead(tow_batch *batch)
     size_t count = TOW_MIN(batch->count - batch->at, SORTED_AT_ONCE);
     if (batch->at < batch->sorted || count <= FEW_BLOCKS)
         return;
-    qsort(batch->blocks + batch->at, count, sizeof *batch->blocks, by_remote_offset);
+    sort_by_remote_offset(batch->blocks + batch->at, count);
     batch->sorted = batch->at + count;
 }
 
