@@ -225,6 +225,24 @@ class Nixl(PythonContender):
         return {"BENCH_NIXL_ERRORS": self.errors, **route}
 
 
+class NixlUntuned(Nixl):
+    """With its progress thread in both processes, as by default."""
+
+    @property
+    def name(self) -> str:
+        return "NIXL (defaults)"
+
+    def environment(self) -> dict[str, str]:
+        return {**super().environment(), "BENCH_NIXL_DEFAULTS": "1"}
+
+
+class NixlLayer(Layer):
+    library = "NIXL"
+
+    def environment(self) -> dict[str, str]:
+        return Nixl(self.job, route=self.route).environment()
+
+
 class Mooncake(PythonContender):
     library = "Mooncake"
 

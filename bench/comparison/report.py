@@ -56,7 +56,7 @@ def figure(line: Line, values: list[float]) -> str:
         return f"{value:.3f}"
     if line.metric == "peer_bytes":
         return f"{value / KIB:.0f} KiB"
-    if job.work in ("stream", "read", "write") or job.area == "gpu":
+    if job.work in ("stream", "read", "write", "fetch") or job.area == "gpu":
         return f"{job.size * job.blocks / value / 1e9:.2f} GB/s"
     if job.work == "window":
         return f"{1e-6 / value:.2f} M/s"

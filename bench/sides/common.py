@@ -112,6 +112,12 @@ def pattern(size: int, *seed: int) -> NDArray[np.uint8]:
     return np.resize(rng.integers(1, 256, min(size, 65521), np.uint8), size)
 
 
+def network_bytes() -> int:
+    """What this host has sent and received on devices other than lo."""
+    rows = map(str.split, Path("/proc/net/dev").read_text().splitlines()[2:])
+    return sum(int(row[1]) + int(row[9]) for row in rows if row[0] != "lo:")
+
+
 def main(blocking: type[Side] | None, asynchronous: type[Side] | None) -> None:
     """Runs one rank; the arguments are the jobs' directory and the rank."""
     directory, rank = Path(sys.argv[1]), int(sys.argv[2])

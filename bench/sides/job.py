@@ -24,6 +24,7 @@ WORKS = {
     "messages": ("pingpong", "stream", "window", "wake", "idle", "connect", "posted"),
     "fairness": ("read_beside", "reply_beside"),
     "regions": ("read", "write", "peek"),
+    "caches": ("fetch",),
     "collectives": (*COLLECTIVES, "train"),
     "gpu": ("within", "upload", "download", "blocks"),
     "actors": ("call", "calls", "hand"),
@@ -40,6 +41,7 @@ class Job:
     idle_peers: int = 0
     other_receives: int = 0
     blocks: int = 1
+    registrations: int = 1
     allocated: bool = False  # The region is memory that the library handed out.
     in_place: bool = False
     ranks: int = 2

@@ -4,9 +4,9 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import towline
+from sides.common import network_bytes
 
 
 def check_transports(peer: towline.Peer) -> None:
@@ -15,12 +15,6 @@ def check_transports(peer: towline.Peer) -> None:
         sys.exit(f"towline used {transports}, which is not what this row measures")
     if peer.encrypted != (os.environ.get("TOWLINE_ENCRYPT") == "1"):
         sys.exit(f"peer.encrypted is {peer.encrypted}, which is not what this row measures")
-
-
-def network_bytes() -> int:
-    """What this host has sent and received on devices other than lo."""
-    rows = map(str.split, Path("/proc/net/dev").read_text().splitlines()[2:])
-    return sum(int(row[1]) + int(row[9]) for row in rows if row[0] != "lo:")
 
 
 @contextlib.contextmanager

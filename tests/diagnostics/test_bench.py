@@ -365,7 +365,7 @@ def test_compare_measures_towline_alone(tmp_path, hosts):
     rows = ["P1", "P2", "P3", "P8", "P9", "P10", "P13", "P15", "P17", "P21"]
     if hosts == 2:
         require("ip", "link")
-        rows = ["P27", "P28", "P29"]
+        rows = ["P27", "P28", "P29", "P33"]
     options = ["--towline-only", "--rounds", "1", *QUICK, "--json", tmp_path / "out.json"]
     subprocess.run([sys.executable, ROOT / "bench/compare.py", *rows, *options], check=True)
     lines = json.loads((tmp_path / "out.json").read_text())["lines"]

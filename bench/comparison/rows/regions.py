@@ -5,7 +5,16 @@ from dataclasses import replace
 
 from sides.job import Job
 
-from comparison.contenders import Contender, Memcpy, Mooncake, Nixl, Route, Towline
+from comparison.contenders import (
+    Contender,
+    Memcpy,
+    Mooncake,
+    Nixl,
+    NixlLayer,
+    NixlUntuned,
+    Route,
+    Towline,
+)
 from comparison.line import KIB, Line, blocking
 from comparison.rows.messages import LARGE
 
@@ -69,4 +78,27 @@ def p15() -> Iterator[Line]:
     yield Line("8 B read, owner busy", Towline(job), peers, 1.5, 5)
 
 
-ROWS = (p12, p13, p14, p15)
+def p33() -> Iterator[Line]:
+    """One program on NIXL's API that reads 4,096 blocks of 16 KiB from 16 registrations.
+
+    It runs on towline's layer and on NIXL. As in an engine, each side has prepared one list of all
+    its blocks, and each transfer has new indices and a notification: the time includes making the
+    request, polling it and releasing it. The pools are as large as those of P12. Over TCP both have
+    UCX_TLS=tcp. NIXL runs as in P12, where the faster counts, and in the lines "NIXL's defaults"
+    with its progress thread in both processes.
+    """
+    job = Job("fetch", 16 * KIB, blocks=4096, registrations=16, blocking=True)
+    routes: list[tuple[str, Route, int, int]] = [
+        ("one host", "default", 2, 3),
+        ("TCP", "tcp", 4, 7),
+    ]
+    for label, route, target, goal in routes:
+        ours = NixlLayer(job, route=route)
+        tuned = Nixl(job, route=route), Nixl(job, "none", route=route)
+        yield Line(label, ours, tuned, target, goal)
+        yield Line(
+            f"{label}, NIXL's defaults", ours, (NixlUntuned(job, route=route),), target, goal
+        )
+
+
+ROWS = (p12, p13, p14, p15, p33)
