@@ -243,6 +243,17 @@ class NixlLayer(Layer):
         return Nixl(self.job, route=self.route).environment()
 
 
+class OneRegistration(NixlLayer):
+    """The layer as its own baseline."""
+
+    ours = False
+    borrows_towline = True
+
+    @property
+    def name(self) -> str:
+        return "one registration"
+
+
 class Mooncake(PythonContender):
     library = "Mooncake"
 

@@ -12,6 +12,7 @@ from comparison.contenders import (
     Nixl,
     NixlLayer,
     NixlUntuned,
+    OneRegistration,
     Route,
     Towline,
 )
@@ -83,9 +84,10 @@ def p33() -> Iterator[Line]:
 
     It runs on towline's layer and on NIXL. As in an engine, each side has prepared one list of all
     its blocks, and each transfer has new indices and a notification: the time includes making the
-    request, polling it and releasing it. The pools are as large as those of P12. Over TCP both have
+    request, polling it and releasing it. The pools are those of P12. Over TCP both have
     UCX_TLS=tcp. NIXL runs as in P12, where the faster counts, and in the lines "NIXL's defaults"
-    with its progress thread in both processes.
+    with its progress thread in both processes. The last lines cut the pools into 1,024 registrations,
+    against the layer with one.
     """
     job = Job("fetch", 16 * KIB, blocks=4096, registrations=16, blocking=True)
     routes: list[tuple[str, Route, int, int]] = [
@@ -99,6 +101,10 @@ def p33() -> Iterator[Line]:
         yield Line(
             f"{label}, NIXL's defaults", ours, (NixlUntuned(job, route=route),), target, goal
         )
+    for label, route, _, _ in routes:
+        ours = NixlLayer(replace(job, registrations=1024), route=route)
+        one = OneRegistration(replace(job, registrations=1), route=route)
+        yield Line(f"{label}, 1,024 registrations", ours, (one,), None)
 
 
 ROWS = (p12, p13, p14, p15, p33)

@@ -20,14 +20,14 @@ class Blocking(Side):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         self.slots = 2 * job.blocks
-        shape = self.slots // job.registrations, job.size
-        self.layers = [np.full(shape, 0, np.uint8) for _ in range(job.registrations)]
+        self.pool = np.full((self.slots, job.size), 0, np.uint8)
+        layers = np.split(self.pool, job.registrations)
         spins = self.rank == 1 or "BENCH_NIXL_DEFAULTS" in os.environ
         config = nixl.nixl_agent_config(enable_prog_thread=spins, backends=[])
         self.agent = agent = nixl.nixl_agent(str(self.rank), config)
         agent.create_backend("UCX", {"ucx_error_handling_mode": os.environ["BENCH_NIXL_ERRORS"]})
-        agent.register_memory([(one.ctypes.data, one.nbytes, 0, "") for one in self.layers], "DRAM")
-        blocks = [block.ctypes.data for layer in self.layers for block in layer]
+        agent.register_memory([(one.ctypes.data, one.nbytes, 0, "") for one in layers], "DRAM")
+        blocks = [block.ctypes.data for block in self.pool]
         cards = channel.exchange([agent.get_agent_metadata().hex(), blocks])
         other = agent.add_remote_agent(bytes.fromhex(cards[1 - self.rank][0]))
         if self.rank == 0:
@@ -63,9 +63,7 @@ class Blocking(Side):
     def fill(self) -> None:
         self.checked_from, self.network_bytes = self.made, network_bytes()
         if self.rank == 1:
-            parts = np.split(self.contents(), len(self.layers))
-            for layer, part in zip(self.layers, parts, strict=True):
-                layer[:] = part
+            self.pool[:] = self.contents()
 
     def check(self) -> None:
         if self.rank == 1:
@@ -77,7 +75,7 @@ class Blocking(Side):
             here, there = self.choices[turn % CHOICES]
             sources[here] = there
         expected = np.pad(self.contents(), [(0, 1), (0, 0)])[sources]
-        if not np.array_equal(np.concatenate(self.layers), expected):
+        if not np.array_equal(self.pool, expected):
             sys.exit("rank 0 does not hold exactly the blocks that were read")
         moved = (self.made - self.checked_from) * self.job.blocks * self.job.size
         if os.environ.get("UCX_TLS") == "tcp" and network_bytes() - self.network_bytes < moved:
