@@ -86,8 +86,8 @@ def p33() -> Iterator[Line]:
     its blocks, and each transfer has new indices and a notification: the time includes making the
     request, polling it and releasing it. The pools are those of P12. Over TCP both have
     UCX_TLS=tcp. NIXL runs as in P12, where the faster counts, and in the lines "NIXL's defaults"
-    with its progress thread in both processes. The last lines cut the pools into 1,024 registrations,
-    against the layer with one.
+    with its progress thread in both processes. The last lines cut the pools into 1,024
+    registrations, against the layer with one.
     """
     job = Job("fetch", 16 * KIB, blocks=4096, registrations=16, blocking=True)
     routes: list[tuple[str, Route, int, int]] = [
