@@ -240,7 +240,8 @@ class NixlLayer(Layer):
     library = "NIXL"
 
     def environment(self) -> dict[str, str]:
-        return Nixl(self.job, route=self.route).environment()
+        # Its agents meet by their nodes' addresses, which must include that of the veth pair.
+        return {**Nixl(self.job, route=self.route).environment(), "TOWLINE_INTERFACES": ""}
 
 
 class OneRegistration(NixlLayer):
