@@ -68,7 +68,7 @@ class Contender:
         raise NotImplementedError
 
     def pinned(self, setting: Setting, rank: int) -> list[object]:
-        if self.job.area in ("actors", "engines"):  # They start further processes, on both cores.
+        if self.job.area in ("actors", "engines", "tensors"):  # They start further processes.
             return ["taskset", "-c", ",".join(map(str, setting.cpus))]
         host = setting.hosts[rank].prefix if self.route == "tcp" else []
         return [*host, "taskset", "-c", setting.cpus[0 if self.job.one_core else rank % 2]]
@@ -373,6 +373,15 @@ class OnDask(Engine):
 
 class OnRay(Engine, Ray):
     pass
+
+
+class RayOnNixl(Ray):
+    @property
+    def name(self) -> str:
+        return "Ray (nixl)"
+
+    def environment(self) -> dict[str, str]:
+        return {**super().environment(), "BENCH_CARRIER": "nixl"}
 
 
 class TowlineC(Contender):

@@ -28,6 +28,7 @@ WORKS = {
     "collectives": (*COLLECTIVES, "train"),
     "gpu": ("within", "upload", "download", "blocks"),
     "actors": ("call", "calls", "hand"),
+    "tensors": ("tensors",),
     "engines": ("transpose", "swap", "weights"),
     "weights": ("sync", "publish", "fan_out", "delta"),
 }

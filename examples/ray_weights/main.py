@@ -1,72 +1,72 @@
 """Ray places a trainer and its replicas, and towline moves the weights between them.
 
-    pip install ray
+    pip install ray torch
     python examples/ray_weights/main.py
 
-The trainer exposes its arrays once. After each step, a replica reads them straight into its own:
-only an address and a few numbers pass through Ray. With RAY_ADDRESS set, it joins that cluster.
+The trainer returns its tensors through the tensor transport "towline". Each replica reads them from
+the trainer's memory, and only their shapes pass through Ray. With RAY_ADDRESS set, it joins that
+cluster.
 """
 
 import time
 
-import numpy as np
 import ray
+import torch
+from ray.experimental import wait_tensor_freed
 
 import towline
 
 SHAPES = [(1024, 2048), (2048, 2048), (2048, 10)]
 
+towline.ray.register()
+
 
 class Model:
     def __init__(self) -> None:
-        self.node = towline.Node()
-        self.layers = [np.zeros(shape, np.float32) for shape in SHAPES]
+        self.layers = [torch.zeros(shape) for shape in SHAPES]
 
     def answer(self) -> float:
-        values = np.ones(SHAPES[0][0], np.float32)
+        values = torch.ones(SHAPES[0][0])
         for layer in self.layers:
-            values = np.tanh(values @ layer)
+            values = torch.tanh(values @ layer)
         return float(values.sum())
 
 
 @ray.remote
 class Trainer(Model):
-    def publish(self) -> bytes:
-        """The address holds a secret, so those whom Ray gives it can connect from any host."""
-        self.node.expose("weights", self.layers)  # A list of arrays is one region.
-        return self.node.address
+    @ray.method(tensor_transport="towline")
+    def weights(self) -> list[torch.Tensor]:
+        return self.layers
 
     def step(self, seed: int) -> None:
-        """Stands in for training. It changes the arrays in place, so the region stays valid."""
+        """Stands in for training."""
+        torch.manual_seed(seed)
         for layer in self.layers:
-            layer += np.random.default_rng(seed).standard_normal(layer.shape, np.float32) / 100
+            wait_tensor_freed(layer)  # It was not copied, so no replica may still be reading it.
+            layer += torch.randn_like(layer) / 100
 
 
-@ray.remote
+@ray.remote(enable_tensor_transport=True)
 class Replica(Model):
-    def follow(self, address: bytes) -> None:
-        self.peer = self.node.connect(address).wait()
-        self.weights = self.peer.region("weights").wait()
+    def load(self, layers: list[torch.Tensor]) -> int:
+        self.layers = layers
+        return sum(layer.nbytes for layer in layers)
 
-    def pull(self) -> str:
-        start = time.perf_counter()
-        self.weights.read(self.layers).wait()
-        took = f"{(time.perf_counter() - start) * 1e3:.1f} ms"
-        return f"{self.weights.size / 1e6:.0f} MB in {took} over {self.peer.transports[0][0]}"
+
+def update(trainer: ray.actor.ActorHandle, replicas: list[ray.actor.ActorHandle]) -> str:
+    """The ref is dropped on return, which lets the trainer change its tensors again."""
+    start, weights = time.perf_counter(), trainer.weights.remote()
+    sizes = ray.get([replica.load.remote(weights) for replica in replicas])
+    return f"{sum(sizes) / 1e6:.0f} MB in {(time.perf_counter() - start) * 1e3:.1f} ms"
 
 
 def main() -> None:
     ray.init()
     trainer, replicas = Trainer.remote(), [Replica.remote() for _ in range(2)]
-    address = trainer.publish.remote()
-    ray.get([replica.follow.remote(address) for replica in replicas])
-
     for step in range(3):
-        # Pulls and steps take turns, so that no replica reads half of an update.
         ray.get(trainer.step.remote(step))
-        pulls = ray.get([replica.pull.remote() for replica in replicas])
+        print(f"step {step}: moved", update(trainer, replicas))
         answers = ray.get([model.answer.remote() for model in (trainer, *replicas)])
-        print(f"step {step}: pulled", " and ".join(pulls))
         print(f"step {step}: answers", *(f"{answer:.5f}" for answer in answers))
     ray.shutdown()
 

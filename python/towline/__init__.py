@@ -10,6 +10,7 @@ Whatever can wait starts at once and returns an `Op`: call its `wait()`, or `awa
 
 # The extension logs from destructors, where it is too late to import.
 from towline import _log as _log
+from towline import ray as ray
 from towline._core import (
     AccessDenied,
     AuthError,

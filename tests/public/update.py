@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-MODULES = ("towline", "towline.actors", "towline.prometheus", "towline.weights")
+MODULES = ("towline", "towline.actors", "towline.prometheus", "towline.ray", "towline.weights")
 
 
 def c_functions() -> list[str]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from sides.job import Job
 
-from comparison.contenders import OnDask, OnRay
-from comparison.line import MIB, Line
+from comparison.contenders import OnDask, OnRay, RayOnNixl
+from comparison.line import KIB, MIB, Line
 
 
 def p24() -> Iterator[Line]:
@@ -27,9 +27,9 @@ def p25() -> Iterator[Line]:
 
     Sixteen arrays go from the trainer's memory into the replica's own. With towline the trainer
     writes to the replica's region. With Ray the trainer returns them, and the replica copies them
-    out of the store. In the second line the replica reads the trainer's region instead, as in
-    examples/ray_weights. In the third, Ray's replica keeps read-only views of the store, which it
-    has not yet touched when the time ends.
+    out of the store. In the second line the replica reads the trainer's region instead. In the
+    third, Ray's replica keeps read-only views of the store, which it has not yet touched when the
+    time ends.
     """
     job = Job("weights", 256 * MIB, ranks=1, blocking=True)
     ours = OnRay(job, "towline")
@@ -38,4 +38,21 @@ def p25() -> Iterator[Line]:
     yield Line("the peer keeps views", ours, (OnRay(job, "view"),), None)
 
 
-ROWS = (p24, p25)
+def p34() -> Iterator[Line]:
+    """Ray's tensor transport "towline", against the faster of Ray's store and its "nixl".
+
+    One actor returns the tensors, and another takes them as an argument, and so gets new ones that
+    it may write. The views lie at random in one tensor of twice their size. The store carries them
+    as NumPy arrays, which is its quickest way, and the receiver copies them out.
+    """
+    for label, size, count, target, goal in (
+        ("Ray, one 256 MiB tensor", 256 * MIB, 1, 2, 4),
+        ("10,000 views of 16 KiB", 10_000 * 16 * KIB, 10_000, 3, 10),
+    ):
+        job = Job("tensors", size, blocks=count, ranks=1, blocking=True)
+        yield Line(
+            label, OnRay(job, "towline"), (OnRay(job, "store"), RayOnNixl(job)), target, goal
+        )
+
+
+ROWS = (p24, p25, p34)

@@ -10,6 +10,7 @@ import ray
 import towline
 from sides.common import Channel, Side, main, pattern
 from sides.engines import CARRIER
+from sides.engines.ray_cluster import start_ray
 from sides.job import Job
 
 LAYERS = 16
@@ -54,10 +55,7 @@ class Model:
 class Blocking(Side):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
-        # Without this file Ray asks the clouds' metadata services, even with its statistics off.
-        (channel.directory / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        files = str(channel.directory / "r")  # Short, since sockets lie below it.
-        ray.init(address="local", num_cpus=2, include_dashboard=False, _temp_dir=files)
+        start_ray(channel.directory)
         self.trainer, self.replica = (ray.remote(Model).remote(job.size) for _ in range(2))
         if CARRIER == "towline":
             ray.get(self.trainer.follow.remote(self.replica.publish.remote()))
