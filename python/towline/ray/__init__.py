@@ -8,8 +8,6 @@ class Trainer:
     def weights(self): ...
 """
 
-import contextlib
-
 __all__ = ["register"]
 
 
@@ -18,6 +16,8 @@ def register() -> None:
 
     Call it before defining the actors' classes, in the process that makes the actors.
     """
+    import contextlib
+
     import torch
     from ray.experimental import register_tensor_transport
 

@@ -243,7 +243,10 @@ async def scatter(
     with _group(group_name, stream) as group:
         data = None
         if group.rank == root:
-            data = np.concatenate([on_host(_source(item)) for item in send_data])
+            items = [on_host(_source(item)) for item in send_data]
+            if len({(item.dtype, item.size) for item in items}) > 1:
+                raise ValueError("the items of send_data differ: give them one dtype and size")
+            data = np.concatenate(items)
         await group.scatter(data, _target(recv_data), root=root, tag=tag)
 
 
