@@ -150,6 +150,15 @@ async def test_array_that_cannot_be_filled_in_place_is_refused(on_each):
 
 
 @pytest.mark.ours
+@pytest.mark.parametrize("odd", [np.zeros(2, np.int64), np.zeros(1)], ids=["dtype", "size"])
+@on_loop
+async def test_scatter_neither_converts_nor_cuts_its_items_anew(on_each, odd):
+    items = [np.zeros(2), odd, np.zeros(4 - odd.size)]
+    with pytest.raises(ValueError, match="one dtype and size"):
+        await on_each(lambda rank: collective.scatter(items, np.zeros(2), root=rank))
+
+
+@pytest.mark.ours
 @on_loop
 async def test_death_of_a_rank_is_a_runtime_error():
     async def sum_up(self):

@@ -3,6 +3,7 @@
 Importing torch and Ray takes seconds, so the tests without a cluster fork from one process.
 """
 
+import contextlib
 import multiprocessing
 import os
 import pickle
@@ -220,14 +221,19 @@ def test_dead_source_is_an_error(run, connected):
     run(body)
 
 
-def test_frozen_source_is_an_error_after_peer_timeout(run):
+@pytest.mark.parametrize("connected", [False, True])
+def test_frozen_source_is_an_error_after_peer_timeout(run, connected):
     def body():
         with Source() as source:
-            freeze(source.process.pid)
             os.environ["TOWLINE_PEER_TIMEOUT"] = "0.3"
+            receiver, failure = transport.Transport(), ray.exceptions.RayDirectTransportError
+            if connected:
+                with contextlib.suppress(failure):  # A busy machine may freeze it for that long.
+                    take(receiver, "x", source.metadata)
+            freeze(source.process.pid)
             start = time.monotonic()
-            with pytest.raises(ray.exceptions.RayDirectTransportError, match=r"0\.3 s"):
-                take(transport.Transport(), "x", source.metadata)
+            with pytest.raises(failure, match="must keep running"):
+                take(receiver, "x", source.metadata)
             assert time.monotonic() - start < 25  # A connect's own timeout is 30 s.
 
     run(body)

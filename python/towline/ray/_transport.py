@@ -179,7 +179,9 @@ class Transport(TensorTransportManager):
         layout, targets = fetch.metadata.layout, fetch.tensors
         if layout is None:
             return []
-        region = self._wait(fetch, self._source(fetch).region(fetch.obj_id))
+        # Heartbeats alone would report a frozen source up to one beat after peer_timeout.
+        lookup = self._source(fetch).region(fetch.obj_id, timeout=self.node.peer_timeout)
+        region = self._wait(fetch, lookup)
         if targets and (blocks := layout.blocks_for_contiguous()) is not None:
             with _reading(region, targets, blocks) as reading:
                 self._wait(fetch, reading)
