@@ -59,6 +59,14 @@ static int64_t count_elements(const Tensor *tensor)
     return contiguous || count == 0 ? count : -1;
 }
 
+static int check_gpu_writable(PyObject *buffer)
+{
+    PyObject *answer = call_helper("towline._dlpack", "is_read_only", "(O)", buffer);
+    bool read_only = answer == Py_True;
+    Py_XDECREF(answer);
+    return !answer ? -1 : read_only ? refuse_read_only(buffer) : 0;
+}
+
 static int describe(Py_buffer *view, PyObject *capsule, PyObject *buffer, bool writable)
 {
     uint64_t flags;
@@ -79,6 +87,8 @@ static int describe(Py_buffer *view, PyObject *capsule, PyObject *buffer, bool w
         return refuse_strided(buffer);
     if (writable && (flags & (FLAG_READ_ONLY | FLAG_COPIED)))
         return refuse_read_only(buffer);
+    if (writable && on_gpu && check_gpu_writable(buffer) < 0)
+        return -1;
     if (count > 0 && !tensor->data) {
         PyErr_SetString(PyExc_ValueError, "the tensor has a shape but no memory: allocate it");
         return -1;

@@ -46,7 +46,8 @@ def export(tensor: Any) -> object:
         kind, device = locate() if locate else (None, 0)
         if kind not in (_CUDA, _CUDA_MANAGED):
             return _ask(tensor)
-        if named := _named_stream(tensor):
+        # The idle stream would also wait for the producers of all earlier buffers.
+        if named := _interface(tensor).get("stream"):
             return _ask(tensor, stream=_UNORDERED), named
         # Managed memory does not say which GPU it is of.
         stream = _core._idle_stream(device) if kind == _CUDA else _DEFAULT_STREAM
@@ -58,12 +59,19 @@ def export(tensor: Any) -> object:
         ) from error
 
 
-def _named_stream(tensor: Any) -> Any:
-    """Preferred to the idle stream, which also waits for the producers of all earlier buffers."""
+def is_read_only(tensor: Any) -> bool:
+    """Capsules before DLPack 1.0 cannot say so, but the CUDA array interface can."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        return False
+    return bool(_interface(tensor).get("data", (0, False))[1])
+
+
+def _interface(tensor: Any) -> dict[str, Any]:
     try:
-        return tensor.__cuda_array_interface__.get("stream")
+        return dict(tensor.__cuda_array_interface__)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-        return None
+        return {}
 
 
 def _ask(tensor: Any, **stream: int) -> object:

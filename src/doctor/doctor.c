@@ -85,7 +85,7 @@ static void examine(tow_doctor *doctor)
     examine_token(doctor);
     if (transports & TOW_USE_TCP)
         examine_openssl(doctor);
-    if (transports & (TOW_USE_RDMA | TOW_USE_CUDA))
+    if (transports & TOW_USE_RDMA)
         tow_examine_rdma(doctor);
     tow_examine_devices(doctor);
     if (transports & TOW_USE_SHM)

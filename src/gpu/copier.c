@@ -8,7 +8,7 @@
 
 #include <sys/mman.h>
 
-enum { ROWS = 4096, ROW_MAX = 32 << 10, LARGE_PIECE = 1 << 20 };
+enum { ROWS = 4096, LARGE_PIECE = 1 << 20 };
 
 /* Up to so many pieces take a copy each. A kernel has to wait while others fill the GPU, which
  * matters more if we wait for it. */
@@ -58,7 +58,8 @@ static tow_status set_up(tow_copier *copier, size_t size)
 static tow_status make(int device, tow_copier_kind kind, tow_copier **made)
 {
     bool pinned = kind == TOW_COPIER_PINNED;
-    size_t size = TABLE_SIZE + (pinned ? TOW_COPIER_SIZE : 0);
+    size_t size = kind == TOW_COPIER_ROWS ? TOW_COPIER_ROWS_MAX * sizeof(tow_gpu_row)
+                                          : TABLE_SIZE + (pinned ? TOW_COPIER_SIZE : 0);
     tow_copier *copier = malloc(sizeof *copier);
     char *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     tow_status status = copier && mapping != MAP_FAILED ? TOW_OK : tow_fail_memory();
@@ -140,7 +141,7 @@ static int give_round(tow_copier *copier, int few)
     const tow_piece *piece = tow_span_piece_at(span, copier->offset + copier->done);
     const tow_piece *last = tow_span_piece_at(span, copier->offset + copier->size - 1);
     bool tabled = tow_gpus[copier->device].kernel && (last - piece >= few || copier->many_runs);
-    tow_gpu_row *table = (tow_gpu_row *)copier->mapping;
+    tow_gpu_row *table = tow_copier_rows(copier);
     unsigned rows = 0, calls = 0;
     int result = 0;
     copier->busy = true;
@@ -154,7 +155,7 @@ static int give_round(tow_copier *copier, int few)
         if (!span->mem_attrs->each[piece - span->pieces].on_gpu) {
             memcpy(row.to, row.from, size);
         } else if (tabled && size < LARGE_PIECE) {
-            size = TOW_MIN(size, ROW_MAX);
+            size = TOW_MIN(size, TOW_KERNEL_ROW_MAX);
             table[rows++] = row_of(copier, piece->data + skip, for_kernel(copier, run), size);
         } else {
             result = tow_cuda.cuMemcpyAsync(row.to, row.from, size, copier->stream);
@@ -170,6 +171,32 @@ static int give_round(tow_copier *copier, int few)
 static tow_status report(const tow_copier *copier, int result)
 {
     return tow_cuda_check(result, copier->into_span ? "copy to the GPU" : "copy from the GPU");
+}
+
+bool tow_gpu_has_kernel(int device)
+{
+    return tow_gpus[device].kernel != NULL;
+}
+
+tow_gpu_row *tow_copier_rows(const tow_copier *copier)
+{
+    return (tow_gpu_row *)copier->mapping;
+}
+
+tow_status tow_copier_start_rows(tow_copier *copier, unsigned count, bool by_kernel)
+{
+    const tow_gpu_row *rows = tow_copier_rows(copier);
+    copier->stream = tow_gpus[copier->device].streams[TOW_STREAM_IN];
+    copier->size = copier->done = 0;
+    copier->into_span = copier->busy = true;
+    tow_gpu_visit visit = tow_gpu_enter(copier->device);
+    int result = by_kernel ? launch(copier, count) : 0;
+    for (unsigned i = 0; !by_kernel && i < count && !result; i++)
+        result = tow_cuda.cuMemcpyAsync(rows[i].to, rows[i].from, rows[i].size, copier->stream);
+    if (!result)
+        result = tow_cuda.cuEventRecord(copier->event, copier->stream);
+    tow_gpu_leave(visit);
+    return report(copier, result);
 }
 
 tow_status tow_copier_step(tow_copier *copier)

@@ -10,23 +10,29 @@ typedef struct allocation {
     uintptr_t start;
     size_t size;
     uint64_t id;
+    int exportable;
 } allocation;
 
 static allocation look_up(const void *address)
 {
-    enum { MEMORY_TYPE = 2, BUFFER_ID = 7, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
+    enum { MEMORY_TYPE = 2, BUFFER_ID = 7, DEVICE_ORDINAL = 9 };
+    enum { IS_LEGACY_CUDA_IPC_CAPABLE = 10, RANGE_START = 11, RANGE_SIZE = 12 };
     allocation found = {0};
-    int attributes[] = {MEMORY_TYPE, DEVICE_ORDINAL, RANGE_START, RANGE_SIZE, BUFFER_ID};
-    void *answers[] = {&found.type, &found.device, &found.start, &found.size, &found.id};
+    int attributes[] = {MEMORY_TYPE, DEVICE_ORDINAL, RANGE_START,
+                        RANGE_SIZE,  BUFFER_ID,      IS_LEGACY_CUDA_IPC_CAPABLE};
+    void *answers[] = {&found.type, &found.device, &found.start,
+                       &found.size, &found.id,     &found.exportable};
     if (tow_cuda.cuPointerGetAttributes(TOW_COUNT(attributes), attributes, answers, address))
         return (allocation){0};
     return found;
 }
 
-tow_gpu_allocation tow_gpu_allocation_at(const void *address)
+/* Of a virtual mapping, the range is the whole reservation, parts of which may have no memory. */
+tow_gpu_allocation tow_gpu_exportable_at(const void *address)
 {
     allocation found = look_up(address);
-    return (tow_gpu_allocation){found.start, found.type ? found.size : 0, found.id};
+    return (tow_gpu_allocation){found.start, found.type && found.exportable ? found.size : 0,
+                                found.id};
 }
 
 static int count_loads(struct dl_phdr_info *info, size_t size, void *count)
@@ -76,21 +82,35 @@ tow_status tow_cuda_locate(tow_buffer *parts, size_t count)
     return TOW_OK;
 }
 
+static int record(void *stream, void **event)
+{
+    int result = tow_cuda.cuEventCreate(event, TOW_CUDA_EVENT_UNTIMED);
+    if (result)
+        return result;
+    result = tow_cuda.cuEventRecord(*event, stream);
+    if (result)
+        tow_cuda.cuEventDestroy(*event);
+    return result;
+}
+
+/* An event must be of its stream's context, which need not be the buffer's: CuPy names the current
+ * device's stream for an array on any device. */
 static tow_status mark(void *stream, void **event)
 {
-    enum {
-        OTHERS_ARE_CAPTURED = 906
-    }; /* Other streams are being captured, and the default stream would wait for them. */
+    /* Other streams are being captured, and the default stream would wait for them. */
+    enum { OTHERS_ARE_CAPTURED = 906 };
+    void *context;
     int capturing = 0, result = tow_cuda.cuStreamIsCapturing(stream, &capturing);
     if (result ? result == OTHERS_ARE_CAPTURED : capturing)
         return tow_fail(TOW_UNSUPPORTED, "the buffer's stream is being captured into a CUDA graph: "
                                          "transfer it before or after the capture");
     if (!result)
-        result = tow_cuda.cuEventCreate(event, TOW_CUDA_EVENT_UNTIMED);
+        result = tow_cuda.cuStreamGetCtx(stream, &context);
+    if (!result)
+        result = tow_cuda.cuCtxPushCurrent(context);
     if (!result) {
-        result = tow_cuda.cuEventRecord(*event, stream);
-        if (result)
-            tow_cuda.cuEventDestroy(*event);
+        result = record(stream, event);
+        tow_cuda.cuCtxPopCurrent(&context);
     }
     return tow_cuda_check(result, "follow the buffer's stream");
 }

@@ -124,7 +124,7 @@ static tow_status set_up(tow_gpu *gpu)
         gpu->kernel = NULL;
     for (int i = 0; i < TOW_COPIER_KINDS; i++)
         tow_list_init(&gpu->spare_copiers[i]);
-    tow_list_init(&gpu->spare_shares);
+    tow_list_init(&gpu->spare_stagings);
     return tow_cuda_check(result, "create a stream");
 }
 

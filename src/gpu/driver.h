@@ -26,6 +26,7 @@
     X(cuMemHostGetDevicePointer, "_v2", char **, void *, unsigned)                                 \
     X(cuMemcpyAsync, "", char *, const char *, size_t, void *)                                     \
     X(cuStreamCreateWithPriority, "", void **, unsigned, int)                                      \
+    X(cuStreamGetCtx, "", void *, void **)                                                         \
     X(cuStreamIsCapturing, "", void *, int *)                                                      \
     X(cuStreamSynchronize, "", void *)                                                             \
     X(cuEventCreate, "", void **, unsigned)                                                        \
@@ -60,18 +61,12 @@ typedef struct tow_gpu {
     void *streams[TOW_STREAMS];
     void *kernel; /* NULL if the driver could not compile it. */
     tow_list spare_copiers[TOW_COPIER_KINDS];
-    tow_list spare_shares;
+    tow_list spare_stagings;
 } tow_gpu;
 
 extern tow_gpu tow_gpus[TOW_GPUS_MAX];
 
-/* kernel.c. One block of threads copies one row. */
-typedef struct tow_gpu_row {
-    char *to;
-    const char *from;
-    uint64_t size;
-} tow_gpu_row;
-
+/* kernel.c */
 enum { TOW_KERNEL_THREADS = 256 };
 extern const char tow_gpu_kernel[];
 

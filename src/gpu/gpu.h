@@ -27,8 +27,8 @@ typedef struct tow_gpu_allocation {
     uint64_t id; /* Unlike its address, never that of a later one. */
 } tow_gpu_allocation;
 
-/* describe.c. Empty if the driver knows of none. */
-tow_gpu_allocation tow_gpu_allocation_at(const void *address);
+/* describe.c. Empty if the driver knows of none, or has no IPC handle for it. */
+tow_gpu_allocation tow_gpu_exportable_at(const void *address);
 
 /* span.c. Whether the span's events have happened: TOW_PENDING if not yet. */
 tow_status tow_gpu_span_ready(const tow_span *span);
@@ -42,6 +42,7 @@ typedef enum tow_copier_kind {
     TOW_COPIER_BARE,
     TOW_COPIER_PINNED,
     TOW_COPIER_ON_GPU,
+    TOW_COPIER_ROWS, /* It has no buffer, but a long table: see tow_copier_start_rows(). */
     TOW_COPIER_KINDS
 } tow_copier_kind;
 
@@ -56,6 +57,21 @@ char *tow_copier_buffer(const tow_copier *copier);
 void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset,
                       const tow_span *other, bool into_span);
 
+/* One copy within the GPU's reach. In the kernel, one block of threads copies one row. */
+typedef struct tow_gpu_row {
+    char *to;
+    const char *from;
+    uint64_t size;
+} tow_gpu_row;
+
+enum { TOW_COPIER_ROWS_MAX = 1 << 16, TOW_KERNEL_ROW_MAX = 32 << 10 };
+
+bool tow_gpu_has_kernel(int device);
+tow_gpu_row *tow_copier_rows(const tow_copier *copier);
+
+/* Gives the GPU the first `count` of its rows: in one kernel, or else in a copy each. */
+tow_status tow_copier_start_rows(tow_copier *copier, unsigned count, bool by_kernel);
+
 /* Never waits. TOW_PENDING until the bytes are there for every stream to see. */
 tow_status tow_copier_step(tow_copier *copier);
 
@@ -66,30 +82,47 @@ void tow_copier_halt(tow_copier *copier);
 tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t size,
                         bool into_span);
 
-/* ipc_staging.c. GPU memory that another process can map, with CUDA IPC. */
-enum { TOW_IPC_STAGING_SIZE = 64 << 20 };
-
+/* ipc.c. CUDA IPC: a process maps whole allocations of another on its host. */
 typedef struct tow_gpu_handle {
     char bytes[64];
 } tow_gpu_handle;
+
+typedef struct tow_gpu_export {
+    tow_gpu_allocation allocation;
+    tow_gpu_handle handle;
+} tow_gpu_export;
+
+/* Exports the allocation at that address. Pools and virtual mappings fail with TOW_UNSUPPORTED. */
+tow_status tow_gpu_export_at(int device, const void *address, tow_gpu_export *made);
+
+typedef struct tow_gpu_import {
+    tow_list link;
+    tow_gpu_export theirs;
+    int device;
+    char *data;
+    size_t references; /* These two are its user's. */
+    uint64_t used_at;
+} tow_gpu_import;
+
+/* Maps `theirs` for `device`, and sets `data`. TOW_PENDING if memory that the exporter had at that
+ * address before is still mapped. */
+tow_status tow_gpu_import_open(tow_gpu_import *import);
+
+/* Empties the list. Its imports are unmapped and freed on a thread of their own, since that may
+ * wait for the whole GPU. */
+void tow_gpu_imports_close(tow_list *imports);
+
+/* ipc_staging.c. GPU memory of our own, for bytes whose own allocation cannot be exported. */
+enum { TOW_IPC_STAGING_SIZE = 64 << 20 };
 
 typedef struct tow_ipc_staging {
     tow_list link;
     int device;
     char *data;
-    tow_gpu_handle handle;
+    tow_gpu_export exported;
 } tow_ipc_staging;
 
 tow_status tow_ipc_staging_take(int device, tow_ipc_staging **staging);
 void tow_ipc_staging_give(tow_ipc_staging *staging);
-
-/* Between tow_gpu_enter() and tow_gpu_leave(): whether one mapping has all these bytes. */
-bool tow_gpu_has(char *data, size_t size);
-
-/* Maps another process's staging buffer for `device`, and sets `data`; the rest is filled in. */
-tow_status tow_ipc_staging_import(tow_ipc_staging *staging);
-
-/* Unmaps and frees it on a thread of its own, since that may wait for the whole GPU. */
-void tow_ipc_staging_unmap(tow_ipc_staging *staging);
 
 #endif

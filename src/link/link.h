@@ -84,7 +84,7 @@ enum {
 };
 
 /* Each kind of link has one such table. Its other capabilities are the members of tow_link that may
- * be NULL: `direct`, `windows` and the shared words. */
+ * be NULL: `direct`, `windows`, `epochs` and the shared words. */
 typedef struct tow_link_methods {
     unsigned capabilities;
     /* Joins the link to the other side's address, and takes over `socket`, whose end-of-file is the
@@ -119,6 +119,7 @@ struct tow_link {
     const tow_link_methods *methods;
     const tow_direct_methods *direct;         /* NULL if it has none. */
     const struct tow_window_methods *windows; /* Likewise. */
+    const struct tow_epoch_methods *epochs;   /* Likewise. */
     const tow_link_events *events;
     void *user;
     tow_engine *engine;

@@ -68,6 +68,7 @@ typedef struct tow_batch {
     unsigned requests; /* While there are any, `blocks`, `at` and `sorted` are the window's. */
     tow_batch_result result; /* Of the last request, for windows that need to keep it. */
     bool unflushed, refused;
+    void *job;                               /* NULL, or what else the window keeps for it. */
     void (*resume)(struct tow_batch *batch); /* After TOW_BATCH_WAIT. May only schedule a step. */
 } tow_batch;
 
@@ -83,6 +84,7 @@ static inline void tow_batch_advance(tow_batch *batch, uint64_t length)
 /* Each link's own struct begins with this. */
 typedef struct tow_window {
     tow_link *link;
+    const struct tow_window_methods *methods; /* Set by whoever has opened it. */
 } tow_window;
 
 typedef struct tow_window_methods {
@@ -101,5 +103,18 @@ typedef struct tow_window_methods {
     /* Optional, before `grant`: does a bounded part of its work. False if more is left. */
     bool (*prepare)(tow_link *link, tow_mr *mr);
 } tow_window_methods;
+
+enum { TOW_REGION_EPOCHS = 4096 };
+
+/* What `read` gives once the other side has left. No region has that id. */
+#define TOW_EPOCH_LEFT UINT64_MAX
+
+/* Words of shared memory, with which an owner revokes a window without waiting for its reader. The
+ * reader checks after each copy that the word still holds the region's id. 0 frees a word. */
+typedef struct tow_epoch_methods {
+    bool (*take)(tow_link *link, uint64_t value, uint32_t *number); /* False if none is free. */
+    void (*set)(tow_link *link, uint32_t number, uint64_t value);
+    uint64_t (*read)(const tow_link *link, uint32_t number); /* Of the other side's. */
+} tow_epoch_methods;
 
 #endif

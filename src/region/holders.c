@@ -17,7 +17,7 @@ typedef struct holder {
     tow_region *region;
     tow_region_peer *region_peer;
     uint32_t grant;
-    bool granted;
+    const tow_window_methods *granted_by; /* NULL if it has no key. */
 } holder;
 
 _Static_assert(TOW_REGION_NAME_MAX + 1 + TOW_WINDOW_KEY_MAX <= TOW_PAYLOAD_MAX,
@@ -50,9 +50,9 @@ static size_t add_holder(tow_region_peer *region_peer, tow_region *region, char 
     tow_list_append(&region->holders, &made->of_region);
     tow_list_append(&region_peer->target.holders, &made->of_region_peer);
     tow_index_add(&region_peer->regions->holders, &made->keyed, region_peer, region->mr.id, 0);
-    bool has_window = link->windows && !tow_span_on_gpu(&region->mr.span);
-    size_t size = has_window ? link->windows->grant(link, &region->mr, &made->grant, key) : 0;
-    made->granted = size;
+    const tow_window_methods *windows = tow_windows_for(link, tow_span_on_gpu(&region->mr.span));
+    size_t size = windows ? windows->grant(link, &region->mr, &made->grant, key) : 0;
+    made->granted_by = size ? windows : NULL;
     return size;
 }
 
@@ -192,7 +192,7 @@ void tow_holders_revoke(tow_region *region)
     TOW_LIST_EACH (entry, &region->holders) {
         holder *one = TOW_CONTAINER_OF(entry, holder, of_region);
         tow_link *link = one->region_peer->peer->link;
-        bool harmless = !one->granted || link->windows->revoke(link, one->grant);
+        bool harmless = !one->granted_by || one->granted_by->revoke(link, one->grant);
         tow_region_peer_say(one->region_peer,
                             (tow_frame){.revoke = {TOW_FRAME_REVOKE, .region = region->mr.id}});
         if (harmless)

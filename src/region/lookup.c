@@ -42,7 +42,7 @@ void tow_remote_leave_window(tow_remote *remote)
     if (--remote->users || !window)
         return;
     remote->window = NULL;
-    window->link->windows->close(window);
+    window->methods->close(window);
     tow_region_peer_say(tow_region_peer_of(remote->peer),
                         (tow_frame){.revoke = {TOW_FRAME_RELEASED, .region = remote->id}});
 }
@@ -74,8 +74,11 @@ static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *fra
     memcpy(made->name, name, name_size);
     tow_list_append(&region_peer->initiator.remotes, &made->link);
     tow_index_add(&region_peer->regions->remotes, &made->by_id, region_peer, made->id, 0);
-    if (key_size && link->windows)
-        made->window = link->windows->open(link, made->id, made->size, key, key_size);
+    const tow_window_methods *windows = tow_windows_for(link, made->on_gpu);
+    if (key_size && windows)
+        made->window = windows->open(link, made->id, made->size, key, key_size);
+    if (made->window)
+        made->window->methods = windows;
     return made;
 }
 

@@ -34,8 +34,7 @@ void tow_remote_leave_window(tow_remote *remote);
 
 static inline bool tow_remote_window_suits(const tow_remote *remote, const tow_batch *batch)
 {
-    return remote->window && !tow_span_on_gpu(&batch->local) &&
-           remote->window->link->windows->suits(remote->window, batch);
+    return remote->window && remote->window->methods->suits(remote->window, batch);
 }
 
 /* Of a batch that goes through the region's window. */
@@ -44,7 +43,7 @@ static inline tow_batch_result tow_remote_step(const tow_remote *remote, tow_bat
 {
     if (remote->peer->state == TOW_PEER_GONE)
         return TOW_BATCH_HALTED;
-    return batch->window->link->windows->step(batch->window, batch, halt);
+    return batch->window->methods->step(batch->window, batch, halt);
 }
 
 #endif

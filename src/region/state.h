@@ -26,6 +26,7 @@
 #define TOW_REGION_STATE_H
 
 #include "bulk/bulk.h"
+#include "bulk/gpu/window.h"
 #include "link/window.h"
 #include "region/region.h"
 
@@ -90,6 +91,12 @@ typedef struct tow_region_peer {
         uint64_t fragment_bytes, last_id;
     } initiator;
 } tow_region_peer;
+
+/* NULL if a region in such memory has no window on that link. */
+static inline const tow_window_methods *tow_windows_for(const tow_link *link, bool on_gpu)
+{
+    return !on_gpu ? link->windows : link->epochs ? &tow_gpu_window_methods : NULL;
+}
 
 static inline tow_region_peer *tow_region_peer_of(const tow_peer *peer)
 {

@@ -57,6 +57,17 @@ def test_host_without_rdma_ports_loads_no_ucx_whatever_its_settings(spawn):
     assert spawn(run).join() == ([("tcp", "lo")], set())
 
 
+@pytest.mark.parametrize("chosen", [None, "all"])
+def test_variables_that_keep_modules_out_are_set_only_while_ucx_loads(with_ports, chosen):
+    def run():
+        talk()
+        getenv = ctypes.CDLL(None).getenv
+        getenv.restype = ctypes.c_char_p
+        return getenv(b"UCX_MODULES")
+
+    assert with_ports(run, UCX_MODULES=chosen) == (chosen and chosen.encode())
+
+
 def test_ucx_without_verbs_leaves_tcp(with_ports):
     cause, libraries = with_ports(talk, wheel_library())
     assert "UCX could not start on mlx5_0:1" in cause and "towline doctor" in cause

@@ -36,5 +36,18 @@ def _driver(request, monkeypatch):
         monkeypatch.setenv("TOWLINE_CUDA_LIBRARY", request.getfixturevalue("stand_in_path"))
 
 
+@pytest.fixture
+def neighbours(remote):
+    """Two connected children, each with those variables."""
+
+    def neighbours(first_env=None, second_env=None):
+        first = remote(env=first_env)
+        second = remote(first.run(lambda side: side.node.listen().address), env=second_env)
+        first.run(lambda side: setattr(side, "peer", side.node.accept().wait()))
+        return first, second
+
+    return neighbours
+
+
 if __name__ == "__main__":
     print(build_stand_in(Path(sys.argv[1])))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import towline
-from harness import pattern
+from harness import KiB, pattern
 from towline._bench.cuda import Memory, call, driver
 
 every_path = pytest.mark.parametrize("link", ["ipc", "shm", "ring", "tcp", "rdma"], indirect=True)
@@ -46,6 +46,13 @@ def place(where, array):
         (spread if where == "mixed" and n % 3 == 1 else memory)[start + 5 * n : end + 5 * n]
         for n, (start, end) in enumerate(bounds)
     ]
+
+
+def layered(array):
+    """In blocks that take turns among three allocations."""
+    blocks = array.reshape(-1, KiB)
+    layers = [on_gpu(blocks[n::3]) for n in range(3)]
+    return [layers[n % 3][n // 3 * KiB : (n // 3 + 1) * KiB] for n in range(len(blocks))]
 
 
 def fetch(buffer):
@@ -166,9 +173,11 @@ class Tensor:
 class Both(Tensor):
     """An array with both protocols, as CuPy's are."""
 
-    def __init__(self, memory, stream=None):
+    def __init__(self, memory, stream=None, **changes):
         super().__init__(memory, stream)
-        self.__cuda_array_interface__ = Interface(memory, stream or 1).__cuda_array_interface__
+        self.__cuda_array_interface__ = Interface(
+            memory, stream or 1, **changes
+        ).__cuda_array_interface__
 
 
 def raw(memory, stream=None):

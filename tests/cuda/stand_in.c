@@ -19,9 +19,15 @@
 #include <unistd.h>
 
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101 };
-enum { INVALID_CONTEXT = 201, NO_PEER_ACCESS = 217, INVALID_PTX = 218, INVALID_HANDLE = 400 };
-enum { NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
+enum { INVALID_CONTEXT = 201, ALREADY_MAPPED = 208, NO_PEER_ACCESS = 217, INVALID_PTX = 218 };
+enum { INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
 enum { DEVICES = 2, RANGES = 4096, DAWDLE_US = 100 };
+
+typedef struct handle {
+    int pid, fd;
+    uint64_t start, size, id; /* In the exporter. */
+    char padding[32];
+} handle;
 
 typedef struct range {
     char *start, *bytes; /* The address that is handed out, and where the bytes are. */
@@ -29,6 +35,9 @@ typedef struct range {
     int device, fd;
     enum { UNUSED, DEVICE, IMPORTED, PINNED, PINNED_FOR_GPU } kind;
     uint64_t id;
+    size_t reserved; /* Of a virtual mapping: the size of its whole reservation. */
+    handle source;   /* Of an import. */
+    int opened;      /* How often that was. */
 } range;
 
 typedef struct work {
@@ -58,11 +67,6 @@ typedef struct kept_event {
     struct kept_event *next;
 } kept_event;
 
-typedef struct handle {
-    int pid, fd, device;
-    char padding[52];
-} handle;
-
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static range ranges[RANGES], last_freed;
 static size_t range_count;
@@ -74,7 +78,7 @@ static stream *_Atomic held_up; /* The last to be given a host function. */
 
 /* For the tests. The calls leave out those that only poll, or only switch contexts. */
 _Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
-_Atomic long stand_in_copied_bytes;
+_Atomic long stand_in_copied_bytes, stand_in_inits, stand_in_launches;
 const char *stand_in_kernel;
 
 #define NEED(condition, error)                                                                     \
@@ -158,7 +162,7 @@ static char *untouchable(size_t size)
     return address;
 }
 
-static int map(int fd, size_t size, int kind, char **address)
+static int map(int fd, size_t size, int kind, handle source, char **address)
 {
     char *bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     NEED(bytes != MAP_FAILED, OUT_OF_MEMORY);
@@ -166,7 +170,7 @@ static int map(int fd, size_t size, int kind, char **address)
     *address = again ? last_freed.start : untouchable(size);
     if (again)
         last_freed.size = 0;
-    add((range){*address, bytes, size, current(), fd, kind, 0});
+    add((range){*address, bytes, size, current(), fd, kind, .source = source, .opened = 1});
     return 0;
 }
 
@@ -261,6 +265,7 @@ static void await(event moment)
 
 int cuInit(unsigned flags)
 {
+    stand_in_inits++;
     NEED(!flags, INVALID_VALUE);
     return lacks("gpu") ? NO_DEVICE : 0;
 }
@@ -337,11 +342,11 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
         else if (attributes[i] == ORDINAL)
             *(int *)answers[i] = found.kind ? found.device : -2;
         else if (attributes[i] == CAN_BE_SHARED)
-            *(int *)answers[i] = found.kind == DEVICE && !lacks("export");
+            *(int *)answers[i] = found.kind == DEVICE && !found.reserved && !lacks("export");
         else if (attributes[i] == START)
             *(char **)answers[i] = found.start;
         else if (attributes[i] == SIZE)
-            *(size_t *)answers[i] = found.size;
+            *(size_t *)answers[i] = found.reserved ? found.reserved : found.size;
         else if (attributes[i] == HANDLE_TYPES || attributes[i] == POOL)
             *(uint64_t *)answers[i] = 0;
         else
@@ -356,7 +361,18 @@ int cuMemAlloc_v2(char **address, size_t size)
     NEED(size, INVALID_VALUE);
     int fd = memfd_create("stand-in-gpu", MFD_CLOEXEC);
     NEED(fd >= 0 && ftruncate(fd, (off_t)size) == 0, OUT_OF_MEMORY);
-    return map(fd, size, DEVICE, address);
+    return map(fd, size, DEVICE, (handle){0}, address);
+}
+
+/* For the tests: the allocation now counts as part of a larger one that cuMemMap() fills, as
+ * torch's expandable_segments are. */
+void stand_in_make_virtual(const char *address)
+{
+    pthread_mutex_lock(&mutex);
+    for (size_t i = 0; i < range_count; i++)
+        if (ranges[i].start == address)
+            ranges[i].reserved = (size_t)1 << 40;
+    pthread_mutex_unlock(&mutex);
 }
 
 int cuMemFree_v2(char *address)
@@ -382,7 +398,7 @@ int cuMemHostRegister_v2(char *address, size_t size, unsigned flags)
     ENTER();
     NEED(!lacks("pinning"), OUT_OF_MEMORY);
     NEED(flags <= 3 && !find(address, 1).kind, INVALID_VALUE);
-    add((range){address, address, size, current(), -1, PINNED, 0});
+    add((range){address, address, size, current(), -1, PINNED, .id = 0});
     stand_in_pinned_bytes += (long)size;
     return 0;
 }
@@ -401,7 +417,7 @@ int cuMemHostGetDevicePointer_v2(char **for_gpu, char *address, unsigned flags)
     range found = find(address, 1);
     NEED(!flags && found.kind == PINNED && found.start == address, INVALID_VALUE);
     *for_gpu = untouchable(found.size);
-    add((range){*for_gpu, address, found.size, current(), -1, PINNED_FOR_GPU, 0});
+    add((range){*for_gpu, address, found.size, current(), -1, PINNED_FOR_GPU, .id = 0});
     return 0;
 }
 
@@ -434,6 +450,13 @@ int cuStreamCreateWithPriority(stream **made, unsigned flags, int priority)
     ENTER();
     NEED(flags == 1, INVALID_VALUE); /* Streams that wait for the default one are not modelled. */
     *made = new_stream();
+    return 0;
+}
+
+int cuStreamGetCtx(stream *on, int **context)
+{
+    ENTER();
+    *context = &contexts[stream_of(on)->device];
     return 0;
 }
 
@@ -572,6 +595,7 @@ int cuLaunchKernel(int *function, unsigned blocks, unsigned y, unsigned z, unsig
     NEED(blocks && threads == 256 && y * z * thread_y * thread_z == 1 && !shared && !extra,
          INVALID_VALUE);
     char *rows = *(char **)arguments[0];
+    stand_in_launches++;
     return enqueue(on,
                    (work){.run = run_kernel, .from = rows, .size = blocks, .argument = function});
 }
@@ -580,9 +604,42 @@ int cuIpcGetMemHandle(handle *made, char *address)
 {
     ENTER();
     range found = find(address, 1);
-    NEED(found.kind == DEVICE && !lacks("export"), INVALID_VALUE);
-    *made = (handle){getpid(), found.fd, found.device, ""};
+    NEED(found.kind == DEVICE && !found.reserved && !lacks("export"), INVALID_VALUE);
+    *made = (handle){getpid(), found.fd, (uintptr_t)found.start, found.size, found.id, ""};
     return 0;
+}
+
+/* A handle that is open is counted. New memory cannot be mapped while what its exporter had at the
+ * same addresses is. Sets `*address` to NULL if neither holds. */
+static int open_again(handle theirs, char **address)
+{
+    int result = 0;
+    *address = NULL;
+    pthread_mutex_lock(&mutex);
+    for (range *old = ranges; old < ranges + range_count; old++) {
+        if (old->kind != IMPORTED || old->source.pid != theirs.pid)
+            continue;
+        if (old->source.id == theirs.id && old->device == current() && old->opened) {
+            old->opened++;
+            *address = old->start;
+        } else if (old->source.id != theirs.id && old->source.start < theirs.start + theirs.size &&
+                   theirs.start < old->source.start + old->source.size) {
+            result = ALREADY_MAPPED;
+        }
+    }
+    pthread_mutex_unlock(&mutex);
+    return *address ? 0 : result;
+}
+
+static bool is_last_close(const char *address)
+{
+    bool last = true;
+    pthread_mutex_lock(&mutex);
+    for (range *old = ranges; old < ranges + range_count; old++)
+        if (old->kind == IMPORTED && old->start == address)
+            last = --old->opened == 0;
+    pthread_mutex_unlock(&mutex);
+    return last;
 }
 
 int cuIpcOpenMemHandle_v2(char **address, handle theirs, unsigned flags)
@@ -593,11 +650,13 @@ int cuIpcOpenMemHandle_v2(char **address, handle theirs, unsigned flags)
     NEED(flags == 1, INVALID_VALUE);
     NEED(theirs.pid != getpid(), INVALID_CONTEXT);
     NEED(!lacks("import"), NO_PEER_ACCESS);
+    int result = open_again(theirs, address);
+    NEED(!result && !*address, result);
     (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs.pid, theirs.fd);
     int fd = open(path, O_RDWR | O_CLOEXEC);
     NEED(fd >= 0 && fstat(fd, &facts) == 0, INVALID_HANDLE);
     stand_in_imports++;
-    return map(fd, (size_t)facts.st_size, IMPORTED, address);
+    return map(fd, (size_t)facts.st_size, IMPORTED, theirs, address);
 }
 
 /* Like a free, this may wait for all that the program has queued. */
@@ -606,6 +665,7 @@ int cuIpcCloseMemHandle(char *address)
     ENTER();
     if (held_up)
         await(now_on(held_up));
+    NEED(is_last_close(address), 0);
     stand_in_imports--;
     return unmap(address, IMPORTED);
 }

@@ -1,4 +1,5 @@
-/* The calls of the driver that UCX's CUDA module makes, and towline does not. */
+/* The calls of the driver that UCX's CUDA module makes, and towline does not. With them that
+ * module can load, so a test can tell that towline keeps it out. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>

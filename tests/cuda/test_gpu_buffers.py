@@ -9,12 +9,14 @@ import weakref
 import numpy as np
 import pytest
 from gpu_kit import (
+    Both,
     Interface,
     Memory,
     Stream,
     Tensor,
     count,
     each_protocol,
+    filled_late,
     holds,
     on_gpu,
     raw,
@@ -23,7 +25,8 @@ from gpu_kit import (
 )
 
 import towline
-from harness import LARGE, only, pattern
+from harness import LARGE, only, pattern, ucx
+from harness.system import loaded
 
 pytestmark = only("shm")
 
@@ -208,3 +211,37 @@ def test_stand_in_faults_the_cpu_and_keeps_streams_apart(link, spawn):
         stream.copy(memory, on_gpu(pattern(8)))
         assert holds(memory, zeros(8))
     assert holds(memory, pattern(8))
+
+
+@pytest.mark.parametrize("wrap", [Interface, Both])
+def test_array_that_its_interface_calls_read_only_is_sent_but_never_written(node, pair, wrap):
+    memory = on_gpu(pattern(100))
+    fixed = wrap(memory, data=(memory.address, True))
+    pair[0].send(fixed).wait()
+    with pytest.raises(ValueError, match="read-only"):
+        pair[1].recv(fixed)
+    with pytest.raises(ValueError, match="read-only"):
+        node.expose("fixed", fixed, writable=True)
+    assert holds(pair[1].recv().wait().data, pattern(100))
+
+
+@stand_in
+def test_array_follows_a_stream_of_another_gpu(pair):
+    """CuPy names the current device's stream for an array on any device."""
+    source = on_gpu(zeros(100), device=1)
+    with filled_late(source, pattern(100)) as stream:
+        pair[0].send(Both(source, stream)).wait()
+    assert holds(pair[1].recv().wait().data, pattern(100))
+
+
+@stand_in
+def test_ucx_starts_no_cuda(link, spawn, tmp_path):
+    def connect(parent):
+        driver = ctypes.CDLL(os.environ["TOWLINE_CUDA_LIBRARY"])
+        with towline.Node() as a, towline.Node() as b:
+            b.connect(a.listen().address).wait()
+        return bool(loaded("libucp")), ctypes.c_long.in_dll(driver, "stand_in_inits").value
+
+    options = ucx.stand_in_ports(tmp_path)
+    options["env"]["TOWLINE_UCX_LIBRARY"] = ucx.wheel_library()
+    assert spawn(connect, **options).join() == (True, 0)

@@ -85,3 +85,59 @@ def test_allreduce_takes_a_gpu_tensor(torch, link):
     with towline.Group(towline.open_store("memory://"), 0, 1) as group:
         group.allreduce(tensor, out := torch.empty_like(tensor)).wait()
     assert torch.equal(out, tensor)
+
+
+def array_of(library, values):
+    if library == "torch":
+        return pytest.importorskip("torch").from_numpy(values).cuda()
+    return pytest.importorskip("cupy" if library == "cupy" else "jax.numpy").asarray(values)
+
+
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True"])
+@pytest.mark.parametrize(
+    ("sender", "receiver"),
+    [("torch", "torch"), ("torch", "cupy"), ("cupy", "torch"), ("jax", "torch")],
+)
+def test_arrays_pass_between_two_processes_on_the_gpu(
+    link, neighbours, sender, receiver, allocator
+):
+    pytest.importorskip(sender), pytest.importorskip(receiver)
+    size = 8 << 20
+
+    def receive(side):
+        into = array_of(receiver, np.zeros(size, np.int32))
+        side.peer.recv(into).wait()
+        assert bool((into == array_of(receiver, np.arange(size, dtype=np.int32))).all())
+        return side.node.stats()["gpu_ipc_bytes"]
+
+    env = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    first, second = neighbours(env, env)
+    first.start(
+        lambda side: side.peer.send(array_of(sender, np.arange(size, dtype=np.int32))).wait()
+    )
+    assert second.run(receive) == 4 * size
+    first.hear()
+
+
+def test_owner_launches_kernels_while_a_neighbour_reads_with_one_copy(torch, link, neighbours):
+    size, reads = 16 << 20, 200
+
+    def compute(side):
+        side.node.expose("kv", array_of("torch", np.arange(size, dtype=np.int32)))
+        square, done = array_of("torch", np.eye(512, dtype=np.float32)), side.peer.recv()
+        while not done.done():
+            square = square @ square
+
+    def read(side):
+        kv = side.peer.region("kv", wait=True).wait()
+        into = array_of("torch", np.zeros(size, np.int32))
+        for _ in range(reads):
+            kv.read(into).wait()
+        side.peer.send(b"").wait()
+        assert bool((into == array_of("torch", np.arange(size, dtype=np.int32))).all())
+        return side.node.stats()["one_sided_bytes"]
+
+    owner, reader = neighbours()
+    owner.start(compute)
+    assert reader.run(read) > 4 * size * reads / 2
+    owner.hear()

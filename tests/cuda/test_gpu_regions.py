@@ -82,8 +82,6 @@ def test_blocks_move_between_any_two_kinds_of_memory(connected):
 @stand_in
 @main_paths
 def test_scattered_blocks_cost_few_driver_calls_on_either_side(link, remote):
-    """Both sides are children. If an earlier test had loaded UCX in this process before the
-    stand-in, it would refuse the owner's memory, and the owner would pay for two ways."""
     blocks, length = 4096, 4 * KiB
 
     def prepare(side):
@@ -107,7 +105,7 @@ def test_scattered_blocks_cost_few_driver_calls_on_either_side(link, remote):
         before = calls()
         user.run(access, verb)
         made = calls() - before
-        assert made.min() > 0 and made.max() < 50, made
+        assert made[0] > 0 and made.max() < 60, made
 
 
 @only("ipc")

@@ -182,7 +182,7 @@ def test_close_takes_the_key_from_a_peer_that_never_answers(new_node, connected)
 
 
 def test_large_transfers_use_both_rails(connected, new_node):
-    peer, other = connected(new_node(interfaces=BOTH), interfaces=BOTH)
+    peer, other = connected(node := new_node(interfaces=BOTH), interfaces=BOTH)
     assert {("rc_verbs", "rxe0:1"), ("rc_verbs", "rxe1:1")} <= set(peer.transports)
     size = 4 * MiB
     other.run(expose, size)
@@ -201,6 +201,8 @@ def test_large_transfers_use_both_rails(connected, new_node):
         assert same(into, pattern(size))
         shares[move.__name__] = min(sent.values()) * PACKET / size
     assert shares["recv"] > 0.3
+    # A put on one rail could be overtaken by a later frame on the other, so the owner fetches it.
+    assert node.stats()["one_sided_bytes"] == size
     if ucx_minor() >= 16:
         assert min(shares.values()) > 0.3, shares
 

@@ -35,7 +35,7 @@ static bool accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer, cons
         return false;
     if (transfer->path == TOW_IPC)
         return tow_ipc_import(pipeline, transfer, offer, size);
-    if (size == sizeof(tow_gpu_handle))
+    if (size == sizeof(tow_gpu_export))
         transfer->remote.data =
             tow_ipc_staging_map(pipeline, transfer->span.mem_attrs->device, offer);
     return transfer->remote.data;

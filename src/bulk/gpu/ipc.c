@@ -8,10 +8,6 @@
  * kept, and programs use their buffers again. */
 enum { BYTES_PER_ALLOCATION = 1 << 20 };
 
-/* How long mappings are kept after the last import. What the exporter frees stays allocated while
- * it is mapped. */
-#define KEPT_FOR (2 * TOW_SECOND)
-
 /* After a refusal, the exporter does not ask again so soon. */
 #define REST (100 * TOW_MS)
 
@@ -21,28 +17,7 @@ static bool is_within(struct iovec part, uint64_t start, uint64_t size)
     return skip < size && part.iov_len <= size - skip;
 }
 
-/* Returns their number, or 0 if there are more than `most`. */
-static size_t list_allocations(const tow_span *span, tow_gpu_allocation *found, size_t most)
-{
-    size_t count = 0, at = 0;
-    for (size_t i = 0; i < span->count; i++) {
-        struct iovec part = {span->pieces[i].data, span->pieces[i].size};
-        size_t tried = 0;
-        for (; tried < count && !is_within(part, found[at].start, found[at].size); tried++)
-            at = (at + 1) % count;
-        if (tried < count)
-            continue;
-        if (count == most)
-            return 0;
-        at = count++;
-        found[at] = tow_gpu_allocation_at(part.iov_base);
-        if (!is_within(part, found[at].start, found[at].size))
-            return 0;
-    }
-    return count;
-}
-
-static void note_failure(tow_gpu_pipeline *pipeline)
+void tow_ipc_note_failure(tow_gpu_pipeline *pipeline)
 {
     tow_log(pipeline->peer->engine, pipeline->export_failed ? TOW_LOG_DEBUG : TOW_LOG_INFO,
             "a GPU buffer to or from %s is copied twice: %s", pipeline->peer->peer_info.name,
@@ -50,48 +25,77 @@ static void note_failure(tow_gpu_pipeline *pipeline)
     pipeline->export_failed = true;
 }
 
-size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span, char *ipc_export)
+size_t tow_ipc_find(const tow_gpu_export *exports, size_t count, struct iovec part, size_t guess)
 {
-    tow_gpu_allocation allocations[TOW_IPC_EXPORT_MAX];
-    size_t most = TOW_MIN(span->size / BYTES_PER_ALLOCATION, TOW_IPC_EXPORT_MAX), size = 0;
-    size_t count =
-        tow_now() - pipeline->refused_at < REST ? 0 : list_allocations(span, allocations, most);
-    if (count && tow_ucx_ipc_export(pipeline->peer->cm->config, span->mem_attrs->device,
-                                    allocations, count, ipc_export, &size) != TOW_OK)
-        note_failure(pipeline);
-    return size;
+    for (size_t tried = 0; tried < count; tried++) {
+        size_t at = (guess + tried) % count;
+        if (is_within(part, exports[at].allocation.start, exports[at].allocation.size))
+            return at;
+    }
+    return count;
 }
 
-static bool has_imported(const tow_list *transfers)
+size_t tow_ipc_export_span(tow_gpu_pipeline *pipeline, const tow_span *span,
+                           tow_gpu_export *exports, size_t most)
 {
-    TOW_LIST_EACH (entry, transfers)
-        if (TOW_CONTAINER_OF(entry, tow_transfer, link)->path == TOW_IPC)
-            return true;
-    return false;
+    size_t count = 0, at = 0;
+    for (size_t i = 0; i < span->count; i++) {
+        struct iovec part = {span->pieces[i].data, span->pieces[i].size};
+        at = tow_ipc_find(exports, count, part, at);
+        if (at < count)
+            continue;
+        if (count++ == most)
+            return 0;
+        if (tow_gpu_export_at(span->mem_attrs->device, part.iov_base, &exports[at]) != TOW_OK) {
+            tow_ipc_note_failure(pipeline);
+            return 0;
+        }
+        if (!is_within(part, exports[at].allocation.start, exports[at].allocation.size))
+            return 0;
+    }
+    return count;
 }
 
-static void close_imports_when_free(tow_timer *timer)
+size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span, tow_gpu_export *exports)
 {
-    tow_gpu_pipeline *pipeline = TOW_CONTAINER_OF(timer, tow_gpu_pipeline, import_timer);
-    bool busy = has_imported(&pipeline->unready) || has_imported(&pipeline->receiving);
-    for (int i = 0; i < TOW_CHUNKS; i++) /* Those of a dropped transfer are in no list. */
-        busy |= pipeline->in[i].state != TOW_CHUNK_FREE && pipeline->in[i].path == TOW_IPC;
-    if (busy)
-        tow_timer_start(pipeline->peer->engine, timer, REST / 4, close_imports_when_free);
-    else
-        tow_ipc_close(pipeline);
+    size_t most = TOW_MIN(span->size / BYTES_PER_ALLOCATION, TOW_IPC_EXPORT_MAX);
+    return tow_now() - pipeline->refused_at < REST
+               ? 0
+               : tow_ipc_export_span(pipeline, span, exports, most);
 }
 
-bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *ipc_export,
+static tow_status import_each(tow_gpu_pipeline *pipeline, int device, const char *exports,
+                              size_t count, tow_span *mapped)
+{
+    *mapped = (tow_span){.pieces = malloc(count * sizeof(tow_piece))};
+    if (!mapped->pieces)
+        return tow_fail_memory();
+    for (; mapped->count < count; mapped->count++) {
+        tow_gpu_export theirs;
+        tow_gpu_import *import;
+        memcpy(&theirs, exports + mapped->count * sizeof theirs, sizeof theirs);
+        tow_status status = tow_imports_get(pipeline, device, &theirs, &import);
+        if (status != TOW_OK)
+            return status;
+        mapped->pieces[mapped->count] =
+            (tow_piece){import->data, theirs.allocation.start, theirs.allocation.size};
+        tow_imports_put(pipeline, import);
+    }
+    return TOW_OK;
+}
+
+bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *exports,
                     size_t size)
 {
+    size_t count = size / sizeof(tow_gpu_export);
+    if (!count || count > TOW_IPC_EXPORT_MAX)
+        return false;
     tow_status status =
-        tow_ucx_ipc_import(pipeline->peer->cm->config, transfer->span.mem_attrs->device, ipc_export,
-                           size, &pipeline->ipc_exporter, &transfer->remote);
+        import_each(pipeline, transfer->span.mem_attrs->device, exports, count, &transfer->remote);
+    if (status != TOW_OK && status != TOW_PENDING)
+        tow_ipc_note_failure(pipeline);
     if (status != TOW_OK)
-        note_failure(pipeline);
-    tow_timer_start(pipeline->peer->engine, &pipeline->import_timer,
-                    status == TOW_OK ? KEPT_FOR : 0, close_imports_when_free);
+        tow_span_free(&transfer->remote);
     return status == TOW_OK;
 }
 
@@ -126,12 +130,4 @@ bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void 
         part->size += place.iov_len;
     }
     return part->size == chunk->part.size;
-}
-
-void tow_ipc_close(tow_gpu_pipeline *pipeline)
-{
-    tow_timer_stop(pipeline->peer->engine, &pipeline->import_timer);
-    if (pipeline->ipc_exporter)
-        tow_ucx_ipc_close(pipeline->ipc_exporter);
-    pipeline->ipc_exporter = NULL;
 }

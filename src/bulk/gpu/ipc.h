@@ -4,13 +4,28 @@
 
 #include "bulk/gpu/state.h"
 
-size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span,
-                      char *ipc_export); /* May be 0. */
-bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *ipc_export,
+enum { TOW_IPC_EXPORT_MAX = 128 }; /* Allocations. */
+
+/* Exports the allocations that the span lies in, and returns their number: 0 if there are more than
+ * `most`, or one cannot be exported. */
+size_t tow_ipc_export_span(tow_gpu_pipeline *pipeline, const tow_span *span,
+                           tow_gpu_export *exports, size_t most);
+
+/* The same for one transfer, for which it also returns 0 if mapping would not pay. */
+size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span, tow_gpu_export *exports);
+
+/* Which of them holds `part`, or else `count`. The search starts at `guess`. */
+size_t tow_ipc_find(const tow_gpu_export *exports, size_t count, struct iovec part, size_t guess);
+
+/* Logs this thread's last error as the reason for a slower path. */
+void tow_ipc_note_failure(tow_gpu_pipeline *pipeline);
+
+/* `exports` is an unaligned array of `size` bytes. */
+bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *exports,
                     size_t size);
+
 /* Makes the chunk's part of the places that its sender names. False if they were not exported. */
 bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *places,
                        size_t size);
-void tow_ipc_close(tow_gpu_pipeline *pipeline);
 
 #endif

@@ -7,7 +7,7 @@
 const tow_ipc_staging *tow_ipc_staging_offer(tow_gpu_pipeline *pipeline,
                                              int device); /* May be NULL. */
 char *tow_ipc_staging_map(tow_gpu_pipeline *pipeline, int device,
-                          const void *handle); /* May be NULL. */
+                          const void *exported); /* May be NULL. */
 void tow_ipc_staging_end(tow_gpu_pipeline *pipeline);
 
 #endif

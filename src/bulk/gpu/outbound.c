@@ -9,21 +9,20 @@ enum { PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) };
 void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best)
 {
     const tow_span *span = &transfer->span;
-    char offer[TOW_PAYLOAD_MAX];
-    size_t size = best == TOW_IPC ? tow_ipc_export(pipeline, span, offer) : 0;
+    tow_gpu_export offer[TOW_IPC_EXPORT_MAX];
+    size_t count = best == TOW_IPC ? tow_ipc_export(pipeline, span, offer) : 0;
     transfer->path = (uint8_t)best;
-    if (best >= TOW_IPC_STAGED && !size) {
+    if (best >= TOW_IPC_STAGED && !count) {
         const tow_ipc_staging *staging = tow_ipc_staging_offer(pipeline, span->mem_attrs->device);
         transfer->path = staging ? TOW_IPC_STAGED : TOW_STAGED;
         if (staging) {
             transfer->remote.data = staging->data;
-            size = sizeof staging->handle;
-            memcpy(offer, &staging->handle, size);
+            offer[count++] = staging->exported;
         }
     }
     tow_frame begin = {
         .begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path}};
-    tow_peer_signal(pipeline->peer, &begin, offer, size);
+    tow_peer_signal(pipeline->peer, &begin, offer, count * sizeof *offer);
 }
 
 /* The receiver has said TAKEN, and the link has let go of the chunk. */

@@ -30,8 +30,7 @@ static bool look(tow_poll_entry *poll_entry)
     return pipeline->steps != before;
 }
 
-/* NULL if the peer is past using one, or is about to be. */
-static tow_gpu_pipeline *gpu_pipeline_of(tow_peer *peer)
+tow_gpu_pipeline *tow_gpu_pipeline_of(tow_peer *peer)
 {
     tow_gpu_pipeline *pipeline = peer->protocol_states[TOW_GPU_PROTOCOL];
     if (tow_peer_state_of(peer) >= TOW_PEER_ENDING)
@@ -44,10 +43,11 @@ static tow_gpu_pipeline *gpu_pipeline_of(tow_peer *peer)
         return NULL;
     }
     pipeline->peer = peer;
+    tow_imports_init(pipeline);
+    tow_gpu_windows_init(&pipeline->windows);
     tow_poll_entry_init(&pipeline->poll_entry, look);
     tow_list *lists[] = {&pipeline->asked,   &pipeline->sending,   &pipeline->expected,
-                         &pipeline->unready, &pipeline->receiving, &pipeline->ipc_stagings,
-                         &pipeline->mappings};
+                         &pipeline->unready, &pipeline->receiving, &pipeline->ipc_stagings};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     for (unsigned i = 0; i < ALL_CHUNKS; i++) {
@@ -171,7 +171,7 @@ tow_transfer *tow_chunk_free(tow_chunk *chunk)
  * Without a pipeline, the link has broken, and the transfer only waits for its peer to go. */
 void tow_gpu_expect(tow_peer *peer, tow_transfer *transfer, tow_buffer_descriptor *descriptor)
 {
-    tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
+    tow_gpu_pipeline *pipeline = tow_gpu_pipeline_of(peer);
     transfer->on_gpu_path = true;
     if (pipeline)
         tow_list_append(&pipeline->expected, &transfer->link);
@@ -187,7 +187,7 @@ bool tow_gpu_deliver(tow_peer *peer, tow_transfer *transfer, const void *descrip
         memcpy(&only, descriptor, size);
     if (transfer->host_only || (only.iov_len && !tow_span_on_gpu(&transfer->span)))
         return false;
-    tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
+    tow_gpu_pipeline *pipeline = tow_gpu_pipeline_of(peer);
     transfer->on_gpu_path = true;
     if (!pipeline)
         return true;
@@ -217,7 +217,7 @@ TOW_NOINLINE bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame,
                                        const tow_span *payload)
 {
     char bytes[TOW_PAYLOAD_MAX];
-    tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
+    tow_gpu_pipeline *pipeline = tow_gpu_pipeline_of(peer);
     if (!pipeline || !tow_gpu_pipeline_usable(pipeline) || tow_backlog_pending(&peer->backlog) ||
         peer->link->wants_room)
         return false;
@@ -236,7 +236,7 @@ TOW_NOINLINE bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame,
 
 static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
 {
-    tow_gpu_pipeline *pipeline = gpu_pipeline_of(peer);
+    tow_gpu_pipeline *pipeline = tow_gpu_pipeline_of(peer);
     if (!pipeline)
         return;
     bool answers = frame->kind < TOW_FRAME_BEGIN;
@@ -268,7 +268,8 @@ static void on_change(tow_peer *peer)
         if (peer->state == TOW_PEER_GONE)
             vacate(chunk);
     }
-    tow_ipc_close(pipeline);
+    tow_gpu_windows_end(&pipeline->windows);
+    tow_imports_end(pipeline);
     if (peer->state == TOW_PEER_GONE)
         tow_ipc_staging_end(pipeline);
 }

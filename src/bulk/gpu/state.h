@@ -25,9 +25,10 @@
 
 #include "bulk/bulk.h"
 #include "bulk/gpu/gpu_node.h"
+#include "bulk/gpu/imports.h"
 #include "bulk/gpu/pipeline.h"
+#include "bulk/gpu/window.h"
 #include "gpu/gpu.h"
-#include "link/ucx/ipc.h"
 
 /* From the slowest. A transfer may have staged chunks, whatever its path. */
 typedef enum tow_gpu_path {
@@ -90,11 +91,11 @@ typedef struct tow_gpu_pipeline {
     bool indirect;           /* So has GPUDirect. */
     bool export_failed;      /* So has an export, but the next may work. */
     uint64_t refused_at;     /* When the peer last refused one. */
-    tow_ucx_ipc_exporter *ipc_exporter;
-    tow_timer import_timer;
+    tow_imports imports;
+    tow_gpu_windows windows;
     tow_list asked, sending;
     tow_list expected, unready, receiving;
-    tow_list ipc_stagings, mappings;
+    tow_list ipc_stagings;
     tow_chunk out[TOW_CHUNKS], in[TOW_CHUNKS];
 } tow_gpu_pipeline;
 
@@ -110,6 +111,8 @@ static inline void tow_gpu_pipeline_say(tow_gpu_pipeline *pipeline, tow_frame fr
 }
 
 /* pipeline.c */
+tow_gpu_pipeline *
+tow_gpu_pipeline_of(tow_peer *peer); /* NULL if the peer is ending, or about to. */
 void tow_gpu_pipeline_pump(tow_gpu_pipeline *pipeline);
 tow_transfer *tow_gpu_pipeline_find(const tow_list *list, uint64_t id);
 /* Whether `status` is TOW_OK. If it is pending, the pipeline looks again; otherwise the link

@@ -312,6 +312,7 @@ tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *se
     tow_link_init(&shm->link, &methods, engine, &shm->poller);
     shm->link.payload_max = TOW_RING_RECORD_MAX - sizeof(tow_frame);
     shm->link.windows = &tow_shm_windows;
+    shm->link.epochs = &tow_shm_epochs;
     shm->poller = (tow_poller){.poll = poll_link, .arm = arm, .disarm = disarm};
     shm->ours = &shm->segment->halves[accepting];
     shm->theirs = &shm->segment->halves[!accepting];

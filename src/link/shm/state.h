@@ -18,8 +18,6 @@
 /* What a side wants to be woken for. */
 enum { TOW_DOORBELL_WORK = 1 << 0, TOW_DOORBELL_ROOM = 1 << 1, TOW_DOORBELL_SHARE = 1 << 2 };
 
-enum { TOW_REGION_EPOCHS = 4096 };
-
 typedef struct tow_half {
     alignas(128) _Atomic uint32_t doorbell;
     _Atomic uint32_t closed; /* This side has left, so its buffers may have been freed. */
@@ -61,6 +59,7 @@ struct tow_shm_link {
 };
 
 extern const tow_window_methods tow_shm_windows;
+extern const tow_epoch_methods tow_shm_epochs;
 
 /* Whether a window's copy is running outside the lock. */
 bool tow_shm_windows_busy(const tow_shm_link *shm);

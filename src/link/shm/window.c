@@ -58,19 +58,39 @@ typedef struct shm_window {
     mapping mappings[];
 } shm_window;
 
+static void set_epoch(tow_link *link, uint32_t number, uint64_t value)
+{
+    ((tow_shm_link *)link)->ours->region_epochs[number] = value;
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+static bool take_epoch(tow_link *link, uint64_t value, uint32_t *number)
+{
+    for (*number = 0; *number < TOW_REGION_EPOCHS; ++*number) {
+        if (!((tow_shm_link *)link)->ours->region_epochs[*number]) {
+            set_epoch(link, *number, value);
+            return true;
+        }
+    }
+    return false;
+}
+
+static uint64_t read_epoch(const tow_link *link, uint32_t number)
+{
+    const tow_half *theirs = ((const tow_shm_link *)link)->theirs;
+    atomic_thread_fence(memory_order_seq_cst);
+    return theirs->closed ? TOW_EPOCH_LEFT : theirs->region_epochs[number];
+}
+
+const tow_epoch_methods tow_shm_epochs = {take_epoch, set_epoch, read_epoch};
+
 static size_t grant(tow_link *link, tow_mr *mr, uint32_t *number, char *key)
 {
-    _Atomic uint64_t *region_epochs = ((tow_shm_link *)link)->ours->region_epochs;
     const tow_span *span = &mr->span;
-    uint64_t region_epoch = 0;
-    if (!((tow_shm_link *)link)->identity.guard_page || !span->size || span->count > PIECES_MAX)
+    if (!((tow_shm_link *)link)->identity.guard_page || !span->size || span->count > PIECES_MAX ||
+        !take_epoch(link, mr->id, number))
         return 0;
-    while (region_epoch < TOW_REGION_EPOCHS && region_epochs[region_epoch])
-        region_epoch++;
-    if (region_epoch == TOW_REGION_EPOCHS)
-        return 0;
-    region_epochs[region_epoch] = mr->id;
-    *number = (uint32_t)region_epoch;
+    uint64_t region_epoch = *number;
     memcpy(key, &region_epoch, sizeof region_epoch);
     size_t size = sizeof region_epoch;
     key_piece piece;
@@ -84,8 +104,7 @@ static size_t grant(tow_link *link, tow_mr *mr, uint32_t *number, char *key)
 
 static bool revoke_region_epoch(tow_link *link, uint32_t number)
 {
-    ((tow_shm_link *)link)->ours->region_epochs[number] = 0;
-    atomic_thread_fence(memory_order_seq_cst);
+    set_epoch(link, number, 0);
     return true;
 }
 
@@ -154,7 +173,7 @@ static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const
     shm_window *window = malloc(sizeof *window + count * sizeof *window->mappings);
     if (!window)
         return NULL;
-    *window = (shm_window){{link}, &shm->theirs->region_epochs[region_epoch], .id = id};
+    *window = (shm_window){{.link = link}, &shm->theirs->region_epochs[region_epoch], .id = id};
     struct iovec there[PIECES_MAX], here[PIECES_MAX];
     bool mapped = true;
     for (size_t i = 0; i < count; i++) {
@@ -176,7 +195,7 @@ static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const
 static bool suits(const tow_window *base, const tow_batch *batch)
 {
     const tow_shm_link *shm = (const tow_shm_link *)base->link;
-    if (batch->opcode != TOW_READ)
+    if (batch->opcode != TOW_READ || tow_span_on_gpu(&batch->local))
         return false;
     return ((const shm_window *)base)->mapping_count ||
            (shm->local_peer.readable && !shm->denied &&

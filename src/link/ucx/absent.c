@@ -1,5 +1,4 @@
 /* Takes the place of this folder's other sources in a build without UCX's headers. */
-#include "link/ucx/ipc.h"
 #include "link/ucx/survey.h"
 
 static tow_status unsupported(void)
@@ -36,25 +35,4 @@ tow_status tow_ucx_list_devices(tow_ucx *ucx, char *list, size_t capacity)
     (void)ucx, (void)capacity;
     *list = '\0';
     return unsupported();
-}
-
-tow_status tow_ucx_ipc_export(const tow_config *config, int device,
-                              const tow_gpu_allocation *allocations, size_t count, char *ipc_export,
-                              size_t *size)
-{
-    (void)config, (void)device, (void)allocations, (void)count, (void)ipc_export;
-    *size = 0;
-    return unsupported();
-}
-
-tow_status tow_ucx_ipc_import(const tow_config *config, int device, const void *ipc_export,
-                              size_t size, tow_ucx_ipc_exporter **exporter, tow_span *mapped)
-{
-    (void)config, (void)device, (void)ipc_export, (void)size, (void)exporter, (void)mapped;
-    return unsupported();
-}
-
-void tow_ucx_ipc_close(tow_ucx_ipc_exporter *exporter)
-{
-    (void)exporter;
 }

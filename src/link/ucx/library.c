@@ -99,8 +99,9 @@ static bool same_folder(const char *a, const char *b)
 
 /* Loading UCX installs handlers for these signals, which are the program's to handle. It also
  * rewrites libc's mmap() and its like, which can crash a thread that is allocating. Only RDMA needs
- * that, and only the environment can turn it off. The same holds for its cma module, which we never
- * use, and which opens the process to every process of its user under Yama. */
+ * that, and only the environment can turn it off. The same holds for two modules that we never
+ * use. cma opens the process to every process of its user under Yama. cuda starts the driver, which
+ * a later fork would not survive, and changes the flags of the program's context. */
 static void *open_contained(const char *path)
 {
     static const int signals[] = {SIGHUP, SIGILL, SIGBUS, SIGFPE, SIGSEGV};
@@ -108,9 +109,9 @@ static void *open_contained(const char *path)
     for (size_t i = 0; i < TOW_COUNT(signals); i++)
         sigaction(signals[i], NULL, &before[i]);
     bool unhooked = !getenv(HOOKS) && !tow_rdma_host_has_ports() && setenv(HOOKS, "no", 0) == 0;
-    bool without_cma = !getenv(MODULES) && setenv(MODULES, "^cma", 0) == 0;
+    bool fewer_modules = !getenv(MODULES) && setenv(MODULES, "^cma,cuda", 0) == 0;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (without_cma)
+    if (fewer_modules)
         unsetenv(MODULES);
     if (unhooked)
         unsetenv(HOOKS);
@@ -184,7 +185,6 @@ static tow_status load(const tow_config *config)
         (__typeof__(push_handler))dlsym(library, "ucs_log_push_handler");
     if (push_handler && !present && !getenv("UCX_LOG_LEVEL"))
         push_handler(keep_warning);
-    api.shared = present;
     tow_ucx_api = api;
     return TOW_OK;
 }

@@ -1,5 +1,5 @@
 /* UCX is loaded at run time, so that one build serves every version from 1.13 on, and so that a
- * program that uses neither RDMA nor CUDA IPC does not need it. */
+ * program that uses no RDMA does not need it. */
 #ifndef TOW_LINK_UCX_LIBRARY_H
 #define TOW_LINK_UCX_LIBRARY_H
 
@@ -15,7 +15,6 @@
     X(ucp_config_release)                                                                          \
     X(ucp_init_version)                                                                            \
     X(ucp_cleanup)                                                                                 \
-    X(ucp_context_query)                                                                           \
     X(ucp_context_print_info)                                                                      \
     X(ucp_worker_create)                                                                           \
     X(ucp_worker_destroy)                                                                          \
@@ -36,7 +35,6 @@
     X(ucp_rkey_pack)                                                                               \
     X(ucp_rkey_buffer_release)                                                                     \
     X(ucp_ep_rkey_unpack)                                                                          \
-    X(ucp_rkey_ptr)                                                                                \
     X(ucp_rkey_destroy)                                                                            \
     X(ucp_get_nbx)                                                                                 \
     X(ucp_put_nbx)                                                                                 \
@@ -52,7 +50,6 @@ typedef struct tow_ucx_library {
 #undef TOW_UCX_POINTER
     unsigned major, minor, release;
     const char *path;
-    bool shared; /* Another library had loaded it. */
 } tow_ucx_library;
 
 /* Filled by the first tow_ucx_load() that succeeds, and never changed. */

@@ -48,7 +48,7 @@ static tow_window *open_window(tow_link *base, uint64_t id, uint64_t size, const
     ucx_window *window = fits ? malloc(sizeof *window + head.count * sizeof(piece)) : NULL;
     if (!window)
         return NULL;
-    *window = (ucx_window){.base = {base}};
+    *window = (ucx_window){.base.link = base};
     uint64_t start = 0;
     tow_ucx_key_piece entry;
     for (size_t at = sizeof head; window->count < head.count && key_size - at >= sizeof entry;) {
@@ -81,10 +81,22 @@ static const piece *piece_at(const ucx_window *window, uint64_t offset)
     return bsearch(&offset, window->pieces, window->count, sizeof(piece), compare);
 }
 
+static bool has_one_device(const tow_link *link)
+{
+    for (size_t i = 1; i < link->transport_count; i++)
+        if (strcmp(link->transports[i].device, link->transports[0].device) != 0)
+            return false;
+    return true;
+}
+
+/* UCX's flush says that the other card has a put, not that its bytes are in memory. A later frame
+ * through the same card cannot overtake them, but one through another can. With several, the owner
+ * therefore fetches what is written, and answers when it has the bytes. */
 static bool suits(const tow_window *window, const tow_batch *batch)
 {
-    (void)window;
-    return batch->opcode <= TOW_WRITE;
+    return !tow_span_on_gpu(&batch->local) &&
+           (batch->opcode == TOW_READ ||
+            (batch->opcode == TOW_WRITE && has_one_device(window->link)));
 }
 
 static void on_complete(void *request, ucs_status_t status, void *user)
@@ -153,7 +165,7 @@ static bool usable(const tow_ucx_link *link)
     return !link->failed && !link->link.broken && !link->link.closing;
 }
 
-/* A put ends when its buffer is free; only a flush says that it has landed. A failed endpoint can
+/* A put ends when its buffer is free; only a flush says that it has arrived. A failed endpoint can
  * report a flush as a success, so the link's own state decides. */
 static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
 {

@@ -1,0 +1,29 @@
+/* Reading a local peer's GPU region into GPU memory, without that peer's help.
+ *
+ * The key exports the region's allocations, once. The reader maps them at its first read into a GPU
+ * buffer, so a lookup alone never starts CUDA. Each batch is then one kernel, or a few plain
+ * copies.
+ *
+ * The owner revokes by clearing an epoch word (link/window.h), which the reader checks before a
+ * batch and after it. Until the region's stream has done what it had queued at the expose, the word
+ * holds the id with a mark, and reads go to the owner. Writes always do, since a reader's kernel
+ * cannot be stopped. */
+#ifndef TOW_BULK_GPU_WINDOW_H
+#define TOW_BULK_GPU_WINDOW_H
+
+#include "link/window.h"
+
+/* A peer's state. */
+typedef struct tow_gpu_windows {
+    tow_list unready_grants; /* Of our regions whose streams are still at work. */
+    tow_list waiting;        /* Jobs that wait for a copier, in order. */
+    unsigned copiers;        /* How many jobs have one. */
+} tow_gpu_windows;
+
+/* For links that have `epochs`, and whose user is a peer. */
+extern const tow_window_methods tow_gpu_window_methods;
+
+void tow_gpu_windows_init(tow_gpu_windows *windows);
+void tow_gpu_windows_end(tow_gpu_windows *windows);
+
+#endif

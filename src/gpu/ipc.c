@@ -1,0 +1,66 @@
+/* Exporting and importing allocations, with the driver's own calls.
+ *
+ * UCX could do it, but it changes the flags of the program's context as it does, which can deadlock
+ * against a kernel launch on another thread. The driver counts how often a handle was opened, so
+ * imports of one allocation do not disturb each other. */
+#include "core/process.h"
+#include "gpu/driver.h"
+
+tow_status tow_gpu_export_at(int device, const void *address, tow_gpu_export *made)
+{
+    *made = (tow_gpu_export){.allocation = tow_gpu_exportable_at(address)};
+    if (!made->allocation.size)
+        return tow_fail(TOW_UNSUPPORTED, "CUDA has no IPC handle for its memory, as for that of a "
+                                         "pool or of torch's expandable_segments");
+    tow_gpu_visit visit = tow_gpu_enter(device);
+    int result =
+        tow_cuda.cuIpcGetMemHandle(&made->handle, (char *)(uintptr_t)made->allocation.start);
+    tow_gpu_leave(visit);
+    return tow_cuda_check(result, "share GPU memory");
+}
+
+static bool is_mapped(char *data, size_t size)
+{
+    char *start = NULL;
+    size_t whole = 0;
+    return !tow_cuda.cuMemGetAddressRange(&start, &whole, data) &&
+           size <= whole - (size_t)(data - start);
+}
+
+tow_status tow_gpu_import_open(tow_gpu_import *import)
+{
+    enum { ENABLE_PEER_ACCESS = 1, INVALID_VALUE = 1, ALREADY_MAPPED = 208 };
+    tow_gpu_visit visit = tow_gpu_enter(import->device);
+    int result =
+        tow_cuda.cuIpcOpenMemHandle(&import->data, import->theirs.handle, ENABLE_PEER_ACCESS);
+    if (!result && !is_mapped(import->data, import->theirs.allocation.size)) {
+        tow_cuda.cuIpcCloseMemHandle(import->data);
+        result = INVALID_VALUE;
+    }
+    tow_gpu_leave(visit);
+    return result == ALREADY_MAPPED ? TOW_PENDING : tow_cuda_check(result, "map its GPU memory");
+}
+
+/* The imports form a ring with no head. */
+static void *close_ring(void *member)
+{
+    for (tow_list *entry = member, *next; entry; entry = next) {
+        tow_gpu_import *import = TOW_CONTAINER_OF(entry, tow_gpu_import, link);
+        next = tow_list_empty(entry) ? NULL : entry->next;
+        tow_list_remove(entry);
+        tow_gpu_visit visit = tow_gpu_enter(import->device);
+        tow_cuda.cuIpcCloseMemHandle(import->data);
+        tow_gpu_leave(visit);
+        free(import);
+    }
+    return NULL;
+}
+
+void tow_gpu_imports_close(tow_list *imports)
+{
+    if (tow_list_empty(imports))
+        return;
+    tow_list *member = imports->next;
+    tow_list_remove(imports);
+    tow_run_aside(close_ring, member);
+}
