@@ -116,15 +116,15 @@ def test_write_that_touches_a_read_only_region_moves_nothing(node, pair):
     assert list(np.concatenate(buffers)) == [1] * 20 + [0] * 10
 
 
-def test_lost_owner_ends_an_access(connected):
+def test_lost_owner_ends_an_access(connected, link):
     peer, other = connected()
     other.run(lambda side: side.node.expose("kv", pattern(MiB), writable=True) and None)
     whole = RemoteRegion.concat([peer.region("kv").wait()] * 50)
     other.freeze()
     write = whole.write(np.zeros(whole.size, np.uint8))
     other.kill()
-    if peer.transports[0][0] in ("shm", "tcp"):  # A card writes without the owner.
-        assert outcome(write) is towline.PeerLost
+    # A card writes without the owner.
+    assert outcome(write) in [towline.PeerLost, *[None] * (link == "rdma")]
     peer.closed().wait()
     assert outcome(whole.read(bytearray(whole.size))) is towline.PeerLost
 
