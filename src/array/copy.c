@@ -8,9 +8,8 @@
 /* A destination of this size is unlikely to be read again while it would still be in the cache. */
 enum { PAST_CACHE_BYTES = 256 << 10 };
 
-/* A transpose goes in tiles of at most this many elements, whose cache lines all stay in the cache.
- */
-enum { TILE = 4096 };
+/* A transpose goes in tiles that fit the nearest cache. Larger elements fill cache lines anyway. */
+enum { TILE_BYTES = 16 << 10, TILED_ITEM_MAX = 64 };
 
 static void copy_in_order(const tow_array *to_array, const tow_array *from_array)
 {
@@ -75,6 +74,28 @@ static bool is_transpose(const array_pair *pair)
     return false;
 }
 
+/* The rows of a large matrix often compete for the same few places in the cache. So a tile is first
+ * packed in the order in which its source lies, and is transposed from there. */
+TOW_NOINLINE static void copy_tile(const array_pair *pair)
+{
+    _Alignas(64) char room[TILE_BYTES];
+    int64_t strides[TOW_ARRAY_DIMS_MAX];
+    array_pair packing;
+    tow_array packed = pair->from;
+    packed.data = room;
+    packed.strides = strides;
+    for (size_t d = 0; d < packed.dims; d++) {
+        strides[d] = (int64_t)packed.item_size;
+        for (size_t other = 0; other < packed.dims; other++) {
+            int64_t wider = llabs(pair->from_strides[d]) - llabs(pair->from_strides[other]);
+            strides[d] *= wider > 0 || (!wider && d < other) ? pair->shape[other] : 1;
+        }
+    }
+    sort_dimensions(&packing, &packed, &pair->from);
+    copy_in_order(&packing.to, &packing.from);
+    copy_in_order(&pair->to, &packed);
+}
+
 /* Halves the longest dimension until a tile is left. */
 static void copy_in_tiles(array_pair *pair)
 {
@@ -84,8 +105,8 @@ static void copy_in_tiles(array_pair *pair)
         count *= pair->shape[d];
         longest = pair->shape[d] > pair->shape[longest] ? d : longest;
     }
-    if (count <= TILE) {
-        copy_in_order(&pair->to, &pair->from);
+    if ((size_t)count * pair->from.item_size <= TILE_BYTES) {
+        copy_tile(pair);
         return;
     }
     char *to = pair->to.data, *from = pair->from.data;
@@ -112,7 +133,7 @@ tow_status tow_array_copy(const tow_array *to, const tow_array *from)
     if (status != TOW_OK)
         return status;
     sort_dimensions(&pair, to, from);
-    if (is_transpose(&pair))
+    if (from->item_size <= TILED_ITEM_MAX && is_transpose(&pair))
         copy_in_tiles(&pair);
     else
         copy_in_order(&pair.to, &pair.from);

@@ -17,7 +17,7 @@ def p35() -> Iterator[Line]:
     broadcasts each tensor in place, and so holds the trainer to the end. safetensors writes a file
     in /dev/shm, which the replica maps and copies from.
     """
-    yield Line("1 GiB of weights", Towline(SYNC), (Gloo(SYNC), Safetensors(SYNC)), 2, 3)
+    yield Line("1 GiB of weights, shm", Towline(SYNC), (Gloo(SYNC), Safetensors(SYNC)), 2, 3)
     peers = (Gloo(SYNC, route="tcp"),)
     yield Line("1 GiB of weights, TCP", Towline(SYNC, route="tcp"), peers, 1.2, 1.6)
 
