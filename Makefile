@@ -3,7 +3,7 @@
 #   make demo      move arrays between two processes
 #   make test      the C tests, then the Python tests, each JOBS at a time
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: nixl, starway, xoscar, ucp)
-#   make test-engines  real engines, on their own library and on its layer (ENGINES: xinference, vllm)
+#   make test-engines  real engines, on their own library and on its layer (ENGINES: vllm, xinference)
 #   make test-rdma   messages, regions and collectives over Soft-RoCE, in QEMU (or those in ARGS)
 #   make test-cuda  the GPU tests, on a real GPU (`make test` runs them on a stand-in driver)
 #   make cuda-bundle  those tests and the benchmarks, for a GPU machine that has no network
@@ -21,7 +21,7 @@ BUNDLE_PYTHON ?= python3.12
 JOBS ?= 4
 MINUTES ?= 20
 LIBRARIES ?= starway
-ENGINES ?= xinference
+ENGINES ?= vllm xinference
 SECONDS ?= 3
 FUZZ_CC ?= clang-14
 # Of optimisation, in the builds with sanitizers.
