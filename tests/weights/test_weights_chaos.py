@@ -50,8 +50,8 @@ def rank_main(parent, url, rank):
 
 
 def replica_main(parent, url, seed):
-    """Pulls until it has the version that it hears, and tells how many pulls ended well."""
-    rng, good, version, last = random.Random(seed), 0, None, None
+    """Pulls until it has the version that it hears, and tells each version that it gets."""
+    rng, version, last = random.Random(seed), None, None
     dim, dtype = rng.choice([(0, np.float32), (0, np.float32), (1, np.float64)])
     whole = blank(SHAPES, dtype)
     state = shard(whole, 0, 1 + dim, dim)
@@ -68,16 +68,17 @@ def replica_main(parent, url, seed):
             except towline.Timeout:
                 continue
             assert version is None or found > version
-            version, good = found, good + 1
+            version = found
             assert equal(state, shard(weights_of(version), 0, 1 + dim, dim)), f"{version} is mixed"
+            parent.tell(version)
             if rng.random() < 0.2:
                 whole["embedding"][rng.randrange(700), 0] = -1
-        parent.tell(good)
+        parent.tell(None)
         parent.hear()
 
 
 def run(seed, seconds, url, stack):
-    rng, children, frozen = random.Random(seed), {}, {}
+    rng, children, frozen, pulled = random.Random(seed), {}, {}, []
 
     def start(place):
         role, number = place
@@ -96,7 +97,10 @@ def run(seed, seconds, url, stack):
     versions, end = itertools.count(), time.monotonic() + seconds
     while time.monotonic() < end:
         tell_ranks(next(versions))
-        time.sleep(rng.random() / 15)
+        time.sleep(rng.random() / 10)
+        for number in range(REPLICAS):
+            while children["replica", number].has_news():
+                pulled.append(children["replica", number].hear())
         for place in [place for place, until in frozen.items() if until < time.monotonic()]:
             del frozen[place]
             children[place].thaw()
@@ -115,7 +119,10 @@ def run(seed, seconds, url, stack):
     replicas = [children["replica", n] for n in range(REPLICAS)]
     for replica in replicas:
         replica.tell(last)
-    print(f"{last} versions; good pulls:", [replica.hear() for replica in replicas])
+    for replica in replicas:
+        pulled += iter(replica.hear, None)
+    print(f"{last + 1} versions, and {len(pulled)} pulls that ended well")
+    assert pulled.count(last) == REPLICAS
 
 
 @pytest.mark.timeout(SOAK + 120)
