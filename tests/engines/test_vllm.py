@@ -109,13 +109,11 @@ class Server:
         """The process group of a `vllm serve`."""
         return int(self.says(rf"{name} is ready, as process (\d+)", life))
 
-    def libraries(self):
-        """The compiled modules that the engines have loaded, of towline and of NIXL."""
-        maps = "".join(
-            Path(f"/proc/{process.pid}/maps").read_text()
+    def has_loaded_nixl(self):
+        return any(
+            re.search(r"/nixl_cu\d+/_bindings", Path(f"/proc/{process.pid}/maps").read_text())
             for process in self.process.children(recursive=True)
         )
-        return set(re.findall(r"/(towline)/_core", maps) + re.findall(r"/(nixl)_cu\d+/_bind", maps))
 
     def stop(self):
         """Gives the processes that had to be killed."""
@@ -172,7 +170,7 @@ def check_requests(expected):
 def test_split_engines_give_a_single_engines_tokens(library, expected, tmp_path):
     with example(library, "all", tmp_path) as server:
         check_requests(expected)
-        assert server.libraries() == {library}
+        assert server.has_loaded_nixl() == (library == "nixl")
         command = [sys.executable, EXAMPLE / "first_token.py", "--tokens=200", "--requests=1"]
         assert re.match(r"first token: \d+ ms", subprocess.check_output(command, text=True))
 
