@@ -41,8 +41,10 @@ def neighbours(remote):
     """Two connected children, each with those variables."""
 
     def neighbours(first_env=None, second_env=None):
-        first = remote(env=first_env)
-        second = remote(first.run(lambda side: side.node.listen().address), env=second_env)
+        first = remote(env=first_env, peer_timeout=100)  # A test may freeze it for long.
+        second = remote(
+            first.run(lambda side: side.node.listen().address), env=second_env, peer_timeout=100
+        )
         first.run(lambda side: setattr(side, "peer", side.node.accept().wait()))
         return first, second
 

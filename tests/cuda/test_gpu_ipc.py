@@ -114,8 +114,10 @@ def test_new_memory_at_an_old_address_arrives_and_holds_up_no_node(neighbours):
 
     exporter, importer = neighbours({"STAND_IN_LACKS": "fresh-addresses"})
     addresses, seeds = set(), itertools.count(2)
-    assert (moves(0), moves(1) > 1, len(addresses)) == (1, True, 1)
+    assert moves(0) == 1
+    eventually(lambda: moves(next(seeds)) > 1)  # While the old memory is still mapped.
     eventually(lambda: moves(next(seeds)) == 1)
+    assert len(addresses) == 1
 
 
 @stand_in

@@ -201,7 +201,7 @@ class Child:
 
     def _await_exit(self):
         """A child that does not exit is aborted, so that faulthandler shows where it was."""
-        status = self.status()
+        status = self.status(30)
         if status is None:
             self._checked = True
             self.signal(signal.SIGABRT)

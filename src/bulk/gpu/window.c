@@ -215,18 +215,24 @@ static void wake_next(const tow_gpu_windows *windows)
     next->resume(next);
 }
 
-static tow_batch_result end_job(job *one, tow_batch_result result)
+static void give_way(job *one)
 {
     tow_gpu_windows *windows = &pipeline_of(one)->windows;
     if (one->copier) {
         tow_copier_give(one->copier);
         windows->copiers--;
     }
-    tow_list_remove(&one->poll_entry.link);
+    one->copier = NULL;
     tow_list_remove(&one->link);
+    wake_next(windows);
+}
+
+static tow_batch_result end_job(job *one, tow_batch_result result)
+{
+    give_way(one);
+    tow_list_remove(&one->poll_entry.link);
     one->batch->job = NULL;
     free(one);
-    wake_next(windows);
     return result;
 }
 
@@ -248,7 +254,7 @@ static bool take_copier(job *one, int device)
 static tow_batch_result advance(gpu_window *window, job *one)
 {
     tow_batch *batch = one->batch;
-    if (!passes(one, status_of(one)) || (!one->copier && !take_copier(one, window->device)))
+    if (!passes(one, status_of(one)))
         return TOW_BATCH_WAIT;
     uint64_t epoch = epoch_of(window);
     if (epoch == TOW_EPOCH_LEFT)
@@ -256,7 +262,10 @@ static tow_batch_result advance(gpu_window *window, job *one)
     if (epoch != window->id)
         return end_job(one, TOW_BATCH_REVOKED);
     if (batch->at < batch->count) {
-        passes(one, start_round(window, one));
+        if (one->copier) /* Jobs take turns, a round at a time. */
+            give_way(one);
+        if (take_copier(one, window->device))
+            passes(one, start_round(window, one));
         return TOW_BATCH_WAIT;
     }
     tow_gpu_node_of(window->pipeline->peer->cm)->ipc_bytes += batch->size;
@@ -266,6 +275,8 @@ static tow_batch_result advance(gpu_window *window, job *one)
 static bool begin_job(gpu_window *window, tow_batch *batch)
 {
     int device = batch->local.mem_attrs->device;
+    if (epoch_of(window) != window->id) /* Its memory may have been freed, so it is not mapped. */
+        return false;
     bool mapped = is_mapped(window) ? device == window->device : map(window, device);
     job *made = mapped ? malloc(sizeof *made) : NULL;
     if (!made)
