@@ -203,6 +203,16 @@ def test_metadata_lets_in_an_agent_of_a_host_with_another_token_file(start_owner
     assert same(mine, pattern(64))
 
 
+@ours
+def test_notification_for_a_dead_agent_is_logged_and_not_raised(start_owner, complaints):
+    owner, agent = start_owner(64, name="dead"), new_agent("agent")
+    owner.kill()
+    agent.add_remote_agent(owner.metadata)
+    for count in range(1, 6):  # Each makes a new connection, which may be refused at once.
+        agent.send_notif("dead", b"heartbeat")
+        eventually(lambda n=count: complaints().count("reach the agent 'dead'") == n, PATIENCE)
+
+
 def test_metadata_server_must_be_named(monkeypatch):
     monkeypatch.delenv("NIXL_ETCD_ENDPOINTS", raising=False)
     agent = new_agent("agent")

@@ -31,8 +31,12 @@ class Connection:
         return self._connect.wait()
 
     @property
+    def _made(self) -> bool:
+        return self._connect.done() and not self._connect.exception()
+
+    @property
     def alive(self) -> bool:
-        return self._connect.done() and not self._connect.exception() and self.peer().alive
+        return self._made and self.peer().alive
 
     @property
     def lost(self) -> bool:
@@ -43,9 +47,10 @@ class Connection:
         return bool(self._backlog)
 
     def run(self, job: Callable[[], None], *, waits: bool = False) -> Future[None] | None:
-        """Runs the job now, and gives None, unless it `waits` or must queue."""
+        """Runs the job now, and gives None, unless it `waits` or must queue. A failure to connect
+        always goes to the future, however soon it is known."""
         with self._lock:
-            if not waits and not self._backlog and self._connect.done():
+            if not waits and not self._backlog and self._made:
                 job()
                 return None
             return self._queue(job)
