@@ -148,6 +148,20 @@ def test_descriptor_may_lie_in_any_of_several_registrations_that_overlap(both):
     both.owner.deregister_memory(inner)
 
 
+@pytest.mark.ours
+@only("shm")
+@pytest.mark.parametrize("inner", [slice(100), slice(50, 150), slice(-100, None)], ids=str)
+def test_registration_serves_after_one_inside_it_has_gone(both, inner):
+    mine, theirs = both.mine[inner], both.theirs[inner]
+    registered = register(both.agent, mine), register(both.owner, theirs)
+    both.agent.add_remote_agent(both.owner.get_agent_metadata())
+    handle = request(both.agent, "READ", [place(mine)], [place(theirs)])
+    both.agent.deregister_memory(registered[0])
+    both.owner.deregister_memory(registered[1])
+    run(both.agent, handle)
+    assert same(mine, theirs)
+
+
 def test_notifications_of_any_size_arrive_whole_and_in_order(both):
     texts = [b"", b"\0", *(pattern(size).tobytes() for size in (32 * KiB - 9, 32 * KiB, MiB)), b"z"]
     for text in texts:

@@ -16,7 +16,8 @@ COLUMNS = 5
 @dataclass(frozen=True)
 class _Index:
     """The registrations of one device by their start, which may overlap. For each of them, the row
-    and the end of the one that reaches furthest among it and those before it."""
+    and the end of the one that reaches furthest among it and those before it. Of two that
+    end together it is the outer one, so that it still serves once the inner one has gone."""
 
     starts: Rows
     rows: Rows
@@ -49,7 +50,7 @@ class Registrations:
             starts = table[rows, START]
             ends = starts + table[rows, SIZE]
             furthest = np.maximum.accumulate(ends)
-            best = np.maximum.accumulate(np.where(ends == furthest, np.arange(len(rows)), 0))
+            best = np.searchsorted(furthest, furthest)
             # An address below every start finds the last entry, which nothing fits.
             index = _Index(starts, np.append(rows[best], -1), np.append(furthest, -1))
             self._indexes[memory, device] = index
