@@ -202,7 +202,8 @@ class Source:
 def freeze(pid):
     def states():
         for stat in Path(f"/proc/{pid}/task").glob("*/stat"):
-            yield stat.read_text().rpartition(")")[2].split()[0]
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It was ending.
+                yield stat.read_text().rpartition(")")[2].split()[0]
 
     os.kill(pid, signal.SIGSTOP)
     eventually(lambda: set(states()) == {"T"})
