@@ -2,6 +2,8 @@
 
 # ruff: noqa: F811
 
+import threading
+
 import nixl
 import numpy as np
 import pytest
@@ -194,6 +196,26 @@ def test_nothing_touches_the_memory_of_a_read_that_was_ended(
     assert same(later, pattern(8 * MiB))
     assert not mine.any()
     assert owner.ask(lambda agent, _: notifications(agent, "agent")) == [b"later"]
+
+
+@ours
+@only("tcp")
+def test_deregistering_ends_a_transfer_that_another_thread_is_posting(start_owner, monkeypatch):
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "600")
+    owner = start_owner(4096)
+    agent, mine, handle = reader_of(owner, 4096)
+    run(agent, handle)
+    owner.freeze()
+    descs = agent.get_reg_descs([(*place(mine), "")], "DRAM")
+    other = threading.Thread(target=agent.deregister_memory, args=[descs])
+    transfer = agent.agent._transfers[handle._handle]
+    check = transfer._check_local
+    # The other thread gets its turn just after the memory was found to be registered.
+    transfer._check_local = lambda: check() or other.start() or other.join(0.2)
+    with pytest.raises(nixl.nixlCancelledError, match="deregistered"):
+        [agent.transfer(handle), other.join(), agent.check_xfer_state(handle)]
+    other.join()
+    owner.thaw()
 
 
 @ours

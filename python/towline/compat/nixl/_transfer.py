@@ -235,8 +235,9 @@ class Transfer:
 
     def is_moving(self, numbers: Rows) -> bool:
         """Whether it is in progress, and has a block in one of those local registrations."""
-        if not self._run or self._run.ended:
-            return False
+        with self._lock:  # A posting that has passed its check must be seen here.
+            if not self._run or self._run.ended:
+                return False
         return bool(np.isin(self._local.registrations[self._here[:, OWNER], NUMBER], numbers).any())
 
     @property
