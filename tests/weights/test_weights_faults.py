@@ -112,6 +112,8 @@ def test_trainer_and_replica_outlast_an_outage_of_the_store(link, new_node, spaw
     publisher = weights.Publisher(new_node().join(url), "m")
     subscriber = weights.Subscriber(new_node().join(url), "m")
     server.freeze()
+    with pytest.raises(towline.Timeout, match=" s: the store"):
+        subscriber.pull(state, timeout=0.05).wait()
     pull = subscriber.pull(state, after=2)
     for version in 1, 2, 3:
         publisher.publish(model(version), version=version).wait()

@@ -5,6 +5,7 @@ import gc
 import re
 import subprocess
 import sys
+import threading
 import weakref
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from weights_kit import SHAPES, blank, bytes_read, equal, model, node_of, shard,
 import towline
 from harness import MiB, eventually, only, outcome
 from towline import weights
+from towline.weights import _announcer, _ops
 
 MANIFESTS = 4096  # Bytes. They are read too.
 
@@ -40,12 +42,14 @@ def test_pull_waits_for_a_version_above_after_and_takes_the_newest(publisher, su
     publisher.publish(model(0), version=0).wait()
     assert first.wait() == 0 and equal(state, model(0))
 
-    def why_none_came():
+    def why_none_came(timeout):
         with pytest.raises(towline.Timeout) as caught:
-            subscriber.pull(state, after=0, timeout=0.05).wait()
+            subscriber.pull(state, after=0, timeout=timeout).wait()
         return str(caught.value)
 
-    eventually(lambda: "rank 0 has published up to version 0" in why_none_came())
+    # On a busy machine, a short one expires before the store has answered.
+    reasons = map(why_none_came, [0.05, 0.2, 1, 5, 30])
+    assert any("rank 0 has published up to version 0" in reason for reason in reasons)
     for version in 4, 9:
         publisher.publish(model(version), version=version).wait()
     eventually(lambda: subscriber.pull(state, after=0).wait() == 9)
@@ -215,6 +219,34 @@ def test_close_withdraws_the_versions_and_frees_the_rank(join, publisher, subscr
     assert outcome(subscriber.pull(state, timeout=0.1)) is towline.Timeout
     weights.Publisher(join(), "m").publish(model(2), version=2).wait()
     assert subscriber.pull(state).wait() == 2 and equal(state, model(2))
+
+
+@only("shm")
+def test_close_that_is_cancelled_before_it_has_begun_still_closes(publisher):
+    publisher.publish(model(1), version=1).wait()
+    cancelled = threading.Event()
+    _ops._get_loop().call_soon_threadsafe(cancelled.wait)
+    try:
+        closing = publisher.close()
+        closing.cancel()
+    finally:
+        cancelled.set()
+    assert outcome(closing) in (None, towline.Cancelled)
+    assert outcome(publisher.publish(model(2), version=2)) is towline.Closed
+
+
+@only("shm")
+def test_publish_that_no_replica_can_see_since_its_store_is_closed_fails(
+    url, new_node, monkeypatch
+):
+    monkeypatch.setattr(_announcer, "STORE_PATIENCE", 600)
+    with towline.open_store(url, timeout=60) as store:
+        directory = new_node().join(store)
+        publisher = weights.Publisher(directory, "m")
+    for version in 1, 2:
+        with pytest.raises(towline.Closed, match="keep the store open"):
+            publisher.publish(model(version), version=version).wait()
+    assert outcome(weights.Subscriber(directory, "m").pull({})) is towline.Closed
 
 
 @only("shm")

@@ -26,6 +26,7 @@ class Announcer:
         self._next: list[Publication] | None = None
         self._writer: asyncio.Task[None] | None = None
         self._deadline = 0.0
+        self._closed_by: str | None = None
 
     def announce(self, publications: list[Publication]) -> None:
         self._next = publications
@@ -37,6 +38,11 @@ class Announcer:
         """Waits until replicas can see what was announced, unless the store seems to be away."""
         if self._writer and (left := self._deadline - time.monotonic()) > 0:
             await asyncio.wait([self._writer], timeout=left)
+        if self._closed_by:
+            raise _core.Closed(
+                f"no replica can see this version of {self._scope.name!r}: keep the store open for "
+                f"as long as the publisher ({self._closed_by})"
+            )
 
     async def _write(self) -> None:
         while (publications := self._next) is not None:
@@ -46,7 +52,8 @@ class Announcer:
             try:
                 await in_thread(functools.partial(self._member.update, self._listing))
                 self._markers.append(self._scope.node.expose(marker_name(self.id, serial), b""))
-            except _core.Closed:
+            except _core.Closed as error:
+                self._closed_by = str(error)
                 return
             except Exception as error:  # The directory writes it once the store is back.
                 _log.emit(

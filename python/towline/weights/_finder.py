@@ -15,6 +15,7 @@ _LONGEST_WAIT = 1.0
 _PAUSE_MIN, _PAUSE_MAX = 0.01, 0.25
 
 _STORE_AWAY = (_core.ConnectError, _core.PeerLost, _core.Timeout)
+_QUEUED = "it was waiting for an earlier op"
 
 
 class Finder:
@@ -27,9 +28,11 @@ class Finder:
         self._trouble_since: dict[str, float] = {}
         self._woken_by: object = None  # A store may show a change later than its rank does.
         self._store_is_away = False
-        self.status = "it was waiting for an earlier op"
+        self.status = _QUEUED
 
     async def find(self, after: int | None) -> Version:
+        if self.status == _QUEUED:
+            self.status = "the store had not answered yet"
         while isinstance(found := await self._look(after), Absence):
             self.status = found.reason
             if found.conflict and self._has_lasted(found.conflict):

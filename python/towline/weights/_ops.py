@@ -97,7 +97,7 @@ class Ops:
         outcome: object
         try:
             stopping.add_done_callback(lambda _: task.cancel())
-            if stopping.done() or (self._closed and name != "close"):
+            if name != "close" and (stopping.done() or self._closed):
                 raise asyncio.CancelledError
             outcome, error = await work(), None
         except asyncio.CancelledError:
