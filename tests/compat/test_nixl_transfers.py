@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -254,3 +255,19 @@ def test_notification_arrives_although_its_sender_leaves_at_once(both, spawn, en
 
     spawn(notify, both.owner.get_agent_metadata()).join()
     assert notifications(both.owner, "brief") == [bytes(100 * KiB)]
+
+
+@pytest.mark.ours
+@only("shm")
+def test_agent_can_be_collected_while_a_thread_starts(both, spawn):
+    def drop(_, metadata):
+        agent = new_agent("brief")
+        agent.prep_xfer_dlist(agent.add_remote_agent(metadata), [theirs], "DRAM")
+        agent.send_notif("owner", b"last")
+        # Before Python 3.13, a thread that starts holds this lock, and may collect garbage then.
+        with getattr(threading, "_shutdown_locks_lock", threading.Lock()):
+            del agent
+
+    theirs = place(both.theirs)
+    spawn(drop, both.owner.get_agent_metadata()).join()
+    assert notifications(both.owner, "brief") == [b"last"]

@@ -97,5 +97,9 @@ class Connection:
             self.peer().close()
 
     def drain(self) -> None:
-        if self._thread and self._thread is not threading.current_thread():
-            self._thread.join()
+        """Waits for the backlog. Garbage collection calls this anywhere, also in a thread that is
+        starting and holds a lock that Thread.join() needs. So it waits for the last job instead."""
+        with self._lock:
+            last = self._backlog[-1][1] if self._backlog else None
+        if last and self._thread and self._thread.ident != threading.get_ident():
+            last.exception()
