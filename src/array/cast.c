@@ -4,6 +4,7 @@
 #include "array/cast.h"
 
 #include "core/copy.h"
+#include "core/float_bits.h"
 #include "core/float_mode.h"
 
 #include <math.h>
@@ -27,20 +28,6 @@ typedef struct minifloat {
 static const minifloat e4m3 = {8, 3, 7, 0x7e, 0x7e, 0x7f}, e5m2 = {8, 2, 15, 0x7b, 0x7c, 0x7f},
                        half = {16, 10, 15, 0x7bff, 0x7c00, 0x7e00};
 
-INLINE uint32_t bits_of(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-INLINE float float_of(uint32_t bits)
-{
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
 INLINE uint32_t pick(bool first, uint32_t a, uint32_t b)
 {
     return (a & -(uint32_t)first) | (b & ~-(uint32_t)first);
@@ -48,50 +35,45 @@ INLINE uint32_t pick(bool first, uint32_t a, uint32_t b)
 
 INLINE float power_of_two(int exponent)
 {
-    return float_of((uint32_t)(127 + exponent) << 23);
-}
-
-/* Drops the low `count` bits, rounding to the nearest and then to even. */
-INLINE uint32_t round_off(uint32_t bits, int count)
-{
-    return (bits + (UINT32_C(1) << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+    return tow_float_of((uint32_t)(127 + exponent) << 23);
 }
 
 INLINE float from_minifloat(uint32_t code, minifloat f)
 {
     int32_t size = (int32_t)(code & ((1U << (f.bits - 1)) - 1));
     uint32_t normal = ((uint32_t)size << (23 - f.mantissa)) + ((uint32_t)(127 - f.bias) << 23);
-    uint32_t denormal = bits_of((float)size * power_of_two(1 - f.bias - f.mantissa));
+    uint32_t denormal = tow_bits_of((float)size * power_of_two(1 - f.bias - f.mantissa));
     uint32_t finite = pick(size < 1 << f.mantissa, denormal, normal);
     uint32_t special = pick(size == f.overflow, FLOAT_INFINITY, FLOAT_NAN);
-    return float_of(pick(size > f.largest, special, finite) | code >> (f.bits - 1) << 31);
+    return tow_float_of(pick(size > f.largest, special, finite) | code >> (f.bits - 1) << 31);
 }
 
 INLINE uint32_t to_minifloat(float value, minifloat f)
 {
-    int32_t size = (int32_t)(bits_of(value) & INT32_MAX);
+    int32_t size = (int32_t)(tow_bits_of(value) & INT32_MAX);
     /* Beside this number, the last bit of a float is worth that of a denormal of the format. */
     float anchor = power_of_two(24 - f.bias - f.mantissa);
-    uint32_t denormal = bits_of(float_of((uint32_t)size) + anchor) - bits_of(anchor);
-    uint32_t normal = round_off((uint32_t)size - ((uint32_t)(127 - f.bias) << 23), 23 - f.mantissa);
+    uint32_t denormal = tow_bits_of(tow_float_of((uint32_t)size) + anchor) - tow_bits_of(anchor);
+    uint32_t normal =
+        tow_round_off((uint32_t)size - ((uint32_t)(127 - f.bias) << 23), 23 - f.mantissa);
     int32_t code = (int32_t)pick(size < (128 - f.bias) << 23, denormal, normal);
     code = code < f.overflow ? code : f.overflow;
     return pick(size > FLOAT_INFINITY, (uint32_t)f.nan, (uint32_t)code) |
-           bits_of(value) >> 31 << (f.bits - 1);
+           tow_bits_of(value) >> 31 << (f.bits - 1);
 }
 
 INLINE uint32_t round_to_bfloat16(float value)
 {
-    uint32_t bits = bits_of(value);
-    return round_off(pick((int32_t)(bits & INT32_MAX) > FLOAT_INFINITY, FLOAT_NAN, bits), 16);
+    uint32_t bits = tow_bits_of(value);
+    return tow_round_off(pick((int32_t)(bits & INT32_MAX) > FLOAT_INFINITY, FLOAT_NAN, bits), 16);
 }
 
 /* An inexact result is made odd, so that rounding it again gives what rounding once would. */
 INLINE float round_to_odd(double value)
 {
     float nearest = (float)value;
-    uint32_t towards_zero = bits_of(nearest) - (fabs((double)nearest) > fabs(value));
-    return float_of(towards_zero | ((double)nearest != value));
+    uint32_t towards_zero = tow_bits_of(nearest) - (fabs((double)nearest) > fabs(value));
+    return tow_float_of(towards_zero | ((double)nearest != value));
 }
 
 #define LOOP(name, to_type, from_type, expression)                                                 \
@@ -106,7 +88,7 @@ INLINE float round_to_odd(double value)
 LOOP(from_e4m3, any_float, uint8_t, from_minifloat(x, e4m3))
 LOOP(from_e5m2, any_float, uint8_t, from_minifloat(x, e5m2))
 LOOP(from_float16, any_float, any_u16, from_minifloat(x, half))
-LOOP(from_bfloat16, any_float, any_u16, float_of((uint32_t)x << 16))
+LOOP(from_bfloat16, any_float, any_u16, tow_float_of((uint32_t)x << 16))
 LOOP(float64_to_odd, any_float, any_double, round_to_odd(x))
 LOOP(float64_to_nearest, any_float, any_double, x)
 LOOP(to_e4m3, uint8_t, any_float, to_minifloat(x, e4m3))

@@ -1,39 +1,21 @@
 /* One element at a time: the definition of each operator, and the tail of every vector kernel. */
 #include "collective/kernel/kernel.h"
 
+#include "core/float_bits.h"
+
 #include <float.h>
-
-static uint32_t bits_of(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static float float_of(uint32_t bits)
-{
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-/* Drops the low `count` bits, rounding to the nearest and then to even. */
-static uint32_t round_off(uint32_t bits, unsigned count)
-{
-    return (bits + (UINT32_C(1) << (count - 1)) - 1 + (bits >> count & 1)) >> count;
-}
 
 static float from_f16(uint16_t half)
 {
     uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = (uint32_t)(half & 0x7fff) << 13;
     if ((half & 0x7c00) == 0x7c00)
-        return float_of(sign | rest | 0x7f800000);
-    return float_of(sign | bits_of(float_of(rest) * 0x1p112F));
+        return tow_float_of(sign | rest | 0x7f800000);
+    return tow_float_of(sign | tow_bits_of(tow_float_of(rest) * 0x1p112F));
 }
 
 static uint16_t to_f16(float value)
 {
-    uint32_t sign = bits_of(value) >> 16 & 0x8000;
+    uint32_t sign = tow_bits_of(value) >> 16 & 0x8000;
     float size = fabsf(value);
     if (isnan(value))
         return 0x7e00;
@@ -41,18 +23,18 @@ static uint16_t to_f16(float value)
         return (uint16_t)(sign | 0x7c00);
     /* Beside 0.5, the last bit of a float is worth that of a denormal half. */
     if (size < 0x1p-14F)
-        return (uint16_t)(sign | (bits_of(size + 0.5F) - bits_of(0.5F)));
-    return (uint16_t)(sign | round_off(bits_of(size * 0x1p-112F), 13));
+        return (uint16_t)(sign | (tow_bits_of(size + 0.5F) - tow_bits_of(0.5F)));
+    return (uint16_t)(sign | tow_round_off(tow_bits_of(size * 0x1p-112F), 13));
 }
 
 static float from_bf16(uint16_t half)
 {
-    return float_of((uint32_t)half << 16);
+    return tow_float_of((uint32_t)half << 16);
 }
 
 static uint16_t to_bf16(float value)
 {
-    return isnan(value) ? 0x7fc0 : (uint16_t)round_off(bits_of(value), 16);
+    return isnan(value) ? 0x7fc0 : (uint16_t)tow_round_off(tow_bits_of(value), 16);
 }
 
 #define SAME(value) (value)
