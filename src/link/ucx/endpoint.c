@@ -174,9 +174,43 @@ static void add_transport(tow_link *link, const char *name, const char *device)
         link->transports[link->transport_count++] = entry;
 }
 
-/* Every version prints an endpoint's lanes as "lane[0]:  1:rc_verbs/mlx5_0:1.0 md[1] ...", while
- * the call that lists them is missing from 1.13. */
-static void learn_transports(tow_ucx_link *link)
+/* The start of a newer UCX's ucp_ep_attr_t, which the headers of 1.13 lack. */
+typedef struct endpoint_attributes {
+    uint64_t field_mask;
+    char name[UCP_ENTITY_NAME_MAX];
+    struct sockaddr_storage local, remote;
+    struct transport_entry {
+        const char *transport, *device;
+    } *entries;
+    unsigned count;
+    size_t entry_size;
+} endpoint_attributes;
+
+enum { FIELD_TRANSPORTS = 1 << 3, LANES_MAX = 64 };
+
+#if UCP_API_MINOR >= 16
+_Static_assert(offsetof(endpoint_attributes, entry_size) ==
+                       offsetof(ucp_ep_attr_t, transports.entry_size) &&
+                   sizeof(struct transport_entry) <= sizeof(ucp_transport_entry_t) &&
+                   (int)FIELD_TRANSPORTS == (int)UCP_EP_ATTR_FIELD_TRANSPORTS,
+               "as UCX declares it");
+#endif
+
+static void query_transports(tow_ucx_link *link)
+{
+    struct transport_entry entries[LANES_MAX] = {0};
+    union {
+        endpoint_attributes ours;
+        ucp_ep_attr_t theirs;
+    } attributes = {.ours = {FIELD_TRANSPORTS, .entries = entries, LANES_MAX, sizeof *entries}};
+    if (tow_ucx_api.ucp_ep_query(link->endpoint, &attributes.theirs) != UCS_OK)
+        return;
+    for (unsigned i = 0; i < attributes.ours.count; i++)
+        add_transport(&link->link, entries[i].transport, entries[i].device);
+}
+
+/* Older versions only print an endpoint's lanes, as "lane[0]:  1:rc_verbs/mlx5_0:1.0 md[1] ...". */
+static void parse_transports(tow_ucx_link *link)
 {
     char text[8192] = "";
     FILE *stream = fmemopen(text, sizeof text - 1, "w");
@@ -267,7 +301,7 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
             link->worker->context->devices, tow_ucx_explain(result));
     }
     link->their_key = head.key;
-    learn_transports(link);
+    (tow_ucx_api.minor >= 16 ? query_transports : parse_transports)(link);
     learn_speed(link);
     if (closes_for_good(base))
         base->windows = &tow_ucx_windows;

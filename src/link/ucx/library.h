@@ -26,6 +26,7 @@
     X(ucp_worker_set_am_recv_handler)                                                              \
     X(ucp_ep_create)                                                                               \
     X(ucp_ep_close_nbx)                                                                            \
+    X(ucp_ep_query)                                                                                \
     X(ucp_ep_print_info)                                                                           \
     X(ucp_ep_evaluate_perf)                                                                        \
     X(ucp_am_send_nbx)                                                                             \
