@@ -121,6 +121,11 @@ PyObject *text_or_none(const char *text);
 
 PyObject *doctor_examine(PyObject *module, PyObject *args);
 
+/* system.c */
+
+PyObject *system_memfd_create(PyObject *module, PyObject *name);
+PyObject *system_pidfd_open(PyObject *module, PyObject *process);
+
 /* errors.c */
 
 int errors_init(PyObject *module);

@@ -99,6 +99,10 @@ static PyMethodDef functions[] = {
     {"_examine", doctor_examine, METH_VARARGS,
      "_examine($module, report, ucx_fallback, target=None, /)\n--\n\n"
      "Calls report(verdict, topic, text, cure) for each finding. False if any has failed."},
+    {"_memfd_create", system_memfd_create, METH_O,
+     "_memfd_create($module, name, /)\n--\n\nLike os.memfd_create()."},
+    {"_pidfd_open", system_pidfd_open, METH_O,
+     "_pidfd_open($module, pid, /)\n--\n\nLike os.pidfd_open()."},
     {"_watched", watcher_list, METH_O,
      "_watched($module, loop, /)\n--\n\n"
      "For each op that the loop waits for, a list of (callback, op, context)."},

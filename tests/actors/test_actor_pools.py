@@ -451,3 +451,21 @@ async def test_with_manual_restart_a_process_is_dead_until_the_program_restarts_
         assert await pool.remove_process(0) == -signal.SIGKILL
         with pytest.raises(towline.NotFound):
             await pool.restart_process(0)
+
+
+def test_pool_starts_on_a_python_without_memfd_create_as_condas(monkeypatch):
+    async def main():
+        async with await actors.start_pool(processes=1) as pool:
+            return await pids(pool)
+
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert len(asyncio.run(main())) == 1
+
+
+def test_any_failure_to_start_a_process_is_named(monkeypatch):
+    def refuse(*args, **options):
+        raise RuntimeError("no processes today")
+
+    monkeypatch.setattr(subprocess, "Popen", refuse)
+    with pytest.raises(towline.PeerLost, match=r"could not be started \(no processes today\)"):
+        asyncio.run(actors.start_pool(processes=1))

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib.util
 import os
 import signal
 import weakref
@@ -242,6 +243,8 @@ def test_ucx_starts_no_cuda(link, spawn, tmp_path):
             b.connect(a.listen().address).wait()
         return bool(loaded("libucp")), ctypes.c_long.in_dll(driver, "stand_in_inits").value
 
+    if not importlib.util.find_spec("libucx"):
+        pytest.skip("needs the package libucx-cu12, whose UCX has CUDA")
     options = ucx.stand_in_ports(tmp_path)
     options["env"]["TOWLINE_UCX_LIBRARY"] = ucx.wheel_library()
     assert spawn(connect, **options).join() == (True, 0)

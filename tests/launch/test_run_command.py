@@ -219,3 +219,11 @@ def test_wrong_command_gets_one_line_that_names_the_cure(arguments, status, said
     [line] = done.stderr.splitlines()
     assert said in line
     assert done.returncode == status
+
+
+def test_ranks_start_on_a_python_without_pidfd_open_as_condas():
+    code = "import os, runpy; vars(os).pop('pidfd_open', None)\n"
+    code += "runpy.run_module('towline', run_name='__main__')"
+    command = [sys.executable, "-c", code, "run", "-n2", "echo", "here"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.count("here")) == (0, 2), result.stderr

@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from towline import _core
 from towline._launch import sweeper
 from towline._launch.first_failure import has_lost_peer
 from towline._launch.output import STALLED, Relay
@@ -78,7 +79,7 @@ class Job(contextlib.ExitStack):
             relay = Relay(self.enter_context(source), target, prefix, lambda: self.interruption)
             self._relays.append(relay)
             self._watch(source.fileno(), relay.pump)
-        self.callback(os.close, ended := os.pidfd_open(process.pid))
+        self.callback(os.close, ended := _core._pidfd_open(process.pid))
         self._watch(ended, partial(self._ended, rank))
 
     def wait(self) -> None:

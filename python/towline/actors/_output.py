@@ -14,6 +14,8 @@ import sys
 import threading
 from typing import Any
 
+from towline import _core
+
 _KEPT_BYTES = 2048
 _KEPT_LINES = 10
 _DRAIN_SECONDS = 0.25  # A process that the child has started may keep the pipe open.
@@ -26,7 +28,7 @@ class Output:
     """
 
     def __init__(self) -> None:
-        self.stdout_tail = os.memfd_create("towline-stdout")
+        self.stdout_tail = _core._memfd_create("towline-stdout")
         os.ftruncate(self.stdout_tail, _KEPT_BYTES)
         self._pipe, self.stderr = os.pipe()
         self._stderr_tail = b""

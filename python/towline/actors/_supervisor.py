@@ -244,7 +244,7 @@ class Supervisor:
                 if self._manual:
                     await process.restart_allowed.wait()
                 process.restarts += 1
-        except (OSError, ValueError) as error:
+        except Exception as error:
             process.why = f"could not be started ({error})"
 
     def _mark_dead(self, process: _Process, reservation: socket.socket) -> None:
