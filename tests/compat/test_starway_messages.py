@@ -4,7 +4,6 @@ import asyncio
 import ctypes
 import gc
 import mmap
-import os
 import queue
 import time
 import weakref
@@ -29,6 +28,7 @@ from starway_kit import (
     stays_pending,
 )
 
+import towline
 from harness import GiB, MiB, eventually, pattern, same
 
 
@@ -322,7 +322,7 @@ def vast(size, window=16 * MiB):
     map_fixed, libc = 0x10, ctypes.CDLL(None)
     libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
     libc.mmap.restype = ctypes.c_size_t
-    with open(os.memfd_create("window"), "wb") as file:
+    with open(towline._core._memfd_create("window"), "wb") as file:
         file.truncate(window)
         access = mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE | map_fixed

@@ -272,7 +272,7 @@ def responder_of(run):
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     eventually(lambda: any(resident(pid) > 128 * MiB for pid in children()))
-    with open(os.pidfd_open(int(children()[0])), "rb", buffering=0) as pidfd:
+    with open(towline._core._pidfd_open(int(children()[0])), "rb", buffering=0) as pidfd:
         yield pidfd.fileno()
 
 
@@ -299,7 +299,8 @@ def test_killed_command_leaves_no_orphan(bench, link):
 def test_killed_responder_is_reported_in_one_line(bench, link):
     run = bench(*ENDLESS)
     with responder_of(run) as responder:
-        signal.pidfd_send_signal(responder, signal.SIGKILL)
+        facts = Path(f"/proc/self/fdinfo/{responder}").read_text()
+        os.kill(int(facts.partition("Pid:")[2].split()[0]), signal.SIGKILL)
     assert run.finish() == 1
     assert run.err.startswith("towline: ")
     assert len(run.err.splitlines()) == 1

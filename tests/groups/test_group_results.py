@@ -101,7 +101,7 @@ def test_more_than_2_to_the_31_elements(link, ranks):
 
 def mirrored(size, piece):
     whole = mmap.mmap(-1, size + piece)
-    start, memory = np.frombuffer(whole, np.uint8).ctypes.data, os.memfd_create("piece")
+    start, memory = np.frombuffer(whole, np.uint8).ctypes.data, towline._core._memfd_create("piece")
     os.ftruncate(memory, piece)
     fixed, word = 0x10, ctypes.c_size_t
     for at in range(start, start + size - piece + 1, piece):

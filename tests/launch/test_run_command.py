@@ -103,7 +103,7 @@ def test_rank_that_fails_for_losing_another_is_not_the_first_failure():
         import os, select, sys, numpy, towline
         group, pids = towline.Group.from_env(), numpy.empty(2, int)
         group.allgather(numpy.array([os.getpid()]), pids).wait()
-        other = os.pidfd_open(pids[0])
+        other = towline._core._pidfd_open(pids[0])
         group.barrier().wait()
         if group.rank == 1:
             group.close().wait()
