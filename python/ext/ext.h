@@ -425,6 +425,9 @@ int watcher_prepare(PyObject *loop);
 /* Has `loop` call `function(op)` in `context`, once the op has ended. */
 int watcher_add(PyObject *loop, Op *op, PyObject *function, PyObject *context);
 
+/* Whether such a call has yet to be scheduled. Never fails. */
+bool watcher_has(PyObject *loop, Op *op);
+
 /* Returns how many calls it took back. */
 Py_ssize_t watcher_remove(PyObject *loop, Op *op, PyObject *function);
 

@@ -111,8 +111,10 @@ static int call_when_done(Op *op, PyObject *function, PyObject *context)
         Py_SETREF(loop, future_get_loop(op, NULL));
     if (!loop)
         return -1;
-    int outcome = op_settle(op) ? loop_call_soon(loop, function, (PyObject *)op, context)
-                                : watcher_add(loop, op, function, context);
+    /* Callbacks run in the order in which they were added, so none passes one in the watcher. */
+    bool at_once = op_settle(op) && !watcher_has(loop, op);
+    int outcome = at_once ? loop_call_soon(loop, function, (PyObject *)op, context)
+                          : watcher_add(loop, op, function, context);
     Py_DECREF(loop);
     return outcome;
 }

@@ -171,6 +171,22 @@ static Py_ssize_t remove_calls(PyObject *calls, PyObject *function)
     return removed;
 }
 
+bool watcher_has(PyObject *loop, Op *op)
+{
+    const Watcher *self = find(loop);
+    if (!self || PyDict_GET_SIZE(self->waiting) == 0)
+        return false;
+    PyObject *key = PyLong_FromVoidPtr(op->state.op);
+    if (!key) {
+        PyErr_Clear();
+        return false;
+    }
+    PyObject *calls = PyDict_GetItem(self->waiting, key);
+    bool has = calls && PyList_GET_SIZE(calls) > 0;
+    Py_DECREF(key);
+    return has;
+}
+
 Py_ssize_t watcher_remove(PyObject *loop, Op *op, PyObject *function)
 {
     PyObject *key = PyLong_FromVoidPtr(op->state.op);

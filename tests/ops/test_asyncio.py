@@ -430,3 +430,16 @@ async def test_timer_is_on_time_while_coroutines_ping_pong(new_loop, pair, conne
     # Any one timer may be late because the kernel ran another process, but never for our work.
     assert max(busy) < 0.015
     assert statistics.median(took) < 0.015
+
+
+@each_loop
+def test_done_callback_added_after_the_end_does_not_overtake_an_earlier_one(new_loop, pair):
+    async def main():
+        op, seen = pair[0].recv(), asyncio.Queue()
+        op.add_done_callback(lambda _: seen.put_nowait("earlier"))
+        pair[1].send(b"")
+        op.wait()
+        op.add_done_callback(lambda _: seen.put_nowait("later"))
+        return [await seen.get(), await seen.get()]
+
+    assert run(new_loop, main()) == ["earlier", "later"]
