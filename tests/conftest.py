@@ -13,6 +13,8 @@ new_node    new_node(**options) is a node of this process, closed after the test
 node        One such node, on `link`.
 connected   connected(**options) gives (peer, other): `other` is a Remote that `node` has accepted.
 pair        Two peers, the ends of one connection between two nodes of this process.
+patient     Makes the default peer_timeout longer than a test, so that what ends did not wait for it.
+impatient   impatient(start) gives start(node, peer, other), for a node whose peer_timeout is 0.5 s.
 network     Makes hosts out of network namespaces: see harness.Network.
 """
 
@@ -231,6 +233,29 @@ def pair(node, new_node):
     with node.listen() as listener:
         to_node = new_node().connect(listener.address).wait()
     return node.accept().wait(), to_node
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "1000")
+
+
+@pytest.fixture
+def impatient(link, new_node, remote):
+    """A stall can lose the peer before `start` has returned. The set-up is then made anew."""
+
+    def impatient(start):
+        for _ in range(10):
+            other = remote(peer_timeout=1000)
+            address = other.run(lambda side: side.node.listen().address)
+            node = new_node(peer_timeout=0.5)
+            with contextlib.suppress(towline.ConnectError, towline.PeerLost):
+                started = start(node, node.connect(address).wait(), other)
+                if not node.stats()["peers_lost"]:
+                    return started
+        raise AssertionError("the peer was always lost before the set-up had ended")
+
+    return impatient
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 
 import numpy as np
@@ -13,6 +14,14 @@ SLOWNESS = "TESTS_SLOWNESS"  # A variable that stretches time bounds, for an emu
 
 def stretched(seconds):
     return seconds * int(os.environ.get(SLOWNESS, 1))
+
+
+def short_timeout():
+    """Seconds that a test can wait out, and that outlast a living process's pauses under load.
+
+    Like every timeout, it is to be stretched on an emulated machine.
+    """
+    return 1 if SLOWNESS in os.environ else 5
 
 
 def shrunk(amount):
@@ -64,3 +73,11 @@ def outcome(op):
     except towline.Error as error:
         return type(error)
     return None
+
+
+def wait_and_announce(op, announce):
+    """op.wait(). Another thread calls `announce()` once this one is inside it."""
+    waiting = False
+    threading.Thread(target=lambda: (eventually(lambda: waiting), announce())).start()
+    waiting = True  # This thread next gives up the GIL inside the wait.
+    return op.wait()

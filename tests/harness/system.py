@@ -3,8 +3,21 @@
 import contextlib
 import ipaddress
 import os
+import socket
 import sys
 from pathlib import Path
+
+# Loopback too, but few sockets are bound there, so a port that a test has closed stays closed.
+QUIET_HOST = "127.0.0.77"
+
+
+@contextlib.contextmanager
+def reserved(port=0, host="127.0.0.1"):
+    """An address that refuses connections, and that only a listener that names it can take."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, port))
+        yield f"{host}:{holder.getsockname()[1]}"
 
 
 def descriptors():
