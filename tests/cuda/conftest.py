@@ -36,6 +36,12 @@ def _driver(request, monkeypatch):
         monkeypatch.setenv("TOWLINE_CUDA_LIBRARY", request.getfixturevalue("stand_in_path"))
 
 
+@pytest.fixture(autouse=True)
+def _long_peer_timeout(monkeypatch):
+    """Tests freeze peers that must stay alive, and a node stands still while it stops copies."""
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "30")
+
+
 @pytest.fixture
 def neighbours(remote):
     """Two connected children, each with those variables."""

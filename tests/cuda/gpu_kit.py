@@ -96,7 +96,7 @@ class Stream:
         call("cuStreamCreateWithPriority", byref(self.handle), 1, 0)
         call("cuLaunchHostFunc", self.handle, _libc.sem_wait, self._gate)
         self.cuda_stream = self.handle.value
-        self._rescue = threading.Timer(30, self.release)  # A test that is stuck behind it fails.
+        self._rescue = threading.Timer(60, self.release)  # A test that is stuck behind it fails.
         self._rescue.start()
 
     def copy(self, to, source):

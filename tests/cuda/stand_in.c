@@ -26,7 +26,8 @@ enum { DEVICES = 2, RANGES = 4096, DAWDLE_US = 100 };
 typedef struct handle {
     int pid, fd;
     uint64_t start, size, id; /* In the exporter. */
-    char padding[32];
+    uint64_t inode;
+    char padding[24];
 } handle;
 
 typedef struct range {
@@ -76,7 +77,8 @@ static _Thread_local int *context_stack[8], depth, capture_mode;
 static _Atomic int spoilt;
 static stream *_Atomic held_up; /* The last to be given a host function. */
 
-/* For the tests. The calls leave out those that only poll, or only switch contexts. */
+/* For the tests. The calls leave out those that only poll or switch contexts, and those that free
+ * something, which timers and garbage collection make at any time. */
 _Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
 _Atomic long stand_in_copied_bytes, stand_in_inits, stand_in_launches;
 const char *stand_in_kernel;
@@ -86,11 +88,15 @@ const char *stand_in_kernel;
         if (!(condition))                                                                          \
             return (error);                                                                        \
     } while (0)
+#define ENTER_UNCOUNTED()                                                                          \
+    do {                                                                                           \
+        NEED(!spoilt, spoilt);                                                                     \
+        NEED(depth, INVALID_CONTEXT);                                                              \
+    } while (0)
 #define ENTER()                                                                                    \
     do {                                                                                           \
         stand_in_calls++;                                                                          \
-        NEED(!spoilt, spoilt);                                                                     \
-        NEED(depth, INVALID_CONTEXT);                                                              \
+        ENTER_UNCOUNTED();                                                                         \
     } while (0)
 
 static bool lacks(const char *feature)
@@ -377,7 +383,7 @@ void stand_in_make_virtual(const char *address)
 
 int cuMemFree_v2(char *address)
 {
-    ENTER();
+    ENTER_UNCOUNTED();
     return unmap(address, DEVICE);
 }
 
@@ -535,7 +541,6 @@ int cuEventQuery(const event *asked)
 /* Its memory stays, so that a later use is caught. */
 int cuEventDestroy_v2(event *old)
 {
-    stand_in_calls++;
     if (old->device < 0)
         abort();
     old->device = -1;
@@ -602,10 +607,13 @@ int cuLaunchKernel(int *function, unsigned blocks, unsigned y, unsigned z, unsig
 
 int cuIpcGetMemHandle(handle *made, char *address)
 {
+    struct stat facts;
     ENTER();
     range found = find(address, 1);
     NEED(found.kind == DEVICE && !found.reserved && !lacks("export"), INVALID_VALUE);
-    *made = (handle){getpid(), found.fd, (uintptr_t)found.start, found.size, found.id, ""};
+    NEED(fstat(found.fd, &facts) == 0, INVALID_VALUE);
+    *made = (handle){getpid(),     found.fd, (uintptr_t)found.start, found.size, found.id,
+                     facts.st_ino, ""};
     return 0;
 }
 
@@ -642,27 +650,39 @@ static bool is_last_close(const char *address)
     return last;
 }
 
-int cuIpcOpenMemHandle_v2(char **address, handle theirs, unsigned flags)
+/* Fails if the exporter has freed the memory, whatever file has its descriptor's number now. */
+static int open_file(handle theirs)
 {
     char path[64];
     struct stat facts;
+    (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs.pid, theirs.fd);
+    int found = open(path, O_PATH | O_CLOEXEC);
+    NEED(found >= 0, -1);
+    (void)snprintf(path, sizeof path, "/proc/self/fd/%d", found);
+    bool same = fstat(found, &facts) == 0 && S_ISREG(facts.st_mode) && facts.st_ino == theirs.inode;
+    int fd = same ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    close(found);
+    return fd;
+}
+
+int cuIpcOpenMemHandle_v2(char **address, handle theirs, unsigned flags)
+{
     ENTER();
     NEED(flags == 1, INVALID_VALUE);
     NEED(theirs.pid != getpid(), INVALID_CONTEXT);
     NEED(!lacks("import"), NO_PEER_ACCESS);
     int result = open_again(theirs, address);
     NEED(!result && !*address, result);
-    (void)snprintf(path, sizeof path, "/proc/%d/fd/%d", theirs.pid, theirs.fd);
-    int fd = open(path, O_RDWR | O_CLOEXEC);
-    NEED(fd >= 0 && fstat(fd, &facts) == 0, INVALID_HANDLE);
+    int fd = open_file(theirs);
+    NEED(fd >= 0, INVALID_HANDLE);
     stand_in_imports++;
-    return map(fd, (size_t)facts.st_size, IMPORTED, theirs, address);
+    return map(fd, theirs.size, IMPORTED, theirs, address);
 }
 
 /* Like a free, this may wait for all that the program has queued. */
 int cuIpcCloseMemHandle(char *address)
 {
-    ENTER();
+    ENTER_UNCOUNTED();
     if (held_up)
         await(now_on(held_up));
     NEED(is_last_close(address), 0);

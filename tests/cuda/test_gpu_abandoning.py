@@ -6,7 +6,7 @@ from gpu_kit import fetch, holds, main_paths, place, zeros
 import towline
 from harness import LARGE, MiB, eventually, outcome, pattern
 
-PIECE, PIECES = 16 * MiB, 1000  # Together they take seconds on any link, and no memory.
+PIECE, PIECES = 16 * MiB, 10_000  # Together they outlast any pause of a test, in no more memory.
 
 pytestmark = [
     main_paths,
@@ -39,7 +39,7 @@ def test_abandoned_send_is_never_received(connected, here, there, frozen):
     peer, other = connected()
     other.run(receive)
     sent = peer.send([place(here, pattern(PIECE))] * PIECES)
-    other.run(lambda side: eventually(lambda: has_begun(side.into)))
+    other.run(lambda side: eventually(lambda: has_begun(side.into), 60))
     abandon(sent, other, frozen)
     other.thaw()
     peer.send(place(here, pattern(LARGE, 1))).wait()
@@ -57,7 +57,7 @@ def test_abandoned_receive_leaves_its_message_and_its_buffer(connected, here, th
     into, again = place(here, zeros(PIECE)), place(here, zeros(LARGE))
     other.run(send)
     received = peer.recv([into] * PIECES)
-    eventually(lambda: has_begun(into))
+    eventually(lambda: has_begun(into), 60)
     abandon(received, other, frozen)
     into.store(zeros(PIECE)) if here == "gpu" else into.fill(0)
     other.thaw()

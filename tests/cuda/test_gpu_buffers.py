@@ -113,17 +113,20 @@ def test_op_keeps_its_array_and_then_lets_go(pair):
 
 
 @stand_in
-def test_list_takes_one_event_and_frees_it(pair):
-    memory = on_gpu(pattern(LARGE))
-    pieces = [memory[at : at + 100] for at in range(0, 100_000, 200)]
-    pair[0].send(pieces[0]).wait()
-    before = count("events")
-    sent = pair[0].send(pieces, tag=1)
-    assert count("events") == before + 1
-    sent.cancel()
-    with pytest.raises(towline.Cancelled):
-        sent.wait()
-    assert count("events") == before
+def test_list_takes_one_event_and_frees_it(link, spawn):
+    def send(parent):
+        memory, (peer, _) = on_gpu(pattern(LARGE)), self_connected()
+        pieces = [memory[at : at + 100] for at in range(0, 100_000, 200)]
+        peer.send(pieces[0]).wait()
+        before = count("events")
+        sent = peer.send(pieces, tag=1)
+        assert count("events") == before + 1
+        sent.cancel()
+        with pytest.raises(towline.Cancelled):
+            sent.wait()
+        assert count("events") == before
+
+    spawn(send).join()  # In this process, what earlier tests have left frees events at any time.
 
 
 @stand_in

@@ -81,6 +81,8 @@ def move(sender, receiver, source="gpu", into="gpu", size=SIZE):
         receiver.run(receive)
         sender.hear()
     assert sent["rxe0"] >= size // PACKET
+    # A sender counts a staged chunk once UCX has let go of it, which may be after the send's end.
+    eventually(lambda: sum(sender.run(ways)) - before[0].sum() >= size)
     return list(map(tuple, [sender.run(ways), receiver.run(ways)] - before))
 
 

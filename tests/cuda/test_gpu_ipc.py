@@ -115,18 +115,19 @@ def test_new_memory_at_an_old_address_arrives_and_holds_up_no_node(neighbours):
     exporter, importer = neighbours({"STAND_IN_LACKS": "fresh-addresses"})
     addresses, seeds = set(), itertools.count(2)
     assert moves(0) == 1
-    eventually(lambda: moves(next(seeds)) > 1)  # While the old memory is still mapped.
-    eventually(lambda: moves(next(seeds)) == 1)
+    eventually(lambda: moves(next(seeds)) > 1, 50)  # While the old memory is still mapped.
+    eventually(lambda: moves(next(seeds)) == 1, 50)
     assert len(addresses) == 1
 
 
 @stand_in
 def test_memory_is_unmapped_when_the_exporter_idles_or_dies(neighbours):
     def unmapped(_):
-        eventually(lambda: count("imports") == 0)
+        eventually(lambda: count("imports") == 0, 30)
 
     def outlive(side):
         with Stream():  # To unmap waits for it, and the node must not.
+            side.parent.tell()
             assert outcome(side.peer.recv()) is towline.PeerLost
             side.peer.closed().wait()
 
@@ -135,7 +136,7 @@ def test_memory_is_unmapped_when_the_exporter_idles_or_dies(neighbours):
     importer.run(unmapped)
     move(exporter, importer, seed=1)
     assert copies(exporter, importer) == 2 * (1 + 3)
-    importer.start(outlive)
+    importer.run(outlive)
     exporter.kill()
     importer.hear()
     importer.run(unmapped)

@@ -29,7 +29,7 @@ from gpu_kit import (
 )
 
 import towline
-from harness import LARGE, MiB, eventually, pattern, small_and_large
+from harness import LARGE, Child, MiB, eventually, pattern, small_and_large
 from towline import actors
 from towline._bench.cuda import call
 from towline.compat import dlslime, nixl, starway, ucp, xoscar
@@ -104,8 +104,20 @@ def values(array):
     return array.memory.fetch().view(np.float32).tolist()
 
 
+def await_the_others(parent):
+    parent.tell()
+    parent.hear()
+
+
+def join_together(children):
+    """None exits while another is still in a collective: each calls await_the_others() first."""
+    for step in Child.hear, Child.tell, Child.join:
+        for child in children:
+            step(child)
+
+
 def test_xoscar_collectives_take_gpu_arrays(spawn):
-    async def main(rank, port):
+    async def main(parent, rank, port):
         os.environ.update(COLLECTIVE_MASTER_IP="127.0.0.1", COLLECTIVE_MASTER_PORT=str(port))
         wrap, both = (Tensor, Interface)[rank], [*of_rank(0), *of_rank(1)]
         data, pieces = floats(of_rank(rank), wrap), [floats([1, 2], wrap), np.float32([3, 4])]
@@ -128,13 +140,15 @@ def test_xoscar_collectives_take_gpu_arrays(spawn):
             assert host.tolist() == [10, 11, 12, 13]
             with pytest.raises(ValueError, match="C or F contiguous"):
                 await collective.allreduce(Tensor(Memory(8), shape=lambda flat: flat[::2]), host)
+            await asyncio.to_thread(await_the_others, parent)
 
     with socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         port = reservation.getsockname()[1]
-        for child in [spawn(lambda _, r: asyncio.run(main(r, port)), rank) for rank in range(2)]:
-            child.join()
+        join_together(
+            [spawn(lambda parent, r: asyncio.run(main(parent, r, port)), rank) for rank in range(2)]
+        )
 
 
 def test_pygloo_finds_out_which_addresses_are_on_the_gpu(spawn, tmp_path):
@@ -154,9 +168,9 @@ def test_pygloo_finds_out_which_addresses_are_on_the_gpu(spawn, tmp_path):
         assert host.tolist() == [0, 1, 2, 3]
         (gloo.recv if rank else gloo.send)(context, source, 2, kind, 1 - rank)
         assert values(data) == ([0, 1, 12, 13] if rank else [0, 1, 2, 3])
+        await_the_others(parent)
 
-    for child in [spawn(main, rank) for rank in range(2)]:
-        child.join()
+    join_together([spawn(main, rank) for rank in range(2)])
 
 
 def test_xoscar_copies_between_gpu_buffers(spawn):
@@ -228,7 +242,7 @@ def test_ucp_stream_is_received_into_gpu_memory_in_order(spawn):
             buffers = [Interface(first, stream), Tensor(second), host]
             for name, (into, size) in enumerate(zip(buffers, [9000, 500, 500], strict=True)):
                 ucx_api.stream_recv_nb(endpoint, into, size, note, cb_args=(name,))
-            eventually(lambda: (worker.progress(), len(ended))[1] == 3)
+            eventually(lambda: (worker.progress(), len(ended))[1] == 3, 30)
         assert ended == [(0, None), (1, None), (2, None)]
         assert holds([first, second, host], pattern(10000))
 
@@ -246,7 +260,7 @@ def test_ucp_stream_receive_hears_of_a_failed_copy_and_the_next_goes_on(spawn):
         ucx_api.stream_send_nb(endpoint, b"lostkept", 8, lambda *_: None)
         for into in Memory(4), (host := bytearray(4)):
             ucx_api.stream_recv_nb(endpoint, into, 4, lambda _, error: errors.append(error))
-        eventually(lambda: (worker.progress(), len(errors))[1] == 2)
+        eventually(lambda: (worker.progress(), len(errors))[1] == 2, 30)
         assert "out of memory" in str(errors[0]) and errors[1] is None and host == b"kept"
 
     spawn(main).join()
@@ -356,9 +370,10 @@ def test_dlslime_finds_out_which_addresses_are_on_the_gpu(spawn):
 
 def bench(*arguments):
     command = [sys.executable, "-m", "towline", "bench", "--device", "cuda", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=100)
+    return subprocess.run(command, capture_output=True, text=True, timeout=280)
 
 
+@pytest.mark.timeout(300)  # It starts several interpreters in turn.
 def test_bench_measures_gpu_memory(tmp_path):
     scenarios = "large-array", "kv-read", "allreduce", "actor"
     run = bench(

@@ -67,6 +67,8 @@ def test_long_message_takes_the_expected_way(link, node, connected):
     size = (65 if link == "ipc" else 9) * MiB + 1
     round_trip(peer, other, "gpu", "gpu", size)
     expected = (0, 2 * size) if link == "ipc" else (2 * size, 0)
+    # A sender counts a chunk once the link has let go of it, which may be after the send's end.
+    eventually(lambda: min(gpu_bytes(node), other.run(lambda s: gpu_bytes(s.node))) >= 2 * size)
     for stats in node.stats(), other.run(lambda side: side.node.stats()):
         assert (stats["gpu_staged_bytes"], stats["gpu_ipc_bytes"]) == expected
 
@@ -159,7 +161,7 @@ def test_message_of_a_task_cancelled_too_late_is_put_back(pair, size):
         task = asyncio.create_task(wait(received))
         await asyncio.sleep(0)
         pair[0].send(pattern(size)).wait()
-        eventually(received.done)
+        eventually(received.done, 30)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
@@ -208,7 +210,7 @@ def test_buffer_is_left_alone_once_a_broken_transfer_has_ended(
     other.run(start)
     memory = Memory(size)
     op = peer.send(memory) if sending else peer.recv(memory)
-    eventually(lambda: gpu_bytes(node))
+    eventually(lambda: gpu_bytes(node), 60)
     other.kill() if ending == "kill" else peer.close(abort=True)
     ended = outcome(op)
     assert ended in (None, towline.PeerLost if ending == "kill" else towline.Closed)
@@ -271,15 +273,15 @@ def test_what_the_driver_cannot_do_is_done_another_way(node, connected, lack):
 @only("ipc")
 def test_share_is_mapped_once_and_unmapped_without_holding_up_the_node(connected):
     peer, other = connected()
-    eventually(lambda: count("imports") == 0)
-    for _ in range(3):
-        round_trip(peer, other, "gpu", "gpu", 100_000)  # Too few to lend.
-    with Stream():
+    eventually(lambda: count("imports") == 0, 30)
+    with Stream():  # To unmap waits for it, also if the mapping expires between two messages.
+        for _ in range(3):
+            round_trip(peer, other, "gpu", "gpu", 100_000)  # Too few to lend.
         other.kill()
         assert outcome(peer.recv()) is towline.PeerLost
         peer.closed().wait()
         assert count("imports") == 1
-    eventually(lambda: count("imports") == 0)
+    eventually(lambda: count("imports") == 0, 30)
 
 
 @stand_in

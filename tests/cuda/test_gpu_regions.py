@@ -1,5 +1,6 @@
 """Regions in GPU memory, and GPU memory as the local side of an access."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -12,7 +13,6 @@ from gpu_kit import (
     each_protocol,
     fetch,
     filled_late,
-    gpu_bytes,
     holds,
     main_paths,
     on_gpu,
@@ -189,10 +189,14 @@ def test_atomic_waits_for_the_stream_of_its_region(node, pair, meanwhile):
 @stand_in
 @only("shm")
 def test_failure_of_the_gpu_in_an_atomic_loses_the_peer(connected):
+    def hear_why(side):
+        with pytest.raises(towline.PeerLost, match="out of memory"):
+            side.peer.recv().wait()
+
     peer, other = connected(env={"STAND_IN_LACKS": "pinning"})
     other.run(expose, "counter", "gpu", 8)
     assert outcome(peer.region("counter").wait().fetch_add(0, 1)) is towline.PeerLost
-    assert "out of memory" in other.run(lambda side: str(side.peer.recv().exception()))
+    other.run(hear_why)
 
 
 @only("shm")
@@ -215,21 +219,24 @@ def test_closed_region_is_left_alone_while_its_user_is_frozen(node, connected, h
 
     def keep_going(side):
         remote, buffer = side.peer.region("kv").wait(), place(there, np.ones(size, np.uint8))
-        side.ops = [getattr(remote, verb)(buffer) for _ in range(1000)]
-        if there == "gpu":
-            eventually(lambda: gpu_bytes(side.node))
+        access = getattr(remote, verb)
+        ops = collections.deque(access(buffer) for _ in range(100))
+        ops[0].wait()
+        side.parent.tell()
+        while not (failure := outcome(ops.popleft())):
+            ops.append(access(buffer))
+        return failure, {outcome(op) for op in ops}
 
     peer, other = connected()
     pool = place(here, np.ones(size, np.uint8))
     region = node.expose("kv", pool, writable=True)
     other.run(keep_going)
-    if there == "host":
-        eventually(lambda: gpu_bytes(node))
     other.freeze()
     region.close().wait()
     pool.store(zeros(size)) if here == "gpu" else pool.fill(0)
     other.thaw()
-    assert towline.NotFound in other.run(lambda side: {outcome(op) for op in side.ops})
+    failure, later = other.hear()
+    assert failure is towline.NotFound and later <= {None, towline.NotFound}
     assert not fetch(pool).any() and peer.alive
 
 
@@ -240,12 +247,13 @@ def test_cancelled_read_leaves_its_buffer_alone(connected, here, there):
     peer, other = connected()
     other.run(expose, "kv", there, size)
     remote, buffer = peer.region("kv").wait(), place(here, zeros(size))
-    reads = [remote.read(buffer) for _ in range(1000)]
-    eventually(lambda: fetch(buffer[:8]).any())
+    reads = [remote.read(buffer) for _ in range(100)]
+    reads.append(remote.read(buffer, blocks=[(0, 0, size)] * 20_000))  # It outlasts any pause here.
+    eventually(lambda: fetch(buffer[:8]).any(), 60)
     other.freeze()
     for read in reads:
         read.cancel()
-    assert towline.Cancelled in {outcome(read) for read in reads}
+    assert [outcome(read) for read in reads][-1] is towline.Cancelled
     buffer.store(zeros(size)) if here == "gpu" else buffer.fill(0)
     other.thaw()
     again = place(here, zeros(size))

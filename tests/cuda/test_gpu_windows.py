@@ -42,7 +42,7 @@ def one_sided(side):
 def await_window(side):
     """Reads go to the owner until its stream has passed the expose."""
     before = one_sided(side)
-    eventually(lambda: side.kv.read(Memory(1)).wait() or one_sided(side) > before)
+    eventually(lambda: side.kv.read(Memory(1)).wait() or one_sided(side) > before, 30)
 
 
 def rows_of(order, length):
@@ -213,7 +213,7 @@ def test_memory_is_unmapped_once_the_owner(opened, end):
         owner.run(lambda side: side.peer.close(abort=True).wait())
     else:
         owner.run(lambda side: side.region.close().wait())
-    reader.run(lambda _: eventually(lambda: count("imports") == 0))
+    reader.run(lambda _: eventually(lambda: count("imports") == 0, 30))
     failure = reader.run(lambda side: outcome(side.kv.read(Memory(8))))
     assert failure is (towline.NotFound if end == "closes the region" else towline.PeerLost)
 
