@@ -30,16 +30,10 @@ def two_nodes(remote):
     return two_nodes
 
 
-def on_different_rails(two_nodes, **options):
-    def load_ucx(_):
-        """Here that can take longer than a short peer_timeout."""
-        with towline.Node() as node:
-            node.connect(node.listen().address, timeout=120).wait()
-
-    sides = two_nodes({"interfaces": "lo,rxe0"}, {"interfaces": "lo,rxe1"}, **options)
-    for side in sides if "peer_timeout" in options else ():
-        side.run(load_ucx)
-    return sides
+def on_different_rails(two_nodes, caller=(), **options):
+    """A callee waits for peer_timeout while its caller loads UCX, which is slow the first time."""
+    each = dict(caller, interfaces="lo,rxe0"), {"interfaces": "lo,rxe1"}
+    return two_nodes(*each, peer_timeout=12, **options)
 
 
 def fall_back(caller, callee):
@@ -65,7 +59,7 @@ def fall_back(caller, callee):
 
 @pytest.mark.parametrize("env", [{}, SILENT], ids=["known", "silent"])
 def test_ports_that_cannot_reach_each_other_leave_tcp(two_nodes, env):
-    sides = on_different_rails(two_nodes, env=env, peer_timeout=1)
+    sides = on_different_rails(two_nodes, env=env)
     for warning in fall_back(*sides):
         assert ("nothing came back" if env else "finds no way") in warning
         assert "leave rdma out" in warning
@@ -76,10 +70,11 @@ def test_ports_that_cannot_reach_each_other_leave_tcp(two_nodes, env):
 def test_ports_that_cannot_reach_each_other_are_an_error_without_tcp(two_nodes, env):
     def call(side, address):
         with pytest.raises(towline.ConnectError, match="Name ports that reach each other"):
-            side.node.connect(address).wait()
+            side.node.connect(address, timeout=120).wait()
         side.node.close().wait()
 
-    caller, callee = on_different_rails(two_nodes, env=env, peer_timeout=0.6, transports="rdma")
+    # The probe follows the shorter peer_timeout. The callee must not give up before it ends.
+    caller, callee = on_different_rails(two_nodes, {"peer_timeout": 1}, env=env, transports="rdma")
     caller.run(call, callee.run(lambda side: side.address))
     eventually(lambda: not queue_pairs(callee.pid))
 
@@ -87,7 +82,7 @@ def test_ports_that_cannot_reach_each_other_are_an_error_without_tcp(two_nodes, 
 @pytest.mark.parametrize("ending", ["cancel", "caller dies", "callee dies"])
 def test_connect_that_ends_during_the_probe_leaves_nothing_behind(two_nodes, ending):
     def call(side, address):
-        side.op = side.node.connect(address)
+        side.op = side.node.connect(address, timeout=120)
 
     caller, callee = on_different_rails(two_nodes, env=SILENT)
     caller.run(call, callee.run(lambda side: side.address))

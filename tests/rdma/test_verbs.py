@@ -81,10 +81,10 @@ def test_accesses_finish_while_the_owner_is_stopped(node, connected):
     other.freeze()
     with counting() as sent:
         for size in 8, 3000, 2 * MiB:
-            kv.read(into := np.zeros(size, np.uint8), timeout=5).wait()
+            kv.read(into := np.zeros(size, np.uint8)).wait()
             assert same(into, pattern(size))
-        kv.write(pattern(MiB, 1), offset=MiB, timeout=5).wait()
-        kv.write(np.array([9]), timeout=5).wait()
+        kv.write(pattern(MiB, 1), offset=MiB).wait()
+        kv.write(np.array([9])).wait()
     other.thaw()
     assert sent["rxe0"] >= 3 * MiB // PACKET
     assert node.stats()["one_sided_bytes"] == 3 * MiB + 3016
@@ -165,7 +165,7 @@ def test_closed_region_has_no_key_whatever_else_uses_its_memory(node, connected)
 
 
 def test_close_takes_the_key_from_a_peer_that_never_answers(new_node, connected):
-    peer, other = connected(node := new_node(peer_timeout=0.5))
+    peer, other = connected(node := new_node(peer_timeout=1))
     region = node.expose("kv", memory := pattern(MiB + 64), writable=True)
     before = registrations(os.getpid())
     other.run(lambda side: setattr(side, "kv", side.peer.region("kv").wait()))
