@@ -14,7 +14,7 @@ node        One such node, on `link`.
 connected   connected(**options) gives (peer, other): `other` is a Remote that `node` has accepted.
 pair        Two peers, the ends of one connection between two nodes of this process.
 patient     Makes the default peer_timeout longer than a test, so that what ends did not wait for it.
-impatient   impatient(start) gives start(node, peer, other), for a node whose peer_timeout is 0.5 s.
+impatient   impatient(start) gives start(node, peer, other), where `node` has a short peer_timeout.
 network     Makes hosts out of network namespaces: see harness.Network.
 """
 
