@@ -10,6 +10,7 @@
 #include "collective/shrink.h"
 #include "collective/stall_check.h"
 #include "peer/conn_manager.h"
+#include "peer/connect.h"
 
 /* A peer refers to its tow_conn for as long as that holds a reference to it. */
 static tow_conn *conn_of(const tow_peer *peer)
@@ -187,6 +188,20 @@ static void account_for(tow_conn *conn, bool abort)
     }
 }
 
+/* The other rank may have accepted the connect already. Without a BYE it would take this one for
+ * lost, and tell all the others so. */
+static void cancel_connect(tow_conn *conn, bool abort)
+{
+    const tow_group *group = conn->group;
+    tow_peer *peer = conn->once.op ? tow_connect_opening_peer(conn->once.op) : NULL;
+    if (peer && !abort && group->members[conn->rank].state != TOW_LOST) {
+        if (group->shrink->decided)
+            tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_GOES_ON}, NULL, 0);
+        tow_peer_signal(peer, &(tow_frame){.kind = TOW_FRAME_BYE}, NULL, 0);
+    }
+    tow_connect_once_cancel(&conn->once);
+}
+
 static void close_conn(tow_conn *conn, bool abort)
 {
     const tow_group *group = conn->group;
@@ -208,7 +223,7 @@ void tow_conns_close(tow_group *group, bool abort)
         if (TOW_CONTAINER_OF(entry, tow_conn, link)->once.peer)
             account_for(TOW_CONTAINER_OF(entry, tow_conn, link), abort);
     TOW_LIST_EACH (entry, &group->conns->list)
-        tow_connect_once_cancel(&TOW_CONTAINER_OF(entry, tow_conn, link)->once);
+        cancel_connect(TOW_CONTAINER_OF(entry, tow_conn, link), abort);
     TOW_LIST_EACH (entry, &group->conns->list)
         if (TOW_CONTAINER_OF(entry, tow_conn, link)->once.peer)
             close_conn(TOW_CONTAINER_OF(entry, tow_conn, link), abort);

@@ -139,12 +139,12 @@ void tow_cm_close(tow_conn_manager *cm, uint64_t flags)
     else if (abort)
         tow_losses_dismiss(cm);
     tow_listen_sockets_close(cm);
-    tow_dials_close(cm);
     tow_protocols_close(cm);
     for (tow_list *entry; (entry = tow_list_pop(&cm->acceptors));) {
         tow_acceptor *acceptor = TOW_CONTAINER_OF(entry, tow_acceptor, link);
         acceptor->closed(acceptor);
     }
+    tow_dials_close(cm); /* After the acceptors, since a group ends its connects in its own way. */
     for (tow_op *op; (op = tow_listed_pop(&cm->accepts));)
         tow_op_fail(op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
     for (tow_peer *peer; (peer = take_unaccepted(cm));)

@@ -21,4 +21,8 @@ bool tow_connect_found_nobody(const tow_op *op);
 /* Gives a pending connect another key. Once its handshake has ended, that comes too late. */
 void tow_connect_redirect(tow_op *op, uint64_t key);
 
+/* The peer of a pending connect that only waits to hear whether it was accepted, or NULL. The other
+ * side may have it open already. */
+tow_peer *tow_connect_opening_peer(const tow_op *op);
+
 #endif

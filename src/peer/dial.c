@@ -31,6 +31,11 @@ void tow_connect_redirect(tow_op *op, uint64_t key)
     ((connect_op *)op)->dial->private_data.key = key;
 }
 
+tow_peer *tow_connect_opening_peer(const tow_op *op)
+{
+    return tow_op_pending(op) ? ((const connect_op *)op)->dial->peer : NULL;
+}
+
 /* Frees the dial, and returns its op for the caller to complete. */
 static tow_op *release(tow_dial *dial)
 {

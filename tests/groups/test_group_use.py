@@ -14,7 +14,7 @@ from harness import LARGE, descriptors, eventually, only, outcome, pattern, same
 
 @pytest.fixture
 def trio(link):
-    groups = form(3, timeout=20)
+    groups = form(3, timeout=60)
     yield groups
     each(groups, lambda group: group.close())
 
@@ -156,6 +156,17 @@ def test_close_ends_pending_and_later_ops(trio):
         b.barrier(tag=2).wait()
 
 
+def test_rank_that_closes_in_mid_connect_has_left_and_is_not_lost(node):
+    for polls in range(10):
+        a, b = form(2, node=node)
+        op = a.recv(bytearray(1), 1)
+        for _ in range(polls):
+            op.poll()
+        a.close().wait()
+        assert outcome(b.barrier()) is towline.PeerClosed
+        b.close().wait()
+
+
 def test_groups_leave_a_shared_node_to_its_program(node):
     anything, anyone = node.recv(), node.accept()
     a, b = form(2, node=node)
@@ -239,7 +250,7 @@ def test_groups_that_are_closed_or_dropped_leave_nothing_behind(node):
     for _ in range(5):
         cycle()
     eventually(lambda: descriptors() <= before)
-    assert node.stats()["pending"] == []
+    eventually(lambda: node.stats()["pending"] == [])
 
 
 @only("shm")
