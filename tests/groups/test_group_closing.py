@@ -8,8 +8,9 @@ import pytest
 
 import towline
 from harness import EAGER, eventually, outcome, pattern, same
+from harness.checks import short_timeout
 
-COUNT = 10  # Of each kind. Together they take the slow link more than twice the peer_timeout.
+COUNT = 10  # Of each kind. Together they take the slow link 8 s, well over the peer_timeout.
 
 
 def give(url, closes):
@@ -40,8 +41,9 @@ def give_from_child(_, url, closes):
 
 @pytest.mark.parametrize("closes", [True, False], ids=["closes", "exits"])
 def test_last_messages_cross_a_slow_link(network, spawn, store_url, closes):
-    here, there = network.slow_hosts()
-    env = {"TOWLINE_PEER_TIMEOUT": "1"}
+    here, there = network.two_hosts()
+    here.throttle("640kbit")
+    env = {"TOWLINE_PEER_TIMEOUT": str(short_timeout())}
     giver = spawn(give_from_child, store_url, closes, host=here, env=env)
     spawn(take, store_url, host=there, env=env).join()
     assert giver.join() == 0
@@ -87,7 +89,7 @@ def test_close_does_not_repeat_a_loss_that_an_op_has_told_of(bereft):
 
 
 def test_close_tells_of_a_rank_that_froze_without_the_last_collective(members):
-    root, other = members(2, peer_timeouts=[1, 1])
+    root, other = members(2, peer_timeouts=[short_timeout()])
     other.freeze()
     root.run(lambda side: side.group.broadcast(np.ones(4), tag=1).wait())
     assert root.run(close_both) in [(towline.Timeout, None), (towline.PeerLost, None)]

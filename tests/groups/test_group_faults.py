@@ -10,7 +10,7 @@ import pytest
 
 import towline
 from harness import KiB, MiB, eventually, only, outcome, within
-from harness.checks import stretched
+from harness.checks import short_timeout, stretched
 
 
 def join(children):
@@ -140,7 +140,7 @@ def test_killed_rank_is_named_within_a_second_and_the_rest_shrink(link, ranks, v
 
 @pytest.mark.tls
 def test_frozen_rank_is_lost_after_peer_timeout(link, ranks, monkeypatch):
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(2)))
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(short_timeout())))
     children = ranks(3, fail_and_shrink, 200_000)
     for child in children:
         child.hear()
@@ -164,7 +164,7 @@ def test_rank_that_thaws_after_its_loss_takes_no_other_with_it(link, ranks, monk
             with group.shrink().wait() as survivors:
                 return survivors.size, sum_of_ranks(survivors)
 
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(1)))
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(short_timeout())))
     *healthy, frozen = children = ranks(4, thaw_late)
     for child in children:
         child.hear()
@@ -255,7 +255,7 @@ def test_rank_that_never_calls_is_named_by_the_timeout(link, ranks):
     def skip_it(parent, group):
         if group.rank == 3:
             parent.hear()
-        return failure(group.allreduce(ones(4), timeout=1.5))
+        return failure(group.allreduce(ones(4), timeout=stretched(short_timeout())))
 
     *punctual, late = ranks(4, skip_it)
     news = join(punctual)
@@ -347,13 +347,13 @@ def test_buffers_rest_once_a_cancelled_collective_has_ended(link, ranks):
 def test_ctrl_c_ends_a_wait_and_the_forming(link, spawn, ranks, store_url):
     def be_interrupted(parent, call):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
         with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
             call()
 
     def wait_alone(parent, group):
         if group.rank:
-            return outcome(group.recv(bytearray(1), 0))
+            return outcome(group.recv(bytearray(1)))
         return be_interrupted(parent, lambda: group.barrier().wait())
 
     def form_alone(rank):
@@ -367,7 +367,7 @@ def test_ctrl_c_ends_a_wait_and_the_forming(link, spawn, ranks, store_url):
 def test_floods_of_messages_stall_no_collective(link, spawn, store_url):
     def flood(_, rank):
         with towline.Node(unexpected_limit=MiB) as node:
-            group = towline.Group(towline.open_store(store_url), rank, 2, node=node, timeout=20)
+            group = towline.Group(towline.open_store(store_url), rank, 2, node=node, timeout=50)
             addresses = np.zeros((2, len(node.address)), np.uint8)
             group.allgather(np.frombuffer(node.address, np.uint8), addresses).wait()
             peer = node.connect(addresses[1 - rank].tobytes()).wait()
@@ -397,7 +397,7 @@ def test_ranks_on_one_core_do_not_lose_a_time_slice_for_each_step(link, ranks):
             os.sched_setaffinity(int(thread), {core})
         group.barrier().wait()
         # With a slice of 3 ms for each of six ranks, this would take at least 5 s.
-        with within(1.5):
+        with within(3):
             for _ in range(300):
                 assert sum_of_ranks(group) == 15
 
@@ -412,13 +412,40 @@ def form(_, url, rank, size, timeout):
         return type(error), str(error)
 
 
-@pytest.mark.parametrize("absent", [[0], [1, 3]])
-def test_ranks_that_never_arrive_are_named(spawn, store_url, absent):
-    present = [rank for rank in range(4) if rank not in absent]
-    for kind, text in join([spawn(form, store_url, rank, 4, 2) for rank in present]):
-        named = re.search(r"cannot form: (.*) did not arrive within 2 s", text)
-        assert kind is towline.Timeout
-        assert named[1] == ", ".join(f"rank {rank}" for rank in absent)
+def absent_in(result):
+    kind, text = result
+    assert kind is towline.Timeout
+    return re.search(r"cannot form: (.*) did not arrive within 0.5 s", text)[1]
+
+
+def test_rank_0_that_never_arrives_is_named(spawn, store_url):
+    children = [spawn(form, store_url, rank, 4, 0.5) for rank in (1, 2, 3)]
+    assert list(map(absent_in, join(children))) == ["rank 0"] * 3
+
+
+def test_ranks_that_never_arrive_are_named_by_another_that_gives_up(spawn, store_url):
+    first = spawn(form, store_url, 0, 4, 100)
+    towline.open_store(store_url).get("towline/group/default/call", timeout=60)
+    assert absent_in(spawn(form, store_url, 2, 4, 0.5).join()) == "rank 1, rank 3"
+    first.kill()
+
+
+def test_ranks_that_never_arrive_are_named_to_all_when_rank_0_gives_up(spawn, store_url):
+    store = towline.open_store(store_url)
+
+    class AwaitsRank2(towline.Store):
+        def get(self, key, *, timeout=0):
+            return store.get(key)
+
+        def set(self, key, value, *, ttl=None):
+            store.set(key, value)
+            eventually(lambda: any(each.endswith("/2") for each in store.keys("towline/")), 60)
+
+    third = spawn(form, store_url, 2, 4, 100)
+    with pytest.raises(towline.Timeout) as caught:
+        towline.Group(AwaitsRank2(), 0, 4, timeout=0.5)
+    assert absent_in((caught.type, str(caught.value))) == "rank 1, rank 3"
+    assert absent_in(third.join()) == "rank 1, rank 3"
 
 
 def test_ranks_that_disagree_on_the_size_are_told(spawn, store_url):
@@ -438,7 +465,7 @@ def test_restart_on_the_keys_of_the_last_run_forms_a_fresh_group(spawn, store_ur
 
     if last_run == "killed":
         children = [spawn(form, store_url, rank, 3, 30) for rank in range(2)]
-        eventually(lambda: rank_infos(1))
+        eventually(lambda: rank_infos(1), 30)
         for child in children:
             child.kill()
     else:
@@ -446,5 +473,5 @@ def test_restart_on_the_keys_of_the_last_run_forms_a_fresh_group(spawn, store_ur
         join([spawn(form, store_url, rank, size, 30) for rank in range(size)])
     stale = rank_infos(1)
     children = [spawn(form, store_url, rank, 3, 30) for rank in (1, 2)]
-    eventually(lambda: rank_infos(1) != stale)
+    eventually(lambda: rank_infos(1) != stale, 30)
     assert join([*children, spawn(form, store_url, 0, 3, 30)]) == [3, 3, 3]

@@ -5,7 +5,7 @@ import pytest
 
 import towline
 from harness import eventually, only, require
-from harness.checks import stretched
+from harness.checks import short_timeout
 
 
 def shrink(side, quorum):
@@ -30,7 +30,7 @@ def outcomes(*children, quorum=True):
 
 
 def lose(child, count):
-    child.run(lambda side: eventually(lambda: side.node.stats()["peers_lost"] >= count))
+    child.run(lambda side: eventually(lambda: side.node.stats()["peers_lost"] >= count, 30))
 
 
 @pytest.mark.parametrize("how", ["killed", "closed"])
@@ -61,7 +61,7 @@ def test_ranks_that_closed_do_not_count_though_no_connection_told_of_it(link, re
 def test_half_goes_on_only_with_the_lowest_rank_or_without_a_quorum(
     members, frozen, quorum, goes_on
 ):
-    children = members(2, peer_timeouts=[1, 1])
+    children = members(2, peer_timeouts=[short_timeout()] * 2)
     children.pop(frozen).freeze()
     [result] = outcomes(*children, quorum=quorum)
     assert result == 1 if goes_on else "1 of the 2 ranks" in result and "not the lowest" in result
@@ -82,7 +82,7 @@ def test_ranks_that_gave_up_their_shrink_do_not_count(members):
 
 
 def test_lowest_rank_is_the_lowest_that_counts(members):
-    killed, living, frozen = members(3, peer_timeouts=[1] * 3)
+    killed, living, frozen = members(3, peer_timeouts=[short_timeout()] * 3)
     killed.kill()
     frozen.freeze()
     assert outcomes(living) == [1]
@@ -90,7 +90,7 @@ def test_lowest_rank_is_the_lowest_that_counts(members):
 
 @pytest.mark.parametrize("left", [2, 1])
 def test_rank_that_thaws_does_not_take_those_that_dropped_it_for_dead(members, left):
-    frozen, *others = members(3, peer_timeouts=[60, 1, 1])
+    frozen, *others = members(3, peer_timeouts=[60, short_timeout(), short_timeout()])
     frozen.freeze()
     assert outcomes(*others) == [2, 2]
     if left == 1:
@@ -107,7 +107,7 @@ def test_rank_that_thaws_does_not_take_those_that_dropped_it_for_dead(members, l
 @only("tcp")
 def test_group_that_never_formed_gives_its_ranks_no_quorum_of_their_own(members):
     """Rank 2 is on the lists of both others, and takes that of rank 1."""
-    frozen, hasty, patient = members(3, peer_timeouts=[60, 1, 60])
+    frozen, hasty, patient = members(3, peer_timeouts=[60, short_timeout(), 60])
     frozen.freeze()
     patient.start(shrink, True)
     lose(hasty, 1)
@@ -132,7 +132,7 @@ def test_partition_leaves_one_group(network, ranks, monkeypatch, places, sizes):
             assert "no quorum" in str(error)
             return 0
 
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(stretched(1)))
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(short_timeout()))
     require("nft", "--version")
     hosts = dict(zip("ab", network.two_hosts(), strict=True))
     children = ranks(4, go_on, hosts=[hosts[place] for place in places])

@@ -5,18 +5,18 @@ import pytest
 
 import towline
 from harness import eventually, only, outcome
-from harness.checks import stretched
+from harness.checks import short_timeout
 
 
 @pytest.fixture
 def trio(members):
-    children = members(3, peer_timeouts=[60, 1, 60])
+    children = members(3, peer_timeouts=[60, short_timeout(), 60])
     children[0].freeze()
     return children
 
 
 def shrink(side):
-    side.op = side.group.shrink(timeout=stretched(10))
+    side.op = side.group.shrink()
 
 
 def shrink_and_meet(side):
@@ -51,8 +51,8 @@ def test_rank_with_another_list_takes_no_place_among_the_survivors(trio, thaws):
         frozen.run(shrink_and_meet)
 
     patient.run(shrink)  # It reports to the frozen rank, and later to the hasty one.
-    hasty.run(lambda side: eventually(lambda: side.node.stats()["peers_lost"]))
-    patient.run(lambda side: side.op.poll())
+    for child in (hasty, patient):
+        child.run(lambda side: eventually(lambda: side.group.stats()["ranks_gone"], 30))
     if thaws == "before":
         thaw()
     hasty.run(shrink)
