@@ -14,6 +14,7 @@ import os
 import sys
 from pathlib import Path
 
+import ports
 import pytest
 
 import towline
@@ -52,6 +53,13 @@ def _environment(request, monkeypatch):
     """Keeps traffic on loopback, and lets new interpreters import what the test does."""
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     monkeypatch.setenv("UCXPY_IFNAME", "lo")
+    monkeypatch.setenv("UCXPY_CONNECT_TIMEOUT", "100")  # A busy machine may need more than 5 s.
     monkeypatch.setenv(
         "PYTHONPATH", os.pathsep.join([*LAYERS, str(request.path.parent)]), prepend=os.pathsep
     )
+
+
+@pytest.fixture(autouse=True)
+def _ports():
+    with ports.held:
+        yield

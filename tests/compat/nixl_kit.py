@@ -1,6 +1,5 @@
 """What the tests of the NIXL layer share."""
 
-import socket
 import types
 
 import nixl
@@ -23,11 +22,6 @@ def route(link, monkeypatch):
 
 def new_agent(name, **options):
     return nixl.nixl_agent(name, nixl.nixl_agent_config(**options))
-
-
-def free_port():
-    with socket.create_server(("", 0)) as holder:
-        return holder.getsockname()[1]
 
 
 def place(array, start=0, size=None):

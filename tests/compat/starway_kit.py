@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import os
-import socket
 
 import numpy as np
 import pytest
+from ports import free_port
 from starway import Client, Server
 
 from harness import eventually
 
 HOST = "127.0.0.1"
+PATIENCE = 60  # Seconds, for what is sure to come.
 EXACT = 2**64 - 1
 SMALL, LARGE = 100, 4 << 20
 
@@ -20,11 +21,6 @@ both_sizes = pytest.mark.parametrize("size", [SMALL, LARGE], ids=["small", "larg
 both_directions = pytest.mark.parametrize("to", ["server", "client"])
 
 _kept = []
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as holder:
-        return holder.getsockname()[1]
 
 
 def blank(size=SMALL):

@@ -30,7 +30,7 @@ def test_both_sides_may_ask_for_the_link_and_get_one(link, new_agent, order):
         to_b.wait()
     to_a = b.connect_to("a", qp_num=4)
     assert to_a.wait() is to_a
-    assert to_b.wait(timeout=10) is to_b
+    assert to_b.wait(timeout=60) is to_b
     assert a.get_connections() == {"b": {to_b.conn_id: to_b}}
     assert b.get_connections() == {"a": {to_a.conn_id: to_a}}
     assert (to_b.peer_alias, to_b.local_nic) == ("b", "no such")

@@ -15,11 +15,13 @@ import dlslime
 import pytest
 from dlslime import _registry
 from dlslime_kit import memory, new_agent, register, through_json, url  # noqa: F401
+from ports import free_port
 
 import towline
 from harness import eventually, within
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs/dlslime.md"
+PATIENCE = 60  # Seconds. Starting a registry starts an interpreter.
 
 
 def daemons(port):
@@ -34,10 +36,9 @@ def daemons(port):
     return found
 
 
-@pytest.fixture
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def sole_daemon(port):
+    """One that has lost the race for the port, or has found itself idle, may still be leaving."""
+    return eventually(lambda: len(found := daemons(port)) == 1 and found[0], PATIENCE)
 
 
 def test_agents_have_dlslimes_arguments_and_defaults():
@@ -90,46 +91,49 @@ def test_unreachable_registry_is_tried_for_a_while(monkeypatch):
     monkeypatch.setattr(_registry, "REGISTRY_TIMEOUT", 0.3)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        with within(10, at_least=0.3), pytest.raises(RuntimeError, match="no store answers"):
+        with within(14, at_least=0.3), pytest.raises(RuntimeError, match="no store answers"):
             dlslime.start_peer_agent(f"http://127.0.0.1:{deaf.getsockname()[1]}")
     with pytest.raises(ValueError, match="ctrl_url"):
         dlslime.start_peer_agent("http://")
 
 
 def member(parent, url, alias):
+    _registry.REGISTRY_TIMEOUT = PATIENCE
     agent = dlslime.start_peer_agent(url, alias)
     register(agent, "name", alias.encode())
-    parent.tell(agent.list_agents())
+    parent.tell(eventually(lambda: alias in agent.list_agents(), PATIENCE))
     parent.hear()
     agent.shutdown()
 
 
-def test_registry_outlives_the_agent_that_started_it_and_leaves_after_the_last(free_port, spawn):
-    url = f"http://127.0.0.1:{free_port}"
+def test_registry_outlives_the_agent_that_started_it_and_leaves_after_the_last(spawn):
+    url = f"http://127.0.0.1:{(port := free_port())}"
     starters = [spawn(member, url, alias) for alias in ("one", "two")]
-    assert "one" in starters[0].hear()
-    assert "two" in starters[1].hear()
+    assert [starter.hear() for starter in starters] == [True, True]
     with dlslime.PeerAgent(url, "last") as last:
-        daemon = eventually(lambda: len(found := daemons(free_port)) == 1 and found)
+        daemon = sole_daemon(port)
         starters[0].tell(), starters[0].join(), starters[1].kill()
-        eventually(lambda: last.list_agents() == ["last"], seconds=60)
-        assert daemons(free_port) == daemon
-    eventually(lambda: not daemons(free_port))
+        eventually(lambda: last.list_agents() == ["last"], PATIENCE)
+        assert daemons(port) == [daemon]
+    eventually(lambda: not daemons(port), PATIENCE)
 
 
-def test_registry_that_is_killed_is_replaced_and_lists_its_agents_again(free_port):
-    url = f"http://127.0.0.1:{free_port}"
+def test_registry_that_is_killed_is_replaced_and_lists_its_agents_again(monkeypatch):
+    monkeypatch.setattr(_registry, "REGISTRY_TIMEOUT", PATIENCE)
+    url = f"http://127.0.0.1:{(port := free_port())}"
     with dlslime.PeerAgent(url, "a") as a:
-        [daemon] = daemons(free_port)
-        os.kill(daemon, signal.SIGKILL)
-        eventually(lambda: daemon not in daemons(free_port))
-        eventually(lambda: a.list_agents() == ["a"], seconds=30)
+        eventually(lambda: a.list_agents() == ["a"], PATIENCE)
+        os.kill(daemon := sole_daemon(port), signal.SIGKILL)
+        eventually(lambda: daemon not in daemons(port), PATIENCE)
+        eventually(lambda: a.list_agents() == ["a"], PATIENCE)
 
 
 def reader(parent, url):
+    _registry.REGISTRY_TIMEOUT = PATIENCE
     with dlslime.start_peer_agent(url) as agent:
         local, _ = register(agent, "name", 5)
         agent.connect_to("owner").wait()
+        eventually(lambda: agent.list_mem_keys("owner"), PATIENCE)
         agent.read("owner", [("name", 0, 0, 5)]).wait()
         return bytes(local)
 

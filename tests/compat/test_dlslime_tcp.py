@@ -4,11 +4,11 @@
 
 import contextlib
 import logging
-import socket
 
 import dlslime
 import pytest
 from dlslime_kit import memory, new_agent, register, through_json, url  # noqa: F401
+from ports import free_port
 
 from harness import eventually
 
@@ -69,9 +69,7 @@ def test_known_name_is_refused_and_a_known_address_keeps_its_handle(new_endpoint
 
 def test_host_and_port_are_enough_and_a_closed_port_leaves_it_unconnected(new_endpoint):
     a, b = new_endpoint(), new_endpoint()
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        closed = server.getsockname()[1]
-    a.connect({"host": "127.0.0.1", "port": closed})
+    a.connect({"host": "127.0.0.1", "port": free_port()})
     assert not a.is_connected()
     a.connect({"host": "127.0.0.1", "port": b.endpoint_info()["port"]})
     assert a.is_connected()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 
 import dlslime
@@ -215,16 +216,22 @@ async def test_close_waits_for_the_receive_of_a_large_message_that_was_flushed(l
     await asyncio.gather(closing, sending)
 
 
-@layers_that_flush
-async def test_close_fails_if_a_flushed_message_is_never_received(link, spawn, monkeypatch, layer):
-    receiver, end = spawn(receive, layer, HOST, []), layer()
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "1")
-    await end.connect(receiver.hear())
-    sending = await flush_a_large_send(end)
-    with pytest.raises(Exception, match=r"timed out|Endpoint timeout"):
-        await end.close()
-    with pytest.raises(Exception, match=r"canceled|closed on this side"):
-        await sending
+async def test_close_fails_if_a_flushed_message_is_never_received(link, spawn, monkeypatch):
+    """The receivers must stay alive for the whole timeout, so the layers wait it out together."""
+
+    async def check(end, sending):
+        with pytest.raises(Exception, match=r"timed out|Endpoint timeout"):
+            await end.close()
+        with pytest.raises(Exception, match=r"canceled|closed on this side"):
+            await sending
+
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "6")
+    ends = []
+    for layer in Starway, UcpWorkerFlush, Ucp:  # The worker's flush would cover an earlier send.
+        receiver, end = spawn(receive, layer, HOST, []), layer()
+        await end.connect(receiver.hear())
+        ends.append((end, await flush_a_large_send(end)))
+    await asyncio.gather(*(check(*pair) for pair in ends))
 
 
 async def send_to_a_peer_that_dies(spawn, layer):
@@ -238,6 +245,8 @@ async def send_to_a_peer_that_dies(spawn, layer):
 
 @layers_that_flush
 async def test_flush_reports_a_lost_message_and_the_close_then_succeeds(link, spawn, capfd, layer):
+    gc.collect()  # What earlier tests have left may print a loss.
+    capfd.readouterr()
     end = await send_to_a_peer_that_dies(spawn, layer)
     if layer is not Starway:
         await until(end.ep.closed)

@@ -10,7 +10,6 @@ import pytest
 from nixl_kit import (  # noqa: F401
     PATIENCE,
     both,
-    free_port,
     new_agent,
     notifications,
     place,
@@ -20,6 +19,7 @@ from nixl_kit import (  # noqa: F401
     run,
     start_owner,
 )
+from ports import free_port
 
 from harness import MiB, eventually, only, pattern, same, within
 
@@ -263,7 +263,7 @@ def test_transfer_to_a_dead_agent_fails_and_its_successor_is_reached(start_owner
 @only("tcp")
 def test_agent_that_restarts_on_the_same_port_does_not_answer_for_the_old_one(start_owner):
     first = free_port()
-    port = {"TOWLINE_PORT": f"{first}-{first + 50}"}  # Both take the first, unless a test has.
+    port = {"TOWLINE_PORT": f"{first}-{first + 50}"}  # Both take the first that is free.
     old = start_owner(4096, env=port)
     old.kill()
     start_owner(4096, env=port)

@@ -12,7 +12,6 @@ from nixl_kit import (  # noqa: F401
     HOST,
     PATIENCE,
     both,
-    free_port,
     new_agent,
     notifications,
     place,
@@ -22,6 +21,7 @@ from nixl_kit import (  # noqa: F401
     run,
     start_owner,
 )
+from ports import reserved_port
 
 from harness import descriptors, eventually, only, pattern, same
 
@@ -29,16 +29,9 @@ ours = pytest.mark.ours
 
 
 def listening(name):
-    """Gives the agent and its port, which another process may take first."""
-
-    def attempt():
-        port = free_port()
-        try:
-            return new_agent(name, enable_listen_thread=True, listen_port=port), port
-        except RuntimeError:
-            return None
-
-    return eventually(attempt, PATIENCE)
+    """Gives the agent and its port."""
+    with reserved_port() as port:
+        return new_agent(name, enable_listen_thread=True, listen_port=port), port
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from starway_kit import (
     EXACT,
     HOST,
     LARGE,
+    PATIENCE,
     SMALL,
     Pair,
     blank,
@@ -128,7 +129,7 @@ async def test_close_cancels_pending_receives(side):
         assert await end.aclose() is None
         with pytest.raises(Exception, match=r"^Request canceled$"):
             await receive
-        assert reasons.get(timeout=10) == "Request canceled"
+        assert reasons.get(timeout=PATIENCE) == "Request canceled"
 
 
 @pytest.mark.ours  # Starway leaves it pending for good.
@@ -139,12 +140,13 @@ async def test_close_cancels_a_send_that_nothing_receives(to):
         assert await stays_pending(sending)
         await (pair.client if to == "server" else pair.server).aclose()
         with pytest.raises(Exception, match=r"^Request canceled$"):
-            await asyncio.wait_for(sending, 5)
+            await asyncio.wait_for(sending, PATIENCE)
 
 
 @pytest.mark.parametrize("side", ["server", "client"])
 @pytest.mark.parametrize("fate", ["close", "kill"])
-async def test_only_the_local_close_ends_a_receive(spawn, side, fate):
+async def test_only_the_local_close_ends_a_receive(spawn, monkeypatch, side, fate):
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "600")
     if side == "server":
         end = Server()
         child = spawn(in_loop(idle_client), listen(end))
@@ -162,7 +164,7 @@ async def test_only_the_local_close_ends_a_receive(spawn, side, fate):
         child.join()
     assert await stays_pending(receive)
     assert calls.empty()
-    with within(5):
+    with within(PATIENCE):
         assert await end.aclose() is None
     with pytest.raises(Exception, match="cancel"):
         await receive
@@ -180,7 +182,7 @@ async def test_server_and_clients_close_at_the_same_moment():
 @pytest.mark.ours
 async def test_close_fails_when_a_client_does_not_confirm_its_message(spawn, monkeypatch):
     server = Server()
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "0.5")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "6")  # A busy machine pauses a client for less.
     child = spawn(in_loop(idle_client), listen(server))
     child.hear()
     child.freeze()

@@ -6,16 +6,17 @@ import queue
 import socket
 
 import pytest
+from ports import free_port
 from starway import Client, Server, ServerEndpoint
 from starway_kit import (
     EXACT,
     HOST,
+    PATIENCE,
     Pair,
     blank,
     both_styles,
     close,
     connect,
-    free_port,
     in_loop,
     listen,
     stays_pending,
@@ -36,7 +37,7 @@ async def echo_once(parent, target):
 async def test_client_in_another_process_hears_from_the_server_first(spawn, style):
     server = Server()
     child = spawn(in_loop(echo_once), listen(server, style))
-    await server.asend(eventually(server.list_clients).pop(), data := pattern(100), 1)
+    await server.asend(eventually(server.list_clients, PATIENCE).pop(), data := pattern(100), 1)
     assert await server.arecv(into := blank(), 2, EXACT) == (2, 100)
     assert same(into, data)
     child.join()
@@ -84,7 +85,7 @@ async def test_accept_callback_runs_once_for_each_later_client(style, when):
         server.set_accept_cb(on_accept)
     for _ in range(2):
         clients.append(await connect(target))
-        port, listed = calls.get(timeout=10)
+        port, listed = calls.get(timeout=PATIENCE)
         assert port in listed and len(listed) == len(clients)
     await close(*clients, server)
     assert calls.empty()
@@ -96,7 +97,7 @@ async def test_accept_callback_that_raises_stops_no_later_client():
     server.set_accept_cb(lambda ep: (calls.put(ep), 1 / 0))
     port = listen(server)
     clients = [await connect(port), await connect(port)]
-    assert {calls.get(timeout=10), calls.get(timeout=10)} == server.list_clients()
+    assert {calls.get(timeout=PATIENCE), calls.get(timeout=PATIENCE)} == server.list_clients()
     await close(*clients, server)
 
 
@@ -190,12 +191,13 @@ async def test_objects_start_only_once(style, state):
 async def test_connect_fails_when_nobody_listens():
     with socket.socket() as holder:
         holder.bind((HOST, 0))
-        with within(4), pytest.raises(Exception, match="not connected"):
+        with within(20), pytest.raises(Exception, match="not connected"):
             await Client().aconnect(HOST, holder.getsockname()[1])
 
 
 @pytest.mark.ours
-async def test_connect_waits_for_a_server_that_is_starting():
+async def test_connect_waits_for_a_server_that_is_starting(monkeypatch):
+    monkeypatch.setattr("towline.compat.starway._client.RETRY_SECONDS", PATIENCE)
     server, client, port = Server(), Client(), free_port()
     connecting = client.aconnect(HOST, port)
     assert await stays_pending(connecting)

@@ -16,6 +16,7 @@ from starway_kit import (
     EXACT,
     HOST,
     LARGE,
+    PATIENCE,
     SMALL,
     Pair,
     blank,
@@ -214,7 +215,7 @@ def test_futures_belong_to_the_loop_that_is_given(new_loop):
 def test_uvloop_runs_a_conversation():
     async def converse():
         async with Pair() as pair:
-            receive = asyncio.wait_for(pair.server.arecv(blank(), 0, 0), 10)
+            receive = asyncio.wait_for(pair.server.arecv(blank(), 0, 0), PATIENCE)
             return await asyncio.gather(receive, pair.client.asend(blank(), 6))
 
     assert uvloop.run(converse()) == [(6, SMALL), None]
@@ -369,7 +370,7 @@ def test_callback_forms_need_no_loop():
         server.flush_ep(pair.ep, *told("flush_ep")),
     ]
     assert set(returned) == {None}
-    assert {calls.get(timeout=10) for _ in returned} == {
+    assert {calls.get(timeout=PATIENCE) for _ in returned} == {
         ("server.recv", 1, SMALL),
         ("client.recv", 2, SMALL),
         ("short recv", "failed", "Message truncated"),

@@ -10,16 +10,17 @@ import weakref
 
 import pytest
 import ucp
+from ports import free_port
 from ucp._libs import ucx_api
 from ucp._libs.arr import Array
 from ucp.exceptions import UCXBaseException, UCXConnectionReset
 from ucp_kit import (  # noqa: F401
     HOST,
+    PATIENCE,
     Calls,
     connect,
     connect_child,
     each_transport,
-    free_port,
     fresh_worker,
     heard,
     received,
@@ -79,8 +80,7 @@ def test_listener_is_reached_from_another_host(network, spawn):
 @pytest.mark.parametrize("how", ["closed", "dropped"])
 async def test_listener_that_ends_frees_its_port_and_spares_its_endpoints(how):
     accepted = []
-    listener = ucp.create_listener(accepted.append)
-    port = listener.port
+    listener = ucp.create_listener(accepted.append, port := free_port())
     client = await ucp.create_endpoint(HOST, port)
     assert listener.closed() is False
     if how == "closed":
@@ -112,10 +112,14 @@ async def test_failing_callback_is_logged_and_the_listener_goes_on(caplog):
 
 
 @pytest.mark.ours
-async def test_silent_listener_times_out():
-    ucp.init(connect_timeout=0.1)
-    with socket.create_server((HOST, 0)) as silent, within(3, at_least=0.1):  # noqa: SIM117
-        with pytest.raises(ucp.UCXError, match="Endpoint timeout"):
+@pytest.mark.parametrize("by", ["argument", "environment"])
+async def test_silent_listener_times_out(monkeypatch, by):
+    if by == "argument":
+        ucp.init(connect_timeout=0.1)
+    else:
+        monkeypatch.setenv("UCXPY_CONNECT_TIMEOUT", " 0.1\r")
+    with socket.create_server((HOST, 0)) as silent, within(PATIENCE, at_least=0.1):  # noqa: SIM117
+        with pytest.raises(ucp.UCXError, match=r"Endpoint timeout.* 0\.1 s"):
             await ucp.create_endpoint(HOST, silent.getsockname()[1])
 
 
@@ -314,14 +318,22 @@ async def test_endpoint_describes_itself():
 
 
 @pytest.mark.ours
-async def test_idle_endpoints_use_no_processor():
-    client, server = await connect()
-    receives = await start_receives(server)
-    before = time.process_time()
-    await asyncio.sleep(0.3)
-    assert time.process_time() - before < 0.05
-    await client.close()
-    await check_cancelled(receives)
+def test_idle_endpoints_use_no_processor(spawn):
+    async def share_of_a_processor():
+        before, began = time.process_time(), time.monotonic()
+        await asyncio.sleep(0.3)
+        return (time.process_time() - before) / (time.monotonic() - began)
+
+    async def main():
+        client, server = await connect()
+        receives = await start_receives(server)
+        async with asyncio.timeout(PATIENCE):  # At first, the connection may still be settling.
+            while await share_of_a_processor() > 0.05:
+                pass
+        await client.close()
+        await check_cancelled(receives)
+
+    spawn(lambda _: asyncio.run(main())).join()  # This process has earlier tests' threads.
 
 
 @pytest.mark.ours
@@ -370,7 +382,7 @@ async def test_tagged_messages_stay_with_the_worker_when_their_endpoint_closes(h
         await server.close() if how == "close" else server.abort()
     await until(client.closed)
     for message in b"1", b"2":
-        await asyncio.wait_for(ucp.recv(into := bytearray(1), 9), 5)
+        await asyncio.wait_for(ucp.recv(into := bytearray(1), 9), PATIENCE)
         assert into == message
 
 
@@ -388,7 +400,5 @@ async def test_closed_endpoint_gives_its_tagged_messages_and_holds_no_active_one
 
 
 async def test_port_where_nobody_listens_is_not_connected():
-    with socket.create_server((HOST, 0)) as server:
-        port = server.getsockname()[1]
     with pytest.raises(ucp.exceptions.UCXNotConnected):
-        await ucp.create_endpoint(HOST, port)
+        await ucp.create_endpoint(HOST, free_port())

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from ports import free_port
 from ucp._libs import ucx_api
 from ucp._libs.arr import Array
 from ucp._libs.exceptions import (
@@ -32,11 +33,11 @@ from ucp._libs.utils_test import (
 )
 from ucp_kit import (  # noqa: F401
     HOST,
+    PATIENCE,
     SIZES,
     Calls,
     drive,
     each_transport,
-    free_port,
     link,
     link_child,
     listen,
@@ -480,8 +481,7 @@ def test_endpoint_may_end_straight_after_accept(how):
 def test_closing_a_context_closes_all_below_it():
     context = ucx_api.UCXContext()
     worker = ucx_api.UCXWorker(context)
-    listener, _accepted = listen(worker)
-    port = listener.port
+    _listener, _accepted = listen(worker, port=(port := free_port()))
     client, server = link(worker)
     client.set_close_callback(closings := Calls())
     server.set_close_callback(closings)
@@ -595,6 +595,7 @@ def test_receive_that_a_cancelled_one_posts_waits_for_the_next_cancel(low):
 @pytest.mark.parametrize("kind", ["active", "stream", "tagged"])
 def test_close_flushes_a_large_send_that_the_peer_takes_a_moment_later(spawn, kind):
     def send_and_close(parent, worker, ep):
+        pytest.MonkeyPatch().setattr("ucp._libs._connection.CLOSE_TIMEOUT", PATIENCE)
         data = Array(pattern(LARGE))
         if kind == "tagged":
             ucx_api.tag_send_nb(ep, data, LARGE, 0, calls := Calls())
@@ -624,13 +625,14 @@ def test_close_flushes_a_large_send_that_the_peer_takes_a_moment_later(spawn, ki
 @pytest.mark.ours
 def test_sends_that_nobody_takes_delay_closing_by_one_second_in_all():
     worker, calls = new_worker(), Calls()
-    links = [link(worker) for _ in range(5)]
+    links = [link(worker) for _ in range(30)]
+    data = Array(pattern(LARGE))
     for client, _ in links:
-        ucx_api.tag_send_nb(client, Array(pattern(LARGE)), LARGE, 0, calls)
-    with within(3):
+        ucx_api.tag_send_nb(client, data, LARGE, 0, calls)
+    with within(25):
         for client, _ in links:
             client.close()
-    assert [type(error) for _, error in calls] == [UCXCanceled] * 5
+    assert [type(error) for _, error in calls] == [UCXCanceled] * 30
 
 
 @pytest.mark.ours

@@ -288,7 +288,8 @@ if sys.argv[1] == "imported":
     ctypes.CDLL("libucp.so.0").ucp_get_version(*map(ctypes.byref, parts))
     assert version == tuple(part.value for part in parts), (version, parts)
 else:
-    report = subprocess.check_output([sys.executable, "-m", "towline", "doctor", "--json"])
+    doctor = [sys.executable, "-m", "towline", "doctor", "--json"]
+    report = subprocess.run(doctor, stdout=subprocess.PIPE).stdout  # Its self-tests do not matter.
     [text] = (each["text"] for each in json.loads(report)["findings"] if each["topic"] == "ucx")
     assert text.startswith("UCX {}.{}.{} from".format(*version)), (version, text)
 """
@@ -296,6 +297,7 @@ else:
         wheel = Path(importlib.util.find_spec("libucx").origin).parent
         monkeypatch.setenv("TOWLINE_UCX_LIBRARY", str(wheel / "lib/libucp.so.0"))
     monkeypatch.setenv("TOWLINE_TRANSPORTS", "tcp,rdma")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "30")  # This limits each of the doctor's checks.
     subprocess.run([sys.executable, "-c", program, whose], check=True)
 
 

@@ -7,13 +7,13 @@ import threading
 
 import pytest
 import xoscar as xo
+from ports import free_port
 from xoscar.core import ActorRef, LocalActorRef
 from xoscar_actors import Counter, Gate
 from xoscar_kit import (
     addresses,
     create,
     everywhere,
-    free_ports,
     module_environment,
     on_loop,
     shared_pool,
@@ -134,7 +134,7 @@ async def test_main_pool_stands_in_for_the_actors_of_its_sub_pools(pool):
 
 @on_loop
 async def test_address_without_a_pool_is_a_connection_error():
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    address = f"127.0.0.1:{free_port()}"
     ref = xo.create_actor_ref(address, "a")
     attempts = ref.add(1), ref.add.tell(1), xo.has_actor(ref), xo.actor_ref(ref)
     attempts += xo.create_actor(Counter, address=address), xo.get_pool_config(address)

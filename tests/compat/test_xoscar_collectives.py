@@ -6,10 +6,11 @@ import os
 import numpy as np
 import pytest
 import xoscar as xo
+from ports import free_port
 from xoscar import collective
 from xoscar.collective.common import CollectiveReduceOp as Op
 from xoscar_actors import Counter
-from xoscar_kit import create, free_ports, module_environment, on_loop, shared_pool
+from xoscar_kit import create, module_environment, on_loop, shared_pool
 
 environment = module_environment()
 pool = shared_pool(3)
@@ -29,7 +30,7 @@ async def on_each(pool):
             await collective.init_process_group(self.value, 3, "gloo")
 
     refs = [await create(pool, rank + 1, Counter, rank) for rank in range(3)]
-    (port,) = free_ports(1)
+    port = free_port()
     await asyncio.gather(*(ref.run(join, port) for ref in refs))
     return lambda function, *args: asyncio.gather(
         *(ref.run(lambda self: function(self.value, *args)) for ref in refs)
@@ -165,7 +166,7 @@ async def test_death_of_a_rank_is_a_runtime_error():
         await collective.allreduce(np.ones(1), total := np.zeros(1))
         return total[0]
 
-    env = {"COLLECTIVE_MASTER_IP": "127.0.0.1", "COLLECTIVE_MASTER_PORT": str(free_ports(1)[0])}
+    env = {"COLLECTIVE_MASTER_IP": "127.0.0.1", "COLLECTIVE_MASTER_PORT": str(free_port())}
     async with await xo.create_actor_pool(
         "127.0.0.1", 2, envs=[env] * 2, auto_recover=False
     ) as two:

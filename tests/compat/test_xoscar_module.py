@@ -68,10 +68,16 @@ def test_programs_in_the_manual_print_what_it_says(library):
     assert re.search(r"Both print `(.*)`", manual)[1] in python(program)
 
 
-def test_next_port_is_free_and_is_given_once():
+def test_next_port_is_given_once():
     ports = {xo.utils.get_next_port() for _ in range(20)}
     assert len(ports) == 20 and min(ports) >= 10000
-    socket.create_server(("127.0.0.1", ports.pop())).close()
+
+
+@pytest.mark.ours
+def test_next_port_is_not_one_in_use(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as holder, pytest.raises(SystemError):
+        monkeypatch.setattr(xo.utils, "_PORTS", [holder.getsockname()[1]])
+        xo.utils.get_next_port()
 
 
 def test_lazy_module_is_imported_when_it_is_used(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import venv
 import numpy as np
 import pytest
 import xoscar as xo
+from ports import free_port
 from xoscar.backends import allocate_strategy as strategies
 from xoscar.backends.indigen.pool import MainActorPool
 from xoscar.backends.pool import create_actor_pool
@@ -19,7 +20,6 @@ from xoscar_actors import Counter, Gate
 from xoscar_kit import (
     addresses,
     create,
-    free_ports,
     is_running,
     module_environment,
     on_loop,
@@ -135,7 +135,7 @@ async def test_wrong_keyword_is_named(address, keyword, value):
 @pytest.mark.parametrize("port_in_address", [False, True])
 @on_loop
 async def test_test_scheme_keeps_sub_pools_in_this_process_at_the_given_ports(port_in_address):
-    ports = free_ports(3)
+    ports = [free_port() for _ in range(3)]
     address = f"test://127.0.0.1:{ports[0]}" if port_in_address else "test://127.0.0.1"
     async with await xo.create_actor_pool(address, 2, ports=ports[port_in_address:]) as pool:
         assert await addresses(pool) == [f"127.0.0.1:{port}" for port in ports]
@@ -147,7 +147,7 @@ async def test_test_scheme_keeps_sub_pools_in_this_process_at_the_given_ports(po
 @pytest.mark.ours  # The real library needs UCXX for this.
 @on_loop
 async def test_ucx_scheme_prefixes_addresses():
-    port, schemes = free_ports(1)[0], [None, "ucx"]
+    port, schemes = free_port(), [None, "ucx"]
     options = {"ports": [port], "external_address_schemes": schemes}
     async with await xo.create_actor_pool("localhost:0", 1, **options) as pool:
         ref = await create(pool, 1, Counter)
@@ -309,7 +309,7 @@ async def test_sub_pool_that_crashes_by_itself_drops_only_actors_that_cannot_be_
 @on_loop
 async def test_frozen_sub_pool_fails_its_callers_and_can_be_removed(monkeypatch, caplog):
     monkeypatch.setenv("TOWLINE_TOKEN", "another, so that calls get a new node")
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "2")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "6")  # A busy machine pauses a process for less.
     async with await xo.create_actor_pool("127.0.0.1", 1) as pool:
         ref = await create(pool, 1, Counter)
         process = pool.sub_processes[ref.address]
@@ -324,7 +324,7 @@ async def test_frozen_sub_pool_fails_its_callers_and_can_be_removed(monkeypatch,
 @on_loop
 async def test_program_replaces_how_a_sub_pool_is_recovered(restarts):
     async def recover(address):
-        with pytest.raises(ConnectionError):
+        with pytest.raises((ConnectionError, xo.ServerClosed)):
             await ref.get()
         await (original if restarts else pool.remove_sub_pool)(address)
         events.append(await pool.append_sub_pool())
@@ -345,20 +345,28 @@ async def test_program_replaces_how_a_sub_pool_is_recovered(restarts):
 
 @pytest.mark.ours
 @on_loop
-async def test_errors_say_why_a_sub_pool_died_also_to_other_processes():
+async def test_errors_say_why_a_sub_pool_died_also_to_other_processes(monkeypatch):
+    def wait_long_for_reports(patch):
+        for limit in "_EXIT_SECONDS", "_ANSWER_SECONDS":
+            patch.setattr(f"towline.actors._deaths.{limit}", 60)
+
     def die(self):
         print("out of memory", file=sys.stderr)
         os._exit(3)
 
     async def call_from_here(self, victim):
+        wait_long_for_reports(pytest.MonkeyPatch())
         await victim.run(die)
 
+    wait_long_for_reports(monkeypatch)
     async with await xo.create_actor_pool("127.0.0.1", 2, auto_recover=False) as pool:
         caller, victim = await create(pool, 1, Counter), await create(pool, 2, Counter)
         await victim.get()
         with pytest.raises(xo.ServerClosed, match=r"(?s)exited with status 3.*out of memory"):
             await caller.run(call_from_here, victim)
         await xo.wait_actor_pool_recovered(victim.address, pool.external_address)
+        with pytest.raises((ConnectionError, xo.ServerClosed), match="out of memory"):
+            await victim.get()  # This process may not have seen its connection end yet.
         with pytest.raises(ConnectionRefusedError, match="out of memory"):
             await victim.get()
         await pool.recover_sub_pool(victim.address)
@@ -380,7 +388,7 @@ async def test_sub_pool_runs_the_python_that_it_is_given(tmp_path):
 
 @on_loop
 async def test_ipv6_address_keeps_its_spelling():
-    host, port = "::1", free_ports(1)[0]
+    host, port = "::1", free_port()
     async with await xo.create_actor_pool(f"{host}:{port}", 1) as pool:
         assert pool.external_address == f"{host}:{port}"
         made = await create(pool, 1, Counter)

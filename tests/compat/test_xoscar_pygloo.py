@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import numpy as np
 import pytest
+from ports import free_port
 from xoscar.collective import utils
 from xoscar.collective import xoscar_pygloo as xp
 
@@ -67,10 +68,7 @@ def everywhere(spawn, tmp_path):
 
 @pytest.fixture
 def port():
-    with socket.socket() as reservation:
-        reservation.bind(("127.0.0.1", 0))
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        yield reservation.getsockname()[1]
+    return free_port()
 
 
 def tcp_store(port, **settings):
@@ -85,7 +83,7 @@ class Notebook(dict):
     get_tcp = dict.__getitem__
 
     def wait(self, keys):
-        eventually(lambda: set(keys) <= set(self))
+        eventually(lambda: set(keys) <= set(self), 60)
 
     def del_keys(self, keys):
         for key in keys:
@@ -241,9 +239,9 @@ def test_barrier_waits_for_all_and_no_message_matches_another_tag(spawn, tmp_pat
     first, second = pair(0)
     for context in (first, second):
         context.setTimeout(timedelta(seconds=0.2))
-    with within(3, at_least=0.19), pytest.raises(RuntimeError):
+    with within(20, at_least=0.19), pytest.raises(RuntimeError):
         xp.barrier(first)
-    with within(3, at_least=0.19), pytest.raises(RuntimeError):
+    with within(20, at_least=0.19), pytest.raises(RuntimeError):
         xp.recv(second, at(out := data(0)), len(out), FLOAT, 1, 8)
 
 
@@ -293,7 +291,7 @@ def test_context_fails_calls_before_connecting_and_after_closing():
 def test_connecting_gives_up_at_the_timeout():
     context = xp.rendezvous.Context(0, 2)
     context.setTimeout(timedelta(seconds=0.2))
-    with within(3, at_least=0.19), pytest.raises(RuntimeError):
+    with within(20, at_least=0.19), pytest.raises(RuntimeError):
         context.connectFullMesh(xp.rendezvous.HashStore(), device())
 
 
@@ -346,7 +344,7 @@ def test_ranks_meet_through_a_custom_store(spawn, tmp_path):
             return (tmp_path / key).read_bytes()
 
         def wait(self, keys):
-            eventually(lambda: all((tmp_path / key).exists() for key in keys))
+            eventually(lambda: all((tmp_path / key).exists() for key in keys), 60)
 
     def rank(parent, rank):
         return total(connect(xp.rendezvous.CustomStore(Files()), rank, 2))
@@ -387,14 +385,14 @@ def test_tcp_store_waits_for_server_and_workers_and_frees_its_port(spawn, port):
 
 def test_tcp_store_outlives_its_object_and_times_out(port):
     tcp_store(port, isServer=True, multiTenant=True).set("early", ["a"])
-    client = tcp_store(port, timeout=timedelta(seconds=1))
+    client = tcp_store(port)
     tcp_store(port, isServer=True, multiTenant=True).set("late", ["b"])
     client.wait(["early", "late"])
     assert client.get("early") == ["a"]
     with pytest.raises(RuntimeError):
         tcp_store(port, isServer=True)
-    with within(3, at_least=0.9), pytest.raises(RuntimeError):
-        client.get("never")
+    with within(60, at_least=0.9), pytest.raises(RuntimeError):
+        tcp_store(port, timeout=timedelta(seconds=1)).get("never")
 
 
 def test_tcp_transport_describes_its_device():

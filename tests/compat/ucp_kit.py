@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import socket
 import time
 import types
 
@@ -13,7 +12,7 @@ from ucp._libs import ucx_api, utils_test
 from ucp._libs.arr import Array
 
 HOST = "127.0.0.1"
-PATIENCE = 20
+PATIENCE = 60
 SIZES = [0, 1, 4096, 4097, 100_000, 3 << 20]
 
 
@@ -29,11 +28,6 @@ def fresh_worker():
 @pytest.fixture(params=["all", "tcp"])
 def each_transport(request, monkeypatch):
     monkeypatch.setenv("UCX_TLS", request.param)
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as server:
-        return server.getsockname()[1]
 
 
 async def until(condition):
@@ -71,14 +65,16 @@ async def connect_child(spawn, function, *args, **options):
 
     def client(parent, port):
         async def main():
-            await function(parent, await ucp.create_endpoint(HOST, port), *args)
+            ep = await ucp.create_endpoint(HOST, port)
+            parent.tell()
+            await function(parent, ep, *args)
 
         asyncio.run(main())
 
     accepted = []
     listener = ucp.create_listener(accepted.append)
     child = spawn(client, listener.port, **options)
-    await until(lambda: accepted)
+    await heard(child)
     listener.close()
     return accepted.pop(), child
 
@@ -107,7 +103,7 @@ def new_worker(**how):
     return ucx_api.UCXWorker(ucx_api.UCXContext(**how))
 
 
-def listen(worker, error_handling=True):
+def listen(worker, error_handling=True, port=0):
     """A listener, and the list of the endpoints that it makes."""
     accepted = []
 
@@ -116,7 +112,7 @@ def listen(worker, error_handling=True):
             ucx_api.UCXEndpoint.create_from_conn_request(worker, request, error_handling)
         )
 
-    return ucx_api.UCXListener(worker, 0, welcome), accepted
+    return ucx_api.UCXListener(worker, port, welcome), accepted
 
 
 def link(worker, error_handling=True):
@@ -146,10 +142,13 @@ def link_child(worker, spawn, function, *args, error_handling=True, **options):
         worker = new_worker()
         ep = ucx_api.UCXEndpoint.create(worker, HOST, port, True)
         utils_test.blocking_flush(ep)
+        parent.tell()
         return function(parent, worker, ep, *args)
 
     listener, accepted = listen(worker, error_handling)
     child = spawn(client, listener.port, **options)
+    drive(worker, child.has_news)
+    child.hear()
     drive(worker, lambda: accepted)
     listener.close()
     return accepted.pop(), child

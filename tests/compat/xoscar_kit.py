@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import functools
 import os
-import socket
 from pathlib import Path
 
 import pytest
@@ -63,14 +62,6 @@ async def until(check):
     async with asyncio.timeout(60):
         while not (await found if asyncio.iscoroutine(found := check()) else found):
             await asyncio.sleep(0.01)
-
-
-def free_ports(n):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(n)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
 
 
 def is_running(pid):

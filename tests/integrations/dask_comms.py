@@ -199,12 +199,13 @@ def test_close_waits_for_reads_until_the_rest_can_be_read_ahead(link, monkeypatc
 @pytest.mark.parametrize("writers", [1, 2])
 def test_both_sides_can_close_with_large_writes_unread(link, writers, monkeypatch):
     monkeypatch.setattr(_dask, "READ_AHEAD", 1)
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "600")
 
     async def body(*comms):
         for comm in comms[:writers]:
             await comm.write(large(0))
 
-    with within(5):
+    with within(60):
         with_comms(body)
 
 

@@ -10,8 +10,18 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
-from harness import only, require_modules
+from harness import eventually, only, require_modules
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(autouse=True)
+def _patience(monkeypatch):
+    """Dask gives up on its first try to connect after a fifth of this."""
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "300s")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "60")
 
 
 def test_comms_keep_dasks_rules(network):
@@ -27,7 +37,8 @@ def run_a_cluster(_parent, folder):
     import pandas as pd
 
     def transports(dask_worker):
-        comms = [comm for comms in dask_worker.rpc.available.values() for comm in comms]
+        pools = [*dask_worker.rpc.available.values(), *dask_worker.rpc.occupied.values()]
+        comms = [comm for pool in pools for comm in pool]
         return {name for comm in comms for name, _ in comm.extra_info["transports"]}
 
     def fetched(dask_worker):
@@ -43,7 +54,11 @@ def run_a_cluster(_parent, folder):
         square = np.random.default_rng(0).random((1024, 1024))
         x = da.from_array(square, chunks=256).persist()
         np.testing.assert_array_equal((x + x.T).compute(), square + square.T)
-        assert sum(client.run(fetched).values()) > 0
+        first, second = client.nthreads()
+        moved = client.submit(np.negative, client.scatter(square, [first]), workers=[second])
+        np.testing.assert_array_equal(moved.result(), -square)
+        assert client.run(fetched)[second] > 0
+        del moved
 
         table = pd.DataFrame({"key": np.arange(200_000) % 101, "value": np.arange(200_000)})
         shuffled = dd.from_pandas(table, npartitions=4).shuffle("key", shuffle_method="p2p")
@@ -52,8 +67,8 @@ def run_a_cluster(_parent, folder):
         pd.testing.assert_frame_equal(pd.concat(parts).sort_index(), table)
 
         # A task holds the victim in mid-computation, with its share of x.
-        victim, pid = client.run(os.getpid).popitem()
-        assert client.has_what()[victim]
+        [victim, *_] = client.who_has(x).popitem()[1]
+        pid = client.run(os.getpid)[victim]
         started, released = distributed.Event(), distributed.Event()
         where = {"workers": [victim], "allow_other_workers": True}
         held = client.submit(lambda: (started.set(), released.wait(), "done")[-1], **where)
@@ -63,9 +78,12 @@ def run_a_cluster(_parent, folder):
         released.set()
         np.testing.assert_allclose(result.result(), square @ square.T)
         assert held.result() == "done"
+        eventually(lambda: victim not in client.nthreads(), 100)
         client.wait_for_workers(2)
-        assert victim not in client.nthreads()
-        return set.union(*client.run(transports).values())
+        names = set.union(*client.run(transports).values())
+        for nanny in list(cluster.workers.values()):  # The cluster would wait only a few seconds.
+            cluster.sync(nanny.close, timeout=100)
+        return names
 
 
 @only("shm")

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
-from torch_kit import Late
+from torch_kit import Late, freeze
 
 import towline
 from harness import Child, MiB, eventually, only, require_modules
@@ -199,16 +199,6 @@ class Source:
         self.process.join()
 
 
-def freeze(pid):
-    def states():
-        for stat in Path(f"/proc/{pid}/task").glob("*/stat"):
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It was ending.
-                yield stat.read_text().rpartition(")")[2].split()[0]
-
-    os.kill(pid, signal.SIGSTOP)
-    eventually(lambda: set(states()) == {"T"})
-
-
 @pytest.mark.parametrize("connected", [False, True])
 def test_dead_source_is_an_error(run, connected):
     def body():
@@ -348,7 +338,7 @@ def use_a_cluster(_parent):
         assert ray.get(receiver.total.remote(ref)) == (16, "hello")
 
         os.kill(pid, signal.SIGKILL)
-        eventually(lambda: not Path(f"/proc/{pid}/fd/0").exists())
+        eventually(lambda: not Path(f"/proc/{pid}/fd/0").exists(), 60)
         with pytest.raises(ray.exceptions.RayError, match="must keep running"):
             ray.get(receiver.total.remote(ref))
         assert ray.get(source.pid.options(max_task_retries=-1).remote()) != pid
@@ -357,7 +347,7 @@ def use_a_cluster(_parent):
         ray.shutdown()
 
 
-@pytest.mark.timeout(240)
+@pytest.mark.timeout(400)
 def test_actors_move_and_free_tensors_and_outlive_a_frozen_and_a_dead_source(spawn, network):
     require_modules("ray", "torch")
     with tempfile.TemporaryDirectory() as home:

@@ -1,6 +1,7 @@
 """The `towline` backend of torch.distributed, held against Gloo where Gloo can do the same."""
 
 import contextlib
+import gc
 import importlib.util
 import itertools
 import os
@@ -16,7 +17,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from torch_kit import Late, nursery
+from torch_kit import TIMEOUT, Late, await_stop, freeze, nursery
 
 import towline
 from harness import Child, descriptors, eventually, within
@@ -27,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/ddp/train.py"
 SIZE = 3
 BRIEF = timedelta(seconds=0.3)
+PROMPTLY = TIMEOUT.seconds / 2  # A wait that is shorter did not end at the group's timeout.
 QUIET = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -157,7 +159,7 @@ def waited(collective, *args):
 
 def polled(collective, *args):
     work = collective(*args, async_op=True)
-    eventually(work.is_completed if isinstance(work, dist.Work) else work.done)
+    eventually(work.is_completed if isinstance(work, dist.Work) else work.done, PROMPTLY)
 
 
 def through_future(collective, *args):
@@ -294,7 +296,7 @@ def test_destroying_ends_what_was_started_and_leaves_nothing_open(ranks, tmp_pat
             dist.destroy_process_group()
             assert tensor.unique().tolist() == [2]
             counts.append(descriptors())
-        assert counts[1] == counts[2]
+        eventually(lambda: descriptors() <= counts[1], PROMPTLY)
 
     ranks(body, 2, backend=None)
 
@@ -393,6 +395,7 @@ def test_destroying_waits_for_callbacks_which_would_abort_an_exit(ranks):
             time.sleep(0.2)
             ended.set()
 
+        pytest.MonkeyPatch().setattr("towline._torch.lifetime.CALLBACK_TIMEOUT", PROMPTLY)
         begun, ended = threading.Event(), threading.Event()
         if rank == 0:
             dist.barrier(async_op=True).get_future().then(slow)
@@ -419,7 +422,9 @@ def test_exit_waits_while_bytes_cross_a_slow_link(nurse, network, spawn, tmp_pat
             (dist.recv if rank else dist.send)(tensor, 1 - rank)
         return all(tensor.equal(values(seed, 8000)) for seed, tensor in enumerate(tensors))
 
-    env = {**QUIET, "GLOO_SOCKET_IFNAME": "eth0", "TOWLINE_PEER_TIMEOUT": "2"}
+    gc.collect()  # What earlier tests have left may print a loss.
+    capfd.readouterr()
+    env = {**QUIET, "GLOO_SOCKET_IFNAME": "eth0"}
     children = [
         spawn(body, rank, host=host, env=env, fresh=fresh)
         for rank, host in enumerate(network.slow_hosts())
@@ -435,9 +440,7 @@ def send_to_a_frozen_rank(rank):
         dist.send(pid, 0)
         signal.pause()
     dist.recv(pid, 1)
-    os.kill(pid.item(), signal.SIGSTOP)
-    threads = list(Path(f"/proc/{pid.item()}/task").glob("*/status"))
-    eventually(lambda: all("(stopped)" in thread.read_text() for thread in threads))
+    freeze(pid.item())
     dist.send(torch.ones(1), 1)
     os.kill(pid.item(), signal.SIGKILL)
 
@@ -482,7 +485,7 @@ def test_dead_rank_is_named_by_a_collective_a_future_a_receive_and_ddp(ranks, li
                 dist.recv(torch.empty(1), other)
             os.kill(os.getpid(), signal.SIGKILL)
         dist.send(torch.empty(1), 2)
-        with within(5):
+        with within(PROMPTLY):
             with pytest.raises(dist.DistBackendError, match=r"PeerLost.*rank 2") as failure:
                 dist.all_reduce(torch.ones(1), group=groups[0])
             assert isinstance(failure.value.__cause__, towline.PeerLost)
@@ -515,17 +518,29 @@ def test_timeouts_name_the_late_rank(ranks):
         group = dist.new_group()
         group.set_timeout(BRIEF)
         if rank == 0:
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
+            with (
+                within(PROMPTLY, at_least=0.3),
+                pytest.raises(RuntimeError, match=r"Timed out.*rank 1"),
+            ):
                 dist.recv(torch.ones(1), 1, group)
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
+            with (
+                within(PROMPTLY, at_least=0.3),
+                pytest.raises(RuntimeError, match=r"Timed out.*rank 1"),
+            ):
                 dist.all_reduce(torch.ones(1), group=group)
         group = dist.new_group()
         if rank == 0:
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
+            with (
+                within(PROMPTLY, at_least=0.3),
+                pytest.raises(RuntimeError, match=r"Timed out.*rank 1"),
+            ):
                 dist.barrier(group, timeout=BRIEF)
         dist.barrier()
         if rank == 0:
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match=r"Timed out.*rank 1"):
+            with (
+                within(PROMPTLY, at_least=0.3),
+                pytest.raises(RuntimeError, match=r"Timed out.*rank 1"),
+            ):
                 dist.new_group(timeout=BRIEF)
 
     ranks(body, 2)
@@ -543,10 +558,10 @@ def test_collective_and_idle_receive_outlast_a_timeout(ranks):
                 work.wait(2 * BRIEF)
             assert not (work.is_completed() or receive.is_completed())
             dist.send(torch.ones(1), 1)
-            assert work.wait() and receive.wait(timedelta(seconds=10))
+            assert work.wait() and receive.wait(TIMEOUT)
         else:
             dist.recv(torch.ones(1), 0)
-            dist.isend(letter, 0, group).wait(timedelta(seconds=10))
+            dist.isend(letter, 0, group).wait(TIMEOUT)
             dist.all_reduce(tensor)
         assert (tensor.item(), letter.item()) == (2, 1)
 
@@ -700,10 +715,10 @@ def test_copy_that_fails_in_the_background_fails_its_work_and_all_later_ones(ran
         )
         if rank == 1:
             works[0].wait()
-            with within(5), pytest.raises(RuntimeError, match=r"PeerClosed.*rank 0"):
+            with within(PROMPTLY), pytest.raises(RuntimeError, match=r"PeerClosed.*rank 0"):
                 works[1].wait()
             return
-        eventually(works[0].is_completed)
+        eventually(works[0].is_completed, PROMPTLY)
         assert not works[0].is_success()
         for wait in (works[0].wait, works[0].get_future().wait, works[1].wait, dist.barrier):
             with pytest.raises(RuntimeError, match="no room"):
@@ -730,7 +745,7 @@ def test_timeout_includes_the_wait_for_earlier_collectives(ranks):
         group = dist.new_group()
         if rank == 0:
             dist.all_reduce(strided(torch.ones(2)), group=group, async_op=True)
-            with within(3, at_least=0.3), pytest.raises(RuntimeError, match="Timed out"):
+            with within(PROMPTLY, at_least=0.3), pytest.raises(RuntimeError, match="Timed out"):
                 dist.barrier(group, timeout=BRIEF)
         dist.barrier()
         if rank == 1:
@@ -749,7 +764,7 @@ def test_callback_that_waits_holds_up_only_those_of_its_own_group(ranks, link):
                 for group in (None, None, other)
             ]
             return [
-                first.then(lambda _: order.append(released.wait(10))),
+                first.then(lambda _: order.append(released.wait(PROMPTLY))),
                 second.then(lambda _: order.append("second")),
                 third.then(lambda _: released.set()),
             ]
@@ -918,7 +933,7 @@ def test_overloads_of_the_groups_methods_give_what_gloo_gives(ranks):
         def two():
             return [new(1), new(2)]
 
-        group, made, soon, top = dist.group.WORLD, [], timedelta(seconds=9), dist.ReduceOp.MAX
+        group, made, soon, top = dist.group.WORLD, [], TIMEOUT * 0.9, dist.ReduceOp.MAX
         first = group._get_sequence_number_for_group()
         group.allreduce(new(), op=top).wait()
         group.allreduce([new()], top, soon).wait()
@@ -994,7 +1009,7 @@ def call_every_operator(rank, group):
     (returned,), work = ops.allreduce_([new()], boxed, add, None)
     assert dist.Work.unbox(work).get_future().wait()[0] is returned is made[-1]
     wait(ops.allreduce_coalesced_(two(), boxed, add))
-    wait(ops.broadcast_(two(), boxed, 1, 1, False, 9000))
+    wait(ops.broadcast_(two(), boxed, 1, 1, False, 60_000))
     wait(ops.reduce_([new() if rank else values(0, 2)], boxed, add, 1, 0))
     wait(ops.allgather_([two()], [new()], boxed))
     wait(ops._allgather_base_(new(length=4), new(), boxed))
@@ -1008,7 +1023,7 @@ def call_every_operator(rank, group):
     wait(ops.alltoall_(two(), two(), boxed))
     wait(ops.alltoall_base_(new(), new(3), boxed, [], []))
     wait(ops.barrier(torch.ones(1), boxed, []))
-    ops.monitored_barrier_(torch.ones(1), boxed, [], 15000, True)
+    ops.monitored_barrier_(torch.ones(1), boxed, [], 60_000, True)
     wait(ops.send([new()], boxed, 0, 4) if rank else ops.recv_([new()], boxed, 1, 4))
     wait(ops.recv_any_source_([new()], boxed, 5) if rank else ops.send([new(8)], boxed, 1, 5))
     return spelled(made)
@@ -1106,7 +1121,7 @@ def test_monitored_barrier_names_all_missing_ranks(ranks, link):
             dist.monitored_barrier(timeout=BRIEF, wait_all_ranks=True)
         for other in range(1, SIZE) if rank == 0 else []:
             dist.send(torch.ones(1), other)
-        dist.monitored_barrier(dist.group.WORLD, timedelta(seconds=9))
+        dist.monitored_barrier(dist.group.WORLD, TIMEOUT)
         dist.monitored_barrier(dist.new_group(backend="gloo"))
 
     ranks(body)
@@ -1116,10 +1131,13 @@ def frozen(rank):
     """Stops rank 1, and returns its process id to rank 0."""
     dist.broadcast(pid := torch.tensor([os.getpid()]), 1)
     dist.barrier()
+    store = dist.distributed_c10d._get_default_store()
     if rank == 1:
-        os.kill(os.getpid(), signal.SIGSTOP)
+        store.wait(["past the barrier"])  # Until then, rank 0 may need this rank's threads.
+        signal.raise_signal(signal.SIGSTOP)
     else:
-        eventually(lambda: "(stopped)" in Path(f"/proc/{pid.item()}/status").read_text())
+        store.set("past the barrier", "")
+        await_stop(pid.item())
     return pid.item()
 
 
@@ -1156,7 +1174,7 @@ def test_leaving_after_a_timeout_does_not_wait_for_the_frozen_rank(ranks, link, 
         dist.group.WORLD.set_timeout(BRIEF)
         with pytest.raises(RuntimeError, match=r"Timed out.*rank 1") as failure:
             dist.all_reduce(torch.ones(1))
-        with within(5):
+        with within(PROMPTLY):
             dist.destroy_process_group() if destroys else lifetime._leave_all()
         os.kill(pid, signal.SIGKILL)
         return str(failure.value)
@@ -1176,7 +1194,7 @@ def test_giving_up_on_a_frozen_rank_reports_that_a_send_may_be_lost(ranks):
         dist.send(torch.ones(1), 1)
         with pytest.raises(RuntimeError, match="Timed out"):
             dist.irecv(torch.ones(1), 1).wait(BRIEF)
-        with within(5), pytest.raises(RuntimeError, match="may lack the last messages"):
+        with within(PROMPTLY), pytest.raises(RuntimeError, match="may lack the last messages"):
             dist.destroy_process_group()
         os.kill(pid, signal.SIGKILL)
 

@@ -1,17 +1,23 @@
 """Ranks that fork from one process that has imported torch, since importing it takes seconds."""
 
+import contextlib
 import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
 from datetime import timedelta
+from pathlib import Path
 
 import cloudpickle
 
-PATIENCE = 30  # Seconds.
+from harness import eventually
+
+PATIENCE = 100  # Seconds, for all ranks to end.
+TIMEOUT = timedelta(seconds=60)  # For what is sure to come.
 
 
 class Late:
@@ -27,6 +33,20 @@ class Late:
         return importlib.import_module, (self._name,)
 
 
+def await_stop(pid):
+    def states():
+        for stat in Path(f"/proc/{pid}/task").glob("*/stat"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It was ending.
+                yield stat.read_text().rpartition(")")[2].split()[0]
+
+    eventually(lambda: set(states()) == {"T"}, TIMEOUT.seconds)
+
+
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    await_stop(pid)
+
+
 def nursery(parent):
     """Hears (function, size, backend, env), and tells each rank's status and result."""
     gc.disable()  # It would slow the import, and make each rank copy all of torch's objects.
@@ -37,9 +57,9 @@ def nursery(parent):
     while True:
         function, size, *settings = parent.hear()
         with tempfile.TemporaryDirectory() as directory:
+            common = size, directory, forks.Barrier(size), *settings
             ranks = [
-                forks.Process(target=_rank, args=[function, rank, size, directory, *settings])
-                for rank in range(size)
+                forks.Process(target=_rank, args=[function, rank, *common]) for rank in range(size)
             ]
             for process in ranks:
                 process.start()
@@ -51,7 +71,7 @@ def nursery(parent):
             parent.tell([(p.exitcode, _result(directory, rank)) for rank, p in enumerate(ranks)])
 
 
-def _rank(function, rank, size, directory, backend, env):
+def _rank(function, rank, size, directory, finished, backend, env):
     import torch.distributed as dist
 
     os.environ.update(env)
@@ -59,10 +79,11 @@ def _rank(function, rank, size, directory, backend, env):
         try:
             if backend:
                 meeting = {"init_method": f"file://{directory}/store", "world_size": size}
-                timeout = timedelta(seconds=PATIENCE / 2)
-                dist.init_process_group(backend, rank=rank, timeout=timeout, **meeting)
+                dist.init_process_group(backend, rank=rank, timeout=TIMEOUT, **meeting)
             cloudpickle.dump(function(rank), result)
-            if dist.is_initialized():
+            if "gloo" in map(dist.get_backend, dist.distributed_c10d._world.pg_map):
+                finished.wait()  # On Gloo, a rank that leaves can fail another's last call.
+            elif dist.is_initialized():
                 dist.destroy_process_group()
         except BaseException:
             traceback.print_exc()

@@ -119,8 +119,9 @@ class PeerAgent:
         if (member := self._members().get(peer_alias)) is None:
             return None
         record = record_of(member.topology, member.metadata["device"], member.metadata["epoch"])
-        with contextlib.suppress(towline.Error):
-            record["memory_keys"] = sorted(self._ask_region_table(member.name, 1.0))
+        with contextlib.suppress(towline.Error):  # A dead agent stays listed for a while.
+            table = self._ask_region_table(member.name, self._host.node.peer_timeout)
+            record["memory_keys"] = sorted(table)
         return record
 
     def connect_to(

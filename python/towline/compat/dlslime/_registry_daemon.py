@@ -10,18 +10,19 @@ import time
 import towline
 from towline.compat.dlslime._registry import COUNTERS
 
-IDLE = 2.0  # Seconds without an agent, after which it leaves.
+PAUSE = 0.25  # Seconds between two looks for agents.
+IDLE_LOOKS = 8  # It leaves after so many find none. A clock would count its own stalls as idle.
 
 
 def serve_until_idle(address: str) -> None:
     with towline.serve_store(address) as store:
         os.chdir("/")
         os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-        last_used = time.monotonic()
-        while time.monotonic() - last_used < IDLE:
-            time.sleep(IDLE / 8)
-            if not all(key.startswith(COUNTERS) for key in store.keys("")):
-                last_used = time.monotonic()
+        idle_looks = 0
+        while idle_looks < IDLE_LOOKS:
+            time.sleep(PAUSE)
+            idle = all(key.startswith(COUNTERS) for key in store.keys(""))
+            idle_looks = idle_looks + 1 if idle else 0
 
 
 if __name__ == "__main__" and os.fork() == 0:

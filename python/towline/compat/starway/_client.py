@@ -27,10 +27,11 @@ RETRY_PAUSE = 0.02
 def _dial(node: towline.Node, target: tuple[str, int] | bytes) -> towline.Peer:
     deadline = time.monotonic() + RETRY_SECONDS
     while True:
+        last_try = isinstance(target, bytes) or time.monotonic() > deadline
         try:
             return node.connect(target).wait()
         except towline.ConnectError:
-            if isinstance(target, bytes) or time.monotonic() > deadline:
+            if last_try:
                 raise
         time.sleep(RETRY_PAUSE)
 

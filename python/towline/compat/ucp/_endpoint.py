@@ -76,7 +76,7 @@ class Endpoint:
                 await closing
         await asyncio.sleep(0)  # Pending receives raise before this returns.
         if closing:
-            self._connection.check_closed(closing)
+            self._connection.finish_closing(closing)
 
     async def send(self, buffer: Any, tag: Any = None, force_tag: bool = False) -> bool:
         """Sends with this connection's private tag, mixed with `tag`; or with `tag` alone."""

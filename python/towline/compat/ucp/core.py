@@ -78,8 +78,18 @@ def init(
         )
     if env_takes_precedence:
         options = {key: value for key, value in options.items() if f"UCX_{key}" not in os.environ}
-    _ctx = ApplicationContext(options, 5.0 if connect_timeout is None else connect_timeout)
+    if connect_timeout is None:
+        connect_timeout = _connect_timeout()
+    _ctx = ApplicationContext(options, connect_timeout)
     logger.info("UCP initiated using config: %s", _ctx.context.get_config())
+
+
+def _connect_timeout() -> float:
+    text = os.environ.get("UCXPY_CONNECT_TIMEOUT", "").strip()
+    try:
+        return float(text or 5)
+    except ValueError:
+        raise ValueError(f"UCXPY_CONNECT_TIMEOUT must be in seconds, not {text!r}") from None
 
 
 def reset() -> None:

@@ -170,7 +170,7 @@ class Connection:
             self.opened(opening)
         self._linger()
         with contextlib.suppress(towline.Error):
-            if flush := self.start_last_flush():
+            if flush := self.start_last_flush(hurried=timeout is not None):
                 flush.wait()
         closing = self.start_closing()
         if closing is None or self.peer is None:
@@ -181,7 +181,8 @@ class Connection:
             timeout = None
         with contextlib.suppress(towline.Error):
             self.peer.closed(timeout=timeout).wait()
-        self.check_closed(closing)
+            closing.wait()  # Another thread may have ended the one op, and not yet the other.
+        self.finish_closing(closing)
 
     def abandon(self, timeout: float | None = None) -> None:
         """Closes, and prints a failure, for callers that cannot raise it."""
@@ -190,7 +191,9 @@ class Connection:
         except UCXBaseException as error:
             print_loss(error)
 
-    def check_closed(self, closing: Op[None]) -> None:
+    def finish_closing(self, closing: Op[None]) -> None:
+        """Drops what has come during the close, and raises if that has failed."""
+        self._drop_active_messages()
         cause = closing.exception() if closing.done() else None
         if isinstance(cause, towline.PeerLost | towline.Timeout) and not self.reported:
             raise self.error("close", cause)
@@ -207,9 +210,10 @@ class Connection:
                 op.on_done(lambda _, ended=ended: ended.set())  # type: ignore[misc]
                 ended.wait(left)
 
-    def start_last_flush(self) -> Op[None] | None:
+    def start_last_flush(self, *, hurried: bool = False) -> Op[None] | None:
         """Starts a flush, during which the peer's posted receives can match large sends."""
-        return self.peer.flush(timeout=CLOSE_TIMEOUT) if self.peer and self.peer.alive else None
+        timeout = CLOSE_TIMEOUT if hurried else self.state.node.peer_timeout
+        return self.peer.flush(timeout=timeout) if self.peer and self.peer.alive else None
 
     def start_closing(self) -> Op[None] | None:
         if self.closed:
@@ -221,13 +225,16 @@ class Connection:
         closing = None
         if self.peer:
             closing = self.peer.close(keep=True)  # Tags belong to the worker.
-            while self.peer.probe(space=SPACE):
-                self.peer.recv(bytearray(), space=SPACE, discard=True).exception()
+        self._drop_active_messages()
         if self.remote_id and self.peer:
             self._peer_closed.cancel()
         self.cancel_receives()
         self.announce_end()
         return closing
+
+    def _drop_active_messages(self) -> None:
+        while self.peer and self.peer.probe(space=SPACE):
+            self.peer.recv(bytearray(), space=SPACE, discard=True).exception()
 
     def announce_end(self) -> None:
         function, self.on_close = self.on_close, None
