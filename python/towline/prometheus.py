@@ -26,7 +26,7 @@ _COUNTERS = {
     "region_bytes_written": "Bytes written to peers' regions.",
     "one_sided_bytes": "Bytes of peers' regions that moved without their owner.",
     "gpu_staged_bytes": "Bytes of GPU buffers that went through host memory.",
-    "gpu_ipc_bytes": "Bytes of GPU buffers that went to or from a neighbour by CUDA IPC.",
+    "gpu_ipc_bytes": "Bytes of GPU buffers that stayed on this host's GPUs, as with CUDA IPC.",
     "gpu_direct_bytes": "Bytes of GPU buffers that went to or from another host by GPUDirect.",
     "peers_lost": "Peers that died or fell silent.",
     "refused_handshakes": "Callers that were refused.",

@@ -31,6 +31,7 @@ struct tow_copier {
     const tow_piece *run; /* The piece of the other span that is next. */
     tow_piece only_run;
     bool many_runs;
+    int run_device;
     void *stream;
     bool into_span, busy;
 };
@@ -111,6 +112,7 @@ void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset,
     copier->only_run = (tow_piece){other->data, 0, other->size};
     copier->run = other->pieces ? other->pieces : &copier->only_run;
     copier->many_runs = other->count > FEW_PIECES;
+    copier->run_device = tow_span_on_gpu(other) ? other->mem_attrs->device : copier->device;
     copier->stream = tow_gpus[copier->device].streams[into_span ? TOW_STREAM_IN : TOW_STREAM_OUT];
     copier->into_span = into_span;
 }
@@ -134,13 +136,24 @@ static int launch(tow_copier *copier, unsigned rows)
                                    1, 1, 0, copier->stream, arguments, NULL);
 }
 
+/* Between two GPUs, only a copy that names both contexts reaches pools and virtual mappings. */
+static int copy_row(const tow_copier *copier, tow_gpu_row row)
+{
+    if (copier->run_device == copier->device)
+        return tow_cuda.cuMemcpyAsync(row.to, row.from, row.size, copier->stream);
+    return tow_cuda.cuMemcpyPeerAsync(row.to, tow_gpus[copier->device].context, row.from,
+                                      tow_gpus[copier->run_device].context, row.size,
+                                      copier->stream);
+}
+
 /* Returns a CUresult. */
 static int give_round(tow_copier *copier, int few)
 {
     const tow_span *span = copier->span;
     const tow_piece *piece = tow_span_piece_at(span, copier->offset + copier->done);
     const tow_piece *last = tow_span_piece_at(span, copier->offset + copier->size - 1);
-    bool tabled = tow_gpus[copier->device].kernel && (last - piece >= few || copier->many_runs);
+    bool tabled = tow_gpus[copier->device].kernel && copier->run_device == copier->device &&
+                  (last - piece >= few || copier->many_runs);
     tow_gpu_row *table = tow_copier_rows(copier);
     unsigned rows = 0, calls = 0;
     int result = 0;
@@ -158,7 +171,7 @@ static int give_round(tow_copier *copier, int few)
             size = TOW_MIN(size, TOW_KERNEL_ROW_MAX);
             table[rows++] = row_of(copier, piece->data + skip, for_kernel(copier, run), size);
         } else {
-            result = tow_cuda.cuMemcpyAsync(row.to, row.from, size, copier->stream);
+            result = copy_row(copier, row);
             calls++;
         }
         copier->done += size;

@@ -25,6 +25,7 @@
     X(cuMemHostUnregister, "", void *)                                                             \
     X(cuMemHostGetDevicePointer, "_v2", char **, void *, unsigned)                                 \
     X(cuMemcpyAsync, "", char *, const char *, size_t, void *)                                     \
+    X(cuMemcpyPeerAsync, "", char *, void *, const char *, void *, size_t, void *)                 \
     X(cuStreamCreateWithPriority, "", void **, unsigned, int)                                      \
     X(cuStreamGetCtx, "", void *, void **)                                                         \
     X(cuStreamIsCapturing, "", void *, int *)                                                      \

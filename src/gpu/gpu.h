@@ -53,7 +53,8 @@ void tow_copier_give(tow_copier *copier); /* Halts it first. */
 char *tow_copier_buffer(const tow_copier *copier);
 
 /* Copies the bytes from `offset` on, as many as `other` has. That is the start of the copier's
- * buffer or, for a bare one, any GPU memory. Both spans stay as they are until the copy ends. */
+ * buffer or, for a bare one, any GPU memory. If `other` names another GPU, it is the source, and
+ * each piece takes a copy. Both spans stay as they are until the copy ends. */
 void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset,
                       const tow_span *other, bool into_span);
 
@@ -81,6 +82,28 @@ void tow_copier_halt(tow_copier *copier);
 /* Copies between a span that is ready and any host memory, and waits. */
 tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t size,
                         bool into_span);
+
+/* sources.c. A span that is ready, and that other nodes of this process may copy from. It begins as
+ * zeros. */
+typedef struct tow_gpu_source {
+    tow_list link;
+    uint64_t id; /* 0 unless it has been added. No other source ever has the same. */
+    const tow_span *span;
+    int reader; /* The GPU that it is copied to, or -1. */
+} tow_gpu_source;
+
+/* Tells this library's sources from those of another copy of it. */
+uint64_t tow_gpu_sources_identity(void);
+
+void tow_gpu_source_add(tow_gpu_source *source, const tow_span *span);
+
+/* Does nothing unless it has been added. With `maybe_in_use`, it waits for the copies from it. */
+void tow_gpu_source_remove(tow_gpu_source *source, bool maybe_in_use);
+
+/* NULL if it has been removed. Otherwise, until the unlock, a copier of the GPU `reader` may start
+ * on the span, or take a step. */
+const tow_span *tow_gpu_source_lock(uint64_t id, int reader);
+void tow_gpu_source_unlock(void);
 
 /* ipc.c. CUDA IPC: a process maps whole allocations of another on its host. */
 typedef struct tow_gpu_handle {

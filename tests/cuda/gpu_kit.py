@@ -28,6 +28,13 @@ def on_gpu(array, device=0):
     return memory
 
 
+def virtual(array):
+    """In what the stand-in takes for a virtual mapping."""
+    memory = on_gpu(array)
+    driver().stand_in_make_virtual(c_void_p(memory.address))
+    return memory
+
+
 def place(where, array):
     """The bytes of `array`, in a buffer of that kind."""
     if where == "host":

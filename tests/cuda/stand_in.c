@@ -21,7 +21,7 @@
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101 };
 enum { INVALID_CONTEXT = 201, ALREADY_MAPPED = 208, NO_PEER_ACCESS = 217, INVALID_PTX = 218 };
 enum { INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
-enum { DEVICES = 2, RANGES = 4096, DAWDLE_US = 100 };
+enum { DEVICES = 2, RANGES = 4096 };
 
 typedef struct handle {
     int pid, fd;
@@ -81,6 +81,8 @@ static stream *_Atomic held_up; /* The last to be given a host function. */
  * something, which timers and garbage collection make at any time. */
 _Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
 _Atomic long stand_in_copied_bytes, stand_in_inits, stand_in_launches;
+_Atomic long stand_in_begun,
+    stand_in_delay_us = 100; /* Copies and kernels, and the pause of each. */
 const char *stand_in_kernel;
 
 #define NEED(condition, error)                                                                     \
@@ -436,17 +438,41 @@ static char *for_copying(char *address, size_t size)
     return find(address, 1).kind ? NULL : address;
 }
 
+static void dawdle(void)
+{
+    stand_in_begun++;
+    usleep((useconds_t)stand_in_delay_us);
+}
+
 static void run_copy(work *copy)
 {
-    usleep(DAWDLE_US);
+    dawdle();
     stand_in_copied_bytes += (long)copy->size;
     memmove(for_copying(copy->to, copy->size), for_copying(copy->from, copy->size), copy->size);
+}
+
+/* A virtual mapping is within the reach of its own GPU alone. */
+static bool is_mapped_here(const char *address)
+{
+    range found = find(address, 1);
+    return !found.reserved || found.device == current();
 }
 
 int cuMemcpyAsync(char *to, char *from, size_t size, stream *on)
 {
     ENTER();
     NEED(for_copying(to, size) && for_copying(from, size), INVALID_VALUE);
+    NEED(is_mapped_here(to) && is_mapped_here(from), INVALID_VALUE);
+    return enqueue(on, (work){.run = run_copy, .to = to, .from = from, .size = size});
+}
+
+int cuMemcpyPeerAsync(char *to, const int *to_context, char *from, const int *from_context,
+                      size_t size, stream *on)
+{
+    ENTER();
+    range target = find(to, size), source = find(from, size);
+    NEED(target.kind && source.kind, INVALID_VALUE);
+    NEED(target.device == *to_context && source.device == *from_context, INVALID_VALUE);
     return enqueue(on, (work){.run = run_copy, .to = to, .from = from, .size = size});
 }
 
@@ -577,7 +603,7 @@ static char *for_kernel(int device, char *address, size_t size)
 static void run_kernel(work *launch)
 {
     int device = *(int *)launch->argument;
-    usleep(DAWDLE_US);
+    dawdle();
     struct row {
         char *to, *from;
         uint64_t size;

@@ -1,6 +1,5 @@
 """Messages between the GPU buffers of two processes, by CUDA IPC."""
 
-import ctypes
 import itertools
 
 import numpy as np
@@ -10,12 +9,12 @@ from gpu_kit import (
     Memory,
     Stream,
     count,
-    driver,
     holds,
     layered,
     on_gpu,
     place,
     stand_in,
+    virtual,
     zeros,
 )
 
@@ -31,12 +30,6 @@ SIZE = 4 * MiB
 def apart(array):
     """In many small allocations."""
     return [on_gpu(part) for part in np.split(array, 16)]
-
-
-def virtual(array):
-    memory = on_gpu(array)
-    driver().stand_in_make_virtual(ctypes.c_void_p(memory.address))
-    return memory
 
 
 SHAPES = {

@@ -2,6 +2,7 @@
 #include "bulk/gpu/ipc.h"
 #include "bulk/gpu/ipc_staging.h"
 #include "bulk/gpu/paths.h"
+#include "bulk/gpu/same_process.h"
 #include "bulk/gpu/state.h"
 
 /* A host buffer was given to the link, before we knew where the sender's is. */
@@ -31,6 +32,8 @@ static bool accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer, cons
     tow_gpu_path best = tow_gpu_path_best(pipeline, &transfer->span);
     if (transfer->path < TOW_IPC_STAGED)
         return transfer->path == TOW_STAGED || best == TOW_DIRECT;
+    if (transfer->path == TOW_SAME_PROCESS)
+        return best == TOW_SAME_PROCESS && tow_same_process_suits(transfer, offer, size);
     if (best != TOW_IPC)
         return false;
     if (transfer->path == TOW_IPC)
@@ -72,11 +75,23 @@ static void say_taken(tow_gpu_pipeline *pipeline, uint32_t number)
     tow_gpu_pipeline_say(pipeline, (tow_frame){.gpu = {TOW_FRAME_TAKEN, .chunk = number}});
 }
 
+static tow_status step(tow_chunk *chunk)
+{
+    if (!chunk->copier)
+        return TOW_OK;
+    return chunk->path == TOW_SAME_PROCESS ? tow_same_process_step(chunk)
+                                           : tow_copier_step(chunk->copier);
+}
+
 static void finish_if_copied(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
 {
-    if (chunk->copier && !tow_gpu_pipeline_passes(pipeline, tow_copier_step(chunk->copier)))
+    tow_status status = step(chunk);
+    if (status == TOW_CANCELLED)
+        chunk->whole->done -= chunk->part.size;
+    else if (tow_gpu_pipeline_passes(pipeline, status))
+        tow_chunk_count(chunk);
+    else
         return;
-    tow_chunk_count(chunk);
     say_taken(pipeline, chunk->number);
     tow_transfer *whole = tow_chunk_free(chunk);
     if (whole && has_all(whole) && whole->path < TOW_IPC_STAGED)
@@ -165,6 +180,8 @@ static bool on_chunk(tow_gpu_pipeline *pipeline, tow_transfer *whole, const tow_
         return false;
     if (!tow_chunk_cut(pipeline, chunk, whole, offset, size, path))
         return true;
+    if (path == TOW_SAME_PROCESS)
+        return tow_same_process_start(chunk, payload, payload_size);
     if (path == TOW_IPC && chunk->copier &&
         !tow_ipc_translate(pipeline, chunk, payload, payload_size))
         return false;

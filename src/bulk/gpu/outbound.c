@@ -2,16 +2,30 @@
 #include "bulk/gpu/ipc.h"
 #include "bulk/gpu/ipc_staging.h"
 #include "bulk/gpu/paths.h"
+#include "bulk/gpu/same_process.h"
 #include "bulk/gpu/state.h"
 
 enum { PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) };
 
+static void say_begin(tow_gpu_pipeline *pipeline, const tow_transfer *transfer, const void *offer,
+                      size_t size)
+{
+    tow_frame begin = {
+        .begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path}};
+    tow_peer_signal(pipeline->peer, &begin, offer, size);
+}
+
 void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best)
 {
     const tow_span *span = &transfer->span;
+    transfer->path = (uint8_t)best;
+    if (best == TOW_SAME_PROCESS) {
+        tow_same_process_offer offer = tow_same_process_describe(span);
+        say_begin(pipeline, transfer, &offer, sizeof offer);
+        return;
+    }
     tow_gpu_export offer[TOW_IPC_EXPORT_MAX];
     size_t count = best == TOW_IPC ? tow_ipc_export(pipeline, span, offer) : 0;
-    transfer->path = (uint8_t)best;
     if (best >= TOW_IPC_STAGED && !count) {
         const tow_ipc_staging *staging = tow_ipc_staging_offer(pipeline, span->mem_attrs->device);
         transfer->path = staging ? TOW_IPC_STAGED : TOW_STAGED;
@@ -20,9 +34,7 @@ void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_
             offer[count++] = staging->exported;
         }
     }
-    tow_frame begin = {
-        .begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path}};
-    tow_peer_signal(pipeline->peer, &begin, offer, count * sizeof *offer);
+    say_begin(pipeline, transfer, offer, count * sizeof *offer);
 }
 
 /* The receiver has said TAKEN, and the link has let go of the chunk. */
@@ -62,6 +74,7 @@ static void abort_bulk(tow_chunk *chunk)
  * imported our memory only reads it, and trusts nothing without END. */
 void tow_outbound_stop_chunk(tow_chunk *chunk)
 {
+    tow_gpu_source_remove(&chunk->source, true);
     if (chunk->state == TOW_CHUNK_COPYING && chunk->copier)
         tow_copier_halt(chunk->copier);
     if (!chunk->copier)
@@ -127,10 +140,14 @@ static bool fill(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
         tow_list_remove(&whole->link);
     else
         tow_list_move(&pipeline->sending, &whole->link);
-    if (path == TOW_IPC)
+    if (path == TOW_SAME_PROCESS) {
+        tow_gpu_source_add(&chunk->source, &chunk->part.span);
+        offer(pipeline, chunk, &chunk->source.id, sizeof chunk->source.id);
+    } else if (path == TOW_IPC) {
         offer(pipeline, chunk, places, count * sizeof *places);
-    else if (chunk->copier)
+    } else if (chunk->copier) {
         tow_copier_start(chunk->copier, &whole->span, offset, &chunk->part.span, false);
+    }
     return true;
 }
 

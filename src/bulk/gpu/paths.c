@@ -9,9 +9,10 @@ tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span 
         return TOW_STAGED;
     if (peer->link->direct)
         return pipeline->indirect ? TOW_STAGED : TOW_DIRECT;
+    if (peer->peer_info.same_process)
+        return TOW_SAME_PROCESS;
     /* A local peer maps more than the bytes that are meant for it, so it must be trusted. */
-    bool local_peer = tow_link_has(peer->link, TOW_LINK_SAME_HOST) && !peer->peer_info.same_process;
-    return local_peer && peer->trusted ? TOW_IPC : TOW_STAGED;
+    return tow_link_has(peer->link, TOW_LINK_SAME_HOST) && peer->trusted ? TOW_IPC : TOW_STAGED;
 }
 
 void tow_gpu_path_warn(const tow_gpu_pipeline *pipeline)

@@ -96,7 +96,7 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
     tow_span *view = &chunk->part.span;
     if (path == TOW_IPC && chunk->outbound) {
         *view = tow_span_of(NULL, size);
-    } else if (tow_span_on_gpu(span)) {
+    } else if (tow_span_on_gpu(span) && !(path == TOW_SAME_PROCESS && chunk->outbound)) {
         if (!take_copier(pipeline, chunk, span, path))
             return false;
         size_t in_staging = (size_t)chunk->number * TOW_IPC_STAGED_CHUNK;
@@ -122,6 +122,7 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
 
 static void vacate(tow_chunk *chunk)
 {
+    tow_gpu_source_remove(&chunk->source, false);
     if (chunk->copier)
         tow_copier_give(chunk->copier);
     tow_span_free(&chunk->part.span);
@@ -265,6 +266,7 @@ static void on_change(tow_peer *peer)
         tow_chunk *chunk = chunk_at(pipeline, i);
         if (chunk->copier)
             tow_copier_halt(chunk->copier);
+        tow_gpu_source_remove(&chunk->source, true);
         if (peer->state == TOW_PEER_GONE)
             vacate(chunk);
     }

@@ -7,13 +7,13 @@
  *     BEGIN ->     <- READY          once the receiver's stream has finished with its buffer
  *     staged:        CHUNK ->    (the chunk moves as a bulk of its own)     <- TAKEN
  *     direct:        CHUNK ->    (the receiver's card fetches it)           <- TAKEN
- *     IPC paths:     CHUNK ->    (the receiver copies it from its mapping)  <- TAKEN    END ->
+ *     the others:    CHUNK ->    (the receiver copies it by itself)         <- TAKEN    END ->
  *
  * A staged chunk moves over the link: from or to pinned memory at an end that has a GPU
  * buffer, and otherwise the buffer itself. The others stay on GPUs: a direct one in a copier's
- * buffer, one on TOW_IPC_STAGED in the sender's staging buffer, and one on TOW_IPC where the
- * program has it. A sender that has given up on us uses its memory for other things, so only END
- * makes mapped chunks good.
+ * buffer, one on TOW_IPC_STAGED in the sender's staging buffer, and one on TOW_IPC or
+ * TOW_SAME_PROCESS where the program has it. A sender that has given up on us uses its memory for
+ * other things, so only END makes the last three kinds good.
  *
  * A transfer that stops lets go of its chunks, which then finish without it. Every CHUNK gets a
  * TAKEN, also one whose transfer has stopped.
@@ -36,6 +36,7 @@ typedef enum tow_gpu_path {
     TOW_DIRECT,
     TOW_IPC_STAGED,
     TOW_IPC,
+    TOW_SAME_PROCESS,
     TOW_GPU_PATHS
 } tow_gpu_path;
 
@@ -47,7 +48,7 @@ enum { TOW_DIRECT_MIN = 32 << 10 };
 /* The most bytes in a chunk. Whatever must stop waits for four. */
 static inline uint64_t tow_chunk_most(tow_gpu_path path)
 {
-    return path == TOW_IPC          ? 256 << 20
+    return path >= TOW_IPC          ? 256 << 20
            : path == TOW_IPC_STAGED ? TOW_IPC_STAGED_CHUNK
                                     : TOW_COPIER_SIZE;
 }
@@ -63,9 +64,11 @@ typedef struct tow_chunk {
     tow_transfer part; /* The memory that it crosses from or into. A direct chunk is fetched so. */
     tow_bulk bulk;     /* A staged chunk's, with the span of `part`. */
     struct tow_gpu_pipeline *pipeline;
-    tow_transfer *whole; /* NULL while the chunk is free, and once that transfer has stopped. */
-    tow_copier *copier;  /* Between the buffer and `part`, unless this is a view of the buffer. */
-    struct iovec key;    /* To the copier's buffer, if the card reaches it. */
+    tow_transfer *whole;   /* NULL while the chunk is free, and once that transfer has stopped. */
+    tow_copier *copier;    /* Between the buffer and `part`, unless this is a view of the buffer. */
+    struct iovec key;      /* To the copier's buffer, if the card reaches it. */
+    tow_gpu_source source; /* On TOW_SAME_PROCESS: the sender's `part`, */
+    uint64_t source_id;    /* and the receiver's name for it. */
     uint64_t offset;
     tow_chunk_state state;
     uint32_t number;
