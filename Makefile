@@ -12,6 +12,7 @@
 #   make fuzz      each fuzz target, for SECONDS (needs FUZZ_CC, a clang with libFuzzer)
 #   make compare   measure towline beside its peers (ARGS are passed to bench/compare.py)
 #   make instructions  count those of a small message, and fail if they grew (needs valgrind)
+#   make docs      the manual and the reference, as a site in build/docs/html
 #   make lint      formatters, linters and the type checker
 #   make format    rewrite the code as the formatters want it
 
@@ -50,8 +51,8 @@ SOURCES := pyproject.toml CMakeLists.txt \
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
 .PHONY: demo test test-c test-together test-alone test-peers test-rdma soak sanitize fuzz compare \
-    test-engines test-cuda cuda-bundle instructions lint format configure clean build-c build-sanitize \
-    build-fuzz
+    test-engines test-cuda cuda-bundle instructions docs lint format configure clean build-c \
+    build-sanitize build-fuzz
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -137,6 +138,9 @@ instructions: configure $(VENV)/.installed
 	$(BIN)/cmake --build $(BUILD) --target instructions
 	$(BIN)/python bench/instructions.py $(BUILD)/bench/instructions
 
+docs: build/docs/tools/.installed $(VENV)/.installed
+	PYTHONPATH=build/docs/tools $(BIN)/python docs/site/build.py build/docs
+
 lint: configure $(VENV)/.installed
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff check
@@ -166,6 +170,12 @@ $(VENV)/.installed: $(SOURCES) | $(VENV)/pyvenv.cfg
 $(VENV)/.tools: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(PIP) '.[dev]'
 	touch $@ $(VENV)/.installed
+
+# The site's tools stay out of $(VENV), so that they change nothing that the tests run on.
+build/docs/tools/.installed: docs/site/requirements.txt | $(VENV)/pyvenv.cfg
+	rm -rf $(@D)
+	$(BIN)/$(QUICK_PIP) --no-deps --target $(@D) -r $<
+	touch $@
 
 # towline is there for the tests' harness.
 build/real-%/.installed: tests/compat/requirements-%.txt

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
-"""Draws the README's plot, docs/ratios.svg, from the tables of docs/performance.md.
+"""Draws docs/ratios.svg from the tables of docs/performance.md.
 
-It shows the first line of each row that compares towline with something else. An argument
-names another file to write.
+It shows each line that compares towline with something else, under its section's heading. An
+argument names another file to write.
 """
 
 import re
@@ -14,11 +14,13 @@ import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-COLUMNS = {"Row", "Work", "Peer", "Ratio", "Range"}
+COLUMNS = {"Work", "Compared with", "Ratio", "Range"}
+
+Line = dict[str, str]
 
 
-def table_lines(page: str) -> Iterator[dict[str, str]]:
-    for table in re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE):
+def table_lines(section: str) -> Iterator[Line]:
+    for table in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
         heads, _, *lines = (
             [cell.strip() for cell in re.sub("[*`]", "", line).split("|")]
             for line in table.splitlines()
@@ -27,38 +29,48 @@ def table_lines(page: str) -> Iterator[dict[str, str]]:
             yield from (dict(zip(heads, line, strict=True)) for line in lines)
 
 
-def draw(lines: list[dict[str, str]], path: Path) -> None:
-    figure = Figure(figsize=(7.5, 0.7 + 0.19 * len(lines)), layout="constrained")
-    axes = figure.add_subplot(xscale="log", ylim=(len(lines) - 0.4, -0.6))
-    ratios = [float(line["Ratio"]) for line in lines]
-    lows, highs = zip(*(map(float, re.findall(r"[\d.]+", x["Range"])) for x in lines), strict=True)
-    axes.hlines(range(len(lines)), lows, highs, color="#9ecae1", linewidth=3)
-    axes.plot(ratios, range(len(lines)), "o", color="#08519c", markersize=4)
+def draw(sections: dict[str, list[Line]], path: Path) -> None:
+    height = sum(1 + len(lines) for lines in sections.values())
+    figure = Figure(figsize=(7.5, 0.7 + 0.16 * height), layout="constrained")
+    axes = figure.add_subplot(xscale="log", ylim=(height - 0.4, -0.6))
+    labels, words = [], []
+    for heading, lines in sections.items():
+        labels.append(heading)
+        for line in lines:
+            label = f"{line['Work']} ({line['Compared with'].partition(', ')[2]})"
+            ratio = float(line["Ratio"])
+            low, high = map(float, re.findall(r"[\d.]+", line["Range"]))
+            axes.hlines(len(labels), low, high, color="#9ecae1", linewidth=3)
+            axes.plot(ratio, len(labels), "o", color="#08519c", markersize=4)
+            labels.append(label)
+            words.append(f"{label} {ratio:g} times, from {low:g} to {high:g}")
     axes.axvline(1, color="black", linewidth=0.8)
-    labels = [f"{x['Row']}: {x['Work']} ({x['Peer'].partition(', ')[2]})" for x in lines]
-    axes.set_yticks(range(len(lines)), labels, parse_math=False)
-    ticks = [t for t in (0.5, 1, 2, 5, 10, 20, 50, 100, 500) if min(lows) <= t <= max(highs)]
+    axes.set_yticks(range(height), labels, parse_math=False)
+    for text in axes.get_yticklabels():
+        text.set_fontweight("bold" if text.get_text() in sections else "normal")
+    left, right = axes.get_xlim()
+    ticks = [tick for tick in (0.1, 0.5, 1, 2, 5, 10, 20, 50, 100, 500) if left <= tick <= right]
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
-    axes.set_xlabel("Times as fast as the peer: median and range")
-    axes.grid(axis="x", alpha=0.3)
+    axes.tick_params(labeltop=True, left=False)
+    axes.set_xlabel("Times as fast as the other library: median and range")
+    axes.grid(alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
-    shown = zip(labels, ratios, lows, highs, strict=True)
-    words = "\n".join("{} {:g} times, from {:g} to {:g}".format(*line) for line in shown)
-    figure.savefig(path, metadata={"Date": None, "Description": words})
+    figure.savefig(path, metadata={"Date": None, "Description": "\n".join(words)})
 
 
 def main() -> None:
-    lines = [
-        line
-        for line in table_lines((DOCS / "performance.md").read_text())
-        if line["Row"] and line["Ratio"] and not re.search(r", P\d+$", line["Peer"])
-    ]
-    if not lines:
+    parts = re.split(r"^#+ (.*)", (DOCS / "performance.md").read_text(), flags=re.MULTILINE)[1:]
+    sections = {
+        heading: lines
+        for heading, text in zip(parts[::2], parts[1::2], strict=True)
+        if (lines := list(table_lines(text)))
+    }
+    if not sections:
         sys.exit(f"docs/performance.md has no table with the columns {', '.join(sorted(COLUMNS))}")
     style = {"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "towline"}
     with matplotlib.rc_context(style):
-        draw(lines, Path(sys.argv[1]) if sys.argv[1:] else DOCS / "ratios.svg")
+        draw(sections, Path(sys.argv[1]) if sys.argv[1:] else DOCS / "ratios.svg")
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ import pytest
 from harness import eventually, require_modules
 from harness.manual import PAGES, ROOT, blocks
 
+LAYERS = ROOT / "python/towline/compat"
 EXTRAS = {"dask", "distributed", "prometheus_client", "torch"}
 CODE = [block for page in PAGES for block in blocks(page) if block.language != "text"]
 EXCUSED = [block for block in CODE if block.excuse]
@@ -138,6 +139,22 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
                 from_readme.add(target)
     assert not broken
     assert set(PAGES[1:]) <= from_readme
+
+
+def test_table_of_variables_has_those_that_the_source_reads():
+    files = [*ROOT.glob("src/**/*.[ch]"), *ROOT.glob("python/**/*.c"), *ROOT.glob("python/**/*.py")]
+    source = "".join(file.read_text() for file in files)
+    page = (ROOT / "docs/environment.md").read_text()
+    ours = re.findall(r"^\| `(TOWLINE_\w+)` \|", page, re.MULTILINE)
+    assert sorted(ours) == sorted(set(re.findall(r'"(TOWLINE_[A-Z0-9_]+)"', source)))
+
+    # Which of its library's variables a layer follows is for the layer's own page to say.
+    source = "".join(file.read_text() for file in files if LAYERS not in file.parents)
+    named = re.findall(r"`([A-Z0-9_]+)`", page)
+    families = tuple(name for name in named if name.endswith("_"))
+    read = re.findall(r'(?:getenv|environb?\.get|setting)\(b?"([A-Z0-9_]+)"', source)
+    assert "MASTER_ADDR" in read
+    assert not {name for name in read if name not in named and not name.startswith(families)}
 
 
 def test_readme_shows_only_figures_of_the_performance_page(tmp_path):
