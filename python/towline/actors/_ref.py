@@ -155,7 +155,7 @@ async def kill(ref: ActorRef) -> None:
     """
     connection = connection_of(ref)
     pool = connection.pool or await ask_host(connection, "pool")()
-    peer = connection.peer
+    peer = connection.connected()
     await Method(connection_to(pool, pool, connection.token), SUPERVISOR, "kill")(*locate(ref))
     if peer:
         await peer.closed()  # The next call must not go to the dead process.

@@ -50,6 +50,7 @@ class _Process:
     setting_up: asyncio.Task[None] | None = None
     actors_ready: bool = False  # Since its last start, it has made all its actors.
     killed: bool = False  # Since its last start, kill() was called for it.
+    death_reported: bool = False  # Its death during the pool's close has been reported.
     listening: asyncio.Event = field(default_factory=asyncio.Event)
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # Running or dead.
     restart_allowed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -218,6 +219,8 @@ class Supervisor:
                 status = await self._run(process, endpoint(reservation.getsockname()[:2]))
                 failures = 0 if process.actors_ready or process.killed else failures + 1
                 first_start_failed = failures and not process.restarts
+                if status and not process.killed:
+                    self._report_death_at_close(process)
                 if process.leaving or first_start_failed:
                     if not process.leaving:
                         how, newline, output = process.why.partition("\n")
@@ -378,9 +381,15 @@ class Supervisor:
                 left = await asyncio.gather(*calls, return_exceptions=True)
         except TimeoutError:
             return False
-        if self._closing and any(isinstance(error, PeerLost) for error in left):
-            _report(f"process {process.index} of the pool died as that closed. {_TELLS_LOST}")
+        if any(isinstance(error, PeerLost) for error in left):
+            self._report_death_at_close(process)
         return not any(count for count in left if isinstance(count, int))
+
+    def _report_death_at_close(self, process: _Process) -> None:
+        """Its monitor may notice it, or its drain, or both."""
+        if self._closing and not process.death_reported:
+            process.death_reported = True
+            _report(f"process {process.index} of the pool died as that closed. {_TELLS_LOST}")
 
     async def _remove(self, process: _Process) -> None:
         assert process.monitor
