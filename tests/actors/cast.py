@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import subprocess
+from pathlib import Path
 
 from towline import actors
 
@@ -48,6 +49,11 @@ def is_running(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/{pid}/stat") as f:
         return f.read().rpartition(")")[2].split()[0] != "Z"
     return False
+
+
+def is_stopped(pid):
+    stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+    return all(stat.rpartition(")")[2].split()[0] == "T" for stat in stats)
 
 
 def start_helper(puppet):

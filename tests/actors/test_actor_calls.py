@@ -359,7 +359,7 @@ async def test_a_call_is_a_future_also_before_its_connection(ref, connected):
     async def unconnected():
         await ref.add(0)
         if not connected:
-            await connection_of(ref).peer.close()
+            await connection_of(ref).connected().close()
         return ref
 
     call = (await unconnected()).add()
@@ -385,7 +385,7 @@ async def test_asking_a_connecting_call_whether_it_is_done_needs_no_loop(ref):
         return call, call.cancelled()
 
     await ref.add(0)
-    await connection_of(ref).peer.close()
+    await connection_of(ref).connected().close()
     call, cancelled = await asyncio.to_thread(call_and_ask)
     assert (cancelled, await call, call.done()) == (False, 1, True)
 

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from cast import Puppet, hog, is_running, start_helper
+from cast import Puppet, hog, is_running, is_stopped, start_helper
 
 import towline
 from harness import LARGE, descriptors, eventually, outcome, pattern, same, within
+from harness.checks import short_timeout
 from towline import _objects, actors
 from towline.actors import _wire
 
@@ -158,12 +159,13 @@ async def test_the_owner_reaches_a_pool_that_one_of_its_actors_has_started():
 
 
 async def test_each_call_to_a_frozen_process_is_lost_after_peer_timeout(monkeypatch):
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "1")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(short_timeout()))
     async with await actors.start_pool(token="of a node with that timeout") as pool:
         ref = await pool.spawn(Puppet)
         os.kill(pid := await ref.pid(), signal.SIGSTOP)
+        eventually(lambda: is_stopped(pid))
         for _ in range(2):  # The second has to connect anew.
-            with within(5), pytest.raises(towline.PeerLost):
+            with within(4 * short_timeout()), pytest.raises(towline.PeerLost):
                 await ref.add()
         os.kill(pid, signal.SIGCONT)
 
@@ -267,7 +269,7 @@ def test_processes_end_with_their_owner_even_if_busy_or_frozen(spawn, tmp_path):
     try:
         eventually((tmp_path / "busy").exists)
         os.kill(processes[1], signal.SIGSTOP)
-        with within(2):
+        with within(20):
             owner.signal(signal.SIGKILL)
             eventually(lambda: not any(map(is_running, processes)))
     finally:

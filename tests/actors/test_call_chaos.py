@@ -20,6 +20,7 @@ import pytest
 
 import towline
 from harness import EAGER, Child, pattern, same
+from harness.system import reserved
 
 SOAK = 60 * float(os.environ.get("TOWLINE_SOAK", 0))
 KINDS = [({}, {}), ({}, {"transports": "tcp"}), ({"TOWLINE_SINGLE_COPY": "off"}, {})]
@@ -90,14 +91,14 @@ class Worker:
             await last
 
 
-def work(parent, seed, options):
+def work(parent, seed, options, address):
     log = logging.handlers.BufferingHandler(10**9)
     logging.getLogger("towline").addHandler(log)
 
     async def main():
         node = towline.Node(**options)
         worker = Worker(node, random.Random(seed))
-        parent.tell(node.listen().address)
+        parent.tell(node.listen(address).address)
         worker.targets = parent.hear()
         talks = asyncio.gather(worker.converse(), worker.converse())
         while worker.targets is not None and not talks.done():
@@ -120,7 +121,8 @@ def play(seed, seconds):
 
         def start(kind):
             env, options = KINDS[kind]
-            children[kind] = Child(work, rng.getrandbits(32), options, env=env)
+            address = stack.enter_context(reserved())  # Others may call it after its death.
+            children[kind] = Child(work, rng.getrandbits(32), options, address, env=env)
             stack.callback(children[kind].finish, patient=False)
             targets[kind] = children[kind].hear()
             for child in children.values():

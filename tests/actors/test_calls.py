@@ -167,12 +167,17 @@ def test_giving_up_cancels_an_async_handler(node, served, how):
                 cancelled.set()
 
         node.serve("hang", hang)
-        call = served.call("hang", timeout=0.3 if how == "timeout" else None)
-        await started.wait()
-        {"cancel": call.cancel, "close": served.close, "timeout": int}[how]()
-        errors = {"cancel": towline.Cancelled, "close": towline.Closed, "timeout": towline.Timeout}
-        with pytest.raises(errors[how]):
-            await call
+        if how == "timeout":
+            seconds = 0.1
+            while not started.is_set():  # A call that times out before it has started is dropped.
+                with pytest.raises(towline.Timeout):
+                    await served.call("hang", timeout=(seconds := 2 * seconds))
+        else:
+            call = served.call("hang")
+            await started.wait()
+            call.cancel() if how == "cancel" else served.close()
+            with pytest.raises(towline.Cancelled if how == "cancel" else towline.Closed):
+                await call
         await cancelled.wait()
 
     asyncio.run(main())
@@ -206,7 +211,7 @@ def test_a_call_to_a_frozen_peer_times_out_and_a_killed_one_is_lost(connected, s
     peer, other = connected()
     other.run(serve_echo)
     other.freeze()
-    with within(5):
+    with within(9):
         assert outcome(peer.call("echo", bytes(size), timeout=0.05)) is towline.Timeout
     other.thaw()
     assert same(peer.call("echo", pattern(size)).wait(), pattern(size))

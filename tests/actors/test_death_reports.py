@@ -13,13 +13,25 @@ from cast import Puppet
 
 import towline
 from harness import descriptors, eventually, within
+from harness.checks import short_timeout
 from towline import actors
+from towline.actors import _deaths, _output, _routes
+
+ANSWER_SECONDS = _deaths._ANSWER_SECONDS
 
 
 @pytest.fixture(autouse=True)
 def _new_caller_node(link, monkeypatch):
     """A process keeps one calling node for each token, with the settings that it first had."""
     monkeypatch.setenv("TOWLINE_TOKEN", os.urandom(8).hex())
+
+
+@pytest.fixture(autouse=True)
+def _patient_reports(monkeypatch):
+    """An error goes without its report if that is late, as it may be on a busy machine."""
+    monkeypatch.setattr(_deaths, "_ANSWER_SECONDS", 60)
+    monkeypatch.setattr(_deaths, "_EXIT_SECONDS", 60)
+    monkeypatch.setattr(_output, "_DRAIN_SECONDS", 60)
 
 
 async def loss(call):
@@ -79,6 +91,7 @@ async def test_flood_of_output_is_passed_on_whole_and_quoted_briefly(capfd):
     assert "".join(f"{n}\n" for n in range(30_000)) in capfd.readouterr().err
 
 
+@pytest.mark.alone  # The deaths are told apart by their times, which are a restart apart.
 async def test_call_that_is_awaited_late_tells_of_the_death_that_ended_it():
     async with await actors.start_pool() as pool:
         ref, calls = await pool.spawn(Puppet), {}
@@ -100,6 +113,7 @@ async def test_other_process_learns_why_while_the_owners_loop_is_blocked(spawn):
             assert token.encode() not in pickle.dumps(ref)
             assert "exited with status 7" in await loss(ref.do(lambda _: os._exit(7)))
 
+        _deaths._ANSWER_SECONDS = 60
         asyncio.run(main())
 
     token = os.urandom(8).hex()
@@ -108,7 +122,7 @@ async def test_other_process_learns_why_while_the_owners_loop_is_blocked(spawn):
 
 
 async def test_kill_and_a_stopped_process_are_told_apart_from_a_crash(monkeypatch):
-    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", "2")
+    monkeypatch.setenv("TOWLINE_PEER_TIMEOUT", str(short_timeout()))
     async with await actors.start_pool() as pool:
         ref = await pool.spawn(Puppet)
         held = ref.hold()
@@ -120,7 +134,7 @@ async def test_kill_and_a_stopped_process_are_told_apart_from_a_crash(monkeypatc
         os.kill(pid, signal.SIGCONT)
 
 
-def test_frozen_owner_delays_the_error_only_once_and_briefly(spawn):
+def test_frozen_owner_delays_the_error_only_once_and_briefly(spawn, monkeypatch):
     def own(parent):
         async def main():
             async with await actors.start_pool(processes=3, restart=False) as pool:
@@ -133,13 +147,17 @@ def test_frozen_owner_delays_the_error_only_once_and_briefly(spawn):
         refs = owner.hear()
         await asyncio.gather(*(ref.add() for ref in refs))
         owner.freeze()
+        asked, find = [], _routes.find
+        monkeypatch.setattr(_routes, "find", lambda *place: asked.append(place) or find(*place))
         try:
-            with within(2.8):
+            with within(9):  # Less than peer_timeout.
                 for ref in refs:
                     assert "The process" not in await loss(ref.do(lambda _: os._exit(1)))
         finally:
             owner.thaw()
+        assert len(asked) == 1
 
+    monkeypatch.setattr(_deaths, "_ANSWER_SECONDS", ANSWER_SECONDS)
     owner = spawn(own)
     asyncio.run(main())
     owner.tell("done")

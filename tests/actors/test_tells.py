@@ -8,6 +8,7 @@ import textwrap
 import pytest
 from cast import Puppet
 
+from harness.system import reserved
 from towline import actors
 
 PRELUDE = """
@@ -15,7 +16,13 @@ import asyncio, os, sys, time
 from towline import actors
 from towline.compat import xoscar as xo
 
+# On a busy machine, the usual limits would cut off tells that are about to finish.
+actors._supervisor.GRACE_SECONDS = 60
+
 class Methods:
+    def be_patient(self):
+        actors._host._DRAIN_SECONDS = 60
+
     async def write(self, text, ballast=b""):
         await asyncio.sleep(0.002)
         print(text, flush=True)
@@ -27,6 +34,8 @@ class Methods:
         time.sleep(600)
 
     async def crash(self):
+        while not actors._slot.current.get().slot.queue:  # Until the next call has come.
+            await asyncio.sleep(0.001)
         await asyncio.sleep(0.1)
         os._exit(1)
 
@@ -45,6 +54,8 @@ class XoScribe(Methods, xo.Actor):
     pass
 
 async def xoscar_scribe():
+    from towline.compat.xoscar.backends.indigen import pool
+    pool._EXIT_TIMEOUT = 60
     pool = await xo.create_actor_pool("127.0.0.1", n_process=1)
     there = xo.allocate_strategy.RandomSubPool()
     ref = await xo.create_actor(XoScribe, address=pool.external_address, allocate_strategy=there)
@@ -80,6 +91,7 @@ def test_tells_finish_before_their_pool_ends(link, process, end):
     assert run_program(f"""
         pool = await actors.start_pool()
         ref = await pool.spawn(Scribe, process={process!r})
+        await ref.be_patient()
         for n in range(20):
             ref.write.tell(n, bytes(n * 100_000))
         {end}
@@ -97,7 +109,7 @@ def test_tells_finish_before_their_pool_ends(link, process, end):
 )
 def test_tells_that_a_pool_cuts_off_are_reported(method, end, report):
     lines, errors = run_program(f"""
-        actors._supervisor.GRACE_SECONDS = {0.2 if method == "block" else 5}
+        actors._supervisor.GRACE_SECONDS = {0.2 if method == "block" else 60}
         pool = await actors.start_pool()
         ref = await pool.spawn(Scribe, name="scribe")
         await ref.{method}.tell()
@@ -107,10 +119,24 @@ def test_tells_that_a_pool_cuts_off_are_reported(method, end, report):
     assert not lines and report in errors
 
 
+def test_a_death_just_before_the_pool_closes_is_reported():
+    _, errors = run_program("""
+        pool = await actors.start_pool()
+        ref = await pool.spawn(Scribe)
+        await ref.crash.tell()
+        await ref.write.tell("never")
+        while actors._ref.connection_of(ref).connected():
+            time.sleep(0.001)  # The pool's loop has no turn in which to notice.
+        await pool.close()
+    """)
+    assert errors.count("tells that it had not finished are lost") == 1
+
+
 def test_the_tells_of_an_actor_that_exits_arrive_and_its_death_is_reported(link):
     lines, errors = run_program("""
         async with await actors.start_pool(processes=2, restart=False) as pool:
             leaver, scribe = await pool.spawn(Scribe), await pool.spawn(Scribe)
+            await scribe.be_patient()
             await asyncio.gather(leaver.leave(scribe), return_exceptions=True)
             await pool.recovered()
     """)
@@ -130,16 +156,18 @@ async def test_tells_that_nobody_awaits_leave_before_their_process_exits(link):
         assert await ref.until(19) == list(range(20))
 
 
-def test_a_tell_that_cannot_leave_is_reported_at_exit(new_node):
-    with new_node().listen() as listener:
-        address = listener.address
+@pytest.fixture
+def address():
+    with reserved() as address:
+        yield address
+
+
+def test_a_tell_that_cannot_leave_is_reported_at_exit(address):
     _, errors = run_program(f"actors.ActorRef({address!r}, 'nobody').write.tell(1)")
     assert "1 of this process's tells had not left" in errors or "nobody looked" in errors
 
 
-def test_a_tell_that_fails_long_before_the_exit_is_reported(new_node):
-    with new_node().listen() as listener:
-        address = listener.address
+def test_a_tell_that_fails_long_before_the_exit_is_reported(address):
     _, errors = run_program(f"""
         import gc, threading
         gc.disable()
@@ -166,6 +194,7 @@ def test_a_node_that_drops_tells_says_so_once(pair, node, capfd, served):
 def test_xoscars_tells_finish_before_their_pool_ends(link, end):
     assert run_program(f"""
         pool, ref = await xoscar_scribe()
+        await ref.be_patient()
         for n in range(20):
             await ref.write.tell(n)
         {end}
@@ -182,4 +211,4 @@ def test_xoscars_tells_that_fail_or_are_cut_off_are_reported():
         await pool.stop()
     """)
     assert not lines and "a tell was dropped" in errors and "KeyError: 'the cause'" in errors
-    assert errors.count("was cancelled before its end") == 2 or "is killed" in errors
+    assert errors.count("was cancelled before its end") == 2

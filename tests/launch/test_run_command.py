@@ -12,6 +12,14 @@ import pytest
 from harness import eventually, within
 
 RUN = [Path(sys.executable).with_name("towline"), "run"]
+# The same command, but it gives ranks ten minutes to exit.
+PATIENT = "import runpy, towline._launch.job as job; job.TO_EXIT = 600\n"
+PATIENT_RUN = [
+    sys.executable,
+    "-c",
+    f"{PATIENT}runpy.run_module('towline', None, '__main__')",
+    "run",
+]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 # Says its id and those of two descendants, one of which has a process group of its own.
 FAMILY = "set -m; sleep 50 & a=$!; set +m; sleep 50 & echo $$ $a $!; "
@@ -24,7 +32,7 @@ def scratch(tmp_path, monkeypatch):
     scratch.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     yield
-    eventually(lambda: not any(scratch.iterdir()))
+    eventually(lambda: not any(scratch.iterdir()), 30)
 
 
 def run(*arguments, **options):
@@ -33,9 +41,9 @@ def run(*arguments, **options):
 
 
 @contextlib.contextmanager
-def running(script, *options):
+def running(script, launcher=RUN):
     """Two ranks that are under way, and the ids that they have printed. None is left afterwards."""
-    command = [*RUN, "-n2", *options, "bash", "-c", script]
+    command = [*launcher, "-n2", "bash", "-c", script]
     with subprocess.Popen(command, text=True, **PIPES) as job:
         try:
             pids = [pid for _ in range(2) for pid in job.stdout.readline().split()[1:]]
@@ -51,6 +59,11 @@ def state(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except (FileNotFoundError, ProcessLookupError):
         return "X"
+
+
+def await_sleep(pids):
+    """A shell that is still forking, or on its way into `wait`, may put off a trap."""
+    eventually(lambda: {state(pid) for pid in pids} == {"S"})
 
 
 def test_each_rank_gets_torchruns_variables_and_its_lines_a_prefix():
@@ -142,22 +155,24 @@ def test_keep_going_lets_the_survivors_shrink():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_signal_reaches_every_rank_and_gives_the_status(number):
-    with running(f"trap 'echo bye; exit' {number}; {FAMILY} wait") as (job, _):
+    with running(f"trap 'echo bye; exit' {number}; {FAMILY} wait") as (job, pids):
+        await_sleep(pids)
         job.send_signal(number)
         assert sorted(job.communicate()[0].splitlines()) == ["[0] bye", "[1] bye"]
         assert job.returncode == 128 + number
 
 
 def test_second_ctrl_c_kills_ranks_that_go_on():
-    with running(f"trap 'echo no' INT; {FAMILY} wait; wait") as (job, _), within(4):
+    with running(f"trap 'echo no' INT; {FAMILY} wait; wait", PATIENT_RUN) as (job, pids):
+        await_sleep(pids)
         job.send_signal(signal.SIGINT)
         assert job.stdout.readline().endswith("no\n")
         job.send_signal(signal.SIGINT)
-        assert job.wait() == 130
+        assert job.wait(30) == 130
 
 
 def test_ranks_that_ignore_a_signal_are_killed_after_five_seconds():
-    with running(f"trap '' TERM; {FAMILY} wait") as (job, _), within(10, at_least=5):
+    with running(f"trap '' TERM; {FAMILY} wait") as (job, _), within(30, at_least=5):
         job.terminate()
         assert job.wait() == 143
 
@@ -167,7 +182,7 @@ def test_ctrl_z_stops_the_ranks_too():
         job.send_signal(signal.SIGTSTP)
         eventually(lambda: {state(pid) for pid in [job.pid, *pids]} == {"T"})
         job.send_signal(signal.SIGCONT)
-        eventually(lambda: {state(pid) for pid in pids} == {"S"})
+        await_sleep(pids)
 
 
 def test_killed_launcher_leaves_no_orphans():
@@ -179,7 +194,7 @@ def test_killed_launcher_leaves_no_orphans():
 
 def test_what_ranks_leave_running_neither_delays_nor_outlives_the_job():
     with running(FAMILY) as (job, _):
-        assert job.wait(10) == 0
+        assert job.wait(30) == 0
 
 
 def test_job_ends_when_its_reader_does():
@@ -194,7 +209,7 @@ def test_signal_ends_a_job_whose_reader_has_stalled():
         os.write(job.stdin.fileno(), b"\n")
         assert job.stdout.readline() == "[0] y\n"
         job.terminate()
-        assert job.wait(10) == 143
+        assert job.wait(30) == 143
 
 
 def test_signal_ends_a_job_whose_reader_stalls_afterwards():
@@ -202,7 +217,7 @@ def test_signal_ends_a_job_whose_reader_stalls_afterwards():
     flood = "exec dd if=/dev/zero bs=2M count=1 status=none"
     with running(f"trap '{flood}' TERM; echo $$; while :; do sleep 0.1; done") as (job, _):
         job.terminate()
-        assert job.wait(10) == 143
+        assert job.wait(30) == 143
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ class RedisServer(Server):
         self._process = subprocess.Popen(
             [*command, *options], cwd=self._folder, stdout=subprocess.DEVNULL
         )
-        eventually(self._listens)
+        eventually(self._listens, 30)
 
     def kill(self):
         if self._process:
@@ -105,7 +105,7 @@ class RedisServer(Server):
     def client(self):
         import redis
 
-        return redis.Redis("127.0.0.1", self.port)
+        return redis.Redis("127.0.0.1", self.port, socket_timeout=None)
 
     def _listens(self):
         assert self._process.poll() is None, "the Redis server has ended"
@@ -133,8 +133,9 @@ class DictStore(towline.Store):
 
     def add(self, key, n):
         with self.lock:
-            total = int(self._live(key) or 0) + n
-            self.items[key] = b"%d" % total, self.items[key][1] if self._live(key) else 1e18
+            old = self._live(key)
+            total = int(old or 0) + n
+            self.items[key] = b"%d" % total, self.items[key][1] if old else 1e18
             return total
 
     def compare_set(self, key, expected, value):
@@ -154,6 +155,13 @@ class DictStore(towline.Store):
     def _live(self, key):
         value, expiry = self.items.get(key, (None, 0))
         return value if expiry > time.monotonic() else None
+
+
+class LastingStore(DictStore):
+    """Its keys never expire, so a short lease does not lapse when its thread is held up."""
+
+    def set(self, key, value, *, ttl=None):
+        super().set(key, value)
 
 
 def has(store, key):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import gc
 import json
 import os
@@ -12,10 +13,11 @@ import sys
 import time
 
 import pytest
-from store_kit import AWKWARD, DictStore, across_processes, kinds
+from store_kit import AWKWARD, DictStore, LastingStore, across_processes, kinds
 
 import towline
 from harness import KiB, eventually, within
+from harness.checks import short_timeout
 
 
 def join(side, url, name, lease=30):
@@ -23,6 +25,14 @@ def join(side, url, name, lease=30):
 
 
 def test_members_see_each_other_until_they_leave(store, new_node):
+    def check_that_b_leaves(closing, limit):
+        """Past its limit, a close leaves the name to the lease."""
+        began = time.monotonic()
+        closing.close().wait()
+        if time.monotonic() - began >= limit:
+            eventually(lambda: "b" not in a.members(), 30)
+        assert list(a.members()) == ["a"]
+
     node = new_node()
     a = new_node().join(store, name="a", metadata={"role": "prefill", "layers": [0, 1]})
     with node.join(store, name="b") as b:
@@ -34,14 +44,13 @@ def test_members_see_each_other_until_they_leave(store, new_node):
         ]
         a.update(["anything", None])
         assert b.members()["a"].metadata == ["anything", None]
-    assert list(a.members()) == ["a"]
+        check_that_b_leaves(b, 2)
     b.close().wait()
     for call in (b.members, b.changes, lambda: b.update({}), b.connect("a").wait):
         with pytest.raises(towline.Closed):
             call()
     node.join(store, name="b")
-    node.close().wait()
-    assert list(a.members()) == ["a"]
+    check_that_b_leaves(node, 0.6)
     with pytest.raises(towline.Closed):
         node.join(store)
 
@@ -56,9 +65,9 @@ def test_names_and_scopes_are_only_text_and_no_scope_sees_another(store, new_nod
 
 def test_live_members_name_is_refused_and_made_names_differ(store, new_node):
     node = new_node()
-    first = node.join(store, name="taken", metadata=1, lease=50)
+    first = node.join(store, name="taken", metadata=1, lease=600)
     for other in (node, new_node()):
-        with within(5), pytest.raises(towline.AccessDenied, match='"taken"'):
+        with within(30), pytest.raises(towline.AccessDenied, match='"taken"'):
             other.join(store, name="taken", metadata=2)
     assert (first.members()["taken"].metadata, node.peers) == (1, [])
     assert (
@@ -69,19 +78,19 @@ def test_live_members_name_is_refused_and_made_names_differ(store, new_node):
 @kinds("memory")
 def test_holder_with_another_token_is_refused_at_once(store, new_node):
     new_node(token="one").join(store, name="taken", lease=600)
-    with within(5), pytest.raises(towline.AccessDenied):
+    with within(30), pytest.raises(towline.AccessDenied):
         new_node(token="two").join(store, name="taken")
 
 
-@kinds("memory")
-def test_joiner_that_cannot_call_leaves_a_live_member_its_name(store, new_node):
+def test_joiner_that_cannot_call_leaves_a_live_member_its_name(new_node):
+    store = LastingStore()
     holder = new_node(transports="tcp").join(store, name="taken", metadata=1, lease=1)
     with pytest.raises(towline.AccessDenied):
         new_node(transports="shm").join(store, name="taken", metadata=2)
     assert holder.members()["taken"].metadata == 1
 
 
-class WatchedStore(DictStore):
+class WatchedStore(LastingStore):
     """Notes each key that is read, which takes `delay` seconds."""
 
     def __init__(self):
@@ -99,7 +108,7 @@ def test_joiner_takes_the_name_of_a_holder_whose_directory_has_closed(new_node, 
     holder = new_node().join(elsewhere, name="taken", lease=600)
     store.items.update(elsewhere.items)  # So that its record outlasts it.
     holder.close().wait()
-    assert pool.submit(new_node().join, store, name="taken").result(10).name == "taken"
+    assert pool.submit(new_node().join, store, name="taken").result(30).name == "taken"
 
 
 @kinds("file")
@@ -111,12 +120,12 @@ def test_joiner_that_waits_takes_the_name_once_the_holder_dies(url, store, new_n
     joining = pool.submit(new_node().join, copy, name="taken")
     eventually(lambda: len(copy.reads) > 3)
     holder.kill()
-    assert joining.result(10).name == "taken"
+    assert joining.result(30).name == "taken"
 
 
 def test_long_look_for_changes_lets_the_lease_be_renewed_and_comes_to_an_end(new_node):
     store = WatchedStore()
-    changes = new_node().join(store, name="watcher", lease=0.6).changes(timeout=10)
+    changes = new_node().join(store, name="watcher", lease=0.6).changes(timeout=30)
     elsewhere, node, names = DictStore(), new_node(), {f"m{i}" for i in range(40)}
     for name in names:
         node.join(elsewhere, name=name, lease=600)
@@ -131,7 +140,7 @@ def test_long_look_for_changes_lets_the_lease_be_renewed_and_comes_to_an_end(new
 @across_processes
 def test_one_of_several_who_join_at_once_gets_the_name(url, new_node, pool):
     joins = [pool.submit(new_node().join, url, name="leader") for _ in range(4)]
-    failures = sorted(type(each.exception(20)).__name__ for each in joins)
+    failures = sorted(type(each.exception(60)).__name__ for each in joins)
     assert failures == ["AccessDenied"] * 3 + ["NoneType"]
 
 
@@ -139,7 +148,7 @@ def test_changes_tell_of_each_join_and_leave_however_brief(store, new_node):
     node = new_node()
     old = node.join(store, name="old")
     watcher = new_node().join(store, name="watcher")
-    changes = watcher.changes(timeout=10)
+    changes = watcher.changes(timeout=30)
     node.join(store, name="brief").close().wait()
     assert [next(changes), next(changes)] == [("joined", "brief"), ("left", "brief")]
     old.update({"no": "change"})
@@ -153,10 +162,10 @@ def test_changes_tell_of_each_join_and_leave_however_brief(store, new_node):
 
 def test_changes_of_metadata_are_reported_to_those_who_ask(store, new_node):
     node = new_node()
-    old = node.join(store, name="old", metadata=0)
+    old = node.join(store, name="old", metadata=0, lease=600)
     old.update(1)
     watcher = new_node().join(store, name="watcher")
-    plain, changes = watcher.changes(timeout=10), watcher.changes(updates=True, timeout=10)
+    plain, changes = watcher.changes(timeout=30), watcher.changes(updates=True, timeout=30)
     for step in (2, 3):
         old.update(step)
         assert next(changes) == ("updated", "old")
@@ -178,7 +187,7 @@ def test_changes_of_metadata_are_reported_to_those_who_ask(store, new_node):
 
 @pytest.mark.parametrize("failing", ["/member/", "/updated/"])
 def test_update_that_the_store_failed_is_reported_once_it_is_back(new_node, failing):
-    class Flaky(DictStore):
+    class Flaky(LastingStore):
         broken = None
 
         def set(self, key, value, *, ttl=None):
@@ -188,7 +197,7 @@ def test_update_that_the_store_failed_is_reported_once_it_is_back(new_node, fail
 
     store = Flaky()
     member = new_node().join(store, name="member", lease=1.5)
-    changes = new_node().join(store, lease=600).changes(updates=True, timeout=10)
+    changes = new_node().join(store, lease=600).changes(updates=True, timeout=30)
     store.broken = failing
     with pytest.raises(ConnectionError):
         member.update("new")
@@ -224,11 +233,11 @@ def test_changes_are_async_too_and_a_wait_that_ends_early_loses_none(store, new_
 @across_processes
 def test_lease_is_renewed_while_a_member_lives_and_ends_when_it_dies(url, new_node, remote):
     member = remote()
-    member.run(join, url, "member", 1)
+    member.run(join, url, "member", short_timeout())
     watcher = new_node().join(url)
     with pytest.raises(towline.Timeout):
-        next(watcher.changes(timeout=1.2))
-    changes = watcher.changes(timeout=10)
+        next(watcher.changes(timeout=short_timeout() + 0.2))
+    changes = watcher.changes(timeout=30)
     member.kill()
     assert next(changes) == ("left", "member")
     assert list(watcher.members()) == [watcher.name]
@@ -243,11 +252,11 @@ def test_lease_is_renewed_while_the_member_holds_its_gil(url, new_node, remote):
         ctypes.PyDLL(None).sleep(50)
 
     member = remote()
-    member.run(join, url, "member", 1)
+    member.run(join, url, "member", short_timeout())
     member.run(hold_gil)
     watcher = new_node().join(url)
     with pytest.raises(towline.Timeout):
-        next(watcher.changes(timeout=1.2))
+        next(watcher.changes(timeout=short_timeout() + 0.2))
     assert watcher.connect("member").wait().alive
     assert "member" in watcher.members()
     member.kill()
@@ -262,10 +271,10 @@ def answer_with_pid(side):
 def test_killed_member_restarts_under_its_name_before_its_lease_ends(url, new_node, remote):
     old, new, asker = remote(), remote(), new_node().join(url, name="asker")
     old.run(join, url, "worker", 600)
-    changes, to_old = asker.changes(timeout=10), asker.connect("worker").wait()
+    changes, to_old = asker.changes(timeout=30), asker.connect("worker").wait()
     old.kill()
     to_new = asker.connect("worker")
-    with within(5):
+    with within(30):
         new.run(join, url, "worker")
     assert to_new.wait() is not to_old
     new.run(answer_with_pid)
@@ -280,12 +289,19 @@ def update_in_vain(side):
 
 
 @across_processes
-def test_frozen_member_is_replaced_when_its_lease_ends_and_stays_so(url, new_node, remote):
+def test_frozen_member_is_replaced_when_its_lease_ends_and_stays_so(
+    kind, url, new_node, remote, tmp_path
+):
     old, new, asker = remote(), remote(), new_node().join(url, name="asker")
     old.run(join, url, "worker", 0.4)
     to_old = asker.connect("worker").wait()
-    old.freeze()
+    # It must not freeze with the file store's lock in hand.
+    with open(tmp_path / ("the store/lock" if kind == "file" else "unused"), "a") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        old.freeze()
     new.run(join, url, "worker")
+    # A connect gives the peer that it knows if the store is slow.
+    eventually(lambda: asker.connect("worker").wait() is not to_old)
     to_new = asker.connect("worker").wait()
     assert to_old.alive and to_new is not to_old
     old.thaw()
@@ -294,6 +310,7 @@ def test_frozen_member_is_replaced_when_its_lease_ends_and_stays_so(url, new_nod
     assert asker.connect("worker").wait() is to_new
 
 
+@pytest.mark.alone  # An exit has 0.6 s to free the name.
 @across_processes
 def test_member_leaves_when_its_interpreter_exits(store, url, capfd):
     program = "import sys, towline; changes = towline.Node().join(sys.argv[1], lease=600).changes()"

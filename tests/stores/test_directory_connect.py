@@ -9,6 +9,7 @@ from store_kit import kinds
 
 import towline
 from harness import LARGE, eventually, outcome, pattern, same, within
+from harness.checks import short_timeout
 
 
 def exchange(one, other):
@@ -54,7 +55,7 @@ def meet_again_and_again(side, url, name, other, rounds):
             store.get(f"go {n}", timeout=30)
             peer = directory.connect(other).wait()
             peer.send(b"%d" % n)
-            assert bytes(peer.recv(timeout=10).wait().data) == b"%d" % n
+            assert bytes(peer.recv(timeout=30).wait().data) == b"%d" % n
             assert set(side.node.peers) <= {peer}
             peer.close().wait()
         store.set(name, "")
@@ -126,8 +127,8 @@ def test_waiting_member_gets_a_caller_that_leaves_at_once(store, new_node):
 
 @kinds("memory")
 def test_member_with_another_token_is_refused_at_once(store, new_node):
-    new_node(token="one").join(store, name="a")
-    with within(5), pytest.raises(towline.AuthError):
+    new_node(token="one").join(store, name="a", lease=600)
+    with within(20), pytest.raises(towline.AuthError):
         new_node(token="two").join(store).connect("a").wait()
 
 
@@ -148,10 +149,10 @@ def test_members_on_two_hosts(network, remote):
     def hide(side, url):
         side.hidden = towline.Node(token="sesame")
         side.hidden.listen()
-        side.hidden.join(url, name="hidden", lease=1)
+        side.hidden.join(url, name="hidden", lease=short_timeout())
 
     def reach_for_hidden(side, url):
-        with towline.Node(token="sesame", peer_timeout=1) as node:
+        with towline.Node(token="sesame", peer_timeout=short_timeout()) as node:
             failure = node.join(url).connect("hidden")
             with pytest.raises(towline.AccessDenied):
                 node.join(url, name="hidden")
@@ -160,7 +161,7 @@ def test_members_on_two_hosts(network, remote):
     here, there = (remote(host=host, token="sesame") for host in network.two_hosts())
     url = here.run(serve)
     here.run(join, url, "here")
-    there.run(join, url, "there", 0.6)
+    there.run(join, url, "there", short_timeout())
     here.start(pull)
     there.run(lambda side: side.directory.connect("here").wait().send(pattern(LARGE)).wait())
     assert here.hear() == ([("tcp", "eth0")], [("lo", "127.0.0.1"), ("eth0", "10.7.0.2")])
@@ -169,5 +170,5 @@ def test_members_on_two_hosts(network, remote):
     assert error is towline.ConnectError
     assert "only through loopback" in text
     there.kill()
-    with within(5):  # Its name is free once its lease has ended.
+    with within(30):  # Its name is free once its lease has ended.
         here.run(join, url, "there")

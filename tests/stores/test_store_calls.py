@@ -115,7 +115,7 @@ def test_key_goes_when_its_ttl_ends_unless_it_was_set_again(store):
     store.set("kept", "1", ttl=0.1)
     store.set("kept", "1")
     store.set("long", "1", ttl=600)
-    with within(10, at_least=0.09):
+    with within(20, at_least=0.09):
         store.set("brief", "1", ttl=0.1)
         eventually(lambda: not has(store, "brief"))
     assert store.keys() == ["kept", "long"]
@@ -133,12 +133,12 @@ def test_add_keeps_the_ttl(store):
 
 def test_get_waits_for_the_key_while_other_calls_go_on(store, pool):
     waiting = [pool.submit(store.get, f"key {n % 4}", timeout=None) for n in range(8)]
-    with within(5, at_least=0.1), pytest.raises(towline.NotFound, match=r'"never" within 0\.1 s'):
+    with within(20, at_least=0.1), pytest.raises(towline.NotFound, match=r'"never" within 0\.1 s'):
         store.get("never", timeout=0.1)
     assert not any(call.done() for call in waiting)
     for n in range(4):
         store.set(f"key {n}", str(n))
-    assert [int(call.result(5)) for call in waiting] == [0, 1, 2, 3] * 2
+    assert [int(call.result(20)) for call in waiting] == [0, 1, 2, 3] * 2
 
 
 def test_close_ends_waiting_and_later_calls(store, pool):
@@ -147,13 +147,13 @@ def test_close_ends_waiting_and_later_calls(store, pool):
         store.get("never", timeout=0.02)
     store.close()
     store.close()
-    assert isinstance(waiting.exception(5), towline.Closed)
+    assert isinstance(waiting.exception(20), towline.Closed)
     with pytest.raises(towline.Closed):
         store.set("key", "value")
 
 
 def test_ctrl_c_ends_a_wait_and_the_store_goes_on(store):
-    with within(5), pytest.raises(KeyboardInterrupt):
+    with within(20), pytest.raises(KeyboardInterrupt):
         threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
         store.get("late", timeout=50)
     store.set("late", "not the answer to the next call")

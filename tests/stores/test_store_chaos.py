@@ -68,7 +68,7 @@ def work(parent, url, name, seed):
         register = Register(store, f"key {seed}.")
         node.join(url, name=name, lease=0.3, metadata=seed)
         parent.tell()
-        while not parent.has_news():
+        while not (parent.has_news() and counts["steps"]):
             with contextlib.suppress(*AWAY):
                 step(rng, store, register, counts)
                 counts["steps"] += 1
@@ -106,7 +106,7 @@ def run(seed, seconds, stack):
             server.restart()
     directory = stack.enter_context(towline.Node()).join(server.url, name="judge", metadata=0)
     listed = {**seeds, "judge": 0}
-    eventually(lambda: {n: m.metadata for n, m in directory.members().items()} == listed)
+    eventually(lambda: {n: m.metadata for n, m in directory.members().items()} == listed, 30)
     assert all(directory.connect(name).wait().alive for name in clients)
     for client in clients.values():
         client.tell()

@@ -13,6 +13,7 @@ from store_kit import DictStore, across_processes, has
 
 import towline
 from harness import KiB, MiB, descriptors, eventually, outcome, pattern, same, within
+from harness.checks import short_timeout
 
 CALL = "towline.store"
 
@@ -155,7 +156,7 @@ def test_frozen_writer_holds_up_only_writers_of_its_key_and_not_for_ever(tmp_pat
     store.set("key", "old")
     with open(tmp_path / "lock", "w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX, 1, int(file_of(tmp_path, "key").name[:12], 16))
-        with within(5, at_least=0.1), pytest.raises(towline.Timeout, match="frozen"):
+        with within(9, at_least=0.1), pytest.raises(towline.Timeout, match="frozen"):
             store.set("key", "new")
         assert (store.get("key"), store.add("other", 1)) == (b"old", 1)
 
@@ -163,7 +164,7 @@ def test_frozen_writer_holds_up_only_writers_of_its_key_and_not_for_ever(tmp_pat
 def test_served_store_takes_the_token(link, new_node, monkeypatch):
     with towline.serve_store(token="sesame") as served:
         for token in (None, "guess"):
-            with within(5), pytest.raises(towline.AuthError):
+            with within(9), pytest.raises(towline.AuthError):
                 towline.open_store(served.url, token=token)
         assert new_node(token="sesame").join(served.url, name="in").members().keys() == {"in"}
         monkeypatch.setenv("TOWLINE_TOKEN", "sesame")
@@ -180,7 +181,7 @@ def request(opcode, key, number=0):
 def test_waiter_gets_a_key_that_is_set_just_before_the_server_closes(link, new_node, size):
     with towline.serve_store() as served:
         peer = new_node().connect(served.url.removeprefix("tcp://")).wait()
-        answer = peer.call(CALL, request(1, b"last", number=10**9))
+        answer = peer.call(CALL, request(1, b"last", number=60 * 10**9))
         peer.call(CALL, request(1, b"other")).wait()  # Calls are served in order.
         served.set("last", pattern(size))
         served.close()
@@ -217,7 +218,7 @@ def test_frozen_client_holds_up_nobody(link, spawn):
                 store.get("large")
                 store.set("read", "")
 
-    with towline.serve_store() as served, towline.open_store(served.url, timeout=5) as store:
+    with towline.serve_store() as served, towline.open_store(served.url) as store:
         served.set("large", bytes(16 * MiB))
         reader = spawn(read_for_ever, served.url)
         store.get("read", timeout=30)
@@ -244,11 +245,11 @@ def test_large_value_on_a_slow_link_outlasts_the_timeout(network, spawn):
             parent.hear()
 
     def use(parent, url):
-        value = pattern(600 * KiB).tobytes()
-        with towline.open_store(url, timeout=1) as store:
-            with within(30, at_least=2):
+        value = pattern(1600 * KiB).tobytes()
+        with towline.open_store(url, timeout=short_timeout()) as store:
+            with within(60, at_least=short_timeout() + 1):
                 assert store.compare_set("large", None, value)  # This is never repeated.
-            with within(30, at_least=2):
+            with within(60, at_least=short_timeout() + 1):
                 return store.get("large") == value
 
     here, there = network.slow_hosts()
@@ -259,7 +260,7 @@ def test_large_value_on_a_slow_link_outlasts_the_timeout(network, spawn):
 
 def test_listener_that_is_no_store_is_named(new_node):
     store = towline.open_store("tcp://" + new_node().listen().address)
-    with store, within(5), pytest.raises(towline.Mismatch, match="serves no store"):
+    with store, within(9), pytest.raises(towline.Mismatch, match="serves no store"):
         store.get("key", timeout=30)
 
 

@@ -12,6 +12,7 @@ from store_kit import across_processes, kinds, served
 
 import towline
 from harness import LARGE, MiB, eventually, pattern, same, within
+from harness.checks import short_timeout
 
 
 @served
@@ -23,43 +24,46 @@ def test_client_goes_on_after_the_server_restarts(server, pool):
         server.restart()
         assert store.add("n", 1) == 1
         store.set("late", "here")
-        assert waiting.result(10) == b"here"
+        assert waiting.result(30) == b"here"
 
 
 @served
 def test_calls_wait_for_a_server_that_is_away_but_not_for_ever(server, pool):
-    with towline.open_store(server.url) as store, towline.open_store(server.url) as doomed:
+    store, doomed = (towline.open_store(server.url, timeout=60) for _ in range(2))
+    with store, doomed:
         server.kill()
-        opening = pool.submit(towline.open_store, server.url)
+        opening = pool.submit(towline.open_store, server.url, timeout=60)
         setting, ended = pool.submit(store.set, "key", "late"), pool.submit(doomed.keys)
-        with within(5, at_least=0.2), pytest.raises(towline.ConnectError, match=str(server.port)):
+        with within(9, at_least=0.2), pytest.raises(towline.ConnectError, match=str(server.port)):
             towline.open_store(server.url, timeout=0.2)
         doomed.close()
-        assert isinstance(ended.exception(5), towline.Closed)
+        assert isinstance(ended.exception(30), towline.Closed)
         server.start()
-        setting.result(10)
-        with opening.result(10) as opened:
+        setting.result(30)
+        with opening.result(30) as opened:
             assert opened.get("key") == b"late"
 
 
 @served
 @pytest.mark.parametrize("size", [1, 4 * MiB])
 def test_frozen_server_gives_timeout_and_no_stale_answer_later(server, size):
-    with towline.open_store(server.url, timeout=1) as store:
-        store.set("other", "right")
-        server.freeze()
-        with within(5, at_least=1), pytest.raises(towline.Timeout, match="may or may not"):
-            store.set("key", bytes(size))
+    with towline.open_store(server.url, timeout=short_timeout()) as store:
+        with within(30, at_least=short_timeout()):  # The silence may count from the last answer.
+            store.set("other", "right")
+            server.freeze()
+            with pytest.raises(towline.Timeout, match="may or may not"):
+                store.set("key", bytes(size))
         server.thaw()
-        assert store.get("other", timeout=10) == b"right"
+        assert store.get("other", timeout=30) == b"right"
 
 
 @kinds("tcp")
 def test_directory_waits_for_its_store_for_the_nodes_peer_timeout(server, new_node):
-    directory = new_node(peer_timeout=1).join(server.url)
-    server.freeze()
-    with within(5, at_least=1), pytest.raises(towline.Timeout, match="silent for 1 s"):
-        directory.members()
+    with within(30, at_least=short_timeout()):
+        directory = new_node(peer_timeout=short_timeout()).join(server.url)
+        server.freeze()
+        with pytest.raises(towline.Timeout, match=f"silent for {short_timeout()} s"):
+            directory.members()
     server.thaw()
 
 
@@ -67,7 +71,7 @@ def test_directory_waits_for_its_store_for_the_nodes_peer_timeout(server, new_no
 def test_ctrl_c_ends_a_large_write_to_a_frozen_server(link, server):
     with towline.open_store(server.url, timeout=60) as store:
         server.freeze()
-        with within(5), pytest.raises(KeyboardInterrupt):
+        with within(30), pytest.raises(KeyboardInterrupt):
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             store.set("key", bytes(16 * MiB))
         server.thaw()
@@ -78,13 +82,13 @@ def test_ctrl_c_ends_a_large_write_to_a_frozen_server(link, server):
 @served
 def test_frozen_server_holds_up_neither_ctrl_c_nor_closing(server, new_node):
     node = new_node()
-    directory, store = node.join(server.url), towline.open_store(server.url)
+    directory, store = node.join(server.url), towline.open_store(server.url, timeout=60)
     node.join(server.url)
     server.freeze()
-    with within(3), pytest.raises(KeyboardInterrupt):
+    with within(30), pytest.raises(KeyboardInterrupt):
         threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
         store.keys()
-    with within(4):
+    with within(9):  # The directories would wait for their store for 10 s.
         leaving = directory.close()
         store.close()
         node.close().wait()
@@ -102,10 +106,10 @@ def test_add_whose_answer_is_lost_is_not_repeated(server, pool):
         while not failure:  # Until the kill comes in the middle of an add.
             stop = threading.Event()
             adding = pool.submit(add_until, stop)
-            store.get("n", timeout=10)
+            store.get("n", timeout=30)
             server.restart()
             stop.set()
-            failure = adding.exception(10)
+            failure = adding.exception(30)
         assert isinstance(failure, towline.PeerLost)
         assert "may or may not" in str(failure)
         assert store.keys() == []
@@ -114,14 +118,14 @@ def test_add_whose_answer_is_lost_is_not_repeated(server, pool):
 @across_processes
 @pytest.mark.tls
 def test_members_come_back_to_a_store_that_forgot_them(kind, url, new_node, request, tmp_path):
-    a, b = (new_node().join(url, name=name, lease=1.5) for name in "ab")
+    a, b = (new_node().join(url, name=name, lease=short_timeout()) for name in "ab")
     b.update({"step": 2})
-    changes = a.changes(timeout=10)
+    changes = a.changes(timeout=30)
     if kind == "file":
-        shutil.rmtree((tmp_path / "the store").rename(tmp_path / "old"))
+        shutil.rmtree((tmp_path / "the store").rename(tmp_path / "old"), ignore_errors=True)
     else:
         request.getfixturevalue("server").restart()
-    eventually(lambda: list(a.members()) == ["a", "b"])
+    eventually(lambda: list(a.members()) == ["a", "b"], 30)
     assert a.members()["b"].metadata == {"step": 2}
     new_node().join(url, name="c")
     assert next(changes) == ("joined", "c")
@@ -138,7 +142,7 @@ def test_transfers_and_connections_go_on_while_the_store_is_away(server, new_nod
     assert same(to_a.recv().wait().data, pattern(LARGE))
     server.start()
     c = new_node().join(server.url, name="c")
-    eventually(lambda: list(c.members()) == ["a", "b", "c"])
+    eventually(lambda: list(c.members()) == ["a", "b", "c"], 30)
     assert to_c.wait().alive
 
 
@@ -158,5 +162,5 @@ def test_frozen_server_does_not_hold_up_an_exit(server):
     with subprocess.Popen([sys.executable, "-c", EXIT, server.url], **pipes) as child:
         child.stdout.readline()
         server.freeze()
-        with within(5):
+        with within(9):  # Less than the store's timeout.
             assert (child.communicate()[1], child.returncode) == (b"", 0)

@@ -69,11 +69,17 @@ def test_redis_user_needs_only_the_rights_that_the_error_names(server):
             assert directory.members().keys() == {"in"}
 
 
+def open_hasty_and_patient(server):
+    """The hasty one soon gives up on a server that refuses, but not on one that is slow."""
+    slow = "?socket_timeout=60&socket_connect_timeout=60"
+    return (towline.open_store(server.url + slow, timeout=limit) for limit in (0.3, 60))
+
+
 def test_redis_that_became_a_replica_is_connected_to_anew_until_it_takes_changes(server):
     def connections():
         return raw.info("stats")["total_connections_received"]
 
-    hasty, patient = (towline.open_store(server.url, timeout=limit) for limit in (0.5, 60))
+    hasty, patient = open_hasty_and_patient(server)
     with hasty, patient, server.client() as raw, ThreadPoolExecutor(1) as pool:
         raw.replicaof("127.0.0.1", server.port)  # Its own, so that it never has a primary.
         with pytest.raises(towline.ConnectError, match="open its primary"):
@@ -205,7 +211,7 @@ def test_change_waits_while_redis_asks_to_be_tried_again(server, pool, cause, ke
             return not raw.ping()
         return True
 
-    hasty, patient = (towline.open_store(server.url, timeout=limit) for limit in (0.3, 60))
+    hasty, patient = open_hasty_and_patient(server)
     with hasty, patient, server.client() as raw:
         if cause == "BUSY":
             raw.config_set("lua-time-limit", 1)

@@ -1,5 +1,7 @@
 """Ranks that die, restart and withdraw versions under a pull, and a store that goes away."""
 
+import asyncio
+
 import pytest
 from weights_kit import blank, equal, model, publish, start_trainer
 
@@ -11,13 +13,17 @@ from towline.weights import _announcer, _listing, _transfer
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    """interrupt(action) runs it in the next pull, once a part of the state has arrived."""
-    actions, read = [], _transfer.Transfer._read
+    """interrupt(action) runs it in the next pull, once a part of the state has arrived.
+
+    Reads take turns, so that no other is under way then.
+    """
+    actions, read, turn = [], _transfer.Transfer._read, asyncio.Lock()
 
     async def read_and_act(transfer, parts, rank):
-        await read(transfer, parts, rank)
-        if actions:
-            actions.pop()()
+        async with turn:
+            await read(transfer, parts, rank)
+            if actions:
+                actions.pop()()
 
     monkeypatch.setattr(_transfer.Transfer, "_read", read_and_act)
     return actions.append

@@ -165,10 +165,14 @@ def test_node_closes_without_an_error_after_the_other_side_died_in_mid_call(
             asked.set()
             return await answer(tracker, message)
 
+        def patient_replica(parent):
+            _relay.TRACKER_PATIENCE = LONG  # Or its call could be dropped before it is answered.
+            replica(parent, url)
+
         monkeypatch.setattr(_tracker.Tracker, "answer", freeze_and_answer)
         publisher = weights.Publisher(directory, "m")
         publisher.publish(model(1), version=1).wait()
-        other = spawn(replica, url)
+        other = spawn(patient_replica)
         other.tell(None)
         asked.wait()
         publisher.publish(model(2), version=2).wait()
