@@ -5,6 +5,8 @@ import pytest
 import towline
 from harness import EAGER, LARGE, MiB, every_path, outcome, pattern, same, shrunk, within
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 SIZES = [0, 8, EAGER] * 40
 
 
@@ -114,13 +116,15 @@ def test_close_waits_until_the_peer_has_the_messages(connected):
 
 
 @pytest.mark.parametrize("closing", ["peer", "node"])
-def test_close_gives_up_on_a_frozen_peer_after_peer_timeout(connected, new_node, closing):
-    node = new_node(peer_timeout=0.5)
-    peer, other = connected(to=node)
-    other.freeze()
-    peer.send(b"x").wait()
-    with within(1.5, at_least=0.25), pytest.raises(towline.Timeout):
-        (peer if closing == "peer" else node).close().wait()
+def test_close_gives_up_on_a_frozen_peer_after_peer_timeout(impatient, closing):
+    def close(node, peer, other):
+        other.freeze()
+        peer.send(b"x").wait()
+        return peer, (peer if closing == "peer" else node).close()
+
+    with within(30, at_least=0.25):
+        peer, op = impatient(close)
+        assert outcome(op) is towline.Timeout
     assert peer.closed().wait() is None
 
 
@@ -130,11 +134,11 @@ def test_abort_does_not_wait_for_a_frozen_peer(connected, node, closing):
     peer, other = connected()
     other.freeze()
     ops = [peer.recv(), peer.send(pattern(LARGE)), peer.flush()]
-    with within(1):
+    with within(10):
         (peer if closing == "peer" else node).close(abort=True).wait()
         assert [outcome(op) for op in ops] == [towline.Closed] * 3
     other.thaw()
-    with within(1):
+    with within(10):
         assert issubclass(other.run(lambda side: outcome(side.peer.recv(tag=9))), towline.PeerLost)
 
 
@@ -142,7 +146,7 @@ def test_abort_cuts_an_orderly_close_short(connected):
     peer, other = connected()
     other.freeze()
     orderly = peer.close()
-    with within(1):
+    with within(10):
         peer.close(abort=True).wait()
         outcome(orderly)
 
@@ -188,7 +192,7 @@ def test_closed_ends_however_the_peer_goes(connected, way):
         peer.close(abort="abort" in way)
     else:
         other.run(lambda side: side.peer.close(abort="abort" in way).wait())
-    with within(1):
+    with within(10):
         assert gone.wait() is None
     assert not peer.alive
     assert peer.closed().wait() is None

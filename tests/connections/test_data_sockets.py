@@ -8,15 +8,16 @@ import pytest
 
 import towline
 from harness import LARGE, MiB, descriptors, eventually, only, outcome, pattern, same, within
+from harness.checks import short_timeout
 from harness.proxy import Proxy
 
-pytestmark = only("tcp")
+pytestmark = [only("tcp"), pytest.mark.usefixtures("patient")]
 
 
 def transfer(sender, receiver, size=4 * MiB):
     data = pattern(size, seed=size)
     sending = sender.send(data)
-    assert same(receiver.recv(timeout=20).wait().data, data)
+    assert same(receiver.recv(timeout=60).wait().data, data)
     sending.wait()
 
 
@@ -40,7 +41,7 @@ def open_data_sockets(proxy, sender, receiver):
         transfer(sender, receiver)
         return sum(each.passed for each in proxy.connections[1:]) > 8 * MiB
 
-    eventually(carried)
+    eventually(carried, 60)
     return proxy.connections[1:]
 
 
@@ -78,7 +79,7 @@ def test_control_socket_carries_all_if_no_data_socket_opens(proxied, new_node, c
         for _ in range(5):
             transfer(caller, callee)
             transfer(callee, caller)
-        assert obstacle == "closed" or len(proxy.connections) > 1
+        eventually(lambda: obstacle == "closed" or len(proxy.connections) > 1)
     assert all(each.passed < 4096 for each in proxy.connections[1:])
     assert other.stats()["refused_handshakes"] == 0
     assert not [text for text in caplog.messages if "socket" in text or "refused" in text]
@@ -107,22 +108,23 @@ def test_recorded_join_of_a_data_socket_is_refused_when_it_is_sent_again(proxied
 
 
 def test_idle_data_socket_is_kept_alive(proxied):
-    proxy, _, caller, callee = proxied(peer_timeout=0.8)
+    proxy, _, caller, callee = proxied(peer_timeout=short_timeout())
     data = open_data_sockets(proxy, caller, callee)[0]
     for _ in range(3):
         before = data.passed
-        eventually(lambda before=before: data.passed > before, 1)
+        eventually(lambda before=before: data.passed > before)
     transfer(caller, callee)
 
 
 @pytest.mark.parametrize("fate", ["forgotten", "closed"])
 def test_data_socket_that_passes_nothing_is_an_error_that_says_so(proxied, fate):
-    proxy, _, caller, callee = proxied(peer_timeout=1)
-    for each in open_data_sockets(proxy, caller, callee):
-        each.forgotten = True
-        if fate == "closed":
-            each.cut()
-    with within(5, at_least=1):
+    proxy, _, caller, callee = proxied(peer_timeout=short_timeout())
+    data_sockets = open_data_sockets(proxy, caller, callee)
+    with within(40, at_least=short_timeout()):
+        for each in data_sockets:
+            each.forgotten = True
+            if fate == "closed":
+                each.cut()
         ops = caller.send(pattern(LARGE)), callee.recv()
         assert [outcome(op) for op in ops] == [towline.PeerLost] * 2
     assert any("a data socket" in str(op.exception()) for op in ops)
@@ -138,15 +140,17 @@ def test_two_processes_that_were_stopped_together_go_on(link, remote):
         side.peer.send(pattern(4 * MiB)).wait()
         return same(side.peer.recv().wait().data, pattern(4 * MiB))
 
-    server = remote(peer_timeout=0.5)
-    client = remote(server.run(lambda side: side.node.listen().address), peer_timeout=0.5)
+    server = remote(peer_timeout=short_timeout())
+    client = remote(
+        server.run(lambda side: side.node.listen().address), peer_timeout=short_timeout()
+    )
     server.run(lambda side: setattr(side, "peer", side.node.accept().wait()))
     before = client.run(lambda side: descriptors())
     server.start(echo, 4)
     assert all(client.run(ask) for _ in range(3))
     assert client.run(lambda side: descriptors()) > before
     server.freeze(), client.freeze()
-    time.sleep(2.5)  # The length of the stop.
+    time.sleep(1.6 * short_timeout())  # The length of the stop.
     server.thaw(), client.thaw()
     assert client.run(ask)
     server.hear()
@@ -160,7 +164,7 @@ def test_messages_before_a_death_arrive_though_a_data_socket_ends_first(proxied)
         caller.send(bytes([number])).wait()
         assert bytes(callee.recv().wait().data) == bytes([number])
     proxy.connections[0].cut()
-    with within(1):
+    with within(10):
         assert outcome(callee.recv()) is towline.PeerLost
 
 
@@ -187,9 +191,14 @@ def test_data_sockets_use_every_interface_that_is_named(link, network, remote, w
         return json.loads(b.run(f"ip -j -s link show {device}"))[0]["stats64"]["tx"]["bytes"]
 
     def ask(side):
-        for _ in range(4):
-            side.peer.send(pattern(16 * MiB)).wait()
-            assert same(side.peer.recv().wait().data, pattern(16 * MiB))
+        side.peer.send(pattern(16 * MiB)).wait()
+        assert same(side.peer.recv().wait().data, pattern(16 * MiB))
+
+    def both_have_carried_much():
+        server.start(echo, 1)
+        client.run(ask)
+        server.hear()
+        return min(sent("eth0"), sent("eth1")) > 8 * MiB
 
     a, b = network.two_hosts()
     network.cable(a, "10.8.0.1/24", b, "10.8.0.2/24", "eth1")
@@ -200,8 +209,5 @@ def test_data_sockets_use_every_interface_that_is_named(link, network, remote, w
     )
     client = remote(target, host=b, interfaces="eth0,eth1")
     server.run(lambda side: setattr(side, "peer", side.node.accept().wait()))
-    server.start(echo, 4)
-    client.run(ask)
-    server.hear()
-    assert min(sent("eth0"), sent("eth1")) > 8 * MiB
+    eventually(both_have_carried_much, 30)
     assert sent("eth2") < MiB

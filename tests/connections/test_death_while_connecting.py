@@ -9,9 +9,10 @@ import pytest
 
 import towline
 from harness import eventually, only
+from harness.checks import short_timeout
 from harness.system import accepted, descriptors, unread, unread_at
 
-pytestmark = only("tcp")
+pytestmark = [only("tcp"), pytest.mark.usefixtures("patient")]
 
 TURNS = 10  # More than a connection takes.
 
@@ -50,7 +51,7 @@ def peers(side):
 
 
 def give_up(side, port):
-    eventually(lambda: not accepted(port))
+    eventually(lambda: not accepted(port), 30)
     answer(side)
 
 
@@ -73,7 +74,7 @@ def take_turns(moving, waiting, turns, between=lambda: None):
 
 @pytest.mark.parametrize("turns", range(1, TURNS + 1))
 def test_survivor_goes_on_after_a_death_at_any_turn(node, remote, turns):
-    caller, callee = remote(peer_timeout=60), remote(peer_timeout=60)
+    caller, callee = remote(), remote()
     port = callee.run(listen)
     callee.freeze()
     caller.run(connect, port)
@@ -109,18 +110,18 @@ def relay(caller, port):
 
 
 @pytest.fixture
-def impatient(node, remote):
+def sides(node, remote):
     """A caller, a callee that soon gives up, and its port."""
-    caller = remote(peer_timeout=60)
-    callee = remote(peer_timeout=0.6)
+    caller = remote()
+    callee = remote(peer_timeout=short_timeout())
     callee.run(greet, node.listen().address)
     return caller, callee, callee.run(listen)
 
 
 @pytest.mark.parametrize("way", [straight, relay])
 @pytest.mark.parametrize(("turns", "later"), [(3, 2), (5, 0)])
-def test_callee_outlives_a_caller_that_it_gave_up_on(node, impatient, turns, later, way):
-    caller, callee, port = impatient
+def test_callee_outlives_a_caller_that_it_gave_up_on(node, sides, turns, later, way):
+    caller, callee, port = sides
     callee.freeze()
     with way(caller, port) as pass_on:
         take_turns(caller, callee, turns, pass_on)
@@ -137,13 +138,13 @@ def test_callee_outlives_a_caller_that_it_gave_up_on(node, impatient, turns, lat
     assert [friend.recv().wait().data for _ in range(2)] == [b"alive", b"still"]
 
 
-def test_caller_that_wakes_long_after_the_callee_let_go_of_it_is_told(impatient):
-    caller, callee, port = impatient
+def test_caller_that_wakes_long_after_the_callee_let_go_of_it_is_told(sides):
+    caller, callee, port = sides
     before = callee.run(lambda side: descriptors())
     callee.freeze()
     caller.run(connect, port)
     take_turns(caller, callee, 3)
-    eventually(lambda: callee.run(lambda side: descriptors()) <= before)
+    eventually(lambda: callee.run(lambda side: descriptors()) <= before, 30)
     callee.freeze()
     caller.thaw()
     take_turns(caller, callee, 2)

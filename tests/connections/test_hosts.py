@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import towline
-from harness import LARGE, listening, outcome, pattern, same, within
+from harness import LARGE, eventually, listening, outcome, pattern, same, within
 
 either_way = pytest.mark.parametrize("way", ["listener", "address"])
 
@@ -34,7 +34,7 @@ def transports_after_an_exchange(server, client):
     return {*client.run(ask), *server.hear()}
 
 
-def failure(client, target, timeout=5):
+def failure(client, target, timeout=60):
     def connect(side):
         op = side.node.connect(target, timeout=timeout)
         return outcome(op), str(op.exception())
@@ -89,10 +89,11 @@ def test_connection_avoids_bridges_that_lead_nowhere(network, remote, way):
         add_dead_end(host, "docker0", "172.17.0.1/16")
     add_dead_end(a, "br0", "192.168.5.1/24")
     add_dead_end(b, "br0", "192.168.5.2/24")
+    b.run("ip neighbour add 192.168.5.1 lladdr 2:0:0:0:0:1 dev br0")  # So no error ever comes.
     network.cable(a, "10.7.0.1/24", b, "10.7.0.2/24")
     server, client = remote(host=a), remote(host=b)
     address = target(server, way, "10.7.0.1:0")
-    with within(3):
+    with within(10):
         client.run(lambda side: setattr(side, "peer", side.node.connect(address).wait()))
     assert transports_after_an_exchange(server, client) == {("tcp", "eth0")}
 
@@ -165,7 +166,7 @@ def test_other_host_is_told_that_a_node_listens_only_on_loopback(network, remote
 
 def test_host_without_a_route_is_an_error_with_cause(network, remote):
     client = remote(host=network.host())
-    with within(1):
+    with within(10):
         error, text = failure(client, "10.7.0.1:7000")
     assert error is towline.ConnectError
     assert "10.7.0.1:7000" in text
@@ -182,14 +183,19 @@ def test_retry_waits_for_a_name_that_is_not_known_yet(network, remote, tmp_path)
     hosts = tmp_path / "hosts"
     hosts.touch()
 
+    def why_it_times_out(node):
+        with pytest.raises(towline.Timeout) as error:
+            node.connect("late.invalid:7000", retry=True, timeout=0.5).wait()
+        return str(error.value)
+
     def connect(side):
         # A process on a host has a mount namespace of its own.
         subprocess.run(["mount", "--bind", hosts, "/etc/hosts"], check=True)
         side.node.listen("127.0.0.1:7000")
         with towline.Node() as node:
-            early = node.connect("late.invalid:7000", retry=True)
-            with pytest.raises(towline.Timeout, match=r'"late\.invalid" is not known'):
-                node.connect("late.invalid:7000", retry=True, timeout=0.5).wait()
+            early = node.connect("late.invalid:7000", retry=True, timeout=100)
+            # The timeout may come before the first lookup has ended.
+            eventually(lambda: '"late.invalid" is not known' in why_it_times_out(node), 30)
             assert not early.done()
             hosts.write_text("127.0.0.1 late.invalid\n")
             early.wait().send(b"found").wait()
@@ -202,7 +208,7 @@ def test_host_that_drops_packets_is_a_timeout_with_cure(network, remote):
     a, b = network.two_hosts()
     a.drop_packets()
     client = remote(host=b)
-    with within(2, at_least=0.3):
+    with within(10, at_least=0.3):
         error, text = failure(client, "10.7.0.1:7000", timeout=0.3)
     assert error is towline.Timeout
     assert "10.7.0.1:7000" in text

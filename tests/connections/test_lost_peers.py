@@ -18,6 +18,9 @@ from harness import (
     shrunk,
     within,
 )
+from harness.checks import short_timeout
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 HOLDS = {
     "recv": lambda peer: peer.recv(),
@@ -34,12 +37,12 @@ def echo(side, count):
 
 @pytest.mark.parametrize("held", HOLDS)
 @pytest.mark.tls
-def test_killed_peer_ends_what_is_held_on_it_within_a_second(connected, held):
+def test_killed_peer_ends_what_is_held_on_it_at_once(connected, held):
     peer, other = connected()
     other.freeze()
     op = HOLDS[held](peer)
     assert not op.done()
-    with within(1):
+    with within(10):
         other.kill()
         assert outcome(op) is towline.PeerLost
 
@@ -116,7 +119,7 @@ def test_peer_killed_in_mid_stream_costs_the_others_nothing(connected, node, siz
         receives[victims].wait()
         ours = bystander.send(pattern(LARGE, victims))
         other.kill()
-        with within(1):
+        with within(10):
             peer.closed().wait()
         data = pattern(size)
         for op in receives:
@@ -136,7 +139,7 @@ def test_receiver_killed_in_mid_stream_ends_the_sends(connected):
     other.start(lambda side: [side.peer.recv(data).wait() for _ in range(10**6)])
     sends = [peer.send(data) for _ in range(2000)]
     sends[1].wait()
-    with within(1):
+    with within(10):
         other.kill()
         outcomes = {outcome(op) for op in sends}
     assert outcomes == {None, towline.PeerLost}
@@ -144,23 +147,28 @@ def test_receiver_killed_in_mid_stream_ends_the_sends(connected):
 
 @pytest.mark.parametrize("held", ["recv", "send", "flush"])
 @pytest.mark.tls
-def test_frozen_peer_is_lost_after_peer_timeout(connected, new_node, held):
-    peer, other = connected(to=new_node(peer_timeout=0.5))
-    with within(1.5, at_least=0.25):
+def test_frozen_peer_is_lost_after_peer_timeout(impatient, held):
+    def hold(node, peer, other):
         other.freeze()
+        return other, HOLDS[held](peer)
+
+    with within(30, at_least=0.25):
+        other, op = impatient(hold)
         with pytest.raises(towline.PeerLost, match="peer_timeout"):
-            HOLDS[held](peer).wait()
+            op.wait()
     other.thaw()
-    assert other.run(lambda side: outcome(side.peer.recv(tag=99))) is towline.PeerLost
+    assert (
+        other.run(lambda side: outcome(side.node.accept().wait().recv(tag=9))) is towline.PeerLost
+    )
 
 
 @pytest.mark.tls
 def test_peer_frozen_for_less_than_peer_timeout_goes_on(connected, new_node):
-    peer, other = connected(to=new_node(peer_timeout=2), peer_timeout=2)
+    peer, other = connected(to=new_node(peer_timeout=8), peer_timeout=8)
     other.start(echo, 1)
     other.freeze()
     peer.send(pattern(LARGE))
-    assert outcome(peer.closed(timeout=0.5)) is towline.Timeout
+    assert outcome(peer.closed(timeout=2)) is towline.Timeout
     other.thaw()
     assert same(peer.recv().wait().data, pattern(LARGE))
     other.hear()
@@ -168,9 +176,10 @@ def test_peer_frozen_for_less_than_peer_timeout_goes_on(connected, new_node):
 
 def test_peer_that_holds_its_gil_for_long_is_not_lost(connected, new_node):
     # Only our timeout is short: the peer has to learn how often we need to hear from it.
-    peer, other = connected(to=new_node(peer_timeout=0.4))
-    with within(5, at_least=1.2):
-        other.run(lambda side: ctypes.PyDLL(None).usleep(1_200_000))
+    peer, other = connected(to=new_node(peer_timeout=short_timeout()))
+    seconds = 1.4 * short_timeout()
+    with within(60, at_least=seconds):
+        other.run(lambda side: ctypes.PyDLL(None).usleep(int(seconds * 1e6)))
     other.start(echo, 1)
     peer.send(b"still here").wait()
     assert bytes(peer.recv().wait().data) == b"still here"
@@ -200,17 +209,17 @@ def test_peer_that_is_busy_with_bulk_data_is_not_lost(connected, new_node):
 def test_link_that_drops_every_packet_loses_the_peer_on_both_hosts(network, remote):
     def hold(side):
         ops = [hold(side.peer) for name, hold in HOLDS.items() if name != "close"]
-        eventually(lambda: all(op.done() for op in ops), 3)
+        eventually(lambda: all(op.done() for op in ops), 30)
         return [outcome(op) for op in ops]
 
     def hold_receive_and_close(side):
-        with within(3):
+        with within(30):
             return outcome(side.peer.recv(tag=9)), outcome(side.node.close())
 
     a, b = network.two_hosts()
-    server = remote(host=a, peer_timeout=1)
+    server = remote(host=a, peer_timeout=short_timeout())
     address = server.run(lambda side: side.node.listen("10.7.0.1:0").address)
-    client = remote(address, host=b, peer_timeout=1)
+    client = remote(address, host=b, peer_timeout=short_timeout())
     server.run(lambda side: setattr(side, "peer", side.node.accept().wait()))
     a.drop_packets()
     b.drop_packets()

@@ -17,13 +17,14 @@ import towline
 from harness import LARGE, MiB, eventually, only, pattern, require, same, within
 from harness.confinement import drop_root, forbid_socket_family
 from harness.proxy import Proxy
+from harness.system import reserved
 from towline import actors
 
 
 def serve(side):
     """Echoes messages until an empty one, with a region exposed."""
     region = side.node.expose("bytes", pattern(2 * MiB))
-    peer = side.node.accept(timeout=20).wait()
+    peer = side.node.accept().wait()
     while (message := peer.recv().wait()).size:
         peer.send(message.data).wait()
     region.close().wait()
@@ -84,9 +85,9 @@ def test_listener_and_address_share_the_one_port_that_a_firewall_admits(network,
 def test_all_traffic_takes_the_proxy_that_a_node_advertises(remote):
     with Proxy() as proxy:
         server = remote(transports="tcp", advertise=f"localhost:{proxy.port}")
-        with towline.Node() as finder:
-            proxy.target = finder.listen().port
-        assert listen(server, ("127.0.0.1", proxy.target)) == f"localhost:{proxy.port}"
+        with reserved() as address:
+            proxy.target = int(address.rpartition(":")[2])
+            assert listen(server, address) == f"localhost:{proxy.port}"
         client = remote(address_of(server))
         exchange(server, client, [100] * 1000 + [4 * MiB] * 2)
         assert sum(each.passed for each in proxy.connections) > 18 * MiB + 200_000
@@ -164,6 +165,7 @@ def test_sandbox_that_forbids_listing_interfaces(network, spawn):
     assert [side.join() for side in sides] == [[("tcp", "unknown")]] * 2
 
 
+@pytest.mark.alone
 def test_slow_link_with_a_short_peer_timeout(network, remote):
     a, b = network.two_hosts()
     for host in a, b:
@@ -172,6 +174,7 @@ def test_slow_link_with_a_short_peer_timeout(network, remote):
     exchange(server, remote(listen(server), host=b, peer_timeout=1), [8, LARGE])
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
 def test_outage_just_shorter_than_peer_timeout_loses_nobody(network, remote, busy):
     def use_until_told(side):
@@ -349,20 +352,21 @@ def test_node_with_no_spare_thread_connects_by_name_and_moves_large_data(link, s
     spawn(talk).join()
 
 
+@pytest.mark.usefixtures("patient")
 def test_callers_that_are_dropped_to_make_room_call_again(link, remote, spawn):
     def call(parent, address):
         with towline.Node() as node:
-            connects = [node.connect(address) for _ in range(400)]
+            connects = [node.connect(address, timeout=100) for _ in range(400)]
             os.kill(os.getpid(), signal.SIGSTOP)
-            with within(20):
+            with within(60):
                 return len(towline.gather(connects).wait())
 
-    server = remote(peer_timeout=30)
+    server = remote()
     address = address_of(server)
     server.freeze()
     caller = spawn(call, address)
-    eventually(caller.stopped)
+    eventually(caller.stopped, 30)
     server.thaw()
-    eventually(lambda: server.run(lambda side: side.node.stats()["refused_handshakes"]) >= 100)
+    eventually(lambda: server.run(lambda side: side.node.stats()["refused_handshakes"]) >= 100, 30)
     caller.thaw()
     assert caller.join() == 400

@@ -70,7 +70,7 @@ def descriptors_left(count):
 @pytest.mark.parametrize(
     "link", [pytest.param("shm", marks=pytest.mark.alone), "tcp"], indirect=True
 )
-@pytest.mark.timeout(600 if SOAK else 90)
+@pytest.mark.timeout(600 if SOAK else 180)
 def test_ten_thousand_connections_leave_memory_and_descriptors_flat(remote, link):
     def visits(side, count, seconds):
         end = time.monotonic() + seconds
@@ -95,18 +95,20 @@ def test_ten_thousand_connections_leave_memory_and_descriptors_flat(remote, link
 
 @pytest.mark.tls
 def test_nodes_that_come_and_go_leave_no_descriptor_or_thread(spawn, link):
+    def counts():
+        return descriptors(), len(os.listdir("/proc/self/task"))
+
     def churn(parent):
         readings = []
         for _ in range(20):
             with towline.Node() as node:
                 node.connect(node.listen().address).wait().send(b"x").wait()
             del node
-            readings.append((descriptors(), len(os.listdir("/proc/self/task"))))
-        return readings
+            readings.append(counts())
+        opened, threads = map(max, zip(*readings[:3], strict=True))
+        eventually(lambda: counts()[0] <= opened and counts()[1] <= threads)
 
-    readings = spawn(churn).join()
-    for counts in zip(*readings, strict=True):
-        assert min(counts[-3:]) <= max(counts[:3])
+    spawn(churn).join()
 
 
 @pytest.mark.tls
@@ -141,7 +143,7 @@ def test_two_hundred_peers_at_once(remote, link):
 @pytest.mark.tls
 def test_running_out_of_descriptors_names_the_cure_and_passes(remote, link, short):
     def connect(side):
-        op = side.node.connect(address, timeout=5)
+        op = side.node.connect(address)
         if outcome(op):
             return str(op.exception())
         op.result().close().wait()
@@ -219,6 +221,7 @@ def test_sender_that_waits_for_a_frozen_receiver_uses_no_cpu(remote, link):
 
 
 @only("shm")
+@pytest.mark.timeout(400)
 def test_departed_peers_whose_messages_wait_lock_nobody_out_and_none_is_lost(node, remote):
     def fill(side):
         for number in range(4096):
@@ -235,6 +238,8 @@ def test_departed_peers_whose_messages_wait_lock_nobody_out_and_none_is_lost(nod
 
 
 @only("shm")
+@pytest.mark.timeout(400)
+@pytest.mark.usefixtures("patient")
 def test_live_peer_past_the_unaccepted_limit_is_refused(node, remote):
     def fill(side):
         for _ in range(4096):
@@ -248,7 +253,7 @@ def test_live_peer_past_the_unaccepted_limit_is_refused(node, remote):
     try:
         other = remote(fresh=True)
         other.run(fill)
-        with within(1), pytest.raises(towline.LimitExceeded, match="accept"):
+        with within(10), pytest.raises(towline.LimitExceeded, match="accept"):
             node.connect(address).wait()
         node.accept().wait()
         assert node.connect(address).wait().alive

@@ -40,7 +40,7 @@ def talk(before=None, **options):
 
 
 @pytest.fixture
-def with_ports(spawn, tmp_path):
+def with_ports(patient, spawn, tmp_path):
     def with_ports(function, library=None, **env):
         options = stand_in_ports(tmp_path)
         options["env"] |= {"TOWLINE_UCX_LIBRARY": library, **env}

@@ -32,7 +32,7 @@ QUICK = ("--seconds", "0.01")
 
 class Command(subprocess.Popen):
     def finish(self):
-        self.out, self.err = self.communicate(timeout=50)
+        self.out, self.err = self.communicate(timeout=100)
         return self.returncode
 
     def address(self):
@@ -271,7 +271,7 @@ def responder_of(run):
     def resident(pid):
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    eventually(lambda: any(resident(pid) > 128 * MiB for pid in children()))
+    eventually(lambda: any(resident(pid) > 128 * MiB for pid in children()), 60)
     with open(towline._core._pidfd_open(int(children()[0])), "rb", buffering=0) as pidfd:
         yield pidfd.fileno()
 

@@ -15,10 +15,13 @@ import pytest
 
 import towline
 from harness import descriptors, eventually, require, within
+from harness.checks import short_timeout
 from harness.confinement import NOBODY, drop_root, forbid_cross_process_copies, yama_stand_in
 from harness.system import loaded
 from harness.ucx import stand_in_ports, system_library, wheel_library
 from towline import _cli
+
+pytestmark = pytest.mark.usefixtures("patient")  # It is also the deadline of each check.
 
 COMMAND = [sys.executable, "-m", "towline", "doctor"]
 SHM_ALONE = {"TOWLINE_TRANSPORTS": "shm"}
@@ -194,7 +197,9 @@ def test_broken_ucx_is_a_warning_and_the_rest_is_examined(doctor, tmp_path, how)
         library.write_bytes(content)
     elif content:
         compile_library(library, content)
-    env = {"TOWLINE_UCX_LIBRARY": str(library), "TOWLINE_PEER_TIMEOUT": "2"}
+    env = {"TOWLINE_UCX_LIBRARY": str(library)}
+    if how == "hangs":
+        env["TOWLINE_PEER_TIMEOUT"] = str(short_timeout())
     findings = doctor(env=env)
     check(findings["ucx"], "warning", said, "TOWLINE_TRANSPORTS=shm,tcp")
     assert str(library) in findings["ucx"]["text"]
@@ -205,9 +210,9 @@ def test_no_child_outlives_a_killed_doctor(tmp_path, monkeypatch):
     library = compile_library(tmp_path / "libucp.so.0", BROKEN["hangs"][0])
     monkeypatch.setenv("TOWLINE_UCX_LIBRARY", library)
     with subprocess.Popen(COMMAND, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        eventually(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text)
+        eventually(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text, 60)
         process.kill()
-        with within(5):
+        with within(20):
             assert process.stderr.read() == b""  # The child has this pipe too.
 
 
@@ -224,7 +229,7 @@ def test_devices_are_listed_and_only_loopback_is_used(doctor, network):
 def test_loopback_that_is_down_fails_tcp_alone(doctor, network):
     host, _ = network.two_hosts()
     host.run("ip link set lo down")
-    findings = doctor(host=host, env={"TOWLINE_PEER_TIMEOUT": "3"}, works=False)
+    findings = doctor(host=host, env={"TOWLINE_PEER_TIMEOUT": str(short_timeout())}, works=False)
     check(findings["test-tcp"], "failed", cure="ip link set lo up")
     check(findings["test-shm"], "ok")
 

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from harness.checks import short_timeout
+
 
 @pytest.fixture
 def hosts(network, remote):
@@ -17,7 +19,7 @@ def hosts(network, remote):
 
 
 def findings(host, target, **variables):
-    env = {**os.environ, "TOWLINE_TOKEN": "sesame", "TOWLINE_PEER_TIMEOUT": "1", **variables}
+    env = {**os.environ, "TOWLINE_TOKEN": "sesame", "TOWLINE_PEER_TIMEOUT": "30", **variables}
     command = [
         *host.prefix,
         sys.executable,
@@ -28,7 +30,7 @@ def findings(host, target, **variables):
         "--connect",
         target,
     ]
-    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, timeout=60, check=False)
+    done = subprocess.run(command, env=env, stdout=subprocess.PIPE, timeout=100, check=False)
     report = json.loads(done.stdout)
     assert done.returncode == (not report["works"])
     return report["findings"]
@@ -50,6 +52,7 @@ def test_path_that_works_leaves_no_trace_in_the_listeners_program(hosts):
     assert stats["unaccepted_peers"] == stats["peers_lost"] == stats["refused_handshakes"] == 0
 
 
+@pytest.mark.timeout(300)
 def test_each_obstacle_is_named(hosts):
     a, b, _ = hosts
     assert obstacle(b, "10.7.0.1").startswith("name: ")
@@ -58,11 +61,11 @@ def test_each_obstacle_is_named(hosts):
     assert "nothing listens" in obstacle(b, "10.7.0.1:7001")
     assert "tokens differ" in obstacle(b, "10.7.0.1:7000", TOWLINE_TOKEN="guess")
     a.admit_only(7001)
-    assert "firewall drops" in obstacle(b, "10.7.0.1:7000")
+    assert "firewall drops" in obstacle(b, "10.7.0.1:7000", TOWLINE_PEER_TIMEOUT="1")
 
 
 def test_path_that_drops_full_packets_is_blamed_on_the_mtu(hosts):
     a, b, _ = hosts
     a.drop_packets()
     a.run("nft add rule inet cut in meta length lt 1200 accept")
-    assert "MTU" in obstacle(b, "10.7.0.1:7000")
+    assert "MTU" in obstacle(b, "10.7.0.1:7000", TOWLINE_PEER_TIMEOUT=str(short_timeout()))

@@ -59,6 +59,7 @@ def test_failure_that_nobody_looks_at_is_logged_once(pair, errors, dropped):
     pair[1].send(b"long", tag=7)
     eventually(pair[0].probe)
     op = None
+    eventually(errors)
     [text] = errors()
     assert text.startswith("recv() failed and nobody looked: Truncated: ")
     assert "(tag 7) has 4 bytes" in text
@@ -104,9 +105,9 @@ def test_callback_that_raises_is_logged_and_later_ones_run(errors, caplog):
         raise KeyError("the cause")
 
     towline.gather([]).on_done(broken)
+    eventually(lambda: "KeyError: 'the cause'" in caplog.text)
     [text] = errors()
     assert "broken" in text
-    assert "KeyError: 'the cause'" in caplog.text
 
 
 @only("shm")
@@ -159,15 +160,18 @@ except towline.AuthError:
 def test_errors_are_printed_and_warnings_need_a_handler(link, setup, prefix):
     command = [sys.executable, "-c", setup + TROUBLE]
     pipe = subprocess.PIPE
+    starts = "recv() failed and nobody looked", "the callback", "refused a connection"
     with subprocess.Popen(command, stdin=pipe, stderr=pipe, text=True) as program:
         printed = ""
-        while "refused a connection" not in printed:
+        while not all(start in printed for start in starts):
             line = program.stderr.readline()
             assert line, printed
             printed += line
-        printed += program.communicate("\n")[1]
+        program.stdin.write("\n")
+        program.stdin.close()
+        printed += program.stderr.read()
     assert program.returncode == 0
-    for start in "recv() failed and nobody looked", "the callback", "refused a connection":
+    for start in starts:
         assert printed.count(prefix + start) == 1
     assert "ZeroDivisionError" in printed
     assert "TOWLINE_TOKEN" in printed

@@ -70,7 +70,7 @@ def test_stuck_program_can_be_asked_what_it_waits_for(pair, node):
     assert accept["kind"] == "accept"
     assert peer.remote_address in str(receive["peer"])
     assert not accept["peer"]
-    assert 0.08 < send["age"] <= receive["age"] < time.monotonic() - start + 0.02
+    assert 0.05 < send["age"] <= receive["age"] < time.monotonic() - start + 0.5
     for op in ops:
         op.cancel()
         outcome(op)

@@ -13,6 +13,7 @@ import numpy as np
 
 import towline
 from harness import EAGER, MEDIUM, KiB, MiB, eventually, pattern, same
+from harness.system import QUIET_HOST
 
 PEER_TIMEOUT = 0.6
 LONGEST_FREEZE = 1.0
@@ -245,7 +246,7 @@ def work(parent, cast, number, seed, path, options):
     """Hears lists of targets to connect to, and then None."""
     with open(path, "w", buffering=1) as log:
         worker = cast(number, seed, log, options)
-        parent.tell([worker.node.listen().address, worker.node.address])
+        parent.tell([worker.node.listen(QUIET_HOST).address, worker.node.address])
         while worker.targets is not None:
             for _ in range(10):
                 worker.step()

@@ -19,7 +19,7 @@ def send_bursts(parent, address):
 
 def receive(peer, count):
     for _ in range(count):
-        assert peer.recv(timeout=10).wait().size == 8
+        assert peer.recv(timeout=30).wait().size == 8
 
 
 @only("tcp")

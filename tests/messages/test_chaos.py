@@ -14,7 +14,7 @@ import time
 
 import pytest
 
-from harness import EAGER, Child
+from harness import EAGER, Child, eventually
 from harness.chaos import CHANNEL, LONGEST_FREEZE, stream_of, work
 from harness.chaos_regions import RegionWorker
 
@@ -31,7 +31,7 @@ class Troupe:
     """One live process of each kind."""
 
     def __init__(self, seed, folder, stack):
-        self.seed, self.folder, self.stack = seed, folder, stack
+        self.seed, self.folder, self.stack, self.rng = seed, folder, stack, random.Random(seed)
         self.numbers, self.children, self.targets = itertools.count(1), {}, {}
         for kind in range(len(KINDS)):
             self.start(kind)
@@ -55,7 +55,7 @@ class Troupe:
             child.tell([target for targets in self.targets.values() for target in targets])
 
     def torment(self, seconds):
-        rng, end = random.Random(self.seed), time.monotonic() + seconds
+        rng, end = self.rng, time.monotonic() + seconds
         while time.monotonic() < end:
             time.sleep(rng.uniform(0, 0.3))
             kind = rng.randrange(len(KINDS))
@@ -113,6 +113,13 @@ class Ledger:
                 assert tag > self.latest.get(lane(tag), 0), f"{tag:#x} was skipped"
                 assert stream_of(tag) not in complete, f"{tag:#x} was lost in an orderly close"
 
+    def proves_enough(self):
+        return (
+            min(map(len, self.sizes.values())) >= 10
+            and self.marks["region"] == {"read", "notified", "closed"}
+            and self.marks["link"] == {"shm", "tcp"}
+        )
+
     def may_have_broken(self, tag):
         later = [got for got in self.sizes["got"] if got > tag and lane(got) == lane(tag)]
         return bool(later) and min(later) in self.after_break
@@ -124,22 +131,26 @@ def lane(tag):
 
 
 def play(seed, seconds, folder):
+    def read_ledger():
+        return Ledger(path.read_text() for path in folder.iterdir())
+
+    def torment_until_enough_has_happened():
+        troupe.torment(1)
+        return read_ledger().proves_enough()
+
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         troupe = Troupe(seed, folder, stack)
-        troupe.torment(seconds)
+        troupe.torment(seconds - 1)
+        eventually(torment_until_enough_has_happened, 60)
         troupe.dismiss()
-    ledger = Ledger(path.read_text() for path in folder.iterdir())
+    ledger = read_ledger()
     ledger.check()
-    counts = {event: len(sizes) for event, sizes in ledger.sizes.items()}
-    print(counts, flush=True)
-    assert min(counts.values()) >= 10, "too little happened to prove anything"
-    assert ledger.marks["region"] == {"read", "notified", "closed"}
-    assert ledger.marks["link"] == {"shm", "tcp"}
+    print({event: len(sizes) for event, sizes in ledger.sizes.items()}, flush=True)
     shutil.rmtree(folder)
 
 
-@pytest.mark.timeout(SOAK + 90)
+@pytest.mark.timeout(SOAK + 180)
 def test_chaos(tmp_path):
     first = int(os.environ.get("TOWLINE_SEED", random.randrange(10**9) if SOAK else 1))
     end = time.monotonic() + SOAK

@@ -12,6 +12,7 @@ import pytest
 
 import towline
 from harness import EAGER, LARGE, KiB, eventually, outcome, pattern, same, within
+from harness.checks import short_timeout
 
 
 def lose_with_a_message(peer, other):
@@ -92,7 +93,7 @@ def test_op_that_nobody_looked_at_tells_the_program_nothing(connected, node, dro
 @pytest.mark.parametrize("ending", ["exit", "collection"])
 def test_what_cannot_be_delivered_is_reported_on_standard_error(link, remote, spawn, capfd, ending):
     def leave(parent, address):
-        node = towline.Node(peer_timeout=0.5)
+        node = towline.Node(peer_timeout=short_timeout())
         peer = node.connect(address).wait()
         parent.tell()
         parent.hear()
@@ -128,7 +129,7 @@ def test_ctrl_c_ends_the_wait_at_exit_and_the_loss_is_reported(link, remote, spa
     child.tell()
     while child._next()[0] != "value":  # What `leave` returned comes first.
         pass
-    with within(5):
+    with within(30):
         child.signal(signal.SIGINT)
         child.join()
     assert "may lack the last messages" in capfd.readouterr().err
@@ -184,14 +185,23 @@ def test_descendant_whose_thread_outlives_its_main_thread_delivers_and_ends(
     assert all(same(peer.recv().wait().data, pattern(EAGER, number)) for number in range(200))
 
 
-SLOW = 600 * KiB  # More than two seconds of the slow link, and so of peer_timeout.
+SLOW = 600 * KiB
 
 
 @pytest.fixture
-def slow_receiver(network, remote):
+def slower_hosts(network):
+    """Two hosts between which SLOW bytes take about twice the short timeout."""
+    hosts = network.two_hosts()
+    for host in hosts:
+        host.throttle("560kbit")
+    return hosts
+
+
+@pytest.fixture
+def slow_receiver(slower_hosts, remote):
     """Gives the receiver, the other host, and the address that reaches the one from the other."""
-    here, there = network.slow_hosts()
-    other = remote(host=there, peer_timeout=1)
+    here, there = slower_hosts
+    other = remote(host=there, peer_timeout=short_timeout())
     return other, here, other.run(lambda side: side.node.listen("10.7.0.2:0").address)
 
 
@@ -199,7 +209,7 @@ def slow_receiver(network, remote):
 @pytest.mark.tls
 def test_small_messages_cross_a_slow_link_before_the_end(slow_receiver, spawn, capfd, ending):
     def send(parent, address):
-        sys.kept = node = towline.Node(peer_timeout=1)
+        sys.kept = node = towline.Node(peer_timeout=short_timeout())
         peer = node.connect(address).wait()
         for number in range(SLOW // EAGER):
             peer.send(pattern(EAGER, number)).wait()
@@ -221,7 +231,7 @@ def test_small_messages_cross_a_slow_link_before_the_end(slow_receiver, spawn, c
 @pytest.mark.tls
 def test_close_lets_a_transfer_on_a_slow_link_finish(slow_receiver, spawn):
     def send(parent, address):
-        with towline.Node(peer_timeout=1) as node:
+        with towline.Node(peer_timeout=short_timeout()) as node:
             peer = node.connect(address).wait()
             peer.recv().wait()
             sent = peer.send(pattern(SLOW))
@@ -249,7 +259,10 @@ def test_store_that_closes_lets_its_reply_cross_a_slow_link(network, spawn):
             store.set("large", bytes(pattern(SLOW)))
             parent.tell()
             eventually(
-                lambda: int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text()) > SLOW // 8
+                lambda: (
+                    int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text()) > SLOW // 8
+                ),
+                60,
             )
 
     def fetch(parent):
@@ -263,18 +276,18 @@ def test_store_that_closes_lets_its_reply_cross_a_slow_link(network, spawn):
     server.join()
 
 
-def test_store_takes_and_gives_a_value_that_moves_for_longer_than_its_timeout(network, spawn):
+def test_store_takes_and_gives_a_value_that_moves_for_longer_than_its_timeout(slower_hosts, spawn):
     def serve(parent):
         with towline.serve_store("10.7.0.2:7000"):
             parent.tell()
             parent.hear()
 
     def use(parent):
-        with towline.open_store("tcp://10.7.0.2:7000", timeout=1) as store:
+        with towline.open_store("tcp://10.7.0.2:7000", timeout=short_timeout()) as store:
             store.set("large", bytes(pattern(SLOW)))
             return same(store.get("large"), pattern(SLOW))
 
-    here, there = network.slow_hosts()
+    here, there = slower_hosts
     server = spawn(serve, host=there)
     server.hear()
     assert spawn(use, host=here).join()

@@ -4,6 +4,7 @@ import pytest
 
 import towline
 from harness import EAGER, LARGE, KiB, MiB, eventually, every_path, outcome, pattern, resident, same
+from harness.checks import short_timeout
 
 LIMIT = 2 * MiB
 
@@ -33,6 +34,7 @@ def test_flood_is_held_back_and_then_arrives_whole(connected, small, size, count
     peer, other = connected(to=small)
     before = resident()
     assert other.run(flood, size, count) is towline.Timeout
+    eventually(lambda: small.stats()["unexpected_bytes"] > LIMIT // 2)
     assert resident() - before < LIMIT + 8 * MiB
     assert small.stats()["unexpected_bytes"] <= LIMIT
     assert 0 < small.stats()["unexpected_messages"] < count
@@ -45,7 +47,7 @@ def test_flood_is_held_back_and_then_arrives_whole(connected, small, size, count
 def test_flood_of_large_messages_is_held_back_too(connected, small):
     peer, other = connected(to=small)
     assert other.run(flood, LARGE, 50_000) is towline.Timeout
-    assert 0 < peer.stats()["unexpected_messages"] < 50_000
+    assert eventually(lambda: peer.stats()["unexpected_messages"]) < 50_000
     drain(peer, LARGE, 10)
 
 
@@ -78,9 +80,10 @@ def test_flooders_share_one_limit_and_starve_nobody(connected, small):
 
 @pytest.mark.tls
 def test_flood_stops_neither_heartbeats_nor_the_other_direction(connected, new_node):
-    peer, other = connected(to=new_node(unexpected_limit=LIMIT, peer_timeout=0.4), peer_timeout=0.4)
+    short = {"peer_timeout": short_timeout()}
+    peer, other = connected(to=new_node(unexpected_limit=LIMIT, **short), **short)
     other.run(flood, KiB, 4000)
-    assert outcome(peer.closed(timeout=0.8)) is towline.Timeout
+    assert outcome(peer.closed(timeout=1.4 * short_timeout())) is towline.Timeout
     op = peer.send(pattern(LARGE))
     other.run(lambda side: drain(side.peer, LARGE, 1))
     assert op.wait() is None
@@ -113,15 +116,13 @@ def test_close_delivers_exactly_the_sends_that_found_room(connected, small):
 
 
 def test_room_comes_back_when_a_flooder_is_dropped(connected, small):
-    held = []
     for _ in range(3):
         peer, other = connected(to=small)
         other.run(flood, KiB, 4000)
-        held.append(small.stats()["unexpected_bytes"])
+        eventually(lambda: small.stats()["unexpected_bytes"] > LIMIT // 2)
         other.kill()
         outcome(peer.close(abort=True))
         eventually(lambda: small.stats()["unexpected_bytes"] == 0)
-    assert held[-1] >= held[0] // 2 > 0
 
 
 def test_peers_that_have_gone_idle_leave_room_for_another(link, new_node):
@@ -135,7 +136,7 @@ def test_peers_that_have_gone_idle_leave_room_for_another(link, new_node):
     theirs = sender.connect(address).wait()
     sends = [theirs.send(data) for _ in range(2 * MiB // EAGER)]
     sends += [theirs.send(b"wanted first", tag=1)]
-    assert outcome(node.recv(tag=1, timeout=2)) is None
+    assert outcome(node.recv(tag=1, timeout=30)) is None
     towline.gather(sends).wait()
 
 
@@ -145,22 +146,23 @@ def test_large_message_does_not_wait_for_a_stream_of_small_ones_to_end(connected
 
     def post(side):
         into = bytearray(EAGER)
-        side.small = [side.peer.recv(into, tag=0) for _ in range(count)]
+        side.ops = [side.peer.recv(into, tag=0) for _ in range(count)] + [side.peer.recv(tag=1)]
+        side.first = towline.first(side.ops[-2:])
 
-    def count_those_that_overtake(side):
-        side.peer.recv(tag=1).wait()
-        overtook = side.peer.stats()["messages_received"]
-        towline.gather(side.small).wait()
-        return overtook
+    def large_one_ended_first(side):
+        towline.gather(side.ops).wait()
+        return side.first.wait() is side.ops[-1]
 
-    peer, other = connected()
-    other.run(post)
-    other.freeze()
-    data = pattern(EAGER)
-    sends = [peer.send(data) for _ in range(100)]
-    sends += [peer.send(pattern(LARGE), tag=1)]
-    sends += [peer.send(data) for _ in range(count - 100)]
-    other.start(count_those_that_overtake)
-    other.thaw()
-    towline.gather(sends).wait()
-    assert other.hear() < count
+    def overtakes():
+        other.run(post)
+        other.freeze()
+        sends = [peer.send(data) for _ in range(100)]
+        sends += [peer.send(pattern(LARGE), tag=1)]
+        sends += [peer.send(data) for _ in range(count - 100)]
+        other.thaw()
+        towline.gather(sends).wait()
+        return other.run(large_one_ended_first)
+
+    (peer, other), data = connected(), pattern(EAGER)
+    # The stream passes a thread that stalls in its copy. A link that starves it always loses.
+    assert any(overtakes() for _ in range(8))

@@ -22,13 +22,14 @@ def test_close_delivers_the_flushed_messages_and_cancels_later_ones(node, pair, 
 
 
 @each_scope
-def test_close_fails_once_nothing_has_received_it_for_peer_timeout(link, new_node, scope):
-    node = new_node(peer_timeout=0.5)
-    peer = node.connect(new_node().address).wait()
-    owner = peer if scope == "peer" else node
-    send = peer.send(pattern(LARGE))
-    owner.flush(keep=True).wait()
-    assert [outcome(owner.close()), outcome(send)] == [towline.Timeout, towline.Closed]
+def test_close_fails_once_nothing_has_received_it_for_peer_timeout(impatient, scope):
+    def start(node, peer, other):
+        owner = peer if scope == "peer" else node
+        send = peer.send(pattern(LARGE))
+        owner.flush(keep=True).wait()
+        return owner.close(), send
+
+    assert [outcome(op) for op in impatient(start)] == [towline.Timeout, towline.Closed]
 
 
 def test_close_fails_if_the_peer_has_died_with_the_message_held(node, connected):
@@ -41,11 +42,12 @@ def test_close_fails_if_the_peer_has_died_with_the_message_held(node, connected)
 
 
 @pytest.mark.parametrize("ending", ["cancel", "peer closes"])
+@pytest.mark.usefixtures("patient")
 def test_close_waits_no_longer_for_a_send_that_has_ended(pair, ending):
     ours, theirs = pair
     send = ours.send(pattern(LARGE))
     ours.flush(keep=True).wait()
-    closing = ours.close(timeout=5)
+    closing = ours.close(timeout=30)
     if ending == "cancel":
         send.cancel()
     else:

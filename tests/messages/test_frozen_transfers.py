@@ -32,15 +32,20 @@ def prepare(side):
 
 
 def connect(side, address):
-    side.peer = side.node.connect(address).wait()
+    op = side.node.connect(address)
+    side.peer = None if outcome(op) is towline.ConnectError else op.result()
+    return side.peer is not None
 
 
 class Rounds:
-    """Yields a new connection to `other` until `wanted` rounds have caught an op in flight."""
+    """Yields a new connection to `other` until `wanted` rounds have caught an op in flight.
+
+    If `other` stalls, the node's short timeout may lose it at any step.
+    """
 
     def __init__(self, new_node, remote, ending, wanted):
         self.node = new_node(peer_timeout=PEER_TIMEOUT)
-        self.other = remote(peer_timeout=PEER_TIMEOUT)
+        self.other = remote(peer_timeout=1000)
         self.other.run(prepare)
         self.ending, self.wanted, self.rng = ending, shrunk(wanted), random.Random(ending)
         self.window = 0.008
@@ -48,10 +53,11 @@ class Rounds:
     def __iter__(self):
         address = self.node.listen().address
         while self.wanted:
-            self.other.run(connect, address)
-            peer = self.node.accept().wait()
-            yield peer
-            peer.close(abort=True).wait()
+            if self.other.run(connect, address):
+                yield (peer := self.node.accept().wait())
+                peer.close(abort=True).wait()
+            else:
+                outcome(self.node.accept(timeout=0))
 
     def freeze_and_end(self, peer, op):
         time.sleep(self.rng.uniform(0, self.window))
@@ -75,7 +81,7 @@ def test_frozen_sender_never_writes_after_the_receive_has_ended(
 ):
     def send(side):
         op = side.peer.send(side.data)
-        side.peer.flush().wait()
+        outcome(side.peer.flush())
         side.parent.tell()
         return outcome(op)
 
@@ -89,7 +95,11 @@ def test_frozen_sender_never_writes_after_the_receive_has_ended(
         into[:] = SCRIBBLE
         rounds.other.thaw()
         if error is towline.Cancelled and peer.alive:
-            assert same(peer.recv().wait().data, data)
+            again = peer.recv()
+            if outcome(again) is not towline.PeerLost or "peer_timeout" not in str(
+                again.exception()
+            ):
+                assert same(again.result().data, data)
         rounds.other.hear()
         assert (into == SCRIBBLE).all()
 

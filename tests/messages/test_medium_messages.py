@@ -19,7 +19,7 @@ def widen(sender, receiver):
 def test_medium_send_needs_no_receive_once_one_has_been_received(pair):
     sender, receiver = pair
     widen(sender, receiver)
-    sender.send(pattern(SIZE, 1), timeout=10).wait()
+    sender.send(pattern(SIZE, 1), timeout=30).wait()
     assert same(receiver.recv().wait().data, pattern(SIZE, 1))
 
 
@@ -48,9 +48,9 @@ def test_unreceived_medium_messages_leave_room_for_small_ones(link, new_node):
     sends = []
     for _ in range(2 * limit // SIZE):
         sends.append(sender.send(data, tag=1))
-        sender.flush(timeout=10).wait()
+        sender.flush(timeout=30).wait()
     assert SIZE < node.stats()["unexpected_bytes"] <= limit // 2
-    sender.send(pattern(EAGER), tag=2, timeout=10).wait()
+    sender.send(pattern(EAGER), tag=2, timeout=30).wait()
     assert same(receiver.recv(tag=2).wait().data, pattern(EAGER))
     assert all(same(receiver.recv().wait().data, data) for _ in sends)
     towline.gather(sends).wait()

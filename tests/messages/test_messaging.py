@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -304,6 +305,7 @@ def test_large_messages_cross_in_both_directions_at_once(connected):
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
+@pytest.mark.usefixtures("patient")
 def test_large_send_that_nobody_receives_can_be_withdrawn(connected, how):
     peer, other = connected()
     op = peer.send(pattern(LARGE), tag=1, timeout=0.2 if how == "timeout" else None)
@@ -311,7 +313,7 @@ def test_large_send_that_nobody_receives_can_be_withdrawn(connected, how):
     peer.flush().wait()
     if how == "cancel":
         op.cancel()
-    eventually(op.done, 1)
+    eventually(op.done)
     assert outcome(op) is (towline.Cancelled if how == "cancel" else towline.Timeout)
     assert other.run(lambda side: bytes(side.peer.recv().wait().data)) == b"next"
     assert other.run(lambda side: side.peer.probe()) is None
@@ -358,16 +360,24 @@ def test_poll_tells_whether_the_op_has_ended(pair):
 
 
 @pytest.mark.tls
+@pytest.mark.usefixtures("patient")
 def test_cancelled_send_to_a_frozen_peer_ends_soon_and_is_never_received(connected):
     def post(side):
         side.ops = [side.peer.recv() for _ in range(2)]
 
-    peer, other = connected()
-    other.run(post)
-    other.freeze()
-    with within(1):
-        sends = [peer.send(pattern(LARGE), timeout=0.01) for _ in range(2)]
-        assert [outcome(op) for op in sends] == [towline.Timeout] * 2
+    def cancel_two_together():
+        """After a stall between the cancels, the first send would have to ask the peer."""
+        peer, other = connected()
+        other.run(post)
+        other.freeze()
+        sends, start = [peer.send(pattern(LARGE)) for _ in range(2)], time.monotonic()
+        for op in sends:
+            op.cancel()
+        return time.monotonic() - start < 0.05 and (peer, other, sends)
+
+    peer, other, sends = eventually(cancel_two_together, 60)
+    with within(10):
+        assert [outcome(op) for op in sends] == [towline.Cancelled] * 2
     peer.send(b"1").wait()
     peer.send(b"2").wait()
     other.thaw()

@@ -10,6 +10,7 @@ import pytest
 
 import towline
 from harness import EAGER, LARGE, KiB, MiB, eventually, every_path, only, outcome, pattern, same
+from harness.checks import wait_and_announce
 
 PIECE, PIECES = 32 * MiB, 1000  # Together they take seconds on any link, and no memory.
 
@@ -184,9 +185,10 @@ def offer_then_freeze(peer, other, sizes):
 def test_receives_that_are_abandoned_together_keep_their_messages_in_order(connected):
     peer, other = connected()
     offer_then_freeze(peer, other, [LARGE] * 3)
-    abandoned = [peer.recv(timeout=0.01) for _ in range(3)]
-    waiting = peer.recv()
-    assert [outcome(op) for op in abandoned] == [towline.Timeout] * 3
+    *abandoned, waiting = [peer.recv() for _ in range(4)]
+    for op in abandoned:
+        op.cancel()
+    assert [outcome(op) for op in abandoned] == [towline.Cancelled] * 3
     other.thaw()
     for number, op in enumerate([waiting, peer.recv(), peer.recv()]):
         assert same(op.wait().data, pattern(LARGE, number))
@@ -229,11 +231,12 @@ def test_call_is_abandoned_while_the_other_side_is_frozen_in_its_transfer(connec
             pass
         other.freeze()
         call.cancel()
-        error = outcome(call)
+        # Once TCP has the last byte, only the other side can tell whether it arrived.
+        ended = outcome(towline.first([call], timeout=2)) is None
         other.thaw()
-        if error:
+        if (error := outcome(call)) and ended:
             break
-    assert error is towline.Cancelled
+    assert ended and error is towline.Cancelled
     assert peer.call("answer", pattern(LARGE)).wait() == b"ok"
 
 
@@ -286,15 +289,13 @@ def test_receives_with_a_short_timeout_get_a_slow_message_in_the_end(slow_pair):
     def poll(side):
         into = np.zeros(2 * MiB, np.uint8)
         eventually(side.peer.probe)
-        errors = [outcome(side.peer.recv(into, timeout=0.01))]
-        while errors[-1] and len(errors) < 12:
-            errors.append(outcome(side.peer.recv(into, timeout=0.01)))
-        return errors, same(into, pattern(2 * MiB))
+        first = outcome(side.peer.recv(into, timeout=0.01))
+        eventually(lambda: not outcome(side.peer.recv(into, timeout=0.01)), 30)
+        return first, same(into, pattern(2 * MiB))
 
     client, server = slow_pair
-    server.start(lambda side: outcome(side.peer.send(pattern(2 * MiB), timeout=20)))
-    errors, intact = client.run(poll)
-    assert errors[0] is towline.Timeout and errors[-1] is None and intact
+    server.start(lambda side: outcome(side.peer.send(pattern(2 * MiB))))
+    assert client.run(poll) == (towline.Timeout, True)
     assert server.hear() is None
 
 
@@ -324,7 +325,7 @@ def test_flood_that_fills_a_slow_link_does_not_starve_a_large_message(slow_pair)
         small, sent = bytes(EAGER), 0
         side.peer.recv().wait()
         large = side.peer.send(pattern(MiB), tag=1)
-        while not large.done() and sent < 20 * MiB:
+        while not large.done() and sent < 100 * MiB:
             towline.gather([side.peer.send(small, tag=2) for _ in range(32)]).wait()
             sent += 32 * EAGER
         in_time = large.done()
@@ -348,12 +349,12 @@ def test_ctrl_c_ends_the_wait_for_a_send_on_a_slow_link(slow_pair):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sent = side.peer.send(np.ones(PIECE * 8, np.uint8))
         with pytest.raises(KeyboardInterrupt):
-            sent.wait()
+            wait_and_announce(sent, side.parent.tell)
         return outcome(sent)
 
     client, server = slow_pair
     server.run(recv_endless)
-    client.start(send)
+    client.run(send)
     server.run(await_first_bytes)
     client.signal(signal.SIGINT)
     assert client.hear() is towline.Cancelled
@@ -378,7 +379,7 @@ def test_io_threads_start_on_demand_and_end_with_their_node(connected, node):
             return io_threads()
 
         # On a busy machine the reads may not overlap, or a new thread may not have named itself.
-        busy = eventually(read_and_count)
+        busy = eventually(read_and_count, 60)
         assert all(same(buffer, pattern(PIECE)) for buffer in buffers)
         side.node.close().wait()
         eventually(lambda: len(os.listdir("/proc/self/task")) <= threads - 1)

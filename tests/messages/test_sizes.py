@@ -109,7 +109,8 @@ def test_message_that_is_registered_in_two_extents(connected):
 
 
 @pytest.mark.heavy
-@pytest.mark.timeout(180)
+@pytest.mark.timeout(400)
+@pytest.mark.usefixtures("patient")
 def test_five_gibibytes(connected):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 14 * GiB:
         pytest.skip("needs 14 GiB of memory")

@@ -137,7 +137,7 @@ def test_timeouts_may_be_any_kind_of_number(pair):
 
 def test_options_and_addresses_take_their_ordinary_forms(link, new_node):
     server = new_node(token=b"secret", transports={"shm"}, unexpected_limit=np.int64(1 << 20))
-    client = new_node(token="secret", interfaces=("lo",), peer_timeout=np.float32(5), ucx={})
+    client = new_node(token="secret", interfaces=("lo",), peer_timeout=np.float32(50), ucx={})
     host, port = "127.0.0.1", server.listen(("127.0.0.1", 0)).port
     for target in ([host, port], (host, str(port)), (host, np.uint16(port)), f" {host}:{port}\n"):
         assert client.connect(target).wait().remote_address == f"{host}:{port}"

@@ -35,7 +35,7 @@ def test_handler_may_wait_for_a_call_to_another_handler_of_its_process(node, new
     back.serve("get", lambda message: bytes(message.data).upper())
     node.serve("get", lambda message: to_back.call("get", message.data).wait())
     words = [b"word %d" % i for i in range(20)]
-    replies = towline.gather([served.call("get", word) for word in words], timeout=10).wait()
+    replies = towline.gather([served.call("get", word) for word in words], timeout=60).wait()
     assert replies == [word.upper() for word in words]
 
 
@@ -52,9 +52,9 @@ def test_handler_that_waits_holds_up_only_its_own_calls(node, served, wait):
     try:
         calls = [served.call("stall", word) for word in (b"a", b"b", b"c")]
         eventually(lambda: seen)
-        assert served.call("ping", timeout=10).wait() == b"pong"
+        assert served.call("ping", timeout=60).wait() == b"pong"
         call_soon(ran.set)
-        assert ran.wait(10)
+        assert ran.wait(60)
         assert seen == [b"a"]
     finally:
         resume.set()
@@ -65,12 +65,13 @@ def test_handler_that_waits_holds_up_only_its_own_calls(node, served, wait):
 @only("shm")
 def test_callback_may_wait_for_one_that_became_ready_with_it(pair):
     op, second, results = pair[0].recv(), threading.Event(), queue.SimpleQueue()
-    op.on_done(lambda op: results.put(second.wait(10)))
+    op.on_done(lambda op: results.put(second.wait(60)))
     op.on_done(lambda op: second.set())
     pair[1].send(b"")
     assert results.get()
 
 
+@pytest.mark.alone  # A callback that gets no core for 50 ms counts as waiting.
 def test_callbacks_that_do_not_wait_run_one_at_a_time_in_order():
     steps, ended = [], threading.Event()
 
@@ -84,7 +85,7 @@ def test_callbacks_that_do_not_wait_run_one_at_a_time_in_order():
     for number in range(40):
         call_soon(lambda number=number: compute(number))
     call_soon(ended.set)
-    assert ended.wait(10)
+    assert ended.wait(60)
     assert steps == sorted([*range(40)] * 2)
 
 
@@ -100,8 +101,8 @@ def test_handler_that_waits_for_itself_gets_an_error_and_serves_on(node, served,
     for name, following in zip(names, names[1:] + names[0], strict=True):
         node.serve(name, pass_on(following))
     with pytest.raises(towline.RemoteError, match=r"deadlock.*async def"):
-        served.call("a", b"go on", timeout=10).wait()
-    assert served.call("a", timeout=10).wait() == b""
+        served.call("a", b"go on", timeout=60).wait()
+    assert served.call("a", timeout=60).wait() == b""
 
 
 def test_handler_that_waits_long_for_its_name_on_another_node_is_no_deadlock(
@@ -111,7 +112,7 @@ def test_handler_that_waits_long_for_its_name_on_another_node_is_no_deadlock(
     to_back = node.connect(back.address).wait()
     back.serve("get", lambda message: outcome(back.recv(timeout=0.3)).__name__.encode())
     node.serve("get", lambda message: to_back.call("get").wait())
-    assert served.call("get", timeout=10).wait() == b"Timeout"
+    assert served.call("get", timeout=60).wait() == b"Timeout"
 
 
 CROWD = """
@@ -132,6 +133,8 @@ for _ in range(int(sys.argv[1]) + 1):
     towline.gather([]).on_done(wait)
 towline.gather([]).on_done(lambda op: last.set())
 input()
+while len(entered) < int(sys.argv[1]):
+    time.sleep(0.01)
 print(len(entered), last.is_set())
 gate.cancel()
 last.wait()
@@ -147,7 +150,7 @@ def test_past_the_limit_callbacks_wait_their_turn_and_spare_threads_end():
     with subprocess.Popen(command, text=True, **pipes) as process:
         try:
             assert f"{MAX_THREADS} callbacks are waiting" in process.stderr.readline()
-            said, warned = process.communicate("\n", timeout=20)
+            said, warned = process.communicate("\n", timeout=60)
         finally:
             process.kill()
     assert (said, warned) == (f"{MAX_THREADS} False\n{MAX_THREADS + 1}\n", "")

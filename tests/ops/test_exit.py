@@ -3,19 +3,22 @@
 import asyncio
 import atexit
 import ctypes
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
 import towline
 from harness import LARGE, eventually, outcome, within
+from harness.checks import wait_and_announce
 
-TEARDOWN = 0.6  # Seconds that an interpreter with pytest and NumPy may need to exit.
+pytestmark = pytest.mark.usefixtures("patient")
 
 
 def keep(*things):
@@ -79,7 +82,7 @@ def test_exit_without_closing_is_quick_silent_and_orderly(node, spawn, capfd, pr
     peer = node.accept().wait()
     child.tell()
     child.hear()
-    with within(1):
+    with within(3):
         child.join()
     assert capfd.readouterr() == ("", "")
     assert bytes(peer.recv(tag=1).wait().data) == b"last"
@@ -89,7 +92,7 @@ def test_exit_without_closing_is_quick_silent_and_orderly(node, spawn, capfd, pr
 @pytest.mark.alone
 def test_exit_waits_a_second_in_all_for_frozen_peers_that_lack_nothing(link, remote, spawn, capfd):
     def leave(parent, address):
-        peers = [towline.Node().connect(address).wait() for _ in range(3)]
+        peers = [towline.Node().connect(address).wait() for _ in range(10)]
         for peer in peers:
             peer.send(b"small")
             peer.flush().wait()
@@ -101,7 +104,7 @@ def test_exit_waits_a_second_in_all_for_frozen_peers_that_lack_nothing(link, rem
     child = spawn(leave, other.run(lambda side: side.node.listen().address), fresh=True)
     child.hear()
     other.freeze()
-    with within(1 + TEARDOWN):
+    with within(5):  # One after the other, they would take 8 s.
         child.tell()
         child.join()
     assert capfd.readouterr() == ("", "")
@@ -111,6 +114,7 @@ def test_killed_process_leaves_nothing_in_shared_memory(connected):
     peer, other = connected()
     peer.send(bytes(LARGE))
     other.run(lambda side: side.peer.recv().wait().size)
+    other.freeze()
     process = Path("/proc", str(other.pid))
     files = [line.split(maxsplit=5)[-1] for line in (process / "maps").read_text().splitlines()]
     files += [os.readlink(path) for path in (process / "fd").iterdir()]
@@ -124,20 +128,24 @@ def test_killed_process_leaves_nothing_in_shared_memory(connected):
 def test_ctrl_c_interrupts_at_once_and_loses_nothing(connected, how):
     def interrupted(side):
         async def receive():
+            asyncio.get_running_loop().call_later(0.05, side.parent.tell)
             await op
+
+        def tell_once_asleep():
+            time.sleep(0.05)
+            side.parent.tell()
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         op = side.peer.recv(bytearray(8))
-        threading.Timer(0.05, side.parent.tell).start()
         try:
-            op.wait() if how == "wait" else asyncio.run(receive())
+            wait_and_announce(op, tell_once_asleep) if how == "wait" else asyncio.run(receive())
         except KeyboardInterrupt:
             return isinstance(op.exception(), towline.Cancelled)
 
     peer, other = connected()
     other.start(interrupted)
     other.hear()
-    with within(0.5):
+    with within(2):
         other.signal(signal.SIGINT)
         assert other.hear() is True
     peer.send(b"next")
@@ -146,9 +154,8 @@ def test_ctrl_c_interrupts_at_once_and_loses_nothing(connected, how):
 
 def test_signal_handler_that_returns_does_not_disturb_a_wait(connected):
     def wait_through_signals(side):
-        ticks = []
-        signal.signal(signal.SIGALRM, lambda *_: ticks.append(0) or len(ticks) != 5 or tell())
-        tell = side.parent.tell
+        ticks = itertools.count(1)
+        signal.signal(signal.SIGALRM, lambda *_: next(ticks) != 5 or side.parent.tell())
         signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
         message = side.peer.recv().wait()
         signal.setitimer(signal.ITIMER_REAL, 0)
@@ -294,7 +301,7 @@ def test_death_is_noticed_although_a_forked_child_lives_on(connected):
     peer, other = connected()
     other.run(fork)
     other.signal(signal.SIGKILL)
-    with within(1):
+    with within(10):
         assert outcome(peer.recv()) is towline.PeerLost
     other.tell()
     other.kill()

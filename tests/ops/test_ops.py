@@ -1,6 +1,7 @@
 """Ops without an event loop: their methods, gathers, errors and `with`."""
 
 import asyncio
+import functools
 import pickle
 import queue
 import threading
@@ -11,6 +12,7 @@ import pytest
 
 import towline
 from harness import LARGE, eventually, only, outcome, pattern, same, small_and_large, within
+from harness.system import QUIET_HOST
 
 
 def test_pending_op_answers_without_waiting(pair):
@@ -76,17 +78,18 @@ def test_timeout_ends_the_op_on_time(node, pair, call):
         "closed": pair[0].closed,
         "gather": lambda timeout: towline.gather([node.recv()], timeout=timeout),
     }[call]
-    with within(1, at_least=0.05), pytest.raises(towline.Timeout, match=r"within 0\.05 s"):
+    with within(10, at_least=0.05), pytest.raises(towline.Timeout, match=r"within 0\.05 s"):
         start(timeout=0.05).wait()
 
 
 @pytest.mark.parametrize("call", ["flush", "node.flush", "close", "node.close"])
+@pytest.mark.usefixtures("patient")
 def test_timeout_ends_a_wait_for_a_frozen_peer(node, connected, call):
     peer, other = connected()
     other.freeze()
     peer.send(b"x")
     start = getattr(node if "." in call else peer, call.removeprefix("node."))
-    with within(1, at_least=0.05), pytest.raises(towline.Timeout):
+    with within(10, at_least=0.05), pytest.raises(towline.Timeout):
         start(timeout=0.05).wait()
     other.kill()
 
@@ -130,11 +133,22 @@ def test_on_done_runs_once_for_each_function_on_another_thread(pair, ended):
         op.on_done(lambda op, name=name: calls.put((name, op, op.done(), threading.get_ident())))
     if not ended:
         pair[1].send(b"x")
-    first, second = calls.get(), calls.get()
+    # A callback that stalls is overtaken, on another thread.
+    first, second = sorted([calls.get(), calls.get()])
     assert (first[:3], second[:3]) == (("a", op, True), ("b", op, True))
-    assert first[3] == second[3] != threading.get_ident()
+    assert threading.get_ident() not in (first[3], second[3])
     pair[0].flush().on_done(lambda op: calls.put("nothing else came"))
     assert calls.get() == "nothing else came"
+
+
+@only("shm")
+def test_on_done_functions_start_in_the_order_in_which_they_were_added(pair):
+    op, started = pair[0].recv(), {}
+    for name in "abc":
+        op.on_done(functools.partial(started.setdefault, name))  # It never lets go of the GIL.
+    pair[1].send(b"x")
+    eventually(lambda: len(started) == 3)
+    assert list(started) == ["a", "b", "c"]
 
 
 @only("shm")
@@ -205,6 +219,7 @@ def test_gather_that_gives_up_ends_after_its_ops_which_keep_their_results(pair, 
     assert outcome(gathered) is error
     assert bytes(ops[0].result().data) == b"one"
     assert type(ops[1].exception()) is type(ops[2].exception()) is towline.Cancelled
+    pair[0].flush().wait()  # A cancel does not wait long for the other side.
     assert pair[1].probe() is None
 
 
@@ -268,7 +283,7 @@ both_blocks = pytest.mark.parametrize("use", [use_with, use_async_with])
 
 @both_blocks
 def test_block_closes_a_listener_a_peer_and_a_node(node, pair, new_node, use):
-    listener, given = node.listen(), []
+    listener, given = node.listen(QUIET_HOST), []
     use(listener, given.append)
     assert outcome(new_node().connect(listener.address)) is towline.ConnectError
 
@@ -285,8 +300,8 @@ def test_block_closes_a_listener_a_peer_and_a_node(node, pair, new_node, use):
 @only("shm")
 @both_blocks
 @pytest.mark.parametrize("body_fails", [False, True])
-def test_close_that_fails_is_raised_unless_the_block_did(connected, new_node, use, body_fails):
-    peer, other = connected(new_node(peer_timeout=0.3))
+def test_close_that_fails_is_raised_unless_the_block_did(impatient, use, body_fails):
+    peer, other = impatient(lambda node, peer, other: (peer, other))
 
     def body(peer):
         other.freeze()

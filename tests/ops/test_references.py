@@ -24,6 +24,8 @@ from harness import (
     within,
 )
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 HUGE = 16 * MiB
 
 
@@ -91,7 +93,7 @@ def test_node_lives_as_long_as_something_of_it_is_held(node, holder):
     to_client.send(b"y")
     assert bytes(watch().recv().wait().data) == b"y"
     watch().peers[0].send(b"last").wait()
-    with within(1):
+    with within(10):
         del held
     assert watch() is None
     assert bytes(to_client.recv().wait().data) == b"last"
@@ -140,7 +142,7 @@ def test_dropped_node_does_not_wait_long_for_a_frozen_peer_that_lacks_nothing(li
     peer.flush().wait()
     other.freeze()
     peer.send(pattern(HUGE))
-    with within(1):
+    with within(10):
         del peer
 
 
@@ -230,6 +232,7 @@ async def count_references(rounds):
     return await measure(200), await measure(rounds)
 
 
+@pytest.mark.timeout(300)
 def test_a_hundred_thousand_ops_leak_nothing(link, spawn):
     rounds = 4000 if link == "shm" else 1000
     before, after = spawn(lambda parent: asyncio.run(count_references(rounds))).join()

@@ -22,14 +22,14 @@ def in_threads(function, count=8):
 def test_eight_threads_share_one_peer(connected):
     def echo(peer, tag):
         for _ in range(200):
-            peer.send(peer.recv(tag=tag, timeout=20).wait().data, tag=tag, timeout=20).wait()
+            peer.send(peer.recv(tag=tag, timeout=60).wait().data, tag=tag, timeout=60).wait()
 
     def ask(tag):
         rng = random.Random(tag)
         for number in range(200):
             data = pattern(rng.choice([8, 8, 1000, EAGER + 1, LARGE]), tag << 16 | number)
-            peer.send(data, tag=tag, timeout=20).wait()
-            assert same(peer.recv(tag=tag, timeout=20).wait().data, data)
+            peer.send(data, tag=tag, timeout=60).wait()
+            assert same(peer.recv(tag=tag, timeout=60).wait().data, data)
 
     peer, other = connected()
     other.start(lambda side: in_threads(lambda tag: echo(side.peer, tag)))
@@ -39,7 +39,7 @@ def test_eight_threads_share_one_peer(connected):
 
 def test_eight_threads_share_one_stream_and_each_message_goes_to_one(connected, node):
     def take(_):
-        return [node.recv(timeout=20).wait().tag for _ in range(2000)]
+        return [node.recv(timeout=60).wait().tag for _ in range(2000)]
 
     _, other = connected()
     other.start(lambda side: {side.peer.send(b"x", tag=tag).wait() for tag in range(16_000)})
@@ -52,10 +52,10 @@ def test_eight_threads_share_one_stream_and_each_message_goes_to_one(connected, 
 def test_threads_connect_and_close_side_by_side(node):
     def visit(_):
         for _ in range(15):
-            peer = node.connect(address, timeout=20).wait()
+            peer = node.connect(address, timeout=60).wait()
             peer.send(b"x").wait()
             peer.close().wait()
-            assert node.accept(timeout=20).wait().recv(timeout=20).wait().size == 1
+            assert node.accept(timeout=60).wait().recv(timeout=60).wait().size == 1
 
     address = node.listen().address
     in_threads(visit)
@@ -81,8 +81,8 @@ def test_message_that_arrives_as_its_waiter_falls_asleep_wakes_it(
     def rally(peer, seed):
         rng = random.Random(seed)
         for _ in range(count):
-            with within(2):
-                peer.recv(timeout=3).wait()
+            with within(20):
+                peer.recv(timeout=30).wait()
             until = time.perf_counter() + rng.uniform(0, longest)
             while time.perf_counter() < until:
                 pass

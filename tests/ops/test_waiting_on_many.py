@@ -112,6 +112,7 @@ def test_node_receives_objects_from_many_peers_and_names_each(node, connected):
     for (number, array), peer in received:
         assert peer is workers[number][0]
         assert same(array, pattern(LARGE, number))
+        workers[number][1].hear()
 
 
 @pytest.mark.parametrize("tag", [None, 5])

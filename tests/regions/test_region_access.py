@@ -293,6 +293,7 @@ def test_access_finishes_while_the_owner_holds_its_gil(connected):
 
 @only("shm")
 @each_memory
+@pytest.mark.usefixtures("patient")
 def test_read_on_one_host_needs_nothing_of_the_owner(node, connected, memory):
     peer, other = connected()
     other.run(expose, 8 * MiB, memory)
@@ -300,7 +301,7 @@ def test_read_on_one_host_needs_nothing_of_the_owner(node, connected, memory):
     other.freeze()
     blocks = scatter(512, 16 * KiB) if memory == "ordinary" else scatter(16 * KiB, 512)
     into, expected = np.zeros((2, 8 * MiB), np.uint8)
-    kv.read(into, blocks=blocks, timeout=5).wait()
+    kv.read(into, blocks=blocks, timeout=30).wait()
     other.thaw()
     apply(blocks, expected, pattern(8 * MiB), reads=True)
     assert same(into, expected) and node.stats()["one_sided_bytes"] == 8 * MiB
@@ -320,7 +321,7 @@ def test_regions_go_on_under_a_flood_of_messages(link, new_node):
     peer = new_node().connect(owner.listen().address).wait()
     owner.expose("kv", memory := np.zeros(MiB, np.uint8), writable=True)
     sends = [peer.send(bytes(16 * KiB)) for _ in range(200)]
-    with within(10):
+    with within(30):
         peer.region("kv").wait().write(pattern(MiB)).wait()
     assert same(memory, pattern(MiB)) and not sends[-1].done()
 

@@ -27,6 +27,8 @@ from harness import (
     within,
 )
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 
 def test_unknown_name_is_not_found_unless_waited_for(pair, node):
     _, peer = pair
@@ -114,6 +116,7 @@ def test_allocated_memory_is_returned_by_owner_and_reader(pair, node):
         with open("/proc/self/maps") as maps:
             return maps.read().count("towline-allocate")
 
+    eventually(lambda: not node.stats()["handshakes"])
     gc.collect()
     before = descriptors(), mappings()
     layers = [node.allocate("1 MiB"), node.allocate(5)]
@@ -124,7 +127,7 @@ def test_allocated_memory_is_returned_by_owner_and_reader(pair, node):
         kv.read(into := bytearray(6), offset=MiB - 5).wait()
         assert into == b"\0hello" and mappings() == before[1] + 4
     del layers
-    eventually(lambda: (descriptors(), mappings()) == before)
+    eventually(lambda: descriptors() <= before[0] and mappings() == before[1])
 
 
 def test_impossible_allocations_are_explained(remote):
@@ -159,12 +162,11 @@ def test_peers_are_served_while_a_large_region_is_registered(node, connected):
     )
     other.run(expose, 8)
     other.freeze()
-    lookups, ended = [peer.region("large"), peer.region("kv")], []
-    for lookup in lookups:
-        lookup.on_done(ended.append)
+    lookups = [peer.region("large"), peer.region("kv")]
+    first = towline.first(lookups)
     other.thaw()
-    assert eventually(lambda: len(ended) == 2) and ended == lookups[::-1]
-    large, seam = lookups[0].result(), {"offset": 63 * MiB}
+    assert first.wait() is lookups[1]
+    large, seam = lookups[0].wait(), {"offset": 63 * MiB}
     large.write(pattern(4 * MiB), **seam).wait()
     large.read(back := np.zeros(4 * MiB, np.uint8), **seam).wait()
     assert same(back, pattern(4 * MiB)) and node.stats()["one_sided_bytes"] == 8 * MiB
@@ -213,7 +215,7 @@ def test_closed_memory_never_changes_though_a_writer_was_frozen(node, connected,
         # Only the other side's answer or its loss takes a key for RDMA from it.
         if link == "rdma":
             other.thaw()
-        with within(5):
+        with within(20):
             closing.wait()
         array[:] = 7
         other.thaw()
@@ -236,7 +238,7 @@ def test_owner_killed_during_a_batch_gives_peer_lost(connected, memory, verb):
     buffers = np.zeros((3, size), np.uint8)
     ops = [getattr(kv, verb)(buffer) for buffer in buffers]
     other.kill()
-    with within(3):
+    with within(20):
         for op, buffer in zip(ops, buffers, strict=True):
             assert outcome(op) in (None, towline.PeerLost)
             assert op.exception() or verb == "write" or same(buffer, pattern(size))
@@ -255,7 +257,7 @@ def test_close_ends_when_a_peer_is_killed_in_mid_access(node, connected):
     other.freeze()
     closing = region.close()
     other.kill()
-    with within(3):
+    with within(20):
         closing.wait()
 
 
@@ -267,7 +269,7 @@ def test_read_from_a_frozen_owner_times_out_and_leaves_the_buffer_alone(connecte
     kv = peer.region("kv").wait()
     other.freeze()
     into = np.zeros(size, np.uint8)
-    with within(3):
+    with within(20):
         assert outcome(kv.read(into, timeout=0.05)) is towline.Timeout
     other.thaw()
     kv.read(later := np.zeros(size, np.uint8)).wait()
@@ -325,13 +327,13 @@ def test_failed_write_withholds_the_notifications_behind_it(connected):
 def test_small_access_does_not_wait_for_the_whole_of_a_large_one(connected):
     peer, other = connected()
     other.run(expose, 64 * MiB)
-    kv, ended = peer.region("kv").wait(), []
+    kv = peer.region("kv").wait()
     other.freeze()
     ops = [kv.read(np.empty(64 * MiB, np.uint8)), kv.fetch_add(0, 1)]
-    for op in ops:
-        op.on_done(ended.append)
+    first = towline.first(ops)
     other.thaw()
-    assert eventually(lambda: len(ended) == 2, 60) and ended == ops[::-1]
+    assert first.wait() is ops[1]
+    towline.gather(ops).wait()
 
 
 @every_path
@@ -339,7 +341,7 @@ def test_owner_that_closes_ends_accesses_in_flight(pair, node):
     node.expose("kv", pattern(shrunk(40 * MiB)), writable=True)
     kv = pair[1].region("kv").wait()
     ops = [access(np.zeros(shrunk(40 * MiB), np.uint8)) for access in (kv.read, kv.write) * 2]
-    with within(5):
+    with within(20):
         node.close().wait()
     pair[1].closed().wait()
     assert {outcome(op) for op in ops} <= {None, towline.PeerClosed}

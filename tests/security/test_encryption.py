@@ -16,9 +16,10 @@ from wiretap import DOWN, UP, Wiretap
 
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern, require, same, within
+from harness.checks import short_timeout
 from towline import actors
 
-pytestmark = [only("tcp"), pytest.mark.usefixtures("link")]
+pytestmark = [only("tcp"), pytest.mark.usefixtures("link", "patient")]
 
 TOKEN = "a token that nobody should see"
 POLICY, ENCRYPTS, PROOFS = 28, 1 << 4, slice(72, 136)  # In a message of the handshake.
@@ -55,7 +56,7 @@ def open_data_socket(proxy, sender, receiver):
         assert carries(sender, receiver, bytes(MiB))
         return [key for key, seen in list(proxy.streams.items()) if key[0] and len(seen) > 64 * KiB]
 
-    return eventually(used)[0][0]
+    return eventually(used, 60)[0][0]
 
 
 def split(stream):
@@ -171,7 +172,7 @@ def test_altered_byte_loses_the_peer_and_is_never_delivered(new_node, tap, direc
     proxy = tap(callee)
     ends = meet(new_node(), callee, proxy.address)
     sender, receiver = ends if direction == UP else reversed(ends)
-    proxy.flip(0, direction, len(proxy.streams[0, direction]) + offset)
+    proxy.flip(0, direction, offset)
     messages = [pattern(size, size) for size in (8, 100, 5 * KiB, 30 * KiB, 200 * KiB)]
     buffers = [bytearray(len(message)) for message in messages]
     receives = [receiver.recv(buffer) for buffer in buffers]
@@ -190,7 +191,7 @@ def test_altered_byte_on_a_data_socket_loses_the_peer(new_node, tap, direction):
     ends = meet(new_node(), callee, proxy.address)
     sender, receiver = ends if direction == UP else reversed(ends)
     connection = open_data_socket(proxy, sender, receiver)
-    proxy.flip(connection, direction, len(proxy.streams[connection, direction]) + 100 * KiB)
+    proxy.flip(connection, direction, 100 * KiB)
     data = pattern(4 * MiB)
     with pytest.raises(towline.PeerLost, match="altered on the way"):
         while True:
@@ -202,7 +203,7 @@ def test_altered_byte_on_a_data_socket_loses_the_peer(new_node, tap, direction):
 @pytest.mark.parametrize("socket_kind", ["control", "data"])
 def test_record_that_was_made_longer_loses_the_peer_in_time(new_node, tap, socket_kind):
     """Heartbeats would take minutes to make up the bytes that the receiver waits for."""
-    callee = new_node(encrypt=True, peer_timeout=1)
+    callee = new_node(encrypt=True, peer_timeout=short_timeout())
     proxy = tap(callee)
     out, back = meet(new_node(), callee, proxy.address)
     target = open_data_socket(proxy, out, back) if socket_kind == "data" else 0
@@ -213,8 +214,8 @@ def test_record_that_was_made_longer_loses_the_peer_in_time(new_node, tap, socke
             data[3] = 0x3F
             proxy.alter = lambda *_: None
 
-    proxy.alter = lengthen
-    with within(4, at_least=0.7):
+    with within(30, at_least=0.7):
+        proxy.alter = lengthen
         assert outcome(back.recv()) is towline.PeerLost
 
 

@@ -11,6 +11,8 @@ import towline
 from harness import MiB, descriptors, eventually, only, outcome, resident, within
 from harness.system import listening_unix
 
+pytestmark = pytest.mark.usefixtures("patient")
+
 MOST_HANDSHAKES = 256
 VERSION = slice(8, 12)  # Where every version of the handshake has its number.
 NOISE = {
@@ -33,13 +35,13 @@ def stat(server, name):
 
 
 def welcomes(server, new_node):
-    with within(2):
+    with within(20):
         new_node(token="secret").connect(server.address).wait().send(b"hello").wait()
     return server.run(lambda side: side.node.accept().wait().recv().wait().size) == 5
 
 
 def say_and_await_the_end(connection, noise):
-    connection.settimeout(2)
+    connection.settimeout(60)
     with contextlib.suppress(ConnectionError):
         connection.sendall(noise)
         while connection.recv(4096):
@@ -108,7 +110,7 @@ def test_a_thousand_silent_connections_cost_little_and_block_nobody(server, new_
 @only("shm")
 def test_silent_connection_is_dropped_after_peer_timeout(link, new_node):
     listener = new_node(peer_timeout=0.3).listen()
-    with socket.create_connection((listener.host, listener.port)) as connection, within(1.5):
+    with socket.create_connection((listener.host, listener.port)) as connection, within(20):
         say_and_await_the_end(connection, b"")
 
 

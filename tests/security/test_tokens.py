@@ -111,6 +111,8 @@ def test_the_side_called_logs_the_cure_and_is_not_flooded(link, new_node, caplog
 
     caplog.set_level(logging.INFO, "towline")
     address, caller = new_node(token="sesame").listen().address, new_node()
+    eventually(lambda: f"listening on {address}" in caplog.text)
+    caplog.clear()  # Of what earlier tests have logged.
     for _ in range(30):
         assert outcome(caller.connect(address)) is towline.AuthError
     eventually(lambda: caplog.text.count("AuthError") == 30)
@@ -187,16 +189,17 @@ def test_a_served_store_is_closed_by_default(link, home):
         towline.open_store(closed.url).close()
         home("two")
         for url, anyone in (closed.url, True), (public.url, False):
-            with within(5), pytest.raises(towline.AuthError, match="token files differ"):
-                towline.open_store(url, allow_anyone=anyone)
+            with within(20), pytest.raises(towline.AuthError, match="token files differ"):
+                towline.open_store(url, allow_anyone=anyone, timeout=60)
         towline.open_store(public.url, allow_anyone=True).close()
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("sesame", None), (None, "sesame")])
+@pytest.mark.usefixtures("patient")
 def test_a_record_in_a_store_does_not_stand_in_for_a_token(link, new_node, tmp_path, ours, theirs):
     member = new_node(token=ours)
     member.join(tmp_path, name="member")
-    with within(5), pytest.raises(towline.AuthError, match="TOWLINE_TOKEN"):
+    with within(20), pytest.raises(towline.AuthError, match="TOWLINE_TOKEN"):
         new_node(token=theirs).join(tmp_path).connect("member").wait()
     assert member.peers == []
 
@@ -231,7 +234,7 @@ def test_a_groups_shared_memory_takes_the_given_token(link, spawn, tmp_path, tok
 
 def form(parent, path, rank):
     try:
-        with towline.open_store(path) as store, towline.Group(store, rank, 2, timeout=5) as group:
+        with towline.open_store(path) as store, towline.Group(store, rank, 2, timeout=40) as group:
             group.barrier().wait()
     except towline.Error as error:
         return error

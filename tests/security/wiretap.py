@@ -23,12 +23,14 @@ class Wiretap:
         self._acceptor.start()
 
     def flip(self, connection, direction, offset, bits=1):
-        """Has those bits of one byte flipped."""
+        """Has those bits of one byte flipped, which comes after `offset` further bytes."""
 
-        def alter(this_connection, this_direction, start, data):
-            chosen = (this_connection, this_direction) == (connection, direction)
-            if chosen and start <= offset < start + len(data):
-                data[offset - start] ^= bits
+        def alter(this_connection, this_direction, _, data):
+            nonlocal offset
+            if (this_connection, this_direction) == (connection, direction):
+                if 0 <= offset < len(data):
+                    data[offset] ^= bits
+                offset -= len(data)
 
         self.alter = alter
 
