@@ -13,7 +13,7 @@ new_node    new_node(**options) is a node of this process, closed after the test
 node        One such node, on `link`.
 connected   connected(**options) gives (peer, other): `other` is a Remote that `node` has accepted.
 pair        Two peers, the ends of one connection between two nodes of this process.
-patient     Makes the default peer_timeout longer than a test, so that what ends did not wait for it.
+patient     Makes the default peer_timeout outlast the test, so that what ends did not wait for it.
 impatient   impatient(start) gives start(node, peer, other), where `node` has a short peer_timeout.
 network     Makes hosts out of network namespaces: see harness.Network.
 """
