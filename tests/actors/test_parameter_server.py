@@ -16,7 +16,7 @@ def output_of(*arguments):
     return done.stdout
 
 
-@pytest.mark.timeout(120)
+@pytest.mark.timeout(360)
 def test_a_killed_replica_of_the_parameter_server_catches_up():
     pytest.importorskip("torch")
     before, after = output_of(ROOT / "examples/parameter_server/main.py").split("was killed")

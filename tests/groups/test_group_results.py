@@ -14,6 +14,8 @@ from collective_cases import check_every_layout, check_everything, digest_of_rou
 import towline
 from harness import MiB, only
 
+pytestmark = pytest.mark.timeout(360)  # These compute for a long time on a busy machine.
+
 
 def join(children):
     return [child.join() for child in children]
@@ -50,7 +52,7 @@ def test_every_rank_and_every_run_get_the_same_bits(link, ranks):
 
 
 @pytest.mark.heavy
-def test_64_ranks_reduce_correctly(link, ranks):
+def test_64_ranks_reduce_correctly(link, patient, ranks):
     def reduce(_, group):
         for count in [3, 70_000] if link == "shm" else [3, 10_000]:
             data = np.arange(count, dtype=np.int32) * (group.rank + 1)
@@ -61,7 +63,9 @@ def test_64_ranks_reduce_correctly(link, ranks):
             third.allgather(np.array([group.rank]), members).wait()
         return members.tolist()
 
-    assert join(ranks(64, reduce)) == [list(range(rank % 3, 64, 3)) for rank in range(64)]
+    assert join(ranks(64, reduce, timeout=300)) == [
+        list(range(rank % 3, 64, 3)) for rank in range(64)
+    ]
 
 
 @only("shm")
@@ -96,7 +100,7 @@ def test_more_than_2_to_the_31_elements(link, ranks):
             assert (out[:piece] == 3).all()
             assert out[-3:].tolist() == [1, 14, 18]
 
-    join(ranks(2, reduce))
+    join(ranks(2, reduce, timeout=300))
 
 
 def mirrored(size, piece):

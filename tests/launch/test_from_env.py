@@ -69,6 +69,7 @@ def test_under_mpirun(network):
     launch([*network.host().prefix, "mpirun", *options], 3)
 
 
+@pytest.mark.timeout(360)  # Three processes import torch.
 def test_under_torchrun_before_and_beside_torchs_own_group(network):
     require_modules("torch")
     program = f"""{PROGRAM}

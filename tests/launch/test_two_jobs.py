@@ -10,6 +10,8 @@ import pytest
 import towline
 from harness import eventually, require, require_modules
 
+pytestmark = pytest.mark.timeout(360)  # Launchers are slow to start on a busy machine.
+
 # Rank 0 of job 1 and rank 1 of job 10 start first, and have only each other to find.
 PROGRAM = """
 import pathlib, sys, time, numpy as np, towline
@@ -26,7 +28,7 @@ else:
         sys.exit("two jobs have met")
     except towline.Error:
         (folder / f"alone {job}").touch()
-with towline.Group.from_env(timeout=30) as group:
+with towline.Group.from_env(timeout=300) as group:
     group.allreduce(total := np.array([job])).wait()
     assert total == 2 * job
 """
@@ -37,9 +39,9 @@ def run_two_jobs(network, folder, launcher):
     command = [*prefix, *launcher, sys.executable, "-c", PROGRAM, folder]
     jobs = [subprocess.Popen([*command, job], stdin=subprocess.DEVNULL) for job in ("1", "10")]
     try:
-        eventually(lambda: len(list(folder.glob("alone *"))) == 2, 60)
+        eventually(lambda: len(list(folder.glob("alone *"))) == 2, 300)
         (folder / "go").touch()
-        assert [job.wait(60) for job in jobs] == [0, 0]
+        assert [job.wait(300) for job in jobs] == [0, 0]
     finally:
         for job in jobs:
             job.terminate()

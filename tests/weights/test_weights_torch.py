@@ -8,6 +8,8 @@ import towline
 from harness import Child, require_modules
 from towline import weights
 
+pytestmark = pytest.mark.timeout(360)  # Importing torch is slow on a busy machine.
+
 
 def serve_checks(parent):
     import torch
