@@ -93,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("file", nargs="?", type=Path, default=ROOT / "docs/speeds.svg", help="another to write")
-    add("--rounds", type=int, default=5, metavar="N", help="default: 5")
+    add("--rounds", type=int, default=3, metavar="N", help="default: 3")
     add("--seconds", type=float, default=0.1, metavar="S", help="for each size; default: 0.1")
     add("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
