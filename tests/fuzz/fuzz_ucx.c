@@ -95,7 +95,7 @@ static void *ep_close(ucp_ep_h ep, const ucp_request_param_t *params)
 static void ep_print_info(ucp_ep_h ep, FILE *stream)
 {
     (void)ep;
-    (void)fputs("#  lane[0]:  1:ud_verbs/card:1.0 md[1]", stream);
+    (void)fputs("#  lane[0]:  1:ud_mlx5/card:1.0 md[1]", stream);
 }
 
 static const char *status_string(ucs_status_t status)

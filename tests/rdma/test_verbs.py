@@ -4,9 +4,12 @@ import contextlib
 import json
 import mmap
 import os
+import re
 import resource
+import select
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -281,6 +284,38 @@ def test_ucx_settings_choose_the_transport_and_the_port(new_node):
     theirs.send(pattern(200 * KiB))
     assert same(ours.recv().wait().data, pattern(200 * KiB))
     assert ours.transports == [("ud_verbs", "rxe1:1")]
+
+
+def hide_events(_):
+    """Takes UCX's descriptor out of the node's epoll set, as if the card raised no events."""
+
+    def kind(descriptor):
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/self/fd/{descriptor}")
+
+    def members(epoll):
+        text = Path(f"/proc/self/fdinfo/{epoll}").read_text()
+        return [int(number) for number in re.findall(r"tfd: +(\d+)", text)]
+
+    def is_workers(epoll):
+        """It is the innermost of the sets that lie in one another."""
+        return epoll in sets and not sets.keys() & sets[epoll]
+
+    epolls = [int(n) for n in os.listdir("/proc/self/fd") if kind(n) == "anon_inode:[eventpoll]"]
+    sets = {epoll: members(epoll) for epoll in epolls}
+    [(outer, inner)] = [(one, each) for one in sets for each in sets[one] if is_workers(each)]
+    with select.epoll.fromfd(os.dup(outer)) as epoll:
+        epoll.unregister(inner)
+
+
+def test_idle_node_answers_over_a_transport_that_may_have_no_events(new_node, connected):
+    options = {"ucx": {"TLS": "ud"}, "peer_timeout": 1000}  # No heartbeat wakes it.
+    peer, other = connected(new_node(**options), **options)
+    other.run(hide_events)
+    other.run(expose, 8)
+    for _ in range(5):
+        time.sleep(0.1)  # It falls asleep.
+        assert peer.region("kv", timeout=60).wait().size == 8
 
 
 @contextlib.contextmanager

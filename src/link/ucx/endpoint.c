@@ -263,16 +263,26 @@ static tow_status read_link_address(const char *link_address, size_t size, link_
     return TOW_OK;
 }
 
+static bool uses(const tow_link *link, const char *prefix)
+{
+    for (size_t i = 0; i < link->transport_count; i++)
+        if (!strncmp(link->transports[i].name, prefix, strlen(prefix)))
+            return true;
+    return false;
+}
+
+/* On EFA, UCX has no completion events, for srd or for ud_verbs, and yet arms its worker. It does
+ * not say which cards those are, so ud_verbs counts on any, unless it only assists rc. */
+static bool may_lack_events(const tow_link *link)
+{
+    return uses(link, "srd") || (uses(link, "ud_verbs") && !uses(link, "rc"));
+}
+
 /* Closing a reliable connection stops a peer's accesses. With DC, a peer that counts as lost
  * could still write. */
 static bool closes_for_good(const tow_link *link)
 {
-    bool reliable = false, dynamic = false;
-    for (size_t i = 0; i < link->transport_count; i++) {
-        reliable |= !strncmp(link->transports[i].name, "rc", 2);
-        dynamic |= !strncmp(link->transports[i].name, "dc", 2);
-    }
-    return reliable && !dynamic;
+    return uses(link, "rc") && !uses(link, "dc");
 }
 
 static tow_status attach(tow_link *base, int socket, const void *link_address, size_t size)
@@ -303,6 +313,7 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
     link->their_key = head.key;
     (tow_ucx_api.minor >= 16 ? query_transports : parse_transports)(link);
     learn_speed(link);
+    link->worker->lacks_events |= may_lack_events(base);
     if (closes_for_good(base))
         base->windows = &tow_ucx_windows;
     /* Before 1.16, UCX's get treats all memory as host memory. */

@@ -49,6 +49,9 @@ typedef struct tow_ucx_worker {
     size_t chunks; /* Pending UCX requests that move bulk data. */
     tow_ucx_arming arming;
     bool polling;
+    bool lacks_events; /* A link may raise none, so `poll_timer` ends each sleep, after `pause`. */
+    tow_timer poll_timer;
+    uint64_t pause;
 } tow_ucx_worker;
 
 /* The header of a frame or of a chunk. */

@@ -6,8 +6,12 @@
 /* A worker that has had links to this many nodes takes no more, which bounds `instances`. */
 enum { INSTANCES_MAX = 4096 };
 
+#define PAUSE_MIN (50 * TOW_US)
+#define PAUSE_MAX TOW_MS
+
 static void destroy(tow_ucx_worker *worker)
 {
+    tow_timer_stop(worker->engine, &worker->poll_timer);
     tow_poller_remove(&worker->poller);
     tow_source_stop(worker->engine, &worker->events);
     if (worker->address)
@@ -33,10 +37,12 @@ static unsigned poll_worker(tow_poller *poller)
     tow_ucx_worker *worker = TOW_CONTAINER_OF(poller, tow_ucx_worker, poller);
     worker->polling = true;
     unsigned found = tow_ucx_api.ucp_worker_progress(worker->handle) ? TOW_WORKED : TOW_IDLE;
-    if (found)
+    if (found) {
         worker->arming = TOW_UCX_UNARMED;
-    else if (worker->arming == TOW_UCX_ARMED)
+        worker->pause = PAUSE_MIN;
+    } else if (worker->arming == TOW_UCX_ARMED) {
         worker->arming = TOW_UCX_ARMED_AND_EMPTY;
+    }
     if (!tow_list_empty(&worker->active)) {
         tow_list active;
         tow_list_take(&active, &worker->active);
@@ -51,6 +57,13 @@ static unsigned poll_worker(tow_poller *poller)
     return found | TOW_PEER_WOKEN;
 }
 
+static void on_poll_timer(tow_timer *timer)
+{
+    tow_ucx_worker *worker = TOW_CONTAINER_OF(timer, tow_ucx_worker, poll_timer);
+    worker->pause = tow_backoff(worker->pause, PAUSE_MIN, PAUSE_MAX);
+    tow_poller_disarm(worker->engine, &worker->poller);
+}
+
 /* Verbs raise an event only for a completion that comes after the queue was armed, and UCX does not
  * look for one that came just before. So the worker may sleep only once a poll has followed the
  * arming, and has found nothing. ucp_worker_arm() fails if any event has come since. */
@@ -63,7 +76,10 @@ static bool arm(tow_poller *poller)
         worker->arming = TOW_UCX_UNARMED;
     else if (worker->arming == TOW_UCX_UNARMED)
         worker->arming = TOW_UCX_ARMED;
-    return worker->arming == TOW_UCX_ARMED_AND_EMPTY;
+    bool may_sleep = worker->arming == TOW_UCX_ARMED_AND_EMPTY;
+    if (may_sleep && worker->lacks_events)
+        tow_timer_start(worker->engine, &worker->poll_timer, worker->pause, on_poll_timer);
+    return may_sleep;
 }
 
 static void on_event(tow_source *source)
@@ -115,6 +131,7 @@ static tow_status create(tow_engine *engine, tow_ucx_context *context, tow_ucx_w
     *worker = (tow_ucx_worker){.poller = {.poll = poll_worker, .arm = arm},
                                .events = {-1, on_event},
                                .engine = engine,
+                               .pause = PAUSE_MIN,
                                .context = context,
                                .instances = malloc(INSTANCES_MAX * sizeof *worker->instances)};
     context->references++;
