@@ -27,12 +27,35 @@ static allocation look_up(const void *address)
     return found;
 }
 
-/* Of a virtual mapping, the range is the whole reservation, parts of which may have no memory. */
+/* Of a virtual mapping, the range is the whole reservation, parts of which may have no memory. So
+ * this asks for the block. An older driver does not know these attributes. */
+static tow_gpu_allocation block_at(const void *address, uint64_t id)
+{
+    enum { HANDLE_TYPES = 14, POOL = 17, MAPPING_SIZE = 18, MAPPING_START = 19, BLOCK_ID = 20 };
+    tow_gpu_allocation block = {.id = id};
+    uint64_t handle_types = 0;
+    void *pool = NULL;
+    int attributes[] = {HANDLE_TYPES, POOL, MAPPING_START, MAPPING_SIZE, BLOCK_ID};
+    void *answers[] = {&handle_types, (void *)&pool, &block.start, &block.size, &block.block_id};
+    bool shareable =
+        !tow_cuda.cuPointerGetAttributes(TOW_COUNT(attributes), attributes, answers, address) &&
+        handle_types & TOW_CUDA_BY_FD && !pool && block.block_id;
+    return shareable ? block : (tow_gpu_allocation){0};
+}
+
 tow_gpu_allocation tow_gpu_exportable_at(const void *address)
 {
     allocation found = look_up(address);
-    return (tow_gpu_allocation){found.start, found.type && found.exportable ? found.size : 0,
-                                found.id};
+    if (!found.type)
+        return (tow_gpu_allocation){0};
+    return found.exportable ? (tow_gpu_allocation){found.start, found.size, found.id, 0}
+                            : block_at(address, found.id);
+}
+
+int tow_gpu_device_at(const void *address)
+{
+    allocation found = look_up(address);
+    return found.type ? found.device : -1;
 }
 
 static int count_loads(struct dl_phdr_info *info, size_t size, void *count)

@@ -7,6 +7,11 @@
 
 #include "gpu/gpu.h"
 
+/* CUmemAccessDesc. */
+typedef struct tow_cuda_access {
+    int location_type, device, protection;
+} tow_cuda_access;
+
 /* X(name, the suffix of its symbol, parameters). Each returns a CUresult. A CUdeviceptr is declared
  * as a pointer, which is passed alike. */
 #define TOW_CUDA_TABLE(X)                                                                          \
@@ -24,6 +29,15 @@
     X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                          \
     X(cuMemHostUnregister, "", void *)                                                             \
     X(cuMemHostGetDevicePointer, "_v2", char **, void *, unsigned)                                 \
+    X(cuMemRetainAllocationHandle, "", uint64_t *, void *)                                         \
+    X(cuMemExportToShareableHandle, "", void *, uint64_t, int, uint64_t)                           \
+    X(cuMemImportFromShareableHandle, "", uint64_t *, void *, int)                                 \
+    X(cuMemRelease, "", uint64_t)                                                                  \
+    X(cuMemAddressReserve, "", char **, size_t, size_t, char *, uint64_t)                          \
+    X(cuMemAddressFree, "", char *, size_t)                                                        \
+    X(cuMemMap, "", char *, size_t, size_t, uint64_t, uint64_t)                                    \
+    X(cuMemUnmap, "", char *, size_t)                                                              \
+    X(cuMemSetAccess, "", char *, size_t, const void *, size_t)                                    \
     X(cuMemcpyAsync, "", char *, const char *, size_t, void *)                                     \
     X(cuMemcpyPeerAsync, "", char *, void *, const char *, void *, size_t, void *)                 \
     X(cuStreamCreateWithPriority, "", void **, unsigned, int)                                      \
@@ -52,6 +66,7 @@ typedef struct tow_cuda_api {
 extern tow_cuda_api tow_cuda;
 
 enum { TOW_CUDA_OUT_OF_MEMORY = 2, TOW_CUDA_NOT_READY = 600, TOW_CUDA_EVENT_UNTIMED = 2 };
+enum { TOW_CUDA_BY_FD = 1 };
 
 /* But for the idle one, these never wait for an event: only for the GPU to have room. */
 enum { TOW_STREAM_OUT, TOW_STREAM_IN, TOW_STREAM_QUICK, TOW_STREAM_IDLE, TOW_STREAMS };
@@ -79,6 +94,12 @@ bool tow_cuda_usable(void);
 
 /* Reports a CUresult, after "cannot <action>". */
 tow_status tow_cuda_check(int result, const char *action);
+
+/* describe.c. The GPU that has that address, or -1. */
+int tow_gpu_device_at(const void *address);
+
+/* virtual.c. The import's GPU has been entered. */
+void tow_gpu_unmap_virtual(const tow_gpu_import *import);
 
 tow_list *tow_gpu_take_spare(tow_list *spares);
 void tow_gpu_give_spare(tow_list *spares, tow_list *entry);

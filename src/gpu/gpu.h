@@ -22,12 +22,14 @@ typedef struct tow_gpu_visit {
 tow_gpu_visit tow_gpu_enter(int device);
 void tow_gpu_leave(tow_gpu_visit visit);
 
+/* What is shared as a whole: an allocation, or one physical block of a virtual mapping. */
 typedef struct tow_gpu_allocation {
     uint64_t start, size;
-    uint64_t id; /* Unlike its address, never that of a later one. */
+    uint64_t id;       /* Unlike its address, never that of a later one. */
+    uint64_t block_id; /* The same for a block, and otherwise 0. */
 } tow_gpu_allocation;
 
-/* describe.c. Empty if the driver knows of none, or has no IPC handle for it. */
+/* describe.c. Empty if the driver knows of none, or cannot share it. */
 tow_gpu_allocation tow_gpu_exportable_at(const void *address);
 
 /* span.c. Whether the span's events have happened: TOW_PENDING if not yet. */
@@ -115,16 +117,18 @@ typedef struct tow_gpu_export {
     tow_gpu_handle handle;
 } tow_gpu_export;
 
-/* Exports the allocation at that address. Pools and virtual mappings fail with TOW_UNSUPPORTED. */
+/* Exports the allocation at that address. A block gets no handle: see tow_gpu_export_fd(). The
+ * memory of a pool fails with TOW_UNSUPPORTED. */
 tow_status tow_gpu_export_at(int device, const void *address, tow_gpu_export *made);
 
 typedef struct tow_gpu_import {
     tow_list link;
     tow_gpu_export theirs;
     int device;
-    char *data;
-    size_t references; /* These two are its user's. */
+    char *data;        /* NULL until it is mapped. */
+    size_t references; /* These three are its user's. */
     uint64_t used_at;
+    bool failed;
 } tow_gpu_import;
 
 /* Maps `theirs` for `device`, and sets `data`. TOW_PENDING if memory that the exporter had at that
@@ -134,6 +138,10 @@ tow_status tow_gpu_import_open(tow_gpu_import *import);
 /* Empties the list. Its imports are unmapped and freed on a thread of their own, since that may
  * wait for the whole GPU. */
 void tow_gpu_imports_close(tow_list *imports);
+
+/* virtual.c. The same for a block of a virtual mapping. The callers close the descriptors. */
+tow_status tow_gpu_export_fd(const tow_gpu_allocation *block, int *fd);
+tow_status tow_gpu_import_fd(tow_gpu_import *import, int fd);
 
 /* ipc_staging.c. GPU memory of our own, for bytes whose own allocation cannot be exported. */
 enum { TOW_IPC_STAGING_SIZE = 64 << 20 };

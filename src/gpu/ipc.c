@@ -10,8 +10,10 @@ tow_status tow_gpu_export_at(int device, const void *address, tow_gpu_export *ma
 {
     *made = (tow_gpu_export){.allocation = tow_gpu_exportable_at(address)};
     if (!made->allocation.size)
-        return tow_fail(TOW_UNSUPPORTED, "CUDA has no IPC handle for its memory, as for that of a "
-                                         "pool or of torch's expandable_segments");
+        return tow_fail(TOW_UNSUPPORTED, "CUDA cannot share its memory, which is a pool's, or a "
+                                         "virtual mapping that allows no file descriptor");
+    if (made->allocation.block_id)
+        return TOW_OK;
     tow_gpu_visit visit = tow_gpu_enter(device);
     int result =
         tow_cuda.cuIpcGetMemHandle(&made->handle, (char *)(uintptr_t)made->allocation.start);
@@ -49,7 +51,10 @@ static void *close_ring(void *member)
         next = tow_list_empty(entry) ? NULL : entry->next;
         tow_list_remove(entry);
         tow_gpu_visit visit = tow_gpu_enter(import->device);
-        tow_cuda.cuIpcCloseMemHandle(import->data);
+        if (!import->theirs.allocation.block_id)
+            tow_cuda.cuIpcCloseMemHandle(import->data);
+        else if (import->data)
+            tow_gpu_unmap_virtual(import);
         tow_gpu_leave(visit);
         free(import);
     }

@@ -1,6 +1,6 @@
 /* GPU memory of our own that a local peer maps, with CUDA IPC.
  *
- * Much of a program's memory (pools, virtual mappings) has no IPC handle. A staging buffer is kept
+ * Some of a program's memory, such as a pool's, cannot be shared. A staging buffer is kept
  * for reuse and never freed, since a local peer may still have it mapped. */
 #include "gpu/driver.h"
 

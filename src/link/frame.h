@@ -95,11 +95,13 @@ enum {
     TOW_FRAME_REFUSE = TOW_GPU_FRAMES, /* `gpu`, with `transfer` */
     TOW_FRAME_READY,                   /* `gpu`, with `transfer` */
     TOW_FRAME_TAKEN,                   /* `gpu`, with `chunk` */
+    TOW_FRAME_WANT_FD,                 /* A tow_gpu_allocation. */
     /* bulk/gpu/, from the sender */
-    TOW_FRAME_BEGIN, /* `begin`; an IPC handle or export, if the path needs one */
-    TOW_FRAME_END,   /* `gpu`, with `transfer` */
+    TOW_FRAME_BEGIN,   /* `begin`; an IPC handle or export, if the path needs one */
+    TOW_FRAME_END,     /* `gpu`, with `transfer` */
+    TOW_FRAME_FD_SENT, /* It answers WANT_FD. */
     /* The chunk's tow_gpu_path is added to this kind, so it is the last. */
-    TOW_FRAME_CHUNK, /* `chunk`; a key for TOW_DIRECT, and iovecs for TOW_IPC */
+    TOW_FRAME_CHUNK, /* `chunk`; a key for TOW_DIRECT, iovecs for TOW_IPC, or a source's id */
 };
 
 /* Every member of tow_frame covers all 32 bytes, so an initializer leaves none of them unset. A

@@ -84,7 +84,7 @@ enum {
 };
 
 /* Each kind of link has one such table. Its other capabilities are the members of tow_link that may
- * be NULL: `direct`, `windows`, `epochs` and the shared words. */
+ * be NULL: `direct`, `windows`, `epochs`, `fd_passing` and the shared words. */
 typedef struct tow_link_methods {
     unsigned capabilities;
     /* Joins the link to the other side's address, and takes over `socket`, whose end-of-file is the
@@ -115,11 +115,20 @@ typedef struct tow_direct_methods {
     void (*fetch)(tow_link *link, tow_transfer *transfer, const void *key, size_t size);
 } tow_direct_methods;
 
+/* Passes file descriptors to a process of this host, one at a time. The receiver calls `expect`
+ * before it asks for one, and `take` within the frame that the sender sends after it. */
+typedef struct tow_fd_passing_methods {
+    void (*expect)(tow_link *link);
+    void (*send)(tow_link *link, int fd); /* The caller keeps `fd`. After a failure, none comes. */
+    int (*take)(tow_link *link);          /* -1 if none has come. */
+} tow_fd_passing_methods;
+
 struct tow_link {
     const tow_link_methods *methods;
     const tow_direct_methods *direct;         /* NULL if it has none. */
     const struct tow_window_methods *windows; /* Likewise. */
     const struct tow_epoch_methods *epochs;   /* Likewise. */
+    const tow_fd_passing_methods *fd_passing; /* Likewise. */
     const tow_link_events *events;
     void *user;
     tow_engine *engine;

@@ -28,10 +28,10 @@ def on_gpu(array, device=0):
     return memory
 
 
-def virtual(array):
-    """In what the stand-in takes for a virtual mapping."""
+def virtual(array, block=0):
+    """In what the stand-in takes for a virtual mapping. Without `block`, it cannot be shared."""
     memory = on_gpu(array)
-    driver().stand_in_make_virtual(c_void_p(memory.address))
+    driver().stand_in_make_virtual(c_void_p(memory.address), c_size_t(block))
     return memory
 
 

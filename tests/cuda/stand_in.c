@@ -21,7 +21,7 @@
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101 };
 enum { INVALID_CONTEXT = 201, ALREADY_MAPPED = 208, NO_PEER_ACCESS = 217, INVALID_PTX = 218 };
 enum { INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
-enum { DEVICES = 2, RANGES = 4096 };
+enum { DEVICES = 2, RANGES = 4096, BY_FD = 1 };
 
 typedef struct handle {
     int pid, fd;
@@ -36,10 +36,17 @@ typedef struct range {
     int device, fd;
     enum { UNUSED, DEVICE, IMPORTED, PINNED, PINNED_FOR_GPU } kind;
     uint64_t id;
-    size_t reserved; /* Of a virtual mapping: the size of its whole reservation. */
+    size_t reserved; /* Of a virtual mapping: the size of its whole reservation, */
+    size_t block;    /* and that of its physical blocks, or 0 if they cannot be shared. */
     handle source;   /* Of an import. */
     int opened;      /* How often that was. */
 } range;
+
+/* A physical block of a virtual mapping, as a part of a file. */
+typedef struct block {
+    int fd;
+    size_t offset, size;
+} block;
 
 typedef struct work {
     struct work *next;
@@ -81,6 +88,7 @@ static stream *_Atomic held_up; /* The last to be given a host function. */
  * something, which timers and garbage collection make at any time. */
 _Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
 _Atomic long stand_in_copied_bytes, stand_in_inits, stand_in_launches;
+_Atomic long stand_in_handles; /* Of physical blocks, and reservations of addresses. */
 _Atomic long stand_in_begun,
     stand_in_delay_us = 100; /* Copies and kernels, and the pause of each. */
 const char *stand_in_kernel;
@@ -332,19 +340,29 @@ int cuThreadExchangeStreamCaptureMode(int *mode)
     return 0;
 }
 
+static block block_at(range where, const char *address)
+{
+    size_t offset = where.block ? (size_t)(address - where.start) / where.block * where.block : 0;
+    size_t rest = where.size - offset;
+    return (block){where.fd, offset, where.block && where.block < rest ? where.block : rest};
+}
+
+/* The buffer id of a virtual mapping is that of its addresses, whatever blocks are behind them. */
 int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers, char *address)
 {
     enum { CONTEXT = 1, MEMORY_TYPE = 2, BUFFER_ID = 7, IS_MANAGED = 8, ORDINAL = 9 };
     enum { CAN_BE_SHARED = 10, START = 11, SIZE = 12, HANDLE_TYPES = 14, POOL = 17 };
+    enum { MAPPING_SIZE = 18, MAPPING_START = 19, BLOCK_ID = 20 };
     stand_in_calls++;
     range found = find(address, 1);
+    block part = block_at(found, address);
     for (unsigned i = 0; i < count; i++) {
         if (attributes[i] == CONTEXT)
             *(int **)answers[i] = found.kind ? &contexts[found.device] : NULL;
         else if (attributes[i] == MEMORY_TYPE)
             *(unsigned *)answers[i] = !found.kind ? 0 : found.kind >= PINNED ? 1 : 2;
         else if (attributes[i] == BUFFER_ID)
-            *(uint64_t *)answers[i] = found.id;
+            *(uint64_t *)answers[i] = found.reserved ? (uintptr_t)found.start : found.id;
         else if (attributes[i] == IS_MANAGED)
             *(unsigned *)answers[i] = 0;
         else if (attributes[i] == ORDINAL)
@@ -355,8 +373,16 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
             *(char **)answers[i] = found.start;
         else if (attributes[i] == SIZE)
             *(size_t *)answers[i] = found.reserved ? found.reserved : found.size;
-        else if (attributes[i] == HANDLE_TYPES || attributes[i] == POOL)
+        else if (attributes[i] == HANDLE_TYPES)
+            *(uint64_t *)answers[i] = found.block ? BY_FD : 0;
+        else if (attributes[i] == POOL)
             *(uint64_t *)answers[i] = 0;
+        else if (attributes[i] == MAPPING_SIZE)
+            *(size_t *)answers[i] = part.size;
+        else if (attributes[i] == MAPPING_START)
+            *(uintptr_t *)answers[i] = (uintptr_t)found.start + part.offset;
+        else if (attributes[i] == BLOCK_ID)
+            *(uint64_t *)answers[i] = found.id << 32 | part.offset;
         else
             return INVALID_VALUE;
     }
@@ -374,12 +400,14 @@ int cuMemAlloc_v2(char **address, size_t size)
 
 /* For the tests: the allocation now counts as part of a larger one that cuMemMap() fills, as
  * torch's expandable_segments are. */
-void stand_in_make_virtual(const char *address)
+void stand_in_make_virtual(const char *address, size_t block_size)
 {
     pthread_mutex_lock(&mutex);
     for (size_t i = 0; i < range_count; i++)
-        if (ranges[i].start == address)
+        if (ranges[i].start == address) {
             ranges[i].reserved = (size_t)1 << 40;
+            ranges[i].block = block_size;
+        }
     pthread_mutex_unlock(&mutex);
 }
 
@@ -712,6 +740,105 @@ int cuIpcCloseMemHandle(char *address)
     if (held_up)
         await(now_on(held_up));
     NEED(is_last_close(address), 0);
+    stand_in_imports--;
+    return unmap(address, IMPORTED);
+}
+
+static int keep(block **made, block wanted)
+{
+    wanted.fd = fcntl(wanted.fd, F_DUPFD_CLOEXEC, 0);
+    NEED(wanted.fd >= 0, OUT_OF_MEMORY);
+    *made = malloc(sizeof wanted);
+    **made = wanted;
+    stand_in_handles++;
+    return 0;
+}
+
+int cuMemRetainAllocationHandle(block **made, char *address)
+{
+    ENTER();
+    range found = find(address, 1);
+    NEED(found.kind == DEVICE && found.reserved, INVALID_VALUE);
+    return keep(made, block_at(found, address));
+}
+
+int cuMemRelease(block *old)
+{
+    close(old->fd);
+    free(old);
+    stand_in_handles--;
+    return 0;
+}
+
+/* The descriptor's position says which part of the file it stands for. */
+int cuMemExportToShareableHandle(int *fd, const block *wanted, int type, uint64_t flags)
+{
+    char path[64];
+    ENTER();
+    NEED(type == BY_FD && !flags && !lacks("fd-out"), INVALID_VALUE);
+    (void)snprintf(path, sizeof path, "/proc/self/fd/%d", wanted->fd);
+    *fd = open(path, O_RDWR | O_CLOEXEC);
+    NEED(*fd >= 0, OUT_OF_MEMORY);
+    lseek(*fd, (off_t)(wanted->offset << 32 | wanted->size), SEEK_SET);
+    return 0;
+}
+
+int cuMemImportFromShareableHandle(block **made, intptr_t fd, int type)
+{
+    ENTER();
+    off_t position = lseek((int)fd, 0, SEEK_CUR);
+    NEED(type == BY_FD && position > 0, INVALID_VALUE);
+    return keep(made, (block){(int)fd, (size_t)position >> 32, (uint32_t)position});
+}
+
+int cuMemAddressReserve(char **address, size_t size, size_t alignment, char *hint, uint64_t flags)
+{
+    ENTER();
+    NEED(size && !alignment && !hint && !flags, INVALID_VALUE);
+    *address = untouchable(size);
+    stand_in_handles++;
+    return 0;
+}
+
+int cuMemAddressFree(char *address, size_t size)
+{
+    NEED(!find(address, size).kind, INVALID_VALUE);
+    stand_in_handles--;
+    return 0;
+}
+
+/* No GPU reaches it before cuMemSetAccess(). */
+int cuMemMap(char *address, size_t size, size_t offset, const block *what, uint64_t flags)
+{
+    ENTER();
+    NEED(size == what->size && !offset && !flags, INVALID_VALUE);
+    char *bytes =
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, what->fd, (off_t)what->offset);
+    NEED(bytes != MAP_FAILED, OUT_OF_MEMORY);
+    add((range){address, bytes, size, -1, -1, IMPORTED, .reserved = size});
+    stand_in_imports++;
+    return 0;
+}
+
+int cuMemSetAccess(char *address, size_t size, const int access[3], size_t count)
+{
+    ENTER();
+    NEED(count == 1 && access[0] == 1 && access[2] == 3 && find(address, size).kind, INVALID_VALUE);
+    NEED(!lacks("fd-in"), INVALID_DEVICE);
+    pthread_mutex_lock(&mutex);
+    for (size_t i = 0; i < range_count; i++)
+        if (ranges[i].start == address)
+            ranges[i].device = access[1];
+    pthread_mutex_unlock(&mutex);
+    return 0;
+}
+
+int cuMemUnmap(char *address, size_t size)
+{
+    ENTER_UNCOUNTED();
+    if (held_up)
+        await(now_on(held_up));
+    NEED(find(address, 1).size == size, INVALID_VALUE);
     stand_in_imports--;
     return unmap(address, IMPORTED);
 }

@@ -119,7 +119,10 @@ def test_arrays_pass_between_two_processes_on_the_gpu(
     first.hear()
 
 
-def test_owner_launches_kernels_while_a_neighbour_reads_with_one_copy(torch, link, neighbours):
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True"])
+def test_owner_launches_kernels_while_a_neighbour_reads_with_one_copy(
+    torch, link, neighbours, allocator
+):
     size, reads = 16 << 20, 200
 
     def compute(side):
@@ -137,7 +140,7 @@ def test_owner_launches_kernels_while_a_neighbour_reads_with_one_copy(torch, lin
         assert bool((into == array_of("torch", np.arange(size, dtype=np.int32))).all())
         return side.node.stats()["one_sided_bytes"]
 
-    owner, reader = neighbours()
+    owner, reader = neighbours({"PYTORCH_CUDA_ALLOC_CONF": allocator})
     owner.start(compute)
     assert reader.run(read) > 4 * size * reads / 2
     owner.hear()

@@ -29,14 +29,24 @@ CONSTANTS = {
     "IS_LEGACY_CUDA_IPC_CAPABLE": "CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE",
     "RANGE_START": "CU_POINTER_ATTRIBUTE_RANGE_START_ADDR",
     "RANGE_SIZE": "CU_POINTER_ATTRIBUTE_RANGE_SIZE",
+    "HANDLE_TYPES": "CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES",
+    "POOL": "CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE",
+    "MAPPING_SIZE": "CU_POINTER_ATTRIBUTE_MAPPING_SIZE",
+    "MAPPING_START": "CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR",
+    "BLOCK_ID": "CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID",
+    "TOW_CUDA_BY_FD": "CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR",
+    "ON_DEVICE": "CU_MEM_LOCATION_TYPE_DEVICE",
+    "READ_AND_WRITE": "CU_MEM_ACCESS_FLAGS_PROT_READWRITE",
 }
 
 # Handles are declared as plain pointers, so two prototypes agree if their parameters' sizes do.
 PROLOGUE = """
+#include <cstddef>
 #include <cuda.h>
 #include <string_view>
 #include <type_traits>
 struct tow_gpu_handle { char bytes[64]; };
+static_assert(sizeof(CUmemAccessDesc) == 12 && offsetof(CUmemAccessDesc, location.id) == 4);
 template <size_t...> struct sizes {};
 template <class R, class... P> sizes<sizeof(R), sizeof(P)...> sizes_of(R (*)(P...));
 #define TEXT(x) #x

@@ -1,4 +1,4 @@
-#include "bulk/gpu/state.h"
+#include "bulk/gpu/virtual.h"
 
 #define KEPT_FOR (2 * TOW_SECOND)
 #define SWEEP_EVERY (KEPT_FOR / 4)
@@ -30,8 +30,8 @@ static bool any_reads(const tow_list *transfers, const tow_gpu_import *import)
 
 static bool in_use(const tow_gpu_pipeline *pipeline, const tow_gpu_import *import)
 {
-    return import->references || any_reads(&pipeline->unready, import) ||
-           any_reads(&pipeline->receiving, import);
+    return import->references || (import->data && (any_reads(&pipeline->unready, import) ||
+                                                   any_reads(&pipeline->receiving, import)));
 }
 
 /* Unmaps those that were last asked for before that time. Returns whether one is left that no
@@ -74,7 +74,7 @@ static tow_status add(tow_gpu_pipeline *pipeline, int device, const tow_gpu_expo
     if (!made)
         return tow_fail_memory();
     *made = (tow_gpu_import){.theirs = *theirs, .device = device, .references = 1};
-    tow_status status = tow_gpu_import_open(made);
+    tow_status status = theirs->allocation.block_id ? TOW_OK : tow_gpu_import_open(made);
     if (status != TOW_OK) {
         free(made);
         return status;
@@ -82,6 +82,8 @@ static tow_status add(tow_gpu_pipeline *pipeline, int device, const tow_gpu_expo
     tow_list_append(&pipeline->imports.all, &made->link);
     pipeline->imports.count++;
     *import = made;
+    if (!made->data)
+        tow_virtual_ask(pipeline);
     return TOW_OK;
 }
 
@@ -94,6 +96,8 @@ tow_status tow_imports_get(tow_gpu_pipeline *pipeline, int device, const tow_gpu
         tow_gpu_import *old = import_at(entry);
         bool same =
             !memcmp(&old->theirs.allocation, &theirs->allocation, sizeof theirs->allocation);
+        if (same && old->device == device && old->failed) /* It is tried again once it expires. */
+            return TOW_PENDING;
         if (same && old->device == device) {
             old->references++;
             *import = old;
@@ -123,5 +127,8 @@ void tow_imports_put(tow_gpu_pipeline *pipeline, tow_gpu_import *import)
 void tow_imports_end(tow_gpu_pipeline *pipeline)
 {
     tow_timer_stop(pipeline->peer->engine, &pipeline->imports.sweep);
+    if (pipeline->imports.asked)
+        pipeline->imports.asked->references--;
+    pipeline->imports.asked = NULL;
     close_unused(pipeline, TOW_NEVER);
 }

@@ -35,23 +35,40 @@ size_t tow_ipc_find(const tow_gpu_export *exports, size_t count, struct iovec pa
     return count;
 }
 
+/* Takes as much off the front of `rest` as lies before the address `end`. */
+static struct iovec cut_at(struct iovec *rest, uint64_t end)
+{
+    struct iovec part = {rest->iov_base, TOW_MIN(rest->iov_len, end - (uintptr_t)rest->iov_base)};
+    *rest = (struct iovec){(void *)((uintptr_t)part.iov_base + part.iov_len),
+                           rest->iov_len - part.iov_len};
+    return part;
+}
+
+struct iovec tow_ipc_cut(const tow_gpu_export *exports, size_t count, struct iovec *rest,
+                         size_t *at)
+{
+    *at = tow_ipc_find(exports, count, (struct iovec){rest->iov_base, 1}, *at);
+    return *at == count
+               ? (struct iovec){0}
+               : cut_at(rest, exports[*at].allocation.start + exports[*at].allocation.size);
+}
+
 size_t tow_ipc_export_span(tow_gpu_pipeline *pipeline, const tow_span *span,
                            tow_gpu_export *exports, size_t most)
 {
     size_t count = 0, at = 0;
     for (size_t i = 0; i < span->count; i++) {
-        struct iovec part = {span->pieces[i].data, span->pieces[i].size};
-        at = tow_ipc_find(exports, count, part, at);
-        if (at < count)
-            continue;
-        if (count++ == most)
-            return 0;
-        if (tow_gpu_export_at(span->mem_attrs->device, part.iov_base, &exports[at]) != TOW_OK) {
-            tow_ipc_note_failure(pipeline);
-            return 0;
+        for (struct iovec rest = {span->pieces[i].data, span->pieces[i].size}; rest.iov_len;) {
+            if (tow_ipc_cut(exports, count, &rest, &at).iov_len)
+                continue;
+            if (count++ == most)
+                return 0;
+            if (tow_gpu_export_at(span->mem_attrs->device, rest.iov_base, &exports[at]) != TOW_OK) {
+                tow_ipc_note_failure(pipeline);
+                return 0;
+            }
+            pipeline->offered_virtual |= exports[at].allocation.block_id != 0;
         }
-        if (!is_within(part, exports[at].allocation.start, exports[at].allocation.size))
-            return 0;
     }
     return count;
 }
@@ -70,6 +87,7 @@ static tow_status import_each(tow_gpu_pipeline *pipeline, int device, const char
     *mapped = (tow_span){.pieces = malloc(count * sizeof(tow_piece))};
     if (!mapped->pieces)
         return tow_fail_memory();
+    bool all_mapped = true;
     for (; mapped->count < count; mapped->count++) {
         tow_gpu_export theirs;
         tow_gpu_import *import;
@@ -79,9 +97,10 @@ static tow_status import_each(tow_gpu_pipeline *pipeline, int device, const char
             return status;
         mapped->pieces[mapped->count] =
             (tow_piece){import->data, theirs.allocation.start, theirs.allocation.size};
+        all_mapped &= import->data != NULL;
         tow_imports_put(pipeline, import);
     }
-    return TOW_OK;
+    return all_mapped ? TOW_OK : TOW_PENDING;
 }
 
 bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *exports,
@@ -99,35 +118,56 @@ bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const vo
     return status == TOW_OK;
 }
 
-/* NULL if it was not exported. The search starts at `*at`, where the last one ended. */
-static char *translate(const tow_span *exported, struct iovec place, size_t *at)
+/* The export that has the first byte of `place`, or NULL. The search starts at `*at`, where the
+ * last one ended. */
+static const tow_piece *find_mapped(const tow_span *exported, struct iovec place, size_t *at)
 {
     for (size_t tried = 0; tried < exported->count; tried++, *at = (*at + 1) % exported->count) {
         const tow_piece *whole = &exported->pieces[*at];
-        if (is_within(place, whole->start, whole->size))
-            return whole->data + ((uintptr_t)place.iov_base - whole->start);
+        if (is_within((struct iovec){place.iov_base, 1}, whole->start, whole->size))
+            return whole;
     }
     return NULL;
 }
 
-bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *places,
+/* Gives `part` a piece for each export that a place lies in, or only counts them if it has no
+ * `pieces`. False unless all of the places were exported, and add up to at most `most` bytes. */
+static bool translate(const tow_span *exported, const struct iovec *places, size_t count,
+                      size_t most, tow_span *part)
+{
+    for (size_t i = 0, at = 0; i < count; i++) {
+        if (places[i].iov_len > most - part->size)
+            return false;
+        for (struct iovec rest = places[i]; rest.iov_len; part->count++) {
+            const tow_piece *whole = find_mapped(exported, rest, &at);
+            if (!whole)
+                return false;
+            char *here = whole->data + ((uintptr_t)rest.iov_base - whole->start);
+            size_t size = cut_at(&rest, whole->start + whole->size).iov_len;
+            if (part->pieces)
+                part->pieces[part->count] = (tow_piece){here, part->size, size};
+            part->size += size;
+        }
+    }
+    return true;
+}
+
+/* The places are read once, since the peer may be able to change them. */
+bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *payload,
                        size_t size)
 {
-    size_t count = size / sizeof(struct iovec), at = 0;
-    tow_span *part = &chunk->part.span;
-    *part = (tow_span){.pieces = malloc((count + 1) * sizeof(tow_piece))};
+    struct iovec places[TOW_IPC_PLACES_MAX];
+    size_t count = TOW_MIN(size / sizeof *places, TOW_IPC_PLACES_MAX);
+    const tow_span *exported = &chunk->whole->remote;
+    tow_span counted = {0}, *part = &chunk->part.span;
+    memcpy(places, payload, count * sizeof *places);
+    if (!translate(exported, places, count, chunk->part.size, &counted) ||
+        counted.size != chunk->part.size)
+        return false;
+    *part = (tow_span){.pieces = malloc((counted.count + 1) * sizeof(tow_piece))};
     if (!part->pieces) {
         tow_peer_lose(pipeline->peer, TOW_OUT_OF_MEMORY_TEXT);
         return false;
     }
-    for (; part->count < count; part->count++) {
-        struct iovec place;
-        memcpy(&place, (const char *)places + part->count * sizeof place, sizeof place);
-        char *here = translate(&chunk->whole->remote, place, &at);
-        if (!here || !place.iov_len)
-            return false;
-        part->pieces[part->count] = (tow_piece){here, part->size, place.iov_len};
-        part->size += place.iov_len;
-    }
-    return part->size == chunk->part.size;
+    return translate(exported, places, count, chunk->part.size, part);
 }

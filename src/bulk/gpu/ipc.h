@@ -4,7 +4,9 @@
 
 #include "bulk/gpu/state.h"
 
-enum { TOW_IPC_EXPORT_MAX = 128 }; /* Allocations. */
+enum { TOW_IPC_EXPORT_MAX = 128 }; /* Allocations, or blocks of virtual mappings. */
+
+enum { TOW_IPC_PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) }; /* Of a chunk. */
 
 /* Exports the allocations that the span lies in, and returns their number: 0 if there are more than
  * `most`, or one cannot be exported. */
@@ -17,6 +19,11 @@ size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span, tow_gpu_
 /* Which of them holds `part`, or else `count`. The search starts at `guess`. */
 size_t tow_ipc_find(const tow_gpu_export *exports, size_t count, struct iovec part, size_t guess);
 
+/* Cuts off the start of `rest` that lies in one of them, or nothing if none has its first byte. The
+ * search starts at `*at`, which becomes that one's index. */
+struct iovec tow_ipc_cut(const tow_gpu_export *exports, size_t count, struct iovec *rest,
+                         size_t *at);
+
 /* Logs this thread's last error as the reason for a slower path. */
 void tow_ipc_note_failure(tow_gpu_pipeline *pipeline);
 
@@ -25,7 +32,7 @@ bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const vo
                     size_t size);
 
 /* Makes the chunk's part of the places that its sender names. False if they were not exported. */
-bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *places,
+bool tow_ipc_translate(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *payload,
                        size_t size);
 
 #endif

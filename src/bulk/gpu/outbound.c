@@ -5,8 +5,6 @@
 #include "bulk/gpu/same_process.h"
 #include "bulk/gpu/state.h"
 
-enum { PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) };
-
 static void say_begin(tow_gpu_pipeline *pipeline, const tow_transfer *transfer, const void *offer,
                       size_t size)
 {
@@ -129,9 +127,10 @@ static bool fill(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
         return false;
     tow_gpu_path path = tow_span_on_gpu(&whole->span) ? whole->path : TOW_STAGED;
     size_t offset = whole->done, size = TOW_MIN(whole->size - offset, tow_chunk_most(path));
-    struct iovec places[PLACES_MAX];
-    size_t count =
-        path == TOW_IPC ? tow_span_slice(&whole->span, offset, &size, places, PLACES_MAX) : 0;
+    struct iovec places[TOW_IPC_PLACES_MAX];
+    size_t count = path == TOW_IPC
+                       ? tow_span_slice(&whole->span, offset, &size, places, TOW_IPC_PLACES_MAX)
+                       : 0;
     if (path == TOW_DIRECT && size < TOW_DIRECT_MIN)
         path = TOW_STAGED;
     if (!tow_chunk_cut(pipeline, chunk, whole, offset, size, path))

@@ -3,6 +3,7 @@
 #include "bulk/gpu/ipc_staging.h"
 #include "bulk/gpu/paths.h"
 #include "bulk/gpu/state.h"
+#include "bulk/gpu/virtual.h"
 
 enum { ALL_CHUNKS = 2 * TOW_CHUNKS };
 
@@ -235,15 +236,24 @@ TOW_NOINLINE bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame,
     return true;
 }
 
+/* False if it is out of turn. */
+static bool handle(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *payload,
+                   size_t size)
+{
+    if (frame->kind == TOW_FRAME_WANT_FD)
+        return tow_virtual_on_want(pipeline, payload, size);
+    if (frame->kind == TOW_FRAME_FD_SENT)
+        return tow_virtual_on_sent(pipeline);
+    return frame->kind < TOW_FRAME_BEGIN ? tow_outbound_on_frame(pipeline, frame)
+                                         : tow_inbound_on_frame(pipeline, frame, payload, size);
+}
+
 static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload, size_t size)
 {
     tow_gpu_pipeline *pipeline = tow_gpu_pipeline_of(peer);
     if (!pipeline)
         return;
-    bool answers = frame->kind < TOW_FRAME_BEGIN;
-    if (frame->gpu.chunk < TOW_CHUNKS &&
-        (answers ? tow_outbound_on_frame(pipeline, frame)
-                 : tow_inbound_on_frame(pipeline, frame, payload, size)))
+    if (frame->gpu.chunk < TOW_CHUNKS && handle(pipeline, frame, payload, size))
         tow_gpu_pipeline_pump(pipeline);
     else
         tow_peer_lose(peer, "it moved GPU memory out of turn");

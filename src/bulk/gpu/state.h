@@ -93,6 +93,7 @@ typedef struct tow_gpu_pipeline {
     bool ipc_staging_failed; /* TOW_IPC_STAGED has failed once. */
     bool indirect;           /* So has GPUDirect. */
     bool export_failed;      /* So has an export, but the next may work. */
+    bool offered_virtual;    /* The peer may ask for descriptors. */
     uint64_t refused_at;     /* When the peer last refused one. */
     tow_imports imports;
     tow_gpu_windows windows;

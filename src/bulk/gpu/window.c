@@ -14,8 +14,9 @@ typedef struct gpu_window {
     tow_gpu_pipeline *pipeline;
     uint64_t id, failed_at;
     tow_gpu_key_head head;
-    tow_span span; /* In the owner's address space, and in ours once `imported` is all of them. */
+    tow_span span; /* In the owner's address space, and in ours once it is `mapped`. */
     int device;    /* That it is mapped for. */
+    bool mapped;
     size_t imported;
     tow_gpu_import **imports;
     tow_gpu_export exports[];
@@ -97,34 +98,45 @@ static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const
     return NULL;
 }
 
-static bool is_mapped(const gpu_window *window)
+static bool give_up(gpu_window *window)
 {
-    return window->imported == window->head.exports;
+    window->failed_at = tow_now();
+    put_imports(window);
+    return false;
 }
 
-static bool map(gpu_window *window, int device)
+static bool get_imports(gpu_window *window, int device)
 {
     if (tow_now() - window->failed_at < REST)
         return false;
-    for (; !is_mapped(window); window->imported++) {
+    for (; window->imported < window->head.exports; window->imported++) {
         tow_status status =
             tow_imports_get(window->pipeline, device, &window->exports[window->imported],
                             &window->imports[window->imported]);
-        if (status == TOW_OK)
-            continue;
-        if (status != TOW_PENDING)
+        if (status != TOW_OK && status != TOW_PENDING)
             tow_ipc_note_failure(window->pipeline);
-        window->failed_at = tow_now();
-        put_imports(window);
-        return false;
+        if (status != TOW_OK)
+            return give_up(window);
     }
+    window->device = device;
+    return true;
+}
+
+/* The window keeps its imports while their descriptors are on their way. */
+static bool map(gpu_window *window, int device)
+{
+    if (!window->imported && !get_imports(window, device))
+        return false;
+    for (size_t i = 0; i < window->imported; i++)
+        if (!window->imports[i]->data)
+            return window->imports[i]->failed && give_up(window);
     for (size_t i = 0, at = 0; i < window->span.count; i++) {
         tow_piece *piece = &window->span.pieces[i];
         at = export_of(window, piece, at);
         piece->data = window->imports[at]->data +
                       ((uintptr_t)piece->data - window->exports[at].allocation.start);
     }
-    window->device = device;
+    window->mapped = true;
     return true;
 }
 
@@ -277,7 +289,7 @@ static bool begin_job(gpu_window *window, tow_batch *batch)
     int device = batch->local.mem_attrs->device;
     if (epoch_of(window) != window->id) /* Its memory may have been freed, so it is not mapped. */
         return false;
-    bool mapped = is_mapped(window) ? device == window->device : map(window, device);
+    bool mapped = (window->mapped || map(window, device)) && device == window->device;
     job *made = mapped ? malloc(sizeof *made) : NULL;
     if (!made)
         return false;

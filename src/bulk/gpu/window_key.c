@@ -49,6 +49,23 @@ static void unmark_when_ready(tow_gpu_pipeline *pipeline, const tow_mr *mr, uint
     look(&grant->poll_entry);
 }
 
+/* Writes the span's pieces, cut so that each lies in one export. Returns their number, or 0 if
+ * there are too many. */
+static uint32_t write_pieces(const tow_span *span, const tow_gpu_export *exports, size_t count,
+                             char *to)
+{
+    uint32_t pieces = 0;
+    for (size_t i = 0, at = 0; i < span->count; i++) {
+        for (struct iovec rest = {span->pieces[i].data, span->pieces[i].size}; rest.iov_len;) {
+            if (pieces++ == TOW_GPU_KEY_PIECES_MAX)
+                return 0;
+            struct iovec place = tow_ipc_cut(exports, count, &rest, &at);
+            to = mempcpy(to, &place, sizeof place);
+        }
+    }
+    return pieces;
+}
+
 size_t tow_gpu_key_grant(tow_link *link, tow_mr *mr, uint32_t *number, char *key)
 {
     const tow_span *span = &mr->span;
@@ -58,16 +75,14 @@ size_t tow_gpu_key_grant(tow_link *link, tow_mr *mr, uint32_t *number, char *key
         span->count > TOW_GPU_KEY_PIECES_MAX)
         return 0;
     size_t count = tow_ipc_export_span(pipeline, span, exports, TOW_IPC_EXPORT_MAX);
-    if (!count || !link->epochs->take(link, mr->id | TOW_EPOCH_UNREADY, number))
+    char *end = mempcpy(key + sizeof(tow_gpu_key_head), exports, count * sizeof *exports);
+    uint32_t pieces = count ? write_pieces(span, exports, count, end) : 0;
+    if (!pieces || !link->epochs->take(link, mr->id | TOW_EPOCH_UNREADY, number))
         return 0;
     unmark_when_ready(pipeline, mr, *number);
-    tow_gpu_key_head head = {*number, (uint32_t)count, (uint32_t)span->count};
-    char *end = mempcpy(mempcpy(key, &head, sizeof head), exports, count * sizeof *exports);
-    for (size_t i = 0; i < span->count; i++) {
-        struct iovec place = {span->pieces[i].data, span->pieces[i].size};
-        end = mempcpy(end, &place, sizeof place);
-    }
-    return (size_t)(end - key);
+    tow_gpu_key_head head = {*number, (uint32_t)count, pieces};
+    memcpy(key, &head, sizeof head);
+    return (size_t)(end - key) + pieces * sizeof(struct iovec);
 }
 
 bool tow_gpu_key_revoke(tow_link *link, uint32_t number)

@@ -227,7 +227,8 @@ static void answer_doorbell(tow_source *source)
 {
     tow_shm_link *shm = TOW_CONTAINER_OF(source, tow_shm_link, socket);
     char rings[256];
-    ssize_t count = recv(source->fd, rings, sizeof rings, MSG_DONTWAIT);
+    ssize_t count = shm->expects_fd ? tow_shm_recv_with_fd(shm, rings, sizeof rings)
+                                    : recv(source->fd, rings, sizeof rings, MSG_DONTWAIT);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) {
         shm->hung_up = true;
         tow_source_stop(shm->link.engine, source);
@@ -243,6 +244,9 @@ static void close_link(tow_link *link)
     tow_copy_revoke(&shm->ours->slot);
     tow_source_stop(link->engine, &shm->socket);
     tow_socket_close(&shm->socket.fd);
+    if (shm->received_fd >= 0)
+        close(shm->received_fd);
+    shm->received_fd = -1;
     tow_poller_disarm(link->engine, &shm->poller);
 }
 
@@ -313,6 +317,8 @@ tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *se
     shm->link.payload_max = TOW_RING_RECORD_MAX - sizeof(tow_frame);
     shm->link.windows = &tow_shm_windows;
     shm->link.epochs = &tow_shm_epochs;
+    shm->link.fd_passing = &tow_shm_fd_passing;
+    shm->received_fd = -1;
     shm->poller = (tow_poller){.poll = poll_link, .arm = arm, .disarm = disarm};
     shm->ours = &shm->segment->halves[accepting];
     shm->theirs = &shm->segment->halves[!accepting];

@@ -1,7 +1,7 @@
 /* The state of a shared-memory link, for the files of this folder.
  *
  * The two processes share a segment with one half for each. Their Unix socket carries nothing but
- * doorbells, and its end-of-file.
+ * doorbells, the descriptors of fd_passing.c, and its end-of-file.
  *
  * Sleeping: a side that arms its poller sets its `doorbell` and then looks for work. A side that
  * makes work publishes it and then looks at the other's `doorbell`. Both have a full fence between
@@ -52,6 +52,8 @@ struct tow_shm_link {
     tow_local_peer local_peer;
 
     tow_source socket;
+    bool expects_fd;
+    int received_fd; /* Or -1. */
     tow_timer recheck;
     tow_identity identity;
     tow_segment *segment;
@@ -60,6 +62,10 @@ struct tow_shm_link {
 
 extern const tow_window_methods tow_shm_windows;
 extern const tow_epoch_methods tow_shm_epochs;
+extern const tow_fd_passing_methods tow_shm_fd_passing;
+
+/* Reads the socket, and keeps the descriptor that the link expects if that comes. */
+ssize_t tow_shm_recv_with_fd(tow_shm_link *shm, void *data, size_t size);
 
 /* Whether a window's copy is running outside the lock. */
 bool tow_shm_windows_busy(const tow_shm_link *shm);
