@@ -39,7 +39,8 @@ typedef struct tow_node_options {
  * Fails with TOW_AUTH_ERROR, TOW_NO_MEMORY, TOW_LIMIT_EXCEEDED or TOW_SYSTEM. */
 TOW_API tow_status tow_user_token(char token[TOW_TOKEN_MAX + 1]);
 
-/* Starts a node and its thread. It opens no port and does not load UCX.
+/* Starts a node and its thread. It opens no port and does not load UCX. It answers
+ * `towline inspect` on a Unix socket, to its own user only.
  * Fails with TOW_INVALID, TOW_NO_MEMORY, TOW_LIMIT_EXCEEDED or TOW_SYSTEM. */
 TOW_API tow_status tow_node_create(const tow_node_options *options, tow_node **node);
 

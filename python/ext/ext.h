@@ -471,6 +471,7 @@ int serving_check_wait(Op *op);
 
 /* Tells the library which records the logger now wants. */
 void log_follow_level(void);
+PyObject *log_echo(PyObject *module, PyObject *args);
 
 void log_drain(void);
 

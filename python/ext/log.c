@@ -46,10 +46,10 @@ static Record next_record(void)
 }
 
 /* Takes over `text`. */
-static void emit(int level, PyObject *text, PyObject *exception)
+static void log_by(const char *helper, int level, PyObject *text, PyObject *exception)
 {
     PyObject *result =
-        text ? call_helper("towline._log", "emit", "(iNO)", level, text, exception) : NULL;
+        text ? call_helper("towline._log", helper, "(iNO)", level, text, exception) : NULL;
     if (!result)
         PyErr_WriteUnraisable(NULL);
     Py_XDECREF(result);
@@ -61,7 +61,7 @@ void log_drain(void)
         Record record = next_record();
         if (!record.text)
             return;
-        emit((int)record.level, text_or_none(record.text), Py_None);
+        log_by("forward", (int)record.level, text_or_none(record.text), Py_None);
         free(record.text);
     }
 }
@@ -78,6 +78,17 @@ void log_follow_level(void)
     Py_XDECREF(level);
 }
 
+PyObject *log_echo(PyObject *module UNUSED, PyObject *args)
+{
+    int level;
+    const char *text = NULL;
+    if (!PyArg_ParseTuple(args, "i|z", &level, &text))
+        return NULL;
+    if (text)
+        tow_log_echo((tow_log_level)level, text);
+    return PyBool_FromLong(tow_log_echoes((tow_log_level)level));
+}
+
 void log_unseen_failure(tow_op *op, OpKind kind)
 {
     tow_status status = tow_op_status(op);
@@ -86,10 +97,10 @@ void log_unseen_failure(tow_op *op, OpKind kind)
         return;
     PyObject *type, *exception, *traceback;
     PyErr_Fetch(&type, &exception, &traceback);
-    emit(TOW_LOG_ERROR,
-         PyUnicode_FromFormat("%s() failed and nobody looked: %s: %s", kind->name,
-                              tow_status_name(status), tow_op_error(op)),
-         Py_None);
+    log_by("emit", TOW_LOG_ERROR,
+           PyUnicode_FromFormat("%s() failed and nobody looked: %s: %s", kind->name,
+                                tow_status_name(status), tow_op_error(op)),
+           Py_None);
     PyErr_Restore(type, exception, traceback);
 }
 
@@ -97,7 +108,8 @@ void log_callback_failure(PyObject *function)
 {
     PyObject *exception = take_exception();
     if (!callbacks_stopped())
-        emit(TOW_LOG_ERROR, PyUnicode_FromFormat("the callback %R failed", function), exception);
+        log_by("emit", TOW_LOG_ERROR, PyUnicode_FromFormat("the callback %R failed", function),
+               exception);
     Py_XDECREF(exception);
 }
 

@@ -99,6 +99,9 @@ static PyMethodDef functions[] = {
     {"_examine", doctor_examine, METH_VARARGS,
      "_examine($module, report, ucx_fallback, target=None, /)\n--\n\n"
      "Calls report(verdict, topic, text, cure) for each finding. False if any has failed."},
+    {"_log_echo", log_echo, METH_VARARGS,
+     "_log_echo($module, level, text=None, /)\n--\n\n"
+     "Whether TOWLINE_LOG asks for that level. If so, it writes the text."},
     {"_memfd_create", system_memfd_create, METH_O,
      "_memfd_create($module, name, /)\n--\n\nLike os.memfd_create()."},
     {"_pidfd_open", system_pidfd_open, METH_O,

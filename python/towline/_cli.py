@@ -17,9 +17,11 @@ COMMANDS = {
     "bench": ("towline._bench.command", "measure latency and speed between two processes"),
     "compat": ("towline.compat._command", "run a NIXL, Starway, UCX-Py, DLSlime or xoscar program"),
     "doctor": ("towline._doctor", "say what works here, what is in the way and how to cure it"),
+    "inspect": ("towline._inspect.command", "show what a running program's nodes wait for"),
     "members": ("towline._stores.members_command", "list who has joined a store"),
     "run": ("towline._launch.command", "start the ranks of a group on this host"),
     "serve": ("towline._stores.serve_command", "run a store"),
+    "trace": ("towline._trace", "merge the traces of a job into one timeline"),
 }
 RUN_A_PROGRAM = {"compat", "run"}  # Options that follow the program's name are its own.
 

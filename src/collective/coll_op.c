@@ -5,21 +5,23 @@
 #include "collective/host_staging.h"
 #include "collective/revoke.h"
 #include "collective/stall_check.h"
+#include "peer/conn_manager.h"
 
 static void stop(tow_op *op)
 {
     const tow_coll_op *coll = (tow_coll_op *)op;
-    char blame[160];
+    char blame[100];
     if (op->stopping == TOW_CANCELLED) {
         tow_coll_revoke(coll, TOW_CANCELLED, "rank %d cancelled its %s", coll->group->rank,
                         op->kind->name);
         return;
     }
-    tow_stall_check_blame(coll, blame, sizeof blame);
+    bool known = tow_stall_check_blame(coll, blame, sizeof blame);
     tow_coll_revoke(coll, TOW_TIMEOUT,
-                    "the %s did not end within %g s on rank %d%s. Check that every rank does its "
+                    "the %s did not end within %g s on rank %d%s%s. Check that every rank does its "
                     "part, or allow more time",
-                    op->kind->name, tow_to_seconds(op->timeout), coll->group->rank, blame);
+                    op->kind->name, tow_to_seconds(op->timeout), coll->group->rank,
+                    known ? ": it waits for " : "", blame);
 }
 
 static void dispose(tow_op *op)
@@ -34,7 +36,12 @@ static void dispose(tow_op *op)
     tow_group_unref(coll->group);
 }
 
-#define KIND(text) {.name = (text), .stop = stop, .dispose = dispose}
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    tow_stall_check_blame((const tow_coll_op *)op, text, capacity);
+}
+
+#define KIND(text) {.name = (text), .stop = stop, .dispose = dispose, .awaits = awaits}
 static const tow_op_kind kinds[TOW_COLL_KINDS] = {
     KIND("allreduce"), KIND("reduce"), KIND("reduce_scatter"), KIND("broadcast"),
     KIND("allgather"), KIND("gather"), KIND("scatter"),        KIND("all_to_all"),
@@ -177,6 +184,7 @@ static void add_to_history(tow_coll_op *coll)
     *oldest = (tow_history_entry){tow_coll_tag(coll), coll->number, coll->signature, coll->label};
     coll->label = NULL;
     coll->group->colls->finished_bytes += coll->op.size;
+    coll->group->mailbox->cm->moved.collective_bytes += coll->op.size;
 }
 
 static unsigned run(tow_coll_op *coll)

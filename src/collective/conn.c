@@ -34,6 +34,9 @@ static tow_conn *find_or_make(tow_group *group, int rank, tow_traffic_class traf
 static void on_connected(tow_connect_once *once)
 {
     tow_conn *conn = TOW_CONTAINER_OF(once, tow_conn, once);
+    char label[TOW_LABEL_MAX];
+    tow_format(label, sizeof label, "rank %d", conn->rank);
+    tow_peer_set_label(once->peer, label);
     once->peer->protocol_states[TOW_GROUP_PROTOCOL] = conn;
     tow_any_source_add(&conn->group->conns->any_source, once->peer);
     tow_revoke_catch_up(conn);
@@ -76,7 +79,8 @@ void tow_conn_open(tow_group *group, int rank, tow_traffic_class traffic_class)
     tow_address address;
     uint64_t detail = (uint64_t)group->conns->epoch << 32 |
                       ((uint64_t)group->rank * TOW_TRAFFIC_CLASSES + traffic_class);
-    tow_conn_private_data private_data = {tow_group_acceptor_key(group, info->nonce), detail, true};
+    tow_conn_private_data private_data = {tow_group_acceptor_key(group, info->nonce), detail, true,
+                                          ""};
     if (!conn || tow_address_decode(info->address, info->address_size, &address) != TOW_OK ||
         !tow_connect_once_start(&conn->once, group->mailbox->cm, &address, &private_data, &events))
         tow_revoke(group, 0, 0, TOW_NO_MEMORY, "rank %d ran out of memory", group->rank);
@@ -153,6 +157,12 @@ static void on_accepted(tow_acceptor *acceptor, tow_peer *peer)
 static void on_node_closed(tow_acceptor *acceptor)
 {
     tow_group_leave(TOW_CONTAINER_OF(acceptor, tow_conns, acceptor)->group, false);
+}
+
+tow_group *tow_group_of_acceptor(tow_acceptor *acceptor)
+{
+    return acceptor->admits == admits ? TOW_CONTAINER_OF(acceptor, tow_conns, acceptor)->group
+                                      : NULL;
 }
 
 void tow_conns_init(tow_group *group)

@@ -39,6 +39,8 @@ void tow_conn_say(const tow_conn *conn, const tow_frame *frame, const void *payl
 
 /* Starts to accept connections. */
 void tow_conns_init(tow_group *group);
+/* The open group that has this acceptor, or NULL if it is not a group's. */
+tow_group *tow_group_of_acceptor(tow_acceptor *acceptor);
 void tow_conns_tick(tow_group *group);
 void tow_conns_close(tow_group *group, bool abort);
 bool tow_conns_gone(const tow_group *group);

@@ -54,8 +54,23 @@ static void dispose(tow_op *op)
     tow_group_unref(create_op->parent);
 }
 
-static const tow_op_kind kinds[] = {{.name = "shrink", .stop = stop, .dispose = dispose},
-                                    {.name = "split", .stop = stop, .dispose = dispose}};
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    const tow_create_op *create_op = (const tow_create_op *)op;
+    const tow_op *inner = create_op->inner;
+    if (inner) {
+        if (tow_op_pending(inner))
+            inner->kind->awaits(inner, text, capacity);
+        return;
+    }
+    int rank = create_op->child->size ? tow_agreement_awaits(create_op->agreement)
+                                      : tow_shrink_awaits(create_op->parent);
+    if (rank >= 0)
+        tow_format(text, capacity, "rank %d", rank);
+}
+
+static const tow_op_kind kinds[] = {{"shrink", stop, dispose, NULL, awaits},
+                                    {"split", stop, dispose, NULL, awaits}};
 
 static void fail_for_memory(tow_create_op *create_op)
 {
@@ -159,6 +174,7 @@ tow_create_op *tow_create_op_begin(tow_group *parent, tow_agreement_id id,
                                      parent->size, parent->timeout);
     if (!child)
         return NULL;
+    tow_format(child->name, sizeof child->name, "%s%s", parent->name, splits ? "/split" : "");
     tow_op *op = tow_op_begin(parent->engine, &kinds[splits], settings);
     if (!op) {
         tow_group_unref(child);

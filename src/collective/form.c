@@ -29,6 +29,7 @@ typedef struct header {
 
 typedef struct bootstrap {
     tow_store *store;
+    tow_group *group;
     const char *name;
     int rank, size;
     uint64_t timeout, deadline;
@@ -129,6 +130,9 @@ static tow_status collect(bootstrap *boot, tow_bytes *rank_infos, header *table,
         tow_bytes rank_info;
         header theirs;
         size_t end = 0;
+        tow_engine_lock(boot->group->engine);
+        boot->group->awaited_joiner = rank;
+        tow_engine_unlock(boot->group->engine);
         tow_status status = get(boot, key_suffix_of(boot, rank).text, boot->deadline, &rank_info);
         if (status == TOW_NOT_FOUND && !table->result) {
             table->result = TOW_TIMEOUT;
@@ -355,7 +359,9 @@ tow_status tow_group_form(tow_mailbox *mailbox, tow_store *store, int rank, int 
     if (status != TOW_OK)
         return status;
     tow_engine_lock(engine);
-    tow_group *made = tow_group_new(mailbox, 0, boot.ours.nonce, size, boot.timeout);
+    tow_group *made = boot.group = tow_group_new(mailbox, 0, boot.ours.nonce, size, boot.timeout);
+    if (made)
+        tow_format(made->name, sizeof made->name, "%s", boot.name);
     tow_engine_unlock(engine);
     status = made ? run_bootstrap(&boot, made) : tow_fail_memory();
     if (status == TOW_OK) {

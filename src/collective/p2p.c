@@ -205,8 +205,18 @@ static tow_status put_back(tow_op *op)
     return inner->kind->put_back(inner);
 }
 
-static const tow_op_kind sending = {"send", stop, dispose, NULL};
-static const tow_op_kind receiving = {"recv", stop, dispose, put_back};
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    int rank = ((const p2p_op *)op)->rank;
+    if (rank == TOW_ANY_RANK)
+        tow_format(text, capacity, "any rank to send");
+    else
+        tow_format(text, capacity, "rank %d to %s", rank,
+                   op->kind == &sending ? "receive" : "send");
+}
+
+static const tow_op_kind sending = {"send", stop, dispose, NULL, awaits};
+static const tow_op_kind receiving = {"recv", stop, dispose, put_back, awaits};
 
 static tow_op *begin(tow_group *group, const tow_op_kind *kind, tow_span *span, int rank,
                      uint64_t tag, const tow_op_settings *settings)

@@ -108,8 +108,8 @@ void tow_probe_start(tow_probe *probe, tow_group *group, int rank)
     if (probe->connect)
         return;
     tow_address address;
-    tow_conn_private_data private_data = {PROBE_KEY, tow_mix(info->nonce, group->lineage->id),
-                                          true};
+    tow_conn_private_data private_data = {PROBE_KEY, tow_mix(info->nonce, group->lineage->id), true,
+                                          ""};
     tow_op_settings settings = {.timeout = cm->config->peer_timeout};
     if (probe->attempts++ < ATTEMPTS &&
         tow_address_decode(info->address, info->address_size, &address) == TOW_OK)

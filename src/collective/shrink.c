@@ -127,6 +127,12 @@ void tow_shrink_free(tow_group *group)
     group->shrink->agreement = NULL;
 }
 
+int tow_shrink_awaits(const tow_group *group)
+{
+    int awaited = tow_agreement_awaits(group->shrink->agreement);
+    return awaited >= 0 ? awaited : tow_quorum_awaits(group->shrink->quorum);
+}
+
 void tow_shrink_stop(tow_group *group)
 {
     tow_shrink *shrink = group->shrink;

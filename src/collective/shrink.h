@@ -15,7 +15,8 @@ typedef struct tow_shrink {
 bool tow_shrink_init(tow_group *group);
 void tow_shrink_free(tow_group *group);
 
-/* The `stop` of the op, until the decision. */
+/* The `stop` of the op, and the rank that it waits for or -1, until the decision. */
 void tow_shrink_stop(tow_group *group);
+int tow_shrink_awaits(const tow_group *group);
 
 #endif

@@ -199,7 +199,7 @@ void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame)
                 tow_revoke_for_member(coll, rank);
 }
 
-void tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity)
+bool tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity)
 {
     const tow_plan *plan = tow_tag_queue_front(coll->tag_queue)->plan;
     int rank = plan ? tow_plan_awaits(plan) : -1;
@@ -210,5 +210,6 @@ void tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity)
     }
     *text = '\0';
     if (rank >= 0)
-        tow_format(text, capacity, ": it waits for rank %d%s", rank, which);
+        tow_format(text, capacity, "rank %d%s", rank, which);
+    return rank >= 0;
 }

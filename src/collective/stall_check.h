@@ -10,7 +10,7 @@ bool tow_stall_check_tick(tow_group *group);
 void tow_stall_check_on_ask(tow_conn *conn, const tow_frame *frame, const void *payload,
                             size_t size);
 void tow_stall_check_on_answer(tow_conn *conn, const tow_frame *frame);
-/* Writes the part of an error text that names the rank which `coll` waits for. */
-void tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity);
+/* Writes which rank `coll` waits for, and returns whether it knows one. */
+bool tow_stall_check_blame(const tow_coll_op *coll, char *text, size_t capacity);
 
 #endif

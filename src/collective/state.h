@@ -67,6 +67,8 @@ struct tow_group {
     int rank, size;
     int capacity, gone; /* The length of `members`, and how many of them have gone. */
     tow_group_member *members;
+    char name[64];      /* For reports; it may be cut short. */
+    int awaited_joiner; /* Until then, the rank that the bootstrap waits for in the store. */
 
     tow_poller poller;
     bool scheduled; /* There may be work. */

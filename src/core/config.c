@@ -1,6 +1,7 @@
 #include "core/config.h"
 
 #include "core/clock.h"
+#include "core/engine.h"
 #include "core/list.h"
 #include "core/status.h"
 #include "core/token.h"
@@ -160,6 +161,18 @@ static tow_status read_single_copy(tow_config *config)
     return TOW_OK;
 }
 
+static tow_status read_log_level(int *level)
+{
+    const char *text = pick(NULL, "TOWLINE_LOG");
+    for (int each = TOW_LOG_DEBUG; text && each <= TOW_LOG_ERROR; each += TOW_LOG_DEBUG)
+        if (tow_text_is(text, tow_log_level_name((tow_log_level)each)))
+            *level = each;
+    if (text && !*level)
+        return tow_fail(TOW_INVALID, "TOWLINE_LOG is \"%.80s\": use debug, info, warning or error",
+                        text);
+    return TOW_OK;
+}
+
 /* The file's place is settled here, since later another thread may be changing the environment. */
 static tow_status read_access(const tow_node_options *options, tow_config *config)
 {
@@ -209,6 +222,7 @@ tow_status tow_config_read(const tow_node_options *given, tow_config *config)
         !keep(&config->advertise, pick(options->advertise, "TOWLINE_ADVERTISE")) ||
         !keep(&config->ucx, pick(options->ucx, "TOWLINE_UCX")) ||
         !keep(&config->ucx_library, pick(NULL, "TOWLINE_UCX_LIBRARY")) ||
+        !keep(&config->trace_folder, pick(NULL, "TOWLINE_TRACE")) ||
         !keep(&config->ucx_fallback,
               tow_blank(options->ucx_fallback) ? NULL : options->ucx_fallback))
         return tow_fail_memory();
@@ -228,6 +242,8 @@ tow_status tow_config_read(const tow_node_options *given, tow_config *config)
         status = read_timeout(options->peer_timeout, &config->peer_timeout);
     if (status == TOW_OK)
         status = read_limit(options->unexpected_limit, &config->unexpected_limit);
+    if (status == TOW_OK)
+        status = read_log_level(&config->echo_level);
     return status == TOW_OK ? read_single_copy(config) : status;
 }
 
@@ -241,6 +257,7 @@ void tow_config_free(tow_config *config)
     free(config->ucx_library);
     free(config->ucx_fallback);
     free(config->openssl_library);
+    free(config->trace_folder);
 }
 
 bool tow_config_allows(const tow_config *config, const char *device)

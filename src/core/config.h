@@ -41,6 +41,8 @@ typedef struct tow_config {
     pid_t launcher; /* TOWLINE_LAUNCHER_PID, or 0. It need not be an ancestor any more. */
     bool allow_anyone, encrypt;
     char *openssl_library;
+    char *trace_folder;
+    int echo_level; /* TOWLINE_LOG, or 0. */
 } tow_config;
 
 /* The caller frees `config`, also after a failure. */

@@ -25,6 +25,7 @@ tow_status tow_engine_init(tow_engine *engine, void (*destroy)(tow_task *task))
 {
     *engine = (tow_engine){.generation = tow_watch_forks(),
                            .references = 1,
+                           .op_clock = CLOCK_MONOTONIC_COARSE,
                            .waker = {-1, drain_waker},
                            .timer_fd = {-1, tow_timers_expire},
                            .timer_fd_at = TOW_NEVER,

@@ -94,6 +94,11 @@ typedef struct tow_io_queue {
     pthread_t threads[TOW_IO_THREADS_MAX];
 } tow_io_queue;
 
+/* Told of each op as it ends. */
+typedef struct tow_tracer {
+    void (*record)(struct tow_tracer *tracer, const tow_op *op, tow_status status);
+} tow_tracer;
+
 struct tow_engine {
     tow_lock lock;
     _Atomic unsigned contenders; /* Threads that want the lock, which a spinner then gives up. */
@@ -113,8 +118,10 @@ struct tow_engine {
     tow_spin_state spin_state;
 
     tow_pool op_pool;
-    tow_list ops;    /* Pending, oldest first. */
-    size_t watchers; /* Callbacks that wait for an op. */
+    tow_list ops;       /* Pending, oldest first. */
+    size_t watchers;    /* Callbacks that wait for an op. */
+    tow_tracer *tracer; /* Or NULL. */
+    clockid_t op_clock; /* It is coarse, and so cheap, unless there is a tracer. */
 
     int epoll;
     tow_source waker, timer_fd;
@@ -256,6 +263,11 @@ bool tow_engine_arm(tow_engine *engine);
 void tow_engine_sweep(tow_engine *engine);
 
 void tow_log(tow_engine *engine, tow_log_level level, const char *format, ...) TOW_PRINTF(3);
+
+/* Has records of `level` and above written to standard error too, for the whole process. 0 ends
+ * that. */
+void tow_log_set_echo(int level);
+const char *tow_log_level_name(tow_log_level level);
 
 /* Writes to standard error, whatever the log's handler and level are. */
 void tow_print_error(const char *text);

@@ -52,7 +52,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     op->peer_info = NULL;
     op->deadline.due = op->idle_at = op->tag = op->mask = op->size = 0;
     op->timeout = settings->timeout;
-    op->began_at = tow_clock(CLOCK_MONOTONIC_COARSE);
+    op->began_at = tow_clock(engine->op_clock);
     op->message.peer = NULL;
     op->data = op->error = NULL;
     tow_list_init(&op->watches);
@@ -79,6 +79,8 @@ void tow_op_unref(tow_op *op)
 void tow_op_finish(tow_op *op, tow_status status)
 {
     tow_list_remove(&op->link);
+    if (op->engine->tracer)
+        op->engine->tracer->record(op->engine->tracer, op, status);
     if (op->deadline.due)
         tow_timer_stop(op->engine, &op->deadline);
     if (op->idle_at)
@@ -100,6 +102,8 @@ void tow_op_fail(tow_op *op, tow_status status, const char *format, ...)
     va_end(arguments);
     tow_scrub(text);
     op->error = strdup(text);
+    if (status != TOW_CANCELLED && op->timeout)
+        tow_log(op->engine, TOW_LOG_DEBUG, "%s: %s", tow_status_name(status), text);
     tow_op_finish(op, status);
 }
 

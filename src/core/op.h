@@ -13,7 +13,8 @@
 typedef struct tow_peer_info {
     tow_poller *poller; /* That of its link; NULL once the peer has gone. */
     bool same_process;
-    char name[64];
+    const char *link; /* The name of its first transport, or NULL. */
+    char name[64];    /* What errors call it. */
 } tow_peer_info;
 
 typedef struct tow_op_kind {
@@ -22,6 +23,9 @@ typedef struct tow_op_kind {
     void (*stop)(tow_op *op);
     void (*dispose)(tow_op *op);        /* Optional. */
     tow_status (*put_back)(tow_op *op); /* Optional. It succeeds at most once. */
+    /* Optional. For a pending op that was not asked to stop: writes what is to follow the words
+     * "waits for". */
+    void (*awaits)(const tow_op *op, char *text, size_t capacity);
 } tow_op_kind;
 
 /* Told, under the lock, that an op has ended. It may defer a task, but not start or stop ops. */
@@ -102,6 +106,11 @@ void tow_op_unref(tow_op *op);
 static inline bool tow_op_pending(const tow_op *op)
 {
     return atomic_load_explicit(&op->status, memory_order_acquire) == TOW_PENDING;
+}
+
+static inline double tow_op_age(const tow_op *op)
+{
+    return tow_to_seconds(tow_clock(op->engine->op_clock) - op->began_at);
 }
 
 /* Calls `ended` once the op has ended, which may be now. Removing `watch->link` undoes this. */

@@ -184,7 +184,7 @@ static tow_status put_back(tow_op *op)
 
 tow_status tow_changes_next(tow_changes *changes, const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kind = {"change", stop, dispose, put_back};
+    static const tow_op_kind kind = {"change", stop, dispose, put_back, NULL};
     tow_engine *engine = changes->engine;
     tow_op_settings settings;
     tow_status status = tow_op_enter(engine, options, &settings);

@@ -90,6 +90,7 @@ static tow_op *retire(connect_op *connect)
 
 static void succeed(connect_op *connect, tow_peer *peer)
 {
+    tow_peer_set_label(peer, connect->name_lookup->name);
     connect->op.message.peer = tow_peer_ref(peer);
     tow_op_finish(retire(connect), TOW_OK);
 }
@@ -141,6 +142,7 @@ static bool start_attempt(member_conn *conn, const tow_address *address)
     static const tow_connect_once_events events = {on_connected, on_failed};
     tow_connects *connects = conn->connects;
     tow_conn_private_data private_data = {.key = conn->id, .detail = connects->self->record.id};
+    tow_format(private_data.label, sizeof private_data.label, "%s", connects->self->name);
     return tow_connect_once_start(&conn->once, connects->self->cm, address, &private_data, &events);
 }
 
@@ -290,10 +292,17 @@ static void dispose(tow_op *op)
     free(((connect_op *)op)->name_lookup);
 }
 
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    const name_lookup *lookup = ((const connect_op *)op)->name_lookup;
+    tow_format(text, capacity, "the member \"%.100s\": %s", lookup->name, lookup->last_error);
+}
+
 tow_op *tow_connects_begin(tow_connects *connects, const char *name, tow_op_settings settings)
 {
     /* It is never put back, since others may have been given the same peer. */
-    static const tow_op_kind kind = {.name = "connect", .stop = stop, .dispose = dispose};
+    static const tow_op_kind kind = {
+        .name = "connect", .stop = stop, .dispose = dispose, .awaits = awaits};
     if (!settings.has_timeout)
         settings.timeout = TOW_CONNECT_TIMEOUT;
     name_lookup *lookup = malloc(sizeof *lookup);

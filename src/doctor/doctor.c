@@ -1,12 +1,14 @@
 /* The order of the examination, and the settings that it starts from. */
 #include "doctor/doctor.h"
 
+#include "core/list.h"
 #include "core/token.h"
 #include "link/tls/tls.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 void tow_doctor_report(tow_doctor *doctor, tow_verdict verdict, const char *topic, const char *cure,
@@ -28,15 +30,51 @@ static bool starts_with(const char *text, const char *start)
     return !strncmp(text, start, strlen(start));
 }
 
-/* Reports get pasted in public, so the token stays out. */
+/* Whether an entry of the environment is one that the library, its Python package or `towline run`
+ * reads. */
+static bool is_known(const char *entry)
+{
+    static const char *const known[] = {"TOWLINE_ADVERTISE=",
+                                        "TOWLINE_ALLOW_ANYONE=",
+                                        "TOWLINE_CUDA_LIBRARY=",
+                                        "TOWLINE_ENCRYPT=",
+                                        "TOWLINE_INTERFACES=",
+                                        "TOWLINE_JOB=",
+                                        "TOWLINE_LAUNCHER_PID=",
+                                        "TOWLINE_LOG=",
+                                        "TOWLINE_OPENSSL_LIBRARY=",
+                                        "TOWLINE_PEER_TIMEOUT=",
+                                        "TOWLINE_PORT=",
+                                        "TOWLINE_RUN_DIRECTORY=",
+                                        "TOWLINE_SINGLE_COPY=",
+                                        "TOWLINE_STORE=",
+                                        "TOWLINE_TOKEN=",
+                                        "TOWLINE_TRACE=",
+                                        "TOWLINE_TRANSPORTS=",
+                                        "TOWLINE_UCX=",
+                                        "TOWLINE_UCX_LIBRARY=",
+                                        "TOWLINE_UNEXPECTED_LIMIT="};
+    for (size_t i = 0; i < TOW_COUNT(known); i++)
+        if (starts_with(entry, known[i]))
+            return true;
+    return false;
+}
+
+/* Reports get pasted in public, so the token stays out, and so does what may be a misspelt one. */
 static void list_variables(tow_doctor *doctor)
 {
     char list[1024] = "";
     for (char **entry = environ; entry && *entry; entry++) {
         size_t length = strlen(list);
-        if (starts_with(*entry, "TOWLINE_") || starts_with(*entry, "UCX_"))
+        if (is_known(*entry) || starts_with(*entry, "UCX_"))
             tow_format(list + length, sizeof list - length, "%s%s", length ? " " : "",
                        starts_with(*entry, "TOWLINE_TOKEN") ? "TOWLINE_TOKEN=(hidden)" : *entry);
+        else if (!strncasecmp(*entry, "TOWLINE_", strlen("TOWLINE_")))
+            tow_doctor_report(
+                doctor, TOW_VERDICT_WARNING, "variable",
+                "Check its spelling against the manual's table of variables, or unset it",
+                "%.*s is set, but towline reads no such variable", (int)strcspn(*entry, "="),
+                *entry);
     }
     tow_doctor_report(doctor, TOW_VERDICT_OK, "settings", NULL, "%s",
                       *list ? list : "no TOWLINE_ or UCX_ variable is set");

@@ -91,7 +91,7 @@ static tow_status connect_once(path *test, uint64_t padding, tow_peer **peer)
 {
     tow_engine *engine = &test->node->engine;
     tow_op_settings settings = {.timeout = test->node->config.peer_timeout};
-    tow_conn_private_data private_data = {TOW_PATH_TEST_KEY, padding, true};
+    tow_conn_private_data private_data = {TOW_PATH_TEST_KEY, padding, true, ""};
     tow_op *op;
     tow_engine_lock(engine);
     tow_status status = tow_op_leave(

@@ -157,16 +157,21 @@ void tow_mailbox_count(const tow_mailbox *mailbox, tow_counter counters[TOW_MSG_
     list_stats(&stats, counters);
 }
 
+void tow_mailbox_count_peer(const tow_peer *peer, tow_counter counters[TOW_MSG_COUNTERS])
+{
+    tow_msg_stats stats = tow_msg_peer_of(peer)->stats;
+    if (peer->link)
+        stats.single_copy_bytes = peer->link->single_copy_bytes;
+    list_stats(&stats, counters);
+}
+
 size_t tow_peer_stats(tow_peer *peer, tow_counter *counters, size_t capacity)
 {
     tow_counter all[TOW_MSG_COUNTERS];
     if (tow_engine_enter(peer->engine) != TOW_OK)
         return 0;
-    tow_msg_stats stats = tow_msg_peer_of(peer)->stats;
-    if (peer->link)
-        stats.single_copy_bytes = peer->link->single_copy_bytes;
+    tow_mailbox_count_peer(peer, all);
     tow_engine_unlock(peer->engine);
-    list_stats(&stats, all);
     for (size_t i = 0; i < TOW_MIN(capacity, TOW_COUNT(all)); i++)
         counters[i] = all[i];
     return TOW_COUNT(all);

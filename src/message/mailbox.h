@@ -93,5 +93,6 @@ tow_status tow_mailbox_flush(tow_mailbox *mailbox, const tow_op_options *options
 enum { TOW_MSG_COUNTERS = sizeof(tow_msg_stats) / sizeof(uint64_t) };
 
 void tow_mailbox_count(const tow_mailbox *mailbox, tow_counter counters[TOW_MSG_COUNTERS]);
+void tow_mailbox_count_peer(const tow_peer *peer, tow_counter counters[TOW_MSG_COUNTERS]);
 
 #endif

@@ -335,10 +335,17 @@ static tow_status put_back(tow_op *op)
     return TOW_OK;
 }
 
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    bool matched = ((const tow_receive *)op)->state != TOW_RECEIVE_WAITING;
+    tow_format(text, capacity, "%s from %s", matched ? "the bytes of its message" : "a message",
+               op->peer_info ? op->peer_info->name : "any peer");
+}
+
 tow_op *tow_recv_message(tow_mailbox *mailbox, const tow_wanted *wanted, tow_span *span,
                          const tow_op_settings *settings)
 {
-    static const tow_op_kind kind = {"recv", stop, dispose, put_back};
+    static const tow_op_kind kind = {"recv", stop, dispose, put_back, awaits};
     tow_peer *peer = wanted->peer;
     tow_receive *receive = (tow_receive *)tow_op_begin(mailbox->engine, &kind, settings);
     if (!receive)

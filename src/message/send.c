@@ -302,12 +302,23 @@ static void dispose(tow_op *op)
     tow_peer_unref(&send->msg_peer->peer);
 }
 
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    const send_op *send = (const send_op *)op;
+    const char *what = send->state == QUEUED          ? "make room"
+                       : send->is_flush               ? "confirm what has arrived"
+                       : tow_bulk_moving(&send->bulk) ? "take the bytes"
+                                                      : "start a matching receive";
+    tow_format(text, capacity, "%s to %s", op->peer_info->name, what);
+}
+
 /* Takes the span over. Without one, it is a flush. It fails if the peer is past `latest`. */
 TOW_NOINLINE static tow_op *enqueue(tow_msg_peer *msg_peer, tow_span *span, uint64_t tag,
                                     const tow_op_settings *settings, tow_peer_state latest)
 {
-    static const tow_op_kind kinds[] = {{.name = "send", .stop = stop, .dispose = dispose},
-                                        {.name = "flush", .stop = stop, .dispose = dispose}};
+    static const tow_op_kind kinds[] = {
+        {.name = "send", .stop = stop, .dispose = dispose, .awaits = awaits},
+        {.name = "flush", .stop = stop, .dispose = dispose, .awaits = awaits}};
     tow_peer *peer = &msg_peer->peer;
     send_op *send = (send_op *)tow_op_begin(peer->engine, &kinds[!span], settings);
     if (!send)
@@ -345,7 +356,9 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
         return status;
     status = tow_op_enter(peer->engine, options, &settings);
     if (status == TOW_OK) {
-        bool sent = may_go_eagerly(msg_peer, &span) && tow_list_empty(&msg_peer->out.queue) &&
+        /* A send that ends here has no op, and so would be missing from a trace. */
+        bool sent = !peer->engine->tracer && may_go_eagerly(msg_peer, &span) &&
+                    tow_list_empty(&msg_peer->out.queue) &&
                     tow_peer_state_of(peer) == TOW_PEER_OPEN &&
                     send_eagerly(msg_peer, settings.space, tag, &span);
         tow_op *started =

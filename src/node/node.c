@@ -13,6 +13,8 @@ typedef struct closer {
 static void free_node(tow_task *task)
 {
     tow_node *node = TOW_CONTAINER_OF(task, tow_node, engine.destroy);
+    tow_inspector_close(&node->inspector);
+    tow_trace_free(&node->engine);
     tow_protocols_free(&node->cm);
     tow_config_free(&node->config);
     tow_engine_free(&node->engine);
@@ -28,6 +30,8 @@ static void finish_closing(tow_task *task)
     tow_engine_lock(&node->engine);
     tow_regions_shut_down(&node->regions);
     tow_ucx_shut_down(&cm->ucx);
+    tow_inspector_close(&node->inspector);
+    tow_trace_stop_buffering(&node->engine);
     node->finished = true;
     for (tow_op *op; (op = tow_listed_pop(&node->closers));) {
         if (((closer *)op)->aborts)
@@ -76,8 +80,17 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
         status = tow_tls_load(&made->config);
     if (status == TOW_OK)
         status = tow_cm_init(&made->cm, &made->engine, &made->config, on_emptied);
-    if (status == TOW_OK)
+    if (status == TOW_OK && made->config.trace_folder)
+        status = tow_trace_start(&made->engine, made->config.trace_folder, made->cm.instance);
+    if (status == TOW_OK) {
         add_protocols(made);
+        tow_log_set_echo(made->config.echo_level);
+        tow_engine_lock(&made->engine);
+        tow_log(&made->engine, TOW_LOG_DEBUG, "node %08x starts, with a peer_timeout of %g s",
+                (uint32_t)(made->cm.instance >> 32), tow_to_seconds(made->config.peer_timeout));
+        tow_inspector_open(&made->inspector, made);
+        tow_engine_unlock(&made->engine);
+    }
     if (status == TOW_OK)
         status = tow_background_start(&made->engine);
     if (status == TOW_OK)

@@ -27,13 +27,11 @@ size_t tow_node_peers(tow_node *node, tow_peer **peers, size_t capacity)
 static size_t list_pending(const tow_node *node, tow_pending *pending, size_t capacity)
 {
     size_t count = 0;
-    uint64_t now = tow_clock(CLOCK_MONOTONIC_COARSE);
     TOW_LIST_EACH (entry, &node->engine.ops) {
         const tow_op *op = TOW_CONTAINER_OF(entry, tow_op, link);
         if (count++ >= capacity)
             continue;
-        *pending = (tow_pending){op->kind->name, "",       op->tag,
-                                 op->mask,       op->size, tow_to_seconds(now - op->began_at)};
+        *pending = (tow_pending){op->kind->name, "", op->tag, op->mask, op->size, tow_op_age(op)};
         if (op->peer_info)
             tow_format(pending->peer, sizeof pending->peer, "%s", op->peer_info->name);
         pending++;
@@ -50,11 +48,9 @@ size_t tow_node_pending(tow_node *node, tow_pending *pending, size_t capacity)
     return count;
 }
 
-size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
+size_t tow_node_count(tow_node *node, tow_counter counters[TOW_NODE_COUNTERS_MAX])
 {
     const tow_conn_manager *cm = &node->cm;
-    if (tow_engine_enter(&node->engine) != TOW_OK)
-        return 0;
     const tow_counter own[] = {
         {"peers", list_peers(node, NULL, 0)},
         {"unaccepted_peers", cm->unaccepted_count},
@@ -65,15 +61,28 @@ size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
         {"regions", node->regions.count},
         {"region_bytes_read", node->regions.bytes_read},
         {"region_bytes_written", node->regions.bytes_written},
+        {"region_bytes_served", node->regions.bytes_served},
         {"one_sided_bytes", node->regions.one_sided_bytes},
+        {"call_bytes_sent", cm->moved.call_bytes_sent},
+        {"call_bytes_received", cm->moved.call_bytes_received},
+        {"collective_bytes", cm->moved.collective_bytes},
         {"gpu_staged_bytes", node->gpu.staged_bytes},
         {"gpu_ipc_bytes", node->gpu.ipc_bytes},
         {"gpu_direct_bytes", node->gpu.direct_bytes},
     };
-    tow_counter all[TOW_COUNT(own) + TOW_MSG_COUNTERS];
-    tow_mailbox_count(&node->mailbox, mempcpy(all, own, sizeof own));
+    _Static_assert(TOW_COUNT(own) + TOW_MSG_COUNTERS <= TOW_NODE_COUNTERS_MAX, "they fit");
+    tow_mailbox_count(&node->mailbox, mempcpy(counters, own, sizeof own));
+    return TOW_COUNT(own) + TOW_MSG_COUNTERS;
+}
+
+size_t tow_node_stats(tow_node *node, tow_counter *counters, size_t capacity)
+{
+    tow_counter all[TOW_NODE_COUNTERS_MAX];
+    if (tow_engine_enter(&node->engine) != TOW_OK)
+        return 0;
+    size_t count = tow_node_count(node, all);
     tow_engine_unlock(&node->engine);
-    for (size_t i = 0; i < TOW_MIN(capacity, TOW_COUNT(all)); i++)
+    for (size_t i = 0; i < TOW_MIN(capacity, count); i++)
         counters[i] = all[i];
-    return TOW_COUNT(all);
+    return count;
 }

@@ -4,10 +4,13 @@
 
 #include "link/link.h"
 
+enum { TOW_LABEL_MAX = 36 }; /* A name that users gave a peer is cut to fewer bytes. */
+
 /* What a connection is for. A `key` of 0 is the program's own; any other names a tow_acceptor. */
 typedef struct tow_conn_private_data {
     uint64_t key, detail;
-    bool hidden; /* From the program's list of peers, on both sides. */
+    bool hidden;                   /* From the program's list of peers, on both sides. */
+    char label[TOW_LABEL_MAX + 1]; /* What the callee is to call the caller, or empty. */
 } tow_conn_private_data;
 
 /* A connection with this key only tests the path: the node opens it and tells no one. Both OPEN

@@ -110,10 +110,16 @@ static tow_status put_back(tow_op *op)
     return TOW_OK;
 }
 
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    (void)op;
+    tow_format(text, capacity, "a caller");
+}
+
 tow_op *tow_cm_accept(tow_conn_manager *cm, const tow_op_settings *settings)
 {
     TOW_ASSERT_LOCKED(cm->engine);
-    static const tow_op_kind kind = {"accept", tow_listed_stop, tow_op_drop_peer, put_back};
+    static const tow_op_kind kind = {"accept", tow_listed_stop, tow_op_drop_peer, put_back, awaits};
     tow_op *op = tow_op_begin(cm->engine, &kind, settings);
     if (!op)
         return NULL;

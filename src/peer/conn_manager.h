@@ -38,6 +38,10 @@ struct tow_conn_manager {
 
     size_t close_holds; /* A close waits for these: directories, and I/O requests of groups. */
     uint64_t refused_handshakes, peers_lost;
+    /* Counters of the layers above that have no state in the node until they are used. */
+    struct {
+        uint64_t call_bytes_sent, call_bytes_received, collective_bytes;
+    } moved;
 
     /* See listen_socket.c, handshake_server.c and node_address.c. */
     struct {

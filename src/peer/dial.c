@@ -278,11 +278,16 @@ static tow_status put_back(tow_op *op)
     return TOW_OK;
 }
 
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    tow_format(text, capacity, "an answer from %s", ((const connect_op *)op)->dial->name);
+}
+
 tow_op *tow_cm_connect(tow_conn_manager *cm, const tow_host_port *target,
                        const tow_address *address, const tow_conn_private_data *private_data,
                        const tow_op_settings *settings)
 {
-    static const tow_op_kind kind = {"connect", stop, tow_op_drop_peer, put_back};
+    static const tow_op_kind kind = {"connect", stop, tow_op_drop_peer, put_back, awaits};
     tow_dial *dial = calloc(1, sizeof *dial);
     tow_op *op = dial ? tow_op_begin(cm->engine, &kind, settings) : NULL;
     if (!op) {

@@ -10,16 +10,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static bool is_same_user(int socket)
-{
-    /* Every user that our user namespace does not map is shown as this one. */
-    const uid_t unmapped = 65534;
-    struct ucred theirs;
-    socklen_t size = sizeof theirs;
-    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &theirs, &size) == 0 &&
-           theirs.uid == geteuid() && theirs.uid != unmapped;
-}
-
 tow_status tow_handshake_begin(tow_handshake *handshake, tow_conn_manager *cm, int socket,
                                bool local, void (*ready)(tow_source *), uint32_t events)
 {
@@ -28,7 +18,8 @@ tow_status tow_handshake_begin(tow_handshake *handshake, tow_conn_manager *cm, i
     handshake->source = (tow_source){socket, ready};
     handshake->local = local;
     handshake->segment = -1;
-    handshake->our_policy = tow_auth_policy(&cm->auth, cm->config, local && is_same_user(socket));
+    handshake->our_policy =
+        tow_auth_policy(&cm->auth, cm->config, local && tow_socket_is_same_user(socket));
     if (cm->config->encrypt && !local)
         handshake->our_policy |= TOW_ENCRYPTS;
     handshake->transcript = tow_transcript_begin(local);

@@ -238,3 +238,13 @@ int tow_socket_open(int family)
 {
     return tow_socket_adopt(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
+
+bool tow_socket_is_same_user(int socket)
+{
+    /* Every user that our user namespace does not map is shown as this one. */
+    const uid_t unmapped = 65534;
+    struct ucred theirs;
+    socklen_t size = sizeof theirs;
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &theirs, &size) == 0 &&
+           theirs.uid == geteuid() && theirs.uid != unmapped;
+}

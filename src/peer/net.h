@@ -72,6 +72,9 @@ socklen_t tow_unix_name(uint64_t instance, struct sockaddr_un *name);
 
 socklen_t tow_unix_path(const char *path, struct sockaddr_un *name);
 
+/* Whether this process's user is at the other end of a Unix socket. */
+bool tow_socket_is_same_user(int socket);
+
 /* A non-blocking stream socket that a fork closes, or -1. */
 int tow_socket_open(int family);
 

@@ -131,7 +131,16 @@ tow_status tow_peer_check_trust(tow_peer *peer, tow_op **op)
 
 const char *tow_peer_name(const tow_peer *peer)
 {
-    return peer->peer_info.name;
+    return peer->name;
+}
+
+void tow_peer_set_label(tow_peer *peer, const char *label)
+{
+    int length = (int)strnlen(label, TOW_LABEL_MAX - 1);
+    while (length && (label[length] & 0xc0) == 0x80) /* It is cut between two characters. */
+        length--;
+    tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%.*s (%s)", length, label,
+               peer->name);
 }
 
 const char *tow_peer_local_address(const tow_peer *peer)

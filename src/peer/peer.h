@@ -45,6 +45,7 @@ struct tow_peer {
     tow_acks acks;
     bool closed_here, keeps_messages, heard_bye, heard_fin, sent_fin;
     tow_peer_info peer_info;
+    char name[TOW_SOCKADDR_TEXT]; /* Its address or its node's id. It never changes. */
 
     tow_status error;        /* What its ops end with, once it is no longer open. */
     tow_status close_status; /* What a close ends with. */
@@ -128,6 +129,8 @@ static inline void tow_ack_received(tow_peer *peer)
 }
 
 /* peer.c */
+/* Has errors call the peer by `label` too, such as its member's name or its rank. */
+void tow_peer_set_label(tow_peer *peer, const char *label);
 tow_op *tow_peer_await_departure(tow_peer *peer, const tow_op_settings *settings);
 void tow_peer_free(tow_peer *peer);
 void tow_peer_end_close_waiters(tow_peer *peer);

@@ -123,8 +123,10 @@ static void send_open(tow_peer *peer)
     tow_frame frame = {.open = {TOW_FRAME_OPEN, .detail = private_data->detail,
                                 .key = private_data->key, .hidden = private_data->hidden}};
     static char padding[TOW_PAYLOAD_MAX];
-    size_t size = private_data->key == TOW_PATH_TEST_KEY ? private_data->detail : 0;
-    tow_peer_signal(peer, &frame, padding, TOW_MIN(size, sizeof padding));
+    if (private_data->key == TOW_PATH_TEST_KEY)
+        tow_peer_signal(peer, &frame, padding, TOW_MIN(private_data->detail, sizeof padding));
+    else
+        tow_peer_signal(peer, &frame, private_data->label, strlen(private_data->label));
 }
 
 static void enter_open(tow_peer *peer)
@@ -153,11 +155,16 @@ static void ask_acceptor(tow_timer *deferral)
     }
 }
 
-static void on_open(tow_peer *peer, const tow_frame *frame)
+static void on_open(tow_peer *peer, const tow_frame *frame, const char *payload, size_t size)
 {
     if (peer->called_us && frame->open.key) {
-        peer->private_data =
-            (tow_conn_private_data){frame->open.key, frame->open.detail, frame->open.hidden != 0};
+        peer->private_data = (tow_conn_private_data){frame->open.key, frame->open.detail,
+                                                     frame->open.hidden != 0, ""};
+        char label[TOW_LABEL_MAX + 1] = "";
+        if (size)
+            memcpy(label, payload, TOW_MIN(size, TOW_LABEL_MAX));
+        if (*label)
+            tow_peer_set_label(peer, label);
         if (frame->open.key == TOW_PATH_TEST_KEY)
             enter_open(peer);
         else
@@ -189,7 +196,7 @@ TOW_NOINLINE static void on_own_frame(tow_peer *peer, const tow_frame *frame, co
     else if (kind == TOW_FRAME_ACK)
         peer->acks.acknowledged = frame->ack.count;
     else if (kind == TOW_FRAME_OPEN && opening && !peer->deferral.due)
-        on_open(peer, frame);
+        on_open(peer, frame, payload, size);
     else if (kind == TOW_FRAME_BYE && !opening && !peer->heard_bye)
         on_bye(peer);
     else if (kind == TOW_FRAME_FIN && peer->heard_bye)
@@ -270,6 +277,7 @@ static void use_link(tow_peer *peer, tow_link *link)
     peer->link = link;
     peer->peer_info.poller = link->poller;
     peer->peer_info.same_process = link->same_process;
+    peer->peer_info.link = peer->transports[0].name;
     peer->latency = link->latency;
     peer->bandwidth = link->bandwidth;
     peer->transport_count = link->transport_count;
@@ -293,10 +301,10 @@ static void on_replaced(void *user, tow_link *link, const char *why)
 static void describe(tow_peer *peer, const tow_handshake_result *result)
 {
     if (*result->remote_address)
-        tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%s", result->remote_address);
+        tow_format(peer->name, sizeof peer->name, "%s", result->remote_address);
     else
-        tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "node %08x",
-                   (uint32_t)(result->instance >> 32));
+        tow_format(peer->name, sizeof peer->name, "node %08x", (uint32_t)(result->instance >> 32));
+    tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%s", peer->name);
     tow_format(peer->local_address, TOW_SOCKADDR_TEXT, "%s", result->local_address);
     tow_format(peer->remote_address, TOW_SOCKADDR_TEXT, "%s", result->remote_address);
     peer->called_us = result->called_us;

@@ -189,7 +189,14 @@ static void dispose(tow_op *op)
     tow_peer_unref(one->peer);
 }
 
-static const tow_op_kind kind = {.name = "region", .stop = stop, .dispose = dispose};
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    tow_format(text, capacity, "%s to expose \"%s\"", op->peer_info->name,
+               ((const lookup *)op)->name);
+}
+
+static const tow_op_kind kind = {
+    .name = "region", .stop = stop, .dispose = dispose, .awaits = awaits};
 
 static tow_op *start(tow_peer *peer, const char *name, const tow_op_settings *settings)
 {

@@ -20,7 +20,7 @@ typedef struct tow_regions {
     tow_list runnable; /* Accesses through windows that can take a step. */
     tow_poller segment_poller;
     tow_list runnable_segments; /* The same, of accesses to concatenations. */
-    uint64_t bytes_read, bytes_written, one_sided_bytes;
+    uint64_t bytes_read, bytes_written, bytes_served, one_sided_bytes;
 } tow_regions;
 
 void tow_regions_init(tow_regions *regions, tow_conn_manager *cm);

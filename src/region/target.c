@@ -54,6 +54,8 @@ void tow_target_requests_on_room(tow_region_peer *region_peer)
         bool carries = one->carries && one->status == TOW_OK;
         if (!tow_peer_try(region_peer->peer, &frame, carries ? &one->bulk.span : &(tow_span){0}))
             return;
+        if (one->status == TOW_OK && one->opcode <= TOW_WRITE)
+            region_peer->regions->bytes_served += one->bulk.span.size;
         drop(one);
     }
 }

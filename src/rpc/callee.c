@@ -120,7 +120,10 @@ static void end_reply(tow_request *request, bool delivered)
 /* A caller that abandons the reply no longer wants it, which is no failure here. */
 static void on_reply_ended(tow_bulk *bulk, tow_bulk_result result)
 {
-    end_reply(TOW_CONTAINER_OF(bulk, tow_request, bulk), result != TOW_BULK_LOST);
+    tow_request *request = TOW_CONTAINER_OF(bulk, tow_request, bulk);
+    if (result == TOW_BULK_DONE)
+        request->rpc_peer->peer->cm->moved.call_bytes_sent += bulk->size;
+    end_reply(request, result != TOW_BULK_LOST);
 }
 
 static bool send_small(const tow_request *request, const tow_span *span)
@@ -129,6 +132,7 @@ static bool send_small(const tow_request *request, const tow_span *span)
     if (!tow_payload_try(request->rpc_peer->peer, &frame, span))
         return false;
     tow_ack_sent(request->rpc_peer->peer, false);
+    request->rpc_peer->peer->cm->moved.call_bytes_sent += span->size;
     return true;
 }
 
@@ -170,8 +174,9 @@ tow_op *tow_request_reply(tow_request *request, tow_span *span)
         tow_request_refuse(request, TOW_CANCELLED, "");
         return &tow_op_done;
     }
-    if (span->size <= TOW_PAYLOAD_MAX && tow_list_empty(&rpc_peer->callee.replies) &&
-        send_small(request, span)) {
+    /* A reply that ends here has no op, and so would be missing from a trace. */
+    if (!peer->engine->tracer && span->size <= TOW_PAYLOAD_MAX &&
+        tow_list_empty(&rpc_peer->callee.replies) && send_small(request, span)) {
         complete(request);
         return &tow_op_done;
     }

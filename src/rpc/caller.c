@@ -5,6 +5,7 @@
  * if that is due. */
 #include "rpc/caller.h"
 #include "gpu/span.h"
+#include "peer/conn_manager.h"
 #include "rpc/block.h"
 
 typedef enum request_state { QUEUED, SENDING /* Its bulk has not ended. */, SENT } request_state;
@@ -82,6 +83,7 @@ static void report(call_op *call)
     const char *peer = op->peer_info->name, *name = call->queue->name;
     if (call->answer == TOW_OK) {
         op->has_message = true;
+        op->message.peer->cm->moved.call_bytes_received += op->message.size;
         tow_op_finish(op, TOW_OK);
     } else if (call->answer == TOW_NOT_FOUND) {
         tow_op_fail(op, TOW_NOT_FOUND,
@@ -141,6 +143,8 @@ static void note_sent(call_op *call, bool delivered)
 {
     call->state = SENT;
     call->delivered = delivered;
+    if (delivered)
+        call->queue->rpc_peer->peer->cm->moved.call_bytes_sent += call->op.size;
     call->queue->blocked = false;
 }
 
@@ -200,6 +204,8 @@ static bool dispatch(call_op *call)
     rpc_peer->caller.last_id = id;
     if (large)
         tow_bulk_offer(rpc_peer->peer, &call->bulk, tow_rpc_bulk_id(id, false), &kind);
+    else
+        rpc_peer->peer->cm->moved.call_bytes_sent += size;
     queue->blocked = large;
     call->state = large ? SENDING : SENT;
     call->delivered = !large;
@@ -378,12 +384,23 @@ static void dispose(tow_op *op)
     tow_op_drop_peer(op);
 }
 
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    const call_op *call = (const call_op *)op;
+    tow_format(text, capacity, "%s to %s '%s'", op->peer_info->name,
+               call->state == QUEUED    ? "answer earlier calls, before"
+               : call->state == SENDING ? "take the request of"
+                                        : "answer",
+               call->queue->name);
+}
+
 /* Takes the span over, unless memory runs out. */
 static tow_op *begin(call_queue *queue, tow_span *span, bool one_way,
                      const tow_op_settings *settings)
 {
-    static const tow_op_kind kinds[] = {{.name = "call", .stop = stop, .dispose = dispose},
-                                        {.name = "tell", .stop = stop, .dispose = dispose}};
+    static const tow_op_kind kinds[] = {
+        {.name = "call", .stop = stop, .dispose = dispose, .awaits = awaits},
+        {.name = "tell", .stop = stop, .dispose = dispose, .awaits = awaits}};
     tow_rpc_peer *rpc_peer = queue->rpc_peer;
     tow_peer *peer = rpc_peer->peer;
     call_op *call = (call_op *)tow_op_begin(peer->engine, &kinds[one_way], settings);

@@ -114,6 +114,7 @@ void tow_names_deliver(tow_request *request)
 {
     served_name *served = find(request->rpc_peer->rpc_node, request->name);
     TOW_ASSERT(!served || tow_list_empty(&served->takes) || tow_list_empty(&served->requests));
+    request->rpc_peer->peer->cm->moved.call_bytes_received += request->size;
     tow_op *take = served ? tow_listed_pop(&served->takes) : NULL;
     if (take) {
         hand_over(request, take);

@@ -8,6 +8,7 @@
  * HASH is the key's SHA-256 in hexadecimal, so no key is ever a path; its first six bytes choose
  * the lock's byte. EXPIRY is in nanoseconds since 1970, or 0 for never. Readers take no lock, and
  * the kernel frees a dead writer's. */
+#include "core/folder.h"
 #include "core/process.h"
 #include "peer/hmac.h"
 #include "store/store.h"
@@ -155,26 +156,13 @@ static bool is_unexpired(const record *found)
     return found->key && found->entry.expiry > tow_clock(CLOCK_REALTIME);
 }
 
-static tow_status make_directories(const char *whole)
-{
-    char path[PATH_MAX];
-    stpcpy(path, whole);
-    for (char *slash = strchr(path + 1, '/'); slash && slash[1]; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(path, 0777);
-        *slash = '/';
-    }
-    /* Members' records hold their nodes' secrets. */
-    return mkdir(path, 0700) == 0 || errno == EEXIST ? TOW_OK : fail_on("create", path);
-}
-
 static tow_status write_format(const file_store *files, const char *path)
 {
     char temporary[PATH_MAX], name[NAME_ROOM], text[32];
     uint64_t unique;
     tow_status status = tow_random(&unique, sizeof unique);
-    if (status == TOW_OK)
-        status = make_directories(files->path);
+    if (status == TOW_OK && !tow_make_private_folder(files->path))
+        status = fail_on("create", files->path); /* Members' records hold their nodes' secrets. */
     if (status != TOW_OK)
         return status;
     (void)snprintf(name, sizeof name, "format.%016" PRIx64 ".new", unique);

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,7 +17,7 @@ import numpy as np
 import pytest
 
 import towline
-from harness import TRANSPORTS, KiB, MiB, eventually
+from harness import TRANSPORTS, KiB, MiB, eventually, require_modules
 from harness.network import require
 from towline._bench import session
 from towline._bench.calls import NEEDS_TRUST
@@ -389,3 +390,17 @@ def test_compare_judges_by_the_median_ratio_to_the_fastest_peer(monkeypatch, our
 
     outcome = Outcome(list(p4())[1], ours, {"erratic": [1, 9, 9], "steady": [2, 4, 3]}, {})
     assert (outcome.fastest, outcome.ratios, outcome.verdict) == ("steady", ratios, verdict)
+
+
+def test_no_two_scenarios_look_alike_in_a_plot(monkeypatch, tmp_path):
+    require_modules("matplotlib")
+    from towline._bench import plot
+
+    figures = []
+    monkeypatch.setattr(plot.Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    one = {"size": 8, "median_seconds": 1, "p99_seconds": 2, "bytes_per_second": 8}
+    plot.write_plot(
+        [types.SimpleNamespace(scenario=f"s{n}", transports=[], **one) for n in range(30)], tmp_path
+    )
+    lines = figures[0].legends[0].legend_handles
+    assert len({(line.get_color(), line.get_marker()) for line in lines}) == 30

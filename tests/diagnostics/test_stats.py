@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+import towline
 from harness import LARGE, GiB, MiB, eventually, outcome, pattern, shrunk
 
 
@@ -94,3 +95,32 @@ def test_estimate_grows_with_size_and_is_of_the_right_order(connected):
         times.append(time.monotonic() - start)
     assert 1 / 30 < peer.estimate(shrunk(32 * MiB)) / min(times) < 30
     other.hear()
+
+
+@pytest.mark.parametrize("size", [100, LARGE])
+def test_calls_are_counted_at_both_ends(node, new_node, size):
+    caller = new_node()
+    peer = caller.connect(node.listen().address).wait()
+    node.serve("cut", lambda message: bytes(message.data)[1:])
+    peer.call("cut", bytes(size)).wait()
+    names = "call_bytes_received", "call_bytes_sent"
+    assert picked(caller.stats(), *names) == [size - 1, size]
+    eventually(lambda: picked(node.stats(), *names) == [size, size - 1])
+
+
+@pytest.mark.parametrize("size", [100, LARGE])
+def test_region_bytes_are_either_served_or_one_sided(node, new_node, size):
+    reader = new_node()
+    peer = reader.connect(node.listen().address).wait()
+    with node.expose("kv", bytearray(size), writable=True):
+        region = peer.region("kv").wait()
+        region.write(bytes(size)).wait()
+        region.read(bytearray(size)).wait()
+    served = node.stats()["region_bytes_served"]
+    assert served + reader.stats()["one_sided_bytes"] == 2 * size
+
+
+def test_collectives_are_counted_on_their_node(new_node):
+    with towline.Group(towline.open_store("memory://"), 0, 1, node=(node := new_node())) as group:
+        group.allreduce(pattern(800)).wait()
+    assert node.stats()["collective_bytes"] == 800

@@ -65,10 +65,11 @@ def unread():
     return sum(int(row[4].split(":")[1], 16) for row in _own_sockets("net/tcp", 9))
 
 
-def listening_unix():
-    """The name of each abstract Unix socket on which this process listens."""
+def listening_unix(*, inspectors=False):
+    """The abstract Unix sockets on which this process listens for peers, or for inspections."""
     rows = _own_sockets("net/unix", 6)
-    return ["\0" + row[7][1:] for row in rows if int(row[3], 16) and row[7].startswith("@")]
+    names = ["\0" + row[7][1:] for row in rows if int(row[3], 16) and row[7].startswith("@")]
+    return [name for name in names if name.startswith("\0towline-inspect-") == inspectors]
 
 
 def _lines(name):

@@ -19,6 +19,7 @@ from towline._bench.session import MAX_SIZE, Case, Result
 from towline._bench.trial import Link
 from towline._cli import CommandError, UsageError
 from towline._core import parse_size
+from towline._terminal import format_size
 
 DEFAULT_SECONDS = 0.2
 MAX_SECONDS = 600
@@ -143,7 +144,7 @@ def measure_all(link: Link, cases: list[Case], seconds: float) -> list[Result]:
     ) as progress:
         task = progress.add_task("", total=len(cases))
         for case in cases:
-            label = f"{case.scenario}, {report.format_size(case.size)}"
+            label = f"{case.scenario}, {format_size(case.size)}"
             progress.update(task, description=label, completed=len(results), refresh=True)
             try:
                 results.append(session.measure(link, case, seconds))

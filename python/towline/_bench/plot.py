@@ -1,5 +1,6 @@
 """Results as a picture. The only module that needs matplotlib."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,20 +8,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
-from towline._bench.report import format_size, format_transports
+from towline._bench.report import format_transports
 from towline._bench.session import Result
+from towline._terminal import format_size
 
 FORMATS = ("png", "svg", "pdf")
+MARKERS = "os^"  # With matplotlib's ten colours, 30 scenarios look different.
 
 
-def draw_scenario(times: Axes, speeds: Axes, results: Sequence[Result]) -> None:
+def draw_scenario(times: Axes, speeds: Axes, results: Sequence[Result], marker: str) -> None:
     sizes = [result.size for result in results]
     medians = [result.median_seconds for result in results]
-    (line,) = times.plot(sizes, medians, marker="o", label=results[0].scenario)
+    (line,) = times.plot(sizes, medians, marker=marker, label=results[0].scenario)
     color = line.get_color()
     times.vlines(sizes, medians, [result.p99_seconds for result in results], color=color, alpha=0.5)
     times.plot(sizes, [result.p99_seconds for result in results], "_", color=color)
-    speeds.plot(sizes, [result.bytes_per_second for result in results], marker="o", color=color)
+    speeds.plot(sizes, [result.bytes_per_second for result in results], marker=marker, color=color)
 
 
 def label_axes(axes: Axes, title: str, unit: str, sizes: Sequence[int]) -> None:
@@ -36,12 +39,13 @@ def label_axes(axes: Axes, title: str, unit: str, sizes: Sequence[int]) -> None:
 def write_plot(results: Sequence[Result], path: Path) -> None:
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     times, speeds = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
-    for scenario in dict.fromkeys(result.scenario for result in results):
+    scenarios = dict.fromkeys(result.scenario for result in results)
+    for scenario, marker in zip(scenarios, itertools.cycle(MARKERS)):
         own = [result for result in results if result.scenario == scenario]
-        draw_scenario(times, speeds, sorted(own, key=lambda result: result.size))
+        draw_scenario(times, speeds, sorted(own, key=lambda result: result.size), marker)
     sizes = sorted({result.size for result in results})
     label_axes(times, "Time per message (median, up to p99)", "s", sizes)
     label_axes(speeds, "Speed", "B/s", sizes)
-    times.legend()
+    figure.legend(loc="outside right center")
     figure.suptitle(f"towline over {format_transports(results[0])}", parse_math=False)
     figure.savefig(path, dpi=120)

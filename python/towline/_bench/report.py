@@ -12,32 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from towline._bench.session import Result
+from towline._terminal import format_size, format_speed, format_time
 
 # Goes up when a field changes its meaning or goes away.
 JSON_FORMAT = 1
-
-
-def scaled(value: float, units: Sequence[str]) -> str:
-    """Three digits of `value`, in the one of `units` (each 1000 of the last) that suits it."""
-    for unit in units:
-        if value < 999.5 or unit == units[-1]:
-            break
-        value /= 1000
-    return f"{value:.{2 if value < 9.995 else 1 if value < 99.95 else 0}f} {unit}"
-
-
-def format_time(seconds: float) -> str:
-    return scaled(seconds * 1e9, ("ns", "µs", "ms", "s"))
-
-
-def format_speed(bytes_per_second: float) -> str:
-    return scaled(bytes_per_second, ("B/s", "kB/s", "MB/s", "GB/s"))
-
-
-def format_size(size: int) -> str:
-    """Exact, so that two sizes never look alike."""
-    units = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("MB", 10**6), ("B", 1))
-    return next(f"{size // scale} {unit}" for unit, scale in units if size % scale == 0)
 
 
 def format_transports(result: Result) -> str:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import towline
 from towline import _core
 from towline._stores.directory import member_of
+from towline._terminal import format_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +38,8 @@ def run(args: argparse.Namespace) -> int:
         for member in members:
             metadata = json.dumps(member["metadata"], default=repr, ensure_ascii=False)
             cells = member["scope"], member["name"], str(member["topology"].get("host")), metadata
-            table.append([printable(cell) for cell in cells])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for row in table:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+            table.append(list(cells))
+        print(*format_table(table), sep="\n")
     return 0
 
 
@@ -50,8 +49,3 @@ def refuse_missing_folder(url: str) -> None:
         folder = unquote(match[1], errors="surrogateescape")
         if not Path(folder, "format").exists():
             raise towline.NotFound(f"there is no store in {folder!r}. Check the path")
-
-
-def printable(text: str) -> str:
-    """Members' texts must not move the cursor, or pass for another row."""
-    return text if text and text.isprintable() else repr(text)
