@@ -1041,6 +1041,31 @@ def test_operators_of_c10d_serve_towline_and_gloo_side_by_side(ranks):
     ranks(body, 2)
 
 
+def test_unboxed_work_of_an_operator_tells_whether_and_how_it_has_ended(ranks):
+    def body(rank):
+        add, total = torch.classes.c10d.ReduceOp(), torch.ones(1)
+        for group in dist.group.WORLD, dist.new_group(backend="gloo"):
+
+            def start(group=group):
+                box = torch.ops.c10d.allreduce_([total], group.boxed(), add, None)[1]
+                box = dist.Work.unbox(box).boxed()
+                gc.collect()  # Only the box holds the work now.
+                assert rank == 1 or not dist.Work.unbox(box).is_completed()
+                return dist.Work.unbox(box)
+
+            work = behind_a_late_rank(rank, start)
+            eventually(work.is_completed, PROMPTLY)
+        assert total.item() == 4
+        boxed = dist.group.WORLD.boxed()
+        work = dist.Work.unbox(
+            torch.ops.c10d.allreduce_([torch.ones(1 + rank)], boxed, add, None)[1]
+        )
+        eventually(work.is_completed, PROMPTLY)
+        assert not work.is_success()
+
+    ranks(body, 2)
+
+
 def test_dispatch_modes_see_the_collectives_that_they_see_on_gloo(ranks):
     def results(rank):
         from torch.fx.experimental.proxy_tensor import make_fx

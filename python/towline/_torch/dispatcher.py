@@ -128,23 +128,8 @@ class _Kernel:
             _call.reset(token)
         if not options.asyncOp:  # A traced graph has no call of wait().
             call.work.wait()
-        boxed = _Keeper(call.work).boxed_work()
+        boxed = call.work.boxed()
         return boxed if self._results == 1 else (args[0], boxed)
-
-
-class _Keeper(dist.ProcessGroup):
-    """A boxed work must keep its Python object alive. torch sees to that only for the work that a
-    group in Python returns to C++, so this group returns the given one."""
-
-    def __init__(self, work: Any) -> None:
-        super().__init__(0, 1)
-        self._work = work
-
-    def barrier(self, *_: Any, **__: Any) -> Any:
-        return self._work
-
-    def boxed_work(self) -> Any:
-        return dist.ProcessGroup.barrier(self, dist.BarrierOptions()).boxed()
 
 
 def _operator(method: str) -> Any:

@@ -18,7 +18,7 @@ from torch.futures import Future
 import towline
 from towline import _core
 from towline._launch.first_failure import note_lost_peer
-from towline._torch import dynamo
+from towline._torch import boxing, dynamo
 from towline._torch.executor import SerialExecutor
 from towline._torch.tensors import Staging, Tensors
 
@@ -133,6 +133,9 @@ class Work(dist.Work):
         else:
             self._on_done(lambda _: self._reporter.callbacks.submit(partial(_end_future, ended)))
         return future
+
+    def boxed(self) -> Any:
+        return boxing.box(self)
 
     def is_success(self) -> bool:
         return self.exception() is None
