@@ -386,6 +386,28 @@ async def test_sub_pool_runs_the_python_that_it_is_given(tmp_path):
             await pool.append_sub_pool(start_python=str(tmp_path / "none"))
 
 
+@pytest.mark.parametrize("by", ["keyword", "environment"])
+@on_loop
+async def test_sub_pools_run_the_loop_that_is_asked_for_also_after_a_restart(monkeypatch, by):
+    def loop_of(ref):
+        return ref.run(lambda self: type(asyncio.get_running_loop()).__module__.partition(".")[0])
+
+    monkeypatch.setenv("XOSCAR_USE_UVLOOP", "0" if by == "keyword" else " True\r")
+    options = {"use_uvloop": True} if by == "keyword" else {}
+    async with await xo.create_actor_pool("127.0.0.1", 0, **options) as pool:
+        await pool.append_sub_pool()
+        ref = await create(pool, 1, Counter)
+        assert await loop_of(ref) == "uvloop"
+        if by == "environment":
+            await pool.append_sub_pool(use_uvloop=False)
+            assert await loop_of(await create(pool, 2, Counter)) == "asyncio"
+            return
+        with pytest.raises(xo.ServerClosed):
+            await ref.run(lambda self: os._exit(1))
+        await xo.wait_actor_pool_recovered(ref.address, pool.external_address)
+        assert await loop_of(ref) == "uvloop"
+
+
 @on_loop
 async def test_ipv6_address_keeps_its_spelling():
     host, port = "::1", free_port()

@@ -86,17 +86,19 @@ class Pool:
         *,
         port: int = 0,
         python: str | os.PathLike[str] | None = None,
+        uvloop: bool = False,
     ) -> int:
         """Starts another process, with `env` added to the owner's environment. Gives its index.
 
         `python` is another interpreter for it, which uses its own `sys.path` and needs towline.
+        With `uvloop`, its actors run on that package's event loop.
         """
         if not all(isinstance(text, str) for item in (env or {}).items() for text in item):
             raise TypeError(f"env maps strings to strings, unlike {env!r}")
         if not 0 <= (port := operator.index(port)) <= 65535:
             raise ValueError(f"a port is from 1 to 65535, or 0 for any that is free, not {port}")
         program = None if python is None else os.fsdecode(python)
-        index: int = await self._ask("add_process")(dict(env or {}), port, program)
+        index: int = await self._ask("add_process")(dict(env or {}), port, program, bool(uvloop))
         return index
 
     async def remove_process(self, i: int) -> int | None:

@@ -41,6 +41,7 @@ class _Process:
     address: str = ""
     state: Literal["starting", "running", "dead"] = "starting"
     python: str | None = None
+    uvloop: bool = False
     why: str = "was removed"  # Why it is dead.
     leaving: bool = False
     restarts: int = 0
@@ -170,12 +171,14 @@ class Supervisor:
 
     # Processes
 
-    async def add_process(self, env: dict[str, str], port: int, python: str | None = None) -> int:
+    async def add_process(
+        self, env: dict[str, str], port: int, python: str | None = None, uvloop: bool = False
+    ) -> int:
         self._check_open()
         index = next(self._indexes)
         reservation = _reserve(self._interface, port or self._choose_port())
         self._reserved[reservation] = reservation.getsockname()[1]
-        process = self._processes[index] = _Process(index, env, python=python)
+        process = self._processes[index] = _Process(index, env, python=python, uvloop=uvloop)
         process.monitor = asyncio.create_task(self._monitor(process, reservation))
         process.monitor.add_done_callback(lambda _: self._mark_dead(process, reservation))
         try:
@@ -267,6 +270,7 @@ class Supervisor:
             "pool": self._host.address,
             "owner": self._host.local_address,
             "token": self._host.token,
+            "uvloop": process.uvloop,
         }
         process.listening.clear()
         process.actors_ready = process.killed = False

@@ -1,6 +1,7 @@
 """The main program of a pool's process."""
 
 import asyncio
+import importlib
 import os
 import sys
 import time
@@ -22,6 +23,7 @@ def main(
     index: int,
     expected: list[str],
     stdout_tail: int,
+    uvloop: bool,
 ) -> None:
     """If an actor calls sys.exit(), the process ends at once: callers see that as its death.
 
@@ -43,7 +45,8 @@ def main(
         await host.stop_all_actors()
         await host.close()
 
-    with asyncio.Runner() as runner:
+    new_loop = importlib.import_module("uvloop").new_event_loop if uvloop else None
+    with asyncio.Runner(loop_factory=new_loop) as runner:
         try:
             runner.run(serve())
         except SystemExit as leave:

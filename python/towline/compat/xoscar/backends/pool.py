@@ -16,6 +16,16 @@ def _sized(keyword: str, items: Sequence[Any] | None, size: int, default: Any) -
     return list(items or [default] * size)
 
 
+def _wants_uvloop(choice: str | bool) -> bool:
+    """Left to choose, the layer takes asyncio's loop."""
+    if choice != "auto":
+        return bool(choice)
+    text = os.environ.get("XOSCAR_USE_UVLOOP", "").strip().lower()
+    if text not in ("", "auto", "1", "true", "0", "false"):
+        raise ValueError(f"XOSCAR_USE_UVLOOP is auto, 1, 0, true or false, not {text!r}")
+    return text in ("1", "true")
+
+
 async def create_actor_pool(
     address: str,
     *,
@@ -59,7 +69,7 @@ async def create_actor_pool(
         if (each or None) not in _addresses.SCHEMES:
             raise KeyError(f"a pool's scheme is ucx, nixl, test or none, not {each!r}")
     given = [] if port is None else [port]
-    common = modules, suspend_sigint, use_uvloop, logging_conf, kwargs
+    common = modules, suspend_sigint, _wants_uvloop(use_uvloop), logging_conf, kwargs
     plans = [
         _Plan(scheme, port, _settings(label, env, *common))
         for scheme, port, label, env in zip(

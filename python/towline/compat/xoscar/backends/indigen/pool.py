@@ -91,7 +91,10 @@ class MainActorPool:
         pool = self._registry.main.pool
         with _as_os_error():
             process = await pool.add_process(
-                plan.settings["env"], port=plan.port, python=plan.python
+                plan.settings["env"],
+                port=plan.port,
+                python=plan.python,
+                uvloop=plan.settings["use_uvloop"],
             )
         try:
             facts = await self._facts(process)
@@ -198,12 +201,14 @@ class MainActorPool:
     ) -> str:
         """Starts another sub-pool on the main pool's host, and gives its address.
 
-        `external_address` chooses its scheme and port. `logging_conf` defaults to the last pool's.
+        `external_address` chooses its scheme and port.
+        `use_uvloop` and `logging_conf` default to the last pool's.
         `start_python` is another interpreter, in which towline must be installed.
         """
         await self.start()
         last = list(self._registry.members.values())[-1].settings
         logging_conf = logging_conf or last["logging_conf"]
+        use_uvloop = last["use_uvloop"] if use_uvloop is None else use_uvloop
         settings = _settings(label, env, modules, suspend_sigint, use_uvloop, logging_conf, kwargs)
         scheme = _addresses.scheme_of(external_address or self.external_address)
         port = _addresses.split(external_address or "")[1] or 0
