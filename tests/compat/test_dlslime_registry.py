@@ -181,3 +181,67 @@ def test_services_are_listed_by_scope_type_and_kind_until_they_stop(adopt):
             assert (listed["name"], listed["resource"]) == ("agent", agent.get_resource())
         first.stop(), second.stop()
         assert (first.registered, reader.get_entity_info("p0")) == (False, None)
+
+
+def test_record_is_listed_among_the_agents_until_it_is_cleaned_up(url, new_agent):
+    agent, client = new_agent("a", scope="j/1"), dlslime.NanoCtrlClient(url, "j/1")
+    resource = {"nics": []}
+    answer = client.register_peer(alias=None, address="10.0.0.9", resource=resource, device="d")
+    assert (answer["status"], answer["name"]) == ("ok", "agent-1")
+    assert (agent.list_agents(), agent.get_resource("agent-1")) == (["a", "agent-1"], resource)
+    assert dlslime.NanoCtrlClient(url, "j").query_peers() == []
+    live, record = client.query_peers()
+    assert (record.keys(), record["address"], record["device"]) == (live.keys(), "10.0.0.9", "d")
+    assert [client.heartbeat_peer(name)["status"] for name in ("a", "agent-1")] == ["ok", "ok"]
+    assert client.cleanup_peer("agent-1")["status"] == "ok"
+    assert (client.heartbeat_peer("agent-1"), agent.list_agents()) == (
+        {"status": "not_found"},
+        ["a"],
+    )
+
+
+def test_record_expires_as_its_last_heartbeat_says(url, monkeypatch):
+    client = dlslime.NanoCtrlClient(url)
+    monkeypatch.setattr("dlslime.ctrl.RECORD_SECONDS", 3600)
+    client.register_peer(alias="r", address="10.0.0.9")
+    monkeypatch.setattr("dlslime.ctrl.RECORD_SECONDS", 0.1)
+    assert client.heartbeat_peer("r") == {"status": "ok"}
+    eventually(lambda: not client.query_peers(), PATIENCE)
+
+
+def test_client_makes_an_agents_links_and_ends_them(link, url, new_agent):
+    a, b, client = new_agent("a"), new_agent("b"), dlslime.NanoCtrlClient(url)
+    (local, _), _ = register(b, "w", 2), register(a, "w", b"ok")
+    assert client.set_desired_topology("a", target_peers=["a", "b", "c"]) == {"status": "ok"}
+    c = new_agent("c")
+    links = [eventually(lambda x=x: x.query_connection("a"), PATIENCE).wait() for x in (b, c)]
+    assert a.connect_to("b", qp_num=4).wait() is a.query_connection("b")
+    b.read("a", [("w", 0, 0, 2)]).wait()
+    assert bytes(local) == b"ok"
+    client.cleanup_peer("a")
+    eventually(lambda: {each.state for each in links} == {"failed"}, PATIENCE)
+    assert b.list_agents() == ["a", "b", "c"]
+
+
+def test_topology_for_an_absent_agent_or_of_no_list_is_refused(url, monkeypatch):
+    monkeypatch.setattr(_registry, "REGISTRY_TIMEOUT", 0.3)
+    with pytest.raises(RuntimeError):
+        dlslime.NanoCtrlClient(url).set_desired_topology("absent", target_peers=["b"])
+    with pytest.raises(TypeError, match="list of aliases"):
+        dlslime.NanoCtrlClient(url).set_desired_topology("a", target_peers="b")
+
+
+def test_cleanup_unlists_a_dead_agent(url, spawn):
+    child, client = spawn(member, url, "dead"), dlslime.NanoCtrlClient(url)
+    child.hear()
+    child.kill()
+    client.cleanup_peer("dead")
+    assert client.query_peers() == []
+
+
+def test_cmake_folder_is_that_of_an_installed_dlslime(tmp_path, monkeypatch):
+    with pytest.raises(RuntimeError, match="pip install dlslime"):
+        dlslime.get_cmake_dir()
+    (tmp_path / "dlslime-0.1.23.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert dlslime.get_cmake_dir() == str(tmp_path / "dlslime/share/cmake/dlslime")

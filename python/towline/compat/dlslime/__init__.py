@@ -11,4 +11,12 @@ __all__ += _slime_c.__all__
 
 
 def get_cmake_dir() -> str:
-    raise NotImplementedError("towline's layer has no C++ library: build against DLSlime itself")
+    """The CMake package of DLSlime's own C++ library, if that is installed beside the layer."""
+    from importlib.metadata import PackageNotFoundError, distribution
+
+    try:
+        return str(distribution("dlslime").locate_file("dlslime/share/cmake/dlslime"))
+    except PackageNotFoundError:
+        raise RuntimeError(
+            "towline's layer has no C++ library: `pip install dlslime` to build against DLSlime's"
+        ) from None

@@ -16,7 +16,14 @@ from towline.compat.dlslime._allocation import Allocation
 from towline.compat.dlslime._connection import TRANSPORTS, Link, PeerConnection
 from towline.compat.dlslime._endpoint import CONTROL, FORMAT, Assign, Chunk, Stream
 from towline.compat.dlslime._futures import Future
-from towline.compat.dlslime._pool import Host, RDMAMemoryPool, Registration, by_name, region_name
+from towline.compat.dlslime._pool import (
+    Host,
+    RDMAContext,
+    RDMAMemoryPool,
+    Registration,
+    by_name,
+    region_name,
+)
 from towline.compat.dlslime._topology import record_of
 
 _REGION_TABLE = "dlslime.regions"
@@ -45,7 +52,7 @@ class PeerAgent:
         place = _registry.locate(ctrl_url)
         self._lock = threading.RLock()
         self._connections: dict[str, PeerConnection] = {}
-        self._pool, self._host = RDMAMemoryPool(), Host()
+        self._pool, self._host = RDMAMemoryPool(RDMAContext()), Host()
         self._pool._attach(self._host)
         self._host.node.serve(_REGION_TABLE, lambda _: json.dumps(self._region_table()).encode())
         self._control: Op[Message] | None = None
@@ -110,14 +117,15 @@ class PeerAgent:
 
     def list_agents(self) -> list[str]:
         """The live aliases of the scope, sorted. It includes this agent's."""
-        return sorted(self._members())
+        return sorted({*self._members(), *self._records()})
 
     def get_resource(self, peer_alias: str | None = None) -> dict[str, Any] | None:
         """The resource record of this agent or of a peer. None for an unknown alias."""
         if peer_alias in (None, self.alias):
             return {**json.loads(self._record), "memory_keys": self.list_mem_keys()}
         if (member := self._members().get(peer_alias)) is None:
-            return None
+            resource: dict[str, Any] | None = self._records().get(peer_alias, {}).get("resource")
+            return resource
         record = record_of(member.topology, member.metadata["device"], member.metadata["epoch"])
         with contextlib.suppress(towline.Error):  # A dead agent stays listed for a while.
             table = self._ask_region_table(member.name, self._host.node.peer_timeout)
@@ -149,12 +157,7 @@ class PeerAgent:
             raise ValueError(f"unsupported transport {transport!r}: pass auto, rdma, tcp or nvlink")
         with self._lock:
             self._catch_up()
-            connection = self._connections.get(peer_alias)
-            if connection is None or connection._is_spent():
-                connecting = self._directory.connect(peer_alias, timeout=None)
-                made = connection = self._replace(peer_alias, wanted.replace("auto", "rdma"))
-                made.selection_reason = "automatic" if wanted == "auto" else "explicit_request"
-                connecting.on_done(lambda op: self._on_connected(made, op))
+            connection = self._link_to(peer_alias, wanted)
             if wanted not in ("auto", connection.transport):
                 raise RuntimeError(
                     f"the link to {peer_alias!r} has transport={connection.transport!r}, so it "
@@ -326,7 +329,7 @@ class PeerAgent:
     def _join(self, alias: str | None) -> towline.Directory:
         scope = _registry.scope_of_agents(self.scope)
         while True:
-            name = alias or f"agent-{self._store.add(_registry.COUNTERS + scope, 1):x}"
+            name = alias or _registry.new_alias(self._store, self.scope)
             try:
                 return self._host.node.join(
                     self._store, scope=scope, name=name, metadata=self._about
@@ -345,6 +348,12 @@ class PeerAgent:
         """A NanoCtrlClient that is looking at the scope is a member too, but has no metadata."""
         try:
             return {name: each for name, each in self._directory.members().items() if each.metadata}
+        except towline.Error as error:
+            raise RuntimeError(f"cannot ask the registry {self.ctrl_url}: {error}") from error
+
+    def _records(self) -> dict[str, dict[str, Any]]:
+        try:
+            return _registry.records(self._store, self.scope)
         except towline.Error as error:
             raise RuntimeError(f"cannot ask the registry {self.ctrl_url}: {error}") from error
 
@@ -392,6 +401,16 @@ class PeerAgent:
         peer = connection.endpoint._peer if connection else None
         return peer or self._directory.connect(alias, timeout=None).wait()
 
+    def _link_to(self, alias: str, wanted: str) -> PeerConnection:
+        """Starts a link unless there is one. The caller holds the lock."""
+        connection = self._connections.get(alias)
+        if connection is None or connection._is_spent():
+            connecting = self._directory.connect(alias, timeout=None)
+            made = connection = self._replace(alias, wanted.replace("auto", "rdma"))
+            made.selection_reason = "automatic" if wanted == "auto" else "explicit_request"
+            connecting.on_done(lambda op: self._on_connected(made, op))
+        return connection
+
     def _replace(self, alias: str, transport: str) -> PeerConnection:
         if before := self._connections.get(alias):
             before.endpoint._down.set()
@@ -429,6 +448,16 @@ class PeerAgent:
                     self._on_control(op.result().peer, json.loads(bytes(op.result().data)))
 
     def _on_control(self, peer: Peer, news: dict[str, Any]) -> None:
+        if "link_to" in news:  # This and the next come from a NanoCtrlClient.
+            with contextlib.suppress(towline.Closed):
+                for alias in set(news["link_to"]) - {self.alias}:
+                    self._link_to(alias, "auto")
+            return
+        if "unlink" in news:
+            for each in self._connections.values():
+                if linked := each.endpoint._peer:
+                    linked.close().on_done(Op.exception)
+            return
         if "withdrawn" in news:
             for each in self._connections.values():
                 if each.endpoint._peer == peer:
@@ -474,7 +503,7 @@ def _shut_down_all() -> None:
             print_loss(error)
 
 
-def _tell(peer: Peer, **news: str) -> Op[Any]:
+def _tell(peer: Peer, **news: object) -> Op[Any]:
     """Sends a control message. The op ends when the peer's node has received it."""
     return towline.gather([peer.send(json.dumps(news).encode(), space=CONTROL), peer.flush()])
 

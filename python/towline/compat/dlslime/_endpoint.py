@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import towline
 from towline import Op, Peer, RemoteRegion
 from towline.compat._losses import print_loss
+from towline.compat.dlslime import _obs
 from towline.compat.dlslime._futures import Future, ImmRecvFuture, MessageFuture, ReadWriteFuture
 from towline.compat.dlslime._order import Block, Rows, SendQueue, Step, batches, in_order
 from towline.compat.dlslime._pool import (
@@ -202,7 +203,7 @@ class RDMAEndpoint(Endpoint):
     ) -> None:
         if isinstance(device_name, RDMAMemoryPool):
             pool = device_name
-        self._start_node(pool or RDMAMemoryPool())
+        self._start_node(pool or RDMAMemoryPool(RDMAContext()))
 
     def get_pool(self) -> RDMAMemoryPool:
         return self._pool
@@ -269,6 +270,22 @@ class RDMAEndpoint(Endpoint):
     def process(self) -> int:
         """Gives 0, the number of transfers that it has advanced: the node's thread does that."""
         return 0
+
+    def _submit(
+        self,
+        move: Move,
+        rows: Rows,
+        resolve: Callable[[Any, Any], tuple[Registration, RemoteRegion]],
+        stream: Stream,
+        notification: bytes | None,
+    ) -> Future:
+        future = super()._submit(move, rows, resolve, stream, notification)
+        if _obs.ENABLED:
+            op = "write_with_imm" if notification else move.__name__
+            last = future._work if isinstance(future._work, Step) else None
+            device = self._connected().transports[0][1]
+            _obs.record(device, op, [block[2] for _, block in rows], last)
+        return future
 
 
 class RDMAWorker:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import towline
 from towline.compat._settings import node_options
+from towline.compat.dlslime import _obs
 from towline.compat.dlslime._allocation import Allocation
 
 
@@ -125,6 +126,8 @@ class RDMAMemoryPool:
         self._names: dict[int, list[str]] = {}  # For each handle.
         self._allocations: dict[int, Allocation] = {}  # The memory that the layer owns, by handle.
         self._hosts: weakref.WeakSet[Host] = weakref.WeakSet()
+        if context is not None:  # The pools of the other transports have none.
+            _obs.pools.add(self)
 
     def register_memory_region(self, data_ptr: int, length: int, name: str | None = None) -> int:
         """Gives the region's handle, or -1 if the name stands for other memory.

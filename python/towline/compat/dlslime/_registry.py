@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import logging
 import socket
 import subprocess
@@ -9,7 +10,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from urllib.parse import urlsplit
+from typing import Any
+from urllib.parse import quote, urlsplit
 
 import towline
 
@@ -24,6 +26,21 @@ _starting = threading.Lock()
 
 def scope_of_agents(scope: str | None) -> str:
     return f"dlslime:{scope}" if scope else "dlslime"
+
+
+def new_alias(store: towline.Store, scope: str | None) -> str:
+    return f"agent-{store.add(COUNTERS + scope_of_agents(scope), 1):x}"
+
+
+def record_key(scope: str | None, alias: str) -> str:
+    """The key of what NanoCtrlClient.register_peer() lists, behind which there is no agent."""
+    return f"dlslime/records/{quote(scope or '', safe='')}/{alias}"
+
+
+def records(store: towline.Store, scope: str | None) -> dict[str, dict[str, Any]]:
+    keys = store.keys(record_key(scope, ""))
+    found = [json.loads(value) for value in store.get_many(keys) if value]
+    return {record["name"]: record for record in found}
 
 
 def locate(url: str) -> tuple[str, int]:

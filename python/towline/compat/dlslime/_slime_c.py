@@ -1,7 +1,6 @@
 """The names that DLSlime has in its extension."""
 
 import enum
-from typing import Any
 
 from towline.compat.dlslime._endpoint import RDMAEndpoint, RDMAWorker
 from towline.compat.dlslime._futures import (
@@ -11,6 +10,12 @@ from towline.compat.dlslime._futures import (
     TcpFuture,
 )
 from towline.compat.dlslime._nvlink import NVLinkEndpoint
+from towline.compat.dlslime._obs import (
+    obs_enabled,
+    obs_register_nic_for_test,
+    obs_reset_for_test,
+    obs_snapshot,
+)
 from towline.compat.dlslime._pool import RDMAContext, RDMAMemoryPool
 from towline.compat.dlslime._tcp import TcpEndpoint, TcpMemoryPool
 from towline.compat.dlslime._topology import available_nic, discover_topology, socket_id
@@ -37,6 +42,8 @@ __all__ = [
     "available_nic",
     "discover_topology",
     "obs_enabled",
+    "obs_register_nic_for_test",
+    "obs_reset_for_test",
     "obs_snapshot",
     "socket_id",
 ]
@@ -73,12 +80,3 @@ class Assignment:
 
 class DeviceSignal:
     """A type for annotations. In DLSlime too, no call makes or returns one."""
-
-
-def obs_enabled() -> bool:
-    """DLSlime's counters are always off."""
-    return False
-
-
-def obs_snapshot() -> dict[str, Any]:
-    return {"enabled": False}

@@ -3,18 +3,21 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import towline
 from towline.compat.dlslime import _registry
+from towline.compat.dlslime._agent import _tell
 from towline.compat.dlslime._pool import Host
 from towline.compat.dlslime._topology import record_of
 
 __all__ = ["NanoCtrlClient"]
 
+RECORD_SECONDS = 60.0  # How long a record lasts after register_peer() or heartbeat_peer().
+
 
 class NanoCtrlClient:
-    """As in DLSlime, only check_connection() raises if the registry cannot be reached.
+    """As in DLSlime, check_connection() and the calls for peers raise if the registry is away.
 
     The other calls for services log the error, and return False, None or an empty list.
     """
@@ -22,6 +25,7 @@ class NanoCtrlClient:
     def __init__(self, address: str, scope: str | None = None) -> None:
         self._place = _registry.locate(address)
         self._scope = f"dlslime-services:{scope}" if scope else "dlslime-services"
+        self._given_scope = scope
         self._agents = _registry.scope_of_agents(scope)
         self._listing: tuple[towline.Directory, contextlib.ExitStack] | None = None
 
@@ -46,7 +50,7 @@ class NanoCtrlClient:
         resource: dict[str, Any] | None = None,
     ) -> bool:
         """Lists a service, in place of the one that this client has listed before."""
-        entity = {"entity_type": entity_type, "entity_id": entity_id, "kind": kind}
+        entity = {"entity_type": entity_type, "entity_id": entity_id, "id": entity_id, "kind": kind}
         details = {"endpoint": endpoint, "metadata": metadata or {}, "resource": resource}
         about = {"entity": json.dumps(entity | details)}
         self.unregister()
@@ -107,21 +111,93 @@ class NanoCtrlClient:
         return []
 
     def query_peers(self) -> list[dict[str, Any]]:
-        """The agents of the scope. Raises RuntimeError if the registry cannot be reached."""
+        """The agents of the scope, and the records of register_peer()."""
+        with self._opened() as (node, store):
+            agents = self._live_agents(node, store)
+            found = _registry.records(store, self._given_scope)
+        found |= {name: _agent_of(member) for name, member in agents.items()}
+        return [found[name] for name in sorted(found)]
+
+    def register_peer(
+        self,
+        *,
+        alias: str | None,
+        address: str,
+        resource: dict[str, Any] | None = None,
+        device: str | None = None,
+        ib_port: int | None = None,
+        link_type: str | None = None,
+    ) -> dict[str, Any]:
+        """Lists a record among the agents. As in DLSlime, no link to it comes about."""
+        with self._opened() as (_, store):
+            name = alias or _registry.new_alias(store, self._given_scope)
+            record: dict[str, Any] = {
+                "name": name,
+                "address": address,
+                "resource": resource,
+                "memory_keys": [],
+            }
+            port = {"device": device or "", "ib_port": ib_port or 1, "link_type": link_type or ""}
+            store.set(self._key(name), json.dumps(record | port).encode(), ttl=RECORD_SECONDS)
+        return {"status": "ok", "name": name, "redis_address": "", "resource": resource}
+
+    def heartbeat_peer(self, agent_name: str) -> dict[str, Any]:
+        """Renews a record. An agent renews its listing by itself."""
+        with self._opened() as (node, store):
+            [record] = store.get_many([self._key(agent_name)])
+            if record:
+                store.set(self._key(agent_name), record, ttl=RECORD_SECONDS)
+            found = record or agent_name in self._live_agents(node, store)
+        return {"status": "ok" if found else "not_found"}
+
+    def cleanup_peer(self, agent_name: str) -> dict[str, Any]:
+        """Unlists a record or a dead agent. A live one stays listed, and closes its links."""
+        with self._opened() as (node, store):
+            store.delete(self._key(agent_name))
+            try:
+                node.join(store, scope=self._agents, name=agent_name).close().wait()
+            except towline.AccessDenied:
+                self._tell_agent(node, store, agent_name, unlink=True)
+        return {"status": "ok", "message": f"{agent_name} is cleaned up"}
+
+    def set_desired_topology(
+        self,
+        alias: str,
+        *,
+        target_peers: list[str],
+        min_bw: str | None = None,
+        symmetric: bool = False,
+    ) -> dict[str, Any]:
+        """Has that agent start a link to each target. Every link serves both of its ends."""
+        if isinstance(target_peers, str) or not all(
+            isinstance(each, str) and each for each in target_peers
+        ):
+            raise TypeError(f"target_peers must be a list of aliases, not {target_peers!r}")
+        with self._opened() as (node, store):
+            self._tell_agent(node, store, alias, link_to=list(target_peers))
+        return {"status": "ok"}
+
+    def _key(self, alias: str) -> str:
+        return _registry.record_key(self._given_scope, alias)
+
+    def _live_agents(self, node: towline.Node, store: towline.Store) -> dict[str, towline.Member]:
+        with _joined(node, store, self._agents) as directory:
+            return {name: each for name, each in directory.members().items() if each.metadata}
+
+    def _tell_agent(
+        self, node: towline.Node, store: towline.Store, alias: str, **news: object
+    ) -> None:
+        with _joined(node, store, self._agents) as directory:
+            agent = directory.connect(alias, timeout=_registry.REGISTRY_TIMEOUT).wait()
+            _tell(agent, **news).wait()
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[towline.Node, towline.Store]]:
         try:
             with contextlib.ExitStack() as stack:
-                members = self._join(stack, self._agents).members()
+                yield self._open(stack)
         except towline.Error as error:
-            raise RuntimeError(f"Cannot reach NanoCtrl: {error}") from error
-        return [_agent_of(members[name]) for name in sorted(members) if members[name].metadata]
-
-    def register_peer(self, *args: object, **keywords: object) -> NoReturn:
-        raise NotImplementedError(
-            "on towline an agent lists and connects itself: use start_peer_agent(), and the "
-            "agent's connect_to() and shutdown()"
-        )
-
-    cleanup_peer = heartbeat_peer = set_desired_topology = register_peer
+            raise RuntimeError(f"NanoCtrlClient: {error}") from error
 
     def _entities(self) -> list[dict[str, Any]]:
         with contextlib.ExitStack() as stack:
@@ -130,14 +206,26 @@ class NanoCtrlClient:
         about = [members[name].metadata for name in sorted(members)]
         return [json.loads(each["entity"]) for each in about if "entity" in each]
 
-    def _join(self, stack: contextlib.ExitStack, scope: str, **how: Any) -> towline.Directory:
+    def _open(self, stack: contextlib.ExitStack) -> tuple[towline.Node, towline.Store]:
         host = Host()
         stack.callback(host.close)
         store = _registry.open_registry(host.node, *self._place, lambda: None)
         stack.callback(store.close)
-        directory = host.node.join(store, scope=scope, **how)
-        stack.callback(lambda: directory.close().wait())
-        return directory
+        return host.node, store
+
+    def _join(self, stack: contextlib.ExitStack, scope: str, **how: Any) -> towline.Directory:
+        return stack.enter_context(_joined(*self._open(stack), scope, **how))
+
+
+@contextlib.contextmanager
+def _joined(
+    node: towline.Node, store: towline.Store, scope: str, **how: Any
+) -> Iterator[towline.Directory]:
+    directory = node.join(store, scope=scope, **how)
+    try:
+        yield directory
+    finally:
+        directory.close().wait()
 
 
 def _agent_of(member: towline.Member) -> dict[str, Any]:
