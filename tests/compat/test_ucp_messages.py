@@ -8,6 +8,7 @@ import struct
 import numpy as np
 import pytest
 import ucp
+from ucp._libs import utils_test
 from ucp.exceptions import UCXMsgTruncated
 from ucp_kit import (  # noqa: F401
     SIZES,
@@ -21,7 +22,7 @@ from ucp_kit import (  # noqa: F401
     until,
 )
 
-from harness import pattern, same
+from harness import MiB, pattern, same
 
 
 @pytest.mark.usefixtures("each_transport")
@@ -61,6 +62,57 @@ async def test_any_contiguous_array_travels_in_its_own_order(sent):
     await server.recv(into := np.zeros_like(sent))
     assert np.array_equal(into, sent)
     assert await received(server, sent.nbytes) == sent.tobytes("A")
+
+
+@pytest.mark.usefixtures("each_transport")
+@pytest.mark.parametrize("threshold", ["inf", "2M", "intra:1025kb,inter:8k"])
+async def test_send_below_the_threshold_needs_no_receive_and_frees_its_buffer(threshold):
+    ucp.init({"RNDV_THRESH": threshold})
+    client, server = await connect()
+    for seed, ep in enumerate([client, server]):
+        await ep.send(data := pattern(MiB, seed))
+        data[:] = 0
+    utils_test.blocking_send(client._ctx.worker, client._ep, pattern(MiB, 2), tag=5)
+    await client.send(b"behind")
+    assert same(await received(client, MiB), pattern(MiB, 1))
+    closing = await started(client.close())
+    assert same(await received(server, MiB), pattern(MiB, 0))
+    assert await received(server, 6) == b"behind"
+    await ucp.recv(into := bytearray(MiB), 5)
+    assert same(into, pattern(MiB, 2))
+    await closing
+
+
+@pytest.mark.ours
+@pytest.mark.parametrize("why", ["threshold", "copies"])
+async def test_send_waits_for_its_receive_at_the_threshold_or_past_the_limit(monkeypatch, why):
+    monkeypatch.setattr("ucp._libs._worker_state._MOST_COPIED", (2 if why == "copies" else 9) * MiB)
+    ucp.init({"RNDV_THRESH": "2M" if why == "threshold" else "inf"})
+    client, server = await connect()
+    with pytest.raises(ValueError, match="Python objects"):
+        await client.send(np.empty(10_000, object))
+    await client.send(pattern(MiB))
+    sending = await started(client.send(pattern(2 * MiB)))
+    await client.flush()
+    assert not (await asyncio.wait([sending], timeout=0.05))[0]
+    for size in MiB, 2 * MiB:
+        assert same(await received(server, size), pattern(size))
+    await sending
+
+
+@pytest.mark.ours
+@pytest.mark.usefixtures("each_transport")
+async def test_close_reports_an_early_send_whose_receiver_has_died(spawn):
+    async def idle(parent, ep):
+        await heard(parent)
+
+    ucp.init({"RNDV_THRESH": "inf"})
+    ep, child = await connect_child(spawn, idle)
+    await ep.send(pattern(MiB))
+    child.kill()
+    await until(ep.closed)
+    with pytest.raises(ucp.exceptions.UCXConnectionReset):
+        await ep.close()
 
 
 async def test_other_buffers_count_in_bytes():

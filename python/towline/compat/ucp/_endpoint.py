@@ -85,7 +85,10 @@ class Endpoint:
         if tag is None or not force_tag:
             tag = self._private("msg_send", tag)
         try:
-            await self._peer.send(_memory(buffer), tag=tag)
+            if (state := self._connection.state).eager_below:
+                await state.send_tagged(self._peer, _memory(buffer), tag)
+            else:
+                await self._peer.send(_memory(buffer), tag=tag)
         except towline.Error as error:
             raise self._send_error(f"[Send] ep: {self.uid:#x}, tag: {tag:#x}", error) from None
         return True

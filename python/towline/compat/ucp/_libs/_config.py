@@ -1,5 +1,6 @@
 """UCX's settings, read without starting UCX."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -42,6 +43,14 @@ def host_transports(tls: str) -> set[str]:
     bare = {name.lstrip("\\").partition(":")[0] for name in names}
     named = {name for name, aliases in _HOST_TRANSPORTS.items() if bare & {name, *aliases}}
     return _HOST_TRANSPORTS.keys() - named if left_out else named
+
+
+def rendezvous_threshold(text: str) -> float:
+    """Returns the largest size in a valid RNDV_THRESH, which may give several. "auto" is 0."""
+    if re.search(r"\binf\b(?!:)", text := text.lower()):
+        return math.inf
+    sizes = re.findall(r"(?:^|[:,])(\d+) ?([kmgt]?)", text)
+    return max((int(n) << 10 * " kmgt".index(unit or " ") for n, unit in sizes), default=0)
 
 
 def read(options: Mapping[str, object]) -> dict[str, str]:

@@ -132,14 +132,19 @@ class UCXEndpoint:
             if not 0 <= operator.index(tag) <= _EVERY_BIT:
                 raise ValueError(f"tag must be from 0 to 2**64 - 1, not {tag}")
             request = UCXRequest(*request_of)
-            connection.postpone(lambda peer: peer.send(memory, tag=tag, space=space), request, self)
+            connection.postpone(lambda peer: self._start(peer, memory, tag, space), request, self)
             return request
-        op = connection.peer.send(memory, tag=tag, space=space)
+        op = self._start(connection.peer, memory, tag, space)
         if op.done() and op.exception() is None:
             return None
         request = UCXRequest(*request_of)
         connection.follow(op, request, self)
         return request
+
+    def _start(self, peer: towline.Peer, memory: Any, tag: int, space: int) -> Op[None]:
+        if not space and (state := self._connection.state).eager_below:
+            return state.send_tagged(peer, memory, tag)
+        return peer.send(memory, tag=tag, space=space)
 
 
 def tag_send_nb(

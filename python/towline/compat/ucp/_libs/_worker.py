@@ -124,6 +124,7 @@ class UCXWorker:
             raise UCXConfigError(str(error)) from None
         except towline.Error as error:
             raise UCXError(str(error)) from error
+        self._state.eager_below = _config.rendezvous_threshold(context._config["RNDV_THRESH"])
         self._context = context
         context._workers.add(self)
         weakref.finalize(self, self._state.abandon)

@@ -20,6 +20,7 @@ import towline
 from towline import Op
 from towline.compat._exit import at_exit
 from towline.compat._losses import print_loss
+from towline.compat.ucp._libs.arr import _bytes, _memory, _on_gpu
 from towline.compat.ucp._libs.exceptions import UCXError
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ Handler: TypeAlias = Callable[[Op[Any]], object]
 
 CLOSE_TIMEOUT = 1.0  # Seconds that a collected object waits for its peers.
 _MOST_POLLED = 16
+_ALWAYS_EAGER = 32 << 10  # Up to this size, towline's own send waits for no receive.
+_MOST_COPIED = 256 << 20  # Bytes.
 
 
 class WorkerState:
@@ -46,6 +49,8 @@ class WorkerState:
         self.failed: set[Connection] = set()  # Those that may have receives to cancel.
         self.allocator: Callable[[int], Any] = bytearray
         self.gpu_allocator: Callable[[int], Any] | None = None
+        self.eager_below = 0.0  # RNDV_THRESH, if the program has set it.
+        self._copies: dict[Op[None], int] = {}  # Sends of send_tagged()'s copies, and their sizes.
         self.notify: Callable[[], object] = lambda: None  # Called when progress() has new work.
         self.on_queued: Handler = lambda _: None  # Called with an op that leaves `polled`.
         self._later: deque[Callable[[], object]] = deque()
@@ -93,6 +98,25 @@ class WorkerState:
         for _ in range(len(self._later)):
             if self._later:
                 self._later.popleft()()
+
+    def send_tagged(self, peer: towline.Peer, memory: Any, tag: int) -> Op[None]:
+        """Below RNDV_THRESH a send needs no receive, so a copy waits for that in its place."""
+        size = memory.nbytes
+        if (
+            not _ALWAYS_EAGER < size < self.eager_below
+            or _on_gpu(memory)
+            or sum(self._copies.values()) + size > _MOST_COPIED
+        ):
+            return peer.send(memory, tag=tag)
+        op = peer.send(bytes(_bytes(_memory(memory, size))), tag=tag)
+        self._copies[op] = size
+        op.on_done(self._copies.pop)
+        op.on_done(Op.exception)  # A later flush, or the close, reports a copy that is lost.
+        announced = peer.flush(keep=True)
+        if not op.done():
+            return announced
+        announced.on_done(Op.exception)
+        return op
 
     def note_failed(self, connection: "Connection") -> None:
         self.failed.add(connection)
