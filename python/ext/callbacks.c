@@ -5,7 +5,7 @@
  * 2. A monitor thread watches it. When a callback has stalled and other work is ready, the monitor
  *    starts a new leader. The old one ends when its callback returns.
  * 3. The monitor counts a tick against a callback only after it has had the GIL itself, so a third
- *    thread that keeps the GIL does not make a callback look stalled.
+ *    thread that keeps the GIL does not make a callback look stalled. Nor does the lack of a core.
  * 4. The GIL guards whatever is not atomic, except that `lock` guards starting and stopping.
  *
  * The threads start when first needed, from any thread, and are like daemon threads of Python's. */
@@ -46,6 +46,7 @@ static struct Pool {
     atomic_int threads;     /* How many there are, not counting the monitor. */
     const void *leader;     /* The `identity` of that thread. */
     clockid_t leader_clock;
+    _Atomic pid_t leader_tid;
     atomic_uint started;      /* How many callbacks have started. */
     atomic_bool running;      /* The leader is in a callback. */
     atomic_bool stalled;      /* Later callbacks may start before that one returns. */
@@ -169,6 +170,7 @@ static void *lead(void *unused UNUSED)
     identity = true;
     pool.leader = &identity;
     pthread_getcpuclockid(pthread_self(), &pool.leader_clock);
+    pool.leader_tid = gettid();
     while (leads()) {
         bool needed = pool.first != NULL;
         PyThreadState *thread = PyEval_SaveThread();
@@ -196,6 +198,19 @@ typedef struct Samples {
     int ticks, blocked_ticks;
     double cpu_seconds;
 } Samples;
+
+/* Whether the leader runs or waits for a core. With the GIL taken from it, it would do neither. */
+static bool leader_is_runnable(void)
+{
+    char path[64], state = 0;
+    PyOS_snprintf(path, sizeof path, "/proc/self/task/%d/stat", pool.leader_tid);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    bool known = fscanf(file, "%*s (%*[^)]) %c", &state) == 1;
+    fclose(file);
+    return known && state == 'R';
+}
 
 static void count_tick(Samples *samples)
 {
@@ -289,6 +304,8 @@ static void *monitor(void *unused UNUSED)
         bool same = started == samples.started, idle = same && !pool.running, alone = false;
         if (!same)
             samples = (Samples){.started = started};
+        if (samples.blocked_ticks == BLOCKED_TICKS - 1 && leader_is_runnable())
+            samples.blocked_ticks = 0;
         if (!idle && (same || pool.stalled)) {
             PyEval_RestoreThread(thread);
             alone = !stopped && inspect(&samples);

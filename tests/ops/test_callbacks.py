@@ -1,5 +1,7 @@
 """Callbacks and plain handlers that wait."""
 
+import hashlib
+import os
 import queue
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import time
 import pytest
 
 import towline
-from harness import eventually, only, outcome
+from harness import MiB, eventually, only, outcome
 
 MAX_THREADS = 256
 
@@ -71,7 +73,7 @@ def test_callback_may_wait_for_one_that_became_ready_with_it(pair):
     assert results.get()
 
 
-@pytest.mark.alone  # A callback that gets no core for 50 ms counts as waiting.
+@pytest.mark.alone  # A callback that takes a second is overtaken, whatever holds it up.
 def test_callbacks_that_do_not_wait_run_one_at_a_time_in_order():
     steps, ended = [], threading.Event()
 
@@ -87,6 +89,25 @@ def test_callbacks_that_do_not_wait_run_one_at_a_time_in_order():
     call_soon(ended.set)
     assert ended.wait(60)
     assert steps == sorted([*range(40)] * 2)
+
+
+@pytest.mark.alone
+def test_callback_that_only_lacks_a_core_is_not_overtaken(spawn):
+    def program(parent):
+        def compute():
+            os.nice(19)  # For this thread alone.
+            steps.put(hashlib.sha256(block) and "computed")
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        block, steps, start = bytes(16 * MiB), queue.SimpleQueue(), time.monotonic()
+        call_soon(compute)
+        call_soon(lambda: steps.put(time.monotonic() - start))
+        while time.monotonic() < start + 0.3:
+            hashlib.sha256(block)
+        return steps.get(), steps.get()
+
+    first, _ = spawn(program).join()
+    assert first == "computed" or first > 0.9
 
 
 @pytest.mark.parametrize("names", ["a", "ab", "abc"])
