@@ -5,6 +5,7 @@ import contextlib
 import gc
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -128,10 +129,14 @@ def test_node_dropped_in_mid_transfer_gives_all_the_bytes_or_an_error(node, role
         del copy
         for _ in range(polls):
             survivor.probe()
+        start = time.monotonic()
         del doomed
-        error = outcome(op)
-        assert error in (None, towline.PeerClosed)
-        assert not into.any() if error else same(into, data)
+        took, error = time.monotonic() - start, outcome(op)
+        if error is towline.PeerLost:
+            assert took > 0.7  # The survivor has stalled for longer than a dropped node waits.
+        else:
+            assert error in (None, towline.PeerClosed)
+            assert not into.any() if error else same(into, data)
         eventually(lambda watch=watch: watch() is None)
 
 
