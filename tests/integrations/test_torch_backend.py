@@ -1263,3 +1263,20 @@ def test_dtensor_is_refused_with_advice_to_pass_its_shard(ranks):
             node.expose("weight", weight)
 
     ranks(body, 1)
+
+
+def test_profiler_has_an_event_for_each_call_and_for_waits(ranks):
+    def profile(rank):
+        tensor = torch.ones(8)
+        dist.barrier()
+        with torch.profiler.profile() as events:
+            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, async_op=True).wait()
+            dist.all_gather([torch.empty(8), torch.empty(8)], tensor)
+            (dist.recv if rank else dist.send)(tensor, 1 - rank)
+        dist.barrier()
+        return {e.key: e.count for e in events.key_averages() if e.key.startswith("towline:")}
+
+    for counts, transfer in zip(ranks(profile, 2), ["towline:send", "towline:recv"], strict=True):
+        assert counts.pop("towline:wait") >= 2
+        assert counts == {"towline:all_reduce": 2, "towline:all_gather": 1, transfer: 1}

@@ -10,8 +10,9 @@ from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import profiler
 
-from towline._torch import dispatcher
+from towline._torch import dispatcher, profiling
 from towline._torch.options import KINDS, Options
 from towline._torch.tensors import NoData, has_no_data
 from towline._torch.work import Work
@@ -23,6 +24,8 @@ def collective(count: int) -> Callable[[Method], Method]:
     """Decorates a method that takes `count` arguments and then the options."""
 
     def decorate(method: Method) -> Method:
+        recorded = profiling.recorded(method)
+
         @functools.wraps(method)
         def call(group: Any, *args: Any, **named: Any) -> Work:
             if named or len(args) != count + 1 or type(args[count]) not in KINDS:
@@ -32,7 +35,7 @@ def collective(count: int) -> Callable[[Method], Method]:
                 return work
             group._sequence_number += 1
             try:
-                return method(group, *args)
+                return (recorded if profiler._is_profiler_enabled else method)(group, *args)
             except NoData:
                 return _dry_run(group, args)
 

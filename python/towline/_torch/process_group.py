@@ -25,6 +25,7 @@ from towline._torch import (
     functional,
     lifetime,
     monitored,
+    profiling,
     several,
     sparse,
 )
@@ -307,6 +308,7 @@ class ProcessGroup(dist.ProcessGroup):
         except towline.Error as error:
             raise self._reporter.translated(error) from error
 
+    @profiling.recorded
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         if dispatcher.is_watched():
             return self._call_operator("send", tensors, dstRank, tag)
@@ -320,6 +322,7 @@ class ProcessGroup(dist.ProcessGroup):
         what = f"the send to rank {rank} (tag {tag})"
         return Transfer(op, tensor, Staging(), self._reporter, what, self._timeout)
 
+    @profiling.recorded
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
         if srcRank is not None and dispatcher.is_watched():
             return self._call_operator("recv", tensors, srcRank, tag)

@@ -18,7 +18,7 @@ from torch.futures import Future
 import towline
 from towline import _core
 from towline._launch.first_failure import note_lost_peer
-from towline._torch import boxing, dynamo
+from towline._torch import boxing, dynamo, profiling
 from towline._torch.executor import SerialExecutor
 from towline._torch.tensors import Staging, Tensors
 
@@ -117,6 +117,7 @@ class Work(dist.Work):
             late = _StillRunning(f"the collective has not ended within {seconds:g} s")
             raise self._reporter.translated(late)
 
+    @profiling.recorded
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and timeout.days >= 0 and not self.is_completed():
             self._limit(timeout.total_seconds())
