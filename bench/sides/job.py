@@ -43,7 +43,7 @@ class Job:
     other_receives: int = 0
     blocks: int = 1
     registrations: int = 1
-    allocated: bool = False  # The region is memory that the library handed out.
+    allocated: bool = False  # The region, or what is sent, is memory that the library handed out.
     in_place: bool = False
     ranks: int = 2
     blocking: bool = False

@@ -225,6 +225,12 @@ def p29() -> Iterator[Line]:
     yield Line("a new peer, memory", ours, (), 100 * KIB, 32 * KIB, metric="peer_bytes")
 
 
+def p30() -> Iterator[Line]:
+    """P4's 64 MiB stream out of `node.allocate` memory, against mpi4py with ordinary arrays."""
+    ours = Towline(replace(LARGE, allocated=True))
+    yield Line("64 MiB stream, allocated", ours, (Mpi4py(blocking(LARGE)),), 2.0, 2.5)
+
+
 def p31() -> Iterator[Line]:
     """P26 on one host, with default settings."""
     yield from sweep("default", 1.3, 1.8)
@@ -252,4 +258,4 @@ def p38() -> Iterator[Line]:
     yield Line("ucp, 20,000 receives", many, (few,), 0.8, 1.0)
 
 
-ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p26, p27, p28, p29, p31, p32, p38)
+ROWS = (p1, p2, p3, p4, p5, p6, p7, p8, p9, p10, p11, p26, p27, p28, p29, p30, p31, p32, p38)

@@ -38,6 +38,10 @@ class Towline(MessageSide):
     def __init__(self, job: Job, channel: Channel) -> None:
         super().__init__(job, channel)
         self.node, self.address, self.peer = open_node(channel)
+        if job.allocated:
+            self.outs = [np.frombuffer(self.node.allocate(job.size), np.uint8) for _ in self.outs]
+            for out in self.outs:
+                out[:] = 0
         before = resident_bytes()
         idle = [self.use(self.new_peer()) for _ in range(job.idle_peers)]
         self.growth = max(channel.exchange(resident_bytes() - before))
