@@ -171,32 +171,30 @@ static Py_ssize_t remove_calls(PyObject *calls, PyObject *function)
     return removed;
 }
 
-bool watcher_has(PyObject *loop, Op *op)
+/* The list of the op's calls on that loop, borrowed. NULL if it has none, or with an exception. */
+static PyObject *find_calls(PyObject *loop, Op *op)
 {
     const Watcher *self = find(loop);
-    if (!self || PyDict_GET_SIZE(self->waiting) == 0)
-        return false;
-    PyObject *key = PyLong_FromVoidPtr(op->state.op);
-    if (!key) {
+    PyObject *key =
+        self && PyDict_GET_SIZE(self->waiting) ? PyLong_FromVoidPtr(op->state.op) : NULL;
+    PyObject *calls = key ? PyDict_GetItem(self->waiting, key) : NULL;
+    Py_XDECREF(key);
+    return calls;
+}
+
+bool watcher_has(PyObject *loop, Op *op)
+{
+    PyObject *calls = find_calls(loop, op);
+    if (!calls)
         PyErr_Clear();
-        return false;
-    }
-    PyObject *calls = PyDict_GetItem(self->waiting, key);
-    bool has = calls && PyList_GET_SIZE(calls) > 0;
-    Py_DECREF(key);
-    return has;
+    return calls && PyList_GET_SIZE(calls) > 0;
 }
 
 Py_ssize_t watcher_remove(PyObject *loop, Op *op, PyObject *function)
 {
-    PyObject *key = PyLong_FromVoidPtr(op->state.op);
-    if (!key)
-        return -1;
-    const Watcher *self = find(loop);
-    PyObject *calls = self ? Py_XNewRef(PyDict_GetItem(self->waiting, key)) : NULL;
-    Py_ssize_t removed = calls ? remove_calls(calls, function) : 0;
+    PyObject *calls = Py_XNewRef(find_calls(loop, op));
+    Py_ssize_t removed = calls ? remove_calls(calls, function) : PyErr_Occurred() ? -1 : 0;
     Py_XDECREF(calls);
-    Py_DECREF(key);
     return removed;
 }
 

@@ -11,13 +11,13 @@
 #include <string.h>
 
 /* The destination is then 1 to TOW_ALIAS_DISTANCE - 1 bytes further into its page. */
-enum { TOW_ALIAS_DISTANCE = 32 };
+enum { TOW_ALIAS_DISTANCE = 32, TOW_ALIAS_PERIOD = 4096 };
 
 /* Whether a long copy that the kernel makes between these addresses would be that slow. */
 static inline bool tow_copy_aliases(const void *to, const void *from)
 {
 #ifdef __x86_64__
-    uintptr_t distance = ((uintptr_t)to - (uintptr_t)from) % 4096;
+    uintptr_t distance = ((uintptr_t)to - (uintptr_t)from) % TOW_ALIAS_PERIOD;
     return distance && distance < TOW_ALIAS_DISTANCE && __builtin_cpu_is("amd");
 #else
     (void)to, (void)from;

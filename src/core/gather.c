@@ -5,6 +5,8 @@
  * ended another, is a task. Such a task counts as a member, so the gather outlasts it. */
 #include "core/progress.h"
 
+#define FIRST_NAME "wait for the first op"
+
 typedef struct gather gather;
 
 typedef struct member {
@@ -217,7 +219,7 @@ static tow_status start(tow_engine *home, bool any, member *members, size_t coun
                         const tow_op_options *options, tow_op **op)
 {
     static const tow_op_kind kinds[] = {{.name = "gather", .stop = stop},
-                                        {.name = "wait for the first op", .stop = stop}};
+                                        {.name = FIRST_NAME, .stop = stop}};
     _Static_assert(sizeof(gather) <= TOW_OP_SIZE, "a gather fits an op");
     tow_op_settings settings;
     tow_status status = tow_op_enter(home, options, &settings);
@@ -258,7 +260,7 @@ tow_status tow_op_gather(tow_op *const *ops, size_t count, const tow_op_options 
 static tow_status give_index(tow_op *const *ops, size_t index, const tow_op_options *options,
                              tow_op **op)
 {
-    static const tow_op_kind kind = {.name = "wait for the first op"};
+    static const tow_op_kind kind = {.name = FIRST_NAME};
     if (index == 0)
         return give_done(options, op);
     tow_op_settings settings;

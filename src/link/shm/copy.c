@@ -44,7 +44,7 @@ enum { UNIT_MIN = 16 << 10, SHARE_MAX = 2 << 20, UNITS_MAX = 0xffff };
 
 /* Where tow_copy_aliases(), the bytes pass through a bounce buffer, which is still three times as
  * fast. It stays in the cache, and is small enough for malloc() not to map it afresh. */
-enum { BOUNCE_SIZE = 7 * UNIT_MIN, PAGE = 4096 };
+enum { BOUNCE_SIZE = 7 * UNIT_MIN };
 
 enum { STAT_PARENT = 4, STAT_START_TIME = 22 }; /* Fields of /proc/PID/stat. */
 
@@ -243,13 +243,14 @@ static bool read_with_key(const tow_local_peer *local_peer, struct iovec *local,
 /* NULL if the copy needs none, or memory has run out. */
 static char *take_bounce(const void *to, const void *from, size_t size)
 {
-    return size >= UNIT_MIN && tow_copy_aliases(to, from) ? malloc(BOUNCE_SIZE + PAGE) : NULL;
+    return size >= UNIT_MIN && tow_copy_aliases(to, from) ? malloc(BOUNCE_SIZE + TOW_ALIAS_PERIOD)
+                                                          : NULL;
 }
 
 /* The place in `bounce` that is as far into its page as `address`. */
 static char *in_step_with(char *bounce, const void *address)
 {
-    return bounce + ((uintptr_t)address - (uintptr_t)bounce) % PAGE;
+    return bounce + ((uintptr_t)address - (uintptr_t)bounce) % TOW_ALIAS_PERIOD;
 }
 
 static bool read_through(char *bounce, const tow_local_peer *local_peer, char *to, char *from,
