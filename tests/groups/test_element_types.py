@@ -100,6 +100,7 @@ def test_two_types_on_one_rank_and_arrays_that_are_more_than_bytes_are_refused(l
 
 
 @only("shm")
+@pytest.mark.timeout(360)  # Importing torch is slow on a busy machine.
 def test_tensors_are_compared_by_dtype_and_refused_if_they_are_more_than_bytes(link, spawn):
     def check(_):
         import torch
