@@ -151,6 +151,8 @@ bool tow_create_op_start_over(tow_create_op *create_op)
     tow_group_leave(old, true);
     create_op->child =
         tow_group_new(old->mailbox, old->id, old->nonce, old->capacity, old->timeout);
+    if (create_op->child)
+        tow_format(create_op->child->name, sizeof old->name, "%s", old->name);
     tow_group_unref(old);
     if (create_op->child)
         return true;

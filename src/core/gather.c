@@ -65,14 +65,14 @@ static void end_gather(gather *all)
         tow_op_fail(&all->op, failed->status, "%s", tow_op_error(failed));
 }
 
-/* The op's `size` holds the index. */
+/* The op's `tag` holds the index. It has no `mask`, so no report shows that. */
 static void end_first(gather *all)
 {
     if (!all->decider) {
         tow_op_stopped(&all->op);
         return;
     }
-    all->op.size = (uint64_t)(all->decider - all->members);
+    all->op.tag = (uint64_t)(all->decider - all->members);
     tow_op_finish(&all->op, TOW_OK);
 }
 
@@ -127,6 +127,16 @@ static void stop(tow_op *op)
     all->cancelling = true;
     all->outstanding++;
     tow_engine_defer(op->engine, &all->task, all->any ? detach_members : cancel_members);
+}
+
+/* The op's `peer_info` would not do: it stays when that peer's member has ended. */
+static void awaits(const tow_op *op, char *text, size_t capacity)
+{
+    const gather *all = (const gather *)op;
+    size_t pending = 0;
+    for (size_t i = 0; i < all->count; i++)
+        pending += tow_op_pending(all->members[i].op);
+    tow_format(text, capacity, "%zu of its ops", all->any ? 1 : pending);
 }
 
 static void take_note(member *one)
@@ -218,8 +228,8 @@ static tow_status give_done(const tow_op_options *options, tow_op **op)
 static tow_status start(tow_engine *home, bool any, member *members, size_t count,
                         const tow_op_options *options, tow_op **op)
 {
-    static const tow_op_kind kinds[] = {{.name = "gather", .stop = stop},
-                                        {.name = FIRST_NAME, .stop = stop}};
+    static const tow_op_kind kinds[] = {{.name = "gather", .stop = stop, .awaits = awaits},
+                                        {.name = FIRST_NAME, .stop = stop, .awaits = awaits}};
     _Static_assert(sizeof(gather) <= TOW_OP_SIZE, "a gather fits an op");
     tow_op_settings settings;
     tow_status status = tow_op_enter(home, options, &settings);
@@ -269,7 +279,7 @@ static tow_status give_index(tow_op *const *ops, size_t index, const tow_op_opti
         return status;
     tow_op *first = tow_op_begin(ops[0]->engine, &kind, &settings);
     if (first) {
-        first->size = index;
+        first->tag = index;
         tow_op_finish(first, TOW_OK);
     }
     return tow_op_leave(ops[0]->engine, first, op);
@@ -296,5 +306,5 @@ tow_status tow_op_first(tow_op *const *ops, size_t count, const tow_op_options *
 
 size_t tow_op_first_index(const tow_op *op)
 {
-    return tow_op_status(op) == TOW_OK ? (size_t)op->size : 0;
+    return tow_op_status(op) == TOW_OK ? (size_t)op->tag : 0;
 }

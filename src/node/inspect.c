@@ -8,11 +8,14 @@
 #include "peer/listener.h"
 #include "region/expose.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#define RETRY_DELAY (250 * TOW_MS)
 
 /* ROWS_MAX bounds each list, and so the time for which an answer holds the lock. */
 enum { FORMAT = 1, BACKLOG = 16, ROWS_MAX = 1000 };
@@ -178,13 +181,23 @@ static void answer(int caller, tow_node *node)
     close(fd);
 }
 
+static void retry(tow_timer *timer)
+{
+    tow_source *source = &TOW_CONTAINER_OF(timer, tow_inspector, retry_timer)->source;
+    source->ready(source);
+}
+
 /* The socket is edge-triggered, so a caller for which no descriptor is left makes no thread spin.
- * The loop takes all that the backlog can hold, and a later caller is a new edge. */
+ * The loop takes all that the backlog can hold, and a later caller is a new edge. A caller that
+ * finds the backlog full is none, so a timer tries again after a failure. */
 static void on_callers(tow_source *source)
 {
-    tow_node *node = TOW_CONTAINER_OF(source, tow_inspector, source)->node;
+    tow_inspector *inspector = TOW_CONTAINER_OF(source, tow_inspector, source);
+    tow_node *node = inspector->node;
     for (int i = 0; i <= BACKLOG; i++) {
         int caller = tow_socket_adopt(accept4(source->fd, NULL, NULL, SOCK_CLOEXEC));
+        if (caller < 0 && errno != EAGAIN)
+            tow_timer_start(&node->engine, &inspector->retry_timer, RETRY_DELAY, retry);
         if (caller < 0)
             return;
         if (tow_socket_is_same_user(caller))
@@ -218,6 +231,7 @@ void tow_inspector_close(tow_inspector *inspector)
 {
     if (!inspector->node)
         return;
+    tow_timer_stop(&inspector->node->engine, &inspector->retry_timer);
     tow_source_stop(&inspector->node->engine, &inspector->source);
     tow_socket_close(&inspector->source.fd);
     inspector->node = NULL;

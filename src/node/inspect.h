@@ -15,6 +15,7 @@
 typedef struct tow_inspector {
     tow_node *node; /* NULL unless it listens. */
     tow_source source;
+    tow_timer retry_timer;
 } tow_inspector;
 
 /* A node works without one, so a failure is only logged. */

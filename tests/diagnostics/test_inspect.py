@@ -15,6 +15,7 @@ import pytest
 
 import towline
 from harness import LARGE, TRANSPORTS, descriptors, eventually, only, outcome
+from harness.confinement import NOBODY
 from harness.system import listening_unix
 from towline import _cli
 from towline._inspect import command
@@ -74,6 +75,21 @@ def test_each_pending_op_says_what_it_waits_for_while_the_gil_is_held(connected,
     assert "to start a matching receive" in text
     assert repr('k"v\n\\é') in text
     other.kill()
+
+
+@only("shm")
+def test_gather_waits_for_no_peer_whose_op_has_ended(connected):
+    def gather(side):
+        ops = [side.peer.recv(tag=1), side.node.accept(), side.node.accept()]
+        side.ops = [towline.gather(ops), towline.first(ops[1:])]
+        side.parent.tell()
+        ops[0].wait()
+
+    peer, other = connected()
+    other.run(gather)
+    peer.send(b"", tag=1).wait()
+    other.hear()
+    assert waits_of(other) == ["a caller", "a caller", "2 of its ops", "1 of its ops"]
 
 
 def be_rank(parent, url, rank, size):
@@ -153,9 +169,10 @@ def test_node_without_descriptors_answers_again_once_it_has_some(remote):
     other = remote()
     before = other.run(lambda side: descriptors())
     other.run(limit, 3)
-    assert "out of descriptors" in inspect(other.pid, "--timeout", "0.05")
+    for _ in range(12):  # More callers than its backlog holds.
+        assert "out of descriptors" in inspect(other.pid, "--timeout", "0.01")
     other.run(limit, None)
-    assert len(nodes_of(other)) == 1
+    eventually(lambda: "no bytes are moving" in inspect(other.pid, *PATIENT), 60)
     eventually(lambda: other.run(lambda side: descriptors()) == before)
 
 
@@ -186,6 +203,27 @@ def test_another_user_gets_no_answer(remote, spawn):
     answers, error = spawn(ask_as, 1, name, other.pid).join()
     assert answers == 0
     assert "belongs to user 0" in error
+    answers, error = spawn(ask_as, NOBODY, name, other.pid).join()
+    assert answers == 0
+    assert "no node answers the user nobody" in error
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+def test_process_that_has_given_up_root_answers_its_new_user(spawn):
+    def serve(parent):
+        os.setuid(1)
+        with towline.Node(token="t" * 32):
+            parent.tell()
+            parent.hear()
+
+    def ask(parent, pid):
+        os.setuid(1)
+        (process,) = command.query.ask(command.query.find_sockets(pid), pid, 60)
+        return len(process.nodes)
+
+    server = spawn(serve)
+    server.hear()
+    assert spawn(ask, server.pid).join() == 1
 
 
 def test_list_has_the_processes_of_this_host_and_watch_goes_on(remote, network):

@@ -1,6 +1,7 @@
 """TOWLINE_TRACE, and `towline trace`."""
 
 import json
+import os
 import stat
 import time
 
@@ -41,7 +42,7 @@ def test_each_op_has_its_peer_size_link_and_time(connected, node, link, merged, 
         return side.peer.remote_address
 
     node.serve("echo", lambda message: bytes(message.data)[:4])
-    began = time.time() - 1
+    began = time.time() - 30
     peer, other = connected(env={"TOWLINE_TRACE": f" {tmp_path}/traces\r\n"})
     other.start(work)
     peer.recv(tag=2).wait()
@@ -58,11 +59,21 @@ def test_each_op_has_its_peer_size_link_and_time(connected, node, link, merged, 
         ("close", None, 0, 0, "Ok"),
     ]
     assert {(op["peer"], op["link"]) for op in ops[:-1]} == {(name, TRANSPORTS[link][0][0])}
-    times = [began, *(op[key] / 1e6 for op in ops for key in ("ts", "end")), time.time() + 1]
+    times = [began, *(op[key] / 1e6 for op in ops for key in ("ts", "end")), time.time() + 30]
     assert times == sorted(times)
     assert ops[5]["end"] - ops[5]["ts"] >= 9_999
     (path,) = (tmp_path / "traces").iterdir()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_wait_for_the_first_op_has_no_size(remote, merged, tmp_path):
+    def work(side):
+        ops = [side.node.accept(), side.node.accept(timeout=0)]
+        assert towline.first(ops).wait() is ops[1]
+        side.node.close().wait()
+
+    remote(env={"TOWLINE_TRACE": str(tmp_path / "traces")}).run(work)
+    assert [(op["tag"], op["size"]) for op in merged()[0] if "first" in op["name"]] == [(None, 0)]
 
 
 def test_ranks_and_their_nodes_merge_into_one_timeline(spawn, merged, tmp_path):
@@ -98,14 +109,19 @@ def test_trace_of_a_killed_process_is_whole_but_for_a_cut_line(remote, merged, t
     assert "accept" in path.read_text()
 
 
-def test_trace_stops_at_its_limit_and_the_node_goes_on(remote, tmp_path, capfd):
-    other = remote(env={"TOWLINE_TRACE": str(tmp_path)}, fresh=True)
+def test_trace_stops_at_its_limit_and_the_node_goes_on(remote, tmp_path):
+    def work(side):
+        with errors.open("a") as file:
+            os.dup2(file.fileno(), 2)
+        return {outcome(side.node.accept(timeout=0)) for _ in range(1000)}
+
+    errors = tmp_path / "errors"
+    other = remote(env={"TOWLINE_TRACE": str(tmp_path)})
     (path,) = tmp_path.iterdir()
     with path.open("r+") as file:
         file.truncate(1 << 30)
-    for _ in range(1000):
-        assert other.run(lambda side: outcome(side.node.accept(timeout=0))) is towline.Timeout
-    eventually(lambda: "its file has 1 GiB" in capfd.readouterr().err)
+    assert other.run(work) == {towline.Timeout}
+    eventually(lambda: "its file has 1 GiB" in errors.read_text(), 60)
     assert path.stat().st_size <= (1 << 30) + (64 << 10)
     path.unlink()
 

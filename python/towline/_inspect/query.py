@@ -18,6 +18,7 @@ from typing import Any
 import towline
 
 FORMAT = 1
+NOBODY = 65534
 Json = dict[str, Any]
 
 
@@ -32,12 +33,19 @@ class Process:
 
 def find_sockets(pid: int | None) -> list[str]:
     """The names of a process's sockets, or of all in this network namespace."""
+    if os.geteuid() == NOBODY:
+        raise towline.AccessDenied(
+            "no node answers the user nobody, whose id also stands for unknown users. "
+            "Run the job and this command as another user"
+        )
     if pid is None:
         return _names_in("self", r"\d+")
     try:
         status = Path(f"/proc/{pid}/status").read_text(errors="replace")
         # The name has the id by which the process knows itself, which a container changes.
         names = _names_in(str(pid), re.findall(r"^NSpid:.*\t(\d+)$", status, re.MULTILINE)[0])
+        # Each namespace has its own table. ns/net is closed if the process has changed its user.
+        elsewhere = not os.path.samefile(f"/proc/{pid}/net/unix", "/proc/self/net/unix")
     except (FileNotFoundError, ProcessLookupError):
         raise towline.NotFound(f"there is no process {pid}. `towline inspect` lists them") from None
     owner = int(re.findall(r"^Uid:\t\d+\t(\d+)", status, re.MULTILINE)[0])
@@ -46,7 +54,7 @@ def find_sockets(pid: int | None) -> list[str]:
             f"process {pid} belongs to user {owner}, and answers no other. "
             f"Run `sudo -u '#{owner}' towline inspect {pid}`"
         )
-    if names and not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+    if names and elsewhere:
         raise towline.NotFound(
             f"process {pid} is in another network namespace. Run this in its container, "
             f"or as `nsenter --net --target {pid} towline inspect {pid}`"
