@@ -231,6 +231,12 @@ def test_topology_for_an_absent_agent_or_of_no_list_is_refused(url, monkeypatch)
         dlslime.NanoCtrlClient(url).set_desired_topology("a", target_peers="b")
 
 
+@pytest.mark.parametrize("alias", ["x" * 256, "\xe9" * 128, "a\0b"], ids=["long", "wide", "null"])
+def test_topology_with_an_impossible_alias_is_refused(url, alias):
+    with pytest.raises(ValueError, match="an alias has at most 255 bytes"):
+        dlslime.NanoCtrlClient(url).set_desired_topology("a", target_peers=iter(["b", alias]))
+
+
 def test_cleanup_unlists_a_dead_agent(url, spawn):
     child, client = spawn(member, url, "dead"), dlslime.NanoCtrlClient(url)
     child.hear()

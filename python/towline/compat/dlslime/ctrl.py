@@ -14,6 +14,7 @@ from towline.compat.dlslime._topology import record_of
 __all__ = ["NanoCtrlClient"]
 
 RECORD_SECONDS = 60.0  # How long a record lasts after register_peer() or heartbeat_peer().
+_ALIAS_MAX = 255  # Bytes, as in the name of any member of a directory.
 
 
 class NanoCtrlClient:
@@ -169,12 +170,19 @@ class NanoCtrlClient:
         symmetric: bool = False,
     ) -> dict[str, Any]:
         """Has that agent start a link to each target. Every link serves both of its ends."""
+        targets = list(target_peers)
         if isinstance(target_peers, str) or not all(
-            isinstance(each, str) and each for each in target_peers
+            isinstance(each, str) and each for each in targets
         ):
             raise TypeError(f"target_peers must be a list of aliases, not {target_peers!r}")
+        for each in targets:  # The agent could tell nobody that it refuses one.
+            if "\0" in each or len(each.encode()) > _ALIAS_MAX:
+                raise ValueError(
+                    f"an alias has at most {_ALIAS_MAX} bytes and no null character, "
+                    f"unlike {each!r:.80}"
+                )
         with self._opened() as (node, store):
-            self._tell_agent(node, store, alias, link_to=list(target_peers))
+            self._tell_agent(node, store, alias, link_to=targets)
         return {"status": "ok"}
 
     def _key(self, alias: str) -> str:
