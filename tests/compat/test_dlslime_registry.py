@@ -128,6 +128,30 @@ def test_registry_that_is_killed_is_replaced_and_lists_its_agents_again(monkeypa
         eventually(lambda: a.list_agents() == ["a"], PATIENCE)
 
 
+@pytest.mark.parametrize("when", ["during", "after"])
+def test_agent_starts_although_its_registry_leaves_as_it_joins(monkeypatch, when):
+    def join(agent, alias):
+        directory = real_join(agent, alias)
+        stores.pop().close()
+        stores.append(towline.serve_store(address))
+        return directory
+
+    def new_alias(store, scope):
+        monkeypatch.undo()
+        raise towline.PeerLost("the registry has left")
+
+    address, real_join = f"127.0.0.1:{free_port()}", dlslime.PeerAgent._join
+    stores = [towline.serve_store(address)]
+    monkeypatch.setattr(_registry, "_start_if_missing", lambda *_: None)
+    if when == "during":
+        monkeypatch.setattr(_registry, "new_alias", new_alias)
+    else:
+        monkeypatch.setattr(dlslime.PeerAgent, "_join", join)
+    with dlslime.PeerAgent(address) as agent:
+        eventually(lambda: agent.list_agents() == ["agent-1"], PATIENCE)
+    stores.pop().close()
+
+
 def reader(parent, url):
     _registry.REGISTRY_TIMEOUT = PATIENCE
     with dlslime.start_peer_agent(url) as agent:

@@ -24,7 +24,7 @@ from towline.compat.dlslime._pool import (
     by_name,
     region_name,
 )
-from towline.compat.dlslime._topology import record_of
+from towline.compat.dlslime._topology import record_of, topology_of
 
 _REGION_TABLE = "dlslime.regions"
 _CONNECTING = 5.0  # Seconds that a transfer waits for a link that is being made.
@@ -65,7 +65,8 @@ class PeerAgent:
                 undo.callback(self._store.close)
                 self._directory = self._join(alias)
                 self.alias = self._directory.name
-                topology = self._directory.members()[self.alias].topology
+                # The registry may have been replaced by now, and so not list this agent.
+                topology = topology_of(self._host.node)
             except towline.Error as error:
                 raise RuntimeError(f"cannot register at {ctrl_url}: {error}") from error
             undo.pop_all()
@@ -329,11 +330,13 @@ class PeerAgent:
     def _join(self, alias: str | None) -> towline.Directory:
         scope = _registry.scope_of_agents(self.scope)
         while True:
-            name = alias or _registry.new_alias(self._store, self.scope)
             try:
+                name = alias or _registry.new_alias(self._store, self.scope)
                 return self._host.node.join(
                     self._store, scope=scope, name=name, metadata=self._about
                 )
+            except towline.PeerLost:
+                pass  # An idle registry has left in mid-call. The next call waits for another.
             except towline.AccessDenied as error:
                 if alias:
                     raise RuntimeError(f"registration conflict: {error}") from error

@@ -12,17 +12,19 @@ from towline.compat.dlslime._registry import COUNTERS
 
 PAUSE = 0.25  # Seconds between two looks for agents.
 IDLE_LOOKS = 8  # It leaves after so many find none. A clock would count its own stalls as idle.
+FIRST_LOOKS = 60  # The same while it has seen no key: whoever started it may be slow to come.
 
 
 def serve_until_idle(address: str) -> None:
     with towline.serve_store(address) as store:
         os.chdir("/")
         os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-        idle_looks = 0
-        while idle_looks < IDLE_LOOKS:
+        idle_looks, limit = 0, FIRST_LOOKS
+        while idle_looks < limit:
             time.sleep(PAUSE)
-            idle = all(key.startswith(COUNTERS) for key in store.keys(""))
-            idle_looks = idle_looks + 1 if idle else 0
+            if keys := store.keys(""):
+                limit = IDLE_LOOKS
+            idle_looks = idle_looks + 1 if all(key.startswith(COUNTERS) for key in keys) else 0
 
 
 if __name__ == "__main__" and os.fork() == 0:

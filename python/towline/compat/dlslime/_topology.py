@@ -20,10 +20,18 @@ def discover_topology(
     if sysfs_root != "/sys":
         raise ValueError(f"towline reads the topology from /sys alone, not from {sysfs_root!r}")
     with towline.Node(transports="shm") as node:
-        [member] = node.join("memory://").members().values()
-    record = record_of(member.topology, preferred_device, int(time.time()))
+        topology = topology_of(node)
+    record = record_of(topology, preferred_device, int(time.time()))
     record["nics"] = [nic for nic in record["nics"] if devices is None or nic["name"] in devices]
     return record
+
+
+def topology_of(node: towline.Node) -> Mapping[str, Any]:
+    directory = node.join("memory://")
+    try:
+        return directory.members()[directory.name].topology
+    finally:
+        directory.close().wait()
 
 
 def socket_id(device_name: str) -> int:
