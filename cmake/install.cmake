@@ -3,7 +3,19 @@ include(CMakePackageConfigHelpers)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/towline)
 
-install(TARGETS towline EXPORT towline INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(SKBUILD)
+    # A wheel cannot hold symbolic links, so a linker script leads from -ltowline to the library.
+    set(namelink NAMELINK_SKIP)
+    file(GENERATE OUTPUT script/libtowline.so CONTENT "INPUT($<TARGET_SONAME_FILE_NAME:towline>)\n")
+    install(FILES ${PROJECT_BINARY_DIR}/script/libtowline.so TYPE LIB)
+    # The loader does not search Python's packages, so programs must remember the folder.
+    set(rpath " -Wl,-rpath,\${libdir}")
+else()
+    set_target_properties(towline PROPERTIES VERSION ${version})
+endif()
+
+install(TARGETS towline EXPORT towline LIBRARY ${namelink}
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/towline TYPE INCLUDE)
 install(EXPORT towline NAMESPACE towline:: FILE towline-config.cmake DESTINATION ${package})
 write_basic_package_version_file(towline-config-version.cmake COMPATIBILITY SameMinorVersion)

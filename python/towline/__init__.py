@@ -44,6 +44,7 @@ from towline._core import __version__ as __version__
 from towline._exit import register as _at_exit
 from towline._exit import shut_down as _shut_down
 from towline._groups import Group
+from towline._paths import get_include, get_library_dir
 from towline._stores import Directory, Member, Store, open_store, serve_store
 
 __all__ = [
@@ -78,6 +79,8 @@ __all__ = [
     "buffer",
     "first",
     "gather",
+    "get_include",
+    "get_library_dir",
     "open_store",
     "serve_store",
 ]
