@@ -5,6 +5,7 @@
 #   make test-peers  the layers' tests, on the real libraries (LIBRARIES: nixl, starway, xoscar, ucp)
 #   make test-engines  real engines, on their own library and on its layer (ENGINES: vllm, xinference)
 #   make test-rdma   messages, regions and collectives over Soft-RoCE, in QEMU (or those in ARGS)
+#   make test-aarch64  the C tests, in QEMU (needs gcc-aarch64-linux-gnu and qemu-user)
 #   make test-cuda  the GPU tests, on a real GPU (`make test` runs them on a stand-in driver)
 #   make cuda-bundle  those tests and the benchmarks, for a GPU machine that has no network
 #   make soak      the chaos tests, side by side, for MINUTES
@@ -52,7 +53,7 @@ C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
 .PHONY: demo test test-c test-together test-alone test-peers test-rdma soak sanitize fuzz compare \
     test-engines test-cuda cuda-bundle instructions docs lint format configure clean build-c \
-    build-sanitize build-fuzz
+    build-sanitize build-fuzz test-aarch64
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -97,6 +98,12 @@ RDMA_TESTS := tests/rdma tests/regions tests/groups \
 
 test-rdma: $(VENV)/.tools $(VENV)/.installed
 	PYTHON=$(BIN)/python tests/rdma/run.sh $(or $(ARGS),$(RDMA_TESTS)) $(if $(MARKS),-m '$(MARKS)')
+
+test-aarch64: $(VENV)/.tools
+	$(BIN)/cmake -S . -B build/aarch64 -G Ninja --log-level=WARNING -DTOWLINE_DEVELOP=ON \
+	    -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake -DCMAKE_C_FLAGS_RELWITHDEBINFO='-O2 -g1'
+	$(BIN)/cmake --build build/aarch64 --target c_tests c_faults
+	$(CTEST) build/aarch64 $(ARGS)
 
 test-cuda: $(VENV)/.tools $(VENV)/.installed
 	TOWLINE_TEST_GPU=1 $(PYTEST) -m 'not stand_in' tests/cuda $(ARGS)

@@ -28,14 +28,16 @@ foreach(link tcp shm)
         add_test(NAME faults_${stage}_${link} COMMAND c_faults ${stage}_survive_each_fault[${link}])
     endforeach()
 endforeach()
-add_test(NAME faults_receiving_tls COMMAND c_faults receiving_survive_each_fault[tcp])
-set_tests_properties(faults_receiving_tls PROPERTIES ENVIRONMENT TOWLINE_ENCRYPT=1)
+if(NOT CMAKE_CROSSCOMPILING) # A cross compiler comes without OpenSSL.
+    add_test(NAME faults_receiving_tls COMMAND c_faults receiving_survive_each_fault[tcp])
+    set_tests_properties(faults_receiving_tls PROPERTIES ENVIRONMENT TOWLINE_ENCRYPT=1)
+endif()
 add_test(NAME faults_stores COMMAND c_faults stores_under_faults.)
 foreach(stage forming collectives split)
     add_test(NAME faults_${stage} COMMAND c_faults groups_under_faults.${stage})
 endforeach()
 
-if(NOT TOWLINE_SANITIZE)
+if(NOT TOWLINE_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
     foreach(use exports headers pkg-config cmake)
         add_test(NAME installed_${use}
                  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/installed/check.sh ${CMAKE_COMMAND}

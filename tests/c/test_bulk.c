@@ -3,7 +3,10 @@
 #include "node/node.h"
 #include "nodes.h"
 
+#include <errno.h>
 #include <pthread.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 enum { THREADS = 3, ROUNDS = 6, SIZE = (3 << 20) + 5, PIECES = 1000 };
 
@@ -23,6 +26,12 @@ static unsigned count_io_threads(tow_node *node)
     unsigned count = node->engine.io.thread_count;
     tow_engine_unlock(&node->engine);
     return count;
+}
+
+/* QEMU's user mode lacks the system call. All bytes then pass through the ring, under the lock. */
+static bool has_single_copy(void)
+{
+    return process_vm_readv(getpid(), NULL, 0, NULL, 0, 0) == 0 || errno != ENOSYS;
 }
 
 static void open_both(void)
@@ -97,7 +106,7 @@ LINK_TEST(io_threads_and_waiting_threads_move_messages_and_reads_at_once)
     remote = tow_op_remote(op);
     in_threads(move_both_ways_and_read);
     /* One socket has at most two requests at a time, which the waiting threads may take. */
-    CHECK(count_io_threads(here.node) > 0 || strcmp(test_link, "shm") != 0);
+    CHECK(count_io_threads(here.node) > 0 || strcmp(test_link, "shm") != 0 || !has_single_copy());
     tow_op_release(op);
     close_side(here);
     close_side(there);

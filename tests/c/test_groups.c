@@ -1,11 +1,14 @@
 /* Groups through the C API, with a thread for each rank, and the kernels against each other. */
 #include "collective/coll_op.h"
+#include "core/float_mode.h"
 #include "nodes.h"
 
 #include <pthread.h>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
+#if defined(__x86_64__)
+#define FLUSH_DENORMALS 0x8040
+#elif defined(__aarch64__)
+#define FLUSH_DENORMALS 0x1080000
 #endif
 
 enum { RANKS = 5, KERNEL_BYTES = 4096 };
@@ -88,18 +91,18 @@ TEST(every_set_of_kernels_finds_one_large_value_at_any_place)
     }
 }
 
-#ifdef __x86_64__
+#ifdef FLUSH_DENORMALS
 TEST(a_thread_that_flushes_denormals_gets_the_same_bits)
 {
     uint32_t smallest[16], sum[16];
-    unsigned flushing = _mm_getcsr() | 0x8040;
+    unsigned flushing = TOW_GET_MODE() | FLUSH_DENORMALS;
     for (size_t i = 0; i < COUNT(smallest); i++)
         smallest[i] = 1;
-    _mm_setcsr(flushing);
+    TOW_SET_MODE(flushing);
     tow_combine(&(tow_arithmetic){tow_kernels_best(), TOW_FLOAT32, TOW_SUM}, (char *)sum,
                 (char *)smallest, (char *)smallest, sizeof sum);
     CHECK_EQUAL(sum[0], 2);
-    CHECK_EQUAL(_mm_getcsr(), flushing);
+    CHECK_EQUAL(TOW_GET_MODE(), flushing);
 }
 #endif
 

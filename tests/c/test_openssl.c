@@ -4,7 +4,8 @@
 
 #include <stdlib.h>
 
-#if __has_include(<openssl/ssl.h>)
+/* Each architecture has its own copy of this header, so a cross compiler may lack only that one. */
+#if __has_include(<openssl/opensslconf.h>)
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #endif
