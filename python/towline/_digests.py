@@ -113,7 +113,7 @@ def _facts_of_class(cls: type) -> tuple[object, object]:
     if cls.__module__ not in _MAINS:
         return ((cls.__module__, cls.__qualname__),) * 2
     source = _source(cls) or _script(sys.modules["__main__"])
-    content: list[object] = [cls.__qualname__, [*inspect.get_annotations(cls)]]
+    content: list[object] = [cls.__qualname__, _annotated_names(cls)]
     members: Any = cls.__members__ if isinstance(cls, enum.EnumType) else {}
     content += [(name, _literal(member.value, source)) for name, member in members.items()]
     for name, value in sorted(vars(cls).items()):
@@ -125,6 +125,15 @@ def _facts_of_class(cls: type) -> tuple[object, object]:
         elif not (_is_special(name) or hasattr(type(value), "__get__")):
             content.append((name, _literal(value, source)))
     return source, content
+
+
+def _annotated_names(cls: type) -> list[str]:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        # An annotation may name what only a type checker imports, so it must not have to resolve.
+        return [*annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)]
+    return [*inspect.get_annotations(cls)]
 
 
 def _functions_in(value: Any) -> Iterator[FunctionType]:

@@ -84,6 +84,25 @@ def test_objects_arrive_in_the_receivers_own_untouched_classes(link, tmp_path, s
     run(tmp_path / "same.py", CLASSES + EXCHANGE, tmp_path / sender)
 
 
+UNRESOLVED = """
+import towline
+
+class Batch:
+    tensor: OnlyForTypeCheckers
+
+with towline.Node() as here, towline.Node() as there:
+    sent = here.connect(there.listen().address).wait().send_object(Batch())
+    assert type(there.accept().wait().recv_object().wait()) is Batch
+    sent.wait()
+"""
+
+
+def test_class_travels_although_an_annotation_does_not_resolve(tmp_path):
+    # From Python 3.14, annotations are evaluated lazily without the import.
+    future = "from __future__ import annotations" if sys.version_info < (3, 14) else ""
+    run(tmp_path / "main.py", future + UNRESOLVED)
+
+
 NAMESAKE = """
 import enum, subprocess, sys, warnings, towline
 
