@@ -143,7 +143,8 @@ class _Reader:
 
 
 def _load(body: memoryview | bytes, blocks: Iterable[Any]) -> Any:
-    if len(body) < _LARGE_PICKLE:
+    # From Python 3.15 the unpickler reads a file in small steps, and takes only `bytes` from it.
+    if len(body) < _LARGE_PICKLE or sys.version_info >= (3, 15):
         return pickle.loads(body, buffers=blocks)
     return pickle.load(_Reader(body), buffers=blocks)
 
