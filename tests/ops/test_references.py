@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import gc
+import mmap
 import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +22,6 @@ from harness import (
     only,
     outcome,
     pattern,
-    resident,
     same,
     within,
 )
@@ -214,6 +215,12 @@ async def exercise(a, b, objects):
     await towline.gather([])
 
 
+def private():
+    """Resident bytes without shared ones, since a ring's pages count only once they are used."""
+    _, pages, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (pages - shared) * mmap.PAGESIZE
+
+
 async def count_references(rounds):
     node = towline.Node()
     a, b = await node.connect(node.listen().address), await node.accept()
@@ -232,7 +239,7 @@ async def count_references(rounds):
         await asyncio.sleep(0)
         gc.collect()
         sys._clear_type_cache()
-        return [sys.getrefcount(item) for item in watched], sys.getallocatedblocks(), resident()
+        return [sys.getrefcount(item) for item in watched], sys.getallocatedblocks(), private()
 
     return await measure(200), await measure(rounds)
 
