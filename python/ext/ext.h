@@ -467,12 +467,14 @@ void callbacks_after_fork(void);
  */
 int serving_check_wait(Op *op);
 
-/* log.c: none of these raises. */
+/* log.c */
 
-/* Tells the library which records the logger now wants. */
-void log_follow_level(void);
+/* Tells the library which records the logger now wants. That runs Python code, in which a signal's
+ * handler may raise, so the caller must pass a failure on or Ctrl-C would be lost. */
+int log_follow_level(void);
 PyObject *log_echo(PyObject *module, PyObject *args);
 
+/* None of the others raises. */
 void log_drain(void);
 
 /* Logs that an op failed and nobody looked, unless the program itself ended it. */

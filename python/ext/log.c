@@ -66,16 +66,16 @@ void log_drain(void)
     }
 }
 
-void log_follow_level(void)
+int log_follow_level(void)
 {
     if (callbacks_stopped())
-        return;
+        return 0;
     PyObject *level = call_helper("towline._log", "level", "()");
-    if (level)
-        tow_log_set_handler((tow_log_level)PyLong_AsLong(level), on_record, NULL);
-    else
-        PyErr_WriteUnraisable(NULL);
-    Py_XDECREF(level);
+    if (!level)
+        return -1;
+    tow_log_set_handler((tow_log_level)PyLong_AsLong(level), on_record, NULL);
+    Py_DECREF(level);
+    return 0;
 }
 
 PyObject *log_echo(PyObject *module UNUSED, PyObject *args)

@@ -16,7 +16,8 @@ static int start(Node *self, PyObject *values)
                           &options.port, &options.advertise))
         return -1;
     options.unexpected_limit = limit;
-    log_follow_level();
+    if (log_follow_level() < 0)
+        return -1;
     WITHOUT_GIL(status = tow_node_create(&options, &self->node));
     if (status != TOW_OK) {
         raise_status(status);
@@ -75,14 +76,13 @@ static PyObject *node_listen(Node *self, FAST_ARGUMENTS)
     const char *address = NULL;
     tow_listener *listener;
     tow_status status;
-    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0)
+    if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 || log_follow_level() < 0)
         return NULL;
     if (values[0] && values[0] != Py_None) {
         owner = endpoint_text(values[0], &address);
         if (!owner)
             return NULL;
     }
-    log_follow_level();
     errno = 0;
     WITHOUT_GIL(status = tow_node_listen(self->node, address, &listener));
     bool in_use = status == TOW_CONNECT_ERROR && errno == EADDRINUSE;
@@ -118,9 +118,9 @@ static PyObject *node_connect(Node *self, FAST_ARGUMENTS)
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     const char *text = NULL;
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
-        parse_flag(values[1], TOW_RETRY, &options) < 0 || parse_timeout(values[2], &options) < 0)
+        parse_flag(values[1], TOW_RETRY, &options) < 0 || parse_timeout(values[2], &options) < 0 ||
+        log_follow_level() < 0)
         return NULL;
-    log_follow_level();
     bool by_address = !PyUnicode_Check(values[0]) && PyObject_CheckBuffer(values[0]);
     PyObject *owner = by_address ? PyBytes_FromObject(values[0]) : endpoint_text(values[0], &text);
     if (!owner)
@@ -135,9 +135,8 @@ static PyObject *node_connect(Node *self, FAST_ARGUMENTS)
 static PyObject *node_accept(Node *self, FAST_ARGUMENTS)
 {
     tow_op_options options = TOW_OP_OPTIONS_INIT;
-    if (parse_only_timeout("accept", args, nargs, kwnames, &options) < 0)
+    if (parse_only_timeout("accept", args, nargs, kwnames, &options) < 0 || log_follow_level() < 0)
         return NULL;
-    log_follow_level();
     Op *op = op_new(self, OP_ACCEPT);
     return op ? op_started(op, tow_node_accept(self->node, &options, &op->state.op)) : NULL;
 }
@@ -152,9 +151,8 @@ static PyObject *node_close(Node *self, FAST_ARGUMENTS)
 {
     static const OpClass kind = {.name = "close", .result = after_close};
     tow_op_options options = TOW_OP_OPTIONS_INIT;
-    if (parse_close(args, nargs, kwnames, &options) < 0)
+    if (parse_close(args, nargs, kwnames, &options) < 0 || log_follow_level() < 0)
         return NULL;
-    log_follow_level();
     Op *op = op_new(self, &kind);
     if (!op)
         return NULL;

@@ -66,9 +66,9 @@ static PyObject *peer_close(Peer *self, FAST_ARGUMENTS)
     tow_op_options options = TOW_OP_OPTIONS_INIT;
     if (parse_arguments(&signature, args, nargs, kwnames, values) < 0 ||
         parse_flag(values[0], TOW_ABORT, &options) < 0 ||
-        parse_flag(values[1], TOW_KEEP, &options) < 0 || parse_timeout(values[2], &options) < 0)
+        parse_flag(values[1], TOW_KEEP, &options) < 0 || parse_timeout(values[2], &options) < 0 ||
+        log_follow_level() < 0)
         return NULL;
-    log_follow_level();
     Op *op = op_new(self->node, OP_CLOSE);
     return op ? op_started(op, tow_peer_close(self->peer, &options, &op->state.op)) : NULL;
 }

@@ -1,9 +1,11 @@
 """The logger "towline"."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -183,3 +185,36 @@ def test_null_handler_silences_errors(link):
     command = [sys.executable, "-c", setup + TROUBLE]
     ran = subprocess.run(command, input="\n", capture_output=True, text=True)
     assert (ran.returncode, ran.stdout, ran.stderr) == (0, "", "")
+
+
+def interrupt_each_look_at_the_level(parent):
+    node, other = towline.Node(), towline.Node()
+    store = towline.open_store("memory://")
+    address = other.listen().address
+    peer, directory = node.connect(address).wait(), node.join(store, name="first")
+    calls = {
+        "Node": towline.Node,
+        "listen": node.listen,
+        "connect": lambda: node.connect(address),
+        "accept": node.accept,
+        "open_store": lambda: towline.open_store("memory://"),
+        "join": lambda: node.join(store, name="second"),
+        "directory.connect": lambda: directory.connect("first"),
+        "Group": lambda: towline.Group(store, 0, 1, node=node),
+        "peer.close": peer.close,
+        "node.close": node.close,
+    }
+    logger, missed = logging.getLogger("towline"), []
+    logger.getEffectiveLevel = lambda: signal.raise_signal(signal.SIGINT)
+    for name, call in calls.items():
+        with contextlib.suppress(KeyboardInterrupt):
+            call()
+            missed.append(name)
+    del logger.getEffectiveLevel
+    node.close().wait()
+    other.close().wait()
+    return missed
+
+
+def test_ctrl_c_is_not_lost_while_a_call_looks_at_the_loggers_level(spawn):
+    assert spawn(interrupt_each_look_at_the_level).join() == []

@@ -29,11 +29,12 @@ static int form(Group *self, bool from_env, PyObject *store_object, int rank, in
 {
     StoreCall call;
     tow_node *node = self->node->node;
+    if (log_follow_level() < 0)
+        return -1;
     bool finds_store = from_env && store_object == Py_None;
     tow_store *store = finds_store ? NULL : store_from_object(store_object);
     if (!store && !finds_store)
         return -1;
-    log_follow_level();
     store_call_begin(&call);
     tow_status status = from_env ? tow_group_from_env(node, store, options, &self->group)
                                  : tow_group_create(node, store, rank, size, options, &self->group);

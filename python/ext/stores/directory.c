@@ -99,9 +99,9 @@ static PyObject *directory_connect(Directory *self, PyObject *args)
     const char *name;
     PyObject *timeout;
     tow_op_options options = TOW_OP_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(args, "sO", &name, &timeout) || parse_timeout(timeout, &options) < 0)
+    if (!PyArg_ParseTuple(args, "sO", &name, &timeout) || parse_timeout(timeout, &options) < 0 ||
+        log_follow_level() < 0)
         return NULL;
-    log_follow_level();
     Op *op = op_new(self->node, OP_CONNECT);
     if (!op)
         return NULL;
@@ -154,12 +154,13 @@ static PyObject *join(PyObject *module UNUSED, PyObject *args)
         return NULL;
     options.metadata = (tow_bytes){metadata, (size_t)size};
     options.url = PyBytes_Check(where) ? PyBytes_AS_STRING(where) : NULL;
+    if (log_follow_level() < 0)
+        return NULL;
     tow_store *store = options.url ? NULL : store_from_object(where);
     if (!store && !options.url)
         return NULL;
     tow_directory *directory;
     StoreCall call;
-    log_follow_level();
     store_call_begin(&call);
     tow_status status = tow_node_join(node->node, store, &options, &directory);
     tow_store_release(store);

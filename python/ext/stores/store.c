@@ -226,9 +226,9 @@ static PyObject *start(PyObject *args,
     tow_store *store;
     StoreCall call;
     if (!PyArg_ParseTuple(args, "yz#dz#ii", &where, &options.token, &size, &options.timeout,
-                          &options.ucx_fallback, &size, &options.allow_anyone, &options.encrypt))
+                          &options.ucx_fallback, &size, &options.allow_anyone, &options.encrypt) ||
+        log_follow_level() < 0)
         return NULL;
-    log_follow_level();
     store_call_begin(&call);
     tow_status status = how(where, &options, &store);
     return store_call_end(&call, status) < 0 ? NULL : store_wrap(store);
