@@ -52,8 +52,7 @@ SOURCES := pyproject.toml CMakeLists.txt \
 C_FILES := $(shell find include src python tests examples bench -name '*.[ch]')
 
 .PHONY: demo test test-c test-together test-alone test-peers test-rdma soak sanitize fuzz compare \
-    test-engines test-cuda cuda-bundle instructions docs lint format configure clean build-c \
-    build-sanitize build-fuzz test-aarch64
+    test-engines test-cuda cuda-bundle instructions docs lint format configure clean test-aarch64
 .NOTPARALLEL:
 
 demo: $(VENV)/.installed
@@ -62,10 +61,8 @@ demo: $(VENV)/.installed
 
 test: test-c test-together test-alone
 
-build-c: configure
+test-c: configure
 	$(BIN)/cmake --build $(BUILD)
-
-test-c: build-c
 	$(CTEST) $(BUILD)
 
 test-together: $(VENV)/.tools $(VENV)/.installed
@@ -120,19 +117,15 @@ instrumented = $(BIN)/cmake -S . -B $1 -G Ninja --log-level=WARNING -Wno-unused-
     -DTOWLINE_SANITIZE=$2 -DPython_EXECUTABLE=$(BIN)/python $4 && $(BIN)/cmake --build $1 --target $3
 comma := ,
 
-build-sanitize: $(VENV)/.tools
+sanitize: $(VENV)/.tools
 	$(call instrumented,build/address,address$(comma)undefined,c_tests c_faults)
-	$(call instrumented,build/thread,thread,c_tests c_faults)
-
-sanitize: build-sanitize
 	$(CTEST) build/address
+	$(call instrumented,build/thread,thread,c_tests c_faults)
 	$(CTEST) build/thread
 
-build-fuzz: $(VENV)/.tools
+fuzz: $(VENV)/.tools
 	$(call instrumented,build/fuzz,fuzzer-no-link$(comma)address$(comma)undefined,fuzzers,\
 	    -DCMAKE_C_COMPILER=$(FUZZ_CC))
-
-fuzz: build-fuzz
 	tests/fuzz/run.sh build/fuzz/tests/fuzz $(SECONDS)
 
 compare: $(VENV)/.tools $(VENV)/.installed
