@@ -23,7 +23,7 @@ from comparison.setting import ROOT, run_in_namespace
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from towline._bench.report import format_size
+from towline._terminal import format_size
 
 SIZES = [8, *(4**power for power in range(3, 14))]
 # Each link's label, and its settings.
