@@ -33,13 +33,15 @@ class HastyCase(Case):
 def work(parent, group, seed):
     """Returns the number of collectives whose results it has checked."""
     random.seed(seed * RANKS + group.rank)
-    turn, checked, case = np.zeros(1, np.int64), 0, None
+    first, turn, checked, case = group, np.zeros(1, np.int64), 0, None
     parent.tell()
     while True:
         try:
             turn[0] = checked
             group.allreduce(turn, op="max").wait()
             if group.size == SURVIVORS and turn[0] > 20:
+                # If it was split, it may never have reported a death, and so its close would.
+                first.close(abort=True).wait()
                 return checked
             draw = random.Random(seed + int(turn[0]))
             count = draw.choice([0, 5, 3000, 200_000])
