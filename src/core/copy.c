@@ -4,6 +4,17 @@
 
 #ifdef __SSE2__
 #include <emmintrin.h>
+
+enum { LINE = 64 }; /* A line that is streamed only in part is slow. */
+
+static inline void stream_line(char *to, const char *from)
+{
+    __m128i parts[LINE / sizeof(__m128i)];
+    memcpy(parts, from, LINE);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < TOW_COUNT(parts); i++)
+        _mm_stream_si128((__m128i *)to + i, parts[i]);
+}
 #endif
 
 /* The clones stay private, since GCC would export them. */
@@ -17,17 +28,31 @@ void tow_copy_long(char *to, const char *from, size_t size)
     copy_wide(to, from, size);
 }
 
-void tow_copy_past_cache(char *to, const char *from, size_t size)
+static inline void stream(char *to, const char *from, size_t size, uintptr_t next_from)
 {
     size_t at = 0;
 #ifdef __SSE2__
-    enum { LINE = 64 }; /* A line that is streamed only in part is slow. */
     at = TOW_MIN(-(uintptr_t)to % LINE, size);
     memcpy(to, from, at);
-    for (size_t end = size - (size - at) % LINE; at < end; at += sizeof(__m128i))
-        _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+    for (size_t end = size - (size - at) % LINE; at < end; at += LINE) {
+        if (next_from)
+            __builtin_prefetch((const void *)(next_from + at), 0, 2);
+        stream_line(to + at, from + at);
+    }
+#else
+    (void)next_from;
 #endif
     memcpy(to + at, from + at, size - at);
+}
+
+void tow_copy_past_cache(char *to, const char *from, size_t size)
+{
+    stream(to, from, size, 0);
+}
+
+void tow_copy_past_cache_ahead(char *to, const char *from, size_t size, uintptr_t next_from)
+{
+    stream(to, from, size, next_from);
 }
 
 /* One stream stalls at each new page of the source or the destination, and two hide that. */
@@ -35,17 +60,13 @@ void tow_copy_large(char *to, const char *from, size_t size)
 {
     size_t at = 0;
 #ifdef __SSE2__
-    enum { LINE = 64 };
     at = TOW_MIN(-(uintptr_t)to % LINE, size);
     memcpy(to, from, at);
     size_t half = (size - at) / 2 / LINE * LINE;
     for (size_t end = at + half; at < end; at += LINE) {
         for (size_t line = at; line <= at + half; line += half) {
-            __m128i parts[LINE / sizeof(__m128i)];
             __builtin_prefetch((const void *)((uintptr_t)from + line + 512));
-            memcpy(parts, from + line, LINE);
-            for (size_t i = 0; i < TOW_COUNT(parts); i++)
-                _mm_stream_si128((__m128i *)(to + line) + i, parts[i]);
+            stream_line(to + line, from + line);
         }
     }
     at += half;

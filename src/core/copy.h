@@ -66,7 +66,9 @@ static inline void tow_copy_bytes(char *to, const char *from, size_t size)
 void tow_copy_past_cache(char *to, const char *from, size_t size);
 void tow_copy_fence(void);
 
-/* The same, for a source that is not in the cache either. */
+/* The same, for a source that is not in the cache either. The first suits one of many blocks, and
+ * `next_from` is as for tow_copy_ahead(). */
+void tow_copy_past_cache_ahead(char *to, const char *from, size_t size, uintptr_t next_from);
 void tow_copy_large(char *to, const char *from, size_t size);
 
 #endif

@@ -28,7 +28,8 @@ enum {
 enum {
     /* link/ */
     TOW_FRAME_DATA = TOW_LINK_FRAMES + 1, /* `data`; bytes of a transfer */
-    TOW_FRAME_START,  /* `copy`; the iovecs from which the receiver is to copy a transfer */
+    /* `copy`; the iovecs from which the receiver is to copy, or if `backed`, a tow_backed_piece */
+    TOW_FRAME_START,
     TOW_FRAME_DENIED, /* `copy`. That copy is forbidden, so send the bytes in DATA frames. */
     TOW_FRAME_PROBE,  /* Zeros, as the first frame each way over RDMA: see rdma/setup.c. */
 
@@ -121,7 +122,7 @@ typedef union tow_frame {
     };
 
     TOW_FIELDS(_0, transfer, offset, _3) data;
-    TOW_FIELDS(serial, transfer, _2, _3) copy;
+    TOW_FIELDS(serial, transfer, backed, _3) copy;
 
     TOW_FIELDS(_0, detail, key, hidden) open; /* The caller's tow_conn_private_data. */
     /* `progressed`: anything else has come from the receiver since the last heartbeat. */

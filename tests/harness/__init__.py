@@ -6,7 +6,7 @@ from harness.checks import eventually, outcome, pattern, same, shrunk, within
 from harness.network import Host, Network, require, require_modules
 from harness.process import Child, Parent
 from harness.remote import Remote
-from harness.system import descriptors, listening, resident
+from harness.system import descriptors, listening, mapped_allocations, resident
 
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
@@ -42,6 +42,7 @@ __all__ = [
     "eventually",
     "every_path",
     "listening",
+    "mapped_allocations",
     "only",
     "outcome",
     "pattern",

@@ -24,6 +24,11 @@ def descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
+def mapped_allocations():
+    """How many mappings of `node.allocate` memory this process has, its own or its peers'."""
+    return Path("/proc/self/maps").read_text().count("towline-allocate")
+
+
 def resident():
     """Resident memory, in bytes."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -19,6 +19,7 @@ from harness import (
     descriptors,
     eventually,
     every_path,
+    mapped_allocations,
     only,
     outcome,
     pattern,
@@ -112,22 +113,18 @@ def test_buffer_is_held_for_as_long_as_it_is_exposed(pair, node, closing):
 
 @only("shm")
 def test_allocated_memory_is_returned_by_owner_and_reader(pair, node):
-    def mappings():
-        with open("/proc/self/maps") as maps:
-            return maps.read().count("towline-allocate")
-
     eventually(lambda: not node.stats()["handshakes"])
     gc.collect()
-    before = descriptors(), mappings()
+    before = descriptors(), mapped_allocations()
     layers = [node.allocate("1 MiB"), node.allocate(5)]
     assert [len(layer) for layer in layers] == [MiB, 5] and not any(layers[0])
     layers[1][:] = b"hello"
     with node.expose("kv", [layers[0][3:9], layers[0][10:], layers[1]]):
         kv = pair[1].region("kv").wait()
         kv.read(into := bytearray(6), offset=MiB - 5).wait()
-        assert into == b"\0hello" and mappings() == before[1] + 4
+        assert into == b"\0hello" and mapped_allocations() == before[1] + 4
     del layers
-    eventually(lambda: descriptors() <= before[0] and mappings() == before[1])
+    eventually(lambda: descriptors() <= before[0] and mapped_allocations() == before[1])
 
 
 def test_impossible_allocations_are_explained(remote):

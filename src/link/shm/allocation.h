@@ -2,12 +2,18 @@
 #ifndef TOW_LINK_SHM_ALLOCATION_H
 #define TOW_LINK_SHM_ALLOCATION_H
 
+#include <sys/uio.h>
 #include <towline/base.h>
 
-/* This travels in a key. */
+/* This travels in a window's key, or in a START frame. */
 typedef struct tow_backing {
     uint64_t descriptor, inode, offset; /* `inode` is 0 for any other memory. */
 } tow_backing;
+
+typedef struct tow_backed_piece {
+    struct iovec place;
+    tow_backing backing;
+} tow_backed_piece;
 
 /* Like a shared mmap(), at an address that huge pages can have. */
 void *tow_map_aligned(int fd, size_t size, int protection);

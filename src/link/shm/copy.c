@@ -279,8 +279,22 @@ bool tow_local_peer_read(const tow_local_peer *local_peer, struct iovec *local, 
     return whole;
 }
 
+/* The mapping keeps the memory there, and is the sender's whatever becomes of its process id. */
+static void read_mapped(const tow_copy *copy, size_t offset, size_t end)
+{
+    for (struct iovec to; offset < end; offset += to.iov_len) {
+        tow_span_slice(copy->local, offset, &(size_t){end - offset}, &to, 1);
+        tow_copy_large(to.iov_base, copy->mapped + offset, to.iov_len);
+    }
+    tow_copy_fence();
+}
+
 static bool read_range(const tow_copy *copy, size_t offset, size_t end)
 {
+    if (copy->mapped) {
+        read_mapped(copy, offset, end);
+        return true;
+    }
     while (offset < end) {
         struct iovec local[TOW_SLOT_VECTORS + 1], remote[TOW_SLOT_VECTORS + 1];
         size_t size = end - offset;

@@ -58,6 +58,7 @@ typedef struct tow_copy {
     uint32_t serial;
     const tow_span *local, *remote;
     size_t size;
+    const char *mapped; /* Where a receiver has the sender's buffer mapped, or NULL. */
 } tow_copy;
 
 typedef enum tow_copy_result {

@@ -1,3 +1,4 @@
+#include "link/shm/mapping.h"
 #include "link/shm/state.h"
 
 #include <errno.h>
@@ -5,9 +6,65 @@
 /* Below this, a second system call in the sender costs more than it saves. */
 enum { SHARED_MIN = 32 << 10 };
 
+typedef struct mapped_source {
+    tow_list link;
+    uint64_t transfer_id;
+    tow_mapping mapping;
+    const char *data; /* In the mapping, or NULL if the sender has described it wrongly. */
+} mapped_source;
+
 void tow_shm_reader_init(tow_shm_reader *reader)
 {
     tow_list_init(&reader->reading);
+    tow_list_init(&reader->mapped);
+}
+
+/* After a failure the kernel copies, as it does for any other memory. */
+static void map_source(tow_shm_link *shm, const tow_transfer *transfer, const tow_backing *backing)
+{
+    mapped_source *source = malloc(sizeof *source);
+    if (!source || !tow_mapping_open(&source->mapping, shm->local_peer.pid, backing)) {
+        free(source);
+        return;
+    }
+    source->transfer_id = transfer->id;
+    source->data = tow_mapping_at(&source->mapping, backing->offset, transfer->size);
+    tow_list_append(&shm->reader.mapped, &source->link);
+}
+
+static const char *mapped_data_of(const tow_shm_reader *reader, const tow_transfer *transfer)
+{
+    TOW_LIST_EACH (entry, &reader->mapped) {
+        const mapped_source *source = TOW_CONTAINER_OF(entry, mapped_source, link);
+        if (source->transfer_id == transfer->id)
+            return source->data;
+    }
+    return NULL;
+}
+
+static void unmap_source(mapped_source *source)
+{
+    tow_list_remove(&source->link);
+    tow_mapping_close(&source->mapping);
+    free(source);
+}
+
+/* A read that is running may be using one, and this is called again when that has ended. */
+void tow_shm_reader_unmap_unused(tow_shm_link *shm)
+{
+    if (tow_shm_reader_busy(&shm->reader))
+        return;
+    TOW_LIST_EACH (entry, &shm->reader.mapped) {
+        mapped_source *source = TOW_CONTAINER_OF(entry, mapped_source, link);
+        if (shm->denied || !tow_index_find(&shm->link.inbound, NULL, source->transfer_id))
+            unmap_source(source);
+    }
+}
+
+void tow_shm_reader_free(tow_shm_reader *reader)
+{
+    TOW_LIST_EACH (entry, &reader->mapped)
+        unmap_source(TOW_CONTAINER_OF(entry, mapped_source, link));
 }
 
 void tow_shm_reader_expect(tow_link *link, tow_transfer *transfer,
@@ -31,6 +88,12 @@ void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const vo
     tow_transfer *transfer = tow_link_destination(&shm->link, frame->copy.transfer, 0, 0);
     if (!transfer)
         return;
+    tow_backed_piece piece = {0};
+    if (frame->copy.backed && size == sizeof piece) {
+        memcpy(&piece, pieces, sizeof piece);
+        pieces = &piece.place;
+        size = sizeof piece.place;
+    }
     bool fresh = !transfer->done && !transfer->remote.size && shm->local_peer.readable;
     tow_status status =
         fresh ? tow_span_from_wire(&transfer->remote, pieces, size, transfer->size) : TOW_INVALID;
@@ -39,6 +102,8 @@ void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const vo
                                                          : TOW_OUT_OF_MEMORY_TEXT);
         return;
     }
+    if (piece.backing.inode && !shm->denied)
+        map_source(shm, transfer, &piece.backing);
     transfer->serial = tow_copy_next_serial(frame->copy.serial - 1);
     tow_list_append(&shm->reader.reading, &transfer->link);
 }
@@ -134,6 +199,7 @@ static void on_read(tow_io *io)
     if (!shm->link.closing)
         tow_link_arrived(&shm->link, transfer,
                          transfer->stopped ? 0 : judge_read(shm, &shm->reader.read));
+    tow_shm_reader_unmap_unused(shm);
 }
 
 static void start_read(tow_shm_link *shm, tow_transfer *transfer)
@@ -144,7 +210,8 @@ static void start_read(tow_shm_link *shm, tow_transfer *transfer)
                            .shm = shm,
                            .transfer = transfer,
                            .copy = {&shm->local_peer, &shm->ours->slot, transfer->serial,
-                                    &transfer->span, &transfer->remote, transfer->size},
+                                    &transfer->span, &transfer->remote, transfer->size,
+ mapped_data_of(&shm->reader, transfer)},
                            .offset = transfer->done};
     if (!shm->reader.slot_owner && left > SHARED_MIN && shm->local_peer.watchable &&
         !tow_copy_has_writer(&shm->ours->slot)) {

@@ -3,7 +3,10 @@
  * The transfers in `reading` take turns, a share at a time. One of them owns the slot, through
  * which the sender can write shares too (copy.c). The others are read by this side alone.
  *
- * If that transfer, the `slot_owner`, is stopped or can no longer be read, the slot is revoked. The
+ * A large source in allocated memory is mapped for as long as its transfer lasts, and read with
+ * streaming stores. No mapping is kept for later, since it would keep freed memory alive.
+ *
+ * If the `slot_owner` is stopped or can no longer be read, the slot is revoked. The
  * transfer keeps one of its `requests`, and so its buffer, until no write can reach that. */
 #ifndef TOW_LINK_SHM_READER_H
 #define TOW_LINK_SHM_READER_H
@@ -12,6 +15,7 @@
 
 typedef struct tow_shm_reader {
     tow_list reading;         /* Transfers whose START has come. It is the first one's turn. */
+    tow_list mapped;          /* The sources of some of those. */
     tow_transfer *slot_owner; /* The one that the sender may help with. */
     bool slot_revoked;        /* The owner holds a request until no writer can touch it. */
     bool source_gone;
@@ -26,6 +30,10 @@ void tow_shm_reader_on_start(tow_shm_link *shm, const tow_frame *frame, const vo
 
 /* Revokes the slot, if that transfer has it. */
 void tow_shm_reader_stop(tow_shm_link *shm, const tow_transfer *transfer);
+
+/* Follows whatever has taken a transfer out of the link's `inbound`. */
+void tow_shm_reader_unmap_unused(tow_shm_link *shm);
+void tow_shm_reader_free(tow_shm_reader *reader);
 
 unsigned tow_shm_reader_poll(tow_shm_link *shm);
 bool tow_shm_reader_has_work(const tow_shm_link *shm);

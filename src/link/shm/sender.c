@@ -1,6 +1,11 @@
+#include "link/shm/allocation.h"
 #include "link/shm/state.h"
 
 enum { CHUNK = TOW_PAYLOAD_MAX, CHUNKS_PER_POLL = 8 };
+
+/* From this size on, allocated memory is worth mapping for one transfer, and the bytes would not
+ * stay in the receiver's cache. */
+enum { MAPPED_MIN = 8 << 20 };
 
 void tow_shm_sender_init(tow_shm_sender *sender)
 {
@@ -17,9 +22,14 @@ static bool publish(tow_shm_link *shm, tow_transfer *transfer)
         return true;
     }
     uint32_t serial = tow_copy_next_serial(shm->sender.serial);
-    tow_frame frame = {.copy = {TOW_FRAME_START, .serial = serial, .transfer = transfer->id}};
-    tow_span pieces = tow_span_of(source.pieces, source.count * sizeof *source.pieces);
-    if (!tow_shm_put(shm, &frame, &pieces, 0, pieces.size))
+    tow_backed_piece backed = {.place = source.pieces[0]};
+    if (source.count == 1 && transfer->size >= MAPPED_MIN)
+        backed.backing = tow_backing_of(backed.place.iov_base, backed.place.iov_len);
+    tow_frame frame = {.copy = {TOW_FRAME_START, serial, transfer->id, backed.backing.inode != 0}};
+    tow_span payload = frame.copy.backed
+                           ? tow_span_of(&backed, sizeof backed)
+                           : tow_span_of(source.pieces, source.count * sizeof *source.pieces);
+    if (!tow_shm_put(shm, &frame, &payload, 0, payload.size))
         return false;
     transfer->serial = shm->sender.serial = serial;
     transfer->done = transfer->size;

@@ -99,6 +99,7 @@ static bool read_frame(tow_shm_link *shm)
 static void discard(tow_link *link)
 {
     tow_shm_link *shm = (tow_shm_link *)link;
+    tow_shm_reader_free(&shm->reader);
     tow_link_free(link);
     munmap(shm->segment, sizeof *shm->segment);
     free(shm);
@@ -156,7 +157,9 @@ TOW_NOINLINE static unsigned poll_transfers(tow_shm_link *shm)
 static bool stop_transfer(tow_link *link, tow_transfer *transfer)
 {
     tow_shm_reader_stop((tow_shm_link *)link, transfer);
-    return tow_link_stop(link, transfer);
+    bool free_now = tow_link_stop(link, transfer);
+    tow_shm_reader_unmap_unused((tow_shm_link *)link);
+    return free_now;
 }
 
 static unsigned poll_link(tow_poller *poller)

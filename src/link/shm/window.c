@@ -7,17 +7,12 @@
  * No write comes this way, since a memcpy that was frozen would go on after the region had closed.
  * Writes are transfers, whose writer can be revoked (copy.c). */
 #include "core/copy.h"
-#include "core/memfd.h"
-#include "link/shm/allocation.h"
+#include "link/shm/mapping.h"
 #include "link/shm/state.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define PROOF_LASTS (50 * TOW_US)
 
@@ -26,28 +21,14 @@ enum { STEP_BYTES = 1 << 20, VECTORS = IOV_MAX - 1 };
 /* The kernel pins pages block by block. For many small blocks, the owner packs them faster. */
 enum { FEW_BLOCKS = 64, BLOCK_MIN = 4096 };
 
-/* Large blocks of a large batch are written past the cache, which they would not stay in anyway. */
-enum { LARGE_BATCH = 8 << 20, LARGE_BLOCK = 128 << 10 };
+/* A large batch is written past the cache, which it would not stay in anyway, unless its blocks are
+ * mostly small. */
+enum { LARGE_BATCH = 8 << 20, LARGE_BLOCK = 8 << 10 };
 
 enum { SORTED_AT_ONCE = 4096, SMALL_READ = 16 << 10 };
 
-/* A key is an index into `region_epochs`, and then one of these for each piece of the region. */
-typedef struct key_piece {
-    struct iovec place;
-    tow_backing backing;
-} key_piece;
-
-enum { PIECES_MAX = (TOW_WINDOW_KEY_MAX - sizeof(uint64_t)) / sizeof(key_piece) };
-
-/* A process may have about 65,000 mappings, and the program needs most of them. */
-enum { MAPPINGS_MAX = 8192 };
-static _Atomic size_t mapping_total;
-
-typedef struct mapping {
-    char *data;
-    size_t size;
-    uint64_t inode;
-} mapping;
+/* A key is an index into `region_epochs`, and then a tow_backed_piece for each of the region's. */
+enum { PIECES_MAX = (TOW_WINDOW_KEY_MAX - sizeof(uint64_t)) / sizeof(tow_backed_piece) };
 
 typedef struct shm_window {
     tow_window base;
@@ -55,7 +36,7 @@ typedef struct shm_window {
     uint64_t id;
     tow_span span; /* In our address space if there are mappings, and otherwise in theirs. */
     size_t mapping_count;
-    mapping mappings[];
+    tow_mapping mappings[];
 } shm_window;
 
 static void set_epoch(tow_link *link, uint32_t number, uint64_t value)
@@ -93,7 +74,7 @@ static size_t grant(tow_link *link, tow_mr *mr, uint32_t *number, char *key)
     uint64_t region_epoch = *number;
     memcpy(key, &region_epoch, sizeof region_epoch);
     size_t size = sizeof region_epoch;
-    key_piece piece;
+    tow_backed_piece piece;
     for (size_t at = 0; at < span->size; at += piece.place.iov_len, size += sizeof piece) {
         tow_span_slice(span, at, &(size_t){span->size - at}, &piece.place, 1);
         piece.backing = tow_backing_of(piece.place.iov_base, piece.place.iov_len);
@@ -110,46 +91,21 @@ static bool revoke_region_epoch(tow_link *link, uint32_t number)
 
 static void unmap_all(shm_window *window)
 {
-    while (window->mapping_count) {
-        const mapping *old = &window->mappings[--window->mapping_count];
-        munmap(old->data, old->size);
-        mapping_total--;
-    }
+    while (window->mapping_count)
+        tow_mapping_close(&window->mappings[--window->mapping_count]);
 }
 
-/* The kernel lets us open the file only if we may look into the owner's process anyway. */
-static bool map_file(shm_window *window, pid_t owner, const tow_backing *backing)
+static bool map_piece(shm_window *window, pid_t owner, const tow_backed_piece *piece, struct iovec *here)
 {
-    char path[64];
-    struct stat facts;
-    tow_format(path, sizeof path, "/proc/%d/fd/%d", owner, (int)backing->descriptor);
-    bool wanted = backing->inode && mapping_total < MAPPINGS_MAX;
-    int fd = wanted ? open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY) : -1;
-    if (fd < 0)
-        return false;
-    bool safe = tow_memfd_is_sealed(fd, &facts) && facts.st_ino == backing->inode;
-    char *data = safe ? tow_map_aligned(fd, (size_t)facts.st_size, PROT_READ) : MAP_FAILED;
-    close(fd);
-    if (data == MAP_FAILED)
-        return false;
-    madvise(data, (size_t)facts.st_size, MADV_DONTFORK);
-    window->mappings[window->mapping_count++] =
-        (mapping){data, (size_t)facts.st_size, facts.st_ino};
-    mapping_total++;
-    return true;
-}
-
-static bool map_piece(shm_window *window, pid_t owner, const key_piece *piece, struct iovec *here)
-{
-    const mapping *file = window->mappings, *end = file + window->mapping_count;
+    tow_mapping *file = window->mappings, *end = file + window->mapping_count;
     while (file < end && file->inode != piece->backing.inode)
         file++;
-    size_t size = piece->place.iov_len;
-    if ((file == end && !map_file(window, owner, &piece->backing)) || size > file->size ||
-        piece->backing.offset > file->size - size)
+    if (file == end && !tow_mapping_open(file, owner, &piece->backing))
         return false;
-    *here = (struct iovec){file->data + piece->backing.offset, size};
-    return true;
+    window->mapping_count += file == end;
+    size_t size = piece->place.iov_len;
+    *here = (struct iovec){tow_mapping_at(file, piece->backing.offset, size), size};
+    return here->iov_base != NULL;
 }
 
 static void close_window(tow_window *base)
@@ -167,7 +123,7 @@ static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const
     uint64_t region_epoch = TOW_REGION_EPOCHS;
     if (key_size >= sizeof region_epoch)
         memcpy(&region_epoch, key, sizeof region_epoch);
-    size_t count = (key_size - sizeof region_epoch) / sizeof(key_piece);
+    size_t count = (key_size - sizeof region_epoch) / sizeof(tow_backed_piece);
     if (region_epoch >= TOW_REGION_EPOCHS || count > PIECES_MAX || !shm->identity.guard_page)
         return NULL;
     shm_window *window = malloc(sizeof *window + count * sizeof *window->mappings);
@@ -177,7 +133,7 @@ static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const
     struct iovec there[PIECES_MAX], here[PIECES_MAX];
     bool mapped = true;
     for (size_t i = 0; i < count; i++) {
-        key_piece piece;
+        tow_backed_piece piece;
         memcpy(&piece, key + sizeof region_epoch + i * sizeof piece, sizeof piece);
         there[i] = piece.place;
         mapped = mapped && map_piece(window, shm->local_peer.pid, &piece, &here[i]);
@@ -204,14 +160,18 @@ static bool suits(const tow_window *base, const tow_batch *batch)
 }
 
 /* Whole blocks, between buffers of one piece each. */
-TOW_WIDE static size_t copy_plainly(char *to, const char *from, tow_batch *batch)
+TOW_WIDE static size_t copy_plainly(char *to, const char *from, tow_batch *batch, bool past_cache)
 {
     const tow_block *block = batch->blocks + batch->at, *last = batch->blocks + batch->count - 1;
     size_t done = 0;
     for (; block < last && done + block->length <= STEP_BYTES; block++) {
-        tow_copy_ahead(to + block->local_offset, from + block->remote_offset, block->length,
-                       (uintptr_t)to + block[1].local_offset,
-                       (uintptr_t)from + block[1].remote_offset);
+        uintptr_t next_from = (uintptr_t)from + block[1].remote_offset;
+        if (past_cache)
+            tow_copy_past_cache_ahead(to + block->local_offset, from + block->remote_offset,
+                                      block->length, next_from);
+        else
+            tow_copy_ahead(to + block->local_offset, from + block->remote_offset, block->length,
+                           (uintptr_t)to + block[1].local_offset, next_from);
         done += block->length;
     }
     batch->at = (size_t)(block - batch->blocks);
@@ -221,15 +181,15 @@ TOW_WIDE static size_t copy_plainly(char *to, const char *from, tow_batch *batch
 static size_t copy_mapped(const shm_window *window, tow_batch *batch)
 {
     bool plain = !window->span.pieces && !batch->local.pieces;
-    size_t done = plain ? copy_plainly(batch->local.data, window->span.data, batch) : 0;
-    bool large = batch->size >= LARGE_BATCH;
+    bool large = batch->size >= LARGE_BATCH && batch->size / batch->count >= LARGE_BLOCK;
+    size_t done = plain ? copy_plainly(batch->local.data, window->span.data, batch, large) : 0;
     while (batch->at < batch->count && done < STEP_BYTES) {
         const tow_block *block = &batch->blocks[batch->at];
         size_t length = TOW_MIN(block->length, STEP_BYTES);
         struct iovec from, to;
         tow_span_slice(&window->span, block->remote_offset, &length, &from, 1);
         tow_span_slice(&batch->local, block->local_offset, &length, &to, 1);
-        if (large && length >= LARGE_BLOCK)
+        if (large)
             tow_copy_large(to.iov_base, from.iov_base, length);
         else
             tow_copy_bytes(to.iov_base, from.iov_base, length);
