@@ -211,13 +211,13 @@ static size_t units_in(const tow_copy *copy)
 
 /* How many of the units that are left one side takes at a time. Few calls are cheaper, and small
  * ones near the end let both sides finish together. */
-static size_t share_of(const tow_copy *copy, size_t left, bool shared)
+static size_t share_of(const tow_copy *copy, size_t left)
 {
     size_t most = TOW_MAX(SHARE_MAX / unit_of(copy), 1);
     size_t half = (units_in(copy) + 1) / 2;
-    if (shared && half > most)
+    if (half > most)
         half = TOW_MAX(left / 3, most / 8 + 1);
-    return TOW_MIN(left, shared ? TOW_MIN(most, half) : most);
+    return TOW_MIN(left, TOW_MIN(most, half));
 }
 
 void tow_copy_open(const tow_copy *copy, size_t offset)
@@ -308,9 +308,11 @@ static bool read_range(const tow_copy *copy, size_t offset, size_t end)
     return true;
 }
 
-tow_copy_result tow_copy_read_alone(const tow_copy *copy, size_t offset, uint64_t *copied)
+tow_copy_result tow_copy_read_alone(const tow_copy *copy, size_t offset, bool briefly,
+                                    uint64_t *copied)
 {
-    size_t end = TOW_MIN(offset + share_of(copy, UNITS_MAX, false) * unit_of(copy), copy->size);
+    size_t units = TOW_MAX((briefly ? SHARE_MAX / 8 : SHARE_MAX) / unit_of(copy), 1);
+    size_t end = TOW_MIN(offset + units * unit_of(copy), copy->size);
     if (!read_range(copy, offset, end))
         return TOW_COPY_FAILED;
     *copied += end - offset;
@@ -328,7 +330,7 @@ bool tow_copy_waits_for_writer(const tow_slot *slot)
     return (state & BUSY) && (FRONT(state) >= BACK(state) || !(state & OPEN));
 }
 
-tow_copy_result tow_copy_read(const tow_copy *copy, bool shared, uint64_t *copied)
+tow_copy_result tow_copy_read(const tow_copy *copy, uint64_t *copied)
 {
     uint64_t state = copy->slot->state;
     size_t units;
@@ -338,7 +340,7 @@ tow_copy_result tow_copy_read(const tow_copy *copy, bool shared, uint64_t *copie
             return TOW_COPY_FAILED;
         if (FRONT(state) >= BACK(state))
             return state & BUSY ? TOW_COPY_NOTHING : TOW_COPY_WHOLE;
-        units = share_of(copy, BACK(state) - FRONT(state), shared);
+        units = share_of(copy, BACK(state) - FRONT(state));
     } while (!atomic_compare_exchange_weak(&copy->slot->state, &state, state + (units << 16)));
     size_t offset = FRONT(state) * unit_of(copy);
     size_t end = TOW_MIN(offset + units * unit_of(copy), copy->size);
@@ -372,7 +374,7 @@ typedef struct share {
 static void plan_share(const tow_copy *copy, uint64_t state, share *plan)
 {
     size_t end = TOW_MIN(BACK(state) * unit_of(copy), copy->size);
-    plan->units = share_of(copy, BACK(state) - FRONT(state), true);
+    plan->units = share_of(copy, BACK(state) - FRONT(state));
     if (plan->bounce)
         plan->units = TOW_MIN(plan->units, BOUNCE_SIZE / unit_of(copy));
     for (; plan->units; plan->units /= 2) {

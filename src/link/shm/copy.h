@@ -68,14 +68,15 @@ typedef enum tow_copy_result {
     TOW_COPY_FAILED, /* errno says why. */
 } tow_copy_result;
 
-/* The receiver's side. `shared` says that the sender may be copying too. `*copied` grows. */
+/* The receiver's side. `*copied` grows. */
 void tow_copy_open(const tow_copy *copy, size_t offset); /* Of the first byte that is left. */
-tow_copy_result tow_copy_read(const tow_copy *copy, bool shared, uint64_t *copied);
+tow_copy_result tow_copy_read(const tow_copy *copy, uint64_t *copied);
 bool tow_copy_waits_for_writer(const tow_slot *slot);
 bool tow_copy_has_writer(const tow_slot *slot); /* While so, the slot must not be opened again. */
 
-/* Reads one share from `offset`, without the slot. The slot can be opened where that ends. */
-tow_copy_result tow_copy_read_alone(const tow_copy *copy, size_t offset, uint64_t *copied);
+/* Reads one share from `offset`, without the slot. The slot can be opened where that ends.
+ * `briefly` makes it a small one, since a sender that has emptied the slot waits for us. */
+tow_copy_result tow_copy_read_alone(const tow_copy *copy, size_t offset, bool briefly, uint64_t *copied);
 
 /* The sender's side. `tow_copy_wanted` gives the serial of a transfer that has a share left. */
 bool tow_copy_wanted(const tow_slot *slot, uint32_t *serial);

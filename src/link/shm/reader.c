@@ -158,8 +158,8 @@ static unsigned ask_for_frames(tow_shm_link *shm, tow_transfer *transfer)
 static void run_read(tow_io *io)
 {
     tow_shm_copy *read = (tow_shm_copy *)io;
-    read->result = read->in_slot ? tow_copy_read(&read->copy, true, &read->copied)
-                                 : tow_copy_read_alone(&read->copy, read->offset, &read->copied);
+    read->result = read->in_slot ? tow_copy_read(&read->copy, &read->copied)
+                                 : tow_copy_read_alone(&read->copy, read->offset, read->briefly, &read->copied);
     read->error = errno;
     atomic_thread_fence(memory_order_seq_cst);
 }
@@ -221,6 +221,7 @@ static void start_read(tow_shm_link *shm, tow_transfer *transfer)
         tow_shm_notify(shm, TOW_DOORBELL_SHARE);
     }
     read->in_slot = transfer == shm->reader.slot_owner;
+    read->briefly = shm->reader.slot_owner != NULL;
     transfer->requests++;
     tow_io_start(shm->link.engine, &read->io, left);
 }

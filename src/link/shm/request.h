@@ -15,6 +15,7 @@ typedef struct tow_shm_copy {
     tow_transfer *transfer;
     tow_copy copy;
     bool in_slot; /* It takes its share from the slot, and not from `offset`. */
+    bool briefly; /* Another transfer has the slot. */
     size_t offset;
     uint64_t copied;
     tow_copy_result result;
