@@ -41,6 +41,19 @@ static inline bool tow_io_queued(const tow_engine *engine)
     return !tow_list_empty(&engine->io.queue);
 }
 
+/* How many threads may run requests side by side: a driver, and the I/O threads. */
+static inline unsigned tow_io_width(const tow_engine *engine)
+{
+    return 1 + engine->io.thread_limit;
+}
+
+/* Whether a poller that began when `unfinished` requests were had better make another now: it has
+ * made one, and a further one need not wait for a thread. */
+static inline bool tow_io_wants_more(const tow_engine *engine, unsigned unfinished)
+{
+    return unfinished < engine->io.unfinished && engine->io.unfinished < tow_io_width(engine);
+}
+
 /* Runs the oldest queued request, if there is one, with the lock released meanwhile. */
 void tow_io_run_next(tow_engine *engine);
 

@@ -1,6 +1,7 @@
 /* Reads, writes and atomics, from their start to their end. Each goes through its region's window
- * if that suits it, and otherwise in fragments. One to a concatenation can do both (segments.c). */
+ * if that suits it, and otherwise in fragments. One that has segments can do both (segments.c). */
 #include "region/access.h"
+#include "core/io.h"
 #include "gpu/span.h"
 #include "message/mailbox.h"
 #include "region/batch.h"
@@ -218,9 +219,15 @@ static unsigned poll_windows(tow_poller *poller)
         tow_poller_remove(poller);
         return TOW_IDLE;
     }
-    tow_access *access = TOW_CONTAINER_OF(regions->runnable.next, tow_access, queue_link);
-    take_step(access);
-    tow_access_move_on(access);
+    tow_engine *engine;
+    unsigned unfinished;
+    do {
+        tow_access *access = TOW_CONTAINER_OF(regions->runnable.next, tow_access, queue_link);
+        engine = access->op.engine;
+        unfinished = engine->io.unfinished;
+        take_step(access);
+        tow_access_move_on(access);
+    } while (!tow_list_empty(&regions->runnable) && tow_io_wants_more(engine, unfinished));
     return tow_list_empty(&regions->runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
 }
 
@@ -383,7 +390,7 @@ static tow_status transfer(tow_access_opcode opcode, tow_remote *remote, const t
     if (status != TOW_OK)
         return status;
     status = tow_batch_plan(&plan.batch, &plan.only_block, remote, access);
-    if (status == TOW_OK && remote->members)
+    if (status == TOW_OK)
         status = tow_segments_plan(&plan);
     if (status == TOW_OK && access->notify)
         status = copy_notification(&plan, access);

@@ -17,7 +17,7 @@ typedef struct tow_access {
     tow_list link;       /* In its peer's `accesses`. */
     tow_list queue_link; /* In its peer's `queue`, or in its node's `runnable`. */
     uint64_t serial;
-    struct tow_segments *segments; /* If it has blocks in a concatenation: see segments.c. */
+    struct tow_segments *segments; /* Or NULL: see segments.c. */
     unsigned fragments, window_segments;
     tow_status failure; /* The first that the owner or the window reported. */
     bool cut_short;     /* A fragment was given up. */

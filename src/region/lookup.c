@@ -1,5 +1,6 @@
 /* Finding a peer's region, and the handle that stands for it. */
 #include "region/lookup.h"
+#include "core/io.h"
 #include "region/access.h"
 
 typedef struct lookup {
@@ -79,6 +80,8 @@ static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *fra
         made->window = windows->open(link, made->id, made->size, key, key_size);
     if (made->window)
         made->window->methods = windows;
+    if (made->window && !made->on_gpu && tow_link_has(link, TOW_LINK_SAME_HOST))
+        made->threads = tow_io_width(link->engine);
     return made;
 }
 

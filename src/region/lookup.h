@@ -18,7 +18,8 @@ struct tow_remote {
     tow_keyed by_id;
     uint64_t id, size;
     bool writable, on_gpu, revoked;
-    uint32_t device; /* The owner's number for its GPU, if it is on one. */
+    uint32_t device;  /* The owner's number for its GPU, if it is on one. */
+    unsigned threads; /* How many of ours can copy out of it at once, or 0. It never changes. */
     tow_concat_member *members;
     size_t member_count;
     tow_window *window;

@@ -1,20 +1,23 @@
-/* An access to a concatenation, as one segment for each region that it touches.
- *
- * A window reaches one region, so a segment that suits its region's window is a batch of its own,
- * and several of those move at once. The blocks of all other segments go back to the access's own
- * batch, region by region, and none of them crosses the end of a region. Fragments then carry
- * them, and one fragment can name many regions.
+/* A window reaches one region, and one thread at a time copies a batch. So a segment that suits its
+ * region's window is a batch of its own, and several of those move at once. The blocks of all other
+ * segments go back to the access's own batch, region by region, and none of them crosses the end of
+ * a region. Fragments then carry them, and one fragment can name many regions.
  *
  * `window_segments` counts the segments that wait for their turn or go through a window. The access
  * cannot end before it is 0. */
 #include "region/segments.h"
+#include "core/io.h"
+#include "gpu/span.h"
 #include "region/concat.h"
 
 enum { RUNNING_MAX = 32 };
 
+/* A thread's part of a read has at least this many bytes, which take far longer than its waking. */
+enum { PART_MIN = 8 << 20 };
+
 typedef struct segment {
     tow_batch batch; /* Its remote offsets count from the start of its region. */
-    const tow_concat_member *member;
+    tow_concat_member member;
     tow_access *access;
     tow_list link;          /* In `waiting` or `running`. */
     tow_list runnable_link; /* In its node's `runnable_segments`. */
@@ -65,7 +68,7 @@ static void sort_blocks(tow_access *access, uint32_t *counts, size_t total)
                                                               .blocks = place,
                                                               .elsewhere = total - counts[i],
                                                               .opcode = access->batch.opcode},
-                                                    .member = &concat->members[i]};
+                                                    .member = concat->members[i]};
         place += counts[i];
         counts[i] = (uint32_t)segments->count++;
     }
@@ -78,10 +81,32 @@ static void sort_blocks(tow_access *access, uint32_t *counts, size_t total)
     }
 }
 
-/* The access's batch is left empty, with room for every block to come back. */
-static tow_status make_segments(tow_access *access, uint32_t *counts, size_t regions, size_t total)
+/* Cuts the blocks, in their order, into `parts` segments of about as many bytes. */
+static void divide_blocks(tow_access *access, size_t parts)
 {
-    tow_segments *made = malloc(sizeof *made + regions * sizeof *made->each);
+    tow_batch *whole = &access->batch;
+    tow_segments *segments = access->segments;
+    tow_block *place = segments->blocks;
+    for (uint64_t left = whole->size; segments->count < parts; segments->count++) {
+        uint64_t size = left / (parts - segments->count);
+        tow_batch batch = {
+            .local = whole->local, .blocks = place, .size = size, .opcode = TOW_READ};
+        for (left -= size; size; place++, batch.count++) {
+            *place = whole->blocks[whole->at];
+            place->length = TOW_MIN(place->length, size);
+            tow_batch_advance(whole, place->length);
+            size -= place->length;
+        }
+        segments->each[segments->count] =
+            (segment){.batch = batch, .member.remote = access->remote};
+    }
+}
+
+/* `counts` are those of a concatenation's regions, or NULL. The access's batch is left empty, with
+ * room for every block to come back. */
+static tow_status make_segments(tow_access *access, uint32_t *counts, size_t parts, size_t total)
+{
+    tow_segments *made = malloc(sizeof *made + parts * sizeof *made->each);
     tow_block *blocks = malloc(total * sizeof *blocks), *room = malloc(total * sizeof *room);
     if (!made || !blocks || !room)
         goto free_all;
@@ -89,11 +114,14 @@ static tow_status make_segments(tow_access *access, uint32_t *counts, size_t reg
     tow_list_init(&made->waiting);
     tow_list_init(&made->running);
     access->segments = made;
-    sort_blocks(access, counts, total);
+    if (counts)
+        sort_blocks(access, counts, total);
+    else
+        divide_blocks(access, parts);
     if (access->batch.blocks != &access->only_block)
         free(access->batch.blocks);
     access->batch.blocks = room;
-    access->batch.count = 0;
+    access->batch.count = access->batch.at = 0;
     return TOW_OK;
 free_all:
     free(room);
@@ -102,7 +130,7 @@ free_all:
     return tow_fail_memory();
 }
 
-tow_status tow_segments_plan(tow_access *access)
+static tow_status plan_by_region(tow_access *access)
 {
     uint32_t *counts = calloc(access->remote->member_count, sizeof *counts);
     if (!counts)
@@ -120,6 +148,17 @@ tow_status tow_segments_plan(tow_access *access)
     return status;
 }
 
+tow_status tow_segments_plan(tow_access *access)
+{
+    const tow_batch *batch = &access->batch;
+    if (access->remote->members)
+        return plan_by_region(access);
+    size_t parts = TOW_MIN(access->remote->threads, batch->size / PART_MIN);
+    if (parts < 2 || batch->opcode != TOW_READ || tow_span_on_gpu(&batch->local))
+        return TOW_OK;
+    return make_segments(access, NULL, parts, batch->count + parts);
+}
+
 void tow_segments_free(tow_access *access)
 {
     free(access->segments->blocks);
@@ -130,7 +169,7 @@ const tow_remote *tow_segments_obstacle(const tow_access *access)
 {
     const tow_remote *read_only = NULL;
     for (size_t i = 0; i < access->segments->count; i++) {
-        const tow_remote *remote = access->segments->each[i].member->remote;
+        const tow_remote *remote = access->segments->each[i].member.remote;
         if (remote->revoked || remote == access->segments->closed)
             return remote;
         if (!read_only && !remote->writable && access->batch.opcode != TOW_READ)
@@ -149,7 +188,7 @@ static void give_back(segment *one)
     tow_batch *whole = &one->access->batch;
     for (size_t i = one->batch.at; i < one->batch.count; i++) {
         tow_block block = one->batch.blocks[i];
-        block.remote_offset += one->member->start;
+        block.remote_offset += one->member.start;
         whole->blocks[whole->count++] = block;
     }
 }
@@ -166,7 +205,7 @@ static void resume(tow_batch *batch)
 static bool take_step(segment *one, bool halt)
 {
     tow_access *access = one->access;
-    tow_remote *remote = one->member->remote;
+    tow_remote *remote = one->member.remote;
     tow_batch_result step = tow_remote_step(remote, &one->batch, halt || remote->revoked);
     tow_list_remove(&one->runnable_link);
     if (step == TOW_BATCH_AGAIN)
@@ -191,7 +230,7 @@ static void start_next(tow_access *access)
     tow_segments *segments = access->segments;
     while (segments->running_count < RUNNING_MAX && !tow_list_empty(&segments->waiting)) {
         segment *one = TOW_CONTAINER_OF(segments->waiting.next, segment, link);
-        tow_remote *remote = one->member->remote;
+        tow_remote *remote = one->member.remote;
         if (remote->revoked) {
             access->failure = TOW_NOT_FOUND;
             return;
@@ -211,7 +250,7 @@ void tow_segments_launch(tow_access *access)
         one->access = access;
         one->batch.resume = resume;
         tow_list_init(&one->runnable_link);
-        if (tow_remote_window_suits(one->member->remote, &one->batch)) {
+        if (tow_remote_window_suits(one->member.remote, &one->batch)) {
             tow_list_append(&segments->waiting, &one->link);
             access->window_segments++;
         } else {
@@ -242,11 +281,17 @@ static unsigned poll_segments(tow_poller *poller)
         tow_poller_remove(poller);
         return TOW_IDLE;
     }
-    segment *one = TOW_CONTAINER_OF(runnable->next, segment, runnable_link);
-    tow_access *access = one->access;
-    if (take_step(one, tow_access_must_halt(access)) && !tow_access_must_halt(access))
-        start_next(access);
-    tow_access_move_on(access);
+    tow_engine *engine;
+    unsigned unfinished;
+    do {
+        segment *one = TOW_CONTAINER_OF(runnable->next, segment, runnable_link);
+        tow_access *access = one->access;
+        engine = access->op.engine;
+        unfinished = engine->io.unfinished;
+        if (take_step(one, tow_access_must_halt(access)) && !tow_access_must_halt(access))
+            start_next(access);
+        tow_access_move_on(access);
+    } while (!tow_list_empty(runnable) && tow_io_wants_more(engine, unfinished));
     return tow_list_empty(runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
 }
 

@@ -1,4 +1,5 @@
-/* An access to a concatenation, as one segment for each region that it touches. */
+/* An access as segments that move side by side: one for each region of a concatenation that it
+ * touches, or one for each thread that copies a large read on one host. */
 #ifndef TOW_REGION_SEGMENTS_H
 #define TOW_REGION_SEGMENTS_H
 
@@ -6,8 +7,8 @@
 
 void tow_segments_init_poller(tow_regions *regions);
 
-/* Moves the blocks of the access's batch into segments. Takes no lock. TOW_LIMIT_EXCEEDED is the
- * op's to end with. */
+/* Moves the blocks of the access's batch into segments, if it is to have any. Takes no lock.
+ * TOW_LIMIT_EXCEEDED is the op's to end with. */
 tow_status tow_segments_plan(tow_access *access);
 void tow_segments_free(tow_access *access);
 

@@ -102,8 +102,6 @@ def test_random_views_arrive_in_new_tensors_and_in_given_ones(run):
         source, receiver = transport.Transport(), transport.Transport()
         for seed in range(150):
             rng = random.Random(seed)
-            threshold = rng.choice([32, 1 << 30])
-            pytest.MonkeyPatch().setattr("towline.ray._transport.SHARED_READ", threshold)
             torch.manual_seed(seed)
             storages = [torch.randint(1, 64, [4096], dtype=torch.uint8) for _ in range(3)]
             sent = [random_view(rng, storages) for _ in range(rng.choice([0, 1, 2, 20]))]

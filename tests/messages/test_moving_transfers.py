@@ -367,12 +367,13 @@ def io_threads():
 
 @only("shm")
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core gets no I/O thread")
-def test_io_threads_start_on_demand_and_end_with_their_node(connected, node):
+@pytest.mark.parametrize(("reads", "size"), [(1, PIECE), (4, 4 * MiB)])
+def test_io_threads_start_on_demand_and_end_with_their_node(connected, node, reads, size):
     def read_side_by_side(side):
         region = side.peer.region("kv").wait()
         region.read(bytearray(EAGER)).wait()
         idle = io_threads()
-        buffers = [np.zeros(PIECE, np.uint8) for _ in range(4)]
+        buffers = [np.zeros(size, np.uint8) for _ in range(reads)]
 
         def read_and_count():
             towline.gather([region.read(buffer) for buffer in buffers]).wait()
@@ -380,7 +381,7 @@ def test_io_threads_start_on_demand_and_end_with_their_node(connected, node):
 
         # On a busy machine the reads may not overlap, or a new thread may not have named itself.
         busy = eventually(read_and_count, 60)
-        assert all(same(buffer, pattern(PIECE)) for buffer in buffers)
+        assert all(same(buffer, pattern(PIECE)[:size]) for buffer in buffers)
         side.node.close().wait()
         eventually(lambda: len(os.listdir("/proc/self/task")) <= threads - 1)
         return idle, busy

@@ -83,6 +83,21 @@ def test_thousands_of_shuffled_and_repeated_blocks_each_reach_their_place(trio):
     assert (into == memory[chosen]).all()
 
 
+@only("shm")
+@each_memory
+@pytest.mark.parametrize("size", [1000, 8 * KiB + 24, 7 * MiB + 1])
+def test_a_read_that_threads_divide_fills_each_block_and_nothing_else(trio, memory, size):
+    _, peer, node = trio
+    count = (17 * MiB // size + 1) | 1
+    remote = filled(node, memory, count * size).reshape(count, size)
+    chosen = np.random.default_rng(size).permutation(count)
+    blocks = np.stack([np.arange(count) * (size + 3), chosen * size, np.full(count, size)], axis=1)
+    with node.expose("kv", remote):
+        into = np.zeros((count, size + 3), np.uint8)
+        peer.region("kv").wait().read(into, blocks=blocks).wait()
+    assert (into[:, :size] == remote[chosen]).all() and not into[:, size:].any()
+
+
 @every_path
 @pytest.mark.heavy
 def test_sizes_around_every_threshold_move_exactly(trio):

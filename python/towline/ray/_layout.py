@@ -133,17 +133,6 @@ def describe(tensors: Sequence[Tensor]) -> tuple[Layout, list[Tensor]]:
     return layout, pieces
 
 
-def halves(blocks: Integers) -> tuple[Integers, Integers]:
-    """Cuts a list of blocks in two of about as many bytes, within a block if need be."""
-    ends = np.cumsum(blocks[:, 2])
-    middle = ends[-1] // 2 // ALIGNMENT * ALIGNMENT
-    cut = int(np.searchsorted(ends, middle, side="right"))
-    first, second = blocks[: cut + 1].copy(), blocks[cut:].copy()
-    first[-1, 2] = kept = middle - (ends[cut] - blocks[cut, 2])
-    second[0] += kept, kept, -kept
-    return first, second
-
-
 def _survey(tensors: Sequence[Tensor]) -> tuple[list[Form], list[Any], Integers]:
     """Gives the distinct forms and storages, and for each tensor their indexes and its offset."""
     forms: dict[tuple[Any, ...], int] = {}

@@ -25,12 +25,11 @@ from torch import Tensor
 
 import towline
 from towline.ray import _pages
-from towline.ray._layout import Integers, Layout, describe, halves
+from towline.ray._layout import Integers, Layout, describe
 
 T = TypeVar("T")
 
 MOST_EARLY_ABORTS = 4096  # Those that are remembered for a transfer that has not begun.
-SHARED_READ = 8 << 20  # From this many bytes on, two threads read.
 
 
 @dataclass
@@ -234,26 +233,11 @@ class Transport(TensorTransportManager):
 def _reading(
     region: towline.RemoteRegion, into: list[Tensor], blocks: Integers
 ) -> Iterator[towline.Op[Any]]:
-    """Starts a read, which has ended when the block is left.
-
-    On one host, a read is copied by one thread at a time. So a large one is made two, and gets a
-    second thread, which copies while it waits.
-    """
-    parts = halves(blocks) if blocks[:, 2].sum() >= SHARED_READ else [blocks]
-    reading = towline.gather([region.read(into, blocks=part) for part in parts])
-    helper = threading.Thread(target=_wait_out, args=[reading], name="towline-ray")
+    """Starts a read, which has ended when the block is left."""
+    reading = region.read(into, blocks=blocks)
     try:
-        if len(parts) > 1:
-            with contextlib.suppress(RuntimeError):  # Without the thread, the read is only slower.
-                helper.start()
         yield reading
     finally:
         reading.cancel()
-        _wait_out(reading)
-        if helper.ident:
-            helper.join()
-
-
-def _wait_out(op: towline.Op[Any]) -> None:
-    with contextlib.suppress(towline.Error):
-        op.wait()
+        with contextlib.suppress(towline.Error):
+            reading.wait()

@@ -76,7 +76,8 @@ bool tow_copy_has_writer(const tow_slot *slot); /* While so, the slot must not b
 
 /* Reads one share from `offset`, without the slot. The slot can be opened where that ends.
  * `briefly` makes it a small one, since a sender that has emptied the slot waits for us. */
-tow_copy_result tow_copy_read_alone(const tow_copy *copy, size_t offset, bool briefly, uint64_t *copied);
+tow_copy_result tow_copy_read_alone(const tow_copy *copy, size_t offset, bool briefly,
+                                    uint64_t *copied);
 
 /* The sender's side. `tow_copy_wanted` gives the serial of a transfer that has a share left. */
 bool tow_copy_wanted(const tow_slot *slot, uint32_t *serial);

@@ -159,7 +159,8 @@ static void run_read(tow_io *io)
 {
     tow_shm_copy *read = (tow_shm_copy *)io;
     read->result = read->in_slot ? tow_copy_read(&read->copy, &read->copied)
-                                 : tow_copy_read_alone(&read->copy, read->offset, read->briefly, &read->copied);
+                                 : tow_copy_read_alone(&read->copy, read->offset, read->briefly,
+                                                       &read->copied);
     read->error = errno;
     atomic_thread_fence(memory_order_seq_cst);
 }
@@ -211,7 +212,7 @@ static void start_read(tow_shm_link *shm, tow_transfer *transfer)
                            .transfer = transfer,
                            .copy = {&shm->local_peer, &shm->ours->slot, transfer->serial,
                                     &transfer->span, &transfer->remote, transfer->size,
- mapped_data_of(&shm->reader, transfer)},
+                                    mapped_data_of(&shm->reader, transfer)},
                            .offset = transfer->done};
     if (!shm->reader.slot_owner && left > SHARED_MIN && shm->local_peer.watchable &&
         !tow_copy_has_writer(&shm->ours->slot)) {

@@ -25,7 +25,8 @@ static bool publish(tow_shm_link *shm, tow_transfer *transfer)
     tow_backed_piece backed = {.place = source.pieces[0]};
     if (source.count == 1 && transfer->size >= MAPPED_MIN)
         backed.backing = tow_backing_of(backed.place.iov_base, backed.place.iov_len);
-    tow_frame frame = {.copy = {TOW_FRAME_START, serial, transfer->id, backed.backing.inode != 0}};
+    tow_frame frame = {.copy = {TOW_FRAME_START, .serial = serial, .transfer = transfer->id,
+                                .backed = backed.backing.inode != 0}};
     tow_span payload = frame.copy.backed
                            ? tow_span_of(&backed, sizeof backed)
                            : tow_span_of(source.pieces, source.count * sizeof *source.pieces);
@@ -142,7 +143,7 @@ static void share(tow_shm_link *shm, tow_transfer *transfer)
                        .shm = shm,
                        .transfer = transfer,
                        .copy = {&shm->local_peer, &shm->theirs->slot, transfer->serial,
-                                &transfer->span, &transfer->remote, transfer->size}};
+                                &transfer->span, &transfer->remote, transfer->size, NULL}};
     transfer->requests++;
     tow_io_start(shm->link.engine, &shm->sender.write.io, transfer->size);
 }

@@ -95,7 +95,8 @@ static void unmap_all(shm_window *window)
         tow_mapping_close(&window->mappings[--window->mapping_count]);
 }
 
-static bool map_piece(shm_window *window, pid_t owner, const tow_backed_piece *piece, struct iovec *here)
+static bool map_piece(shm_window *window, pid_t owner, const tow_backed_piece *piece,
+                      struct iovec *here)
 {
     tow_mapping *file = window->mappings, *end = file + window->mapping_count;
     while (file < end && file->inode != piece->backing.inode)
