@@ -19,7 +19,8 @@ static int traverse(GpuView *self, visitproc visit, void *arg)
 static void dealloc(GpuView *self)
 {
     PyObject_GC_UnTrack(self);
-    tow_cuda_unmark(self->device, self->event);
+    if (self->event) /* The driver may make this wait for seconds. */
+        WITHOUT_GIL(tow_cuda_unmark(self->device, self->event));
     Py_DECREF(self->owner);
     PyObject_GC_Del(self);
 }

@@ -163,7 +163,8 @@ TOW_NOINLINE static unsigned fail_revoked(tow_group *group, tow_tag_queue *tag_q
             continue;
         if (coll->plan)
             tow_plan_halt(coll->plan);
-        if (coll->plan && coll->plan->pending)
+        if ((coll->host_staging && !tow_host_staging_let_go(coll->host_staging)) ||
+            (coll->plan && coll->plan->pending))
             continue;
         tag_queue->failed = TOW_MIN(tag_queue->failed, coll->number);
         if (coll->op.stopping && coll->op.stopping != group->error)

@@ -14,6 +14,10 @@ tow_status tow_host_staging_add(tow_host_staging **host_staging, const tow_buffe
 /* Fetches or stores some more. Returns true once all is copied; until then, call it on each poll.
  */
 bool tow_host_staging_copy(tow_coll_op *coll, bool storing, unsigned *found);
+
+/* For a collective that is to fail. False while the GPU thread has a buffer: call it on each poll.
+ */
+bool tow_host_staging_let_go(tow_host_staging *host_staging);
 void tow_host_staging_free(tow_host_staging *host_staging);
 
 #endif

@@ -71,7 +71,10 @@ bool tow_mem_attrs_append(tow_span *view, size_t *capacity, const tow_span *whol
             if (!reserve(view, *capacity, mem_attrs->device))
                 return false;
         }
-        add(view, piece->data + skip, length, mem_attrs->each[i]);
+        tow_mem_attr attr = mem_attrs->each[i];
+        if (i < mem_attrs->awaited)
+            attr.ready = NULL;
+        add(view, piece->data + skip, length, attr);
         offset += length;
         size -= length;
     }

@@ -45,7 +45,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     atomic_init(&op->status, TOW_PENDING);
     op->stopping = TOW_OK;
     op->references = 2;
-    op->has_message = op->was_put_back = op->ignored = op->tells_of_loss = false;
+    op->has_message = op->was_put_back = op->ignored = op->tells_of_loss = op->ends_later = false;
     op->space = settings->space;
     op->engine = engine;
     op->kind = kind;
@@ -104,7 +104,10 @@ void tow_op_fail(tow_op *op, tow_status status, const char *format, ...)
     op->error = strdup(text);
     if (status != TOW_CANCELLED && op->timeout)
         tow_log(op->engine, TOW_LOG_DEBUG, "%s: %s", tow_status_name(status), text);
-    tow_op_finish(op, status);
+    if (op->ends_later)
+        op->stopping = status;
+    else
+        tow_op_finish(op, status);
 }
 
 void tow_op_stopped(tow_op *op)

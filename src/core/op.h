@@ -42,6 +42,9 @@ struct tow_op {
     bool was_put_back : 1;
     bool ignored : 1;       /* The program will not look at how it ends. */
     bool tells_of_loss : 1; /* Its failure has told the program that its peer is lost. */
+    /* Its buffer is still in use. A failure then only sets `stopping` and the text, and whoever
+     * has set this finishes the op. */
+    bool ends_later : 1;
     uint8_t space;
     tow_engine *engine; /* NULL for tow_op_done. */
     const tow_op_kind *kind;

@@ -17,12 +17,15 @@ typedef struct tow_mem_attr {
     bool on_gpu;
 } tow_mem_attr;
 
+typedef struct tow_span_request tow_span_request;
+
 /* Where each piece of a span is, if any is on a GPU. Only gpu/ can read or write such a span.
  */
 typedef struct tow_mem_attrs {
     int device;
-    bool mixed;     /* Some piece is in host memory. */
-    size_t awaited; /* The events of the pieces before this one have happened. */
+    bool mixed;                /* Some piece is in host memory. */
+    size_t awaited;            /* The events of the pieces before this one have happened. */
+    tow_span_request *request; /* NULL, or one that has ended by the time that the span is freed. */
     tow_mem_attr each[];
 } tow_mem_attrs;
 
@@ -53,6 +56,8 @@ static inline void tow_span_free(tow_span *span)
 {
     if (span->pieces) {
         free(span->pieces);
+        if (span->mem_attrs)
+            free(span->mem_attrs->request);
         free(span->mem_attrs);
     }
     *span = tow_span_of(NULL, 0);

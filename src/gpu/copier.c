@@ -2,7 +2,9 @@
  *
  * A round gives the GPU a copy for each large piece, and one kernel for a table of the small ones.
  * The table is in pinned memory, so the next round waits for the last. Copiers are kept for reuse
- * and never freed, since to unpin memory waits for the whole GPU. */
+ * and never freed, since to unpin memory waits for the whole GPU. A new one is set up by its first
+ * copy. */
+#include "core/assert.h"
 #include "gpu/driver.h"
 #include "gpu/span.h"
 
@@ -19,12 +21,13 @@ enum { TABLE_SIZE = 128 << 10 };
 _Static_assert(ROWS * sizeof(tow_gpu_row) <= TABLE_SIZE, "the rows fit the table");
 
 struct tow_copier {
+    tow_gpu_request request;
     tow_list link;
     int device;
     tow_copier_kind kind;
     char *mapping, *mapping_for_gpu; /* The table, and then any pinned buffer. */
     char *buffer;
-    void *event;
+    void *event; /* NULL until it is set up. */
 
     const tow_span *span;
     size_t offset, size, done;
@@ -33,53 +36,57 @@ struct tow_copier {
     bool many_runs;
     int run_device;
     void *stream;
-    bool into_span, busy;
+    unsigned rows; /* Of the table that its user has filled, until the GPU has them. */
+    bool into_span, by_kernel;
 };
 
-/* Ordinary memory that is then pinned, so that the kernel can copy it between processes. */
-static tow_status set_up(tow_copier *copier, size_t size)
+static size_t mapping_size(tow_copier_kind kind)
 {
-    enum { PORTABLE_AND_MAPPED = 3 };
-    int result = tow_cuda.cuMemHostRegister(copier->mapping, size, PORTABLE_AND_MAPPED);
+    return kind == TOW_COPIER_ROWS ? TOW_COPIER_ROWS_MAX * sizeof(tow_gpu_row)
+                                   : TABLE_SIZE + (kind == TOW_COPIER_PINNED ? TOW_COPIER_SIZE : 0);
+}
+
+/* Ordinary memory that is then pinned, so that the kernel can copy it between processes. */
+static tow_status set_up(tow_copier *copier)
+{
+    void *event = NULL;
+    if (copier->event)
+        return TOW_OK;
+    int result = tow_cuda.cuMemHostRegister(copier->mapping, mapping_size(copier->kind),
+                                            TOW_CUDA_PORTABLE_AND_MAPPED);
     if (result)
         return tow_cuda_check(result, "pin host memory");
     result = tow_cuda.cuMemHostGetDevicePointer(&copier->mapping_for_gpu, copier->mapping, 0);
     if (!result)
-        result = tow_cuda.cuEventCreate(&copier->event, TOW_CUDA_EVENT_UNTIMED);
+        result = tow_cuda.cuEventCreate(&event, TOW_CUDA_EVENT_UNTIMED);
     if (!result && copier->kind == TOW_COPIER_ON_GPU) {
         result = tow_cuda.cuMemAlloc(&copier->buffer, TOW_COPIER_SIZE);
         if (result)
-            tow_cuda.cuEventDestroy(copier->event);
+            tow_cuda.cuEventDestroy(event);
     }
     if (result)
         tow_cuda.cuMemHostUnregister(copier->mapping);
+    else
+        copier->event = event;
     return tow_cuda_check(result, "prepare a copy");
 }
 
 static tow_status make(int device, tow_copier_kind kind, tow_copier **made)
 {
-    bool pinned = kind == TOW_COPIER_PINNED;
-    size_t size = kind == TOW_COPIER_ROWS ? TOW_COPIER_ROWS_MAX * sizeof(tow_gpu_row)
-                                          : TABLE_SIZE + (pinned ? TOW_COPIER_SIZE : 0);
+    size_t size = mapping_size(kind);
     tow_copier *copier = malloc(sizeof *copier);
-    char *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    tow_status status = copier && mapping != MAP_FAILED ? TOW_OK : tow_fail_memory();
-    if (status == TOW_OK) {
-        *copier = (tow_copier){.device = device, .kind = kind, .mapping = mapping};
-        copier->buffer = pinned ? mapping + TABLE_SIZE : NULL;
-        madvise(mapping, size, MADV_DONTFORK);
-        tow_gpu_visit visit = tow_gpu_enter(device);
-        status = set_up(copier, size);
-        tow_gpu_leave(visit);
+    char *mapping =
+        copier ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+               : MAP_FAILED;
+    if (mapping == MAP_FAILED) {
+        free(copier);
+        return tow_fail_memory();
     }
-    if (status == TOW_OK) {
-        *made = copier;
-        return TOW_OK;
-    }
-    if (mapping != MAP_FAILED)
-        munmap(mapping, size);
-    free(copier);
-    return status;
+    madvise(mapping, size, MADV_DONTFORK);
+    *copier = (tow_copier){.device = device, .kind = kind, .mapping = mapping};
+    copier->buffer = kind == TOW_COPIER_PINNED ? mapping + TABLE_SIZE : NULL;
+    *made = copier;
+    return TOW_OK;
 }
 
 tow_status tow_copier_take(int device, tow_copier_kind kind, tow_copier **copier)
@@ -93,7 +100,7 @@ tow_status tow_copier_take(int device, tow_copier_kind kind, tow_copier **copier
 
 void tow_copier_give(tow_copier *copier)
 {
-    tow_copier_halt(copier);
+    TOW_ASSERT(copier->request.status != TOW_PENDING);
     tow_gpu_give_spare(&tow_gpus[copier->device].spare_copiers[copier->kind], &copier->link);
 }
 
@@ -102,9 +109,10 @@ char *tow_copier_buffer(const tow_copier *copier)
     return copier->buffer;
 }
 
-void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset,
-                      const tow_span *other, bool into_span)
+static void aim(tow_copier *copier, const tow_span *span, size_t offset, const tow_span *other,
+                bool into_span)
 {
+    copier->rows = 0;
     copier->span = span;
     copier->offset = offset;
     copier->size = other->size;
@@ -157,7 +165,6 @@ static int give_round(tow_copier *copier, int few)
     tow_gpu_row *table = tow_copier_rows(copier);
     unsigned rows = 0, calls = 0;
     int result = 0;
-    copier->busy = true;
     while (copier->done < copier->size && rows + calls < ROWS && !result) {
         size_t skip = copier->offset + copier->done - piece->start;
         size_t run_skip = copier->done - copier->run->start;
@@ -196,60 +203,98 @@ tow_gpu_row *tow_copier_rows(const tow_copier *copier)
     return (tow_gpu_row *)copier->mapping;
 }
 
-tow_status tow_copier_start_rows(tow_copier *copier, unsigned count, bool by_kernel)
+/* Returns a CUresult. */
+static int give_rows(tow_copier *copier)
 {
     const tow_gpu_row *rows = tow_copier_rows(copier);
-    copier->stream = tow_gpus[copier->device].streams[TOW_STREAM_IN];
-    copier->size = copier->done = 0;
-    copier->into_span = copier->busy = true;
-    tow_gpu_visit visit = tow_gpu_enter(copier->device);
-    int result = by_kernel ? launch(copier, count) : 0;
-    for (unsigned i = 0; !by_kernel && i < count && !result; i++)
+    unsigned count = copier->rows;
+    int result = copier->by_kernel ? launch(copier, count) : 0;
+    for (unsigned i = 0; !copier->by_kernel && i < count && !result; i++)
         result = tow_cuda.cuMemcpyAsync(rows[i].to, rows[i].from, rows[i].size, copier->stream);
-    if (!result)
-        result = tow_cuda.cuEventRecord(copier->event, copier->stream);
-    tow_gpu_leave(visit);
+    copier->rows = 0;
+    return result;
+}
+
+/* After a failure, the GPU may still have a part of the round. */
+static tow_status fail(const tow_copier *copier, int result)
+{
+    tow_cuda.cuStreamSynchronize(copier->stream);
     return report(copier, result);
 }
 
-tow_status tow_copier_step(tow_copier *copier)
+static tow_status take_step(tow_copier *copier)
 {
-    tow_gpu_visit visit = tow_gpu_enter(copier->device);
-    int result = copier->busy ? tow_cuda.cuEventQuery(copier->event) : 0;
-    copier->busy = result != 0;
-    if (!result && copier->done < copier->size) {
-        result = give_round(copier, FEW_PIECES);
-        result = result ? result : tow_cuda.cuEventRecord(copier->event, copier->stream);
-    }
-    tow_gpu_leave(visit);
-    if (result && result != TOW_CUDA_NOT_READY)
-        return report(copier, result);
-    return copier->busy ? TOW_PENDING : TOW_OK;
+    tow_gpu_request *request = &copier->request;
+    int result = request->in_flight ? tow_cuda.cuEventQuery(copier->event) : 0;
+    if (result)
+        return result == TOW_CUDA_NOT_READY ? TOW_PENDING : fail(copier, result);
+    request->in_flight = false;
+    if (!copier->rows && copier->done == copier->size)
+        return TOW_OK;
+    if (request->stopping)
+        return TOW_PENDING;
+    result = copier->rows ? give_rows(copier) : give_round(copier, FEW_PIECES);
+    if (!result)
+        result = tow_cuda.cuEventRecord(copier->event, copier->stream);
+    request->in_flight = request->progressed = true;
+    return result ? fail(copier, result) : TOW_PENDING;
 }
 
-void tow_copier_halt(tow_copier *copier)
+static tow_status run(tow_gpu_request *request)
 {
-    copier->size = copier->done;
-    if (!copier->busy)
-        return;
+    tow_copier *copier = TOW_CONTAINER_OF(request, tow_copier, request);
     tow_gpu_visit visit = tow_gpu_enter(copier->device);
-    tow_cuda.cuStreamSynchronize(copier->stream);
+    tow_status status = set_up(copier);
+    if (status == TOW_OK)
+        status = take_step(copier);
     tow_gpu_leave(visit);
-    copier->busy = false;
+    return status;
+}
+
+void tow_copier_start(tow_copier *copier, const tow_span *span, size_t offset,
+                      const tow_span *other, bool into_span)
+{
+    aim(copier, span, offset, other, into_span);
+    tow_gpu_submit(&copier->request, run);
+}
+
+void tow_copier_start_rows(tow_copier *copier, unsigned count, bool by_kernel)
+{
+    copier->stream = tow_gpus[copier->device].streams[TOW_STREAM_IN];
+    copier->size = copier->done = 0;
+    copier->rows = count;
+    copier->by_kernel = by_kernel;
+    copier->into_span = true;
+    tow_gpu_submit(&copier->request, run);
+}
+
+void tow_copier_start_empty(tow_copier *copier)
+{
+    tow_copier_start_rows(copier, 0, false);
+}
+
+tow_status tow_copier_poll(const tow_copier *copier)
+{
+    return tow_gpu_poll(&copier->request);
+}
+
+bool tow_copier_cancel(tow_copier *copier)
+{
+    return tow_gpu_cancel(&copier->request);
 }
 
 static tow_status finish(tow_copier *copier)
 {
-    int result = 0;
     copier->stream = tow_gpus[copier->device].streams[TOW_STREAM_QUICK];
     tow_gpu_visit visit = tow_gpu_enter(copier->device);
-    while (copier->done < copier->size && !result) {
-        result = give_round(copier, FEW_IF_AWAITED);
-        result = result ? result : tow_cuda.cuStreamSynchronize(copier->stream);
+    tow_status status = set_up(copier);
+    while (copier->done < copier->size && status == TOW_OK) {
+        int result = give_round(copier, FEW_IF_AWAITED);
+        status = result ? fail(copier, result)
+                        : report(copier, tow_cuda.cuStreamSynchronize(copier->stream));
     }
     tow_gpu_leave(visit);
-    copier->busy = result != 0;
-    return report(copier, result);
+    return status;
 }
 
 tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t size,
@@ -263,7 +308,7 @@ tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t 
         tow_span pinned = tow_span_of(copier->buffer, TOW_MIN(size - at, TOW_COPIER_SIZE));
         if (into_span)
             memcpy(pinned.data, flat + at, pinned.size);
-        tow_copier_start(copier, span, offset + at, &pinned, into_span);
+        aim(copier, span, offset + at, &pinned, into_span);
         status = finish(copier);
         if (!into_span && status == TOW_OK)
             memcpy(flat + at, pinned.data, pinned.size);
@@ -282,7 +327,7 @@ tow_status tow_cuda_copy(tow_buffer buffer, void *host, bool to_gpu)
     tow_status status = tow_span_init(&span, &buffer, 1);
     if (status != TOW_OK)
         return status;
-    status = tow_gpu_span_ready(&span);
+    status = tow_gpu_span_query(&span);
     if (status == TOW_OK)
         status = tow_gpu_copy(&span, 0, host, span.size, to_gpu);
     tow_span_free(&span);

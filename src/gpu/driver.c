@@ -146,6 +146,8 @@ static tow_status open_gpu(int device)
     tow_gpu_visit visit = tow_gpu_enter(device);
     tow_status status = set_up(gpu);
     tow_gpu_leave(visit);
+    if (status == TOW_OK)
+        status = tow_gpu_thread_start();
     gpu->open = status == TOW_OK;
     return status;
 }

@@ -66,7 +66,7 @@ typedef struct tow_cuda_api {
 extern tow_cuda_api tow_cuda;
 
 enum { TOW_CUDA_OUT_OF_MEMORY = 2, TOW_CUDA_NOT_READY = 600, TOW_CUDA_EVENT_UNTIMED = 2 };
-enum { TOW_CUDA_BY_FD = 1 };
+enum { TOW_CUDA_BY_FD = 1, TOW_CUDA_PORTABLE_AND_MAPPED = 3 };
 
 /* But for the idle one, these never wait for an event: only for the GPU to have room. */
 enum { TOW_STREAM_OUT, TOW_STREAM_IN, TOW_STREAM_QUICK, TOW_STREAM_IDLE, TOW_STREAMS };
@@ -81,6 +81,15 @@ typedef struct tow_gpu {
 } tow_gpu;
 
 extern tow_gpu tow_gpus[TOW_GPUS_MAX];
+
+typedef struct tow_gpu_visit {
+    bool entered;
+    int capture_mode;
+} tow_gpu_visit;
+
+/* Makes the device's context current. If that fails, so do the calls that follow. */
+tow_gpu_visit tow_gpu_enter(int device);
+void tow_gpu_leave(tow_gpu_visit visit);
 
 /* kernel.c */
 enum { TOW_KERNEL_THREADS = 256 };
@@ -97,6 +106,12 @@ tow_status tow_cuda_check(int result, const char *action);
 
 /* describe.c. The GPU that has that address, or -1. */
 int tow_gpu_device_at(const void *address);
+
+/* Empty if the driver knows of none, or cannot share it. */
+tow_gpu_allocation tow_gpu_exportable_at(const void *address);
+
+/* span.c. Like tow_gpu_span_ready(), but on this thread, for a span that no other has. */
+tow_status tow_gpu_span_query(const tow_span *span);
 
 /* virtual.c. The import's GPU has been entered. */
 void tow_gpu_unmap_virtual(const tow_gpu_import *import);

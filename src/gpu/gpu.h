@@ -1,5 +1,8 @@
 /* GPU memory, as the rest of the library sees it. Nothing here needs a node's lock.
  *
+ * What is marked "calls the driver" must not be called under one: see thread.h. The rest leaves
+ * that to the GPU thread, and never waits.
+ *
  * A failure sets this thread's last error. */
 #ifndef TOW_GPU_GPU_H
 #define TOW_GPU_GPU_H
@@ -7,20 +10,12 @@
 #include "core/list.h"
 #include "core/span.h"
 #include "core/status.h"
+#include "gpu/thread.h"
 
 #include <towline/cuda.h>
 
-/* Sets the device up, once. All that follows is for a device that is open. */
+/* Calls the driver. Sets the device up, once. All that follows is for a device that is open. */
 tow_status tow_gpu_open(int device);
-
-typedef struct tow_gpu_visit {
-    bool entered;
-    int capture_mode;
-} tow_gpu_visit;
-
-/* Makes the device's context current. If that fails, so do the calls that follow. */
-tow_gpu_visit tow_gpu_enter(int device);
-void tow_gpu_leave(tow_gpu_visit visit);
 
 /* What is shared as a whole: an allocation, or one physical block of a virtual mapping. */
 typedef struct tow_gpu_allocation {
@@ -29,11 +24,35 @@ typedef struct tow_gpu_allocation {
     uint64_t block_id; /* The same for a block, and otherwise 0. */
 } tow_gpu_allocation;
 
-/* describe.c. Empty if the driver knows of none, or cannot share it. */
-tow_gpu_allocation tow_gpu_exportable_at(const void *address);
+/* span.c. Work of the GPU thread on a span, which has room for one request. Whoever has been told
+ * TOW_PENDING asks again until that changes, or else until tow_gpu_span_let_go() is true. */
+typedef struct tow_span_work {
+    tow_status (*run)(const tow_span *span, void *argument, void *result); /* Once. */
+    bool early; /* It need not wait for the span's events. */
+} tow_span_work;
 
-/* span.c. Whether the span's events have happened: TOW_PENDING if not yet. */
+/* Starts the work, or polls it. Its status and result are kept until the span is let go of, or is
+ * given other work. */
+tow_status tow_gpu_span_run(const tow_span *span, const tow_span_work *work, void *argument,
+                            size_t result_size);
+void *tow_gpu_span_result(const tow_span *span);
+
+/* The work of waiting for the span's events. It takes no request if they are known to have
+ * happened. */
 tow_status tow_gpu_span_ready(const tow_span *span);
+bool tow_gpu_span_known_ready(const tow_span *span);
+
+/* The work of copying all of the span into the result. */
+tow_status tow_gpu_span_fetch(const tow_span *span);
+
+typedef struct tow_host_copy {
+    size_t offset, size;
+    char *flat;
+    bool into_span;
+} tow_host_copy;
+
+/* The work of tow_gpu_copy(). After TOW_OK, the next call starts another. */
+tow_status tow_gpu_span_copy(const tow_span *span, tow_host_copy *copy);
 
 /* copier.c. A copier moves bytes between a span that is ready and its own buffer, or other memory.
  */
@@ -51,8 +70,11 @@ typedef enum tow_copier_kind {
 typedef struct tow_copier tow_copier;
 
 tow_status tow_copier_take(int device, tow_copier_kind kind, tow_copier **copier);
-void tow_copier_give(tow_copier *copier); /* Halts it first. */
+void tow_copier_give(tow_copier *copier); /* Its copy has ended. */
+
+/* A buffer on the GPU exists only after a first copy, which may be this empty one. */
 char *tow_copier_buffer(const tow_copier *copier);
+void tow_copier_start_empty(tow_copier *copier);
 
 /* Copies the bytes from `offset` on, as many as `other` has. That is the start of the copier's
  * buffer or, for a bare one, any GPU memory. If `other` names another GPU, it is the source, and
@@ -73,15 +95,15 @@ bool tow_gpu_has_kernel(int device);
 tow_gpu_row *tow_copier_rows(const tow_copier *copier);
 
 /* Gives the GPU the first `count` of its rows: in one kernel, or else in a copy each. */
-tow_status tow_copier_start_rows(tow_copier *copier, unsigned count, bool by_kernel);
+void tow_copier_start_rows(tow_copier *copier, unsigned count, bool by_kernel);
 
-/* Never waits. TOW_PENDING until the bytes are there for every stream to see. */
-tow_status tow_copier_step(tow_copier *copier);
+/* TOW_PENDING until the bytes are there for every stream to see. */
+tow_status tow_copier_poll(const tow_copier *copier);
 
-/* Waits for what the GPU has been given, and leaves the rest undone. */
-void tow_copier_halt(tow_copier *copier);
+/* Gives the GPU no further work, and returns whether the copy has ended. See tow_gpu_cancel(). */
+bool tow_copier_cancel(tow_copier *copier);
 
-/* Copies between a span that is ready and any host memory, and waits. */
+/* Calls the driver. Copies between a span that is ready and any host memory, and waits. */
 tow_status tow_gpu_copy(const tow_span *span, size_t offset, char *flat, size_t size,
                         bool into_span);
 
@@ -91,7 +113,7 @@ typedef struct tow_gpu_source {
     tow_list link;
     uint64_t id; /* 0 unless it has been added. No other source ever has the same. */
     const tow_span *span;
-    int reader; /* The GPU that it is copied to, or -1. */
+    unsigned readers;
 } tow_gpu_source;
 
 /* Tells this library's sources from those of another copy of it. */
@@ -99,13 +121,12 @@ uint64_t tow_gpu_sources_identity(void);
 
 void tow_gpu_source_add(tow_gpu_source *source, const tow_span *span);
 
-/* Does nothing unless it has been added. With `maybe_in_use`, it waits for the copies from it. */
-void tow_gpu_source_remove(tow_gpu_source *source, bool maybe_in_use);
+/* Admits no further reader, and returns whether none is left. Only then may the span go. */
+bool tow_gpu_source_remove(tow_gpu_source *source);
 
-/* NULL if it has been removed. Otherwise, until the unlock, a copier of the GPU `reader` may start
- * on the span, or take a step. */
-const tow_span *tow_gpu_source_lock(uint64_t id, int reader);
-void tow_gpu_source_unlock(void);
+/* NULL if it has been removed. Otherwise its span may be read until the release. */
+tow_gpu_source *tow_gpu_source_acquire(uint64_t id);
+void tow_gpu_source_release(tow_gpu_source *source);
 
 /* ipc.c. CUDA IPC: a process maps whole allocations of another on its host. */
 typedef struct tow_gpu_handle {
@@ -117,31 +138,44 @@ typedef struct tow_gpu_export {
     tow_gpu_handle handle;
 } tow_gpu_export;
 
-/* Exports the allocation at that address. A block gets no handle: see tow_gpu_export_fd(). The
- * memory of a pool fails with TOW_UNSUPPORTED. */
+/* Calls the driver. Exports the allocation at that address. A block gets no handle: see
+ * tow_gpu_fd_export. The memory of a pool fails with TOW_UNSUPPORTED. */
 tow_status tow_gpu_export_at(int device, const void *address, tow_gpu_export *made);
 
 typedef struct tow_gpu_import {
     tow_list link;
     tow_gpu_export theirs;
     int device;
-    char *data;        /* NULL until it is mapped. */
+    tow_gpu_request opening, closing;
+    char *mapping; /* These two are the GPU thread's. */
+    int fd;
+    char *data;        /* NULL until tow_gpu_import_poll() has found it mapped. */
     size_t references; /* These three are its user's. */
     uint64_t used_at;
     bool failed;
 } tow_gpu_import;
 
-/* Maps `theirs` for `device`, and sets `data`. TOW_PENDING if memory that the exporter had at that
- * address before is still mapped. */
-tow_status tow_gpu_import_open(tow_gpu_import *import);
+/* The status of an import that cannot be mapped now, but may be later. It is no failure. */
+#define TOW_IMPORT_LATER TOW_LIMIT_EXCEEDED
+
+/* Starts to map `theirs` for `device`. That ends as TOW_IMPORT_LATER if memory that the exporter
+ * had at that address before is still mapped. */
+void tow_gpu_import_open(tow_gpu_import *import);
+tow_status tow_gpu_import_poll(tow_gpu_import *import);
 
 /* Empties the list. Its imports are unmapped and freed on a thread of their own, since that may
  * wait for the whole GPU. */
 void tow_gpu_imports_close(tow_list *imports);
 
-/* virtual.c. The same for a block of a virtual mapping. The callers close the descriptors. */
-tow_status tow_gpu_export_fd(const tow_gpu_allocation *block, int *fd);
-tow_status tow_gpu_import_fd(tow_gpu_import *import, int fd);
+/* virtual.c. The same for a block of a virtual mapping. */
+typedef struct tow_gpu_fd_export {
+    tow_gpu_request request;
+    tow_gpu_allocation block;
+    int fd; /* Once the request has succeeded, for its owner to close. */
+} tow_gpu_fd_export;
+
+void tow_gpu_export_fd(tow_gpu_fd_export *fd_export);
+void tow_gpu_import_fd(tow_gpu_import *import, int fd); /* Takes `fd` over. */
 
 /* ipc_staging.c. GPU memory of our own, for bytes whose own allocation cannot be exported. */
 enum { TOW_IPC_STAGING_SIZE = 64 << 20 };
@@ -149,6 +183,7 @@ enum { TOW_IPC_STAGING_SIZE = 64 << 20 };
 typedef struct tow_ipc_staging {
     tow_list link;
     int device;
+    tow_gpu_request request; /* What follows is there once this has succeeded. */
     char *data;
     tow_gpu_export exported;
 } tow_ipc_staging;

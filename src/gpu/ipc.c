@@ -29,18 +29,34 @@ static bool is_mapped(char *data, size_t size)
            size <= whole - (size_t)(data - start);
 }
 
-tow_status tow_gpu_import_open(tow_gpu_import *import)
+static tow_status open_handle(tow_gpu_request *request)
 {
     enum { ENABLE_PEER_ACCESS = 1, INVALID_VALUE = 1, ALREADY_MAPPED = 208 };
+    tow_gpu_import *import = TOW_CONTAINER_OF(request, tow_gpu_import, opening);
+    char *data = NULL;
     tow_gpu_visit visit = tow_gpu_enter(import->device);
-    int result =
-        tow_cuda.cuIpcOpenMemHandle(&import->data, import->theirs.handle, ENABLE_PEER_ACCESS);
-    if (!result && !is_mapped(import->data, import->theirs.allocation.size)) {
-        tow_cuda.cuIpcCloseMemHandle(import->data);
+    int result = tow_cuda.cuIpcOpenMemHandle(&data, import->theirs.handle, ENABLE_PEER_ACCESS);
+    if (!result && !is_mapped(data, import->theirs.allocation.size)) {
+        tow_cuda.cuIpcCloseMemHandle(data);
         result = INVALID_VALUE;
     }
     tow_gpu_leave(visit);
-    return result == ALREADY_MAPPED ? TOW_PENDING : tow_cuda_check(result, "map its GPU memory");
+    import->mapping = result ? NULL : data;
+    return result == ALREADY_MAPPED ? TOW_IMPORT_LATER
+                                    : tow_cuda_check(result, "map its GPU memory");
+}
+
+void tow_gpu_import_open(tow_gpu_import *import)
+{
+    tow_gpu_submit(&import->opening, open_handle);
+}
+
+tow_status tow_gpu_import_poll(tow_gpu_import *import)
+{
+    tow_status status = tow_gpu_poll(&import->opening);
+    if (status == TOW_OK)
+        import->data = import->mapping;
+    return status;
 }
 
 /* The imports form a ring with no head. */
@@ -51,14 +67,21 @@ static void *close_ring(void *member)
         next = tow_list_empty(entry) ? NULL : entry->next;
         tow_list_remove(entry);
         tow_gpu_visit visit = tow_gpu_enter(import->device);
-        if (!import->theirs.allocation.block_id)
-            tow_cuda.cuIpcCloseMemHandle(import->data);
-        else if (import->data)
+        if (import->mapping && import->theirs.allocation.block_id)
             tow_gpu_unmap_virtual(import);
+        else if (import->mapping)
+            tow_cuda.cuIpcCloseMemHandle(import->mapping);
         tow_gpu_leave(visit);
         free(import);
     }
     return NULL;
+}
+
+/* By the time that this runs, the imports that were being opened are open. */
+static tow_status start_closing(tow_gpu_request *request)
+{
+    tow_run_aside(close_ring, &TOW_CONTAINER_OF(request, tow_gpu_import, closing)->link);
+    return TOW_OK;
 }
 
 void tow_gpu_imports_close(tow_list *imports)
@@ -67,5 +90,6 @@ void tow_gpu_imports_close(tow_list *imports)
         return;
     tow_list *member = imports->next;
     tow_list_remove(imports);
-    tow_run_aside(close_ring, member);
+    tow_gpu_submit_detached(&TOW_CONTAINER_OF(member, tow_gpu_import, link)->closing,
+                            start_closing);
 }

@@ -17,4 +17,11 @@ static inline tow_status tow_span_init(tow_span *span, const tow_buffer *parts, 
     return TOW_OK;
 }
 
+/* Stops the GPU thread's work on a span that is on a GPU, and returns whether that has ended. Until
+ * then the span, its memory and its events must stay. */
+bool tow_gpu_span_let_go(const tow_span *span);
+
+/* Calls the driver. Does the work of tow_gpu_span_fetch() here and now, if the span is ready. */
+void tow_gpu_span_prefetch(const tow_span *span);
+
 #endif

@@ -3,6 +3,8 @@
  * Each physical block behind one is exported as a file descriptor, and mapped by itself. */
 #include "gpu/driver.h"
 
+#include <unistd.h>
+
 static tow_status fail_freed(void)
 {
     return tow_fail(TOW_NOT_FOUND, "its memory has been freed");
@@ -16,8 +18,11 @@ static bool is_still_there(const tow_gpu_allocation *block)
 
 /* The program may replace the block at any time. Ids are never used again, so if it is there after
  * the retain, it is the one that was retained. */
-tow_status tow_gpu_export_fd(const tow_gpu_allocation *block, int *fd)
+static tow_status export_fd(tow_gpu_request *request)
 {
+    tow_gpu_fd_export *fd_export = TOW_CONTAINER_OF(request, tow_gpu_fd_export, request);
+    const tow_gpu_allocation *block = &fd_export->block;
+    int *fd = &fd_export->fd;
     uint64_t handle;
     int device = tow_gpu_device_at((void *)(uintptr_t)block->start);
     if (device < 0 || device >= TOW_GPUS_MAX || !tow_gpus[device].open)
@@ -33,6 +38,11 @@ tow_status tow_gpu_export_fd(const tow_gpu_allocation *block, int *fd)
         tow_cuda.cuMemRelease(handle);
     tow_gpu_leave(visit);
     return status;
+}
+
+void tow_gpu_export_fd(tow_gpu_fd_export *fd_export)
+{
+    tow_gpu_submit(&fd_export->request, export_fd);
 }
 
 /* Returns a CUresult. The mapping keeps the block alive, without its handle. */
@@ -55,24 +65,32 @@ free_addresses:
     return result;
 }
 
-tow_status tow_gpu_import_fd(tow_gpu_import *import, int fd)
+static tow_status import_fd(tow_gpu_request *request)
 {
+    tow_gpu_import *import = TOW_CONTAINER_OF(request, tow_gpu_import, opening);
     uint64_t handle;
     char *data = NULL;
     tow_gpu_visit visit = tow_gpu_enter(import->device);
-    int result =
-        tow_cuda.cuMemImportFromShareableHandle(&handle, (void *)(intptr_t)fd, TOW_CUDA_BY_FD);
+    int result = tow_cuda.cuMemImportFromShareableHandle(&handle, (void *)(intptr_t)import->fd,
+                                                         TOW_CUDA_BY_FD);
     if (!result) {
         result = map(handle, import->theirs.allocation.size, import->device, &data);
         tow_cuda.cuMemRelease(handle);
     }
     tow_gpu_leave(visit);
-    import->data = result ? NULL : data;
+    close(import->fd);
+    import->mapping = result ? NULL : data;
     return tow_cuda_check(result, "map its GPU memory");
+}
+
+void tow_gpu_import_fd(tow_gpu_import *import, int fd)
+{
+    import->fd = fd;
+    tow_gpu_submit(&import->opening, import_fd);
 }
 
 void tow_gpu_unmap_virtual(const tow_gpu_import *import)
 {
-    tow_cuda.cuMemUnmap(import->data, import->theirs.allocation.size);
-    tow_cuda.cuMemAddressFree(import->data, import->theirs.allocation.size);
+    tow_cuda.cuMemUnmap(import->mapping, import->theirs.allocation.size);
+    tow_cuda.cuMemAddressFree(import->mapping, import->theirs.allocation.size);
 }

@@ -138,7 +138,8 @@ struct tow_link {
     bool encrypted;
     bool wants_room; /* `send` was refused, and `room` is owed. */
     bool closing;
-    bool heard; /* Bulk data, or a part of a long frame, has come. The user clears it. */
+    unsigned holds; /* While there are any, it does not report `closed`: see tow_link_hold(). */
+    bool heard;     /* Bulk data, or a part of a long frame, has come. The user clears it. */
     /* Words of shared memory, one for each side's user to write, or NULL: see peer/ack.c. */
     _Atomic uint64_t *our_count;
     const _Atomic uint64_t *their_count;
@@ -169,6 +170,18 @@ static inline uint64_t tow_link_next_transfer_id(tow_link *link)
 
 /* For users: reads the receiver's descriptor into `transfer`, and delivers it. */
 void tow_link_deliver(tow_link *link, tow_transfer *transfer, const void *descriptor, size_t size);
+
+/* For users whose buffers something other than the link may still touch, such as a GPU. */
+static inline void tow_link_hold(tow_link *link)
+{
+    link->holds++;
+}
+
+static inline void tow_link_unhold(tow_link *link)
+{
+    if (!--link->holds && link->closing)
+        tow_poller_disarm(link->engine, link->poller);
+}
 
 /* The rest is for links. */
 void tow_link_init(tow_link *link, const tow_link_methods *methods, tow_engine *engine,

@@ -64,37 +64,54 @@ TOW_NOINLINE static void copy_pieces(const tow_span *into, const tow_span *from,
     }
 }
 
-static void end_copy(tow_receive *receive, tow_status status, const char *after_failure)
+static void fail_copy(tow_receive *receive, tow_status status, const char *fate, const char *why)
 {
     const tow_message *message = &receive->op.message;
-    if (status == TOW_OK)
-        tow_recv_succeed(receive, tow_msg_peer_of(message->peer));
-    else
-        tow_op_fail(&receive->op, status, "the message from %s (tag %llu) is %s: %s",
-                    message->peer->peer_info.name, (unsigned long long)message->tag, after_failure,
-                    tow_last_error());
+    tow_op_fail(&receive->op, status, "the message from %s (tag %llu) is %s: %s",
+                message->peer->peer_info.name, (unsigned long long)message->tag, fate, why);
 }
 
-static void on_copied(void *user, tow_status status)
+static bool keeps_messages(const tow_peer *peer)
+{
+    return !peer->closed_here || peer->keeps_messages;
+}
+
+/* Has the receive's message matched anew, unless messages of its peer are no longer wanted. */
+static bool deliver_again(const tow_receive *receive, const tow_span *bytes)
+{
+    const tow_op *op = &receive->op;
+    tow_msg_peer *msg_peer = tow_msg_peer_of(op->message.peer);
+    tow_envelope envelope = {
+        msg_peer, op->message.tag, op->message.size, receive->message_seq, 0, op->space, 0};
+    return !keeps_messages(&msg_peer->peer) || msg_peer->mailbox->cm->closed ||
+           tow_recv_deliver(&envelope, bytes);
+}
+
+static void on_copied(void *user, tow_status status, const tow_span *bytes)
 {
     tow_receive *receive = user;
-    if (status == TOW_CLOSED)
+    if (status == TOW_OK) {
+        tow_recv_succeed(receive, tow_msg_peer_of(receive->op.message.peer));
+    } else if (status == TOW_CLOSED) {
         tow_op_fail(&receive->op, TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
-    else
-        end_copy(receive, status, "lost");
+    } else {
+        char why[TOW_TEXT_MAX];
+        tow_format(why, sizeof why, "%s", tow_last_error());
+        fail_copy(receive, status, deliver_again(receive, bytes) ? "still queued" : "lost", why);
+    }
 }
 
-/* False if the receive has failed, and the message is still to be had. While the copy waits for the
- * buffer's stream, the receive has the message and cannot be cancelled. */
+/* False if the receive has failed, and the message is still to be had. Until the copy has ended,
+ * the receive has the message and cannot be cancelled. */
 TOW_NOINLINE static bool copy_to_gpu(tow_receive *receive, const tow_span *bytes)
 {
     tow_status status = tow_h2d_copy(receive->mailbox->cm, &receive->bulk.span, bytes,
                                      receive->op.message.size, on_copied, receive);
-    if (status == TOW_PENDING)
+    if (status == TOW_OK)
         receive->state = TOW_RECEIVE_COPYING;
     else
-        end_copy(receive, status, "still queued");
-    return status == TOW_OK || status == TOW_PENDING;
+        fail_copy(receive, status, "still queued", tow_last_error());
+    return status == TOW_OK;
 }
 
 static void note_last_match(const tow_receive *receive, const tow_msg_peer *msg_peer)
@@ -244,11 +261,6 @@ void tow_recv_on_message(tow_msg_peer *msg_peer, const tow_frame *frame, const v
     }
 }
 
-static bool keeps_messages(const tow_peer *peer)
-{
-    return !peer->closed_here || peer->keeps_messages;
-}
-
 void tow_recv_on_change(tow_msg_peer *msg_peer)
 {
     tow_peer *peer = &msg_peer->peer;
@@ -307,14 +319,16 @@ static void dispose(tow_op *op)
         tow_peer_unref(&receive->from->peer);
 }
 
-static tow_status deliver_again(const tow_envelope *envelope, const tow_span *buffer)
+/* The lock is released during the copy, in which time no other thread may put the op back. */
+static tow_status put_back_from_gpu(tow_receive *receive)
 {
-    if (!tow_span_on_gpu(buffer))
-        return tow_recv_deliver(envelope, buffer) ? TOW_OK : tow_fail_memory();
+    tow_op *op = &receive->op;
     char *bytes;
-    tow_status status = tow_d2h_copy(buffer, envelope->size, &bytes);
-    tow_span copy = tow_span_of(bytes, envelope->size);
-    if (status == TOW_OK && !tow_recv_deliver(envelope, &copy))
+    op->was_put_back = true;
+    tow_status status = tow_d2h_copy(op->engine, &receive->bulk.span, op->message.size, &bytes);
+    op->was_put_back = false;
+    tow_span copy = tow_span_of(bytes, op->message.size);
+    if (status == TOW_OK && !deliver_again(receive, &copy))
         status = tow_fail_memory();
     free(bytes);
     return status;
@@ -324,14 +338,13 @@ static tow_status put_back(tow_op *op)
 {
     tow_receive *receive = (tow_receive *)op;
     tow_msg_peer *msg_peer = tow_msg_peer_of(op->message.peer);
-    tow_envelope envelope = {
-        msg_peer, op->message.tag, op->message.size, receive->message_seq, 0, op->space, 0};
-    bool wanted = keeps_messages(&msg_peer->peer) && !msg_peer->mailbox->cm->closed;
-    tow_status status = wanted ? deliver_again(&envelope, &receive->bulk.span) : TOW_OK;
+    tow_status status = tow_span_on_gpu(&receive->bulk.span)          ? put_back_from_gpu(receive)
+                        : deliver_again(receive, &receive->bulk.span) ? TOW_OK
+                                                                      : tow_fail_memory();
     if (status != TOW_OK)
         return status;
     TOW_MSG_STAT_ADD(msg_peer, messages_received, -1);
-    TOW_MSG_STAT_ADD(msg_peer, bytes_received, -envelope.size);
+    TOW_MSG_STAT_ADD(msg_peer, bytes_received, -op->message.size);
     return TOW_OK;
 }
 

@@ -156,6 +156,7 @@ static void end_unsent(send_op *send)
     tow_peer *peer = &send->msg_peer->peer;
     if (!send->is_flush)
         note_failed_send(peer);
+    tow_payload_give_up(peer, &send->op, &send->bulk.span);
     if (peer->closed_here || peer->loss.unacknowledged || peer->loss.send_failed)
         tow_peer_fail(peer, detach(send));
     else
@@ -289,6 +290,7 @@ static void stop(tow_op *op)
     if (send->state == OFFERED) {
         tow_bulk_cancel(&send->bulk);
     } else {
+        tow_payload_give_up(&msg_peer->peer, op, &send->bulk.span);
         tow_op_stopped(detach(send));
         tow_send_pump(msg_peer);
         tow_peer_advance(&msg_peer->peer);
@@ -351,7 +353,7 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
     tow_msg_peer *msg_peer = tow_msg_peer_of(peer);
     tow_op_settings settings;
     tow_span span;
-    tow_status status = tow_span_init(&span, parts, count);
+    tow_status status = tow_payload_init(&span, parts, count);
     if (status != TOW_OK)
         return status;
     status = tow_op_enter(peer->engine, options, &settings);

@@ -48,8 +48,7 @@ static tow_status check_room(const tow_regions *regions, const char *name)
 static void publish(tow_regions *regions, tow_region *region)
 {
     region->mr.id = ++regions->last_id;
-    tow_list *lists[] = {&region->mr.registrations, &region->holders, &region->target_requests,
-                         &region->closers};
+    tow_list *lists[] = {&region->holders, &region->target_requests, &region->closers};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     tow_engine_retain(engine_of(region));
@@ -58,6 +57,15 @@ static void publish(tow_regions *regions, tow_region *region)
     tow_named_add(&regions->by_name, &region->named, region->name);
     tow_index_add(&regions->by_id, &region->by_id, NULL, region->mr.id, 0);
     tow_holders_answer_waiters(region);
+}
+
+static void free_mr(tow_mr *mr)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&mr->registrations));) {
+        tow_registration *registration = TOW_CONTAINER_OF(entry, tow_registration, link);
+        registration->release(registration);
+    }
+    tow_span_free(&mr->span);
 }
 
 tow_status tow_regions_expose(tow_regions *regions, const char *name, const tow_buffer *parts,
@@ -72,11 +80,18 @@ tow_status tow_regions_expose(tow_regions *regions, const char *name, const tow_
         return status;
     size_t name_size = strlen(name) + 1;
     tow_region *made = malloc(sizeof *made + name_size);
-    status = made ? tow_engine_enter(engine) : tow_fail_memory();
-    if (status != TOW_OK)
-        goto free_all;
+    if (!made) {
+        tow_span_free(&span);
+        return tow_fail_memory();
+    }
     *made = (tow_region){{.span = span, .writable = writable}, regions, 2, .size = span.size};
     memcpy(made->name, name, name_size);
+    tow_list_init(&made->mr.registrations);
+    if (tow_span_on_gpu(&span) && regions->cm->config->transports & TOW_USE_CUDA)
+        tow_gpu_region_export(&made->mr);
+    status = tow_engine_enter(engine);
+    if (status != TOW_OK)
+        goto free_all;
     status = check_room(regions, name);
     if (status == TOW_OK)
         publish(regions, made);
@@ -86,24 +101,41 @@ tow_status tow_regions_expose(tow_regions *regions, const char *name, const tow_
     *region = made;
     return TOW_OK;
 free_all:
+    free_mr(&made->mr);
     free(made);
-    tow_span_free(&span);
     return status;
+}
+
+static void go_on_closing(tow_timer *timer)
+{
+    tow_region *region = TOW_CONTAINER_OF(timer, tow_region, gpu_recheck);
+    tow_conn_manager *cm = region->regions->cm;
+    cm->close_holds--;
+    tow_region_progress(region);
+    tow_cm_progress(cm);
+}
+
+/* The GPU thread may be asking about the region's events, on behalf of a window. */
+static bool waits_for_gpu(tow_region *region)
+{
+    if (region->gpu_recheck.due)
+        return true;
+    if (!tow_span_on_gpu(&region->mr.span) || tow_gpu_span_let_go(&region->mr.span))
+        return false;
+    region->regions->cm->close_holds++;
+    tow_timer_start(engine_of(region), &region->gpu_recheck, TOW_MS, go_on_closing);
+    return true;
 }
 
 void tow_region_progress(tow_region *region)
 {
     TOW_ASSERT_LOCKED(engine_of(region));
     if (region->state != TOW_REGION_CLOSING || !tow_list_empty(&region->target_requests) ||
-        !tow_list_empty(&region->holders))
+        !tow_list_empty(&region->holders) || waits_for_gpu(region))
         return;
     region->state = TOW_REGION_CLOSED;
     tow_timer_stop(engine_of(region), &region->recheck);
-    for (tow_list *entry; (entry = tow_list_pop(&region->mr.registrations));) {
-        tow_registration *registration = TOW_CONTAINER_OF(entry, tow_registration, link);
-        registration->release(registration);
-    }
-    tow_span_free(&region->mr.span);
+    free_mr(&region->mr);
     for (tow_op *op; (op = tow_listed_pop(&region->closers));)
         tow_op_finish(op, TOW_OK);
     unref(region);

@@ -15,6 +15,7 @@ struct tow_region {
     tow_keyed by_id;
     tow_list holders, target_requests, closers;
     tow_timer recheck;
+    tow_timer gpu_recheck; /* While its close waits for the GPU thread. */
     char name[];
 };
 

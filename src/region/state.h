@@ -16,7 +16,7 @@
  * READ, to save a round trip.
  *
  * A fragment with GPU memory at either end goes as a large one, whatever its size. An atomic on GPU
- * memory is a copy out and one back, both under the owner's lock.
+ * memory is a copy out and one back, both made by the owner's GPU thread.
  *
  * Only an ANSWER says that a fragment has succeeded. A region that closes abandons its bulks and
  * answers with a failure, so it waits for no peer's frame on their account. Over RDMA it does wait

@@ -18,9 +18,11 @@ typedef struct target_request {
     tow_list link; /* In its peer's `target_requests` or `answers`. */
     tow_region_peer *region_peer;
     tow_status status;
-    uint64_t offset, operands[2], old_value; /* Of an atomic. */
-    tow_poll_entry poll_entry;               /* While an atomic waits for its region's stream. */
-    bool carries;                            /* Its answer has the bytes of the span. */
+    uint64_t offset;       /* Of an atomic. */
+    tow_gpu_atomic atomic; /* Its operands and result, in either kind of memory. */
+    tow_poll_entry poll_entry;
+    bool on_gpu;  /* The GPU thread has its atomic, and it holds the link. */
+    bool carries; /* Its answer has the bytes of the span. */
     size_t use_count;
     region_use uses[]; /* With room for uses_allowed(). */
 } target_request;
@@ -50,7 +52,7 @@ void tow_target_requests_on_room(tow_region_peer *region_peer)
     TOW_LIST_EACH (entry, &region_peer->target.answers) {
         target_request *one = TOW_CONTAINER_OF(entry, target_request, link);
         tow_frame frame = {.answer = {TOW_FRAME_ANSWER, .fragment = one->id, .status = one->status,
-                                      .old_value = one->old_value}};
+                                      .old_value = one->atomic.old_value}};
         bool carries = one->carries && one->status == TOW_OK;
         if (!tow_peer_try(region_peer->peer, &frame, carries ? &one->bulk.span : &(tow_span){0}))
             return;
@@ -101,7 +103,7 @@ void tow_target_requests_evict(tow_region *region)
         region_use *use = TOW_CONTAINER_OF(entry, region_use, link);
         target_request *one = use->request;
         one->status = TOW_NOT_FOUND;
-        if (one->moving && !tow_bulk_abort(&one->bulk))
+        if (one->on_gpu || (one->moving && !tow_bulk_abort(&one->bulk)))
             continue;
         use->region = NULL;
         tow_list_remove(entry);
@@ -154,17 +156,42 @@ static tow_status enter_region(target_request *one, const tow_frame *frame, uint
     return TOW_OK;
 }
 
-/* TOW_PENDING if the request is not to be answered now. */
-static tow_status operate_on_gpu(target_request *one, const tow_span *span)
+/* A request that was evicted meanwhile has its status, which stands unless it was applied. */
+static bool poll_gpu_atomic(tow_poll_entry *poll_entry)
+{
+    target_request *one = TOW_CONTAINER_OF(poll_entry, target_request, poll_entry);
+    tow_peer *peer = one->region_peer->peer;
+    bool ending = tow_peer_state_of(peer) >= TOW_PEER_ENDING;
+    tow_status status =
+        tow_gpu_atomic_step(&one->atomic, &one->bulk.span, ending || one->status != TOW_PENDING);
+    if (status == TOW_PENDING) {
+        tow_gpu_poll_later(peer->cm, poll_entry);
+        return false;
+    }
+    one->on_gpu = false;
+    tow_link_unhold(peer->link);
+    if (status == TOW_OK)
+        one->status = TOW_OK;
+    else if (status != TOW_CANCELLED)
+        tow_link_break(peer->link, "this side %s", tow_last_error());
+    if (!ending && one->status != TOW_PENDING) {
+        answer(one);
+        tow_peer_advance(peer);
+    }
+    return true;
+}
+
+/* The request is answered later, unless this fails. */
+static tow_status start_gpu_atomic(target_request *one, const tow_span *span)
 {
     tow_peer *peer = one->region_peer->peer;
-    tow_status status =
-        tow_gpu_atomic(span, one->offset, one->opcode, one->operands, &one->old_value);
-    if (status == TOW_PENDING)
-        tow_gpu_poll_later(peer->cm, &one->poll_entry);
-    else if (status != TOW_OK)
-        tow_link_break(peer->link, "this side %s", tow_last_error());
-    return status == TOW_OK ? TOW_OK : TOW_PENDING;
+    if (!tow_span_append(&one->bulk.span, &(size_t){0}, span, one->offset, sizeof(uint64_t)) ||
+        tow_gpu_atomic_step(&one->atomic, &one->bulk.span, false) != TOW_PENDING)
+        return TOW_NO_MEMORY;
+    one->on_gpu = true;
+    tow_link_hold(peer->link);
+    tow_gpu_poll_later(peer->cm, &one->poll_entry);
+    return TOW_PENDING;
 }
 
 static tow_status apply_atomic(target_request *one)
@@ -178,24 +205,9 @@ static tow_status apply_atomic(target_request *one)
     if (size != sizeof(uint64_t) || (uintptr_t)word.iov_base % size)
         return TOW_OUT_OF_BOUNDS;
     if (tow_span_on_gpu_at(span, one->offset))
-        return operate_on_gpu(one, span);
-    one->old_value = tow_atomic_apply(word.iov_base, one->opcode, one->operands);
+        return start_gpu_atomic(one, span);
+    one->atomic.old_value = tow_atomic_apply(word.iov_base, one->opcode, one->atomic.operands);
     return TOW_OK;
-}
-
-/* A request that was evicted meanwhile has its status, and no region. */
-static bool resume_atomic(tow_poll_entry *poll_entry)
-{
-    target_request *one = TOW_CONTAINER_OF(poll_entry, target_request, poll_entry);
-    if (one->uses->region)
-        one->status = apply_atomic(one);
-    if (one->status == TOW_PENDING)
-        return false;
-    tow_peer *peer = tow_peer_ref(one->region_peer->peer);
-    answer(one);
-    tow_peer_advance(peer);
-    tow_peer_unref(peer);
-    return true;
 }
 
 /* Each row is read once, since the peer may be able to change it. */
@@ -238,7 +250,8 @@ static void serve(target_request *one, const tow_frame *frame, const char *paylo
     one->status = enter_region(one, frame, frame->access.region);
     if (opcode > TOW_WRITE) {
         one->offset = frame->atomic.offset;
-        memcpy(one->operands, payload, sizeof one->operands);
+        one->atomic.opcode = opcode;
+        memcpy(one->atomic.operands, payload, sizeof one->atomic.operands);
     }
     if (one->status == TOW_OK)
         one->status = opcode > TOW_WRITE ? apply_atomic(one) : read_rows(one, frame, payload);
@@ -291,7 +304,7 @@ void tow_target_requests_on_frame(tow_region_peer *region_peer, const tow_frame 
     }
     *one = (target_request){
         .id = frame->access.fragment, .opcode = opcode, .region_peer = region_peer};
-    tow_poll_entry_init(&one->poll_entry, resume_atomic);
+    tow_poll_entry_init(&one->poll_entry, poll_gpu_atomic);
     tow_list_append(&region_peer->target.target_requests, &one->link);
     region_peer->target.target_request_count++;
     serve(one, frame, payload);

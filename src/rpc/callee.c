@@ -109,6 +109,8 @@ static void end_reply(tow_request *request, bool delivered)
     tow_op *reply = request->reply;
     tow_peer *peer = request->rpc_peer->peer;
     request->rpc_peer->callee.offered_replies -= request->state == TOW_REQUEST_OFFERED;
+    if (!delivered)
+        tow_payload_give_up(peer, reply, &request->bulk.span);
     tow_span_free(&request->bulk.span);
     if (delivered)
         tow_op_finish(reply, TOW_OK);

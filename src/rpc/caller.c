@@ -340,8 +340,11 @@ TOW_HOT void tow_caller_on_frame(tow_rpc_peer *rpc_peer, const tow_frame *frame,
 
 static void fail_queued(call_queue *queue)
 {
-    for (tow_list *entry; (entry = tow_list_pop(&queue->unsent));)
-        tow_peer_fail(queue->rpc_peer->peer, &TOW_CONTAINER_OF(entry, call_op, link)->op);
+    for (tow_list *entry; (entry = tow_list_pop(&queue->unsent));) {
+        call_op *call = TOW_CONTAINER_OF(entry, call_op, link);
+        tow_payload_give_up(queue->rpc_peer->peer, &call->op, &call->bulk.span);
+        tow_peer_fail(queue->rpc_peer->peer, &call->op);
+    }
     release_if_idle(queue);
 }
 
@@ -365,6 +368,7 @@ static void stop(tow_op *op)
     if (call->state == QUEUED) {
         tow_list_remove(&call->link);
         release_if_idle(call->queue);
+        tow_payload_give_up(peer, op, &call->bulk.span);
         tow_op_stopped(op);
     } else if (call->state == SENDING && tow_bulk_moving(&call->bulk)) {
         tow_bulk_cancel(&call->bulk);
@@ -437,7 +441,7 @@ static tow_status start(tow_peer *peer, const char *name, uint64_t tag, const to
     uint64_t key;
     tow_status status = tow_name_key(name, &key);
     if (status == TOW_OK)
-        status = tow_span_init(&span, parts, count);
+        status = tow_payload_init(&span, parts, count);
     if (status != TOW_OK)
         return status;
     status = tow_op_enter(peer->engine, options, &settings);
@@ -469,7 +473,8 @@ bool tow_caller_awaits(tow_op *op, uint64_t instance, uint64_t name)
     if (!op->engine || tow_engine_inherited(op->engine))
         return false;
     tow_engine_lock(op->engine);
-    const call_op *call = tow_op_pending(op) && op->kind->stop == stop ? (call_op *)op : NULL;
+    const call_op *call =
+        tow_op_pending(op) && !op->ends_later && op->kind->stop == stop ? (call_op *)op : NULL;
     bool awaits = call && !call->one_way && call->queue->name_key == name &&
                   call->queue->rpc_peer->peer->instance == instance;
     tow_engine_unlock(op->engine);

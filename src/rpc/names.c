@@ -179,7 +179,7 @@ TOW_HOT tow_status tow_call_reply(tow_op *call, const tow_buffer *parts, size_t 
 {
     tow_request *request;
     tow_span span;
-    tow_status status = tow_span_init(&span, parts, count);
+    tow_status status = tow_payload_init(&span, parts, count);
     if (status != TOW_OK)
         return status;
     status = enter_call(call, &request);

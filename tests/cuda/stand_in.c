@@ -93,6 +93,27 @@ _Atomic long stand_in_begun,
     stand_in_delay_us = 100; /* Copies and kernels, and the pause of each. */
 const char *stand_in_kernel;
 
+/* The driver's own lock, as another thread's first kernel launch holds it. While a test has set the
+ * first, every call waits, and is counted in the second. */
+_Atomic long stand_in_locked, stand_in_waiting;
+_Atomic long stand_in_lock_at_next_copy;
+_Atomic long stand_in_calls_by_nodes; /* By their background threads and I/O threads. */
+
+static void pass_lock(void)
+{
+    static _Thread_local char thread[16];
+    if (!*thread)
+        pthread_getname_np(pthread_self(), thread, sizeof thread);
+    if (!strcmp(thread, "towline") || !strcmp(thread, "towline-io"))
+        stand_in_calls_by_nodes++;
+    if (!stand_in_locked)
+        return;
+    stand_in_waiting++;
+    while (stand_in_locked)
+        usleep(1000);
+    stand_in_waiting--;
+}
+
 #define NEED(condition, error)                                                                     \
     do {                                                                                           \
         if (!(condition))                                                                          \
@@ -100,6 +121,7 @@ const char *stand_in_kernel;
     } while (0)
 #define ENTER_UNCOUNTED()                                                                          \
     do {                                                                                           \
+        pass_lock();                                                                               \
         NEED(!spoilt, spoilt);                                                                     \
         NEED(depth, INVALID_CONTEXT);                                                              \
     } while (0)
@@ -260,6 +282,8 @@ static int enqueue(stream *given, work wanted)
     on->queued++;
     pthread_cond_broadcast(&on->changed);
     pthread_mutex_unlock(&mutex);
+    if (atomic_exchange(&stand_in_lock_at_next_copy, 0))
+        stand_in_locked = 1;
     return 0;
 }
 
@@ -310,6 +334,7 @@ int cuDevicePrimaryCtxRetain(int **context, int device)
 
 int cuCtxPushCurrent_v2(int *context)
 {
+    pass_lock();
     if (depth == sizeof context_stack / sizeof *context_stack)
         abort();
     NEED(context, INVALID_CONTEXT);
@@ -353,6 +378,7 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
     enum { CONTEXT = 1, MEMORY_TYPE = 2, BUFFER_ID = 7, IS_MANAGED = 8, ORDINAL = 9 };
     enum { CAN_BE_SHARED = 10, START = 11, SIZE = 12, HANDLE_TYPES = 14, POOL = 17 };
     enum { MAPPING_SIZE = 18, MAPPING_START = 19, BLOCK_ID = 20 };
+    pass_lock();
     stand_in_calls++;
     range found = find(address, 1);
     block part = block_at(found, address);
@@ -530,6 +556,7 @@ int cuStreamIsCapturing(stream *on, int *status)
 
 int cuStreamSynchronize(stream *on)
 {
+    pass_lock();
     stand_in_calls++;
     NEED(depth, INVALID_CONTEXT);
     await(now_on(stream_of(on)));
@@ -584,6 +611,7 @@ int cuEventRecord(event *marked, stream *on)
 
 int cuEventQuery(const event *asked)
 {
+    pass_lock();
     if (asked->device < 0)
         abort();
     pthread_mutex_lock(&mutex);
@@ -595,6 +623,7 @@ int cuEventQuery(const event *asked)
 /* Its memory stays, so that a later use is caught. */
 int cuEventDestroy_v2(event *old)
 {
+    pass_lock();
     if (old->device < 0)
         abort();
     old->device = -1;

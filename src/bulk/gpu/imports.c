@@ -15,23 +15,32 @@ void tow_imports_init(tow_gpu_pipeline *pipeline)
     tow_list_init(&pipeline->imports.all);
 }
 
+static bool reads(const tow_transfer *transfer, const tow_gpu_import *import)
+{
+    const tow_span *remote = &transfer->remote;
+    for (size_t i = 0; remote->pieces && i < remote->count; i++)
+        if (remote->pieces[i].data == import->data)
+            return true;
+    return !remote->pieces && remote->data == import->data;
+}
+
 static bool any_reads(const tow_list *transfers, const tow_gpu_import *import)
 {
-    TOW_LIST_EACH (entry, transfers) {
-        const tow_span *remote = &TOW_CONTAINER_OF(entry, tow_transfer, link)->remote;
-        if (!remote->pieces && remote->data == import->data)
+    TOW_LIST_EACH (entry, transfers)
+        if (reads(TOW_CONTAINER_OF(entry, tow_transfer, link), import))
             return true;
-        for (size_t i = 0; remote->pieces && i < remote->count; i++)
-            if (remote->pieces[i].data == import->data)
-                return true;
-    }
     return false;
 }
 
+/* A transfer that has stopped is in neither list, while its chunks may still be copied. */
 static bool in_use(const tow_gpu_pipeline *pipeline, const tow_gpu_import *import)
 {
-    return import->references || (import->data && (any_reads(&pipeline->unready, import) ||
-                                                   any_reads(&pipeline->receiving, import)));
+    if (import->references || !import->data)
+        return import->references;
+    for (int i = 0; i < TOW_CHUNKS; i++)
+        if (pipeline->in[i].whole && reads(pipeline->in[i].whole, import))
+            return true;
+    return any_reads(&pipeline->unready, import) || any_reads(&pipeline->receiving, import);
 }
 
 /* Unmaps those that were last asked for before that time. Returns whether one is left that no
@@ -65,26 +74,41 @@ static bool overlap(const tow_gpu_allocation *a, const tow_gpu_allocation *b)
     return a->start < b->start + b->size && b->start < a->start + a->size;
 }
 
+/* An import that the GPU thread has failed to map is forgotten, so that the next call tries anew.
+ */
+static tow_status refer(tow_gpu_pipeline *pipeline, tow_gpu_import *found, tow_gpu_import **import)
+{
+    tow_status status = found->theirs.allocation.block_id ? TOW_OK : tow_gpu_import_poll(found);
+    if (status != TOW_OK && status != TOW_PENDING) {
+        tow_list_remove(&found->link);
+        pipeline->imports.count--;
+        free(found);
+        return status;
+    }
+    found->references++;
+    if (status == TOW_OK)
+        *import = found;
+    else
+        tow_imports_put(pipeline, found);
+    return status;
+}
+
 static tow_status add(tow_gpu_pipeline *pipeline, int device, const tow_gpu_export *theirs,
                       tow_gpu_import **import)
 {
     if (pipeline->imports.count == IMPORTS_MAX)
-        return TOW_PENDING;
+        return TOW_IMPORT_LATER;
     tow_gpu_import *made = malloc(sizeof *made);
     if (!made)
         return tow_fail_memory();
-    *made = (tow_gpu_import){.theirs = *theirs, .device = device, .references = 1};
-    tow_status status = theirs->allocation.block_id ? TOW_OK : tow_gpu_import_open(made);
-    if (status != TOW_OK) {
-        free(made);
-        return status;
-    }
+    *made = (tow_gpu_import){.theirs = *theirs, .device = device};
     tow_list_append(&pipeline->imports.all, &made->link);
     pipeline->imports.count++;
-    *import = made;
-    if (!made->data)
+    if (theirs->allocation.block_id)
         tow_virtual_ask(pipeline);
-    return TOW_OK;
+    else
+        tow_gpu_import_open(made);
+    return refer(pipeline, made, import);
 }
 
 /* Another allocation at the same addresses was freed, and must be unmapped first. */
@@ -97,12 +121,9 @@ tow_status tow_imports_get(tow_gpu_pipeline *pipeline, int device, const tow_gpu
         bool same =
             !memcmp(&old->theirs.allocation, &theirs->allocation, sizeof theirs->allocation);
         if (same && old->device == device && old->failed) /* It is tried again once it expires. */
-            return TOW_PENDING;
-        if (same && old->device == device) {
-            old->references++;
-            *import = old;
-            return TOW_OK;
-        }
+            return TOW_IMPORT_LATER;
+        if (same && old->device == device)
+            return refer(pipeline, old, import);
         if (!same && overlap(&old->theirs.allocation, &theirs->allocation)) {
             old->used_at = 0;
             obstructed = true;
@@ -111,7 +132,7 @@ tow_status tow_imports_get(tow_gpu_pipeline *pipeline, int device, const tow_gpu
     if (!obstructed)
         return add(pipeline, device, theirs, import);
     close_unused(pipeline, 1);
-    return TOW_PENDING;
+    return TOW_IMPORT_LATER;
 }
 
 void tow_imports_put(tow_gpu_pipeline *pipeline, tow_gpu_import *import)
@@ -130,5 +151,6 @@ void tow_imports_end(tow_gpu_pipeline *pipeline)
     if (pipeline->imports.asked)
         pipeline->imports.asked->references--;
     pipeline->imports.asked = NULL;
+    pipeline->imports.mapping = false;
     close_unused(pipeline, TOW_NEVER);
 }

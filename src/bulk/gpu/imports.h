@@ -18,13 +18,15 @@ typedef struct tow_imports {
     size_t count;
     tow_timer sweep;
     tow_gpu_import
-        *asked; /* The block whose descriptor is on its way, or NULL. It is referenced. */
+        *asked;   /* The block whose descriptor is on its way, or NULL. It is referenced. */
+    bool mapping; /* That descriptor has come, and the GPU thread has it. */
 } tow_imports;
 
 void tow_imports_init(struct tow_gpu_pipeline *pipeline);
 
-/* Gives a reference. TOW_PENDING if it may work later, once other imports have been unmapped.
- * A block of a virtual mapping has no `data` yet. Later it gets that, or has `failed`. */
+/* Gives a reference. TOW_PENDING while the GPU thread maps it: ask again. TOW_IMPORT_LATER if other
+ * imports must be unmapped first. A block of a virtual mapping has no `data` yet. Later it gets
+ * that, or has `failed`. */
 tow_status tow_imports_get(struct tow_gpu_pipeline *pipeline, int device,
                            const tow_gpu_export *theirs, tow_gpu_import **import);
 void tow_imports_put(struct tow_gpu_pipeline *pipeline, tow_gpu_import *import);

@@ -5,6 +5,14 @@
 #include "bulk/gpu/same_process.h"
 #include "bulk/gpu/state.h"
 
+/* A BEGIN that is not answered yet. Each transfer has one at most. */
+typedef struct deferred_begin {
+    tow_list link;
+    uint64_t transfer;
+    size_t size;
+    char offer[];
+} deferred_begin;
+
 /* A host buffer was given to the link, before we knew where the sender's is. */
 static tow_transfer *take_from_link(tow_gpu_pipeline *pipeline, uint64_t id)
 {
@@ -26,22 +34,72 @@ static bool was_expected(const tow_gpu_pipeline *pipeline, uint64_t id)
     return id <= pipeline->peer->link->last_transfer_id;
 }
 
-static bool accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *offer,
-                        size_t size)
+/* Any status but TOW_OK and TOW_PENDING is a refusal. */
+static tow_status accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *offer,
+                              size_t size)
 {
-    tow_gpu_path best = tow_gpu_path_best(pipeline, &transfer->span);
-    if (transfer->path < TOW_IPC_STAGED)
-        return transfer->path == TOW_STAGED || best == TOW_DIRECT;
-    if (transfer->path == TOW_SAME_PROCESS)
-        return best == TOW_SAME_PROCESS && tow_same_process_suits(transfer, offer, size);
-    if (best != TOW_IPC)
-        return false;
-    if (transfer->path == TOW_IPC)
+    tow_gpu_path path = transfer->path, best = tow_gpu_path_best(pipeline, &transfer->span);
+    if (path == TOW_IPC && best == TOW_IPC)
         return tow_ipc_import(pipeline, transfer, offer, size);
-    if (size == sizeof(tow_gpu_export))
-        transfer->remote.data =
-            tow_ipc_staging_map(pipeline, transfer->span.mem_attrs->device, offer);
-    return transfer->remote.data;
+    if (path == TOW_IPC_STAGED && best == TOW_IPC && size == sizeof(tow_gpu_export))
+        return tow_ipc_staging_map(pipeline, transfer->span.mem_attrs->device, offer,
+                                   &transfer->remote.data);
+    bool suits = path == TOW_SAME_PROCESS
+                     ? best == path && tow_same_process_suits(transfer, offer, size)
+                     : path == TOW_STAGED || (path == TOW_DIRECT && best == path);
+    return suits ? TOW_OK : TOW_UNSUPPORTED;
+}
+
+/* False if that has to wait for the GPU thread. */
+static bool answer_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *offer,
+                         size_t size)
+{
+    tow_status status = accept_path(pipeline, transfer, offer, size);
+    if (status == TOW_PENDING)
+        return tow_gpu_pipeline_passes(pipeline, status);
+    if (status == TOW_OK) {
+        transfer->started = true;
+        tow_list_move(&pipeline->unready, &transfer->link);
+    } else {
+        tow_gpu_pipeline_say(pipeline,
+                             (tow_frame){.gpu = {TOW_FRAME_REFUSE, .transfer = transfer->id}});
+    }
+    return true;
+}
+
+static deferred_begin *begin_at(tow_list *entry)
+{
+    return TOW_CONTAINER_OF(entry, deferred_begin, link);
+}
+
+static void defer_begin(tow_gpu_pipeline *pipeline, uint64_t id, const void *offer, size_t size)
+{
+    deferred_begin *made = malloc(sizeof *made + size);
+    if (!made) {
+        tow_link_break(pipeline->peer->link, TOW_OUT_OF_MEMORY_TEXT);
+        return;
+    }
+    *made = (deferred_begin){.transfer = id, .size = size};
+    memcpy(made->offer, offer, size);
+    tow_list_append(&pipeline->deferred_begins, &made->link);
+}
+
+static void answer_deferred_begins(tow_gpu_pipeline *pipeline)
+{
+    TOW_LIST_EACH (entry, &pipeline->deferred_begins) {
+        deferred_begin *begin = begin_at(entry);
+        tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->expected, begin->transfer);
+        if (transfer && !answer_begin(pipeline, transfer, begin->offer, begin->size))
+            continue;
+        tow_list_remove(entry);
+        free(begin);
+    }
+}
+
+void tow_inbound_end(tow_gpu_pipeline *pipeline)
+{
+    for (tow_list *entry; (entry = tow_list_pop(&pipeline->deferred_begins));)
+        free(begin_at(entry));
 }
 
 static bool on_begin(tow_gpu_pipeline *pipeline, const tow_frame *frame, const void *offer,
@@ -54,14 +112,12 @@ static bool on_begin(tow_gpu_pipeline *pipeline, const tow_frame *frame, const v
         return was_expected(pipeline, frame->begin.transfer);
     if (frame->begin.path >= TOW_GPU_PATHS)
         return false;
+    TOW_LIST_EACH (entry, &pipeline->deferred_begins)
+        if (begin_at(entry)->transfer == transfer->id)
+            return false;
     transfer->path = (uint8_t)frame->begin.path;
-    if (!accept_path(pipeline, transfer, offer, size)) {
-        tow_gpu_pipeline_say(pipeline,
-                             (tow_frame){.gpu = {TOW_FRAME_REFUSE, .transfer = transfer->id}});
-        return true;
-    }
-    transfer->started = true;
-    tow_list_move(&pipeline->unready, &transfer->link);
+    if (!answer_begin(pipeline, transfer, offer, size))
+        defer_begin(pipeline, transfer->id, offer, size);
     return true;
 }
 
@@ -75,23 +131,24 @@ static void say_taken(tow_gpu_pipeline *pipeline, uint32_t number)
     tow_gpu_pipeline_say(pipeline, (tow_frame){.gpu = {TOW_FRAME_TAKEN, .chunk = number}});
 }
 
-static tow_status step(tow_chunk *chunk)
+/* TOW_CANCELLED if either side has stopped. */
+static tow_status status_of(const tow_chunk *chunk)
 {
-    if (!chunk->copier)
-        return TOW_OK;
-    return chunk->path == TOW_SAME_PROCESS ? tow_same_process_step(chunk)
-                                           : tow_copier_step(chunk->copier);
+    if (chunk->path == TOW_SAME_PROCESS && !chunk->acquired)
+        return TOW_CANCELLED;
+    return chunk->copier ? tow_copier_poll(chunk->copier) : TOW_OK;
 }
 
 static void finish_if_copied(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
 {
-    tow_status status = step(chunk);
+    tow_status status = status_of(chunk);
     if (status == TOW_CANCELLED)
         chunk->whole->done -= chunk->part.size;
     else if (tow_gpu_pipeline_passes(pipeline, status))
         tow_chunk_count(chunk);
     else
         return;
+    tow_same_process_release(chunk);
     say_taken(pipeline, chunk->number);
     tow_transfer *whole = tow_chunk_free(chunk);
     if (whole && has_all(whole) && whole->path < TOW_IPC_STAGED)
@@ -101,8 +158,9 @@ static void finish_if_copied(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
 /* A chunk with a copier has memory of its own, into which the link may go on writing. */
 void tow_inbound_stop_chunk(tow_chunk *chunk)
 {
-    if (chunk->copier)
-        tow_copier_halt(chunk->copier);
+    if (chunk->copier && !tow_copier_cancel(chunk->copier))
+        return;
+    tow_same_process_release(chunk);
     if (chunk->has_bulk && tow_bulk_abort(&chunk->bulk))
         chunk->has_bulk = false;
     if (chunk->copier || !chunk->has_bulk)
@@ -115,10 +173,12 @@ void tow_inbound_stop_chunk(tow_chunk *chunk)
 
 void tow_inbound_pump(tow_gpu_pipeline *pipeline)
 {
+    if (!tow_gpu_pipeline_usable(pipeline))
+        return;
+    answer_deferred_begins(pipeline);
     TOW_LIST_EACH (entry, &pipeline->unready) {
         tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        if (tow_span_on_gpu(&transfer->span) &&
-            !tow_gpu_pipeline_passes(pipeline, tow_gpu_span_ready(&transfer->span)))
+        if (!tow_gpu_pipeline_passes(pipeline, tow_gpu_path_ready(pipeline, transfer, false)))
             continue;
         tow_list_move(&pipeline->receiving, entry);
         tow_gpu_pipeline_say(pipeline,

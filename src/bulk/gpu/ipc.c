@@ -53,32 +53,74 @@ struct iovec tow_ipc_cut(const tow_gpu_export *exports, size_t count, struct iov
                : cut_at(rest, exports[*at].allocation.start + exports[*at].allocation.size);
 }
 
-size_t tow_ipc_export_span(tow_gpu_pipeline *pipeline, const tow_span *span,
-                           tow_gpu_export *exports, size_t most)
+tow_status tow_ipc_export_span(const tow_span *span, tow_gpu_export *exports, size_t most,
+                               size_t *count)
 {
-    size_t count = 0, at = 0;
+    size_t found = 0, at = 0;
+    *count = 0;
     for (size_t i = 0; i < span->count; i++) {
         for (struct iovec rest = {span->pieces[i].data, span->pieces[i].size}; rest.iov_len;) {
-            if (tow_ipc_cut(exports, count, &rest, &at).iov_len)
+            if (tow_ipc_cut(exports, found, &rest, &at).iov_len)
                 continue;
-            if (count++ == most)
-                return 0;
-            if (tow_gpu_export_at(span->mem_attrs->device, rest.iov_base, &exports[at]) != TOW_OK) {
-                tow_ipc_note_failure(pipeline);
-                return 0;
-            }
-            pipeline->offered_virtual |= exports[at].allocation.block_id != 0;
+            if (found++ == most)
+                return TOW_OK;
+            tow_status status =
+                tow_gpu_export_at(span->mem_attrs->device, rest.iov_base, &exports[at]);
+            if (status != TOW_OK)
+                return status;
         }
     }
-    return count;
+    *count = found;
+    return TOW_OK;
 }
 
-size_t tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span, tow_gpu_export *exports)
+void tow_ipc_note_offer(tow_gpu_pipeline *pipeline, const tow_gpu_export *exports, size_t count)
 {
-    size_t most = TOW_MIN(span->size / BYTES_PER_ALLOCATION, TOW_IPC_EXPORT_MAX);
-    return tow_now() - pipeline->refused_at < REST
-               ? 0
-               : tow_ipc_export_span(pipeline, span, exports, most);
+    for (size_t i = 0; i < count; i++)
+        pipeline->offered_virtual |= exports[i].allocation.block_id != 0;
+}
+
+static size_t most_exports(const tow_span *span)
+{
+    return TOW_MIN(span->size / BYTES_PER_ALLOCATION, TOW_IPC_EXPORT_MAX);
+}
+
+bool tow_ipc_may_pay(const tow_gpu_pipeline *pipeline, const tow_span *span)
+{
+    return most_exports(span) && tow_now() - pipeline->refused_at >= REST;
+}
+
+typedef struct export_result {
+    size_t count;
+    tow_gpu_export exports[];
+} export_result;
+
+static tow_status run_export(const tow_span *span, void *argument, void *result)
+{
+    export_result *made = result;
+    (void)argument;
+    return tow_ipc_export_span(span, made->exports, most_exports(span), &made->count);
+}
+
+bool tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span, tow_gpu_export *exports,
+                    size_t *count)
+{
+    static const tow_span_work work = {.run = run_export, .early = true};
+    tow_status status = tow_gpu_span_run(
+        span, &work, NULL, sizeof(export_result) + most_exports(span) * sizeof *exports);
+    if (status == TOW_PENDING)
+        return false;
+    *count = 0;
+    if (status == TOW_OK) {
+        const export_result *made = tow_gpu_span_result(span);
+        *count = made->count;
+        memcpy(exports, made->exports, *count * sizeof *exports);
+        tow_ipc_note_offer(pipeline, exports, *count);
+    } else {
+        tow_ipc_note_failure(pipeline);
+    }
+    tow_gpu_span_let_go(span);
+    return true;
 }
 
 static tow_status import_each(tow_gpu_pipeline *pipeline, int device, const char *exports,
@@ -87,12 +129,15 @@ static tow_status import_each(tow_gpu_pipeline *pipeline, int device, const char
     *mapped = (tow_span){.pieces = malloc(count * sizeof(tow_piece))};
     if (!mapped->pieces)
         return tow_fail_memory();
-    bool all_mapped = true;
+    bool all_mapped = true, pending = false;
     for (; mapped->count < count; mapped->count++) {
         tow_gpu_export theirs;
         tow_gpu_import *import;
         memcpy(&theirs, exports + mapped->count * sizeof theirs, sizeof theirs);
         tow_status status = tow_imports_get(pipeline, device, &theirs, &import);
+        pending |= status == TOW_PENDING;
+        if (status == TOW_PENDING)
+            continue;
         if (status != TOW_OK)
             return status;
         mapped->pieces[mapped->count] =
@@ -100,22 +145,22 @@ static tow_status import_each(tow_gpu_pipeline *pipeline, int device, const char
         all_mapped &= import->data != NULL;
         tow_imports_put(pipeline, import);
     }
-    return all_mapped ? TOW_OK : TOW_PENDING;
+    return !all_mapped ? TOW_IMPORT_LATER : pending ? TOW_PENDING : TOW_OK;
 }
 
-bool tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *exports,
-                    size_t size)
+tow_status tow_ipc_import(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *exports,
+                          size_t size)
 {
     size_t count = size / sizeof(tow_gpu_export);
     if (!count || count > TOW_IPC_EXPORT_MAX)
-        return false;
+        return TOW_INVALID;
     tow_status status =
         import_each(pipeline, transfer->span.mem_attrs->device, exports, count, &transfer->remote);
-    if (status != TOW_OK && status != TOW_PENDING)
+    if (status != TOW_OK && status != TOW_PENDING && status != TOW_IMPORT_LATER)
         tow_ipc_note_failure(pipeline);
     if (status != TOW_OK)
         tow_span_free(&transfer->remote);
-    return status == TOW_OK;
+    return status;
 }
 
 /* The export that has the first byte of `place`, or NULL. The search starts at `*at`, where the

@@ -4,10 +4,10 @@
 
 #include "bulk/gpu/state.h"
 
-const tow_ipc_staging *tow_ipc_staging_offer(tow_gpu_pipeline *pipeline,
-                                             int device); /* May be NULL. */
-char *tow_ipc_staging_map(tow_gpu_pipeline *pipeline, int device,
-                          const void *exported); /* May be NULL. */
+/* Each may be TOW_PENDING. A failure has been logged. */
+tow_status tow_ipc_staging_offer(tow_gpu_pipeline *pipeline, int device, tow_ipc_staging **staging);
+tow_status tow_ipc_staging_map(tow_gpu_pipeline *pipeline, int device, const void *exported,
+                               char **data);
 void tow_ipc_staging_end(tow_gpu_pipeline *pipeline);
 
 #endif

@@ -5,34 +5,50 @@
 #include "bulk/gpu/same_process.h"
 #include "bulk/gpu/state.h"
 
-static void say_begin(tow_gpu_pipeline *pipeline, const tow_transfer *transfer, const void *offer,
+static void say_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *offer,
                       size_t size)
 {
     tow_frame begin = {
         .begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path}};
+    pipeline->steps++;
+    tow_list_move(&pipeline->asked, &transfer->link);
     tow_peer_signal(pipeline->peer, &begin, offer, size);
 }
 
-void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best)
+/* Returns TOW_PENDING if the GPU thread is yet to make the offer, and otherwise TOW_OK. */
+static tow_status begin_if_prepared(tow_gpu_pipeline *pipeline, tow_transfer *transfer)
 {
     const tow_span *span = &transfer->span;
-    transfer->path = (uint8_t)best;
-    if (best == TOW_SAME_PROCESS) {
+    if (transfer->path == TOW_SAME_PROCESS) {
         tow_same_process_offer offer = tow_same_process_describe(span);
         say_begin(pipeline, transfer, &offer, sizeof offer);
-        return;
+        return TOW_OK;
     }
     tow_gpu_export offer[TOW_IPC_EXPORT_MAX];
-    size_t count = best == TOW_IPC ? tow_ipc_export(pipeline, span, offer) : 0;
-    if (best >= TOW_IPC_STAGED && !count) {
-        const tow_ipc_staging *staging = tow_ipc_staging_offer(pipeline, span->mem_attrs->device);
-        transfer->path = staging ? TOW_IPC_STAGED : TOW_STAGED;
-        if (staging) {
+    size_t count = 0;
+    if (transfer->path == TOW_IPC && !tow_ipc_export(pipeline, span, offer, &count))
+        return TOW_PENDING;
+    if (transfer->path >= TOW_IPC_STAGED && !count) {
+        tow_ipc_staging *staging;
+        tow_status status = tow_ipc_staging_offer(pipeline, span->mem_attrs->device, &staging);
+        transfer->path = status == TOW_OK || status == TOW_PENDING ? TOW_IPC_STAGED : TOW_STAGED;
+        if (status == TOW_PENDING)
+            return status;
+        if (status == TOW_OK) {
             transfer->remote.data = staging->data;
             offer[count++] = staging->exported;
         }
     }
     say_begin(pipeline, transfer, offer, count * sizeof *offer);
+    return TOW_OK;
+}
+
+void tow_outbound_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, tow_gpu_path best)
+{
+    bool twice = best == TOW_IPC && !tow_ipc_may_pay(pipeline, &transfer->span);
+    transfer->path = (uint8_t)(twice ? TOW_IPC_STAGED : best);
+    tow_list_move(&pipeline->preparing, &transfer->link);
+    tow_gpu_pipeline_passes(pipeline, begin_if_prepared(pipeline, transfer));
 }
 
 /* The receiver has said TAKEN, and the link has let go of the chunk. */
@@ -72,9 +88,9 @@ static void abort_bulk(tow_chunk *chunk)
  * imported our memory only reads it, and trusts nothing without END. */
 void tow_outbound_stop_chunk(tow_chunk *chunk)
 {
-    tow_gpu_source_remove(&chunk->source, true);
-    if (chunk->state == TOW_CHUNK_COPYING && chunk->copier)
-        tow_copier_halt(chunk->copier);
+    if (!tow_gpu_source_remove(&chunk->source) ||
+        (chunk->copier && !tow_copier_cancel(chunk->copier)))
+        return;
     if (!chunk->copier)
         abort_bulk(chunk);
     if (chunk->copier || !chunk->has_bulk)
@@ -105,16 +121,20 @@ static void offer(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const void *payl
 
 static void offer_if_copied(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
 {
-    if (!chunk->copier || tow_gpu_pipeline_passes(pipeline, tow_copier_step(chunk->copier)))
+    tow_status status = chunk->copier ? tow_copier_poll(chunk->copier) : TOW_OK;
+    if (chunk->whole->stopped && status != TOW_PENDING) {
+        tow_gpu_pipeline_passes(pipeline, TOW_PENDING); /* Another transfer may want the chunk. */
+        tow_chunk_free(chunk);
+    } else if (tow_gpu_pipeline_passes(pipeline, status)) {
         offer(pipeline, chunk, chunk->key.iov_base, chunk->key.iov_len);
+    }
 }
 
 static tow_transfer *next_ready(tow_gpu_pipeline *pipeline)
 {
     TOW_LIST_EACH (entry, &pipeline->sending) {
         tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
-        if (!tow_span_on_gpu(&transfer->span) ||
-            tow_gpu_pipeline_passes(pipeline, tow_gpu_span_ready(&transfer->span)))
+        if (tow_gpu_pipeline_passes(pipeline, tow_gpu_path_ready(pipeline, transfer, true)))
             return transfer;
     }
     return NULL;
@@ -152,6 +172,10 @@ static bool fill(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
 
 void tow_outbound_pump(tow_gpu_pipeline *pipeline)
 {
+    TOW_LIST_EACH (entry, &pipeline->preparing)
+        if (tow_gpu_pipeline_usable(pipeline))
+            tow_gpu_pipeline_passes(
+                pipeline, begin_if_prepared(pipeline, TOW_CONTAINER_OF(entry, tow_transfer, link)));
     bool more = true;
     for (int i = 0; i < TOW_CHUNKS && tow_gpu_pipeline_usable(pipeline); i++) {
         tow_chunk *chunk = &pipeline->out[i];

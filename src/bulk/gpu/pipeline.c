@@ -2,6 +2,7 @@
 #include "bulk/gpu/ipc.h"
 #include "bulk/gpu/ipc_staging.h"
 #include "bulk/gpu/paths.h"
+#include "bulk/gpu/same_process.h"
 #include "bulk/gpu/state.h"
 #include "bulk/gpu/virtual.h"
 
@@ -12,16 +13,86 @@ static tow_chunk *chunk_at(tow_gpu_pipeline *pipeline, unsigned i)
     return i < TOW_CHUNKS ? &pipeline->out[i] : &pipeline->in[i - TOW_CHUNKS];
 }
 
+/* A release may change the list, so the search starts anew after each. */
+static void release_stopped(tow_gpu_pipeline *pipeline)
+{
+    for (tow_list *entry = pipeline->stopping.next;
+         entry != &pipeline->stopping && tow_gpu_pipeline_usable(pipeline);) {
+        tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
+        if (!tow_gpu_span_let_go(&transfer->span)) {
+            tow_gpu_pipeline_passes(pipeline, TOW_PENDING);
+            entry = entry->next;
+            continue;
+        }
+        pipeline->steps++;
+        tow_list_remove(entry);
+        if (!--transfer->requests)
+            tow_gpu_pipeline_release(transfer);
+        entry = pipeline->stopping.next;
+    }
+}
+
 void tow_gpu_pipeline_pump(tow_gpu_pipeline *pipeline)
 {
+    release_stopped(pipeline);
+    tow_virtual_pump(pipeline);
     tow_inbound_pump(pipeline);
     tow_outbound_pump(pipeline);
+}
+
+static bool let_go_of_chunk(tow_chunk *chunk)
+{
+    if ((chunk->copier && !tow_copier_cancel(chunk->copier)) ||
+        !tow_gpu_source_remove(&chunk->source))
+        return false;
+    tow_same_process_release(chunk);
+    chunk->whole = NULL;
+    return true;
+}
+
+/* Of a peer that is ending. Returns whether the GPU thread has nothing of it any more. */
+static bool let_go(tow_gpu_pipeline *pipeline)
+{
+    bool all = tow_gpu_windows_end(&pipeline->windows);
+    all &= tow_virtual_end(pipeline);
+    all &= tow_gpu_paths_let_go(pipeline);
+    for (unsigned i = 0; i < ALL_CHUNKS; i++)
+        all &= let_go_of_chunk(chunk_at(pipeline, i));
+    tow_list *lists[] = {&pipeline->preparing, &pipeline->asked,   &pipeline->sending,
+                         &pipeline->expected,  &pipeline->unready, &pipeline->receiving,
+                         &pipeline->stopping};
+    for (size_t i = 0; i < TOW_COUNT(lists); i++) {
+        TOW_LIST_EACH (entry, lists[i]) {
+            const tow_span *span = &TOW_CONTAINER_OF(entry, tow_transfer, link)->span;
+            if (!tow_span_on_gpu(span) || tow_gpu_span_let_go(span))
+                tow_list_remove(entry);
+        }
+        all &= tow_list_empty(lists[i]);
+    }
+    return all;
+}
+
+static bool wind_down(tow_gpu_pipeline *pipeline)
+{
+    bool ended = let_go(pipeline);
+    if (!ended && !pipeline->holds_link)
+        tow_link_hold(pipeline->peer->link);
+    if (ended && pipeline->holds_link)
+        tow_link_unhold(pipeline->peer->link);
+    pipeline->holds_link = !ended;
+    if (ended)
+        tow_imports_end(pipeline);
+    else
+        tow_gpu_pipeline_passes(pipeline, TOW_PENDING);
+    return ended;
 }
 
 static bool look(tow_poll_entry *poll_entry)
 {
     tow_gpu_pipeline *pipeline = TOW_CONTAINER_OF(poll_entry, tow_gpu_pipeline, poll_entry);
     unsigned before = pipeline->steps;
+    if (tow_peer_state_of(pipeline->peer) >= TOW_PEER_ENDING)
+        return wind_down(pipeline);
     if (pipeline->wants_room && tow_gpu_pipeline_usable(pipeline)) {
         pipeline->wants_room = false;
         tow_protocols_room(pipeline->peer);
@@ -47,8 +118,11 @@ tow_gpu_pipeline *tow_gpu_pipeline_of(tow_peer *peer)
     tow_imports_init(pipeline);
     tow_gpu_windows_init(&pipeline->windows);
     tow_poll_entry_init(&pipeline->poll_entry, look);
-    tow_list *lists[] = {&pipeline->asked,   &pipeline->sending,   &pipeline->expected,
-                         &pipeline->unready, &pipeline->receiving, &pipeline->ipc_stagings};
+    tow_list *lists[] = {&pipeline->preparing,    &pipeline->asked,
+                         &pipeline->sending,      &pipeline->expected,
+                         &pipeline->unready,      &pipeline->receiving,
+                         &pipeline->stopping,     &pipeline->deferred_begins,
+                         &pipeline->ipc_stagings, &pipeline->direct_copiers};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     for (unsigned i = 0; i < ALL_CHUNKS; i++) {
@@ -123,8 +197,8 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
 
 static void vacate(tow_chunk *chunk)
 {
-    tow_gpu_source_remove(&chunk->source, false);
-    if (chunk->copier)
+    tow_gpu_source_remove(&chunk->source);
+    if (chunk->copier && !chunk->key.iov_len) /* One that the card reaches stays with the peer. */
         tow_copier_give(chunk->copier);
     tow_span_free(&chunk->part.span);
     chunk->copier = NULL;
@@ -193,7 +267,6 @@ bool tow_gpu_deliver(tow_peer *peer, tow_transfer *transfer, const void *descrip
     transfer->on_gpu_path = true;
     if (!pipeline)
         return true;
-    tow_list_append(&pipeline->asked, &transfer->link);
     tow_gpu_path path = tow_gpu_path_best(pipeline, &transfer->span);
     tow_outbound_begin(pipeline, transfer,
                        !only.iov_len && (uintptr_t)only.iov_base == path ? path : TOW_STAGED);
@@ -212,24 +285,27 @@ bool tow_gpu_stop(tow_peer *peer, tow_transfer *transfer)
         (chunk->outbound ? tow_outbound_stop_chunk : tow_inbound_stop_chunk)(chunk);
         tow_gpu_poll_later(peer->cm, &pipeline->poll_entry);
     }
+    if (tow_span_on_gpu(&transfer->span) && !tow_gpu_span_let_go(&transfer->span)) {
+        transfer->requests++;
+        tow_list_append(&pipeline->stopping, &transfer->link);
+        tow_gpu_poll_later(peer->cm, &pipeline->poll_entry);
+    }
     return !transfer->requests;
 }
 
 TOW_NOINLINE bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame,
                                        const tow_span *payload)
 {
-    char bytes[TOW_PAYLOAD_MAX];
     tow_gpu_pipeline *pipeline = tow_gpu_pipeline_of(peer);
     if (!pipeline || !tow_gpu_pipeline_usable(pipeline) || tow_backlog_pending(&peer->backlog) ||
         peer->link->wants_room)
         return false;
-    if (!tow_gpu_pipeline_passes(pipeline, tow_gpu_span_ready(payload))) {
+    if (!tow_gpu_pipeline_passes(pipeline, tow_gpu_span_fetch(payload))) {
         pipeline->wants_room = true;
         return false;
     }
-    tow_span flat = tow_span_of(bytes, payload->size);
-    if (!tow_gpu_pipeline_passes(pipeline, tow_gpu_copy(payload, 0, bytes, flat.size, false)) ||
-        !tow_peer_try(peer, frame, &flat))
+    tow_span flat = tow_span_of(tow_gpu_span_result(payload), payload->size);
+    if (!tow_peer_try(peer, frame, &flat))
         return false;
     tow_gpu_node_of(peer->cm)->staged_bytes += flat.size;
     pipeline->steps++;
@@ -259,31 +335,21 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         tow_peer_lose(peer, "it moved GPU memory out of turn");
 }
 
-/* The GPU lets go as the link begins to close. By the time that the peer has gone, so has the link,
- * and the transfers may have been freed. */
+/* The link does not close before the GPU has let go. By the time that the peer has gone, the
+ * transfers may have been freed. */
 static void on_change(tow_peer *peer)
 {
     tow_gpu_pipeline *pipeline = peer->protocol_states[TOW_GPU_PROTOCOL];
-    if (peer->state < TOW_PEER_ENDING)
+    if (peer->state == TOW_PEER_ENDING)
+        wind_down(pipeline);
+    if (peer->state != TOW_PEER_GONE)
         return;
     tow_list_remove(&pipeline->poll_entry.link);
-    tow_list *lists[] = {&pipeline->asked, &pipeline->sending, &pipeline->expected,
-                         &pipeline->unready, &pipeline->receiving};
-    for (size_t i = 0; i < TOW_COUNT(lists); i++)
-        TOW_LIST_EACH (entry, lists[i])
-            tow_list_remove(entry);
-    for (unsigned i = 0; i < ALL_CHUNKS; i++) {
-        tow_chunk *chunk = chunk_at(pipeline, i);
-        if (chunk->copier)
-            tow_copier_halt(chunk->copier);
-        tow_gpu_source_remove(&chunk->source, true);
-        if (peer->state == TOW_PEER_GONE)
-            vacate(chunk);
-    }
-    tow_gpu_windows_end(&pipeline->windows);
-    tow_imports_end(pipeline);
-    if (peer->state == TOW_PEER_GONE)
-        tow_ipc_staging_end(pipeline);
+    for (unsigned i = 0; i < ALL_CHUNKS; i++)
+        vacate(chunk_at(pipeline, i));
+    tow_inbound_end(pipeline);
+    tow_ipc_staging_end(pipeline);
+    tow_gpu_paths_end(pipeline);
 }
 
 const tow_protocol *tow_gpu_pipeline_protocol(void)

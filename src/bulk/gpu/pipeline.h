@@ -3,6 +3,7 @@
 #ifndef TOW_BULK_GPU_PIPELINE_H
 #define TOW_BULK_GPU_PIPELINE_H
 
+#include "gpu/span.h"
 #include "peer/peer.h"
 
 const tow_protocol *tow_gpu_pipeline_protocol(void);
@@ -15,8 +16,27 @@ bool tow_gpu_stop(tow_peer *peer, tow_transfer *transfer);
 
 bool tow_gpu_pipeline_try(tow_peer *peer, const tow_frame *frame, const tow_span *payload);
 
-/* Like tow_peer_try(). A GPU buffer whose stream is still at work finds no room, until it is done.
- */
+/* tow_span_init() for what may go in a frame. A GPU buffer that is ready is copied out here, on the
+ * program's thread, which spares it the way through the GPU thread. */
+static inline tow_status tow_payload_init(tow_span *span, const tow_buffer *parts, size_t count)
+{
+    tow_status status = tow_span_init(span, parts, count);
+    if (status == TOW_OK && tow_span_on_gpu(span) && span->size <= TOW_PAYLOAD_MAX)
+        tow_gpu_span_prefetch(span);
+    return status;
+}
+
+void tow_gpu_payload_give_up(tow_peer *peer, tow_op *op, tow_span *payload);
+
+/* Comes before the failure of an op whose payload may have been tried. If the GPU thread still has
+ * the span, this takes it over, and the op ends later. */
+static inline void tow_payload_give_up(tow_peer *peer, tow_op *op, tow_span *payload)
+{
+    if (tow_span_on_gpu(payload))
+        tow_gpu_payload_give_up(peer, op, payload);
+}
+
+/* Like tow_peer_try(). A GPU buffer finds no room until it has been copied out. */
 static inline bool tow_payload_try(tow_peer *peer, const tow_frame *frame, const tow_span *payload)
 {
     return tow_span_on_gpu(payload) ? tow_gpu_pipeline_try(peer, frame, payload)

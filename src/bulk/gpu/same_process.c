@@ -21,32 +21,25 @@ bool tow_same_process_suits(const tow_transfer *transfer, const void *offer, siz
             theirs.pieces + ours.pieces <= FEW_PIECES + transfer->size / BYTES_PER_PIECE);
 }
 
-static const tow_span *lock_source(const tow_chunk *chunk)
-{
-    return tow_gpu_source_lock(chunk->source_id, chunk->whole->span.mem_attrs->device);
-}
-
-/* A source that has gone never comes back, so the first step finds that too. */
 bool tow_same_process_start(tow_chunk *chunk, const void *id, size_t size)
 {
-    if (size != sizeof chunk->source_id)
+    uint64_t source_id;
+    if (size != sizeof source_id)
         return false;
-    memcpy(&chunk->source_id, id, size);
-    const tow_span *source = lock_source(chunk);
-    if (!source)
+    memcpy(&source_id, id, size);
+    chunk->acquired = tow_gpu_source_acquire(source_id);
+    if (!chunk->acquired)
         return true;
-    bool fits = source->size == chunk->part.size;
-    if (fits)
-        tow_copier_start(chunk->copier, &chunk->whole->span, chunk->offset, source, true);
-    tow_gpu_source_unlock();
-    return fits;
+    const tow_span *source = chunk->acquired->span;
+    if (source->size != chunk->part.size)
+        return false;
+    tow_copier_start(chunk->copier, &chunk->whole->span, chunk->offset, source, true);
+    return true;
 }
 
-tow_status tow_same_process_step(tow_chunk *chunk)
+void tow_same_process_release(tow_chunk *chunk)
 {
-    if (!lock_source(chunk))
-        return TOW_CANCELLED;
-    tow_status status = tow_copier_step(chunk->copier);
-    tow_gpu_source_unlock();
-    return status;
+    if (chunk->acquired)
+        tow_gpu_source_release(chunk->acquired);
+    chunk->acquired = NULL;
 }

@@ -1,7 +1,8 @@
 /* TOW_SAME_PROCESS: the receiver copies straight out of the buffer of another node's op.
  *
  * No mapping keeps that memory alive, so each chunk is a tow_gpu_source. A sender that stops
- * removes it, and waits for the copies that are under way. */
+ * removes it. If the receiver is copying from it by then, the sender keeps its buffer until TAKEN.
+ */
 #ifndef TOW_BULK_GPU_SAME_PROCESS_H
 #define TOW_BULK_GPU_SAME_PROCESS_H
 
@@ -16,10 +17,11 @@ typedef struct tow_same_process_offer {
 tow_same_process_offer tow_same_process_describe(const tow_span *span);
 bool tow_same_process_suits(const tow_transfer *transfer, const void *offer, size_t size);
 
-/* Has the chunk's copier start on the source that `id` names. False if that is malformed. */
+/* Has the chunk's copier start on the source that `id` names, unless that has gone. False if that
+ * is malformed. */
 bool tow_same_process_start(tow_chunk *chunk, const void *id, size_t size);
 
-/* tow_copier_step(), or TOW_CANCELLED if the sender has stopped. */
-tow_status tow_same_process_step(tow_chunk *chunk);
+/* Lets go of the chunk's source, if it has one. Its copy has ended. */
+void tow_same_process_release(tow_chunk *chunk);
 
 #endif

@@ -18,8 +18,10 @@
  * A transfer that stops lets go of its chunks, which then finish without it. Every CHUNK gets a
  * TAKEN, also one whose transfer has stopped.
  *
- * Nothing is given to the GPU before the buffer's events have happened. So no chunk waits for a
- * program's kernels, and whatever must stop can wait for the copies that are under way. */
+ * Nothing is given to the GPU before the buffer's events have happened, so no chunk waits for a
+ * program's kernels. The GPU thread (gpu/thread.h) makes the driver calls, and nothing here waits
+ * for it. A transfer that stops is released once that thread and the GPU have let go of its buffer.
+ * A peer that ends holds its link until then. */
 #ifndef TOW_BULK_GPU_STATE_H
 #define TOW_BULK_GPU_STATE_H
 
@@ -68,7 +70,7 @@ typedef struct tow_chunk {
     tow_copier *copier;    /* Between the buffer and `part`, unless this is a view of the buffer. */
     struct iovec key;      /* To the copier's buffer, if the card reaches it. */
     tow_gpu_source source; /* On TOW_SAME_PROCESS: the sender's `part`, */
-    uint64_t source_id;    /* and the receiver's name for it. */
+    tow_gpu_source *acquired; /* and that source in the receiver, unless it had gone. */
     uint64_t offset;
     tow_chunk_state state;
     uint32_t number;
@@ -95,11 +97,16 @@ typedef struct tow_gpu_pipeline {
     bool export_failed;      /* So has an export, but the next may work. */
     bool offered_virtual;    /* The peer may ask for descriptors. */
     uint64_t refused_at;     /* When the peer last refused one. */
+    bool exporting_fd;       /* The peer waits for `fd_export`. */
+    bool holds_link;
+    tow_gpu_fd_export fd_export;
     tow_imports imports;
     tow_gpu_windows windows;
-    tow_list asked, sending;
+    tow_list preparing, asked, sending;
     tow_list expected, unready, receiving;
-    tow_list ipc_stagings;
+    tow_list stopping;        /* Transfers whose spans the GPU thread has yet to let go of. */
+    tow_list deferred_begins; /* Those that are answered once the sender's memory is mapped. */
+    tow_list ipc_stagings, direct_copiers;
     tow_chunk out[TOW_CHUNKS], in[TOW_CHUNKS];
 } tow_gpu_pipeline;
 
@@ -143,5 +150,6 @@ bool tow_inbound_on_frame(tow_gpu_pipeline *pipeline, const tow_frame *frame, co
                           size_t size);
 void tow_inbound_stop_chunk(tow_chunk *chunk);
 void tow_inbound_pump(tow_gpu_pipeline *pipeline);
+void tow_inbound_end(tow_gpu_pipeline *pipeline);
 
 #endif

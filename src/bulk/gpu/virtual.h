@@ -18,4 +18,10 @@ void tow_virtual_ask(tow_gpu_pipeline *pipeline);
 bool tow_virtual_on_want(tow_gpu_pipeline *pipeline, const void *payload, size_t size);
 bool tow_virtual_on_sent(tow_gpu_pipeline *pipeline);
 
+/* Goes on with what the GPU thread has exported or mapped. */
+void tow_virtual_pump(tow_gpu_pipeline *pipeline);
+
+/* The peer is ending. False while the GPU thread is exporting. */
+bool tow_virtual_end(tow_gpu_pipeline *pipeline);
+
 #endif

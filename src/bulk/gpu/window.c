@@ -28,6 +28,8 @@ typedef struct job {
     tow_list link; /* In `waiting`. */
     tow_batch *batch;
     tow_copier *copier;
+    /* One that is HALTING holds the link, until the GPU has let go of its buffer. */
+    enum { MAPPING, REFUSED, READING, HALTING } state;
 } job;
 
 void tow_gpu_windows_init(tow_gpu_windows *windows)
@@ -98,38 +100,44 @@ static tow_window *open_window(tow_link *link, uint64_t id, uint64_t size, const
     return NULL;
 }
 
-static bool give_up(gpu_window *window)
+static tow_status give_up(gpu_window *window)
 {
     window->failed_at = tow_now();
     put_imports(window);
-    return false;
+    return TOW_IMPORT_LATER;
 }
 
-static bool get_imports(gpu_window *window, int device)
+static tow_status get_imports(gpu_window *window, int device)
 {
-    if (tow_now() - window->failed_at < REST)
-        return false;
+    if (tow_now() - window->failed_at < REST || (window->imported && device != window->device))
+        return TOW_IMPORT_LATER;
+    window->device = device;
     for (; window->imported < window->head.exports; window->imported++) {
         tow_status status =
             tow_imports_get(window->pipeline, device, &window->exports[window->imported],
                             &window->imports[window->imported]);
-        if (status != TOW_OK && status != TOW_PENDING)
+        if (status == TOW_PENDING)
+            return status;
+        if (status != TOW_OK && status != TOW_IMPORT_LATER)
             tow_ipc_note_failure(window->pipeline);
         if (status != TOW_OK)
             return give_up(window);
     }
-    window->device = device;
-    return true;
+    return TOW_OK;
 }
 
-/* The window keeps its imports while their descriptors are on their way. */
-static bool map(gpu_window *window, int device)
+/* A read waits for the GPU thread, which is TOW_PENDING, but not for the owner. The window keeps
+ * its imports while their descriptors are on their way. */
+static tow_status map(gpu_window *window, int device)
 {
-    if (!window->imported && !get_imports(window, device))
-        return false;
+    if (window->mapped)
+        return device == window->device ? TOW_OK : TOW_IMPORT_LATER;
+    tow_status status = get_imports(window, device);
+    if (status != TOW_OK)
+        return status;
     for (size_t i = 0; i < window->imported; i++)
         if (!window->imports[i]->data)
-            return window->imports[i]->failed && give_up(window);
+            return window->imports[i]->failed ? give_up(window) : TOW_IMPORT_LATER;
     for (size_t i = 0, at = 0; i < window->span.count; i++) {
         tow_piece *piece = &window->span.pieces[i];
         at = export_of(window, piece, at);
@@ -137,7 +145,7 @@ static bool map(gpu_window *window, int device)
                       ((uintptr_t)piece->data - window->exports[at].allocation.start);
     }
     window->mapped = true;
-    return true;
+    return TOW_OK;
 }
 
 static uint64_t epoch_of(const gpu_window *window)
@@ -180,21 +188,39 @@ static unsigned fill_rows(const gpu_window *window, tow_batch *batch, tow_gpu_ro
     return count;
 }
 
-static tow_status start_round(const gpu_window *window, const job *one)
+static void start_round(const gpu_window *window, const job *one)
 {
     tow_batch *batch = one->batch;
     bool by_kernel =
         batch->count + (window->span.count - 1) + (batch->local.count - 1) > FEW_COPIES;
     unsigned count = fill_rows(window, batch, tow_copier_rows(one->copier),
                                by_kernel ? TOW_KERNEL_ROW_MAX : ROUND_BYTES);
-    tow_status status = tow_copier_start_rows(one->copier, count, by_kernel);
-    return status == TOW_OK ? TOW_PENDING : status;
+    tow_copier_start_rows(one->copier, count, by_kernel);
 }
 
-/* Of what the job waits for: its buffer's stream, or its copier. */
-static tow_status status_of(const job *one)
+static bool let_go(const job *one)
 {
-    return one->copier ? tow_copier_step(one->copier) : tow_gpu_span_ready(&one->batch->local);
+    return one->copier ? tow_copier_cancel(one->copier) : tow_gpu_span_let_go(&one->batch->local);
+}
+
+/* Of what the job waits for: the mapping, its buffer's stream, or its copier. */
+static tow_status status_of(job *one)
+{
+    gpu_window *window = (gpu_window *)one->batch->window;
+    if (one->state == HALTING)
+        return let_go(one) ? TOW_OK : TOW_PENDING;
+    if (one->copier)
+        return tow_copier_poll(one->copier);
+    if (one->state == MAPPING) {
+        /* The memory of a region that has closed may have been freed, so it is not mapped. */
+        tow_status status = epoch_of(window) == window->id
+                                ? map(window, one->batch->local.mem_attrs->device)
+                                : TOW_IMPORT_LATER;
+        if (status == TOW_PENDING)
+            return status;
+        one->state = status == TOW_OK ? READING : REFUSED;
+    }
+    return one->state == REFUSED ? TOW_OK : tow_gpu_span_ready(&one->batch->local);
 }
 
 static tow_gpu_pipeline *pipeline_of(const job *one)
@@ -241,6 +267,8 @@ static void give_way(job *one)
 
 static tow_batch_result end_job(job *one, tow_batch_result result)
 {
+    if (one->state == HALTING)
+        tow_link_unhold(one->batch->window->link);
     give_way(one);
     tow_list_remove(&one->poll_entry.link);
     one->batch->job = NULL;
@@ -268,6 +296,8 @@ static tow_batch_result advance(gpu_window *window, job *one)
     tow_batch *batch = one->batch;
     if (!passes(one, status_of(one)))
         return TOW_BATCH_WAIT;
+    if (one->state != READING)
+        return end_job(one, one->state == HALTING ? TOW_BATCH_HALTED : TOW_BATCH_REFUSED);
     uint64_t epoch = epoch_of(window);
     if (epoch == TOW_EPOCH_LEFT)
         return TOW_BATCH_WAIT; /* The link reports that, after the frames that were sent before. */
@@ -276,21 +306,19 @@ static tow_batch_result advance(gpu_window *window, job *one)
     if (batch->at < batch->count) {
         if (one->copier) /* Jobs take turns, a round at a time. */
             give_way(one);
-        if (take_copier(one, window->device))
-            passes(one, start_round(window, one));
+        if (take_copier(one, window->device)) {
+            start_round(window, one);
+            passes(one, TOW_PENDING);
+        }
         return TOW_BATCH_WAIT;
     }
     tow_gpu_node_of(window->pipeline->peer->cm)->ipc_bytes += batch->size;
     return end_job(one, TOW_BATCH_DONE);
 }
 
-static bool begin_job(gpu_window *window, tow_batch *batch)
+static bool begin_job(tow_batch *batch)
 {
-    int device = batch->local.mem_attrs->device;
-    if (epoch_of(window) != window->id) /* Its memory may have been freed, so it is not mapped. */
-        return false;
-    bool mapped = (window->mapped || map(window, device)) && device == window->device;
-    job *made = mapped ? malloc(sizeof *made) : NULL;
+    job *made = malloc(sizeof *made);
     if (!made)
         return false;
     *made = (job){.batch = batch};
@@ -302,12 +330,16 @@ static bool begin_job(gpu_window *window, tow_batch *batch)
 
 static tow_batch_result step(tow_window *base, tow_batch *batch, bool halt)
 {
-    gpu_window *window = (gpu_window *)base;
-    if (halt)
-        return batch->job ? end_job(batch->job, TOW_BATCH_HALTED) : TOW_BATCH_HALTED;
-    if (!batch->job && !begin_job(window, batch))
+    if (!batch->job && halt)
+        return TOW_BATCH_HALTED;
+    if (!batch->job && !begin_job(batch))
         return TOW_BATCH_REFUSED;
-    return advance(window, batch->job);
+    job *one = batch->job;
+    if (halt && one->state != HALTING) {
+        one->state = HALTING;
+        tow_link_hold(base->link);
+    }
+    return advance((gpu_window *)base, one);
 }
 
 const tow_window_methods tow_gpu_window_methods = {.grant = tow_gpu_key_grant,

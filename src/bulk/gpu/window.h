@@ -24,6 +24,12 @@ typedef struct tow_gpu_windows {
 extern const tow_window_methods tow_gpu_window_methods;
 
 void tow_gpu_windows_init(tow_gpu_windows *windows);
-void tow_gpu_windows_end(tow_gpu_windows *windows);
+
+/* The peer is ending. False while the GPU thread has a region's events. */
+bool tow_gpu_windows_end(tow_gpu_windows *windows);
+
+/* Calls the driver. Exports a region that is on a GPU, for all of its keys, as one of its
+ * `registrations`. Without that, it gets no window. */
+void tow_gpu_region_export(tow_mr *mr);
 
 #endif

@@ -119,7 +119,7 @@ void tow_shm_recheck_later(tow_shm_link *shm)
 /* The end of a copy, like the timer, has the poller run again. */
 static bool closing_must_wait(const tow_shm_link *shm)
 {
-    return shm->recheck.due || tow_shm_reader_busy(&shm->reader) ||
+    return shm->recheck.due || shm->link.holds || tow_shm_reader_busy(&shm->reader) ||
            tow_shm_sender_busy(&shm->sender) || tow_shm_windows_busy(shm);
 }
 

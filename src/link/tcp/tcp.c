@@ -49,7 +49,7 @@ static void close_link(tow_link *base)
 /* The sockets stay open while an I/O request has them, or their numbers could pass to others. */
 static unsigned finish_closing(tow_tcp_link *link)
 {
-    if (has_io_running(link))
+    if (has_io_running(link) || link->link.holds)
         return TOW_IDLE;
     link->link.events->closed(link->link.user);
     tow_list_remove(&link->polling);
@@ -134,7 +134,7 @@ static bool has_no_work(tow_tcp_link *link)
 {
     tow_link *base = &link->link;
     if (base->closing)
-        return has_io_running(link);
+        return has_io_running(link) || base->holds;
     tow_tcp_flush(&link->control);
     if (base->broken || (base->wants_room && tow_tcp_has_room(link)))
         return false;

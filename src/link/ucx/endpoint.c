@@ -145,7 +145,7 @@ static unsigned finish_closing(tow_ucx_link *link)
 {
     tow_link *base = &link->link;
     if (!done_with_endpoint(link) || link->packets || link->chunks || link->receives ||
-        link->accesses) {
+        link->accesses || base->holds) {
         tow_timer_start(base->engine, &link->timer, TOW_MS / 10, on_timer);
         return TOW_IDLE;
     }
