@@ -199,6 +199,20 @@ void tow_local_peer_probe(tow_local_peer *local_peer, pid_t pid, const tow_ident
                             read_thread(pid, pid, &state, &local_peer->started);
 }
 
+bool tow_local_peer_has_unpinnable_memory(const tow_local_peer *local_peer)
+{
+    char line[256];
+    tow_format(line, sizeof line, "/proc/%d/maps", local_peer->pid);
+    FILE *maps = fopen(line, "re");
+    if (!maps)
+        return false;
+    bool found = false;
+    while (!found && fgets(line, sizeof line, maps))
+        found = strstr(line, " /dmabuf:") || strstr(line, " /secretmem ");
+    (void)fclose(maps);
+    return found;
+}
+
 static size_t unit_of(const tow_copy *copy)
 {
     return (copy->size / UNITS_MAX / UNIT_MIN + 1) * UNIT_MIN;

@@ -303,6 +303,10 @@ static tow_batch_result explain(tow_shm_link *shm, int error)
 {
     if (error == EPERM || error == ENOSYS || error == ENOMEM)
         return TOW_BATCH_REFUSED;
+    if (error == EFAULT && tow_local_peer_has_unpinnable_memory(&shm->local_peer)) {
+        shm->denied = true;
+        return TOW_BATCH_REFUSED;
+    }
     return still_there(shm) ? TOW_BATCH_FAULT : TOW_BATCH_WAIT;
 }
 
