@@ -216,12 +216,13 @@ def test_nth_send_pairs_with_nth_receive_and_the_offset_is_ignored(link, new_end
     assert all(map(same, out, into))
 
 
-def test_message_that_is_too_long_fails_its_receive_alone(ends):
+def test_message_that_is_too_long_fails_its_receive_alone(ends, caplog):
     a, b = ends
     out, into = pattern(16), np.zeros(8, np.uint8)
     a.send(chunk(out)).wait(), a.send(chunk(out[8:])).wait()
     assert [b.recv(chunk(into)).wait(), b.recv(chunk(into)).wait()] == [403, 0]
     assert same(into, out[8:])
+    assert "a message of 16 bytes was dropped" in caplog.text
 
 
 def test_shutdown_wakes_every_waiter_and_until_then_a_notice_stays_pending(link, ends):

@@ -107,7 +107,7 @@ class PeerAgent:
     def _drop_links(self) -> None:
         with self._lock:
             connections, self._connections = self._connections, {}
-            self._pool._allocations.clear()
+            self._pool._release_owned()
             self._pool = RDMAMemoryPool()
         for connection in connections.values():
             connection._settle(towline.Closed("the agent has shut down"))
@@ -190,8 +190,16 @@ class PeerAgent:
         """Registers `offset + length` bytes at `ptr`. A known name keeps its handle and memory."""
         return self._pool._register_once(region_name(mr_name), ptr, offset, length)
 
-    def register_dmabuf_memory_region(self, *args: object, **keywords: object) -> int:
-        return self._pool.register_dmabuf_memory_region()
+    def register_dmabuf_memory_region(
+        self, mr_name: str, fd: int, offset: int, length: int, iova: int
+    ) -> int:
+        """As on a pool, but the name must be new. The caller may close `fd` afterwards."""
+        if not mr_name:
+            raise ValueError("mr_name must not be empty")
+        with self._pool._lock:
+            if self._pool.get_handle(mr_name) >= 0:
+                raise ValueError(f"Memory region {mr_name!r} is already registered")
+            return self._pool.register_dmabuf_memory_region(fd, offset, length, iova, mr_name)
 
     def allocate_memory_region(
         self,

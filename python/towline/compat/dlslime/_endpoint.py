@@ -161,7 +161,7 @@ class Endpoint:
                 try:
                     entry, region = resolve(*pair)
                     _check_ranges(entry, region, blocks)
-                    memory = towline.buffer(entry.address, entry.length, stream=stream)
+                    memory = entry.memory(stream=stream)
                 except towline.Error as error:
                     return self._access_future(self, error)
                 accesses.append((memory, region, blocks))

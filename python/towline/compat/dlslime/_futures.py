@@ -1,5 +1,6 @@
 """The futures of DLSlime's transfers. Each holds its endpoint, which closes when collected."""
 
+import logging
 import threading
 from typing import Any
 
@@ -9,6 +10,8 @@ from towline.compat.dlslime._order import SendQueue, Step
 
 FAILED = 403
 TCP_FAILED, TCP_CLOSED = -1, -3
+
+logger = logging.getLogger("towline")
 
 
 class Future:
@@ -37,6 +40,12 @@ class Future:
         try:
             work.wait()
         except towline.Error as error:
+            if isinstance(error, towline.Truncated):  # Programs seldom look at a receive's status.
+                logger.error(
+                    "a message of %s bytes was dropped, since its recv() was shorter: give both "
+                    "sides the same length",
+                    error.size,
+                )
             return error
         return None
 

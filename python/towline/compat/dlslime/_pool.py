@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import towline
 from towline.compat._settings import node_options
-from towline.compat.dlslime import _obs
+from towline.compat.dlslime import _dmabuf, _obs
 from towline.compat.dlslime._allocation import Allocation
 
 
@@ -45,10 +45,20 @@ def _checked(data_ptr: int, length: int) -> tuple[int, int]:
 class Registration(NamedTuple):
     handle: int
     name: str
-    address: int
+    address: int  # For a DMA-BUF this is its IOVA, which only names it to peers.
     length: int
-    rkey: int
+    rkey: int = 0
     offset: int = 0  # What an agent's register_memory_region() was given.
+    mapping: memoryview | None = None  # Of a DMA-BUF.
+
+    def memory(self, start: int = 0, stream: int | None = None) -> memoryview:
+        """The bytes from `start` on. An op that holds them keeps a DMA-BUF mapped."""
+        if self.mapping is not None:
+            return self.mapping[start:]
+        return towline.buffer(self.address + start, self.length - start, stream=stream)
+
+    def starts_at(self, address: int) -> bool:
+        return self.mapping is None and self.address == address
 
     @property
     def regions(self) -> tuple[str, str]:
@@ -76,9 +86,7 @@ class Host:
         """A peer that has found a whole region can rely on finding its part past the offset."""
         starts = {past_offset(name): entry.offset for name in entry.regions if entry.offset}
         self._regions[entry.name] = [
-            self.node.expose(
-                name, towline.buffer(entry.address + start, entry.length - start), writable=True
-            )
+            self.node.expose(name, entry.memory(start), writable=True)
             for name, start in (starts | dict.fromkeys(entry.regions, 0)).items()
         ]
 
@@ -139,23 +147,41 @@ class RDMAMemoryPool:
         name = None if name is None else region_name(name)
         with self._lock:
             named = None if name is None else self._by_name.get(name)
-            if named and named.address != address:
+            if named and not named.starts_at(address):
                 return -1
             handle = named.handle if named else self._by_address.get(address)
             if handle is None:
-                return self._add(name, next(self._handles), address, length)
+                return self._add(name, Registration(next(self._handles), "", address, length))
             known = self._by_handle[handle]
+            grown = Registration(handle, "", address, max(length, known.length))
             if length > known.length:
                 for each in self._remove(handle) or [None]:
-                    self._add(each, handle, address, length)
+                    self._add(each, grown)
             if name is not None and not named:
-                self._add(name, handle, address, max(length, known.length))
+                self._add(name, grown)
             return handle
 
-    def register_dmabuf_memory_region(self, *args: object, **keywords: object) -> int:
-        raise NotImplementedError(
-            "towline takes no DMA-BUF: pass the memory's CUDA address to register_memory_region()"
-        )
+    def register_dmabuf_memory_region(
+        self, fd: int, offset: int, length: int, iova: int, name: str | None = None
+    ) -> int:
+        """Registers `length` bytes at `offset` of a DMA-BUF, which peers see at address `iova`.
+
+        The caller may close `fd` afterwards. As in DLSlime, a name that stands for that range
+        already keeps its handle and its memory.
+        """
+        fd, offset, length, iova = map(operator.index, (fd, offset, length, iova))
+        _dmabuf.check_range(fd, offset, length, iova)
+        name = None if name is None else region_name(name)
+        with self._lock:
+            if name is not None and (known := self._by_name.get(name)):
+                if known.address == iova and known.length >= length:
+                    return known.handle
+                raise ValueError(
+                    f"{name!r} is already registered with a different range: unregister it first"
+                )
+            mapping = _dmabuf.map_range(fd, offset, length)
+            entry = Registration(next(self._handles), "", iova, length, mapping=mapping)
+            return self._add(name, entry)
 
     def get_handle(self, name: str) -> int:
         """-1 for an unknown name."""
@@ -182,25 +208,35 @@ class RDMAMemoryPool:
         with self._lock:
             if known := self._by_name.get(name):
                 return known.handle
-            return self._add(name, next(self._handles), address, length, operator.index(offset))
+            handle, offset = next(self._handles), operator.index(offset)
+            return self._add(name, Registration(handle, "", address, length, offset=offset))
+
+    def _release_owned(self) -> None:
+        """Lets go of the memory that the layer has allocated or mapped."""
+        with self._lock:
+            self._allocations.clear()
+            for entry in list(self._by_handle.values()):
+                if entry.mapping is not None:
+                    self._remove(entry.handle)
 
     def _free_name(self, name: str, address: int) -> None:
         """Takes the name from a region that is not at that address. Its handle stays valid."""
-        if (old := self._by_name.get(name)) and old.address != address:
+        if (old := self._by_name.get(name)) and not old.starts_at(address):
             for each in [each for each in self._remove(old.handle) if each != name] or [None]:
-                self._add(each, old.handle, old.address, old.length)
+                self._add(each, old._replace(offset=0))
 
-    def _add(
-        self, name: str | None, handle: int, address: int, length: int, offset: int = 0
-    ) -> int:
+    def _add(self, name: str | None, memory: Registration) -> int:
+        """Registers that memory under the name, with a new key."""
         rkey = secrets.randbits(53)  # Every reader of JSON keeps 53 bits exactly.
-        entry = Registration(handle, name or "", address, length, rkey, offset)
+        entry, handle = memory._replace(name=name or "", rkey=rkey), memory.handle
         if name is not None:
             for host in list(self._hosts):
                 host.offer(entry)
             self._by_name[name] = entry
             self._names.setdefault(handle, []).append(name)
-        self._by_handle[handle], self._by_address[address] = entry, handle
+        self._by_handle[handle] = entry
+        if entry.mapping is None:
+            self._by_address[entry.address] = handle
         return handle
 
     def _remove(self, handle: int) -> list[str | None]:
