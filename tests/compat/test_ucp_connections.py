@@ -119,8 +119,9 @@ async def test_silent_listener_times_out(monkeypatch, by):
     else:
         monkeypatch.setenv("UCXPY_CONNECT_TIMEOUT", " 0.1\r")
     with socket.create_server((HOST, 0)) as silent, within(PATIENCE, at_least=0.1):  # noqa: SIM117
-        with pytest.raises(ucp.UCXError, match=r"Endpoint timeout.* 0\.1 s"):
+        with pytest.raises(TimeoutError, match=r"Endpoint timeout.* 0\.1 s") as raised:
             await ucp.create_endpoint(HOST, silent.getsockname()[1])
+    assert isinstance(raised.value, ucp.UCXError)
 
 
 def answer_by_address(parent):
@@ -196,9 +197,11 @@ async def test_messages_outlive_their_sender(spawn, how):
     assert ep._ctx.worker.tag_probe(ep._tags["msg_recv"]) is True
     assert b"".join([await received(ep, 1) for _ in range(200)]) == bytes(range(200))
     assert await ep.am_recv() == b"active"
-    for use in ep.recv(bytearray(1)), ep.am_recv(), ep.send(b""), ep.am_send(b""):
+    for use in ep.recv(bytearray(1)), ep.am_recv(), ep.send(b""):
         with pytest.raises(UCXConnectionReset):
             await use
+    with pytest.raises(ucp.UCXCloseError):
+        await ep.am_send(b"")
     await ep.close()
     await ucp.recv(into := bytearray(3), 9)
     assert into == b"raw"

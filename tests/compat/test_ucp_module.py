@@ -41,6 +41,11 @@ assert ucp.core._ctx is not None and ucp.get_ucp_worker() == worker
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+async def test_flush_and_fence_make_no_worker():
+    assert (await ucp.flush(), ucp.fence()) == (None, None)
+    assert ucp.core._ctx is None
+
+
 @pytest.mark.parametrize(("env_first", "expected"), [(False, "3M"), (True, "4M")])
 def test_options_beat_the_environment_unless_told_otherwise(monkeypatch, env_first, expected):
     monkeypatch.setenv("UCX_SEG_SIZE", "4M")

@@ -11,7 +11,13 @@ import towline
 from towline.compat.ucp._libs._am_receiver import SPACE, am_tag
 from towline.compat.ucp._libs._request import Function, length_mismatch, receive_error
 from towline.compat.ucp._libs.arr import _memory
-from towline.compat.ucp._libs.exceptions import UCXBaseException, UCXCanceled, UCXError
+from towline.compat.ucp._libs.exceptions import (
+    UCXBaseException,
+    UCXCanceled,
+    UCXCloseError,
+    UCXConnectionReset,
+    UCXError,
+)
 from towline.compat.ucp._libs.ucx_api import UCXEndpoint, UCXListener
 from towline.compat.ucp._tags import digest
 
@@ -138,12 +144,15 @@ class Endpoint:
         return obj
 
     async def am_send(self, buffer: Any) -> bool:
-        self._ep.raise_on_error()
+        if self._connection.ended:
+            error = self._connection.error("AM Send")
+            # Unlike its send(), UCX-Py's am_send() raises the same whichever side has closed.
+            raise UCXCloseError(str(error)) if isinstance(error, UCXConnectionReset) else error
         memory = _memory(buffer)
         try:
             await self._peer.send(memory, tag=am_tag(self._connection.own_id, memory), space=SPACE)
-        except towline.Error as error:
-            raise self._send_error(f"[AM Send] ep: {self.uid:#x}", error) from None
+        except towline.Error as cause:
+            raise self._send_error(f"[AM Send] ep: {self.uid:#x}", cause) from None
         return True
 
     async def am_recv(self) -> Any:

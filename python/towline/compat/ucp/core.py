@@ -27,6 +27,10 @@ _HANDSHAKE = struct.Struct("<QQ")  # The private tags: towards the listener, and
 _ALLOCATOR_TYPES = {"host": AllocatorType.HOST, "cuda": AllocatorType.CUDA}
 
 
+class _ConnectTimeout(UCXError, TimeoutError):
+    """A TimeoutError as in UCX-Py, and a UCXError like any other endpoint's timeout."""
+
+
 class ApplicationContext:
     def __init__(self, options: Mapping[str, object], connect_timeout: float) -> None:
         self.context = ucx_api.UCXContext(options)
@@ -144,7 +148,10 @@ async def create_endpoint(
         handshake = await peer.recv(tag=HANDSHAKE, space=SPACE, timeout=ctx.connect_timeout)
     except towline.Error as error:
         endpoint._connection.abandon(0)
-        raise endpoint._connection.error(f"connecting to {ip_address}:{port}", error) from None
+        failure = endpoint._connection.error(f"connecting to {ip_address}:{port}", error)
+        if isinstance(error, towline.Timeout):
+            failure = _ConnectTimeout(str(failure))
+        raise failure from None
     tags = dict(zip(("msg_send", "msg_recv"), _HANDSHAKE.unpack(handshake.data), strict=True))
     return ctx.adopt(endpoint, tags)
 
@@ -203,10 +210,15 @@ def progress() -> None:
 
 
 def fence() -> None:
-    _get_ctx().worker.fence()
+    if _ctx:
+        _get_ctx().worker.fence()
 
 
-async def flush() -> bool:
+async def flush() -> bool | None:
+    """Like fence(), it makes no worker. Without one it gives None."""
+    if _ctx is None:
+        await asyncio.sleep(0)
+        return None
     fence()
     state = _get_ctx().worker._state
     op = state.node.flush(keep=True)
