@@ -100,6 +100,24 @@ async def test_sub_pool_has_the_path_of_its_main_pool(tmp_path, monkeypatch):
         assert len(await addresses(pool)) == 2
 
 
+@pytest.mark.ours
+@on_loop
+async def test_sub_pool_finds_modules_on_its_pythonpath_and_in_the_working_directory(
+    tmp_path, monkeypatch
+):
+    (given := tmp_path / "given").mkdir()
+    (given / "on_the_path.py").touch()
+    (given / "xoscar.py").write_text("raise ImportError('this one hides the layer')")
+    (tmp_path / "in_this_folder.py").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    modules = ["xoscar", "on_the_path", "in_this_folder"]
+    async with await xo.create_actor_pool("127.0.0.1", 0) as pool:
+        await pool.append_sub_pool(env={"PYTHONPATH": str(given)}, modules=modules)
+        ref = await create(pool, 1, Counter)
+        assert await ref.run(lambda self: sys.modules.keys() >= set(modules))
+
+
 @on_loop
 async def test_keywords_set_each_sub_pool_up(pool):
     def look(self):

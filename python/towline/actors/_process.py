@@ -60,7 +60,8 @@ class Child:
         self.pid = self._process.pid
         self._status: Future[int] = Future()
         self._status.set_running_or_notify_cancel()
-        path = None if python else [os.fspath(entry) for entry in sys.path]
+        given = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+        path = None if python else [*map(os.path.abspath, given), *map(os.fspath, sys.path)]
         startup = pickle.dumps((path, {**settings, "stdout_tail": output.stdout_tail}))
         threading.Thread(
             target=self._wait_for_exit, args=[startup], name="towline-pool", daemon=True

@@ -9,7 +9,10 @@ import importlib.util
 import sys
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
+
+LAYERS = Path(__file__).with_name("_path")
 
 
 class _Submodules(MetaPathFinder, Loader):

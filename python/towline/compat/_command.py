@@ -6,11 +6,9 @@ In the program and in its child processes, importing such a library gives towlin
 import argparse
 import os
 import signal
-from pathlib import Path
 
 from towline._cli import UsageError, cannot_run
-
-LAYERS = Path(__file__).with_name("_path")
+from towline.compat._alias import LAYERS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import configparser
 import importlib
 import logging
 import signal
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ class ProcessAgent(actors.Actor):
     def __init__(self, address: str, settings: dict[str, Any], own_process: bool) -> None:
         self._address = address
         if own_process:
+            if "" not in sys.path:
+                sys.path.append("")  # xoscar starts with `python -m`, so it finds modules here.
             _set_up_logging(settings["logging_conf"] or {})
             if settings["suspend_sigint"]:
                 signal.signal(signal.SIGINT, lambda *_: None)

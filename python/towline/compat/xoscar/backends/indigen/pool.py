@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import inspect
 import itertools
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import towline
 from towline import actors
+from towline.compat._alias import LAYERS
 
 from ... import _addresses
 from ..._process import Process
@@ -35,6 +37,13 @@ class _Plan(NamedTuple):
 def _settings(*values: Any) -> dict[str, Any]:
     names = "label", "env", "modules", "suspend_sigint", "use_uvloop", "logging_conf", "kwargs"
     return dict(zip(names, values, strict=True))
+
+
+def _keeping_layers(env: dict[str, str] | None) -> dict[str, str] | None:
+    """Under `towline compat`, a sub-pool's own PYTHONPATH must not hide the layers."""
+    if env and "PYTHONPATH" in env and str(LAYERS) in sys.path:
+        return {**env, "PYTHONPATH": os.pathsep.join([str(LAYERS), env["PYTHONPATH"]])}
+    return env
 
 
 class MainActorPool:
@@ -91,7 +100,7 @@ class MainActorPool:
         pool = self._registry.main.pool
         with _as_os_error():
             process = await pool.add_process(
-                plan.settings["env"],
+                _keeping_layers(plan.settings["env"]),
                 port=plan.port,
                 python=plan.python,
                 uvloop=plan.settings["use_uvloop"],
