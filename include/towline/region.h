@@ -29,6 +29,7 @@ TOW_API void tow_deallocate(void *data);
 
 /* Lets every peer read the buffer, and write it if `writable`. It is borrowed until the region or
  * the node has been closed, whether or not `*region` is released. Exposing does not touch it.
+ * On a host with RDMA ports, the call registers GPU memory with the cards, which takes time.
  * Fails with TOW_INVALID (also for a name that is in use), TOW_LIMIT_EXCEEDED or TOW_CLOSED. */
 TOW_API tow_status tow_node_expose(tow_node *node, const char *name, const tow_buffer *parts,
                                    size_t count, bool writable, tow_region **region);

@@ -18,6 +18,7 @@ typedef struct tow_cuda_access {
     X(cuInit, "", unsigned)                                                                        \
     X(cuGetErrorName, "", int, const char **)                                                      \
     X(cuDeviceGet, "", int *, int)                                                                 \
+    X(cuDeviceGetAttribute, "", int *, int, int)                                                   \
     X(cuDevicePrimaryCtxRetain, "", void **, int)                                                  \
     X(cuCtxPushCurrent, "_v2", void *)                                                             \
     X(cuCtxPopCurrent, "_v2", void **)                                                             \

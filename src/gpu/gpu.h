@@ -177,6 +177,16 @@ typedef struct tow_gpu_fd_export {
 void tow_gpu_export_fd(tow_gpu_fd_export *fd_export);
 void tow_gpu_import_fd(tow_gpu_import *import, int fd); /* Takes `fd` over. */
 
+/* rdma.c. What a network card may do with GPU memory. */
+typedef enum tow_card_access {
+    TOW_CARD_NO_ACCESS,
+    TOW_CARD_READS, /* The GPU would not see a card's writes in order. */
+    TOW_CARD_READS_AND_WRITES
+} tow_card_access;
+
+/* Calls the driver. The span is all on a GPU. */
+tow_card_access tow_gpu_card_access(const tow_span *span);
+
 /* ipc_staging.c. GPU memory of our own, for bytes whose own allocation cannot be exported. */
 enum { TOW_IPC_STAGING_SIZE = 64 << 20 };
 

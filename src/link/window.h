@@ -67,7 +67,7 @@ typedef struct tow_batch {
     tow_access_opcode opcode;
     unsigned requests; /* While there are any, `blocks`, `at` and `sorted` are the window's. */
     tow_batch_result result; /* Of the last request, for windows that need to keep it. */
-    bool unflushed, refused;
+    bool unflushed, unconfirmed, refused;
     void *job;                               /* NULL, or what else the window keeps for it. */
     void (*resume)(struct tow_batch *batch); /* After TOW_BATCH_WAIT. May only schedule a step. */
 } tow_batch;
@@ -102,6 +102,8 @@ typedef struct tow_window_methods {
     void (*close)(tow_window *window); /* No later than in the link's `closed`. */
     /* Optional, before `grant`: does a bounded part of its work. False if more is left. */
     bool (*prepare)(tow_link *link, tow_mr *mr);
+    /* Optional, before `grant`. While it is false, lookups are answered, and the key follows. */
+    bool (*ready)(const tow_mr *mr);
 } tow_window_methods;
 
 enum { TOW_REGION_EPOCHS = 4096 };

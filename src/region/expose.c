@@ -87,14 +87,18 @@ tow_status tow_regions_expose(tow_regions *regions, const char *name, const tow_
     *made = (tow_region){{.span = span, .writable = writable}, regions, 2, .size = span.size};
     memcpy(made->name, name, name_size);
     tow_list_init(&made->mr.registrations);
-    if (tow_span_on_gpu(&span) && regions->cm->config->transports & TOW_USE_CUDA)
+    if (tow_span_on_gpu(&span) && regions->cm->config->transports & TOW_USE_CUDA) {
         tow_gpu_region_export(&made->mr);
+        tow_direct_register(regions->cm, &made->mr);
+    }
     status = tow_engine_enter(engine);
     if (status != TOW_OK)
         goto free_all;
     status = check_room(regions, name);
     if (status == TOW_OK)
         publish(regions, made);
+    else
+        free_mr(&made->mr); /* A registration with the cards is released under the lock. */
     tow_engine_unlock(engine);
     if (status != TOW_OK)
         goto free_all;

@@ -18,6 +18,7 @@ typedef struct holder {
     tow_region_peer *region_peer;
     uint32_t grant;
     const tow_window_methods *granted_by; /* NULL if it has no key. */
+    bool awaits_key;
 } holder;
 
 _Static_assert(TOW_REGION_NAME_MAX + 1 + TOW_WINDOW_KEY_MAX <= TOW_PAYLOAD_MAX,
@@ -37,22 +38,48 @@ static void drop_holder(holder *old)
     free(old);
 }
 
-/* Returns the size of the key. */
-static size_t add_holder(tow_region_peer *region_peer, tow_region *region, char *key)
+static holder *add_holder(tow_region_peer *region_peer, tow_region *region)
 {
-    tow_link *link = region_peer->peer->link;
     holder *made = malloc(sizeof *made);
     if (!made) {
         tow_region_peer_out_of_memory(region_peer);
-        return 0;
+        return NULL;
     }
-    *made = (holder){.region = region, .region_peer = region_peer};
+    *made = (holder){.region = region, .region_peer = region_peer, .awaits_key = true};
     tow_list_append(&region->holders, &made->of_region);
     tow_list_append(&region_peer->target.holders, &made->of_region_peer);
     tow_index_add(&region_peer->regions->holders, &made->keyed, region_peer, region->mr.id, 0);
-    const tow_window_methods *windows = tow_windows_for(link, tow_span_on_gpu(&region->mr.span));
-    size_t size = windows ? windows->grant(link, &region->mr, &made->grant, key) : 0;
-    made->granted_by = size ? windows : NULL;
+    return made;
+}
+
+static const tow_window_methods *windows_of(const tow_region_peer *region_peer,
+                                            const tow_region *region)
+{
+    return tow_windows_for(region_peer->peer->link, tow_span_on_gpu(&region->mr.span));
+}
+
+static void send_late_keys(tow_timer *timer);
+
+/* If it is not, this looks again later. */
+static bool key_is_ready(const holder *one)
+{
+    tow_region *region = one->region;
+    const tow_window_methods *windows = windows_of(one->region_peer, region);
+    if (!windows || !windows->ready || windows->ready(&region->mr))
+        return true;
+    if (!region->recheck.due)
+        tow_timer_start(one->region_peer->peer->engine, &region->recheck, TOW_MS, send_late_keys);
+    return false;
+}
+
+/* Returns the size of the key. */
+static size_t grant(holder *one, char *key)
+{
+    const tow_window_methods *windows = windows_of(one->region_peer, one->region);
+    tow_link *link = one->region_peer->peer->link;
+    size_t size = windows ? windows->grant(link, &one->region->mr, &one->grant, key) : 0;
+    one->granted_by = size ? windows : NULL;
+    one->awaits_key = false;
     return size;
 }
 
@@ -61,8 +88,11 @@ static void send_found(tow_region_peer *region_peer, uint64_t lookup, tow_region
     char payload[TOW_PAYLOAD_MAX];
     size_t size = strlen(region->name) + 1;
     memcpy(payload, region->name, size);
-    if (!find_holder(region_peer, region->mr.id))
-        size += add_holder(region_peer, region, payload + size);
+    holder *one = find_holder(region_peer, region->mr.id);
+    if (!one)
+        one = add_holder(region_peer, region);
+    if (one && one->awaits_key && key_is_ready(one))
+        size += grant(one, payload + size);
     const tow_span *span = &region->mr.span;
     uint32_t traits = region->mr.writable ? TOW_REGION_WRITABLE : 0;
     if (tow_span_on_gpu(span))
@@ -70,6 +100,16 @@ static void send_found(tow_region_peer *region_peer, uint64_t lookup, tow_region
     tow_frame frame = {.found = {TOW_FRAME_FOUND, .traits = traits, .lookup = lookup,
                                  .region = region->mr.id, .size = region->size}};
     tow_peer_signal(region_peer->peer, &frame, payload, size);
+}
+
+static void send_late_keys(tow_timer *timer)
+{
+    tow_region *region = TOW_CONTAINER_OF(timer, tow_region, recheck);
+    TOW_LIST_EACH (entry, &region->holders) {
+        holder *one = TOW_CONTAINER_OF(entry, holder, of_region);
+        if (one->awaits_key && one->region_peer->peer->state == TOW_PEER_OPEN && key_is_ready(one))
+            send_found(one->region_peer, 0, region);
+    }
 }
 
 static void drop_waiter(waiter *old)
@@ -103,9 +143,10 @@ static void go_on_preparing(tow_timer *timer)
 static bool prepare(tow_region_peer *region_peer, tow_region *region)
 {
     tow_link *link = region_peer->peer->link;
-    if (!link->windows || !link->windows->prepare)
+    const tow_window_methods *windows = windows_of(region_peer, region);
+    if (!windows || !windows->prepare)
         return true;
-    if (!region->recheck.due && link->windows->prepare(link, &region->mr))
+    if (!region->recheck.due && windows->prepare(link, &region->mr))
         return true;
     if (!region->recheck.due)
         tow_timer_start(link->engine, &region->recheck, TOW_MS, go_on_preparing);

@@ -57,9 +57,8 @@ static void forget_remote(tow_region_peer *region_peer, tow_remote *remote)
 }
 
 static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *frame,
-                              const char *name, const char *key, size_t key_size)
+                              const char *name)
 {
-    tow_link *link = region_peer->peer->link;
     size_t name_size = strlen(name) + 1;
     tow_remote *made = malloc(sizeof *made + name_size);
     if (!made)
@@ -75,14 +74,20 @@ static tow_remote *add_remote(tow_region_peer *region_peer, const tow_frame *fra
     memcpy(made->name, name, name_size);
     tow_list_append(&region_peer->initiator.remotes, &made->link);
     tow_index_add(&region_peer->regions->remotes, &made->by_id, region_peer, made->id, 0);
-    const tow_window_methods *windows = tow_windows_for(link, made->on_gpu);
-    if (key_size && windows)
-        made->window = windows->open(link, made->id, made->size, key, key_size);
-    if (made->window)
-        made->window->methods = windows;
-    if (made->window && !made->on_gpu && tow_link_has(link, TOW_LINK_SAME_HOST))
-        made->threads = tow_io_width(link->engine);
     return made;
+}
+
+static void open_window(tow_remote *remote, const char *key, size_t key_size)
+{
+    tow_link *link = remote->peer->link;
+    const tow_window_methods *windows = tow_windows_for(link, remote->on_gpu);
+    if (!key_size || !windows || remote->window)
+        return;
+    remote->window = windows->open(link, remote->id, remote->size, key, key_size);
+    if (remote->window)
+        remote->window->methods = windows;
+    if (remote->window && !remote->on_gpu && tow_link_has(link, TOW_LINK_SAME_HOST))
+        remote->threads = tow_io_width(link->engine);
 }
 
 /* Returns the op, for the caller to end. */
@@ -114,7 +119,9 @@ static void on_found(tow_region_peer *region_peer, const tow_frame *frame, const
     }
     tow_remote *remote = find_remote(region_peer, frame->found.region);
     if (!remote)
-        remote = add_remote(region_peer, frame, name, payload + length + 1, size - length - 1);
+        remote = add_remote(region_peer, frame, name);
+    if (remote)
+        open_window(remote, payload + length + 1, size - length - 1);
     lookup *one = find_lookup(region_peer, frame->found.lookup);
     if (!remote) {
         tow_region_peer_out_of_memory(region_peer);

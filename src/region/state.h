@@ -2,7 +2,8 @@
  *
  * A lookup is LOOKUP, then FOUND or MISSING. The first FOUND of a region carries the key to a
  * window, if the link has one; the owner then counts that peer as a holder, and tells it with
- * REVOKE when the region closes.
+ * REVOKE when the region closes. A key that is not ready follows in a FOUND of its own, for lookup
+ * 0.
  *
  * An access is one read, write or atomic. The side that starts it is the initiator, and the
  * region's owner is the target.
@@ -26,6 +27,7 @@
 #define TOW_REGION_STATE_H
 
 #include "bulk/bulk.h"
+#include "bulk/gpu/direct_window.h"
 #include "bulk/gpu/window.h"
 #include "link/window.h"
 #include "region/region.h"
@@ -95,7 +97,11 @@ typedef struct tow_region_peer {
 /* NULL if a region in such memory has no window on that link. */
 static inline const tow_window_methods *tow_windows_for(const tow_link *link, bool on_gpu)
 {
-    return !on_gpu ? link->windows : link->epochs ? &tow_gpu_window_methods : NULL;
+    if (!on_gpu)
+        return link->windows;
+    return link->epochs   ? &tow_gpu_window_methods
+           : link->direct ? &tow_direct_window_methods
+                          : NULL;
 }
 
 static inline tow_region_peer *tow_region_peer_of(const tow_peer *peer)

@@ -326,6 +326,14 @@ int cuDeviceGet(int *device, int ordinal)
     return 0;
 }
 
+int cuDeviceGetAttribute(int *answer, int attribute, int device)
+{
+    enum { PCI_BUS = 33, RDMA_WRITES_ORDERING = 118, FOR_OWNER = 100 };
+    bool ordered = attribute == RDMA_WRITES_ORDERING && !lacks("write-order");
+    *answer = attribute == PCI_BUS ? 0xe0 + device : ordered ? FOR_OWNER : 0;
+    return 0;
+}
+
 int cuDevicePrimaryCtxRetain(int **context, int device)
 {
     *context = &contexts[device];
@@ -377,7 +385,7 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
 {
     enum { CONTEXT = 1, MEMORY_TYPE = 2, BUFFER_ID = 7, IS_MANAGED = 8, ORDINAL = 9 };
     enum { CAN_BE_SHARED = 10, START = 11, SIZE = 12, HANDLE_TYPES = 14, POOL = 17 };
-    enum { MAPPING_SIZE = 18, MAPPING_START = 19, BLOCK_ID = 20 };
+    enum { MAPPING_SIZE = 18, MAPPING_START = 19, BLOCK_ID = 20, RDMA_CAPABLE = 15 };
     pass_lock();
     stand_in_calls++;
     range found = find(address, 1);
@@ -390,7 +398,9 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
         else if (attributes[i] == BUFFER_ID)
             *(uint64_t *)answers[i] = found.reserved ? (uintptr_t)found.start : found.id;
         else if (attributes[i] == IS_MANAGED)
-            *(unsigned *)answers[i] = 0;
+            *(unsigned *)answers[i] = found.kind == DEVICE && lacks("unmanaged");
+        else if (attributes[i] == RDMA_CAPABLE)
+            *(int *)answers[i] = found.kind == DEVICE && !lacks("rdma-memory");
         else if (attributes[i] == ORDINAL)
             *(int *)answers[i] = found.kind ? found.device : -2;
         else if (attributes[i] == CAN_BE_SHARED)
@@ -872,6 +882,9 @@ int cuMemUnmap(char *address, size_t size)
     return unmap(address, IMPORTED);
 }
 
+/* For the tests: it is called whenever a card is given GPU memory. */
+void (*stand_in_on_pin)(size_t size);
+
 /* Does what nvidia_peermem does for verbs: the card reaches the bytes by their GPU address. */
 void *ibv_reg_mr_iova2(void *domain, char *address, size_t size, uint64_t iova, unsigned access)
 {
@@ -879,5 +892,7 @@ void *ibv_reg_mr_iova2(void *domain, char *address, size_t size, uint64_t iova, 
         dlsym(dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD), "ibv_reg_mr_iova2");
     range found = find(address, 1);
     bool reached = found.kind == DEVICE && !lacks("peer-memory");
+    if (reached && stand_in_on_pin)
+        stand_in_on_pin(size);
     return real(domain, reached ? bytes_at(found, address) : address, size, iova, access);
 }

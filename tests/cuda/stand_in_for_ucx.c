@@ -58,13 +58,6 @@ int cuDeviceGetCount(int *count)
     return 0;
 }
 
-int cuDeviceGetAttribute(int *answer, int attribute, int device)
-{
-    enum { PCI_BUS = 33 };
-    *answer = attribute == PCI_BUS ? 0xe0 + device : 0;
-    return 0;
-}
-
 int cuDeviceGetName(char *name, int capacity, int device)
 {
     (void)snprintf(name, (size_t)capacity, "Stand-in %d", device);

@@ -27,6 +27,10 @@ CONSTANTS = {
     "BUFFER_ID": "CU_POINTER_ATTRIBUTE_BUFFER_ID",
     "DEVICE_ORDINAL": "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL",
     "IS_LEGACY_CUDA_IPC_CAPABLE": "CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE",
+    "IS_MANAGED": "CU_POINTER_ATTRIBUTE_IS_MANAGED",
+    "IS_GPU_DIRECT_RDMA_CAPABLE": "CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE",
+    "GPU_DIRECT_RDMA_WRITES_ORDERING": "CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING",
+    "GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER": "CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER",
     "RANGE_START": "CU_POINTER_ATTRIBUTE_RANGE_START_ADDR",
     "RANGE_SIZE": "CU_POINTER_ATTRIBUTE_RANGE_SIZE",
     "HANDLE_TYPES": "CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES",
@@ -72,7 +76,7 @@ def test_prototypes_and_constants_are_those_of_the_header():
     table = re.search(r"#define TOW_CUDA_TABLE(.*\\\n)+.*\n", text)[0]
     program = f"{PROLOGUE}{table}TOW_CUDA_TABLE(X)\n"
     for ours, theirs in CONSTANTS.items():
-        [value] = re.findall(rf"\b{ours} = (\d+)", text)
+        [value] = set(re.findall(rf"\b{ours} = (\d+)", text))
         program += f"static_assert(({theirs}) == {value});\n"
     command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{header.parent}", "-xc++", "-"]
     result = subprocess.run(command, input=program, text=True, capture_output=True)

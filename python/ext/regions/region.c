@@ -58,8 +58,13 @@ static int expose(Region *self, const char *name, PyObject *buffer, bool writabl
         return -1;
     self->region_hold->set = Py_NewRef(node->region_holds);
     if (PySet_Add(node->region_holds, (PyObject *)self->region_hold) == 0) {
+        /* Registering GPU memory with the cards takes time. */
+        bool on_gpu = parts.count && parts.items->memory != TOW_MEMORY_HOST;
+        PyThreadState *thread = on_gpu ? PyEval_SaveThread() : NULL;
         tow_status status =
             tow_node_expose(node->node, name, parts.items, parts.count, writable, &self->region);
+        if (thread)
+            PyEval_RestoreThread(thread);
         if (status != TOW_OK)
             raise_status(status);
     }

@@ -67,7 +67,7 @@ static tow_status prepare_copiers(tow_gpu_pipeline *pipeline, int device, bool o
     return status;
 }
 
-static void give_up_direct(tow_gpu_pipeline *pipeline)
+void tow_gpu_path_give_up_direct(tow_gpu_pipeline *pipeline)
 {
     pipeline->indirect = true;
     tow_gpu_path_warn(pipeline);
@@ -84,13 +84,13 @@ tow_status tow_gpu_path_ready(tow_gpu_pipeline *pipeline, const tow_transfer *tr
         if (status == TOW_PENDING)
             return status;
         if (status != TOW_OK)
-            give_up_direct(pipeline);
+            tow_gpu_path_give_up_direct(pipeline);
     }
     return tow_gpu_span_ready(span);
 }
 
-/* A card never gets a program's own GPU memory: nothing would tell UCX when that is freed, and
- * small pieces would each take a request. The copy on the GPU is far quicker than the network. */
+/* Of a program's GPU memory, a card gets only regions: nothing would tell UCX when other memory is
+ * freed. The copy on the GPU is far quicker than the network. */
 bool tow_gpu_path_direct(tow_gpu_pipeline *pipeline, tow_chunk *chunk, int device)
 {
     tow_link *link = pipeline->peer->link;
@@ -99,7 +99,7 @@ bool tow_gpu_path_direct(tow_gpu_pipeline *pipeline, tow_chunk *chunk, int devic
     if (link->direct->reach(link, place, &chunk->key))
         chunk->copier = copier;
     else
-        give_up_direct(pipeline);
+        tow_gpu_path_give_up_direct(pipeline);
     return chunk->copier;
 }
 

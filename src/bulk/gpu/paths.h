@@ -7,6 +7,8 @@
 tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span);
 /* Warns that the last error leaves only staging. */
 void tow_gpu_path_warn(const tow_gpu_pipeline *pipeline);
+/* The same, and GPUDirect is not tried again. */
+void tow_gpu_path_give_up_direct(tow_gpu_pipeline *pipeline);
 /* Whether the transfer's chunks may be cut: TOW_PENDING while its buffer's stream is at work, or
  * the buffers for GPUDirect are being allocated. */
 tow_status tow_gpu_path_ready(tow_gpu_pipeline *pipeline, const tow_transfer *transfer,

@@ -117,6 +117,7 @@ tow_gpu_pipeline *tow_gpu_pipeline_of(tow_peer *peer)
     pipeline->peer = peer;
     tow_imports_init(pipeline);
     tow_gpu_windows_init(&pipeline->windows);
+    tow_list_init(&pipeline->direct_windows.waiting);
     tow_poll_entry_init(&pipeline->poll_entry, look);
     tow_list *lists[] = {&pipeline->preparing,    &pipeline->asked,
                          &pipeline->sending,      &pipeline->expected,

@@ -26,6 +26,7 @@
 #define TOW_BULK_GPU_STATE_H
 
 #include "bulk/bulk.h"
+#include "bulk/gpu/direct_window.h"
 #include "bulk/gpu/gpu_node.h"
 #include "bulk/gpu/imports.h"
 #include "bulk/gpu/pipeline.h"
@@ -102,6 +103,7 @@ typedef struct tow_gpu_pipeline {
     tow_gpu_fd_export fd_export;
     tow_imports imports;
     tow_gpu_windows windows;
+    tow_direct_windows direct_windows;
     tow_list preparing, asked, sending;
     tow_list expected, unready, receiving;
     tow_list stopping;        /* Transfers whose spans the GPU thread has yet to let go of. */

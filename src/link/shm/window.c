@@ -386,4 +386,4 @@ bool tow_shm_windows_busy(const tow_shm_link *shm)
 }
 
 const tow_window_methods tow_shm_windows = {grant, revoke_region_epoch, open_window, suits,
-                                            step,  close_window,        NULL};
+                                            step,  close_window,        NULL,        NULL};

@@ -24,6 +24,18 @@ tow_status tow_ucx_take_socket(tow_link *link, int socket)
     return unsupported();
 }
 
+bool tow_ucx_may_register_gpu(const tow_ucx *ucx)
+{
+    (void)ucx;
+    return false;
+}
+
+tow_registration *tow_ucx_register_gpu(tow_ucx *ucx, const tow_span *span, bool takes_writes)
+{
+    (void)ucx, (void)span, (void)takes_writes;
+    return NULL;
+}
+
 tow_status tow_ucx_identify(const tow_config *config, tow_ucx_release *release)
 {
     (void)config, (void)release;

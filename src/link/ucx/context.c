@@ -13,6 +13,7 @@ void tow_ucx_context_release(tow_ucx_context *context)
 
 void tow_ucx_shut_down(tow_ucx *ucx)
 {
+    ucx->shut_down = true;
     for (tow_list *entry; (entry = tow_list_pop(&ucx->contexts));)
         tow_ucx_context_release(TOW_CONTAINER_OF(entry, tow_ucx_context, link));
 }
@@ -88,6 +89,9 @@ static tow_status configure(const tow_config *config, const tow_ucx_context *con
     /* This list has the user's choice of RDMA ports, and no IP interface. So UCX's TCP transport,
      * whose ports would take no token, gets no device even if TLS allows it. */
     set(settings, "NET_DEVICES", context->devices);
+    /* Nor do its CUDA transports get a device, if another library has loaded them. They would call
+     * the driver from any thread, and change the flags of the program's context. */
+    set(settings, "ACC_DEVICES", "");
     return status;
 }
 
@@ -103,6 +107,8 @@ static tow_status start(const tow_config *config, tow_ucx_context *context)
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | UCP_FEATURE_RMA};
+    /* GPU regions are registered without the node's lock. */
+    params.mt_workers_shared = config->transports & TOW_USE_CUDA && tow_ucx_knows_gpus();
     if (status == TOW_OK)
         result = tow_ucx_api.ucp_init_version(tow_ucx_api.major, tow_ucx_api.minor, &params,
                                               settings, &context->handle);

@@ -3,7 +3,7 @@
  * That needs no CUDA in UCX, and its CUDA transports stay off: with them, UCX would also pin every
  * region and message for the driver. So UCX cannot fall back to copying a GPU's bytes, and fails
  * the get instead. */
-#include "link/ucx/state.h"
+#include "link/ucx/keys.h"
 
 /* A key is this header, and then UCX's packed key. UCX does not check that, so it has a checksum.
  */
@@ -13,8 +13,7 @@ typedef struct key_head {
 
 typedef struct gpu_buffer {
     tow_list link;
-    void *data;
-    ucp_mem_h handle;
+    tow_ucx_slice slice;
     size_t key_size;
     char key[];
 } gpu_buffer;
@@ -28,13 +27,11 @@ typedef struct get_request {
 static gpu_buffer *find(const tow_ucx_context *context, const void *data)
 {
     TOW_LIST_EACH (entry, &context->gpu_buffers)
-        if (TOW_CONTAINER_OF(entry, gpu_buffer, link)->data == data)
+        if (TOW_CONTAINER_OF(entry, gpu_buffer, link)->slice.place.iov_base == data)
             return TOW_CONTAINER_OF(entry, gpu_buffer, link);
     return NULL;
 }
 
-/* UCX also reports success if it has registered the memory with no card. Its packed key begins with
- * a bit for each card that has it. */
 static ucs_status_t store_key(tow_ucx_context *context, struct iovec where, ucp_mem_h handle)
 {
     void *packed;
@@ -43,17 +40,16 @@ static ucs_status_t store_key(tow_ucx_context *context, struct iovec where, ucp_
     if (result != UCS_OK)
         return result;
     key_head head = {(uintptr_t)where.iov_base, where.iov_len, tow_hash(packed, size)};
-    uint64_t cards;
-    memcpy(&cards, packed, sizeof cards);
-    gpu_buffer *buffer = cards ? malloc(sizeof *buffer + sizeof head + size) : NULL;
+    bool reached = tow_ucx_has_card(packed);
+    gpu_buffer *buffer = reached ? malloc(sizeof *buffer + sizeof head + size) : NULL;
     if (buffer) {
-        *buffer =
-            (gpu_buffer){.data = where.iov_base, .handle = handle, .key_size = sizeof head + size};
+        *buffer = (gpu_buffer){.slice = {where, handle, NULL}, .key_size = sizeof head + size};
         memcpy(mempcpy(buffer->key, &head, sizeof head), packed, size);
         tow_list_append(&context->gpu_buffers, &buffer->link);
+        tow_ucx_gpu_memory_add(context, &buffer->slice);
     }
     tow_ucx_api.ucp_rkey_buffer_release(packed);
-    return buffer ? UCS_OK : cards ? UCS_ERR_NO_MEMORY : UCS_ERR_UNSUPPORTED;
+    return buffer ? UCS_OK : reached ? UCS_ERR_NO_MEMORY : UCS_ERR_UNSUPPORTED;
 }
 
 static ucs_status_t register_buffer(tow_ucx_context *context, struct iovec where)
@@ -86,9 +82,10 @@ static bool reach(tow_link *link, struct iovec where, struct iovec *key)
 void tow_ucx_forget_gpu_buffers(tow_ucx_context *context)
 {
     for (tow_list *entry; (entry = tow_list_pop(&context->gpu_buffers));) {
-        tow_ucx_api.ucp_mem_unmap(context->handle,
-                                  TOW_CONTAINER_OF(entry, gpu_buffer, link)->handle);
-        free(TOW_CONTAINER_OF(entry, gpu_buffer, link));
+        gpu_buffer *old = TOW_CONTAINER_OF(entry, gpu_buffer, link);
+        tow_ucx_gpu_memory_remove(context, &old->slice);
+        tow_ucx_api.ucp_mem_unmap(context->handle, old->slice.handle);
+        free(old);
     }
 }
 
@@ -128,7 +125,7 @@ static void post(get_request *one, uint64_t address)
         .cb.send = on_fetched,
         .user_data = one,
         .memory_type = buffer ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
-        .memh = buffer ? buffer->handle : NULL};
+        .memh = buffer ? buffer->slice.handle : NULL};
     link->accesses++;
     link->worker->chunks++;
     void *request =

@@ -316,8 +316,7 @@ static tow_status attach(tow_link *base, int socket, const void *link_address, s
     link->worker->lacks_events |= may_lack_events(base);
     if (closes_for_good(base))
         base->windows = &tow_ucx_windows;
-    /* Before 1.16, UCX's get treats all memory as host memory. */
-    if (base->windows && tow_ucx_api.minor >= 16)
+    if (base->windows && tow_ucx_knows_gpus())
         base->direct = &tow_ucx_direct;
     return TOW_OK;
 }

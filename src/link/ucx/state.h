@@ -20,7 +20,8 @@ enum { TOW_UCX_AM_FRAME = 1, TOW_UCX_AM_CHUNK = 2 };
 typedef struct tow_ucx_context {
     tow_list link, workers;
     tow_list gpu_buffers; /* Those that direct.c has registered. */
-    size_t references;    /* The node's, and its workers'. */
+    void *gpu_memory;     /* A tree of slices: see gpu_memory.c. */
+    size_t references;    /* The node's, its workers' and its registrations'. */
     ucp_context_h handle;
     char devices[];
 } tow_ucx_context;
@@ -77,6 +78,7 @@ typedef struct tow_ucx_link {
     uint64_t their_key, sent, received;
     unsigned packets, chunks, receives, accesses; /* Pending UCX requests of each kind. */
     bool bulk_first;
+    char read_back;   /* Where the get that follows puts to a GPU lands. */
     bool failed;      /* UCX takes no more sends. */
     uint64_t timeout; /* Once the peer has gone: how long to wait for its last frames. */
     char ending_why[128];
@@ -87,25 +89,16 @@ typedef struct tow_ucx_link {
     char link_address[];
 } tow_ucx_link;
 
-/* A region in more pieces than this gets no window. Large pieces are cut further, into slices. */
-enum { TOW_UCX_PIECES_MAX = 768, TOW_UCX_SLICES_MAX = 128 };
-
-/* A key is this, and then for each piece a tow_ucx_key_piece and UCX's packed key. */
-typedef struct tow_ucx_key_head {
-    uint64_t count;
-} tow_ucx_key_head;
-
-typedef struct tow_ucx_key_piece {
-    uint64_t address, size, packed_size;
-} tow_ucx_key_piece;
-
 extern const tow_window_methods tow_ucx_windows;
 extern const tow_direct_methods tow_ucx_direct;
 
 void tow_ucx_forget_gpu_buffers(tow_ucx_context *context);
 
-bool tow_ucx_prepare_key(tow_link *link, tow_mr *mr);
-size_t tow_ucx_grant_key(tow_link *link, tow_mr *mr, uint32_t *number, char *key);
+/* Before 1.16, UCX's get and put treat all memory as host memory. */
+static inline bool tow_ucx_knows_gpus(void)
+{
+    return tow_ucx_api.minor >= 16;
+}
 
 ucs_status_t tow_ucx_map(ucp_context_h context, struct iovec place, ucs_memory_type_t type,
                          ucp_mem_h *handle);
