@@ -6,7 +6,7 @@
 #ifndef TOWLINE_CUDA_H
 #define TOWLINE_CUDA_H
 
-#include <towline/base.h>
+#include <towline/op.h>
 
 #define TOW_GPUS_MAX 32
 
@@ -31,5 +31,28 @@ TOW_API tow_status tow_cuda_idle_stream(int device, void **stream);
 /* Copies all of a buffer of CUDA memory to `host`, or from there, and waits for the copy. Until the
  * buffer's `ready` has happened, it does nothing and returns TOW_PENDING. Fails like a mark. */
 TOW_API tow_status tow_cuda_copy(tow_buffer buffer, void *host, bool to_gpu);
+
+/* The same between two buffers of CUDA memory that have the same size, on one GPU or on two. */
+TOW_API tow_status tow_cuda_copy_between(tow_buffer to, tow_buffer from);
+
+/* Allocates GPU memory, unless that would leave the GPU with fewer than `reserve` bytes free. Fails
+ * with TOW_NO_MEMORY, or like a mark. */
+TOW_API tow_status tow_cuda_allocate(int device, size_t size, size_t reserve, tow_buffer *buffer);
+
+/* Frees such a buffer, which no op or stream may be using, and does not wait for the GPU. The
+ * process keeps up to 256 MiB for reuse. Accepts a buffer of no size. */
+TOW_API void tow_cuda_free(tow_buffer buffer);
+
+/* Takes the last bytes of the op's message or reply, if they have arrived on a GPU. They are then
+ * undefined in tow_op_data(), and the op can no longer be put back. Free them with tow_cuda_free().
+ * Otherwise, and from the second call on, the buffer has no size.
+ *
+ * That can happen only with TOW_GPU_TAIL, for a trusted peer's buffer of over 32 KiB whose GPU
+ * pieces all come last. It needs a path from GPU to GPU, and room for twice their size. They are on
+ * the GPU that has the sender's number, unless this process lacks that or uses only others. */
+TOW_API tow_buffer tow_op_take_gpu_tail(tow_op *op);
+
+/* Like tow_node_serve(), but requests arrive as with TOW_GPU_TAIL. */
+TOW_API tow_status tow_node_serve_gpu_tails(tow_node *node, const char *name);
 
 #endif

@@ -24,6 +24,7 @@ enum {
     TOW_WAIT = 1 << 4,    /* Looking a region up: wait until it is exposed. */
     TOW_AT_EXIT = 1 << 5, /* Closing a node: as tow_node_destroy() does. */
     TOW_IF_TRUSTED = 1 << 6, /* Receiving: match only the messages of peers that are trusted. */
+    TOW_GPU_TAIL = 1 << 7,   /* Receiving with no buffer, or calling: see tow_op_take_gpu_tail(). */
 };
 
 typedef struct tow_op_options {

@@ -79,6 +79,8 @@ int view_take(Py_buffer *view, PyObject *buffer, bool writable)
         return 0;
     if (PyByteArray_CheckExact(buffer) || (PyBytes_CheckExact(buffer) && !writable))
         return PyObject_GetBuffer(buffer, view, PyBUF_SIMPLE);
+    if (PyObject_TypeCheck(buffer, &BytesType) && bytes_buffer(buffer).memory == TOW_MEMORY_CUDA)
+        return gpu_bytes_view(view, buffer);
     if (PyObject_CheckBuffer(buffer)) {
         if (protocol_view(view, buffer, writable) == 0)
             return 0;

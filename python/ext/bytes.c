@@ -7,6 +7,7 @@ typedef struct Bytes {
     PyObject ob_base;
     BufferHold hold;
     tow_buffer whole;
+    bool owned; /* It is from tow_cuda_allocate(). */
 } Bytes;
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords UNUSED)
@@ -29,14 +30,57 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords U
 static void dealloc(Bytes *self)
 {
     hold_release(&self->hold);
-    PyObject_Free(self);
+    if (self->owned)
+        tow_cuda_free(self->whole);
+    Py_TYPE(self)->tp_free(self);
 }
 
-static int copy(tow_buffer buffer, void *host, bool to_gpu)
+PyObject *bytes_adopt(tow_buffer allocated)
+{
+    Bytes *self = (Bytes *)PyType_GenericAlloc(&BytesType, 0);
+    if (!self) {
+        tow_cuda_free(allocated);
+        return NULL;
+    }
+    self->whole = allocated;
+    self->owned = true;
+    return (PyObject *)self;
+}
+
+PyObject *bytes_allocate_on_gpu(PyObject *module UNUSED, PyObject *args)
+{
+    int device;
+    Py_ssize_t size, reserve;
+    tow_buffer buffer;
+    tow_status status;
+    if (!PyArg_ParseTuple(args, "inn", &device, &size, &reserve))
+        return NULL;
+    WITHOUT_GIL(status = tow_cuda_allocate(device, (size_t)size, (size_t)reserve, &buffer));
+    return status == TOW_OK ? bytes_adopt(buffer) : raise_status(status);
+}
+
+tow_buffer bytes_buffer(PyObject *bytes)
+{
+    return ((Bytes *)bytes)->whole;
+}
+
+static tow_status try_copy(tow_buffer to, tow_buffer from)
+{
+    if (from.memory == TOW_MEMORY_HOST && to.memory == TOW_MEMORY_HOST && to.size) {
+        memcpy(to.data, from.data, Py_MIN(to.size, from.size));
+        return TOW_OK;
+    }
+    if (from.memory == TOW_MEMORY_HOST)
+        return tow_cuda_copy(to, from.data, true);
+    return to.memory == TOW_MEMORY_HOST ? tow_cuda_copy(from, to.data, false)
+                                        : tow_cuda_copy_between(to, from);
+}
+
+static int copy(tow_buffer to, tow_buffer from)
 {
     tow_status status;
     for (;;) {
-        WITHOUT_GIL(status = tow_cuda_copy(buffer, host, to_gpu));
+        WITHOUT_GIL(status = try_copy(to, from));
         if (status != TOW_PENDING)
             break;
         WITHOUT_GIL(nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL));
@@ -51,7 +95,7 @@ static int copy(tow_buffer buffer, void *host, bool to_gpu)
 PyObject *bytes_from_gpu(tow_buffer buffer)
 {
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)buffer.size);
-    if (bytes && copy(buffer, PyBytes_AS_STRING(bytes), false) < 0)
+    if (bytes && copy(tow_host_buffer(PyBytes_AS_STRING(bytes), buffer.size), buffer) < 0)
         Py_CLEAR(bytes);
     return bytes;
 }
@@ -80,7 +124,7 @@ static PyObject *fetch_into(Bytes *self, PyObject *args)
     Py_buffer into;
     if (!PyArg_ParseTuple(args, "nw*", &start, &into))
         return NULL;
-    int outcome = copy(cut(self, start, into.len), into.buf, false);
+    int outcome = copy(tow_host_buffer(into.buf, (size_t)into.len), cut(self, start, into.len));
     PyBuffer_Release(&into);
     return outcome < 0 ? NULL : Py_NewRef(Py_None);
 }
@@ -88,12 +132,33 @@ static PyObject *fetch_into(Bytes *self, PyObject *args)
 static PyObject *store(Bytes *self, PyObject *args)
 {
     Py_ssize_t start;
-    Py_buffer data;
-    if (!PyArg_ParseTuple(args, "ny*", &start, &data))
+    PyObject *source;
+    BufferHold hold;
+    Parts parts;
+    if (!PyArg_ParseTuple(args, "nO", &start, &source) ||
+        hold_take(&hold, source, false, &parts) < 0)
         return NULL;
-    int outcome = copy(cut(self, start, data.len), data.buf, true);
-    PyBuffer_Release(&data);
-    return outcome < 0 ? NULL : Py_NewRef(Py_None);
+    int outcome = 0;
+    for (size_t i = 0; i < parts.count && outcome == 0; i++) {
+        Py_ssize_t size = (Py_ssize_t)parts.items[i].size;
+        outcome = copy(cut(self, start, size), parts.items[i]);
+        start += size;
+    }
+    PyObject *failure = outcome < 0 ? take_exception() : NULL;
+    parts_free(&parts);
+    hold_release(&hold);
+    return failure ? raise_object(failure) : Py_NewRef(Py_None);
+}
+
+static PyObject *part(Bytes *self, PyObject *args)
+{
+    Py_ssize_t start, size;
+    if (!PyArg_ParseTuple(args, "nn", &start, &size))
+        return NULL;
+    Bytes *made = (Bytes *)PyObject_CallOneArg((PyObject *)&BytesType, (PyObject *)self);
+    if (made)
+        made->whole = cut(self, start, size);
+    return (PyObject *)made;
 }
 
 static int get_buffer(Bytes *self, Py_buffer *view, int flags)
@@ -118,7 +183,13 @@ static PyObject *get_on_gpu(Bytes *self, void *closure UNUSED)
     return PyBool_FromLong(self->whole.memory == TOW_MEMORY_CUDA);
 }
 
+static PyObject *get_device(Bytes *self, void *closure UNUSED)
+{
+    return PyLong_FromLong(self->whole.device);
+}
+
 static PyMethodDef methods[] = {
+    {"part", METHOD(part), METH_VARARGS, "part($self, start, size, /)\n--\n\n"},
     {"fetch", METHOD(fetch), METH_VARARGS, "fetch($self, start, size, /)\n--\n\n"},
     {"fetch_into", METHOD(fetch_into), METH_VARARGS, "fetch_into($self, start, into, /)\n--\n\n"},
     {"store", METHOD(store), METH_VARARGS, "store($self, start, data, /)\n--\n\n"},
@@ -127,6 +198,7 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef attributes[] = {
     {"nbytes", (getter)get_size, NULL, NULL, NULL},
+    {"device", (getter)get_device, NULL, NULL, NULL},
     {"on_gpu", (getter)get_on_gpu, NULL, NULL, NULL},
     {0},
 };
@@ -136,9 +208,10 @@ PyTypeObject BytesType = {
     .tp_name = "towline._core._Bytes",
     .tp_doc = "_Bytes(buffer, /)\n--\n\n"
               "Host memory is read through the buffer protocol. GPU memory has fetch() and\n"
-              "store(), which wait for what its stream had queued when this was made.",
+              "store(), which wait for what its stream had queued when this was made. So\n"
+              "does an op that gets this as its buffer.",
     .tp_basicsize = sizeof(Bytes),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .tp_new = create,
     .tp_dealloc = (destructor)dealloc,
     .tp_as_buffer = &(PyBufferProcs){.bf_getbuffer = (getbufferproc)get_buffer},

@@ -201,6 +201,7 @@ extern PyTypeObject GpuViewType;
 /* Takes over `view->obj`, even if it fails. `stream` is an int, or NULL for the default one. */
 int gpu_view(Py_buffer *view, PyObject *stream);
 int gpu_interface_view(Py_buffer *view, PyObject *buffer, bool writable);
+int gpu_bytes_view(Py_buffer *view, PyObject *bytes);
 
 /* Completes the parts of those views that are of GPU memory. The views own the events. */
 int gpu_describe(const Py_buffer *views, tow_buffer *parts, size_t count);
@@ -210,6 +211,13 @@ PyObject *gpu_idle_stream(PyObject *module, PyObject *device);
 /* bytes.c */
 
 extern PyTypeObject BytesType;
+
+/* Takes over memory from tow_cuda_allocate(), even if it fails. */
+PyObject *bytes_adopt(tow_buffer allocated);
+PyObject *bytes_allocate_on_gpu(PyObject *module, PyObject *args);
+
+/* Of an object of BytesType. The object owns the event. */
+tow_buffer bytes_buffer(PyObject *bytes);
 
 /* A copy, for which it waits, and first for the buffer's stream. */
 PyObject *bytes_from_gpu(tow_buffer buffer);
@@ -308,6 +316,7 @@ typedef struct OpState {
     PyObject *payload;     /* Owns `op`, once a message's bytes have been handed out. */
     PyObject *outcome;     /* The result or the exception, once it has been asked for. */
     PyObject *subject;     /* Whatever else its kind needs in order to make the result. */
+    PyObject *gpu_tail;    /* The end of an object's message, while the object is being made. */
     PyObject *cancel_message;
     PyObject *idle_loop;       /* The loop that asked for it while none was running. */
     const void *wait_for_task; /* The task that waits in asyncio.wait_for(). Only compared. */

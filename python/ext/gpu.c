@@ -8,6 +8,7 @@ typedef struct GpuView {
     void *stream;
     void *event; /* NULL if another view of the same buffer has the same stream. */
     int device;
+    bool marked; /* The owner is of BytesType, and has the event. */
 } GpuView;
 
 static int traverse(GpuView *self, visitproc visit, void *arg)
@@ -76,6 +77,18 @@ int gpu_interface_view(Py_buffer *view, PyObject *buffer, bool writable)
     return outcome;
 }
 
+int gpu_bytes_view(Py_buffer *view, PyObject *bytes)
+{
+    tow_buffer buffer = bytes_buffer(bytes);
+    view->buf = buffer.data;
+    view->len = (Py_ssize_t)buffer.size;
+    view->obj = Py_NewRef(bytes);
+    int outcome = gpu_view(view, NULL);
+    if (outcome == ON_GPU)
+        ((GpuView *)view->obj)->marked = true;
+    return outcome;
+}
+
 static GpuView *gpu_of(const Py_buffer *view)
 {
     return view->obj && Py_IS_TYPE(view->obj, &GpuViewType) ? (GpuView *)view->obj : NULL;
@@ -91,6 +104,10 @@ static tow_status mark_streams(const Py_buffer *views, tow_buffer *parts, size_t
             continue;
         GpuView *one = (GpuView *)views[i].obj;
         one->device = parts[i].device;
+        if (one->marked) {
+            parts[i].ready = bytes_buffer(one->owner).ready;
+            continue;
+        }
         if (!marked || marked->stream != one->stream || marked->device != one->device) {
             status = tow_cuda_mark(one->device, one->stream, &one->event);
             marked = one;

@@ -91,6 +91,9 @@ static PyMethodDef functions[] = {
      "Each op on CUDA memory first waits for what `stream` has queued: a stream, or its address.\n"
      "By default, that is CUDA's default stream.\n\n"
      "Of a memoryview's ways, CUDA memory has tobytes() and assignment to a slice. Both wait."},
+    {"_allocate_on_gpu", bytes_allocate_on_gpu, METH_VARARGS,
+     "_allocate_on_gpu($module, device, size, reserve, /)\n--\n\n"
+     "Raises unless `reserve` bytes of the GPU stay free."},
     {"_idle_stream", gpu_idle_stream, METH_O, "_idle_stream($module, device, /)\n--\n\n"},
     {"parse_size", parse_size, METH_O,
      "parse_size($module, text, /)\n--\n\nThe bytes in a size such as \"4096\" or \"64MiB\"."},

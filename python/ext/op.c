@@ -71,6 +71,7 @@ static int op_clear(Op *self)
     Py_CLEAR(self->state.into);
     Py_CLEAR(self->state.outcome);
     Py_CLEAR(self->state.subject);
+    Py_CLEAR(self->state.gpu_tail);
     Py_CLEAR(self->state.cancel_message);
     Py_CLEAR(self->state.idle_loop);
     return 0;

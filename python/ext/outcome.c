@@ -128,12 +128,14 @@ static PyObject *deliver(Op *self)
     state->delivered = true;
     if (!state->outcome) {
         PyObject *outcome = state->status == TOW_OK ? make_result(self) : make_exception(self);
-        if (!outcome)
-            return NULL;
         if (state->outcome)
-            Py_DECREF(outcome);
+            Py_XDECREF(outcome);
         else
             state->outcome = outcome;
+        if (state->outcome)
+            Py_CLEAR(state->gpu_tail);
+        if (!outcome)
+            return NULL;
     }
     return Py_NewRef(state->outcome);
 }

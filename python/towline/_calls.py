@@ -38,8 +38,8 @@ def serve(node: Node, name: str, handler: Any) -> None:
 
 
 class _Server:
-    def __init__(self, node: Node, name: str) -> None:
-        node._start_serving(name)
+    def __init__(self, node: Node, name: str, objects: bool = False) -> None:
+        node._start_serving(name, objects)
         self.node, self.name = node, name
         self.stopped = False
         self.lock = threading.RLock()
@@ -161,8 +161,15 @@ class LoopServer(_Server):
     One task takes the calls, and runs the first step of each: see towline._call_tasks.
     """
 
-    def __init__(self, node: Node, name: str, handle: Callable[[Take, Message], Work]) -> None:
-        super().__init__(node, name)
+    def __init__(
+        self,
+        node: Node,
+        name: str,
+        handle: Callable[[Take, Message], Work],
+        *,
+        objects: bool = False,
+    ) -> None:
+        super().__init__(node, name, objects)
         self._suspended: dict[asyncio.Task[None], contextvars.Context] = {}
         self._handle = handle
         self._context = contextvars.copy_context()

@@ -3,8 +3,10 @@
     "tow", the version (1 byte), the number of blocks (4 bytes)
     if there are blocks: the size of the pickle, and of each block (8 bytes each)
     the pickle
-    each block, at the next multiple of 64
+    each block of host memory, at the next multiple of 64
+    each block of GPU memory, with no gaps: first those whose sizes are multiples of 64
 
+The size of a block of GPU memory has its highest bit set; towline._gpu_arrays tells how those move.
 Numbers are little-endian. Arrays arrive as views of the blocks, so neither side copies them.
 Programs go through _core._encode() and _core._decode(), which take a shortcut for small objects of
 plain types: the number of blocks is then 2**32 - 1, and marshal's format 4 follows.
@@ -16,15 +18,18 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
-from towline import _core, _tensors
+from towline import _core, _gpu_arrays, _tensors
 from towline._definitions import DefinitionPickler
+from towline._gpu_arrays import Block
 
 _MAGIC = b"tow\1"
 _NO_BLOCKS = _MAGIC + bytes(4)
 _HEADER = len(_NO_BLOCKS)
 _ALIGNMENT = 64
+_ON_GPU = 1 << 63
 _SMALLEST_BLOCK = 4096  # Less than this is quicker to copy into the pickle.
 _SMALL_PICKLE = 2048  # A pickler that has made a larger one is slow to clear.
 _LARGE_PICKLE = 4 << 20  # It may hold `bytes` that span huge pages.
@@ -86,15 +91,25 @@ class _Pickler(DefinitionPickler):
             return self._reduce_array(obj)
         if kind is _tensors.Memory:
             return self._reduce_memory(obj.bytes)
+        if kind is Block:
+            return _gpu_arrays.filled, (obj.allocate, obj.gpu, self._bytes_of(obj))
         if kind is Snapshot:
             return _load, (obj._body, [self._bytes_of(block) for block in obj._blocks])
         if _tensors.is_torchs(kind):
             return self.tensors.reduce(sys.modules["torch"], obj)
+        if _gpu_arrays.is_cupys(kind):
+            return _gpu_arrays.reduce_cupy(obj)
         return super().reducer_override(obj)
 
     def _bytes_of(self, source: Any) -> object:
         """What arrives as writable bytes. Pickle would keep a read-only buffer read-only."""
         size = source.nbytes
+        if type(source) is Block:
+            if size < self.smallest_block or self.gpu not in (None, source.device):
+                source = source.on_host()
+                _constant[id(source)] = source
+            else:
+                self.gpu = source.device
         if size >= self.smallest_block:
             stand_in = pickle.PickleBuffer(bytearray())
             self.stand_ins[stand_in] = source, size
@@ -108,11 +123,7 @@ class _Pickler(DefinitionPickler):
     def _reduce_memory(self, flat: Any) -> Any:
         if (gpu := _tensors.gpu_of(flat)) is None:
             return _tensors.on_host, (self._bytes_of(flat),)
-        if flat.nbytes < self.smallest_block or self.gpu not in (None, gpu):
-            flat = flat.cpu()
-        else:
-            self.gpu = gpu
-        return _tensors.on_gpu, (self._bytes_of(flat), gpu)
+        return self.reducer_override(Block(flat, _tensors.allocate_on_gpu, gpu))
 
     def _reduce_array(self, array: Any) -> Any:
         order, flat = "C", array
@@ -209,9 +220,8 @@ def unshare(parts: list[Any]) -> None:
 
 
 def _fits_spare(part: Any) -> bool:
-    if _tensors.is_torchs(type(part)):
-        return part.nbytes in _SPARE_SIZES and _tensors.gpu_of(part) is None
-    return type(part).__name__ == "ndarray" and part.nbytes in _SPARE_SIZES
+    is_array = type(part).__name__ == "ndarray" or _tensors.is_torchs(type(part))
+    return is_array and part.nbytes in _SPARE_SIZES
 
 
 def _copy_to_spare(part: Any) -> Any:
@@ -232,6 +242,8 @@ def _copy_to_spare(part: Any) -> Any:
 
 
 def _copy(part: Any) -> Any:
+    if type(part) is Block:
+        return part.copy()
     if _tensors.is_torchs(type(part)):
         return _tensors.copy_on_host(part)
     import numpy  # Its large arrays have huge pages, which fill several times as fast.
@@ -244,19 +256,43 @@ def _copy(part: Any) -> Any:
 def _lay_out(chunks: list[Any], blocks: list[tuple[Any, int]]) -> list[Any]:
     if not blocks:
         return [_NO_BLOCKS, *chunks]
-    sizes = [sum(memoryview(chunk).nbytes for chunk in chunks), *(size for _, size in blocks)]
+    sizes = [sum(memoryview(chunk).nbytes for chunk in chunks)]
+    sizes += [size | _ON_GPU if type(block) is Block else size for block, size in blocks]
     parts = [struct.pack(f"<4sI{len(sizes)}Q", _MAGIC, len(blocks), *sizes), *chunks]
     end = len(parts[0]) + sizes[0]
     for block, size in blocks:
-        if gap := -end % _ALIGNMENT:
-            parts.append(bytes(gap))
-        parts.append(block)
-        end += gap + size
+        if type(block) is not Block:
+            if gap := -end % _ALIGNMENT:
+                parts.append(bytes(gap))
+            parts.append(block)
+            end += gap + size
+    if max(sizes) > _ON_GPU:
+        parts += [blocks[index][0] for index in _order_on_gpu(sizes[1:])]
     return parts
 
 
-def unpickled(data: memoryview | bytes) -> Any:
-    """Runs whatever code the bytes name: the caller has checked who sent them."""
+def _order_on_gpu(sizes: list[int]) -> list[int]:
+    """A gap would be in host memory. This order keeps most blocks aligned without any."""
+    indices = [index for index, size in enumerate(sizes) if size & _ON_GPU]
+    return sorted(indices, key=lambda index: sizes[index] % _ALIGNMENT != 0)
+
+
+def _is_whole_blocks(data: memoryview | bytes, tail_size: int) -> bool:
+    count = int.from_bytes(data[4:_HEADER], "little")
+    if len(data) - tail_size < _HEADER + 8 * (count + 1):
+        return False
+    sizes = list(struct.unpack_from(f"<{count}Q", data, _HEADER + 8))
+    return tail_size in accumulate(sizes[at] - _ON_GPU for at in reversed(_order_on_gpu(sizes)))
+
+
+def unpickled(data: memoryview | bytes, tail: _core._Bytes | None = None) -> Any:
+    """Runs whatever code the bytes name: the caller has checked who sent them.
+
+    `tail` has the last bytes, if those have arrived on a GPU.
+    """
+    if tail and not _is_whole_blocks(data, tail.nbytes):  # It has been sent with send().
+        tail.fetch_into(0, data[len(data) - tail.nbytes :])
+        tail = None
     if data[:_HEADER] == _NO_BLOCKS:
         return _load(data[_HEADER:], ())
     count = int.from_bytes(data[4:_HEADER], "little")
@@ -269,11 +305,19 @@ def unpickled(data: memoryview | bytes) -> Any:
     pickle_size, *sizes = struct.unpack_from(f"<{count + 1}Q", data, _HEADER)
     body = data[end : end + pickle_size]
     end += pickle_size
-    blocks = []
-    for size in sizes:
-        start = end + -end % _ALIGNMENT
-        end = start + size
-        blocks.append(data[start:end])
+    blocks: list[Any] = [None] * count
+    for index, size in enumerate(sizes):
+        if size < _ON_GPU:
+            start = end + -end % _ALIGNMENT
+            end = start + size
+            blocks[index] = data[start:end]
+    if max(sizes, default=0) >= _ON_GPU:
+        head = len(data) - (tail.nbytes if tail else 0)
+        for index in _order_on_gpu(sizes):
+            start, end = end, end + sizes[index] - _ON_GPU
+            blocks[index] = data[start:end]
+            if tail and start >= head:
+                blocks[index] = tail.part(start - head, end - start)
     if end != len(data):
         raise _core.Mismatch(f"the object should have {end} bytes, but its message has {len(data)}")
     return _load(body, blocks)

@@ -112,9 +112,6 @@ def gpu_of(holder: Any) -> int | None:
 
 
 def copy_on_host(flat: Any) -> Any:
-    """A GPU may have no room for the copy, and the bytes pass through the host in any case."""
-    if gpu_of(flat) is not None:
-        return flat.to("cpu", copy=True)
     return on_host(_core.buffer(flat.data_ptr(), flat.nbytes))
 
 
@@ -129,16 +126,16 @@ def on_host(data: Any) -> Any:
     return flat
 
 
-def on_gpu(data: Any, gpu: int) -> Any:
-    """The bytes as a tensor on the GPU of that number, or for want of one on the current GPU."""
+def allocate_on_gpu(size: int, gpu: int) -> Any:
+    """On the GPU of that number, or for want of one on the current GPU."""
     torch = importlib.import_module("torch")
     if not torch.cuda.is_available():
         raise _core.Unsupported(
             "the object has a tensor on a GPU, and torch finds none in this process: have the "
             "sender pass tensor.cpu()"
         )
-    flat = torch.frombuffer(data, dtype=torch.uint8) if len(data) else on_host(data)
-    return flat.cuda(gpu if gpu < torch.cuda.device_count() else None)
+    device = f"cuda:{gpu}" if gpu < torch.cuda.device_count() else "cuda"
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def _dense(

@@ -83,6 +83,8 @@ tow_transfer *tow_bulk_start_attempt(tow_bulk *bulk, uint64_t transfer_id)
                                        .released = on_released,
                                        .revocable = bulk->kind->revocable,
                                        .host_only = bulk->kind->host_only};
+    if (bulk->kind->gpu_tail)
+        attempt->transfer.gpu_tail = bulk->kind->gpu_tail(bulk);
     tow_list_init(&attempt->transfer.link);
     attempt->bulk = bulk;
     tow_list_append(&bulk->owner->attempts, &attempt->link);

@@ -51,6 +51,9 @@ typedef struct tow_bulk_kind {
     /* Optional, for a receiver: the sender takes the bulk back. Unless it is `forced`, it goes on
      * if this returns false. */
     bool (*withdrawing)(tow_bulk *bulk, bool forced);
+    /* Optional, for a receiver whose span is one piece of host memory. Gives NULL, or the place for
+     * a tail on a GPU (bulk/gpu/tail.h), which holds NULL. */
+    struct tow_gpu_tail **(*gpu_tail)(tow_bulk *bulk);
     /* The sender can abort at any time, and the receiver may then complete with zeros. The layer
      * must tell the receiver by other means whether the bytes are good. */
     bool revocable;

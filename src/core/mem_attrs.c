@@ -26,7 +26,10 @@ static void add(tow_span *span, char *data, size_t size, tow_mem_attr attr)
     mem_attrs->each[span->count] = attr;
     span->pieces[span->count++] = (tow_piece){data, span->size, size};
     mem_attrs->mixed |= !attr.on_gpu;
+    mem_attrs->interleaved |= !attr.on_gpu && mem_attrs->head < span->size;
     span->size += size;
+    if (!attr.on_gpu)
+        mem_attrs->head = span->size;
 }
 
 tow_status tow_mem_attrs_from_parts(tow_span *span, const tow_buffer *parts, size_t count)

@@ -13,9 +13,10 @@ tow_status tow_op_read_options(const tow_op_options *options, tow_op_settings *s
     if (options->size < sizeof *options)
         return tow_fail(TOW_INVALID, "the options have no size: start from TOW_OP_OPTIONS_INIT");
     if (options->flags & ~(uint64_t)(TOW_RETRY | TOW_ABORT | TOW_DISCARD | TOW_KEEP | TOW_WAIT |
-                                     TOW_AT_EXIT | TOW_IF_TRUSTED))
+                                     TOW_AT_EXIT | TOW_IF_TRUSTED | TOW_GPU_TAIL))
         return tow_fail(TOW_INVALID, "unknown flags: use TOW_RETRY, TOW_ABORT, TOW_DISCARD, "
-                                     "TOW_KEEP, TOW_WAIT, TOW_AT_EXIT or TOW_IF_TRUSTED");
+                                     "TOW_KEEP, TOW_WAIT, TOW_AT_EXIT, TOW_IF_TRUSTED or "
+                                     "TOW_GPU_TAIL");
     if (options->space >= TOW_SPACES)
         return tow_fail(TOW_INVALID, "there is no tag space %llu: choose from 0 to %d",
                         (unsigned long long)options->space, TOW_SPACES - 1);
@@ -46,6 +47,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     op->stopping = TOW_OK;
     op->references = 2;
     op->has_message = op->was_put_back = op->ignored = op->tells_of_loss = op->ends_later = false;
+    op->takes_gpu_tail = settings->flags & TOW_GPU_TAIL;
     op->space = settings->space;
     op->engine = engine;
     op->kind = kind;
@@ -55,6 +57,7 @@ tow_op *tow_op_begin(tow_engine *engine, const tow_op_kind *kind, const tow_op_s
     op->began_at = tow_clock(engine->op_clock);
     op->message.peer = NULL;
     op->data = op->error = NULL;
+    op->gpu_tail = NULL;
     tow_list_init(&op->watches);
     tow_list_append(&engine->ops, &op->link);
     tow_engine_retain(engine);

@@ -45,6 +45,7 @@ struct tow_op {
     /* Its buffer is still in use. A failure then only sets `stopping` and the text, and whoever
      * has set this finishes the op. */
     bool ends_later : 1;
+    bool takes_gpu_tail : 1;
     uint8_t space;
     tow_engine *engine; /* NULL for tow_op_done. */
     const tow_op_kind *kind;
@@ -57,6 +58,7 @@ struct tow_op {
     tow_message message;      /* The result. */
     void *data;
     char *error;
+    struct tow_gpu_tail *gpu_tail; /* The end of `data`, if that is on a GPU: bulk/gpu/tail.h. */
 };
 
 enum { TOW_OP_SIZE = 512 };

@@ -43,6 +43,7 @@ static void on_target_ended(tow_watch *watch, tow_op *target)
     op->has_message = target->has_message;
     op->message = target->message;
     op->data = target->data;
+    op->gpu_tail = target->gpu_tail;
     if (target->status == TOW_OK)
         tow_op_finish(op, TOW_OK);
     else if (target->status == TOW_CANCELLED && op->stopping)

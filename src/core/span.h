@@ -23,7 +23,9 @@ typedef struct tow_span_request tow_span_request;
  */
 typedef struct tow_mem_attrs {
     int device;
-    bool mixed;                /* Some piece is in host memory. */
+    bool mixed;                /* Some piece is in host memory, */
+    bool interleaved;          /* and follows one on the GPU. */
+    size_t head;               /* The bytes up to the end of the last such piece. */
     size_t awaited;            /* The events of the pieces before this one have happened. */
     tow_span_request *request; /* NULL, or one that has ended by the time that the span is freed. */
     tow_mem_attr each[];
@@ -47,6 +49,12 @@ static inline tow_span tow_span_of(const void *data, size_t size)
 static inline bool tow_span_on_gpu(const tow_span *span)
 {
     return span->pieces && span->mem_attrs;
+}
+
+/* How many bytes of host memory come before a span's GPU pieces, if no others follow; or else 0. */
+static inline size_t tow_span_head(const tow_span *span)
+{
+    return tow_span_on_gpu(span) && !span->mem_attrs->interleaved ? span->mem_attrs->head : 0;
 }
 
 /* Checks the pieces, and makes a span of them. The layers above use tow_span_init(). */

@@ -333,3 +333,38 @@ tow_status tow_cuda_copy(tow_buffer buffer, void *host, bool to_gpu)
     tow_span_free(&span);
     return status;
 }
+
+static tow_status copy_between(const tow_span *to, const tow_span *from)
+{
+    tow_copier *copier;
+    tow_status status = tow_gpu_span_query(to);
+    if (status == TOW_OK)
+        status = tow_gpu_span_query(from);
+    if (status == TOW_OK)
+        status = tow_copier_take(to->mem_attrs->device, TOW_COPIER_BARE, &copier);
+    if (status != TOW_OK)
+        return status;
+    aim(copier, to, 0, from, true);
+    status = finish(copier);
+    tow_copier_give(copier);
+    return status;
+}
+
+tow_status tow_cuda_copy_between(tow_buffer to, tow_buffer from)
+{
+    if (!to.size && !from.size)
+        return TOW_OK;
+    if (to.memory != TOW_MEMORY_CUDA || from.memory != TOW_MEMORY_CUDA || to.size != from.size)
+        return tow_fail(TOW_INVALID, "the copy needs two buffers of CUDA memory, of one size");
+    tow_span target, source;
+    tow_status status = tow_span_init(&target, &to, 1);
+    if (status != TOW_OK)
+        return status;
+    status = tow_span_init(&source, &from, 1);
+    if (status == TOW_OK) {
+        status = copy_between(&target, &source);
+        tow_span_free(&source);
+    }
+    tow_span_free(&target);
+    return status;
+}

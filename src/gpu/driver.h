@@ -20,12 +20,14 @@ typedef struct tow_cuda_access {
     X(cuDeviceGet, "", int *, int)                                                                 \
     X(cuDeviceGetAttribute, "", int *, int, int)                                                   \
     X(cuDevicePrimaryCtxRetain, "", void **, int)                                                  \
+    X(cuDevicePrimaryCtxGetState, "", int, unsigned *, int *)                                      \
     X(cuCtxPushCurrent, "_v2", void *)                                                             \
     X(cuCtxPopCurrent, "_v2", void **)                                                             \
     X(cuThreadExchangeStreamCaptureMode, "", int *)                                                \
     X(cuPointerGetAttributes, "", unsigned, int *, void **, const void *)                          \
     X(cuMemAlloc, "_v2", char **, size_t)                                                          \
     X(cuMemFree, "_v2", char *)                                                                    \
+    X(cuMemGetInfo, "_v2", size_t *, size_t *)                                                     \
     X(cuMemGetAddressRange, "_v2", char **, size_t *, char *)                                      \
     X(cuMemHostRegister, "_v2", void *, size_t, unsigned)                                          \
     X(cuMemHostUnregister, "", void *)                                                             \

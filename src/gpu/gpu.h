@@ -54,6 +54,9 @@ typedef struct tow_host_copy {
 /* The work of tow_gpu_copy(). After TOW_OK, the next call starts another. */
 tow_status tow_gpu_span_copy(const tow_span *span, tow_host_copy *copy);
 
+/* allocate.c. The GPU for bytes that their sender has on its GPU `wanted`. It calls the driver. */
+int tow_gpu_choose(int wanted);
+
 /* copier.c. A copier moves bytes between a span that is ready and its own buffer, or other memory.
  */
 enum { TOW_COPIER_SIZE = 2 << 20 };

@@ -93,7 +93,7 @@ enum {
     TOW_FRAME_MEMBER_STATE, /* `member_state`. It answers a probe. */
 
     /* bulk/gpu/, from the receiver */
-    TOW_FRAME_REFUSE = TOW_GPU_FRAMES, /* `gpu`, with `transfer` */
+    TOW_FRAME_REFUSE = TOW_GPU_FRAMES, /* `refuse` */
     TOW_FRAME_READY,                   /* `gpu`, with `transfer` */
     TOW_FRAME_TAKEN,                   /* `gpu`, with `chunk` */
     TOW_FRAME_WANT_FD,                 /* A tow_gpu_allocation. */
@@ -164,7 +164,15 @@ typedef union tow_frame {
     TOW_FIELDS(_0, generation, _2, present) member_state;
 
     TOW_FIELDS(chunk, transfer, _2, _3) gpu;
-    TOW_FIELDS(_0, transfer, path, _3) begin;
+    /* `gpu` is 0, or one more than the sender's device if the bytes after `head` could stay on a
+     * GPU. With `has_tail`, the receiver has made room for that: see bulk/gpu/tail.h. */
+    TOW_FIELDS(_0, transfer, better_path, has_tail) refuse;
+    struct {
+        uint32_t kind, _0;
+        uint64_t transfer;
+        uint32_t path, gpu;
+        uint64_t head;
+    } begin;
     TOW_FIELDS(number, transfer, offset, size) chunk;
 } tow_frame;
 

@@ -44,6 +44,7 @@ typedef struct tow_transfer {
     void (*released)(struct tow_transfer *transfer); /* Called through the link's event. */
     bool revocable; /* A `stop` must not wait for the receiver, which may then get zeros. */
     bool host_only; /* Neither end may be in GPU memory. */
+    struct tow_gpu_tail **gpu_tail; /* NULL, or where a receiver keeps one: bulk/gpu/tail.h. */
 
     tow_list link;
     tow_keyed by_id;

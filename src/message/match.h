@@ -52,7 +52,7 @@ typedef struct tow_receive {
     tow_msg_peer *from; /* NULL for any. */
     tow_inbox *inbox;
     uint64_t seq, message_seq;
-    tow_receive_state state;
+    uint8_t state; /* A tow_receive_state. */
     bool indexed, overtaken, allocates, discards, trusted_only;
 } tow_receive;
 

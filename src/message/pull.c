@@ -77,6 +77,7 @@ static void forget_message(tow_op *op)
     op->message.peer = NULL;
     free(op->data);
     op->data = NULL;
+    tow_gpu_tail_drop(&op->gpu_tail);
 }
 
 static void post_again(tow_receive *receive, tow_msg_peer *msg_peer)
@@ -201,11 +202,19 @@ static bool on_withdrawing(tow_bulk *bulk, bool forced)
     return !would_reorder(receive, sender_of(receive));
 }
 
+static tow_gpu_tail **tail_of(tow_bulk *bulk)
+{
+    tow_receive *receive = TOW_CONTAINER_OF(bulk, tow_receive, bulk);
+    return receive->allocates && receive->op.takes_gpu_tail ? &receive->op.gpu_tail : NULL;
+}
+
 TOW_NOINLINE void tow_pull_begin(tow_receive *receive, const tow_envelope *rts)
 {
     TOW_ASSERT(rts->offer && receive->state == TOW_RECEIVE_WAITING);
-    static const tow_bulk_kind kind = {
-        .ended = on_bulk_ended, .overdue = on_overdue, .withdrawing = on_withdrawing};
+    static const tow_bulk_kind kind = {.ended = on_bulk_ended,
+                                       .overdue = on_overdue,
+                                       .withdrawing = on_withdrawing,
+                                       .gpu_tail = tail_of};
     receive->state = TOW_RECEIVE_PULLING;
     receive->bulk.size = rts->size;
     watch(receive);

@@ -313,6 +313,7 @@ static void dispose(tow_op *op)
     tow_receive *receive = (tow_receive *)op;
     if (op->data)
         free(op->data);
+    tow_gpu_tail_drop(&op->gpu_tail);
     tow_span_free(&receive->bulk.span);
     tow_op_drop_peer(op);
     if (receive->from)
@@ -320,12 +321,12 @@ static void dispose(tow_op *op)
 }
 
 /* The lock is released during the copy, in which time no other thread may put the op back. */
-static tow_status put_back_from_gpu(tow_receive *receive)
+static tow_status put_back_from_gpu(tow_receive *receive, const tow_span *span)
 {
     tow_op *op = &receive->op;
     char *bytes;
     op->was_put_back = true;
-    tow_status status = tow_d2h_copy(op->engine, &receive->bulk.span, op->message.size, &bytes);
+    tow_status status = tow_d2h_copy(op->engine, span, op->message.size, &bytes);
     op->was_put_back = false;
     tow_span copy = tow_span_of(bytes, op->message.size);
     if (status == TOW_OK && !deliver_again(receive, &copy))
@@ -338,9 +339,10 @@ static tow_status put_back(tow_op *op)
 {
     tow_receive *receive = (tow_receive *)op;
     tow_msg_peer *msg_peer = tow_msg_peer_of(op->message.peer);
-    tow_status status = tow_span_on_gpu(&receive->bulk.span)          ? put_back_from_gpu(receive)
-                        : deliver_again(receive, &receive->bulk.span) ? TOW_OK
-                                                                      : tow_fail_memory();
+    const tow_span *span = op->gpu_tail ? tow_gpu_tail_span(op->gpu_tail) : &receive->bulk.span;
+    tow_status status = tow_span_on_gpu(span)          ? put_back_from_gpu(receive, span)
+                        : deliver_again(receive, span) ? TOW_OK
+                                                       : tow_fail_memory();
     if (status != TOW_OK)
         return status;
     TOW_MSG_STAT_ADD(msg_peer, messages_received, -1);

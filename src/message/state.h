@@ -12,6 +12,7 @@
 
 #include "bulk/bulk.h"
 #include "bulk/gpu/pipeline.h"
+#include "bulk/gpu/tail.h"
 #include "message/mailbox.h"
 #include "peer/conn_manager.h"
 

@@ -114,7 +114,12 @@ tow_status tow_node_expose(tow_node *node, const char *name, const tow_buffer *p
 
 tow_status tow_node_serve(tow_node *node, const char *name)
 {
-    return tow_names_add(&node->cm, name);
+    return tow_names_add(&node->cm, name, false);
+}
+
+tow_status tow_node_serve_gpu_tails(tow_node *node, const char *name)
+{
+    return tow_names_add(&node->cm, name, true);
 }
 
 void tow_node_stop_serving(tow_node *node, const char *name)

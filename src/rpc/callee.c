@@ -19,6 +19,7 @@ static void free_request(tow_request *request)
 {
     if (request->data)
         tow_block_give(request->rpc_peer->rpc_node, request->data, request->size);
+    tow_gpu_tail_drop(&request->gpu_tail);
     tow_peer_unref(request->rpc_peer->peer);
     free(request);
 }
@@ -227,9 +228,16 @@ static void on_request_ended(tow_bulk *bulk, tow_bulk_result result)
         tow_request_refuse(request, TOW_CANCELLED, "");
 }
 
+static tow_gpu_tail **tail_of(tow_bulk *bulk)
+{
+    tow_request *request = TOW_CONTAINER_OF(bulk, tow_request, bulk);
+    return tow_names_take_gpu_tails(request->rpc_peer->rpc_node, request->name) ? &request->gpu_tail
+                                                                                : NULL;
+}
+
 static void pull_request(tow_request *request)
 {
-    static const tow_bulk_kind kind = {.ended = on_request_ended};
+    static const tow_bulk_kind kind = {.ended = on_request_ended, .gpu_tail = tail_of};
     request->bulk.span = tow_span_of(request->data, request->size);
     request->bulk.size = request->size;
     tow_bulk_pull(request->rpc_peer->peer, &request->bulk, tow_rpc_bulk_id(request->id, false),
@@ -267,6 +275,7 @@ static tow_request *admit(tow_rpc_peer *rpc_peer, const tow_frame *frame, uint64
     request->tag = frame->request.tag;
     request->size = size;
     request->data = data;
+    request->gpu_tail = NULL;
     request->take = request->reply = request->watch = NULL;
     tow_peer_ref(rpc_peer->peer);
     tow_list_init(&request->queued);

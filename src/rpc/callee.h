@@ -21,7 +21,8 @@ typedef struct tow_request {
     bool one_way, abandoned;
     bool owed; /* It is in the peer's index and window. */
     uint64_t id, name, tag, size;
-    void *data; /* Until it is taken. */
+    void *data; /* Until it is taken, like the next. */
+    tow_gpu_tail *gpu_tail;
     tow_list member;
     tow_list queued; /* For a take, or for room. */
     tow_keyed by_id;

@@ -161,6 +161,8 @@ static void note_reply(call_op *call, tow_status answer)
     free(call->arriving);
     call->arriving = NULL;
     call->answer = answer;
+    if (answer != TOW_OK)
+        tow_gpu_tail_drop(&call->op.gpu_tail);
 }
 
 static void progress(call_op *call)
@@ -267,9 +269,15 @@ static void on_reply_ended(tow_bulk *bulk, tow_bulk_result result)
     tow_caller_pump(rpc_peer);
 }
 
+static tow_gpu_tail **tail_of(tow_bulk *bulk)
+{
+    tow_op *op = &((inbound_reply *)bulk)->call->op;
+    return op->takes_gpu_tail ? &op->gpu_tail : NULL;
+}
+
 static void on_reply_rts(call_op *call, tow_rpc_peer *rpc_peer, uint64_t size)
 {
-    static const tow_bulk_kind kind = {.ended = on_reply_ended};
+    static const tow_bulk_kind kind = {.ended = on_reply_ended, .gpu_tail = tail_of};
     tow_op *op = &call->op;
     uint64_t id = tow_rpc_bulk_id(call->by_id.key, true);
     op->message.size = size;
@@ -385,6 +393,7 @@ static void dispose(tow_op *op)
     tow_span_free(&((call_op *)op)->bulk.span);
     if (op->data)
         tow_block_give(tow_rpc_peer_of(op->message.peer)->rpc_node, op->data, op->message.size);
+    tow_gpu_tail_drop(&op->gpu_tail);
     tow_op_drop_peer(op);
 }
 

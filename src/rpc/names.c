@@ -10,6 +10,7 @@
 typedef struct served_name {
     tow_keyed keyed;
     tow_list link, takes, requests;
+    bool takes_gpu_tails;
 } served_name;
 
 typedef struct take_op {
@@ -32,7 +33,13 @@ bool tow_names_serve(const tow_rpc_node *rpc_node, uint64_t key)
     return find(rpc_node, key);
 }
 
-static tow_status add(tow_conn_manager *cm, const char *name, uint64_t key)
+bool tow_names_take_gpu_tails(const tow_rpc_node *rpc_node, uint64_t key)
+{
+    const served_name *served = find(rpc_node, key);
+    return served && served->takes_gpu_tails;
+}
+
+static tow_status add(tow_conn_manager *cm, const char *name, uint64_t key, bool takes_gpu_tails)
 {
     if (cm->closed)
         return tow_fail(TOW_CLOSED, TOW_NODE_CLOSED_TEXT);
@@ -42,6 +49,7 @@ static tow_status add(tow_conn_manager *cm, const char *name, uint64_t key)
     served_name *served = rpc_node ? malloc(sizeof *served) : NULL;
     if (!served)
         return tow_fail_memory();
+    served->takes_gpu_tails = takes_gpu_tails;
     tow_list_init(&served->takes);
     tow_list_init(&served->requests);
     tow_list_append(&rpc_node->served, &served->link);
@@ -49,7 +57,7 @@ static tow_status add(tow_conn_manager *cm, const char *name, uint64_t key)
     return TOW_OK;
 }
 
-tow_status tow_names_add(tow_conn_manager *cm, const char *name)
+tow_status tow_names_add(tow_conn_manager *cm, const char *name, bool takes_gpu_tails)
 {
     uint64_t key;
     tow_status status = tow_name_key(name, &key);
@@ -57,7 +65,7 @@ tow_status tow_names_add(tow_conn_manager *cm, const char *name)
         status = tow_engine_enter(cm->engine);
     if (status != TOW_OK)
         return status;
-    status = add(cm, name, key);
+    status = add(cm, name, key, takes_gpu_tails);
     tow_engine_unlock(cm->engine);
     return status;
 }
@@ -106,7 +114,9 @@ static void hand_over(tow_request *request, tow_op *op)
     op->message = (tow_message){request->rpc_peer->peer, request->tag, request->size};
     op->has_message = true;
     op->data = request->data;
+    op->gpu_tail = request->gpu_tail;
     request->data = NULL;
+    request->gpu_tail = NULL;
     tow_op_finish(op, TOW_OK);
 }
 
@@ -115,6 +125,9 @@ void tow_names_deliver(tow_request *request)
     served_name *served = find(request->rpc_peer->rpc_node, request->name);
     TOW_ASSERT(!served || tow_list_empty(&served->takes) || tow_list_empty(&served->requests));
     request->rpc_peer->peer->cm->moved.call_bytes_received += request->size;
+    /* The name may have got another server while the request arrived. */
+    if (served && request->gpu_tail && !served->takes_gpu_tails)
+        served = NULL;
     tow_op *take = served ? tow_listed_pop(&served->takes) : NULL;
     if (take) {
         hand_over(request, take);
@@ -132,6 +145,7 @@ static void dispose_take(tow_op *op)
     if (!request)
         return;
     tow_block_give(request->rpc_peer->rpc_node, op->data, op->message.size);
+    tow_gpu_tail_drop(&op->gpu_tail);
     tow_request_let_go(request);
 }
 

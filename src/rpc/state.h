@@ -14,6 +14,7 @@
 
 #include "bulk/bulk.h"
 #include "bulk/gpu/pipeline.h"
+#include "bulk/gpu/tail.h"
 #include "core/index.h"
 #include "rpc/rpc.h"
 

@@ -143,11 +143,18 @@ def test_gpu_tensors_are_put_back_on_their_gpus(pair, monkeypatch):
         pair[1].recv_object().wait()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.Tensor, "cuda", lambda self, gpu: uploads.append(gpu) or self.clone())
+    empty = torch.empty
+
+    def allocate(size, *, dtype, device):
+        if str(device) != "cpu":
+            uploads.append(device)
+        return empty(size, dtype=dtype)
+
+    monkeypatch.setattr(torch, "empty", allocate)
     tensors = [large, large.T, small, elsewhere, torch.randn(64, 64)]
     got = carried(pair, tensors)
     assert all(map(torch.equal, got, tensors)) and got[2].dtype == torch.bfloat16
-    assert uploads == [1, 1, None] and got[0].data_ptr() == got[1].data_ptr()
+    assert uploads == ["cuda:1", "cuda:1", "cuda"] and got[0].data_ptr() == got[1].data_ptr()
 
 
 def test_small_objects_keep_their_types_and_shared_parts(pair):

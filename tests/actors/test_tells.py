@@ -182,7 +182,7 @@ def test_a_tell_that_fails_long_before_the_exit_is_reported(address):
 @pytest.mark.parametrize("served", [False, True])
 def test_a_node_that_drops_tells_says_so_once(pair, node, capfd, served):
     if served:
-        node._start_serving("name")
+        node._start_serving("name", False)
     for _ in range(3):
         pair[1]._call_actor("name", 0, b"", True, None, 0).wait()
     pair[1].flush().wait()

@@ -86,6 +86,44 @@ LINK_TEST(message_follows_the_events_of_both_buffers)
     close_side(b);
 }
 
+/* An odd round puts the message back, and an even one takes its tail. */
+LINK_TEST(message_with_a_gpu_tail_is_whole_however_it_arrives)
+{
+    enum { HEAD = 1000 };
+    const tow_op_options options = {sizeof options, TOW_DEFAULT_TIMEOUT, TOW_GPU_TAIL, 0};
+    side a, b;
+    use_stand_in();
+    open_sides(&a, &b);
+    char *expected = make_pattern(SIZE, 1);
+    tow_buffer parts[] = {tow_host_buffer(expected, HEAD), {0}};
+    CHECK_OK(tow_cuda_allocate(1, SIZE - HEAD, 0, &parts[1]));
+    CHECK_OK(tow_cuda_copy(parts[1], expected + HEAD, true));
+    for (int round = 0; round < 4; round++) {
+        tow_op *sent, *received;
+        CHECK_OK(tow_peer_send(a.peer, parts, 2, 0, NULL, &sent));
+        CHECK_OK(tow_peer_recv(b.peer, NULL, 0, 0, TOW_ANY_TAG, &options, &received));
+        AWAIT(received, TOW_OK);
+        FINISH(sent, TOW_OK);
+        if (round % 2) {
+            CHECK_OK(tow_op_put_back(received));
+            tow_op_release(received);
+            CHECK_OK(tow_peer_recv(b.peer, NULL, 0, 0, TOW_ANY_TAG, NULL, &received));
+            AWAIT(received, TOW_OK);
+        }
+        tow_buffer tail = tow_op_take_gpu_tail(received);
+        CHECK(tail.size == (round % 2 || !counter_of(b.node, "gpu_ipc_bytes") ? 0 : SIZE - HEAD));
+        CHECK(!tow_op_take_gpu_tail(received).size);
+        CHECK_OK(tow_cuda_copy(tail, (char *)tow_op_data(received) + SIZE - tail.size, false));
+        CHECK(!memcmp(tow_op_data(received), expected, SIZE));
+        tow_cuda_free(tail);
+        tow_op_release(received);
+    }
+    tow_cuda_free(parts[1]);
+    free(expected);
+    close_side(a);
+    close_side(b);
+}
+
 static tow_buffer anywhere(void)
 {
     return test_random(3) ? on_gpu(SIZE, 1) : tow_host_buffer(make_pattern(SIZE, 1), SIZE);

@@ -85,6 +85,10 @@ def count(name):
     return ctypes.c_long.in_dll(driver(), f"stand_in_{name}").value
 
 
+def set_free_memory(size):
+    ctypes.c_long.in_dll(driver(), "stand_in_capacity").value = count("allocated_bytes") + size
+
+
 def warm_up(peer, other):
     """A real driver may wait for every stream while it allocates, so that is done beforehand."""
     size = 1 << 16 if "TOWLINE_CUDA_LIBRARY" in os.environ else 16 << 20

@@ -80,6 +80,7 @@ static range ranges[RANGES], last_freed;
 static size_t range_count;
 static stream *default_streams[DEVICES];
 static int contexts[DEVICES] = {0, 1};
+static _Atomic bool retained[DEVICES];
 static _Thread_local int *context_stack[8], depth, capture_mode;
 static _Atomic int spoilt;
 static stream *_Atomic held_up; /* The last to be given a host function. */
@@ -88,6 +89,9 @@ static stream *_Atomic held_up; /* The last to be given a host function. */
  * something, which timers and garbage collection make at any time. */
 _Atomic long stand_in_calls, stand_in_events, stand_in_pinned_bytes, stand_in_imports;
 _Atomic long stand_in_copied_bytes, stand_in_inits, stand_in_launches;
+_Atomic long
+    stand_in_host_bytes; /* Those of the copied bytes that came from or went to the host. */
+_Atomic long stand_in_allocated_bytes, stand_in_capacity = 1L << 36; /* Of all GPUs together. */
 _Atomic long stand_in_handles; /* Of physical blocks, and reservations of addresses. */
 _Atomic long stand_in_begun,
     stand_in_delay_us = 100; /* Copies and kernels, and the pause of each. */
@@ -334,8 +338,16 @@ int cuDeviceGetAttribute(int *answer, int attribute, int device)
     return 0;
 }
 
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)
+{
+    *flags = 0;
+    *active = retained[device];
+    return 0;
+}
+
 int cuDevicePrimaryCtxRetain(int **context, int device)
 {
+    retained[device] = true;
     *context = &contexts[device];
     return 0;
 }
@@ -425,10 +437,20 @@ int cuPointerGetAttributes(unsigned count, const int *attributes, void **answers
     return 0;
 }
 
+int cuMemGetInfo_v2(size_t *available, size_t *total)
+{
+    ENTER();
+    *total = (size_t)stand_in_capacity;
+    *available = *total - (size_t)stand_in_allocated_bytes;
+    return 0;
+}
+
 int cuMemAlloc_v2(char **address, size_t size)
 {
     ENTER();
     NEED(size, INVALID_VALUE);
+    NEED(size <= (size_t)(stand_in_capacity - stand_in_allocated_bytes), OUT_OF_MEMORY);
+    stand_in_allocated_bytes += (long)size;
     int fd = memfd_create("stand-in-gpu", MFD_CLOEXEC);
     NEED(fd >= 0 && ftruncate(fd, (off_t)size) == 0, OUT_OF_MEMORY);
     return map(fd, size, DEVICE, (handle){0}, address);
@@ -450,6 +472,7 @@ void stand_in_make_virtual(const char *address, size_t block_size)
 int cuMemFree_v2(char *address)
 {
     ENTER_UNCOUNTED();
+    stand_in_allocated_bytes -= (long)find(address, 1).size;
     return unmap(address, DEVICE);
 }
 
@@ -508,10 +531,23 @@ static void dawdle(void)
     usleep((useconds_t)stand_in_delay_us);
 }
 
+static bool is_on_host(const char *address)
+{
+    range found = find(address, 1);
+    return !found.kind || found.kind >= PINNED;
+}
+
+static void count_copy(const char *to, const char *from, size_t size)
+{
+    stand_in_copied_bytes += (long)size;
+    if (is_on_host(to) || is_on_host(from))
+        stand_in_host_bytes += (long)size;
+}
+
 static void run_copy(work *copy)
 {
     dawdle();
-    stand_in_copied_bytes += (long)copy->size;
+    count_copy(copy->to, copy->from, copy->size);
     memmove(for_copying(copy->to, copy->size), for_copying(copy->from, copy->size), copy->size);
 }
 
@@ -680,7 +716,7 @@ static void run_kernel(work *launch)
         char *from = for_kernel(device, rows[i].from, rows[i].size);
         if (to && from)
             memcpy(to, from, rows[i].size);
-        stand_in_copied_bytes += (long)rows[i].size;
+        count_copy(rows[i].to, rows[i].from, rows[i].size);
     }
 }
 

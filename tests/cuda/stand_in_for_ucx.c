@@ -75,14 +75,6 @@ int cuDeviceGetUuid_v2(char *uuid, int device)
     return cuDeviceGetUuid(uuid, device);
 }
 
-int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)
-{
-    (void)device;
-    *flags = 0;
-    *active = 1;
-    return 0;
-}
-
 int cuDeviceTotalMem_v2(size_t *size, int device)
 {
     (void)device;

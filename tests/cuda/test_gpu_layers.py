@@ -382,8 +382,8 @@ def test_bench_measures_gpu_memory(tmp_path):
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     ways = {result["scenario"]: result["transports"][-1] for result in results}
-    assert ways["large-array"] == ways["kv-read"] == ["cuda", "ipc"]
-    assert ways["allreduce"] == ways["actor"] == ["cuda", "staged"]
+    assert ways["large-array"] == ways["kv-read"] == ways["actor"] == ["cuda", "ipc"]
+    assert ways["allreduce"] == ["cuda", "staged"]
 
 
 @stand_in

@@ -1,13 +1,14 @@
 """torch, CuPy and JAX on a real GPU. The stand-in driver cannot serve them."""
 
 import asyncio
+import secrets
 
 import numpy as np
 import pytest
 
 import towline
 from harness import only, small_and_large
-from towline import actors
+from towline import actors, weights
 
 pytestmark = only("ipc")
 
@@ -54,8 +55,8 @@ def test_jax_arrays_are_sent(pair, monkeypatch):
 
 
 def test_object_gives_tensors_back_on_the_gpu(torch, pair):
-    weights = torch.randn(300, 200, device="cuda")
-    tensors = [weights, weights.T, weights[::2], weights[0, :3].bfloat16(), torch.ones(2000)]
+    table = torch.randn(300, 200, device="cuda")
+    tensors = [table, table.T, table[::2], table[0, :3].bfloat16(), torch.ones(2000)]
     sent = pair[0].send_object(tensors)
     received = pair[1].recv_object().wait()
     sent.wait()
@@ -64,17 +65,155 @@ def test_object_gives_tensors_back_on_the_gpu(torch, pair):
     assert received[0].data_ptr() == received[1].data_ptr()
 
 
+def gpu_bytes_of(side):
+    return [side.node.stats()[f"gpu_{path}_bytes"] for path in ("ipc", "staged")]
+
+
+def torch_model():
+    import torch
+
+    table = torch.arange(1 << 20, device="cuda").reshape(1024, -1).float()
+    return {
+        "weights": table,
+        "tied": table,
+        "strided": table[::2, 1:].bfloat16()[:, ::3],
+        "parameter": torch.nn.Parameter(table + 1),
+        "flags": table.flatten()[:5001] > 7,
+        "small": table[0, :3],
+        "empty": table[:0],
+        "host": torch.ones(5000),
+    }
+
+
+def cupy_model():
+    import cupy
+
+    table = cupy.arange(1 << 20, dtype=np.float32).reshape(1024, -1)
+    views = {"fortran": table.T, "strided": table[::-2, 1::3], "empty": table[:0]}
+    return {"weights": table, "tied": table, "scalar": table[3, 4], **views}
+
+
+def same(ours, theirs):
+    traits = "device", "dtype", "shape", "requires_grad"
+    return (
+        type(ours) is type(theirs)
+        and all(getattr(ours, name, None) == getattr(theirs, name, None) for name in traits)
+        and bool((ours == theirs).all())
+    )
+
+
+@pytest.mark.parametrize(
+    ("library", "allocator"), [("torch", ""), ("torch", "expandable_segments:True"), ("cupy", "")]
+)
+def test_object_goes_from_gpu_to_gpu(link, neighbours, library, allocator):
+    pytest.importorskip(library)
+    model = torch_model if library == "torch" else cupy_model
+
+    def receive(side):
+        received = side.peer.recv_object().wait()
+        assert [name for name, value in model().items() if not same(received[name], value)] == []
+        assert received["tied"] is received["weights"]
+        return gpu_bytes_of(side)
+
+    first, second = neighbours(*[{"PYTORCH_CUDA_ALLOC_CONF": allocator}] * 2)
+    first.start(lambda side: side.peer.send_object(model()).wait())
+    moved, staged = second.run(receive)
+    first.hear()
+    assert moved >= 8 << 20 and staged == 0
+
+
+def test_object_follows_the_current_stream_on_both_sides(torch, pair):
+    source = torch.zeros(1 << 20, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        sent = pair[0].send_object(source.fill_(3))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        earlier = torch.zeros_like(source)
+        torch.cuda._sleep(600_000_000)
+        earlier.fill_(5)
+        del earlier  # The object gets this memory, while the stream has yet to write it.
+        received = pair[1].recv_object().wait()
+    sent.wait()
+    torch.cuda.synchronize()
+    assert bool((received == 3).all())
+
+
+def test_jax_array_in_an_object_arrives_as_one(link, neighbours):
+    pytest.importorskip("jax")
+    values = np.arange(1 << 16, dtype=np.int32)
+
+    def receive(side):
+        assert same(side.peer.recv_object().wait(), array_of("jax", values))
+
+    first, second = neighbours(*[{"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}] * 2)
+    first.start(lambda side: side.peer.send_object(array_of("jax", values)).wait())
+    second.run(receive)
+    first.hear()
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_receiver_without_a_gpu_says_so_and_goes_on(link, neighbours, library):
+    pytest.importorskip(library)
+
+    def send(side):
+        side.peer.send_object(array_of(library, np.ones(1 << 20, np.float32))).wait()
+        side.peer.send_object("next").wait()
+
+    def receive(side):
+        with pytest.raises(towline.Unsupported, match="none in this process"):
+            side.peer.recv_object().wait()
+        return side.peer.recv_object().wait()
+
+    first, second = neighbours(None, {"CUDA_VISIBLE_DEVICES": "-1"})
+    first.start(send)
+    assert second.run(receive) == "next"
+    first.hear()
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_weights_go_from_gpu_to_gpu(link, neighbours, library):
+    pytest.importorskip(library)
+    values = np.arange(1 << 22, dtype=np.float32).reshape(2048, -1)
+
+    def publish(side, url):
+        side.publisher = weights.Publisher(side.node.join(url), "m")
+        side.publisher.publish({"w": array_of(library, values)}, version=1).wait()
+
+    def pull(side, url):
+        half = array_of(library, np.zeros((2048, 1024), np.float32))
+        subscriber = weights.Subscriber(side.node.join(url), "m")
+        subscriber.pull({"w": weights.Shard(half, (0, 1024), values.shape)}).wait()
+        assert same(half, array_of(library, values[:, 1024:].copy()))
+        return gpu_bytes_of(side)
+
+    trainer, replica = neighbours()
+    with towline.serve_store() as store:
+        trainer.run(publish, store.url)
+        assert replica.run(pull, store.url) == [values.nbytes // 2, 0]
+        for side in trainer, replica:
+            side.run(lambda side: side.node.close().wait())
+
+
 class Doubler(actors.Actor):
     def double(self, tensor):
         assert tensor.is_cuda
         return tensor * 2
 
+    def gpu_bytes(self):
+        from towline.actors._slot import current
+
+        stats = current.get().slot.host.node.stats()
+        return stats["gpu_ipc_bytes"], stats["gpu_staged_bytes"]
+
 
 def test_actor_takes_and_gives_gpu_tensors(torch, link):
     async def main():
         tensor = torch.randn(1 << 20, device="cuda")
-        async with await actors.start_pool(processes=1) as pool:
-            doubled = await (await pool.spawn(Doubler)).double(tensor)
+        async with await actors.start_pool(processes=1, token=secrets.token_hex()) as pool:
+            doubler = await pool.spawn(Doubler)
+            doubled = await doubler.double(tensor)
+            assert await doubler.gpu_bytes() == (2 * tensor.nbytes, 0)
         assert torch.equal(doubled, tensor * 2)
 
     asyncio.run(main())

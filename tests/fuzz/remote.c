@@ -150,9 +150,9 @@ static tow_frame gpu_frame(const tow_msg_peer *msg_peer, input *in, tow_span *pa
     if (pipeline && choose(in, 4))
         return next_of_pipeline(pipeline, choose(in, TOW_CHUNKS), in, payload);
     if (inbound)
-        return (tow_frame){
-            .begin = {TOW_FRAME_BEGIN, .transfer = inbound->id,
-                      .path = choose(in, 2) ? TOW_STAGED : choose(in, TOW_GPU_PATHS)}};
+        return (tow_frame){.begin = {TOW_FRAME_BEGIN, .transfer = inbound->id,
+                                     .path = choose(in, 2) ? TOW_STAGED : choose(in, TOW_GPU_PATHS),
+                                     .gpu = choose(in, 2), .head = inbound->size >> choose(in, 4)}};
     vectors[0] = (struct iovec){(void *)(uintptr_t)choose(in, TOW_GPU_PATHS), 0};
     payload->size = sizeof *vectors;
     return (tow_frame){

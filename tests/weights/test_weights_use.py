@@ -77,6 +77,21 @@ def test_version_exists_only_once_every_rank_has_published_it(join, subscriber):
     assert pull.wait() == 2 and equal(state, model(2))
 
 
+def test_timeout_of_zero_takes_a_version_that_exists_and_waits_for_none(publisher, subscriber):
+    state = blank()
+    with pytest.raises(towline.Timeout, match="now: rank 0 has published nothing"):
+        subscriber.pull(state, timeout=0).wait()
+    publisher.publish(model(1), version=1).wait()
+    assert subscriber.manifest().wait() == subscriber.manifest(timeout=0).wait()
+    assert subscriber.pull(state, timeout=0).wait() == 1 and equal(state, model(1))
+    with pytest.raises(towline.Timeout, match="up to version 1"):
+        subscriber.pull(state, after=1, timeout=0).wait()
+    waiting = subscriber.pull(state, after=1)
+    with pytest.raises(towline.Timeout, match="earlier op"):
+        subscriber.pull(state, timeout=0).wait()
+    waiting.cancel()
+
+
 def test_replica_reads_only_the_boxes_that_it_needs(join, directory, subscriber):
     for rank in range(3):
         publisher = weights.Publisher(join(), "m", rank=rank, size=3)

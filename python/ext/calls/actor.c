@@ -40,6 +40,7 @@ int actor_call_explain_loss(Op *op, PyObject *exception)
 
 static const OpClass call_kind = {.name = "call", .result = make_outcome};
 static const OpClass tell_kind = {.name = "tell"};
+static const tow_op_options options = {sizeof options, TOW_DEFAULT_TIMEOUT, TOW_GPU_TAIL, 0};
 
 /* A thread that only starts calls would leave their replies to the background thread. Each reply
  * would then wake that thread, which costs more than the call. */
@@ -76,7 +77,7 @@ static PyObject *peer_call_actor(Peer *peer, PyObject *const *args, Py_ssize_t n
         return NULL;
     bool tell = args[3] == Py_True;
     Op *op = call_new(peer->node, args + 3);
-    PyObject *started = op ? start_call(op, peer, args[0], tag, args[2], tell, NULL) : NULL;
+    PyObject *started = op ? start_call(op, peer, args[0], tag, args[2], tell, &options) : NULL;
     if (started && !tell)
         poll_periodically(op);
     return started;
@@ -103,7 +104,8 @@ static PyObject *call_start(Op *self, PyObject *arguments)
     if (op_settle(self))
         Py_RETURN_NONE;
     Op *real = op_new(peer->node, self->state.kind);
-    if (!real || !start_call(real, peer, name, tag, buffer, self->state.kind == &tell_kind, NULL))
+    if (!real ||
+        !start_call(real, peer, name, tag, buffer, self->state.kind == &tell_kind, &options))
         return NULL;
     if (tow_op_resolve(self->state.op, real->state.op) == TOW_OK) {
         self->hold = real->hold;

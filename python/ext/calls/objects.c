@@ -77,8 +77,9 @@ static PyObject *recv_object(Node *node, tow_peer *peer, FAST_ARGUMENTS)
         return NULL;
     op->state.fallible = true;
     tow_op **started = &op->state.op;
+    options.flags = TOW_GPU_TAIL;
     if (!peer) {
-        options.flags = TOW_IF_TRUSTED;
+        options.flags |= TOW_IF_TRUSTED;
         return op_started(op, tow_node_recv(node->node, NULL, 0, tag, mask, &options, started));
     }
     if (!tow_peer_trusted(peer))

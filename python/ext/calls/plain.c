@@ -84,14 +84,29 @@ PyObject *decode_object(PyObject *module UNUSED, PyObject *data)
     return object;
 }
 
+/* The op keeps the tail until it has its outcome, since several threads may be making that. */
+static int take_tail(Op *op)
+{
+    tow_buffer taken = tow_op_take_gpu_tail(op->state.op);
+    if (!taken.size)
+        return 0;
+    op->state.gpu_tail = bytes_adopt(taken);
+    return op->state.gpu_tail ? 0 : -1;
+}
+
 PyObject *object_of(Op *op)
 {
     const char *data = tow_op_data(op->state.op);
     size_t size = tow_op_message(op->state.op)->size;
-    if (is_marshalled(data, size))
+    if (take_tail(op) < 0)
+        return NULL;
+    if (!op->state.gpu_tail && is_marshalled(data, size))
         return unmarshal(data, size);
-    PyObject *view = view_of_data(op);
-    PyObject *object = view ? decode_object(NULL, view) : NULL;
+    PyObject *tail = Py_XNewRef(op->state.gpu_tail), *view = view_of_data(op), *object = NULL;
+    if (view)
+        object = tail ? call_helper("towline._objects", "unpickled", "(OO)", view, tail)
+                      : decode_object(NULL, view);
+    Py_XDECREF(tail);
     Py_XDECREF(view);
     return object;
 }

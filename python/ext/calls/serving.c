@@ -23,13 +23,14 @@ static PyObject *node_serve(Node *self, FAST_ARGUMENTS)
     return call_helper("towline._calls", "serve", "(OOO)", self, values[0], values[1]);
 }
 
-static PyObject *node_start_serving(Node *self, PyObject *name_value)
+static PyObject *node_start_serving(Node *self, PyObject *const *args, Py_ssize_t nargs)
 {
-    const char *name = parse_call_name(name_value);
+    const char *name = check_count(nargs, 2) < 0 ? NULL : parse_call_name(args[0]);
     if (!name)
         return NULL;
     has_served = true;
-    tow_status status = tow_node_serve(self->node, name);
+    tow_status status =
+        (args[1] == Py_True ? tow_node_serve_gpu_tails : tow_node_serve)(self->node, name);
     return status == TOW_OK ? Py_NewRef(Py_None) : raise_status(status);
 }
 
@@ -103,7 +104,11 @@ static PyObject *request_of(PyObject *module UNUSED, PyObject *value)
     Op *take = as_take(value);
     if (take && take->state.status != TOW_OK)
         return PyErr_Format(PyExc_ValueError, "%R has taken no call", value);
-    return take ? object_of(take) : NULL;
+    if (!take)
+        return NULL;
+    PyObject *request = object_of(take);
+    Py_CLEAR(take->state.gpu_tail);
+    return request;
 }
 
 /* Unlike a coroutine's send(), this raises no StopIteration, which costs a tenth of a call. */
@@ -174,8 +179,8 @@ PyMethodDef serving_methods[] = {
      "A plain handler runs on a callback thread, one call at a time, and may wait. An async one\n"
      "runs on the loop that calls this, many at a time. Serving lasts until the node is closed,\n"
      "or this is called with None as the handler."},
-    {"_start_serving", METHOD(node_start_serving), METH_O,
-     "_start_serving($self, name, /)\n--\n\n"},
+    {"_start_serving", METHOD(node_start_serving), METH_FASTCALL,
+     "_start_serving($self, name, objects, /)\n--\n\nWith `objects`, only _request() reads calls."},
     {"_stop_serving", METHOD(node_stop_serving), METH_O, "_stop_serving($self, name, /)\n--\n\n"},
     {"_take_call", METHOD(node_take_call), METH_O, "_take_call($self, name, /)\n--\n\n"},
     {0},

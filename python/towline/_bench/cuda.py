@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 import towline
+from towline._gpu_arrays import Block
 
+_OUT_OF_MEMORY = 2
 _CURE = "run this where there is an NVIDIA GPU, or measure host memory"
 
 
@@ -29,7 +31,8 @@ def driver() -> ctypes.CDLL:
 
 def _check(name: str, *arguments: object) -> None:
     if result := getattr(driver(), name)(*arguments):
-        raise towline.Error(f"{name} failed with CUDA error {result}")
+        kind = MemoryError if result == _OUT_OF_MEMORY else towline.Error
+        raise kind(f"{name} failed with CUDA error {result}")
 
 
 @functools.cache
@@ -92,8 +95,8 @@ class Memory:
         return Memory(stop - start, self.device, within=(self, start))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It travels as a tensor does: through host memory, into a new allocation."""
-        return _upload, (self.fetch(),)
+        """It travels as a tensor does, into a new allocation."""
+        return _arrived, (Block(self, Memory, self.device),)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -111,7 +114,5 @@ class Memory:
         return array
 
 
-def _upload(array: NDArray[np.uint8]) -> Memory:
-    memory = Memory(array.nbytes)
-    memory.store(array)
+def _arrived(memory: Memory) -> Memory:
     return memory

@@ -58,7 +58,7 @@ class Host:
         self._tasks: set[asyncio.Task[Any]] = set()
         self.install(_wire.HOST, _Services(self))
         self.install(_wire.EXPORTS, self.exports)
-        self.server = LoopServer(self.node, _wire.SERVICE, self._handle)
+        self.server = LoopServer(self.node, _wire.SERVICE, self._handle, objects=True)
         self._loop_guard = self.in_background(asyncio.Event().wait())  # Cancelled as the loop ends.
         self._loop_guard.add_done_callback(self._on_loop_end)
 

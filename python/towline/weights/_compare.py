@@ -17,8 +17,10 @@ from typing import Any
 import numpy as np
 
 from towline import _core
-from towline.weights._boxes import Box
+from towline.weights._arrays import format_of
+from towline.weights._boxes import Box, volume
 from towline.weights._concurrency import compute, thread_count
+from towline.weights._manifest import Piece
 from towline.weights._snapshot import Snapshot
 
 METHOD = "compare"
@@ -78,22 +80,25 @@ class Comparer:
         finally:
             self._sizes[request] = len(request) + len(reply)
             self._total += self._sizes[request]
-            largest = max((len(each.memory) for each in self._snapshots.values()), default=0)
+            largest = max((each.size for each in self._snapshots.values()), default=0)
             self._shrink_to(max(largest // _CACHE_SHARE, _CACHE_BYTES_MIN))
 
     async def _compare(self, publication_id: str, boxes: list[Any]) -> bytes:
         if not (snapshot := self._snapshots.get(publication_id)):
             return b""
         older = {each.publication.version: each for each in self._snapshots.values()}
-        items = []
+        items: list[tuple[Any, Any, int]] = []
+        size = 0
         for name, ranges, cast_to, base in boxes:
             box = tuple(map(tuple, ranges))
             if not (after := snapshot.find(name, box)):
                 raise ValueError(f"this rank does not hold that box of {name!r}")
             before = older[base].find(name, box) if base in older else None
-            alike = before and before[1] == after[1] and before[0].itemsize == after[0].itemsize
-            items.append((before if alike else None, after, cast_to))
-        size = sum(after[0].nbytes for _, after, _ in items)
+            old = None
+            if before and _element_type(before) == _element_type(after):
+                old = functools.partial(older[base].view, before, box)
+            items.append((old, functools.partial(snapshot.view, after, box), cast_to))
+            size += volume(box) * after.item_size
         if size > _REQUEST_BYTES_MAX and len(items) > 1:
             raise ValueError(f"one request may name {_REQUEST_BYTES_MAX} bytes, not {size}")
         reply = await compute(functools.partial(_reply_for, items), size)
@@ -101,8 +106,13 @@ class Comparer:
         return reply if snapshot.is_open else b""
 
 
-def _reply_for(items: list[tuple[Any, Any, int]]) -> bytes:
+def _element_type(piece: Piece) -> tuple[int, int]:
+    return format_of(piece.dtype), piece.item_size
+
+
+def _reply_for(views: list[tuple[Any, Any, int]]) -> bytes:
     """A box gets no patch if that would take more than half of the box's own size."""
+    items = [(before and before(), after(), cast_to) for before, after, cast_to in views]
     rooms = [
         np.empty(after[0].nbytes // 2 if before else 0, np.uint8) for before, after, _ in items
     ]

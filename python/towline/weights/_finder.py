@@ -14,6 +14,8 @@ from towline.weights._ranks import Unavailable
 _LONGEST_WAIT = 1.0
 _PAUSE_MIN, _PAUSE_MAX = 0.01, 0.25
 
+_LOOKS_AGAIN = 2  # For an op that does not wait.
+
 _STORE_AWAY = (_core.ConnectError, _core.PeerLost, _core.Timeout)
 _QUEUED = "it was waiting for an earlier op"
 
@@ -22,7 +24,8 @@ class Finder:
     """For one op. A rank that has died is listed until its lease ends, so trouble with a rank is
     reported only if the rank is still listed well after that."""
 
-    def __init__(self, scope: Scope, connections: Connections) -> None:
+    def __init__(self, scope: Scope, connections: Connections, *, waits: bool) -> None:
+        self._waits, self._looks_again = waits, _LOOKS_AGAIN
         self._scope, self._connections = scope, connections
         self._pause = _PAUSE_MIN
         self._trouble_since: dict[str, float] = {}
@@ -48,7 +51,16 @@ class Finder:
             self._trouble_since.pop(failure.listing.id, None)
         elif self._has_lasted(failure.listing):
             raise _core.ConnectError(f"cannot get {self._scope.name!r}, since {failure}")
+        # A rank that has withdrawn a version is about to have a newer one, or has it already.
+        if not self._waits and isinstance(failure.error, _core.NotFound) and self._looks_again:
+            self._looks_again -= 1
+            return
         await self._wait_for(failure.listing)
+
+    def give_up_unless_waiting(self) -> None:
+        """For an op with a timeout of 0, which takes only a version that can be had now."""
+        if not self._waits:
+            raise _core.Timeout(f"no version of {self._scope.name!r} can be had now: {self.status}")
 
     async def _look(self, after: int | None) -> Version | Absence:
         try:
@@ -71,6 +83,7 @@ class Finder:
 
     async def _wait_for(self, rank: Listing | None) -> None:
         """Until the rank's listing has changed, or for a moment."""
+        self.give_up_unless_waiting()
         if rank and (rank.id, rank.serial) != self._woken_by:
             try:
                 async with asyncio.timeout(_LONGEST_WAIT):

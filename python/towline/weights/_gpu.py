@@ -1,4 +1,4 @@
-"""Tensors on a GPU, which pass through host memory."""
+"""Tensors on a GPU, and their copies from and to host memory."""
 
 import math
 import threading
@@ -19,7 +19,8 @@ def contiguous_strides(shape: tuple[int, ...], item_size: int) -> tuple[int, ...
 
 
 class GpuTensor:
-    """Its copies wait for what `stream` had queued when this was made."""
+    """`memory` is all from its first byte to its last. Copies and ops that get that wait for what
+    `stream` had queued when this was made."""
 
     def __init__(
         self,
@@ -33,10 +34,10 @@ class GpuTensor:
         reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
         self._first = -sum(reach for reach in reaches if reach < 0)
         self._size = sum(map(abs, reaches)) + item_size
-        self._span = _core._Bytes(GpuBuffer(address - self._first, self._size, stream))
+        self.memory = _core._Bytes(GpuBuffer(address - self._first, self._size, stream))
         self._shape, self._strides, self._item_size = shape, strides, item_size
         self._owner = owner
-        self._contiguous = all(
+        self.contiguous = all(
             length == 1 or stride == usual
             for length, stride, usual in zip(
                 shape, strides, contiguous_strides(shape, item_size), strict=True
@@ -45,23 +46,23 @@ class GpuTensor:
 
     def download(self, to: Array) -> None:
         """`to` is contiguous, like the source of upload()."""
-        if self._contiguous:
-            self._span.fetch_into(0, _bytes_of(to))
+        if self.contiguous:
+            self.memory.fetch_into(0, _bytes_of(to))
             return
         span, tensor = self._on_host()
-        self._span.fetch_into(0, span)
+        self.memory.fetch_into(0, span)
         _core._copy_arrays([((to, 0), (tensor, 0))])
 
     def upload(self, source: Array) -> None:
-        if self._contiguous:
-            self._span.store(0, _bytes_of(source))
+        if self.contiguous:
+            self.memory.store(0, _bytes_of(source))
             return
         span, tensor = self._on_host()
         with _gaps:
             if tensor.nbytes < self._size:
-                self._span.fetch_into(0, span)
+                self.memory.fetch_into(0, span)
             _core._copy_arrays([((tensor, 0), (source, 0))])
-            self._span.store(0, span)
+            self.memory.store(0, span)
 
     def _on_host(self) -> tuple[Any, Array]:
         """Room for all from its first byte to its last, and the tensor's place in that."""

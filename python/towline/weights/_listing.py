@@ -24,6 +24,8 @@ class Publication(NamedTuple):
     digest: str
     """Of its manifest."""
     manifest_offset: int
+    on_gpu: bool
+    """Whether its first bytes are in a region of their own, on a GPU."""
 
 
 class Listing(NamedTuple):
@@ -46,6 +48,10 @@ class Listing(NamedTuple):
 def region_name(identifier: str) -> str:
     """That of a publication, or of a replica's tensors."""
     return f"towline.weights/{identifier}"
+
+
+def gpu_region_name(publication_id: str) -> str:
+    return f"towline.weights/{publication_id}/gpu"
 
 
 def marker_name(rank_id: str, serial: int) -> str:

@@ -15,6 +15,7 @@ class Piece(NamedTuple):
     """That of the whole tensor."""
     box: Box
     offset: int
+    on_gpu: bool = False
 
 
 Manifest: TypeAlias = dict[str, Piece]
@@ -26,6 +27,6 @@ def encode(manifest: Manifest) -> bytes:
 
 def decode(data: bytes | bytearray) -> Manifest:
     return {
-        name: Piece(dtype, item_size, tuple(shape), tuple(map(tuple, box)), offset)
-        for name, (dtype, item_size, shape, box, offset) in json.loads(data).items()
+        name: Piece(dtype, item_size, tuple(shape), tuple(map(tuple, box)), offset, on_gpu)
+        for name, (dtype, item_size, shape, box, offset, on_gpu) in json.loads(data).items()
     }

@@ -54,6 +54,8 @@ class Plan:
         """`aliases` are filled by way of the tensors that they are tied to."""
         self.copies: list[tuple[str, str]] = []
         """Pairs of names. The first is a copy of the second, since the trainer's two are tied."""
+        self.on_gpus: set[str] = set()
+        """The names that every holder has on a GPU, in the type that is wanted."""
         for alias in aliases:
             _holders(alias, manifests)
         first_names: dict[object, str] = {}
@@ -62,6 +64,9 @@ class Plan:
             holders = _holders(want, manifests)
             if not _boxes.volume(want.box):
                 continue
+            pieces = (piece for piece in holders.values() if _boxes.volume(piece.box))
+            if all(piece.on_gpu and piece.dtype == want.dtype for piece in pieces):
+                self.on_gpus.add(want.name)
             first = first_names.setdefault((want[1:], *holders.items()), want.name)
             if first != want.name:
                 self.copies.append((want.name, first))

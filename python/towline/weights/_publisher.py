@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from towline import _core
+from towline import _core, _log
 from towline._stores import Directory
 from towline.weights import _compare, _state, _tracker
 from towline.weights._announcer import Announcer
@@ -21,6 +22,9 @@ SIZE_MAX, KEEP_MAX = 65536, 1024
 
 # Over RDMA, a region's close waits for its readers. After this many seconds, other memory is used.
 _CLOSE_PATIENCE = 0.1
+
+# By default, a copy stays on the GPU if that has this many times its size free.
+_GPU_ROOM = 8
 
 
 def integer(what: str, value: Any) -> int:
@@ -40,17 +44,28 @@ class Publisher(Closing):
     """One of the `size` ranks that publish the versions of a model under `name`.
 
     It keeps a copy of the newest `keep` versions of its part, until it or its node is closed.
-    Making it blocks, as Node.join() does.
+    Making it blocks, as Node.join() does. `device` is where it keeps the copies of GPU tensors: by
+    default on their GPU, if a copy takes at most an eighth of the memory that is free there.
     """
 
     __module__ = "towline.weights"
 
     def __init__(
-        self, directory: Directory, name: str, *, rank: int = 0, size: int = 1, keep: int = 2
+        self,
+        directory: Directory,
+        name: str,
+        *,
+        rank: int = 0,
+        size: int = 1,
+        keep: int = 2,
+        device: Literal["cpu", "cuda"] | None = None,
     ) -> None:
         size = _within("size", size, 1, SIZE_MAX)
         rank = _within("rank", rank, 0, size - 1)
         self._keep = _within("keep", keep, 1, KEEP_MAX)
+        if device not in (None, "cpu", "cuda"):
+            raise ValueError(f"device must be 'cpu', 'cuda' or None, not {device!r}")
+        self._device = device
         scope = Scope(directory, name)
         self._node, self._label = scope.node, f"rank {rank} of {name!r}"
         self._ops = Ops(self._node, f"the publisher of {name!r}")
@@ -95,11 +110,10 @@ class Publisher(Closing):
     async def _publish(self, tensors: list[_state.Tensor], version: int) -> None:
         async with self._turn:
             self._serve(True)
-            layout = Layout(tensors)
             try:
-                memory = await self._make_room(layout.size)
-                await layout.fill(memory)
-                snapshot = Snapshot(self._node, version, layout, memory)
+                layout, memory, on_gpu = await self._make_room(tensors)
+                await layout.fill(memory, on_gpu)
+                snapshot = Snapshot(self._node, version, layout, memory, on_gpu)
                 self._snapshots[snapshot.publication.id] = snapshot
                 self._tracker.add(snapshot.publication.id)
                 self._newest = version
@@ -108,22 +122,50 @@ class Publisher(Closing):
             with contextlib.suppress(asyncio.CancelledError):  # It is too late for that.
                 await self._announcer.flush()
 
-    async def _make_room(self, size: int) -> memoryview:
+    async def _make_room(
+        self, tensors: list[_state.Tensor]
+    ) -> tuple[Layout, memoryview, _core._Bytes | None]:
+        layout = Layout(tensors, use_gpu=self._device != "cpu")
+        memory, on_gpu = await self._take_oldest()
+        if not on_gpu or (on_gpu.device, on_gpu.nbytes) != (layout.gpu, layout.gpu_size):
+            on_gpu = None
+            if layout.gpu_size and not (on_gpu := await self._allocate_on_gpu(layout)):
+                layout = Layout(tensors, use_gpu=False)
+        if memory is None or len(memory) != layout.size:
+            del memory
+            memory = await in_thread(functools.partial(self._node.allocate, layout.size))
+        return layout, memory, on_gpu
+
+    async def _take_oldest(self) -> tuple[memoryview | None, _core._Bytes | None]:
+        """Withdraws a version if `keep` are held, and gives its memory if that is free."""
         if len(self._snapshots) == self._keep:
-            memory, closing = self._withdraw_oldest()
+            oldest, closing = self._withdraw_oldest()
             if not closing.done():
                 await asyncio.wait([asyncio.ensure_future(closing)], timeout=_CLOSE_PATIENCE)
-            if closing.done() and not closing.exception() and len(memory) == size:
-                return memory
-            del memory, closing
-        return await in_thread(functools.partial(self._node.allocate, size))
+            if closing.done() and not closing.exception():
+                return oldest.memory, oldest.on_gpu
+        return None, None
 
-    def _withdraw_oldest(self) -> tuple[memoryview, _core.Op[None]]:
+    async def _allocate_on_gpu(self, layout: Layout) -> _core._Bytes | None:
+        reserve = 0 if self._device else (_GPU_ROOM - 1) * layout.gpu_size
+        allocate = functools.partial(_core._allocate_on_gpu, layout.gpu, layout.gpu_size, reserve)
+        try:
+            return await in_thread(allocate)
+        except MemoryError as error:
+            if self._device:
+                raise MemoryError(
+                    f"{self._label} has no room for a copy on the GPU ({error}). Or lower keep, or "
+                    "pass device='cpu'"
+                ) from None
+            _log.emit(logging.INFO, f"{self._label} keeps a version in host memory: {error}")
+            return None
+
+    def _withdraw_oldest(self) -> tuple[Snapshot, _core.Op[list[None]]]:
         oldest = self._snapshots.pop(next(iter(self._snapshots)))
         self._tracker.remove(oldest.publication.id)
         self._comparer.clear()
         ignore(closing := oldest.close())
-        return oldest.memory, closing
+        return oldest, closing
 
     def _serve(self, serving: bool) -> None:
         if serving != self._serving:

@@ -7,7 +7,14 @@ from towline import _core
 from towline.weights import _compare, _manifest
 from towline.weights._concurrency import together
 from towline.weights._connections import GONE, Connections
-from towline.weights._listing import Listing, Publication, Version, call_name, region_name
+from towline.weights._listing import (
+    Listing,
+    Publication,
+    Version,
+    call_name,
+    gpu_region_name,
+    region_name,
+)
 from towline.weights._manifest import Manifest
 from towline.weights._plan import Part
 from towline.weights._targets import Targets
@@ -57,6 +64,9 @@ class Ranks:
             try:
                 peer = await connections.to(listing.address)
                 region = await peer.region(region_name(publication.id))
+                if publication.on_gpu:
+                    on_gpu = await peer.region(gpu_region_name(publication.id))
+                    region = _core.RemoteRegion.concat([on_gpu, region])
                 if (manifest := known.get(publication.digest)) is None:
                     encoded = bytearray(region.size - publication.manifest_offset)
                     await region.read(encoded, offset=publication.manifest_offset)

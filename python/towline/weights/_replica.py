@@ -32,8 +32,8 @@ class Replica:
         self._offer: Offer | None = None
         self._bases: dict[str, int] = {}  # The version that each name was last pulled at.
 
-    def new_finder(self) -> Finder:
-        return Finder(self._scope, self._connections)
+    def new_finder(self, *, waits: bool) -> Finder:
+        return Finder(self._scope, self._connections, waits=waits)
 
     async def describe(self, finder: Finder) -> dict[str, Piece]:
         while True:
@@ -53,6 +53,8 @@ class Replica:
         self, finder: Finder, state: list[Tensor], after: int | None, delta: bool
     ) -> int:
         overtaken: set[int] = set()
+        if self._turn.locked():
+            finder.give_up_unless_waiting()
         async with self._turn:
             while True:
                 version = await finder.find(after)
@@ -104,11 +106,14 @@ class Replica:
             for chunk in plan.chunks
         )
         self._stop_offering()
-        targets = Targets(tensors, self._mirrors, contiguous=relays)
+        # Checksums and patches need the bytes in host memory.
+        on_gpus = () if delta or relays else plan.on_gpus
+        targets = Targets(tensors, self._mirrors, contiguous=relays, on_gpus=on_gpus)
         self._mirrors = targets.mirrors
         transfer = Transfer(plan, ranks, targets)
         try:
             if delta:
+                await targets.download(self._bases)
                 await transfer.patch_all(self._bases)
             if relays:
                 self._offer = Offer(self._scope.node, targets)

@@ -77,6 +77,9 @@ class Subscriber(Closing):
 
         With `delta`, only what has changed since the last pull travels. The result is checked, and
         what does not match is fetched whole.
+
+        `timeout` covers the wait and the transfer. With 0, the pull raises Timeout unless there is
+        such a version already, and then takes as long as the transfer does.
         """
         after = None if after is None else integer("after", after)
         check_timeout(timeout)
@@ -94,9 +97,9 @@ class Subscriber(Closing):
         await self._replica.close()
 
     async def _within(self, timeout: float | None, work: Callable[[Finder], Awaitable[T]]) -> T:
-        finder = self._replica.new_finder()
+        finder = self._replica.new_finder(waits=timeout != 0)
         try:
-            async with asyncio.timeout(timeout) as limit:
+            async with asyncio.timeout(timeout or None) as limit:
                 return await work(finder)
         except TimeoutError:
             if not limit.expired():

@@ -1,11 +1,11 @@
-"""The host memory that a pull fills.
+"""The memory that a pull fills.
 
-That is a tensor's own, or else a contiguous mirror of it, which is copied to the tensor at the end.
-Mirrors are kept from pull to pull, so patches apply to them.
+That is a tensor's own, or else a contiguous mirror of it in host memory, which is copied to the
+tensor at the end. Mirrors are kept from pull to pull, so patches apply to them.
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 
@@ -31,20 +31,40 @@ def untie(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
 
 class Targets:
     def __init__(
-        self, tensors: list[Tensor], old_mirrors: Mapping[Want, Array], *, contiguous: bool
+        self,
+        tensors: list[Tensor],
+        old_mirrors: Mapping[Want, Array],
+        *,
+        contiguous: bool,
+        on_gpus: Container[str],
     ) -> None:
-        """With `contiguous`, every array here is, so that other replicas can read it."""
+        """With `contiguous`, every array here is, so that other replicas can read it. The
+        contiguous GPU tensors among `on_gpus` get no array."""
         self.tensors = {tensor.name: tensor for tensor in tensors if tensor.nbytes}
         self.arrays: dict[str, Array] = {}
         self.mirrors: dict[Want, Array] = {}
+        self.on_gpus: dict[str, _core._Bytes] = {}
+        self._fresh: list[Tensor] = []  # Those whose mirrors are new.
         for name, tensor in self.tensors.items():
+            if tensor.gpu and tensor.gpu.contiguous and name in on_gpus:
+                self.on_gpus[name] = tensor.gpu.memory
+                continue
             array = tensor.array
             if array is None or (contiguous and not array.flags.c_contiguous):
                 array = old_mirrors.get(want := want_of(tensor))
                 if array is None:
                     array = np.zeros(tensor.local_shape, opaque(tensor.item_size))
+                    self._fresh.append(tensor)
                 self.mirrors[want] = array
             self.arrays[name] = array
+
+    async def download(self, names: Container[str]) -> None:
+        """Fills the new mirrors of those GPU tensors, so that patches apply to them."""
+        await compute_all(
+            functools.partial(tensor.gpu.download, self.arrays[tensor.name])
+            for tensor in self._fresh
+            if tensor.gpu and tensor.name in names
+        )
 
     def view(self, part: Part) -> tuple[Array, int]:
         """Its memory and its format."""
@@ -61,7 +81,7 @@ class Targets:
 
     async def finish(self, copies: list[tuple[str, str]]) -> None:
         """Fills the tensors that are copies of others, and then those that have mirrors."""
-        await compute_all(_copy(self.arrays[to], self.arrays[source]) for to, source in copies)
+        await compute_all(functools.partial(self._copy_tied, *names) for names in copies)
         jobs: list[Callable[[], object]] = []
         for want, mirror in self.mirrors.items():
             tensor = self.tensors[want.name]
@@ -70,6 +90,19 @@ class Targets:
             else:
                 jobs.append(_copy(tensor.array, mirror))
         await compute_all(jobs)
+
+    def _copy_tied(self, to: str, source: str) -> None:
+        if to in self.on_gpus and source in self.on_gpus:
+            self.on_gpus[to].store(0, self.on_gpus[source])
+            return
+        tensor = self.tensors[source]
+        if (array := self.arrays.get(source)) is None:
+            assert tensor.gpu
+            tensor.gpu.download(array := np.empty(tensor.local_shape, opaque(tensor.item_size)))
+        if to in self.on_gpus:
+            self.on_gpus[to].store(0, np.ascontiguousarray(array))
+        else:
+            _copy(self.arrays[to], array)()
 
 
 def _copy(to: Array | None, source: Array) -> Callable[[], object]:

@@ -4,6 +4,7 @@
 #include "bulk/gpu/paths.h"
 #include "bulk/gpu/same_process.h"
 #include "bulk/gpu/state.h"
+#include "bulk/gpu/tail.h"
 
 /* A BEGIN that is not answered yet. Each transfer has one at most. */
 typedef struct deferred_begin {
@@ -38,7 +39,7 @@ static bool was_expected(const tow_gpu_pipeline *pipeline, uint64_t id)
 static tow_status accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *offer,
                               size_t size)
 {
-    tow_gpu_path path = transfer->path, best = tow_gpu_path_best(pipeline, &transfer->span);
+    tow_gpu_path path = transfer->path, best = tow_gpu_path_after_head(pipeline, &transfer->span);
     if (path == TOW_IPC && best == TOW_IPC)
         return tow_ipc_import(pipeline, transfer, offer, size);
     if (path == TOW_IPC_STAGED && best == TOW_IPC && size == sizeof(tow_gpu_export))
@@ -48,6 +49,12 @@ static tow_status accept_path(tow_gpu_pipeline *pipeline, tow_transfer *transfer
                      ? best == path && tow_same_process_suits(transfer, offer, size)
                      : path == TOW_STAGED || (path == TOW_DIRECT && best == path);
     return suits ? TOW_OK : TOW_UNSUPPORTED;
+}
+
+static void refuse(tow_gpu_pipeline *pipeline, const tow_transfer *transfer)
+{
+    tow_gpu_pipeline_say(pipeline,
+                         (tow_frame){.refuse = {TOW_FRAME_REFUSE, .transfer = transfer->id}});
 }
 
 /* False if that has to wait for the GPU thread. */
@@ -61,8 +68,7 @@ static bool answer_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, con
         transfer->started = true;
         tow_list_move(&pipeline->unready, &transfer->link);
     } else {
-        tow_gpu_pipeline_say(pipeline,
-                             (tow_frame){.gpu = {TOW_FRAME_REFUSE, .transfer = transfer->id}});
+        refuse(pipeline, transfer);
     }
     return true;
 }
@@ -116,7 +122,11 @@ static bool on_begin(tow_gpu_pipeline *pipeline, const tow_frame *frame, const v
         if (begin_at(entry)->transfer == transfer->id)
             return false;
     transfer->path = (uint8_t)frame->begin.path;
-    if (!answer_begin(pipeline, transfer, offer, size))
+    if (tow_gpu_tail_begin(pipeline, transfer, frame))
+        return true;
+    if (transfer->path != TOW_STAGED && tow_span_head(&transfer->span) > frame->begin.head)
+        refuse(pipeline, transfer);
+    else if (!answer_begin(pipeline, transfer, offer, size))
         defer_begin(pipeline, transfer->id, offer, size);
     return true;
 }
@@ -175,6 +185,7 @@ void tow_inbound_pump(tow_gpu_pipeline *pipeline)
 {
     if (!tow_gpu_pipeline_usable(pipeline))
         return;
+    tow_gpu_tails_pump(pipeline);
     answer_deferred_begins(pipeline);
     TOW_LIST_EACH (entry, &pipeline->unready) {
         tow_transfer *transfer = TOW_CONTAINER_OF(entry, tow_transfer, link);
@@ -236,7 +247,7 @@ static bool on_chunk(tow_gpu_pipeline *pipeline, tow_transfer *whole, const tow_
     uint64_t offset = frame->chunk.offset, size = frame->chunk.size;
     if (size < (path == TOW_DIRECT ? TOW_DIRECT_MIN : 1) || size > tow_chunk_most(path) ||
         size > whole->size - whole->done || offset > whole->size - size ||
-        (path != TOW_STAGED && path != whole->path))
+        (path != TOW_STAGED && (path != whole->path || offset < tow_span_head(&whole->span))))
         return false;
     if (!tow_chunk_cut(pipeline, chunk, whole, offset, size, path))
         return true;

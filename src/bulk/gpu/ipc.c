@@ -59,6 +59,8 @@ tow_status tow_ipc_export_span(const tow_span *span, tow_gpu_export *exports, si
     size_t found = 0, at = 0;
     *count = 0;
     for (size_t i = 0; i < span->count; i++) {
+        if (!span->mem_attrs->each[i].on_gpu)
+            continue;
         for (struct iovec rest = {span->pieces[i].data, span->pieces[i].size}; rest.iov_len;) {
             if (tow_ipc_cut(exports, found, &rest, &at).iov_len)
                 continue;

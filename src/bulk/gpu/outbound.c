@@ -8,8 +8,11 @@
 static void say_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const void *offer,
                       size_t size)
 {
-    tow_frame begin = {
-        .begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path}};
+    const tow_span *span = &transfer->span;
+    tow_frame begin = {.begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path,
+                                 .head = tow_span_head(span)}};
+    if (tow_gpu_path_after_head(pipeline, span) != TOW_STAGED)
+        begin.begin.gpu = (uint32_t)span->mem_attrs->device + 1;
     pipeline->steps++;
     tow_list_move(&pipeline->asked, &transfer->link);
     tow_peer_signal(pipeline->peer, &begin, offer, size);
@@ -145,8 +148,9 @@ static bool fill(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
     tow_transfer *whole = next_ready(pipeline);
     if (!whole)
         return false;
-    tow_gpu_path path = tow_span_on_gpu(&whole->span) ? whole->path : TOW_STAGED;
-    size_t offset = whole->done, size = TOW_MIN(whole->size - offset, tow_chunk_most(path));
+    size_t offset = whole->done, head = TOW_MIN(tow_span_head(&whole->span), whole->size);
+    tow_gpu_path path = tow_span_on_gpu(&whole->span) && offset >= head ? whole->path : TOW_STAGED;
+    size_t size = TOW_MIN((offset < head ? head : whole->size) - offset, tow_chunk_most(path));
     struct iovec places[TOW_IPC_PLACES_MAX];
     size_t count = path == TOW_IPC
                        ? tow_span_slice(&whole->span, offset, &size, places, TOW_IPC_PLACES_MAX)
@@ -191,8 +195,13 @@ static bool on_answer(tow_gpu_pipeline *pipeline, const tow_frame *frame)
     tow_transfer *transfer = tow_gpu_pipeline_find(&pipeline->asked, frame->gpu.transfer);
     if (!transfer)
         return true; /* It has stopped. */
-    if (frame->kind == TOW_FRAME_REFUSE && transfer->path == TOW_STAGED)
-        return false;
+    if (frame->kind == TOW_FRAME_REFUSE && transfer->path == TOW_STAGED) {
+        tow_gpu_path best = tow_gpu_path_after_head(pipeline, &transfer->span);
+        if (frame->refuse.has_tail)
+            tow_outbound_begin(pipeline, transfer,
+                               frame->refuse.better_path == best ? best : TOW_STAGED);
+        return frame->refuse.has_tail;
+    }
     if (frame->kind == TOW_FRAME_READY) {
         tow_list_move(&pipeline->sending, &transfer->link);
         return true;
@@ -200,7 +209,7 @@ static bool on_answer(tow_gpu_pipeline *pipeline, const tow_frame *frame)
     if (transfer->path == TOW_IPC)
         pipeline->refused_at = tow_now();
     bool may_stage =
-        transfer->path == TOW_IPC && tow_gpu_path_best(pipeline, &transfer->span) == TOW_IPC;
+        transfer->path == TOW_IPC && tow_gpu_path_after_head(pipeline, &transfer->span) == TOW_IPC;
     tow_outbound_begin(pipeline, transfer, may_stage ? TOW_IPC_STAGED : TOW_STAGED);
     return true;
 }

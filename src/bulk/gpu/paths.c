@@ -1,11 +1,10 @@
 /* Which path the bytes of a GPU buffer can take to a peer. */
 #include "bulk/gpu/paths.h"
 
-tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span)
+tow_gpu_path tow_gpu_path_to_peer(const tow_gpu_pipeline *pipeline)
 {
     const tow_peer *peer = pipeline->peer;
-    if (!tow_span_on_gpu(span) || span->mem_attrs->mixed ||
-        !(peer->cm->config->transports & TOW_USE_CUDA))
+    if (!(peer->cm->config->transports & TOW_USE_CUDA))
         return TOW_STAGED;
     if (peer->link->direct)
         return pipeline->indirect ? TOW_STAGED : TOW_DIRECT;
@@ -13,6 +12,17 @@ tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span 
         return TOW_SAME_PROCESS;
     /* A local peer maps more than the bytes that are meant for it, so it must be trusted. */
     return tow_link_has(peer->link, TOW_LINK_SAME_HOST) && peer->trusted ? TOW_IPC : TOW_STAGED;
+}
+
+tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span)
+{
+    return tow_span_head(span) ? TOW_STAGED : tow_gpu_path_after_head(pipeline, span);
+}
+
+tow_gpu_path tow_gpu_path_after_head(const tow_gpu_pipeline *pipeline, const tow_span *span)
+{
+    return tow_span_on_gpu(span) && !span->mem_attrs->interleaved ? tow_gpu_path_to_peer(pipeline)
+                                                                  : TOW_STAGED;
 }
 
 void tow_gpu_path_warn(const tow_gpu_pipeline *pipeline)

@@ -4,7 +4,10 @@
 
 #include "bulk/gpu/state.h"
 
+/* For any memory on a GPU; for all of a span; and for what follows its tow_span_head(). */
+tow_gpu_path tow_gpu_path_to_peer(const tow_gpu_pipeline *pipeline);
 tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span);
+tow_gpu_path tow_gpu_path_after_head(const tow_gpu_pipeline *pipeline, const tow_span *span);
 /* Warns that the last error leaves only staging. */
 void tow_gpu_path_warn(const tow_gpu_pipeline *pipeline);
 /* The same, and GPUDirect is not tried again. */

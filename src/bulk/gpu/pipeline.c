@@ -58,9 +58,9 @@ static bool let_go(tow_gpu_pipeline *pipeline)
     all &= tow_gpu_paths_let_go(pipeline);
     for (unsigned i = 0; i < ALL_CHUNKS; i++)
         all &= let_go_of_chunk(chunk_at(pipeline, i));
-    tow_list *lists[] = {&pipeline->preparing, &pipeline->asked,   &pipeline->sending,
-                         &pipeline->expected,  &pipeline->unready, &pipeline->receiving,
-                         &pipeline->stopping};
+    tow_list *lists[] = {&pipeline->preparing, &pipeline->asked,     &pipeline->sending,
+                         &pipeline->expected,  &pipeline->unready,   &pipeline->receiving,
+                         &pipeline->stopping,  &pipeline->allocating};
     for (size_t i = 0; i < TOW_COUNT(lists); i++) {
         TOW_LIST_EACH (entry, lists[i]) {
             const tow_span *span = &TOW_CONTAINER_OF(entry, tow_transfer, link)->span;
@@ -119,11 +119,11 @@ tow_gpu_pipeline *tow_gpu_pipeline_of(tow_peer *peer)
     tow_gpu_windows_init(&pipeline->windows);
     tow_list_init(&pipeline->direct_windows.waiting);
     tow_poll_entry_init(&pipeline->poll_entry, look);
-    tow_list *lists[] = {&pipeline->preparing,    &pipeline->asked,
-                         &pipeline->sending,      &pipeline->expected,
-                         &pipeline->unready,      &pipeline->receiving,
-                         &pipeline->stopping,     &pipeline->deferred_begins,
-                         &pipeline->ipc_stagings, &pipeline->direct_copiers};
+    tow_list *lists[] = {
+        &pipeline->preparing,      &pipeline->asked,           &pipeline->sending,
+        &pipeline->expected,       &pipeline->unready,         &pipeline->receiving,
+        &pipeline->stopping,       &pipeline->deferred_begins, &pipeline->ipc_stagings,
+        &pipeline->direct_copiers, &pipeline->allocating};
     for (size_t i = 0; i < TOW_COUNT(lists); i++)
         tow_list_init(lists[i]);
     for (unsigned i = 0; i < ALL_CHUNKS; i++) {
@@ -157,7 +157,7 @@ static bool take_copier(tow_gpu_pipeline *pipeline, tow_chunk *chunk, const tow_
                         tow_gpu_path path)
 {
     int device = span->mem_attrs->device;
-    if (path == TOW_DIRECT && tow_gpu_path_best(pipeline, span) == TOW_DIRECT &&
+    if (path == TOW_DIRECT && tow_gpu_path_after_head(pipeline, span) == TOW_DIRECT &&
         tow_gpu_path_direct(pipeline, chunk, device))
         return true;
     tow_copier_kind kind = path >= TOW_IPC_STAGED ? TOW_COPIER_BARE : TOW_COPIER_PINNED;
@@ -168,7 +168,9 @@ bool tow_chunk_cut(tow_gpu_pipeline *pipeline, tow_chunk *chunk, tow_transfer *w
                    uint64_t offset, uint64_t size, tow_gpu_path path)
 {
     TOW_ASSERT(chunk->state == TOW_CHUNK_FREE);
-    const tow_span *span = &whole->span;
+    tow_span as_host = whole->span;
+    as_host.mem_attrs = NULL;
+    const tow_span *span = offset + size <= tow_span_head(&whole->span) ? &as_host : &whole->span;
     tow_span *view = &chunk->part.span;
     if (path == TOW_IPC && chunk->outbound) {
         *view = tow_span_of(NULL, size);
@@ -252,7 +254,7 @@ void tow_gpu_expect(tow_peer *peer, tow_transfer *transfer, tow_buffer_descripto
     transfer->on_gpu_path = true;
     if (pipeline)
         tow_list_append(&pipeline->expected, &transfer->link);
-    uintptr_t path = pipeline ? tow_gpu_path_best(pipeline, &transfer->span) : TOW_STAGED;
+    uintptr_t path = pipeline ? tow_gpu_path_after_head(pipeline, &transfer->span) : TOW_STAGED;
     descriptor->count = 1;
     descriptor->pieces[0] = (struct iovec){(void *)path, 0};
 }
@@ -268,7 +270,7 @@ bool tow_gpu_deliver(tow_peer *peer, tow_transfer *transfer, const void *descrip
     transfer->on_gpu_path = true;
     if (!pipeline)
         return true;
-    tow_gpu_path path = tow_gpu_path_best(pipeline, &transfer->span);
+    tow_gpu_path path = tow_gpu_path_after_head(pipeline, &transfer->span);
     tow_outbound_begin(pipeline, transfer,
                        !only.iov_len && (uintptr_t)only.iov_base == path ? path : TOW_STAGED);
     return true;

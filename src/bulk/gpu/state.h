@@ -15,6 +15,8 @@
  * TOW_SAME_PROCESS where the program has it. A sender that has given up on us uses its memory for
  * other things, so only END makes the last three kinds good.
  *
+ * A buffer's head, of host pieces that come before all others, is staged on every path.
+ *
  * A transfer that stops lets go of its chunks, which then finish without it. Every CHUNK gets a
  * TAKEN, also one whose transfer has stopped.
  *
@@ -105,7 +107,7 @@ typedef struct tow_gpu_pipeline {
     tow_gpu_windows windows;
     tow_direct_windows direct_windows;
     tow_list preparing, asked, sending;
-    tow_list expected, unready, receiving;
+    tow_list expected, allocating, unready, receiving;
     tow_list stopping;        /* Transfers whose spans the GPU thread has yet to let go of. */
     tow_list deferred_begins; /* Those that are answered once the sender's memory is mapped. */
     tow_list ipc_stagings, direct_copiers;
