@@ -106,6 +106,19 @@ def test_cards_move_messages_between_gpus(capable, transports):
     assert move(*sides, "gpu", "host") == [STAGED, (0, 0)]
 
 
+def test_cards_move_the_gpu_arrays_of_an_object(capable):
+    def receive(side):
+        host, memory = side.peer.recv_object().wait()
+        crossed = count("host_bytes")
+        assert holds(host, pattern(MiB)) and holds(memory, pattern(SIZE))
+        return crossed, ways(side)
+
+    sender, receiver = capable("", "")
+    sender.start(lambda side: side.peer.send_object([pattern(MiB), on_gpu(pattern(SIZE))]).wait())
+    assert receiver.run(receive) == (0, DIRECT)
+    sender.hear()
+
+
 def test_scattered_blocks_take_few_calls_and_no_more_keys(capable):
     def read(side):
         order = np.random.default_rng(0).permutation(SIZE // KiB)

@@ -16,6 +16,7 @@ from gpu_kit import (
     count,
     filled_late,
     holds,
+    main_paths,
     on_gpu,
     set_free_memory,
     stand_in,
@@ -48,7 +49,7 @@ def carried(pair, obj):
     return towline.gather([pair[0].send_object(obj), pair[1].recv_object()]).wait()[1]
 
 
-@pytest.mark.parametrize("link", ["ipc", "shm", "tcp", "rdma"], indirect=True)
+@main_paths
 def test_object_keeps_all_that_it_holds(connected):
     def echo(side):
         side.peer.send_object(side.peer.recv_object().wait()).wait()

@@ -109,6 +109,7 @@ def test_no_byte_of_a_resharded_model_crosses_to_the_host(link, neighbours):
         assert holds(state["w"].local.memory, VALUES[box].copy())
         assert holds(state["bias"].memory, VALUES[0, :7]) and list(state["step"]) == [0, 1, 2, 3, 4]
         assert holds(state["tied"].memory, VALUES[0, :7])
+        assert side.node.stats()["gpu_ipc_bytes"] == VALUES[box].nbytes + VALUES[0, :7].nbytes
         return crossed
 
     trainer, replica = neighbours()
