@@ -57,6 +57,11 @@ static inline size_t tow_span_head(const tow_span *span)
     return tow_span_on_gpu(span) && !span->mem_attrs->interleaved ? span->mem_attrs->head : 0;
 }
 
+static inline tow_piece tow_span_piece(const tow_span *span, size_t index)
+{
+    return span->pieces ? span->pieces[index] : (tow_piece){span->data, 0, span->size};
+}
+
 /* Checks the pieces, and makes a span of them. The layers above use tow_span_init(). */
 tow_status tow_span_from_parts(tow_span *span, const tow_buffer *parts, size_t count);
 

@@ -28,7 +28,7 @@ bool tow_cuda_usable(void)
     return loaded && (!started || generation == tow_generation);
 }
 
-static const char *name_of(int result)
+const char *tow_cuda_error_name(int result)
 {
     const char *name = NULL;
     return tow_cuda.cuGetErrorName(result, &name) == 0 && name ? name : "an unknown error";
@@ -42,7 +42,7 @@ tow_status tow_cuda_check(int result, const char *action)
         return tow_fail(TOW_SYSTEM,
                         "cannot %s (%s). Check for a GPU buffer or stream that was freed, and for "
                         "a kernel that failed",
-                        action, name_of(result));
+                        action, tow_cuda_error_name(result));
     return TOW_OK;
 }
 
@@ -133,7 +133,7 @@ static tow_status open_gpu(int device)
     tow_gpu *gpu = &tow_gpus[device];
     int handle, result = tow_cuda.cuInit(0);
     if (result)
-        return refuse("does not start", name_of(result));
+        return refuse("does not start", tow_cuda_error_name(result));
     if (!started)
         generation = tow_watch_forks();
     started = true;
@@ -164,6 +164,18 @@ tow_status tow_gpu_open(int device)
     status = tow_gpus[device].open ? TOW_OK : open_gpu(device);
     pthread_mutex_unlock(&setting_up);
     return status;
+}
+
+int tow_gpu_only_open(void)
+{
+    int found = -1, count = 0;
+    for (int device = 0; device < TOW_GPUS_MAX; device++) {
+        if (tow_gpus[device].open) {
+            found = device;
+            count++;
+        }
+    }
+    return count == 1 && tow_cuda_usable() ? found : -1;
 }
 
 tow_list *tow_gpu_take_spare(tow_list *spares)

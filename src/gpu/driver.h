@@ -104,6 +104,8 @@ tow_status tow_cuda_load(bool only_if_present);
 /* False in the child of a fork after a GPU was opened, where the driver must not be called. */
 bool tow_cuda_usable(void);
 
+const char *tow_cuda_error_name(int result);
+
 /* Reports a CUresult, after "cannot <action>". */
 tow_status tow_cuda_check(int result, const char *action);
 

@@ -17,6 +17,9 @@
 /* Calls the driver. Sets the device up, once. All that follows is for a device that is open. */
 tow_status tow_gpu_open(int device);
 
+/* The GPU that is open, if exactly one is. Otherwise -1. */
+int tow_gpu_only_open(void);
+
 /* What is shared as a whole: an allocation, or one physical block of a virtual mapping. */
 typedef struct tow_gpu_allocation {
     uint64_t start, size;
@@ -139,6 +142,8 @@ typedef struct tow_gpu_handle {
 typedef struct tow_gpu_export {
     tow_gpu_allocation allocation;
     tow_gpu_handle handle;
+    uint64_t
+        on_host; /* Not 0 for host memory, whose handle is not CUDA's, and means nothing here. */
 } tow_gpu_export;
 
 /* Calls the driver. Exports the allocation at that address. A block gets no handle: see
@@ -150,7 +155,7 @@ typedef struct tow_gpu_import {
     tow_gpu_export theirs;
     int device;
     tow_gpu_request opening, closing;
-    char *mapping; /* These two are the GPU thread's. */
+    char *mapping; /* These two belong to whatever maps it. */
     int fd;
     char *data;        /* NULL until tow_gpu_import_poll() has found it mapped. */
     size_t references; /* These three are its user's. */

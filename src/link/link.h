@@ -61,6 +61,8 @@ typedef struct tow_transfer {
 } tow_transfer;
 
 typedef struct tow_link tow_link;
+struct tow_backing;
+struct tow_mapping;
 
 typedef struct tow_link_events {
     /* `payload` is valid during the call, and the peer may be able to change it meanwhile. */
@@ -104,6 +106,8 @@ typedef struct tow_link_methods {
     /* Optional. The user calls it at each heartbeat, `beat` apart. Returns for how much longer a
      * silence may be due to a network outage that was shorter than `timeout`. */
     uint64_t (*on_beat)(tow_link *link, uint64_t beat, uint64_t timeout);
+    /* Optional. tow_mapping_open() for the other side's process. */
+    bool (*map)(tow_link *link, const struct tow_backing *backing, struct tow_mapping *mapping);
 } tow_link_methods;
 
 /* GPUDirect: a network card moves bytes out of GPU memory, and into it. */

@@ -6,6 +6,7 @@
 #ifndef TOW_LINK_WINDOW_H
 #define TOW_LINK_WINDOW_H
 
+#include "gpu/host_memory.h"
 #include "link/link.h"
 
 #include <towline/region.h>
@@ -87,6 +88,14 @@ typedef struct tow_window {
     const struct tow_window_methods *methods; /* Set by whoever has opened it. */
 } tow_window;
 
+/* A region that is in this process's address space. Bytes that were read from it are good if the
+ * other side's word `epoch` still holds `id` afterwards. */
+typedef struct tow_window_view {
+    const tow_span *span; /* NULL if it is not mapped. */
+    uint64_t id;
+    uint32_t epoch;
+} tow_window_view;
+
 typedef struct tow_window_methods {
     /* Writes up to TOW_WINDOW_KEY_MAX bytes and returns their number: 0 if there is to be no
      * window. */
@@ -104,6 +113,10 @@ typedef struct tow_window_methods {
     bool (*prepare)(tow_link *link, tow_mr *mr);
     /* Optional, before `grant`. While it is false, lookups are answered, and the key follows. */
     bool (*ready)(const tow_mr *mr);
+    /* Optional, for a GPU that reads host memory by itself: the region, and the mapping that has an
+     * address of its span. */
+    tow_window_view (*view)(const tow_window *window);
+    tow_host_mapping (*mapping_at)(const tow_window *window, const char *address);
 } tow_window_methods;
 
 enum { TOW_REGION_EPOCHS = 4096 };

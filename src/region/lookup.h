@@ -2,6 +2,7 @@
 #ifndef TOW_REGION_LOOKUP_H
 #define TOW_REGION_LOOKUP_H
 
+#include "bulk/gpu/read.h"
 #include "region/state.h"
 
 typedef struct tow_concat_member {
@@ -33,9 +34,17 @@ void tow_lookup_on_change(tow_region_peer *region_peer);
 void tow_remote_unref(tow_remote *remote);
 void tow_remote_leave_window(tow_remote *remote);
 
+/* A GPU reads a region that is mapped here, in the place of that window's own methods. */
+static inline bool tow_is_gpu_read(const tow_window *window, const tow_batch *batch)
+{
+    return tow_span_on_gpu(&batch->local) && window->methods->mapping_at;
+}
+
 static inline bool tow_remote_window_suits(const tow_remote *remote, const tow_batch *batch)
 {
-    return remote->window && remote->window->methods->suits(remote->window, batch);
+    const tow_window *window = remote->window;
+    return window && (tow_is_gpu_read(window, batch) ? tow_gpu_read_suits(window, batch)
+                                                     : window->methods->suits(window, batch));
 }
 
 /* Of a batch that goes through the region's window. */
@@ -44,7 +53,9 @@ static inline tow_batch_result tow_remote_step(const tow_remote *remote, tow_bat
 {
     if (remote->peer->state == TOW_PEER_GONE)
         return TOW_BATCH_HALTED;
-    return batch->window->methods->step(batch->window, batch, halt);
+    return tow_is_gpu_read(batch->window, batch)
+               ? tow_gpu_read_step(batch->window, batch, halt)
+               : batch->window->methods->step(batch->window, batch, halt);
 }
 
 #endif

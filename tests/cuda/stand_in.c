@@ -21,6 +21,7 @@
 enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_DEVICE = 101 };
 enum { INVALID_CONTEXT = 201, ALREADY_MAPPED = 208, NO_PEER_ACCESS = 217, INVALID_PTX = 218 };
 enum { INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
+enum { ALREADY_REGISTERED = 712, NOT_REGISTERED = 713, NOT_SUPPORTED = 801 };
 enum { DEVICES = 2, RANGES = 4096, BY_FD = 1 };
 
 typedef struct handle {
@@ -92,6 +93,7 @@ _Atomic long stand_in_copied_bytes, stand_in_inits, stand_in_launches;
 _Atomic long
     stand_in_host_bytes; /* Those of the copied bytes that came from or went to the host. */
 _Atomic long stand_in_allocated_bytes, stand_in_capacity = 1L << 36; /* Of all GPUs together. */
+_Atomic long stand_in_registrations, stand_in_pageable_bytes; /* Bytes copied without pinning. */
 _Atomic long stand_in_handles; /* Of physical blocks, and reservations of addresses. */
 _Atomic long stand_in_begun,
     stand_in_delay_us = 100; /* Copies and kernels, and the pause of each. */
@@ -487,22 +489,79 @@ int cuMemGetAddressRange_v2(char **start, size_t *size, char *address)
     return found.kind ? 0 : INVALID_VALUE;
 }
 
+typedef struct host_mapping {
+    bool whole, writable, shared;
+    unsigned long inode;
+} host_mapping;
+
+static host_mapping host_mapping_at(const char *address, size_t size)
+{
+    host_mapping found = {.writable = true};
+    uintptr_t at = (uintptr_t)address, end = at + size, from, to;
+    unsigned long inode;
+    char rights[5];
+    FILE *maps = fopen("/proc/self/maps", "re");
+    // NOLINTBEGIN(bugprone-unchecked-string-to-number-conversion,cert-err34-c): Linux wrote it.
+    while (maps && at < end &&
+           fscanf(maps, "%lx-%lx %4s %*x %*s %lu%*[^\n]", &from, &to, rights, &inode) == 4) {
+        if (from > at || to <= at || rights[0] != 'r')
+            continue;
+        found =
+            (host_mapping){to >= end, found.writable && rights[1] == 'w', rights[3] == 's', inode};
+        at = to;
+    }
+    // NOLINTEND(bugprone-unchecked-string-to-number-conversion,cert-err34-c)
+    if (maps)
+        (void)fclose(maps);
+    return found;
+}
+
+static bool overlaps_registered(const char *address, size_t size)
+{
+    bool overlaps = false;
+    pthread_mutex_lock(&mutex);
+    for (range *old = ranges; old < ranges + range_count; old++)
+        overlaps |=
+            old->kind == PINNED && old->start < address + size && address < old->start + old->size;
+    pthread_mutex_unlock(&mutex);
+    return overlaps;
+}
+
 /* As on some real systems, a kernel reaches such memory at another address. */
 int cuMemHostRegister_v2(char *address, size_t size, unsigned flags)
 {
+    enum { PORTABLE_AND_MAPPED = 3, READ_ONLY = 8 };
     ENTER();
     NEED(!lacks("pinning"), OUT_OF_MEMORY);
-    NEED(flags <= 3 && !find(address, 1).kind, INVALID_VALUE);
-    add((range){address, address, size, current(), -1, PINNED, .id = 0});
+    NEED(size && !(flags & ~(PORTABLE_AND_MAPPED | READ_ONLY)), INVALID_VALUE);
+    NEED(!overlaps_registered(address, size), ALREADY_REGISTERED);
+    host_mapping mapping = host_mapping_at(address, size);
+    stand_in_registrations += mapping.shared;
+    NEED(!mapping.shared || !lacks("shared-memory"), NOT_SUPPORTED);
+    NEED(mapping.whole && (mapping.writable || flags & READ_ONLY), INVALID_VALUE);
+    add((range){address, address, size, current(), -1, PINNED, .source.inode = mapping.inode});
     stand_in_pinned_bytes += (long)size;
     return 0;
 }
 
+/* Like a free, this may wait for all that the program has queued. Memory that was unmapped first
+ * leaves a real driver with stale pages, and aborts this one. */
 int cuMemHostUnregister(char *address)
 {
-    ENTER();
-    stand_in_pinned_bytes -= (long)find(address, 1).size;
-    forget(address);
+    ENTER_UNCOUNTED();
+    if (held_up)
+        await(now_on(held_up));
+    range old = find(address, 1);
+    NEED(old.kind == PINNED && old.start == address, NOT_REGISTERED);
+    host_mapping mapping = host_mapping_at(address, old.size);
+    if (!mapping.whole || mapping.inode != old.source.inode)
+        abort();
+    pthread_mutex_lock(&mutex);
+    for (range *each = ranges; each < ranges + range_count; each++)
+        if (each->kind >= PINNED && each->bytes == address)
+            *each = (range){0};
+    pthread_mutex_unlock(&mutex);
+    stand_in_pinned_bytes -= (long)old.size;
     return 0;
 }
 
@@ -563,6 +622,8 @@ int cuMemcpyAsync(char *to, char *from, size_t size, stream *on)
     ENTER();
     NEED(for_copying(to, size) && for_copying(from, size), INVALID_VALUE);
     NEED(is_mapped_here(to) && is_mapped_here(from), INVALID_VALUE);
+    if (!find(to, 1).kind || !find(from, 1).kind)
+        stand_in_pageable_bytes += (long)size;
     return enqueue(on, (work){.run = run_copy, .to = to, .from = from, .size = size});
 }
 

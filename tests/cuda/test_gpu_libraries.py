@@ -283,3 +283,33 @@ def test_owner_launches_kernels_while_a_neighbour_reads_with_one_copy(
     owner.start(compute)
     assert reader.run(read) > 4 * size * reads / 2
     owner.hear()
+
+
+def test_node_answers_while_another_thread_waits_in_the_driver(torch, link, neighbours):
+    """To free GPU memory waits for the long kernel, and may hold the driver's lock meanwhile."""
+
+    def free_during_a_kernel(side):
+        import torch
+
+        side.node.expose("host", np.zeros(8, np.uint8), writable=True)
+        side.node.expose("kv", torch.arange(1 << 20, dtype=torch.int32, device="cuda"))
+        spare = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+        torch.cuda.synchronize()
+        torch.cuda._sleep(20_000_000_000)  # Cycles, which take 7 s or more.
+        del spare
+        side.parent.tell()
+        torch.cuda.empty_cache()
+        torch.cuda.synchronize()
+
+    def ask(side):
+        into, host = np.zeros(1 << 20, np.int32), side.peer.region("host").wait(3)
+        read = side.peer.region("kv").wait(3).read(into)
+        for _ in range(1000):
+            host.fetch_add(0, 1).wait(3)
+        read.wait()
+        assert np.array_equal(into, np.arange(1 << 20))
+
+    owner, other = neighbours()
+    owner.run(free_during_a_kernel)
+    other.run(ask)
+    owner.hear()

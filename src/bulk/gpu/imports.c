@@ -1,3 +1,4 @@
+#include "bulk/gpu/host_export.h"
 #include "bulk/gpu/virtual.h"
 
 #define KEPT_FOR (2 * TOW_SECOND)
@@ -54,6 +55,10 @@ static bool close_unused(tow_gpu_pipeline *pipeline, uint64_t before)
         if (import_at(entry)->used_at < before && !in_use(pipeline, import_at(entry))) {
             tow_list_move(&unused, entry);
             pipeline->imports.count--;
+            if (import_at(entry)->theirs.on_host) {
+                tow_list_remove(entry);
+                tow_host_import_free(import_at(entry));
+            }
         } else {
             unheld |= !import_at(entry)->references;
         }
@@ -74,17 +79,21 @@ static bool overlap(const tow_gpu_allocation *a, const tow_gpu_allocation *b)
     return a->start < b->start + b->size && b->start < a->start + a->size;
 }
 
-/* An import that the GPU thread has failed to map is forgotten, so that the next call tries anew.
- */
+/* GPU memory that could not be mapped is forgotten, so that the next call tries anew. Host memory
+ * that CUDA has refused is kept as failed. */
 static tow_status refer(tow_gpu_pipeline *pipeline, tow_gpu_import *found, tow_gpu_import **import)
 {
-    tow_status status = found->theirs.allocation.block_id ? TOW_OK : tow_gpu_import_poll(found);
-    if (status != TOW_OK && status != TOW_PENDING) {
+    tow_status status = found->theirs.on_host               ? tow_host_import_poll(found)
+                        : found->theirs.allocation.block_id ? TOW_OK
+                                                            : tow_gpu_import_poll(found);
+    bool failed = status != TOW_OK && status != TOW_PENDING;
+    if (failed && !found->theirs.on_host) {
         tow_list_remove(&found->link);
         pipeline->imports.count--;
         free(found);
         return status;
     }
+    found->failed = failed;
     found->references++;
     if (status == TOW_OK)
         *import = found;
@@ -102,11 +111,15 @@ static tow_status add(tow_gpu_pipeline *pipeline, int device, const tow_gpu_expo
     if (!made)
         return tow_fail_memory();
     *made = (tow_gpu_import){.theirs = *theirs, .device = device};
+    if (theirs->on_host && !tow_host_import_open(pipeline->peer->link, made)) {
+        free(made);
+        return tow_fail(TOW_UNSUPPORTED, "this process may not map its host memory");
+    }
     tow_list_append(&pipeline->imports.all, &made->link);
     pipeline->imports.count++;
     if (theirs->allocation.block_id)
         tow_virtual_ask(pipeline);
-    else
+    else if (!theirs->on_host)
         tow_gpu_import_open(made);
     return refer(pipeline, made, import);
 }

@@ -3,6 +3,7 @@
  * Whole allocations are exported. The importer keeps them in the transfer's `remote`: a piece's
  * `start` is the exporter's address, and its `data` the importer's. */
 #include "bulk/gpu/ipc.h"
+#include "bulk/gpu/host_export.h"
 
 /* Mapping an allocation takes as long as a second copy of far more than this. But the mapping is
  * kept, and programs use their buffers again. */
@@ -57,15 +58,19 @@ tow_status tow_ipc_export_span(const tow_span *span, tow_gpu_export *exports, si
                                size_t *count)
 {
     size_t found = 0, at = 0;
+    bool on_gpu = tow_span_on_gpu(span);
     *count = 0;
     for (size_t i = 0; i < span->count; i++) {
-        if (!span->mem_attrs->each[i].on_gpu)
+        if (on_gpu && !span->mem_attrs->each[i].on_gpu)
             continue;
-        for (struct iovec rest = {span->pieces[i].data, span->pieces[i].size}; rest.iov_len;) {
+        tow_piece piece = tow_span_piece(span, i);
+        for (struct iovec rest = {piece.data, piece.size}; rest.iov_len;) {
             if (tow_ipc_cut(exports, found, &rest, &at).iov_len)
                 continue;
-            if (found++ == most)
+            if (found++ == most || (!on_gpu && !tow_host_export_at(rest.iov_base, &exports[at])))
                 return TOW_OK;
+            if (!on_gpu)
+                continue;
             tow_status status =
                 tow_gpu_export_at(span->mem_attrs->device, rest.iov_base, &exports[at]);
             if (status != TOW_OK)
@@ -108,6 +113,8 @@ bool tow_ipc_export(tow_gpu_pipeline *pipeline, const tow_span *span, tow_gpu_ex
                     size_t *count)
 {
     static const tow_span_work work = {.run = run_export, .early = true};
+    if (!tow_span_on_gpu(span))
+        return tow_ipc_export_span(span, exports, most_exports(span), count) == TOW_OK;
     tow_status status = tow_gpu_span_run(
         span, &work, NULL, sizeof(export_result) + most_exports(span) * sizeof *exports);
     if (status == TOW_PENDING)

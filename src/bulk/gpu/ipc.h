@@ -8,8 +8,9 @@ enum { TOW_IPC_EXPORT_MAX = 128 }; /* Allocations, or blocks of virtual mappings
 
 enum { TOW_IPC_PLACES_MAX = TOW_PAYLOAD_MAX / sizeof(struct iovec) }; /* Of a chunk. */
 
-/* Calls the driver. Exports the allocations that the span lies in. Their `*count` is 0 if there are
- * more than `most`, or if one cannot be exported, which is a failure. */
+/* Calls the driver, unless the span is in host memory. Exports the allocations that the span lies
+ * in. Their `*count` is 0 if there are more than `most`, or if one cannot be exported, which is a
+ * failure. */
 tow_status tow_ipc_export_span(const tow_span *span, tow_gpu_export *exports, size_t most,
                                size_t *count);
 

@@ -31,6 +31,8 @@ static tow_status begin_if_prepared(tow_gpu_pipeline *pipeline, tow_transfer *tr
     size_t count = 0;
     if (transfer->path == TOW_IPC && !tow_ipc_export(pipeline, span, offer, &count))
         return TOW_PENDING;
+    if (!count && !tow_span_on_gpu(span))
+        transfer->path = TOW_STAGED;
     if (transfer->path >= TOW_IPC_STAGED && !count) {
         tow_ipc_staging *staging;
         tow_status status = tow_ipc_staging_offer(pipeline, span->mem_attrs->device, &staging);
@@ -149,7 +151,7 @@ static bool fill(tow_gpu_pipeline *pipeline, tow_chunk *chunk)
     if (!whole)
         return false;
     size_t offset = whole->done, head = TOW_MIN(tow_span_head(&whole->span), whole->size);
-    tow_gpu_path path = tow_span_on_gpu(&whole->span) && offset >= head ? whole->path : TOW_STAGED;
+    tow_gpu_path path = offset >= head ? whole->path : TOW_STAGED;
     size_t size = TOW_MIN((offset < head ? head : whole->size) - offset, tow_chunk_most(path));
     struct iovec places[TOW_IPC_PLACES_MAX];
     size_t count = path == TOW_IPC

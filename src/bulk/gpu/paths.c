@@ -1,6 +1,13 @@
 /* Which path the bytes of a GPU buffer can take to a peer. */
 #include "bulk/gpu/paths.h"
 
+/* A local peer maps more than the bytes that are meant for it, so it must be trusted. */
+bool tow_gpu_path_maps(const tow_peer *peer)
+{
+    return peer->cm->config->transports & TOW_USE_CUDA && peer->trusted &&
+           tow_link_has(peer->link, TOW_LINK_SAME_HOST) && !peer->peer_info.same_process;
+}
+
 tow_gpu_path tow_gpu_path_to_peer(const tow_gpu_pipeline *pipeline)
 {
     const tow_peer *peer = pipeline->peer;
@@ -10,8 +17,7 @@ tow_gpu_path tow_gpu_path_to_peer(const tow_gpu_pipeline *pipeline)
         return pipeline->indirect ? TOW_STAGED : TOW_DIRECT;
     if (peer->peer_info.same_process)
         return TOW_SAME_PROCESS;
-    /* A local peer maps more than the bytes that are meant for it, so it must be trusted. */
-    return tow_link_has(peer->link, TOW_LINK_SAME_HOST) && peer->trusted ? TOW_IPC : TOW_STAGED;
+    return tow_gpu_path_maps(peer) ? TOW_IPC : TOW_STAGED;
 }
 
 tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span)

@@ -4,6 +4,9 @@
 
 #include "bulk/gpu/state.h"
 
+/* Whether the peer and this process may map each other's memory, on TOW_IPC. */
+bool tow_gpu_path_maps(const tow_peer *peer);
+
 /* For any memory on a GPU; for all of a span; and for what follows its tow_span_head(). */
 tow_gpu_path tow_gpu_path_to_peer(const tow_gpu_pipeline *pipeline);
 tow_gpu_path tow_gpu_path_best(const tow_gpu_pipeline *pipeline, const tow_span *span);

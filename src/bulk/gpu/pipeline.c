@@ -270,7 +270,10 @@ bool tow_gpu_deliver(tow_peer *peer, tow_transfer *transfer, const void *descrip
     transfer->on_gpu_path = true;
     if (!pipeline)
         return true;
-    tow_gpu_path path = tow_gpu_path_after_head(pipeline, &transfer->span);
+    /* Host memory is exported too, if it turns out to be from tow_allocate(). */
+    tow_gpu_path path = !tow_span_on_gpu(&transfer->span) && tow_gpu_path_maps(peer)
+                            ? TOW_IPC
+                            : tow_gpu_path_after_head(pipeline, &transfer->span);
     tow_outbound_begin(pipeline, transfer,
                        !only.iov_len && (uintptr_t)only.iov_base == path ? path : TOW_STAGED);
     return true;

@@ -12,8 +12,9 @@
  * A staged chunk moves over the link: from or to pinned memory at an end that has a GPU
  * buffer, and otherwise the buffer itself. The others stay on GPUs: a direct one in a copier's
  * buffer, one on TOW_IPC_STAGED in the sender's staging buffer, and one on TOW_IPC or
- * TOW_SAME_PROCESS where the program has it. A sender that has given up on us uses its memory for
- * other things, so only END makes the last three kinds good.
+ * TOW_SAME_PROCESS where the program has it. TOW_IPC also reads host memory: see host_export.h. A
+ * sender that has given up on us uses its memory for other things, so only END makes the last three
+ * kinds good.
  *
  * A buffer's head, of host pieces that come before all others, is staged on every path.
  *

@@ -1,8 +1,7 @@
-/* Reading a local peer's GPU region into GPU memory, without that peer's help.
+/* A window to a local peer's GPU region, through which read.h reads without that peer's help.
  *
- * The key exports the region's allocations, once. The reader maps them at its first read into a GPU
- * buffer, so a lookup alone never starts CUDA. Each batch is then one kernel, or a few plain
- * copies.
+ * The key exports the region's allocations, once. The reader maps them at its first such read,
+ * so a lookup alone never starts CUDA.
  *
  * The owner revokes by clearing an epoch word (link/window.h), which the reader checks before a
  * batch and after it. Until the region's stream has done what it had queued at the expose, the word
@@ -17,11 +16,16 @@
 typedef struct tow_gpu_windows {
     tow_list unready_grants; /* Of our regions whose streams are still at work. */
     tow_list waiting;        /* Jobs that wait for a copier, in order. */
-    unsigned copiers;        /* How many jobs have one. */
+    bool registration_failed;
+    unsigned copiers; /* How many jobs have one. */
 } tow_gpu_windows;
 
 /* For links that have `epochs`, and whose user is a peer. */
 extern const tow_window_methods tow_gpu_window_methods;
+
+/* Maps the region for that GPU. TOW_PENDING while the GPU thread does that. A read does not wait
+ * for the owner's descriptors: it goes to the owner after any other status but TOW_OK. */
+tow_status tow_gpu_window_map(tow_window *window, int device);
 
 void tow_gpu_windows_init(tow_gpu_windows *windows);
 

@@ -95,7 +95,7 @@ static tow_status map(allocation *made)
 static void unmap(allocation *old)
 {
     if (old->data != MAP_FAILED)
-        munmap(old->data, old->size);
+        tow_host_mapping_unmap(old->data, old->size);
     if (old->fd >= 0)
         close(old->fd);
     free(old);
@@ -146,6 +146,17 @@ void tow_deallocate(void *data)
     unlock();
     if (old)
         unmap(old);
+}
+
+tow_host_mapping tow_allocation_at(const char *data, size_t size)
+{
+    tow_host_mapping mapping = {0};
+    enter();
+    const allocation *one = holding(data, size);
+    if (one)
+        mapping = (tow_host_mapping){one->data, one->size, false};
+    unlock();
+    return mapping;
 }
 
 tow_backing tow_backing_of(const char *data, size_t size)

@@ -2,8 +2,9 @@
 #ifndef TOW_LINK_SHM_ALLOCATION_H
 #define TOW_LINK_SHM_ALLOCATION_H
 
+#include "gpu/host_memory.h"
+
 #include <sys/uio.h>
-#include <towline/base.h>
 
 /* This travels in a window's key, or in a START frame. */
 typedef struct tow_backing {
@@ -20,5 +21,8 @@ void *tow_map_aligned(int fd, size_t size, int protection);
 
 /* Takes no engine's lock. */
 tow_backing tow_backing_of(const char *data, size_t size);
+
+/* The allocation that has those bytes, or an empty mapping. Takes no engine's lock. */
+tow_host_mapping tow_allocation_at(const char *data, size_t size);
 
 #endif

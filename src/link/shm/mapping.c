@@ -36,6 +36,6 @@ bool tow_mapping_open(tow_mapping *mapping, pid_t owner, const tow_backing *back
 
 void tow_mapping_close(const tow_mapping *mapping)
 {
-    munmap(mapping->data, mapping->size);
+    tow_host_mapping_unmap(mapping->data, mapping->size);
     mapping_total--;
 }

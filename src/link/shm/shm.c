@@ -2,6 +2,7 @@
 #include "link/shm/shm.h"
 
 #include "core/memfd.h"
+#include "link/shm/mapping.h"
 #include "link/shm/state.h"
 
 #include <errno.h>
@@ -103,6 +104,11 @@ static void discard(tow_link *link)
     tow_link_free(link);
     munmap(shm->segment, sizeof *shm->segment);
     free(shm);
+}
+
+static bool map_allocation(tow_link *link, const tow_backing *backing, tow_mapping *mapping)
+{
+    return tow_mapping_open(mapping, ((tow_shm_link *)link)->local_peer.pid, backing);
 }
 
 static void look_again(tow_timer *timer)
@@ -306,7 +312,8 @@ tow_status tow_shm_prepare(tow_engine *engine, const tow_config *config, int *se
                                              .expect = tow_shm_reader_expect,
                                              .deliver = tow_shm_sender_deliver,
                                              .stop = stop_transfer,
-                                             .close = close_link};
+                                             .close = close_link,
+                                             .map = map_allocation};
     bool accepting = *segment < 0;
     tow_shm_link *shm = calloc(1, sizeof *shm);
     if (!shm)

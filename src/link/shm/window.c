@@ -385,5 +385,30 @@ bool tow_shm_windows_busy(const tow_shm_link *shm)
     return shm->windows.copies != 0;
 }
 
-const tow_window_methods tow_shm_windows = {grant, revoke_region_epoch, open_window, suits,
-                                            step,  close_window,        NULL,        NULL};
+static tow_window_view view(const tow_window *base)
+{
+    const shm_window *window = (const shm_window *)base;
+    const tow_half *theirs = ((const tow_shm_link *)base->link)->theirs;
+    return (tow_window_view){window->mapping_count ? &window->span : NULL, window->id,
+                             (uint32_t)(window->region_epoch - theirs->region_epochs)};
+}
+
+static tow_host_mapping mapping_at(const tow_window *base, const char *address)
+{
+    const shm_window *window = (const shm_window *)base;
+    for (size_t i = 0; i < window->mapping_count; i++) {
+        tow_host_mapping one = {window->mappings[i].data, window->mappings[i].size, true};
+        if (tow_host_mapping_has(&one, address))
+            return one;
+    }
+    return (tow_host_mapping){0};
+}
+
+const tow_window_methods tow_shm_windows = {.grant = grant,
+                                            .revoke = revoke_region_epoch,
+                                            .open = open_window,
+                                            .suits = suits,
+                                            .step = step,
+                                            .close = close_window,
+                                            .view = view,
+                                            .mapping_at = mapping_at};
