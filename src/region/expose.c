@@ -110,12 +110,15 @@ free_all:
     return status;
 }
 
+static bool waits_for_gpu(tow_region *region);
+
 static void go_on_closing(tow_timer *timer)
 {
     tow_region *region = TOW_CONTAINER_OF(timer, tow_region, gpu_recheck);
     tow_conn_manager *cm = region->regions->cm;
     cm->close_holds--;
-    tow_region_progress(region);
+    if (!waits_for_gpu(region))
+        tow_region_progress(region);
     tow_cm_progress(cm);
 }
 
@@ -129,6 +132,13 @@ static bool waits_for_gpu(tow_region *region)
     region->regions->cm->close_holds++;
     tow_timer_start(engine_of(region), &region->gpu_recheck, TOW_MS, go_on_closing);
     return true;
+}
+
+void tow_regions_let_go(tow_conn_manager *cm)
+{
+    const tow_regions *regions = cm->protocol_states[TOW_REGION_PROTOCOL];
+    TOW_LIST_EACH (entry, &regions->open)
+        waits_for_gpu(TOW_CONTAINER_OF(entry, tow_region, link));
 }
 
 void tow_region_progress(tow_region *region)

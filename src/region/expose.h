@@ -22,4 +22,8 @@ struct tow_region {
 tow_region *tow_region_find(const tow_regions *regions, uint64_t id);
 void tow_region_progress(tow_region *region); /* A request or a holder has left it. */
 
+/* The node is closing. Its last step closes the regions at once, so it must not come while the GPU
+ * thread has their events. */
+void tow_regions_let_go(tow_conn_manager *cm);
+
 #endif

@@ -1,6 +1,7 @@
 /* Joins regions to peers, and holds what both ends of an access need. */
 #include "peer/conn_manager.h"
 #include "region/access.h"
+#include "region/expose.h"
 #include "region/fragments.h"
 #include "region/holders.h"
 #include "region/lookup.h"
@@ -110,6 +111,7 @@ void tow_regions_init(tow_regions *regions, tow_conn_manager *cm)
                                           .changed = on_change,
                                           .drained = drained,
                                           .quiet = quiet,
+                                          .close = tow_regions_let_go,
                                           .free = free_regions,
                                           .free_peer = free};
     *regions = (tow_regions){.cm = cm};
