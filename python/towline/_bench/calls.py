@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+import towline
 from towline import actors
 from towline._bench.cuda import Memory
 from towline._bench.payload import Bytes, Corrupt, Inbox, random_bytes
 from towline._bench.trial import ACK, Trial
 from towline._cli import CommandError
+from towline.actors._connection import node_for
+from towline.actors._ref import connection_of
 
 ECHO = "echo"
 
@@ -71,6 +74,9 @@ class ActorCall(Echoed):
 
     def meet(self, port: int) -> None:
         self.runner.run(self.spawn(port) if self.driver else self.await_spawn())
+
+    def moving_node(self) -> towline.Node:
+        return node_for(connection_of(self.ref).token)
 
     async def spawn(self, port: int) -> None:
         pool = await actors.connect(f"{self.link.there}:{port}", token=self.link.token)

@@ -120,7 +120,7 @@ def listen(args: argparse.Namespace) -> None:
         with node.listen(args.listen) as listener:
             print(f"Waiting for: towline bench --connect {listener.address}", flush=True)
             peer = node.accept().wait()
-        session.respond(Link(node, peer))
+        session.respond(Link(node, peer, transports=args.transports))
     print("Done. The other side has the results.")
 
 

@@ -106,13 +106,14 @@ def drive_batch(trial: Trial) -> list[float]:
 def measure(link: Link, case: Case, seconds: float) -> Result:
     """Runs batches for about `seconds`, after one that warms up."""
     batches: list[Any] = []
-    before = link.node.stats()
     with case.trial(link, driver=True) as trial:
         trial.prepare()
         port = ask(link.peer, "case", **dataclasses.asdict(case)).get("port")
         if not isinstance(port, int):
             raise CommandError(NOT_A_BENCH)
         trial.meet(port)
+        node = trial.moving_node()
+        before = node.stats()
         drive_batch(trial)
         end = perf_counter() + seconds
         while len(batches) < FEWEST_BATCHES or perf_counter() < end:
@@ -120,7 +121,7 @@ def measure(link: Link, case: Case, seconds: float) -> Result:
     samples = np.concatenate(batches)
     transports = list(link.peer.transports)
     if case.device == "cuda":
-        after = link.node.stats()
+        after = node.stats()
         moved = {
             path: after[f"gpu_{path}_bytes"] - before[f"gpu_{path}_bytes"] for path in GPU_PATHS
         }

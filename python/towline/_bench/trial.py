@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,8 @@ class Link:
     node: towline.Node
     peer: towline.Peer
     token: str | None = None
+    transports: str | None = None
+    """The responder's `--transports`."""
 
     @property
     def here(self) -> str:
@@ -51,6 +54,9 @@ class Link:
         settings = {}
         if (names := {name for name, _ in self.peer.transports}) in ({"shm"}, {"tcp"}):
             settings["transports"] = names.pop()
+            allowed = self.transports or os.environ.get("TOWLINE_TRANSPORTS", "").strip() or "cuda"
+            if "cuda" in allowed.lower():
+                settings["transports"] += ",cuda"
         if ipaddress.ip_address(self.here.strip("[]")).is_loopback:
             settings["interfaces"] = "lo"
         return settings
@@ -93,6 +99,10 @@ class Trial(contextlib.ExitStack):
 
     def meet(self, port: int) -> None:
         """Connects whatever else the scenario uses."""
+
+    def moving_node(self) -> towline.Node:
+        """For the driver, once they have met: the node that moves its bytes."""
+        return self.link.node
 
     def serve_store(self) -> int:
         """For the responder. Gives the port."""
