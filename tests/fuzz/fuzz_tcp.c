@@ -12,7 +12,7 @@ enum { SOCKETS = 3, RECORD_MAX = 3 << 17 };
 typedef struct remote_socket {
     int fd;
     size_t size, sent; /* Of the record that it is sending. */
-    char record[sizeof(tow_tcp_header) + RECORD_MAX];
+    char record[sizeof(tow_tcp_padded_header) + RECORD_MAX];
     uint64_t unread; /* Of the link's last record. */
     size_t header_read;
     tow_tcp_header header;
@@ -55,8 +55,8 @@ static void begin_record(remote_socket *one, tow_tcp_header header, const tow_sp
 {
     memcpy(one->record, &header, sizeof header);
     if (payload)
-        tow_span_read(payload, 0, one->record + sizeof header, payload->size);
-    one->size = sizeof header + TOW_MIN(header.size, RECORD_MAX);
+        tow_span_read(payload, 0, one->record + tow_tcp_header_size(&header), payload->size);
+    one->size = tow_tcp_header_size(&header) + TOW_MIN(header.size, RECORD_MAX);
     one->sent = 0;
 }
 
@@ -100,7 +100,7 @@ static void check_record(remote_socket *one)
     else
         REQUIRE(one == sockets && header->size <= TOW_TCP_PAYLOAD_MAX &&
                 header->frame.kind >= TOW_PEER_FRAMES && header->frame.kind <= UINT8_MAX);
-    one->unread = header->size;
+    one->unread = tow_tcp_header_size(header) - sizeof *header + header->size;
     one->header_read = 0;
 }
 

@@ -89,7 +89,7 @@ static size_t bytes_needed(const tow_tcp_socket *socket, tow_tcp_header *header)
     memcpy(header, buffer->bytes + buffer->start, sizeof *header);
     bool is_frame = header->frame.kind != TOW_FRAME_DATA && header->size <= TOW_TCP_PAYLOAD_MAX &&
                     socket == &socket->link->control;
-    return sizeof *header + (is_frame ? header->size : 0);
+    return tow_tcp_header_size(header) + (is_frame ? header->size : 0);
 }
 
 bool tow_tcp_has_input(const tow_tcp_socket *socket)
@@ -151,7 +151,7 @@ static void take_record(tow_tcp_socket *socket, const tow_tcp_header *header, si
 {
     tow_link *link = &socket->link->link;
     tow_tcp_buffer *buffer = &socket->in.buffer;
-    const char *payload = buffer->bytes + buffer->start + sizeof *header;
+    const char *payload = buffer->bytes + buffer->start + tow_tcp_header_size(header);
     bool is_chunk = header->frame.kind == TOW_FRAME_DATA;
     tow_tcp_consume(buffer, size);
     if (is_chunk && header->size && header->size <= TOW_TCP_CHUNK_MAX)

@@ -64,11 +64,14 @@ static void append(tow_tcp_link *link, const tow_tcp_header *header, const tow_s
                    size_t sent)
 {
     tow_tcp_buffer *buffer = &link->control.out.buffer;
-    size_t size = sizeof *header + payload->size;
+    size_t header_size = tow_tcp_header_size(header), size = header_size + payload->size;
     if (sent == size || !tow_tcp_reserve(link, buffer, tow_tcp_buffered(buffer) + size))
         return;
-    memcpy(buffer->bytes + buffer->end, header, sizeof *header);
-    tow_span_read(payload, 0, buffer->bytes + buffer->end + sizeof *header, payload->size);
+    char *record = buffer->bytes + buffer->end;
+    memcpy(record, header, sizeof *header);
+    if (header_size > sizeof *header)
+        memset(record + sizeof *header, 0, header_size - sizeof *header);
+    tow_span_read(payload, 0, record + header_size, payload->size);
     buffer->end += size;
     buffer->start += sent;
 }
@@ -79,12 +82,13 @@ TOW_NOINLINE static void send_uncopied(tow_tcp_link *link, const tow_tcp_header 
 {
     tow_tcp_socket *socket = &link->control;
     tow_tcp_buffer *buffer = &socket->out.buffer;
-    size_t earlier = tow_tcp_buffered(buffer);
+    tow_tcp_padded_header padded = {.header = *header};
+    size_t earlier = tow_tcp_buffered(buffer), header_size = tow_tcp_header_size(header);
     struct iovec vectors[] = {{earlier ? buffer->bytes + buffer->start : NULL, earlier},
-                              {(void *)header, sizeof *header},
+                              {&padded, header_size},
                               {payload->data, payload->size}};
     ssize_t result = tow_tcp_write(socket, vectors, TOW_COUNT(vectors));
-    size_t sent = account(socket, result, errno, earlier + sizeof *header + payload->size);
+    size_t sent = account(socket, result, errno, earlier + header_size + payload->size);
     tow_tcp_consume(buffer, TOW_MIN(sent, earlier));
     append(link, header, payload, sent - TOW_MIN(sent, earlier));
     link->sender.corked_at = 0;
@@ -186,9 +190,9 @@ static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
     out->transfer = transfer;
     out->offset = transfer->done;
     out->left = TOW_MIN(transfer->size - transfer->done, socket->chunking.size);
-    socket->chunking.header = (tow_tcp_header){
+    socket->chunking.padded.header = (tow_tcp_header){
         out->left, {.data = {TOW_FRAME_DATA, .transfer = transfer->id, .offset = transfer->done}}};
-    socket->chunking.header_left = sizeof socket->chunking.header;
+    socket->chunking.header_left = tow_tcp_header_size(&socket->chunking.padded.header);
     socket->chunking.began_at = tow_now();
     socket->link->sender.small_went_last = queue == &socket->link->sender.small;
     transfer->requests++;
@@ -198,7 +202,8 @@ static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
 /* Chunks grow by steps, since an empty socket takes one at any rate, but shrink at once. */
 static void adapt_chunk_size(tow_tcp_socket *socket)
 {
-    uint64_t took = tow_now() - socket->chunking.began_at, size = socket->chunking.header.size;
+    uint64_t took = tow_now() - socket->chunking.began_at;
+    uint64_t size = socket->chunking.padded.header.size;
     if (took > 4 * CHUNK_TIME)
         resize_chunks(socket, size * CHUNK_TIME / took);
     else if (took < CHUNK_TIME / 2 && size == socket->chunking.size)
@@ -220,14 +225,14 @@ static void run_write(tow_io *io)
     tow_tcp_socket *socket = TOW_CONTAINER_OF(io, tow_tcp_socket, out.io);
     tow_tcp_flow *out = &socket->out;
     struct iovec vectors[1 + TOW_TCP_VECTORS];
-    vectors[0] =
-        (struct iovec){(char *)(&socket->chunking.header + 1) - socket->chunking.header_left,
-                       socket->chunking.header_left};
+    tow_tcp_chunking *chunking = &socket->chunking;
+    char *header_end = (char *)&chunking->padded + tow_tcp_header_size(&chunking->padded.header);
+    vectors[0] = (struct iovec){header_end - chunking->header_left, chunking->header_left};
     size_t size = out->left;
     size_t count = out->transfer ? tow_span_slice(&out->transfer->span, out->offset, &size,
                                                   vectors + 1, TOW_TCP_VECTORS)
                                  : list_zeros(&size, vectors + 1);
-    out->asked = socket->chunking.header_left + size;
+    out->asked = chunking->header_left + size;
     out->result = tow_tcp_write(socket, vectors, 1 + count);
     out->error = errno;
 }

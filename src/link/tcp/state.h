@@ -1,9 +1,9 @@
 /* The state of a TCP link, for the files of this folder.
  *
- * A link has a control socket, and may have data sockets. Each carries records: a tow_tcp_header
- * and then `size` bytes. A DATA record is a chunk of a transfer, and moves straight between the
- * socket and the transfer's buffer, in I/O requests. Any other record is a frame, and passes
- * through a buffer.
+ * A link has a control socket, and may have data sockets. Each carries records: a tow_tcp_header,
+ * which is padded if the record is long, and then `size` bytes. A DATA record is a chunk of a
+ * transfer, and moves straight between the socket and the transfer's buffer, in I/O requests. Any
+ * other record is a frame, and passes through a buffer.
  *
  * Frames and small transfers take the control socket. Large transfers take the data sockets, a
  * chunk each in turn, or the control socket if there are none. A chunk lasts about CHUNK_TIME at
@@ -22,12 +22,26 @@ typedef struct tow_tcp_header {
     tow_frame frame;
 } tow_tcp_header;
 
+/* The kernel often puts a record at the start of a page, and large arrays begin 16 or 64 bytes into
+ * one. Behind a bare header, its copies would then be of the slow kind: see core/copy.h. */
+typedef struct tow_tcp_padded_header {
+    tow_tcp_header header;
+    char zeros[128 - sizeof(tow_tcp_header)];
+} tow_tcp_padded_header;
+
 enum {
+    TOW_TCP_UNPADDED_MAX = 4 << 10,
     TOW_TCP_PAYLOAD_MAX = 128 << 10,
     TOW_TCP_CHUNK_MAX = 4 << 20,
     TOW_TCP_SMALL_TRANSFER = 256 << 10,
     TOW_TCP_VECTORS = 256, /* In one system call. */
 };
+
+/* The bytes that come before a record's own. */
+static inline size_t tow_tcp_header_size(const tow_tcp_header *header)
+{
+    return header->size > TOW_TCP_UNPADDED_MAX ? sizeof(tow_tcp_padded_header) : sizeof *header;
+}
 
 /* The bytes from `start` to `end` are in use. */
 typedef struct tow_tcp_buffer {
@@ -51,7 +65,7 @@ typedef struct tow_tcp_flow {
 
 /* How a socket cuts its outbound transfers. It is send.c's. */
 typedef struct tow_tcp_chunking {
-    tow_tcp_header header; /* Of the chunk that is under way. */
+    tow_tcp_padded_header padded; /* Of the chunk that is under way. */
     size_t header_left;
     size_t size, unsent_limit;
     uint64_t began_at;
