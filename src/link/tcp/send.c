@@ -8,7 +8,7 @@
 #include <errno.h>
 
 /* A burst is more than BURST_MIN frames, each within BURST_GAP of the last, with no poll between.
- */
+ * After one, the next is taken to begin with its second frame. */
 #define BURST_GAP (10 * TOW_US)
 #define CORK_MAX (100 * TOW_US)
 #define CHUNK_TIME (2 * TOW_MS)
@@ -94,6 +94,21 @@ TOW_NOINLINE static void send_uncopied(tow_tcp_link *link, const tow_tcp_header 
     link->sender.corked_at = 0;
 }
 
+void tow_tcp_cork(tow_tcp_sender *sender, bool corked)
+{
+    sender->corked = corked;
+    if (corked && sender->burst) {
+        sender->bursting = sender->burst > BURST_MIN;
+        sender->burst = 0;
+    }
+}
+
+/* How many frames leave one by one before any is corked. */
+static unsigned lone_frames(const tow_tcp_sender *sender)
+{
+    return sender->bursting ? 1 : BURST_MIN;
+}
+
 /* Whether the frame that was just added may wait for those that follow it. */
 static bool cork(tow_tcp_link *link)
 {
@@ -101,7 +116,7 @@ static bool cork(tow_tcp_link *link)
         return false;
     if (link->sender.corked)
         return true;
-    if (++link->sender.burst <= BURST_MIN)
+    if (++link->sender.burst <= lone_frames(&link->sender))
         return false;
     uint64_t now = tow_now(), gap = now - link->sender.sent_at;
     link->sender.sent_at = now;
@@ -136,7 +151,7 @@ TOW_HOT bool tow_tcp_send(tow_link *base, const tow_frame *frame, const tow_span
             return true;
         tow_tcp_flush(socket);
     }
-    if (link->sender.burst >= BURST_MIN)
+    if (link->sender.burst >= lone_frames(&link->sender))
         link->sender.sent_at = tow_now();
     if (tow_tcp_buffered(&socket->out.buffer) || !socket->out.ready)
         tow_poller_disarm(base->engine, &link->poller);

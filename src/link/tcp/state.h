@@ -76,6 +76,7 @@ typedef struct tow_tcp_sender {
     tow_list small; /* Like the link's `outbound`, which keeps the large transfers. */
     bool small_went_last;
     bool corked;    /* The link is being polled: frames wait for the end, and leave together. */
+    bool bursting;  /* The frames between the last two polls that had any were a burst. */
     unsigned burst; /* Frames that were sent in quick succession since the last poll. */
     uint64_t sent_at, corked_at;
 } tow_tcp_sender;
@@ -178,12 +179,7 @@ bool tow_tcp_has_output(const tow_tcp_socket *socket);
 bool tow_tcp_has_room(const tow_tcp_link *link);
 
 /* A poll corks the link while it calls up. That also ends a burst. */
-static inline void tow_tcp_cork(tow_tcp_sender *sender, bool corked)
-{
-    sender->corked = corked;
-    if (corked)
-        sender->burst = 0;
-}
+void tow_tcp_cork(tow_tcp_sender *sender, bool corked);
 
 /* receive.c */
 unsigned tow_tcp_receive_poll(tow_tcp_socket *socket);
