@@ -7,6 +7,8 @@
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 
+#define LATELY (100 * TOW_MS)
+
 enum { TICK_MS = 1 };
 
 static void set_watching(tow_engine *engine, bool watching)
@@ -48,6 +50,12 @@ void tow_background_take_over(tow_engine *engine)
 {
     if (!engine->spinners && !engine->lead)
         set_watching(engine, true);
+}
+
+bool tow_background_lacks_core(const tow_engine *engine)
+{
+    const tow_spin_state *spin_state = &engine->background.spin_state;
+    return tow_now() < TOW_MAX(spin_state->slice_lost_at, spin_state->no_yield_until) + LATELY;
 }
 
 /* Ticks pass without the lock for as long as users' threads keep up. */

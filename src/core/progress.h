@@ -39,4 +39,7 @@ void tow_background_step_back(tow_engine *engine);
 void tow_poller_disarm_soon(tow_engine *engine, tow_poller *poller, uint64_t delay);
 void tow_background_take_over(tow_engine *engine);
 
+/* Whether the background thread has lately lost its core to a thread that computes. */
+bool tow_background_lacks_core(const tow_engine *engine);
+
 #endif

@@ -19,6 +19,7 @@ enum {
     COPIED_MAX = 4 << 10, /* A longer payload is not copied if it can leave at once. */
     CHUNK_MIN = 16 << 10,
     UNSENT_MIN = 32 << 10,
+    UNSENT_IN_BACKGROUND = 128 << 10,
 };
 
 void tow_tcp_sender_init(tow_tcp_sender *sender)
@@ -184,12 +185,17 @@ static void resize_chunks(tow_tcp_socket *socket, size_t size)
 }
 
 /* Bytes that wait in the kernel leave the cache before they are sent. So a thread that is waiting
- * anyway feeds the socket in small steps. While the program computes, the node's thread may have to
- * wait for a core, and the kernel gets a whole chunk to go on with. */
+ * anyway feeds the socket in small steps, and the node's thread in somewhat larger ones, between
+ * which it can sleep on a slow link. If that thread has to wait for its core, the kernel gets a whole
+ * chunk to go on with. */
 static void limit_unsent(tow_tcp_socket *socket)
 {
-    bool awaited = tow_engine_awaited(socket->link->link.engine);
-    size_t limit = awaited ? UNSENT_MIN : TOW_MAX(socket->chunking.size, UNSENT_MIN);
+    const tow_engine *engine = socket->link->link.engine;
+    size_t limit = TOW_MAX(socket->chunking.size, UNSENT_MIN);
+    if (tow_engine_awaited(engine))
+        limit = UNSENT_MIN;
+    else if (!tow_background_lacks_core(engine))
+        limit = TOW_MIN(limit, UNSENT_IN_BACKGROUND);
     if (limit != socket->chunking.unsent_limit)
         tow_tcp_limit_unsent(socket, limit);
     socket->chunking.unsent_limit = limit;
