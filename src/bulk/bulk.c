@@ -211,6 +211,8 @@ static void on_frame(tow_peer *peer, const tow_frame *frame, const void *payload
         tow_bulk_sender_on_frame(state_of(peer), frame, payload, size);
     else if (frame->kind <= TOW_FRAME_ABORT)
         tow_bulk_receiver_on_frame(state_of(peer), frame);
+    else if (frame->kind == TOW_FRAME_FIRST_CHUNK && peer->link->first_chunk)
+        tow_bulk_receiver_on_first_chunk(state_of(peer), frame->bulk.id, payload, size);
     else
         tow_peer_lose(peer, "it sent a frame of an unknown kind");
 }

@@ -10,6 +10,10 @@
  *       the link, or bulk/gpu/, moves the bytes in chunks
  *                                   <-    BULK_FIN
  *
+ * So as not to idle until the CTS, a sender may follow the opening frame with a FIRST_CHUNK. The
+ * receiver stores those bytes if it has pulled by then, and otherwise drops them. Its CTS says
+ * whether a FIRST_CHUNK that is still to come will be stored, and the link then moves only the rest.
+ *
  * Either side can abandon a bulk. A receiver says so in its BULK_FIN, and may pull the same id
  * again at once. A sender has two ways. It can ask with WITHDRAW, and a receiver that agrees
  * answers WITHDRAWN. Or it can say ABORT, which needs no answer. It does that only while the
@@ -63,7 +67,7 @@ typedef struct tow_bulk_kind {
 struct tow_bulk {
     tow_span span; /* The layer owns it. At least `size` bytes. */
     uint64_t size;
-    bool started; /* Once an inbound bulk has its result: its buffer may have been written. */
+    bool started; /* Once an inbound bulk has its result: the sender had acted on the CTS. */
     /* The layer may set `retries` once the bulk has begun. Each retry doubles the time that
      * tow_bulk_cancel() gives the bulk to finish. */
     uint8_t retries;
@@ -84,6 +88,9 @@ struct tow_bulk {
 /* The caller has set `span` and `size`, which is not 0. */
 void tow_bulk_offer(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind);
 void tow_bulk_pull(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind);
+
+/* May follow the opening frame and the offer at once. It does nothing where it would not pay. */
+void tow_bulk_send_first_chunk(tow_bulk *bulk);
 
 /* Tells the sender that its offer is not wanted. It counts as received. */
 void tow_bulk_discard(tow_peer *peer, uint64_t id);
@@ -124,6 +131,8 @@ typedef struct tow_bulk_peer {
     tow_timer abort_timer;
     tow_list awaiting_fin, awaiting_abort; /* Bulks whose abort, or commit, has to wait. */
     tow_commits commits;
+    uint64_t first_chunk_sent, first_chunk_seen; /* The id in the latest FIRST_CHUNK each way. */
+    unsigned first_chunk_pause;                  /* How many more offers go without one. */
 } tow_bulk_peer;
 
 void tow_bulk_peer_init(tow_bulk_peer *state, tow_peer *peer,

@@ -17,8 +17,24 @@ TOW_NOINLINE void tow_bulk_pull(tow_peer *peer, tow_bulk *bulk, uint64_t id,
         tow_gpu_expect(peer, transfer, &descriptor);
     else
         peer->link->methods->expect(peer->link, transfer, &descriptor);
-    tow_frame cts = {.cts = {TOW_FRAME_CTS, .id = id, .transfer = transfer->id}};
+    bool takes = id != bulk->owner->first_chunk_seen && !tow_span_on_gpu(&bulk->span);
+    tow_frame cts = {.cts = {TOW_FRAME_CTS, .takes_first_chunk = takes, .id = id, .transfer = transfer->id}};
     tow_peer_signal(peer, &cts, descriptor.pieces, descriptor.count * sizeof *descriptor.pieces);
+}
+
+void tow_bulk_receiver_on_first_chunk(tow_bulk_peer *state, uint64_t id, const void *bytes, size_t size)
+{
+    tow_bulk *bulk = tow_bulk_find(state, id, true);
+    state->first_chunk_seen = id;
+    if (!bulk || !bulk->attempt || tow_span_on_gpu(&bulk->span))
+        return;
+    tow_transfer *transfer = &bulk->attempt->transfer;
+    if (size >= transfer->size || transfer->on_gpu_path) {
+        tow_peer_lose(state->peer, "it sent data that was not asked for");
+        return;
+    }
+    tow_span_write(&transfer->span, 0, bytes, size);
+    tow_link_arrived(state->peer->link, transfer, size);
 }
 
 void tow_bulk_discard(tow_peer *peer, uint64_t id)

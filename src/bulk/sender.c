@@ -2,9 +2,40 @@
 #include "bulk/gpu/pipeline.h"
 #include "bulk/state.h"
 
+/* After a first chunk that was dropped, so many offers go without one. A receiver that is always
+ * late thus wastes little of the network. */
+enum { FIRST_CHUNK_PAUSE = 8 };
+
 void tow_bulk_offer(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind)
 {
     tow_bulk_begin(peer, bulk, id, kind, false);
+}
+
+/* Only one bulk at a time has a first chunk, so each side needs to remember only the latest. */
+void tow_bulk_send_first_chunk(tow_bulk *bulk)
+{
+    tow_bulk_peer *state = bulk->owner;
+    tow_span bytes = bulk->span;
+    bytes.size = state->peer->link->first_chunk;
+    if (!bytes.size || bulk->size <= 2 * bytes.size || tow_span_on_gpu(&bulk->span) ||
+        tow_bulk_find(state, state->first_chunk_sent, false))
+        return;
+    tow_frame frame = {.bulk = {TOW_FRAME_FIRST_CHUNK, .id = tow_bulk_id(bulk)}};
+    if (state->first_chunk_pause)
+        state->first_chunk_pause--;
+    else if (tow_peer_try(state->peer, &frame, &bytes))
+        state->first_chunk_sent = tow_bulk_id(bulk);
+}
+
+/* The bytes that the receiver gets from the bulk's first chunk, given this CTS. */
+static uint64_t account_first_chunk(tow_bulk_peer *state, const tow_frame *frame)
+{
+    if (frame->cts.id != state->first_chunk_sent)
+        return 0;
+    if (frame->cts.takes_first_chunk)
+        return state->peer->link->first_chunk;
+    state->first_chunk_pause = FIRST_CHUNK_PAUSE;
+    return 0;
 }
 
 /* Whether the receiver cannot complete without more from us. */
@@ -49,13 +80,16 @@ static void retry_aborts(tow_bulk_peer *state)
         tow_bulk_expire(TOW_CONTAINER_OF(entry, tow_bulk, waiting));
 }
 
-static void on_cts(tow_bulk *bulk, uint64_t transfer_id, const void *descriptor, size_t size)
+static void on_cts(tow_bulk *bulk, const tow_frame *frame, const void *descriptor, size_t size)
 {
     tow_peer *peer = bulk->owner->peer;
     bulk->state = TOW_BULK_MOVING;
-    tow_transfer *transfer = tow_bulk_start_attempt(bulk, transfer_id);
-    if (transfer && !tow_gpu_deliver(peer, transfer, descriptor, size))
-        tow_link_deliver(peer->link, transfer, descriptor, size);
+    tow_transfer *transfer = tow_bulk_start_attempt(bulk, frame->cts.transfer);
+    uint64_t ahead = account_first_chunk(bulk->owner, frame);
+    if (!transfer || tow_gpu_deliver(peer, transfer, descriptor, size))
+        return;
+    transfer->done = ahead;
+    tow_link_deliver(peer->link, transfer, descriptor, size);
 }
 
 static void on_abandoned(tow_bulk *bulk)
@@ -77,7 +111,7 @@ static bool handle(tow_bulk *bulk, const tow_frame *frame, const void *payload, 
 {
     bool moving = bulk->state == TOW_BULK_MOVING, fin = frame->kind == TOW_FRAME_BULK_FIN;
     if (frame->kind == TOW_FRAME_CTS && !moving)
-        on_cts(bulk, frame->cts.transfer, payload, size);
+        on_cts(bulk, frame, payload, size);
     else if (frame->kind == TOW_FRAME_WITHDRAWN && bulk->abandoned)
         tow_bulk_end(bulk, TOW_BULK_CANCELLED);
     else if (fin && frame->fin.result == (moving ? TOW_FIN_RECEIVED : TOW_FIN_DISCARDED) &&

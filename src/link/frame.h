@@ -59,6 +59,7 @@ enum {
     /* bulk/, from the sender */
     TOW_FRAME_WITHDRAW, /* `withdraw`. It asks the receiver to give the bulk up. */
     TOW_FRAME_ABORT,    /* `abort` */
+    TOW_FRAME_FIRST_CHUNK, /* `bulk`; the first bytes of the buffer */
 
     /* region/ */
     TOW_FRAME_LOOKUP = TOW_REGION_FRAMES, /* `lookup`; the name */
@@ -137,7 +138,7 @@ typedef union tow_frame {
     TOW_FIELDS(_0, id, _2, _3) flush;
 
     TOW_FIELDS(_0, id, _2, _3) bulk;
-    TOW_FIELDS(_0, id, transfer, _3) cts;
+    TOW_FIELDS(takes_first_chunk, id, transfer, _3) cts;
     TOW_FIELDS(result, id, _2, _3) fin; /* `result` is a tow_fin. */
     TOW_FIELDS(even_if_moving, id, _2, _3) withdraw;
     TOW_FIELDS(counted, id, _2, _3) abort; /* See bulk/commit.h. */

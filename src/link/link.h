@@ -139,6 +139,9 @@ struct tow_link {
     tow_engine *engine;
     tow_poller *poller;
     size_t payload_max; /* The longest payload of a frame: TOW_PAYLOAD_MAX or more. */
+    /* The size of a FIRST_CHUNK (bulk/bulk.h), or 0. A link that has one lets its user move those
+     * bytes: it sends a transfer from `done` on, and the receiver calls tow_link_arrived(). */
+    size_t first_chunk;
     bool same_process;
     bool encrypted;
     bool wants_room; /* `send` was refused, and `room` is owed. */

@@ -104,9 +104,11 @@ static bool dispatch(send_op *send)
     detach(send);
     send->state = send->is_flush ? FLUSHING : OFFERED;
     tow_list_append(send->is_flush ? &msg_peer->out.flushes : &msg_peer->out.offered, &send->link);
-    if (!send->is_flush)
-        tow_bulk_offer(&msg_peer->peer, &send->bulk, TOW_BULK_ID(TOW_MESSAGE_FRAMES, send->id),
-                       &bulk_kind);
+    if (send->is_flush)
+        return true;
+    tow_bulk_offer(&msg_peer->peer, &send->bulk, TOW_BULK_ID(TOW_MESSAGE_FRAMES, send->id),
+                   &bulk_kind);
+    tow_bulk_send_first_chunk(&send->bulk);
     return true;
 }
 

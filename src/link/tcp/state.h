@@ -32,6 +32,7 @@ typedef struct tow_tcp_padded_header {
 enum {
     TOW_TCP_UNPADDED_MAX = 4 << 10,
     TOW_TCP_PAYLOAD_MAX = 128 << 10,
+    TOW_TCP_FIRST_CHUNK = 60 << 10, /* The kernel passes that down in one piece. */
     TOW_TCP_CHUNK_MAX = 4 << 20,
     TOW_TCP_SMALL_TRANSFER = 256 << 10,
     TOW_TCP_VECTORS = 256, /* In one system call. */
