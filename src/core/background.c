@@ -25,6 +25,7 @@ static void set_watching(tow_engine *engine, bool watching)
 static void ring_in(tow_background *background, uint64_t delay)
 {
     struct itimerspec setting = {.it_value = tow_timespec(delay)};
+    background->rings_at = tow_now() + delay;
     timerfd_settime(background->timer_fd, 0, &setting, NULL);
 }
 
@@ -42,7 +43,9 @@ void tow_poller_disarm_soon(tow_engine *engine, tow_poller *poller, uint64_t del
         poller->deferred = true;
         tow_list_append(&engine->deferred, &poller->link);
     }
-    if (!engine->background.stopping)
+    /* To set the timer costs as much as to send a message, so one that fits is left alone. */
+    uint64_t now = tow_now(), due = engine->background.rings_at;
+    if (!engine->background.stopping && (due < now + delay / 2 || due > now + delay))
         ring_in(&engine->background, delay);
 }
 

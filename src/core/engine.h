@@ -75,6 +75,7 @@ typedef struct tow_spin_state {
 typedef struct tow_background {
     pthread_t thread;
     int epoll, timer_fd;
+    uint64_t rings_at; /* Its timerfd expires no sooner. */
     bool stopping;
     bool watching; /* The engine's epoll set wakes it. */
     bool ticking;  /* It will look, within a tick, whether anyone still drives. */
