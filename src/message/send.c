@@ -108,7 +108,9 @@ static bool dispatch(send_op *send)
         return true;
     tow_bulk_offer(&msg_peer->peer, &send->bulk, TOW_BULK_ID(TOW_MESSAGE_FRAMES, send->id),
                    &bulk_kind);
-    tow_bulk_send_first_chunk(&send->bulk);
+    /* A rank of a group seldom idles until the CTS, so it would only pay for the extra copy. */
+    if (!msg_peer->peer.private_data.hidden)
+        tow_bulk_send_first_chunk(&send->bulk);
     return true;
 }
 

@@ -102,7 +102,8 @@ static tow_frame answer_offer(const tow_bulk *bulk, input *in, tow_span *payload
         return (tow_frame){.fin = {TOW_FRAME_BULK_FIN, .result = TOW_FIN_DISCARDED, .id = id}};
     if (!choose(in, 2))
         *payload = describe_buffer(bulk->size, in);
-    return (tow_frame){.cts = {TOW_FRAME_CTS, .id = id, .transfer = take_number(in)}};
+    uint64_t transfer = take_number(in);
+    return (tow_frame){.cts = {TOW_FRAME_CTS, .takes_first_chunk = transfer % 2, .id = id, .transfer = transfer}};
 }
 
 static tow_frame sound_frame(const tow_msg_peer *msg_peer, input *in, tow_span *payload)
@@ -113,6 +114,10 @@ static tow_frame sound_frame(const tow_msg_peer *msg_peer, input *in, tow_span *
     *payload = tow_span_of(vectors, 0);
     if (choice < 2 && inbound)
         return feed(inbound, choice, in, payload);
+    if (bulk && bulk->inbound && msg_peer->peer.link->first_chunk && choose(in, 2)) {
+        payload->size = take_number(in) % sizeof vectors;
+        return (tow_frame){.bulk = {TOW_FRAME_FIRST_CHUNK, .id = tow_bulk_id(bulk)}};
+    }
     if (bulk && bulk->inbound)
         return (tow_frame){.withdraw = {TOW_FRAME_WITHDRAW + choose(in, 2),
                                         .even_if_moving = choose(in, 2), .id = tow_bulk_id(bulk)}};
