@@ -19,7 +19,9 @@ enum {
     COPIED_MAX = 4 << 10, /* A longer payload is not copied if it can leave at once. */
     CHUNK_MIN = 16 << 10,
     UNSENT_MIN = 32 << 10,
-    UNSENT_IN_BACKGROUND = 128 << 10,
+    IN_CACHE = 1 << 20, /* A transfer of up to this size stays there, and gains by larger steps. */
+    UNSENT_IN_CACHE = 128 << 10,
+    FAST_CHUNK = 1 << 20, /* Chunks grow to this size from about 0.5 GB/s on. */
 };
 
 void tow_tcp_sender_init(tow_tcp_sender *sender)
@@ -185,17 +187,14 @@ static void resize_chunks(tow_tcp_socket *socket, size_t size)
 }
 
 /* Bytes that wait in the kernel leave the cache before they are sent. So a thread that is waiting
- * anyway feeds the socket in small steps, and the node's thread in somewhat larger ones, between
- * which it can sleep on a slow link. If that thread has to wait for its core, the kernel gets a whole
- * chunk to go on with. */
-static void limit_unsent(tow_tcp_socket *socket)
+ * anyway feeds the socket in small steps. The node's thread does that only on a fast link, and while
+ * it has a core. Otherwise it gives the kernel a whole chunk to go on with, and can sleep. */
+static void limit_unsent(tow_tcp_socket *socket, const tow_transfer *transfer)
 {
     const tow_engine *engine = socket->link->link.engine;
     size_t limit = TOW_MAX(socket->chunking.size, UNSENT_MIN);
-    if (tow_engine_awaited(engine))
-        limit = UNSENT_MIN;
-    else if (!tow_background_lacks_core(engine))
-        limit = TOW_MIN(limit, UNSENT_IN_BACKGROUND);
+    if (tow_engine_awaited(engine) || (limit >= FAST_CHUNK && !tow_background_lacks_core(engine)))
+        limit = transfer->size <= IN_CACHE ? TOW_MIN(limit, UNSENT_IN_CACHE) : UNSENT_MIN;
     if (limit != socket->chunking.unsent_limit)
         tow_tcp_limit_unsent(socket, limit);
     socket->chunking.unsent_limit = limit;
@@ -207,7 +206,7 @@ static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
     tow_tcp_flow *out = &socket->out;
     if (!socket->chunking.size)
         resize_chunks(socket, TOW_TCP_SMALL_TRANSFER);
-    limit_unsent(socket);
+    limit_unsent(socket, transfer);
     out->transfer = transfer;
     out->offset = transfer->done;
     out->left = TOW_MIN(transfer->size - transfer->done, socket->chunking.size);
