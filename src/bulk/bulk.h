@@ -12,7 +12,8 @@
  *
  * So as not to idle until the CTS, a sender may follow the opening frame with a FIRST_CHUNK. The
  * receiver stores those bytes if it has pulled by then, and otherwise drops them. Its CTS says
- * whether a FIRST_CHUNK that is still to come will be stored, and the link then moves only the rest.
+ * whether a FIRST_CHUNK that is still to come will be stored, and the link then moves only the
+ * rest.
  *
  * Either side can abandon a bulk. A receiver says so in its BULK_FIN, and may pull the same id
  * again at once. A sender has two ways. It can ask with WITHDRAW, and a receiver that agrees

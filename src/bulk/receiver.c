@@ -18,11 +18,13 @@ TOW_NOINLINE void tow_bulk_pull(tow_peer *peer, tow_bulk *bulk, uint64_t id,
     else
         peer->link->methods->expect(peer->link, transfer, &descriptor);
     bool takes = id != bulk->owner->first_chunk_seen && !tow_span_on_gpu(&bulk->span);
-    tow_frame cts = {.cts = {TOW_FRAME_CTS, .takes_first_chunk = takes, .id = id, .transfer = transfer->id}};
+    tow_frame cts = {
+        .cts = {TOW_FRAME_CTS, .takes_first_chunk = takes, .id = id, .transfer = transfer->id}};
     tow_peer_signal(peer, &cts, descriptor.pieces, descriptor.count * sizeof *descriptor.pieces);
 }
 
-void tow_bulk_receiver_on_first_chunk(tow_bulk_peer *state, uint64_t id, const void *bytes, size_t size)
+void tow_bulk_receiver_on_first_chunk(tow_bulk_peer *state, uint64_t id, const void *bytes,
+                                      size_t size)
 {
     tow_bulk *bulk = tow_bulk_find(state, id, true);
     state->first_chunk_seen = id;

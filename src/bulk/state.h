@@ -51,7 +51,8 @@ void tow_bulk_sender_on_frame(tow_bulk_peer *state, const tow_frame *frame, cons
                               size_t size);
 bool tow_bulk_receiver_abort(tow_bulk *bulk);
 void tow_bulk_receiver_on_frame(tow_bulk_peer *state, const tow_frame *frame);
-void tow_bulk_receiver_on_first_chunk(tow_bulk_peer *state, uint64_t id, const void *bytes, size_t size);
+void tow_bulk_receiver_on_first_chunk(tow_bulk_peer *state, uint64_t id, const void *bytes,
+                                      size_t size);
 void tow_bulk_receiver_on_arrived(tow_bulk *bulk, int fault);
 
 #endif

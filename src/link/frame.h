@@ -57,8 +57,8 @@ enum {
     TOW_FRAME_BULK_FIN,              /* `fin` */
     TOW_FRAME_WITHDRAWN,             /* `bulk`. The receiver agrees to a WITHDRAW. */
     /* bulk/, from the sender */
-    TOW_FRAME_WITHDRAW, /* `withdraw`. It asks the receiver to give the bulk up. */
-    TOW_FRAME_ABORT,    /* `abort` */
+    TOW_FRAME_WITHDRAW,    /* `withdraw`. It asks the receiver to give the bulk up. */
+    TOW_FRAME_ABORT,       /* `abort` */
     TOW_FRAME_FIRST_CHUNK, /* `bulk`; the first bytes of the buffer */
 
     /* region/ */

@@ -103,7 +103,8 @@ static tow_frame answer_offer(const tow_bulk *bulk, input *in, tow_span *payload
     if (!choose(in, 2))
         *payload = describe_buffer(bulk->size, in);
     uint64_t transfer = take_number(in);
-    return (tow_frame){.cts = {TOW_FRAME_CTS, .takes_first_chunk = transfer % 2, .id = id, .transfer = transfer}};
+    return (tow_frame){
+        .cts = {TOW_FRAME_CTS, .takes_first_chunk = transfer % 2, .id = id, .transfer = transfer}};
 }
 
 static tow_frame sound_frame(const tow_msg_peer *msg_peer, input *in, tow_span *payload)

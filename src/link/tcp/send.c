@@ -187,8 +187,8 @@ static void resize_chunks(tow_tcp_socket *socket, size_t size)
 }
 
 /* Bytes that wait in the kernel leave the cache before they are sent. So a thread that is waiting
- * anyway feeds the socket in small steps. The node's thread does that only on a fast link, and while
- * it has a core. Otherwise it gives the kernel a whole chunk to go on with, and can sleep. */
+ * anyway feeds the socket in small steps. The node's thread does that only on a fast link, and
+ * while it has a core. Otherwise it gives the kernel a whole chunk to go on with, and can sleep. */
 static void limit_unsent(tow_tcp_socket *socket, const tow_transfer *transfer)
 {
     const tow_engine *engine = socket->link->link.engine;
