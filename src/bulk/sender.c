@@ -2,8 +2,8 @@
 #include "bulk/gpu/pipeline.h"
 #include "bulk/state.h"
 
-/* After a first chunk that was dropped, so many offers go without one. A receiver that is always
- * late thus wastes little of the network. */
+/* After a first chunk that was not taken, so many offers go without one. A receiver that is always
+ * late, or is frozen, thus wastes little of the network. */
 enum { FIRST_CHUNK_PAUSE = 8 };
 
 void tow_bulk_offer(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind)
@@ -21,21 +21,21 @@ void tow_bulk_send_first_chunk(tow_bulk *bulk)
         tow_bulk_find(state, state->first_chunk_sent, false))
         return;
     tow_frame frame = {.bulk = {TOW_FRAME_FIRST_CHUNK, .id = tow_bulk_id(bulk)}};
-    if (state->first_chunk_pause)
+    if (state->first_chunk_pause) {
         state->first_chunk_pause--;
-    else if (tow_peer_try(state->peer, &frame, &bytes))
+    } else if (tow_peer_try(state->peer, &frame, &bytes)) {
         state->first_chunk_sent = tow_bulk_id(bulk);
+        state->first_chunk_pause = FIRST_CHUNK_PAUSE;
+    }
 }
 
 /* The bytes that the receiver gets from the bulk's first chunk, given this CTS. */
 static uint64_t account_first_chunk(tow_bulk_peer *state, const tow_frame *frame)
 {
-    if (frame->cts.id != state->first_chunk_sent)
+    if (frame->cts.id != state->first_chunk_sent || !frame->cts.takes_first_chunk)
         return 0;
-    if (frame->cts.takes_first_chunk)
-        return state->peer->link->first_chunk;
-    state->first_chunk_pause = FIRST_CHUNK_PAUSE;
-    return 0;
+    state->first_chunk_pause = 0;
+    return state->peer->link->first_chunk;
 }
 
 /* Whether the receiver cannot complete without more from us. */
