@@ -6,6 +6,9 @@
  * late, or is frozen, thus wastes little of the network. */
 enum { FIRST_CHUNK_PAUSE = 8 };
 
+/* A bulk of this many times the size of a first chunk would gain next to nothing by one. */
+enum { FIRST_CHUNKS_MAX = 32 };
+
 void tow_bulk_offer(tow_peer *peer, tow_bulk *bulk, uint64_t id, const tow_bulk_kind *kind)
 {
     tow_bulk_begin(peer, bulk, id, kind, false);
@@ -17,7 +20,8 @@ void tow_bulk_send_first_chunk(tow_bulk *bulk)
     tow_bulk_peer *state = bulk->owner;
     tow_span bytes = bulk->span;
     bytes.size = state->peer->link->first_chunk;
-    if (!bytes.size || bulk->size <= 2 * bytes.size || tow_span_on_gpu(&bulk->span) ||
+    bool pays = bulk->size > 2 * bytes.size && bulk->size < FIRST_CHUNKS_MAX * bytes.size;
+    if (!pays || tow_span_on_gpu(&bulk->span) ||
         tow_bulk_find(state, state->first_chunk_sent, false))
         return;
     tow_frame frame = {.bulk = {TOW_FRAME_FIRST_CHUNK, .id = tow_bulk_id(bulk)}};
