@@ -350,6 +350,14 @@ static bool advance(cursor *at, size_t size)
     return at->left;
 }
 
+/* OpenSSL copies each record's plaintext with memcpy, which is slow where that is not cached. */
+static void prefetch_record(const char *bytes)
+{
+    enum { LINE = 64 };
+    for (size_t at = 0; at < RECORD_MAX; at += LINE)
+        __builtin_prefetch(bytes + at, 0, 2);
+}
+
 ssize_t tow_tls_read(tow_tls *tls, const struct iovec *vectors, size_t count)
 {
     cursor at = {vectors, vectors + count, NULL, 0};
@@ -365,6 +373,8 @@ ssize_t tow_tls_read(tow_tls *tls, const struct iovec *vectors, size_t count)
                 return total ? (ssize_t)total : result;
             drained = !tls->filled;
         }
+        if (buffered(&tls->in) >= RECORD_MAX && at.left >= RECORD_MAX)
+            prefetch_record(at.bytes);
         size = decrypt_record(tls, at.bytes, at.left);
         total += size;
     }
@@ -407,6 +417,8 @@ static int encrypt_next(tow_tls *tls, cursor *at, size_t *total)
         return encrypt_gathered(tls, at, total);
     const char *bytes = at->bytes;
     size_t size = TOW_MIN(at->left, RECORD_MAX);
+    if (size == RECORD_MAX)
+        prefetch_record(bytes);
     advance(at, size);
     *total += size;
     return encrypt_record(tls, bytes, size);
