@@ -200,8 +200,9 @@ async def test_messages_outlive_their_sender(spawn, how):
     for use in ep.recv(bytearray(1)), ep.am_recv(), ep.send(b""):
         with pytest.raises(UCXConnectionReset):
             await use
-    with pytest.raises(ucp.UCXCloseError):
-        await ep.am_send(b"")
+    for error in ucp.UCXCloseError, UCXConnectionReset:
+        with pytest.raises(error):
+            await ep.am_send(b"")
     await ep.close()
     await ucp.recv(into := bytearray(3), 9)
     assert into == b"raw"

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 _SIZE = struct.Struct("Q")
 
 
+class _ClosedByPeer(UCXCloseError, UCXConnectionReset):
+    """UCX-Py's am_send() raises the first if it has seen the peer's close, and the second if the
+    send meets that close. towline may learn of it at another moment, so this is both."""
+
+
 class Listener:
     """Accepts clients. The endpoints that it has made stay open when it is closed or dropped."""
 
@@ -146,8 +151,7 @@ class Endpoint:
     async def am_send(self, buffer: Any) -> bool:
         if self._connection.ended:
             error = self._connection.error("AM Send")
-            # Unlike its send(), UCX-Py's am_send() raises the same whichever side has closed.
-            raise UCXCloseError(str(error)) if isinstance(error, UCXConnectionReset) else error
+            raise _ClosedByPeer(str(error)) if isinstance(error, UCXConnectionReset) else error
         memory = _memory(buffer)
         try:
             await self._peer.send(memory, tag=am_tag(self._connection.own_id, memory), space=SPACE)
