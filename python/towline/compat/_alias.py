@@ -1,6 +1,6 @@
 """Gives a layer the name of the library that it stands in for.
 
-Each file in _path/ is named for a library, and calls `stand_in`. A layer's modules are loaded once,
+For each library, a file of its name in _path/ calls `stand_in`. A layer's modules are loaded once,
 under `towline.compat`: loading them again by the other name would double their classes and state.
 """
 

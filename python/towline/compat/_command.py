@@ -14,7 +14,8 @@ from towline.compat._alias import LAYERS
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = __doc__
     parser.usage = "%(prog)s [--] CMD [ARGUMENT ...]"
-    parser.epilog = "libraries: " + ", ".join(sorted(file.stem for file in LAYERS.glob("*.py")))
+    libraries = {file.stem for file in LAYERS.glob("*.py")} - {"sitecustomize"}
+    parser.epilog = "libraries: " + ", ".join(sorted(libraries))
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 

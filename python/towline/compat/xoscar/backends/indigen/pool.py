@@ -42,7 +42,8 @@ def _settings(*values: Any) -> dict[str, Any]:
 def _keeping_layers(env: dict[str, str] | None) -> dict[str, str] | None:
     """Under `towline compat`, a sub-pool's own PYTHONPATH must not hide the layers."""
     if env and "PYTHONPATH" in env and str(LAYERS) in sys.path:
-        return {**env, "PYTHONPATH": os.pathsep.join([str(LAYERS), env["PYTHONPATH"]])}
+        entries = filter(None, [str(LAYERS), env["PYTHONPATH"]])  # Python reads "" as ".".
+        return {**env, "PYTHONPATH": os.pathsep.join(entries)}
     return env
 
 
