@@ -7,6 +7,11 @@
 
 enum { BLOCK_MIN = 64 << 10, SPARES_MAX = 16, SPARE_BYTES_MAX = 256 << 20 };
 
+typedef struct free_request {
+    tow_gpu_request base;
+    void *data;
+} free_request;
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static tow_buffer spares[SPARES_MAX]; /* The oldest first. */
 static size_t spare_count, spare_bytes;
@@ -82,18 +87,37 @@ static void *free_block(void *data)
     return NULL;
 }
 
+static tow_status start_freeing(tow_gpu_request *request)
+{
+    tow_run_aside(free_block, ((free_request *)request)->data);
+    free(request);
+    return TOW_OK;
+}
+
+/* The caller may hold a node's lock. So if no thread can be started, the GPU thread frees it. */
+static void free_later(void *data)
+{
+    free_request *request = malloc(sizeof *request);
+    if (!request) {
+        tow_run_aside(free_block, data);
+        return;
+    }
+    request->data = data;
+    tow_gpu_submit_detached(&request->base, start_freeing);
+}
+
 void tow_cuda_free(tow_buffer buffer)
 {
     if (!buffer.size || !tow_cuda_usable())
         return;
     buffer.size = block_size(buffer.size);
     if (buffer.size > SPARE_BYTES_MAX) {
-        tow_run_aside(free_block, buffer.data);
+        free_later(buffer.data);
         return;
     }
     pthread_mutex_lock(&mutex);
     while (spare_count == SPARES_MAX || spare_bytes + buffer.size > SPARE_BYTES_MAX)
-        tow_run_aside(free_block, remove_spare(0).data);
+        free_later(remove_spare(0).data);
     spares[spare_count++] = buffer;
     spare_bytes += buffer.size;
     pthread_mutex_unlock(&mutex);

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import pickle
 import secrets
 import sys
@@ -113,6 +114,36 @@ def test_gpu_with_room_for_the_arrays_only_gets_them_through_the_host(link, neig
     sender, receiver = neighbours()
     sender.start(lambda side: side.peer.send_object(arrays()).wait())
     assert receiver.run(receive) == (True, [0, 0])
+    sender.hear()
+
+
+@contextlib.contextmanager
+def no_new_threads():
+    """Gives them a stack that no address space holds, which also stops those of root."""
+    libc = ctypes.CDLL(None)
+    usual, huge = (ctypes.c_uint64 * 16)(), (ctypes.c_uint64 * 16)()
+    assert libc.pthread_getattr_default_np(usual) == libc.pthread_getattr_default_np(huge) == 0
+    assert libc.pthread_attr_setstacksize(huge, ctypes.c_size_t(1 << 60)) == 0
+    assert libc.pthread_setattr_default_np(huge) == 0
+    try:
+        yield
+    finally:
+        libc.pthread_setattr_default_np(usual)
+
+
+@only("ipc")
+@stand_in
+def test_receiver_that_can_start_no_thread_gets_the_arrays_through_the_host(link, neighbours):
+    def receive(side):
+        side.peer.recv_object().wait()  # The stand-in starts the threads of its streams.
+        before = gpu_bytes(side.node)
+        with no_new_threads():
+            received = side.peer.recv_object().wait()
+        return are_arrays(received), gpu_bytes(side.node) == before
+
+    sender, receiver = neighbours()
+    sender.start(lambda side: [side.peer.send_object(arrays()).wait() for _ in range(2)])
+    assert receiver.run(receive) == (True, True)
     sender.hear()
 
 

@@ -10,7 +10,7 @@
 struct tow_gpu_tail {
     _Atomic int references;
     _Atomic tow_status status;
-    tow_buffer head, buffer;
+    tow_buffer head, wanted, buffer;
     tow_span whole;
     char why_not[TOW_TEXT_MAX];
 };
@@ -24,21 +24,36 @@ void tow_gpu_tail_free(tow_gpu_tail *tail)
     free(tail);
 }
 
-/* The program will copy the tail into memory of its own, so there must be room for that too. */
-static void *allocate(void *argument)
+static void end_allocating(tow_gpu_tail *tail, tow_status status)
 {
-    tow_gpu_tail *tail = argument;
-    tow_buffer wanted = tail->buffer;
-    tail->buffer.size = 0;
-    tow_status status =
-        tow_cuda_allocate(tow_gpu_choose(wanted.device), wanted.size, wanted.size, &tail->buffer);
-    if (status == TOW_OK)
-        status = tow_span_from_parts(&tail->whole, (tow_buffer[]){tail->head, tail->buffer}, 2);
     if (status != TOW_OK)
         tow_format(tail->why_not, sizeof tail->why_not, "%s", tow_last_error());
     tail->status = status;
     tow_gpu_tail_free(tail);
+}
+
+/* The program will copy the tail into memory of its own, so there must be room for that too. */
+static void *allocate(void *argument)
+{
+    tow_gpu_tail *tail = argument;
+    tow_buffer wanted = tail->wanted;
+    tow_status status =
+        tow_cuda_allocate(tow_gpu_choose(wanted.device), wanted.size, wanted.size, &tail->buffer);
+    if (status == TOW_OK)
+        status = tow_span_from_parts(&tail->whole, (tow_buffer[]){tail->head, tail->buffer}, 2);
+    end_allocating(tail, status);
     return NULL;
+}
+
+/* Without a thread the tail is staged, since the node's lock is held here. */
+static void start_allocating(tow_gpu_tail *tail)
+{
+    pthread_t thread;
+    tow_status status = tow_thread_start(allocate, tail, &thread);
+    if (status == TOW_OK)
+        pthread_detach(thread);
+    else
+        end_allocating(tail, status);
 }
 
 bool tow_gpu_tail_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const tow_frame *begin)
@@ -55,10 +70,10 @@ bool tow_gpu_tail_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, cons
         .references = 2,
         .status = TOW_PENDING,
         .head = tow_host_buffer(transfer->span.data, head),
-        .buffer = {.size = transfer->size - head, .device = (int)begin->begin.gpu - 1}};
+        .wanted = {.size = transfer->size - head, .device = (int)begin->begin.gpu - 1}};
     *transfer->gpu_tail = tail;
     tow_list_move(&pipeline->allocating, &transfer->link);
-    tow_run_aside(allocate, tail);
+    start_allocating(tail);
     return true;
 }
 
