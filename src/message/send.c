@@ -371,7 +371,7 @@ TOW_HOT tow_status tow_peer_send(tow_peer *peer, const tow_buffer *parts, size_t
             sent ? &tow_op_done : enqueue(msg_peer, &span, tag, &settings, TOW_PEER_OPEN);
         status = tow_op_leave(peer->engine, started, op);
     }
-    tow_span_free(&span);
+    tow_payload_free(&span);
     return status;
 }
 

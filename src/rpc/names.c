@@ -199,7 +199,7 @@ TOW_HOT tow_status tow_call_reply(tow_op *call, const tow_buffer *parts, size_t 
     status = enter_call(call, &request);
     if (status == TOW_OK)
         status = tow_op_leave(call->engine, tow_request_reply(request, &span), op);
-    tow_span_free(&span);
+    tow_payload_free(&span);
     return status;
 }
 

@@ -6,6 +6,8 @@
 #include "gpu/span.h"
 #include "peer/peer.h"
 
+#include <sched.h>
+
 const tow_protocol *tow_gpu_pipeline_protocol(void);
 
 void tow_gpu_expect(tow_peer *peer, tow_transfer *transfer, tow_buffer_descriptor *descriptor);
@@ -24,6 +26,15 @@ static inline tow_status tow_payload_init(tow_span *span, const tow_buffer *part
     if (status == TOW_OK && tow_span_on_gpu(span) && span->size <= TOW_PAYLOAD_MAX)
         tow_gpu_span_prefetch(span);
     return status;
+}
+
+/* tow_span_free() for a payload that has been tried and that no op has taken over. If there was no
+ * memory for that op, the GPU thread may still have it. This then waits, so no lock may be held. */
+static inline void tow_payload_free(tow_span *payload)
+{
+    while (tow_span_on_gpu(payload) && !tow_gpu_span_let_go(payload))
+        sched_yield();
+    tow_span_free(payload);
 }
 
 void tow_gpu_payload_give_up(tow_peer *peer, tow_op *op, tow_span *payload);
