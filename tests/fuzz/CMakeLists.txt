@@ -18,7 +18,8 @@ foreach(source ${targets})
     add_dependencies(fuzzers ${name})
 endforeach()
 target_link_options(fuzz_groups PRIVATE
-                    LINKER:--wrap=tow_cm_connect,--wrap=tow_connect_found_nobody,--wrap=tow_address_decode)
+                    LINKER:--wrap=tow_cm_connect,--wrap=tow_connect_found_nobody,--wrap=tow_address_decode
+                    LINKER:--wrap=tow_connect_opening_peer)
 if(UCX_INCLUDE_DIR)
     target_include_directories(fuzz_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
     target_link_options(fuzz_ucx PRIVATE

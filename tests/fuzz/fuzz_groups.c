@@ -37,6 +37,12 @@ tow_op *__wrap_tow_cm_connect(tow_conn_manager *cm, const tow_host_port *target,
     return op;
 }
 
+tow_peer *__wrap_tow_connect_opening_peer(const tow_op *op)
+{
+    (void)op;
+    return NULL;
+}
+
 bool __wrap_tow_connect_found_nobody(const tow_op *op)
 {
     return op->status == TOW_CONNECT_ERROR;

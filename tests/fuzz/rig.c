@@ -5,6 +5,7 @@
 #include "message/state.h"
 
 #include <errno.h>
+#include <sched.h>
 
 enum { SLOTS = 8, PEERS = 2, PARTS = 3, BUFFER_MAX = 1 << 17 };
 
@@ -260,8 +261,13 @@ void rig_finish(void)
     puts_back = holds_io = false;
     shut(true);
     rig_drive();
-    for (int ticks = 0; !tow_list_empty(&mailbox->cm->peers); ticks++) {
-        REQUIRE(ticks < 100);
+    /* The GPU thread takes its own time, which only the fuzzer's timeout limits. */
+    const tow_backoff_poller *gpu = &rig_node->gpu.backoff_poller;
+    for (int ticks = 0; !tow_list_empty(&mailbox->cm->peers) || gpu->timer.due;) {
+        if (tow_list_empty(&gpu->poll_entries))
+            REQUIRE(++ticks <= 100);
+        else
+            sched_yield();
         tick();
         rig_drive();
     }
