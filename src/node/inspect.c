@@ -160,7 +160,7 @@ static void write_node(int fd, tow_node *node)
     writer out = {fd, 0};
     tow_counter counters[TOW_NODE_COUNTERS_MAX];
     dprintf(fd, "{\"format\":%d,\"name\":\"node %08x\",\"time_ns\":%" PRIu64 ",", FORMAT,
-            (uint32_t)(node->cm.instance >> 32), tow_now());
+            tow_short_id(node->cm.instance), tow_now());
     write_counters(fd, counters, tow_node_count(node, counters));
     for (size_t i = 0; i < TOW_COUNT(lists); i++) {
         begin_list(&out, lists[i].name);

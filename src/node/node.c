@@ -87,7 +87,7 @@ tow_status tow_node_create(const tow_node_options *options, tow_node **node)
         tow_log_set_echo(made->config.echo_level);
         tow_engine_lock(&made->engine);
         tow_log(&made->engine, TOW_LOG_DEBUG, "node %08x starts, with a peer_timeout of %g s",
-                (uint32_t)(made->cm.instance >> 32), tow_to_seconds(made->config.peer_timeout));
+                tow_short_id(made->cm.instance), tow_to_seconds(made->config.peer_timeout));
         tow_inspector_open(&made->inspector, made);
         tow_engine_unlock(&made->engine);
     }

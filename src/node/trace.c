@@ -2,6 +2,7 @@
 
 #include "core/folder.h"
 #include "node/json.h"
+#include "peer/address.h"
 #include "peer/peer.h"
 
 #include <errno.h>
@@ -149,7 +150,7 @@ tow_status tow_trace_start(tow_engine *engine, const char *folder, uint64_t inst
     self->tracer.record = record;
     self->engine = engine;
     self->pid = getpid();
-    self->node = (uint32_t)(instance >> 32);
+    self->node = tow_short_id(instance);
     self->epoch = tow_clock(CLOCK_REALTIME) - tow_now();
     engine->tracer = &self->tracer;
     engine->op_clock = CLOCK_MONOTONIC;

@@ -17,6 +17,12 @@ enum {
     TOW_ADDRESS_MAX = 48 + 20 * TOW_SOCKADDRS_MAX
 };
 
+/* What names a node in texts, as eight hexadecimal digits. */
+static inline uint32_t tow_short_id(uint64_t instance)
+{
+    return (uint32_t)(instance >> 32);
+}
+
 typedef struct tow_address {
     uint64_t instance, host;
     uint8_t secret[TOW_SECRET_SIZE];

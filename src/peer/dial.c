@@ -266,7 +266,7 @@ static void name_dial(tow_dial *dial)
     tow_host_port_format(&dial->target, target);
     if (dial->by_address)
         tow_format(dial->name, sizeof dial->name, "node %08x%s%s",
-                   (uint32_t)(dial->address.instance >> 32), *dial->target.host ? " at " : "",
+                   tow_short_id(dial->address.instance), *dial->target.host ? " at " : "",
                    *dial->target.host ? target : "");
     else
         tow_format(dial->name, sizeof dial->name, "%s", target);

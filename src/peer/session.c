@@ -303,7 +303,7 @@ static void describe(tow_peer *peer, const tow_handshake_result *result)
     if (*result->remote_address)
         tow_format(peer->name, sizeof peer->name, "%s", result->remote_address);
     else
-        tow_format(peer->name, sizeof peer->name, "node %08x", (uint32_t)(result->instance >> 32));
+        tow_format(peer->name, sizeof peer->name, "node %08x", tow_short_id(result->instance));
     tow_format(peer->peer_info.name, sizeof peer->peer_info.name, "%s", peer->name);
     tow_format(peer->local_address, TOW_SOCKADDR_TEXT, "%s", result->local_address);
     tow_format(peer->remote_address, TOW_SOCKADDR_TEXT, "%s", result->remote_address);
