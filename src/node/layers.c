@@ -8,6 +8,7 @@
 #include "rpc/rpc.h"
 
 #include <towline/call.h>
+#include <towline/cuda.h>
 
 tow_status tow_node_listen(tow_node *node, const char *address, tow_listener **listener)
 {
