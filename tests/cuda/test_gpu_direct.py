@@ -16,6 +16,7 @@ from gpu_kit import Interface, Memory, Stream, count, fetch, holds, on_gpu, plac
 import towline
 from harness import KiB, MiB, eventually, only, outcome, pattern
 from harness.verbs import PACKET, counting, registrations, ucx_minor
+from towline import weights
 from towline._bench.cuda import driver
 
 pytestmark = [only("rdma"), stand_in, pytest.mark.newer_ucx, pytest.mark.usefixtures("link")]
@@ -117,6 +118,28 @@ def test_cards_move_the_gpu_arrays_of_an_object(capable):
     sender.start(lambda side: side.peer.send_object([pattern(MiB), on_gpu(pattern(SIZE))]).wait())
     assert receiver.run(receive) == (0, DIRECT)
     sender.hear()
+
+
+def test_cards_move_weights_between_gpus_unless_told_to_relay(capable):
+    def publish(side):
+        side.store = towline.serve_store()
+        side.publisher = weights.Publisher(side.node.join(side.store.url), "m")
+        side.publisher.publish({"w": on_gpu(pattern(MiB))}, version=1).wait()
+        return side.store.url
+
+    def pull(side, url):
+        directory, crossed = side.node.join(url), []
+        for options in {}, {"relay": True}:
+            memory, before = Memory(MiB), count("host_bytes")
+            with weights.Subscriber(directory, "m", **options) as subscriber:
+                subscriber.pull({"w": memory}).wait()
+            crossed.append(count("host_bytes") - before)
+            assert holds(memory, pattern(MiB))
+        directory.close().wait()
+        return crossed
+
+    trainer, replica = capable("", "")
+    assert replica.run(pull, trainer.run(publish)) == [0, MiB]
 
 
 def test_scattered_blocks_take_few_calls_and_no_more_keys(capable):

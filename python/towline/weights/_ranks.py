@@ -37,6 +37,7 @@ class Rank(NamedTuple):
     region: _core.RemoteRegion
     manifest: Manifest
     on_this_host: bool
+    over_rdma: bool
 
     async def compare(
         self, parts: list[Part], targets: Targets, bases: Mapping[str, int]
@@ -75,8 +76,9 @@ class Ranks:
                 self.failures[number] = Unavailable(number, listing, error)
                 return
             self.manifests[publication.digest] = manifest
-            local = any(kind == "shm" for kind, _ in peer.transports)
-            self.open[number] = Rank(listing, publication, peer, region, manifest, local)
+            kinds = {kind for kind, _ in peer.transports}
+            local, rdma = "shm" in kinds, kinds.isdisjoint({"shm", "tcp"})
+            self.open[number] = Rank(listing, publication, peer, region, manifest, local, rdma)
 
         await together(connect(*each) for each in enumerate(self.version.ranks))
         self.open = dict(sorted(self.open.items()))

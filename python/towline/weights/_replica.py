@@ -14,7 +14,7 @@ from towline.weights._plan import Plan, Want, agreed_piece
 from towline.weights._ranks import Ranks, Unavailable
 from towline.weights._relay import Offer, Swarm
 from towline.weights._state import Tensor
-from towline.weights._targets import Targets, untie, want_of
+from towline.weights._targets import Targets, is_filled_on_gpu, untie, want_of
 from towline.weights._transfer import Transfer
 
 _OVERTAKEN_WARNING = 3  # Versions that were withdrawn under one pull.
@@ -22,7 +22,7 @@ _CLOSE_PATIENCE = 1.0  # Seconds for which a close waits for other replicas' rea
 
 
 class Replica:
-    def __init__(self, scope: Scope, relay: bool) -> None:
+    def __init__(self, scope: Scope, relay: bool | None) -> None:
         self._scope, self._relay = scope, relay
         self._connections = Connections(scope.node)
         self._turn = asyncio.Lock()
@@ -98,13 +98,19 @@ class Replica:
             self._plan = key, plan
         return self._plan[1]
 
+    def _relays(self, tensors: list[Tensor], plan: Plan, ranks: Ranks, delta: bool) -> bool:
+        holders = [[ranks.open[number] for number in chunk.ranks] for chunk in plan.chunks]
+        far = [each[0] for each in holders if not any(rank.on_this_host for rank in each)]
+        if self._relay is not None or not far:
+            return bool(self._relay and far)
+        # Relaying would take through the host what cards can move between GPUs.
+        direct = not delta and any(is_filled_on_gpu(tensor, plan.on_gpus) for tensor in tensors)
+        return not (direct and all(rank.over_rdma for rank in far))
+
     async def _fill(self, state: list[Tensor], ranks: Ranks, delta: bool) -> None:
         tensors, aliases = untie(state)
         plan = self._make_plan(tensors, aliases, ranks)
-        relays = self._relay and any(
-            not any(ranks.open[number].on_this_host for number in chunk.ranks)
-            for chunk in plan.chunks
-        )
+        relays = self._relays(tensors, plan, ranks, delta)
         self._stop_offering()
         # Checksums and patches need the bytes in host memory.
         on_gpus = () if delta or relays else plan.on_gpus

@@ -36,16 +36,17 @@ class Subscriber(Closing):
 
     Tensors that it has filled from another host are served to other replicas, and so are held as a
     region's buffer is, until the next pull moves bytes or it is closed. `relay=False` turns that
-    off, and reads only from the ranks.
+    off, and reads only from the ranks. So does a pull from GPU to GPU over RDMA, unless `relay` is
+    True.
     """
 
     __module__ = "towline.weights"
 
-    def __init__(self, directory: Directory, name: str, *, relay: bool = True) -> None:
+    def __init__(self, directory: Directory, name: str, *, relay: bool | None = None) -> None:
         scope = Scope(directory, name)
         self._name = name
         self._ops = Ops(scope.node, f"the subscriber of {name!r}")
-        self._replica = Replica(scope, bool(relay))
+        self._replica = Replica(scope, relay)
         weakref.finalize(self, self._replica.discard).atexit = False
 
     def __repr__(self) -> str:

@@ -29,6 +29,10 @@ def untie(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     return sorted(last.values(), key=lambda tensor: tensor.name), aliases
 
 
+def is_filled_on_gpu(tensor: Tensor, on_gpus: Container[str]) -> bool:
+    return bool(tensor.gpu and tensor.gpu.contiguous) and tensor.name in on_gpus
+
+
 class Targets:
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Targets:
         self.on_gpus: dict[str, _core._Bytes] = {}
         self._fresh: list[Tensor] = []  # Those whose mirrors are new.
         for name, tensor in self.tensors.items():
-            if tensor.gpu and tensor.gpu.contiguous and name in on_gpus:
+            if tensor.gpu and is_filled_on_gpu(tensor, on_gpus):
                 self.on_gpus[name] = tensor.gpu.memory
                 continue
             array = tensor.array

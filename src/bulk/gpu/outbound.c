@@ -11,7 +11,7 @@ static void say_begin(tow_gpu_pipeline *pipeline, tow_transfer *transfer, const 
     const tow_span *span = &transfer->span;
     tow_frame begin = {.begin = {TOW_FRAME_BEGIN, .transfer = transfer->id, .path = transfer->path,
                                  .head = tow_span_head(span)}};
-    const struct tow_mem_attrs *on_gpu = tow_span_on_gpu(span) ? span->mem_attrs : NULL;
+    const tow_mem_attrs *on_gpu = tow_span_on_gpu(span) ? span->mem_attrs : NULL;
     if (on_gpu && tow_gpu_path_after_head(pipeline, span) != TOW_STAGED)
         begin.begin.gpu = (uint32_t)on_gpu->device + 1;
     pipeline->steps++;
