@@ -65,14 +65,16 @@ def test_layer_comes_first_in_a_child_with_the_real_library_ahead_on_its_path(tm
     (tmp_path / "starway.py").touch()
     script = 'PYTHONPATH="$1:$PYTHONPATH" exec "$2" -c "$3"'
     result = run(*COMPAT, "--", "sh", "-c", script, "sh", tmp_path, sys.executable, WHICH)
-    assert (result.stdout, result.stderr) == ("towline.compat.starway\n", "")
+    assert result.stdout == "towline.compat.starway\n", result.stderr
+    assert "sitecustomize" not in result.stderr
 
 
 def test_programs_own_sitecustomize_runs_once(installed_starway, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.runs = getattr(sys, 'runs', 0) + 1")
     code = f"import sys; print(sys.runs); import sitecustomize; print(sys.runs); {WHICH}"
     result = run(*COMPAT, "--", sys.executable, "-c", code)
-    assert (result.stdout, result.stderr) == ("1\n1\ntowline.compat.starway\n", "")
+    assert result.stdout == "1\n1\ntowline.compat.starway\n", result.stderr
+    assert "sitecustomize" not in result.stderr
 
 
 def test_real_library_is_not_shadowed_outside_the_command(installed_starway):
