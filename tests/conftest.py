@@ -60,6 +60,8 @@ def pytest_configure(config):
     os.environ.pop("TOWLINE_TOKEN", None)
     os.environ.pop("TOWLINE_ALLOW_ANYONE", None)
     os.environ.pop("TOWLINE_ENCRYPT", None)
+    # With it, print() writes a line in parts, and those of processes that share a file mingle.
+    os.environ.pop("PYTHONUNBUFFERED", None)
     os.environ["TOWLINE_INTERFACES"] = "lo"
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin, on cores that tests need.
     if config.getoption("rdma"):

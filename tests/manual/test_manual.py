@@ -58,8 +58,9 @@ def started(script, host, folder, log):
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
     # Namespaces that a block makes go away with it.
     command = [*host.prefix, "bash", "-ec", f"mount -t tmpfs tmpfs /run/netns\n{script}"]
-    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-    shell = subprocess.Popen(command, cwd=folder, env=environment, process_group=0, **streams)
+    with log.open("a") as file:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        shell = subprocess.Popen(command, cwd=folder, env=environment, process_group=0, **streams)
     try:
         yield shell
     finally:
@@ -83,15 +84,16 @@ def test_block_runs_and_prints_what_the_page_says(block, network, tmp_path):
     require_modules(*EXTRAS.intersection(imported))
     both, *parts = re.split(r"^# On 10\.7\.0\.[12]\b.*", script_of(block, tmp_path), flags=re.M)
     hosts = network.two_hosts() if parts else [network.host()]
+    logs = [tmp_path / f"log-{number}" for number in range(len(hosts))]
 
-    with (tmp_path / "log").open("a") as log, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         shells = []
-        for part, host in zip(parts or [""], hosts, strict=True):
+        for part, host, log in zip(parts or [""], hosts, logs, strict=True):
             if shells:
                 eventually(lambda: shells[0].poll() or hosts[0].run("ss -Hltn"), seconds=60)
             shells.append(stack.enter_context(started(both + part, host, tmp_path, log)))
         failed = any(shell.wait() for shell in reversed(shells))
-    output = (tmp_path / "log").read_text()
+    output = "\n".join(log.read_text() for log in logs)
     assert not failed, output
     assert "Traceback" not in output
     lines = [re.sub(r"^\[\d+\] ", "", line) for line in output.splitlines()]
