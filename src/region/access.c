@@ -1,13 +1,13 @@
 /* Reads, writes and atomics, from their start to their end. Each goes through its region's window
  * if that suits it, and otherwise in fragments. One that has segments can do both (segments.c). */
 #include "region/access.h"
-#include "core/io.h"
 #include "gpu/span.h"
 #include "message/mailbox.h"
 #include "region/batch.h"
 #include "region/concat.h"
 #include "region/fragments.h"
 #include "region/segments.h"
+#include "region/steps.h"
 
 typedef struct tow_notification {
     tow_watch watch;
@@ -127,9 +127,7 @@ void tow_access_pump(tow_region_peer *region_peer)
 static void resume(tow_batch *batch)
 {
     tow_access *access = TOW_CONTAINER_OF(batch, tow_access, batch);
-    tow_regions *regions = region_peer_of(access)->regions;
-    tow_list_move(&regions->runnable, &access->queue_link);
-    tow_poller_disarm(access->op.engine, &regions->poller);
+    tow_steps_schedule(region_peer_of(access)->regions, &access->step);
 }
 
 void tow_access_leave_window(tow_access *access, tow_remote *remote, tow_batch *batch,
@@ -151,7 +149,7 @@ static void take_step(tow_access *access)
 {
     tow_batch_result step =
         tow_remote_step(access->remote, &access->batch, tow_access_must_halt(access));
-    tow_list_remove(&access->queue_link);
+    tow_list_remove(&access->step.link);
     if (step == TOW_BATCH_AGAIN)
         resume(&access->batch);
     else if (step != TOW_BATCH_WAIT)
@@ -212,34 +210,11 @@ void tow_access_move_on(tow_access *access)
     tow_peer_unref(peer);
 }
 
-static unsigned poll_windows(tow_poller *poller)
+static void run_step(tow_task *step)
 {
-    tow_regions *regions = TOW_CONTAINER_OF(poller, tow_regions, poller);
-    if (tow_list_empty(&regions->runnable)) {
-        tow_poller_remove(poller);
-        return TOW_IDLE;
-    }
-    tow_engine *engine;
-    unsigned unfinished;
-    do {
-        tow_access *access = TOW_CONTAINER_OF(regions->runnable.next, tow_access, queue_link);
-        engine = access->op.engine;
-        unfinished = engine->io.unfinished;
-        take_step(access);
-        tow_access_move_on(access);
-    } while (!tow_list_empty(&regions->runnable) && tow_io_wants_more(engine, unfinished));
-    return tow_list_empty(&regions->runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
-}
-
-static bool arm(tow_poller *poller)
-{
-    return tow_list_empty(&TOW_CONTAINER_OF(poller, tow_regions, poller)->runnable);
-}
-
-void tow_access_init_poller(tow_regions *regions)
-{
-    tow_list_init(&regions->runnable);
-    regions->poller = (tow_poller){.poll = poll_windows, .arm = arm};
+    tow_access *access = TOW_CONTAINER_OF(step, tow_access, step);
+    take_step(access);
+    tow_access_move_on(access);
 }
 
 static void stop(tow_op *op)
@@ -331,6 +306,8 @@ static tow_op *begin(tow_access *plan, tow_status result, const tow_op_settings 
     if (plan->batch.blocks == &plan->only_block)
         access->batch.blocks = &access->only_block;
     access->batch.resume = resume;
+    access->step.run = run_step;
+    tow_list_init(&access->step.link);
     tow_list_init(&access->queue_link);
     op->peer_info = &remote->peer->peer_info;
     op->size = plan->batch.size;

@@ -15,7 +15,8 @@ typedef struct tow_access {
     tow_remote *remote;
     struct tow_notification *notification;
     tow_list link;       /* In its peer's `accesses`. */
-    tow_list queue_link; /* In its peer's `queue`, or in its node's `runnable`. */
+    tow_list queue_link; /* In its peer's `queue`. */
+    tow_task step;       /* Of its own batch, through the window. */
     uint64_t serial;
     struct tow_segments *segments; /* Or NULL: see segments.c. */
     unsigned fragments, window_segments;
@@ -25,7 +26,6 @@ typedef struct tow_access {
 
 _Static_assert(sizeof(tow_access) <= TOW_OP_SIZE, "an access fits an op");
 
-void tow_access_init_poller(tow_regions *regions);
 void tow_access_progress(tow_access *access); /* Ends it, if it can. It may be gone on return. */
 void tow_access_progress_all(tow_region_peer *region_peer);
 void tow_access_pump(tow_region_peer *region_peer); /* Follows every tow_access_progress(). */

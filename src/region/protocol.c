@@ -5,8 +5,8 @@
 #include "region/fragments.h"
 #include "region/holders.h"
 #include "region/lookup.h"
-#include "region/segments.h"
 #include "region/state.h"
+#include "region/steps.h"
 #include "region/target.h"
 
 tow_region_peer *tow_region_peer_get(tow_peer *peer)
@@ -117,8 +117,7 @@ void tow_regions_init(tow_regions *regions, tow_conn_manager *cm)
     *regions = (tow_regions){.cm = cm};
     tow_list_init(&regions->open);
     each_index(regions, tow_index_init);
-    tow_access_init_poller(regions);
-    tow_segments_init_poller(regions);
+    tow_steps_init(regions);
     cm->protocols[TOW_REGION_PROTOCOL] = &protocol;
     cm->protocol_states[TOW_REGION_PROTOCOL] = regions;
 }

@@ -17,9 +17,7 @@ typedef struct tow_regions {
     tow_index holders; /* By peer and region id. */
     tow_index remotes; /* Likewise. */
     tow_poller poller;
-    tow_list runnable; /* Accesses through windows that can take a step. */
-    tow_poller segment_poller;
-    tow_list runnable_segments; /* The same, of accesses to concatenations. */
+    tow_list steps; /* See steps.h. */
     uint64_t bytes_read, bytes_written, bytes_served, one_sided_bytes;
 } tow_regions;
 

@@ -6,9 +6,9 @@
  * `window_segments` counts the segments that wait for their turn or go through a window. The access
  * cannot end before it is 0. */
 #include "region/segments.h"
-#include "core/io.h"
 #include "gpu/span.h"
 #include "region/concat.h"
+#include "region/steps.h"
 
 enum { RUNNING_MAX = 32 };
 
@@ -19,8 +19,8 @@ typedef struct segment {
     tow_batch batch; /* Its remote offsets count from the start of its region. */
     tow_concat_member member;
     tow_access *access;
-    tow_list link;          /* In `waiting` or `running`. */
-    tow_list runnable_link; /* In its node's `runnable_segments`. */
+    tow_list link; /* In `waiting` or `running`. */
+    tow_task step;
 } segment;
 
 typedef struct tow_segments {
@@ -178,11 +178,6 @@ const tow_remote *tow_segments_obstacle(const tow_access *access)
     return read_only;
 }
 
-static tow_regions *regions_of(const tow_access *access)
-{
-    return tow_region_peer_of(access->remote->peer)->regions;
-}
-
 static void give_back(segment *one)
 {
     tow_batch *whole = &one->access->batch;
@@ -196,9 +191,7 @@ static void give_back(segment *one)
 static void resume(tow_batch *batch)
 {
     segment *one = TOW_CONTAINER_OF(batch, segment, batch);
-    tow_regions *regions = regions_of(one->access);
-    tow_list_move(&regions->runnable_segments, &one->runnable_link);
-    tow_poller_disarm(one->access->op.engine, &regions->segment_poller);
+    tow_steps_schedule(tow_region_peer_of(one->access->remote->peer)->regions, &one->step);
 }
 
 /* Returns whether the segment has left its window. */
@@ -207,7 +200,7 @@ static bool take_step(segment *one, bool halt)
     tow_access *access = one->access;
     tow_remote *remote = one->member.remote;
     tow_batch_result step = tow_remote_step(remote, &one->batch, halt || remote->revoked);
-    tow_list_remove(&one->runnable_link);
+    tow_list_remove(&one->step.link);
     if (step == TOW_BATCH_AGAIN)
         resume(&one->batch);
     if (step == TOW_BATCH_AGAIN || step == TOW_BATCH_WAIT)
@@ -243,13 +236,23 @@ static void start_next(tow_access *access)
     }
 }
 
+static void run_step(tow_task *step)
+{
+    segment *one = TOW_CONTAINER_OF(step, segment, step);
+    tow_access *access = one->access;
+    if (take_step(one, tow_access_must_halt(access)) && !tow_access_must_halt(access))
+        start_next(access);
+    tow_access_move_on(access);
+}
+
 void tow_segments_launch(tow_access *access)
 {
     tow_segments *segments = access->segments;
     for (segment *one = segments->each; one < segments->each + segments->count; one++) {
         one->access = access;
         one->batch.resume = resume;
-        tow_list_init(&one->runnable_link);
+        one->step.run = run_step;
+        tow_list_init(&one->step.link);
         if (tow_remote_window_suits(one->member.remote, &one->batch)) {
             tow_list_append(&segments->waiting, &one->link);
             access->window_segments++;
@@ -272,37 +275,4 @@ void tow_segments_halt(tow_access *access)
     }
     TOW_LIST_EACH (entry, &access->segments->running)
         take_step(TOW_CONTAINER_OF(entry, segment, link), true);
-}
-
-static unsigned poll_segments(tow_poller *poller)
-{
-    tow_list *runnable = &TOW_CONTAINER_OF(poller, tow_regions, segment_poller)->runnable_segments;
-    if (tow_list_empty(runnable)) {
-        tow_poller_remove(poller);
-        return TOW_IDLE;
-    }
-    tow_engine *engine;
-    unsigned unfinished;
-    do {
-        segment *one = TOW_CONTAINER_OF(runnable->next, segment, runnable_link);
-        tow_access *access = one->access;
-        engine = access->op.engine;
-        unfinished = engine->io.unfinished;
-        if (take_step(one, tow_access_must_halt(access)) && !tow_access_must_halt(access))
-            start_next(access);
-        tow_access_move_on(access);
-    } while (!tow_list_empty(runnable) && tow_io_wants_more(engine, unfinished));
-    return tow_list_empty(runnable) ? TOW_WORKED : TOW_WORKED | TOW_COPIED;
-}
-
-static bool arm(tow_poller *poller)
-{
-    return tow_list_empty(
-        &TOW_CONTAINER_OF(poller, tow_regions, segment_poller)->runnable_segments);
-}
-
-void tow_segments_init_poller(tow_regions *regions)
-{
-    tow_list_init(&regions->runnable_segments);
-    regions->segment_poller = (tow_poller){.poll = poll_segments, .arm = arm};
 }

@@ -5,8 +5,6 @@
 
 #include "region/access.h"
 
-void tow_segments_init_poller(tow_regions *regions);
-
 /* Moves the blocks of the access's batch into segments, if it is to have any. Takes no lock.
  * TOW_LIMIT_EXCEEDED is the op's to end with. */
 tow_status tow_segments_plan(tow_access *access);
