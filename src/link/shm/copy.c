@@ -199,7 +199,9 @@ void tow_local_peer_probe(tow_local_peer *local_peer, pid_t pid, const tow_ident
                             read_thread(pid, pid, &state, &local_peer->started);
 }
 
-bool tow_local_peer_has_unpinnable_memory(const tow_local_peer *local_peer)
+/* Whether that process has mapped a DMA-BUF or a memfd_secret() file. The kernel cannot pin such
+ * pages, so a read of them fails with EFAULT although their owner can copy them. */
+static bool has_unpinnable_memory(const tow_local_peer *local_peer)
 {
     char line[256];
     tow_format(line, sizeof line, "/proc/%d/maps", local_peer->pid);
@@ -211,6 +213,12 @@ bool tow_local_peer_has_unpinnable_memory(const tow_local_peer *local_peer)
         found = strstr(line, " /dmabuf:") || strstr(line, " /secretmem ");
     (void)fclose(maps);
     return found;
+}
+
+bool tow_local_peer_denies(const tow_local_peer *local_peer, int error)
+{
+    return error == EPERM || error == ENOSYS ||
+           (error == EFAULT && has_unpinnable_memory(local_peer));
 }
 
 static size_t unit_of(const tow_copy *copy)

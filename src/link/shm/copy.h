@@ -51,9 +51,8 @@ void tow_local_peer_probe(tow_local_peer *local_peer, pid_t pid, const tow_ident
 bool tow_local_peer_read(const tow_local_peer *local_peer, struct iovec *local, size_t locals,
                          struct iovec *remote, size_t remotes, size_t size);
 
-/* Whether that process has mapped a DMA-BUF or a memfd_secret() file. The kernel cannot pin such
- * pages, so a read of them fails with EFAULT although their owner can copy them. */
-bool tow_local_peer_has_unpinnable_memory(const tow_local_peer *local_peer);
+/* Whether a read that failed with `error` was denied, so that the owner must send the bytes. */
+bool tow_local_peer_denies(const tow_local_peer *local_peer, int error);
 
 /* One transfer as one side sees it. */
 typedef struct tow_copy {

@@ -175,9 +175,7 @@ static uint64_t judge_read(tow_shm_link *shm, const tow_shm_copy *read)
         shm->hung_up = shm->reader.source_gone = true;
         return 0;
     }
-    if (failed &&
-        (read->error == EPERM || read->error == ENOSYS ||
-         (read->error == EFAULT && tow_local_peer_has_unpinnable_memory(&shm->local_peer))))
+    if (failed && tow_local_peer_denies(&shm->local_peer, read->error))
         shm->denied = true;
     else if (failed)
         transfer->fault = read->error;

@@ -301,9 +301,9 @@ static size_t copy_through_kernel(const shm_window *window, tow_batch *batch)
 /* An owner that has left is reported by the link, after the frames that it sent before. */
 static tow_batch_result explain(tow_shm_link *shm, int error)
 {
-    if (error == EPERM || error == ENOSYS || error == ENOMEM)
+    if (error == ENOMEM)
         return TOW_BATCH_REFUSED;
-    if (error == EFAULT && tow_local_peer_has_unpinnable_memory(&shm->local_peer)) {
+    if (tow_local_peer_denies(&shm->local_peer, error)) {
         shm->denied = true;
         return TOW_BATCH_REFUSED;
     }
