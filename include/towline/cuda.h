@@ -40,7 +40,8 @@ TOW_API tow_status tow_cuda_copy_between(tow_buffer to, tow_buffer from);
 TOW_API tow_status tow_cuda_allocate(int device, size_t size, size_t reserve, tow_buffer *buffer);
 
 /* Frees such a buffer, which no op or stream may be using, and does not wait for the GPU. The
- * process keeps up to 256 MiB for reuse. Accepts a buffer of no size. */
+ * process keeps up to 256 MiB for reuse, until an allocation finds the GPU full. Accepts a buffer
+ * of no size. */
 TOW_API void tow_cuda_free(tow_buffer buffer);
 
 /* Takes the last bytes of the op's message or reply, if they have arrived on a GPU. They are then

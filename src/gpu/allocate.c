@@ -61,21 +61,6 @@ static tow_status allocate(int device, size_t size, size_t reserve, char **data)
     return tow_cuda_check(result, "allocate GPU memory");
 }
 
-tow_status tow_cuda_allocate(int device, size_t size, size_t reserve, tow_buffer *buffer)
-{
-    if (!size)
-        return tow_fail(TOW_INVALID, "GPU memory cannot have 0 bytes: ask for at least 1");
-    tow_status status = tow_gpu_open(device);
-    if (status != TOW_OK)
-        return status;
-    char *data = take_spare(device, block_size(size));
-    if (!data)
-        status = allocate(device, block_size(size), reserve, &data);
-    if (status == TOW_OK)
-        *buffer = (tow_buffer){data, size, TOW_MEMORY_CUDA, device, NULL};
-    return status;
-}
-
 static void *free_block(void *data)
 {
     int device = tow_gpu_device_at(data);
@@ -104,6 +89,32 @@ static void free_later(void *data)
     }
     request->data = data;
     tow_gpu_submit_detached(&request->base, start_freeing);
+}
+
+static void free_spares(int device)
+{
+    pthread_mutex_lock(&mutex);
+    for (size_t i = spare_count; i-- > 0;)
+        if (spares[i].device == device)
+            free_later(remove_spare(i).data);
+    pthread_mutex_unlock(&mutex);
+}
+
+tow_status tow_cuda_allocate(int device, size_t size, size_t reserve, tow_buffer *buffer)
+{
+    if (!size)
+        return tow_fail(TOW_INVALID, "GPU memory cannot have 0 bytes: ask for at least 1");
+    tow_status status = tow_gpu_open(device);
+    if (status != TOW_OK)
+        return status;
+    char *data = take_spare(device, block_size(size));
+    if (!data)
+        status = allocate(device, block_size(size), reserve, &data);
+    if (status == TOW_NO_MEMORY)
+        free_spares(device);
+    if (status == TOW_OK)
+        *buffer = (tow_buffer){data, size, TOW_MEMORY_CUDA, device, NULL};
+    return status;
 }
 
 void tow_cuda_free(tow_buffer buffer)

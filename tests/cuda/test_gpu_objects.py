@@ -348,6 +348,21 @@ def test_result_is_copied_to_the_host_if_its_gpu_is_full(link):
     with_keeper(use, on_gpu(pattern(MiB)))
 
 
+@stand_in
+def test_buffers_kept_for_reuse_are_freed_when_the_gpu_is_full(spawn):
+    def fill_up(parent):
+        towline._core._allocate_on_gpu(0, MiB, 0)
+        kept = count("allocated_bytes")
+        assert kept >= MiB
+        set_free_memory(MiB)
+        with pytest.raises(MemoryError, match="bytes free"):
+            towline._core._allocate_on_gpu(0, 2 * MiB, 0)
+        eventually(lambda: count("allocated_bytes") == kept - MiB, 30)
+        towline._core._allocate_on_gpu(0, 2 * MiB, 0)
+
+    spawn(fill_up).join()
+
+
 @only("ipc")
 def test_plain_call_from_a_gpu_arrives_in_host_memory(node, pair):
     node.serve("echo", lambda message: on_gpu(np.frombuffer(message.data, np.uint8)))
