@@ -50,8 +50,12 @@ static void log_by(const char *helper, int level, PyObject *text, PyObject *exce
 {
     PyObject *result =
         text ? call_helper("towline._log", helper, "(iNO)", level, text, exception) : NULL;
-    if (!result)
+    if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear(); /* A destructor cannot raise, so the program's next line does. */
+        PyErr_SetInterrupt();
+    } else if (!result) {
         PyErr_WriteUnraisable(NULL);
+    }
     Py_XDECREF(result);
 }
 

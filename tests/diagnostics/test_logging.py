@@ -67,6 +67,23 @@ def test_failure_that_nobody_looks_at_is_logged_once(pair, errors, dropped):
     assert "(tag 7) has 4 bytes" in text
 
 
+def test_ctrl_c_while_a_failure_is_logged_reaches_the_program(spawn):
+    def drop_a_failed_op(parent):
+        handler = logging.Handler()
+        handler.emit = lambda record: signal.raise_signal(signal.SIGINT)
+        logging.getLogger("towline").addHandler(handler)
+        with towline.Node() as node:
+            ops = [node.accept(timeout=0)]
+            eventually(ops[0].done)
+            try:
+                ops.clear()
+                threading.Event().wait(10)
+            except KeyboardInterrupt:
+                return "interrupted"
+
+    assert spawn(drop_a_failed_op).join() == "interrupted"
+
+
 @only("shm")
 @pytest.mark.parametrize("dropped", ["pending", "ended", "done"])
 def test_failure_in_a_gather_that_nobody_looks_at_is_logged_once(pair, errors, dropped):
