@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
+#include <stdio_ext.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -59,6 +60,9 @@ static void leave_program(pid_t parent)
     }
     setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
     dup2(STDERR_FILENO, STDOUT_FILENO);
+    /* UCX logs there, and a child ends without flushing. What is buffered now is the program's. */
+    __fpurge(stdout);
+    (void)setvbuf(stdout, NULL, _IONBF, 0);
     tow_log_set_handler(TOW_LOG_WARNING, NULL, NULL);
 }
 
