@@ -1236,6 +1236,26 @@ def test_backend_string_that_mixes_towline_with_another_is_refused(ranks):
     ranks(body, 2)
 
 
+def test_no_rank_is_refused_while_another_still_makes_the_other_backend(ranks):
+    def body(rank):
+        store = dist.group.WORLD.get_group_store()
+
+        def linger(_):
+            with pytest.raises(RuntimeError, match="timeout"):
+                store.wait(["refused"], BRIEF)
+            store.set("lingered", "")
+
+        if rank == 0:  # It is torch's last call on the new Gloo group.
+            dist.ProcessGroupGloo._set_sequence_number_for_group = linger
+        with pytest.raises(ValueError, match="make a second group"):
+            dist.new_group(backend="cpu:gloo,cuda:towline")
+        store.set("refused", "")
+        dist.barrier()
+        return store.check(["lingered"])
+
+    assert ranks(body, 2) == [True, True]
+
+
 def test_dlslimes_backend_pairs_sends_with_receives_in_order(ranks, tmp_path):
     def body(rank):
         from towline.compat.dlslime import _slime_torch  # noqa: F401

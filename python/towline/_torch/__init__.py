@@ -3,11 +3,15 @@
 Every `import torch` calls register(), through an entry point, so the rest loads only when used.
 """
 
+import contextlib
+import datetime
 import functools
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
+
+_REFUSAL_WAIT = datetime.timedelta(seconds=10)
 
 
 class _Plugins(dict[str, Any]):
@@ -50,6 +54,15 @@ def _also_for_towline(function: Callable[..., Any], method: str) -> Callable[...
     return call
 
 
+def _wait_for_other_ranks(settings: Any) -> None:
+    """Raising destroys the backend that torch has made before ours. A rank that is still connecting
+    to it would fail with that backend's error, in place of the reason."""
+    keys = [f"towline/refused/{rank}" for rank in range(settings.group_size)]
+    with contextlib.suppress(RuntimeError):
+        settings.store.set(keys[settings.group_rank], "")
+        settings.store.wait(keys, _REFUSAL_WAIT)
+
+
 def _make(settings: Any, _options: object) -> object:
     from towline._torch.process_group import ProcessGroup
 
@@ -59,7 +72,10 @@ def _make(settings: Any, _options: object) -> object:
     while caller.f_back and caller.f_globals["__name__"].startswith("towline."):
         caller = caller.f_back
     config = caller.f_locals.get("backend_config")
-    if config and len(set(config.get_device_backend_map().values())) > 1:
+    backends = list(config.get_device_backend_map().values()) if config else []
+    if len(set(backends)) > 1:
+        if backends[0] != "towline":
+            _wait_for_other_ranks(settings)
         raise ValueError(
             f'towline cannot share a process group with another backend, as "{config}" asks: pass '
             '"towline", and make a second group for the other with new_group(backend=...)'
