@@ -42,7 +42,9 @@ TOW_HOT static void on_frame(tow_peer *peer, const tow_frame *frame, const void 
         break;
     case TOW_FRAME_TERMS:
     case TOW_FRAME_CREDIT:
-        msg_peer->out.eager_max = TOW_MIN(frame->credit.eager_max, TOW_PAYLOAD_MAX);
+        /* It never falls, since a queued send may be fetching its bytes from a GPU. */
+        if (frame->credit.eager_max > msg_peer->out.eager_max)
+            msg_peer->out.eager_max = TOW_MIN(frame->credit.eager_max, TOW_PAYLOAD_MAX);
         msg_peer->out.medium_max = TOW_MIN(frame->credit.medium_max, peer->link->payload_max);
         msg_peer->out.credit += frame->credit.amount;
         tow_send_pump(msg_peer);

@@ -23,7 +23,7 @@
 #include "peer/net.h"
 
 /* Covers the handshake, every frame and the layout of shared memory. */
-enum { TOW_PROTOCOL_VERSION = 2 };
+enum { TOW_PROTOCOL_VERSION = 3 };
 
 typedef enum tow_handshake_step {
     TOW_HELLO = 1,
