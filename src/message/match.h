@@ -10,7 +10,7 @@ typedef struct tow_envelope {
     uint64_t tag, size, seq;
     uint64_t offer; /* The id of its bulk; 0 if the bytes are here. */
     uint8_t space;
-    uint8_t retries; /* The receives that have abandoned it after some of its bytes had come. */
+    uint8_t retries; /* The receives that have abandoned it after work on it had begun. */
 } tow_envelope;
 
 /* A message that waits for a receive. It holds a reference to its peer. */

@@ -139,7 +139,7 @@ static void give_back(tow_receive *receive)
                         .seq = receive->message_seq,
                         .offer = tow_bulk_id(bulk),
                         .space = op->space,
-                        .retries = (uint8_t)(bulk->retries + bulk->started)};
+                        .retries = (uint8_t)(bulk->retries + (bulk->started || op->gpu_tail))};
     leave_pulls(receive);
     if (msg_peer->peer.state != TOW_PEER_OPEN)
         msg_peer->voided = true;

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -198,3 +199,25 @@ def test_node_closes_once_the_driver_has_let_go_of_a_receive(sides):
     other.run(lambda side: side.peer.send(pattern(8)).wait())
     held.run(await_caller)
     held.run(finish)
+
+
+@only("ipc")
+def test_polling_for_an_object_starts_few_allocations(sides):
+    """Each receive that gives the message back doubles the next one's grace of 0.1 s."""
+
+    def poll(side):
+        towline._core._allocate_on_gpu(0, 1, 0)  # Only one thread at a time opens a GPU.
+        set_flag(side, "locked")
+        eventually(side.peer.probe, 30)
+        until = time.monotonic() + 1.4
+        while time.monotonic() < until or not count("waiting"):
+            assert outcome(side.peer.recv_object(timeout=0.001)) is towline.Timeout
+        allocations = count("waiting")
+        unlock(side)
+        assert holds(side.peer.recv_object().wait(), pattern(SIZE))
+        return allocations
+
+    held, other = sides
+    other.start(lambda side: side.peer.send_object(on_gpu(pattern(SIZE))).wait())
+    assert held.run(poll) <= 5
+    other.hear()

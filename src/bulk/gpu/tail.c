@@ -37,8 +37,14 @@ static void *allocate(void *argument)
 {
     tow_gpu_tail *tail = argument;
     tow_buffer wanted = tail->wanted;
-    tow_status status =
-        tow_cuda_allocate(tow_gpu_choose(wanted.device), wanted.size, wanted.size, &tail->buffer);
+    int device = tow_gpu_choose(wanted.device);
+    tow_status status = tow_gpu_open(device);
+    if (tail->references == 1) { /* Its owner has not waited for the driver. */
+        tow_gpu_tail_free(tail);
+        return NULL;
+    }
+    if (status == TOW_OK)
+        status = tow_cuda_allocate(device, wanted.size, wanted.size, &tail->buffer);
     if (status == TOW_OK)
         status = tow_span_from_parts(&tail->whole, (tow_buffer[]){tail->head, tail->buffer}, 2);
     end_allocating(tail, status);
