@@ -78,9 +78,22 @@ static tow_status load(bool only_if_present)
     return TOW_OK;
 }
 
+/* One of our threads may be loading the driver when the program forks. */
+static void unlock_in_child(void)
+{
+    pthread_mutex_init(&setting_up, NULL);
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, unlock_in_child);
+}
+
 tow_status tow_cuda_load(bool only_if_present)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!loaded) {
+        pthread_once(&once, watch_forks);
         pthread_mutex_lock(&setting_up);
         tow_status status = loaded ? TOW_OK : load(only_if_present);
         pthread_mutex_unlock(&setting_up);

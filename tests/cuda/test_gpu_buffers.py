@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import signal
+import threading
 import weakref
 
 import numpy as np
@@ -197,6 +198,38 @@ def test_child_forked_before_any_use_of_the_gpu_may_use_it(link, spawn):
         assert os.waitpid(child, 0)[1] == 0
 
     spawn(fork).join()
+
+
+@stand_in
+def test_child_forked_while_the_driver_loads_may_use_it(link, spawn, tmp_path):
+    def load():
+        with pytest.raises(towline.Unsupported):
+            towline._core._allocate_on_gpu(0, 1, 0)
+
+    def fork(parent):
+        real = os.environ["TOWLINE_CUDA_LIBRARY"]
+        os.environ["TOWLINE_CUDA_LIBRARY"] = str(slow)
+        (loading := threading.Thread(target=load)).start()
+        with slow.open("w"):
+            if not (child := os.fork()):
+                try:
+                    signal.alarm(30)
+                    os.environ["TOWLINE_CUDA_LIBRARY"] = real
+                    towline._core._allocate_on_gpu(0, 1, 0)
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            assert os.waitpid(child, 0)[1] == 0
+        loading.join()
+
+    os.mkfifo(slow := tmp_path / "libcuda.so.1")
+    spawn(fork).join()
+
+
+def test_copy_from_a_gpu_stops_at_the_end_of_a_shorter_host_buffer(link):
+    host = zeros(4096)
+    towline._core._Bytes(host[:8]).store(0, on_gpu(pattern(4096)))
+    assert np.array_equal(host[:8], pattern(4096)[:8]) and not host[8:].any()
 
 
 @stand_in
