@@ -10,6 +10,7 @@ typedef struct RegionHold {
     PyObject ob_base;
     BufferHold hold;
     PyObject *set; /* The node's `region_holds`; NULL once released. */
+    bool exposing; /* Without the GIL, so another thread may close the node meanwhile. */
 } RegionHold;
 
 typedef struct Region {
@@ -26,7 +27,8 @@ static void let_go(RegionHold *self)
     self->set = NULL;
     if (set)
         PySet_Discard(set, (PyObject *)self);
-    hold_release(&self->hold);
+    if (!self->exposing)
+        hold_release(&self->hold);
     Py_XDECREF(set);
 }
 
@@ -60,15 +62,19 @@ static int expose(Region *self, const char *name, PyObject *buffer, bool writabl
     if (PySet_Add(node->region_holds, (PyObject *)self->region_hold) == 0) {
         /* Registering GPU memory with the cards takes time. */
         bool on_gpu = parts.count && parts.items->memory != TOW_MEMORY_HOST;
+        self->region_hold->exposing = true;
         PyThreadState *thread = on_gpu ? PyEval_SaveThread() : NULL;
         tow_status status =
             tow_node_expose(node->node, name, parts.items, parts.count, writable, &self->region);
         if (thread)
             PyEval_RestoreThread(thread);
+        self->region_hold->exposing = false;
         if (status != TOW_OK)
             raise_status(status);
     }
     parts_free(&parts);
+    if (self->region && !self->region_hold->set)
+        let_go(self->region_hold);
     if (self->region)
         return 0;
     PyObject *failure = take_exception();
