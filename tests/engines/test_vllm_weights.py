@@ -110,7 +110,7 @@ def scenario(parent, url):
     parent.tell((failure, tokens_of_vllm(llm)))
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    parent.tell(update(start_trainer(2, ModuleSource(model))))
+    parent.tell(update(start_trainer(2, ModuleSource(model), device="cpu")))
     llm.llm_engine.engine_core.shutdown()
 
 

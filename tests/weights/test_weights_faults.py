@@ -38,6 +38,18 @@ def test_pull_moves_to_a_newer_version_when_its_own_is_withdrawn(url, join, spaw
     assert version > 1 and equal(state, model(version))
 
 
+def test_poll_that_breaks_off_is_not_taken_for_one_that_found_nothing(url, join, spawn, interrupt):
+    ranks = [start_trainer(spawn, url, rank, 2) for rank in range(2)]
+    publish(1, *ranks)
+    interrupt(lambda: [publish(version, ranks[version % 2]) for version in range(2, 6)])
+    subscriber, state = weights.Subscriber(join(), "m"), blank()
+    subscriber.manifest().wait()
+    with pytest.raises(towline.NotFound, match=r"broke off.*several versions"):
+        subscriber.pull(state, timeout=0).wait()
+    publish(6, *ranks)
+    assert subscriber.pull(state).wait() == 6 and equal(state, model(6))
+
+
 def test_restarted_trainer_is_found_and_never_mixed_with_the_old(url, join, spawn, interrupt):
     """Its version has the same number, and other values."""
     old = start_trainer(spawn, url)

@@ -32,6 +32,7 @@ class Finder:
         self._woken_by: object = None  # A store may show a change later than its rank does.
         self._store_is_away = False
         self.status = _QUEUED
+        self.broken_off: Unavailable | None = None  # What ended a transfer that had begun.
 
     async def find(self, after: int | None) -> Version:
         if self.status == _QUEUED:
@@ -59,8 +60,15 @@ class Finder:
 
     def give_up_unless_waiting(self) -> None:
         """For an op with a timeout of 0, which takes only a version that can be had now."""
-        if not self._waits:
-            raise _core.Timeout(f"no version of {self._scope.name!r} can be had now: {self.status}")
+        if self._waits:
+            return
+        if failure := self.broken_off:  # A Timeout would tell a poller that nothing has changed.
+            kind = _core.NotFound if isinstance(failure.error, _core.NotFound) else _core.PeerLost
+            raise kind(
+                f"the pull of {self._scope.name!r} broke off, since {failure}. The tensors may be "
+                "of several versions: pull with a longer timeout before you use them"
+            )
+        raise _core.Timeout(f"no version of {self._scope.name!r} can be had now: {self.status}")
 
     async def _look(self, after: int | None) -> Version | Absence:
         try:

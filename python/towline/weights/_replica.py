@@ -61,7 +61,7 @@ class Replica:
                 if not state:  # It only waits, and the last tensors stay on offer.
                     return version.number
                 try:
-                    await self._fill(state, await self._connect(version), delta)
+                    await self._fill(finder, state, await self._connect(version), delta)
                     break
                 except Unavailable as failure:
                     if isinstance(failure.error, _core.NotFound):
@@ -107,7 +107,7 @@ class Replica:
         direct = not delta and any(is_filled_on_gpu(tensor, plan.on_gpus) for tensor in tensors)
         return not (direct and all(rank.over_rdma for rank in far))
 
-    async def _fill(self, state: list[Tensor], ranks: Ranks, delta: bool) -> None:
+    async def _fill(self, finder: Finder, state: list[Tensor], ranks: Ranks, delta: bool) -> None:
         tensors, aliases = untie(state)
         plan = self._make_plan(tensors, aliases, ranks)
         relays = self._relays(tensors, plan, ranks, delta)
@@ -126,7 +126,9 @@ class Replica:
                 await Swarm(transfer, self._connections, self._offer).run()
             await transfer.fetch_all()
             await targets.finish(plan.copies)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Unavailable):
+                finder.broken_off = error
             self._stop_offering()
             raise
 

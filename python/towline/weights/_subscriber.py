@@ -80,7 +80,8 @@ class Subscriber(Closing):
         what does not match is fetched whole.
 
         `timeout` covers the wait and the transfer. With 0, the pull raises Timeout unless there is
-        such a version already, and then takes as long as the transfer does.
+        such a version already, and then takes as long as the transfer does. That Timeout leaves the
+        tensors as they were: a transfer that breaks off raises PeerLost or NotFound.
         """
         after = None if after is None else integer("after", after)
         check_timeout(timeout)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from vllm.distributed.weight_transfer import base
@@ -108,7 +108,7 @@ class WorkerEngine(base.WeightTransferEngine):
 @dataclasses.dataclass
 class TrainerInitInfo(base.TrainerInitInfo):
     """`store` is the URL of one that the trainer and the workers can reach. `rank`, `size`, `keep`,
-    `delta` and `timeout` are as in towline.weights."""
+    `delta`, `timeout` and `device` are as in towline.weights."""
 
     backend: ClassVar[str] = "towline"
 
@@ -118,6 +118,7 @@ class TrainerInitInfo(base.TrainerInitInfo):
     keep: int = 2
     delta: bool = False
     timeout: float | None = 600.0
+    device: Literal["cpu", "cuda"] | None = None
 
 
 class ShardSource(base.ModuleSource):
@@ -143,6 +144,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
             rank=init_info.rank,
             size=init_info.size,
             keep=init_info.keep,
+            device=init_info.device,
         )
 
     @classmethod
