@@ -44,6 +44,10 @@ TOW_API tow_status tow_cuda_allocate(int device, size_t size, size_t reserve, to
  * of no size. */
 TOW_API void tow_cuda_free(tow_buffer buffer);
 
+/* Gives what is kept for reuse back to the driver, so that other allocators can have it. Does not
+ * wait: it returns TOW_PENDING until the driver has every buffer that was freed. */
+TOW_API tow_status tow_cuda_trim(void);
+
 /* Takes the last bytes of the op's message or reply, if they have arrived on a GPU. They are then
  * undefined in tow_op_data(), and the op can no longer be put back. Free them with tow_cuda_free().
  * Otherwise, and from the second call on, the buffer has no size.

@@ -66,14 +66,30 @@ tow_buffer bytes_buffer(PyObject *bytes)
 
 static tow_status try_copy(tow_buffer to, tow_buffer from)
 {
+    to.size = from.size = Py_MIN(to.size, from.size);
     if (from.memory == TOW_MEMORY_HOST && to.memory == TOW_MEMORY_HOST && to.size) {
-        memcpy(to.data, from.data, Py_MIN(to.size, from.size));
+        memcpy(to.data, from.data, to.size);
         return TOW_OK;
     }
     if (from.memory == TOW_MEMORY_HOST)
         return tow_cuda_copy(to, from.data, true);
     return to.memory == TOW_MEMORY_HOST ? tow_cuda_copy(from, to.data, false)
                                         : tow_cuda_copy_between(to, from);
+}
+
+/* Between two looks at the GPU. */
+static int pause_briefly(void)
+{
+    WITHOUT_GIL(nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL));
+    return PyErr_CheckSignals();
+}
+
+PyObject *bytes_trim_gpu(PyObject *module UNUSED, PyObject *args UNUSED)
+{
+    while (tow_cuda_trim() == TOW_PENDING)
+        if (pause_briefly() < 0)
+            return NULL;
+    Py_RETURN_NONE;
 }
 
 static int copy(tow_buffer to, tow_buffer from)
@@ -83,8 +99,7 @@ static int copy(tow_buffer to, tow_buffer from)
         WITHOUT_GIL(status = try_copy(to, from));
         if (status != TOW_PENDING)
             break;
-        WITHOUT_GIL(nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL));
-        if (PyErr_CheckSignals() < 0)
+        if (pause_briefly() < 0)
             return -1;
     }
     if (status != TOW_OK)

@@ -215,6 +215,7 @@ extern PyTypeObject BytesType;
 /* Takes over memory from tow_cuda_allocate(), even if it fails. */
 PyObject *bytes_adopt(tow_buffer allocated);
 PyObject *bytes_allocate_on_gpu(PyObject *module, PyObject *args);
+PyObject *bytes_trim_gpu(PyObject *module, PyObject *args);
 
 /* Of an object of BytesType. The object owns the event. */
 tow_buffer bytes_buffer(PyObject *bytes);

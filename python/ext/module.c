@@ -94,6 +94,8 @@ static PyMethodDef functions[] = {
     {"_allocate_on_gpu", bytes_allocate_on_gpu, METH_VARARGS,
      "_allocate_on_gpu($module, device, size, reserve, /)\n--\n\n"
      "Raises unless `reserve` bytes of the GPU stay free."},
+    {"_trim_gpu", bytes_trim_gpu, METH_NOARGS,
+     "_trim_gpu($module, /)\n--\n\nWaits until the driver has all that towline has freed."},
     {"_idle_stream", gpu_idle_stream, METH_O, "_idle_stream($module, device, /)\n--\n\n"},
     {"parse_size", parse_size, METH_O,
      "parse_size($module, text, /)\n--\n\nThe bytes in a size such as \"4096\" or \"64MiB\"."},

@@ -5,10 +5,11 @@ such a buffer in the receiver. The bytes travel at the end of the object's messa
 GPU memory of towline's where it can. They are then copied once more, into the library's memory.
 """
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from towline import _core
 
@@ -53,11 +54,47 @@ class Block(_core._Bytes):
         return copy
 
 
+class Tail(NamedTuple):
+    """The last bytes of a message, which have arrived on a GPU.
+
+    `held` has that memory, and is empty once the bytes are in `place`, at the message's end.
+    """
+
+    held: list[_core._Bytes]
+    place: memoryview | bytes
+
+    def move_to_host(self) -> None:
+        for memory in self.held.copy():
+            memory.fetch_into(0, self.place)
+        self.held.clear()
+
+
+class Part(NamedTuple):
+    """A block in a tail."""
+
+    tail: Tail
+    start: int
+    size: int
+
+    def now(self) -> Any:
+        if held := self.tail.held.copy():
+            return held[0].part(self.start, self.size)
+        return self.tail.place[self.start : self.start + self.size]
+
+
 def filled(allocate: Allocate, gpu: int, data: Any) -> Any:
     """`data` is on a GPU or on the host. The copy has ended on return, for every stream."""
-    source = _core._Bytes(data)
-    flat = allocate(source.nbytes, gpu)
-    _core._Bytes(flat).store(0, source)
+    part = data if type(data) is Part else None
+    size = part.size if part else _core._Bytes(data).nbytes
+    flat = None
+    with contextlib.suppress(MemoryError, RuntimeError):  # CuPy's, and torch's.
+        flat = allocate(size, gpu)
+    if flat is None:  # Our own buffers may be what fills the GPU.
+        if part:
+            part.tail.move_to_host()
+        _core._trim_gpu()
+        flat = allocate(size, gpu)
+    _core._Bytes(flat).store(0, part.now() if part else data)
     return flat
 
 

@@ -23,7 +23,7 @@ from typing import Any
 
 from towline import _core, _gpu_arrays, _tensors
 from towline._definitions import DefinitionPickler
-from towline._gpu_arrays import Block
+from towline._gpu_arrays import Block, Part, Tail
 
 _MAGIC = b"tow\1"
 _NO_BLOCKS = _MAGIC + bytes(4)
@@ -285,14 +285,22 @@ def _is_whole_blocks(data: memoryview | bytes, tail_size: int) -> bool:
     return tail_size in accumulate(sizes[at] - _ON_GPU for at in reversed(_order_on_gpu(sizes)))
 
 
-def unpickled(data: memoryview | bytes, tail: _core._Bytes | None = None) -> Any:
+def _tail_of(data: memoryview | bytes, held: list[_core._Bytes]) -> Tail | None:
+    if not (size := sum(memory.nbytes for memory in held.copy())):
+        return None
+    tail = Tail(held, data[len(data) - size :])
+    if _is_whole_blocks(data, size):
+        return tail
+    tail.move_to_host()  # It has been sent with send().
+    return None
+
+
+def unpickled(data: memoryview | bytes, held: list[_core._Bytes] | None = None) -> Any:
     """Runs whatever code the bytes name: the caller has checked who sent them.
 
-    `tail` has the last bytes, if those have arrived on a GPU.
+    `held` has the last bytes, if those have arrived on a GPU.
     """
-    if tail and not _is_whole_blocks(data, tail.nbytes):  # It has been sent with send().
-        tail.fetch_into(0, data[len(data) - tail.nbytes :])
-        tail = None
+    tail = _tail_of(data, held) if held else None
     if data[:_HEADER] == _NO_BLOCKS:
         return _load(data[_HEADER:], ())
     count = int.from_bytes(data[4:_HEADER], "little")
@@ -312,12 +320,12 @@ def unpickled(data: memoryview | bytes, tail: _core._Bytes | None = None) -> Any
             end = start + size
             blocks[index] = data[start:end]
     if max(sizes, default=0) >= _ON_GPU:
-        head = len(data) - (tail.nbytes if tail else 0)
+        head = len(data) - (len(tail.place) if tail else 0)
         for index in _order_on_gpu(sizes):
             start, end = end, end + sizes[index] - _ON_GPU
             blocks[index] = data[start:end]
             if tail and start >= head:
-                blocks[index] = tail.part(start - head, end - start)
+                blocks[index] = Part(tail, start - head, end - start)
     if end != len(data):
         raise _core.Mismatch(f"the object should have {end} bytes, but its message has {len(data)}")
     return _load(body, blocks)

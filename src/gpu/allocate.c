@@ -15,6 +15,7 @@ typedef struct free_request {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static tow_buffer spares[SPARES_MAX]; /* The oldest first. */
 static size_t spare_count, spare_bytes;
+static _Atomic size_t being_freed;
 
 /* A block that may be kept has one of eight sizes between two powers of two. */
 static size_t block_size(size_t size)
@@ -64,11 +65,12 @@ static tow_status allocate(int device, size_t size, size_t reserve, char **data)
 static void *free_block(void *data)
 {
     int device = tow_gpu_device_at(data);
-    if (device < 0) /* The driver has failed, or the process is leaving. */
-        return NULL;
-    tow_gpu_visit visit = tow_gpu_enter(device);
-    tow_cuda.cuMemFree(data);
-    tow_gpu_leave(visit);
+    if (device >= 0) { /* Otherwise the driver has failed, or the process is leaving. */
+        tow_gpu_visit visit = tow_gpu_enter(device);
+        tow_cuda.cuMemFree(data);
+        tow_gpu_leave(visit);
+    }
+    being_freed--;
     return NULL;
 }
 
@@ -82,6 +84,7 @@ static tow_status start_freeing(tow_gpu_request *request)
 /* The caller may hold a node's lock. So if no thread can be started, the GPU thread frees it. */
 static void free_later(void *data)
 {
+    being_freed++;
     free_request *request = malloc(sizeof *request);
     if (!request) {
         tow_run_aside(free_block, data);
@@ -132,6 +135,15 @@ void tow_cuda_free(tow_buffer buffer)
     spares[spare_count++] = buffer;
     spare_bytes += buffer.size;
     pthread_mutex_unlock(&mutex);
+}
+
+tow_status tow_cuda_trim(void)
+{
+    if (!tow_cuda_usable())
+        return TOW_OK;
+    for (int device = 0; device < TOW_GPUS_MAX; device++)
+        free_spares(device);
+    return being_freed ? TOW_PENDING : TOW_OK;
 }
 
 static bool is_in_use(int handle)

@@ -117,6 +117,28 @@ def test_gpu_with_room_for_the_arrays_only_gets_them_through_the_host(link, neig
     sender.hear()
 
 
+@only("ipc")
+@stand_in
+@pytest.mark.parametrize("first", [0, 1])
+def test_objects_that_fit_are_made_though_their_messages_fill_the_gpu(link, neighbours, first):
+    sizes = 4 * MiB, 2 * MiB
+
+    def receive(side):
+        set_free_memory(8 * MiB)
+        ops = []
+        for _ in sizes:
+            ops.append(side.peer.recv_object())
+            eventually(ops[-1].done, 30)
+        assert gpu_bytes(side.node) == [sum(sizes), 0]
+        ops[first].wait()
+        return [holds(op.wait(), pattern(size)) for op, size in zip(ops, sizes, strict=True)]
+
+    sender, receiver = neighbours()
+    sender.start(lambda side: [side.peer.send_object(on_gpu(pattern(n))).wait() for n in sizes])
+    assert receiver.run(receive) == [True, True]
+    sender.hear()
+
+
 @contextlib.contextmanager
 def no_new_threads():
     """Gives them a stack that no address space holds, which also stops those of root."""

@@ -84,13 +84,17 @@ PyObject *decode_object(PyObject *module UNUSED, PyObject *data)
     return object;
 }
 
-/* The op keeps the tail until it has its outcome, since several threads may be making that. */
+/* The op keeps the tail until it has its outcome, since several threads may be making that. It is
+ * in a list, which any of them may empty: see towline._gpu_arrays.Tail. */
 static int take_tail(Op *op)
 {
     tow_buffer taken = tow_op_take_gpu_tail(op->state.op);
     if (!taken.size)
         return 0;
-    op->state.gpu_tail = bytes_adopt(taken);
+    int collects = PyGC_Disable(); /* A finalizer could let another thread in, to find no tail. */
+    op->state.gpu_tail = Py_BuildValue("[N]", bytes_adopt(taken));
+    if (collects)
+        PyGC_Enable();
     return op->state.gpu_tail ? 0 : -1;
 }
 
