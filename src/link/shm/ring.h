@@ -94,6 +94,33 @@ static inline void tow_ring_commit(tow_ring_end *writer, size_t length)
     tow_ring_publish(writer, (uint32_t)length, tow_ring_footprint(length));
 }
 
+/* A shorter record has few lines, and a longer one may be written past the cache (ring_copy.h). */
+static inline bool tow_ring_suits_prefetch(size_t length)
+{
+    return length >= 256 && length < 2048;
+}
+
+/* Takes the lines of a next record of that length from the reader's core, so that the fence after
+ * it need not wait for them. The reader keeps the first, which it polls. */
+static inline void tow_ring_prefetch_next(const tow_ring_end *writer, size_t length)
+{
+    for (size_t at = TOW_RING_LINE; at <= tow_ring_footprint(length); at += TOW_RING_LINE) {
+        const char *line = &writer->ring->bytes[(writer->position + at) % TOW_RING_SIZE];
+#ifdef __x86_64__ /* There the builtin fetches for reading, unless built for newer processors. */
+        __asm__("prefetchw %0" : : "m"(*line));
+#else
+        __builtin_prefetch(line, 1);
+#endif
+    }
+}
+
+/* Has a record's lines travel while its frame is matched. */
+static inline void tow_ring_prefetch(const char *record, size_t length)
+{
+    for (size_t at = TOW_RING_LINE; at < length; at += TOW_RING_LINE)
+        __builtin_prefetch(record + at);
+}
+
 typedef enum tow_ring_found { TOW_RING_EMPTY, TOW_RING_RECORD, TOW_RING_DAMAGED } tow_ring_found;
 
 static inline tow_ring_found tow_ring_peek(tow_ring_end *reader, const char **record,

@@ -56,6 +56,8 @@ bool tow_shm_put(tow_shm_link *shm, const tow_frame *frame, const tow_span *span
         tow_span_read(span, offset, record + sizeof *frame, size);
     ORDER(release, shm, theirs, ring_out);
     tow_ring_commit(&shm->ring_out, sizeof *frame + size);
+    if (tow_ring_suits_prefetch(sizeof *frame + size))
+        tow_ring_prefetch_next(&shm->ring_out, sizeof *frame + size);
     tow_shm_notify(shm, TOW_DOORBELL_WORK);
     return true;
 }
@@ -86,6 +88,8 @@ static bool read_frame(tow_shm_link *shm)
     }
     ORDER(acquire, shm, ours, ring_in);
     memcpy(&frame, record, sizeof frame);
+    if (tow_ring_suits_prefetch(length))
+        tow_ring_prefetch(record, length);
     if (frame.kind == TOW_FRAME_START)
         tow_shm_reader_on_start(shm, &frame, record + sizeof frame, length - sizeof frame);
     else if (frame.kind == TOW_FRAME_DENIED)
