@@ -107,7 +107,7 @@ static inline void tow_ring_prefetch_next(const tow_ring_end *writer, size_t len
     for (size_t at = TOW_RING_LINE; at <= tow_ring_footprint(length); at += TOW_RING_LINE) {
         const char *line = &writer->ring->bytes[(writer->position + at) % TOW_RING_SIZE];
 #ifdef __x86_64__ /* There the builtin fetches for reading, unless built for newer processors. */
-        __asm__("prefetchw %0" : : "m"(*line));
+        __asm__("prefetchw %0" : : "m"(*line)); /* NOLINT(portability-no-assembler) */
 #else
         __builtin_prefetch(line, 1);
 #endif
