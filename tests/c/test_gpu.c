@@ -1,6 +1,8 @@
 /* GPU memory through the C API, on the stand-in driver, with buffers that are freed as soon as they
  * may be. */
+#include "node/node.h"
 #include "nodes.h"
+#include "peer/backlog.h"
 
 #include <semaphore.h>
 
@@ -82,6 +84,44 @@ LINK_TEST(message_follows_the_events_of_both_buffers)
         check_and_free(from, 1);
         check_and_free(into, 1);
     }
+    close_side(a);
+    close_side(b);
+}
+
+/* What `from` has sent before has then arrived. */
+static void pass_a_message(side from, side to)
+{
+    tow_op *recv = start_recv(to.peer, NULL, 0, 1);
+    FINISH(start_send(from.peer, "", 0, 1), TOW_OK);
+    FINISH(recv, TOW_OK);
+}
+
+/* As an offer, it could end while the GPU thread still fetched its bytes. */
+LINK_TEST(small_message_stays_eager_though_its_peer_lowers_the_limit)
+{
+    side a, b;
+    sem_t gate;
+    tow_op *send;
+    char bytes[SMALL];
+    use_stand_in();
+    open_sides(&a, &b);
+    pass_a_message(b, a);
+    sem_init(&gate, 0, 0);
+    tow_buffer from = on_gpu(SMALL, 1);
+    CHECK(!cuLaunchHostFunc(NULL, pass_gate, &gate));
+    CHECK_OK(tow_cuda_mark(1, NULL, &from.ready));
+    CHECK_OK(tow_peer_send(a.peer, &from, 1, 0, NULL, &send));
+    tow_engine_lock(&b.node->engine);
+    tow_peer_signal(b.peer, &(tow_frame){.credit = {TOW_FRAME_CREDIT, .eager_max = 0}}, NULL, 0);
+    tow_engine_unlock(&b.node->engine);
+    pass_a_message(b, a);
+    CHECK_EQUAL(counter_of(a.node, "queued_sends"), 1);
+    sem_post(&gate);
+    FINISH(send, TOW_OK);
+    FINISH(start_recv(b.peer, bytes, SMALL, 0), TOW_OK);
+    CHECK(has_pattern(bytes, SMALL, 1));
+    tow_cuda_unmark(1, from.ready);
+    check_and_free(from, 1);
     close_side(a);
     close_side(b);
 }

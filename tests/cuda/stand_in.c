@@ -102,7 +102,7 @@ const char *stand_in_kernel;
 /* The driver's own lock, as another thread's first kernel launch holds it. While a test has set the
  * first, every call waits, and is counted in the second. */
 _Atomic long stand_in_locked, stand_in_waiting;
-_Atomic long stand_in_lock_at_next_copy;
+_Atomic long stand_in_lock_at_next_copy, stand_in_lock_at_next_export;
 _Atomic long stand_in_calls_by_nodes; /* By their background threads and I/O threads. */
 
 static void pass_lock(void)
@@ -798,6 +798,8 @@ int cuLaunchKernel(int *function, unsigned blocks, unsigned y, unsigned z, unsig
 int cuIpcGetMemHandle(handle *made, char *address)
 {
     struct stat facts;
+    if (atomic_exchange(&stand_in_lock_at_next_export, 0))
+        stand_in_locked = 1;
     ENTER();
     range found = find(address, 1);
     NEED(found.kind == DEVICE && !found.reserved && !lacks("export"), INVALID_VALUE);

@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -199,6 +201,25 @@ def test_node_closes_once_the_driver_has_let_go_of_a_receive(sides):
     other.run(lambda side: side.peer.send(pattern(8)).wait())
     held.run(await_caller)
     held.run(finish)
+
+
+@only("ipc")
+def test_expose_holds_its_buffer_though_the_node_closes_meanwhile(remote):
+    def expose_and_close(side):
+        memory = Memory(SIZE)
+        pieces = [Interface(memory)]
+        piece = weakref.ref(pieces[0])
+        set_flag(side, "lock_at_next_export")
+        with ThreadPoolExecutor() as threads:
+            exposing = threads.submit(side.node.expose, "kv", pieces)
+            await_caller(side)
+            pieces.clear()
+            side.node.close().wait(30)
+            held = piece() is not None
+            unlock(side)
+        return held, type(exposing.exception()), piece() is None
+
+    assert remote().run(expose_and_close) == (True, towline.Closed, True)
 
 
 @only("ipc")
