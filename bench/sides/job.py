@@ -29,7 +29,7 @@ WORKS = {
     "gpu": ("within", "upload", "download", "blocks"),
     "actors": ("call", "calls", "hand"),
     "tensors": ("tensors",),
-    "engines": ("transpose", "swap", "weights"),
+    "engines": ("transpose", "swap", "warm_swap", "weights"),
     "weights": ("sync", "publish", "fan_out", "delta"),
 }
 

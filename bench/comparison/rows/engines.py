@@ -15,11 +15,17 @@ def p24() -> Iterator[Line]:
     worker has half of its rows beforehand. Every repeat has a new x: Dask keeps the chunks that it
     has fetched, so a second sum would move nothing. The time includes the arithmetic, which the
     second line leaves out: there each worker only fetches the other's half.
+
+    A hypervisor may take back free pages, and the first touch of those can take longer than the
+    transfers. In the third line, the client touches and frees 3 GiB just before the time starts.
     """
-    job = Job("transpose", 2048 * MIB, ranks=1, blocking=True)
-    yield Line("Dask transpose, 2 GiB", OnDask(job, "towline"), (OnDask(job, "tcp"),), 1.3, 2)
-    job = Job("swap", 2048 * MIB, ranks=1, blocking=True)
-    yield Line("only fetching, 2 GiB", OnDask(job, "towline"), (OnDask(job, "tcp"),), None)
+    for label, work, target in [
+        ("Dask transpose, 2 GiB", "transpose", None),
+        ("only fetching, 2 GiB", "swap", 2),
+        ("the same, free pages touched", "warm_swap", None),
+    ]:
+        job = Job(work, 2048 * MIB, ranks=1, blocking=True)
+        yield Line(label, OnDask(job, "towline"), (OnDask(job, "tcp"),), target)
 
 
 def p25() -> Iterator[Line]:

@@ -62,8 +62,10 @@ class Blocking(Side):
         chunks = distributed.futures_of(self.halves)
         share, times = (np.sum, 2) if self.job.work == "transpose" else (corner, 1)
         expected = times * sum(self.client.gather(self.client.map(share, chunks)))
+        if self.job.work == "warm_swap":
+            np.ones(self.job.size * 3 // 2, np.uint8)
         before, start = self.moved(), time.perf_counter()
-        total = getattr(self, self.job.work)()
+        total = self.transpose() if self.job.work == "transpose" else self.swap()
         seconds = time.perf_counter() - start
         if not math.isclose(total, expected, rel_tol=1e-12):
             sys.exit(f"the sum is {total}, not {expected}")
