@@ -38,7 +38,7 @@ def task_in_wait_for(callback: object) -> asyncio.Task[Any] | None:
 
 def _is_of_wait_for(callback: object) -> bool:
     function = callback.func if isinstance(callback, functools.partial) else None
-    return getattr(function, "__module__", None) == "asyncio.tasks"
+    return function is asyncio.tasks._release_waiter  # type: ignore[attr-defined]
 
 
 def completed_by(callback: Any) -> Any:

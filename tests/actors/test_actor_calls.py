@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import gc
 import io
 import os
@@ -510,6 +511,22 @@ async def test_actors_that_call_each_other_get_an_error_that_names_the_cycle(mak
     both = a.do(meet_then_call, b), b.do(meet_then_call, a)
     outcomes = [str(each) for each in await asyncio.gather(*both, return_exceptions=True)]
     assert any("a.do() -> b.do() -> a.add()" in o or "b.do() -> a.do() -> b" in o for o in outcomes)
+
+
+async def test_other_callbacks_of_asyncio_do_not_hide_a_cycle(ref):
+    """As of Python 3.14.8, gather() adds such a callback to its own future."""
+
+    async def call_self(self):
+        call, callback = self.ref.add(), functools.partial(asyncio.gather, [])
+        never = asyncio.gather(call, asyncio.Future(), return_exceptions=True)
+        never.add_done_callback(callback)
+        try:
+            await call
+        finally:
+            never.remove_done_callback(callback)
+
+    with pytest.raises(towline.Error, match="cycle"):
+        await asyncio.wait_for(ref.do(call_self), 20)
 
 
 async def test_calls_that_only_look_like_a_cycle_go_through(ref):
