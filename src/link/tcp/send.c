@@ -200,13 +200,25 @@ static void limit_unsent(tow_tcp_socket *socket, const tow_transfer *transfer)
     socket->chunking.unsent_limit = limit;
 }
 
+/* The kernel asks at each write whether the sender or the network is the limit. Within a longer
+ * write than one packet of segmentation offload, BBR takes the sender's speed for the network's,
+ * and then paces later transfers at that or less: at half their speed between containers. */
+static size_t longest_write(const tow_tcp_socket *socket, const tow_transfer *transfer)
+{
+    bool large = transfer->size > TOW_TCP_SMALL_TRANSFER;
+    return large && socket->chunking.under_bbr ? TOW_TCP_ONE_PACKET : SIZE_MAX;
+}
+
 static void begin_chunk(tow_tcp_socket *socket, tow_list *queue)
 {
     tow_transfer *transfer = tow_transfer_first(queue);
     tow_tcp_flow *out = &socket->out;
-    if (!socket->chunking.size)
+    if (!socket->chunking.size) {
         resize_chunks(socket, TOW_TCP_SMALL_TRANSFER);
+        socket->chunking.under_bbr = tow_tcp_uses_bbr(socket);
+    }
     limit_unsent(socket, transfer);
+    socket->chunking.write_max = longest_write(socket, transfer);
     out->transfer = transfer;
     out->offset = transfer->done;
     out->left = TOW_MIN(transfer->size - transfer->done, socket->chunking.size);
@@ -240,21 +252,39 @@ static size_t list_zeros(size_t *size, struct iovec *vectors)
     return count;
 }
 
+/* Writes on from the bytes that this request has sent, and adds to its counts. Returns whether the
+ * write was as long as one may be, and the socket took all of it. */
+static bool write_more(tow_tcp_socket *socket)
+{
+    tow_tcp_flow *out = &socket->out;
+    tow_tcp_chunking *chunking = &socket->chunking;
+    struct iovec vectors[1 + TOW_TCP_VECTORS];
+    char *header_end = (char *)&chunking->padded + tow_tcp_header_size(&chunking->padded.header);
+    size_t header = out->asked ? 0 : chunking->header_left;
+    size_t sent = out->asked + header - chunking->header_left;
+    size_t size = TOW_MIN(out->left - sent, chunking->write_max);
+    vectors[0] = (struct iovec){header_end - header, header};
+    size_t count = out->transfer ? tow_span_slice(&out->transfer->span, out->offset + sent, &size,
+                                                  vectors + 1, TOW_TCP_VECTORS)
+                                 : list_zeros(&size, vectors + 1);
+    ssize_t result = tow_tcp_write(socket, vectors, 1 + count);
+    out->error = errno;
+    out->asked += header + size;
+    if (result >= 0)
+        out->result += result;
+    else if (errno != EAGAIN && errno != EINTR)
+        out->result = -1;
+    return size == chunking->write_max && out->result == (ssize_t)out->asked;
+}
+
 static void run_write(tow_io *io)
 {
     tow_tcp_socket *socket = TOW_CONTAINER_OF(io, tow_tcp_socket, out.io);
     tow_tcp_flow *out = &socket->out;
-    struct iovec vectors[1 + TOW_TCP_VECTORS];
-    tow_tcp_chunking *chunking = &socket->chunking;
-    char *header_end = (char *)&chunking->padded + tow_tcp_header_size(&chunking->padded.header);
-    vectors[0] = (struct iovec){header_end - chunking->header_left, chunking->header_left};
-    size_t size = out->left;
-    size_t count = out->transfer ? tow_span_slice(&out->transfer->span, out->offset, &size,
-                                                  vectors + 1, TOW_TCP_VECTORS)
-                                 : list_zeros(&size, vectors + 1);
-    out->asked = chunking->header_left + size;
-    out->result = tow_tcp_write(socket, vectors, 1 + count);
-    out->error = errno;
+    out->asked = 0;
+    out->result = 0;
+    while (write_more(socket) && out->asked < socket->chunking.header_left + out->left) {
+    }
 }
 
 static void on_written(tow_io *io)

@@ -37,6 +37,13 @@ void tow_tcp_configure(int socket, const char *interface)
         setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
+bool tow_tcp_uses_bbr(const tow_tcp_socket *socket)
+{
+    char name[3] = "";
+    getsockopt(socket->source.fd, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name});
+    return !memcmp(name, "bbr", sizeof name);
+}
+
 void tow_tcp_limit_unsent(const tow_tcp_socket *socket, size_t size)
 {
     setsockopt(socket->source.fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){(int)size}, sizeof(int));

@@ -32,7 +32,7 @@ typedef struct tow_tcp_padded_header {
 enum {
     TOW_TCP_UNPADDED_MAX = 4 << 10,
     TOW_TCP_PAYLOAD_MAX = 128 << 10,
-    TOW_TCP_FIRST_CHUNK = 60 << 10, /* The kernel passes that down in one piece. */
+    TOW_TCP_ONE_PACKET = 60 << 10, /* The kernel passes that down in one piece. */
     TOW_TCP_CHUNK_MAX = 4 << 20,
     TOW_TCP_SMALL_TRANSFER = 256 << 10,
     TOW_TCP_VECTORS = 256, /* In one system call. */
@@ -68,8 +68,9 @@ typedef struct tow_tcp_flow {
 typedef struct tow_tcp_chunking {
     tow_tcp_padded_header padded; /* Of the chunk that is under way. */
     size_t header_left;
-    size_t size, unsent_limit;
+    size_t size, unsent_limit, write_max;
     uint64_t began_at;
+    bool under_bbr;
 } tow_tcp_chunking;
 
 /* Which frames and transfers a link sends next, and when. It is send.c's. */
@@ -147,6 +148,7 @@ void tow_tcp_note_tls_traffic(tow_tcp_link *link, size_t size);
 ssize_t tow_tcp_write(tow_tcp_socket *socket, const struct iovec *vectors, size_t count);
 ssize_t tow_tcp_read(tow_tcp_socket *socket, const struct iovec *vectors, size_t count);
 void tow_tcp_configure(int socket, const char *interface);
+bool tow_tcp_uses_bbr(const tow_tcp_socket *socket);
 void tow_tcp_limit_unsent(const tow_tcp_socket *socket, size_t size);
 
 /* Updates the `ready` flags of every link that is being polled, in one system call. */

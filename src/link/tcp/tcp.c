@@ -271,7 +271,7 @@ tow_status tow_tcp_prepare(tow_tcp *tcp, const char *interface, double bandwidth
     tow_list_init(&link->polling);
     tow_tcp_sender_init(&link->sender);
     base->payload_max = TOW_TCP_PAYLOAD_MAX;
-    base->first_chunk = TOW_TCP_FIRST_CHUNK;
+    base->first_chunk = TOW_TCP_ONE_PACKET;
     /* The order of magnitude on loopback, and on a data centre's Ethernet. */
     bool loopback = !strcmp(interface, "lo");
     base->latency = loopback ? 5e-6 : 25e-6;
