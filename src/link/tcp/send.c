@@ -21,7 +21,8 @@ enum {
     UNSENT_MIN = 32 << 10,
     IN_CACHE = 1 << 20, /* A transfer of up to this size stays there, and gains by larger steps. */
     UNSENT_IN_CACHE = 128 << 10,
-    FAST_CHUNK = 1 << 20, /* Chunks grow to this size from about 0.5 GB/s on. */
+    UNPACED_MAX = 512 << 10, /* Up to this size, short writes cost more than BBR's pacing. */
+    FAST_CHUNK = 1 << 20,    /* Chunks grow to this size from about 0.5 GB/s on. */
 };
 
 void tow_tcp_sender_init(tow_tcp_sender *sender)
@@ -205,7 +206,7 @@ static void limit_unsent(tow_tcp_socket *socket, const tow_transfer *transfer)
  * and then paces later transfers at that or less: at half their speed between containers. */
 static size_t longest_write(const tow_tcp_socket *socket, const tow_transfer *transfer)
 {
-    bool large = transfer->size > TOW_TCP_SMALL_TRANSFER;
+    bool large = transfer->size > UNPACED_MAX;
     return large && socket->chunking.under_bbr ? TOW_TCP_ONE_PACKET : SIZE_MAX;
 }
 
