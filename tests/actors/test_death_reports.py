@@ -67,12 +67,12 @@ async def test_error_names_the_signal_or_status_and_quotes_the_last_output(capfd
 @pytest.mark.parametrize("ending", [SystemExit, KeyboardInterrupt])
 async def test_what_c_code_has_printed_outlasts_an_exit(capfd, ending):
     def print_and_exit(_):
-        ctypes.CDLL(None).puts(b"buffered by C")
+        ctypes.CDLL(None).puts(b"printed by C")
         raise ending
 
     async with await actors.start_pool(restart=False) as pool:
         await loss((await pool.spawn(Puppet)).do(print_and_exit))
-    assert capfd.readouterr().out == "buffered by C\n"
+    assert capfd.readouterr().out == "printed by C\n"
 
 
 async def test_calls_to_a_process_that_stays_dead_also_say_why():

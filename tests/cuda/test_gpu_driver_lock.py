@@ -212,11 +212,13 @@ def test_expose_holds_its_buffer_though_the_node_closes_meanwhile(remote):
         set_flag(side, "lock_at_next_export")
         with ThreadPoolExecutor() as threads:
             exposing = threads.submit(side.node.expose, "kv", pieces)
-            await_caller(side)
-            pieces.clear()
-            side.node.close().wait(30)
-            held = piece() is not None
-            unlock(side)
+            try:
+                await_caller(side)
+                pieces.clear()
+                side.node.close().wait(30)
+                held = piece() is not None
+            finally:
+                unlock(side)
         return held, type(exposing.exception()), piece() is None
 
     assert remote().run(expose_and_close) == (True, towline.Closed, True)
