@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from comparison.setting import BENCH
+from towline._core import _pidfd_open
 
 # What a measurement may take beyond its own time: starting, warming up and checking.
 GRACE_SECONDS = 60
@@ -32,7 +33,7 @@ class Process:
                 stdout=output,
                 stderr=subprocess.STDOUT,
             )
-        self._pidfd = os.pidfd_open(self.handle.pid)
+        self._pidfd = _pidfd_open(self.handle.pid)  # conda's Python has no os.pidfd_open().
 
     def fileno(self) -> int:
         """Readable once the process has ended."""

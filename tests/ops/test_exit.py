@@ -36,6 +36,7 @@ def pending_ops(node, peer):
 
 def closed_loop(node, peer):
     loop, op = asyncio.new_event_loop(), peer.recv()
+    asyncio.set_event_loop(loop)
     loop.run_until_complete(asyncio.wait([op], timeout=0.001))
     op.add_done_callback(print)
     loop.close()
